@@ -1,0 +1,1 @@
+"""Tilewright compiles ONNX models and loop nests to readable, dependency-free C++."""

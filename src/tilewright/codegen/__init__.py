@@ -1,0 +1,1 @@
+"""The C++ printer. `include/` is the compute library."""

@@ -1,0 +1,1 @@
+"""Element types, scalar and affine expressions, source locations and diagnostics."""

@@ -1,0 +1,81 @@
+"""Where things came from, and the errors and notices that point there."""
+
+from __future__ import annotations
+
+import difflib
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+log = logging.getLogger("tilewright")
+"""Notices are logged as warnings, and progress on long work as information."""
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """A node of the user's model (`name` and `operator`) or a line of their file."""
+
+    name: str = ""
+    operator: str = ""
+    file: str = ""
+    line: int = 0
+
+    def __str__(self) -> str:
+        if self.file:
+            return f"{self.file}:{self.line}" if self.line else self.file
+        return f"node {self.name!r} ({self.operator})" if self.operator else self.name
+
+
+Origins = tuple[Origin, ...]
+
+
+def merge_origins(*groups: Iterable[Origin]) -> Origins:
+    return tuple(dict.fromkeys(origin for group in groups for origin in group))
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """What is wrong with the user's input, where, and what to do about it."""
+
+    what: str
+    where: str = ""
+    remedy: str = ""
+    docs: str = ""
+
+    def __str__(self) -> str:
+        head = f"{self.where}: {self.what}" if self.where else self.what
+        tail = " ".join(part for part in (self.remedy, f"See {self.docs}." if self.docs else "") if part)
+        return f"{head}\n  {tail}" if tail else head
+
+
+class TilewrightError(Exception):
+    """Bad input or usage. `problems` lists everything that was found."""
+
+    def __init__(self, what: str | Sequence[Problem], where: object = "", remedy: str = "", docs: str = "") -> None:
+        self.problems = (Problem(what, str(where), remedy, docs),) if isinstance(what, str) else tuple(what)
+        super().__init__(self.problems)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.problems))
+
+
+class VerificationError(Exception):
+    """A graph or tree breaks its own rules: a fault in the pass that made it, not in the user's input."""
+
+
+def notice(message: str) -> None:
+    """Tells the user about a choice that was made for them."""
+    log.warning("%s", message)
+
+
+def progress(message: str) -> None:
+    log.info("%s", message)
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A remedy for a mistyped name: the nearest valid spelling, or else the valid ones."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    if close := difflib.get_close_matches(word.lower(), by_lower, n=1):
+        return f"Did you mean {by_lower[close[0]]!r}?"
+    shown = [repr(choice) for choice in by_lower.values()]
+    return f"Choose from {', '.join(shown[:16])}{', ...' if len(shown) > 16 else ''}." if shown else ""

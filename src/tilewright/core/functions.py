@@ -1,0 +1,133 @@
+"""The scalar functions that expressions can apply: one row each.
+
+A function is printed as its `symbol`, or else as `tw::<name>` from its `header` in the compute library.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True, slots=True)
+class ScalarFunction:
+    """All arguments have one type, which is the result's unless this is a `predicate`."""
+
+    name: str
+    arity: int
+    kinds: str
+    """The types that it takes, as NumPy's kind letters: b(ool), i(nteger), u(nsigned), f(loat)."""
+    evaluate: Callable[..., Any]
+    symbol: str = ""
+    predicate: bool = False
+    vector: str = ""
+    """The kinds for which it has vector code. Others are computed lane by lane."""
+    cost: int = 1
+    """Roughly, the instructions that it takes."""
+    header: str = "arithmetic.h"
+
+
+def _divide(a: Any, b: Any) -> Any:
+    if np.asarray(a).dtype.kind == "f":
+        return np.divide(a, b)
+    return np.floor_divide(a - np.fmod(a, b), b)
+
+
+def _power(a: Any, b: Any) -> Any:
+    if np.asarray(a).dtype.kind != "i":
+        return np.power(a, b)
+    # A negative power truncates to 0, unless the base is 1 or -1.
+    return np.where(b >= 0, np.power(a, np.maximum(b, 0)), np.where(np.abs(a) == 1, np.power(a, b & 1), 0))
+
+
+def _in_double(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda x: function(np.asarray(x, np.float64))
+
+
+_erf = np.vectorize(math.erf, otypes=[np.float64])
+_erfc = np.vectorize(math.erfc, otypes=[np.float64])
+
+
+def _sigmoid(x: Any) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def _gelu_tanh(x: Any) -> Any:
+    return x * _sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
+
+
+def _activation(name: str, evaluate: Callable[[Any], Any], cost: int) -> ScalarFunction:
+    return ScalarFunction(name, 1, "f", _in_double(evaluate), vector="f", cost=cost, header="activations.h")
+
+
+def _libm(name: str, evaluate: Callable[..., Any], arity: int = 1) -> ScalarFunction:
+    return ScalarFunction(name, arity, "f", evaluate, cost=40, header="libm.h")
+
+
+_ROWS = (
+    # Integers wrap. Division by zero gives zero, and a shift by the width or more shifts everything out.
+    ScalarFunction("add", 2, "iuf", np.add, "+", vector="iuf"),
+    ScalarFunction("sub", 2, "iuf", np.subtract, "-", vector="iuf"),
+    ScalarFunction("mul", 2, "iuf", np.multiply, "*", vector="iuf"),
+    ScalarFunction("div", 2, "iuf", _divide, "/", vector="f", cost=8),  # integers truncate
+    ScalarFunction("floor_div", 2, "iu", np.floor_divide, cost=20),
+    ScalarFunction("mod", 2, "iuf", np.mod, cost=20, header="libm.h"),  # has the divisor's sign
+    ScalarFunction("fmod", 2, "iuf", np.fmod, cost=20, header="libm.h"),  # has the dividend's sign
+    ScalarFunction("pow", 2, "iuf", _power, cost=60, header="libm.h"),
+    ScalarFunction("neg", 1, "iuf", np.negative, "-", vector="iuf"),
+    ScalarFunction("abs", 1, "iuf", np.abs, vector="iuf"),
+    ScalarFunction("min", 2, "biuf", np.minimum, vector="iuf"),  # NaN wins
+    ScalarFunction("max", 2, "biuf", np.maximum, vector="iuf"),
+    ScalarFunction("bit_and", 2, "iu", np.bitwise_and, "&", vector="iu"),
+    ScalarFunction("bit_or", 2, "iu", np.bitwise_or, "|", vector="iu"),
+    ScalarFunction("bit_xor", 2, "iu", np.bitwise_xor, "^", vector="iu"),
+    ScalarFunction("bit_not", 1, "iu", np.invert, "~", vector="iu"),
+    ScalarFunction("shift_left", 2, "iu", np.left_shift, vector="iu"),
+    ScalarFunction("shift_right", 2, "iu", np.right_shift, vector="iu"),
+    ScalarFunction("eq", 2, "biuf", np.equal, "==", predicate=True, vector="iuf"),
+    ScalarFunction("ne", 2, "biuf", np.not_equal, "!=", predicate=True, vector="iuf"),
+    ScalarFunction("lt", 2, "iuf", np.less, "<", predicate=True, vector="iuf"),
+    ScalarFunction("le", 2, "iuf", np.less_equal, "<=", predicate=True, vector="iuf"),
+    ScalarFunction("gt", 2, "iuf", np.greater, ">", predicate=True, vector="iuf"),
+    ScalarFunction("ge", 2, "iuf", np.greater_equal, ">=", predicate=True, vector="iuf"),
+    ScalarFunction("and", 2, "b", np.logical_and, "&&", vector="b"),
+    ScalarFunction("or", 2, "b", np.logical_or, "||", vector="b"),
+    ScalarFunction("not", 1, "b", np.logical_not, "!", vector="b"),
+    ScalarFunction("floor", 1, "f", np.floor, vector="f", cost=2),
+    ScalarFunction("ceil", 1, "f", np.ceil, vector="f", cost=2),
+    ScalarFunction("round", 1, "f", np.rint, vector="f", cost=2),  # ties go to even
+    ScalarFunction("sqrt", 1, "f", np.sqrt, vector="f", cost=10),
+    _activation("exp", np.exp, 14),
+    _activation("tanh", np.tanh, 22),
+    _activation("erf", _erf, 22),
+    _activation("sigmoid", _sigmoid, 22),
+    _activation("silu", lambda x: x * _sigmoid(x), 23),
+    _activation("gelu", lambda x: 0.5 * x * _erfc(-x / math.sqrt(2)), 25),
+    _activation("gelu_tanh", _gelu_tanh, 26),
+    _activation("hard_swish", lambda x: x * np.clip(x / 6 + 0.5, 0, 1), 4),
+    _libm("log", np.log),
+    _libm("log2", np.log2),
+    _libm("log10", np.log10),
+    _libm("log1p", np.log1p),
+    _libm("expm1", np.expm1),
+    _libm("sin", np.sin),
+    _libm("cos", np.cos),
+    _libm("tan", np.tan),
+    _libm("asin", np.arcsin),
+    _libm("acos", np.arccos),
+    _libm("atan", np.arctan),
+    _libm("sinh", np.sinh),
+    _libm("cosh", np.cosh),
+    _libm("asinh", np.arcsinh),
+    _libm("acosh", np.arccosh),
+    _libm("atanh", np.arctanh),
+    _libm("atan2", np.arctan2, 2),
+    _libm("hypot", np.hypot, 2),
+    _libm("copysign", np.copysign, 2),
+)
+
+FUNCTIONS: dict[str, ScalarFunction] = {row.name: row for row in _ROWS}

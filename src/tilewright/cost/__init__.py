@@ -1,0 +1,1 @@
+"""Predicted traffic, capacity, cycles and energy."""

@@ -1,0 +1,1 @@
+"""Readers that turn users' files and functions into a graph or a tree."""

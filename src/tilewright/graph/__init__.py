@@ -1,0 +1,1 @@
+"""The graph: whole-tensor operations in SSA form, with static shapes."""

@@ -1,0 +1,43 @@
+"""Runs a graph with NumPy. For integer graphs this is the bit-exact simulator of the generated code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tilewright.core.diagnostics import TilewrightError
+from tilewright.core.dtypes import Array
+from tilewright.graph.nodes import Graph, Node, Value
+
+
+def evaluate_node(node: Node, inputs: Sequence[Array]) -> list[Array]:
+    try:
+        return [np.asarray(result) for result in node.op.evaluate(*inputs)]
+    except TilewrightError as error:
+        problem = error.problems[0]
+        if problem.where or not node.origin:
+            raise
+        raise TilewrightError(problem.what, node.origin[0], problem.remedy, problem.docs) from None
+
+
+def evaluate(
+    graph: Graph, inputs: Sequence[Array], observe: Callable[[Value, Array], None] | None = None
+) -> list[Array]:
+    """The outputs, in order. `observe` sees each result of a node. Arrays may be read-only views."""
+    known: dict[Value, Array] = dict(zip(graph.inputs, inputs, strict=True))
+    last_use: dict[Value, Node | None] = {value: node for node in graph.nodes for value in node.inputs}
+    last_use.update(dict.fromkeys(graph.outputs))
+
+    def read(value: Value) -> Array:
+        return known[value] if value.constant is None else value.constant
+
+    for node in graph.nodes:
+        for value, result in zip(node.outputs, evaluate_node(node, [read(x) for x in node.inputs]), strict=True):
+            known[value] = result
+            if observe:
+                observe(value, result)
+        for value in node.inputs:
+            if last_use[value] is node:
+                known.pop(value, None)
+    return [read(value) for value in graph.outputs]

@@ -1,0 +1,180 @@
+"""Values, nodes and graphs, and the kinds of operation that a node can hold."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, ClassVar
+
+from tilewright.core.diagnostics import Origins
+from tilewright.core.dtypes import Array, DType, Shape, format_shape
+from tilewright.tree import nodes as tree
+from tilewright.tree.formula import Formula
+from tilewright.tree.nodes import Buffer
+
+if TYPE_CHECKING:
+    from tilewright.graph.builder import Builder
+
+
+class OperandError(ValueError):
+    """An operation's type rule refuses its operands. The importer reports it at the user's node."""
+
+
+def expect(condition: bool, message: str) -> None:
+    if not condition:
+        raise OperandError(message)
+
+
+@dataclass(frozen=True, slots=True)
+class Quantization:
+    """An integer `q` stands for `(q - zero_point) * scale`. Fixed point has a scale of `2 ** -fraction_bits`."""
+
+    scale: tuple[float, ...]
+    zero_point: tuple[int, ...]
+    axis: int | None = None
+    """The axis with a scale for each entry, or None for one scale."""
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType:
+    dtype: DType
+    shape: Shape
+    quantization: Quantization | None = field(default=None, compare=False)
+    """What the integers mean. Operations compute on the integers alone."""
+
+    @staticmethod
+    def of(array: Array) -> TensorType:
+        return TensorType(DType.of(array.dtype), array.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.size
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{format_shape(self.shape)}]"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Value:
+    """A tensor, known by its identity. The name is the user's text: it need not be unique or an identifier."""
+
+    name: str
+    type: TensorType
+    constant: Array | None = field(default=None, repr=False)
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.type.shape)
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A core operation. Its fields are its attributes, so equal operations on equal inputs give equal results."""
+
+    folds: ClassVar[bool] = True
+    """Whether it is evaluated at compile time when its inputs are constants."""
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        """The types of the results. Raises `OperandError`."""
+        raise NotImplementedError
+
+    def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
+        raise NotImplementedError
+
+    def macs(self, *inputs: TensorType) -> int:
+        """The multiply-adds of its products and convolutions."""
+        return 0
+
+    def roles(self, count: int) -> tuple[str, ...]:
+        """What to call the inputs in generated code."""
+        return ("input",) * count
+
+
+@dataclass(frozen=True)
+class Formulaic(Operation):
+    """Has one result, each element of which is given by a formula. These can be fused and scheduled."""
+
+    def formula(self, inputs: Sequence[Buffer], output: TensorType) -> Formula:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Procedural(Operation):
+    """Is a piece of tree that runs as written."""
+
+    def statements(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> tree.Node:
+        raise NotImplementedError
+
+    def needs_row_major(self) -> bool:
+        """Whether the statements hand their buffers to outside code."""
+        return False
+
+
+@dataclass(frozen=True)
+class Composite(Operation):
+    """Stays whole for rewrites and quantization, and is then expanded into a group that is scheduled as one."""
+
+    def expand(self, builder: Builder, *inputs: Value) -> tuple[Value, ...]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Node:
+    op: Operation
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    origin: Origins = ()
+
+    @property
+    def output(self) -> Value:
+        (only,) = self.outputs
+        return only
+
+
+@dataclass(frozen=True, slots=True)
+class Count:
+    """Only the first entries of output number `output` along `axis` are valid. Output number `count` says how many."""
+
+    output: int
+    axis: int
+    count: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Graph:
+    """Nodes in an order in which they can run. A nested graph uses no outer value but constants."""
+
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+    """May repeat a value, or hold an input or a constant."""
+    output_names: tuple[str, ...] = ()
+    """The user's name for each output of a whole model, counts included."""
+    counts: tuple[Count, ...] = ()
+    """The int64 scalars that they name follow the model's own outputs."""
+
+    def producers(self) -> dict[Value, Node]:
+        return {value: node for node in self.nodes for value in node.outputs}
+
+    def consumers(self) -> dict[Value, list[Node]]:
+        """The nodes that read each value, each listed once. Being an output of the graph is not listed."""
+        found: dict[Value, list[Node]] = {value: [] for value in (*self.inputs, *self.outputs)}
+        for node in self.nodes:
+            for value in dict.fromkeys(node.inputs):
+                found.setdefault(value, []).append(node)
+            for value in node.outputs:
+                found.setdefault(value, [])
+        return found

@@ -1,0 +1,129 @@
+"""Softmax, normalization and attention: kept whole until planning, which expands each into one fused group."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.core.dtypes import Array, DType
+from tilewright.core.scalar import apply
+from tilewright.graph.builder import Builder
+from tilewright.graph.nodes import Composite, TensorType, Value, expect
+from tilewright.graph.ops.elementwise import broadcast_shapes
+
+
+def _widened(values: Array) -> Array:
+    return values.astype(DType.of(values.dtype).arithmetic.numpy, copy=False)
+
+
+def _same_float(tensor: TensorType, axes: tuple[int, ...]) -> tuple[TensorType, ...]:
+    expect(tensor.dtype.is_float, f"the input must be a float, not {tensor.dtype}")
+    expect(all(0 <= axis < len(tensor.shape) for axis in axes), f"{tensor} has no axis {max(axes, default=0)}")
+    return (TensorType(tensor.dtype, tensor.shape),)
+
+
+@dataclass(frozen=True)
+class Softmax(Composite):
+    axis: int
+    log: bool = False
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        return _same_float(inputs[0], (self.axis,))
+
+    def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
+        with np.errstate(all="ignore"):
+            shifted = _widened(inputs[0]) - inputs[0].max(self.axis, keepdims=True, initial=-np.inf)
+            powers = np.exp(shifted)
+            total = powers.sum(self.axis, keepdims=True)
+            return ((shifted - np.log(total) if self.log else powers / total).astype(inputs[0].dtype),)
+
+    def expand(self, builder: Builder, *inputs: Value) -> tuple[Value, ...]:
+        x = builder.cast(inputs[0], inputs[0].dtype.arithmetic)
+        peak = builder.named(builder.reduce("max", x, [self.axis]), "peak")
+        powers = builder.named(builder.map(lambda x, peak: apply("exp", x - peak), x, peak), "powers")
+        total = builder.reduce("add", powers, [self.axis])
+        if self.log:
+            shift = builder.named(builder.apply("log", total), "log_total")
+            result = builder.map(lambda x, peak, shift: x - peak - shift, x, peak, shift)
+        else:
+            result = builder.apply("mul", powers, builder.named(builder.map(lambda t: 1 / t, total), "scale"))
+        return (builder.cast(result, inputs[0].dtype),)
+
+
+@dataclass(frozen=True)
+class Normalize(Composite):
+    """`(x - mean) / sqrt(variance + epsilon)` over `axes`. Without `center`, the mean is taken as zero (RMS norm).
+
+    Layer, group and instance normalization are this and an elementwise scale and bias.
+    """
+
+    axes: tuple[int, ...]
+    epsilon: float
+    center: bool = True
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        return _same_float(inputs[0], self.axes)
+
+    def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
+        x = _widened(inputs[0])
+        count = math.prod(x.shape[axis] for axis in self.axes)
+        with np.errstate(all="ignore"):
+            x = x - x.sum(self.axes, keepdims=True) / count if self.center else x
+            variance = (x * x).sum(self.axes, keepdims=True) / count
+            return (np.asarray(x / np.sqrt(variance + self.epsilon)).astype(inputs[0].dtype),)
+
+    def expand(self, builder: Builder, *inputs: Value) -> tuple[Value, ...]:
+        x = builder.cast(inputs[0], inputs[0].dtype.arithmetic)
+        count = math.prod(x.shape[axis] for axis in self.axes)
+        mean = builder.constant(0, x.dtype)
+        if self.center:
+            mean = builder.named(builder.map(lambda total: total / count, builder.reduce("add", x, self.axes)), "mean")
+        squares = builder.reduce("add", builder.map(lambda x, mean: (x - mean) * (x - mean), x, mean), self.axes)
+        scale = builder.named(builder.map(lambda s: 1 / apply("sqrt", s / count + self.epsilon), squares), "scale")
+        return (builder.cast(builder.map(lambda x, mean, scale: (x - mean) * scale, x, mean, scale), inputs[0].dtype),)
+
+
+@dataclass(frozen=True)
+class Attention(Composite):
+    """`softmax(scale * queries @ keys^T + bias) @ values`, with the heads among the leading axes.
+
+    Takes queries `[..., m, d]`, keys `[..., n, d]`, values `[..., n, e]` and optionally a bias that broadcasts to
+    `[..., m, n]`.
+    """
+
+    scale: float
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        queries, keys, values = (tensor.shape for tensor in inputs[:3])
+        expect(min(len(queries), len(keys), len(values)) >= 2, "attention takes matrices")
+        fits = queries[:-2] == keys[:-2] and keys[:-1] == values[:-1] and queries[-1] == keys[-1]
+        expect(fits, f"the queries {inputs[0]}, keys {inputs[1]} and values {inputs[2]} do not fit together")
+        expect(
+            len({tensor.dtype for tensor in inputs}) == 1 and inputs[0].dtype.is_float, "attention takes one float type"
+        )
+        scores = (*queries[:-1], keys[-2])
+        expect(broadcast_shapes([scores, *(x.shape for x in inputs[3:])]) == scores, "the bias does not fit the scores")
+        return (TensorType(inputs[0].dtype, (*queries[:-1], values[-1])),)
+
+    def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
+        queries, keys, values, *bias = map(_widened, inputs)
+        with np.errstate(all="ignore"):
+            scores = sum(bias, queries @ keys.swapaxes(-1, -2) * self.scale)
+            return ((Softmax(scores.ndim - 1).evaluate(scores)[0] @ values).astype(inputs[0].dtype),)
+
+    def macs(self, *inputs: TensorType) -> int:
+        return (inputs[0].size + self.infer(*inputs)[0].size) * inputs[1].shape[-2]
+
+    def expand(self, builder: Builder, *inputs: Value) -> tuple[Value, ...]:
+        queries, keys, values, *bias = (builder.cast(x, x.dtype.arithmetic) for x in inputs)
+        heads = "abcfghijl"[: queries.rank - 2]
+        products = builder.contract(f"{heads}md,{heads}nd->{heads}mn", queries, keys)
+        scores = builder.named(builder.map(lambda x, *bias: sum(bias, x * self.scale), products, *bias), "scores")
+        last = [scores.rank - 1]
+        peak = builder.named(builder.reduce("max", scores, last), "peak")
+        powers = builder.named(builder.map(lambda x, peak: apply("exp", x - peak), scores, peak), "powers")
+        scale = builder.named(builder.map(lambda total: 1 / total, builder.reduce("add", powers, last)), "scale")
+        weighted = builder.contract(f"{heads}mn,{heads}ne->{heads}me", powers, values)
+        return (builder.cast(builder.apply("mul", weighted, scale), inputs[0].dtype),)

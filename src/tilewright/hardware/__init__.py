@@ -1,0 +1,1 @@
+"""The target description, host detection and the built-in targets."""

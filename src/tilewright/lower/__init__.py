@@ -1,0 +1,1 @@
+"""Passes that take a scheduled tree to one that can be printed."""

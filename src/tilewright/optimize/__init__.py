@@ -1,0 +1,1 @@
+"""Graph rewrites that pay on every target."""

@@ -1,0 +1,1 @@
+"""Choices for the whole model that depend on the target: layouts, fusion and algorithms."""

@@ -1,0 +1,1 @@
+"""Calibration, int8, fixed point and error analysis."""

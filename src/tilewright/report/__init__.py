@@ -1,0 +1,1 @@
+"""What a compilation tells its user, as JSON and for the terminal."""

@@ -1,0 +1,1 @@
+"""Checked loop transformations, and the recipes and searches that choose them."""

@@ -1,0 +1,1 @@
+"""The Scope/Tile/Op tree: explicit loops over buffers, which are costed and printed as C++."""

@@ -1,0 +1,81 @@
+"""A formula gives each element of one tensor. Fusion composes formulas, and `nest` gives one its plain loops.
+
+for n, k, h, w:
+    sum = 0
+    for c, r, s:
+        sum += input[n, c, h + r, w + s] * kernel[k, c, r, s]
+    output[n, k, h, w] = max(sum + bias[k], 0)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.core.affine import Affine, var
+from tilewright.core.diagnostics import Origins
+from tilewright.core.dtypes import DType, Shape
+from tilewright.core.scalar import Const, Expr, Load
+from tilewright.tree.nodes import REGISTERS, Assign, Buffer, FloatMode, Loop, Node, Scope, nest
+
+Axes = tuple[tuple[str, int], ...]
+"""Loop names with their extents."""
+
+_ACCUMULATORS = {"add": "sum", "mul": "product", "max": "largest", "min": "least"}
+
+
+def identity(combiner: str, dtype: DType) -> Const:
+    return Const({"add": 0, "mul": 1, "max": dtype.lowest, "min": dtype.highest}[combiner], dtype)
+
+
+def axes_for(shape: Shape) -> Axes:
+    letters = "ijklmnpq"
+    return tuple((letters[p] if len(shape) <= len(letters) else f"i{p}", extent) for p, extent in enumerate(shape))
+
+
+def subscripts(axes: Axes) -> tuple[Affine, ...]:
+    return tuple(var(name) for name, _ in axes)
+
+
+def loops_over(axes: Axes) -> tuple[Loop, ...]:
+    return tuple(Loop.over(name, extent) for name, extent in axes)
+
+
+@dataclass(frozen=True, slots=True)
+class Reduction:
+    combiner: str
+    """`add`, `mul`, `max` or `min`."""
+    axes: Axes
+    term: Expr
+
+    @property
+    def result(self) -> Load:
+        """How a formula's value refers to the finished reduction."""
+        return Load(_ACCUMULATORS[self.combiner], (), self.term.dtype)
+
+
+@dataclass(frozen=True, slots=True)
+class Formula:
+    """`output[indices] = value` for every point of `axes`. Each element is written once."""
+
+    axes: Axes
+    indices: tuple[Affine, ...]
+    value: Expr
+    reduction: Reduction | None = None
+
+    @staticmethod
+    def of(axes: Sequence[tuple[str, int]], value: Expr, reduction: Reduction | None = None) -> Formula:
+        """The usual case, with one loop for each axis of the output."""
+        return Formula(tuple(axes), subscripts(tuple(axes)), value, reduction)
+
+    def nest(self, output: Buffer, label: str = "", mode: FloatMode = "fast", origin: Origins = ()) -> Node:
+        def assign(target: Load, value: Expr, combiner: str = "") -> Assign:
+            return Assign(target, value, combiner, label or output.name, float_mode=mode, origin=origin)
+
+        body: Node = assign(output.at(*self.indices), self.value)
+        if reduction := self.reduction:
+            result = reduction.result
+            start = assign(result, identity(reduction.combiner, result.dtype))
+            steps = nest(loops_over(reduction.axes), assign(result, reduction.term, reduction.combiner))
+            body = Scope((start, steps, body), (Buffer(result.buffer, result.dtype, (), level=REGISTERS),))
+        return nest(loops_over(self.axes), body)

@@ -1,0 +1,150 @@
+"""Runs a tree one statement at a time and counts its accesses: a check on the C++ and on the cost model.
+
+It honours layouts, offsets and aliases, checks every subscript, and starts local buffers with junk.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.core import scalar
+from tilewright.core.affine import Affine
+from tilewright.core.diagnostics import TilewrightError, VerificationError
+from tilewright.core.dtypes import Array
+from tilewright.core.scalar import Expr, Holds, Load, Position
+from tilewright.tree.nodes import Assign, Buffer, Call, Extern, Function, Loop, Node, Program, Require, Scope, Tile
+
+Observer = Callable[[Node, str, tuple[int, ...], bool, Mapping[str, int]], None]
+"""Sees each access: its node, the buffer, the subscripts, whether it writes, and the loop variables."""
+
+_JUNK = 0xFF
+
+
+class Interpreter:
+    def __init__(self, functions: Sequence[Function] = (), observer: Observer | None = None) -> None:
+        self.reads: Counter[str] = Counter()
+        self.writes: Counter[str] = Counter()
+        self._functions = {function.name: function for function in functions}
+        self._observer = observer
+        self._arenas: dict[str, Array] = {}
+
+    def call(self, function: Function, memory: Sequence[Array]) -> None:
+        """Runs `function` on the flat, stored contents of its parameters."""
+        frame = _Frame(self)
+        for parameter, stored in zip(function.parameters, memory, strict=True):
+            frame.bind(parameter, stored.view(np.uint8))
+        frame.variables.update({name: int(frame.memory[name][0]) for name, _ in function.symbols})
+        frame.run(function.body)
+
+    def reserve(self, buffers: Sequence[Buffer]) -> None:
+        """Makes one array for each level whose buffers have been given offsets."""
+        for level in {buffer.level for buffer in buffers if buffer.offset is not None}:
+            size = max(b.offset + b.bytes for b in buffers if b.offset is not None and b.level == level)
+            self._arenas.setdefault(level, np.full(size, _JUNK, np.uint8))
+
+    def allocate(self, buffer: Buffer) -> Array:
+        if buffer.offset is None:
+            return np.full(buffer.bytes, _JUNK, np.uint8)
+        return self._arenas[buffer.level][buffer.offset :]
+
+
+class _Frame:
+    def __init__(self, interpreter: Interpreter) -> None:
+        self.interpreter = interpreter
+        self.buffers: dict[str, tuple[Buffer, Affine]] = {}
+        self.memory: dict[str, Array] = {}
+        self.variables: dict[str, int] = {}
+
+    def bind(self, buffer: Buffer, raw: Array) -> None:
+        if raw.size < buffer.bytes:
+            raise VerificationError(f"{buffer.name} needs {buffer.bytes} bytes and is given {raw.size}")
+        layout = buffer.stored
+        address = sum((i * stride for i, stride in zip(layout.indices, layout.strides, strict=True)), Affine())
+        self.buffers[buffer.name] = buffer, address
+        self.memory[buffer.name] = raw[: buffer.bytes].view(buffer.dtype.numpy)
+
+    def run(self, node: Node) -> None:
+        match node:
+            case Tile(loops, body):
+                self._iterate(loops, body)
+            case Scope(children, buffers, guard) if guard is None or self._value(guard, node):
+                self.interpreter.reserve(buffers)
+                for buffer in buffers:
+                    self.bind(buffer, self.interpreter.allocate(buffer))
+                for child in children:
+                    self.run(child)
+            case Assign(target, value, combiner):
+                result = self._value(scalar.apply(combiner, target, value) if combiner else value, node)
+                self.memory[target.buffer][self._access(target, node, True)] = result
+            case Call(function, arguments):
+                self.interpreter.call(self.interpreter._functions[function], [self.memory[a] for a in arguments])
+            case Extern(routine, sources, targets, scalars):
+                if not callable(routine.reference):
+                    raise TilewrightError(f"{routine.symbol} has no NumPy reference, so it cannot be interpreted")
+                arrays = [self.memory[x.buffer][self._locate(x, node)[1] :] for x in sources + targets]
+                routine.reference(*arrays, *(self._value(value, node) for value in scalars))
+            case Require(condition, message) if not self._value(condition, node):
+                raise TilewrightError(message, node.origin[0] if node.origin else "")
+
+    def _iterate(self, loops: Sequence[Loop], body: Node) -> None:
+        if not loops:
+            self.run(body)
+            return
+        loop = loops[0]
+        for value in range(loop.start.evaluate(self.variables), loop.stop.evaluate(self.variables), loop.step):
+            self.variables[loop.name] = value
+            self._iterate(loops[1:], body)
+        self.variables.pop(loop.name, None)
+
+    def _value(self, expr: Expr, node: Node) -> Any:
+        def leaf(part: Expr) -> Any:
+            match part:
+                case Load():
+                    return self.memory[part.buffer][self._access(part, node, False)]
+                case Position(index, dtype):
+                    return dtype.numpy.type(index.evaluate(self.variables))
+                case Holds(constraints):
+                    return np.bool_(all(constraint.evaluate(self.variables) >= 0 for constraint in constraints))
+            raise VerificationError(f"{part} has no meaning in a tree")
+
+        return scalar.evaluate(expr, leaf)
+
+    def _locate(self, element: Load, node: Node) -> tuple[tuple[int, ...], int]:
+        buffer, address = self.buffers[element.buffer]
+        indices = tuple(
+            int(i.evaluate(self.variables) if isinstance(i, Affine) else self._value(i, node)) for i in element.indices
+        )
+        if not all(0 <= index < extent for index, extent in zip(indices, buffer.shape, strict=True)):
+            raise VerificationError(f"{element} is out of bounds: {indices} in {buffer.shape}")
+        return indices, address.evaluate({f"d{position}": index for position, index in enumerate(indices)})
+
+    def _access(self, element: Load, node: Node, is_write: bool) -> int:
+        indices, address = self._locate(element, node)
+        (self.interpreter.writes if is_write else self.interpreter.reads)[element.buffer] += 1
+        if self.interpreter._observer:
+            self.interpreter._observer(node, element.buffer, indices, is_write, self.variables)
+        return address
+
+
+def run_function(
+    function: Function, arrays: Mapping[str, Any], interpreter: Interpreter | None = None
+) -> dict[str, Array]:
+    """Every parameter's final value, by name. Those not in `arrays` start as junk, and `arrays` is not changed."""
+    memory = [
+        buffer.stored.pack(np.array(arrays[buffer.name], buffer.dtype.numpy).reshape(buffer.shape)).reshape(-1)
+        if buffer.name in arrays
+        else np.full(buffer.bytes, _JUNK, np.uint8).view(buffer.dtype.numpy)
+        for buffer in function.parameters
+    ]
+    (interpreter or Interpreter()).call(function, memory)
+    return {b.name: b.stored.unpack(stored, b.shape) for b, stored in zip(function.parameters, memory, strict=True)}
+
+
+def run_program(program: Program, inputs: Sequence[Array]) -> list[Array]:
+    arrays = {**program.constants, **dict(zip(program.inputs, inputs, strict=True))}
+    results = run_function(program.entry, arrays, Interpreter(program.functions))
+    return [results[name] for name in program.outputs]

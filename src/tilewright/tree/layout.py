@@ -1,0 +1,86 @@
+"""Layouts: where each element of a buffer is stored.
+
+A layout is an index map from a buffer's axes `d0, d1, ...` to those of a dense row-major array. Channels-last is
+`(d0, d2, d3, d1)`, blocks of 32 channels are `(d0, d1 // 32, d2, d3, d1 % 32)`, and a line buffer has `d2 % 3`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.core.affine import Affine, total, var
+from tilewright.core.dtypes import Array, Shape
+from tilewright.core.intervals import interval
+from tilewright.core.scalar import Expr
+
+
+def axis(position: int) -> Affine:
+    return var(f"d{position}")
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    indices: tuple[Affine, ...]
+    shape: Shape
+    """Of the stored array. It may be larger than the elements need, for whole blocks or to skew cache sets."""
+
+    @staticmethod
+    def of(shape: Shape, indices: Sequence[Affine]) -> Layout:
+        """The smallest array that holds a buffer of `shape` under the index map."""
+        ranges = {f"d{position}": (0, max(extent, 1) - 1) for position, extent in enumerate(shape)}
+        stored = tuple(interval(index, ranges)[1] + 1 if math.prod(shape) else 0 for index in indices)
+        return Layout(tuple(indices), stored)
+
+    @staticmethod
+    def ordered(shape: Shape, order: Sequence[int] | None = None) -> Layout:
+        """Dense, with the axes stored in `order`, outermost first. The default is row-major."""
+        positions = range(len(shape)) if order is None else order
+        return Layout(tuple(map(axis, positions)), tuple(shape[position] for position in positions))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def strides(self) -> Shape:
+        return tuple(math.prod(self.shape[position + 1 :]) for position in range(len(self.shape)))
+
+    def locate(self, indices: Sequence[Affine | Expr]) -> tuple[Affine | Expr, ...]:
+        """The subscripts in the stored array. An axis with a data-dependent subscript must be stored whole."""
+        named = {f"d{position}": index for position, index in enumerate(indices)}
+        static = {name: index for name, index in named.items() if isinstance(index, Affine)}
+        if any(not stored.variable and not stored.variables <= static.keys() for stored in self.indices):
+            raise ValueError("a subscript that depends on data selects from a blocked axis")
+        return tuple(named[name] if (name := index.variable) else index.substitute(static) for index in self.indices)
+
+    def address(self, indices: Sequence[Affine | Expr]) -> Affine:
+        """The offset in elements, with each data-dependent subscript taken as zero."""
+        located = zip(self.locate(indices), self.strides, strict=True)
+        return total(index * stride for index, stride in located if isinstance(index, Affine))
+
+    def pack(self, values: Array) -> Array:
+        """The stored array for `values`, with zeros where no element falls."""
+        names = [index.variable or "" for index in self.indices]
+        if sorted(names) == sorted(f"d{position}" for position in range(values.ndim)):
+            moved = values.transpose([int(name[1:]) for name in names])
+            if moved.shape == self.shape:
+                return np.ascontiguousarray(moved).reshape(self.shape)
+        stored = np.zeros(self.size, values.dtype)
+        stored[self._addresses(values.shape)] = values
+        return stored.reshape(self.shape)
+
+    def unpack(self, stored: Array, shape: Shape) -> Array:
+        return np.asarray(stored.reshape(-1)[self._addresses(shape)])
+
+    def _addresses(self, shape: Shape) -> Array:
+        grid = {f"d{position}": steps for position, steps in enumerate(np.indices(shape, sparse=True))}
+        # Summing axis by axis keeps all but the last sum small.
+        parts = sorted(zip(self.indices, self.strides, strict=True), key=lambda part: sorted(part[0].variables))
+        return np.broadcast_to(sum((index.evaluate(grid) * stride for index, stride in parts), 0), shape)
+
+    def __str__(self) -> str:
+        return f"({', '.join(map(str, self.indices))})"

@@ -1,0 +1,208 @@
+"""The nodes of the tree: scopes hold buffers, tiles hold loops, and operations are the leaves."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tilewright.core.affine import Affine, affine
+from tilewright.core.diagnostics import Origins
+from tilewright.core.dtypes import Array, DType, Shape
+from tilewright.core.intervals import Interval
+from tilewright.core.scalar import Expr, Load
+from tilewright.tree.layout import Layout
+
+REGISTERS = "registers"
+"""The level of small local buffers, which are printed as C++ variables. The empty level is main memory."""
+
+CORES = "cores"
+LANES = "lanes"
+
+FloatMode = Literal["exact", "fused", "fast"]
+"""What may change a float result: nothing; fusing multiply-adds; that, and reordering or rewriting sums."""
+
+
+@dataclass(frozen=True, slots=True)
+class Buffer:
+    """An array. Statements refer to it by name, with subscripts over `shape` whatever the layout."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+    layout: Layout | None = None
+    """None is row-major."""
+    level: str = ""
+    copies: int = 1
+    """2 for a double buffer."""
+    offset: int | None = None
+    """In bytes, once it has been allocated."""
+
+    @property
+    def stored(self) -> Layout:
+        return self.layout or Layout.ordered(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.layout.shape if self.layout else self.shape) * self.dtype.size * self.copies
+
+    def at(self, *indices: Affine | Expr | int) -> Load:
+        return Load(self.name, tuple(i if isinstance(i, Expr) else affine(i) for i in indices), self.dtype)
+
+
+@dataclass(frozen=True, slots=True)
+class Loop:
+    """`for name in range(start, stop, step)`."""
+
+    name: str
+    start: Affine
+    stop: Affine
+    step: int = 1
+    binding: str = ""
+    """Empty for a temporal loop. A spatial one is bound to `CORES`, to `LANES`, or to an axis of the target's array."""
+    unroll: bool = False
+
+    @staticmethod
+    def over(name: str, stop: Affine | int, binding: str = "") -> Loop:
+        return Loop(name, affine(0), affine(stop), binding=binding)
+
+    @property
+    def extent(self) -> int | None:
+        """The number of iterations, if that is constant."""
+        span = (self.stop - self.start).constant
+        return None if span is None else len(range(0, span, self.step))
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    """Loops at one memory level, outermost first."""
+
+    loops: tuple[Loop, ...]
+    body: Node
+    level: str = ""
+    instruction: str = ""
+    """If set, the printer calls this micro-kernel for the whole subtree. Analyses still read the loops."""
+    note: str = ""
+    """Printed as a comment."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scope:
+    """Children, with the buffers that live while they run. A buffer's contents are undefined on entry."""
+
+    children: tuple[Node, ...]
+    buffers: tuple[Buffer, ...] = ()
+    guard: Expr | None = None
+    """The children run only if this holds."""
+    timing: Literal["sequence", "parallel", "pipeline"] = "sequence"
+    """How the hardware overlaps the children. Running them in order always gives the right result."""
+    storage: Literal["handed", "shared"] = "shared"
+    """Whether the children use the level's memory in turn, or all hold their tiles together."""
+    level: str = ""
+    note: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Assign:
+    """`target = value`, or `target = combiner(target, value)` for a step of a reduction."""
+
+    target: Load
+    value: Expr
+    combiner: str = ""
+    """A scalar function that is associative and commutative, up to float rounding."""
+    label: str = ""
+    """Names the statement in schedules and messages."""
+    instance: tuple[Affine, ...] = ()
+    """The iteration of the original nest that this executes, in terms of the present loops."""
+    float_mode: FloatMode = "fast"
+    origin: Origins = field(default=(), compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """Runs another function of the program. Each parameter sees its argument's bytes with its own shape and layout."""
+
+    function: str
+    arguments: tuple[str, ...]
+    origin: Origins = field(default=(), compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Routine:
+    """Outside C++: a data-dependent algorithm from the compute library, or a user's operator."""
+
+    symbol: str
+    """What is called, with any template arguments."""
+    header: str = ""
+    """A header of the compute library that declares it."""
+    source: str = ""
+    """Or C++ text that defines it."""
+    reference: object = field(default=None, compare=False)
+    """For the interpreter: a callable that takes the arguments as flat arrays and numbers, and fills the outputs."""
+
+
+@dataclass(frozen=True, slots=True)
+class Extern:
+    """Calls `routine(&reads..., &writes..., scalars...)`, which may touch any part of those row-major buffers."""
+
+    routine: Routine
+    reads: tuple[Load, ...]
+    writes: tuple[Load, ...]
+    scalars: tuple[Expr, ...] = ()
+    origin: Origins = field(default=(), compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Require:
+    """Ends the run with an error status unless `condition` holds."""
+
+    condition: Expr
+    message: str
+    origin: Origins = field(default=(), compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Prefetch:
+    """A hint that the cache line of `element` will be read soon. The element may be out of bounds."""
+
+    element: Load
+
+
+Op = Assign | Call | Extern | Require | Prefetch
+Node = Scope | Tile | Op
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    """No parameter that the body writes overlaps another."""
+
+    name: str
+    parameters: tuple[Buffer, ...]
+    body: Node
+    symbols: tuple[tuple[str, Interval], ...] = ()
+    """Integer parameters without axes that bounds and subscripts use by name, each with the range it stays in."""
+    note: str = field(default="", compare=False)
+    origin: Origins = field(default=(), compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    """`entry` has the inputs, the outputs and the constants as its parameters, and calls `functions`."""
+
+    entry: Function
+    functions: tuple[Function, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    constants: Mapping[str, Array]
+    """By parameter name, as they are stored."""
+
+
+def nest(loops: Iterable[Loop], body: Node) -> Node:
+    """`body` inside `loops`, of which there may be none."""
+    ordered = tuple(loops)
+    return Tile(ordered, body) if ordered else body
+
+
+def sequence(*children: Node) -> Node:
+    return children[0] if len(children) == 1 else Scope(children)

@@ -1,0 +1,115 @@
+"""Checks that a tree is well formed: names are bound, types agree, and no subscript is always out of bounds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from tilewright.core import scalar
+from tilewright.core.affine import Affine
+from tilewright.core.diagnostics import VerificationError
+from tilewright.core.dtypes import DType
+from tilewright.core.intervals import Ranges, interval
+from tilewright.core.scalar import Load, Operand
+from tilewright.tree.nodes import Assign, Buffer, Call, Function, Node, Prefetch, Program, Require, Scope, Tile
+from tilewright.tree.regions import loop_interval
+from tilewright.tree.traversal import children, expressions, walk, written_buffers
+
+
+def verify_program(program: Program) -> None:
+    functions = {function.name: function for function in program.functions}
+    _expect(len(functions) == len(program.functions), "two functions have one name")
+    for function in (*program.functions, program.entry):
+        verify_function(function, functions)
+    declared = {buffer.name: buffer for buffer in program.entry.parameters}
+    _expect(declared.keys() == {*program.inputs, *program.outputs, *program.constants}, "the entry's parameters differ")
+    for name, values in program.constants.items():
+        _expect(values.nbytes == declared[name].bytes, f"the constant {name} does not fill its buffer")
+    written = {name: written_buffers(function.body) for name, function in functions.items()}
+    read_only = {*program.inputs, *program.constants}
+    for call in walk(program.entry.body):
+        if isinstance(call, Call):
+            for parameter, argument in zip(functions[call.function].parameters, call.arguments, strict=True):
+                if parameter.name in written[call.function]:
+                    _expect(argument not in read_only, f"{call.function} writes {argument}, which is read-only")
+                    _expect(call.arguments.count(argument) == 1, f"{call.function} is given {argument} twice")
+
+
+def verify_function(function: Function, functions: Mapping[str, Function] | None = None) -> None:
+    buffers = {buffer.name: buffer for buffer in function.parameters}
+    try:
+        _expect(len(buffers) == len(function.parameters), "two parameters have one name")
+        for name, _ in function.symbols:
+            _expect(name in buffers and buffers[name].dtype.is_integer, f"the symbol {name} is no integer parameter")
+        _verify(function.body, buffers, dict(function.symbols), functions or {})
+    except VerificationError as error:
+        raise VerificationError(f"in {function.name}: {error}") from None
+
+
+def _expect(condition: bool, message: str) -> None:
+    if not condition:
+        raise VerificationError(message)
+
+
+def _verify(node: Node, buffers: Mapping[str, Buffer], ranges: Ranges, functions: Mapping[str, Function]) -> None:
+    for expr in expressions(node):
+        for index in scalar.indices_of(expr):
+            _verify_index(index, ranges)
+        for part in scalar.walk(expr):
+            _expect(not isinstance(part, Operand), "an operand of the graph is left in the tree")
+            if isinstance(part, Load):
+                _verify_element(part, buffers)
+    match node:
+        case Tile(loops):
+            ranges = dict(ranges)
+            for loop in loops:
+                _expect(loop.name not in ranges and loop.name not in buffers, f"the loop {loop.name} hides a name")
+                _expect(loop.step != 0, f"the loop {loop.name} has a step of zero")
+                _verify_index(loop.start, ranges)
+                _verify_index(loop.stop, ranges)
+                ranges[loop.name] = loop_interval(loop, ranges)
+        case Scope(parts, declared, guard, timing):
+            _expect(guard is None or guard.dtype is DType.BOOL, f"the guard {guard} is not bool")
+            _expect(timing == "sequence" or len(parts) > 1, f"a {timing} scope needs two children or more")
+            buffers = dict(buffers) if declared else buffers
+            for buffer in declared:
+                assert isinstance(buffers, dict)
+                _expect(buffer.name not in buffers and buffer.name not in ranges, f"{buffer.name} hides a name")
+                buffers[buffer.name] = buffer
+        case Assign(target, value):
+            _expect(target.dtype is value.dtype, f"{target} is {target.dtype} and is assigned {value.dtype}")
+            _verify_reach(target, buffers[target.buffer], ranges)
+        case Require(condition):
+            _expect(condition.dtype is DType.BOOL, f"the condition {condition} is not bool")
+        case Call(function, arguments):
+            _expect(function in functions, f"{function} is not defined")
+            _expect(len(arguments) == len(functions[function].parameters), f"{function} has other parameters")
+            for parameter, argument in zip(functions[function].parameters, arguments, strict=True):
+                _expect(argument in buffers, f"{argument} is not declared")
+                _expect(parameter.bytes <= buffers[argument].bytes, f"{argument} is too small for {function}")
+        case Prefetch():
+            pass
+    for child in children(node):
+        _verify(child, buffers, ranges, functions)
+
+
+def _verify_index(index: Affine, ranges: Ranges) -> None:
+    if not index.variables <= ranges.keys():
+        raise VerificationError(f"{index} uses a variable that no loop binds")
+
+
+def _verify_element(element: Load, buffers: Mapping[str, Buffer]) -> None:
+    buffer = buffers.get(element.buffer)
+    if buffer is None:
+        raise VerificationError(f"{element.buffer} is not declared")
+    if buffer.dtype is not element.dtype or len(buffer.shape) != len(element.indices):
+        raise VerificationError(f"{element} does not match its buffer, {buffer.dtype}{list(buffer.shape)}")
+
+
+def _verify_reach(element: Load, buffer: Buffer, ranges: Ranges) -> None:
+    if any(low > high for low, high in ranges.values()):
+        return
+    for index, extent in zip(element.indices, buffer.shape, strict=True):
+        if isinstance(index, Affine):
+            low, high = interval(index, ranges)
+            if high < 0 or low >= extent:
+                raise VerificationError(f"{element} is never within {list(buffer.shape)}")
