@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -20,7 +21,44 @@ class Memory:
     """Bytes a cycle, for one instance. None is unlimited."""
     write_bandwidth: float | None = None
     latency: int = 0
+    """Cycles from asking this level for a tile until its first word arrives."""
     instances: int = 1
+    bandwidth: float | None = None
+    """Bytes a cycle of a port that reads and writes share. None is unlimited."""
+    fanout: tuple[int, int] = (1, 1)
+    """The x and y extents of the array, of whatever comes next, that one instance feeds."""
+    keeps: tuple[str, ...] | None = None
+    """The tensors that it can hold, by name or as `inputs`, `weights` and `outputs`. None is all."""
+    word_bits: int | None = None
+    """The width of an element here, whatever its type. None takes the type's own."""
+    access_bytes: float | None = None
+    """What one access moves: a cache line, or a row of a RAM. None is one element."""
+    double_buffered: bool = False
+    """Whether each tile takes twice its size, so that the next one arrives while this one is used."""
+    overlapped: bool = True
+    """Whether it can be filled and drained while the levels inside it work."""
+    read_energy: float | None = None
+    """Picojoules an access."""
+    write_energy: float | None = None
+    update_energy: float | None = None
+    leakage: float = 0
+    """Picojoules a cycle, for one instance."""
+
+    def word_bytes(self, element_bytes: float) -> float:
+        return self.word_bits / 8 if self.word_bits else element_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Arithmetic:
+    """The unit at each point of the innermost array. It executes one statement at a time."""
+
+    name: str = "mac"
+    cycles: float = 1
+    """From the start of one statement to the start of the next."""
+    function_cycles: tuple[tuple[str, float], ...] = ()
+    """The same, for statements that apply a slower function, such as `exp` or `div`."""
+    energy: float | None = None
+    """Picojoules a statement."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +81,15 @@ class Vector:
 
 
 @dataclass(frozen=True, slots=True)
+class CopyRoutines:
+    """A board's own functions for asynchronous copies."""
+
+    header: str
+    start: str
+    wait: str
+
+
+@dataclass(frozen=True, slots=True)
 class Toolchain:
     """How to build for the target."""
 
@@ -52,6 +99,15 @@ class Toolchain:
     """The `-mcpu` of the default compiler."""
     flags: tuple[str, ...] = ()
     """What GCC and Clang need in order to use the same instructions."""
+    triple: str = ""
+    """The `-target` of the default compiler. Empty is the machine that it runs on."""
+    extra_flags: tuple[str, ...] = ()
+    """Passed to whichever compiler is used."""
+    compiler: tuple[str, ...] = ()
+    """The command of the user's own compiler. Empty is the default one."""
+    simulator: tuple[str, ...] = ()
+    """The command that runs a binary, whose path is appended. Empty runs it natively."""
+    copies: CopyRoutines | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,3 +121,17 @@ class Target:
     """Cycles a second."""
     toolchain: Toolchain | None = None
     """None for a machine that can only be simulated."""
+    arithmetic: Arithmetic = Arithmetic()
+    startup: int = 0
+    """Cycles from launching a workload until its first request for data."""
+    description: str = ""
+
+    @property
+    def units(self) -> int:
+        """How many arithmetic units its arrays have in all."""
+        return math.prod(x * y for x, y in (memory.fanout for memory in self.memories))
+
+    @property
+    def caches(self) -> tuple[Memory, ...]:
+        """Outermost first."""
+        return tuple(memory for memory in self.memories if memory.kind == "cache")

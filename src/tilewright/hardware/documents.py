@@ -1,0 +1,191 @@
+"""Reads YAML into plain values that remember their lines, so that any later error can point at one.
+
+Only the parser's events are used: no tag ever constructs an object.
+"""
+
+from __future__ import annotations
+
+import codecs
+import io
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from tilewright.core.diagnostics import TilewrightError
+
+MAX_BYTES = 8 << 20
+MAX_DEPTH = 200
+MAX_VALUES = 1_000_000
+"""Counted with every alias expanded."""
+
+_INTEGER = re.compile(r"[-+]?\d+(_\d+)*|0x[0-9a-fA-F]+", re.ASCII)
+_FLOAT = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+
+
+class Table(dict[str, Any]):
+    """A YAML mapping. `where` is its own place, and `places` has that of each key."""
+
+    def __init__(self, where: str = "", tag: str = "") -> None:
+        super().__init__()
+        self.where, self.tag = where, tag
+        self.places: dict[str, str] = {}
+
+    def put(self, key: str, value: Any, where: str) -> None:
+        self[key], self.places[key] = value, where
+
+    def at(self, key: str) -> str:
+        return self.places.get(key, self.where)
+
+
+class Items(list[Any]):
+    """A YAML sequence, with the place of each item."""
+
+    def __init__(self, where: str = "") -> None:
+        super().__init__()
+        self.where = where
+        self.places: list[str] = []
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    file = Path(path)
+    try:
+        if file.exists() and not file.is_file():
+            raise TilewrightError("this is not a regular file", file)
+        with file.open("rb") as stream:
+            raw = stream.read(MAX_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise TilewrightError(f"cannot read it: {getattr(error, 'strerror', None) or error}", file) from None
+    if len(raw) > MAX_BYTES:
+        raise TilewrightError(f"the file is over the limit of {MAX_BYTES >> 20} MiB", file)
+    try:
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return raw.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError:
+        raise TilewrightError("this is not text in UTF-8 or UTF-16", file, "Save it as UTF-8.") from None
+
+
+def read_document(path: str | os.PathLike[str]) -> Table:
+    return parse_document(read_text(path), os.fspath(path))
+
+
+def parse_document(text: str, file: str) -> Table:
+    try:
+        documents = _Builder(iter(YAML(typ="safe", pure=True).parse(text)), file).documents()
+    except MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        remedy = "Indent with spaces." if "\\t" in str(error.problem) else ""
+        where = f"{file}:{mark.line + 1}" if mark else file
+        raise TilewrightError(f"this is not valid YAML: {error.problem or error.context}", where, remedy) from None
+    except (YAMLError, AssertionError, ValueError, OverflowError) as error:
+        raise TilewrightError(f"this is not valid YAML: {str(error).splitlines()[0]}", file) from None
+    if not documents:
+        raise TilewrightError("the file is empty", file)
+    if len(documents) > 1:
+        raise TilewrightError("the file holds more than one YAML document", file, "Remove the '---' between them.")
+    if not isinstance(documents[0], Table):
+        raise TilewrightError("expected keys and values, such as 'version: 1'", f"{file}:1")
+    return documents[0]
+
+
+def parse_scalar(text: str) -> Any:
+    """What an unquoted YAML word means."""
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if len(text) <= 64 and _INTEGER.fullmatch(text):
+        return int(text, 16 if "x" in text else 10)
+    return float(text) if len(text) <= 64 and _FLOAT.fullmatch(text) else text
+
+
+class _Builder:
+    def __init__(self, stream: Iterator[Any], file: str) -> None:
+        self._stream, self._file = stream, file
+        self._anchors: dict[str, tuple[Any, int, int]] = {}
+        self._count = self._deepest = 0
+
+    def documents(self) -> Sequence[Any]:
+        found = (self._value(event, 0) for event in self._stream if isinstance(event, events.NodeEvent))
+        return [document for document in found if document is not None]
+
+    def _where(self, event: Any) -> str:
+        return f"{self._file}:{event.start_mark.line + 1}"
+
+    def _spend(self, values: int, depth: int, where: str) -> None:
+        self._count += values
+        self._deepest = max(self._deepest, depth)
+        if depth > MAX_DEPTH:
+            raise TilewrightError(f"the nesting is over the limit of {MAX_DEPTH} levels", where)
+        if self._count > MAX_VALUES:
+            raise TilewrightError(f"with its aliases expanded, this is over the limit of {MAX_VALUES:,} values", where)
+
+    def _value(self, event: Any, depth: int) -> Any:
+        where = self._where(event)
+        if isinstance(event, events.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise TilewrightError(f"the alias *{event.anchor} has no finished anchor before it", where)
+            value, size, height = self._anchors[event.anchor]
+            self._spend(size, depth + height, where)
+            return value
+        count, deepest, self._deepest = self._count, self._deepest, depth
+        self._spend(1, depth, where)
+        if isinstance(event, events.ScalarEvent):
+            value = event.value if event.style else parse_scalar(event.value)
+        elif isinstance(event, events.SequenceStartEvent):
+            value = Items(where)
+            while not isinstance(item := next(self._stream), events.SequenceEndEvent):
+                value.append(self._value(item, depth + 1))
+                value.places.append(self._where(item))
+        else:
+            value = self._table(Table(where, str(event.tag or "")), depth)
+        if event.anchor:
+            self._anchors[event.anchor] = value, self._count - count, self._deepest - depth
+        self._deepest = max(self._deepest, deepest)
+        return value
+
+    def _table(self, table: Table, depth: int) -> Table:
+        merged: list[Any] = []
+        while not isinstance(event := next(self._stream), events.MappingEndEvent):
+            where = self._where(event)
+            if not isinstance(event, events.ScalarEvent):
+                raise TilewrightError("a key must be a plain word", where)
+            key, value = event.value, self._value(next(self._stream), depth + 1)
+            if key in ("<<", "<<<"):
+                merged += value if isinstance(value, Items) else [value]
+            elif key in table and table[key] != value:
+                raise TilewrightError(f"{key!r} is given twice, first at {table.at(key)}", where, "Remove one.")
+            else:
+                table.put(key, value, where)
+        for source in merged:
+            if not isinstance(source, Table):
+                raise TilewrightError("only keys and values can be merged with '<<'", table.where)
+            for key in (key for key in source if key not in table):
+                table.put(key, source[key], source.at(key))
+        return table
+
+
+def format_document(values: Mapping[str, Any]) -> str:
+    """YAML text, with the keys in their order and each short collection of plain values on one line."""
+
+    def styled(value: Any) -> Any:
+        if not isinstance(value, Mapping | list | tuple):
+            return value
+        node: Any
+        if isinstance(value, Mapping):
+            node, parts = CommentedMap((key, styled(part)) for key, part in value.items()), list(value.values())
+        else:
+            node, parts = CommentedSeq(map(styled, value)), list(value)
+        if not any(isinstance(part, Mapping | list | tuple) for part in parts) and len(str(value)) < 80:
+            node.fa.set_flow_style()
+        return node
+
+    writer, text = YAML(), io.StringIO()
+    writer.indent(mapping=2, sequence=4, offset=2)
+    writer.width = 4096
+    writer.dump(CommentedMap((key, styled(value)) for key, value in values.items()), text)
+    return text.getvalue()

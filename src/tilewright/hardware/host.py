@@ -1,0 +1,110 @@
+"""Describes the machine that we run on, from what Linux tells about it.
+
+Sizes and features are read. Bandwidths, latencies and issue rates cannot be, so they are those typical of cores with
+the same vector width.
+"""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from tilewright.hardware.target import Memory, Target, Toolchain, Vector
+
+_V2 = {"cx16", "lahf_lm", "popcnt", "sse4_1", "sse4_2", "ssse3"}
+_V3 = _V2 | {"avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe", "xsave"}
+_V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+
+_USUAL_CACHES = {1: (32 << 10, False), 2: (512 << 10, False), 3: (8 << 20, True)}
+_USUAL_FREQUENCY = 3e9
+
+
+def detect_host(root: Path = Path("/"), machine: str = "", cores: int = 0) -> Target:
+    """`root` is where /proc and /sys are. What they do not tell is taken from the least machine of the family."""
+    info = _read(root / "proc/cpuinfo")
+    listed = re.findall(r"^(?:flags|Features)\s*:(.*)$", info, re.MULTILINE)
+    features = set.intersection(*(set(line.split()) for line in listed)) if listed else set()
+    match (machine or platform.machine()).lower():
+        case "x86_64" | "amd64":
+            vector, toolchain = _x86_64(features)
+        case "aarch64" | "arm64":
+            vector, toolchain = _aarch64(features)
+        case _:
+            vector, toolchain = Vector(), Toolchain()
+    cores = cores or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+    processor = root / "sys/devices/system/cpu/cpu0"
+    memories = _memories(_caches(processor) or _USUAL_CACHES, vector, cores)
+    frequency = _frequency(processor, info)
+    return Target("host", memories, vector, cores, frequency, toolchain, description="This machine, as detected.")
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _x86_64(features: set[str]) -> tuple[Vector, Toolchain]:
+    instructions = {"dot_i16_i16"}
+    if features >= _V3:
+        instructions.add("fma")
+    if features >= _V4:
+        # Without the change of preference, Clang splits each 64-byte vector in two.
+        vector, cpu, dot = Vector(64, 32, 2), "x86_64_v4-prefer_256_bit", "avx512_vnni"
+        flags = ["-march=x86-64-v4", "-mprefer-vector-width=512"]
+    elif features >= _V3:
+        vector, cpu, dot, flags = Vector(32, 16, 2), "x86_64_v3", "avx_vnni", ["-march=x86-64-v3"]
+    elif features >= _V2:
+        vector, cpu, dot, flags = Vector(16, 16, 1), "x86_64_v2", "", ["-march=x86-64-v2"]
+    else:
+        vector, cpu, dot, flags = Vector(16, 16, 1), "x86_64", "", []
+    if dot in features:
+        instructions.add("dot_u8_i8")
+        cpu += f"+{dot.replace('_', '')}"
+        flags.append(f"-m{dot.replace('_', '')}")
+    return replace(vector, instructions=frozenset(instructions)), Toolchain("x86_64", cpu, tuple(flags))
+
+
+def _aarch64(features: set[str]) -> tuple[Vector, Toolchain]:
+    if "asimddp" not in features:
+        return Vector(16, 32, 2, instructions=frozenset({"fma"})), Toolchain("aarch64", "generic")
+    vector = Vector(16, 32, 4 if "i8mm" in features else 2, instructions=frozenset({"fma", "dot_i8_i8"}))
+    return vector, Toolchain("aarch64", "generic+dotprod", ("-march=armv8.2-a+dotprod",))
+
+
+def _caches(processor: Path) -> dict[int, tuple[int, bool]]:
+    """The size of each level of data cache, and whether other cores share it."""
+    siblings = _read(processor / "topology/thread_siblings_list") or "0"
+    found = {}
+    for folder in sorted(processor.glob("cache/index*")):
+        level, size = _read(folder / "level"), re.fullmatch(r"([1-9]\d*)([KM]?)", _read(folder / "size"))
+        if level in ("1", "2", "3") and size and _read(folder / "type") != "Instruction":
+            shared = level == "3" or _read(folder / "shared_cpu_list") not in ("", "0", siblings)
+            found[int(level)] = int(size[1]) << {"": 0, "K": 10, "M": 20}[size[2]], shared and level != "1"
+    return found if 1 in found else {}
+
+
+def _memories(caches: dict[int, tuple[int, bool]], vector: Vector, cores: int) -> tuple[Memory, ...]:
+    width = max(vector.bytes, 8)
+    rates = {1: (vector.loads * width, width, 4), 2: (max(width / 2, 24), 16, 14), 3: (16, 12, 45)}
+    levels = [Memory("DRAM", "main", None, 6, 6, 300, access_bytes=64)]
+    for level, (size, shared) in sorted(caches.items(), reverse=True):
+        read, write, latency = rates[level]
+        levels.append(Memory(f"L{level}", "cache", size, read, write, latency, 1 if shared else cores, access_bytes=64))
+    return tuple(levels)
+
+
+def _frequency(processor: Path, info: str) -> float:
+    """A rated figure, never the present one, so that two runs describe the machine alike."""
+    if (kilohertz := _read(processor / "cpufreq/cpuinfo_max_freq")).isdigit() and int(kilohertz) >= 100_000:
+        return round(int(kilohertz) / 1e5) * 1e8
+    if rated := re.search(r"^model name.*@ *(\d+\.\d+) *GHz", info, re.MULTILINE):
+        return round(float(rated[1]) * 10) * 1e8 or _USUAL_FREQUENCY
+    # On x86 this is twice the base clock, in megahertz. Arm spells the key in capitals and gives a timer's rate.
+    if bogomips := re.search(r"^bogomips\s*: *(\d{4,})", info, re.MULTILINE):
+        return round(int(bogomips[1]) / 200) * 1e8
+    return _USUAL_FREQUENCY
