@@ -1,0 +1,50 @@
+# Each target sets up what it needs in .venv first. Only Python 3.11 or later and make are required.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+DIGITS := examples/digits
+
+.PHONY: demo test conformance lint bench clean
+
+# Compile a small trained model to C++, run it on held-out digits, and compare it with ONNX's reference.
+demo: $(VENV)/installed
+	$(BIN)/tilewright compile $(DIGITS)/digits.onnx -o build/digits
+	$(BIN)/tilewright run $(DIGITS)/digits.onnx --input $(DIGITS)/samples.npz --output build/digits.npz
+	$(BIN)/python $(DIGITS)/show.py build/digits.npz
+	$(BIN)/tilewright validate $(DIGITS)/digits.onnx --input $(DIGITS)/samples.npz
+	@echo "The C++ is in build/digits/digits.cpp, and its report in build/digits/report.html."
+
+# A test that lacks its outside data, simulator or compiler is skipped, and the summary says why.
+test: $(VENV)/installed-test
+	$(BIN)/pytest -n 2 -q -rfEs -m "not conformance" $(ARGS)
+
+# ONNX's own node tests, through compiled code.
+conformance: $(VENV)/installed-test
+	$(BIN)/pytest -n 2 -q -rfEs -m conformance $(ARGS)
+
+lint: $(VENV)/installed-lint
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Latency against ONNX Runtime and OpenVINO. For example: make bench ARGS="resnet18 --threads 1"
+bench: $(VENV)/installed-benchmarks
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+clean:
+	rm -rf build
+
+$(VENV)/created:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	@touch $@
+
+$(VENV)/installed: pyproject.toml $(VENV)/created
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	@touch $@
+
+$(VENV)/installed-%: pyproject.toml $(VENV)/created
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	@touch $@
