@@ -1,0 +1,135 @@
+"""Float expressions as sums of products, so that a pattern is recognized however an exporter spelled it.
+
+    (x - m) / sqrt(v)      and      x * (1 / sqrt(v)) - m * pow(v, -0.5)
+
+both expand to `x * v^-0.5 - m * v^-0.5`. This is the algebra of real numbers: it decides what an expression means,
+and is never used to rewrite one that was not recognized.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Container, Iterable
+
+from tilewright.core.dtypes import DType
+from tilewright.core.scalar import Apply, Const, Expr, apply
+from tilewright.graph.nodes import Value
+from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.optimize.expressions import MAX_EXPRESSION_SIZE, Operands, map_operands, size
+from tilewright.optimize.rewriter import Rewriter
+
+Monomial = frozenset[tuple[Expr, float]]
+"""Factors with their powers. A factor is whatever is no sum or product: an operand, a function, a root's argument."""
+Polynomial = dict[Monomial, float]
+
+ONE: Monomial = frozenset()
+_MAX_TERMS = 16
+
+
+def monomial(*factors: Expr) -> Monomial:
+    return _times(*(frozenset({(factor, 1.0)}) for factor in factors))
+
+
+def power(factor: Expr, exponent: float) -> Monomial:
+    return frozenset({(factor, exponent)})
+
+
+def expand(expr: Expr, whole: Container[Expr] = ()) -> Polynomial:
+    """`expr` multiplied out, except for the parts that are in `whole`."""
+    if expr in whole or not expr.dtype.is_float:
+        return {power(expr, 1): 1.0}
+    match expr:
+        case Const(value):
+            return {ONE: float(value)}
+        case Apply("neg", (value,)):
+            return _product({ONE: -1.0}, expand(value, whole))
+        case Apply("add" | "sub" as function, (left, right)):
+            sign = 1 if function == "add" else -1
+            return _sum([*expand(left, whole).items(), *((m, sign * c) for m, c in expand(right, whole).items())])
+        case Apply("mul", (left, right)):
+            result = _product(expand(left, whole), expand(right, whole))
+        case Apply("div", (left, right)):
+            result = _product(expand(left, whole), _raised(right, -1, whole))
+        case Apply("sqrt", (value,)):
+            return {power(value, 0.5): 1.0}
+        case Apply("pow", (value, Const(exponent))):
+            result = _raised(value, exponent, whole)
+        case _:
+            return {power(expr, 1): 1.0}
+    return result if len(result) <= _MAX_TERMS else {power(expr, 1): 1.0}
+
+
+def is_close(found: Polynomial, wanted: Polynomial) -> bool:
+    """Equal but for the rounding of constants to float32, or to the seven digits that are usual in source code."""
+    return found.keys() == wanted.keys() and all(math.isclose(found[m], wanted[m], rel_tol=1e-6) for m in wanted)
+
+
+def divide(terms: Polynomial, divisor: Monomial) -> tuple[Polynomial, Polynomial]:
+    """The quotient of the terms that hold `divisor`, and the other terms."""
+    quotient = {term - divisor: c for term, c in terms.items() if divisor <= term}
+    return quotient, {term: c for term, c in terms.items() if not divisor <= term}
+
+
+def factors(terms: Polynomial) -> list[Expr]:
+    """In an order that is the same in every run."""
+    return sorted({factor for term in terms for factor, _ in term}, key=str)
+
+
+def to_expression(terms: Polynomial, dtype: DType) -> Expr | None:
+    """None if a factor has a power other than one."""
+    parts: list[Expr] = []
+    for term, coefficient in terms.items():
+        if any(exponent != 1 for _, exponent in term):
+            return None
+        number = [Const(coefficient, dtype)] if coefficient != 1 or not term else []
+        parts.append(functools.reduce(operator.mul, [*factors({term: 1}), *number]))
+    return sum(parts[1:], parts[0]) if parts else Const(0, dtype)
+
+
+def spell_out(rewriter: Rewriter, value: Value, operands: Operands, enters: Callable[[Value], bool]) -> Expr:
+    """`value` as one expression, looking through the elementwise nodes behind it that `enters` accepts."""
+    budget = MAX_EXPRESSION_SIZE
+
+    def spelled(current: Value) -> Expr:
+        nonlocal budget
+        node = rewriter.producer(current)
+        if not node or not isinstance(node.op, Elementwise) or budget <= 0 or not enters(current):
+            return operands(current)
+        budget -= size(node.op.expr)
+        return map_operands(node.op.expr, lambda position: spelled(node.inputs[position]))
+
+    return spelled(value)
+
+
+def _raised(base: Expr, exponent: float, whole: Container[Expr]) -> Polynomial:
+    terms = expand(base, whole)
+    if exponent in (2, 3):
+        square = _product(terms, terms)
+        return square if exponent == 2 else _product(square, terms)
+    if exponent == -1 and len(terms) == 1 and all(terms.values()):
+        return {frozenset((factor, -p) for factor, p in term): 1 / c for term, c in terms.items()}
+    if exponent in (-1, -0.5, 0.5):
+        return {power(base, exponent): 1.0}
+    return {power(apply("pow", base, exponent), 1): 1.0}
+
+
+def _times(*terms: Monomial) -> Monomial:
+    powers: dict[Expr, float] = {}
+    for term in terms:
+        for factor, exponent in term:
+            powers[factor] = powers.get(factor, 0) + exponent
+    # A power of zero stays, and so does a coefficient of zero: x / x is not 1, and must not match what 1 would.
+    return frozenset(powers.items())
+
+
+def _sum(terms: Iterable[tuple[Monomial, float]]) -> Polynomial:
+    result: Polynomial = {}
+    for term, coefficient in terms:
+        result[term] = result.get(term, 0) + coefficient
+    return result
+
+
+def _product(left: Polynomial, right: Polynomial) -> Polynomial:
+    return _sum((_times(m, n), a * b) for m, a in left.items() for n, b in right.items())
