@@ -1,0 +1,119 @@
+"""Turns an ONNX model into a graph with static shapes, or lists everything that stands in the way."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import onnx
+
+from tilewright.core.diagnostics import Problem, TilewrightError, notice
+from tilewright.core.dtypes import Shape, format_shape
+from tilewright.core.names import Namer
+from tilewright.frontend.onnx import structure
+from tilewright.frontend.onnx.inputs import bind_inputs, declared_shape, fits, format_declared
+from tilewright.frontend.onnx.operands import Counted, Operand, Unknown, Widened
+from tilewright.frontend.onnx.reader import Source, read_model
+from tilewright.frontend.onnx.registry import Operator, OperatorImporter
+from tilewright.frontend.onnx.schemas import NEWEST_OPSET, OLDEST_OPSET
+from tilewright.frontend.onnx.tensors import ELEMENT_TYPES, type_name, unsupported_type
+from tilewright.frontend.onnx.translator import ExhaustedError, Frame, Translator, opsets_of
+from tilewright.graph.builder import Builder
+from tilewright.graph.nodes import Count, Graph, Node, Value
+
+_NONE: Mapping[str, Any] = MappingProxyType({})
+
+
+def import_model(
+    source: Source,
+    *,
+    shapes: Mapping[str, Shape] = _NONE,
+    dims: Mapping[str, int] = _NONE,
+    consts: Mapping[str, Any] = _NONE,
+    custom: Mapping[str, OperatorImporter] = _NONE,
+) -> Graph:
+    """The graph, whose inputs are the model's own without its weights and `consts`.
+
+    `shapes` pins inputs and `dims` named dimensions. `custom` has importers (see `registry`) by `op_type` or
+    `domain::op_type`, which go before the built-in ones. Raises one `TilewrightError` with every problem.
+    """
+    model, path = read_model(source)
+    translator = Translator(model, path, {name: Operator(function) for name, function in custom.items()})
+    structure.check_expansion(model.graph, translator.functions)
+    opsets = opsets_of(model)
+    problems = _opset_problems(opsets)
+    if problems:
+        opsets[""] = min(max(opsets.get("", NEWEST_OPSET), 1), NEWEST_OPSET)
+    frame = Frame(translator.new_builder(), ChainMap(), opsets, blind=bool(problems))
+    if not model.graph.output:
+        problems.append(Problem("the model has no outputs", "", "Export the model again.", structure.DOCS))
+    stored = {tensor.name for tensor in model.graph.initializer}
+    stored |= {sparse.values.name for sparse in model.graph.sparse_initializer}
+    inputs, unpinned = bind_inputs(model.graph, stored, shapes, dims, consts)
+    problems += unpinned
+    translator.inputs = [value for value in inputs.values() if isinstance(value, Value) and value.constant is None]
+    try:
+        results = translator.graph(model.graph, frame, inputs)
+    except ExhaustedError as exhausted:
+        raise TilewrightError([*problems, *exhausted.error.problems]) from None
+    except TilewrightError as error:
+        raise TilewrightError([*problems, *error.problems]) from None
+    for info, result in zip(model.graph.output, results, strict=True):
+        problems += _output_problems(info, result)
+    if problems:
+        raise TilewrightError(problems)
+    return _assemble(frame.builder, translator.inputs, [info.name for info in model.graph.output], results)
+
+
+def _opset_problems(opsets: Mapping[str, int]) -> list[Problem]:
+    opset, docs = opsets.get(""), "docs/models.md#opsets"
+    if not opsets:
+        return [Problem("the model does not say which opset it uses", "", "Export or download it again.", docs)]
+    if opset is None or OLDEST_OPSET <= opset <= NEWEST_OPSET:
+        return []
+    what = f"opset {opset} is not supported, only {OLDEST_OPSET} to {NEWEST_OPSET}"
+    return [Problem(what, "", "Export the model with one of those, or convert it with onnx.version_converter.", docs)]
+
+
+def _output_problems(info: onnx.ValueInfoProto, result: Operand) -> list[Problem]:
+    where, value = f"output {info.name!r}", result.value if isinstance(result, Counted) else result
+    if isinstance(value, Unknown):
+        return []
+    if isinstance(value, Widened):
+        problem = unsupported_type(value.element_type).problems[0]
+        return [Problem(problem.what, where, problem.remedy, problem.docs)]
+    if not isinstance(value, Value):
+        remedy = "Export the model with tensors as outputs."
+        return [Problem("a sequence or an optional cannot be an output", where, remedy, "docs/models.md#sequences")]
+    wanted, given = info.type.tensor_type.elem_type, ELEMENT_TYPES[value.dtype]
+    if wanted and wanted != given:
+        what = f"it is declared as {type_name(wanted)}, but computed as {type_name(given)}"
+        return [Problem(what, where, "Correct the declaration, or add a Cast.", structure.DOCS)]
+    # Edited models often keep a stale declaration, which runtimes accept.
+    if (declared := declared_shape(info)) and value is result and not fits(declared, value.shape):
+        notice(f"The {where} is declared as {format_declared(declared)}, but is {format_shape(value.shape)}.")
+    return []
+
+
+def _assemble(builder: Builder, inputs: Sequence[Value], names: list[str], results: Sequence[Operand]) -> Graph:
+    outputs = [result.value if isinstance(result, Counted) else result for result in results]
+    namer, counts = Namer([*names, *(value.name for value in inputs)]), []
+    for position, result in enumerate(results):
+        if isinstance(result, Counted):
+            counts.append(Count(position, result.axis, len(outputs)))
+            outputs.append(result.count)
+            names.append(namer(f"{names[position]}_count"))
+    values = tuple(value for value in outputs if isinstance(value, Value))
+    return Graph(tuple(inputs), _needed(builder.nodes, values), values, tuple(names), tuple(counts))
+
+
+def _needed(nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[Node, ...]:
+    """Without the nodes whose results were wanted only for their shapes."""
+    live, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not live.isdisjoint(node.outputs):
+            live.update(node.inputs)
+            kept.append(node)
+    return tuple(reversed(kept))

@@ -1,0 +1,188 @@
+"""Gives each input of a model a static shape or a constant value, from `--shape`, `--dim` and `--const`."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import shlex
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, ValueInfoProto
+
+from tilewright.core.diagnostics import Problem, TilewrightError, notice, suggest
+from tilewright.core.dtypes import Array, DType, Shape, convert, format_shape
+from tilewright.frontend.onnx.limits import check_shape
+from tilewright.frontend.onnx.operands import Operand, Unknown
+from tilewright.frontend.onnx.tensors import constant, dtype_of
+from tilewright.graph.nodes import TensorType, Value
+
+DOCS = "docs/models.md#pinning-shapes"
+
+Declared = tuple[int | str, ...]
+"""Extents, or names for them. A dimension with neither is the empty name."""
+
+
+def declared_shape(info: ValueInfoProto) -> Declared | None:
+    if not info.type.tensor_type.HasField("shape"):
+        return None
+    return tuple(
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else ("" if dim.dim_param in ("?", "-1", "None") else dim.dim_param)
+        for dim in info.type.tensor_type.shape.dim
+    )
+
+
+def format_declared(shape: Declared) -> str:
+    return "x".join(str(extent) or "?" for extent in shape) or "scalar"
+
+
+def fits(declared: Declared | None, shape: Shape) -> bool:
+    if declared is None:
+        return True
+    return len(declared) == len(shape) and all(
+        isinstance(wanted, str) or wanted == extent for wanted, extent in zip(declared, shape, strict=True)
+    )
+
+
+def bind_inputs(
+    graph: GraphProto,
+    stored: Collection[str],
+    shapes: Mapping[str, Shape],
+    dims: Mapping[str, int],
+    consts: Mapping[str, Any],
+) -> tuple[dict[str, Operand], list[Problem]]:
+    """What each input stands for, in the model's order. One that has a `stored` value is left out unless pinned."""
+    pinned = {*shapes, *consts}
+    infos = {info.name: info for info in graph.input if info.name not in stored or info.name in pinned}
+    if frozen := [info.name for info in graph.input if info.name not in infos]:
+        shown = ", ".join(map(repr, frozen[:3])) + (f" and {len(frozen) - 3} more" if len(frozen) > 3 else "")
+        notice(f"Weights that are also listed as inputs are frozen: {shown}. To keep one an input, give its --shape.")
+    problems = _unknown_names(graph, infos, shapes, dims, consts)
+    symbols = {name: int(extent) for name, extent in dims.items() if _is_extent(extent)}
+    bound: dict[str, Operand] = {}
+
+    def bind(name: str) -> None:
+        try:
+            bound[name] = _bind(infos[name], shapes, consts, symbols)
+        except TilewrightError as error:
+            bound[name] = Unknown()
+            problems.extend(Problem(p.what, f"input {name!r}", p.remedy, p.docs or DOCS) for p in error.problems)
+
+    # Pinned inputs go first, since they settle names that the others share.
+    for name in filter(pinned.__contains__, infos):
+        bind(name)
+    others = [info for name, info in infos.items() if name not in pinned]
+    _default_leading(others, symbols)
+    for info in others:
+        bind(info.name)
+    return {name: bound[name] for name in infos}, problems
+
+
+def _is_extent(extent: object) -> bool:
+    return isinstance(extent, numbers.Integral) and int(extent) >= 0
+
+
+def _unknown_names(
+    graph: GraphProto,
+    infos: Mapping[str, ValueInfoProto],
+    shapes: Mapping[str, Shape],
+    dims: Mapping[str, int],
+    consts: Mapping[str, Any],
+) -> list[Problem]:
+    symbols = dict.fromkeys(
+        x for info in infos.values() for x in declared_shape(info) or () if isinstance(x, str) and x
+    )
+    problems = [
+        Problem(f"the model has no input {name!r}", "", suggest(str(name), infos), DOCS)
+        for name in dict.fromkeys([*shapes, *consts])
+        if name not in infos
+    ]
+    for name, extent in dims.items():
+        if name not in symbols:
+            remedy = suggest(str(name), symbols) or "The inputs have no named dimensions: use --shape."
+            problems.append(Problem(f"no input has a dimension named {name!r}", "", remedy, DOCS))
+        elif not _is_extent(extent):
+            problems.append(Problem(f"the dimension {name!r} cannot be {extent!r}", "", "Give a whole number.", DOCS))
+    if len({info.name for info in graph.input}) != len(graph.input):
+        problems.append(Problem("two inputs have one name", "", "Rename one.", "docs/models.md#graph-structure"))
+    return problems
+
+
+def _default_leading(infos: Sequence[ValueInfoProto], symbols: dict[str, int]) -> None:
+    for info in infos:
+        leading = (declared_shape(info) or (0,))[0]
+        if isinstance(leading, str) and leading not in symbols:
+            flag = f"--dim {shlex.quote(f'{leading}=N')}" if leading else "--shape"
+            notice(f"The leading dimension of input {info.name!r} is not pinned, so it is 1. Change it with {flag}.")
+            if leading:
+                symbols[leading] = 1
+
+
+def _bind(
+    info: ValueInfoProto, shapes: Mapping[str, Shape], consts: Mapping[str, Any], symbols: dict[str, int]
+) -> Value:
+    if not info.type.HasField("tensor_type"):
+        kind = (info.type.WhichOneof("value") or "").removesuffix("_type").replace("_", " ")
+        what = f"an input of the kind {kind!r} is not supported" if kind else "it has no type"
+        raise TilewrightError(what, remedy="Export the model with tensors as inputs.", docs="docs/models.md#sequences")
+    dtype, declared = dtype_of(info.type.tensor_type.elem_type), declared_shape(info)
+    array = _frozen(consts[info.name], dtype, declared) if info.name in consts else None
+    if array is not None or info.name in shapes:
+        shape = _pinned(declared, shapes[info.name] if array is None else array.shape, symbols)
+    else:
+        shape = _resolved(info.name, declared, symbols)
+    check_shape(shape)
+    return Value(info.name, TensorType(dtype, shape)) if array is None else constant(info.name, array)
+
+
+def _frozen(given: Any, dtype: DType, declared: Declared | None) -> Array:
+    try:
+        array = np.asarray(given)
+    except ValueError:
+        raise TilewrightError("its constant value is not a rectangular array of numbers") from None
+    if array.dtype.kind not in "biuf":
+        raise TilewrightError(f"the constant {given!r:.60} is not a number or an array of numbers")
+    converted = np.array(convert(array, dtype))
+    if not (
+        np.array_equal(np.isfinite(converted), np.isfinite(array)) if dtype.is_float else (converted == array).all()
+    ):
+        raise TilewrightError(f"the constant {given!r:.60} cannot be held in {dtype}, which is the input's type")
+    if declared is not None and array.ndim <= 1 and not fits(declared, array.shape):
+        # A command line gives a number or a flat list.
+        shape = tuple(1 if isinstance(extent, str) else extent for extent in declared)
+        return converted.reshape(shape) if math.prod(shape) == array.size else converted
+    return converted
+
+
+def _pinned(declared: Declared | None, given: Shape, symbols: dict[str, int]) -> Shape:
+    if not all(map(_is_extent, given)):
+        raise TilewrightError(f"{list(given)} is not a shape", remedy="Give whole numbers, none of them negative.")
+    shape = tuple(map(int, given))
+    if declared is not None and not fits(declared, shape):
+        what = f"it is given the shape {format_shape(shape)}, but the model declares {format_declared(declared)}"
+        raise TilewrightError(what, remedy="Keep the fixed dimensions, or export the model with them dynamic.")
+    # Exporters reuse a name for extents that differ, so a whole shape overrides a name and does not clash with it.
+    for symbol, extent in zip(declared or (), shape, strict=False):
+        if isinstance(symbol, str) and symbol:
+            symbols.setdefault(symbol, extent)
+    return shape
+
+
+def _resolved(name: str, declared: Declared | None, symbols: Mapping[str, int]) -> Shape:
+    if declared is None:
+        example = shlex.quote(f"{name}=1x3x224x224")
+        raise TilewrightError("the model does not declare its shape", remedy=f"Pass it, as in --shape {example}.")
+    extents = [symbols.get(extent, extent) if isinstance(extent, str) else extent for extent in declared]
+    if extents[:1] == [""]:
+        extents[0] = 1
+    if not (unpinned := [extent for extent in extents if isinstance(extent, str)]):
+        return tuple(map(int, extents))
+    pattern = "x".join("N" if isinstance(extent, str) else str(extent) for extent in extents)
+    flags = f"--shape {shlex.quote(f'{name}={pattern}')}"
+    if all(unpinned):
+        flags += " or " + " ".join(f"--dim {shlex.quote(f'{symbol}=N')}" for symbol in dict.fromkeys(unpinned))
+    what = f"its shape {format_declared(tuple(extents))} has a dimension that is not pinned"
+    raise TilewrightError(what, remedy=f"Pass {flags}, with the size for N (in Python, an example in `inputs`).")

@@ -1,0 +1,72 @@
+"""How large and how deeply nested a model may be, and a builder that holds the importer to it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tilewright.core.diagnostics import TilewrightError
+from tilewright.core.dtypes import format_shape
+from tilewright.graph.builder import Builder
+from tilewright.graph.nodes import Node, Operation, Value
+from tilewright.graph.ops.control import Control
+
+MAX_FILE_BYTES = 2**31 - 1
+"""Protocol Buffers' own limit. Larger models keep their weights in external files."""
+MAX_ELEMENTS = 2**31 - 1
+MAX_RANK = 16
+MAX_NODES = 500_000
+"""Counted with functions expanded and loops unrolled."""
+MAX_NESTING = 30
+MAX_UNROLLED = 1024
+MAX_TABLE = 2**26
+"""Entries in a table that the importer computes, such as a Fourier basis or the coordinates of a resized axis."""
+
+DOCS = "docs/models.md#limits"
+
+
+def over_limit(what: str, limit: int, unit: str, remedy: str = "") -> TilewrightError:
+    return TilewrightError(f"{what} is over the limit of {limit:,} {unit}", remedy=remedy, docs=DOCS)
+
+
+def check_size(shape: Sequence[int]) -> None:
+    # Extents of zero count as one, since loops and strides are still made from the others.
+    if math.prod(max(extent, 1) for extent in shape) > MAX_ELEMENTS:
+        what = f"a tensor of shape {format_shape(tuple(shape))}"
+        raise over_limit(what, MAX_ELEMENTS, "elements", "Use smaller shapes.")
+
+
+def check_shape(shape: Sequence[int]) -> None:
+    if len(shape) > MAX_RANK:
+        raise over_limit(f"a tensor with {len(shape)} axes", MAX_RANK, "axes")
+    if any(extent < 0 for extent in shape):
+        raise TilewrightError(f"the shape {list(shape)} has a negative extent", docs="docs/models.md#invalid-nodes")
+    check_size(shape)
+
+
+def check_table(entries: int) -> None:
+    if entries > MAX_TABLE:
+        raise over_limit(f"a table of {entries:,} entries", MAX_TABLE, "entries", "Use smaller shapes.")
+
+
+class BoundedBuilder(Builder):
+    """Refuses a result that is too large before any memory is spent on it, and remembers what made each value."""
+
+    def __init__(self, producers: dict[Value, Node]) -> None:
+        super().__init__()
+        self.producers = producers
+
+    def add_many(self, op: Operation, *inputs: Value) -> tuple[Value, ...]:
+        types = op.infer(*(value.type for value in inputs))
+        for result in types:
+            check_size(result.shape)
+        count = len(self.nodes)
+        if isinstance(op, Control):
+            # A loop over constants may never end, so it is not run at compile time.
+            results = tuple(Value(self.name, result) for result in types)
+            self.nodes.append(Node(op, inputs, results, self.origin))
+        else:
+            results = super().add_many(op, *inputs)
+        if len(self.nodes) > count:
+            self.producers.update(dict.fromkeys(results, self.nodes[-1]))
+        return results

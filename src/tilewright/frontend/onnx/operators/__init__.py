@@ -1,0 +1,1 @@
+"""ONNX operators as core operations. The registry loads every module here."""

@@ -1,0 +1,62 @@
+"""Operators that make tensors from attributes and shapes."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from onnx import TensorProto
+
+from tilewright.core.dtypes import DType
+from tilewright.core.scalar import apply, cast
+from tilewright.frontend.onnx.limits import check_shape, check_table
+from tilewright.frontend.onnx.node import OnnxNode, along, known, known_integers, single
+from tilewright.frontend.onnx.operands import Operand, Widened
+from tilewright.frontend.onnx.registry import operator
+from tilewright.frontend.onnx.tensors import dtype_of, unsupported_type
+from tilewright.graph.builder import Builder
+from tilewright.graph.nodes import Value, expect
+
+
+def positions(b: Builder, extent: int, axis: int = 0, rank: int = 1, dtype: DType = DType.I64) -> Value:
+    """0, 1, 2, ... along `axis` of a tensor with `rank` axes."""
+    check_table(extent)
+    return along(b, b.constant(np.arange(extent), dtype, "positions"), axis, rank)
+
+
+@operator("Constant")
+def constant(b: Builder, node: OnnxNode) -> Operand:
+    given = [(name, value) for name, value in node.attributes.items() if "value" in name]
+    expect(len(given) == 1, "it takes exactly one value")
+    ((name, value),) = given
+    if isinstance(value, Value | Widened):
+        return value
+    if "string" in name:
+        raise unsupported_type(TensorProto.STRING)
+    return b.constant(value, DType.F32 if "float" in name else DType.I64, node.outputs[0])
+
+
+@operator("ConstantOfShape")
+def constant_of_shape(b: Builder, node: OnnxNode, shape: Value) -> Value:
+    wanted, fill = known_integers(shape, "the shape"), node.attributes.get("value") or b.constant(0, DType.F32)
+    check_shape(wanted)
+    if isinstance(fill, Widened):
+        raise unsupported_type(fill.element_type)
+    return b.broadcast(single(b, fill, "the value"), wanted)
+
+
+@operator("Range")
+def arange(b: Builder, node: OnnxNode, start: Value, limit: Value, delta: Value) -> Value:
+    first, last, step = (known(single(b, x, "a bound"), "the range").item() for x in (start, limit, delta))
+    expect(step != 0 and math.isfinite((last - first) / step), f"there is no range from {first} to {last} by {step}")
+    count = max(math.ceil((last - first) / step), 0) if start.dtype.is_float else max(-((first - last) // step), 0)
+    check_table(count)
+    return b.constant(first + np.arange(count) * step, start.dtype, node.outputs[0])
+
+
+@operator("EyeLike")
+def eye_like(b: Builder, node: OnnxNode, x: Value) -> Value:
+    expect(x.rank == 2, "it takes a matrix")
+    dtype = dtype_of(node.integer("dtype", node.element_types[0]))
+    rows, columns = (positions(b, extent, axis, 2) for axis, extent in enumerate(x.shape))
+    return b.map(lambda i, j: cast(apply("eq", j - i, node.integer("k")), dtype), rows, columns)

@@ -1,0 +1,88 @@
+"""Products of matrices and of tensors."""
+
+from __future__ import annotations
+
+import re
+import string
+
+from tilewright.core.dtypes import DType
+from tilewright.core.scalar import Expr, cast
+from tilewright.frontend.onnx.node import OnnxNode
+from tilewright.frontend.onnx.registry import operator
+from tilewright.graph.builder import Builder
+from tilewright.graph.nodes import Value, expect
+from tilewright.graph.ops.indexing import Gather
+
+
+@operator("MatMul")
+def matmul(b: Builder, node: OnnxNode, left: Value, right: Value) -> Value:
+    return b.matmul(left, right)
+
+
+@operator("Gemm")
+def gemm(b: Builder, node: OnnxNode, left: Value, right: Value, bias: Value | None = None) -> Value:
+    expect(left.rank == right.rank == 2, "it multiplies matrices")
+    first, second = "km" if node.flag("transA") else "mk", "nk" if node.flag("transB") else "kn"
+    depths = left.shape[first.index("k")], right.shape[second.index("k")]
+    expect(depths[0] == depths[1], f"the matrices cannot be multiplied: {depths[0]} is not {depths[1]}")
+    product = b.contract(f"{first},{second}->mn", left, right)
+    alpha, beta = node.number("alpha"), node.number("beta")
+    if bias is None or beta == 0:
+        return b.map(lambda x: _scaled(x, alpha), product)
+    result = b.map(lambda x, bias: _scaled(x, alpha) + bias, product, b.map(lambda x: _scaled(x, beta), bias))
+    expect(result.shape == product.shape, f"the bias does not broadcast to {product.type}")
+    return result
+
+
+def _scaled(x: Expr, factor: float) -> Expr:
+    if factor == 1:
+        return x
+    return cast(cast(x, x.dtype.arithmetic if x.dtype.is_float else DType.F64) * factor, x.dtype)
+
+
+@operator("Einsum")
+def einsum(b: Builder, node: OnnxNode, *operands: Value) -> Value:
+    terms, result = _einsum_labels(node.text("equation"), [operand.rank for operand in operands])
+    pending = [_without_repeats(b, labels, operand) for labels, operand in zip(terms, operands, strict=True)]
+    labels, value = pending.pop(0)
+    while pending:
+        other_labels, other = pending.pop(0)
+        later = result + "".join(labels for labels, _ in pending)
+        labels, value = _summed(b, labels, value, later + other_labels)
+        other_labels, other = _summed(b, other_labels, other, later + labels)
+        kept = "".join(label for label in dict.fromkeys(later) if label in labels + other_labels)
+        labels, value = kept, b.contract(f"{labels},{other_labels}->{kept}", value, other)
+    labels, value = _summed(b, labels, value, result)
+    return b.transpose(value, map(labels.index, result))
+
+
+def _einsum_labels(equation: str, ranks: list[int]) -> tuple[list[str], str]:
+    """The labels of each operand and of the result, with letters in place of the ellipses."""
+    left, arrow, result = equation.replace(" ", "").partition("->")
+    terms, invalid = left.split(","), f"the equation {equation!r} does not fit the inputs"
+    expect(all(re.fullmatch(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*", term) for term in (*terms, result)), invalid)
+    expect(len(terms) == len(ranks), invalid)
+    spans = [rank - len(term) + 3 if "..." in term else 0 for term, rank in zip(terms, ranks, strict=True)]
+    batch = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(spans)]
+    if not arrow:
+        result = "..." + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
+    terms = [term.replace("...", batch[len(batch) - span :]) for term, span in zip(terms, spans, strict=True)]
+    result = result.replace("...", batch)
+    expect(list(map(len, terms)) == ranks and len(set(result)) == len(result), invalid)
+    expect(set(result) <= set("".join(terms)), invalid)
+    return terms, result
+
+
+def _without_repeats(b: Builder, labels: str, value: Value) -> tuple[str, Value]:
+    """Takes the diagonal wherever a label repeats."""
+    extents = dict(zip(labels, value.shape, strict=True))
+    expect(tuple(map(extents.get, labels)) == value.shape, f"the axes {labels!r} do not fit {value.type}")
+    distinct = "".join(extents)
+    if distinct == labels:
+        return labels, value
+    return distinct, b.add(Gather(tuple(map(distinct.index, labels)), tuple(extents.values())), value)
+
+
+def _summed(b: Builder, labels: str, value: Value, needed: str) -> tuple[str, Value]:
+    axes = [axis for axis, label in enumerate(labels) if label not in needed]
+    return "".join(label for label in labels if label in needed), b.reduce("add", value, axes, keep=False)

@@ -1,0 +1,128 @@
+"""Reductions along axes, the places of extremes, running sums and softmax."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from tilewright.core.dtypes import DType
+from tilewright.core.scalar import Expr, apply, cast, select
+from tilewright.frontend.onnx.node import OnnxNode, listed, normal_axis, single
+from tilewright.frontend.onnx.operators.generators import positions
+from tilewright.frontend.onnx.registry import operator
+from tilewright.graph.builder import Builder
+from tilewright.graph.nodes import Value, expect
+from tilewright.graph.ops.composites import Softmax
+from tilewright.graph.ops.reductions import Accumulate
+
+
+def _real(dtype: DType) -> DType:
+    return dtype.arithmetic if dtype.is_float else DType.F64
+
+
+def mean_over(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    count = math.prod(x.shape[axis] for axis in axes)
+    total = b.reduce("add", b.cast(x, x.dtype.arithmetic), axes)
+    return b.map(lambda total: cast(total / count, x.dtype), total)
+
+
+def _sum_of(term: Callable[[Expr], Expr], finish: str = "") -> Callable[[Builder, Value, Sequence[int]], Value]:
+    def reduce(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+        total = b.reduce(
+            "add", b.map(lambda x: term(cast(x, _real(x.dtype) if finish else x.dtype.arithmetic)), x), axes
+        )
+        return b.map(lambda total: cast(apply(finish, total) if finish else total, x.dtype), total)
+
+    return reduce
+
+
+def _log_sum_exp(b: Builder, x: Value, axes: Sequence[int]) -> Value:
+    real = b.cast(x, _real(x.dtype))
+    shift = b.map(lambda peak: select(apply("abs", peak) < math.inf, peak, 0), b.reduce("max", real, axes))
+    total = b.reduce("add", b.map(lambda x, shift: apply("exp", x - shift), real, shift), axes)
+    return b.map(lambda total, shift: cast(apply("log", total) + shift, x.dtype), total, shift)
+
+
+REDUCTIONS: dict[str, Callable[[Builder, Value, Sequence[int]], Value]] = {
+    "ReduceSum": lambda b, x, axes: b.reduce("add", x, axes),
+    "ReduceProd": lambda b, x, axes: b.reduce("mul", x, axes),
+    "ReduceMax": lambda b, x, axes: b.reduce("max", x, axes),
+    "ReduceMin": lambda b, x, axes: b.reduce("min", x, axes),
+    "ReduceMean": mean_over,
+    "ReduceL1": _sum_of(lambda x: apply("abs", x)),
+    "ReduceL2": _sum_of(lambda x: x * x, "sqrt"),
+    "ReduceSumSquare": _sum_of(lambda x: x * x),
+    "ReduceLogSum": _sum_of(lambda x: x, "log"),
+    "ReduceLogSumExp": _log_sum_exp,
+}
+
+
+def reduced_axes(node: OnnxNode, rank: int, axes: Value | None) -> list[int]:
+    given = listed(node, "axes", axes) or (() if node.flag("noop_with_empty_axes") else range(rank))
+    return sorted({normal_axis(axis, rank) for axis in given})
+
+
+def _kept(b: Builder, node: OnnxNode, result: Value, axes: Sequence[int]) -> Value:
+    return (
+        result if node.flag("keepdims") else b.reshape(result, (n for p, n in enumerate(result.shape) if p not in axes))
+    )
+
+
+@operator(*REDUCTIONS)
+def reduction(b: Builder, node: OnnxNode, x: Value, axes: Value | None = None) -> Value:
+    which = reduced_axes(node, x.rank, axes)
+    return _kept(b, node, REDUCTIONS[node.op_type](b, x, which), which)
+
+
+def place_of_extreme(b: Builder, x: Value, axis: int, combiner: str, last: bool = False) -> Value:
+    """The first or last index of the `max` or `min` along `axis`, which stays. NaN is the extreme, as in NumPy."""
+    extent = x.shape[axis]
+    expect(extent > 0, f"axis {axis} is empty")
+
+    def candidate(x: Expr, extreme: Expr, index: Expr) -> Expr:
+        found = apply("eq", x, extreme)
+        return select(found | apply("ne", x, x) if x.dtype.is_float else found, index, 0 if last else extent - 1)
+
+    candidates = b.map(candidate, x, b.reduce(combiner, x, [axis]), positions(b, extent, axis, x.rank, DType.I32))
+    return b.cast(b.reduce("max" if last else "min", candidates, [axis]), DType.I64)
+
+
+@operator("ArgMax", "ArgMin")
+def arg_extreme(b: Builder, node: OnnxNode, x: Value) -> Value:
+    axis = node.axis(x.rank)
+    return _kept(
+        b, node, place_of_extreme(b, x, axis, node.op_type[3:].lower(), node.flag("select_last_index")), [axis]
+    )
+
+
+@operator("Softmax", "LogSoftmax", "Hardmax")
+def softmax(b: Builder, node: OnnxNode, x: Value) -> Value:
+    axis, rows = node.axis(x.rank, 1 if node.opset < 13 else -1), x
+    if node.opset < 13 and math.prod(x.shape[axis + 1 :]) != 1:
+        rows = b.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
+    if node.op_type == "Hardmax" and x.type.size:
+        indices = positions(b, rows.shape[axis], axis, rows.rank)
+        result = b.map(lambda i, j: cast(apply("eq", i, j), x.dtype), place_of_extreme(b, rows, axis, "max"), indices)
+    else:
+        result = b.add(Softmax(axis, log=node.op_type == "LogSoftmax"), rows)
+    return b.reshape(result, x.shape)
+
+
+@operator("CumSum", "CumProd")
+def cumulative(b: Builder, node: OnnxNode, x: Value, axis: Value) -> Value:
+    combiner, start = ("add", 0) if node.op_type == "CumSum" else ("mul", 1)
+    step = -1 if node.flag("reverse") else 1
+
+    def running(axis: int) -> Value:
+        terms = b.slice(x, axis, None, None, step)
+        if node.flag("exclusive") and x.shape[axis]:
+            terms = b.pad(b.slice(terms, axis, 0, -1), [(int(p == axis), 0) for p in range(x.rank)], start)
+        return b.slice(b.add(Accumulate(combiner, axis), terms), axis, None, None, step)
+
+    axis = single(b, axis, "the axis")
+    if axis.constant is not None:
+        return running(normal_axis(int(axis.constant), x.rank))
+    # The axis does not change the result's shape, so it can be chosen at run time.
+    expect(x.rank > 0, "a scalar has no axis")
+    choices = [b.reshape(running(p), (1, *x.shape)) for p in range(x.rank)]
+    return b.take(b.concat(choices, 0), b.checked_indices(axis, x.rank), 0)

@@ -1,0 +1,134 @@
+"""Operators that read shapes, or give the same elements in another shape or order."""
+
+from __future__ import annotations
+
+import math
+
+from tilewright.core.dtypes import DType, format_shape
+from tilewright.core.scalar import apply
+from tilewright.frontend.onnx.limits import check_shape
+from tilewright.frontend.onnx.node import OnnxNode, known_integers, listed, normal_axes, single
+from tilewright.frontend.onnx.operands import Operand
+from tilewright.frontend.onnx.registry import operator
+from tilewright.graph.builder import Builder
+from tilewright.graph.nodes import Value, expect
+from tilewright.graph.ops.elementwise import broadcast_shapes
+from tilewright.graph.ops.indexing import Check
+
+
+@operator("Identity", any_operand=True)
+def identity(b: Builder, node: OnnxNode, x: Operand) -> Operand:
+    return x
+
+
+@operator("Dropout", note="Inference only: training with a ratio above 0 is an error.")
+def dropout(
+    b: Builder, node: OnnxNode, x: Value, ratio: Value | None = None, training: Value | None = None
+) -> list[Value]:
+    if training:
+        rate = single(b, ratio or b.constant(0.5), "the ratio")
+        inert = b.map(lambda on, rate: ~on | apply("eq", rate, 0), single(b, training, "training_mode"), rate)
+        message = "Dropout in training mode is random, which is not supported: export the model for inference"
+        if inert.constant is None:
+            x = b.add(Check(message), x, inert)
+        else:
+            expect(bool(inert.constant), message)
+    return [x, b.broadcast(b.constant(1, DType.BOOL if node.opset >= 10 else x.dtype), x.shape)]
+
+
+@operator("Shape", widened=True)
+def shape_of(b: Builder, node: OnnxNode, x: Value) -> Value:
+    return b.constant(x.shape[node.integer("start", 0) : node.integer("end", x.rank)], DType.I64)
+
+
+@operator("Size", widened=True)
+def size_of(b: Builder, node: OnnxNode, x: Value) -> Value:
+    return b.constant(x.type.size, DType.I64)
+
+
+@operator("Reshape")
+def reshape(b: Builder, node: OnnxNode, x: Value, shape: Value) -> Value:
+    wanted = known_integers(shape, "the new shape")
+    mismatch = f"{format_shape(x.shape)} cannot be reshaped to {list(wanted)}"
+    extents = list(wanted)
+    if not node.flag("allowzero"):
+        expect(0 not in wanted[x.rank :], mismatch)
+        extents = [extent or x.shape[axis] for axis, extent in enumerate(wanted)]
+    if -1 in extents:
+        rest = -math.prod(extents)
+        expect(extents.count(-1) == 1 and rest > 0 and x.type.size % rest == 0, mismatch)
+        extents[extents.index(-1)] = x.type.size // rest
+    return b.reshape(x, extents)
+
+
+@operator("Flatten")
+def flatten(b: Builder, node: OnnxNode, x: Value) -> Value:
+    axis = node.integer("axis")
+    expect(-x.rank <= axis <= x.rank, f"there is no axis {axis} in a tensor with {x.rank} axes")
+    return b.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+
+
+@operator("Squeeze")
+def squeeze(b: Builder, node: OnnxNode, x: Value, axes: Value | None = None) -> Value:
+    dropped = normal_axes(listed(node, "axes", axes) or [p for p, n in enumerate(x.shape) if n == 1], x.rank)
+    expect(all(x.shape[axis] == 1 for axis in dropped), f"the axes {list(dropped)} do not all have an extent of one")
+    return b.reshape(x, (extent for axis, extent in enumerate(x.shape) if axis not in dropped))
+
+
+@operator("Unsqueeze")
+def unsqueeze(b: Builder, node: OnnxNode, x: Value, axes: Value | None = None) -> Value:
+    given = listed(node, "axes", axes) or ()
+    added, extents = normal_axes(given, x.rank + len(given)), iter(x.shape)
+    return b.reshape(x, [1 if axis in added else next(extents) for axis in range(x.rank + len(added))])
+
+
+@operator("Transpose")
+def transpose(b: Builder, node: OnnxNode, x: Value) -> Value:
+    return b.transpose(x, node.integers("perm", reversed(range(x.rank))))
+
+
+@operator("Expand")
+def expand(b: Builder, node: OnnxNode, x: Value, shape: Value) -> Value:
+    wanted = known_integers(shape, "the new shape")
+    check_shape(wanted)
+    return b.broadcast(x, broadcast_shapes([x.shape, wanted]))
+
+
+@operator("Tile")
+def tile(b: Builder, node: OnnxNode, x: Value, repeats: Value) -> Value:
+    counts = known_integers(repeats, "the repeats")
+    expect(len(counts) == x.rank and min(counts, default=0) >= 0, f"the repeats {list(counts)} do not fit")
+    pairs = list(zip(counts, x.shape, strict=True))
+    if all(1 in pair for pair in pairs):
+        return b.broadcast(x, map(math.prod, pairs))
+    spaced = b.reshape(x, [n for count, extent in pairs for n in ((extent,) if count == 1 else (1, extent))])
+    repeated = b.broadcast(
+        spaced, [n for count, extent in pairs for n in ((extent,) if count == 1 else (count, extent))]
+    )
+    return b.reshape(repeated, map(math.prod, pairs))
+
+
+def _block_size(node: OnnxNode, x: Value) -> int:
+    size = node.integer("blocksize")
+    expect(x.rank == 4 and size > 0, "it takes a tensor with 4 axes and a positive block size")
+    return size
+
+
+@operator("DepthToSpace")
+def depth_to_space(b: Builder, node: OnnxNode, x: Value) -> Value:
+    size = _block_size(node, x)
+    batch, channels, height, width = x.shape[0], x.shape[1] // size**2, *x.shape[2:]
+    if node.choice("mode", "DCR", "CRD") == "DCR":
+        blocks = b.transpose(b.reshape(x, (batch, size, size, channels, height, width)), (0, 3, 4, 1, 5, 2))
+    else:
+        blocks = b.transpose(b.reshape(x, (batch, channels, size, size, height, width)), (0, 1, 4, 2, 5, 3))
+    return b.reshape(blocks, (batch, channels, height * size, width * size))
+
+
+@operator("SpaceToDepth")
+def space_to_depth(b: Builder, node: OnnxNode, x: Value) -> Value:
+    size = _block_size(node, x)
+    batch, channels, height, width = *x.shape[:2], x.shape[2] // size, x.shape[3] // size
+    order = node.lookup("mode", {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
+    blocks = b.transpose(b.reshape(x, (batch, channels, height, size, width, size)), order)
+    return b.reshape(blocks, (batch, channels * size**2, height, width))

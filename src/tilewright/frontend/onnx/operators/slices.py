@@ -1,0 +1,114 @@
+"""Cutting, joining and padding."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+
+from tilewright.core.dtypes import DType
+from tilewright.core.scalar import select
+from tilewright.frontend.onnx.limits import check_table
+from tilewright.frontend.onnx.node import OnnxNode, known_integers, listed, normal_axes, single
+from tilewright.frontend.onnx.registry import operator
+from tilewright.graph.builder import Builder
+from tilewright.graph.nodes import Value, expect
+from tilewright.graph.ops.index_maps import Slice
+
+
+def sliced_range(extent: int, start: int, stop: int, step: int) -> range:
+    """The entries that ONNX's Slice takes. Unlike in Python, a backward slice that starts too low takes entry 0."""
+    expect(step != 0, "a step is 0")
+    start, stop = (bound + extent if bound < 0 else bound for bound in (start, stop))
+    if step > 0:
+        return range(min(max(start, 0), extent), min(max(stop, 0), extent), step)
+    return range(min(max(start, 0), extent - 1), min(max(stop, -1), extent - 1), step)
+
+
+@operator("Slice")
+def slice_(
+    b: Builder,
+    node: OnnxNode,
+    x: Value,
+    starts: Value | None = None,
+    ends: Value | None = None,
+    axes: Value | None = None,
+    steps: Value | None = None,
+) -> Value:
+    firsts, lasts = listed(node, "starts", starts) or (), listed(node, "ends", ends) or ()
+    which = normal_axes(listed(node, "axes", axes) or range(len(firsts)), x.rank)
+    strides = listed(node, "steps", steps) or (1,) * len(firsts)
+    expect(len(firsts) == len(lasts) == len(which) == len(strides), "starts, ends, axes and steps differ in length")
+    whole = [range(extent) for extent in x.shape]
+    taken = list(whole)
+    for axis, first, last, stride in zip(which, firsts, lasts, strides, strict=True):
+        taken[axis] = sliced_range(x.shape[axis], first, last, stride)
+    if taken == whole:
+        return x
+    moves = tuple(part.step if len(part) > 1 else 1 for part in taken)
+    return b.add(Slice(tuple(part.start for part in taken), moves, tuple(map(len, taken))), x)
+
+
+def split_by(b: Builder, x: Value, axis: int, sizes: tuple[int, ...]) -> list[Value]:
+    fits = sum(sizes) == x.shape[axis] and min(sizes, default=0) >= 0
+    expect(fits, f"the parts {list(sizes)} do not add up to {x.shape[axis]}")
+    return [b.slice(x, axis, *ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+
+
+@operator("Split")
+def split(b: Builder, node: OnnxNode, x: Value, sizes: Value | None = None) -> list[Value]:
+    axis, count = node.axis(x.rank), len(node.outputs)
+    each = -(-x.shape[axis] // count)
+    parts = listed(node, "split", sizes) or tuple(min(each, max(x.shape[axis] - each * p, 0)) for p in range(count))
+    expect(len(parts) == count == node.integer("num_outputs", count), f"it has {count} outputs, not one for each part")
+    return split_by(b, x, axis, parts)
+
+
+@operator("Concat")
+def concat(b: Builder, node: OnnxNode, *parts: Value) -> Value:
+    # Exporters start a growing tensor from an empty one whose other extents need not match.
+    filled = [part for part in parts if part.type.size] or list(parts)
+    return b.concat(filled, node.axis(filled[0].rank))
+
+
+@operator("Pad")
+def pad(
+    b: Builder,
+    node: OnnxNode,
+    x: Value,
+    pads: Value | None = None,
+    fill: Value | None = None,
+    axes: Value | None = None,
+) -> Value:
+    amounts = listed(node, "pads", pads) or ()
+    which = normal_axes(known_integers(axes, "the axes") if axes else range(x.rank), x.rank)
+    expect(len(amounts) == 2 * len(which), f"{len(amounts)} pads do not fit {len(which)} axes")
+    widths = [(0, 0)] * x.rank
+    for axis, before, after in zip(which, amounts, amounts[len(which) :], strict=False):
+        expect(x.shape[axis] + min(before, 0) + min(after, 0) >= 0, f"the pads remove more than all of axis {axis}")
+        x = b.slice(x, axis, max(-before, 0), x.shape[axis] + min(after, 0))
+        widths[axis] = max(before, 0), max(after, 0)
+    mode = node.choice("mode", "constant", "reflect", "edge", "wrap")
+    if mode != "constant":
+        for axis, width in enumerate(widths):
+            x = _extended(b, x, axis, width, mode) if any(width) else x
+        return x
+    fill = single(b, fill, "the value") if fill and fill.type.size else b.constant(node.number("value", 0), x.dtype)
+    if fill.constant is not None:
+        return b.pad(x, widths, fill.constant.item())
+    inside = b.pad(b.broadcast(b.constant(True), x.shape), widths, False)
+    return b.map(select, inside, b.pad(x, widths), fill)
+
+
+def _extended(b: Builder, x: Value, axis: int, width: tuple[int, int], mode: str) -> Value:
+    (before, after), extent = width, x.shape[axis]
+    expect(extent > 0, f"axis {axis} is empty, so it cannot be padded in the mode {mode!r}")
+    # Copies of slices run as vectors, which a gather does not.
+    if mode == "reflect" and max(width) < extent:
+        backward = b.slice(b.slice(x, axis, extent - 1 - after, extent - 1), axis, None, None, -1)
+        return b.concat([b.slice(x, axis, before, 0, -1), x, backward], axis)
+    if mode == "wrap" and max(width) <= extent:
+        return b.concat([b.slice(x, axis, extent - before, None), x, b.slice(x, axis, 0, after)], axis)
+    check_table(extent + before + after)
+    sources = np.pad(np.arange(extent), width, mode)  # type: ignore[call-overload]
+    return b.take(x, b.constant(sources, DType.I32, "sources"), axis)

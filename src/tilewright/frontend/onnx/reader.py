@@ -1,0 +1,109 @@
+"""Reads a model file, and says what the file is when it is not a model."""
+
+from __future__ import annotations
+
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from tilewright.core.diagnostics import TilewrightError
+from tilewright.frontend.onnx.limits import MAX_FILE_BYTES, MAX_NESTING, over_limit
+
+Source = str | os.PathLike[str] | onnx.ModelProto
+
+DOCS = "docs/models.md#files"
+LFS_POINTER = b"version https://git-lfs"
+LFS_REMEDY = "Run `git lfs pull`, or download the file itself."
+
+_EXPORT = "Export the model to ONNX first."
+_SIGNATURES = (
+    (0, LFS_POINTER, "a Git LFS pointer", LFS_REMEDY),
+    (0, b"PK\x03\x04", "a zip archive, such as a PyTorch or Keras checkpoint", _EXPORT),
+    (0, b"\x89HDF", "an HDF5 file", _EXPORT),
+    (0, b"GGUF", "a GGUF file", _EXPORT),
+    (0, b"\x1f\x8b", "a gzip archive", "Unpack it first."),
+    (0, b"<!doctype html", "a web page", "Download the file itself, not the page that shows it."),
+    (0, b"<html", "a web page", "Download the file itself, not the page that shows it."),
+    (4, b"TFL3", "a TensorFlow Lite model", "Convert it with tf2onnx."),
+    (4, b"ORTM", "an ONNX Runtime (.ort) model", "Use the .onnx file that it was made from."),
+    (8, b'{"', "a safetensors file", _EXPORT),
+)
+
+
+def read_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
+    """The model, without its external data, and the path of its file."""
+    if not isinstance(source, str | os.PathLike | onnx.ModelProto):
+        raise TilewrightError(f"a model is a path or an onnx.ModelProto, not {type(source).__name__}", docs=DOCS)
+    path = None if isinstance(source, onnx.ModelProto) else Path(source)
+    try:
+        model = source if isinstance(source, onnx.ModelProto) else _parse(_contents(Path(source)))
+        if not model.HasField("graph"):
+            raise TilewrightError("this is not an ONNX model: it has no graph", remedy=_EXPORT, docs=DOCS)
+        _check_message(model, 0)
+    except TilewrightError as error:
+        problem = error.problems[0]
+        raise TilewrightError(problem.what, path or "", problem.remedy, problem.docs) from None
+    return model, path
+
+
+def _contents(path: Path) -> bytes:
+    try:
+        if path.is_dir():
+            raise TilewrightError("this is a folder", remedy="Name the .onnx file in it.", docs=DOCS)
+        if (size := path.stat().st_size) > MAX_FILE_BYTES:
+            raise over_limit(f"a file of {size:,} bytes", MAX_FILE_BYTES, "bytes", "Save it with external data.")
+        if not path.is_file():
+            raise TilewrightError("this is not a regular file", remedy="Save the model to a file.", docs=DOCS)
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise TilewrightError("there is no such file", remedy="Check the path.", docs=DOCS) from None
+    except (OSError, ValueError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise TilewrightError(f"the file cannot be read: {reason}", docs=DOCS) from None
+
+
+def _parse(contents: bytes) -> onnx.ModelProto:
+    if not contents:
+        raise TilewrightError("the file is empty", remedy="Export or download the model again.", docs=DOCS)
+    try:
+        model = onnx.ModelProto.FromString(contents)
+        if model.HasField("graph"):
+            return model
+    except (DecodeError, UnicodeDecodeError) as error:
+        if "depth" in str(error).lower():
+            raise over_limit("the nesting of graphs", MAX_NESTING, "levels") from None
+    head = contents[:64].removeprefix(b"\xef\xbb\xbf").lower()
+    for offset, signature, kind, remedy in _SIGNATURES:
+        if head.startswith(signature.lower(), offset):
+            raise TilewrightError(f"this is {kind}, not an ONNX model", remedy=remedy, docs=DOCS)
+    if head.startswith(b"\x08"):  # Every writer starts with the field ir_version.
+        what = "the file starts like an ONNX model, but is truncated or damaged"
+        raise TilewrightError(what, remedy="Export or download the model again.", docs=DOCS)
+    raise TilewrightError("this is not an ONNX model", remedy=_EXPORT, docs=DOCS)
+
+
+@functools.cache
+def _fields(descriptor: Any) -> tuple[tuple[str, bool, bool], ...]:
+    """The name of each field that holds text or messages, whether it repeats, and whether it is text."""
+    return tuple(
+        (field.name, field.is_repeated, field.type == field.TYPE_STRING)
+        for field in descriptor.fields
+        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) and field.name not in ("doc_string", "metadata_props")
+    )
+
+
+def _check_message(message: Any, depth: int) -> None:
+    """Protocol Buffers hands over a name that is not UTF-8 as bytes, which nothing later expects."""
+    if depth > 3 * MAX_NESTING + 8:  # A graph holds a node, which holds an attribute, which holds a graph.
+        raise over_limit("the nesting of graphs", MAX_NESTING, "levels")
+    for name, repeats, is_text in _fields(message.DESCRIPTOR):
+        for item in getattr(message, name) if repeats else [getattr(message, name)] * message.HasField(name):
+            if not is_text:
+                _check_message(item, depth + 1)
+            elif isinstance(item, bytes):
+                what = f"the model is damaged: the name {item[:40]!r} is not UTF-8"
+                raise TilewrightError(what, remedy="Export or download the model again.", docs=DOCS)

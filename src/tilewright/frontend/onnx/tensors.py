@@ -1,0 +1,113 @@
+"""ONNX's element types and stored tensors, including those in external files."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, numpy_helper
+
+from tilewright.core.diagnostics import TilewrightError
+from tilewright.core.dtypes import Array, DType
+from tilewright.frontend.onnx.limits import check_shape
+from tilewright.frontend.onnx.operands import Widened
+from tilewright.frontend.onnx.reader import LFS_POINTER, LFS_REMEDY
+from tilewright.graph.nodes import TensorType, Value
+
+ELEMENT_TYPES = {dtype: int(onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy)) for dtype in DType}
+_DTYPES = {code: dtype for dtype, code in ELEMENT_TYPES.items()}
+_NAMES = {code: name.lower() for name, code in TensorProto.DataType.items()}
+_WIDER = {"int": DType.I8, "uint": DType.U8, "float": DType.F32, "bfloat": DType.F32}
+
+_EXTERNAL_DOCS = "docs/models.md#external-data"
+
+
+def type_name(element_type: int) -> str:
+    """As operator schemas spell it."""
+    return _NAMES.get(element_type, f"number {element_type}")
+
+
+def unsupported_type(element_type: int) -> TilewrightError:
+    return TilewrightError(
+        f"the element type {type_name(element_type)} is not supported",
+        remedy="Export the model with bool, 8 to 64-bit integers, float16, float32 or float64.",
+        docs="docs/models.md#element-types",
+    )
+
+
+def dtype_of(element_type: int) -> DType:
+    if element_type not in _DTYPES:
+        raise unsupported_type(element_type)
+    return _DTYPES[element_type]
+
+
+def constant(name: str, array: Array) -> Value:
+    return Value(name, TensorType.of(array), array)
+
+
+def read_tensor(tensor: TensorProto | onnx.SparseTensorProto, model_path: Path | None, name: str) -> Value | Widened:
+    element_type = (tensor if isinstance(tensor, TensorProto) else tensor.values).data_type
+    wider = (dtype for prefix, dtype in _WIDER.items() if type_name(element_type).startswith(prefix))
+    dtype = _DTYPES.get(element_type) or next(wider, None) or dtype_of(element_type)
+    check_shape(tensor.dims)
+    try:
+        stored = _dense(tensor, model_path) if isinstance(tensor, TensorProto) else _sparse(tensor, model_path)
+        # C++ allows only 0 and 1 in a bool.
+        array = stored.view(np.uint8) != 0 if dtype is DType.BOOL else stored.astype(dtype.numpy, copy=False)
+    except (ValueError, TypeError, IndexError, OverflowError):
+        raise TilewrightError(
+            f"the stored data does not fit its shape {list(tensor.dims)} and type {type_name(element_type)}",
+            remedy="Export or download the model again.",
+            docs="docs/models.md#files",
+        ) from None
+    value = constant(name, np.asarray(array))
+    return value if element_type in _DTYPES else Widened(value, element_type)
+
+
+def _dense(tensor: TensorProto, model_path: Path | None) -> Array:
+    if tensor.data_location == TensorProto.EXTERNAL:
+        contents = _external_bytes(tensor, model_path)
+        if tensor.data_type in _DTYPES:
+            return np.frombuffer(contents, _DTYPES[tensor.data_type].numpy.newbyteorder("<")).reshape(tensor.dims)
+        tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=contents)
+    return numpy_helper.to_array(tensor)
+
+
+def _sparse(tensor: onnx.SparseTensorProto, model_path: Path | None) -> Array:
+    values, indices = _dense(tensor.values, model_path), _dense(tensor.indices, model_path)
+    flat = np.zeros(math.prod(tensor.dims), values.dtype)
+    flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), tuple(tensor.dims))] = values
+    return flat.reshape(tensor.dims)
+
+
+def _external_bytes(tensor: TensorProto, model_path: Path | None) -> bytes:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location", "")
+
+    def refusal(what: str, remedy: str) -> TilewrightError:
+        return TilewrightError(f"the external data file {location!r} {what}", remedy=remedy, docs=_EXTERNAL_DOCS)
+
+    if model_path is None:
+        raise refusal("was not loaded with the model", "Pass the model's path, or load it with its external data.")
+    try:
+        path = (model_path.parent / location.replace("\\", "/")).resolve()
+        # Download caches link both the model and its data into one folder elsewhere.
+        folders = model_path.parent.resolve(), model_path.resolve().parent
+        if not any(path.is_relative_to(folder) for folder in folders):
+            raise refusal("is outside the model's folder", "Save the model again with its data beside it.")
+        if not path.is_file():
+            raise refusal("is missing", f"Put it in {model_path.parent.resolve()}.")
+        with path.open("rb") as file:
+            if file.read(len(LFS_POINTER)) == LFS_POINTER:
+                raise refusal("is a Git LFS pointer", LFS_REMEDY)
+            offset, size = int(entries.get("offset", 0)), path.stat().st_size
+            natural = math.prod(tensor.dims) * _DTYPES[tensor.data_type].size if tensor.data_type in _DTYPES else None
+            length = int(entries.get("length", 0)) or (size - offset if natural is None else natural)
+            if min(offset, length) < 0 or offset + length > size:
+                raise refusal(f"has {size:,} bytes, and {offset + length:,} are needed", "Download it again.")
+            file.seek(offset)
+            return file.read(length)
+    except (OSError, RuntimeError) as error:
+        raise refusal(f"cannot be read: {error}", "Check the file's permissions and links.") from None

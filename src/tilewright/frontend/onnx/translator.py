@@ -1,0 +1,399 @@
+"""Walks the nodes of a graph or a function, hands each to its operator's importer, and gathers every problem.
+
+A refused node's results are `Unknown`, or what the model declares them to be, so that the walk goes on.
+"""
+
+from __future__ import annotations
+
+import shlex
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+
+from tilewright.core.diagnostics import Origin, Problem, TilewrightError, suggest
+from tilewright.frontend.onnx import limits, structure
+from tilewright.frontend.onnx.counted import import_counted
+from tilewright.frontend.onnx.inputs import declared_shape
+from tilewright.frontend.onnx.node import NotConstantError, OnnxNode, Subgraph
+from tilewright.frontend.onnx.operands import Counted, Nothing, Operand, TensorList, Unknown, Widened
+from tilewright.frontend.onnx.registry import Operator, built_in_operators, qualified
+from tilewright.frontend.onnx.schemas import Signature, form_faults, function_body, signature_of, type_faults
+from tilewright.frontend.onnx.structure import FunctionKey, domain_of, function_key, origin_of
+from tilewright.frontend.onnx.tensors import ELEMENT_TYPES, constant, dtype_of, read_tensor, unsupported_type
+from tilewright.graph.builder import Builder
+from tilewright.graph.nodes import Node, OperandError, TensorType, Value, expect
+
+_INVALID_DOCS = "docs/models.md#invalid-nodes"
+_INVALID_REMEDY = "Check the shapes that the inputs are pinned to, or export the model again."
+
+
+@dataclass(frozen=True, slots=True)
+class RunTimeShape(Problem):
+    """A shape depends on values that arrive at run time: those of the model's `inputs`, or a loop's state."""
+
+    inputs: tuple[str, ...] = ()
+
+
+class ExhaustedError(Exception):
+    """A limit on the whole model was passed, so that looking for more problems would only take long."""
+
+    def __init__(self, error: TilewrightError) -> None:
+        super().__init__(error)
+        self.error = error
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    """What the nodes of one graph or function can see."""
+
+    builder: Builder
+    names: ChainMap[str, Operand]
+    opsets: Mapping[str, int]
+    arguments: Mapping[str, AttributeProto] = field(default_factory=dict)
+    """The attributes that the function was called with."""
+    prefix: str = ""
+    blamed: Origin | None = None
+    """The user's node, inside a body that comes from ONNX's schemas."""
+    depth: int = 0
+    blind: bool = False
+    """Whether nodes are only checked, in the body of a node that cannot be imported."""
+
+
+def opsets_of(owner: onnx.ModelProto | FunctionProto) -> dict[str, int]:
+    return {domain_of(entry.domain): entry.version for entry in owner.opset_import}
+
+
+class Translator:
+    def __init__(self, model: onnx.ModelProto, path: Path | None, custom: Mapping[str, Operator]) -> None:
+        self.path = path
+        self.custom = custom
+        self.functions: dict[FunctionKey, FunctionProto] = {
+            (domain_of(function.domain), function.name, function.overload): function for function in model.functions
+        }
+        self.inputs: list[Value] = []
+        self._producers: dict[Value, Node] = {}
+        self._visited = 0
+
+    def new_builder(self) -> Builder:
+        return limits.BoundedBuilder(self._producers)
+
+    def graph(self, graph: GraphProto, frame: Frame, inputs: Mapping[str, Operand]) -> list[Operand]:
+        """The outputs. Raises one error with all the problems of the graph's nodes."""
+        names: dict[str, Operand] = {}
+        problems: list[Problem] = []
+        stored: list[tuple[str, Any]] = [(tensor.name, tensor) for tensor in graph.initializer]
+        for name, tensor in stored + [(sparse.values.name, sparse) for sparse in graph.sparse_initializer]:
+            try:
+                names[name] = read_tensor(tensor, self.path, name)
+            except TilewrightError as error:
+                names[name] = Unknown()
+                # One missing file would otherwise be reported for each of the weights in it.
+                if not problems or problems[-1].what != error.problems[0].what:
+                    problems += _located(error.problems, f"tensor {name!r}")
+        names.update({name: _settled(operand) for name, operand in inputs.items()})
+        declared = {info.name: info for info in graph.value_info}
+        inner = replace(frame, names=frame.names.new_child(names))
+        return self._nodes(graph.node, [info.name for info in graph.output], inner, declared, problems)
+
+    def _nodes(
+        self,
+        nodes: Sequence[NodeProto],
+        results: Sequence[str],
+        frame: Frame,
+        declared: Mapping[str, onnx.ValueInfoProto],
+        problems: list[Problem],
+    ) -> list[Operand]:
+        if frame.depth > limits.MAX_NESTING:
+            raise ExhaustedError(limits.over_limit("the nesting of graphs and functions", limits.MAX_NESTING, "levels"))
+        order, faults = structure.running_order(nodes, frame.names.maps[0], results)
+        problems += faults
+        frame.names.update({name: Unknown() for node in order for name in node.output if name})
+        for node in order:
+            origin = frame.blamed or origin_of(node, frame.prefix)
+            try:
+                outputs: Sequence[Operand | None] = self._node(node, origin, frame)
+            except TilewrightError as error:
+                problems += _located(error.problems, str(origin))
+                outputs = [_stand_in(declared.get(name)) for name in node.output]
+            frame.names.update({name: x for name, x in zip(node.output, outputs, strict=False) if name and x})
+        for name in results:
+            if name not in frame.names:
+                remedy = f"Export the model again. {suggest(name, frame.names)}".strip()
+                problems.append(Problem("no node produces it", f"output {name!r}", remedy, structure.DOCS))
+        if problems:
+            raise TilewrightError(list(dict.fromkeys(problems)))
+        return [frame.names[name] for name in results]
+
+    def _node(self, node: NodeProto, origin: Origin, frame: Frame) -> Sequence[Operand | None]:
+        self._visited += 1
+        if self._visited > limits.MAX_NODES:
+            raise ExhaustedError(limits.over_limit("the model, with its loops unrolled,", limits.MAX_NODES, "nodes"))
+        domain = domain_of(node.domain)
+        name, opset = qualified(domain, node.op_type), frame.opsets.get(domain, 1)
+        custom = None if frame.blamed else self.custom.get(name) or self.custom.get(node.op_type)
+        function = None if custom else self.functions.get(function_key(node))
+        signature = None if custom or function else signature_of(domain, node.op_type, opset)
+        # ONNX Runtime's own operators have no schema here, but each of ONNX's has one in the opsets that have it.
+        entry = custom or (built_in_operators().get(name) if signature or (domain and not function) else None)
+        attributes = _attributes(node, frame.arguments)
+
+        problems = [
+            Problem(f"its input {x!r} is not defined anywhere", "", "Export the model again.", structure.DOCS)
+            for x in node.input
+            if x and x not in frame.names
+        ]
+        if not (entry or function or (signature and signature.has_body)):
+            problems.append(_unsupported_operator(node, domain, opset))
+        elif signature:
+            problems += map(_invalid, form_faults(signature, node, attributes))
+        operands = [frame.names.get(x, Unknown()) if x else None for x in node.input]
+        if problems or frame.blind or any(isinstance(operand, Unknown) for operand in operands):
+            problems += self._survey(node, function, attributes, origin, frame)
+            if problems:
+                raise TilewrightError(problems)
+            return []
+
+        element_types = tuple(map(_element_type, operands))
+        if signature and (faults := list(type_faults(signature, node.input, element_types))):
+            raise TilewrightError([_invalid(fault) for fault in faults])
+        builder, first = frame.builder, len(frame.builder.nodes)
+        builder.origin, builder.name = (origin,), f"{next(filter(None, node.output), '')}.part"
+        try:
+            if entry:
+                given = {**(signature.defaults if signature else {}), **attributes}
+                decoded = {key: self._decode(value, node, frame) for key, value in given.items()}
+                view = OnnxNode(origin.name, node.op_type, domain, opset, decoded, tuple(node.output), element_types)
+                outputs = _apply(entry, builder, view, operands, bool(custom))
+            elif function:
+                outputs = self._call(function, operands, attributes, replace(frame, prefix=f"{origin.name}/"))
+            else:
+                assert signature
+                outputs = self._expand(signature, node, operands, attributes, replace(frame, blamed=origin))
+        except NotConstantError as error:
+            raise TilewrightError([self._run_time_shape(error)]) from None
+        except (ValueError, IndexError, ArithmeticError, MemoryError) as error:
+            # Beside the type rules' own refusals, these come from operands of a rank or a length that makes no sense.
+            what = str(error) if isinstance(error, OperandError) else f"its inputs and attributes do not fit ({error})"
+            shown = [f"{x!r}: {v.type}" for x, v in zip(node.input, operands, strict=True) if isinstance(v, Value)]
+            raise TilewrightError([_invalid(f"{what} (inputs {', '.join(shown[:6])})" if shown else what)]) from None
+        return _named(outputs, node.output, builder.nodes[first:])
+
+    def _survey(
+        self,
+        node: NodeProto,
+        function: FunctionProto | None,
+        attributes: Mapping[str, AttributeProto],
+        origin: Origin,
+        frame: Frame,
+    ) -> list[Problem]:
+        """The problems in the bodies of a node that cannot be imported."""
+        blind, problems = replace(frame, blind=True, depth=frame.depth + 1), list[Problem]()
+        for body in [*structure.subgraphs(node), *([function] if function else [])]:
+            try:
+                if isinstance(body, GraphProto):
+                    self.graph(body, blind, {info.name: Unknown() for info in body.input})
+                else:
+                    unknown = [Unknown()] * len(body.input)
+                    self._call(body, unknown, attributes, replace(frame, blind=True, prefix=f"{origin.name}/"))
+            except TilewrightError as error:
+                problems += error.problems
+        return problems
+
+    def _call(
+        self,
+        function: FunctionProto,
+        operands: Sequence[Operand | None],
+        attributes: Mapping[str, AttributeProto],
+        caller: Frame,
+    ) -> list[Operand]:
+        expect(len(operands) <= len(function.input), f"the function takes only {len(function.input)} inputs")
+        given = {name: operand for name, operand in zip(function.input, operands, strict=False) if operand}
+        frame = replace(
+            caller,
+            names=ChainMap(given),
+            opsets={**caller.opsets, **opsets_of(function)},
+            arguments={**{default.name: default for default in function.attribute_proto}, **attributes},
+            depth=caller.depth + 1,
+        )
+        nodes = structure.without_inputs(function.node, set(function.input) - given.keys())
+        return self._nodes(nodes, function.output, frame, {}, [])
+
+    def _expand(
+        self,
+        signature: Signature,
+        node: NodeProto,
+        operands: Sequence[Operand | None],
+        attributes: Mapping[str, AttributeProto],
+        frame: Frame,
+    ) -> list[Operand]:
+        types = [
+            onnx.helper.make_tensor_type_proto(_element_type(x), x.shape if isinstance(x, Value) else None)
+            if _element_type(x)
+            else onnx.TypeProto()
+            for x in operands
+        ]
+        resolved = NodeProto(op_type=node.op_type, input=node.input, output=node.output, attribute=attributes.values())
+        try:
+            body = function_body(signature, resolved, frame.opsets.get(domain_of(node.domain), 1), types)
+        except RuntimeError as error:
+            raise OperandError(str(error)) from None
+        expect(len(body.node) > 0, "ONNX does not define it for these inputs and attributes")
+        return self._call(body, operands, {**signature.defaults, **attributes}, frame)
+
+    def _decode(self, attribute: AttributeProto, node: NodeProto, frame: Frame) -> Any:
+        def decode(item: Any) -> Any:
+            match item:
+                case bytes():
+                    return item.decode(errors="replace")
+                case list():
+                    return tuple(map(decode, item))
+                case onnx.TensorProto() | onnx.SparseTensorProto():
+                    return read_tensor(item, self.path, next(iter(node.output), ""))
+                case GraphProto():
+                    return self._subgraph(item, frame)
+            return item
+
+        return decode(onnx.helper.get_attribute_value(attribute))
+
+    def _subgraph(self, graph: GraphProto, frame: Frame) -> Subgraph:
+        stored = {tensor.name for tensor in graph.initializer}
+        names = tuple(info.name for info in graph.input if info.name not in stored)
+
+        def inline(builder: Builder, operands: Sequence[Operand]) -> list[Operand]:
+            expect(len(operands) == len(names), f"its body takes {len(names)} inputs, not {len(operands)}")
+            origin, name = builder.origin, builder.name
+            inner = replace(frame, builder=builder, depth=frame.depth + 1)
+            try:
+                results = self.graph(graph, inner, dict(zip(names, operands, strict=True)))
+            finally:
+                builder.origin, builder.name = origin, name
+            if any(isinstance(result, Unknown) for result in results):
+                raise TilewrightError([])  # It read the result of a node whose problem is already listed.
+            return results
+
+        def new_builder() -> Builder:
+            builder = self.new_builder()
+            builder.origin, builder.name = frame.builder.origin, frame.builder.name
+            return builder
+
+        return Subgraph(names, tuple(info.name for info in graph.output), inline, new_builder)
+
+    def _run_time_shape(self, error: NotConstantError) -> Problem:
+        reached, pending = {error.value}, [error.value]
+        while pending:
+            if producer := self._producers.get(pending.pop()):
+                pending += [value for value in dict.fromkeys(producer.inputs) if value not in reached]
+                reached.update(producer.inputs)
+        sources = tuple(value.name for value in self.inputs if value in reached)
+        what = f"{error.role} ({error.value.name!r}) must be known at compile time, but is computed at run time"
+        remedy = "Export the model with a fixed value there."
+        if sources:
+            what += f" from the input{'s' * (len(sources) > 1)} {', '.join(map(repr, sources))}"
+            flags = " ".join(f"--const {shlex.quote(f'{name}=VALUE')}" for name in sources)
+            remedy = f"Pass {flags}, or export the model with a fixed value there."
+        return RunTimeShape(what, "", remedy, "docs/models.md#shapes-that-depend-on-values", sources)
+
+
+def _attributes(node: NodeProto, arguments: Mapping[str, AttributeProto]) -> dict[str, AttributeProto]:
+    """With those that refer to the enclosing function's replaced, or dropped if the function was not given them."""
+    found = {}
+    for attribute in node.attribute:
+        if not attribute.ref_attr_name:
+            found[attribute.name] = attribute
+        elif attribute.ref_attr_name in arguments:
+            found[attribute.name] = AttributeProto()
+            found[attribute.name].CopyFrom(arguments[attribute.ref_attr_name])
+            found[attribute.name].name = attribute.name
+    return found
+
+
+def _element_type(operand: Operand | None) -> int:
+    match operand:
+        case Value():
+            return ELEMENT_TYPES[operand.dtype]
+        case Counted(value):
+            return ELEMENT_TYPES[value.dtype]
+        case Widened(_, element_type):
+            return element_type
+    return 0
+
+
+def _apply(
+    entry: Operator, builder: Builder, node: OnnxNode, operands: Sequence[Operand | None], is_custom: bool
+) -> Sequence[Operand | None]:
+    given = list(operands)
+    while given and given[-1] is None:
+        given.pop()
+    for position, operand in enumerate([] if entry.any_operand else given):
+        expect(not isinstance(operand, TensorList | Nothing), f"input {position} must be a tensor")
+        if isinstance(operand, Widened):
+            if not entry.widened:
+                raise unsupported_type(operand.element_type)
+            given[position] = operand.value
+    if not entry.any_operand and any(isinstance(operand, Counted) for operand in given):
+        results = import_counted(entry.function, builder, node, given, is_custom)
+    else:
+        results = entry.function(builder, node, *given)
+    outputs = list(results) if isinstance(results, Sequence) else [results]
+    for position, name in enumerate(node.outputs):
+        expect(not name or any(outputs[position : position + 1]), f"it has no result for the output {name!r}")
+    return outputs
+
+
+def _settled(operand: Operand) -> Operand:
+    """A tensor without elements is a constant, so that whatever is computed from it alone folds."""
+    if isinstance(operand, Value) and operand.type.size == 0 and operand.constant is None:
+        return constant(operand.name, np.zeros(operand.shape, operand.dtype.numpy))
+    return operand
+
+
+def _named(outputs: Sequence[Operand | None], names: Sequence[str], added: Iterable[Node]) -> list[Operand | None]:
+    fresh = {value for node in added for value in node.outputs}
+    for operand, name in zip(outputs, names, strict=False):
+        value = operand.value if isinstance(operand, Counted | Widened) else operand
+        if isinstance(value, Value):
+            limits.check_shape(value.shape)
+            if name and value in fresh:
+                # Values are known by identity, so a renamed copy would have to replace this one in every new node.
+                object.__setattr__(value, "name", name)
+                fresh.remove(value)
+    return [operand and _settled(operand) for operand in outputs]
+
+
+def _stand_in(info: onnx.ValueInfoProto | None) -> Operand:
+    """A value of the declared type, with which later nodes can still be checked. Integers may be shapes."""
+    shape = declared_shape(info) if info else None
+    if not info or shape is None or not all(isinstance(extent, int) for extent in shape):
+        return Unknown()
+    try:
+        tensor = TensorType(dtype_of(info.type.tensor_type.elem_type), tuple(map(int, shape)))
+        limits.check_shape(tensor.shape)
+    except TilewrightError:
+        return Unknown()
+    return Value(info.name, tensor) if tensor.dtype.is_float and tensor.size > limits.MAX_RANK else Unknown()
+
+
+def _located(problems: Iterable[Problem], where: str) -> list[Problem]:
+    return [replace(problem, where=problem.where or where, docs=problem.docs or _INVALID_DOCS) for problem in problems]
+
+
+def _invalid(what: str) -> Problem:
+    return Problem(what, "", _INVALID_REMEDY, _INVALID_DOCS)
+
+
+def _unsupported_operator(node: NodeProto, domain: str, opset: int) -> Problem:
+    name = qualified(domain, node.op_type)
+    what = f"the operator {name!r} is not supported"
+    remedy = "Replace it with operators from docs/operators.md, or supply it as a custom operator."
+    if not domain and onnx.defs.has(node.op_type) and not signature_of(domain, node.op_type, opset):
+        what, remedy = f"the operator {name!r} is not in opset {opset}", "Export the model with a newer opset."
+    elif domain == "com.microsoft":
+        remedy = "Use the model from before ONNX Runtime optimized it, or supply this as a custom operator."
+    results = ", ".join(repr(output) for output in node.output if output)
+    return Problem(f"{what} (it produces {results})", "", remedy, "docs/models.md#unsupported-operators")
