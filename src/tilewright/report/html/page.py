@@ -1,0 +1,67 @@
+"""The page as a whole: the list of its sections, with the style sheet and the script written into it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from importlib import resources
+
+from tilewright.report.html import charts, listings, tables
+from tilewright.report.html.figures import Record
+from tilewright.report.html.markup import Markup, Section, element
+from tilewright.report.html.summary import summary
+
+# The policy has the browser refuse every request, so the page behaves the same offline.
+_SETTINGS = Markup(
+    '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+    '<meta http-equiv="Content-Security-Policy" '
+    "content=\"default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'\">"
+)
+
+
+def render_page(
+    report: Record, sources: Mapping[str, str] | None = None, trees: Mapping[str, str] | None = None
+) -> str:
+    """The HTML for a report of `compile`, `simulate` or `map`. A section appears only if its data is there.
+
+    `sources` and `trees` hold each function's C++ and its printed tree, by the function's name.
+    """
+    candidates = [
+        summary(report),
+        tables.layer_table(report),
+        tables.access_table(report),
+        charts.memory_map(report),
+        charts.roofline(report),
+        charts.timeline(report),
+        tables.quantization_table(report),
+        listings.code(report, sources or {}, trees or {}),
+    ]
+    sections = [section for section in candidates if section]
+    name = report.get("name") or "Report"
+    links = element("nav", (element("a", section.title, href=f"#{_anchor(section)}") for section in sections))
+    head = element("head", _SETTINGS, element("title", f"{name} - Tilewright"), element("style", _asset("style.css")))
+    body = element(
+        "body",
+        element("header", element("h1", name, " ", element("small", _setting(report))), links),
+        element("main", map(_render_section, sections)),
+        element("script", _asset("script.js")),
+    )
+    return f"<!DOCTYPE html>\n{element('html', head, body, lang='en').text}\n"
+
+
+def _setting(report: Record) -> str:
+    threads = report.get("threads") or 1
+    parts = [f"on {report['target']}" if report.get("target") else "", f"{threads} threads" if threads > 1 else ""]
+    return ", ".join(filter(None, parts))
+
+
+def _anchor(section: Section) -> str:
+    return section.title.lower().replace(" ", "-")
+
+
+def _render_section(section: Section) -> Markup:
+    explanation = element("p", section.explanation) if section.explanation else None
+    return element("section", element("h2", section.title), explanation, section.body, id=_anchor(section))
+
+
+def _asset(name: str) -> Markup:
+    return Markup(resources.files(__package__).joinpath(name).read_text(encoding="utf-8"))

@@ -1,0 +1,95 @@
+"""What the charts share: scales, a frame with labelled axes, and marks that link to a layer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.report.html.figures import Format, count
+from tilewright.report.html.markup import Content, Markup, element
+
+WIDTH = 1100
+LEFT, RIGHT, TOP, BOTTOM = 84, 24, 12, 44
+
+
+@dataclass(frozen=True, slots=True)
+class Axis:
+    title: str
+    low: float
+    high: float
+    ticks: Sequence[tuple[float, str]]
+    logarithmic: bool = False
+
+    def share(self, value: float) -> float:
+        """How far along the axis a value is, from 0 to 1."""
+        if self.logarithmic:
+            return math.log(value / self.low) / math.log(self.high / self.low)
+        return (value - self.low) / (self.high - self.low)
+
+
+def linear(title: str, high: float, write: Format = count, binary: bool = False) -> Axis:
+    """From zero, with at most 8 steps of a round whole number; of a power of two if `binary`."""
+    high = max(high, 1)
+    if binary:
+        step = 2 ** max(0, math.ceil(math.log2(high / 8)))
+    else:
+        decade = 10 ** max(0, math.floor(math.log10(high / 8)))
+        step = next(decade * factor for factor in (1, 2, 5, 10) if 8 * decade * factor >= high)
+    return Axis(title, 0, high, [(tick, write(tick)) for tick in range(0, int(high) + 1, step)])
+
+
+def logarithmic(title: str, values: Sequence[float]) -> Axis:
+    """The whole decades that hold these positive values, with some room at each end."""
+    low, high = math.floor(math.log10(min(values) / 1.2)), math.ceil(math.log10(max(values) * 1.2))
+    ticks = [(10.0**power, count(10.0**power)) for power in range(low, high + 1)]
+    return Axis(title, 10.0**low, 10.0**high, ticks, logarithmic=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Plot:
+    across: Axis
+    up: Axis
+    height: int = 380
+
+    def x(self, value: float) -> float:
+        return LEFT + self.across.share(value) * (WIDTH - LEFT - RIGHT)
+
+    def y(self, value: float) -> float:
+        return TOP + (1 - self.up.share(value)) * (self.height - TOP - BOTTOM)
+
+    def box(self, left: float, right: float, bottom: float, top: float, hint: str, style: str) -> Markup:
+        """A rectangle in the axes' units, never too thin to see."""
+        width, height = max(self.x(right) - self.x(left), 0.5), max(self.y(bottom) - self.y(top), 0.5)
+        outlined = " outlined" if min(width, height) > 4 else ""
+        return element(
+            "rect",
+            element("title", hint),
+            x=self.x(left),
+            y=self.y(bottom) - height,
+            width=width,
+            height=height,
+            class_=style + outlined,
+        )
+
+    def line(self, start: tuple[float, float], end: tuple[float, float], style: str) -> Markup:
+        return element(
+            "line", x1=self.x(start[0]), y1=self.y(start[1]), x2=self.x(end[0]), y2=self.y(end[1]), class_=style
+        )
+
+    def draw(self, description: str, *marks: Content) -> Markup:
+        across, up = self.across, self.up
+        middle, base = (LEFT + WIDTH - RIGHT) / 2, self.height - BOTTOM
+        frame = [
+            *(self.line((tick, up.low), (tick, up.high), "grid") for tick, _ in across.ticks),
+            *(self.line((across.low, tick), (across.high, tick), "grid") for tick, _ in up.ticks),
+            *(element("text", text, x=self.x(tick), y=base + 16, text_anchor="middle") for tick, text in across.ticks),
+            *(element("text", text, x=LEFT - 6, y=self.y(tick) + 4, text_anchor="end") for tick, text in up.ticks),
+            element("text", across.title, x=middle, y=self.height - 6, text_anchor="middle"),
+            element("text", up.title, transform=f"translate(12 {(TOP + base) / 2}) rotate(-90)", text_anchor="middle"),
+        ]
+        return element("svg", frame, marks, viewBox=f"0 0 {WIDTH} {self.height}", role="group", aria_label=description)
+
+
+def to_layer(index: int, *content: Content) -> Markup:
+    return element("a", content, href=f"#layer-{index}")

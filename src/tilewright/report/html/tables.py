@@ -1,0 +1,81 @@
+"""The sections that are tables: layers, accesses to each memory level, and quantization error."""
+
+from __future__ import annotations
+
+from tilewright.report.html.figures import Record, count, duration, exact, figure, number_cell, percent, size, text_cell
+from tilewright.report.html.markup import Cell, Markup, Section, element, meter, table
+from tilewright.report.html.plot import to_layer
+
+_LAYER_COLUMNS = (
+    ("Multiply-adds", count, ("macs",)),
+    ("Weights", size, ("weights_bytes",)),
+    ("Predicted cycles", count, ("predicted", "cycles")),
+    ("Measured time", duration, ("measured", "seconds")),
+    ("Measured packets", count, ("measured", "packets")),
+    ("Predicted copies", size, ("predicted", "dma_bytes")),
+    ("Measured copies", size, ("measured", "dma_bytes")),
+)
+
+_FILTER = Markup('<input type="search" placeholder="Filter by name or operator" aria-label="Filter the rows">')
+
+
+def layer_table(report: Record) -> Section | None:
+    layers = report.get("layers")
+    if not layers:
+        return None
+    columns = [column for column in _LAYER_COLUMNS if any(figure(layer, *column[2]) for layer in layers)]
+    cycles = [figure(layer, "predicted", "cycles") or 0 for layer in layers]
+    total, most = sum(cycles), max(cycles)
+    rows = [
+        [
+            Cell(str(index), index),
+            Cell([to_layer(index, layer.get("name")), element("small", _operators(layer))]),
+            *(number_cell(figure(layer, *path), write) for _, write, path in columns),
+            Cell([percent(cycles[index] / total), meter(cycles[index] / most)], cycles[index]) if total else None,
+            text_cell((layer.get("predicted") or {}).get("bottleneck")),
+        ]
+        for index, layer in enumerate(layers)
+    ]
+    headings = ["#", "Layer", *(heading for heading, _, _ in columns), "Share of cycles", "Bound by"]
+    explanation = "In the order that they run. Click a heading to sort, or a name for its code."
+    return Section("Layers", explanation, [_FILTER, table(headings, rows)])
+
+
+def _operators(layer: Record) -> str:
+    return ", ".join(dict.fromkeys(node["operator"] for node in layer.get("nodes") or [] if node.get("operator")))
+
+
+def access_table(report: Record) -> Section | None:
+    counts = ("reads", "fills", "updates", "utilized_capacity")
+    rows = [
+        [Cell(level), Cell(tensor), *(number_cell(figure(accesses, key), exact) for key in counts)]
+        for level, contents in (report.get("levels") or {}).items()
+        for tensor, accesses in contents["tensors"].items()
+    ]
+    headings = ["Level", "Tensor", "Reads", "Fills", "Updates", "Capacity used"]
+    return (
+        Section("Accesses", "Predicted, in words for each instance of a level.", table(headings, rows))
+        if rows
+        else None
+    )
+
+
+def quantization_table(report: Record) -> Section | None:
+    layers = (report.get("quantization") or {}).get("layers")
+    if not layers:
+        return None
+    ratios = [figure(layer, "snr_db") for layer in layers]
+    best = max(1.0, *(ratio or 0 for ratio in ratios))
+    rows = [
+        [
+            Cell(str(index), index),
+            Cell(layer["name"]),
+            text_cell(layer.get("format")),
+            None if ratio is None else Cell([f"{ratio:.1f} dB", meter(ratio / best)], ratio),
+            number_cell(figure(layer, "saturated"), percent),
+        ]
+        for index, (layer, ratio) in enumerate(zip(layers, ratios, strict=True))
+    ]
+    explanation = "Each layer's result against the float model's. A shorter bar is a noisier layer; 6 dB is one bit."
+    headings = ["#", "Layer", "Format", "Signal to noise", "Saturated"]
+    return Section("Quantization", explanation, [_FILTER, table(headings, rows)])
