@@ -1,0 +1,126 @@
+"""The functions that a nest may call on scalars: some of Python's own, of `math` and of NumPy."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.core.dtypes import DType
+from tilewright.core.scalar import Apply, Cast, Expr, apply, cast, select
+from tilewright.frontend.nest import values
+from tilewright.frontend.nest.operators import OPERATORS, Operator, extreme, operate
+from tilewright.frontend.nest.values import Refusal, Value, convert, typed
+
+_IN_MATH = (
+    *("sqrt", "exp", "expm1", "log", "log2", "log10", "log1p", "erf", "pow", "fmod", "hypot", "copysign"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+)
+_TYPES = {dtype.value: dtype for dtype in DType}
+_BINARY = ("pow", "fmod", "hypot", "copysign", "atan2")
+
+_UFUNCS = {
+    **{row.ufunc: row.function for row in OPERATORS.values()},
+    **{getattr(np, name): name for name in (*_IN_MATH, "floor", "ceil") if hasattr(np, name)},
+    np.minimum: "min",
+    np.maximum: "max",
+    np.fabs: "abs",
+    np.rint: "round",
+}
+
+
+def _double(build: Callable[..., Expr]) -> Callable[..., Value]:
+    """A function of `math`, which takes doubles and gives a Python number."""
+    return lambda *operands: typed(build(*(convert(operand, DType.F64) for operand in operands)), True)
+
+
+def _to_integer(rounding: str) -> Callable[[Value], Value]:
+    def build(value: Value) -> Value:
+        if value.index is not None:
+            return values.position(value.index)
+        if not rounding or not any(case.expr.dtype.is_float for case in value.cases):
+            return typed(convert(value, DType.I64), True)
+        return typed(cast(apply(rounding, convert(value, DType.F64)), DType.I64), True)
+
+    return build
+
+
+def _log(x: Expr, base: Expr | None = None) -> Expr:
+    return apply("log", x) if base is None else apply("log", x) / apply("log", base)
+
+
+def _cbrt(x: Expr) -> Expr:
+    root = apply("copysign", apply("pow", apply("abs", x), 1 / 3), x)
+    # One Newton step removes the error of the rounded exponent.
+    is_plain = apply("ne", x, 0) & (apply("abs", x) < math.inf)
+    return select(is_plain, root - (root - x / (root * root)) / 3, x)
+
+
+_Rule = tuple[range, Callable[..., Value]]
+"""How many arguments a function takes, and what it gives for them."""
+
+_ONE, _TWO, _SEVERAL = range(1, 2), range(2, 3), range(2, 65)
+_RULES: dict[Any, _Rule] = {
+    **{
+        getattr(math, name): (_TWO if name in _BINARY else _ONE, _double(functools.partial(apply, name)))
+        for name in _IN_MATH
+    },
+    math.log: (range(1, 3), _double(_log)),
+    math.fabs: (_ONE, _double(lambda x: apply("abs", x))),
+    math.exp2: (_ONE, _double(lambda x: apply("pow", 2.0, x))),
+    math.cbrt: (_ONE, _double(_cbrt)),
+    math.degrees: (_ONE, _double(lambda x: x * (180 / math.pi))),
+    math.radians: (_ONE, _double(lambda x: x * (math.pi / 180))),
+    math.isnan: (_ONE, _double(lambda x: apply("ne", x, x))),
+    math.isinf: (_ONE, _double(lambda x: apply("eq", apply("abs", x), math.inf))),
+    math.isfinite: (_ONE, _double(lambda x: apply("abs", x) < math.inf)),
+    math.floor: (_ONE, _to_integer("floor")),
+    math.ceil: (_ONE, _to_integer("ceil")),
+    math.trunc: (_ONE, _to_integer("")),
+    round: (_ONE, _to_integer("round")),
+    int: (_ONE, _to_integer("")),
+    float: (_ONE, _double(lambda x: x)),
+    bool: (_ONE, lambda value: typed(values.truth(value), True)),
+    abs: (_ONE, lambda value: operate("abs", value)),
+    pow: (_TWO, lambda a, b: operate("pow", a, b)),
+    min: (_SEVERAL, lambda *operands: functools.reduce(functools.partial(extreme, "min"), operands)),
+    max: (_SEVERAL, lambda *operands: functools.reduce(functools.partial(extreme, "max"), operands)),
+    np.isnan: (_ONE, lambda value: typed(values.truth(operate("ne", value, value)))),
+}
+
+
+def call(function: object, name: str, operands: Sequence[Value]) -> Value:
+    counts, build = _rule(function, name)
+    if len(operands) not in counts:
+        taken = f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else str(counts[0])
+        raise Refusal(f"{name} is given {len(operands)} argument(s), and a nest may give it {taken}")
+    if callable(function) and all(operand.constant is not None for operand in operands):
+        try:
+            with np.errstate(all="ignore"):
+                return values.number(function(*(values.python_value(operand.cases[0]) for operand in operands)))
+        except (ArithmeticError, TypeError, ValueError):
+            pass  # Python fails only if it gets here, which may never happen.
+    return build(*operands)
+
+
+def _rule(function: object, name: str) -> _Rule:
+    if isinstance(function, type) and issubclass(function, np.number | np.bool_) and function.__name__ in _TYPES:
+        dtype = _TYPES[function.__name__]
+        return _ONE, lambda value: typed(convert(value, dtype))
+    if isinstance(function, np.ufunc) and function in _UFUNCS:
+        return range(function.nin, function.nin + 1), functools.partial(operate, Operator(_UFUNCS[function], function))
+    for known, rule in _RULES.items():
+        if known is function:
+            return rule
+    raise Refusal(f"{name} cannot be called in a nest", "Use min, max, abs and math.*, or write its body in place.")
+
+
+def narrow_square_root(expr: Expr) -> Expr:
+    """`float32(sqrt(float64(x)))` is `sqrt(x)`: a double has enough digits that rounding twice does no harm."""
+    match expr:
+        case Cast(Apply("sqrt", (Cast(value, DType.F64),)), DType.F32) if value.dtype is DType.F32:
+            return apply("sqrt", value)
+    return expr
