@@ -19,6 +19,7 @@ from benchmarks import peers
 from benchmarks.agreement import relative_error, tolerance
 from benchmarks.models import GROUPS, Model, Unavailable, select
 from benchmarks.models.catalogue import add_selection
+from benchmarks.table import milliseconds, print_heading, print_row
 from benchmarks.timing import interleaved_medians
 
 OURS = "Tilewright"
@@ -70,23 +71,22 @@ def print_table(models: list[Model], threads: int, options: argparse.Namespace) 
     """Measure the models, a row at a time, and say whether all of them ran and were right."""
     rivals = [name for name in peers.PEERS if name != "ncnn" or options.ncnn]
     columns = [OURS, *rivals, "Ratio", "GFLOP/s", "Error", *(["Compile s"] if options.cold else [])]
-    print(f"\n{threads} thread{'s' * (threads > 1)}, batch {options.batch}, median ms for each item\n")
-    print(_row("Model", columns))
-    print(_row("---", ["---:"] * len(columns)))
+    print_heading(f"{threads} thread{'s' * (threads > 1)}, batch {options.batch}, median ms for each item", columns)
     ratios, passed = {}, True
     for model in models:
         try:
             result = measure(model, threads, rivals, options)
         except (Unavailable, WrongResult, tw.TilewrightError) as reason:
             print(f"{model.name}: {reason}", file=sys.stderr)
-            print(_row(model.name, ["skipped" if isinstance(reason, Unavailable) else "FAILED"]), flush=True)
+            print_row(model.name, ["skipped" if isinstance(reason, Unavailable) else "FAILED"])
             passed &= isinstance(reason, Unavailable)
             continue
         ratios[model.name] = result.ratio
-        cells = [_milliseconds(result.seconds.get(name), options.batch) for name in (OURS, *rivals)]
+        each = {name: seconds / options.batch for name, seconds in result.seconds.items()}
+        cells = [milliseconds(each.get(name)) for name in (OURS, *rivals)]
         cells += [f"{result.ratio:.2f}", f"{2e-9 * result.macs / result.seconds[OURS]:.1f}", f"{result.error:.0e}"]
         cells += [f"{result.compile_seconds:.1f}"] if options.cold else []
-        print(_row(model.name, cells), flush=True)
+        print_row(model.name, cells)
     _print_means(ratios)
     return passed
 
@@ -100,14 +100,6 @@ def _print_means(ratios: dict[str, float]) -> None:
             lowest = min(members, key=ratios.__getitem__)
             mean = statistics.geometric_mean(ratios[member] for member in members)
             print(f"Geometric mean of {name}: {mean:.2f}; lowest: {lowest}, {ratios[lowest]:.2f}")
-
-
-def _milliseconds(seconds: float | None, batch: int) -> str:
-    return "-" if seconds is None else f"{1e3 * seconds / batch:#.3g}".rstrip(".")
-
-
-def _row(name: str, cells: list[str]) -> str:
-    return f"| {name:<19} | " + " | ".join(f"{cell:>12}" for cell in cells) + " |"
 
 
 def main() -> int:

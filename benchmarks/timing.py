@@ -12,7 +12,7 @@ def interleaved_medians(sides: Mapping[str, Callable[[], object]], seconds: floa
     times: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(ROUNDS):
         for name, call in sides.items():
-            _wait_until_idle()
+            wait_until_idle()
             call()  # Untimed: it wakes the side's threads and brings its weights back into the cache.
             deadline = time.perf_counter() + seconds / ROUNDS
             end = 0.0
@@ -24,7 +24,7 @@ def interleaved_medians(sides: Mapping[str, Callable[[], object]], seconds: floa
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def _wait_until_idle(interval: float = 0.01, patience: float = 0.5) -> None:
+def wait_until_idle(interval: float = 0.01, patience: float = 0.5) -> None:
     """Let the last side's threads go to sleep: they spin for a while after a call, and would slow the next side."""
     for _ in range(round(patience / interval)):
         before = time.process_time()
