@@ -1,0 +1,245 @@
+"""Custom operators: the user's C++ for an operator that we do not know, or in place of one that we do."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+import os
+import re
+import runpy
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.core.diagnostics import TilewrightError, suggest
+from tilewright.core.dtypes import Array, DType, Shape
+from tilewright.core.scalar import Const
+from tilewright.graph.builder import Builder
+from tilewright.graph.nodes import OperandError, TensorType, Value, expect
+from tilewright.graph.ops.custom import DOCS, Custom
+
+_SYMBOL = re.compile(r"[A-Za-z_]\w*(::[A-Za-z_]\w*)*(<[\w\s,:-]*>)?", re.ASCII)
+
+
+class Tensor(NamedTuple):
+    """What a rule knows of an input. `value` is None unless the input is a constant."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    value: Array | None
+
+
+@dataclass(frozen=True, eq=False)
+class CustomOp:
+    """An ONNX operator that is computed by your own C++ function.
+
+    The function is called as `symbol(inputs..., outputs..., scratch..., arguments...)`, with a pointer to each dense
+    row-major tensor. The rules `outputs`, `scratch` and `arguments` run at compile time. They take the node's inputs,
+    each with `shape`, `dtype` and `value` (None unless constant), and by keyword those attributes that they name.
+    """
+
+    name: str
+    """The node's `op_type`."""
+    _: KW_ONLY
+    outputs: Callable[..., Any]
+    """The shape rule: gives `(shape, dtype)`, or an input that the output is like, or a list of these."""
+    source: str | os.PathLike[str]
+    """C++ that defines the function: its text, or a `Path` to it."""
+    domain: str = ""
+    symbol: str = ""
+    """The function's name, if that is not `name`."""
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    """The attributes that a node may have, each with its default, or with None if it is required."""
+    arguments: Callable[..., Any] | None = None
+    """Gives the numbers that follow the pointers: an int is `int64_t`, a float `float`, a NumPy scalar its own type."""
+    scratch: Callable[..., Any] | None = None
+    """Gives the temporary buffers, as `outputs` gives the results."""
+    reference: Callable[..., Any] | None = None
+    """Computes the outputs from NumPy arrays, for `evaluate` and `validate`."""
+
+    def __post_init__(self) -> None:
+        def require(condition: bool, what: str) -> None:
+            if not condition:
+                raise TilewrightError(what, f"custom operator {self.name!r}", docs=DOCS)
+
+        texts = (self.name, self.domain, self.symbol)
+        require(all(isinstance(text, str) for text in texts), "`name`, `domain` and `symbol` must be strings")
+        symbol = self.symbol or self.name
+        require(bool(_SYMBOL.fullmatch(symbol)), f"{symbol!r} is not the name of a C++ function: give `symbol`")
+        require(callable(self.outputs), "`outputs` must be a function")
+        for rule in ("arguments", "scratch", "reference"):
+            require(getattr(self, rule) is None or callable(getattr(self, rule)), f"`{rule}` must be a function")
+        require(isinstance(self.attributes, Mapping), "`attributes` must map each name to its default")
+        if isinstance(self.source, os.PathLike):
+            try:
+                object.__setattr__(self, "source", Path(self.source).read_text(encoding="utf-8-sig"))
+            except (OSError, UnicodeError) as error:
+                require(False, f"its source cannot be read: {error}")
+        require(isinstance(self.source, str), "`source` must be C++ text or a Path")
+        function = symbol.split("<")[0].split("::")[-1]
+        require(function in str(self.source), f"the source does not mention {function}: give C++ text, or a Path to it")
+
+
+def index_custom_ops(custom_ops: Iterable[CustomOp]) -> dict[tuple[str, str], CustomOp]:
+    """By domain and name, with ONNX's own domain spelled as the empty string."""
+    table: dict[tuple[str, str], CustomOp] = {}
+    for op in custom_ops if isinstance(custom_ops, Iterable) else [custom_ops]:
+        if not isinstance(op, CustomOp):
+            remedy = "Pass a list of tilewright.CustomOp."
+            raise TilewrightError(f"{op!r} is not a custom operator", "custom_ops", remedy, DOCS)
+        if table.setdefault(("" if op.domain == "ai.onnx" else op.domain, op.name), op) is not op:
+            raise TilewrightError("it is defined twice", f"custom operator {op.name!r}", "Keep one definition.", DOCS)
+    return table
+
+
+def load_custom_ops(path: str | os.PathLike[str]) -> list[CustomOp]:
+    """Runs a Python file, and returns the custom operators that it holds in global variables, alone or in lists."""
+    if not Path(path).is_file():
+        raise TilewrightError("there is no such file", path, "Give a Python file that defines CustomOp objects.", DOCS)
+    try:
+        variables = runpy.run_path(os.fspath(path), run_name="tilewright_custom_ops")
+    except TilewrightError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise TilewrightError(f"running it failed with {_described(error)}", path, docs=DOCS) from error
+    held = (x for value in variables.values() for x in (value if isinstance(value, list | tuple) else [value]))
+    found = list(dict.fromkeys(op for op in held if isinstance(op, CustomOp)))
+    if not found:
+        raise TilewrightError("it defines no custom operator", path, "Assign a CustomOp to a global variable.", DOCS)
+    return found
+
+
+def build_custom(
+    op: CustomOp, builder: Builder, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
+) -> tuple[Value, ...]:
+    """Adds one node of the user's model. An absent input is None. Raises `OperandError`."""
+    settings = _settings(op, attributes)
+    tensors = [x and Tensor(x.shape, x.dtype.numpy, _read_only(x.constant)) for x in inputs]
+
+    def ask(rule: str) -> Any:
+        return _call(op, rule, tensors, settings) if getattr(op, rule) else []
+
+    outputs, scratch = _types(ask("outputs"), "outputs"), _types(ask("scratch"), "scratch")
+    expect(bool(outputs), "the custom operator's `outputs` gave no output")
+
+    def reference(*arrays: Array) -> list[Array]:
+        given = iter(arrays)
+        results = _reference(op, [x and next(given) for x in inputs], settings)
+        if [x.shape for x in results] != [x.shape for x in outputs]:
+            shapes = f"{[list(x.shape) for x in results]}, not {[list(x.shape) for x in outputs]}"
+            raise TilewrightError(f"the custom operator's `reference` gave the shapes {shapes}", docs=DOCS)
+        return [result.astype(x.dtype.numpy) for result, x in zip(results, outputs, strict=True)]
+
+    present = [value for value in inputs if value]
+    types, numbers = tuple(value.type for value in present), _numbers(ask("arguments"))
+    symbol, source = op.symbol or op.name, str(op.source)
+    node = Custom(symbol, source, types, outputs, scratch, numbers, reference if op.reference else None)
+    return builder.add_many(node, *present)
+
+
+def reference_operators(custom_ops: Iterable[CustomOp]) -> list[Any]:
+    """The `new_ops` with which `onnx.reference` runs the NumPy references."""
+    from onnx.reference.op_run import OpRun
+
+    def implementation(domain: str, op: CustomOp) -> type:
+        def run(node: Any, *arrays: Array | None, **attributes: Any) -> tuple[Array, ...]:
+            # The evaluator adds the defaults of the built-in operator, which the rules were not given.
+            settings = _settings(op, {x.name: attributes[x.name] for x in node.onnx_node.attribute})
+            tensors = [None if x is None else Tensor(x.shape, x.dtype, _read_only(x)) for x in arrays]
+            types = _types(_call(op, "outputs", tensors, settings), "outputs")
+            return tuple(x.astype(t.dtype.numpy) for x, t in zip(_reference(op, arrays, settings), types, strict=False))
+
+        return type(op.name, (OpRun,), {"op_domain": domain, "_run": run})
+
+    return [implementation(domain, op) for (domain, _), op in index_custom_ops(custom_ops).items() if op.reference]
+
+
+def _settings(op: CustomOp, attributes: Mapping[str, Any]) -> dict[str, Any]:
+    # An attribute that the C++ never hears of could change what the node means.
+    for name in sorted(attributes.keys() - op.attributes.keys()):
+        hint = suggest(name, op.attributes)
+        raise OperandError(f"the custom operator does not list {name!r} in its `attributes`. {hint}".strip())
+    settings = {**op.attributes, **{name: _plain(value) for name, value in attributes.items()}}
+    for name, value in settings.items():
+        expect(value is not None, f"the custom operator needs the attribute {name!r}")
+    return settings
+
+
+def _plain(attribute: Any) -> Any:
+    import onnx
+
+    match attribute:
+        case bytes():
+            return attribute.decode(errors="replace")
+        case list() | tuple():
+            return [_plain(entry) for entry in attribute]
+        case np.generic():
+            return attribute.item()
+        case onnx.TensorProto():
+            expect(not attribute.external_data, "a custom operator's attribute cannot be stored in an external file")
+            return onnx.numpy_helper.to_array(attribute)
+    return attribute
+
+
+def _read_only(values: Array | None) -> Array | None:
+    return None if values is None else np.broadcast_to(values, values.shape)
+
+
+def _call(op: CustomOp, rule: str, inputs: Sequence[Any], settings: Mapping[str, Any]) -> Any:
+    function = getattr(op, rule)
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # Some functions that are written in C do not say what they take.
+        parameters = inspect.Signature().parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    try:
+        return function(*inputs, **{name: x for name, x in settings.items() if takes_all or name in parameters})
+    except Exception as error:
+        raise OperandError(f"the custom operator's `{rule}` failed with {_described(error)}") from error
+
+
+def _reference(op: CustomOp, arrays: Sequence[Array | None], settings: Mapping[str, Any]) -> list[Array]:
+    try:
+        results = _call(op, "reference", [_read_only(x) for x in arrays], settings)
+    except OperandError as error:
+        raise TilewrightError(str(error), docs=DOCS) from error
+    return [np.asarray(result) for result in (results if isinstance(results, list | tuple) else [results])]
+
+
+def _described(error: BaseException) -> str:
+    """The error with the last line of the user's own code that it passed."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__)[1:] if not frame.filename.startswith("<")]
+    own = [frame for frame in frames if frame.filename == frames[0].filename]
+    return f"{type(error).__name__}: {error}" + (f" (at {own[-1].filename}:{own[-1].lineno})" if own else "")
+
+
+def _types(given: Any, rule: str) -> tuple[TensorType, ...]:
+    def is_one(entry: Any) -> bool:
+        is_pair = isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[1], str | type | np.dtype)
+        return is_pair or isinstance(entry, Tensor)
+
+    wanted = f"the custom operator's `{rule}` must give (shape, dtype) or a list of these, not {given!r}"
+    entries = [given] if is_one(given) else given
+    expect(isinstance(entries, list | tuple) and all(map(is_one, entries)), wanted)
+    try:
+        types = tuple(TensorType(DType.of(entry[1]), tuple(map(operator.index, entry[0]))) for entry in entries)
+    except (TypeError, ValueError) as error:
+        raise OperandError(f"{wanted}: {error}") from None
+    expect(all(extent >= 0 for x in types for extent in x.shape), f"{wanted}: an extent is negative")
+    return types
+
+
+def _numbers(given: Any) -> tuple[Const, ...]:
+    numbers = []
+    for number in given if isinstance(given, list | tuple) else [given]:
+        fits = isinstance(number, float | np.bool_ | np.integer | np.float32) or (
+            isinstance(number, int) and -(2**63) <= number < 2**63
+        )
+        expect(fits, f"the custom operator's `arguments` must give numbers, not {number!r}")
+        array = np.asarray(number, np.float32 if type(number) is float else None)
+        numbers.append(Const(array.item(), DType.of(array.dtype)))
+    return tuple(numbers)
