@@ -128,7 +128,7 @@ def build_custom(
 
     def reference(*arrays: Array) -> list[Array]:
         given = iter(arrays)
-        results = _reference(op, [x and next(given) for x in inputs], settings)
+        results = _reference(op, [next(given) if x else None for x in inputs], settings)
         if [x.shape for x in results] != [x.shape for x in outputs]:
             shapes = f"{[list(x.shape) for x in results]}, not {[list(x.shape) for x in outputs]}"
             raise TilewrightError(f"the custom operator's `reference` gave the shapes {shapes}", docs=DOCS)

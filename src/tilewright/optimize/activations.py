@@ -15,6 +15,7 @@ from tilewright.core import scalar
 from tilewright.core.scalar import Apply, Const, Expr, apply
 from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.optimize.expressions import exchange
 from tilewright.optimize.polynomials import ONE, Polynomial, expand, factors, is_close, monomial, power
 from tilewright.optimize.rewriter import Rewriter, everywhere, rewrite
 
@@ -34,7 +35,11 @@ def _name(rewriter: Rewriter, node: Node) -> Value | None:
 
 @functools.lru_cache(maxsize=1024)
 def _named(expr: Expr) -> Expr:
-    return scalar.rewrite(expr, _product)
+    # Parents come first, so that a product is seen with all its constant factors.
+    for part in scalar.walk(expr):
+        if (named := _product(part)) is not part:
+            return _named(exchange(expr, part, named))
+    return expr
 
 
 def _product(expr: Expr) -> Expr:
