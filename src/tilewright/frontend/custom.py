@@ -1,7 +1,8 @@
-"""Custom operators: the user's C++ for an operator that we do not know, or in place of one that we do."""
+"""Custom operators: the user's C++ or loop nest for an operator that we do not know, or in place of one that we do."""
 
 from __future__ import annotations
 
+import functools
 import inspect
 import operator
 import os
@@ -11,7 +12,7 @@ import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +21,12 @@ from tilewright.core.dtypes import Array, DType, Shape
 from tilewright.core.scalar import Const
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import OperandError, TensorType, Value, expect
-from tilewright.graph.ops.custom import DOCS, Custom
+from tilewright.graph.ops.custom import DOCS, Custom, CustomCall, CustomNest
+from tilewright.tree.nodes import Function
+from tilewright.tree.traversal import written_buffers
+
+if TYPE_CHECKING:
+    from tilewright.frontend.onnx.node import OnnxNode
 
 _SYMBOL = re.compile(r"[A-Za-z_]\w*(::[A-Za-z_]\w*)*(<[\w\s,:-]*>)?", re.ASCII)
 
@@ -35,9 +41,9 @@ class Tensor(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class CustomOp:
-    """An ONNX operator that is computed by your own C++ function.
+    """An ONNX operator that is computed by your own C++ function (`source`) or loop nest (`body`).
 
-    The function is called as `symbol(inputs..., outputs..., scratch..., arguments...)`, with a pointer to each dense
+    The C++ is called as `symbol(inputs..., outputs..., scratch..., arguments...)`, with a pointer to each dense
     row-major tensor. The rules `outputs`, `scratch` and `arguments` run at compile time. They take the node's inputs,
     each with `shape`, `dtype` and `value` (None unless constant), and by keyword those attributes that they name.
     """
@@ -47,8 +53,10 @@ class CustomOp:
     _: KW_ONLY
     outputs: Callable[..., Any]
     """The shape rule: gives `(shape, dtype)`, or an input that the output is like, or a list of these."""
-    source: str | os.PathLike[str]
+    source: str | os.PathLike[str] = ""
     """C++ that defines the function: its text, or a `Path` to it."""
+    body: Callable[..., object] | None = None
+    """Or a Python loop nest that takes the inputs, then the outputs (as zeros), then attributes by name."""
     domain: str = ""
     symbol: str = ""
     """The function's name, if that is not `name`."""
@@ -68,12 +76,16 @@ class CustomOp:
 
         texts = (self.name, self.domain, self.symbol)
         require(all(isinstance(text, str) for text in texts), "`name`, `domain` and `symbol` must be strings")
-        symbol = self.symbol or self.name
-        require(bool(_SYMBOL.fullmatch(symbol)), f"{symbol!r} is not the name of a C++ function: give `symbol`")
         require(callable(self.outputs), "`outputs` must be a function")
-        for rule in ("arguments", "scratch", "reference"):
+        for rule in ("body", "arguments", "scratch", "reference"):
             require(getattr(self, rule) is None or callable(getattr(self, rule)), f"`{rule}` must be a function")
         require(isinstance(self.attributes, Mapping), "`attributes` must map each name to its default")
+        require(bool(self.source) != bool(self.body), "give either `source` (C++) or `body` (a loop nest)")
+        if self.body:
+            require(not (self.symbol or self.arguments or self.scratch), "a `body` has no symbol, arguments or scratch")
+            return
+        symbol = self.symbol or self.name
+        require(bool(_SYMBOL.fullmatch(symbol)), f"{symbol!r} is not the name of a C++ function: give `symbol`")
         if isinstance(self.source, os.PathLike):
             try:
                 object.__setattr__(self, "source", Path(self.source).read_text(encoding="utf-8-sig"))
@@ -82,18 +94,6 @@ class CustomOp:
         require(isinstance(self.source, str), "`source` must be C++ text or a Path")
         function = symbol.split("<")[0].split("::")[-1]
         require(function in str(self.source), f"the source does not mention {function}: give C++ text, or a Path to it")
-
-
-def index_custom_ops(custom_ops: Iterable[CustomOp]) -> dict[tuple[str, str], CustomOp]:
-    """By domain and name, with ONNX's own domain spelled as the empty string."""
-    table: dict[tuple[str, str], CustomOp] = {}
-    for op in custom_ops if isinstance(custom_ops, Iterable) else [custom_ops]:
-        if not isinstance(op, CustomOp):
-            remedy = "Pass a list of tilewright.CustomOp."
-            raise TilewrightError(f"{op!r} is not a custom operator", "custom_ops", remedy, DOCS)
-        if table.setdefault(("" if op.domain == "ai.onnx" else op.domain, op.name), op) is not op:
-            raise TilewrightError("it is defined twice", f"custom operator {op.name!r}", "Keep one definition.", DOCS)
-    return table
 
 
 def load_custom_ops(path: str | os.PathLike[str]) -> list[CustomOp]:
@@ -113,32 +113,11 @@ def load_custom_ops(path: str | os.PathLike[str]) -> list[CustomOp]:
     return found
 
 
-def build_custom(
-    op: CustomOp, builder: Builder, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
-) -> tuple[Value, ...]:
-    """Adds one node of the user's model. An absent input is None. Raises `OperandError`."""
-    settings = _settings(op, attributes)
-    tensors = [x and Tensor(x.shape, x.dtype.numpy, _read_only(x.constant)) for x in inputs]
+def custom_importers(custom_ops: Iterable[CustomOp]) -> dict[str, Callable[..., tuple[Value, ...]]]:
+    """The `custom` table of the ONNX importer."""
+    from tilewright.frontend.onnx.registry import qualified
 
-    def ask(rule: str) -> Any:
-        return _call(op, rule, tensors, settings) if getattr(op, rule) else []
-
-    outputs, scratch = _types(ask("outputs"), "outputs"), _types(ask("scratch"), "scratch")
-    expect(bool(outputs), "the custom operator's `outputs` gave no output")
-
-    def reference(*arrays: Array) -> list[Array]:
-        given = iter(arrays)
-        results = _reference(op, [next(given) if x else None for x in inputs], settings)
-        if [x.shape for x in results] != [x.shape for x in outputs]:
-            shapes = f"{[list(x.shape) for x in results]}, not {[list(x.shape) for x in outputs]}"
-            raise TilewrightError(f"the custom operator's `reference` gave the shapes {shapes}", docs=DOCS)
-        return [result.astype(x.dtype.numpy) for result, x in zip(results, outputs, strict=True)]
-
-    present = [value for value in inputs if value]
-    types, numbers = tuple(value.type for value in present), _numbers(ask("arguments"))
-    symbol, source = op.symbol or op.name, str(op.source)
-    node = Custom(symbol, source, types, outputs, scratch, numbers, reference if op.reference else None)
-    return builder.add_many(node, *present)
+    return {qualified(*key): functools.partial(_import, op) for key, op in _indexed(custom_ops).items()}
 
 
 def reference_operators(custom_ops: Iterable[CustomOp]) -> list[Any]:
@@ -151,11 +130,74 @@ def reference_operators(custom_ops: Iterable[CustomOp]) -> list[Any]:
             settings = _settings(op, {x.name: attributes[x.name] for x in node.onnx_node.attribute})
             tensors = [None if x is None else Tensor(x.shape, x.dtype, _read_only(x)) for x in arrays]
             types = _types(_call(op, "outputs", tensors, settings), "outputs")
-            return tuple(x.astype(t.dtype.numpy) for x, t in zip(_reference(op, arrays, settings), types, strict=False))
+            return tuple(_reference(op, arrays, settings, types))
 
         return type(op.name, (OpRun,), {"op_domain": domain, "_run": run})
 
-    return [implementation(domain, op) for (domain, _), op in index_custom_ops(custom_ops).items() if op.reference]
+    return [implementation(domain, op) for (domain, _), op in _indexed(custom_ops).items() if op.reference or op.body]
+
+
+def _indexed(custom_ops: Iterable[CustomOp]) -> dict[tuple[str, str], CustomOp]:
+    """By domain and name, with ONNX's own domain spelled as the empty string."""
+    table: dict[tuple[str, str], CustomOp] = {}
+    for op in custom_ops if isinstance(custom_ops, Iterable) else [custom_ops]:
+        if not isinstance(op, CustomOp):
+            remedy = "Pass a list of tilewright.CustomOp."
+            raise TilewrightError(f"{op!r} is not a custom operator", "custom_ops", remedy, DOCS)
+        if table.setdefault(("" if op.domain == "ai.onnx" else op.domain, op.name), op) is not op:
+            raise TilewrightError("it is defined twice", f"custom operator {op.name!r}", "Keep one definition.", DOCS)
+    return table
+
+
+def _import(op: CustomOp, builder: Builder, node: OnnxNode, *inputs: Value | None) -> tuple[Value, ...]:
+    try:
+        return builder.add_many(_operation(op, inputs, _settings(op, node.attributes)), *filter(None, inputs))
+    except OperandError as error:
+        raise TilewrightError(str(error), docs=DOCS) from error
+
+
+def _operation(op: CustomOp, inputs: Sequence[Value | None], settings: Mapping[str, Any]) -> Custom:
+    tensors = [x and Tensor(x.shape, x.dtype.numpy, _read_only(x.constant)) for x in inputs]
+
+    def ask(rule: str) -> Any:
+        return _call(op, rule, tensors, settings) if getattr(op, rule) else []
+
+    taken, outputs = tuple(value.type for value in inputs if value), _types(ask("outputs"), "outputs")
+    expect(bool(outputs), "the custom operator's `outputs` gave no output")
+
+    def reference(*arrays: Array) -> list[Array]:
+        given = iter(arrays)
+        return _reference(op, [next(given) if x else None for x in inputs], settings, outputs)
+
+    if op.body:
+        return CustomNest(op.name, taken, outputs, reference, _nest(op.body, taken, outputs, settings))
+    scratch, numbers = _types(ask("scratch"), "scratch"), _numbers(ask("arguments"))
+    check = reference if op.reference else None
+    return CustomCall(op.symbol or op.name, taken, outputs, check, str(op.source), scratch, numbers)
+
+
+def _nest(
+    body: Callable[..., object],
+    inputs: Sequence[TensorType],
+    outputs: Sequence[TensorType],
+    settings: Mapping[str, Any],
+) -> Function:
+    from tilewright.frontend.nest import import_nest
+
+    parameters = inspect.signature(body).parameters
+    names = [name for name in parameters if name not in settings]
+    counts = f"{len(inputs)} input(s) and {len(outputs)} output(s)"
+    expect(len(names) == len(inputs) + len(outputs), f"the `body` takes ({', '.join(names)}), not {counts}")
+    examples = {
+        name: np.broadcast_to(x.dtype.numpy.type(0), x.shape)
+        for name, x in zip(names, (*inputs, *outputs), strict=True)
+    }
+    consts = {name: value for name, value in settings.items() if name in parameters}
+    expect(all(isinstance(x, int | float) for x in consts.values()), "an attribute of a `body` must be one number")
+    function = import_nest(body, examples, consts)
+    expect(written_buffers(function.body).isdisjoint(names[: len(inputs)]), "the `body` writes one of its inputs")
+    expect(not function.symbols, "a bound or a subscript of the `body` is a scalar input: make that an attribute")
+    return function
 
 
 def _settings(op: CustomOp, attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -170,18 +212,14 @@ def _settings(op: CustomOp, attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _plain(attribute: Any) -> Any:
-    import onnx
-
+    """An attribute as the importer or the reference evaluator gives it, in the form that the rules see."""
     match attribute:
-        case bytes():
-            return attribute.decode(errors="replace")
         case list() | tuple():
-            return [_plain(entry) for entry in attribute]
+            return tuple(map(_plain, attribute))
         case np.generic():
             return attribute.item()
-        case onnx.TensorProto():
-            expect(not attribute.external_data, "a custom operator's attribute cannot be stored in an external file")
-            return onnx.numpy_helper.to_array(attribute)
+        case Value():
+            return _read_only(attribute.constant)
     return attribute
 
 
@@ -202,12 +240,23 @@ def _call(op: CustomOp, rule: str, inputs: Sequence[Any], settings: Mapping[str,
         raise OperandError(f"the custom operator's `{rule}` failed with {_described(error)}") from error
 
 
-def _reference(op: CustomOp, arrays: Sequence[Array | None], settings: Mapping[str, Any]) -> list[Array]:
+def _reference(
+    op: CustomOp, arrays: Sequence[Array | None], settings: Mapping[str, Any], outputs: Sequence[TensorType]
+) -> list[Array]:
+    inputs = [_read_only(x) for x in arrays]
     try:
-        results = _call(op, "reference", [_read_only(x) for x in arrays], settings)
+        if op.reference:
+            given = _call(op, "reference", inputs, settings)
+        else:  # Called as Python, a nest is its own reference.
+            given = [np.zeros(x.shape, x.dtype.numpy) for x in outputs]
+            _call(op, "body", [*(x for x in inputs if x is not None), *given], settings)
     except OperandError as error:
         raise TilewrightError(str(error), docs=DOCS) from error
-    return [np.asarray(result) for result in (results if isinstance(results, list | tuple) else [results])]
+    results = [np.asarray(result) for result in (given if isinstance(given, list | tuple) else [given])]
+    found, wanted = [list(x.shape) for x in results], [list(x.shape) for x in outputs]
+    if found != wanted:
+        raise TilewrightError(f"the custom operator's `reference` gave the shapes {found}, not {wanted}", docs=DOCS)
+    return [result.astype(x.dtype.numpy) for result, x in zip(results, outputs, strict=True)]
 
 
 def _described(error: BaseException) -> str:
