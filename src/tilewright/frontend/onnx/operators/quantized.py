@@ -1,0 +1,312 @@
+"""Quantization and the operators on quantized tensors.
+
+With constant scales, a QLinear operator is imported as its float operator between Dequantize and Quantize. That is how
+a QDQ model says the same thing, so one pass turns both into integer code.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tilewright.core.dtypes import DType, format_shape
+from tilewright.core.scalar import apply, cast, select
+from tilewright.frontend.onnx.node import OnnxNode, along, single
+from tilewright.frontend.onnx.operators.convolution import add_channel_bias, conv_window
+from tilewright.frontend.onnx.registry import built_in_operators, operator
+from tilewright.frontend.onnx.tensors import dtype_of
+from tilewright.graph.builder import Builder
+from tilewright.graph.nodes import Value, expect
+from tilewright.graph.ops.quantized import Dequantize, Quantize, signed
+from tilewright.graph.ops.windows import Conv
+
+
+def _spread(b: Builder, node: OnnxNode, x: Value, parameter: Value) -> Value:
+    """A scale or zero point for the tensor, for each entry of an axis, or for each block, shaped to broadcast."""
+    block = node.integer("block_size", 0)
+    if parameter.type.size == 1:
+        return b.reshape(parameter, ())
+    axis = node.axis(x.rank, 1)
+    if block <= 0:
+        what = f"{parameter.type} does not have one entry for each of the {x.shape[axis]} along axis {axis}"
+        expect(parameter.shape == (x.shape[axis],), what)
+        return along(b, parameter, axis, x.rank)
+    blocks = (*x.shape[:axis], -(-x.shape[axis] // block), *x.shape[axis + 1 :])
+    expect(parameter.shape == blocks, f"blocks of {block} need {format_shape(blocks)} scales, not {parameter.type}")
+    if parameter.constant is not None:
+        return b.constant(parameter.constant.take(np.arange(x.shape[axis]) // block, axis), name=parameter.name)
+    return b.take(parameter, b.constant(np.arange(x.shape[axis]) // block), axis)
+
+
+def _check_scale(scale: Value) -> Value:
+    expect(scale.constant is None or bool(np.isfinite(scale.constant).all()), "a scale is NaN or infinite")
+    return scale
+
+
+def _quantize(b: Builder, x: Value, scale: Value, zero_point: Value) -> Value:
+    expect(scale.constant is None or bool(scale.constant.all()), "the scale is zero")
+    return b.add(Quantize(), x, _check_scale(scale), zero_point)
+
+
+def _dequantize(b: Builder, x: Value, scale: Value, zero_point: Value | None) -> Value:
+    return b.add(Dequantize(), x, _check_scale(scale), zero_point or b.constant(0, x.dtype))
+
+
+@operator("QuantizeLinear", "com.microsoft::QuantizeLinear", note="Gives 8- and 16-bit integers.")
+def quantize_linear(b: Builder, node: OnnxNode, x: Value, scale: Value, zero_point: Value | None = None) -> Value:
+    wanted = dtype_of(code) if (code := node.integer("output_dtype", 0)) else None
+    zero_point = zero_point or b.constant(0, wanted or DType.U8)
+    expect(wanted in (None, zero_point.dtype), f"output_dtype is {wanted}, but the zero point is {zero_point.dtype}")
+    if precision := node.integer("precision", 0):
+        scale = b.cast(scale, dtype_of(precision))
+    scale = scale if scale.dtype.is_float else b.cast(scale, DType.F64)
+    return _quantize(b, x, _spread(b, node, x, scale), _spread(b, node, x, zero_point))
+
+
+@operator(
+    "DequantizeLinear",
+    "com.microsoft::DequantizeLinear",
+    widened=True,
+    note="Types of under 8 bits and 8-bit floats only as weights.",
+)
+def dequantize_linear(b: Builder, node: OnnxNode, x: Value, scale: Value, zero_point: Value | None = None) -> Value:
+    result = dtype_of(node.integer("output_dtype", 0) or node.element_types[1])
+    scale = _spread(b, node, x, b.cast(scale, result if result.bits > scale.dtype.bits else scale.dtype))
+    zero_point = zero_point and _spread(b, node, x, zero_point)
+    if x.dtype.is_float:
+        moved = b.apply("sub", x, zero_point) if zero_point else x
+        return b.cast(b.apply("mul", moved, b.cast(scale, x.dtype)), result)
+    return b.cast(_dequantize(b, x, scale, zero_point), result)
+
+
+@operator("DynamicQuantizeLinear")
+def dynamic_quantize_linear(b: Builder, node: OnnxNode, x: Value) -> tuple[Value, Value, Value]:
+    low = b.map(lambda x: apply("min", x, 0), b.reduce("min", x, range(x.rank), keep=False))
+    high = b.map(lambda x: apply("max", x, 0), b.reduce("max", x, range(x.rank), keep=False))
+    scale = b.map(lambda low, high: select(apply("eq", low, high), 1.0, (high - low) / 255), low, high)
+    zero_point = b.map(lambda low, scale: cast(apply("round", -low / scale), DType.U8), low, scale)
+    return b.add(Quantize(), x, scale, zero_point), scale, zero_point
+
+
+def _signed_pair(b: Builder, x: Value, zero_point: Value | None) -> tuple[Value, Value]:
+    """An operand and its zero point as int8, which is all that the kernels take."""
+    return signed(b, x), signed(b, zero_point or b.constant(0, x.dtype))
+
+
+def _less_product(b: Builder, total: Value, zero_point: Value, sums: Callable[[], Value]) -> Value:
+    if zero_point.constant is not None and not zero_point.constant.any():
+        return total
+    return b.apply("sub", total, b.apply("mul", b.cast(zero_point, DType.I32), sums()))
+
+
+def _for_each_filter(b: Builder, parameter: Value, kernel: Value, axis: int) -> Value:
+    if parameter.type.size == 1:
+        return b.reshape(parameter, ())
+    expect(parameter.shape == kernel.shape[:1], f"{parameter.type} does not fit {kernel.shape[0]} output channels")
+    return along(b, parameter, axis, kernel.rank)
+
+
+@operator("ConvInteger")
+def conv_integer(
+    b: Builder, node: OnnxNode, x: Value, kernel: Value, x_zero: Value | None = None, kernel_zero: Value | None = None
+) -> Value:
+    (x, x_zero), (kernel, kernel_zero) = _signed_pair(b, x, x_zero), _signed_pair(b, kernel, kernel_zero)
+    x_zero, kernel_zero = single(b, x_zero, "the input's zero point"), _for_each_filter(b, kernel_zero, kernel, 1)
+    op = Conv(conv_window(node, x, kernel), node.integer("group"), DType.I32)
+    op.infer(x.type, kernel.type)
+    if x_zero.constant is not None:
+        op = replace(op, pad_value=int(x_zero.constant))
+    elif any(map(any, op.window.pads)):
+        # The padding is a zero point that is known only at run time.
+        pads = ((0, 0), (0, 0), *op.window.pads)
+        inside = b.pad(b.constant(np.ones((1, 1, *x.shape[2:]), bool)), pads, False)
+        x = b.map(select, inside, b.pad(x, pads), x_zero)
+        op = replace(op, window=replace(op.window, pads=((0, 0),) * (x.rank - 2)))
+
+    def kernel_sums() -> Value:
+        sums = along(b, b.reduce("add", b.cast(kernel, DType.I32), range(1, kernel.rank)), 1, x.rank)
+        return _less_product(b, sums, kernel_zero, lambda: b.constant(math.prod(kernel.shape[1:]), DType.I32))
+
+    ones = np.ones((1 if op.groups == 1 else kernel.shape[0], *kernel.shape[1:]), np.int8)
+    total = _less_product(b, b.add(op, x, kernel), x_zero, kernel_sums)
+    return _less_product(b, total, kernel_zero, lambda: b.add(op, x, b.constant(ones, name="ones")))
+
+
+def _for_each_row(b: Builder, parameter: Value, matrix: Value) -> Value:
+    """A scale or zero point of a left operand, where a vector runs down the rows."""
+    if parameter.type.size == 1:
+        return b.reshape(parameter, ())
+    shaped = b.reshape(parameter, (*parameter.shape, 1)) if parameter.rank == 1 else parameter
+    fits = 2 <= shaped.rank <= matrix.rank and shaped.shape[-2:] == (matrix.shape[-2], 1)
+    expect(fits, f"{parameter.type} does not fit the rows of {matrix.type}")
+    return shaped
+
+
+def _for_each_column(b: Builder, parameter: Value, matrix: Value) -> Value:
+    if parameter.type.size == 1:
+        return b.reshape(parameter, ())
+    fits = max(parameter.rank, 2) <= matrix.rank and (1, *parameter.shape)[-2:] == (1, matrix.shape[-1])
+    expect(fits, f"{parameter.type} does not fit the columns of {matrix.type}")
+    return parameter
+
+
+def _integer_product(
+    b: Builder,
+    left: Value,
+    right: Value,
+    left_zero: Value | None,
+    right_zero: Value | None,
+    scales: Sequence[Value] = (),
+) -> Value:
+    """The int32 product, or with a scale for each operand the real one."""
+    (left, left_zero), (right, right_zero) = _signed_pair(b, left, left_zero), _signed_pair(b, right, right_zero)
+    shape = Builder().matmul(*(Value("", x.type) for x in (left, right)), DType.I32).shape
+    left = b.reshape(left, (1, *left.shape)) if left.rank == 1 else left
+    right = b.reshape(right, (*right.shape, 1)) if right.rank == 1 else right
+    left_zero, right_zero = _for_each_row(b, left_zero, left), _for_each_column(b, right_zero, right)
+    depth = left.shape[-1]
+
+    def column_sums() -> Value:
+        sums = b.matmul(b.constant(np.ones((1, depth), np.int8), name="ones"), right, DType.I32)
+        return _less_product(b, sums, right_zero, lambda: b.constant(depth, DType.I32))
+
+    def row_sums() -> Value:
+        return b.matmul(left, b.constant(np.ones((depth, 1), np.int8), name="ones"), DType.I32)
+
+    total = _less_product(b, b.matmul(left, right, DType.I32), left_zero, column_sums)
+    total = _less_product(b, total, right_zero, row_sums)
+    if scales:
+        by_row, by_column = _for_each_row(b, scales[0], left), _for_each_column(b, scales[1], right)
+        total = _dequantize(b, total, b.apply("mul", by_row, by_column), None)
+    return b.reshape(total, shape)
+
+
+@operator("MatMulInteger")
+def matmul_integer(
+    b: Builder,
+    node: OnnxNode,
+    left: Value,
+    right: Value,
+    left_zero: Value | None = None,
+    right_zero: Value | None = None,
+) -> Value:
+    return _integer_product(b, left, right, left_zero, right_zero)
+
+
+def _all_constant(*values: Value) -> bool:
+    return all(value.constant is not None for value in values)
+
+
+def _result(b: Builder, y: Value, scale: Value, zero_point: Value) -> Value:
+    return _quantize(b, y, single(b, b.cast(scale, y.dtype), "the scale"), single(b, zero_point, "the zero point"))
+
+
+@operator("QLinearMatMul", note="Takes 8-bit integers.")
+def qlinear_matmul(b: Builder, node: OnnxNode, *operands: Value) -> Value:
+    left, left_scale, left_zero, right, right_scale, right_zero, y_scale, y_zero = operands
+    left_scale, right_scale = b.cast(left_scale, DType.F32), b.cast(right_scale, DType.F32)
+    if not _all_constant(left_scale, left_zero, right_scale, right_zero, y_scale, y_zero):
+        product = _integer_product(b, left, right, left_zero, right_zero, (left_scale, right_scale))
+        return _result(b, product, y_scale, y_zero)
+    left = _dequantize(b, left, *(_for_each_row(b, x, left) for x in (left_scale, left_zero)))
+    right = _dequantize(b, right, *(_for_each_column(b, x, right) for x in (right_scale, right_zero)))
+    return _result(b, b.matmul(left, right), y_scale, y_zero)
+
+
+@operator("QLinearConv")
+def qlinear_conv(b: Builder, node: OnnxNode, *operands: Value) -> Value:
+    x, x_scale, x_zero, kernel, kernel_scale, kernel_zero, y_scale, y_zero, bias = (*operands, None)[:9]
+    assert x and x_scale and x_zero and kernel and kernel_scale and kernel_zero and y_scale and y_zero
+    x_scale = single(b, x_scale, "the input's scale")
+    scale = b.apply("mul", x_scale, _for_each_filter(b, kernel_scale, kernel, 1))
+    if not _all_constant(x_scale, x_zero, kernel_scale, kernel_zero, y_scale, y_zero):
+        total = add_channel_bias(b, conv_integer(b, node, x, kernel, x_zero, kernel_zero), bias)
+        return _result(b, _dequantize(b, total, scale, None), y_scale, y_zero)
+    x = _dequantize(b, x, x_scale, single(b, x_zero, "the input's zero point"))
+    kernel = _dequantize(b, kernel, *(_for_each_filter(b, p, kernel, 0) for p in (kernel_scale, kernel_zero)))
+    total = b.add(Conv(conv_window(node, x, kernel), node.integer("group")), x, kernel)
+    if bias:
+        expect(bias.shape == kernel.shape[:1], f"the bias {bias.type} does not fit {kernel.shape[0]} channels")
+        total = b.apply("add", total, _dequantize(b, along(b, bias, 1, total.rank), scale, None))
+    return _result(b, total, y_scale, y_zero)
+
+
+# ONNX Runtime's quantizer writes the operators below where ONNX has no QLinear form. They have no schema.
+
+
+def _real(b: Builder, x: Value | None, scale: Value | None, zero_point: Value | None) -> Value:
+    expect(x is not None and scale is not None, "an input or its scale is missing")
+    assert x and scale
+    return _dequantize(b, x, single(b, scale, "a scale"), zero_point and single(b, zero_point, "a zero point"))
+
+
+def _in_float(b: Builder, node: OnnxNode, op_type: str, defaults: dict[str, object], *inputs: Value | None) -> Value:
+    inner = replace(node, op_type=op_type, domain="", opset=node.integer("opset", 13))
+    result = built_in_operators()[op_type].function(
+        b, replace(inner, attributes=defaults | dict(node.attributes)), *inputs
+    )
+    first = result if isinstance(result, Value) else next(iter(result))  # type: ignore[arg-type]
+    assert isinstance(first, Value)
+    return first
+
+
+_DEFAULTS: dict[str, dict[str, object]] = {
+    "Add": {},
+    "Mul": {},
+    "Sigmoid": {},
+    "LeakyRelu": {"alpha": 0.01},
+    "Softmax": {"axis": -1},
+    "GlobalAveragePool": {},
+    "AveragePool": {"auto_pad": "NOTSET", "ceil_mode": 0, "count_include_pad": 0},
+}
+
+
+@operator(*(f"com.microsoft::QLinear{name}" for name in _DEFAULTS))
+def qlinear(b: Builder, node: OnnxNode, *operands: Value | None) -> Value:
+    op_type = node.op_type.removeprefix("QLinear")
+    count = 6 if op_type in ("Add", "Mul") else 3
+    expect(count < len(operands) <= count + 2, f"it takes {count + 1} or {count + 2} inputs, not {len(operands)}")
+    inputs = [_real(b, *operands[first : first + 3]) for first in range(0, count, 3)]
+    source, scale, zero_point = operands[0], *(*operands, None)[count : count + 2]
+    expect(scale is not None, "the result's scale is missing")
+    assert source and scale
+    channels_last, rank = node.flag("channels_last"), source.rank
+    if channels_last:
+        inputs = [b.transpose(inputs[0], (0, rank - 1, *range(1, rank - 1)))]
+    y = _result(
+        b, _in_float(b, node, op_type, _DEFAULTS[op_type], *inputs), scale, zero_point or b.constant(0, source.dtype)
+    )
+    return b.transpose(y, (0, *range(2, rank), 1)) if channels_last else y
+
+
+@operator("com.microsoft::QLinearConcat")
+def qlinear_concat(b: Builder, node: OnnxNode, *operands: Value | None) -> Value:
+    expect(len(operands) >= 5 and len(operands) % 3 == 2, "it takes a scale, a zero point and then groups of three")
+    scale, zero_point = operands[:2]
+    expect(scale is not None and zero_point is not None, "the result's scale or zero point is missing")
+    assert scale and zero_point
+    parts = [_real(b, *operands[first : first + 3]) for first in range(2, len(operands), 3)]
+    return _result(b, b.concat(parts, node.axis(parts[0].rank)), scale, zero_point)
+
+
+@operator("com.microsoft::QGemm")
+def qgemm(b: Builder, node: OnnxNode, *operands: Value | None) -> Value:
+    left, left_scale, left_zero, right, scale, zero_point, bias, y_scale, y_zero = (*operands, *[None] * 9)[:9]
+    expect(all((left, left_scale, right, scale)), "an input or its scale is missing")
+    assert left and left_scale and right and scale
+    expect(left.rank == right.rank == 2, f"{left.type} and {right.type} must be matrices")
+    right = b.transpose(right, (1, 0)) if node.flag("transB") else right
+    scale = _for_each_column(b, scale, right)
+    weights = _dequantize(b, right, scale, zero_point and _for_each_column(b, zero_point, right))
+    total = b.matmul(
+        _real(b, b.transpose(left, (1, 0)) if node.flag("transA") else left, left_scale, left_zero), weights
+    )
+    if bias:
+        steps = b.apply("mul", single(b, left_scale, "a scale"), scale)
+        shaped = b.broadcast(bias, np.broadcast_shapes(bias.shape, steps.shape)) if bias.type.size == 1 else bias
+        total = b.apply("add", total, _dequantize(b, shaped, steps, None))
+    total = b.map(lambda x: x * node.number("alpha", 1.0), total)
+    return _result(b, total, y_scale, y_zero or b.constant(0, left.dtype)) if y_scale else total
