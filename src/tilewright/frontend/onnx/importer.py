@@ -13,15 +13,17 @@ from tilewright.core.diagnostics import Problem, TilewrightError, notice
 from tilewright.core.dtypes import Shape, format_shape
 from tilewright.core.names import Namer
 from tilewright.frontend.onnx import structure
+from tilewright.frontend.onnx.bodies import needed_nodes
+from tilewright.frontend.onnx.counted import filled
 from tilewright.frontend.onnx.inputs import bind_inputs, declared_shape, fits, format_declared
 from tilewright.frontend.onnx.operands import Counted, Operand, Unknown, Widened
 from tilewright.frontend.onnx.reader import Source, read_model
 from tilewright.frontend.onnx.registry import Operator, OperatorImporter
-from tilewright.frontend.onnx.schemas import NEWEST_OPSET, OLDEST_OPSET
+from tilewright.frontend.onnx.schemas import NEWEST_OPSET, unsupported_opset
 from tilewright.frontend.onnx.tensors import ELEMENT_TYPES, type_name, unsupported_type
 from tilewright.frontend.onnx.translator import ExhaustedError, Frame, Translator, opsets_of
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Count, Graph, Node, Value
+from tilewright.graph.nodes import Count, Graph, Value
 
 _NONE: Mapping[str, Any] = MappingProxyType({})
 
@@ -46,7 +48,7 @@ def import_model(
     problems = _opset_problems(opsets)
     if problems:
         opsets[""] = min(max(opsets.get("", NEWEST_OPSET), 1), NEWEST_OPSET)
-    frame = Frame(translator.new_builder(), ChainMap(), opsets, blind=bool(problems))
+    frame = Frame(translator.builder, ChainMap(), opsets, blind=bool(problems))
     if not model.graph.output:
         problems.append(Problem("the model has no outputs", "", "Export the model again.", structure.DOCS))
     stored = {tensor.name for tensor in model.graph.initializer}
@@ -71,10 +73,7 @@ def _opset_problems(opsets: Mapping[str, int]) -> list[Problem]:
     opset, docs = opsets.get(""), "docs/models.md#opsets"
     if not opsets:
         return [Problem("the model does not say which opset it uses", "", "Export or download it again.", docs)]
-    if opset is None or OLDEST_OPSET <= opset <= NEWEST_OPSET:
-        return []
-    what = f"opset {opset} is not supported, only {OLDEST_OPSET} to {NEWEST_OPSET}"
-    return [Problem(what, "", "Export the model with one of those, or convert it with onnx.version_converter.", docs)]
+    return [] if opset is None or 1 <= opset <= NEWEST_OPSET else [unsupported_opset(opset)]
 
 
 def _output_problems(info: onnx.ValueInfoProto, result: Operand) -> list[Problem]:
@@ -98,22 +97,14 @@ def _output_problems(info: onnx.ValueInfoProto, result: Operand) -> list[Problem
 
 
 def _assemble(builder: Builder, inputs: Sequence[Value], names: list[str], results: Sequence[Operand]) -> Graph:
-    outputs = [result.value if isinstance(result, Counted) else result for result in results]
+    outputs = list(results)
     namer, counts = Namer([*names, *(value.name for value in inputs)]), []
     for position, result in enumerate(results):
         if isinstance(result, Counted):
+            builder.name = names[position]
+            outputs[position] = filled(builder, result, 0)
             counts.append(Count(position, result.axis, len(outputs)))
             outputs.append(result.count)
             names.append(namer(f"{names[position]}_count"))
     values = tuple(value for value in outputs if isinstance(value, Value))
-    return Graph(tuple(inputs), _needed(builder.nodes, values), values, tuple(names), tuple(counts))
-
-
-def _needed(nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[Node, ...]:
-    """Without the nodes whose results were wanted only for their shapes."""
-    live, kept = set(outputs), []
-    for node in reversed(nodes):
-        if not live.isdisjoint(node.outputs):
-            live.update(node.inputs)
-            kept.append(node)
-    return tuple(reversed(kept))
+    return Graph(tuple(inputs), needed_nodes(builder.nodes, values), values, tuple(names), tuple(counts))

@@ -52,9 +52,9 @@ def check_table(entries: int) -> None:
 class BoundedBuilder(Builder):
     """Refuses a result that is too large before any memory is spent on it, and remembers what made each value."""
 
-    def __init__(self, producers: dict[Value, Node]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.producers = producers
+        self.producers: dict[Value, Node] = {}
 
     def add_many(self, op: Operation, *inputs: Value) -> tuple[Value, ...]:
         types = op.infer(*(value.type for value in inputs))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tilewright.core.diagnostics import TilewrightError
+from tilewright.core.diagnostics import Problem, TilewrightError
 from tilewright.core.dtypes import Array
 from tilewright.frontend.onnx.operands import Operand
 from tilewright.graph.builder import Builder
@@ -23,7 +23,6 @@ class Subgraph:
     outputs: tuple[str, ...]
     inline: Callable[[Builder, Sequence[Operand]], list[Operand]]
     """Adds the body's nodes to a builder. They may read values of the graphs around it."""
-    new_builder: Callable[[], Builder]
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,12 +81,19 @@ class OnnxNode:
         return normal_axis(self.integer("axis", default), rank)
 
 
+@dataclass(frozen=True, slots=True)
+class RunTimeShape(Problem):
+    """A shape depends on values that arrive at run time: those of the model's `inputs`, or a loop's state."""
+
+    inputs: tuple[str, ...] = ()
+
+
 class NotConstantError(Exception):
     """A value that decides a shape is known only at run time. The importer names the inputs that it comes from."""
 
-    def __init__(self, value: Value, role: str) -> None:
+    def __init__(self, value: Value, role: str, causes: Sequence[Problem] = ()) -> None:
         super().__init__(role)
-        self.value, self.role = value, role
+        self.value, self.role, self.causes = value, role, causes
 
 
 def unsupported(what: str, remedy: str = "") -> TilewrightError:

@@ -10,7 +10,7 @@ import onnx
 from onnx import AttributeProto, NodeProto
 from onnx.defs import OpSchema
 
-from tilewright.core.diagnostics import suggest
+from tilewright.core.diagnostics import Problem, suggest
 from tilewright.frontend.onnx.tensors import type_name
 
 OLDEST_OPSET = 7
@@ -65,6 +65,12 @@ def signature_of(domain: str, op_type: str, opset: int) -> Signature | None:
         tuple(name for name, attribute in attributes.items() if attribute.required),
         {name: attribute.default_value for name, attribute in attributes.items() if attribute.default_value.type},
     )
+
+
+def unsupported_opset(opset: int) -> Problem:
+    what = f"opset {opset} is not supported, only {OLDEST_OPSET} to {NEWEST_OPSET}"
+    remedy = "Export the model with one of those, or convert it with onnx.version_converter."
+    return Problem(what, "the model", remedy, "docs/models.md#opsets")
 
 
 def _counted(counts: range, noun: str) -> str:

@@ -20,24 +20,26 @@ from tilewright.core.diagnostics import Origin, Problem, TilewrightError, sugges
 from tilewright.frontend.onnx import limits, structure
 from tilewright.frontend.onnx.counted import import_counted
 from tilewright.frontend.onnx.inputs import declared_shape
-from tilewright.frontend.onnx.node import NotConstantError, OnnxNode, Subgraph
+from tilewright.frontend.onnx.node import NotConstantError, OnnxNode, RunTimeShape, Subgraph
 from tilewright.frontend.onnx.operands import Counted, Nothing, Operand, TensorList, Unknown, Widened
 from tilewright.frontend.onnx.registry import Operator, built_in_operators, qualified
-from tilewright.frontend.onnx.schemas import Signature, form_faults, function_body, signature_of, type_faults
+from tilewright.frontend.onnx.schemas import (
+    OLDEST_OPSET,
+    Signature,
+    form_faults,
+    function_body,
+    signature_of,
+    type_faults,
+    unsupported_opset,
+)
 from tilewright.frontend.onnx.structure import FunctionKey, domain_of, function_key, origin_of
+from tilewright.frontend.onnx.symbolic import constant_entries
 from tilewright.frontend.onnx.tensors import ELEMENT_TYPES, constant, dtype_of, read_tensor, unsupported_type
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Node, OperandError, TensorType, Value, expect
 
 _INVALID_DOCS = "docs/models.md#invalid-nodes"
 _INVALID_REMEDY = "Check the shapes that the inputs are pinned to, or export the model again."
-
-
-@dataclass(frozen=True, slots=True)
-class RunTimeShape(Problem):
-    """A shape depends on values that arrive at run time: those of the model's `inputs`, or a loop's state."""
-
-    inputs: tuple[str, ...] = ()
 
 
 class ExhaustedError(Exception):
@@ -77,11 +79,8 @@ class Translator:
             (domain_of(function.domain), function.name, function.overload): function for function in model.functions
         }
         self.inputs: list[Value] = []
-        self._producers: dict[Value, Node] = {}
+        self.builder = limits.BoundedBuilder()
         self._visited = 0
-
-    def new_builder(self) -> Builder:
-        return limits.BoundedBuilder(self._producers)
 
     def graph(self, graph: GraphProto, frame: Frame, inputs: Mapping[str, Operand]) -> list[Operand]:
         """The outputs. Raises one error with all the problems of the graph's nodes."""
@@ -96,7 +95,7 @@ class Translator:
                 # One missing file would otherwise be reported for each of the weights in it.
                 if not problems or problems[-1].what != error.problems[0].what:
                     problems += _located(error.problems, f"tensor {name!r}")
-        names.update({name: _settled(operand) for name, operand in inputs.items()})
+        names.update({name: _settled(frame.builder, operand) for name, operand in inputs.items()})
         declared = {info.name: info for info in graph.value_info}
         inner = replace(frame, names=frame.names.new_child(names))
         return self._nodes(graph.node, [info.name for info in graph.output], inner, declared, problems)
@@ -150,6 +149,8 @@ class Translator:
         ]
         if not (entry or function or (signature and signature.has_body)):
             problems.append(_unsupported_operator(node, domain, opset))
+        elif signature and not domain and opset < OLDEST_OPSET and _has_changed(node.op_type, opset):
+            problems.append(unsupported_opset(opset))
         elif signature:
             problems += map(_invalid, form_faults(signature, node, attributes))
         operands = [frame.names.get(x, Unknown()) if x else None for x in node.input]
@@ -171,18 +172,19 @@ class Translator:
                 view = OnnxNode(origin.name, node.op_type, domain, opset, decoded, tuple(node.output), element_types)
                 outputs = _apply(entry, builder, view, operands, bool(custom))
             elif function:
-                outputs = self._call(function, operands, attributes, replace(frame, prefix=f"{origin.name}/"))
+                outputs = self._call(function, node, operands, attributes, replace(frame, prefix=f"{origin.name}/"))
             else:
                 assert signature
                 outputs = self._expand(signature, node, operands, attributes, replace(frame, blamed=origin))
         except NotConstantError as error:
-            raise TilewrightError([self._run_time_shape(error)]) from None
+            raise TilewrightError([*error.causes, self._run_time_shape(error)]) from None
         except (ValueError, IndexError, ArithmeticError, MemoryError) as error:
             # Beside the type rules' own refusals, these come from operands of a rank or a length that makes no sense.
             what = str(error) if isinstance(error, OperandError) else f"its inputs and attributes do not fit ({error})"
             shown = [f"{x!r}: {v.type}" for x, v in zip(node.input, operands, strict=True) if isinstance(v, Value)]
             raise TilewrightError([_invalid(f"{what} (inputs {', '.join(shown[:6])})" if shown else what)]) from None
-        return _named(outputs, node.output, builder.nodes[first:])
+        _name_results(outputs, node.output, builder.nodes[first:])
+        return [operand and _settled(builder, operand) for operand in outputs]
 
     def _survey(
         self,
@@ -200,7 +202,7 @@ class Translator:
                     self.graph(body, blind, {info.name: Unknown() for info in body.input})
                 else:
                     unknown = [Unknown()] * len(body.input)
-                    self._call(body, unknown, attributes, replace(frame, blind=True, prefix=f"{origin.name}/"))
+                    self._call(body, node, unknown, attributes, replace(frame, blind=True, prefix=f"{origin.name}/"))
             except TilewrightError as error:
                 problems += error.problems
         return problems
@@ -208,11 +210,13 @@ class Translator:
     def _call(
         self,
         function: FunctionProto,
+        node: NodeProto,
         operands: Sequence[Operand | None],
         attributes: Mapping[str, AttributeProto],
         caller: Frame,
-    ) -> list[Operand]:
-        expect(len(operands) <= len(function.input), f"the function takes only {len(function.input)} inputs")
+    ) -> list[Operand | None]:
+        if len(operands) > len(function.input) or len(node.output) > len(function.output):
+            raise TilewrightError([_invalid("it has more inputs or outputs than its function")])
         given = {name: operand for name, operand in zip(function.input, operands, strict=False) if operand}
         frame = replace(
             caller,
@@ -222,7 +226,9 @@ class Translator:
             depth=caller.depth + 1,
         )
         nodes = structure.without_inputs(function.node, set(function.input) - given.keys())
-        return self._nodes(nodes, function.output, frame, {}, [])
+        wanted = [inner for inner, outer in zip(function.output, node.output, strict=False) if outer]
+        results = iter(self._nodes(nodes, wanted, frame, {}, []))
+        return [next(results) if name else None for name in node.output]
 
     def _expand(
         self,
@@ -231,20 +237,15 @@ class Translator:
         operands: Sequence[Operand | None],
         attributes: Mapping[str, AttributeProto],
         frame: Frame,
-    ) -> list[Operand]:
-        types = [
-            onnx.helper.make_tensor_type_proto(_element_type(x), x.shape if isinstance(x, Value) else None)
-            if _element_type(x)
-            else onnx.TypeProto()
-            for x in operands
-        ]
+    ) -> list[Operand | None]:
+        types = [_type_proto(operand) for operand in operands]
         resolved = NodeProto(op_type=node.op_type, input=node.input, output=node.output, attribute=attributes.values())
         try:
             body = function_body(signature, resolved, frame.opsets.get(domain_of(node.domain), 1), types)
         except RuntimeError as error:
             raise OperandError(str(error)) from None
         expect(len(body.node) > 0, "ONNX does not define it for these inputs and attributes")
-        return self._call(body, operands, {**signature.defaults, **attributes}, frame)
+        return self._call(body, node, operands, {**signature.defaults, **attributes}, frame)
 
     def _decode(self, attribute: AttributeProto, node: NodeProto, frame: Frame) -> Any:
         def decode(item: Any) -> Any:
@@ -277,17 +278,12 @@ class Translator:
                 raise TilewrightError([])  # It read the result of a node whose problem is already listed.
             return results
 
-        def new_builder() -> Builder:
-            builder = self.new_builder()
-            builder.origin, builder.name = frame.builder.origin, frame.builder.name
-            return builder
-
-        return Subgraph(names, tuple(info.name for info in graph.output), inline, new_builder)
+        return Subgraph(names, tuple(info.name for info in graph.output), inline)
 
     def _run_time_shape(self, error: NotConstantError) -> Problem:
         reached, pending = {error.value}, [error.value]
         while pending:
-            if producer := self._producers.get(pending.pop()):
+            if producer := self.builder.producers.get(pending.pop()):
                 pending += [value for value in dict.fromkeys(producer.inputs) if value not in reached]
                 reached.update(producer.inputs)
         sources = tuple(value.name for value in self.inputs if value in reached)
@@ -311,6 +307,20 @@ def _attributes(node: NodeProto, arguments: Mapping[str, AttributeProto]) -> dic
             found[attribute.name].CopyFrom(arguments[attribute.ref_attr_name])
             found[attribute.name].name = attribute.name
     return found
+
+
+def _has_changed(op_type: str, opset: int) -> bool:
+    """Whether an operator of an opset that is too old differs from its form in the oldest one that is supported."""
+    return onnx.defs.get_schema(op_type, OLDEST_OPSET).since_version > opset
+
+
+def _type_proto(operand: Operand | None) -> onnx.TypeProto:
+    if isinstance(operand, TensorList):
+        item = onnx.helper.make_tensor_type_proto(_element_type(next(iter(operand.items), None)) or 1, None)
+        return onnx.helper.make_sequence_type_proto(item)
+    if element_type := _element_type(operand):
+        return onnx.helper.make_tensor_type_proto(element_type, operand.shape if isinstance(operand, Value) else None)
+    return onnx.TypeProto()
 
 
 def _element_type(operand: Operand | None) -> int:
@@ -346,14 +356,18 @@ def _apply(
     return outputs
 
 
-def _settled(operand: Operand) -> Operand:
-    """A tensor without elements is a constant, so that whatever is computed from it alone folds."""
-    if isinstance(operand, Value) and operand.type.size == 0 and operand.constant is None:
-        return constant(operand.name, np.zeros(operand.shape, operand.dtype.numpy))
-    return operand
+def _settled(builder: Builder, operand: Operand) -> Operand:
+    """As a constant, if the tensor is empty or holds only the known extents of a shape that is partly unknown."""
+    if isinstance(operand, Counted) and operand.value.shape[operand.axis] == 0:
+        operand = operand.value
+    if not isinstance(operand, Value) or operand.constant is not None:
+        return operand
+    empty = operand.type.size == 0
+    contents = np.zeros(operand.shape, operand.dtype.numpy) if empty else constant_entries(builder, operand)
+    return operand if contents is None else constant(operand.name, contents)
 
 
-def _named(outputs: Sequence[Operand | None], names: Sequence[str], added: Iterable[Node]) -> list[Operand | None]:
+def _name_results(outputs: Sequence[Operand | None], names: Sequence[str], added: Iterable[Node]) -> None:
     fresh = {value for node in added for value in node.outputs}
     for operand, name in zip(outputs, names, strict=False):
         value = operand.value if isinstance(operand, Counted | Widened) else operand
@@ -363,7 +377,6 @@ def _named(outputs: Sequence[Operand | None], names: Sequence[str], added: Itera
                 # Values are known by identity, so a renamed copy would have to replace this one in every new node.
                 object.__setattr__(value, "name", name)
                 fresh.remove(value)
-    return [operand and _settled(operand) for operand in outputs]
 
 
 def _stand_in(info: onnx.ValueInfoProto | None) -> Operand:

@@ -12,6 +12,7 @@ from tilewright.frontend.onnx.registry import operator
 from tilewright.frontend.onnx.tensors import dtype_of
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value
+from tilewright.graph.ops.routines import Reinterpret
 
 _SAME_NAME = "Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Div Exp Expm1 Floor Log Log1p Mul Neg Not Or"
 FUNCTIONS = {name: name.lower() for name in f"{_SAME_NAME} Round Sigmoid Sin Sinh Sqrt Sub Tan Tanh".split()} | {
@@ -120,6 +121,12 @@ def clip(b: Builder, node: OnnxNode, x: Value, low: Value | None = None, high: V
 @operator("Cast", widened=True, note="From bfloat16, float8 and 4-bit types only for weights, and never to them.")
 def cast_to(b: Builder, node: OnnxNode, x: Value) -> Value:
     return b.cast(x, dtype_of(node.integer("to")))
+
+
+@operator("BitCast")
+def bit_cast(b: Builder, node: OnnxNode, x: Value) -> Value:
+    dtype = dtype_of(node.integer("to"))
+    return b.cast(b.add(Reinterpret(DType.U8 if dtype is DType.BOOL else dtype), x), dtype)
 
 
 @operator("CastLike", widened=True, note="As Cast.")

@@ -11,9 +11,9 @@ from tilewright.frontend.onnx.operators.generators import positions
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
-from tilewright.graph.ops.indexing import Check, Gather, Scatter
+from tilewright.graph.ops.indexing import AxisSources, Check, Gather, Scatter
 
-_COMBINERS = {"none": "", "add": "add", "mul": "mul", "max": "max", "min": "min"}
+_COMBINERS = {"none": "", "add": "add", "mul": "mul", "max": "max", "min": "min", "mean": "mean"}
 
 
 def take(b: Builder, data: Value, indices: Value, axis: int) -> Value:
@@ -33,7 +33,7 @@ def gather(b: Builder, node: OnnxNode, data: Value, indices: Value) -> Value:
     return take(b, data, indices, node.axis(data.rank))
 
 
-def all_but(axis: int, rank: int) -> tuple[int | None, ...]:
+def all_but(axis: int, rank: int) -> AxisSources:
     """The `axes` of a gather or scatter that takes its subscripts along one axis from an index tensor."""
     return tuple(None if p == axis else p for p in range(rank))
 
@@ -47,7 +47,7 @@ def gather_elements(b: Builder, node: OnnxNode, data: Value, indices: Value) -> 
 
 def _coordinates(
     b: Builder, data: Value, indices: Value, batch: int
-) -> tuple[tuple[int | None, ...], tuple[int, ...], list[Value]]:
+) -> tuple[AxisSources, tuple[int, ...], list[Value]]:
     """For indices whose last axis holds coordinates: the `axes`, the shape that they select, and each coordinate."""
     fits = 0 <= batch < indices.rank and batch + indices.shape[-1] <= data.rank
     expect(fits, "the indices have more coordinates than the data has axes")
@@ -68,24 +68,34 @@ def gather_nd(b: Builder, node: OnnxNode, data: Value, indices: Value) -> Value:
     return b.add(Gather(axes, shape), data, *columns)
 
 
-def _combiner(node: OnnxNode, data: Value) -> str:
+def _scatter(b: Builder, node: OnnxNode, axes: AxisSources, data: Value, updates: Value, *indices: Value) -> Value:
     combiner = node.lookup("reduction", _COMBINERS)
-    return {"add": "max", "mul": "min"}.get(combiner, combiner) if data.dtype is DType.BOOL else combiner
+    if not updates.type.size:
+        return data
+    if data.dtype is DType.BOOL:
+        combiner = {"add": "max", "mul": "min"}.get(combiner, combiner)
+    if combiner != "mean":
+        return b.add(Scatter(axes, combiner), data, updates, *indices)
+    wide = DType.F64 if data.dtype.is_float else DType.I64 if data.dtype.is_signed else DType.U64
+    totals = b.add(Scatter(axes, "add"), b.cast(data, wide), b.cast(updates, wide), *indices)
+    counts = b.add(
+        Scatter(axes, "add"), *(b.broadcast(b.constant(1, wide), x.shape) for x in (data, updates)), *indices
+    )
+    return b.cast(b.apply("div" if wide.is_float else "floor_div", totals, counts), data.dtype)
 
 
 @operator("ScatterElements", "Scatter")
 def scatter_elements(b: Builder, node: OnnxNode, data: Value, indices: Value, updates: Value) -> Value:
     axis = node.axis(data.rank)
     expect(indices.shape == updates.shape and indices.rank == data.rank, "the indices and updates do not fit the data")
-    scatter = Scatter(all_but(axis, data.rank), _combiner(node, data))
-    return b.add(scatter, data, updates, b.checked_indices(indices, data.shape[axis])) if updates.type.size else data
+    return _scatter(b, node, all_but(axis, data.rank), data, updates, b.checked_indices(indices, data.shape[axis]))
 
 
 @operator("ScatterND")
 def scatter_nd(b: Builder, node: OnnxNode, data: Value, indices: Value, updates: Value) -> Value:
     axes, shape, columns = _coordinates(b, data, indices, 0)
     expect(updates.shape == shape, f"the updates must have the shape {list(shape)}")
-    return b.add(Scatter(axes, _combiner(node, data)), data, updates, *columns) if updates.type.size else data
+    return _scatter(b, node, axes, data, updates, *columns)
 
 
 @operator("TensorScatter")

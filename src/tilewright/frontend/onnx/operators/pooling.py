@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilewright.core.dtypes import Array, DType
+from tilewright.core.dtypes import Array, DType, Shape
 from tilewright.core.scalar import Expr, apply, cast, select
 from tilewright.frontend.onnx.limits import check_table
 from tilewright.frontend.onnx.node import OnnxNode, known_integers
@@ -38,9 +38,9 @@ def _windows(node: OnnxNode, x: Value) -> tuple[Window, Window]:
     return written, replace(written, pads=tuple(pads))
 
 
-def _cells(window: Window, x: Value) -> list[Array]:
+def window_cells(window: Window, shape: Shape) -> list[Array]:
     """For each spatial axis, the coordinate that each tap of each window reads: `[windows, taps]`."""
-    counts = window.output_shape(x.shape)
+    counts = window.output_shape(shape)
     check_table(max(count * taps for count, taps in zip(counts, window.kernel, strict=True)))
     return [
         np.add.outer(np.arange(count) * step - before, np.arange(taps) * dilation)
@@ -67,7 +67,7 @@ def _places(b: Builder, node: OnnxNode, x: Value, window: Window, largest: Value
     """The flat index of the first cell in each window that holds its largest value."""
     rank, spatial = x.rank - 2, x.shape[2:]
     coordinates = []
-    for axis, cells in enumerate(_cells(window, x)):
+    for axis, cells in enumerate(window_cells(window, x.shape)):
         shape = [1] * 2 * rank
         shape[axis], shape[rank + axis] = cells.shape
         # A tap in the padding reads its nearest neighbour in the window instead.
@@ -102,7 +102,7 @@ def average_pool(b: Builder, node: OnnxNode, x: Value) -> Value:
     totals = _pool(b, b.cast(x, wide), window, "add")
     counted = written.pads if node.flag("count_include_pad") else [(0, 0)] * len(written.pads)
     divisor = np.ones(())
-    for cells, extent, (before, after) in zip(_cells(window, x), x.shape[2:], counted, strict=True):
+    for cells, extent, (before, after) in zip(window_cells(window, x.shape), x.shape[2:], counted, strict=True):
         counts = ((cells >= -before) & (cells < extent + after)).sum(1)
         divisor = np.multiply.outer(divisor, counts[:1] if (counts == counts[0]).all() else counts)
     scale = b.constant(1 / np.maximum(divisor, 1), wide, "window_scale")

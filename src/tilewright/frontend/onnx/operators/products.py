@@ -12,6 +12,7 @@ from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
 from tilewright.graph.ops.indexing import Gather
+from tilewright.graph.ops.routines import Determinant
 
 
 @operator("MatMul")
@@ -21,11 +22,13 @@ def matmul(b: Builder, node: OnnxNode, left: Value, right: Value) -> Value:
 
 @operator("Gemm")
 def gemm(b: Builder, node: OnnxNode, left: Value, right: Value, bias: Value | None = None) -> Value:
-    expect(left.rank == right.rank == 2, "it multiplies matrices")
-    first, second = "km" if node.flag("transA") else "mk", "nk" if node.flag("transB") else "kn"
+    expect(right.rank == 2 and (left.rank == 2 or (left.rank > 0 and node.opset >= 29)), "it multiplies matrices")
+    rows = "abcdefghijlopqm"[16 - left.rank :]
+    first = f"{rows[:-1]}k{rows[-1:]}" if node.flag("transA") else f"{rows}k"
+    second = "nk" if node.flag("transB") else "kn"
     depths = left.shape[first.index("k")], right.shape[second.index("k")]
     expect(depths[0] == depths[1], f"the matrices cannot be multiplied: {depths[0]} is not {depths[1]}")
-    product = b.contract(f"{first},{second}->mn", left, right)
+    product = b.contract(f"{first},{second}->{rows}n", left, right)
     alpha, beta = node.number("alpha"), node.number("beta")
     if bias is None or beta == 0:
         return b.map(lambda x: _scaled(x, alpha), product)
@@ -38,6 +41,11 @@ def _scaled(x: Expr, factor: float) -> Expr:
     if factor == 1:
         return x
     return cast(cast(x, x.dtype.arithmetic if x.dtype.is_float else DType.F64) * factor, x.dtype)
+
+
+@operator("Det")
+def determinant(b: Builder, node: OnnxNode, x: Value) -> Value:
+    return b.cast(b.add(Determinant(), b.cast(x, x.dtype.arithmetic)), x.dtype)
 
 
 @operator("Einsum")

@@ -10,10 +10,13 @@ from tilewright.core.dtypes import DType
 from tilewright.core.scalar import select
 from tilewright.frontend.onnx.limits import check_table
 from tilewright.frontend.onnx.node import OnnxNode, known_integers, listed, normal_axes, single
+from tilewright.frontend.onnx.operators.generators import positions
 from tilewright.frontend.onnx.registry import operator
+from tilewright.frontend.onnx.symbolic import entries, is_short_list
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
 from tilewright.graph.ops.index_maps import Slice
+from tilewright.graph.ops.indexing import Check
 
 
 def sliced_range(extent: int, start: int, stop: int, step: int) -> range:
@@ -25,7 +28,7 @@ def sliced_range(extent: int, start: int, stop: int, step: int) -> range:
     return range(min(max(start, 0), extent - 1), min(max(stop, -1), extent - 1), step)
 
 
-@operator("Slice")
+@operator("Slice", note="Starts that arrive at run time need ends at a fixed distance from them, and steps of 1.")
 def slice_(
     b: Builder,
     node: OnnxNode,
@@ -35,6 +38,8 @@ def slice_(
     axes: Value | None = None,
     steps: Value | None = None,
 ) -> Value:
+    if starts and ends and starts.constant is None and (window := _sliding(b, x, starts, ends, axes, steps)):
+        return window
     firsts, lasts = listed(node, "starts", starts) or (), listed(node, "ends", ends) or ()
     which = normal_axes(listed(node, "axes", axes) or range(len(firsts)), x.rank)
     strides = listed(node, "steps", steps) or (1,) * len(firsts)
@@ -47,6 +52,35 @@ def slice_(
         return x
     moves = tuple(part.step if len(part) > 1 else 1 for part in taken)
     return b.add(Slice(tuple(part.start for part in taken), moves, tuple(map(len, taken))), x)
+
+
+def _sliding(b: Builder, x: Value, starts: Value, ends: Value, axes: Value | None, steps: Value | None) -> Value | None:
+    """`x[i : i + n]`, whose place is known only at run time but whose size is fixed."""
+    if not (is_short_list(starts) and starts.type == ends.type) or (
+        steps and set(known_integers(steps, "the steps")) != {1}
+    ):
+        return None
+    bounds = list(zip(entries(b, starts), entries(b, ends), strict=True))
+    which = normal_axes(known_integers(axes, "the axes") if axes else range(len(bounds)), x.rank)
+    if any(
+        (last - first).constant not in range(1, x.shape[p] + 1)
+        for p, (first, last) in zip(which, bounds, strict=True)
+        if first.terms or last.terms
+    ):
+        return None
+
+    def window(x: Value, axis: int, start: Value, size: int) -> Value:
+        extent = x.shape[axis]
+        whole = b.map(lambda i: select(i < 0, (i >= -extent) & (i < -size), i <= extent - size), start)
+        first = b.add(Check(f"a slice of {size} entries reaches outside an axis of {extent}"), start, whole)
+        return b.take(x, b.map(lambda i, k: select(i < 0, i + extent, i) + k, first, positions(b, size)), axis)
+
+    for p, (axis, (first, last)) in enumerate(zip(which, bounds, strict=True)):
+        if first.terms:
+            x = window(x, axis, b.cast(b.slice(starts, 0, p, p + 1), DType.I64), (last - first).offset)
+        else:
+            x = b.slice(x, axis, first.offset, last.offset)
+    return x
 
 
 def split_by(b: Builder, x: Value, axis: int, sizes: tuple[int, ...]) -> list[Value]:
@@ -85,9 +119,12 @@ def pad(
     expect(len(amounts) == 2 * len(which), f"{len(amounts)} pads do not fit {len(which)} axes")
     widths = [(0, 0)] * x.rank
     for axis, before, after in zip(which, amounts, amounts[len(which) :], strict=False):
-        expect(x.shape[axis] + min(before, 0) + min(after, 0) >= 0, f"the pads remove more than all of axis {axis}")
-        x = b.slice(x, axis, max(-before, 0), x.shape[axis] + min(after, 0))
-        widths[axis] = max(before, 0), max(after, 0)
+        extent = x.shape[axis]
+        expect(extent + before + after >= 0, f"the pads remove more than all of axis {axis}")
+        x = b.slice(x, axis, max(-before, 0), max(extent + min(after, 0), 0))
+        # A cut that is longer than the axis goes on into the padding at the other end.
+        added = extent + before + after - x.shape[axis]
+        widths[axis] = min(max(before, 0), added), added - min(max(before, 0), added)
     mode = node.choice("mode", "constant", "reflect", "edge", "wrap")
     if mode != "constant":
         for axis, width in enumerate(widths):

@@ -1,0 +1,89 @@
+"""Builds the nested graphs of branches and loops. What a body reads from outside becomes an input of it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from tilewright.graph.builder import Builder
+from tilewright.graph.nodes import Graph, Node, Value
+from tilewright.graph.ops.control import COUNTER, Branch, Repeat
+
+
+def nested(outer: Builder) -> Builder:
+    inner = copy.copy(outer)
+    inner.nodes = []
+    return inner
+
+
+def needed_nodes(nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[Node, ...]:
+    """Without the nodes whose results were wanted only for their shapes."""
+    live, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not live.isdisjoint(node.outputs):
+            live.update(node.inputs)
+            kept.append(node)
+    return tuple(reversed(kept))
+
+
+@dataclass(frozen=True, slots=True)
+class OpenBody:
+    """Nodes that may still read the values of outer graphs."""
+
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    outputs: tuple[Value, ...]
+
+    @staticmethod
+    def of(builder: Builder, inputs: Sequence[Value], outputs: Sequence[Value]) -> OpenBody:
+        return OpenBody(tuple(inputs), needed_nodes(builder.nodes, outputs), tuple(outputs))
+
+    def captured(self) -> list[Value]:
+        own = {*self.inputs, *(value for node in self.nodes for value in node.outputs)}
+        read = dict.fromkeys([*(value for node in self.nodes for value in node.inputs), *self.outputs])
+        return [value for value in read if value.constant is None and value not in own]
+
+    def closed(self, captured: Sequence[Value]) -> Graph:
+        inner = {value: replace(value) for value in captured}
+        nodes = tuple(replace(node, inputs=tuple(inner.get(x, x) for x in node.inputs)) for node in self.nodes)
+        return Graph((*self.inputs, *inner.values()), nodes, tuple(inner.get(x, x) for x in self.outputs))
+
+
+def add_branch(b: Builder, condition: Value, then: OpenBody, otherwise: OpenBody) -> tuple[Value, ...]:
+    captured = list(dict.fromkeys(then.captured() + otherwise.captured()))
+    return b.add_many(Branch(then.closed(captured), otherwise.closed(captured)), condition, *captured)
+
+
+def loop_inputs(carried: Sequence[Value]) -> tuple[Value, ...]:
+    """The iteration and the state, as a loop's body sees them."""
+    return Value("iteration", COUNTER), *(Value(value.name, value.type) for value in carried)
+
+
+def add_repeat(
+    b: Builder, flag: Value, carried: Sequence[Value], body: OpenBody, bound: int | None
+) -> tuple[Value, ...]:
+    captured = body.captured()
+    return b.add_many(Repeat(body.closed(captured), len(carried), bound), flag, *carried, *captured)
+
+
+def for_each(
+    b: Builder, count: int, carried: Sequence[Value], step: Callable[[Builder, Value, Sequence[Value]], Sequence[Value]]
+) -> Sequence[Value]:
+    """The last state, and then the stacked rows. `step(builder, iteration, state)` gives a state and then rows."""
+    if count == 1:
+        results = step(b, b.constant(0, COUNTER.dtype), carried)
+        return [*results[: len(carried)], *(b.reshape(row, (1, *row.shape)) for row in results[len(carried) :])]
+    inner, inputs, always = nested(b), loop_inputs(carried), b.constant(True)
+    body = OpenBody.of(inner, inputs, [always, *step(inner, inputs[0], inputs[1:])])
+    if count == 0:
+        return [*carried, *(b.broadcast(b.constant(0, x.dtype), (0, *x.shape)) for x in body.outputs[len(inputs) :])]
+    return add_repeat(b, always, carried, body, count)[1:]
+
+
+def row_at(b: Builder, x: Value, index: Value, axis: int = 0) -> Value:
+    """The part of `x` at a scalar `index` along `axis`, which is known to be in range."""
+    if index.constant is None:
+        return b.take(x, index, axis)
+    part = b.slice(x, axis, int(index.constant), int(index.constant) + 1)
+    return b.reshape(part, x.shape[:axis] + x.shape[axis + 1 :])

@@ -1,0 +1,174 @@
+"""Resize, one axis at a time: a repeat for whole factors of `nearest`, and otherwise weighted gathers.
+
+The tables of sources and weights are built from graph operations, so they fold unless the region is a run-time input.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.core.dtypes import DType
+from tilewright.core.scalar import Expr, apply, cast, clamp, select
+from tilewright.frontend.onnx.limits import check_shape, check_table
+from tilewright.frontend.onnx.node import OnnxNode, along, known, known_integers, normal_axes
+from tilewright.frontend.onnx.operators.gathers import take
+from tilewright.frontend.onnx.operators.generators import positions
+from tilewright.frontend.onnx.registry import operator
+from tilewright.graph.builder import Builder
+from tilewright.graph.nodes import Value, expect
+
+_TRANSFORMS = "half_pixel half_pixel_symmetric pytorch_half_pixel align_corners asymmetric"
+_SEPARATE_TAPS = 4
+"""Up to this many taps are each a gather in one sum. More are an axis that is reduced."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stretch:
+    """How one axis changes. The scale is kept as a fraction, so that coordinates that should be whole are."""
+
+    axis: int
+    old: int
+    new: int
+    numerator: float
+    denominator: float
+
+
+def linear_weight(distance: Expr) -> Expr:
+    return apply("max", 1 - apply("abs", distance), 0)
+
+
+def cubic_weight(distance: Expr, a: float) -> Expr:
+    """Keys' cubic convolution kernel."""
+    x = apply("abs", distance)
+    return select(x <= 1, ((a + 2) * x - (a + 3)) * x * x + 1, select(x < 2, (((x - 5) * x + 8) * x - 4) * a, 0))
+
+
+def _stretches(node: OnnxNode, x: Value, scales: Value | None, sizes: Value | None) -> list[Stretch]:
+    axes = normal_axes(node.integers("axes", range(x.rank)), x.rank)
+    old = [x.shape[axis] for axis in axes]
+    if sizes and sizes.type.size:
+        new = known_integers(sizes, "the sizes")
+        expect(len(new) == len(axes) and not (scales and scales.type.size), "it takes a size or a scale for each axis")
+        fractions: list[tuple[float, float]] = [(size or 1, extent or 1) for size, extent in zip(new, old, strict=True)]
+        if choose := node.lookup("keep_aspect_ratio_policy", {"stretch": None, "not_larger": min, "not_smaller": max}):
+            fractions = [choose(fractions, key=lambda pair: pair[0] / pair[1])] * len(axes)
+            new = tuple(int(extent * fractions[0][0] / fractions[0][1] + 0.5) for extent in old)
+    else:
+        factors = np.array(known(scales, "the scales") if scales else node.attributes.get("scales", ()), np.float32)
+        expect(factors.shape == (len(axes),), "it takes a size or a scale for each axis")
+        expect(bool(((factors > 0) & np.isfinite(factors)).all()), "the scales must be positive")
+        fractions = [(float(factor), 1) for factor in factors]
+        new = tuple(int(np.float32(extent) * factor) for extent, factor in zip(old, factors, strict=True))
+    return [Stretch(axis, a, z, *fraction) for axis, a, z, fraction in zip(axes, old, new, fractions, strict=True)]
+
+
+def _coordinates(b: Builder, transform: str, stretch: Stretch, region: list[Value]) -> Value:
+    """Where each new cell lies on the old axis."""
+    old, new, numerator, denominator = stretch.old, stretch.new, stretch.numerator, stretch.denominator
+
+    def source(i: Expr, *ends: Expr) -> Expr:
+        centre = (i + 0.5) * denominator / numerator
+        match transform:
+            case "asymmetric":
+                return i * denominator / numerator
+            case "align_corners":
+                return i * (old - 1) / max(new - 1, 1)
+            case "pytorch_half_pixel" if new == 1:
+                return i
+            case "half_pixel_symmetric":
+                return centre + (old - new * denominator / numerator - 1) / 2
+            case "tf_half_pixel_for_nn":
+                return centre
+            case "tf_crop_and_resize":
+                start, stop = (cast(end, DType.F64) for end in ends)
+                return (start + ((stop - start) * i / (new - 1) if new > 1 else (stop - start) / 2)) * (old - 1)
+        return centre - 0.5
+
+    # The scales are float32, and so is the precision that their author had in mind: 3 / 0.6 is 5.
+    return b.map(lambda *x: cast(cast(source(*x), DType.F32), DType.F64), positions(b, new, dtype=DType.F64), *region)
+
+
+def _cell(position: Expr, extent: int) -> Expr:
+    return clamp(cast(position, DType.I32), 0, extent - 1)
+
+
+def _nearest(b: Builder, node: OnnxNode, x: Value, stretch: Stretch, at: Value) -> Value:
+    modes = {"round_prefer_floor": ("ceil", -0.5), "round_prefer_ceil": ("floor", 0.5), "floor": ("floor", 0.0)}
+    function, shift = node.lookup("nearest_mode", modes | {"ceil": ("ceil", 0.0)})
+    if node.opset < 11:
+        function, shift = "ceil" if stretch.new < stretch.old else "floor", 0.0
+    cells = b.map(lambda at: _cell(apply(function, at + shift), stretch.old), at)
+    axis, (factor, rest) = stretch.axis, divmod(stretch.new, stretch.old)
+    if rest or cells.constant is None or not np.array_equal(cells.constant, np.arange(stretch.new) // factor):
+        return b.take(x, cells, axis) if cells.constant is None else take(b, x, cells, axis)
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    repeated = b.broadcast(b.reshape(x, (*before, stretch.old, 1, *after)), (*before, stretch.old, factor, *after))
+    return b.reshape(repeated, (*before, stretch.new, *after))
+
+
+def _interpolated(b: Builder, node: OnnxNode, x: Value, stretch: Stretch, at: Value, cubic: bool) -> Value:
+    scale = min(stretch.numerator / stretch.denominator, 1) if node.flag("antialias") else 1
+    radius, axis = math.ceil((2 if cubic else 1) / scale), stretch.axis
+    check_table(2 * radius * stretch.new)
+    offsets = b.constant(np.arange(1 - radius, 1 + radius).reshape(-1, 1), DType.F64)
+    taps = b.map(lambda at, offset: apply("floor", at) + offset, at, offsets)
+
+    def weight(tap: Expr, at: Expr) -> Expr:
+        distance = (tap - at) * scale
+        value = cubic_weight(distance, node.number("cubic_coeff_a")) if cubic else linear_weight(distance)
+        return select((tap >= 0) & (tap < stretch.old), value, 0) if node.flag("exclude_outside") else value
+
+    raw = b.map(weight, taps, at)
+    weights = b.map(lambda weight, total: cast(weight / total, x.dtype), raw, b.reduce("add", raw, [0]))
+    cells = b.map(lambda tap: _cell(tap, stretch.old), taps)
+    if 2 * radius > _SEPARATE_TAPS:
+        spread = b.reshape(weights, (*weights.shape, *[1] * (x.rank - axis - 1)))
+        return b.reduce("add", b.apply("mul", b.take(x, cells, axis), spread), [axis], keep=False)
+    operands = []
+    for tap in range(2 * radius):
+        operands.append(b.take(x, b.reshape(b.slice(cells, 0, tap, tap + 1), [stretch.new]), axis))
+        operands.append(along(b, b.slice(weights, 0, tap, tap + 1), axis, x.rank))
+    return b.map(lambda *v: sum((v[p] * v[p + 1] for p in range(2, len(v), 2)), v[0] * v[1]), *operands)
+
+
+@operator("Resize", "Upsample")
+def resize(b: Builder, node: OnnxNode, x: Value, *operands: Value | None) -> Value:
+    roi, scales, sizes = [*([None] if node.opset < 11 else []), *operands, None, None, None][:3]
+    mode, dtype = node.choice("mode", "nearest", "linear", "cubic", "bilinear"), x.dtype
+    choices = *_TRANSFORMS.split(), "tf_half_pixel_for_nn", "tf_crop_and_resize"
+    transform = node.choice("coordinate_transformation_mode", *choices) if node.opset >= 11 else "asymmetric"
+    stretches = _stretches(node, x, scales, sizes)
+    shape = tuple(({s.axis: s.new for s in stretches}).get(axis, extent) for axis, extent in enumerate(x.shape))
+    check_shape(shape)
+    if 0 in shape:
+        return b.broadcast(b.constant(0, dtype), shape)
+    expect(x.type.size > 0, "an empty tensor cannot be resized")
+    regions: dict[int, list[Value]] = {}
+    if transform == "tf_crop_and_resize":
+        expect(roi is not None and roi.shape == (2 * len(stretches),), "it takes a start and an end for each axis")
+        assert roi
+        regions = {
+            s.axis: [b.slice(roi, 0, q, q + 1) for q in (p, p + len(stretches))] for p, s in enumerate(stretches)
+        }
+    if mode != "nearest":
+        x = b.cast(x, dtype.arithmetic if dtype.is_float else DType.F32 if dtype.size <= 2 else DType.F64)
+    inside = []
+    # Gathers along the last axis do not run as vectors, so they are done while the tensor is smallest.
+    for stretch in sorted(stretches, key=lambda s: (s.new > s.old, -s.axis if s.new > s.old else s.axis)):
+        at = _coordinates(b, transform, stretch, regions.get(stretch.axis, []))
+        if at.constant is not None and stretch.new == stretch.old and (at.constant == np.arange(stretch.old)).all():
+            continue
+        x = (
+            _nearest(b, node, x, stretch, at)
+            if mode == "nearest"
+            else _interpolated(b, node, x, stretch, at, mode == "cubic")
+        )
+        if regions:
+            last = b.constant(stretch.old - 1, DType.F64)
+            inside.append(along(b, b.map(lambda at, last: (at >= 0) & (at <= last), at, last), stretch.axis, x.rank))
+    for mask in inside:
+        x = b.map(select, mask, x, b.cast(b.constant(node.number("extrapolation_value")), x.dtype))
+    return b.map(lambda x: cast(apply("round", x) if x.dtype.is_float and not dtype.is_float else x, dtype), x)

@@ -1,0 +1,129 @@
+"""GridSample and DeformConv: reading images at coordinates that are data."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilewright.core.dtypes import DType
+from tilewright.core.scalar import Expr, apply, cast, clamp, select
+from tilewright.frontend.onnx.limits import check_table
+from tilewright.frontend.onnx.node import OnnxNode
+from tilewright.frontend.onnx.operators.convolution import add_channel_bias, conv_window
+from tilewright.frontend.onnx.operators.pooling import window_cells
+from tilewright.frontend.onnx.operators.resize import cubic_weight, linear_weight
+from tilewright.frontend.onnx.registry import operator
+from tilewright.graph.builder import Builder
+from tilewright.graph.nodes import Value, expect
+from tilewright.graph.ops.indexing import Gather
+
+_OFFSETS = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
+
+
+def _reflected(x: Expr, low: float, high: float) -> Expr:
+    if high <= low:
+        return x * 0
+    period = 2 * (high - low)
+    phase = x - low - apply("floor", (x - low) / period) * period
+    return low + apply("min", phase, period - phase)
+
+
+def _axis_taps(
+    b: Builder, at: Value, offsets: Value, extent: int, mode: str, padding: str, margin: float
+) -> tuple[Value, Value]:
+    """The cells that are read along one axis, and their weights. The image ends `margin` past its outer cells."""
+    taps = b.map(lambda at, offset: apply("round" if mode == "nearest" else "floor", at) + offset, at, offsets)
+
+    def cell(tap: Expr) -> Expr:
+        folded = apply("round", _reflected(tap, -margin, extent - 1 + margin)) if padding == "reflection" else tap
+        return clamp(cast(folded, DType.I32), 0, extent - 1)
+
+    def weight(tap: Expr, at: Expr) -> Expr:
+        value = (
+            1.0 if mode == "nearest" else linear_weight(tap - at) if mode == "linear" else cubic_weight(tap - at, -0.75)
+        )
+        inside = (tap >= 0) & (tap <= extent - 1) if padding == "zeros" else apply("eq", tap, tap)
+        return select(inside, value, cast(inside, at.dtype))
+
+    return b.map(cell, taps), b.map(weight, taps, at)
+
+
+def sample(b: Builder, x: Value, coordinates: Sequence[Value], mode: str, padding: str, margin: float = 0) -> Value:
+    """`x` is `[n, c, *spatial]`, each coordinate `[n, points]` in cells, and the result `[n, c, points]`."""
+    rank, (batch, points), count = len(coordinates), coordinates[0].shape, len(_OFFSETS[mode])
+    expect(0 not in x.shape[2:], "an empty image cannot be sampled")
+    cells, weights = [], []
+    for axis, at in enumerate(coordinates):
+        offsets = b.constant(np.reshape(_OFFSETS[mode], (count, *[1] * (rank - axis))), at.dtype, "taps")
+        spread = b.reshape(at, (batch, 1, *[1] * rank, points))
+        cell, weight = _axis_taps(b, spread, offsets, x.shape[2 + axis], mode, padding, margin)
+        cells.append(cell)
+        weights.append(weight)
+    values = b.add(Gather((0, 1, *[None] * rank), (batch, x.shape[1], *[count] * rank, points)), x, *cells)
+    product = b.map(lambda *weights: cast(functools.reduce(Expr.__mul__, weights), x.dtype), *weights)
+    # A cell that stands in for one outside the image may be infinite.
+    terms = b.map(lambda value, weight: select(apply("eq", weight, 0), 0, value * weight), values, product)
+    return b.reduce("add", terms, range(2, 2 + rank), keep=False)
+
+
+@operator("GridSample")
+def grid_sample(b: Builder, node: OnnxNode, x: Value, grid: Value) -> Value:
+    rank, aligned = x.rank - 2, node.flag("align_corners")
+    fits = rank > 0 and grid.rank == x.rank and (grid.shape[0], grid.shape[-1]) == (x.shape[0], rank)
+    expect(fits, "the grid does not fit the input")
+    mode = node.choice("mode", *_OFFSETS, "bilinear", "bicubic").removeprefix("bi")
+    padding = node.choice("padding_mode", "zeros", "border", "reflection")
+    points = b.cast(b.reshape(grid, (x.shape[0], math.prod(grid.shape[1:-1]), rank)), grid.dtype.arithmetic)
+
+    def coordinate(axis: int) -> Value:
+        extent = x.shape[2 + axis]
+        column = b.reshape(b.slice(points, 2, rank - 1 - axis, rank - axis), points.shape[:2])
+
+        def in_cells(u: Expr) -> Expr:
+            at = (u + 1) / 2 * (extent - 1) if aligned else ((u + 1) * extent - 1) / 2
+            if padding == "zeros" or mode == "cubic":
+                return at
+            margin = 0 if aligned else 0.5
+            return clamp(_reflected(at, -margin, extent - 1 + margin) if padding == "reflection" else at, 0, extent - 1)
+
+        return b.map(in_cells, column)
+
+    image = b.cast(x, x.dtype.arithmetic if x.dtype.is_float else DType.F64)
+    sampled = sample(b, image, [coordinate(axis) for axis in range(rank)], mode, padding, 0 if aligned else 0.5)
+    return b.reshape(b.cast(sampled, x.dtype), (*x.shape[:2], *grid.shape[1:-1]))
+
+
+@operator("DeformConv")
+def deform_conv(
+    b: Builder,
+    node: OnnxNode,
+    x: Value,
+    kernel: Value,
+    offset: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+) -> Value:
+    window, groups, sets = conv_window(node, x, kernel), node.integer("group"), node.integer("offset_group")
+    (batch, channels), rank, spatial = x.shape[:2], x.rank - 2, window.output_shape(x.shape)
+    taps, places, wide = math.prod(window.kernel), math.prod(spatial), x.dtype.arithmetic
+    fits = min(groups, sets) > 0 and channels == kernel.shape[1] * groups and channels % sets == 0
+    expect(fits and offset.shape == (batch, sets * taps * rank, *spatial), "the kernel or the offsets do not fit")
+    check_table(taps * places)
+    shifts, coordinates = b.reshape(b.cast(offset, wide), (batch * sets, taps, rank, places)), []
+    for axis, cells in enumerate(window_cells(window, x.shape)):
+        spread = [1] * 2 * rank
+        spread[rank + axis], spread[axis] = cells.shape
+        regular = np.broadcast_to(cells.T.reshape(spread), window.kernel + spatial).reshape(taps, 1, places)
+        shifted = b.apply("add", b.slice(shifts, 2, axis, axis + 1), b.constant(regular, wide, "cells"))
+        coordinates.append(b.reshape(shifted, (batch * sets, taps * places)))
+    images = b.reshape(b.cast(x, wide), (batch * sets, channels // sets, *x.shape[2:]))
+    columns = sample(b, images, coordinates, "linear", "zeros")
+    if mask:
+        columns = b.apply("mul", columns, b.reshape(b.cast(mask, wide), (batch * sets, 1, taps * places)))
+    depth = kernel.shape[1] * taps
+    filters = b.reshape(b.cast(kernel, wide), (groups, kernel.shape[0] // groups, depth))
+    products = b.contract("gkc,ngcp->ngkp", filters, b.reshape(columns, (batch, groups, depth, places)))
+    return add_channel_bias(b, b.cast(b.reshape(products, (batch, kernel.shape[0], *spatial)), x.dtype), bias)

@@ -1,0 +1,85 @@
+"""The base of the operations whose algorithm depends on data, and which call a routine of the compute library."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilewright.core.dtypes import Array, DType
+from tilewright.core.scalar import Const
+from tilewright.graph.nodes import Procedural, TensorType, expect
+from tilewright.tree.nodes import Buffer, Extern, Node, Routine, Scope
+
+
+@dataclass(frozen=True, slots=True)
+class RoutineCall:
+    """`symbol(inputs..., outputs..., scratch..., numbers...)`, with a pointer to the first element of each tensor."""
+
+    symbol: str
+    header: str
+    numbers: tuple[int, ...]
+    scratch: tuple[TensorType, ...] = ()
+
+
+@dataclass(frozen=True)
+class LibraryOperation(Procedural):
+    def call(self, *inputs: TensorType) -> RoutineCall:
+        raise NotImplementedError
+
+    def needs_row_major(self) -> bool:
+        return True
+
+    def statements(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> Node:
+        call = self.call(*(TensorType(buffer.dtype, buffer.shape) for buffer in inputs))
+        scratch = tuple(Buffer(f"scratch{p}", tensor.dtype, tensor.shape) for p, tensor in enumerate(call.scratch))
+
+        def reference(*flat: Array) -> None:
+            given = [array[: math.prod(x.shape)].reshape(x.shape) for x, array in zip(inputs, flat, strict=False)]
+            for result, array in zip(self.evaluate(*given), flat[len(inputs) :], strict=False):
+                array[: result.size] = result.reshape(-1)
+
+        reads, writes = (tuple(x.at(*[0] * len(x.shape)) for x in group) for group in (inputs, (*outputs, *scratch)))
+        numbers = tuple(Const(int(number), DType.I32) for number in call.numbers)
+        return Scope((Extern(Routine(call.symbol, call.header, reference=reference), reads, writes, numbers),), scratch)
+
+
+@dataclass(frozen=True)
+class Reinterpret(LibraryOperation):
+    """The same bits as another type of the same size."""
+
+    dtype: DType
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        expect(inputs[0].dtype.size == self.dtype.size, f"{inputs[0].dtype} and {self.dtype} differ in size")
+        expect(self.dtype is not DType.BOOL, "not every byte is a bool")
+        return (TensorType(self.dtype, inputs[0].shape),)
+
+    def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
+        return (np.array(inputs[0]).view(self.dtype.numpy),)
+
+    def call(self, *inputs: TensorType) -> RoutineCall:
+        return RoutineCall("tw::reinterpret", "reinterpret.h", (inputs[0].size,))
+
+
+@dataclass(frozen=True)
+class Determinant(LibraryOperation):
+    """Of each matrix in the last two axes."""
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        dtype, shape = inputs[0].dtype, inputs[0].shape
+        expect(
+            len(shape) >= 2 and shape[-1] == shape[-2] and dtype in (DType.F32, DType.F64), "it takes square matrices"
+        )
+        return (TensorType(dtype, shape[:-2]),)
+
+    def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
+        with np.errstate(all="ignore"):
+            return (np.asarray(np.linalg.det(inputs[0].astype(np.float64))).astype(inputs[0].dtype),)
+
+    def call(self, *inputs: TensorType) -> RoutineCall:
+        shape = inputs[0].shape
+        scratch = TensorType(DType.F64, shape[-2:])
+        return RoutineCall("tw::determinant", "determinant.h", (math.prod(shape[:-2]), shape[-1]), (scratch,))
