@@ -1,1 +1,29 @@
 """Tilewright compiles ONNX models and loop nests to readable, dependency-free C++."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tilewright.core.diagnostics import TilewrightError
+
+if TYPE_CHECKING:
+    from tilewright.api.compiler import compile
+    from tilewright.api.model import CompiledModel
+    from tilewright.frontend.custom import CustomOp
+
+__version__ = "0.1.0"
+__all__ = ["CompiledModel", "CustomOp", "TilewrightError", "compile"]
+
+# Loaded on first use, so that the command line starts without NumPy and ONNX.
+_HOMES = {"compile": "api.compiler", "CompiledModel": "api.model", "CustomOp": "frontend.custom"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"tilewright.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

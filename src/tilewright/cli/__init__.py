@@ -1,1 +1,85 @@
-"""The command line."""
+"""The command line. Each module here with a `command` function is a command of that name.
+
+These modules import the compiler only inside their functions, so that `--help` answers at once.
+"""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import os
+import pkgutil
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+import tilewright
+from tilewright.core.diagnostics import TilewrightError, log
+
+_FIRST = ("check", "compile", "run", "validate", "bench", "quantize", "simulate", "map", "explore", "targets")
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "notice: " if record.levelno >= logging.WARNING else ""
+        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+
+
+def printable(text: str) -> str:
+    """Users' names may hold anything, and must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tilewright {tilewright.__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Compiles ONNX models and loop nests to readable, dependency-free C++, and predicts their cost."""
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(_root)
+    names = sorted(module.name for module in pkgutil.iter_modules(__path__))
+    for name in [*(name for name in _FIRST if name in names), *(name for name in names if name not in _FIRST)]:
+        if command := getattr(importlib.import_module(f"{__name__}.{name}"), "command", None):
+            app.command(name)(command)
+    return app
+
+
+def _terminate(number: int, frame: object) -> NoReturn:
+    sys.exit(128 + number)  # unwinds, so that drafts are removed
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Exits with 0 when done, 1 when `check` or `validate` finds problems, and 2 on bad input."""
+    handler, level = _Notices(), log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    if arguments is None:
+        signal.signal(signal.SIGTERM, _terminate)
+    try:
+        build_app()(arguments, prog_name="tilewright")
+    except TilewrightError as error:
+        for problem in error.problems:
+            print(f"error: {printable(str(problem))}", file=sys.stderr)
+        sys.exit(2)
+    except MemoryError:
+        print("error: out of memory\n  Use a smaller input shape, or raise the limit on memory.", file=sys.stderr)
+        sys.exit(2)
+    except BrokenPipeError:
+        os._exit(141)
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
+    sys.exit(0)

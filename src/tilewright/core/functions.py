@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.core.fixed_point import ROUTINES
+
 
 @dataclass(frozen=True, slots=True)
 class ScalarFunction:
@@ -82,6 +84,8 @@ _ROWS = (
     ScalarFunction("abs", 1, "iuf", np.abs, vector="iuf"),
     ScalarFunction("min", 2, "biuf", np.minimum, vector="iuf"),  # NaN wins
     ScalarFunction("max", 2, "biuf", np.maximum, vector="iuf"),
+    ScalarFunction("lesser", 2, "iuf", lambda a, b: np.where(b < a, b, a), vector="iuf"),  # Python's min and max
+    ScalarFunction("greater", 2, "iuf", lambda a, b: np.where(b > a, b, a), vector="iuf"),
     ScalarFunction("bit_and", 2, "iu", np.bitwise_and, "&", vector="iu"),
     ScalarFunction("bit_or", 2, "iu", np.bitwise_or, "|", vector="iu"),
     ScalarFunction("bit_xor", 2, "iu", np.bitwise_xor, "^", vector="iu"),
@@ -128,6 +132,10 @@ _ROWS = (
     _libm("atan2", np.arctan2, 2),
     _libm("hypot", np.hypot, 2),
     _libm("copysign", np.copysign, 2),
+    *(
+        ScalarFunction(name, arity, "i", evaluate, vector="i", cost=cost, header="fixed_point.h")
+        for name, arity, evaluate, cost in ROUTINES
+    ),
 )
 
 FUNCTIONS: dict[str, ScalarFunction] = {row.name: row for row in _ROWS}

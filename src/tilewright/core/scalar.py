@@ -217,18 +217,26 @@ def loads(expr: Expr) -> list[Load]:
     return [part for part in walk(expr) if isinstance(part, Load)]
 
 
+def map_children(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    match expr:
+        case Apply():
+            return Apply(expr.function, tuple(map(change, expr.args)), expr.dtype)
+        case Cast():
+            return cast(change(expr.value), expr.dtype)
+        case Select():
+            return select(change(expr.condition), change(expr.then), change(expr.otherwise))
+        case Load() if children(expr):
+            return Load(expr.buffer, tuple(change(i) if isinstance(i, Expr) else i for i in expr.indices), expr.dtype)
+    return expr
+
+
 def rewrite(expr: Expr, rule: Callable[[Expr], Expr]) -> Expr:
     """Applies `rule` to every subexpression, children first."""
-    match expr:
-        case Apply(function, args, dtype):
-            expr = Apply(function, tuple(rewrite(arg, rule) for arg in args), dtype)
-        case Cast(value, dtype):
-            expr = cast(rewrite(value, rule), dtype)
-        case Select(condition, then, otherwise):
-            expr = select(rewrite(condition, rule), rewrite(then, rule), rewrite(otherwise, rule))
-        case Load(buffer, indices, dtype) if children(expr):
-            expr = Load(buffer, tuple(rewrite(i, rule) if isinstance(i, Expr) else i for i in indices), dtype)
-    return rule(expr)
+
+    def visit(part: Expr) -> Expr:
+        return rule(map_children(part, visit))
+
+    return visit(expr)
 
 
 def map_indices(expr: Expr, change: Callable[[Affine], Affine]) -> Expr:

@@ -85,6 +85,10 @@ class Tile:
     """If set, the printer calls this micro-kernel for the whole subtree. Analyses still read the loops."""
     note: str = ""
     """Printed as a comment."""
+    bypass: tuple[str, ...] = ()
+    """Buffers that this tile's level does not hold."""
+    multicast: bool = True
+    """Whether instances that need the same tile share one read of it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,6 +105,8 @@ class Scope:
     """Whether the children use the level's memory in turn, or all hold their tiles together."""
     level: str = ""
     note: str = ""
+    synchronized: bool = True
+    """Whether parallel or pipelined children wait for each other after every iteration."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -184,6 +190,8 @@ class Function:
     """Integer parameters without axes that bounds and subscripts use by name, each with the range it stays in."""
     note: str = field(default="", compare=False)
     origin: Origins = field(default=(), compare=False)
+    scratch: int = 0
+    """How many parameters, at the end, are only working memory."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,1 @@
+"""`tilewright.compile`, the compiled model that it returns, and checks of that model."""

@@ -1,0 +1,70 @@
+"""Checks the arrays that a caller passes, and brings them to the form that the generated code reads."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.codegen.interface import Port
+from tilewright.core.diagnostics import Problem, TilewrightError, suggest
+from tilewright.core.dtypes import Array, format_shape
+
+
+def as_array(name: str, value: Any) -> Array:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError):
+        array = np.asarray(None)
+    if array.dtype.kind not in "biuf":
+        what = (
+            f"is {array.dtype if isinstance(value, np.ndarray) else type(value).__name__}, not an array of real numbers"
+        )
+        raise TilewrightError(what, f"input {name!r}", "Pass a NumPy array.")
+    return array
+
+
+def conform(port: Port, value: Any, may_round: bool = True) -> Array:
+    """A dense array of the port's type and shape. Floats may be rounded to the model's; no other value may change."""
+    array, where = as_array(port.name, value), f"input {port.name!r}"
+    if array.shape != port.shape:
+        what = f"has the shape {format_shape(array.shape)}, and the model was compiled for {format_shape(port.shape)}"
+        raise TilewrightError(what, where, "Reshape it, or compile for this shape.")
+    if array.dtype == port.dtype.numpy:
+        return np.require(array, requirements=["C", "A"])
+    with np.errstate(all="ignore"):
+        converted = array.astype(port.dtype.numpy, order="C")
+        if may_round and array.dtype.kind == "f" and port.dtype.is_float:
+            kept = np.array_equal(np.isinf(converted), np.isinf(array))
+        else:
+            kept = np.array_equal(converted.astype(array.dtype), array, equal_nan=array.dtype.kind == "f")
+            kept = kept and np.array_equal(converted < 0, array < 0)
+    if not kept:
+        what = f"is {array.dtype}, with values that the model's {port.dtype.value} cannot hold"
+        raise TilewrightError(what, where, f"Convert it to {port.dtype.value} yourself.")
+    return converted
+
+
+def conform_all(ports: Sequence[Port], given: Any, may_round: bool = True) -> list[Array]:
+    """One array for each port, from a mapping by name."""
+    names = [port.name for port in ports]
+    if not isinstance(given, Mapping):
+        example = ", ".join(f"{name!r}: array" for name in names)
+        raise TilewrightError(f"the inputs are {type(given).__name__}, not a dict", remedy=f"Pass {{{example}}}.")
+    problems = [
+        Problem("the model has no such input", f"input {x!r}", suggest(str(x), names)) for x in given if x not in names
+    ]
+    arrays = []
+    for port in ports:
+        if port.name not in given:
+            remedy = f"Pass an array of {port.dtype.value}, {format_shape(port.shape)}."
+            problems.append(Problem("is missing", f"input {port.name!r}", remedy))
+            continue
+        try:
+            arrays.append(conform(port, given[port.name], may_round))
+        except TilewrightError as error:
+            problems += error.problems
+    if problems:
+        raise TilewrightError(problems)
+    return arrays

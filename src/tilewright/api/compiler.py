@@ -1,0 +1,207 @@
+"""`tilewright.compile`: checks its arguments, reads the source, and runs the pipeline."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+
+import tilewright
+from tilewright.api.arrays import as_array
+from tilewright.api.model import CompiledModel
+from tilewright.codegen.interface import Interface, Port
+from tilewright.codegen.spelling import RESERVED, cpp_name
+from tilewright.core.diagnostics import TilewrightError, suggest
+from tilewright.core.dtypes import Shape
+from tilewright.core.names import Namer, identifier
+from tilewright.frontend.custom import CustomOp, custom_importers
+from tilewright.frontend.nest import NestSource, import_nest, is_nest_path, load_nest
+from tilewright.frontend.onnx.importer import import_model
+from tilewright.graph.nodes import Graph
+from tilewright.hardware.load import load_target
+from tilewright.hardware.target import Target
+from tilewright.hardware.units import format_size
+from tilewright.lower.allocate import workspace_of
+from tilewright.pipeline import Compilation, Options, compile_function, compile_graph
+from tilewright.toolchain.files import write_atomically
+from tilewright.tree.nodes import FloatMode, Function
+
+MAX_THREADS = 256
+# A model of one of these names would hide a file of its own project, or a system header.
+_TAKEN_FILES = (
+    "main tilewright alloca endian features limits math pthread sched stdarg stddef stdint stdio stdlib string time"
+)
+QUANTIZATIONS = ("int8", "fx8", "fx16", "fx32")
+
+
+def compile(
+    source: Any,
+    target: str | os.PathLike[str] | Target = "host",
+    inputs: Mapping[str, Any] | None = None,
+    consts: Mapping[str, Any] | None = None,
+    threads: int = 1,
+    quantize: str | None = None,
+    calibration: Iterable[Mapping[str, Any]] | None = None,
+    max_ram: int | None = None,
+    schedule: Any = "auto",
+    float_mode: FloatMode | None = None,
+    *,
+    shapes: Mapping[str, Shape] | None = None,
+    dims: Mapping[str, int] | None = None,
+    custom_ops: Sequence[CustomOp] = (),
+    name: str | None = None,
+    cxx: str | None = None,
+    dump_ir: str | os.PathLike[str] | None = None,
+) -> CompiledModel:
+    """Compiles an ONNX model (a path or a `ModelProto`) or a Python function that holds a loop nest.
+
+    `docs/python.md` describes the arguments. Bad input raises `TilewrightError`.
+    """
+    inputs, consts = _mapping("inputs", inputs), _mapping("consts", consts)
+    if isinstance(source, str | os.PathLike) and is_nest_path(os.fspath(source)):
+        source = load_nest(os.fspath(source))
+    is_nest = callable(source) or isinstance(source, NestSource)
+    options = Options(
+        _buildable(target),
+        _count("threads", threads, MAX_THREADS),
+        _choice("float_mode", float_mode or ("exact" if is_nest else "fast"), get_args(FloatMode)),
+        _choice("schedule", schedule, ("auto", "none"))
+        if isinstance(schedule, str) and not _is_file(schedule)
+        else schedule,
+        quantize and _choice("quantize", quantize, QUANTIZATIONS),
+        calibration,
+        None if max_ram is None else _count("max_ram", max_ram, 1 << 62),
+        None if dump_ir is None else _dumper(Path(dump_ir)),
+        verify=bool(os.environ.get("TILEWRIGHT_VERIFY")),
+    )
+    name = _checked_name(name) if name is not None else _default_name(source)
+    if is_nest:
+        if quantize:
+            raise TilewrightError("a loop nest cannot be quantized", remedy="Write it with integer arrays instead.")
+        return from_function(import_nest(source, inputs, consts, options.float_mode), options, name, cxx, consts)
+    pinned = {key: as_array(key, value).shape for key, value in inputs.items() if key not in consts}
+    graph = import_model(
+        source,
+        shapes={**pinned, **_mapping("shapes", shapes)},
+        dims=_mapping("dims", dims),
+        consts=consts,
+        custom=custom_importers(custom_ops),
+    )
+    return from_graph(graph, options, name, cxx, consts)
+
+
+def from_graph(
+    graph: Graph, options: Options, name: str = "model", cxx: str | None = None, frozen: Mapping[str, Any] | None = None
+) -> CompiledModel:
+    compilation = compile_graph(graph, options)
+    outputs = graph.output_names or tuple(map(Namer(), (value.name or "output" for value in graph.outputs)))
+    interface = _interface(compilation, options, name, [*(value.name for value in graph.inputs), *outputs])
+    return CompiledModel(compilation, interface, options, cxx, frozen or {})
+
+
+def from_function(
+    function: Function,
+    options: Options,
+    name: str = "model",
+    cxx: str | None = None,
+    frozen: Mapping[str, Any] | None = None,
+) -> CompiledModel:
+    declared = {buffer.name: buffer for buffer in function.parameters}
+    constants = {key: np.asarray(x, declared[key].dtype.numpy) for key, x in (frozen or {}).items() if key in declared}
+    compilation = compile_function(function, constants, options)
+    program = compilation.program
+    names = [*program.inputs, *(compilation.updates.get(output, output) for output in program.outputs)]
+    return CompiledModel(compilation, _interface(compilation, options, name, names), options, cxx, frozen or {})
+
+
+def _interface(compilation: Compilation, options: Options, name: str, port_names: Sequence[str]) -> Interface:
+    program = compilation.program
+    buffers, namer = {buffer.name: buffer for buffer in program.entry.parameters}, Namer(RESERVED)
+    ports = [
+        Port(text, x, namer(cpp_name(x)), buffers[x].dtype, buffers[x].shape, compilation.updates.get(x, ""))
+        for text, x in zip(port_names, program.inputs + program.outputs, strict=True)
+    ]
+    needed = workspace_of(program).bytes
+    if options.max_ram is not None and needed > options.max_ram:
+        what = (
+            f"the model needs {format_size(needed)} of RAM ({needed} bytes), over the limit of {options.max_ram} bytes"
+        )
+        raise TilewrightError(what, remedy="Raise --max-ram, quantize the model, or give it a smaller input.")
+    threads = f"{options.threads} threads" if options.threads > 1 else "one thread"
+    banner = f"{name}, compiled by Tilewright {tilewright.__version__} for {options.target.name} and {threads}."
+    inputs, outputs = tuple(ports[: len(program.inputs)]), tuple(ports[len(program.inputs) :])
+    return Interface(name, banner, inputs, outputs, needed, options.float_mode == "exact")
+
+
+def _is_file(schedule: str) -> bool:
+    return schedule.lower().endswith((".yaml", ".yml"))
+
+
+def _buildable(target: Any) -> Target:
+    if not isinstance(target, str | os.PathLike | Target):
+        raise TilewrightError(
+            f"target is {type(target).__name__}", remedy="Give a target's name or the path of its file."
+        )
+    loaded = load_target(target)
+    if loaded.toolchain is None:
+        what = f"the target {loaded.name} has no toolchain, so it can be simulated but not compiled for"
+        raise TilewrightError(what, remedy="Use `tilewright map`, or choose another --target.", docs="docs/targets.md")
+    return loaded
+
+
+def _mapping(argument: str, value: Any) -> Mapping[str, Any]:
+    if value is not None and not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
+        raise TilewrightError(f"{argument} is not a dict with names as its keys", remedy='Pass {"name": value}.')
+    return value or {}
+
+
+def _count(argument: str, value: Any, limit: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
+        raise TilewrightError(f"{argument} is {value!r}", remedy="Give a whole number, 1 or more.")
+    if value > limit:
+        raise TilewrightError(f"{argument} is {value}, over the limit of {limit}")
+    return int(value)
+
+
+def _choice(argument: str, value: Any, choices: Sequence[str]) -> Any:
+    if value not in choices:
+        raise TilewrightError(f"{argument} is {value!r}", remedy=suggest(str(value), choices))
+    return value
+
+
+def _default_name(source: Any) -> str:
+    stem = Path(source).stem if isinstance(source, str | os.PathLike) else ""
+    stem = source.name if isinstance(source, NestSource) else getattr(source, "__name__", stem)
+    name = identifier(stem, "model")
+    return f"{name}_model" if name.lower() in _TAKEN_FILES.split() else name
+
+
+def _checked_name(name: str) -> str:
+    if (
+        not isinstance(name, str)
+        or not re.fullmatch(r"[A-Za-z](_?[A-Za-z0-9])*", name)
+        or name != _default_name(f"{name}.onnx")
+    ):
+        remedy = (
+            f"Use letters, digits and single underscores, such as {_default_name(f'{identifier(str(name))}.onnx')!r}."
+        )
+        raise TilewrightError(f"the name {name!r} cannot name a C++ library", remedy=remedy)
+    return name
+
+
+def _dumper(folder: Path) -> Callable[[str, str], None]:
+    numbers = itertools.count()
+
+    def dump(name: str, text: str) -> None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise TilewrightError(f"cannot be made: {error.strerror}", folder, "Give --dump-ir a folder.") from None
+        write_atomically(folder / f"{next(numbers):02}-{name}.txt", text.encode(errors="replace"))
+
+    return dump

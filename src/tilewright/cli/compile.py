@@ -1,0 +1,23 @@
+"""`tilewright compile`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from typer import Option
+
+from tilewright.cli.options import Json, ModelOptions, with_options
+
+
+@with_options
+def command(
+    options: ModelOptions,
+    output: Annotated[str, Option("--output", "-o", metavar="DIR", help="The folder for the C++ project.")],
+    as_json: Json = False,
+) -> None:
+    """Write a model as a C++ project."""
+    from tilewright.report.terminal import format_json, format_summary
+
+    model = options.compile()
+    model.save(output)
+    print(format_json(model.report) if as_json else f"{format_summary(model.report)}\nWritten to {output}")

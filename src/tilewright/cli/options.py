@@ -1,0 +1,186 @@
+"""The options that commands share, and how they become a compiled model."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import functools
+import inspect
+import re
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from tilewright.core.diagnostics import TilewrightError
+
+if TYPE_CHECKING:
+    from tilewright.api.model import CompiledModel
+    from tilewright.core.dtypes import Array
+    from tilewright.frontend.custom import CustomOp
+
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+InputFiles = Annotated[
+    list[str] | None,
+    Option("--input", metavar="[NAME=]FILE", help="Inputs as .npz, .npy or ONNX .pb. A file may hold many samples."),
+]
+
+
+def assignments(flag: str, texts: Sequence[str] | None, example: str, parse: Callable[[str], Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for text in texts or ():
+        name, _, value = text.rpartition("=")
+        try:
+            if not name:
+                raise ValueError
+            parsed = parse(value.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError):
+            raise TilewrightError(f"cannot read {text!r}", flag, f"Write it as {flag} {example}.") from None
+        if found.setdefault(name, parsed) != parsed:
+            raise TilewrightError(f"gives {name!r} two different values", flag, "Keep one.")
+    return found
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    bare = text.strip("[]() ").lower()
+    extents = () if bare in ("", "scalar") else tuple(map(int, re.split(r"[x,\u00d7]", bare.rstrip(","))))
+    if any(extent < 0 for extent in extents):
+        raise ValueError
+    return extents
+
+
+def _value(text: str) -> Any:
+    return text.lower() == "true" if text.lower() in ("true", "false") else ast.literal_eval(text)
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    """What to read."""
+
+    model: Annotated[str, Argument(metavar="MODEL", help="An .onnx file, or file.py:function for a loop nest.")]
+    shape: Annotated[list[str] | None, Option(metavar="NAME=1x3x224x224", help="Pin an input's shape.")] = None
+    dim: Annotated[list[str] | None, Option(metavar="NAME=N", help="Pin a named dimension.")] = None
+    const: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Freeze an input to a value.")] = None
+    dtype: Annotated[list[str] | None, Option(metavar="NAME=TYPE", help="An argument's type in a loop nest.")] = None
+    custom_ops: Annotated[list[str] | None, Option(metavar="FILE.py", help="Run this file for its operators.")] = None
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return assignments("--shape", self.shape, "input=1x3x224x224", _shape)
+
+    @property
+    def dims(self) -> dict[str, int]:
+        return assignments("--dim", self.dim, "batch=1", int)
+
+    @property
+    def consts(self) -> dict[str, Any]:
+        return assignments("--const", self.const, "sr=16000", _value)
+
+    @property
+    def dtypes(self) -> dict[str, str]:
+        return assignments("--dtype", self.dtype, "A=float64", str)
+
+    @functools.cached_property
+    def operators(self) -> list[CustomOp]:
+        from tilewright.frontend.custom import load_custom_ops
+
+        return [op for path in self.custom_ops or () for op in load_custom_ops(path)]
+
+    def declared_shapes(self) -> dict[str, Sequence[int | None] | None]:
+        """Of the inputs that a run takes, as far as the model and the options settle them."""
+        from tilewright.frontend.nest import is_nest_path, load_nest
+        from tilewright.frontend.onnx.reader import read_model
+
+        declared: dict[str, Sequence[int | None] | None]
+        if is_nest_path(self.model):
+            declared = dict.fromkeys(load_nest(self.model).parameters)
+        else:
+            graph, dims = read_model(self.model)[0].graph, self.dims
+            weights = {tensor.name for tensor in graph.initializer}
+            declared = {
+                x.name: [
+                    d.dim_value if d.dim_value > 0 else dims.get(d.dim_param) for d in x.type.tensor_type.shape.dim
+                ]
+                if x.type.tensor_type.HasField("shape")
+                else None
+                for x in graph.input
+                if x.name not in weights
+            }
+        return {name: self.shapes.get(name, shape) for name, shape in declared.items() if name not in self.consts}
+
+    def samples(self, files: Sequence[str]) -> tuple[list[dict[str, Array]], str]:
+        """The runs that the files hold, and their arrangement. Other arrays, such as labels, are left out."""
+        from tilewright.api.samples import read_inputs, split_samples
+        from tilewright.core.diagnostics import notice
+
+        declared = self.declared_shapes()
+        arrays = read_inputs(files, list(declared))
+        if declared.keys() <= arrays.keys() and (unused := arrays.keys() - declared.keys() - self.consts.keys()):
+            notice(f"The model has no input named {', '.join(map(repr, sorted(unused)))}, so that is not used.")
+            arrays = {name: array for name, array in arrays.items() if name not in unused}
+        return split_samples(arrays, declared)
+
+
+@dataclass(frozen=True)
+class ModelOptions(SourceOptions):
+    """What to read, and how to compile it."""
+
+    target: Annotated[str, Option(metavar="NAME|FILE", help="See `tilewright targets`.")] = "host"
+    threads: Annotated[int, Option(metavar="N", help="Threads for one run.")] = 1
+    quantize: Annotated[str | None, Option(metavar="int8|fx8|fx16|fx32", help="Compute in integers.")] = None
+    calibration: Annotated[str | None, Option(metavar="FILE", help="Samples for --quantize.")] = None
+    max_ram: Annotated[str | None, Option(metavar="SIZE", help="The most RAM to use, such as 256KiB.")] = None
+    schedule: Annotated[str, Option(metavar="auto|none|FILE", help="How to order the loops.")] = "auto"
+    float_mode: Annotated[str | None, Option(metavar="exact|fused|fast", help="What may change a float result.")] = None
+    name: Annotated[str | None, Option("--name", metavar="NAME", help="Names the C++ files and functions.")] = None
+    cxx: Annotated[str | None, Option(metavar="PROGRAM", help="Build with this compiler, not the bundled one.")] = None
+    dump_ir: Annotated[str | None, Option(metavar="DIR", help="Write the result of every pass here.")] = None
+
+    def compile(self, inputs: Mapping[str, Any] | None = None) -> CompiledModel:
+        from tilewright.api.compiler import compile
+        from tilewright.frontend.nest import example_inputs, is_nest_path
+        from tilewright.hardware.units import parse_size
+
+        try:
+            max_ram = None if self.max_ram is None else parse_size(self.max_ram)
+        except ValueError as error:
+            raise TilewrightError(str(error), "--max-ram", "Write a size such as 256KiB.") from None
+        if is_nest_path(self.model):
+            inputs = {**example_inputs(self.shapes, self.dtypes), **(inputs or {})}
+        return compile(
+            self.model,
+            self.target,
+            inputs,
+            self.consts,
+            self.threads,
+            self.quantize and self.quantize.lower(),
+            typing.cast(Any, self.calibration),
+            max_ram,
+            self.schedule,
+            typing.cast(Any, self.float_mode),
+            shapes=self.shapes,
+            dims=self.dims,
+            custom_ops=self.operators,
+            name=self.name,
+            cxx=self.cxx,
+            dump_ir=self.dump_ir,
+        )
+
+
+def with_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Makes the fields of a command's first parameter, `SourceOptions` or `ModelOptions`, options of the command."""
+    first, *own = inspect.signature(command, eval_str=True).parameters.values()
+    shared = inspect.signature(first.annotation, eval_str=True).parameters.values()
+    hints = typing.get_type_hints(first.annotation, include_extras=True)
+    model, *rest = (parameter.replace(annotation=hints[parameter.name]) for parameter in shared)
+    parameters = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in (model, *own, *rest)]
+
+    def run(**arguments: Any) -> None:
+        options = first.annotation(**{x.name: arguments.pop(x.name) for x in dataclasses.fields(first.annotation)})
+        command(options, **arguments)
+
+    run.__doc__, run.__annotations__ = command.__doc__, {x.name: x.annotation for x in parameters}
+    run.__dict__["__signature__"] = inspect.Signature(parameters)
+    return run

@@ -1,0 +1,269 @@
+"""Prints scalar expressions as C++, or as vector code inside a loop that is bound to lanes.
+
+Whatever has no vector form is computed lane by lane, so every expression can be printed in a vector loop.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from tilewright.codegen.spelling import cpp_type, index_text, literal
+from tilewright.codegen.vectors import NO_VECTORS, Lanes, stride
+from tilewright.core import scalar
+from tilewright.core.affine import Affine, linear, total
+from tilewright.core.dtypes import DType
+from tilewright.core.functions import FUNCTIONS
+from tilewright.core.intervals import Ranges, interval, simplify
+from tilewright.core.scalar import Apply, Cast, Const, Expr, Holds, Load, Position, Select
+from tilewright.tree.nodes import Buffer
+
+ATOM, UNARY, PRODUCT, SUM, COMPARISON, CHOICE = range(6)
+"""How loosely a piece of code binds. Logic and bit operators count as comparisons, so they get parentheses."""
+
+_LOOSENESS = {"*": PRODUCT, "/": PRODUCT, "+": SUM, "-": SUM}
+
+
+@dataclass(frozen=True, slots=True)
+class Code:
+    text: str
+    is_vector: bool = False
+    looseness: int = ATOM
+
+    def within(self, looseness: int) -> str:
+        return self.text if self.looseness <= looseness else f"({self.text})"
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """What is known at a point in a function."""
+
+    name: Callable[[str], str]
+    headers: set[str]
+    """Collects the library headers that the printed code needs."""
+    buffers: Mapping[str, Buffer]
+    ranges: Ranges
+    read_only: frozenset[str] = frozenset()
+    handles: bool = False
+    """Whether buffers are flat `tw::Tensor`s, as in the entry function."""
+    vector_arrays: Mapping[str, tuple[int, bool]] = field(default_factory=dict)
+    lanes: Lanes | None = None
+    named: Mapping[Expr, Code] = field(default_factory=dict)
+    """Subexpressions that are already in variables."""
+
+    def index(self, index: Affine) -> str:
+        return index_text(index, self.ranges, self.name)
+
+    def varies(self, expr: Expr) -> bool:
+        return self.lanes is not None and self.lanes.name in scalar.variables(expr)
+
+    def count(self) -> str:
+        """The last argument of a vector function that may touch only some lanes."""
+        return "" if self.lanes is None or self.lanes.full else f", {self.index(self.lanes.count)}"
+
+
+def element(load: Load, context: Context) -> str:
+    """One element, as an lvalue."""
+    indices = load.indices
+    if context.handles:
+        indices = (context.buffers[load.buffer].stored.address(indices),)
+    if load.buffer in context.vector_arrays:
+        indices = indices[:-1]
+    parts = (context.index(i) if isinstance(i, Affine) else expression(i, context).text for i in indices)
+    return context.name(load.buffer) + "".join(f"[{part}]" for part in parts)
+
+
+def first_lane(load: Load, context: Context) -> str:
+    """The element of lane 0, or the whole vector of an array of vectors."""
+    assert context.lanes
+    zero = {context.lanes.name: Affine()}
+    first = scalar.map_indices(load, lambda index: simplify(index.substitute(zero), context.ranges))
+    assert isinstance(first, Load)
+    return element(first, replace(context, lanes=None))
+
+
+def flat_offset(load: Load, context: Context) -> str:
+    strides = context.buffers[load.buffer].stored.strides
+    return context.index(
+        total(i * step for i, step in zip(load.indices, strides, strict=True) if isinstance(i, Affine))
+    )
+
+
+def as_vector(code: Code, context: Context) -> Code:
+    assert context.lanes
+    return code if code.is_vector else Code(f"tw::splat<{context.lanes.width}>({code.text})", True)
+
+
+def repeated(expr: Expr) -> list[Expr]:
+    """The subexpressions worth a variable, innermost first: used twice, and safe to compute ahead."""
+    uses: Counter[Expr] = Counter()
+    order: list[Expr] = []
+
+    def visit(part: Expr) -> None:
+        uses[part] += 1
+        if uses[part] == 1:
+            for child in scalar.children(part):
+                visit(child)
+            order.append(part)
+
+    def unconditional(part: Expr) -> Iterator[Expr]:
+        yield part
+        for child in (part.condition,) if isinstance(part, Select) else scalar.children(part):
+            yield from unconditional(child)
+
+    visit(expr)
+    safe = set(unconditional(expr))
+
+    def can_move(part: Expr) -> bool:
+        return part in safe or all(load in safe for load in scalar.loads(part))
+
+    return [part for part in order if uses[part] > 1 and isinstance(part, Apply | Cast | Select) and can_move(part)]
+
+
+def expression(expr: Expr, context: Context) -> Code:
+    if context.named and expr in context.named:
+        return context.named[expr]
+    if context.lanes and not context.varies(expr):
+        return expression(expr, replace(context, lanes=None))
+    if context.lanes and not _has_vector_form(expr, context):
+        return _lane_by_lane(expr, context)
+    match expr:
+        case Const():
+            text = literal(expr)
+            return Code(text, looseness=UNARY if text.startswith("-") else ATOM)
+        case Load():
+            return _vector_load(expr, context) if context.lanes else Code(element(expr, context))
+        case Position(index, dtype):
+            return Code(f"{cpp_type(dtype)}({context.index(index)})")
+        case Holds(constraints):
+            tests = (
+                _constraint(c, context, -c in constraints)
+                for n, c in enumerate(constraints)
+                if -c not in constraints[:n]
+            )
+            return Code(" && ".join(tests), looseness=COMPARISON)
+        case Apply():
+            return _apply(expr, context)
+        case Cast():
+            return _cast(expr, context)
+        case Select():
+            return _select(expr, context)
+    raise TypeError(f"cannot print {expr!r}")
+
+
+def _has_vector_form(expr: Expr, context: Context) -> bool:
+    assert context.lanes
+    match expr:
+        case Load():
+            contiguous = stride(expr, context.buffers[expr.buffer], context.lanes.name) == 1
+            return expr.buffer in context.vector_arrays or (contiguous and expr.dtype not in NO_VECTORS)
+        case Apply(function, args):
+            return args[0].dtype.numpy.kind in FUNCTIONS[function].vector
+        case Cast(value, dtype):
+            return DType.F16 not in (value.dtype, dtype)
+        case Select(condition):
+            # A guard on the lane's own subscript protects loads that the other lanes must not make.
+            guards = any(isinstance(part, Holds) and context.varies(part) for part in scalar.walk(condition))
+            return not guards and expr.dtype not in NO_VECTORS
+    return False
+
+
+def _lane_by_lane(expr: Expr, context: Context) -> Code:
+    assert context.lanes
+    lane = context.name(context.lanes.name)
+    known = {
+        part: Code(f"{code.within(ATOM)}[{lane}]") if code.is_vector else code for part, code in context.named.items()
+    }
+    for load in scalar.loads(expr):
+        if load.buffer in context.vector_arrays:
+            known[load] = Code(f"{first_lane(load, context)}[{lane}]")
+    inner = expression(expr, replace(context, lanes=None, named=known))
+    value = f"{inner.within(ATOM)} ? -1 : 0" if expr.dtype is DType.BOOL else inner.text
+    result = cpp_type(DType.I32 if expr.dtype is DType.BOOL else expr.dtype)
+    function = f"[&](int {lane}) -> {result} {{ return {value}; }}"
+    return Code(f"tw::gather<{context.lanes.width}>({function}{context.count()})", True)
+
+
+def _vector_load(load: Load, context: Context) -> Code:
+    assert context.lanes
+    first = first_lane(load, context)
+    if load.buffer in context.vector_arrays:
+        return Code(first, True)
+    count = "" if _reads_padding(load, context) else context.count()
+    return Code(f"tw::load<{context.lanes.width}>({first}{count})", True)
+
+
+def _reads_padding(load: Load, context: Context) -> bool:
+    """Whether a whole vector stays within the row of an array that nothing writes, as for packed weights."""
+    assert context.lanes
+    last = load.indices[-1]
+    if load.buffer not in context.read_only or not isinstance(last, Affine):
+        return False
+    reach = interval(last, {**context.ranges, context.lanes.name: (0, context.lanes.width - 1)})[1]
+    return reach < context.buffers[load.buffer].shape[-1]
+
+
+def _constraint(constraint: Affine, context: Context, equality: bool) -> str:
+    above = linear(term for term in constraint.terms if term[1] > 0)
+    below = above - constraint
+    if above.terms or equality:
+        return f"{context.index(above)} {'==' if equality else '>='} {context.index(below)}"
+    return f"{context.index(below - below.offset)} < {1 - below.offset}"
+
+
+def _apply(expr: Apply, context: Context) -> Code:
+    function, dtype = FUNCTIONS[expr.function], expr.args[0].dtype
+    args = [expression(arg, context) for arg in expr.args]
+    is_vector = any(arg.is_vector for arg in args)
+    context.headers.add(function.header)
+    if is_vector and dtype is DType.BOOL:
+        args.sort(key=lambda arg: not arg.is_vector)
+        if expr.function == "not":
+            return Code(f"~{args[0].within(ATOM)}", True, UNARY)
+        return Code(f"tw::{'both' if expr.function == 'and' else 'either'}({args[0].text}, {args[1].text})", True)
+    if not function.symbol or (expr.function == "div" and dtype.is_integer):
+        if is_vector and expr.function not in ("min", "max"):
+            args = [as_vector(arg, context) for arg in args]
+        return Code(f"tw::{function.name}({', '.join(arg.text for arg in args)})", is_vector)
+    if len(args) == 1:
+        code = Code(function.symbol + args[0].within(ATOM), is_vector, UNARY)
+    else:
+        looseness = _LOOSENESS.get(function.symbol, COMPARISON)
+        bitwise = function.symbol in "&|^"
+        left = args[0].within(UNARY if bitwise else min(looseness, SUM))
+        code = Code(
+            f"{left} {function.symbol} {args[1].within(UNARY if bitwise else looseness - 1)}", is_vector, looseness
+        )
+    # C++ computes narrow scalars as int.
+    promoted = not is_vector and expr.dtype.is_integer and expr.dtype.size < 4
+    return Code(f"{cpp_type(expr.dtype)}({code.text})") if promoted else code
+
+
+def _cast(expr: Cast, context: Context) -> Code:
+    source, target, value = expr.value.dtype, expr.dtype, expression(expr.value, context)
+    if source is DType.F16:
+        context.headers.add("half.h")
+        source, value = DType.F32, Code(f"tw::from_half({value.text})")
+    if target is DType.F16:
+        context.headers.add("half.h")
+        return Code(f"tw::to_half({value.text})")
+    if source is target:
+        return value
+    if target is DType.BOOL:
+        return Code(f"{value.within(SUM)} != {literal(Const(0, source))}", value.is_vector, COMPARISON)
+    if source.is_float and target.is_integer:
+        return Code(f"tw::truncate<{cpp_type(target)}>({value.text})", value.is_vector)
+    if not value.is_vector:
+        return Code(f"{cpp_type(target)}({value.text})")
+    lanes = f"-{value.within(ATOM)}" if source is DType.BOOL else value.text
+    return Code(f"tw::convert<{cpp_type(target)}>({lanes})", True)
+
+
+def _select(expr: Select, context: Context) -> Code:
+    condition, *sides = (expression(part, context) for part in (expr.condition, expr.then, expr.otherwise))
+    is_vector = condition.is_vector or any(side.is_vector for side in sides)
+    then, otherwise = (as_vector(side, context) for side in sides) if is_vector else sides
+    if condition.is_vector:
+        return Code(f"tw::select({condition.text}, {then.text}, {otherwise.text})", True)
+    return Code(f"{condition.within(COMPARISON)} ? {then.within(COMPARISON)} : {otherwise.text}", is_vector, CHOICE)

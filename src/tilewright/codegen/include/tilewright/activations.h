@@ -1,0 +1,119 @@
+// exp and the activations built on it, for scalars and vectors.
+//
+// In float they are minimax polynomials, without branches or library calls. Each states its largest error against the
+// exact function. In double they call the C library.
+#pragma once
+
+#include "arithmetic.h"
+
+namespace tw {
+namespace {
+
+template <class V, class... Rest>
+TW_INLINE V polynomial(V x, float leading, Rest... rest) {
+  V result = spread<V>(leading);
+  ((result = result * x + rest), ...);
+  return result;
+}
+
+// Adding this to a float under 2^22 rounds it to an integer, which is left in the low bits.
+constexpr float rounding_shift = 12582912.0f;
+
+// `x * 2^n`, where `shifted` is `n + rounding_shift` and the result is a normal number.
+template <class V>
+TW_INLINE V scale_by_power_of_two(V x, V shifted) {
+  using Bits = Like<uint32_t, V>;
+  return bits<V>(bits<Bits>(x) + (bits<Bits>(shifted) << 23));
+}
+
+template <class V>
+TW_INLINE V with_sign_of(V magnitude, V sign) {
+  using Bits = Like<uint32_t, V>;
+  return bits<V>(bits<Bits>(magnitude) | (bits<Bits>(sign) & 0x80000000u));
+}
+
+// Relative error 2e-7. Results under the least normal float are zero, since subnormals are slow.
+template <class V>
+TW_INLINE V exp(V x) {
+  if constexpr (sizeof(Lane<V>) == 8) {
+    return each_lane([](double v) { return __builtin_exp(v); }, x);
+  } else {
+    const V shifted = x * 1.44269504f + rounding_shift;
+    const V n = shifted - rounding_shift;
+    const V r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts, the first of which multiplies exactly
+    const V power = polynomial(r, 0.0013814613f, 0.00836871f, 0.04166839f, 0.16666521f, 0.49999994f, 1.0f, 1.0f);
+    return x < -87.33f ? V{} : x <= 88.72283f ? scale_by_power_of_two(power, shifted) : x * infinity;
+  }
+}
+
+// Relative error 3e-7.
+template <class V>
+TW_INLINE V tanh(V x) {
+  if constexpr (sizeof(Lane<V>) == 8) {
+    return each_lane([](double v) { return __builtin_tanh(v); }, x);
+  } else {
+    const V a = abs(x), square = x * x;
+    const V near = a * polynomial(square, -0.0057170447f, 0.020650586f, -0.053743497f, 0.13331491f, -0.33333284f, 1.0f);
+    return with_sign_of(a < 0.625f ? near : 1.0f - 2.0f / (exp(a + a) + 1.0f), x);
+  }
+}
+
+// Relative error 3e-7.
+template <class V>
+TW_INLINE V erf(V x) {
+  if constexpr (sizeof(Lane<V>) == 8) {
+    return each_lane([](double v) { return __builtin_erf(v); }, x);
+  } else {
+    const V a = min(abs(x), 4.0f);
+    const V near = a * polynomial(a * a, 7.889123e-5f, -8.020842e-4f, 0.0051895357f, -0.026854444f, 0.112836f,
+                                  -0.37612626f, 1.1283791f);
+    const V log_complement = polynomial(a, 1.5423461e-4f, -0.0026390336f, 0.020630995f, -0.10064288f, -0.6409159f,
+                                        -1.1254593f, -7.336008e-4f);
+    return with_sign_of(a < 1.0f ? near : 1.0f - exp(log_complement), x);
+  }
+}
+
+// Relative error 3e-7, down to results of 1e-37.
+template <class V>
+TW_INLINE V sigmoid(V x) {
+  return Lane<V>(1) / (exp(-x) + Lane<V>(1));
+}
+
+// Relative error 3e-7, down to results of 1e-35.
+template <class V>
+TW_INLINE V silu(V x) {
+  return x / (exp(-x) + Lane<V>(1));
+}
+
+// x * P(X < x) for a standard normal X. Absolute error 5e-7 * max(1, |x|).
+template <class V>
+TW_INLINE V gelu(V x) {
+  if constexpr (sizeof(Lane<V>) == 8) {
+    return each_lane([](double v) { return 0.5 * v * __builtin_erfc(v * -0.70710678118654752); }, x);
+  } else {
+    const V a = abs(x);
+    const V log2_tail = polynomial(a, 3.056776e-5f, -7.3397125e-4f, 0.007923559f, -0.053114116f, -0.45902088f,
+                                   -1.1511186f, -1.0000006f);
+    const V shifted = log2_tail + rounding_shift;
+    const V fraction = log2_tail - (shifted - rounding_shift);
+    const V power = polynomial(fraction, 0.0013264727f, 0.009671513f, 0.055507336f, 0.24022242f, 0.693147f, 1.0f);
+    const V tail = a < 6.0f ? scale_by_power_of_two(power, shifted) : V{};
+    return x * (x < 0.0f ? tail : 1.0f - tail);
+  }
+}
+
+// The approximation of GELU by tanh. Absolute error 5e-7 * max(1, |x|) against that formula.
+template <class V>
+TW_INLINE V gelu_tanh(V x) {
+  using T = Lane<V>;
+  return x / (exp(x * (x * x * T(-0.071354816272600250) - T(1.5957691216057308))) + T(1));
+}
+
+template <class V>
+TW_INLINE V hard_swish(V x) {
+  using T = Lane<V>;
+  return x * min(max(x * T(1.0 / 6) + T(0.5), T(0)), T(1));
+}
+
+}  // namespace
+}  // namespace tw

@@ -1,0 +1,154 @@
+// Exact arithmetic on scalars and vectors, defined for every input: nothing here traps or is undefined.
+#pragma once
+
+#include "vector.h"
+
+namespace tw {
+namespace {
+
+constexpr float infinity = __builtin_inff();
+constexpr float not_a_number = __builtin_nanf("");
+
+template <class T>
+constexpr T highest = is_signed<T> ? T(~uint64_t{0} >> (65 - 8 * sizeof(T))) : T(~uint64_t{0});
+template <class T>
+constexpr T lowest = is_signed<T> ? T(~highest<T>) : T(0);
+
+// The result is NaN if either operand is. One operand may be a scalar and the other a vector.
+template <class A, class B>
+TW_INLINE constexpr auto min(A a, B b) {
+  if constexpr (lanes<A> == 1 && lanes<B> == 1) {
+    return b < a || b != b ? b : a;
+  } else if constexpr (lanes<B> == 1) {
+    return b != b ? spread<A>(b) : spread<A>(b) < a ? spread<A>(b) : a;
+  } else {
+    return b != b ? b : b < spread<B>(a) ? b : spread<B>(a);
+  }
+}
+
+template <class A, class B>
+TW_INLINE constexpr auto max(A a, B b) {
+  if constexpr (lanes<A> == 1 && lanes<B> == 1) {
+    return b > a || b != b ? b : a;
+  } else if constexpr (lanes<B> == 1) {
+    return b != b ? spread<A>(b) : spread<A>(b) > a ? spread<A>(b) : a;
+  } else {
+    return b != b ? b : b > spread<B>(a) ? b : spread<B>(a);
+  }
+}
+
+// Python's min and max: the first operand, unless the second compares as less or greater.
+template <class V>
+TW_INLINE V lesser(V a, V b) {
+  return b < a ? b : a;
+}
+template <class V>
+TW_INLINE V greater(V a, V b) {
+  return b > a ? b : a;
+}
+
+template <class V>
+TW_INLINE Lane<V> reduce_add(V value) {
+  return reduce(value, [](auto a, auto b) -> decltype(a) { return a + b; });
+}
+template <class V>
+TW_INLINE Lane<V> reduce_mul(V value) {
+  return reduce(value, [](auto a, auto b) -> decltype(a) { return a * b; });
+}
+template <class V>
+TW_INLINE Lane<V> reduce_min(V value) {
+  return reduce(value, [](auto a, auto b) { return min(a, b); });
+}
+template <class V>
+TW_INLINE Lane<V> reduce_max(V value) {
+  return reduce(value, [](auto a, auto b) { return max(a, b); });
+}
+
+template <class V>
+TW_INLINE V abs(V x) {
+  if constexpr (is_float<Lane<V>> && sizeof(Lane<V>) == 4) {
+    return bits<V>(bits<Like<int32_t, V>>(x) & highest<int32_t>);
+  } else if constexpr (is_float<Lane<V>>) {
+    return bits<V>(bits<Like<int64_t, V>>(x) & highest<int64_t>);
+  } else if constexpr (is_signed<Lane<V>>) {
+    return x < 0 ? V(-x) : x;
+  } else {
+    return x;
+  }
+}
+
+// Rounds toward zero. Dividing by zero gives zero.
+template <class T>
+TW_INLINE T div(T a, T b) {
+  if (b == 0) return 0;
+  return is_signed<T> && b == T(-1) ? T(0 - static_cast<uint64_t>(a)) : T(a / b);
+}
+
+template <class T>
+TW_INLINE T floor_div(T a, T b) {
+  const T quotient = div(a, b);
+  if constexpr (is_signed<T>) {
+    if (b != 0 && b != -1 && a % b != 0 && (a < 0) != (b < 0)) return T(quotient - 1);
+  }
+  return quotient;
+}
+
+// A shift by the width or more, or by a negative amount, shifts everything out.
+template <class V>
+TW_INLINE V shift_left(V x, V amount) {
+  constexpr Lane<V> last = 8 * sizeof(Lane<V>) - 1;
+  if constexpr (lanes<V> == 1) {
+    return (amount & last) == amount ? V(static_cast<uint64_t>(x) << amount) : V{};
+  } else {
+    return (amount & last) == amount ? x << (amount & last) : V{};
+  }
+}
+
+template <class V>
+TW_INLINE V shift_right(V x, V amount) {
+  constexpr Lane<V> last = 8 * sizeof(Lane<V>) - 1;
+  return (amount & last) == amount ? V(x >> (amount & last)) : is_signed<Lane<V>> ? V(x >> last) : V{};
+}
+
+// From a float to the integer type T: truncates and saturates, and NaN gives zero.
+template <class T, class V>
+TW_INLINE Like<T, V> truncate(V x) {
+  using Result = Like<T, V>;
+  const auto above = x >= static_cast<Lane<V>>(highest<T>), below = x <= static_cast<Lane<V>>(lowest<T>);
+  const V safe = select(above, V{}, select(below, V{}, select(x == x, x, V{})));
+  Result inside;
+  if constexpr (sizeof(T) < 4) {
+    inside = convert<T>(convert<int32_t>(safe));
+  } else {
+    inside = convert<T>(safe);
+  }
+  return select(above, spread<Result>(highest<T>), select(below, spread<Result>(lowest<T>), inside));
+}
+
+#if defined(__clang__) && __clang_major__ >= 17
+#define TW_ROUNDING(name, builtin)            \
+  template <class V>                          \
+  TW_INLINE V name(V x) {                     \
+    return __builtin_elementwise_##builtin(x); \
+  }
+#else
+#define TW_ROUNDING(name, builtin)                                                                          \
+  template <class V>                                                                                        \
+  TW_INLINE V name(V x) {                                                                                   \
+    using T = Lane<V>;                                                                                      \
+    return each_lane([](T v) { return sizeof(T) == 4 ? T(__builtin_##builtin##f(v)) : T(__builtin_##builtin(v)); }, x); \
+  }
+#endif
+TW_ROUNDING(floor, floor)
+TW_ROUNDING(ceil, ceil)
+TW_ROUNDING(round, rint)  // ties go to even
+#undef TW_ROUNDING
+
+template <class V>
+TW_INLINE V sqrt(V x) {
+  using T = Lane<V>;
+  return each_lane([](T v) { return sizeof(T) == 4 ? T(__builtin_sqrtf(v)) : T(__builtin_sqrt(v)); }, x);
+}
+
+}  // namespace
+}  // namespace tw

@@ -1,0 +1,104 @@
+// Tensors as plain C arrays, and the integer helpers for their subscripts.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+// A layer stays a function of its own, so that it shows in profiles and layers that reuse memory are not interleaved.
+#define TW_LAYER __attribute__((noinline))
+#define TW_INLINE inline __attribute__((always_inline))
+// Register tiles stay in registers only if their loops are unrolled.
+#if defined(__clang__)
+#define TW_UNROLL _Pragma("clang loop unroll(full)")
+#pragma clang diagnostic ignored "-Wpass-failed"
+#else
+#define TW_UNROLL _Pragma("GCC unroll 64")
+#endif
+
+// The library has internal linkage, so models built for different instruction sets can share a program.
+namespace tw {
+namespace {
+
+template <class T, size_t... Extents>
+struct ArrayOf {
+  using Type = T;
+};
+template <class T, size_t First, size_t... Rest>
+struct ArrayOf<T, First, Rest...> {
+  using Type = typename ArrayOf<T, Rest...>::Type[First];
+};
+
+// In<float, 56, 56, 64> is `const float (&)[56][56][64]`. What a layer writes overlaps none of its other parameters.
+template <class T, size_t... Extents>
+using In = const typename ArrayOf<T, Extents...>::Type& __restrict;
+template <class T, size_t... Extents>
+using Out = typename ArrayOf<T, Extents...>::Type& __restrict;
+template <class T, size_t... Extents>
+using InOut = Out<T, Extents...>;
+template <class T, size_t... Extents>
+using Scratch = Out<T, Extents...>;
+
+// Where a tensor starts. It converts to the array that a layer asks for, so reshaping costs nothing.
+template <class T>
+struct Tensor {
+  T* data;
+
+  template <class Array>
+  TW_INLINE operator Array&() const {
+    return *(Array*)data;
+  }
+  TW_INLINE T& operator[](size_t index) const { return data[index]; }
+};
+
+template <class T>
+TW_INLINE Tensor<T> tensor(T* data) {
+  return {data};
+}
+
+template <class T>
+TW_INLINE Tensor<T> tensor(void* memory, size_t offset) {
+  return {reinterpret_cast<T*>(static_cast<char*>(memory) + offset)};
+}
+
+// Division of subscripts that may be negative rounds down, unlike that of C++.
+template <class T>
+constexpr T div_down(T value, int divisor) {
+  return (value < 0 ? value - (divisor - 1) : value) / divisor;
+}
+
+template <class T>
+constexpr T wrap(T value, int divisor) {
+  return value - div_down(value, divisor) * divisor;
+}
+
+// Asks for the cache line that is `offset` elements from `start`, which may lie beyond the array.
+template <class T>
+TW_INLINE void prefetch(const T& start, ptrdiff_t offset) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(&start) + static_cast<uintptr_t>(offset) * sizeof(T);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
+// Starts an array that is updated in place from the caller's input, unless the caller passed one array as both.
+TW_INLINE void copy_unless_same(const void* from, void* to, size_t bytes) {
+  if (from != to) __builtin_memcpy(to, from, bytes);
+}
+
+struct Extent {
+  const void* start;
+  size_t bytes;
+};
+
+// Whether any extent after the first `inputs` shares a byte with another.
+template <size_t Count>
+inline bool outputs_overlap(const Extent (&extents)[Count], size_t inputs) {
+  for (size_t i = inputs; i < Count; ++i) {
+    for (size_t j = 0; j < i; ++j) {
+      const uintptr_t a = reinterpret_cast<uintptr_t>(extents[i].start), b = reinterpret_cast<uintptr_t>(extents[j].start);
+      if (extents[i].bytes && extents[j].bytes && a < b + extents[j].bytes && b < a + extents[i].bytes) return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace
+}  // namespace tw

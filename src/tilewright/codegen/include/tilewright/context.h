@@ -1,0 +1,34 @@
+/* What a caller can lend to a model: memory, threads and a copy engine. For C and C++. */
+#ifndef TILEWRIGHT_CONTEXT_H
+#define TILEWRIGHT_CONTEXT_H
+
+#include <stddef.h>
+
+/* What a run returns. From TW_FAILED_CHECK on, the model's header lists the meanings. */
+enum {
+  TW_OK = 0,
+  TW_BAD_ARGUMENT = 1, /* a null pointer, a misaligned workspace, or an output that overlaps another tensor */
+  TW_FAILED_CHECK = 2
+};
+
+/* `planes` x `rows` runs of `bytes` contiguous bytes. Strides are in bytes. */
+typedef struct tw_copy {
+  void* to;
+  const void* from;
+  size_t bytes, rows, planes;
+  ptrdiff_t to_row_stride, from_row_stride, to_plane_stride, from_plane_stride;
+} tw_copy;
+
+/* Zero every field that you do not use: a null routine selects the built-in one. */
+typedef struct tw_context {
+  void* workspace;
+  void* scratchpad;
+  /* Calls task(closure, i) once for each i in [0, count), in any order on any threads, and returns when all have. */
+  void (*parallel_for)(void* user, int count, void (*task)(void* closure, int index), void* closure);
+  /* Starts a copy on a channel, and waits for all copies that were started on a channel. */
+  void (*copy_start)(void* user, int channel, const tw_copy* copy);
+  void (*copy_wait)(void* user, int channel);
+  void* user;
+} tw_context;
+
+#endif

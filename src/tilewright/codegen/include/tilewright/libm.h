@@ -1,0 +1,72 @@
+// Scalar functions that come from the C library, and their integer forms.
+#pragma once
+
+#include "arithmetic.h"
+
+namespace tw {
+namespace {
+
+#define TW_UNARY(name)                                            \
+  TW_INLINE float name(float x) { return __builtin_##name##f(x); } \
+  TW_INLINE double name(double x) { return __builtin_##name(x); }
+#define TW_BINARY(name)                                                       \
+  TW_INLINE float name(float a, float b) { return __builtin_##name##f(a, b); } \
+  TW_INLINE double name(double a, double b) { return __builtin_##name(a, b); }
+TW_UNARY(log)
+TW_UNARY(log2)
+TW_UNARY(log10)
+TW_UNARY(log1p)
+TW_UNARY(expm1)
+TW_UNARY(sin)
+TW_UNARY(cos)
+TW_UNARY(tan)
+TW_UNARY(asin)
+TW_UNARY(acos)
+TW_UNARY(atan)
+TW_UNARY(sinh)
+TW_UNARY(cosh)
+TW_UNARY(asinh)
+TW_UNARY(acosh)
+TW_UNARY(atanh)
+TW_BINARY(atan2)
+TW_BINARY(hypot)
+TW_BINARY(copysign)
+TW_BINARY(fmod)
+TW_BINARY(pow)
+#undef TW_UNARY
+#undef TW_BINARY
+
+// The remainder with the dividend's sign. By zero it is zero.
+template <class T>
+TW_INLINE T fmod(T a, T b) {
+  return b == 0 || (is_signed<T> && b == T(-1)) ? T(0) : T(a % b);
+}
+
+// The remainder with the divisor's sign.
+template <class T>
+TW_INLINE T mod(T a, T b) {
+  const T rest = fmod(a, b);
+  if constexpr (is_float<T>) {
+    if (rest == 0) return copysign(T(0), b);
+  }
+  if constexpr (is_signed<T>) {
+    if (rest != 0 && (rest < 0) != (b < 0)) return T(rest + b);
+  }
+  return rest;
+}
+
+// Wraps. A negative power truncates to zero, unless the base is 1 or -1.
+template <class T>
+inline T pow(T base, T exponent) {
+  if constexpr (is_signed<T>) {
+    if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : T(1)) : T(0);
+  }
+  uint64_t result = 1, square = static_cast<uint64_t>(base);
+  for (; exponent; exponent >>= 1, square *= square) {
+    if (exponent & 1) result *= square;
+  }
+  return static_cast<T>(result);
+}
+
+}  // namespace
+}  // namespace tw

@@ -1,0 +1,231 @@
+// Short vectors, on the vector extension of GCC and Clang. The same code serves AVX2, AVX-512 and NEON.
+//
+// Arithmetic operators work on vectors, and mix with scalars of the lane type. A comparison gives a mask: a vector of
+// integers as wide as the operands, with all bits set where it holds. Functions with a `count` touch only that many
+// lanes of memory, and fill the others with zero.
+#pragma once
+
+#include "array.h"
+
+namespace tw {
+namespace {
+
+template <class T, int Lanes>
+struct VecOf {
+  typedef T Type __attribute__((vector_size(Lanes * sizeof(T))));
+};
+template <class T, int Lanes>
+using Vec = typename VecOf<T, Lanes>::Type;
+
+template <class T>
+struct Plain {
+  using Type = T;
+};
+template <class T>
+struct Plain<const T> : Plain<T> {};
+template <class T>
+struct Plain<T&> : Plain<T> {};
+
+// Describes scalars and vectors alike, so that one function can serve both.
+template <class V, class = void>
+struct Traits {
+  using Lane = V;
+  static constexpr int lanes = 1;
+  template <class T>
+  using Like = T;
+};
+template <class V>
+struct Traits<V, decltype(void(V{}[0]))> {
+  using Lane = typename Plain<decltype(V{}[0])>::Type;
+  static constexpr int lanes = sizeof(V) / sizeof(Lane);
+  template <class T>
+  using Like = Vec<T, lanes>;
+};
+template <class V>
+using Lane = typename Traits<V>::Lane;
+template <class V>
+constexpr int lanes = Traits<V>::lanes;
+// As many lanes as V has, of type T.
+template <class T, class V>
+using Like = typename Traits<V>::template Like<T>;
+
+template <class T>
+constexpr bool is_float = T(0.5) != T(0) && T(0.5) != T(1);
+template <class T>
+constexpr bool is_signed = T(-1) < T(1);
+
+template <class To, class From>
+TW_INLINE To bits(From value) {
+  return __builtin_bit_cast(To, value);
+}
+
+// A scalar in every lane of V. A vector is passed through.
+template <class V, class T>
+TW_INLINE V spread(T value) {
+  if constexpr (lanes<T> == lanes<V>) {
+    return static_cast<V>(value);
+  } else {
+    return static_cast<Lane<V>>(value) - V{};  // subtracting keeps the sign of -0.0, which adding would lose
+  }
+}
+
+template <int Lanes, class T>
+TW_INLINE Vec<T, Lanes> splat(T value) {
+  return spread<Vec<T, Lanes>>(value);
+}
+
+// Converts each lane as static_cast does.
+template <class T, class V>
+TW_INLINE Like<T, V> convert(V value) {
+  if constexpr (lanes<V> == 1) {
+    return static_cast<T>(value);
+  } else {
+    return __builtin_convertvector(value, Like<T, V>);
+  }
+}
+
+// The vector whose lane i is `element(i)`.
+template <int Lanes, class Function>
+TW_INLINE auto gather(Function element, int count = Lanes) {
+  Vec<typename Plain<decltype(element(0))>::Type, Lanes> result{};
+  TW_UNROLL for (int i = 0; i < Lanes; ++i) {
+    if (i < count) result[i] = element(i);
+  }
+  return result;
+}
+
+// Applies a scalar function to each lane.
+template <class Function, class V, class... Others>
+TW_INLINE V each_lane(Function function, V first, Others... others) {
+  if constexpr (lanes<V> == 1) {
+    return function(first, others...);
+  } else {
+    return gather<lanes<V>>([&](int i) -> Lane<V> { return function(first[i], others[i]...); });
+  }
+}
+
+template <int Lanes, class T>
+TW_INLINE Vec<T, Lanes> load(const T& first) {
+  Vec<T, Lanes> result;
+  __builtin_memcpy(&result, &first, sizeof result);
+  return result;
+}
+
+template <class T, class V>
+TW_INLINE void store(T& first, V value) {
+  __builtin_memcpy(&first, &value, sizeof value);
+}
+
+// The mask of the first `count` lanes of V.
+template <class V>
+TW_INLINE auto first_lanes(int count) {
+  using Mask = decltype(V{} < V{});
+  return gather<lanes<V>>([](int i) { return static_cast<Lane<Mask>>(i); }) < static_cast<Lane<Mask>>(count);
+}
+
+#if defined(__AVX512BW__) && defined(__AVX512VL__)
+// GCC and Clang declare the masked moves with different pointer types.
+struct AnyPointer {
+  const void* address;
+  template <class T>
+  TW_INLINE operator T*() const {
+    return (T*)address;
+  }
+};
+
+TW_INLINE uint64_t first_bytes(size_t count) { return count >= 64 ? ~uint64_t{0} : (uint64_t{1} << count) - 1; }
+#endif
+
+template <int Lanes, class T>
+TW_INLINE Vec<T, Lanes> load(const T& first, int count) {
+  using V = Vec<T, Lanes>;
+  if (count >= Lanes) return load<Lanes>(first);
+#if defined(__AVX512BW__) && defined(__AVX512VL__)
+  using Bytes = Vec<char, sizeof(V)>;
+  [[maybe_unused]] const uint64_t mask = first_bytes(count > 0 ? count * sizeof(T) : 0);
+  if constexpr (sizeof(V) == 64) return (V)__builtin_ia32_loaddquqi512_mask(AnyPointer{&first}, Bytes{}, mask);
+  if constexpr (sizeof(V) == 32) return (V)__builtin_ia32_loaddquqi256_mask(AnyPointer{&first}, Bytes{}, mask);
+  if constexpr (sizeof(V) == 16) return (V)__builtin_ia32_loaddquqi128_mask(AnyPointer{&first}, Bytes{}, mask);
+#elif defined(__AVX2__)
+  if constexpr (sizeof(V) == 32 && sizeof(T) == 4) {
+    using Words = Vec<int, 8>;
+    return (V)__builtin_ia32_maskloadd256(reinterpret_cast<const Words*>(&first), (Words)first_lanes<V>(count));
+  }
+#endif
+  const T* source = &first;
+  return gather<Lanes>([=](int i) { return source[i]; }, count);
+}
+
+template <class T, class V>
+TW_INLINE void store_strided(T& first, ptrdiff_t stride, V value, int count = lanes<V>) {
+  T* target = &first;
+  TW_UNROLL for (int i = 0; i < lanes<V>; ++i) {
+    if (i < count) target[i * stride] = value[i];
+  }
+}
+
+template <class T, class V>
+TW_INLINE void store(T& first, V value, int count) {
+  if (count >= lanes<V>) return store(first, value);
+#if defined(__AVX512BW__) && defined(__AVX512VL__)
+  using Bytes = Vec<char, sizeof(V)>;
+  [[maybe_unused]] const uint64_t mask = first_bytes(count > 0 ? count * sizeof(T) : 0);
+  if constexpr (sizeof(V) == 64) return __builtin_ia32_storedquqi512_mask(AnyPointer{&first}, (Bytes)value, mask);
+  if constexpr (sizeof(V) == 32) return __builtin_ia32_storedquqi256_mask(AnyPointer{&first}, (Bytes)value, mask);
+  if constexpr (sizeof(V) == 16) return __builtin_ia32_storedquqi128_mask(AnyPointer{&first}, (Bytes)value, mask);
+#endif
+  store_strided(first, 1, value, count);
+}
+
+// The mask for lanes of V that has the truth of `condition`: a bool, or a mask of any width.
+template <class V, class Condition>
+TW_INLINE auto mask_for(Condition condition) {
+  using Mask = decltype(V{} < V{});
+  if constexpr (lanes<Condition> == 1) {
+    return spread<Mask>(condition ? -1 : 0);
+  } else {
+    return __builtin_convertvector(condition, Mask);
+  }
+}
+
+template <class Condition, class V>
+TW_INLINE V select(Condition condition, V then, V otherwise) {
+  if constexpr (lanes<Condition> == 1) {
+    return condition ? then : otherwise;
+  } else {
+    return mask_for<V>(condition) ? then : otherwise;
+  }
+}
+
+template <class Mask, class Other>
+TW_INLINE Mask both(Mask a, Other b) {
+  return a & (Mask)mask_for<Mask>(b);
+}
+
+template <class Mask, class Other>
+TW_INLINE Mask either(Mask a, Other b) {
+  return a | (Mask)mask_for<Mask>(b);
+}
+
+// `updated` in the first `count` lanes, and `kept` in the others.
+template <class V>
+TW_INLINE V blend(V updated, V kept, int count) {
+  return count >= lanes<V> ? updated : select(first_lanes<V>(count), updated, kept);
+}
+
+// Combines all lanes into one scalar, by halves.
+template <class V, class Combine>
+TW_INLINE Lane<V> reduce(V value, Combine combine) {
+  if constexpr (lanes<V> == 2) {
+    return combine(value[0], value[1]);
+  } else {
+    struct Halves {
+      Vec<Lane<V>, lanes<V> / 2> low, high;
+    };
+    const Halves halves = bits<Halves>(value);
+    return reduce(combine(halves.low, halves.high), combine);
+  }
+}
+
+}  // namespace
+}  // namespace tw

@@ -1,0 +1,157 @@
+"""The files of a generated project."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib import resources
+
+from tilewright.codegen.interface import Interface, print_header
+from tilewright.codegen.source import FIRST_CHECK_STATUS, Source, print_source
+from tilewright.codegen.spelling import comment, cpp_type
+from tilewright.codegen.weights import weights_file, weights_unit
+from tilewright.hardware.target import Target
+from tilewright.tree.nodes import Program
+
+
+@dataclass(frozen=True, slots=True)
+class Project:
+    interface: Interface
+    source: Source
+    files: dict[str, bytes]
+    """By relative path."""
+    units: tuple[str, ...]
+    """The files to compile into the library."""
+    flags: tuple[str, ...]
+    """What the code needs from any compiler, besides the target's instructions."""
+
+    @property
+    def threaded(self) -> bool:
+        return "threads.h" in self.source.headers
+
+
+@functools.cache
+def _library_header(name: str) -> bytes:
+    return (resources.files(__package__) / "include" / "tilewright" / name).read_bytes()
+
+
+def library_headers(names: Iterable[str]) -> dict[str, bytes]:
+    """The named headers of the compute library, with those that they include."""
+    found: dict[str, bytes] = {}
+    pending = list(names)
+    while pending:
+        if (path := f"tilewright/{(name := pending.pop())}") not in found:
+            found[path] = _library_header(name)
+            pending += re.findall(r'#include "(\w+\.h)"', found[path].decode())
+    return dict(sorted(found.items()))
+
+
+def generate_project(program: Program, interface: Interface, target: Target, probes: bool = False) -> Project:
+    name, source = interface.name, print_source(program, interface, probes)
+    # Integers wrap, and math functions need not set errno, which lets them be single instructions.
+    flags = (
+        "-fno-exceptions",
+        "-fno-rtti",
+        "-fwrapv",
+        "-fno-math-errno",
+        f"-ffp-contract={'off' if interface.exact else 'fast'}",
+    )
+    texts = {
+        f"{name}.h": print_header(interface, list(enumerate(source.checks, FIRST_CHECK_STATUS))),
+        f"{name}.cpp": source.text,
+        "main.cpp": _example(interface),
+    }
+    files = library_headers([*source.headers, "context.h"])
+    units = [f"{name}.cpp"]
+    if program.constants:
+        files[f"{name}_weights.bin"] = weights_file(program)
+        texts[f"{name}_weights.cpp"] = weights_unit(name, len(files[f"{name}_weights.bin"]))
+        units.append(f"{name}_weights.cpp")
+    features = target.toolchain.flags if target.toolchain else ()
+    texts["CMakeLists.txt"] = _cmake(name, units, (*flags, *features), "threads.h" in source.headers)
+    files.update({path: text.encode() for path, text in texts.items()})
+    return Project(interface, source, files, tuple(units), flags)
+
+
+def _cmake_argument(text: str) -> str:
+    return text if re.fullmatch(r"[\w=+.,/-]+", text) else '"' + re.sub(r'([\\"$;])', r"\\\1", text) + '"'
+
+
+def _cmake(name: str, units: list[str], flags: tuple[str, ...], threaded: bool) -> str:
+    # CMake keeps a few target names for itself.
+    library = f"{name}_library" if name in ("all", "clean", "help", "install", "package", "test") else name
+    lines = [
+        "cmake_minimum_required(VERSION 3.16)",
+        f"project({name} LANGUAGES CXX)",
+        "",
+        "if(CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR AND NOT CMAKE_BUILD_TYPE)",
+        "  set(CMAKE_BUILD_TYPE Release)",
+        "endif()",
+        "",
+        f"add_library({library} STATIC {' '.join(units)})",
+        f"set_target_properties({library} PROPERTIES OUTPUT_NAME {name} POSITION_INDEPENDENT_CODE ON)",
+        f'target_include_directories({library} PUBLIC "${{CMAKE_CURRENT_SOURCE_DIR}}")',
+        f"target_compile_features({library} PRIVATE cxx_std_17)",
+        "# Unoptimized, the layers run up to a hundred times slower, so only a Debug build leaves them so.",
+        f"target_compile_options({library} PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O2> -Wno-psabi",
+        f"  {' '.join(map(_cmake_argument, flags))})",
+        "if(UNIX)",
+        f"  target_link_libraries({library} PUBLIC m)",
+        "endif()",
+    ]
+    if len(units) > 1:
+        weights = f'"${{CMAKE_CURRENT_SOURCE_DIR}}/{name}_weights.bin"'
+        lines.append(f"set_source_files_properties({units[1]} PROPERTIES OBJECT_DEPENDS {weights})")
+    if threaded:
+        lines += ["find_package(Threads REQUIRED)", f"target_link_libraries({library} PUBLIC Threads::Threads)"]
+    lines += [
+        "",
+        f"add_executable({name}_example main.cpp)",
+        f"target_link_libraries({name}_example PRIVATE {library})",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _example(interface: Interface) -> str:
+    macro = interface.macro
+    arrays = [(f"input_{n}", port) for n, port in enumerate(interface.inputs)]
+    results = [(f"output_{n}", port) for n, port in enumerate(interface.outputs)]
+    lines = comment(
+        f"Runs {interface.name} once and prints the start of each output.\n"
+        "Arguments name a file of raw little-endian values for each input. Inputs without one are zero."
+    )
+    lines += ["#include <stdio.h>", "", f'#include "{interface.name}.h"', "", "namespace {", ""]
+    size = f"{macro}_WORKSPACE_BYTES" if interface.workspace_bytes else "1"
+    lines.append(f"alignas({macro}_WORKSPACE_ALIGN) unsigned char workspace[{size}];")
+    lines += [f"{cpp_type(x.dtype)} {name}[{max(1, x.bytes // x.dtype.size)}];" for name, x in arrays + results]
+    if arrays:
+        lines += [
+            "",
+            "bool read_file(const char* path, void* data, size_t bytes) {",
+            '  FILE* file = fopen(path, "rb");',
+            "  const bool whole = file && fread(data, 1, bytes, file) == bytes && fgetc(file) == EOF;",
+            "  if (file) fclose(file);",
+            '  if (!whole) fprintf(stderr, "%s: expected a file of %zu bytes\\n", path, bytes);',
+            "  return whole;",
+            "}",
+        ]
+    lines += ["", "}  // namespace", "", f"int main({'int argc, char** argv' if arrays else ''}) {{"]
+    for n, (name, _) in enumerate(arrays):
+        lines.append(f"  if (argc > {n + 1} && !read_file(argv[{n + 1}], {name}, {macro}_INPUT_{n}_BYTES)) return 2;")
+    arguments = ", ".join([*(name for name, _ in arrays + results), "workspace"])
+    lines += [
+        f"  if (const int status = ::{interface.namespace}::run({arguments})) {{",
+        '    fprintf(stderr, "the run failed with status %d\\n", status);',
+        "    return 1;",
+        "  }",
+    ]
+    for n, (name, port) in enumerate(results):
+        shown = min(10, port.bytes // port.dtype.size)
+        lines += [f'  printf("output {n}:");']
+        lines += [
+            f'  for (int i = 0; i < {shown}; ++i) printf(" %g", static_cast<double>({name}[i]));',
+            '  printf("\\n");',
+        ]
+    return "\n".join([*lines, "  return 0;", "}"]) + "\n"

@@ -1,0 +1,213 @@
+"""Prints a lowered program as `NAME.cpp`: the weights' layout, a function for each layer, and the entry points."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from tilewright.codegen.expressions import Context
+from tilewright.codegen.interface import Interface, entry_points, run_signature
+from tilewright.codegen.spelling import RESERVED, comment, cpp_name, cpp_type, wrap_line
+from tilewright.codegen.statements import INDENT, StatementPrinter
+from tilewright.codegen.weights import weight_offsets
+from tilewright.core.names import Namer
+from tilewright.tree.nodes import CORES, Buffer, Call, Extern, Function, Node, Program, Require, Scope, Tile
+from tilewright.tree.traversal import children, declarations, local_buffers, read_buffers, walk, written_buffers
+
+FIRST_CHECK_STATUS = 2
+
+_FUSED = """\
+// Multiply-adds are fused, whatever the compiler's flags.
+#if defined(__clang__)
+#pragma clang fp contract(fast)
+#else
+#pragma GCC optimize("fp-contract=fast")
+#endif"""
+
+_EXACT = """\
+// Every float operation is rounded on its own, whatever the compiler's flags.
+#if defined(__clang__)
+#pragma float_control(precise, on)
+#pragma clang fp contract(off)
+#else
+#pragma GCC optimize("fp-contract=off")
+#endif"""
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    text: str
+    headers: frozenset[str]
+    functions: dict[str, str]
+    """The C++ of each function of the tree."""
+    checks: tuple[str, ...]
+    """What each status from `FIRST_CHECK_STATUS` on means."""
+
+
+def _names(reserved: Iterable[str]) -> tuple[Callable[[str], str], Namer]:
+    namer = Namer([*RESERVED, *reserved])
+    return functools.cache(lambda name: namer(cpp_name(name))), namer
+
+
+def _uses_threads(function: Function) -> bool:
+    return any(loop.binding == CORES for node in walk(function.body) if isinstance(node, Tile) for loop in node.loops)
+
+
+def _can_fail(function: Function) -> bool:
+    return any(isinstance(node, Require) for node in walk(function.body))
+
+
+def _extents(buffer: Buffer) -> list[int]:
+    return [max(extent, 1) for extent in buffer.stored.shape if extent != 1]
+
+
+class _SourcePrinter:
+    def __init__(self, program: Program, interface: Interface, probes: bool) -> None:
+        self.program, self.interface, self.probes = program, interface, probes
+        self.headers = {"arithmetic.h", *["probe.h"] * probes}
+        self.checks: dict[str, int] = {}
+        self.functions = {function.name: function for function in program.functions}
+        self.traits = {name: (_uses_threads(f), _can_fail(f)) for name, f in self.functions.items()}
+        nodes = (node for function in (*program.functions, program.entry) for node in walk(function.body))
+        self.routines = list(dict.fromkeys(node.routine for node in nodes if isinstance(node, Extern)))
+        self.reserved = [routine.symbol.split("<")[0] for routine in self.routines]
+        self.global_name, self.global_namer = _names([*self.reserved, *(port.symbol for port in interface.ports)])
+        self.weight_name, _ = _names(())
+        self.entry_buffers = declarations(program.entry)
+        self.undeclared = {buffer.name for buffer in local_buffers(program.entry.body)}
+        self.calls = 0
+
+    def status(self, check: Require) -> int:
+        message = f"{check.origin[0]}: {check.message}" if check.origin else check.message
+        return self.checks.setdefault(message, FIRST_CHECK_STATUS + len(self.checks))
+
+    def function(self, function: Function) -> str:
+        name, namer = _names(self.reserved)
+        written, read = written_buffers(function.body), read_buffers(function.body)
+        symbols = dict(function.symbols)
+        parameters = []
+        for position, buffer in enumerate(function.parameters):
+            kind = "In" if buffer.name not in written else "InOut" if buffer.name in read else "Out"
+            kind = "Scratch" if position >= len(function.parameters) - function.scratch else kind
+            unused = "" if buffer.name in written or buffer.name in read else "[[maybe_unused]] "
+            shape = ", ".join([cpp_type(buffer.dtype), *map(str, _extents(buffer))])
+            parameters.append(f"{unused}{kind}<{shape}> {name(buffer.name)}")
+        threaded, can_fail = self.traits[function.name]
+        parameters += ["const tw_context& context"] * threaded
+        buffers = {buffer.name: buffer for buffer in function.parameters}
+        context = Context(name, self.headers, buffers, symbols, frozenset(buffers.keys() - written))
+        body = StatementPrinter(namer, self.call, self.status).lines(function.body, context, INDENT, True)
+        head = (
+            f"TW_LAYER {'int' if can_fail else 'void'} {self.function_name(function.name)}({', '.join(parameters)}) {{"
+        )
+        return "\n".join(
+            [*comment(function.note), *wrap_line(head), *body, *[f"{INDENT}return TW_OK;"] * can_fail, "}"]
+        )
+
+    def function_name(self, name: str) -> str:
+        return self.global_name(f" {name}")  # a key that no buffer has
+
+    def declare(self, names: Iterable[str]) -> list[str]:
+        """Names each tensor of the workspace just before its first use."""
+        buffers = [self.entry_buffers[name] for name in dict.fromkeys(names) if name in self.undeclared]
+        self.undeclared -= {buffer.name for buffer in buffers}
+        return [
+            f"const auto {self.global_name(b.name)} = tw::tensor<{cpp_type(b.dtype)}>(workspace, {b.offset});"
+            for b in buffers
+        ]
+
+    def call(self, call: Call, context: Context) -> list[str]:
+        threaded, can_fail = self.traits[call.function]
+        arguments = []
+        for argument, parameter in zip(call.arguments, self.functions[call.function].parameters, strict=True):
+            text = context.name(argument)
+            if argument in self.program.constants and _extents(context.buffers[argument]) != _extents(parameter):
+                text = f"tw::tensor(&{text})"
+            arguments.append(text)
+        text = f"{self.function_name(call.function)}({', '.join(arguments + ['context'] * threaded)})"
+        self.calls += 1
+        return [
+            *self.declare(call.arguments),
+            f"if (const int status = {text}) return status;" if can_fail else f"{text};",
+            *[f"tw::probe({self.calls - 1});"] * self.probes,
+        ]
+
+    def entry(self) -> list[str]:
+        entry, ports = self.program.entry, {port.buffer: port for port in self.interface.ports}
+
+        def name(buffer: str) -> str:
+            if buffer in self.program.constants:
+                return f"weights.{self.weight_name(buffer)}"
+            return f"tw::tensor({ports[buffer].symbol})" if buffer in ports else self.global_name(buffer)
+
+        # What a branch, a loop or a statement uses is declared ahead, where all of them can see it.
+        early = [*_enclosed_arguments(entry.body), *sorted(read_buffers(entry.body) | written_buffers(entry.body))]
+        lines = [INDENT + line for line in self.declare(early)]
+        context = Context(name, self.headers, self.entry_buffers, {}, handles=True)
+        lines += [f"{INDENT}tw::probe(-1);"] * self.probes
+        lines += StatementPrinter(self.global_namer, self.call, self.status).lines(entry.body, context, INDENT, True)
+        return [
+            *wrap_line(f"{run_signature(self.interface, 'const tw_context& context')} {{"),
+            *self.interface.argument_checks(),
+            *[f"{INDENT}void* const workspace = context.workspace;"] * bool(local_buffers(entry.body)),
+            *lines,
+            f"{INDENT}return TW_OK;",
+            "}",
+        ]
+
+    def weights(self) -> list[str]:
+        if not self.program.constants:
+            return []
+        offsets, size = weight_offsets(self.program)
+        lines = [
+            f"// The contents of {self.interface.name}_weights.bin, each array in the order that its layer reads it."
+        ]
+        lines.append("struct Weights {")
+        for name, (_, alignment) in offsets.items():
+            buffer = self.entry_buffers[name]
+            extents = "".join(f"[{extent}]" for extent in _extents(buffer))
+            aligned = f"alignas({alignment}) " * (alignment > buffer.dtype.size)
+            lines.append(f"{INDENT}{aligned}{cpp_type(buffer.dtype)} {self.weight_name(name)}{extents};")
+        symbol = f"{self.interface.name}_weights"
+        lines += ["};", f"static_assert(sizeof(Weights) == {size});", f'extern "C" const Weights {symbol};']
+        return [*lines, f"static constexpr const Weights& weights = {symbol};", ""]
+
+
+def _enclosed_arguments(node: Node, enclosed: bool = False) -> Iterator[str]:
+    """The arguments of the calls that are inside a loop or a branch."""
+    if isinstance(node, Call) and enclosed:
+        yield from node.arguments
+    for child in children(node):
+        yield from _enclosed_arguments(child, enclosed or not isinstance(node, Scope) or node.guard is not None)
+
+
+def print_source(program: Program, interface: Interface, probes: bool = False) -> Source:
+    """With `probes`, each layer is followed by a mark through which it can be timed or inspected."""
+    printer = _SourcePrinter(program, interface, probes)
+    functions = {function.name: printer.function(function) for function in program.functions}
+    entry = printer.entry()
+    lines = [
+        *comment(interface.banner),
+        f'#include "{interface.name}.h"',
+        "",
+        _EXACT if interface.exact else _FUSED,
+        "",
+        *(f'#include "tilewright/{header}"' for header in sorted(printer.headers)),
+        "",
+        *(f"{text.strip()}\n" for text in dict.fromkeys(r.source for r in printer.routines if r.source)),
+        f"namespace {interface.namespace} {{",
+        "",
+        *printer.weights(),
+        "namespace {",
+        "",
+        "using tw::In, tw::InOut, tw::Out, tw::Scratch, tw::Vec;",
+        "",
+        *(f"{text}\n" for text in functions.values()),
+        "}  // namespace",
+        "",
+        *entry,
+        "",
+        *entry_points(interface),
+    ]
+    return Source("\n".join(lines) + "\n", frozenset(printer.headers), functions, tuple(printer.checks))

@@ -1,0 +1,230 @@
+"""Prints the nodes of a tree as C++ statements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from tilewright.codegen.expressions import (
+    ATOM,
+    Code,
+    Context,
+    as_vector,
+    element,
+    expression,
+    first_lane,
+    flat_offset,
+    repeated,
+)
+from tilewright.codegen.instructions import INSTRUCTIONS
+from tilewright.codegen.spelling import comment, cpp_type, literal, wrap_line
+from tilewright.codegen.vectors import lanes_of, stride, vector_arrays
+from tilewright.core import scalar
+from tilewright.core.affine import Affine, Max, Min
+from tilewright.core.dtypes import DType
+from tilewright.core.functions import FUNCTIONS
+from tilewright.core.scalar import Const, Expr, Holds, Load
+from tilewright.tree.formula import identity
+from tilewright.tree.nodes import CORES, Assign, Buffer, Call, Extern, Loop, Node, Prefetch, Require, Scope, Tile
+from tilewright.tree.regions import loop_interval
+from tilewright.tree.traversal import read_buffers, written_buffers
+
+INDENT = "  "
+LONG_BOUND = 32
+"""A loop bound with a minimum or maximum, of more characters than this, gets a name."""
+
+
+@dataclass(frozen=True, slots=True)
+class StatementPrinter:
+    fresh: Callable[[str], str]
+    """Gives an unused C++ name."""
+    call: Callable[[Call, Context], list[str]]
+    status: Callable[[Require], int]
+
+    def lines(self, node: Node, context: Context, indent: str, own_block: bool = False) -> Iterator[str]:
+        """`own_block` says that the node is alone between braces, so its variables need no more."""
+        match node:
+            case Tile():
+                yield from comment(node.note, indent)
+                yield from self._loops(node, node.loops, context, indent)
+            case Scope():
+                yield from self._scope(node, context, indent, own_block)
+            case _:
+                yield from (part for line in self._leaf(node, context) for part in wrap_line(indent + line))
+
+    def _leaf(self, node: Node, context: Context) -> list[str]:
+        match node:
+            case Assign():
+                return self._assign(node, context)
+            case Call():
+                return self.call(node, context)
+            case Extern(routine, sources, targets, scalars):
+                context.headers.update(filter(None, [routine.header]))
+                pointers = [f"&{element(load, context)}" for load in (*sources, *targets)]
+                return [f"{routine.symbol}({', '.join(pointers + [expression(x, context).text for x in scalars])});"]
+            case Require(condition):
+                return [f"if (!{expression(condition, context).within(ATOM)}) return {self.status(node)};"]
+            case Prefetch(load):
+                start = element(replace(load, indices=(Affine(),) * len(load.indices)), context)
+                return [f"tw::prefetch({start}, {flat_offset(load, context)});"]
+        raise TypeError(f"cannot print {node!r}")
+
+    def _loops(self, tile: Tile, loops: Sequence[Loop], context: Context, indent: str) -> Iterator[str]:
+        if tile.instruction:
+            yield from wrap_line(indent + INSTRUCTIONS[tile.instruction](tile, context))
+            return
+        loop, rest = loops[0], loops[1:]
+        inside = replace(context, ranges={**context.ranges, loop.name: loop_interval(loop, context.ranges)})
+        if not rest and (lanes := lanes_of(loop, tile.body, context.buffers, inside.ranges)):
+            yield from self.lines(tile.body, replace(inside, lanes=lanes), indent)
+            return
+        if loop.binding == CORES:
+            context.headers.add("threads.h")
+            yield f"{indent}tw::parallel_for<{loop.extent}>(context, [&](int {context.name(loop.name)}) {{"
+            yield from self._body(tile, rest, inside, indent + INDENT)
+            yield f"{indent}}});"
+            return
+        bounds = []
+        for bound, suffix in ((loop.start, "start"), (loop.stop, "stop")):
+            text = context.index(bound)
+            if len(text) > LONG_BOUND and any(isinstance(atom, Min | Max) for atom, _ in bound.terms):
+                name = self.fresh(f"{context.name(loop.name)}_{suffix}")
+                yield from wrap_line(f"{indent}const int {name} = {text};")
+                text = name
+            bounds.append(text)
+        condition = ""
+        if not rest and (flag := _while_flag(loop, tile.body)):
+            assert isinstance(tile.body, Scope)
+            condition, tile = f" && {element(flag, context)}", replace(tile, body=replace(tile.body, guard=None))
+        name = context.name(loop.name)
+        advance = {1: f"++{name}", -1: f"--{name}"}.get(loop.step, f"{name} {'+-'[loop.step < 0]}= {abs(loop.step)}")
+        test = f"{name} {'<>'[loop.step < 0]} {bounds[1]}{condition}"
+        head = f"{indent}{'TW_UNROLL ' * loop.unroll}for (int {name} = {bounds[0]}; {test}; {advance})"
+        body = list(self._body(tile, rest, inside, indent + INDENT))
+        if (
+            len(body) == 1
+            and len(head) + len(body[0].strip()) < 100
+            and body[0].endswith(";")
+            and "for (" not in body[0]
+        ):
+            yield f"{head} {body[0].strip()}"
+        else:
+            yield from (f"{head} {{", *body, f"{indent}}}")
+
+    def _body(self, tile: Tile, rest: Sequence[Loop], context: Context, indent: str) -> Iterator[str]:
+        return self._loops(tile, rest, context, indent) if rest else self.lines(tile.body, context, indent, True)
+
+    def _scope(self, scope: Scope, context: Context, indent: str, own_block: bool) -> Iterator[str]:
+        yield from comment(scope.note, indent)
+        if scope.guard is not None:
+            yield from wrap_line(f"{indent}if ({expression(scope.guard, context).text}) {{")
+        elif scope.buffers and not own_block and not context.handles:
+            yield f"{indent}{{"
+        else:
+            yield from self._contents(scope, context, indent)
+            return
+        yield from self._contents(scope, context, indent + INDENT)
+        yield f"{indent}}}"
+
+    def _contents(self, scope: Scope, context: Context, indent: str) -> Iterator[str]:
+        if scope.buffers and not context.handles:
+            buffers = {**context.buffers, **{buffer.name: buffer for buffer in scope.buffers}}
+            arrays = vector_arrays(scope, buffers, context.ranges)
+            context = replace(context, buffers=buffers, vector_arrays={**context.vector_arrays, **arrays})
+            used = read_buffers(scope)
+            for buffer in scope.buffers:
+                unused = "" if buffer.name in used else "[[maybe_unused]] "
+                yield f"{indent}{unused}{_declaration(buffer, scope, context)};"
+        previous: Node | None = None
+        pending: list[str] = []
+        for child in scope.children:
+            if pending and isinstance(child, Scope) and _is_else(previous, child):
+                pending[-1] += " else {"
+                pending += [*self._contents(child, context, indent + INDENT), f"{indent}}}"]
+            else:
+                yield from pending
+                pending = list(self.lines(child, context, indent, len(scope.children) == 1 and not scope.buffers))
+            previous = child
+        yield from pending
+
+    def _assign(self, node: Assign, context: Context) -> list[str]:
+        lines, named = [], dict(context.named)
+        for part in repeated(node.value):
+            if part.dtype is DType.F16 and context.varies(part):
+                continue
+            code, name = expression(part, replace(context, named=named)), self.fresh("x")
+            lines.append(f"const auto {name} = {code.text};")
+            named[part] = Code(name, code.is_vector)
+        context = replace(context, named=named)
+        return [*lines, _vector_assign(node, context) if context.lanes else _scalar_assign(node, context)]
+
+
+def _while_flag(loop: Loop, body: Node) -> Load | None:
+    """The guard around a whole loop body, if it is one flag: once that is false, no later iteration can set it."""
+    guard = body.guard if isinstance(body, Scope) else None
+    return guard if isinstance(guard, Load) and loop.name not in scalar.variables(guard) else None
+
+
+def _is_else(previous: Node | None, scope: Scope) -> bool:
+    if not isinstance(previous, Scope) or previous.guard is None or scope.note:
+        return False
+    match previous.guard, scope.guard:
+        case Holds((first,)), Holds((second,)):
+            return first + second == Affine((), -1)
+        case condition, scalar.Apply("not", (negated,)):
+            changed = written_buffers(previous) & {load.buffer for load in scalar.loads(condition)}
+            return condition == negated and not changed
+    return False
+
+
+def _declaration(buffer: Buffer, scope: Scope, context: Context) -> str:
+    kind, shape = cpp_type(buffer.dtype), buffer.shape
+    if buffer.name in context.vector_arrays:
+        width, blended = context.vector_arrays[buffer.name]
+        kind, shape, zeroed = f"Vec<{kind}, {width}>", shape[:-1], blended
+    else:
+        # Compilers cannot always see that a value set under a condition is only read under it.
+        first = scope.children[0]
+        zeroed = not (isinstance(first, Assign) and first.target.buffer == buffer.name)
+    return f"{kind} {context.name(buffer.name)}{''.join(f'[{max(n, 1)}]' for n in shape)}{'{}' * zeroed}"
+
+
+def _update(target: str, node: Assign, value: Code, current: Expr, context: Context) -> str:
+    """`target = value`, combined with what the target holds if the statement is a step of a reduction."""
+    if not node.combiner:
+        return f"{target} = {value.text};"
+    if node.combiner in ("add", "mul") and node.target.dtype is not DType.F16:
+        return f"{target} {FUNCTIONS[node.combiner].symbol}= {value.text};"
+    known = replace(context, named={**context.named, node.value: value})
+    return f"{target} = {expression(scalar.apply(node.combiner, current, node.value), known).text};"
+
+
+def _scalar_assign(node: Assign, context: Context) -> str:
+    return _update(element(node.target, context), node, expression(node.value, context), node.target, context)
+
+
+def _vector_assign(node: Assign, context: Context) -> str:
+    assert context.lanes
+    target, lanes = node.target, context.lanes
+    first, step = first_lane(target, context), stride(target, context.buffers[target.buffer], lanes.name)
+    in_register = target.buffer in context.vector_arrays
+    if step == 0:
+        value = as_vector(expression(node.value, context), context).text
+        if not lanes.full:
+            neutral = as_vector(Code(literal(identity(node.combiner, target.dtype))), context).text
+            value = f"tw::blend({value}, {neutral}{context.count()})"
+        reduced = Code(f"tw::reduce_{node.combiner}({value})")
+        stand_in = replace(node, value=Load("", (), target.dtype))
+        return _update(first, stand_in, reduced, target, replace(context, lanes=None))
+    blended = in_register and context.vector_arrays[target.buffer][1] and not lanes.full
+    if in_register and not blended:
+        if node.value == Const(0, target.dtype) and not node.combiner:
+            return f"{first} = Vec<{cpp_type(target.dtype)}, {lanes.width}>{{}};"
+        return _update(first, node, as_vector(expression(node.value, context), context), target, context)
+    combined = scalar.apply(node.combiner, target, node.value) if node.combiner else node.value
+    value = as_vector(expression(combined, context), context).text
+    if blended:
+        return f"{first} = tw::blend({value}, {first}{context.count()});"
+    if step == 1:
+        return f"tw::store({first}, {value}{context.count()});"
+    return f"tw::store_strided({first}, {step}, {value}{context.count()});"

@@ -1,0 +1,95 @@
+"""Decides which loops are printed as vector code, and which local buffers as arrays of vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from tilewright.core import scalar
+from tilewright.core.affine import Affine, total, var
+from tilewright.core.dtypes import DType
+from tilewright.core.intervals import Ranges, interval
+from tilewright.core.scalar import Load
+from tilewright.tree.nodes import LANES, Assign, Buffer, Loop, Node, Scope, Tile
+from tilewright.tree.regions import loop_interval
+from tilewright.tree.traversal import children, reads, writes
+
+MAX_LANES = 256
+NO_VECTORS = (DType.BOOL, DType.F16)
+
+
+@dataclass(frozen=True, slots=True)
+class Lanes:
+    """A loop that runs as one vector operation."""
+
+    name: str
+    width: int
+    count: Affine
+    """How many lanes are in use."""
+
+    @property
+    def full(self) -> bool:
+        return self.count.constant == self.width
+
+
+def stride(element: Load, buffer: Buffer, name: str) -> int | None:
+    """The elements between neighbouring lanes, or None if that is not constant."""
+    if any(name in scalar.variables(index) for index in scalar.children(element)):
+        return None
+    pairs = zip(element.indices, buffer.stored.strides, strict=True)
+    return total(index * step for index, step in pairs if isinstance(index, Affine)).coefficient(name)
+
+
+def lanes_of(loop: Loop, body: Node, buffers: Mapping[str, Buffer], ranges: Ranges) -> Lanes | None:
+    """None if the loop is not bound to lanes, or if its body has no vector form. It then runs in order."""
+    bound = interval(loop.stop, ranges)[1]
+    if loop.binding != LANES or loop.start != Affine() or loop.step != 1 or not 2 <= bound <= MAX_LANES:
+        return None
+    if not _has_vector_form(body, loop.name, buffers):
+        return None
+    return Lanes(loop.name, 1 << (bound - 1).bit_length(), loop.stop)
+
+
+def _has_vector_form(node: Node, name: str, buffers: Mapping[str, Buffer]) -> bool:
+    match node:
+        case Scope(parts, declared, guard):
+            uniform = not declared and (guard is None or name not in scalar.variables(guard))
+            return uniform and all(_has_vector_form(part, name, buffers) for part in parts)
+        case Assign(target, _, combiner) if target.dtype not in NO_VECTORS:
+            step = stride(target, buffers[target.buffer], name)
+            return step is not None and (step != 0 or bool(combiner))
+    return False
+
+
+def vector_arrays(scope: Scope, buffers: Mapping[str, Buffer], ranges: Ranges) -> dict[str, tuple[int, bool]]:
+    """The buffers of `scope` whose last axis is only ever indexed by lanes of one width.
+
+    Each comes with that width, and with whether its loops differ in their counts, so that unused lanes must be kept.
+    """
+    uses: dict[str, list[Lanes | None]] = {buffer.name: [] for buffer in scope.buffers}
+    for element, lanes in _elements(scope, buffers, ranges, None):
+        if element.buffer in uses:
+            others = Load(element.buffer, element.indices[:-1], element.dtype)
+            fits = lanes and element.indices[-1:] == (var(lanes.name),) and lanes.name not in scalar.variables(others)
+            uses[element.buffer].append(lanes if fits and element.dtype not in NO_VECTORS else None)
+    found = {}
+    for name, used in uses.items():
+        widths = {lanes.width if lanes else 0 for lanes in used}
+        if len(widths) == 1 and 0 not in widths:
+            found[name] = widths.pop(), len({lanes.count for lanes in used if lanes}) > 1
+    return found
+
+
+def _elements(
+    node: Node, buffers: Mapping[str, Buffer], ranges: Ranges, lanes: Lanes | None
+) -> Iterator[tuple[Load, Lanes | None]]:
+    yield from ((element, lanes) for element in (*reads(node), *writes(node)))
+    if isinstance(node, Scope):
+        buffers = {**buffers, **{buffer.name: buffer for buffer in node.buffers}}
+    if isinstance(node, Tile):
+        inside = dict(ranges)
+        for loop in node.loops:
+            inside[loop.name] = loop_interval(loop, inside)
+        ranges, lanes = inside, lanes_of(node.loops[-1], node.body, buffers, inside)
+    for child in children(node):
+        yield from _elements(child, buffers, ranges, lanes)

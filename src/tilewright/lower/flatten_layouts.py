@@ -1,0 +1,97 @@
+"""Rewrites subscripts from a buffer's own axes to those of the array that stores it.
+
+Axes of one are dropped, and neighbours that are only used as the digits of one index are joined.
+
+    x: [1, 64, 7, 7] as (d0, d2, d3, d1)        x: [49, 64]
+    x[0, c, p // 7, p % 7]                 =>   x[p, c]
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from tilewright.core import scalar
+from tilewright.core.affine import Affine, FloorDiv, Mod
+from tilewright.core.intervals import simplify
+from tilewright.core.scalar import Expr, Load
+from tilewright.tree.nodes import Buffer, Function, Node, Scope
+from tilewright.tree.regions import accesses
+from tilewright.tree.simplify import simplify_function
+from tilewright.tree.traversal import map_children, map_loads, map_own_expressions, rewrite
+
+Change = Callable[[tuple[Buffer, ...], Node], tuple[tuple[Buffer, ...], Node]]
+
+
+def flatten_layouts(function: Function) -> Function:
+    stored = simplify_function(_for_all_buffers(function, _store))
+    return simplify_function(_for_all_buffers(stored, _join_digits))
+
+
+def _for_all_buffers(function: Function, change: Change) -> Function:
+    def visit(node: Node) -> Node:
+        node = map_children(node, visit)
+        if not isinstance(node, Scope) or not node.buffers:
+            return node
+        buffers, changed = change(node.buffers, node)
+        assert isinstance(changed, Scope)
+        return replace(changed, buffers=buffers)
+
+    parameters, body = change(function.parameters, visit(function.body))
+    return replace(function, parameters=parameters, body=body)
+
+
+def _store(buffers: tuple[Buffer, ...], body: Node) -> tuple[tuple[Buffer, ...], Node]:
+    layouts = {buffer.name: buffer.stored for buffer in buffers}
+
+    def locate(load: Load) -> Load:
+        if (layout := layouts.get(load.buffer)) is None:
+            return load
+        located = zip(layout.locate(load.indices), layout.shape, strict=True)
+        return replace(load, indices=tuple(index for index, extent in located if extent != 1))
+
+    flat = (replace(b, shape=tuple(n for n in layouts[b.name].shape if n != 1), layout=None) for b in buffers)
+    return tuple(flat), map_loads(body, locate)
+
+
+def _divisions(index: Affine) -> int:
+    return sum(isinstance(atom, FloorDiv | Mod) for atom, _ in index.terms)
+
+
+def _joined(indices: tuple[Affine | Expr, ...], position: int, extent: int) -> Affine | None:
+    """Subscripts `position - 1` and `position` as one, if that takes a division away."""
+    upper, lower = indices[position - 1 : position + 1]
+    if not isinstance(upper, Affine) or not isinstance(lower, Affine) or not _divisions(lower):
+        return None
+    joined = simplify(upper * extent + lower, {})
+    return joined if _divisions(joined) < _divisions(upper) + _divisions(lower) else None
+
+
+def _join_digits(buffers: tuple[Buffer, ...], body: Node) -> tuple[tuple[Buffer, ...], Node]:
+    used: Mapping[str, set[Load]] = {buffer.name: set() for buffer in buffers}
+    for access in accesses(body):
+        if access.element.buffer in used:
+            used[access.element.buffer].add(access.element)
+    result, moved = [], {}
+    for buffer in buffers:
+        shape, elements = buffer.shape, {load: load.indices for load in used[buffer.name]}
+        for p in reversed(range(1, len(shape))):
+            joined = {load: _joined(indices, p, shape[p]) for load, indices in elements.items()}
+            if joined and None not in joined.values():
+                elements = {x: (*i[: p - 1], joined[x] or Affine(), *i[p + 1 :]) for x, i in elements.items()}
+                shape = (*shape[: p - 1], shape[p - 1] * shape[p], *shape[p + 1 :])
+        if shape != buffer.shape:
+            moved.update({load: replace(load, indices=indices) for load, indices in elements.items()})
+        result.append(replace(buffer, shape=shape))
+    return tuple(result), _replace_loads(body, moved) if moved else body
+
+
+def _replace_loads(body: Node, moved: Mapping[Load, Load]) -> Node:
+    def rule(node: Node) -> Node:
+        return map_own_expressions(node, swap)
+
+    def swap(expr: Expr) -> Expr:
+        # Parents first, since a load's key includes the loads in its subscripts.
+        return scalar.map_children(moved.get(expr, expr) if isinstance(expr, Load) else expr, swap)
+
+    return rewrite(body, rule)

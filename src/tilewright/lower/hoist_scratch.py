@@ -1,0 +1,61 @@
+"""Turns the local buffers of functions into parameters, so that they are planned in the workspace like any tensor.
+
+function conv(x, y):                   function conv(x, y, rows): ...
+    buffer rows[3, 58]       =>        function run:
+    ...                                    buffer conv_rows[3, 58]
+                                           call conv(x, y, conv_rows)
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilewright.core.names import Namer
+from tilewright.tree.nodes import REGISTERS, Buffer, Call, Function, Node, Program, Scope
+from tilewright.tree.traversal import declarations, rename_buffers, rewrite
+
+STACK_LIMIT = 4096
+"""The most bytes of one buffer that may be a C++ local."""
+
+
+def lives_in_registers(buffer: Buffer) -> bool:
+    return buffer.level == REGISTERS and buffer.bytes <= STACK_LIMIT
+
+
+def hoist_scratch(program: Program) -> Program:
+    hoisted = {function.name: _hoist(function) for function in program.functions}
+    namer = Namer([*declarations(program.entry), *hoisted])
+
+    def pass_scratch(node: Node) -> Node:
+        if not isinstance(node, Call):
+            return node
+        wanted = hoisted[node.function].parameters[len(node.arguments) :]
+        buffers = tuple(replace(buffer, name=namer(buffer.name)) for buffer in wanted)
+        call = replace(node, arguments=(*node.arguments, *(buffer.name for buffer in buffers)))
+        return Scope((call,), buffers) if buffers else call
+
+    entry = replace(program.entry, body=rewrite(program.entry.body, pass_scratch))
+    return replace(program, entry=entry, functions=tuple(hoisted.values()))
+
+
+def _hoist(function: Function) -> Function:
+    namer = Namer(declarations(function))
+    scratch: dict[str, Buffer] = {}
+
+    def rule(node: Node) -> Node:
+        if not isinstance(node, Scope) or all(map(lives_in_registers, node.buffers)):
+            return node
+        renamed: dict[str, str] = {}
+        for buffer in node.buffers:
+            if lives_in_registers(buffer):
+                continue
+            moved = replace(buffer, level="") if buffer.level == REGISTERS else buffer
+            # Siblings in sequence may declare one name. They share the memory if they agree on its shape.
+            if scratch.setdefault(buffer.name, moved) != moved:
+                renamed[buffer.name] = namer(buffer.name)
+                scratch[renamed[buffer.name]] = replace(moved, name=renamed[buffer.name])
+        kept = replace(node, buffers=tuple(filter(lives_in_registers, node.buffers)))
+        return rename_buffers(kept, renamed) if renamed else kept
+
+    body = rewrite(function.body, rule)
+    return replace(function, parameters=(*function.parameters, *scratch.values()), body=body, scratch=len(scratch))

@@ -1,0 +1,297 @@
+"""Turns a graph into layers, deciding which tensors are stored and which are computed where they are used.
+
+    %a = Conv(%x, @w);  %b = Elementwise<max(x0 + x1, 0)>(%a, @bias);  %c = Reshape(%b)
+
+is one layer that stores `b`, and `c` is a view of it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from tilewright.core.dtypes import DType, Shape
+from tilewright.core.names import Namer
+from tilewright.core.scalar import Const, Expr
+from tilewright.graph.builder import Builder
+from tilewright.graph.nodes import Composite, Formulaic, Graph, Node, Operation, Procedural, Value
+from tilewright.graph.ops.control import Branch, Repeat
+from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.graph.ops.index_maps import Concat, Reshape, Transpose
+from tilewright.graph.ops.reductions import Contract
+from tilewright.graph.ops.windows import Conv, Pool
+from tilewright.plan import layouts
+from tilewright.plan.inlining import attach_epilogue, can_inline, inline, is_index_map
+from tilewright.plan.layers import Conditional, Item, Layer, Plan, Repetition, View
+from tilewright.plan.layouts import Order
+from tilewright.schedule.group import Stage
+from tilewright.tree.formula import Formula, axes_for, loops_over, subscripts
+from tilewright.tree.nodes import Assign, Buffer, nest
+
+
+@dataclass(frozen=True, slots=True)
+class _Deferred:
+    """A value that has a formula and no storage yet."""
+
+    formula: Formula
+    nodes: tuple[Node, ...]
+    op: Operation | None
+    group: Node | None
+    roles: Mapping[str, str]
+
+
+@dataclass(slots=True)
+class _Model:
+    """What the blocks of one model share."""
+
+    namer: Namer = field(default_factory=Namer)
+    views: dict[str, View] = field(default_factory=dict)
+    constants: dict[Value, View] = field(default_factory=dict)
+
+    def view(self, dtype: DType, shape: Shape, order: Order | None = None, storage: str = "", tensor: str = "") -> View:
+        buffer = Buffer(self.namer("t"), dtype, shape, layouts.layout_for(shape, order) if order else None)
+        self.views[buffer.name] = View(buffer, storage or buffer.name, tensor=tensor)
+        return self.views[buffer.name]
+
+    def like(self, value: Value, order: Order | None = None, storage: str = "") -> View:
+        return self.view(value.dtype, value.shape, order, storage, value.name)
+
+    def constant(self, value: Value) -> View:
+        if value not in self.constants:
+            view = replace(self.like(value), constant=value.constant)
+            self.constants[value] = self.views[view.buffer.name] = view
+        return self.constants[value]
+
+
+def fuse_layers(graph: Graph) -> Plan:
+    model = _Model()
+    inputs, outputs = tuple(map(model.like, graph.inputs)), tuple(map(model.like, graph.outputs))
+    return Plan(inputs, outputs, _Block(model, graph, inputs, outputs).items())
+
+
+def _expand(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
+    """Without composite operations, and with the composite that each new node came from."""
+    nodes: list[Node] = []
+    groups: dict[Node, Node] = {}
+    same: dict[Value, Value] = {}
+    pending: list[tuple[Node, Node | None]] = [(node, None) for node in reversed(graph.nodes)]
+    while pending:
+        node, group = pending.pop()
+        if any(value in same for value in node.inputs):
+            node = replace(node, inputs=tuple(same.get(value, value) for value in node.inputs))
+        if not isinstance(node.op, Composite):
+            nodes.append(node)
+            groups.update({node: group} if group else {})
+            continue
+        builder = Builder()
+        builder.origin, builder.name = node.origin, "part"
+        for old, new in zip(node.outputs, node.op.expand(builder, *node.inputs), strict=True):
+            same[old] = builder.named(new, old.name) if new not in node.inputs else new
+        pending += [(part, group or node) for part in reversed(builder.nodes)]
+    return replace(graph, nodes=tuple(nodes), outputs=tuple(same.get(x, x) for x in graph.outputs)), groups
+
+
+class _Block:
+    """Plans one graph, whose inputs are in `inputs` and whose outputs must end up in `results`."""
+
+    def __init__(self, model: _Model, graph: Graph, inputs: Sequence[View], results: Sequence[View]) -> None:
+        self.model = model
+        self.graph, self.groups = _expand(graph)
+        self.consumers, self.wanted = self.graph.consumers(), layouts.demands(self.graph)
+        self.stored: dict[Value, View] = dict(zip(self.graph.inputs, inputs, strict=True))
+        self.reordered: dict[tuple[Value, Order], View] = {}
+        self.deferred: dict[Value, _Deferred] = {}
+        self.results = list(zip(self.graph.outputs, results, strict=True))
+        self.destination = dict(reversed(self.results))
+        self.emitted: list[Item] = []
+
+    def items(self) -> tuple[Item, ...]:
+        for node in self.graph.nodes:
+            match node.op:
+                case Branch():
+                    self._branch(node, node.op)
+                case Repeat():
+                    self._repeat(node, node.op)
+                case Concat():
+                    self._concat(node, node.op)
+                case Procedural():
+                    self._procedure(node, node.op)
+                case Formulaic():
+                    self._formula(node, node.op)
+        for value, result in self.results:
+            if self._store(value) is not result:
+                self._copy(self._store(value), result)
+        return tuple(self.emitted)
+
+    def _formula(self, node: Node, op: Formulaic) -> None:
+        value = node.output
+        inlined = {x: self.deferred[x] for x in node.inputs if x in self.deferred and self._inlines(x, node)}
+        # One reduction can take an epilogue. The last does, and the others are stored.
+        reductions = [x for x, deferred in inlined.items() if deferred.formula.reduction]
+        for other in reductions[:-1]:
+            del inlined[other]
+        if not inlined and value not in self.destination and (view := self._as_view(node)):
+            self.stored[value] = view
+            return
+        buffers = [
+            Buffer(f"inlined_{node.inputs.index(x)}", x.dtype, x.shape)
+            if x in inlined
+            else self._store(x, layouts.wanted_by(node, x)).buffer
+            for x in node.inputs
+        ]
+        names = {x: buffer.name for x, buffer in zip(node.inputs, buffers, strict=True)}
+        pointwise = {names[x]: deferred.formula for x, deferred in inlined.items() if not deferred.formula.reduction}
+        formula = inline(op.formula(buffers, value.type), pointwise)
+        anchor: Operation | None = op if formula.reduction else None
+        roles = dict(zip(names.values(), op.roles(len(node.inputs)), strict=False))
+        if reductions:
+            producer = inlined[reductions[-1]]
+            formula, anchor = attach_epilogue(producer.formula, names[reductions[-1]], formula), producer.op
+            roles = {}
+        for deferred in inlined.values():
+            roles.update(deferred.roles)
+        nodes = tuple(dict.fromkeys((*(part for deferred in inlined.values() for part in deferred.nodes), node)))
+        group = self.groups.get(node) or next((x.group for x in inlined.values() if x.group), None)
+        self.deferred[value] = _Deferred(formula, nodes, anchor, group, roles)
+        readers = self.consumers[value]
+        shared = len(readers) > 1 and not is_index_map(formula)
+        if value in self.destination or shared or not any(self._inlines(value, reader) for reader in readers):
+            self._store(value)
+
+    def _inlines(self, value: Value, consumer: Node) -> bool:
+        deferred = self.deferred[value]
+        if deferred.group is not self.groups.get(consumer) and (deferred.group or consumer in self.groups):
+            # Of the work around a composite, only an elementwise tail joins it, and an index map on its input.
+            tail = isinstance(consumer.op, Elementwise) and consumer not in self.groups
+            if not (tail and consumer.output.shape == value.shape) and not is_index_map(deferred.formula):
+                return False
+        return can_inline(deferred.formula, value, consumer)
+
+    def _as_view(self, node: Node) -> View | None:
+        if not isinstance(node.op, Reshape | Transpose) or node.inputs[0].constant is not None:
+            return None
+        source = self._store(node.inputs[0])
+        order: Order | None = layouts.order_of(source.buffer)
+        assert order is not None
+        if isinstance(node.op, Transpose):
+            order = tuple(node.op.permutation.index(axis) for axis in order)
+        else:
+            order = layouts.reshaped_order(source.buffer.shape, order, node.op.shape)
+        return None if order is None else self.model.like(node.output, order, source.storage)
+
+    def _store(self, value: Value, order: Order | None = None) -> View:
+        """The value in memory, in `order` if that is given."""
+        if value.constant is not None:
+            return self.model.constant(value)
+        if value not in self.stored:
+            deferred = self.deferred.pop(value)
+            self.stored[value] = view = self._new(value, order or self._order(value, deferred))
+            stage = Stage("", view.buffer.name, deferred.formula, deferred.op)
+            self._emit([stage], deferred.nodes, deferred.group, deferred.roles)
+        view = self.stored[value]
+        if order is None or layouts.layout_for(value.shape, order) == view.buffer.layout:
+            return view
+        if (value, order) not in self.reordered:
+            self.reordered[value, order] = self.model.like(value, order)
+            self._copy(view, self.reordered[value, order])
+        return self.reordered[value, order]
+
+    def _new(self, value: Value, order: Order | None) -> View:
+        return self.destination.get(value) or self.model.like(value, order)
+
+    def _order(self, value: Value, deferred: _Deferred) -> Order | None:
+        wanted = self.wanted.get(value)
+        if isinstance(deferred.op, Conv | Pool):
+            return layouts.channels_last(value.rank)
+        if isinstance(deferred.op, Contract):
+            # Vectors run along the weights' own axis, which therefore stays contiguous.
+            op, order = deferred.op, wanted or layouts.row_major(value.rank)
+            node = next(node for node in deferred.nodes if node.op is op)
+            weights, other = (op.left, op.right) if node.inputs[0].constant is not None else (op.right, op.left)
+            own = [p for p in order if op.result[p] in weights and op.result[p] not in other and value.shape[p] > 1]
+            return (*(p for p in order if p not in own[-1:]), *own[-1:])
+        if wanted and is_index_map(deferred.formula):
+            return wanted
+        views = {load.buffer: self.model.views[load.buffer] for load in Stage("", "", deferred.formula).loads()}
+        constants = frozenset(name for name, view in views.items() if view.constant is not None)
+        buffers = {name: view.buffer for name, view in views.items()}
+        return layouts.following(deferred.formula, value.shape, buffers, constants) or wanted
+
+    def _emit(
+        self,
+        stages: Sequence[Stage],
+        nodes: tuple[Node, ...] = (),
+        group: Node | None = None,
+        roles: Mapping[str, str] | None = None,
+    ) -> None:
+        names = [name for stage in stages for name in (*(load.buffer for load in stage.loads()), stage.output)]
+        views = {name: self.model.views[name] for name in names}
+        if views[stages[-1].output].buffer.bytes:
+            self.emitted.append(Layer(tuple(stages), views, (stages[-1].output,), nodes, None, group, roles or {}))
+
+    def _assign(self, target: View, value: Expr) -> None:
+        self._emit([Stage("", target.buffer.name, Formula.of(axes_for(target.buffer.shape), value))])
+
+    def _copy(self, source: View, target: View) -> None:
+        self._assign(target, source.buffer.at(*subscripts(axes_for(source.buffer.shape))))
+
+    def _concat(self, node: Node, op: Concat) -> None:
+        inlined = {
+            x: self.deferred[x] for x in node.inputs if x in self.deferred and is_index_map(self.deferred[x].formula)
+        }
+        buffers = [
+            Buffer(f"inlined_{node.inputs.index(x)}", x.dtype, x.shape) if x in inlined else self._store(x).buffer
+            for x in node.inputs
+        ]
+        producers = {f"inlined_{node.inputs.index(x)}": deferred.formula for x, deferred in inlined.items()}
+        order = self.wanted.get(node.output) or layouts.order_of(max(buffers, key=lambda buffer: buffer.bytes))
+        self.stored[node.output] = view = self._new(node.output, order)
+        self._emit([Stage("", view.buffer.name, inline(part, producers)) for part in op.parts(buffers)], (node,))
+
+    def _procedure(self, node: Node, op: Procedural) -> None:
+        sources = [self._store(x, layouts.row_major(x.rank) if op.needs_row_major() else None) for x in node.inputs]
+        targets = [self._new(value, None) for value in node.outputs]
+        self.stored.update(zip(node.outputs, targets, strict=True))
+        views = {view.buffer.name: view for view in (*sources, *targets)}
+        roles = dict(zip((view.buffer.name for view in sources), op.roles(len(sources)), strict=False))
+        body = op.statements([view.buffer for view in sources], [view.buffer for view in targets])
+        self.emitted.append(Layer((), views, tuple(view.buffer.name for view in targets), (node,), body, None, roles))
+
+    def _writable(self, value: Value) -> View:
+        view = self.model.like(value)
+        self._copy(self._store(value), view)
+        return view
+
+    def _branch(self, node: Node, op: Branch) -> None:
+        flag, inputs = self._writable(node.inputs[0]), [self._store(value) for value in node.inputs[1:]]
+        results = [self._new(value, None) for value in node.outputs]
+        self.stored.update(zip(node.outputs, results, strict=True))
+        then, otherwise = (_Block(self.model, body, inputs, results).items() for body in op.bodies())
+        self.emitted.append(Conditional(flag, then, otherwise))
+
+    def _repeat(self, node: Node, op: Repeat) -> None:
+        state = [self._writable(value) for value in node.inputs[: 1 + op.carried]]
+        invariant = [self._store(value) for value in node.inputs[1 + op.carried :]]
+        count = self.model.like(node.outputs[0])
+        stacks = [self._new(value, None) for value in node.outputs[1 + op.carried :]]
+        for view in (count, *stacks):
+            self._assign(view, Const(0, view.buffer.dtype))
+        self.stored.update(zip(node.outputs, (count, *state[1:], *stacks), strict=True))
+        # An iteration reads the old state throughout, so its results are moved into place at its end.
+        results = [self.model.like(value) for value in op.body.outputs]
+        body = _Block(self.model, op.body, [count, *state[1:], *invariant], results)
+        body.items()
+        for result, view in zip(results, state, strict=False):
+            body._copy(result, view)
+        for row, stack in zip(results[len(state) :], stacks, strict=True):
+            body._append_row(row, stack, count)
+        body._assign(count, count.buffer.at() + 1)
+        self.emitted.append(Repetition(state[0], op.bound, tuple(body.emitted)))
+
+    def _append_row(self, row: View, stack: View, count: View) -> None:
+        axes = axes_for(row.buffer.shape)
+        copy = Assign(stack.buffer.at(count.buffer.at(), *subscripts(axes)), row.buffer.at(*subscripts(axes)))
+        views = {view.buffer.name: view for view in (row, count, stack)}
+        roles = {row.buffer.name: "row", count.buffer.name: "iteration"}
+        if stack.buffer.bytes:
+            self.emitted.append(Layer((), views, (stack.buffer.name,), (), nest(loops_over(axes), copy), None, roles))

@@ -1,0 +1,52 @@
+"""Joins neighbouring layers into groups that are scheduled as one, so that what passes between them stays small."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilewright.plan.layers import Item, Layer, Plan, all_layers, map_blocks
+
+
+def storage_users(plan: Plan) -> Counter[str]:
+    """How many layers use each storage. The caller counts as one more for inputs and outputs."""
+    users = Counter(
+        storage for layer in all_layers(plan.items) for storage in {v.storage for v in layer.views.values()}
+    )
+    users.update(view.storage for view in plan.inputs + plan.outputs)
+    return users
+
+
+def join(layers: Sequence[Layer], users: Counter[str]) -> Layer | None:
+    """One layer for all of them, if only the last one's result is seen from outside, and each by one view."""
+    views = {name: view for layer in layers for name, view in layer.views.items()}
+    inside = Counter(storage for layer in layers for storage in {view.storage for view in layer.views.values()})
+    aliases = Counter(view.storage for view in views.values())
+    for layer in layers[:-1]:
+        storage = layer.views[layer.outputs[0]].storage
+        if inside[storage] != users[storage] or aliases[storage] > 1:
+            return None
+    return replace(
+        layers[-1],
+        stages=tuple(stage for layer in layers for stage in layer.stages),
+        views=views,
+        nodes=tuple(dict.fromkeys(node for layer in layers for node in layer.nodes)),
+        roles={name: role for layer in reversed(layers) for name, role in layer.roles.items()},
+    )
+
+
+def group_composites(plan: Plan) -> Plan:
+    """Makes one layer of the stages of each softmax, normalization and attention."""
+    users = storage_users(plan)
+
+    def in_block(items: tuple[Item, ...]) -> tuple[Item, ...]:
+        grouped: list[Item] = []
+        for group, run in itertools.groupby(items, lambda item: item.group if isinstance(item, Layer) else None):
+            members = list(run)
+            joined = join([item for item in members if isinstance(item, Layer)], users) if group else None
+            grouped += [joined] if joined else members
+        return tuple(grouped)
+
+    return replace(plan, items=map_blocks(plan.items, in_block))

@@ -1,0 +1,86 @@
+"""Makes a whole program of one tree function, such as a user's loop nest.
+
+A parameter that it reads is an input, and one that it writes is an output. One that it changes in place, or writes
+only in part, is both: the output starts as a copy of the input.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from tilewright.core.affine import affine
+from tilewright.core.dtypes import Array, DType
+from tilewright.core.intervals import interval
+from tilewright.core.names import Namer
+from tilewright.core.scalar import Apply, Const, Load, walk
+from tilewright.plan.assembly import LayerRecord
+from tilewright.schedule.group import Scheduled
+from tilewright.tree.nodes import Assign, Buffer, Call, Extern, Function, Node, Program, Require, Routine, Scope
+from tilewright.tree.regions import ranges_inside
+from tilewright.tree.traversal import leaves, written_buffers
+
+
+def _copy(source: Array, target: Array, size: int) -> None:
+    count = size // target.itemsize
+    target[:count] = source[:count]
+
+
+_COPY = Routine("tw::copy_unless_same", reference=_copy)
+
+
+def _start(buffer: Buffer) -> Load:
+    return buffer.at(*[affine(0)] * len(buffer.shape))
+
+
+def wrap_function(
+    function: Function, constants: Mapping[str, Array], overwritten: Collection[str] = ()
+) -> tuple[Program, dict[str, str]]:
+    """The program, and for each output that is also an input, the name of that input.
+
+    `overwritten` names the parameters whose earlier contents do not matter, which are only outputs.
+    """
+    written = written_buffers(function.body)
+    namer = Namer(buffer.name for buffer in function.parameters)
+    inputs = [buffer for buffer in function.parameters if buffer.name not in overwritten]
+    results = {
+        buffer.name: buffer if buffer.name in overwritten else replace(buffer, name=namer(f"{buffer.name}_out"))
+        for buffer in function.parameters
+        if buffer.name in written
+    }
+    steps: list[Node] = []
+    for buffer in inputs:
+        if limits := dict(function.symbols).get(buffer.name):
+            low, high = max(limits[0], int(buffer.dtype.lowest)), min(limits[1], int(buffer.dtype.highest))
+            steps.append(
+                Require((buffer.at() >= low) & (buffer.at() <= high), f"{buffer.name} must be from {low} to {high}")
+            )
+        if buffer.name in results and buffer.bytes:
+            steps.append(
+                Extern(_COPY, (_start(buffer),), (_start(results[buffer.name]),), (Const(buffer.bytes, DType.I64),))
+            )
+    steps.append(Call(function.name, tuple(results.get(x.name, x).name for x in function.parameters), function.origin))
+    entry = Function("run", (*inputs, *results.values()), Scope(tuple(steps)))
+    given = tuple(buffer.name for buffer in inputs if buffer.name not in constants)
+    program = Program(entry, (function,), given, tuple(x.name for x in results.values()), dict(constants))
+    return program, {result.name: name for name, result in results.items() if name not in overwritten}
+
+
+def record_of(function: Function) -> LayerRecord:
+    """For the report. A loop with run-time or triangular bounds counts as if it always ran its longest."""
+    macs = 0
+    for op, loops in leaves(function.body):
+        if isinstance(op, Assign):
+            ranges = ranges_inside(loops, dict(function.symbols))
+            sums = [part for part in walk(op.value) if isinstance(part, Apply) and part.function in ("add", "sub")]
+            terms = [*(arg for part in sums for arg in part.args), *[op.value] * (op.combiner == "add")]
+            products = sum(isinstance(term, Apply) and term.function == "mul" for term in terms)
+            trips = (
+                -(-interval((x.stop - x.start) * (1 if x.step > 0 else -1), ranges)[1] // abs(x.step)) for x in loops
+            )
+            macs += products * math.prod(max(0, count) for count in trips)
+    traffic = sum(buffer.bytes for buffer in function.parameters)
+    return LayerRecord(
+        function.name, function.name, "loop nest", function.origin, macs, Scheduled(function), 0, traffic
+    )

@@ -1,0 +1,116 @@
+"""The contents of `report.json`. Its keys are described in `docs/report.md`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright.codegen.interface import Interface, Port
+from tilewright.codegen.weights import weight_offsets
+from tilewright.core import scalar
+from tilewright.core.diagnostics import Origin
+from tilewright.core.dtypes import DType
+from tilewright.hardware.target import Target
+from tilewright.lower.allocate import workspace_of
+from tilewright.plan.assembly import LayerRecord
+from tilewright.tree.nodes import Call, Function, Program
+from tilewright.tree.traversal import expressions, leaves, walk
+
+FORMAT_VERSION = 1
+
+Report = dict[str, Any]
+
+
+def _port(port: Port) -> Report:
+    return {"name": port.name, "dtype": port.dtype.value, "shape": list(port.shape)}
+
+
+def _origin(origin: Origin) -> Report:
+    return (
+        {"file": origin.file, "line": origin.line}
+        if origin.file
+        else {"name": origin.name, "operator": origin.operator}
+    )
+
+
+def _layer(record: LayerRecord) -> Report:
+    chosen = record.schedule
+    return {
+        "name": record.name,
+        "function": record.function,
+        "description": record.description,
+        "schedule": chosen.description,
+        "nodes": [_origin(origin) for origin in record.origin],
+        "macs": record.macs,
+        "executed_macs": record.macs if chosen.executed_macs is None else chosen.executed_macs,
+        "weights_bytes": record.weights_bytes,
+        "traffic_bytes": record.traffic_bytes,
+        "predicted": {
+            "cycles": round(chosen.cycles),
+            "compute_cycles": round(chosen.compute_cycles),
+            "dma_bytes": 0,
+            "bottleneck": chosen.bottleneck,
+        },
+    }
+
+
+def float_statements(function: Function) -> int:
+    """How many statements compute in floating point."""
+    parts = (scalar.walk(expr) for node in walk(function.body) for expr in expressions(node)[-1:])
+    return sum(any(isinstance(x, scalar.Apply) and x.args[0].dtype.is_float for x in statement) for statement in parts)
+
+
+def summarize(
+    program: Program, records: Sequence[LayerRecord], interface: Interface, target: Target, threads: int
+) -> Report:
+    workspace, weights = workspace_of(program), weight_offsets(program)[1]
+    layers = [_layer(record) for record in records]
+    cycles = sum(layer["predicted"]["cycles"] for layer in layers)
+    limits: Counter[str] = Counter()
+    for layer in layers:
+        limits[layer["predicted"]["bottleneck"]] += layer["predicted"]["cycles"]
+    # Lifetimes count all operations of the entry, of which only the calls are layers.
+    calls_before = [0]
+    for op, _ in leaves(program.entry.body):
+        calls_before.append(calls_before[-1] + isinstance(op, Call))
+    return {
+        "format_version": FORMAT_VERSION,
+        "name": interface.name,
+        "target": target.name,
+        "threads": threads,
+        "inputs": [_port(port) for port in interface.inputs],
+        "outputs": [_port(port) for port in interface.outputs],
+        "macs": sum(layer["macs"] for layer in layers),
+        "executed_macs": sum(layer["executed_macs"] for layer in layers),
+        "weights_bytes": weights,
+        "ram_bytes": workspace.bytes,
+        "ram_lower_bound_bytes": workspace.lower_bound,
+        "float_ops": sum(map(float_statements, program.functions)),
+        "predicted": {
+            "cycles": cycles,
+            "seconds": cycles / target.frequency if target.frequency else None,
+            "dma_bytes": 0,
+            "bottleneck": max(limits, key=limits.__getitem__, default=""),
+        },
+        "memories": [
+            {"name": "workspace", "used_bytes": workspace.bytes, "size": target.memories[0].size},
+            {"name": "weights", "used_bytes": weights, "size": None},
+        ],
+        "roofline": {
+            "macs_per_cycle": threads * target.vector.multiply_adds * target.vector.lanes(DType.F32),
+            "bytes_per_cycle": target.memories[0].read_bandwidth,
+        },
+        "layers": layers,
+        "buffers": [
+            {
+                "name": buffer.name,
+                "memory": buffer.level or "workspace",
+                "offset": buffer.offset,
+                "bytes": buffer.bytes,
+                "first": calls_before[lifetime.first],
+                "last": max(calls_before[lifetime.first], calls_before[lifetime.last + 1] - 1),
+            }
+            for buffer, lifetime in workspace.buffers
+        ],
+    }

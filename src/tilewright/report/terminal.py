@@ -1,0 +1,75 @@
+"""Reports as plain text."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tilewright.core.dtypes import format_shape
+from tilewright.hardware.units import format_size
+
+CELL_WIDTH = 60
+
+
+def format_json(value: Any) -> str:
+    """Strict JSON: a figure that is not finite becomes null."""
+
+    def finite(part: Any) -> Any:
+        if isinstance(part, Mapping):
+            return {key: finite(item) for key, item in part.items()}
+        if isinstance(part, list | tuple):
+            return [finite(item) for item in part]
+        return None if isinstance(part, float) and not math.isfinite(part) else part
+
+    return json.dumps(finite(value), indent=1)
+
+
+def format_seconds(seconds: float) -> str:
+    unit, scale = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("us", 1e6)
+    return f"{seconds * scale:.{2 if seconds * scale < 100 else 0}f} {unit}"
+
+
+def format_count(count: float) -> str:
+    unit, scale = next(((u, s) for u, s in (("G", 1e9), ("M", 1e6), ("k", 1e3)) if count >= s), ("", 1))
+    return f"{count / scale:.3g} {unit}".strip() if count / scale < 999.5 else f"1000 {unit}"
+
+
+def _cell(text: str) -> str:
+    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    return shown if len(shown) <= CELL_WIDTH else f"{shown[: CELL_WIDTH - 3]}..."
+
+
+def format_table(header: Sequence[str], rows: Iterable[Sequence[str]], numbers: Iterable[int] = ()) -> str:
+    """The columns in `numbers` are aligned right."""
+    cells, right = [list(header), *([_cell(text) for text in row] for row in rows)], set(numbers)
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = (
+        (text.rjust(widths[n]) if n in right else text.ljust(widths[n]) for n, text in enumerate(row)) for row in cells
+    )
+    return "\n".join("  ".join(line).rstrip() for line in lines)
+
+
+def format_summary(report: Mapping[str, Any]) -> str:
+    predicted = report["predicted"]
+    rows = [
+        (kind, f"{_cell(port['name'])}: {port['dtype']} {format_shape(tuple(port['shape']))}")
+        for kind in ("input", "output")
+        for port in report[f"{kind}s"]
+    ]
+    functions = len({layer["function"] for layer in report["layers"]})
+    rows += [
+        ("layers", f"{len(report['layers'])}, in {functions} function{'s' * (functions != 1)}"),
+        (
+            "multiply-adds",
+            f"{format_count(report['macs'])} as written, {format_count(report['executed_macs'])} executed",
+        ),
+        ("weights", format_size(report["weights_bytes"])),
+        ("RAM", f"{format_size(report['ram_bytes'])} (at most {format_size(report['ram_lower_bound_bytes'])} is live)"),
+    ]
+    if predicted["cycles"]:
+        time = f", {format_seconds(predicted['seconds'])}" if predicted["seconds"] else ""
+        rows.append(("predicted", f"{format_count(predicted['cycles'])} cycles{time}"))
+    title = f"{report['name']} for {_cell(report['target'])}, {report['threads']} thread{'s' * (report['threads'] > 1)}"
+    return "\n".join([title, *(f"  {label:<14} {text}" for label, text in rows)])

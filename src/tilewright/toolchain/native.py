@@ -1,0 +1,122 @@
+"""Builds a project as a shared library, and runs it in this process."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilewright.codegen.interface import WORKSPACE_ALIGN
+from tilewright.codegen.project import Project
+from tilewright.codegen.source import FIRST_CHECK_STATUS
+from tilewright.core.diagnostics import TilewrightError, progress
+from tilewright.core.dtypes import Array
+from tilewright.hardware.load import load_target
+from tilewright.hardware.target import Target, Toolchain
+from tilewright.toolchain.cache import cached, digest
+from tilewright.toolchain.compilers import Compiler
+from tilewright.toolchain.files import write_files
+
+LONG_SOURCE = 40_000
+"""Characters of C++ from which a build takes long enough to be announced."""
+
+Inspect = ctypes.CFUNCTYPE(None, ctypes.c_int)
+
+
+class _Probe(ctypes.Structure):
+    _fields_ = (("seconds", ctypes.c_void_p), ("inspect", Inspect), ("last", ctypes.c_double))
+
+
+def check_runs_here(target: Target) -> None:
+    """Refuses code that this processor would stop with an illegal instruction."""
+    wanted, host = target.toolchain or Toolchain(), load_target("host")
+    assert host.toolchain
+    if wanted.architecture and (
+        wanted.architecture != host.toolchain.architecture
+        or target.vector.bytes > host.vector.bytes
+        or not target.vector.instructions <= host.vector.instructions
+    ):
+        what = f"code for {target.name} cannot run on this processor"
+        raise TilewrightError(what, remedy="Run it with --target host, or compile it and build it where it is to run.")
+
+
+def build_library(project: Project, target: Target, compiler: Compiler) -> Path:
+    flags = ["-std=c++17", "-O2", "-g0", *project.flags, *compiler.target_flags(target.toolchain or Toolchain())]
+    flags += ["-shared", "-fPIC", "-I.", *project.units, "-o", "model.so"]
+    if sys.platform == "linux":
+        # Zig would otherwise spend over a minute building a C++ library that the code does not use.
+        flags += [*["-nostdlib"] * compiler.is_zig, "-lc", "-lm", "-Wl,-z,defs", *["-lpthread"] * project.threaded]
+
+    def build(folder: Path) -> Path:
+        if len(project.source.text) > LONG_SOURCE:
+            progress(f"Compiling {project.source.text.count(chr(10)):,} lines of C++")
+        write_files(folder, project.files)
+        compiler.run(flags, folder)
+        return folder / "model.so"
+
+    key = digest([compiler.identity, *flags, *(part for item in project.files.items() for part in item)])
+    return cached(key, ".so", build)
+
+
+def aligned_bytes(size: int) -> Array:
+    memory = np.empty(size + WORKSPACE_ALIGN, np.uint8)
+    start = -memory.ctypes.data % WORKSPACE_ALIGN
+    return memory[start : start + size]
+
+
+def _address(array: Any) -> int:
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # several times cheaper than `array.ctypes`
+    except (TypeError, ValueError):  # read-only or empty
+        return int(array.ctypes.data)
+
+
+class NativeModel:
+    """A loaded model. Any number of threads may run it at once."""
+
+    def __init__(self, project: Project, library: Path) -> None:
+        interface = project.interface
+        try:
+            self._library = ctypes.CDLL(str(library))
+            self._entry = self._library[f"{interface.name}_run"]
+        except (OSError, AttributeError) as error:
+            raise TilewrightError(
+                f"the built model cannot be loaded: {error}", remedy="Check --cxx and the target."
+            ) from None
+        self._entry.argtypes = (ctypes.c_void_p,) * 3
+        self._checks = project.source.checks
+        self._results = [(port.shape, port.dtype.numpy) for port in interface.outputs]
+        self._inputs, self._outputs = (ctypes.c_void_p * len(ports) for ports in (interface.inputs, interface.outputs))
+        self._workspace_bytes = interface.workspace_bytes
+        self._idle: list[tuple[Array, int]] = []
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        """The inputs must be dense, and of the declared types and shapes."""
+        outputs = [np.empty(shape, dtype) for shape, dtype in self._results]
+        try:
+            workspace = self._idle.pop()
+        except IndexError:
+            memory = aligned_bytes(self._workspace_bytes)
+            workspace = memory, memory.ctypes.data
+        try:
+            self.run_into(inputs, outputs, workspace[1])
+        finally:
+            self._idle.append(workspace)
+        return outputs
+
+    def run_into(self, inputs: Sequence[Array], outputs: Sequence[Array], workspace: int) -> None:
+        status = self._entry(self._inputs(*map(_address, inputs)), self._outputs(*map(_address, outputs)), workspace)
+        if status >= FIRST_CHECK_STATUS:
+            raise TilewrightError(self._checks[status - FIRST_CHECK_STATUS], remedy="Check the values of the inputs.")
+        if status:
+            raise TilewrightError("the model refused its arguments: a null or misaligned pointer, or an overlap")
+
+    def probe(self, seconds: Array | None = None, inspect: Callable[[int], None] | None = None) -> None:
+        """For a build with probes: where later runs add each layer's time, and what they call after each layer."""
+        self._probed = seconds, Inspect(inspect) if inspect else Inspect()
+        state = _Probe.in_dll(self._library, "tw_probe")
+        state.seconds, state.inspect = None if seconds is None else seconds.ctypes.data, self._probed[1]

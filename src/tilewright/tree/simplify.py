@@ -1,0 +1,92 @@
+"""Simplifies subscripts, bounds and guards by the ranges of the loops around them, and tidies the tree's shape.
+
+for n in 0..1:                                   for k in 0..64:
+    for k in 0..64:                       =>         y[0, k] = x[0, k]
+        y[n, k] = x[n, k % 64] if k >= 0 else 0
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilewright.core import scalar
+from tilewright.core.affine import Affine
+from tilewright.core.intervals import Ranges, interval, simplify
+from tilewright.core.scalar import Const, Expr, Holds
+from tilewright.tree.nodes import Assign, Function, Loop, Node, Scope, Tile
+from tilewright.tree.regions import loop_interval
+from tilewright.tree.traversal import map_own_expressions, substitute
+
+NOTHING = Scope(())
+
+
+def simplify_function(function: Function) -> Function:
+    return replace(function, body=simplify_tree(function.body, dict(function.symbols)))
+
+
+def simplify_expression(expr: Expr, ranges: Ranges) -> Expr:
+    def decided(constraint: Affine) -> Affine:
+        low, high = interval(constraint, ranges)
+        return Affine() if low >= 0 else Affine((), -1) if high < 0 else constraint
+
+    def rule(part: Expr) -> Expr:
+        return scalar.holds(*map(decided, part.constraints)) if isinstance(part, Holds) else part
+
+    return scalar.rewrite(scalar.map_indices(expr, lambda index: simplify(index, ranges)), rule)
+
+
+def simplify_tree(node: Node, ranges: Ranges, keep_units: bool = False) -> Node:
+    """`keep_units` keeps loops of one iteration, for schedule steps that still name them."""
+    node = map_own_expressions(node, lambda expr: simplify_expression(expr, ranges))
+    match node:
+        case Tile():
+            return _simplify_tile(node, ranges, keep_units)
+        case Scope(guard=Const(value=False)):
+            return NOTHING
+        case Scope():
+            return _tidy_scope(node, [simplify_tree(child, ranges, keep_units) for child in node.children])
+        case Assign(instance=instance) if instance:
+            return replace(node, instance=tuple(simplify(index, ranges) for index in instance))
+    return node
+
+
+def _simplify_tile(tile: Tile, ranges: Ranges, keep_units: bool) -> Node:
+    inside = dict(ranges)
+    loops: list[Loop] = []
+    fixed: dict[str, Affine] = {}
+    for original in tile.loops:
+        start, stop = (simplify(bound.substitute(fixed), inside) for bound in (original.start, original.stop))
+        loop = replace(original, start=start, stop=stop)
+        if interval((stop - start) * loop.step, inside)[1] <= 0:
+            return NOTHING
+        if loop.extent == 1 and not keep_units and not tile.instruction:
+            fixed[loop.name] = start
+        else:
+            loops.append(loop)
+            inside[loop.name] = loop_interval(loop, inside)
+    body = simplify_tree(substitute(tile.body, fixed) if fixed else tile.body, inside, keep_units)
+    if body == NOTHING:
+        return NOTHING
+    if not loops:
+        return Scope((body,), note=tile.note) if tile.note else body
+    if isinstance(body, Tile) and body.level == tile.level and not (tile.instruction or body.instruction or body.note):
+        return replace(tile, loops=(*loops, *body.loops), body=body.body)
+    return replace(tile, loops=tuple(loops), body=body)
+
+
+def _tidy_scope(scope: Scope, children: list[Node]) -> Node:
+    kept: list[Node] = []
+    for child in children:
+        if (
+            isinstance(child, Scope)
+            and child == Scope(child.children)
+            and (scope.timing == "sequence" or child == NOTHING)
+        ):
+            kept += child.children
+        else:
+            kept.append(child)
+    guard = None if isinstance(scope.guard, Const) else scope.guard
+    tidy = replace(scope, children=tuple(kept), guard=guard, timing=scope.timing if len(kept) > 1 else "sequence")
+    if not kept:
+        return NOTHING
+    return kept[0] if tidy == Scope((kept[0],)) else tidy
