@@ -143,7 +143,7 @@ def _transpose(use: Use, x: Counted) -> Results:
 
 @_rule("Squeeze", "Unsqueeze")
 def _squeeze(use: Use, data: Tensor, axes: Tensor | None = None) -> Results:
-    x, given = use.first(data, axes), listed(use.node, "axes", axes and room(axes)) or ()
+    x, given = use.first(data, axes), listed(use.node, "axes", room(axes) if axes else None) or ()
     (result,) = use.run(x, axes)
     if use.node.op_type == "Unsqueeze":
         added = normal_axes(given, result.rank)
@@ -184,7 +184,7 @@ def _slice(use: Use, data: Tensor, *bounds: Tensor | None) -> Results:
     x, given = use.first(data, *bounds), [*bounds, None, None, None, None]
     names = "starts", "ends", "axes", "steps"
     starts, ends, axes, steps = (
-        listed(use.node, name, v and room(v)) or () for name, v in zip(names, given, strict=False)
+        listed(use.node, name, room(v) if v else None) or () for name, v in zip(names, given, strict=False)
     )
     (result,), which, count = use.run(x, *bounds), normal_axes(axes or range(len(starts)), x.value.rank), x.count
     if x.axis in which:

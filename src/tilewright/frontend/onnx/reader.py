@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.frontend.onnx.limits import MAX_FILE_BYTES, MAX_NESTING, over_limit
@@ -70,7 +70,7 @@ def _parse(contents: bytes) -> onnx.ModelProto:
     if not contents:
         raise TilewrightError("the file is empty", remedy="Export or download the model again.", docs=DOCS)
     try:
-        model = onnx.ModelProto.FromString(contents)
+        model: onnx.ModelProto = onnx.ModelProto.FromString(contents)
         if model.HasField("graph"):
             return model
     except (DecodeError, UnicodeDecodeError) as error:

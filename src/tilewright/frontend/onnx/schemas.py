@@ -61,7 +61,7 @@ def signature_of(domain: str, op_type: str, opset: int) -> Signature | None:
         ),
         range(schema.min_input, schema.max_input + 1),
         range(schema.min_output, schema.max_output + 1),
-        {name: int(attribute.type.value) for name, attribute in attributes.items()},
+        {name: attribute.type.value for name, attribute in attributes.items()},  # type: ignore[attr-defined]
         tuple(name for name, attribute in attributes.items() if attribute.required),
         {name: attribute.default_value for name, attribute in attributes.items() if attribute.default_value.type},
     )
@@ -130,4 +130,5 @@ def function_body(
         )
     else:
         body = schema.get_function_with_opset_version(newest(schema.function_opset_versions))  # type: ignore[attr-defined]
-    return onnx.FunctionProto.FromString(body)
+    function: onnx.FunctionProto = onnx.FunctionProto.FromString(body)
+    return function

@@ -127,7 +127,7 @@ def without_inputs(nodes: Sequence[NodeProto], absent: set[str]) -> Sequence[Nod
     """A function's nodes for a call that leaves out the inputs `absent`."""
     if not absent:
         return nodes
-    copies = GraphProto(node=nodes).node
+    copies = list(GraphProto(node=nodes).node)
     pending = list(copies)
     while pending:
         node = pending.pop()

@@ -18,7 +18,7 @@ from tilewright.graph.nodes import TensorType, Value
 
 ELEMENT_TYPES = {dtype: int(onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy)) for dtype in DType}
 _DTYPES = {code: dtype for dtype, code in ELEMENT_TYPES.items()}
-_NAMES = {code: name.lower() for name, code in TensorProto.DataType.items()}
+_NAMES: dict[int, str] = {code: name.lower() for name, code in TensorProto.DataType.items()}
 _WIDER = {"int": DType.I8, "uint": DType.U8, "float": DType.F32, "bfloat": DType.F32}
 
 _EXTERNAL_DOCS = "docs/models.md#external-data"
@@ -108,6 +108,6 @@ def _external_bytes(tensor: TensorProto, model_path: Path | None) -> bytes:
             if min(offset, length) < 0 or offset + length > size:
                 raise refusal(f"has {size:,} bytes, and {offset + length:,} are needed", "Download it again.")
             file.seek(offset)
-            return file.read(length)
+            return bytes(file.read(length))
     except (OSError, RuntimeError) as error:
         raise refusal(f"cannot be read: {error}", "Check the file's permissions and links.") from None

@@ -196,7 +196,8 @@ class Translator:
     ) -> list[Problem]:
         """The problems in the bodies of a node that cannot be imported."""
         blind, problems = replace(frame, blind=True, depth=frame.depth + 1), list[Problem]()
-        for body in [*structure.subgraphs(node), *([function] if function else [])]:
+        bodies: list[GraphProto | FunctionProto] = [*structure.subgraphs(node), *([function] if function else [])]
+        for body in bodies:
             try:
                 if isinstance(body, GraphProto):
                     self.graph(body, blind, {info.name: Unknown() for info in body.input})

@@ -95,7 +95,7 @@ def attention(
     operands = [grouped(b.cast(queries, wide)), b.cast(keys, wide), b.cast(values, wide)]
     stages = []
     if cap > 0 or node.wants(3):
-        scores = b.map(lambda x: x * scale, b.reshape(b.contract("bhmd,bhnd->bhmn", *operands[:2]), shape))
+        scores = b.map(lambda x: x * scale, b.reshape(b.contract("bhmd,bhnd->bhmn", operands[0], operands[1]), shape))
         capped = b.map(lambda x: cap * apply("tanh", x / cap), scores) if cap > 0 else scores
         biased = b.apply("add", capped, bias) if bias else capped
         stages = [scores, capped, biased, _without_blind_rows(b, b.add(Softmax(3), biased), bias)]

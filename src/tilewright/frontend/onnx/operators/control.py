@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.core.diagnostics import TilewrightError
+from tilewright.core.diagnostics import Problem, TilewrightError
 from tilewright.core.dtypes import DType
 from tilewright.frontend.onnx.bodies import OpenBody, add_branch, add_repeat, for_each, loop_inputs, nested, row_at
 from tilewright.frontend.onnx.limits import MAX_ELEMENTS, MAX_UNROLLED, over_limit
@@ -46,7 +46,7 @@ def if_(b: Builder, node: OnnxNode, condition: Value) -> Sequence[Operand]:
         return graphs[0 if flag.constant else 1].inline(b, [])
     builders = [nested(b), nested(b)]
     outcomes: list[list[Operand]] = []
-    problems = []
+    problems: list[Problem] = []
     for graph, inner in zip(graphs, builders, strict=True):
         try:
             outcomes.append(graph.inline(inner, []))
@@ -69,7 +69,7 @@ def loop(
 ) -> Sequence[Operand]:
     body = node.subgraph("body")
     expect(len(body.outputs) > max(len(state), len(node.outputs)), "its body has too few outputs")
-    limit = trips and _scalar(b, trips, "the trip count", DType.I64)
+    limit = _scalar(b, trips, "the trip count", DType.I64) if trips else None
     flag = _scalar(b, condition or b.constant(True), "the condition", DType.BOOL)
     # A loop with only a trip count ignores the condition that its body computes.
     heeded = condition is not None or trips is None

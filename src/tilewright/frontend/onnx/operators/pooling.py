@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.core.dtypes import Array, DType, Shape
 from tilewright.core.scalar import Expr, apply, cast, select
 from tilewright.frontend.onnx.limits import check_table
-from tilewright.frontend.onnx.node import OnnxNode, known_integers
+from tilewright.frontend.onnx.node import OnnxNode, known_integers, unsupported
 from tilewright.frontend.onnx.operators.convolution import auto_pad, window_of, written_window
 from tilewright.frontend.onnx.operators.generators import positions
 from tilewright.frontend.onnx.operators.reductions import mean_over
@@ -95,9 +95,13 @@ def _places(b: Builder, node: OnnxNode, x: Value, window: Window, largest: Value
     return b.map(in_storage_order, first, b.reshape(positions(b, math.prod(x.shape[:2])), x.shape[:2] + (1,) * rank))
 
 
-@operator("AveragePool")
+@operator("AveragePool", note="Not with dilations, count_include_pad and an overhang from ceil_mode all at once.")
 def average_pool(b: Builder, node: OnnxNode, x: Value) -> Value:
     written, window = _windows(node, x)
+    overhang = any(new[1] > old[1] for old, new in zip(written.pads, window.pads, strict=True))
+    if overhang and node.flag("count_include_pad") and max(window.dilations) > 1:
+        what = "count_include_pad with dilated windows that pass the padding, where runtimes disagree on the divisor,"
+        raise unsupported(what, "Write the padding out in `pads`, and drop ceil_mode.")
     wide = x.dtype.arithmetic
     totals = _pool(b, b.cast(x, wide), window, "add")
     counted = written.pads if node.flag("count_include_pad") else [(0, 0)] * len(written.pads)

@@ -103,6 +103,10 @@ def softmax(b: Builder, node: OnnxNode, x: Value) -> Value:
     if node.op_type == "Hardmax" and x.type.size:
         indices = positions(b, rows.shape[axis], axis, rows.rank)
         result = b.map(lambda i, j: cast(apply("eq", i, j), x.dtype), place_of_extreme(b, rows, axis, "max"), indices)
+    elif node.op_type == "Softmax" and x.dtype is DType.F16:
+        # ONNX defines it by steps that each round to float16, and its test data shows that in the last bit.
+        powers = b.map(lambda x, peak: apply("exp", x - peak), rows, b.reduce("max", rows, [axis]))
+        result = b.apply("div", powers, b.reduce("add", powers, [axis]))
     else:
         result = b.add(Softmax(axis, log=node.op_type == "LogSoftmax"), rows)
     return b.reshape(result, x.shape)

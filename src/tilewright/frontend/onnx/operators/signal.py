@@ -17,6 +17,12 @@ from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
 
 _LONGEST_DIRECT = 256
+_LONGEST_IN_DOUBLE = 32
+"""A plain sum cancels worse than the butterflies of an FFT. Up to this length, float64 makes up for that cheaply."""
+
+
+def _working(dtype: DType, length: int) -> DType:
+    return DType.F64 if length <= _LONGEST_IN_DOUBLE else dtype.arithmetic
 
 
 def _rotations(rows: int, columns: int, length: int, sign: int) -> Array:
@@ -61,7 +67,7 @@ def dft(
     expect(axis < x.rank - 1 and length > 0, "the axis or the length is not valid")
     check_table(length)
     order = [*(p for p in range(x.rank - 1) if p != axis), axis, x.rank - 1]
-    moved = b.transpose(b.cast(x, x.dtype.arithmetic), order)
+    moved = b.transpose(b.cast(x, _working(x.dtype, length)), order)
     rows = b.reshape(moved, (math.prod(moved.shape[:-2]), *moved.shape[-2:]))
     bins = length // 2 + 1
     if inverse and half:
@@ -97,7 +103,7 @@ def stft(
     check_size([batch, count + spans, step, parts])
     # Frames overlap by whole steps, so they are read from the signal cut into steps, with no index for each sample.
     steps = b.reshape(
-        _fitted(b, b.cast(x, x.dtype.arithmetic), (count + spans - 1) * step), (batch, count + spans - 1, step, parts)
+        _fitted(b, b.cast(x, _working(x.dtype, length)), (count + spans - 1) * step), (batch, count + spans - 1, step, parts)
     )
     sources = b.apply("add", positions(b, count, 0, 2, DType.I32), positions(b, spans, dtype=DType.I32))
     frames = b.reshape(b.take(b.slice(steps, 2, 0, hop), sources, 1), (batch * count, spans * hop, parts))
