@@ -267,6 +267,8 @@ def _described(error: BaseException) -> str:
 
 
 def _types(given: Any, rule: str) -> tuple[TensorType, ...]:
+    from tilewright.frontend.onnx.limits import check_shape
+
     def is_one(entry: Any) -> bool:
         is_pair = isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[1], str | type | np.dtype)
         return is_pair or isinstance(entry, Tensor)
@@ -279,6 +281,8 @@ def _types(given: Any, rule: str) -> tuple[TensorType, ...]:
     except (TypeError, ValueError) as error:
         raise OperandError(f"{wanted}: {error}") from None
     expect(all(extent >= 0 for x in types for extent in x.shape), f"{wanted}: an extent is negative")
+    for x in types:
+        check_shape(x.shape)
     return types
 
 
