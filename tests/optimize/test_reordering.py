@@ -110,3 +110,11 @@ def test_an_order_that_is_as_good_as_any_is_kept():
     x = s.input(4)
     first, second = s.apply("exp", x), s.apply("neg", x)
     assert declines(s.finish(s.concat([second, first], 0)), order_for_memory)
+
+
+def test_views_that_cannot_merge_do_not_pile_up():
+    s = Sketch()
+    x = s.input(4, 6)
+    for _ in range(20):
+        x = s.apply("tanh", s.reshape(s.transpose(x, (1, 0)), (4, 6)))
+    assert "Transpose Reshape " * 3 not in kinds(run(s.finish(x), sink_views))

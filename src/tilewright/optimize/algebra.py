@@ -23,8 +23,8 @@ from tilewright.optimize.expressions import map_operands
 from tilewright.optimize.identities import simplify_expression
 from tilewright.optimize.rewriter import Rewriter, everywhere, rewrite
 
-_MAX_JOINED = 64
-"""Joining stops here, or a long chain of concatenations would be copied at each of its steps."""
+_MAX_PARTS = 64
+"""A concatenation of more parts is not looked into, which would take quadratic time if it has as many users."""
 
 
 @everywhere
@@ -109,7 +109,7 @@ def _compose(rewriter: Rewriter, node: Node) -> Value | None:
             rewriter.absorb(inner)
             products = tuple(a * b for a, b in zip(steps, strides, strict=True))
             return rewriter.add(Slice(firsts, products, shape), *inner.inputs)
-        case Slice(starts, steps, shape) as taken, Concat(axis):
+        case Slice(starts, steps, shape) as taken, Concat(axis) if len(inner.inputs) <= _MAX_PARTS:
             first = starts[axis]
             for part in inner.inputs:
                 if all(0 <= end < part.shape[axis] for end in (first, first + steps[axis] * (shape[axis] - 1))):
@@ -130,7 +130,7 @@ def _join(rewriter: Rewriter, node: Node) -> Value | None:
     parts: list[Value] = []
     for value in node.inputs:
         inner = rewriter.private_producer(value)
-        if inner and inner.op == node.op and len(inner.inputs) + len(node.inputs) <= _MAX_JOINED:
+        if inner and inner.op == node.op and len(inner.inputs) + len(node.inputs) <= _MAX_PARTS:
             rewriter.absorb(inner)
             parts += inner.inputs
         else:

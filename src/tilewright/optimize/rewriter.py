@@ -24,6 +24,9 @@ from tilewright.optimize.expressions import Operands
 Pass = Callable[[Graph], Graph]
 Rule = Callable[["Rewriter", Node], Value | Sequence[Value] | None]
 
+_MAX_ORIGINS = 100
+"""Or a long chain that collapses step by step would copy its origins at each step."""
+
 
 def everywhere(change: Pass) -> Pass:
     """Makes a pass apply to the bodies of branches and loops too, innermost first."""
@@ -83,7 +86,7 @@ class Rewriter(Builder):
 
     def absorb(self, *nodes: Node) -> None:
         """Credits the nodes that are built from here on with the origins of `nodes` too."""
-        self.origin = merge_origins(*(node.origin for node in nodes), self.origin)
+        self.origin = merge_origins(*(node.origin for node in nodes), self.origin)[-_MAX_ORIGINS:]
 
     def elementwise(self, expr: Expr, operands: Sequence[Value], shape: Shape) -> Value:
         """`expr` at `shape`, taking each operand that it uses once and no others."""

@@ -24,7 +24,7 @@ from tilewright.graph.ops.index_maps import Concat, Pad, Reshape, Slice, Transpo
 from tilewright.graph.ops.reductions import Reduce
 from tilewright.optimize.fusion import takes_epilogue
 from tilewright.optimize.rewriter import Rewriter, everywhere, rewrite
-from tilewright.optimize.views import is_view, merge_run
+from tilewright.optimize.views import is_view, merge_run, run_ending_at
 
 T = TypeVar("T")
 
@@ -46,7 +46,8 @@ def _below_elementwise(rewriter: Rewriter, node: Node) -> Value | None:
     if not isinstance(node.op, Elementwise) or not node.output.type.size:
         return None
     view = _leading_view(rewriter, node)
-    if view is None:
+    # Views that merge are never more than three. Others would pile up, and each later node would pass them all.
+    if view is None or len(run_ending_at(rewriter, view)) > 3:
         return None
     rewriter.origin = view.origin
     inputs = []

@@ -34,12 +34,18 @@ def is_view(node: Node) -> bool:
     return isinstance(node.op, Reshape | Transpose)
 
 
+def run_ending_at(rewriter: Rewriter, view: Node) -> list[Node]:
+    """The view and the few that directly precede it, last first."""
+    run = [view]
+    while len(run) < _LONGEST_RUN and (before := rewriter.producer(run[-1].inputs[0])) and is_view(before):
+        run.append(before)
+    return run
+
+
 def merge_run(rewriter: Rewriter, node: Node) -> Value | None:
     if not is_view(node) or not node.output.type.size:
         return None
-    run = [node]
-    while len(run) < _LONGEST_RUN and (before := rewriter.producer(run[-1].inputs[0])) and is_view(before):
-        run.append(before)
+    run = run_ending_at(rewriter, node)
     freed = 1 + sum(1 for _ in takewhile(lambda view: rewriter.is_private(view.output), run[1:]))
     for length in range(len(run), 0, -1):
         source, walk = run[length - 1].inputs[0], _walk(run[:length][::-1])
