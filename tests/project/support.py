@@ -1,0 +1,55 @@
+"""What the tests of the whole product share: a model with many kinds of layer, and the command line."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from benchmarks.models.network import Network
+
+ROOT = Path(__file__).resolve().parents[2]
+DIGITS = ROOT / "examples" / "digits" / "digits.onnx"
+COMMAND = [sys.executable, "-m", "tilewright"]
+
+
+def mixed_model(seed=0):
+    """A model and its inputs. No size divides evenly, and it has enough work to be given threads."""
+    image = np.random.default_rng(0).standard_normal((1, 3, 61, 58), np.float32)
+    net = Network("mixed", image)
+    net.random = np.random.default_rng(seed)
+    x = net.node("stem", "Relu", net.batch_norm("stem.norm", net.convolution("stem", net.input, 44, 3, stride=2)))
+    x = net.node("block", "Relu", net.node("block", "Add", x, net.convolution("block", x, 44, 3, bias=True)))
+    x = net.node("pool", "MaxPool", x, kernel_shape=[3, 3], pads=[1] * 4, strides=[2, 2])
+    x = net.node("depthwise", "HardSwish", net.convolution("depthwise", x, 44, 5, groups=44))
+    x = net.node("mean", "GlobalAveragePool", net.gelu("pointwise", net.convolution("pointwise", x, 21, 1)))
+    x = net.linear("head", net.layer_norm("head.norm", net.node("head", "Flatten", x)), 7)
+    return net.finish(net.node("head", "Softmax", x)), {"input": image}
+
+
+def digit():
+    return {"image": np.load(DIGITS.with_name("samples.npz"))["image"][:1]}
+
+
+def require(*programs):
+    for program in programs:
+        if shutil.which(program) is None:
+            pytest.skip(f"needs {program} on the PATH")
+
+
+def environment(**settings):
+    """For a process that imports this checkout, from any working folder."""
+    return os.environ | {"PYTHONPATH": str(ROOT / "src")} | {name: str(value) for name, value in settings.items()}
+
+
+def tilewright(*arguments, **options):
+    options.setdefault("env", environment())
+    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options)
+
+
+def contents(folder):
+    """Every file under a folder, with its bytes."""
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
