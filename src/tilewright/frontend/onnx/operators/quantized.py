@@ -163,7 +163,7 @@ def _integer_product(
 ) -> Value:
     """The int32 product, or with a scale for each operand the real one."""
     (left, left_zero), (right, right_zero) = _signed_pair(b, left, left_zero), _signed_pair(b, right, right_zero)
-    shape = Builder().matmul(*(Value("", x.type) for x in (left, right)), DType.I32).shape
+    shape = Builder().matmul(Value("", left.type), Value("", right.type), DType.I32).shape
     left = b.reshape(left, (1, *left.shape)) if left.rank == 1 else left
     right = b.reshape(right, (*right.shape, 1)) if right.rank == 1 else right
     left_zero, right_zero = _for_each_row(b, left_zero, left), _for_each_column(b, right_zero, right)

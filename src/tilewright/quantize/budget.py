@@ -1,0 +1,47 @@
+"""Widens the most sensitive layers until the error budget is met."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import TypeVar
+
+from tilewright.core.diagnostics import TilewrightError, progress
+from tilewright.quantize.precisions import DOCS, Precision
+
+Layer = TypeVar("Layer", bound=Hashable)
+_GAIN_DB = 40
+"""About what one step to a wider format takes off a layer's noise."""
+
+
+def widen(
+    precisions: Mapping[Layer, Precision],
+    snr_alone: Callable[[Layer], float],
+    snr_with: Callable[[Mapping[Layer, Precision]], float],
+    min_snr_db: float,
+) -> dict[Layer, Precision]:
+    """The layers to change, and their new precisions.
+
+    `snr_alone` is the outputs' signal-to-noise ratio with only one layer quantized. It orders the steps, and bisection
+    on `snr_with`, which measures the whole model with some layers changed, finds how many to take.
+    """
+    if snr_with({}) >= min_snr_db:
+        return {}
+    progress(f"Measuring the sensitivity of {len(precisions)} layers")
+    steps = []
+    for layer, precision in precisions.items():
+        snr_db = snr_alone(layer)
+        while precision.rank < Precision.FX32.rank:
+            steps.append((snr_db, layer, precision := precision.wider))
+            snr_db += _GAIN_DB
+    ordered = [(layer, precision) for _, layer, precision in sorted(steps, key=lambda step: step[0])]
+    if (best := snr_with(dict(ordered))) < min_snr_db:
+        what = f"the error budget of {min_snr_db:g} dB cannot be met: the widest formats give {best:.1f} dB"
+        raise TilewrightError(what, remedy="Lower the budget, or keep some layers in float.", docs=DOCS)
+    too_few, enough = 0, len(ordered)
+    while enough - too_few > 1:
+        middle = (too_few + enough) // 2
+        if snr_with(dict(ordered[:middle])) >= min_snr_db:
+            enough = middle
+        else:
+            too_few = middle
+    return dict(ordered[:enough])

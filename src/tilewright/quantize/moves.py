@@ -1,0 +1,76 @@
+"""Operations that move or pick elements without changing them. They run on the integers as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tilewright.core.dtypes import Array
+from tilewright.graph.builder import Builder
+from tilewright.graph.nodes import Node, Operation, Value
+from tilewright.graph.ops.index_maps import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from tilewright.graph.ops.indexing import Check, Gather, Scatter
+from tilewright.graph.ops.reductions import Accumulate, Reduce
+from tilewright.graph.ops.windows import Pool
+from tilewright.quantize.requantize import integers, ordered, settled, together
+from tilewright.quantize.scaled import Grid, Scaled, compact, ranked
+
+VIEWS = (Reshape, Transpose, Slice, Broadcast)
+
+
+def picks(op: Operation) -> bool:
+    """Whether each result is the least or the greatest of some inputs."""
+    return isinstance(op, Pool | Reduce | Accumulate | Scatter) and op.combiner in ("min", "max")
+
+
+def moved_inputs(node: Node) -> tuple[Value, ...]:
+    """The leading inputs whose elements the result is made of, if that is all that the node does."""
+    match node.op:
+        case Concat():
+            return node.inputs
+        case Scatter(combiner="" | "min" | "max"):
+            return node.inputs[:2]
+        case Reshape() | Transpose() | Slice() | Broadcast() | Pad() | Gather() | Check():
+            return node.inputs[:1]
+    return node.inputs[:1] if picks(node.op) else ()
+
+
+def _follow(op: Operation, array: Array, x: Scaled, others: Sequence[Value]) -> Array | None:
+    """Where `op` takes a scale or zero point of `x`, if that does not depend on data."""
+    full = ranked(array, len(x.shape))
+    if array.ndim == 0 or isinstance(op, Check):
+        return array
+    if isinstance(op, VIEWS):
+        return compact(op.evaluate(np.broadcast_to(array, x.shape))[0])
+    if isinstance(op, Pool) and all(extent == 1 for extent in full.shape[2:]):
+        return array
+    if isinstance(op, Gather) and all(n == 1 for n, axis in zip(full.shape, op.axes, strict=True) if axis is None):
+        return compact(op.evaluate(np.broadcast_to(array, x.shape), *(np.zeros((), np.int64) for _ in others))[0])
+    return None
+
+
+def move(
+    builder: Builder, op: Operation, parts: Sequence[Scaled], others: Sequence[Value], wanted: Grid | None
+) -> Scaled:
+    """Applies `op` to `parts` and then `others`. Parts on different grids are first put on `wanted`."""
+    if len(parts) == 1 and not isinstance(op, Pad):
+        x = settled(builder, parts[0])
+        grid = x.grid()
+        assert grid
+        scale, zero_point = _follow(op, grid.scale, x, others), _follow(op, grid.zero_point, x, others)
+        if scale is None or zero_point is None or (picks(op) and (grid.scale <= 0).any()):
+            return move(builder, op, [ordered(builder, x)], others, wanted)
+        limits = x.terms[0].low, x.terms[0].high
+        # A window that holds only padding gives the lowest integer.
+        bare = isinstance(op, Pool) and any(max(p) >= k for p, k in zip(op.window.pads, op.window.kernel, strict=True))
+        result = builder.add(op, integers(x), *others)
+        return Scaled.on(Grid.of(grid.dtype, scale, zero_point), result, None if bare else limits)
+    fill = [Scaled.constant(op.value)] if isinstance(op, Pad) else []
+    usable = wanted if wanted and wanted.is_uniform and wanted.scale > 0 else None
+    placed, grid = together(builder, [*parts, *fill], usable)
+    if isinstance(op, Pad):
+        op = replace(op, value=placed[-1].terms[0].low)
+    limits = min(x.terms[0].low for x in placed), max(x.terms[0].high for x in placed)
+    return Scaled.on(grid, builder.add(op, *map(integers, placed[: len(parts)]), *others), limits)

@@ -1,0 +1,91 @@
+"""The calls that the pipeline makes. Each takes an optimized graph, and its result is optimized again."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright.core.scalar import Cast, Operand
+from tilewright.graph.nodes import Graph, Node, Value
+from tilewright.graph.ops.control import Control
+from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.graph.ops.quantized import Conversion, Dequantize, Quantize
+from tilewright.optimize.composites import expand_composites
+from tilewright.optimize.rewriter import everywhere
+from tilewright.quantize.convert import constant_grid, convert
+from tilewright.quantize.islands import island_recipe
+from tilewright.quantize.moves import VIEWS
+from tilewright.quantize.options import QuantizeOptions
+from tilewright.quantize.post_training import quantize_after_training
+from tilewright.quantize.prepare import split_operations, touches_floats
+from tilewright.quantize.probes import all_nodes
+from tilewright.quantize.samples import Calibration
+from tilewright.quantize.signs import make_signed
+
+
+def lower_quantized(graph: Graph) -> Graph:
+    """Turns what the model itself quantized into integer code. Other graphs are returned as they are."""
+    if not any(isinstance(node.op, Conversion) for node in all_nodes(graph)):
+        return graph
+
+    @everywhere
+    def to_integers(part: Graph) -> Graph:
+        if not any(isinstance(node.op, Dequantize) and node.inputs[0].constant is None for node in part.nodes):
+            return part
+        part = split_operations(part)
+        return convert(part, island_recipe(part))[0]
+
+    return _expand_conversions(to_integers(make_signed(graph)))
+
+
+def quantize(graph: Graph, options: QuantizeOptions, calibration: Calibration | None) -> tuple[Graph, dict[str, Any]]:
+    """Turns the whole graph into integer code, in place of `lower_quantized`. Also gives the error report."""
+    quantized, report = quantize_after_training(graph, options, calibration)
+    return _expand_conversions(quantized), report
+
+
+def float_ops(graph: Graph) -> int:
+    """The nodes that work on floats, other than to convert an input or an output of the model."""
+    edges = _edge_nodes(graph)
+    return sum(touches_floats(x) and x not in edges and not isinstance(x.op, Control) for x in all_nodes(graph))
+
+
+def _expand_conversions(graph: Graph) -> Graph:
+    """Those of inputs and outputs stay whole, so that no integer layer is fused with a float operation."""
+    edges = _edge_nodes(graph)
+    return expand_composites(graph, lambda node: isinstance(node.op, Conversion) and node not in edges)
+
+
+def _only_moves(node: Node) -> bool:
+    if isinstance(node.op, Elementwise):
+        expr = node.op.expr
+        return (
+            isinstance(expr, Cast)
+            and isinstance(expr.value, Operand)
+            and expr.dtype.is_float
+            and expr.value.dtype.is_float
+        )
+    return isinstance(node.op, VIEWS)
+
+
+def _edge_nodes(graph: Graph) -> set[Node]:
+    """The Quantize of each input and the Dequantize of each output, with any change of shape on the way."""
+    producers = graph.producers()
+
+    def way_back(value: Value) -> tuple[list[Node], Value]:
+        steps = []
+        while value in producers and _only_moves(producers[value]):
+            steps.append(producers[value])
+            value = producers[value].inputs[0]
+        return steps, value
+
+    edges: set[Node] = set()
+    for node in graph.nodes:
+        if isinstance(node.op, Quantize) and constant_grid(node):
+            steps, source = way_back(node.inputs[0])
+            edges.update([node, *steps] if source in graph.inputs else [])
+    for value in graph.outputs:
+        steps, source = way_back(value)
+        last = producers.get(source)
+        if last and isinstance(last.op, Dequantize) and constant_grid(last) and last.inputs[0].constant is None:
+            edges.update([last, *steps])
+    return edges

@@ -1,0 +1,129 @@
+"""Post-training quantization: from a float graph and samples to an integer graph and its error report."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from tilewright.core.diagnostics import TilewrightError, notice
+from tilewright.graph.evaluator import evaluate
+from tilewright.graph.nodes import Graph, Node, Value
+from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.graph.ops.indexing import Gather
+from tilewright.quantize.budget import widen
+from tilewright.quantize.calibrate import Calibrated, calibrate
+from tilewright.quantize.convert import Trace, convert
+from tilewright.quantize.errors import Rounded, error_report, output_snr_db
+from tilewright.quantize.moves import moved_inputs
+from tilewright.quantize.options import QuantizeOptions
+from tilewright.quantize.placement import Placement, choose_grids, place, product_of
+from tilewright.quantize.precisions import Precision
+from tilewright.quantize.prepare import shrink_masks, split_operations
+from tilewright.quantize.probes import all_graphs, all_nodes
+from tilewright.quantize.recipe import Recipe
+from tilewright.quantize.samples import DOCS, Calibration
+from tilewright.quantize.signs import make_signed
+
+_SENSITIVITY_SAMPLES = 4
+
+
+def layer_name(node: Node) -> str:
+    return node.origin[0].name if node.origin else node.outputs[0].name
+
+
+def _is_layer(node: Node) -> bool:
+    """Whether the node has operands or weights in a precision of its own."""
+    is_table = isinstance(node.op, Gather) and node.inputs[0].constant is not None and node.output.dtype.is_float
+    return is_table or product_of(node) is not None
+
+
+def _detailed(graph: Graph, placement: Placement, precisions: Mapping[Node, Precision]) -> dict[Value, int | None]:
+    """The tensors that may be rounded to 8 bits, and their channel axes."""
+    bytewise = (node for node in all_nodes(graph) if product_of(node) and precisions[node].dtype.bits == 8)
+    found: dict[Value, int | None] = dict.fromkeys(value for node in bytewise for value in node.inputs)
+    for value, storage in (*placement.stored.items(), *placement.operands.items()):
+        if storage.precision.dtype.bits == 8 and not storage.follows:
+            found[value] = storage.axis
+    return found
+
+
+def quantize_after_training(
+    graph: Graph, options: QuantizeOptions, calibration: Calibration | None
+) -> tuple[Graph, dict[str, Any]]:
+    if calibration is None:
+        remedy = "Pass --calibration samples.npz (in Python, `calibration`), with inputs like those in use."
+        raise TilewrightError(f"{options.precision.value} needs calibration samples", "", remedy, DOCS)
+    unfused = {node.output for node in all_nodes(graph) if isinstance(node.op, Elementwise)}
+    graph = shrink_masks(split_operations(make_signed(graph)))
+    nodes = list(all_nodes(graph))
+    options.check_names(origin.name for node in nodes for origin in node.origin)
+    fixed = {node: found for node in nodes if (found := options.override(origin.name for origin in node.origin))}
+    precisions = dict.fromkeys(nodes, options.precision) | fixed
+    calibrated = calibrate(graph, calibration, _detailed(graph, place(graph, precisions, unfused), precisions))
+
+    def recipe_with(changes: Mapping[Node, Precision]) -> Recipe:
+        chosen = precisions | dict(changes)
+        if changes:
+            # What lies between the layers is at least as wide as the narrowest of them.
+            least = min((chosen[node] for node in nodes if _is_layer(node)), key=lambda precision: precision.rank)
+            chosen |= {x: least for x in nodes if not _is_layer(x) and x not in fixed and least is Precision.FX32}
+        placement, statistics = place(graph, chosen, unfused), calibrated.statistics
+        stored, operands = (choose_grids(x, statistics, options.method) for x in (placement.stored, placement.operands))
+        integer = {node for node in nodes if chosen[node] is not Precision.FLOAT}
+        return Recipe(integer, stored, operands, chosen, statistics, options.method)
+
+    recipe = recipe_with({})
+    widened: dict[Node, Precision] = {}
+    if options.min_snr_db is not None:
+        samples, few = calibrated.samples, slice(_SENSITIVITY_SAMPLES)
+        expected = [evaluate(graph, sample) for sample in samples]
+        widened = widen(
+            {node: precisions[node] for node in nodes if _is_layer(node) and node not in fixed},
+            lambda node: output_snr_db(expected[few], convert(graph, _only(graph, recipe, node))[0], samples[few]),
+            lambda changes: output_snr_db(expected, convert(graph, recipe_with(changes))[0], samples),
+            options.min_snr_db,
+        )
+        recipe = recipe_with(widened)
+    quantized, trace = convert(graph, recipe)
+    return quantized, _report(graph, quantized, trace, calibrated, options, widened)
+
+
+def _only(graph: Graph, recipe: Recipe, layer: Node) -> Recipe:
+    """Quantizes one layer and its operands. One inside a branch or a loop takes the whole of that along."""
+    nodes = {layer}
+    for node in graph.nodes:
+        if layer in (inner := set(all_nodes(replace(graph, nodes=(node,))))):
+            nodes |= inner
+    return replace(recipe, nodes=nodes, grids={x: recipe.grids[x] for x in layer.inputs if x in recipe.grids})
+
+
+def _report(
+    graph: Graph,
+    quantized: Graph,
+    trace: Trace,
+    calibrated: Calibrated,
+    options: QuantizeOptions,
+    widened: Mapping[Node, Precision],
+) -> dict[str, Any]:
+    readers: dict[Value, dict[str, None]] = {}
+    for node in (node for part in all_graphs(graph) for node in reversed(part.nodes)):
+        for value in node.inputs:
+            later = readers.get(node.outputs[0], {}) if value in moved_inputs(node) else {}
+            readers.setdefault(value, {}).update(later or {layer_name(node): None})
+    tensors = [
+        Rounded(origin[0].name if origin else value.name, value, integers, grid, tuple(readers.get(value, ())))
+        for value, (integers, grid, origin) in trace.rounded.items()
+    ]
+    refused = list(dict.fromkeys((layer_name(node), reason) for node, reason in trace.refused))
+    if refused:
+        more = f" So do {len(refused) - 1} more nodes: see the report." if len(refused) > 1 else ""
+        notice(f"Node {refused[0][0]!r} stays in floating point: {refused[0][1]}.{more}")
+    return {
+        "precision": options.precision.value,
+        "method": options.method,
+        "calibration_samples": calibrated.count,
+        **error_report(graph, quantized, tensors, calibrated.samples),
+        "widened": {layer_name(node): precision.value for node, precision in widened.items()},
+        "left_in_float": [{"name": name, "reason": reason} for name, reason in refused],
+    }

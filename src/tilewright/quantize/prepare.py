@@ -1,0 +1,136 @@
+"""Brings a graph to the form that is converted to integers: one float operation a node, and no huge masks.
+
+    %y = Elementwise<max(x0 + x1, 0)>(%a, @b)    ->    %t = Elementwise<x0 + x1>(%a, @b)
+                                                       %y = Elementwise<max(x0, 0)>(%t)
+
+Calibration then sees every intermediate. The optimizer fuses the integer code again afterwards.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from tilewright.core import scalar
+from tilewright.core.scalar import Apply, Cast, Const, Expr, Operand, Select
+from tilewright.graph.nodes import Graph, Node, Value
+from tilewright.graph.ops.composites import Attention, Softmax
+from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.optimize.rewriter import Rewriter, everywhere, rewrite
+from tilewright.quantize.moves import moved_inputs
+
+MASK = 1e4
+"""A mask of this size hides a score from a softmax as well as an infinite one does."""
+
+
+def touches_floats(node: Node) -> bool:
+    if isinstance(node.op, Elementwise):
+        return any(part.dtype.is_float for part in scalar.walk(node.op.expr))
+    return any(value.dtype.is_float for value in (*node.inputs, *node.outputs))
+
+
+@everywhere
+def split_operations(graph: Graph) -> Graph:
+    return rewrite(graph, _split_attention, _split_expression)
+
+
+def _split_attention(rewriter: Rewriter, node: Node) -> Value | None:
+    if not isinstance(node.op, Attention):
+        return None
+    queries, keys, values, *bias = node.inputs
+    heads, scale = "abcfghijl"[: queries.rank - 2], node.op.scale
+    products = rewriter.named(rewriter.contract(f"{heads}md,{heads}nd->{heads}mn", queries, keys), "scores")
+    scores = rewriter.map(lambda x, *bias: sum(bias, x * scale), products, *bias)
+    weights = rewriter.named(rewriter.add(Softmax(scores.rank - 1), scores), f"{node.output.name}_weights")
+    return rewriter.contract(f"{heads}mn,{heads}ne->{heads}me", weights, values)
+
+
+def _with_children(expr: Expr, children: list[Expr]) -> Expr:
+    match expr:
+        case Apply():
+            return replace(expr, args=tuple(children))
+        case Cast():
+            return replace(expr, value=children[0])
+    return Select(children[0], children[1], children[2], expr.dtype)
+
+
+def _split_expression(rewriter: Rewriter, node: Node) -> Value | None:
+    if not isinstance(node.op, Elementwise) or not touches_floats(node):
+        return None
+    if all(isinstance(child, Operand | Const) for child in scalar.children(node.op.expr)):
+        return None
+    operands = list(node.inputs)
+    built: dict[Expr, Expr] = {}
+
+    def flatten(expr: Expr) -> Expr:
+        return _with_children(expr, [leaf(child) for child in scalar.children(expr)])
+
+    def leaf(expr: Expr) -> Expr:
+        if not isinstance(expr, Operand | Const) and expr not in built:
+            operands.append(rewriter.elementwise(flat := flatten(expr), operands, _shape_of(flat, operands)))
+            built[expr] = Operand(len(operands) - 1, expr.dtype)
+        return built.get(expr, expr)
+
+    return rewriter.elementwise(flatten(node.op.expr), operands, node.output.shape)
+
+
+def _shape_of(expr: Expr, operands: list[Value]) -> tuple[int, ...]:
+    return np.broadcast_shapes(*(operands[x.position].shape for x in scalar.walk(expr) if isinstance(x, Operand)))
+
+
+def _function(node: Node) -> str:
+    """What a split node computes."""
+    if not isinstance(node.op, Elementwise):
+        return "move" if moved_inputs(node) else ""
+    return node.op.expr.function if isinstance(node.op.expr, Apply) else type(node.op.expr).__name__.lower()
+
+
+@everywhere
+def shrink_masks(graph: Graph) -> Graph:
+    """Cuts the constants that hide scores from a softmax, such as -3e38, to `MASK`, which fixed point can span."""
+    producers, consumers = graph.producers(), graph.consumers()
+
+    def is_flags(value: Value) -> bool:
+        """Whether a tensor is made of whole numbers or of an input, by moves and sums alone."""
+        node = producers.get(value)
+        if node is None or not value.dtype.is_float:
+            return True
+        return _function(node) in ("move", "cast", "add", "sub", "neg") and all(map(is_flags, node.inputs))
+
+    masking: set[Node] = set()
+
+    def only_masks(value: Value) -> bool:
+        users = consumers[value]
+        return value not in graph.outputs and all(
+            isinstance(user.op, Softmax) or (user in masking and _function(user) != "mul") for user in users
+        )
+
+    for node in reversed(graph.nodes):
+        function = _function(node)
+        passes = function in ("move", "cast", "add", "sub", "select") or (
+            function == "mul" and all(map(is_flags, node.inputs))
+        )
+        if passes and node.output.dtype.is_float and only_masks(node.output):
+            masking.add(node)
+    return replace(graph, nodes=tuple(_cut(node, _function(node)) if node in masking else node for node in graph.nodes))
+
+
+def _cut(node: Node, function: str) -> Node:
+    highest = MASK if function in ("mul", "sub") else np.inf
+
+    def part(expr: Expr) -> Expr:
+        is_real = isinstance(expr, Const) and expr.dtype.is_float
+        return (
+            Const(float(np.clip(expr.value, -MASK, highest)), expr.dtype)
+            if isinstance(expr, Const) and is_real
+            else expr
+        )
+
+    def operand(value: Value) -> Value:
+        if value.constant is None or not value.dtype.is_float:
+            return value
+        return replace(value, constant=np.asarray(np.clip(value.constant, -MASK, highest), value.dtype.numpy))
+
+    op = Elementwise(scalar.rewrite(node.op.expr, part)) if isinstance(node.op, Elementwise) else node.op
+    return replace(node, op=op, inputs=tuple(map(operand, node.inputs)))
