@@ -1,0 +1,1 @@
+"""Loop nests against C compilers: `python -m benchmarks.nests`."""

@@ -1,0 +1,194 @@
+"""Decides whether one tree is a legal schedule of another, whatever steps made it.
+
+Each statement carries its label and the original iteration that it executes. The new tree must run every original
+iteration once, keep every dependence in order, carry none across a spatial loop, and pass the same values through
+buffers that are declared inside loops. Statements whose labels the original lacks, such as the copies of a staged
+buffer, are checked only for races.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import islpy as isl
+
+from tilewright.core import scalar
+from tilewright.core.affine import Affine
+from tilewright.core.diagnostics import Problem, TilewrightError
+from tilewright.schedule.polyhedral.dependences import (
+    Dependence,
+    all_dependences,
+    conflicts,
+    direct_dependences,
+    is_free_reduction,
+)
+from tilewright.schedule.polyhedral.model import (
+    Statement,
+    carried_by,
+    earlier,
+    maps_of,
+    shared_loops,
+    statements_of,
+    union,
+)
+from tilewright.tree.nodes import CORES, LANES, Function
+from tilewright.tree.polyhedra import IslMap, IslSet, first_point, format_point
+
+DOCS = "docs/loop-nests.md"
+
+_VERBS = {"flow": ("writes", "reads"), "anti": ("reads", "overwrites"), "output": ("writes", "overwrites")}
+
+
+@dataclass(frozen=True, slots=True)
+class Iteration:
+    label: str
+    loops: tuple[str, ...]
+    values: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"{self.label}({format_point(self.loops, self.values)})"
+
+
+@dataclass(frozen=True, slots=True)
+class Violation:
+    what: str
+    source: Iteration
+    sink: Iteration | None = None
+    """With `array`, for a broken dependence."""
+    array: str = ""
+    symbols: tuple[int, ...] = ()
+
+
+class Original:
+    """The original tree, analysed once for any number of schedules. Its labels must be distinct."""
+
+    def __init__(self, function: Function) -> None:
+        self.statements = {statement.node.label: statement for statement in statements_of(function)}
+        self.dependences = [d for d in all_dependences(list(self.statements.values())) if not is_free_reduction(d)]
+
+    def violation(self, scheduled: Function) -> Violation | None:
+        """The first thing that is wrong with `scheduled`, if anything is."""
+        statements = statements_of(scheduled, "T")
+        traced = {s: self._trace(s) for s in statements if s.node.label in self.statements}
+        checks = (self._coverage(traced), self._order(traced), self._races(statements, traced), self._storage(traced))
+        return next(itertools.chain(*checks), None)
+
+    def moved(self, scheduled: Function) -> Iterator[Dependence]:
+        """The dependences, between the statements and in the loops of `scheduled`."""
+        traced = {s: self._trace(s) for s in statements_of(scheduled, "T") if s.node.label in self.statements}
+        return (moved for _, moved in self._moved(traced))
+
+    def _trace(self, statement: Statement) -> IslMap:
+        original = self.statements[statement.node.label]
+        if len(statement.node.instance) != len(original.loops):
+            raise TilewrightError(f"{statement} does not say which iteration of the original it runs")
+        trace = statement.space.mapping(statement.node.instance, statement.name, original.name)
+        return trace.intersect_domain(statement.domain)
+
+    def _moved(self, traced: dict[Statement, IslMap]) -> Iterator[tuple[Dependence, Dependence]]:
+        for dependence in self.dependences:
+            ends = (
+                [s for s in traced if s.node.label == end.node.label] for end in (dependence.source, dependence.sink)
+            )
+            for a, b in itertools.product(*ends):
+                pairs = traced[a].apply_range(dependence.pairs).apply_range(traced[b].reverse())
+                yield dependence, Dependence(dependence.kind, a, b, dependence.array, pairs)
+
+    def _coverage(self, traced: dict[Statement, IslMap]) -> Iterator[Violation]:
+        for label, original in self.statements.items():
+            covered = isl.Set.empty(original.domain.get_space())
+            for trace in (trace for statement, trace in traced.items() if statement.node.label == label):
+                reached = trace.range()
+                if not trace.is_injective():
+                    inverse = trace.reverse()
+                    yield from _uncovered(original, (inverse - inverse.lexmin()).domain(), "more than once")
+                yield from _uncovered(original, reached & covered, "more than once")
+                yield from _uncovered(original, reached - original.domain, "although the original does not")
+                covered = (covered | reached).coalesce()
+            yield from _uncovered(original, original.domain - covered, "in the original, but not in this schedule")
+
+    def _order(self, traced: dict[Statement, IslMap]) -> Iterator[Violation]:
+        for dependence, moved in self._moved(traced):
+            a, b = moved.source, moved.sink
+            if not (broken := moved.pairs & earlier(b, a).reverse()).is_empty():
+                pairs = broken.apply_domain(traced[a]).apply_range(traced[b])
+                yield _broken(dependence, pairs, "the schedule runs them the other way round")
+
+    def _races(self, statements: Sequence[Statement], traced: dict[Statement, IslMap]) -> Iterator[Violation]:
+        for a, b in itertools.product(statements, repeat=2):
+            spatial = [level for level in range(shared_loops(a, b)) if a.loops[level].binding]
+            for conflict, level in itertools.product(conflicts(a, b) if spatial else (), spatial):
+                loop = a.loops[level]
+                # Lanes can add into one element, and so can an array's units. Threads cannot.
+                sums = loop.binding != LANES or loop.name not in scalar.variables(a.node.target)
+                if loop.binding != CORES and sums and is_free_reduction(conflict):
+                    continue
+                if (pairs := conflict.pairs & carried_by(a, b, level)).is_empty():
+                    continue
+                if a in traced and b in traced:
+                    pairs = pairs.apply_domain(traced[a]).apply_range(traced[b])
+                    ends = self.statements[a.node.label], self.statements[b.node.label]
+                    conflict = Dependence(conflict.kind, *ends, conflict.array, pairs)
+                yield _broken(conflict, pairs, f"loop {loop.name} runs them at the same time, on {loop.binding}")
+
+    def _storage(self, traced: dict[Statement, IslMap]) -> Iterator[Violation]:
+        """A value in a buffer that is declared inside loops must still be there when it is read."""
+        before, after = list(self.statements.values()), list(traced)
+        private = {r.element.buffer for s in (*before, *after) for r in s.references if r.private}
+        private &= {s.node.target.buffer for s in before} & {s.node.target.buffer for s in after}
+        back = union(traced.values())
+
+        def flows(dependences: Iterable[Dependence], array: str) -> IslMap:
+            return union(d.pairs for d in dependences if d.kind == "flow" and d.array == array)
+
+        def sharing(statements: Sequence[Statement], array: str) -> IslMap:
+            writers = [statement for statement in statements if statement.node.target.buffer == array]
+            return flows((d for a in writers for b in statements for d in conflicts(a, b)), array)
+
+        for array in sorted(private):
+            if sharing(after, array).apply_domain(back).apply_range(back).is_equal(sharing(before, array)):
+                continue
+            kept = flows(direct_dependences(after), array).apply_domain(back).apply_range(back)
+            for dependence in direct_dependences(before):
+                for _, _, lost in maps_of(flows([dependence], array).subtract(kept)):
+                    yield _broken(dependence, lost, "under the schedule the value is gone by then")
+
+
+def _iteration(statement: Statement, values: Sequence[int]) -> Iteration:
+    return Iteration(statement.node.label, tuple(loop.name for loop in statement.loops), tuple(values))
+
+
+def _with_symbols(statement: Statement, symbols: Sequence[int]) -> str:
+    return f" (with {format_point([name for name, _ in statement.space.symbols], symbols)})" if symbols else ""
+
+
+def _uncovered(statement: Statement, points: IslSet, how: str) -> Iterator[Violation]:
+    if not points.is_empty():
+        symbols, values = first_point(points)
+        at = _iteration(statement, values)
+        yield Violation(f"{at} runs {how}{_with_symbols(statement, symbols)}\n  {statement}", at, symbols=symbols)
+
+
+def _broken(dependence: Dependence, pairs: IslMap, how: str) -> Violation:
+    a, b = dependence.source, dependence.sink
+    symbols, values = first_point(pairs.wrap())
+    source, sink = _iteration(a, values[: len(a.loops)]), _iteration(b, values[len(a.loops) :])
+    writer, at = (b, sink) if dependence.kind == "anti" else (a, source)
+    known = dict(zip((*(name for name, _ in a.space.symbols), *at.loops), (*symbols, *at.values), strict=True))
+    subscripts = [str(i.evaluate(known)) if isinstance(i, Affine) else "..." for i in writer.node.target.indices]
+    element = f"{dependence.array}[{', '.join(subscripts)}]" if subscripts else dependence.array
+    first, second = _VERBS[dependence.kind]
+    lines = [
+        f"it breaks {'a' if dependence.kind == 'flow' else 'an'} {dependence.kind} dependence on {dependence.array}",
+        f"{source} {first} {element}, which {sink} then {second}{_with_symbols(a, symbols)}; {how}",
+        *map(str, dict.fromkeys((a, b))),
+    ]
+    return Violation("\n  ".join(lines), source, sink, dependence.array, symbols)
+
+
+def check_schedule(original: Function, scheduled: Function, where: str = "") -> None:
+    """Raises unless `scheduled` is a legal schedule of `original`, which has been through `label_statements`."""
+    if violation := Original(original).violation(scheduled):
+        raise TilewrightError([Problem(f"the schedule is illegal: {violation.what}", where, docs=DOCS)])
