@@ -1,0 +1,47 @@
+"""The quick batch, and checks that the generator and the comparison can be trusted."""
+
+import onnx
+import pytest
+
+from tests.random_graphs.case import model_of
+from tests.random_graphs.check import fault_in, minimize, mismatch, second_opinion
+from tests.random_graphs.generator import BATCH, generate
+from tilewright.frontend.onnx.importer import import_model
+from tilewright.graph.evaluator import evaluate
+from tilewright.optimize.passes import optimize
+
+
+@pytest.mark.parametrize("first", range(0, 6 * BATCH, BATCH))
+def test_compiled_graphs_agree_with_both_oracles(first):
+    cases = [generate(seed) for seed in range(first, first + BATCH)]
+    assert fault_in(*cases, opinions=list(map(second_opinion, cases))) is None
+
+
+@pytest.mark.parametrize("first", range(100, 400, 100))
+def test_graphs_are_valid_and_survive_the_passes(first):
+    for case in map(generate, range(first, first + 100)):
+        onnx.checker.check_model(model := model_of(case), full_check=True)
+        graph = optimize(import_model(model))
+        results = evaluate(graph, [case.feeds()[value.name] for value in graph.inputs])
+        assert mismatch(case, dict(zip(graph.output_names, results, strict=True))) is None
+
+
+def test_a_seed_always_gives_the_same_model():
+    assert model_of(generate(7)) == model_of(generate(7)) != model_of(generate(8))
+
+
+def test_one_wrong_element_is_found():
+    for case in map(generate, range(20)):
+        results = {x.name: x.array.copy() for x in case.outputs()}
+        assert mismatch(case, results) is None
+        last = results[case.outputs()[-1].name]
+        last.flat[-1] = not last.flat[-1] if last.dtype.kind != "f" else last.flat[-1] + 0.05 * (1 + abs(last).max())
+        assert "differs in 1 of" in mismatch(case, results)
+
+
+def test_a_failure_is_cut_down_to_a_valid_model_of_its_cause():
+    case = max(map(generate, range(20)), key=lambda case: len(case.nodes))
+    cause = case.nodes[len(case.nodes) // 2]
+    small = minimize(case, lambda part: cause in part.nodes)
+    assert small.nodes == [cause]
+    onnx.checker.check_model(model_of(small), full_check=True)
