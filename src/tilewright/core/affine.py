@@ -87,6 +87,9 @@ class Affine:
         whole, rest = self.separate(divisor)
         if not rest.terms:
             return whole + rest.offset // divisor
+        for kind in (Min, Max):
+            if parts := _distributed(rest, kind):
+                return whole + _extreme(kind, (part // divisor for part in parts))
         match rest.terms:
             case ((FloorDiv(value, inner), 1),):
                 return whole + (value + rest.offset * inner) // (inner * divisor)
@@ -198,12 +201,21 @@ def _extreme(kind: type[Min] | type[Max], values: Iterable[Affine | int]) -> Aff
     pending = [affine(value) for value in values]
     while pending:
         value = pending.pop()
-        if len(value.terms) == 1 and value.terms[0][1] == 1 and isinstance(nested := value.terms[0][0], kind):
-            pending += [inner + value.offset for inner in nested.values]
+        if parts := _distributed(value, kind):
+            pending += parts
         else:
             offsets[value.terms] = pick(offsets.get(value.terms, value.offset), value.offset)
     kept = sorted((Affine(*item) for item in offsets.items()), key=lambda value: (len(value.terms), str(value)))
     return kept[0] if len(kept) == 1 else affine(kind(tuple(kept)))
+
+
+def _distributed(value: Affine, kind: type[Min] | type[Max]) -> list[Affine]:
+    """If `value` is `rest + min(a, b)`, then `rest + a` and `rest + b`; likewise for `max`."""
+    for position, (atom, c) in enumerate(value.terms):
+        if isinstance(atom, Min | Max) and isinstance(atom, kind) == (c > 0):
+            rest = Affine(value.terms[:position] + value.terms[position + 1 :], value.offset)
+            return [rest + part * c for part in atom.values]
+    return []
 
 
 def atom_variables(atom: Atom) -> frozenset[str]:

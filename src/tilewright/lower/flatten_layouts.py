@@ -20,6 +20,7 @@ from tilewright.tree.regions import accesses
 from tilewright.tree.simplify import simplify_function
 from tilewright.tree.traversal import map_children, map_loads, map_own_expressions, rewrite
 
+Indices = tuple[Affine | Expr, ...]
 Change = Callable[[tuple[Buffer, ...], Node], tuple[tuple[Buffer, ...], Node]]
 
 
@@ -58,13 +59,13 @@ def _divisions(index: Affine) -> int:
     return sum(isinstance(atom, FloorDiv | Mod) for atom, _ in index.terms)
 
 
-def _joined(indices: tuple[Affine | Expr, ...], position: int, extent: int) -> Affine | None:
-    """Subscripts `position - 1` and `position` as one, if that takes a division away."""
+def _joined(indices: Indices, position: int, extent: int) -> tuple[Indices, int]:
+    """With subscripts `position - 1` and `position` as one, and how many divisions that takes away."""
     upper, lower = indices[position - 1 : position + 1]
-    if not isinstance(upper, Affine) or not isinstance(lower, Affine) or not _divisions(lower):
-        return None
+    assert isinstance(upper, Affine) and isinstance(lower, Affine)
     joined = simplify(upper * extent + lower, {})
-    return joined if _divisions(joined) < _divisions(upper) + _divisions(lower) else None
+    saved = _divisions(upper) + _divisions(lower) - _divisions(joined)
+    return (*indices[: position - 1], joined, *indices[position + 1 :]), saved
 
 
 def _join_digits(buffers: tuple[Buffer, ...], body: Node) -> tuple[tuple[Buffer, ...], Node]:
@@ -76,9 +77,11 @@ def _join_digits(buffers: tuple[Buffer, ...], body: Node) -> tuple[tuple[Buffer,
     for buffer in buffers:
         shape, elements = buffer.shape, {load: load.indices for load in used[buffer.name]}
         for p in reversed(range(1, len(shape))):
+            if not all(isinstance(index, Affine) for indices in elements.values() for index in indices[p - 1 : p + 1]):
+                continue
             joined = {load: _joined(indices, p, shape[p]) for load, indices in elements.items()}
-            if joined and None not in joined.values():
-                elements = {x: (*i[: p - 1], joined[x] or Affine(), *i[p + 1 :]) for x, i in elements.items()}
+            if any(saved > 0 for _, saved in joined.values()):
+                elements = {load: indices for load, (indices, _) in joined.items()}
                 shape = (*shape[: p - 1], shape[p - 1] * shape[p], *shape[p + 1 :])
         if shape != buffer.shape:
             moved.update({load: replace(load, indices=indices) for load, indices in elements.items()})

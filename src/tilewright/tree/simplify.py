@@ -44,10 +44,25 @@ def simplify_tree(node: Node, ranges: Ranges, keep_units: bool = False) -> Node:
         case Scope(guard=Const(value=False)):
             return NOTHING
         case Scope():
-            return _tidy_scope(node, [simplify_tree(child, ranges, keep_units) for child in node.children])
+            inside = narrowed(ranges, node.guard)
+            return _tidy_scope(node, [simplify_tree(child, inside, keep_units) for child in node.children])
         case Assign(instance=instance) if instance:
             return replace(node, instance=tuple(simplify(index, ranges) for index in instance))
     return node
+
+
+def narrowed(ranges: Ranges, guard: Expr | None) -> Ranges:
+    """The ranges where `guard` holds, as far as its constraints on single variables tell."""
+    if not isinstance(guard, Holds):
+        return ranges
+    inside = dict(ranges)
+    for constraint in guard.constraints:
+        match constraint.terms:
+            case ((str(name), c),) if name in inside:
+                low, high = inside[name]
+                limit = constraint.offset // abs(c)
+                inside[name] = (max(low, -limit), high) if c > 0 else (low, min(high, limit))
+    return inside
 
 
 def _simplify_tile(tile: Tile, ranges: Ranges, keep_units: bool) -> Node:
