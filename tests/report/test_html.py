@@ -97,6 +97,18 @@ def test_zero_and_infinite_figures_are_drawn_as_nothing():
     assert sections(render_page(report)) == ["summary", "layers", "quantization", "mapping"]
 
 
+def test_measured_times_stand_beside_predicted_ones():
+    layers = [{"name": "a", "predicted": {"cycles": 1000}}, {"name": "b", "predicted": {"cycles": 3000}}]
+    report = {"predicted": {"cycles": 4000, "seconds": 0.004}, "layers": layers}
+    page = render_page(report, measured={"seconds": 0.007, "layers": [{"seconds": 0.005}, {"seconds": 0.002}]})
+    assert re.findall(r">(\d+) ms<", page) == ["4", "7", "1", "5", "3", "2"]
+    assert "71% of the measured time" in page
+
+
+def test_code_that_was_not_costed_shows_no_predicted_time():
+    assert "Predicted" not in render_page({"predicted": {"cycles": 0, "seconds": 0.0}})
+
+
 def test_the_figures_of_simulate_are_shown():
     counts = {"reads": 1_234_567, "fills": 48, "updates": 0, "utilized_capacity": 3}
     report = {"cycles": 4800, "computes": 96_000, "energy_pj": 2.5e6, "levels": {"Buffer": {"tensors": {"W": counts}}}}

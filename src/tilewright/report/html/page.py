@@ -19,12 +19,18 @@ _SETTINGS = Markup(
 
 
 def render_page(
-    report: Record, sources: Mapping[str, str] | None = None, trees: Mapping[str, str] | None = None
+    report: Record,
+    sources: Mapping[str, str] | None = None,
+    trees: Mapping[str, str] | None = None,
+    measured: Record | None = None,
 ) -> str:
     """The HTML for a report of `compile`, `simulate` or `map`. A section appears only if its data is there.
 
-    `sources` and `trees` hold each function's C++ and its printed tree, by the function's name.
+    `sources` and `trees` hold each function's C++ and its printed tree, by the function's name. `measured` is what
+    `profile` returned, and is shown beside the predictions.
     """
+    if measured:
+        report = _with_measurements(report, measured)
     candidates = [
         summary(report),
         tables.layer_table(report),
@@ -46,6 +52,13 @@ def render_page(
         element("script", _asset("script.js")),
     )
     return f"<!DOCTYPE html>\n{element('html', head, body, lang='en').text}\n"
+
+
+def _with_measurements(report: Record, measured: Record) -> Record:
+    layers = report.get("layers") or []
+    if measured.get("layers"):
+        layers = [{**layer, "measured": own} for layer, own in zip(layers, measured["layers"], strict=True)]
+    return {**report, "measured": measured, "layers": layers}
 
 
 def _setting(report: Record) -> str:

@@ -32,6 +32,7 @@ def _cards(report: Record) -> Iterator[Markup]:
 
     # The figures of `simulate` and `map` stand at the top level.
     cycles = written("{} cycles", count, "predicted", "cycles") or written("{} cycles", count, "cycles")
+    has_prediction = figure(report, "predicted", "cycles") != 0
     repeats_work = figure(report, "executed_macs") != figure(report, "macs")
     copies = figure(report, "predicted", "dma_bytes") or figure(report, "measured", "dma_bytes")
     cards = {
@@ -44,8 +45,8 @@ def _cards(report: Record) -> Iterator[Markup]:
             "no floating point" if figure(report, "float_ops") == 0 else "",
         ],
         "Predicted time": [
-            written("{}", duration, "predicted", "seconds"),
-            cycles,
+            written("{}", duration, "predicted", "seconds") if has_prediction else "",
+            cycles if has_prediction else "",
             written("lower bound {}", count, "lower_bound_cycles"),
         ],
         "Measured time": [

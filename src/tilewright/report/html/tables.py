@@ -10,6 +10,7 @@ _LAYER_COLUMNS = (
     ("Multiply-adds", count, ("macs",)),
     ("Weights", size, ("weights_bytes",)),
     ("Predicted cycles", count, ("predicted", "cycles")),
+    ("Predicted time", duration, ("predicted", "seconds")),
     ("Measured time", duration, ("measured", "seconds")),
     ("Measured packets", count, ("measured", "packets")),
     ("Predicted copies", size, ("predicted", "dma_bytes")),
@@ -23,6 +24,7 @@ def layer_table(report: Record) -> Section | None:
     layers = report.get("layers")
     if not layers:
         return None
+    layers = [_with_predicted_seconds(layer, report) for layer in layers]
     columns = [column for column in _LAYER_COLUMNS if any(figure(layer, *column[2]) for layer in layers)]
     cycles = [figure(layer, "predicted", "cycles") or 0 for layer in layers]
     total, most = sum(cycles), max(cycles)
@@ -39,6 +41,15 @@ def layer_table(report: Record) -> Section | None:
     headings = ["#", "Layer", *(heading for heading, _, _ in columns), "Share of cycles", "Bound by"]
     explanation = "In the order that they run. Click a heading to sort, or a name for its code."
     return Section("Layers", explanation, [_FILTER, table(headings, rows)])
+
+
+def _with_predicted_seconds(layer: Record, report: Record) -> Record:
+    """In the unit of the measurement, at the clock that the total was predicted for."""
+    seconds, cycles = figure(report, "predicted", "seconds"), figure(report, "predicted", "cycles")
+    own = figure(layer, "predicted", "cycles")
+    if not seconds or not cycles or own is None:
+        return layer
+    return {**layer, "predicted": {**layer["predicted"], "seconds": own * seconds / cycles}}
 
 
 def _operators(layer: Record) -> str:
