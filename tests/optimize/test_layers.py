@@ -1,5 +1,7 @@
 """What is folded into a layer, and the one elementwise node that is left to finish it."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ from tests.optimize.graphs import Sketch, declines, formula, kinds, run, window
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import apply
 from tilewright.graph.ops.composites import Attention, Normalize, Softmax
-from tilewright.graph.ops.windows import Pool
+from tilewright.graph.ops.windows import Conv, Pool, Window
 from tilewright.optimize.composites import expand_composites
 from tilewright.optimize.expressions import MAX_EXPRESSION_SIZE, size
 from tilewright.optimize.fusion import fuse_elementwise
@@ -103,6 +105,26 @@ def test_a_quantized_convolution_pads_with_the_zero_point(pads, expected):
     s = Sketch()
     y = s.conv(s.pad(s.input(1, 2, 4, 4, dtype=DType.I8), AROUND, -5), 2, 3, pads, accumulator=DType.I32)
     assert kinds(run(s.finish(y), fold_padding)) == expected
+
+
+@pytest.mark.parametrize(("extent", "stride", "kernel"), [(1, 1, 1), (2, 2, 2), (2, 1, 3)])
+def test_taps_that_meet_only_padding_go(extent, stride, kernel):
+    s = Sketch()
+    y = s.add(Conv(window(3, 1, stride)), s.input(1, 2, extent, extent), s.weights(4, 2, 3, 3))
+    assert run(s.finish(y), fold_padding).nodes[0].op.window.kernel == (kernel, kernel)
+
+
+def test_dropping_taps_is_right_for_every_small_window():
+    for extent, taps, stride, step, before, after in itertools.product(*[range(1, 4)] * 4, range(5), range(4)):
+        if (taps - 1) * step < extent + before + after:
+            s, op = Sketch(), Conv(Window((taps,), (stride,), (step,), ((before, after),)))
+            x, kernel = s.input(1, 1, extent, dtype=DType.I32), s.weights(1, 1, taps, dtype=DType.I32)
+            run(s.finish(s.add(op, x, kernel)), fold_padding)
+
+
+def test_taps_stay_where_padding_adds_to_the_sum():
+    s = Sketch()
+    assert declines(s.finish(s.conv(s.input(1, 2, 1, 1, dtype=DType.I32), 2, 3, 1, pad_value=3)), fold_padding)
 
 
 def test_bias_residual_and_activation_become_one_node():

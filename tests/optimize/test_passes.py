@@ -1,6 +1,8 @@
 """All passes together, on random graphs of the operations that they rewrite."""
 
 import math
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from tilewright.core.scalar import apply
 from tilewright.graph.ops.composites import Normalize, Softmax
 from tilewright.graph.ops.control import count_macs
 from tilewright.graph.ops.windows import Pool
+from tilewright.optimize.passes import PASSES
 
 
 def _reshaped(shape, random):
@@ -75,3 +78,12 @@ def test_outputs_may_be_inputs_constants_and_repeats():
     y = s.apply("exp", s.map(lambda x: x * 1, x))
     graph = run(s.finish(s.map(lambda x: x * 1, x), y, s.apply("exp", x), s.constant(np.ones(2))))
     assert graph.outputs[0] is x and graph.outputs[1] is graph.outputs[2] is y
+
+
+def test_the_manual_lists_the_passes_and_its_example_works():
+    manual = (Path(__file__).parents[2] / "docs" / "graph-passes.md").read_text()
+    assert re.findall(r"^\| `(\w+)`", manual, re.MULTILINE) == list(dict.fromkeys(x.__name__ for x in PASSES))
+    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], example := {})
+    s = Sketch()
+    y = s.reduce("max", s.reduce("max", s.input(2, 3, 4), [0]), [2])
+    assert [node.op.axes for node in run(s.finish(y), example["merge_maxima"]).nodes] == [(0, 2)]

@@ -6,8 +6,10 @@ import pytest
 
 from tests.optimize.graphs import Sketch, declines, kinds, run
 from tilewright.core.scalar import apply
-from tilewright.graph.ops.composites import Normalize, Softmax
+from tilewright.graph.ops.composites import Attention, Normalize, Softmax
+from tilewright.graph.ops.control import count_macs
 from tilewright.optimize.contractions import fold_transposes
+from tilewright.optimize.narrowing import narrow_to_slices
 from tilewright.optimize.ordering import order_for_memory, peak_bytes
 from tilewright.optimize.sinking import sink_views
 from tilewright.optimize.views import merge_views
@@ -118,3 +120,23 @@ def test_views_that_cannot_merge_do_not_pile_up():
     for _ in range(20):
         x = s.apply("tanh", s.reshape(s.transpose(x, (1, 0)), (4, 6)))
     assert "Transpose Reshape " * 3 not in kinds(run(s.finish(x), sink_views))
+
+
+@pytest.mark.parametrize("mask", [(6,), (6, 6), (2, 1, 6)])
+def test_a_block_is_computed_only_for_the_token_that_is_read(mask):
+    s = Sketch()
+    x = s.input(6, 8)
+    heads = (s.transpose(s.reshape(s.matmul(x, s.weights(8, 8)), (6, 2, 4)), (1, 0, 2)) for _ in range(3))
+    mixed = s.add(Attention(0.5), *heads, s.input(*mask))
+    x = s.apply("add", x, s.reshape(s.transpose(mixed, (1, 0, 2)), (6, 8)))
+    y = s.apply("add", x, s.matmul(s.add(Normalize((1,), 0.1), x), s.weights(8, 8)))
+    keys_and_values, one_token = 2 * 6 * 64, 2 * 64 + 2 * 6 * 8
+    assert count_macs(run(s.finish(s.slice(y, 0, 4, 5)))) == keys_and_values + one_token
+
+
+def test_a_result_stays_whole_if_more_than_one_part_of_it_is_needed():
+    s = Sketch()
+    halves, returned = (s.apply("exp", s.input(4, 6)) for _ in range(2))
+    rows, flat = s.add(Softmax(1), s.input(4, 6)), s.reshape(s.input(4, 6), (24,))
+    parts = [s.slice(halves, 1, 0, 3), s.slice(halves, 1, 3, 6), returned, s.slice(returned, 0, 0, 1)]
+    assert declines(s.finish(*parts, s.slice(rows, 1, 0, 2), s.slice(flat, 0, 2, 9)), narrow_to_slices)

@@ -60,8 +60,8 @@ def _attention(rewriter: Rewriter, node: Node) -> Value | None:
     result = rewriter.add(Attention(scale), *inputs, values, *bias)
     if guard:
         # A row of weights is NaN as a whole. With zeros in its place the result is zero, unless a value is not finite.
-        zeros = rewriter.reduce("add", rewriter.map(lambda v: v * 0, values), [values.rank - 2])
-        result = rewriter.map(lambda y, zero: select(apply("ne", y, y), zero, y), result, zeros)
+        totals = rewriter.reduce("add", values, [values.rank - 2])
+        result = rewriter.map(lambda y, total: select(apply("ne", y, y), total * 0, y), result, totals)
     return rewriter.transpose(result, map((heads + m + e).index, node.op.result))
 
 
@@ -99,7 +99,8 @@ def _scores(rewriter: Rewriter, scores: Value) -> tuple[Node, float, list[Value]
     if factors(scale) or not scale or bias is None or raw in scalar.walk(bias):
         return None
     rewriter.absorb(*reversed(steps))
-    return product, sum(scale.values()), [_computed(rewriter, bias, operands)] if rest else []
+    mask = _computed(rewriter, bias, operands)
+    return product, sum(scale.values()), [mask] if mask.constant is None or mask.constant.any() else []
 
 
 def _path_to_product(rewriter: Rewriter, value: Value, reach: int) -> list[Node]:

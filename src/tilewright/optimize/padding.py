@@ -2,11 +2,15 @@
 
 %p = Pad<(0, 0), (0, 0), (0, 1), (0, 1)>(%x)
 %y = Conv<3x3>(%p, @w)                            ->       %y = Conv<3x3 pads 0,1 0,1>(%x, @w)
+
+Then it drops the taps of a kernel that meet nothing but padding, as most do once an image has shrunk to a pixel or two.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
+
+import numpy as np
 
 from tilewright.core.scalar import Apply, Const, Expr
 from tilewright.graph.nodes import Graph, Node, Value
@@ -19,7 +23,7 @@ from tilewright.tree.formula import identity
 
 @everywhere
 def fold_padding(graph: Graph) -> Graph:
-    return rewrite(graph, _into_window)
+    return rewrite(graph, _into_window, _drop_idle_taps)
 
 
 def _into_window(rewriter: Rewriter, node: Node) -> Value | None:
@@ -45,6 +49,27 @@ def _into_window(rewriter: Rewriter, node: Node) -> Value | None:
             return None
     rewriter.absorb(pad)
     return rewriter.add(op, source, *node.inputs[1:])
+
+
+def _drop_idle_taps(rewriter: Rewriter, node: Node) -> Value | None:
+    if not isinstance(node.op, Conv) or node.op.pad_value or node.inputs[1].constant is None:
+        return None
+    (data, kernel), window = node.inputs, node.op.window
+    pads = list(window.pads)
+    for p, (extent, count) in enumerate(zip(data.shape[2:], node.output.shape[2:], strict=True)):
+        (before, after), step, taps = pads[p], window.dilations[p], window.kernel[p]
+        travel = (count - 1) * window.strides[p]
+        first = max((before - travel + step - 1) // step, 0)
+        last = min((before + extent - 1) // step, taps - 1)
+        trimmed = before - first * step, max(after - (taps - 1 - last) * step, 0)
+        # A pad cannot be negative, and without the dropped taps the window must not fit once more.
+        room = extent + sum(trimmed) - (last - first) * step - 1
+        if first <= last and trimmed[0] >= 0 and room // window.strides[p] == count - 1:
+            kernel, pads[p] = rewriter.slice(kernel, 2 + p, first, last + 1), trimmed
+    if kernel is node.inputs[1] or not np.isfinite(node.inputs[1].constant).all():
+        return None
+    narrow = replace(window, kernel=kernel.shape[2:], pads=tuple(pads))
+    return rewriter.add(replace(node.op, window=narrow), data, kernel)
 
 
 def _always_meets_input(window: Window) -> bool:

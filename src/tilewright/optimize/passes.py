@@ -11,6 +11,7 @@ from tilewright.optimize.constants import fold_constants
 from tilewright.optimize.contractions import fold_transposes
 from tilewright.optimize.dead_code import remove_dead_code
 from tilewright.optimize.fusion import fuse_elementwise
+from tilewright.optimize.narrowing import narrow_to_slices
 from tilewright.optimize.normalizations import recognize_normalizations
 from tilewright.optimize.ordering import order_for_memory
 from tilewright.optimize.padding import fold_padding
@@ -27,6 +28,7 @@ PASSES: tuple[Pass, ...] = (
     # Whole patterns are found while they are still as the exporter wrote them.
     recognize_normalizations,
     recognize_attention,
+    narrow_to_slices,
     sink_views,
     fold_transposes,
     fold_padding,
