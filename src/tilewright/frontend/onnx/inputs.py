@@ -6,6 +6,7 @@ import math
 import numbers
 import shlex
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,11 @@ DOCS = "docs/models.md#pinning-shapes"
 
 Declared = tuple[int | str, ...]
 """Extents, or names for them. A dimension with neither is the empty name."""
+
+
+@dataclass(frozen=True, slots=True)
+class BadPin(Problem):
+    """A fault in what the user pinned, and not in the model."""
 
 
 def declared_shape(info: ValueInfoProto) -> Declared | None:
@@ -95,17 +101,17 @@ def _unknown_names(
     symbols = dict.fromkeys(
         x for info in infos.values() for x in declared_shape(info) or () if isinstance(x, str) and x
     )
-    problems = [
-        Problem(f"the model has no input {name!r}", "", suggest(str(name), infos), DOCS)
+    problems: list[Problem] = [
+        BadPin(f"the model has no input {name!r}", "", suggest(str(name), infos), DOCS)
         for name in dict.fromkeys([*shapes, *consts])
         if name not in infos
     ]
     for name, extent in dims.items():
         if name not in symbols:
             remedy = suggest(str(name), symbols) or "The inputs have no named dimensions: use --shape."
-            problems.append(Problem(f"no input has a dimension named {name!r}", "", remedy, DOCS))
+            problems.append(BadPin(f"no input has a dimension named {name!r}", "", remedy, DOCS))
         elif not _is_extent(extent):
-            problems.append(Problem(f"the dimension {name!r} cannot be {extent!r}", "", "Give a whole number.", DOCS))
+            problems.append(BadPin(f"the dimension {name!r} cannot be {extent!r}", "", "Give a whole number.", DOCS))
     if len({info.name for info in graph.input}) != len(graph.input):
         problems.append(Problem("two inputs have one name", "", "Rename one.", "docs/models.md#graph-structure"))
     return problems

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from google.protobuf.message import DecodeError
 
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.frontend.onnx.limits import MAX_FILE_BYTES, MAX_NESTING, over_limit
