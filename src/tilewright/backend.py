@@ -95,7 +95,7 @@ class PreparedModel(BackendRep):
         if missing := [name for name in names if name not in inputs]:
             raise TilewrightError("is missing", f"input {missing[0]!r}", "Pass an array for each input.")
         for info in self._inputs:
-            if not info.type.HasField("tensor_type") or onnx.TensorProto.STRING == info.type.tensor_type.elem_type:
+            if not info.type.HasField("tensor_type") or info.type.tensor_type.elem_type == onnx.TensorProto.STRING:
                 self._compile({}, {})  # The importer says best why the type is refused.
         return {name: as_array(name, _unwrapped(value)) for name, value in inputs.items()}
 

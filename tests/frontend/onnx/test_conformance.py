@@ -49,7 +49,9 @@ def run_together(cases):
     """Starting the C++ compiler costs more than a small case does, so the cases are compiled as one graph."""
     graphs = [case.graph() for case in cases]
     feeds = [case.inputs[value.name] for case, graph in zip(cases, graphs, strict=True) for value in graph.inputs]
-    inputs = {value: dataclasses.replace(value, name=f"x{p}") for p, value in enumerate(x for g in graphs for x in g.inputs)}
+    inputs = {
+        value: dataclasses.replace(value, name=f"x{p}") for p, value in enumerate(x for g in graphs for x in g.inputs)
+    }
 
     def renamed(values):
         return tuple(inputs.get(value, value) for value in values)

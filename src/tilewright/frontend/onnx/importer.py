@@ -73,7 +73,7 @@ def _opset_problems(opsets: Mapping[str, int]) -> list[Problem]:
     opset, docs = opsets.get(""), "docs/models.md#opsets"
     if not opsets:
         return [Problem("the model does not say which opset it uses", "", "Export or download it again.", docs)]
-    return [] if opset is None or 1 <= opset <= NEWEST_OPSET else [unsupported_opset(opset)]
+    return [] if opset is None or 1 <= opset <= onnx.defs.onnx_opset_version() else [unsupported_opset(opset)]
 
 
 def _output_problems(info: onnx.ValueInfoProto, result: Operand) -> list[Problem]:

@@ -14,7 +14,7 @@ from tilewright.core.diagnostics import Problem, suggest
 from tilewright.frontend.onnx.tensors import type_name
 
 OLDEST_OPSET = 7
-NEWEST_OPSET = onnx.defs.onnx_opset_version()
+NEWEST_OPSET = 29
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +65,13 @@ def signature_of(domain: str, op_type: str, opset: int) -> Signature | None:
         tuple(name for name, attribute in attributes.items() if attribute.required),
         {name: attribute.default_value for name, attribute in attributes.items() if attribute.default_value.type},
     )
+
+
+def has_known_form(signature: Signature, opset: int) -> bool:
+    """Whether the operator is as it is in a supported opset. Most do not change from one opset to the next."""
+    if opset < OLDEST_OPSET:
+        return bool(onnx.defs.get_schema(signature.schema.name, OLDEST_OPSET).since_version <= opset)
+    return bool(signature.schema.since_version <= NEWEST_OPSET)
 
 
 def unsupported_opset(opset: int) -> Problem:

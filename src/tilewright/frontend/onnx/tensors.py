@@ -11,7 +11,7 @@ from onnx import TensorProto, numpy_helper
 
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Array, DType
-from tilewright.frontend.onnx.limits import check_shape
+from tilewright.frontend.onnx.limits import check_shape, check_table
 from tilewright.frontend.onnx.operands import Widened
 from tilewright.frontend.onnx.reader import LFS_POINTER, LFS_REMEDY
 from tilewright.graph.nodes import TensorType, Value
@@ -76,6 +76,7 @@ def _dense(tensor: TensorProto, model_path: Path | None) -> Array:
 
 
 def _sparse(tensor: onnx.SparseTensorProto, model_path: Path | None) -> Array:
+    check_table(math.prod(tensor.dims))
     values, indices = _dense(tensor.values, model_path), _dense(tensor.indices, model_path)
     flat = np.zeros(math.prod(tensor.dims), values.dtype)
     flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), tuple(tensor.dims))] = values

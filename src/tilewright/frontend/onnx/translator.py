@@ -24,10 +24,10 @@ from tilewright.frontend.onnx.node import NotConstantError, OnnxNode, RunTimeSha
 from tilewright.frontend.onnx.operands import Counted, Nothing, Operand, TensorList, Unknown, Widened
 from tilewright.frontend.onnx.registry import Operator, built_in_operators, qualified
 from tilewright.frontend.onnx.schemas import (
-    OLDEST_OPSET,
     Signature,
     form_faults,
     function_body,
+    has_known_form,
     signature_of,
     type_faults,
     unsupported_opset,
@@ -149,7 +149,7 @@ class Translator:
         ]
         if not (entry or function or (signature and signature.has_body)):
             problems.append(_unsupported_operator(node, domain, opset))
-        elif signature and not domain and opset < OLDEST_OPSET and _has_changed(node.op_type, opset):
+        elif signature and not domain and not has_known_form(signature, opset):
             problems.append(unsupported_opset(opset))
         elif signature:
             problems += map(_invalid, form_faults(signature, node, attributes))
@@ -243,7 +243,7 @@ class Translator:
         resolved = NodeProto(op_type=node.op_type, input=node.input, output=node.output, attribute=attributes.values())
         try:
             body = function_body(signature, resolved, frame.opsets.get(domain_of(node.domain), 1), types)
-        except RuntimeError as error:
+        except (RuntimeError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
             raise OperandError(str(error)) from None
         expect(len(body.node) > 0, "ONNX does not define it for these inputs and attributes")
         return self._call(body, node, operands, {**signature.defaults, **attributes}, frame)
@@ -308,11 +308,6 @@ def _attributes(node: NodeProto, arguments: Mapping[str, AttributeProto]) -> dic
             found[attribute.name].CopyFrom(arguments[attribute.ref_attr_name])
             found[attribute.name].name = attribute.name
     return found
-
-
-def _has_changed(op_type: str, opset: int) -> bool:
-    """Whether an operator of an opset that is too old differs from its form in the oldest one that is supported."""
-    return onnx.defs.get_schema(op_type, OLDEST_OPSET).since_version > opset
 
 
 def _type_proto(operand: Operand | None) -> onnx.TypeProto:

@@ -15,6 +15,8 @@ from tilewright.graph.nodes import Value, expect
 from tilewright.graph.ops.composites import Softmax
 from tilewright.graph.ops.reductions import Accumulate
 
+_LARGEST_HALF = 65504
+
 
 def _real(dtype: DType) -> DType:
     return dtype.arithmetic if dtype.is_float else DType.F64
@@ -103,7 +105,7 @@ def softmax(b: Builder, node: OnnxNode, x: Value) -> Value:
     if node.op_type == "Hardmax" and x.type.size:
         indices = positions(b, rows.shape[axis], axis, rows.rank)
         result = b.map(lambda i, j: cast(apply("eq", i, j), x.dtype), place_of_extreme(b, rows, axis, "max"), indices)
-    elif node.op_type == "Softmax" and x.dtype is DType.F16:
+    elif node.op_type == "Softmax" and x.dtype is DType.F16 and rows.shape[axis] <= _LARGEST_HALF:
         # ONNX defines it by steps that each round to float16, and its test data shows that in the last bit.
         powers = b.map(lambda x, peak: apply("exp", x - peak), rows, b.reduce("max", rows, [axis]))
         result = b.apply("div", powers, b.reduce("add", powers, [axis]))

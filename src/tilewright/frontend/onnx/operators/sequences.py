@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilewright.core.dtypes import DType
-from tilewright.frontend.onnx.limits import MAX_NODES, over_limit
+from tilewright.frontend.onnx.limits import MAX_SEQUENCE, over_limit
 from tilewright.frontend.onnx.node import OnnxNode, known_integer, known_integers
 from tilewright.frontend.onnx.operands import Nothing, Operand, TensorList
 from tilewright.frontend.onnx.operators.control import tensors
@@ -70,8 +70,8 @@ def split_to_sequence(b: Builder, node: OnnxNode, x: Value, split: Value | None 
     sizes, extent = known_integers(split, "the split") if split else (1,), x.shape[axis]
     if split is None or split.rank == 0:
         expect(sizes[0] > 0, "the parts must have a positive size")
-        if extent // sizes[0] > MAX_NODES // 10:
-            raise over_limit("the sequence", MAX_NODES // 10, "tensors")
+        if extent // sizes[0] > MAX_SEQUENCE:
+            raise over_limit("the sequence", MAX_SEQUENCE, "tensors")
         sizes = tuple(min(sizes[0], extent - start) for start in range(0, extent, sizes[0]))
     parts = split_by(b, x, axis, sizes)
     if split is None and not node.flag("keepdims"):

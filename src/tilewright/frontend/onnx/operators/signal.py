@@ -103,7 +103,8 @@ def stft(
     check_size([batch, count + spans, step, parts])
     # Frames overlap by whole steps, so they are read from the signal cut into steps, with no index for each sample.
     steps = b.reshape(
-        _fitted(b, b.cast(x, _working(x.dtype, length)), (count + spans - 1) * step), (batch, count + spans - 1, step, parts)
+        _fitted(b, b.cast(x, _working(x.dtype, length)), (count + spans - 1) * step),
+        (batch, count + spans - 1, step, parts),
     )
     sources = b.apply("add", positions(b, count, 0, 2, DType.I32), positions(b, spans, dtype=DType.I32))
     frames = b.reshape(b.take(b.slice(steps, 2, 0, hop), sources, 1), (batch * count, spans * hop, parts))

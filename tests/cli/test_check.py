@@ -1,0 +1,70 @@
+import json
+
+import onnx
+import pytest
+
+from tests.frontend.onnx.models import floats, parse
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(text, **weights):
+        onnx.save(parse(text, **weights), tmp_path / "net.onnx")
+        return tmp_path / "net.onnx"
+
+    return save
+
+
+def test_a_good_model(cli, saved):
+    path = saved("(float[N,3] x) => (float[] y) { y = MatMul (x, w) }", w=floats(3, 4))
+    status, out, err = cli("check", path)
+    assert status == 0 and "output 'y': f32[1x4]" in out and "No problems" in out and "--dim N=N" in err
+    assert json.loads(cli("check", path, "--dim", "N=5", "--json")[1])["macs"] == 60
+
+
+def test_compile_refuses_with_the_same_list(cli, saved, tmp_path):
+    path = saved("(float[2,3] x, float[1,T] z) => (float[] a, float[] b) { a = MatMul (x, x)  b = my.Odd (z) }")
+    status, out, _ = cli("check", path, "--json")
+    problems = json.loads(out)["problems"]
+    assert status == 1 and [problem["where"] for problem in problems] == [
+        "input 'z'",
+        "node 'a' (MatMul)",
+        "node 'b' (Odd)",
+    ]
+    listed, refused = cli("check", path), cli("compile", path, "-o", tmp_path / "out")
+    assert (listed[0], refused[0]) == (1, 2) and "3 problems" in listed[1] and not (tmp_path / "out").exists()
+    for problem in problems:
+        assert problem["remedy"] and problem["docs"]
+        assert all(part in listed[1] and part in refused[2] for part in problem.values())
+
+
+def test_faults_in_quantization(cli, saved):
+    path = saved(
+        """(float[2,3] x) => (uint8[] a, uint8[] b) {
+            zero = Constant <value = float {0}> ()
+            a = QuantizeLinear (x, zero)
+            b = QuantizeLinear (x, scales)
+        }""",
+        scales=floats(5),
+    )
+    status, out, _ = cli("check", path)
+    assert status == 1 and "the scale is zero" in out and "one entry for each" in out
+
+
+def test_a_ram_budget(cli, saved):
+    path = saved("(float[64,64] x) => (float[] y) { a = MatMul (x, x)  y = MatMul (a, a) }")
+    assert cli("check", path, "--max-ram", "1MiB")[0] == 0
+    status, out, _ = cli("check", path, "--max-ram", "1KiB")
+    assert status == 1 and "RAM" in out
+
+
+def test_bad_input_and_usage_have_the_status_2(cli, saved, tmp_path):
+    path = saved("(float[2] x) => (float[] y) { y = Relu (x) }")
+    for arguments in (
+        [tmp_path / "absent.onnx"],
+        [path, "--shape", "z=2"],
+        [path, "--shape", "x"],
+        [path, "--target", "no"],
+    ):
+        status, out, err = cli("check", *arguments)
+        assert (status, out) == (2, "") and err.startswith("error: ")

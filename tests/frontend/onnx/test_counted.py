@@ -1,0 +1,125 @@
+"""Results whose size depends on data are right where they are consumed, or else refused."""
+
+import numpy as np
+import pytest
+
+from tests.frontend.onnx.models import assert_agrees, floats, onnx_runtime, parse, problems_of
+from tests.harness import assert_close, build, run_guarded
+from tilewright.frontend.onnx.importer import import_model
+
+WEIGHTS = {
+    "zero": np.float32(0),
+    "i0": [0],
+    "i1": [1],
+    "i3": [3],
+    "s0": 0,
+    "s1": 1,
+    "last": -1,
+    "flat": [-1],
+    "pairs": [-1, 2],
+    "copy": [0, 2, 2],
+    "w": floats(4, 3),
+}
+
+
+def selecting(statements):
+    """`rows` are the rows of x whose score is positive, and `at` their indices."""
+    return parse(
+        f"""(float[6,4] x, float[6] score) => (float[] y) {{
+            keep = Greater (score, zero)
+            found = NonZero (keep)
+            at = Squeeze (found, i0)
+            rows = Gather (x, at)
+            {statements}
+        }}""",
+        **WEIGHTS,
+    )
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "y = Exp (rows)",
+        "places = Transpose (found)  y = GatherND (x, places)",
+        "places = Transpose (found)  new = Exp (rows)  y = ScatterND (x, places, new)",
+        "same = Compress <axis = 0> (x, keep)  y = Mul (rows, same)",
+        "a = Exp (rows)  y = ReduceSum (a, i0)",
+        "a = Exp (rows)  y = ReduceMean (a, i0)",
+        "a = Sigmoid (rows)  y = ReduceProd (a, i0)",
+        "a = Abs (rows)  b = Neg (a)  y = ReduceMax (b)",
+        "a = Exp (rows)  y = ReduceMin (a, i0)",
+        "y = ReduceLogSumExp (rows, i0)",
+        "y = ReduceL2 <keepdims = 0> (rows, i1)",
+        "a = ArgMin <axis = 0> (rows)  y = Cast <to = 1> (a)",
+        "y = Softmax (rows)",
+        "y = MatMul (rows, w)",
+        "y = Concat <axis = 1> (rows, rows)",
+        "y = Concat <axis = 0> (rows, x, rows)",
+        "y = Slice (rows, i1, i3, i0)",
+        "y = Slice (rows, i1, i3, i1)",
+        "a, y = Split <axis = 1, num_outputs = 2> (rows)",
+        "y = Gather <axis = 1> (rows, s1)",
+        "y = Gather (rows, last)",
+        "y = Reshape (rows, pairs)",
+        "y = Reshape (rows, copy)",
+        "y = Flatten <axis = 0> (rows)",
+        "a = Unsqueeze (rows, i0)  y = Transpose (a)",
+        "a = Shape (rows)  y = Cast <to = 1> (a)",
+        "a = Size (rows)  y = Cast <to = 1> (a)",
+        "n = Shape <end = 1> (rows)  shape = Concat <axis = 0> (n, i1, flat)  y = Reshape (rows, shape)",
+        "a = Shape (rows)  width = Gather (a, i1)  shape = Concat <axis = 0> (width, flat)  y = Reshape (x, shape)",
+        "y, i = TopK <axis = 0> (rows, i1)",
+        "a = Greater (rows, zero)  b = NonZero (a)  y = Cast <to = 1> (b)",
+    ],
+)
+def test_the_count_is_carried(statements):
+    for score in ([-1, 1, -1, -1, -1, -1], [1, -1, 1, 1, -1, 1], [1] * 6):
+        assert_agrees(selecting(statements), {"x": floats(6, 4), "score": np.float32(score)})
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "y = Softmax <axis = 0> (rows)",
+        "y = Add (rows, x)",
+        "y = CumSum <reverse = 1> (rows, s0)",
+        "y = Squeeze (rows)",
+        "y = Slice (rows, flat, i3, i0)",
+        "a = Transpose (rows)  y = Reshape (a, flat)",
+        "a = Transpose (rows)  y = MatMul (a, rows)",
+        "a = Transpose (rows)  y = Add (a, rows)",
+        "a = Shape (rows)  y = ConstantOfShape (a)",
+    ],
+)
+def test_other_uses_are_refused(statements):
+    (problem,) = problems_of(selecting(statements))
+    assert "node 'y'" in problem and ("depends on data" in problem or "computed at run time" in problem)
+
+
+def test_counts_follow_the_outputs():
+    graph = import_model(selecting("y = Exp (rows)"))
+    assert graph.output_names == ("y", "y_count") and [value.shape for value in graph.outputs] == [(6, 4), ()]
+
+
+def test_the_end_of_a_detector():
+    model = parse(
+        """(float[1,50,4] boxes, float[1,3,50] scores) => (float[] detections) {
+            kept = NonMaxSuppression (boxes, scores, most, overlap, threshold)
+            box = Gather <axis = 1> (kept, image_and_box)
+            corners = GatherND (boxes, box)
+            confidence = GatherND (scores, kept)
+            column = Unsqueeze (confidence, one)
+            category = Gather <axis = 1> (kept, one)
+            label = Cast <to = 1> (category)
+            detections = Concat <axis = 1> (corners, column, label)
+        }""",
+        most=[10],
+        overlap=np.float32([0.3]),
+        threshold=np.float32([1]),
+        image_and_box=[0, 2],
+        one=[1],
+    )
+    compiled, session = build(model), onnx_runtime(model)
+    for scale in (0, 0.6, 3):
+        inputs = {"boxes": floats(1, 50, 4), "scores": floats(1, 3, 50) * scale}
+        assert_close(run_guarded(compiled, inputs)["detections"], session.run(None, inputs)[0])
