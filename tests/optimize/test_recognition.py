@@ -199,3 +199,13 @@ def test_attention_with_a_guard_gives_zeros_for_masked_rows_and_keeps_other_nans
 def test_near_misses_of_attention(build):
     s = Sketch()
     assert "Attention" not in kinds(run(s.finish(*build(s))))
+
+
+def test_a_mask_in_the_scores_own_expression_is_not_multiplied_out():
+    s = Sketch()
+    q, k, v, keep, bias = s.input(5, 4), s.input(4, 6), s.input(6, 3), s.input(6), s.input(5, 6)
+    scores = s.map(lambda x, keep, bias: x + bias + (1 - keep) * -1e9, s.matmul(q, k), keep, bias)
+    graph = s.finish(s.matmul(s.add(Softmax(1), scores), v))
+    inputs = [s.random.standard_normal(x.shape, np.float32) for x in graph.inputs]
+    inputs[3] = np.float32([1, 1, 1, 1, 0, 0])
+    assert "Attention" in kinds(run(graph, inputs=inputs))

@@ -21,7 +21,7 @@ from tilewright.graph.ops.composites import Attention, Softmax
 from tilewright.graph.ops.elementwise import Elementwise, broadcast_shapes
 from tilewright.graph.ops.reductions import Contract
 from tilewright.optimize.expressions import Operands
-from tilewright.optimize.polynomials import divide, expand, factors, monomial, spell_out, to_expression
+from tilewright.optimize.polynomials import divide, expand, factors, monomial, spell_out, to_expression, unrelated
 from tilewright.optimize.rewriter import Rewriter, everywhere, rewrite
 
 _LOOK_BACK = 8
@@ -71,17 +71,18 @@ def _same_axes(labels: str, wanted: str) -> bool:
 
 def _unguarded(rewriter: Rewriter, weights: Value) -> tuple[Value, list[Node]]:
     """Looks behind the `where(isnan(p), 0, p)` that PyTorch puts after the softmax for rows that are all masked."""
-    operands, nodes = Operands(), []
+    operands, nodes = Operands(), list[Node]()
 
     def enters(value: Value) -> bool:
-        nodes.append(rewriter.producer(value))
-        return rewriter.is_private(value)
+        if node := rewriter.private_producer(value):
+            nodes.append(node)
+        return node is not None
 
     match spell_out(rewriter, weights, operands, enters):
         case Select(Apply("ne", (a, b)), Const(0), Operand(position) as p) if a == b == p:
-            guard = [node for node in nodes if node]
-            if rewriter.uses(operands.values[position]) == sum(n.inputs.count(operands.values[0]) for n in guard):
-                return operands.values[position], guard
+            before = operands.values[position]
+            if before.type == weights.type and rewriter.uses(before) == sum(n.inputs.count(before) for n in nodes):
+                return before, nodes
     return weights, []
 
 
@@ -92,9 +93,8 @@ def _scores(rewriter: Rewriter, scores: Value) -> tuple[Node, float, list[Value]
         return None
     *steps, product = path
     operands, on_path = Operands([product.output]), {step.output for step in steps}
-    terms = expand(spell_out(rewriter, scores, operands, on_path.__contains__))
-    raw = operands(product.output)
-    scale, rest = divide(terms, monomial(raw))
+    expr, raw = spell_out(rewriter, scores, operands, on_path.__contains__), operands(product.output)
+    scale, rest = divide(expand(expr, unrelated(expr, [raw])), monomial(raw))
     bias = to_expression(rest, scores.dtype)
     if factors(scale) or not scale or bias is None or raw in scalar.walk(bias):
         return None

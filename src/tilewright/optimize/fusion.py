@@ -16,7 +16,8 @@ from dataclasses import dataclass, field, replace
 
 from tilewright.core.diagnostics import merge_origins
 from tilewright.core.scalar import Expr, instruction_count
-from tilewright.graph.nodes import Composite, Graph, Node, Value
+from tilewright.graph.nodes import Graph, Node, Value
+from tilewright.graph.ops.composites import Attention, Normalize, Softmax
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.reductions import Contract, Reduce
 from tilewright.graph.ops.windows import Conv, Pool
@@ -39,7 +40,7 @@ class _Group:
 
 def takes_epilogue(node: Node) -> bool:
     """Whether elementwise work on the node's result is best done before that is stored."""
-    return isinstance(node.op, Conv | Contract | Pool | Reduce | Composite) and len(node.outputs) == 1
+    return isinstance(node.op, Conv | Contract | Pool | Reduce | Softmax | Normalize | Attention)
 
 
 @everywhere

@@ -19,6 +19,7 @@ from tilewright.core.scalar import Apply, Expr, Operand, apply
 from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.composites import Normalize, Softmax
 from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.graph.ops.index_maps import Reshape
 from tilewright.graph.ops.reductions import Reduce
 from tilewright.optimize.expressions import Operands, map_operands
 from tilewright.optimize.polynomials import (
@@ -32,6 +33,7 @@ from tilewright.optimize.polynomials import (
     power,
     spell_out,
     to_expression,
+    unrelated,
 )
 from tilewright.optimize.rewriter import Rewriter, everywhere, rewrite
 
@@ -58,7 +60,8 @@ def recognize_normalizations(graph: Graph) -> Graph:
 
     def rule(rewriter: Rewriter, node: Node) -> Value | None:
         total = rewriter.producer(sums.pop(node.outputs[0])) if node.outputs[0] in sums else None
-        if total and total.inputs[0].type == node.output.type and node.output.type.size:
+        fits = total and total.inputs[0].type == node.output.type and node.output.type.size
+        if total and fits and isinstance(node.op, Elementwise):
             for x in _sources(rewriter, total.inputs[0]):
                 candidate = _candidate(rewriter, node, total, x)
                 if result := _normalize(rewriter, candidate) or _softmax(rewriter, candidate):
@@ -69,13 +72,13 @@ def recognize_normalizations(graph: Graph) -> Graph:
 
 
 def _last_sums(graph: Graph) -> dict[Value, Value]:
-    """For each elementwise result shortly after a sum of floats, the latest such sum."""
+    """For each result shortly after a sum of floats, the latest such sum."""
     near: dict[Value, tuple[int, int, Value]] = {}
     for place, node in enumerate(graph.nodes):
         match node.op:
             case Reduce("add") if node.output.dtype in (DType.F32, DType.F64):
                 near[node.output] = place, _REACH, node.output
-            case Elementwise() if before := [near[value] for value in node.inputs if value in near]:
+            case Elementwise() | Reshape() if before := [near[value] for value in node.inputs if value in near]:
                 latest, reach, total = max(before, key=lambda entry: entry[:2])
                 if reach:
                     near[node.output] = latest, reach - 1, total
@@ -104,7 +107,9 @@ def _candidate(rewriter: Rewriter, node: Node, total: Node, x: Value) -> _Candid
 
     summand = spell_out(rewriter, total.inputs[0], operands, enters)
     result = map_operands(node.op.expr, lambda position: spell_out(rewriter, node.inputs[position], operands, enters))
-    return _Candidate(x, total.op.axes, operands, operands(total.output), summand, expand(result), parts)
+    related = [operands(y) for y in operands.values if (p := rewriter.producer(y)) and isinstance(p.op, Reduce)]
+    terms = expand(result, unrelated(result, [operands(x), *related]))
+    return _Candidate(x, total.op.axes, operands, operands(total.output), summand, terms, parts)
 
 
 def _statistic(rewriter: Rewriter, candidate: _Candidate, combiner: str) -> Operand | None:
@@ -142,7 +147,8 @@ def _normalize(rewriter: Rewriter, candidate: _Candidate) -> Value | None:
         gain_expr, shift_expr = to_expression(gain, x.dtype), to_expression(shift, x.dtype)
         if gain_expr and shift_expr:
             _credit(rewriter, candidate)
-            normal = operands(rewriter.add(Normalize(candidate.axes, epsilon, first is not None), candidate.x))
+            axes = tuple(axis for axis in candidate.axes if candidate.x.shape[axis] > 1) or candidate.axes
+            normal = operands(rewriter.add(Normalize(axes, epsilon, first is not None), candidate.x))
             expr = normal if gain == {ONE: 1} else normal * gain_expr
             return rewriter.elementwise(expr + shift_expr if shift else expr, operands.values, candidate.x.shape)
     return None

@@ -30,6 +30,9 @@ PASSES: tuple[Pass, ...] = (
     recognize_attention,
     narrow_to_slices,
     sink_views,
+    # Attention over joined batch and head axes shows only now that the reshapes within it have cancelled.
+    recognize_attention,
+    merge_views,
     fold_transposes,
     fold_padding,
     share_common_subexpressions,

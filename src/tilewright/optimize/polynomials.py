@@ -9,14 +9,16 @@ and is never used to rewrite one that was not recognized.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Container, Iterable
 
-from tilewright.core.dtypes import DType
-from tilewright.core.scalar import Apply, Const, Expr, apply
-from tilewright.graph.nodes import Value
+from tilewright.core.dtypes import DType, Shape
+from tilewright.core.scalar import Apply, Const, Expr, apply, children, walk
+from tilewright.graph.nodes import Node, Value
 from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.graph.ops.index_maps import Reshape
 from tilewright.optimize.expressions import MAX_EXPRESSION_SIZE, Operands, map_operands, size
 from tilewright.optimize.rewriter import Rewriter
 
@@ -88,19 +90,44 @@ def to_expression(terms: Polynomial, dtype: DType) -> Expr | None:
     return sum(parts[1:], parts[0]) if parts else Const(0, dtype)
 
 
+def unrelated(expr: Expr, operands: Container[Expr]) -> set[Expr]:
+    """The parts of `expr` that hold none of `operands`. Multiplying them out could only lose precision."""
+    return {part for part in walk(expr) if children(part) and not any(leaf in operands for leaf in walk(part))}
+
+
 def spell_out(rewriter: Rewriter, value: Value, operands: Operands, enters: Callable[[Value], bool]) -> Expr:
-    """`value` as one expression, looking through the elementwise nodes behind it that `enters` accepts."""
+    """`value` as one expression, looking through the elementwise nodes behind it that `enters` accepts.
+
+    It also looks through axes of one that are dropped and put back, as after a reduction that does not keep its axes.
+    """
     budget = MAX_EXPRESSION_SIZE
 
-    def spelled(current: Value) -> Expr:
+    def spelled(current: Value, shape: Shape) -> Expr | None:
+        """`shape` is how `current` broadcasts within `value`. None if its own shape would broadcast otherwise."""
         nonlocal budget
-        node = rewriter.producer(current)
-        if not node or not isinstance(node.op, Elementwise) or budget <= 0 or not enters(current):
-            return operands(current)
-        budget -= size(node.op.expr)
-        return map_operands(node.op.expr, lambda position: spelled(node.inputs[position]))
+        node, fits = rewriter.producer(current), _trimmed(current.shape) == _trimmed(shape)
+        found = None
+        match node:
+            case Node(Elementwise(expr), inputs) if budget > 0 and enters(current):
+                budget -= size(expr)
+                if fits or all(x.shape == current.shape for x in inputs):
+                    parts = [spelled(x, x.shape if fits else shape) for x in inputs]
+                    if len(known := list(filter(None, parts))) == len(parts):
+                        found = map_operands(expr, known.__getitem__)
+            case Node(Reshape(), (source,)) if budget > 0 and _only_moves_units(source, current) and enters(current):
+                budget -= 1
+                found = spelled(source, shape)
+        return found or (operands(current) if fits else None)
 
-    return spelled(value)
+    return spelled(value, value.shape) or operands(value)
+
+
+def _only_moves_units(source: Value, result: Value) -> bool:
+    return [n for n in source.shape if n != 1] == [n for n in result.shape if n != 1]
+
+
+def _trimmed(shape: Shape) -> Shape:
+    return tuple(itertools.dropwhile(lambda extent: extent == 1, shape))
 
 
 def _raised(base: Expr, exponent: float, whole: Container[Expr]) -> Polynomial:
