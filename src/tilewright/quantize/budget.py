@@ -9,6 +9,8 @@ from tilewright.core.diagnostics import TilewrightError, progress
 from tilewright.quantize.precisions import DOCS, Precision
 
 Layer = TypeVar("Layer", bound=Hashable)
+SENSITIVITY_SAMPLES = 4
+"""Ranking the layers takes a run for each, and needs fewer samples than judging the result."""
 _GAIN_DB = 40
 """About what one step to a wider format takes off a layer's noise."""
 

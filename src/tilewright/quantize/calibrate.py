@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.core.diagnostics import TilewrightError, progress
+from tilewright.core.diagnostics import TilewrightError, notice, progress
 from tilewright.core.dtypes import Array
 from tilewright.graph.nodes import Graph, Value
 from tilewright.graph.ops.control import count_macs
@@ -57,4 +57,9 @@ def calibrate(graph: Graph, calibration: Calibration, detailed: Mapping[Value, i
         if time.monotonic() - reported > 5:
             progress(f"Calibrated on {count} samples so far")
             reported = time.monotonic()
+    for value in graph.inputs:
+        if value in statistics and statistics[value].range == (0, 0):
+            notice(
+                f"The input {value.name!r} is zero in every calibration sample, so it is taken to range from -1 to 1."
+            )
     return Calibrated(statistics, kept, count)

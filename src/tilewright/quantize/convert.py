@@ -23,7 +23,7 @@ from tilewright.graph.nodes import Graph, Node, TensorType, Value
 from tilewright.graph.ops.composites import Normalize, Softmax
 from tilewright.graph.ops.control import Branch, Control, Repeat
 from tilewright.graph.ops.elementwise import Elementwise
-from tilewright.graph.ops.indexing import Gather
+from tilewright.graph.ops.indexing import Gather, Scatter
 from tilewright.graph.ops.quantized import Dequantize, Quantize
 from tilewright.graph.ops.reductions import Accumulate, Contract, Reduce
 from tilewright.graph.ops.selection import Rank
@@ -206,6 +206,11 @@ class _Converter:
                 return [reductions.summed(builder, op, self.scaled(first), math.prod(op.window.kernel))]
             case Accumulate(combiner="add"):
                 return [reductions.summed(builder, op, self.scaled(first), first.shape[op.axis])]
+            case Scatter(combiner="add"):
+                data, updates = map(self.scaled, node.inputs[:2])
+                return [
+                    reductions.scatter_add(builder, op, data, updates, list(map(self.as_declared, node.inputs[2:])))
+                ]
             case Softmax():
                 return [reductions.softmax(builder, op, self.scaled(first))]
             case Normalize():
@@ -288,7 +293,8 @@ class _Converter:
 
     def _product(self, node: Node, product: Product) -> Scaled:
         precision = self.recipe.precisions.get(node, Precision.FX16)
-        needed = reach_of(with_headroom(self.recipe.seen(node.output)))
+        # The top 31 bits of a sum's proven range are enough, unless the result is itself to have 32.
+        needed = reach_of(with_headroom(self.recipe.seen(node.output))) if precision is Precision.FX32 else math.inf
         # The two operands and the count of products share the 63 bits of the widest sum.
         spare = 63 - product.depth.bit_length()
         for side in (1, 0):
@@ -334,7 +340,7 @@ class _Converter:
             if not value.dtype.is_float:
                 given.append(self.as_declared(value))
             elif 1 <= position <= carried and (grid := grids[position]):
-                given.append(Scaled.on(grid, integers(self._round(value, grid))))
+                given.append(Scaled.of(integers(self._round(value, grid)), grid.scale, -(2**31), 2**31 - 1))
             else:
                 given.append(settled(self.builder, self.scaled(value)))
         arguments = [x if isinstance(x, Value) else integers(x) for x in given]

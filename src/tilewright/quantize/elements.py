@@ -69,12 +69,13 @@ def tabulate(op: Elementwise, inputs: Sequence[Value | Scaled | Lookup]) -> Look
 
 def convert_element(builder: Builder, expr: Expr, args: Sequence[Scaled | Value], seen: Range | None) -> Scaled | Value:
     """`args` are the children of `expr`, and `seen` is the calibrated range of its result."""
-    expected = with_headroom(seen)
+    # A result that calibration saw only as zero is taken to be of the order of one.
+    expected = with_headroom((-1, 1) if seen == (0, 0) else seen)
     match expr, *args:
         case Operand() | Const(), _:
             return args[0]
         case Cast(), Value() as whole:
-            return arithmetic.from_whole(builder, whole, (-1, 1) if seen == (0, 0) else expected)
+            return arithmetic.from_whole(builder, whole, expected)
         case Cast(dtype=DType.BOOL), Scaled() as x:
             return arithmetic.compare(builder, "ne", x, Scaled.constant(0.0))
         case Cast(dtype=dtype), Scaled() as x:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.core.diagnostics import notice
 from tilewright.core.dtypes import Array
 from tilewright.graph.evaluator import evaluate
 from tilewright.graph.nodes import Graph, Value
@@ -19,6 +20,7 @@ from tilewright.quantize.scaled import Grid
 EXACT_DB = 200.0
 """Stands for no noise at all, since JSON has no infinity."""
 _WORST = 5
+_POOR_DB = 15
 
 
 @dataclass(slots=True)
@@ -114,6 +116,10 @@ def error_report(
         if counts[tensor][1]
     ]
     names = exact.output_names or [value.name for value in exact.outputs]
+    for name, noise, value in zip(names, outputs, exact.outputs, strict=False):
+        if value.dtype.is_float and noise.snr_db < _POOR_DB:
+            ratio = f"a signal-to-noise ratio of only {noise.snr_db:.1f} dB"
+            notice(f"The quantized output {name!r} has {ratio}. See the error report, or set a budget with --min-snr.")
     return {
         "measured_samples": len(samples),
         "outputs": [{"name": name, "snr_db": round(x.snr_db, 2)} for name, x in zip(names, outputs, strict=True)],

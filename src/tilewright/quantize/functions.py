@@ -11,8 +11,8 @@ from tilewright.core.dtypes import Array, DType
 from tilewright.core.functions import FUNCTIONS
 from tilewright.core.scalar import apply
 from tilewright.graph.builder import Builder
-from tilewright.quantize.arithmetic import absolute, add, divide, multiply, to_whole
-from tilewright.quantize.requantize import FINE_BITS, centered, integers, requantize, shifted
+from tilewright.quantize.arithmetic import absolute, divide, multiply, to_whole
+from tilewright.quantize.requantize import FINE_BITS, centered, integers, requantize, shifted, together
 from tilewright.quantize.scaled import (
     EVERYTHING,
     Grid,
@@ -156,4 +156,9 @@ def interpolate(builder: Builder, x: Scaled, function: Callable[[Array], Array])
 
 
 def hypot(builder: Builder, a: Scaled, b: Scaled) -> Scaled:
-    return sqrt(builder, add(builder, multiply(builder, a, a), multiply(builder, b, b)))
+    """`large * sqrt(1 + (small / large) ** 2)`, since the squares themselves would need twice the bits."""
+    (first, second), grid = together(builder, [absolute(builder, a), absolute(builder, b)])
+    large, small = (builder.apply(pick, integers(first), integers(second)) for pick in ("max", "min"))
+    ratio = Scaled.of(builder.map(lambda x, y: apply("fixed_divide", x, y, 30), small, large), 2.0**-30, 0, 2**30 + 64)
+    limits = 0, max(first.terms[0].high, second.terms[0].high)
+    return multiply(builder, Scaled.on(grid, large, limits), sqrt(builder, multiply(builder, ratio, ratio).plus(1)))

@@ -14,7 +14,7 @@ import numpy as np
 
 from tilewright.core.dtypes import Array
 from tilewright.graph.nodes import Graph, Node, Value
-from tilewright.graph.ops.composites import Normalize
+from tilewright.graph.ops.composites import Normalize, Softmax
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.reductions import Accumulate, Contract, Reduce
 from tilewright.graph.ops.windows import Conv, Pool
@@ -63,6 +63,7 @@ def place(graph: Graph, precisions: Mapping[Node, Precision], unfused: Set[Value
     for part in all_graphs(graph):
         consumers, producers = part.consumers(), part.producers()
         normalized: set[Value] = set()
+        scores: set[Value] = set()
         for value in (*(x for node in reversed(part.nodes) for x in node.outputs), *part.inputs):
             users = [user for user in consumers[value] if precisions[user] is not Precision.FLOAT]
             if not value.dtype.is_float:
@@ -70,6 +71,9 @@ def place(graph: Graph, precisions: Mapping[Node, Precision], unfused: Set[Value
             passing = [user for user in users if isinstance(user.op, Elementwise) or value in moved_inputs(user)]
             if any(isinstance(user.op, Normalize) for user in users) or any(x.output in normalized for x in passing):
                 normalized.add(value)
+            if users and all(isinstance(x.op, Softmax) or (x in passing and x.output in scores) for x in users):
+                scores.add(value)
+                continue
             products = [user for user in users if product_of(user)]
             moves = [user for user in users if value in moved_inputs(user) and user.output in storage]
             asked = [precisions[user] for user in products] + [storage[user.output].precision for user in moves]

@@ -11,7 +11,7 @@ from tilewright.graph.evaluator import evaluate
 from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.indexing import Gather
-from tilewright.quantize.budget import widen
+from tilewright.quantize.budget import SENSITIVITY_SAMPLES, widen
 from tilewright.quantize.calibrate import Calibrated, calibrate
 from tilewright.quantize.convert import Trace, convert
 from tilewright.quantize.errors import Rounded, error_report, output_snr_db
@@ -24,8 +24,6 @@ from tilewright.quantize.probes import all_graphs, all_nodes
 from tilewright.quantize.recipe import Recipe
 from tilewright.quantize.samples import DOCS, Calibration
 from tilewright.quantize.signs import make_signed
-
-_SENSITIVITY_SAMPLES = 4
 
 
 def layer_name(node: Node) -> str:
@@ -76,7 +74,7 @@ def quantize_after_training(
     recipe = recipe_with({})
     widened: dict[Node, Precision] = {}
     if options.min_snr_db is not None:
-        samples, few = calibrated.samples, slice(_SENSITIVITY_SAMPLES)
+        samples, few = calibrated.samples, slice(SENSITIVITY_SAMPLES)
         expected = [evaluate(graph, sample) for sample in samples]
         widened = widen(
             {node: precisions[node] for node in nodes if _is_layer(node) and node not in fixed},

@@ -32,7 +32,7 @@ def touches_floats(node: Node) -> bool:
 
 @everywhere
 def split_operations(graph: Graph) -> Graph:
-    return rewrite(graph, _split_attention, _split_expression)
+    return rewrite(graph, _bound_mish, _split_attention, _split_expression, _join_magnitude)
 
 
 def _split_attention(rewriter: Rewriter, node: Node) -> Value | None:
@@ -44,6 +44,22 @@ def _split_attention(rewriter: Rewriter, node: Node) -> Value | None:
     scores = rewriter.map(lambda x, *bias: sum(bias, x * scale), products, *bias)
     weights = rewriter.named(rewriter.add(Softmax(scores.rank - 1), scores), f"{node.output.name}_weights")
     return rewriter.contract(f"{heads}mn,{heads}ne->{heads}me", weights, values)
+
+
+def _bound_mish(rewriter: Rewriter, node: Node) -> Value | None:
+    """Mish's factor `g / (g + 2)`, with `g = e^y (e^y + 2)`, is too wide for fixed point. Its sigmoid form is not."""
+
+    def rule(part: Expr) -> Expr:
+        match part:
+            case Apply("div", (Apply("mul", (Apply("exp", (y,)) as power, _)) as grown, _)):
+                if grown == power * (power + 2) and part == grown / (grown + 2):
+                    square = (falling := scalar.apply("sigmoid", -y)) * falling
+                    return (1 - square) / (1 + square)
+        return part
+
+    if not isinstance(node.op, Elementwise) or (expr := scalar.rewrite(node.op.expr, rule)) == node.op.expr:
+        return None
+    return rewriter.add(Elementwise(expr), *node.inputs)
 
 
 def _with_children(expr: Expr, children: list[Expr]) -> Expr:
@@ -73,6 +89,17 @@ def _split_expression(rewriter: Rewriter, node: Node) -> Value | None:
         return built.get(expr, expr)
 
     return rewriter.elementwise(flatten(node.op.expr), operands, node.output.shape)
+
+
+def _join_magnitude(rewriter: Rewriter, node: Node) -> Value | None:
+    """`sqrt(a * a + b * b)`, as in a spectrum, becomes `hypot(a, b)`, whose integer form keeps all the bits."""
+    total = rewriter.producer(node.inputs[0]) if _function(node) == "sqrt" else None
+    if total is None or _function(total) != "add" or len(total.inputs) != 2:
+        return None
+    squares = [rewriter.producer(value) for value in total.inputs]
+    x = Operand(0, node.output.dtype)
+    roots = [square.inputs[0] for square in squares if square and square.op == Elementwise(x * x)]
+    return rewriter.apply("hypot", *roots) if len(roots) == 2 else None
 
 
 def _shape_of(expr: Expr, operands: list[Value]) -> tuple[int, ...]:

@@ -24,9 +24,10 @@ def fixed_point_grid(seen: Range, precision: Precision, bits: int | None = None)
 
 
 def affine_grid(low: float, high: float) -> Grid:
-    """int8 that spans the range and has a point at exactly zero."""
+    """int8 that spans the range and has a point at exactly zero. A tensor of zeros gets -1 to 1."""
     low, high = min(low, 0), max(high, 0)
-    scale = float(np.float32(max((high - low) / _STEPS, 1e-30) if high > low else 1.0))
+    low, high = (low, high) if high > low else (-1, 1)
+    scale = float(np.float32(max((high - low) / _STEPS, 1e-30)))
     return Grid.of(DType.I8, scale, min(round(-low / scale), _STEPS) - 128)
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,8 +12,9 @@ import numpy as np
 from tilewright.core.dtypes import Array, DType
 from tilewright.core.scalar import apply, cast
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Operation
+from tilewright.graph.nodes import Operation, Value
 from tilewright.graph.ops.composites import Normalize, Softmax
+from tilewright.graph.ops.indexing import Scatter
 from tilewright.graph.ops.reductions import Contract, Reduce
 from tilewright.graph.ops.windows import Conv, Pool
 from tilewright.quantize.arithmetic import add, divide, multiply, subtract
@@ -24,6 +27,13 @@ _LABELS = "ncdefghi"
 _MOST_ONES = 1 << 16
 _LEAST_SUMMAND_BITS = 20
 """Where 32 bits would leave each summand fewer than this, the sum takes 64."""
+
+
+@contextlib.contextmanager
+def _naming(builder: Builder, name: str) -> Iterator[None]:
+    before, builder.name = builder.name, name
+    yield
+    builder.name = before
 
 
 def _sum_as_product(builder: Builder, op: Operation, x: Scaled, grid: Grid) -> Scaled | None:
@@ -68,12 +78,24 @@ def summed(builder: Builder, op: Operation, x: Scaled, count: int) -> Scaled:
     return replace(result, terms=(replace(result.terms[0], low=0),)) if term.low >= 0 else result
 
 
+def scatter_add(builder: Builder, op: Scatter, data: Scaled, updates: Scaled, indices: Sequence[Value]) -> Scaled:
+    count = math.prod(updates.shape) + 1
+    if len(known := [index.constant for index in indices if index.constant is not None]) == len(indices):
+        count = int(op.evaluate(np.ones(data.shape, np.int64), np.ones(updates.shape, np.int64), *known)[0].max())
+    grid = binary_grid(max(reach_of(working_range(x)) for x in (data, updates)), FINE_BITS)
+    parts = [requantize(builder, x, grid) for x in (data, updates)]
+    reach = count * max(x.terms[0].reach for x in parts)
+    wide = (builder.cast(integers(x), DType.I32 if reach < 2**31 else DType.I64) for x in parts)
+    return narrowed(builder, builder.add(op, *wide, *indices), grid.scale, reach)
+
+
 def softmax(builder: Builder, op: Softmax, x: Scaled) -> Scaled:
     x = ordered(builder, x)
     if x.terms[0].high - x.terms[0].low >= 2**31:
         x = fine(builder, x)
     (term,) = x.terms
-    peak = builder.named(builder.reduce("max", term.value, [op.axis]), "peak")
+    with _naming(builder, "peak"):
+        peak = builder.reduce("max", term.value, [op.axis])
     gaps = builder.map(lambda q, peak: cast(q, DType.I32) - cast(peak, DType.I32), term.value, peak)
     below_peak = Scaled.of(gaps, term.scale, term.low - term.high, 0)
     powers = exp(builder, below_peak)
@@ -96,15 +118,13 @@ def normalize(builder: Builder, op: Normalize, x: Scaled) -> Scaled:
     span = float(grid.scale) * 2**FINE_BITS
     deviations = integers(x := requantize(builder, x.clamped(-span, span), grid))
     if op.center:
-        mean = builder.named(
-            integers(requantize(builder, _mean(builder, x, op.axes).clamped(-span, span), grid)), "mean"
-        )
+        with _naming(builder, "mean"):
+            mean = integers(requantize(builder, _mean(builder, x, op.axes).clamped(-span, span), grid))
         deviations = builder.apply("sub", deviations, mean)
     least = round(floor / float(grid.scale))
     peak = builder.reduce("max", builder.apply("abs", deviations), op.axes)
-    gain = builder.named(
-        builder.map(lambda peak: apply("fixed_divide", 1, apply("max", peak, max(least, 1)), 30), peak), "gain"
-    )
+    with _naming(builder, "gain"):
+        gain = builder.map(lambda peak: apply("fixed_divide", 1, apply("max", peak, max(least, 1)), 30), peak)
     # The gain is rounded to a whole number, of at least 2.
     limit = 5 * 2**28 + 64
     raised = Scaled.of(builder.apply("mul", deviations, gain), 2.0**-30, -limit, limit)
@@ -115,6 +135,7 @@ def normalize(builder: Builder, op: Normalize, x: Scaled) -> Scaled:
     term = centered(builder, variance)
     # The peak alone brings the variance to (3/4)**2 / count, except in a row of zeros.
     bits = math.floor(math.log2(2.0**30 / math.sqrt(term.scale * count)))
-    inverse = builder.named(builder.map(lambda q: apply("fixed_rsqrt", q, bits), term.value), "scale")
+    with _naming(builder, "scale"):
+        inverse = builder.map(lambda q: apply("fixed_rsqrt", q, bits), term.value)
     scale = Scaled.of(inverse, 2.0**-bits / math.sqrt(term.scale), 0, 2**31 - 1)
     return multiply(builder, raised, scale)

@@ -209,8 +209,7 @@ def narrowed(builder: Builder, value: Value, scale: Array, reach: int, needed: A
         largest = np.fmin(float(reach), needed / np.abs(scale))
     drop = compact(np.maximum(np.frexp(largest)[1] - 30, 0).astype(np.int64))
     expression = _Expression(builder)
-    rounded = expression.operands(value) + expression.constant((1 << drop) >> 1, DType.I64, "half")
-    result = apply("shift_right", rounded, expression.constant(drop, DType.I64, "shift"))
+    result = apply("shift_right", expression.operands(value), expression.constant(drop, DType.I64, "shift"))
     limit = min((reach >> int(drop.min())) + 1, 2**31 - 1)
     if limit == 2**31 - 1:
         result = apply("min", apply("max", result, -limit), limit)

@@ -67,7 +67,8 @@ class Grid:
         return self.dtype is other.dtype and all(np.array_equal(a, b) for a, b in pairs)
 
     def nearest(self, reals: Any) -> Array:
-        return np.asarray(np.clip(np.rint(reals / self.scale) + self.zero_point, *self.limits), self.dtype.numpy)
+        with np.errstate(over="ignore"):
+            return np.asarray(np.clip(np.rint(reals / self.scale) + self.zero_point, *self.limits), self.dtype.numpy)
 
     def reals(self, integers: Array) -> Array:
         return np.asarray((integers - self.zero_point) * self.scale)
