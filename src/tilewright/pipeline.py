@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -10,6 +10,7 @@ from tilewright.core.diagnostics import progress
 from tilewright.core.dtypes import Array
 from tilewright.cost.nest import resident_level
 from tilewright.graph.nodes import Graph
+from tilewright.graph.ops.control import count_macs
 from tilewright.graph.printer import format_graph
 from tilewright.graph.verifier import verify_graph
 from tilewright.hardware.target import Target
@@ -24,6 +25,9 @@ from tilewright.plan.groups import group_composites
 from tilewright.plan.in_place import update_in_place
 from tilewright.plan.layers import constant_bytes
 from tilewright.plan.wrapping import record_of, wrap_function
+from tilewright.quantize.options import QuantizeOptions
+from tilewright.quantize.passes import float_ops, lower_quantized, quantize
+from tilewright.quantize.samples import Calibration
 from tilewright.schedule.group import Group, Scheduled
 from tilewright.schedule.recipes import schedule_group
 from tilewright.tree.nodes import FloatMode, Function, Program
@@ -44,8 +48,8 @@ class Options:
     float_mode: FloatMode = "fast"
     schedule: Any = "auto"
     """`auto`, `none` for the plain loops, or the user's own."""
-    quantize: str | None = None
-    calibration: Iterable[Mapping[str, Array]] | None = None
+    quantize: QuantizeOptions | None = None
+    calibration: Calibration | None = None
     max_ram: int | None = None
     dump: Callable[[str, str], None] | None = None
     """Is given the name of each pass and the text of its result."""
@@ -77,9 +81,10 @@ def compile_graph(graph: Graph, options: Options) -> Compilation:
     announce = progress if len(graph.nodes) >= MANY_NODES else lambda message: None
     announce(f"Optimizing {len(graph.nodes):,} operations")
     graph = optimize(options.after("import", graph), options)
+    graph, findings = to_integers(graph, options)
     announce("Scheduling the layers")
     program, layers = plan(graph, options)
-    return Compilation(lower(program, options), layers, graph)
+    return Compilation(lower(program, options), layers, graph, findings)
 
 
 def compile_function(function: Function, constants: Mapping[str, Array], options: Options) -> Compilation:
@@ -93,6 +98,18 @@ def optimize(graph: Graph, options: Options) -> Graph:
     for run in PASSES:
         graph = options.after(run.__name__, run(graph))
     return graph
+
+
+def to_integers(graph: Graph, options: Options) -> tuple[Graph, dict[str, object]]:
+    """Quantizes as asked, or else only what the model itself did. Also gives what the report says of that."""
+    findings: dict[str, object] = {}
+    if options.quantize:
+        progress("Calibrating and quantizing")
+        result, findings["quantization"] = quantize(graph, options.quantize, options.calibration)
+    elif (result := lower_quantized(graph)) is graph:
+        return graph, findings
+    result = optimize(options.after("quantize", result), options)
+    return result, findings | {"macs": count_macs(graph), "float_ops": float_ops(result)}
 
 
 def plan(graph: Graph, options: Options) -> tuple[Program, tuple[LayerRecord, ...]]:

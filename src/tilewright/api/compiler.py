@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -28,6 +28,8 @@ from tilewright.hardware.target import Target
 from tilewright.hardware.units import format_size
 from tilewright.lower.allocate import workspace_of
 from tilewright.pipeline import Compilation, Options, compile_function, compile_graph
+from tilewright.quantize.options import QuantizeOptions
+from tilewright.quantize.samples import Calibration
 from tilewright.toolchain.files import write_atomically
 from tilewright.tree.nodes import FloatMode, Function
 
@@ -36,7 +38,6 @@ MAX_THREADS = 256
 _TAKEN_FILES = (
     "main tilewright alloca endian features limits math pthread sched stdarg stddef stdint stdio stdlib string time"
 )
-QUANTIZATIONS = ("int8", "fx8", "fx16", "fx32")
 
 
 def compile(
@@ -46,7 +47,7 @@ def compile(
     consts: Mapping[str, Any] | None = None,
     threads: int = 1,
     quantize: str | None = None,
-    calibration: Iterable[Mapping[str, Any]] | None = None,
+    calibration: Calibration | None = None,
     max_ram: int | None = None,
     schedule: Any = "auto",
     float_mode: FloatMode | None = None,
@@ -54,6 +55,9 @@ def compile(
     shapes: Mapping[str, Shape] | None = None,
     dims: Mapping[str, int] | None = None,
     custom_ops: Sequence[CustomOp] = (),
+    calibration_method: str | None = None,
+    precisions: Mapping[str, str] | None = None,
+    min_snr_db: float | None = None,
     name: str | None = None,
     cxx: str | None = None,
     dump_ir: str | os.PathLike[str] | None = None,
@@ -73,7 +77,7 @@ def compile(
         _choice("schedule", schedule, ("auto", "none"))
         if isinstance(schedule, str) and not _is_file(schedule)
         else schedule,
-        quantize and _choice("quantize", quantize, QUANTIZATIONS),
+        QuantizeOptions.requested(quantize, calibration, calibration_method, precisions, min_snr_db),
         calibration,
         None if max_ram is None else _count("max_ram", max_ram, 1 << 62),
         None if dump_ir is None else _dumper(Path(dump_ir)),

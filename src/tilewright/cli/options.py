@@ -22,6 +22,13 @@ if TYPE_CHECKING:
     from tilewright.frontend.custom import CustomOp
 
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+CalibrationMethod = Annotated[
+    str | None, Option(metavar="least-error|percentile|min-max", help="How 8-bit ranges are chosen.")
+]
+Precisions = Annotated[
+    list[str] | None, Option(metavar="LAYER=fx16", help="Another format for a layer; * is any text.")
+]
+MinSnr = Annotated[float | None, Option(metavar="DB", help="Widen layers until the outputs have this signal to noise.")]
 InputFiles = Annotated[
     list[str] | None,
     Option("--input", metavar="[NAME=]FILE", help="Inputs as .npz, .npy or ONNX .pb. A file may hold many samples."),
@@ -131,6 +138,9 @@ class ModelOptions(SourceOptions):
     threads: Annotated[int, Option(metavar="N", help="Threads for one run.")] = 1
     quantize: Annotated[str | None, Option(metavar="int8|fx8|fx16|fx32", help="Compute in integers.")] = None
     calibration: Annotated[str | None, Option(metavar="FILE", help="Samples for --quantize.")] = None
+    calibration_method: CalibrationMethod = None
+    precision: Precisions = None
+    min_snr: MinSnr = None
     max_ram: Annotated[str | None, Option(metavar="SIZE", help="The most RAM to use, such as 256KiB.")] = None
     schedule: Annotated[str, Option(metavar="auto|none|FILE", help="How to order the loops.")] = "auto"
     float_mode: Annotated[str | None, Option(metavar="exact|fused|fast", help="What may change a float result.")] = None
@@ -156,13 +166,16 @@ class ModelOptions(SourceOptions):
             self.consts,
             self.threads,
             self.quantize and self.quantize.lower(),
-            typing.cast(Any, self.calibration),
+            self.calibration,
             max_ram,
             self.schedule,
             typing.cast(Any, self.float_mode),
             shapes=self.shapes,
             dims=self.dims,
             custom_ops=self.operators,
+            calibration_method=self.calibration_method,
+            precisions=assignments("--precision", self.precision, "conv1=fx16", str),
+            min_snr_db=self.min_snr,
             name=self.name,
             cxx=self.cxx,
             dump_ir=self.dump_ir,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -57,11 +56,10 @@ class Builder:
 
     def named(self, value: Value, name: str) -> Value:
         """Names the result of the node that was added last. Any other value is returned as it is."""
-        if not self.nodes or value not in self.nodes[-1].outputs:
-            return value
-        renamed, node = replace(value, name=name), self.nodes[-1]
-        self.nodes[-1] = replace(node, outputs=tuple(renamed if x is value else x for x in node.outputs))
-        return renamed
+        if self.nodes and value in self.nodes[-1].outputs:
+            # Values are known by identity, and the caller may hold this one under another variable too.
+            object.__setattr__(value, "name", name)
+        return value
 
     def graph(self, inputs: Iterable[Value], outputs: Iterable[Value]) -> Graph:
         return Graph(tuple(inputs), tuple(self.nodes), tuple(outputs))

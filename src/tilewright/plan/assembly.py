@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.core import scalar
 from tilewright.core.diagnostics import Origins
-from tilewright.core.dtypes import Array, DType
+from tilewright.core.dtypes import Array
 from tilewright.core.names import Namer, identifier
 from tilewright.core.scalar import Expr, Load
 from tilewright.plan import naming
@@ -90,7 +90,9 @@ class _Assembler:
             if isinstance(item, Layer):
                 nodes.append(self.call(item))
                 continue
-            flag = Load(self.storage[item.flag.storage].name, (), DType.BOOL)
+            # The flag may have taken over the storage of a tensor with axes of one.
+            stored = self.storage[item.flag.storage]
+            flag = stored.at(*[0] * len(stored.shape))
             if isinstance(item, Conditional):
                 nodes += [Scope(self.block(item.then), guard=flag), Scope(self.block(item.otherwise), guard=~flag)]
             else:

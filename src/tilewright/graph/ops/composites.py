@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.core.dtypes import Array, DType
-from tilewright.core.scalar import apply
+from tilewright.core.scalar import apply, cast, select
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Composite, TensorType, Value, expect
 from tilewright.graph.ops.elementwise import broadcast_shapes
@@ -36,18 +36,26 @@ class Softmax(Composite):
         with np.errstate(all="ignore"):
             shifted = _widened(inputs[0]) - inputs[0].max(self.axis, keepdims=True, initial=-np.inf)
             powers = np.exp(shifted)
-            total = powers.sum(self.axis, keepdims=True)
-            return ((shifted - np.log(total) if self.log else powers / total).astype(inputs[0].dtype),)
+            if not self.log:
+                return ((powers / powers.sum(self.axis, keepdims=True)).astype(inputs[0].dtype),)
+            rest = np.where(shifted == 0, 0, powers).sum(self.axis, keepdims=True)
+            ties = (shifted == 0).sum(self.axis, dtype=rest.dtype, keepdims=True)
+            return ((shifted - np.log1p(rest + (ties - 1))).astype(inputs[0].dtype),)
 
     def expand(self, builder: Builder, *inputs: Value) -> tuple[Value, ...]:
         x = builder.cast(inputs[0], inputs[0].dtype.arithmetic)
         peak = builder.named(builder.reduce("max", x, [self.axis]), "peak")
-        powers = builder.named(builder.map(lambda x, peak: apply("exp", x - peak), x, peak), "powers")
-        total = builder.reduce("add", powers, [self.axis])
         if self.log:
-            shift = builder.named(builder.apply("log", total), "log_total")
+            # The peak's own term of 1 stays out of the sum, where it would round a log-probability near 0 to 0.
+            others = builder.map(lambda x, peak: select(apply("eq", x - peak, 0), 0, apply("exp", x - peak)), x, peak)
+            rest = builder.named(builder.reduce("add", others, [self.axis]), "rest")
+            at_peak = builder.map(lambda x, peak: cast(apply("eq", x, peak), x.dtype), x, peak)
+            ties = builder.named(builder.reduce("add", at_peak, [self.axis]), "ties")
+            shift = builder.named(builder.map(lambda rest, n: apply("log1p", rest + (n - 1)), rest, ties), "log_total")
             result = builder.map(lambda x, peak, shift: x - peak - shift, x, peak, shift)
         else:
+            powers = builder.named(builder.map(lambda x, peak: apply("exp", x - peak), x, peak), "powers")
+            total = builder.reduce("add", powers, [self.axis])
             result = builder.apply("mul", powers, builder.named(builder.map(lambda t: 1 / t, total), "scale"))
         return (builder.cast(result, inputs[0].dtype),)
 

@@ -138,7 +138,7 @@ TW_INLINE uint64_t first_bytes(size_t count) { return count >= 64 ? ~uint64_t{0}
 
 template <int Lanes, class T>
 TW_INLINE Vec<T, Lanes> load(const T& first, int count) {
-  using V = Vec<T, Lanes>;
+  using V [[maybe_unused]] = Vec<T, Lanes>;
   if (count >= Lanes) return load<Lanes>(first);
 #if defined(__AVX512BW__) && defined(__AVX512VL__)
   using Bytes = Vec<char, sizeof(V)>;
