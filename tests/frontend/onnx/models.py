@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 import tilewright as tw
-from tests.frontend.onnx.node_cases import trimmed
+from tests.frontend.onnx.node_cases import run_together, trimmed
 from tests.harness import assert_close, compile_and_run
 from tilewright.frontend.onnx.importer import import_model
 from tilewright.graph.evaluator import evaluate
@@ -61,6 +61,15 @@ def assert_agrees(model, inputs, compiled=False, tolerance=1e-5, oracle=onnx_run
     for actual, expected in zip(results, oracle(model).run(None, inputs), strict=True):
         assert_close(actual, expected, tolerance)
     return results
+
+
+def assert_all_agree(trials, compiled=12, tolerance=1e-5):
+    """For pairs of a model and its inputs: all of them evaluated, and the first few compiled."""
+    expected = [assert_agrees(model, inputs, tolerance=tolerance) for model, inputs in trials]
+    results = run_together([(import_model(model), inputs) for model, inputs in trials[:compiled]])
+    for actual, wanted in zip(results, expected, strict=False):
+        for pair in zip(actual, wanted, strict=True):
+            assert_close(*pair, 1e-4)
 
 
 def problems_of(model, **pins):

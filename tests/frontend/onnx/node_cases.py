@@ -3,16 +3,18 @@
 import functools
 import tomllib
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import onnx
 from onnx.backend.test.loader import load_model_tests
 
+from tests.harness import build, run_guarded
 from tilewright.backend import _specialized
 from tilewright.frontend.onnx.importer import import_model
 from tilewright.frontend.onnx.tensors import ELEMENT_TYPES
+from tilewright.graph.nodes import Graph
 
 EXCEPTIONS = tomllib.loads(Path(__file__).with_name("node_exceptions.toml").read_text())
 RANDOM = ("Bernoulli", "Multinomial", "Random", "ImageDecoder")
@@ -47,6 +49,22 @@ def trimmed(graph, results):
     for count in graph.counts:
         outputs[count.output] = outputs[count.output].take(range(results[count.count]), count.axis)
     return outputs
+
+
+def run_together(runs):
+    """The outputs for pairs of a graph and its inputs, compiled as one: starting the compiler costs more than each."""
+    graphs = [graph for graph, _ in runs]
+    feeds = {value: inputs[value.name] for graph, inputs in runs for value in graph.inputs}
+    inputs = {value: replace(value, name=f"x{p}") for p, value in enumerate(feeds)}
+
+    def renamed(values):
+        return tuple(inputs.get(value, value) for value in values)
+
+    nodes = tuple(replace(node, inputs=renamed(node.inputs)) for graph in graphs for node in graph.nodes)
+    outputs = renamed(value for graph in graphs for value in graph.outputs)
+    model = build(Graph(tuple(inputs.values()), nodes, outputs, tuple(f"y{p}" for p in range(len(outputs)))))
+    results = iter(run_guarded(model, {inputs[value].name: feed for value, feed in feeds.items()}).values())
+    return [trimmed(graph, [next(results) for _ in graph.outputs]) for graph in graphs]
 
 
 def _array(value):

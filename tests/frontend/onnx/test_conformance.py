@@ -1,20 +1,25 @@
 """ONNX's node tests at their own tolerances: all through the NumPy evaluator, and under `conformance` through C++."""
 
-import dataclasses
+import functools
+import warnings
 
 import numpy as np
+import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
 import tilewright as tw
-from tests.frontend.onnx.node_cases import EXCEPTIONS, numeric_cases, passing_cases, trimmed
-from tests.harness import build, run_guarded
+from tests.frontend.onnx.node_cases import EXCEPTIONS, Case, numeric_cases, passing_cases, run_together, trimmed
 from tilewright import backend
+from tilewright.frontend.onnx.schemas import signature_of
+from tilewright.frontend.onnx.tensors import ELEMENT_TYPES, type_name
 from tilewright.graph.evaluator import evaluate
-from tilewright.graph.nodes import Graph
 from tilewright.graph.verifier import verify_graph
 
 BATCHES = 48
+TYPE_BATCHES = 12
+NOT_RETYPED = ("If", "Loop", "Scan", "BitCast", "GridSample")
+"""Their attributes name types, or the reference truncates their weights to the integer type."""
 
 
 def test_the_imported_graphs_give_the_expected_results():
@@ -45,27 +50,9 @@ def test_the_cases_listed_apart_miss_only_by_rounding(group):
                 case.check(ReferenceEvaluator(case.model).run(None, case.inputs))
 
 
-def run_together(cases):
-    """Starting the C++ compiler costs more than a small case does, so the cases are compiled as one graph."""
-    graphs = [case.graph() for case in cases]
-    feeds = [case.inputs[value.name] for case, graph in zip(cases, graphs, strict=True) for value in graph.inputs]
-    inputs = {
-        value: dataclasses.replace(value, name=f"x{p}") for p, value in enumerate(x for g in graphs for x in g.inputs)
-    }
-
-    def renamed(values):
-        return tuple(inputs.get(value, value) for value in values)
-
-    nodes = tuple(dataclasses.replace(node, inputs=renamed(node.inputs)) for graph in graphs for node in graph.nodes)
-    outputs = renamed(value for graph in graphs for value in graph.outputs)
-    model = build(Graph(tuple(inputs.values()), nodes, outputs, tuple(f"y{p}" for p in range(len(outputs)))))
-    results = iter(run_guarded(model, {f"x{p}": feed for p, feed in enumerate(feeds)}).values())
-    return [trimmed(graph, [next(results) for _ in graph.outputs]) for graph in graphs]
-
-
 def failures(cases):
     try:
-        results = run_together(cases)
+        results = run_together([(case.graph(), case.inputs) for case in cases])
     except Exception as error:
         if len(cases) == 1:
             return [f"{cases[0].name}: {type(error).__name__}: {str(error)[:600]}"]
@@ -85,4 +72,56 @@ def failures(cases):
 def test_the_compiled_code_gives_the_expected_results(batch):
     cases = passing_cases()
     found = failures(cases[batch * len(cases) // BATCHES : (batch + 1) * len(cases) // BATCHES])
+    assert not found, "\n".join(found)
+
+
+def in_other_types(case):
+    """The case with its first input, and those that share its type, in each type that the schema allows."""
+    (node,), opset = case.model.graph.node, case.model.opset_import[0].version
+    signature = signature_of("", node.op_type, opset)
+    first = signature.parameter(0)
+    names = {name for p, name in enumerate(node.input) if signature.parameter(p).type_variable == first.type_variable}
+    for dtype, code in ELEMENT_TYPES.items():
+        if f"tensor({type_name(code)})" not in first.types or case.inputs[node.input[0]].dtype == dtype.numpy:
+            continue
+        model, inputs = onnx.ModelProto.FromString(case.model.SerializeToString()), dict(case.inputs)
+        for info in model.graph.input:
+            if info.name in names:
+                info.type.tensor_type.elem_type = code
+                x = np.float64(inputs[info.name])
+                # Small whole numbers, and no zero, so that no result is undefined in any type.
+                whole = np.nan_to_num(np.abs(x) * 3, posinf=0) // 1 % 5 + (dtype.numpy.kind != "b")
+                inputs[info.name] = np.asarray(
+                    whole * np.where(dtype.is_signed & (x < 0), -1, 1) if not dtype.is_float else x, dtype.numpy
+                )
+        for info in model.graph.output:
+            info.ClearField("type")
+        try:
+            with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+                outputs = [np.asarray(x) for x in ReferenceEvaluator(model).run(None, inputs)]
+        except Exception:  # The reference lacks this type.
+            continue
+        outputs = [
+            x.astype(dtype.numpy) if node.op_type.startswith("Reduce") else x for x in outputs
+        ]  # NumPy widens sums.
+        scale = max(np.abs(np.float64(x[np.isfinite(x)])).max(initial=1) for x in outputs)
+        tolerance = scale * (4e-3 if dtype.size == 2 else 1e-5)
+        yield Case(f"{case.name} in {dtype}", model, inputs, outputs, 0, tolerance)
+
+
+@functools.cache
+def cases_in_other_types():
+    """From the first small case of each operator."""
+    chosen = {}
+    for case in passing_cases():
+        (node, *others), sizes = case.model.graph.node, [x.size for x in case.inputs.values()]
+        if not others and sizes and 0 < min(sizes) <= max(sizes) < 500 and node.op_type not in NOT_RETYPED:
+            chosen.setdefault(node.op_type, case)
+    return [variant for case in chosen.values() for variant in in_other_types(case)]
+
+
+@pytest.mark.conformance
+@pytest.mark.parametrize("batch", range(TYPE_BATCHES))
+def test_each_operator_in_each_element_type_against_the_reference(batch):
+    found = failures(cases_in_other_types()[batch::TYPE_BATCHES])
     assert not found, "\n".join(found)

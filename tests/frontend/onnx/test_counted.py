@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.frontend.onnx.models import assert_agrees, floats, onnx_runtime, parse, problems_of
+from tests.frontend.onnx.models import assert_agrees, assert_all_agree, floats, onnx_runtime, parse, problems_of
 from tests.harness import assert_close, build, run_guarded
 from tilewright.frontend.onnx.importer import import_model
 
@@ -36,45 +36,50 @@ def selecting(statements):
     )
 
 
-@pytest.mark.parametrize(
-    "statements",
-    [
-        "y = Exp (rows)",
-        "places = Transpose (found)  y = GatherND (x, places)",
-        "places = Transpose (found)  new = Exp (rows)  y = ScatterND (x, places, new)",
-        "same = Compress <axis = 0> (x, keep)  y = Mul (rows, same)",
-        "a = Exp (rows)  y = ReduceSum (a, i0)",
-        "a = Exp (rows)  y = ReduceMean (a, i0)",
-        "a = Sigmoid (rows)  y = ReduceProd (a, i0)",
-        "a = Abs (rows)  b = Neg (a)  y = ReduceMax (b)",
-        "a = Exp (rows)  y = ReduceMin (a, i0)",
-        "y = ReduceLogSumExp (rows, i0)",
-        "y = ReduceL2 <keepdims = 0> (rows, i1)",
-        "a = ArgMin <axis = 0> (rows)  y = Cast <to = 1> (a)",
-        "y = Softmax (rows)",
-        "y = MatMul (rows, w)",
-        "y = Concat <axis = 1> (rows, rows)",
-        "y = Concat <axis = 0> (rows, x, rows)",
-        "y = Slice (rows, i1, i3, i0)",
-        "y = Slice (rows, i1, i3, i1)",
-        "a, y = Split <axis = 1, num_outputs = 2> (rows)",
-        "y = Gather <axis = 1> (rows, s1)",
-        "y = Gather (rows, last)",
-        "y = Reshape (rows, pairs)",
-        "y = Reshape (rows, copy)",
-        "y = Flatten <axis = 0> (rows)",
-        "a = Unsqueeze (rows, i0)  y = Transpose (a)",
-        "a = Shape (rows)  y = Cast <to = 1> (a)",
-        "a = Size (rows)  y = Cast <to = 1> (a)",
-        "n = Shape <end = 1> (rows)  shape = Concat <axis = 0> (n, i1, flat)  y = Reshape (rows, shape)",
-        "a = Shape (rows)  width = Gather (a, i1)  shape = Concat <axis = 0> (width, flat)  y = Reshape (x, shape)",
-        "y, i = TopK <axis = 0> (rows, i1)",
-        "a = Greater (rows, zero)  b = NonZero (a)  y = Cast <to = 1> (b)",
-    ],
-)
+CARRIED = [
+    "y = Exp (rows)",
+    "places = Transpose (found)  y = GatherND (x, places)",
+    "places = Transpose (found)  new = Exp (rows)  y = ScatterND (x, places, new)",
+    "same = Compress <axis = 0> (x, keep)  y = Mul (rows, same)",
+    "a = Exp (rows)  y = ReduceSum (a, i0)",
+    "a = Exp (rows)  y = ReduceMean (a, i0)",
+    "a = Sigmoid (rows)  y = ReduceProd (a, i0)",
+    "a = Abs (rows)  b = Neg (a)  y = ReduceMax (b)",
+    "a = Exp (rows)  y = ReduceMin (a, i0)",
+    "y = ReduceLogSumExp (rows, i0)",
+    "y = ReduceL2 <keepdims = 0> (rows, i1)",
+    "a = ArgMin <axis = 0> (rows)  y = Cast <to = 1> (a)",
+    "y = Softmax (rows)",
+    "y = MatMul (rows, w)",
+    "y = Concat <axis = 1> (rows, rows)",
+    "y = Concat <axis = 0> (rows, x, rows)",
+    "y = Slice (rows, i1, i3, i0)",
+    "y = Slice (rows, i1, i3, i1)",
+    "a, y = Split <axis = 1, num_outputs = 2> (rows)",
+    "y = Gather <axis = 1> (rows, s1)",
+    "y = Gather (rows, last)",
+    "y = Reshape (rows, pairs)",
+    "y = Reshape (rows, copy)",
+    "y = Flatten <axis = 0> (rows)",
+    "a = Unsqueeze (rows, i0)  y = Transpose (a)",
+    "a = Shape (rows)  y = Cast <to = 1> (a)",
+    "a = Size (rows)  y = Cast <to = 1> (a)",
+    "n = Shape <end = 1> (rows)  shape = Concat <axis = 0> (n, i1, flat)  y = Reshape (rows, shape)",
+    "a = Shape (rows)  width = Gather (a, i1)  shape = Concat <axis = 0> (width, flat)  y = Reshape (x, shape)",
+    "y, i = TopK <axis = 0> (rows, i1)",
+    "a = Greater (rows, zero)  b = NonZero (a)  y = Cast <to = 1> (b)",
+]
+
+
+@pytest.mark.parametrize("statements", CARRIED)
 def test_the_count_is_carried(statements):
     for score in ([-1, 1, -1, -1, -1, -1], [1, -1, 1, 1, -1, 1], [1] * 6):
         assert_agrees(selecting(statements), {"x": floats(6, 4), "score": np.float32(score)})
+
+
+def test_the_count_is_carried_in_compiled_code():
+    inputs = {"x": floats(6, 4), "score": np.float32([-1, -1, 1, 1, -1, 1])}
+    assert_all_agree([(selecting(statements), inputs) for statements in CARRIED], compiled=len(CARRIED))
 
 
 @pytest.mark.parametrize(

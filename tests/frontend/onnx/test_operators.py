@@ -8,7 +8,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import tilewright as tw
-from tests.frontend.onnx.models import assert_agrees, evaluated, floats, kinds, one_node, parse
+from tests.frontend.onnx.models import assert_agrees, assert_all_agree, evaluated, floats, kinds, one_node, parse
 from tests.harness import assert_close, build
 from tilewright.frontend.onnx.catalog import operators_page
 from tilewright.frontend.onnx.importer import import_model
@@ -31,6 +31,7 @@ def test_the_page_of_operators_is_current():
 
 
 def test_conv_transpose():
+    trials = []
     for draw, pick in draws(120):
         rank, groups = draw(1, 3), draw(1, 3)
         strides, dilations, taps = draw(1, 3, rank), draw(1, 2, rank), draw(1, 4, rank)
@@ -39,9 +40,10 @@ def test_conv_transpose():
         if not padding and all(k >= s for k, s in zip(taps, strides, strict=True)):
             padding = {"auto_pad": pick("SAME_UPPER", "SAME_LOWER", "VALID")}
         attributes = {"strides": strides, "dilations": dilations, "group": groups, **padding}
-        assert_agrees(
-            *one_node("ConvTranspose", [x, kernel, floats(kernel.shape[1] * groups)], pick((), (1, 2)), **attributes)
+        trials.append(
+            one_node("ConvTranspose", [x, kernel, floats(kernel.shape[1] * groups)], pick((), (1, 2)), **attributes)
         )
+    assert_all_agree(trials)
 
 
 def test_conv_transpose_is_one_convolution_of_stride_one_with_constant_filters():
@@ -51,6 +53,7 @@ def test_conv_transpose_is_one_convolution_of_stride_one_with_constant_filters()
 
 
 def test_pooling():
+    trials = []
     for draw, pick in draws(200):
         rank, op_type = draw(1, 3), pick("MaxPool", "AveragePool", "LpPool")
         taps = draw(2, 3, rank)
@@ -66,10 +69,12 @@ def test_pooling():
             "LpPool": {"p": draw(1, 3)},
         }[op_type]
         x = np.round(floats(2, 3, *draw(5, 8, rank)) * 2)  # with ties
-        assert_agrees(*one_node(op_type, [x], outputs=1 + (op_type == "MaxPool"), opset=22, **attributes))
+        trials.append(one_node(op_type, [x], outputs=1 + (op_type == "MaxPool"), opset=22, **attributes))
+    assert_all_agree(trials)
 
 
 def test_resize():
+    trials = []
     transforms = "half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "half_pixel_symmetric"
     for draw, pick in draws(300):
         x, mode = floats(1, 2, *draw(3, 9, 2)), pick("nearest", "linear", "cubic")
@@ -78,7 +83,8 @@ def test_resize():
         attributes["exclude_outside"] = draw(0, 1) if mode == "cubic" else 0
         scales = np.float32([1, 1, *(pick(0.5, 0.75, 1.5, 2, 3, 4) for _ in range(2))])
         operands = pick([None, scales], [None, None, [1, 2, *(pick(1, 2, 4, 8, 16) for _ in range(2))]])
-        assert_agrees(*one_node("Resize", [x, *operands], range(1, len(operands) + 1), **attributes))
+        trials.append(one_node("Resize", [x, *operands], range(1, len(operands) + 1), **attributes))
+    assert_all_agree(trials)
 
 
 @pytest.mark.parametrize("mode", ["linear", "cubic"])
@@ -100,6 +106,7 @@ def test_nearest_resize_by_a_whole_factor_needs_no_gather():
 
 
 def test_recurrent_layers():
+    trials = []
     for draw, pick in draws(90):
         op_type, gates = pick(("RNN", 1), ("GRU", 3), ("LSTM", 4))
         direction, steps, batch, size = pick("forward", "reverse", "bidirectional"), draw(1, 4), draw(1, 3), draw(1, 4)
@@ -121,7 +128,8 @@ def test_recurrent_layers():
                     "activation_beta": [0.4] * sides,
                 },
             )
-        assert_agrees(*one_node(op_type, operands, (1, 2, 3), 2 + (op_type == "LSTM"), **attributes), tolerance=1e-4)
+        trials.append(one_node(op_type, operands, (1, 2, 3), 2 + (op_type == "LSTM"), **attributes))
+    assert_all_agree(trials, tolerance=1e-4)
 
 
 def test_a_recurrence_loops_only_over_its_state_and_not_at_all_for_one_step():
@@ -192,9 +200,11 @@ def test_pad(mode):
 
 
 def test_slice():
+    trials = []
     for draw, pick in draws(200):
         bounds = [[pick(draw(-7, 7), draw(-7, 7), -(2**63), 2**31)] for _ in range(2)]
-        assert_agrees(*one_node("Slice", [floats(2, 5), *bounds, [-1], [pick(1, 2, -1, -3)]], [1, 2, 3, 4]))
+        trials.append(one_node("Slice", [floats(2, 5), *bounds, [-1], [pick(1, 2, -1, -3)]], [1, 2, 3, 4]))
+    assert_all_agree(trials)
 
 
 def test_early_opsets_give_as_attributes_what_later_ones_take_as_inputs():

@@ -107,7 +107,7 @@ def filled(b: Builder, x: Tensor, fill: Number) -> Value:
 
 
 @_rule(*FUNCTIONS, *ACTIVATIONS, "Sum", "Max", "Min", "Mean", "Erf", "Reciprocal", "Sign", "Mod", "Pow", "BitShift")
-@_rule("IsNaN", "IsInf", "Where", "Clip", "Cast", "Gelu", "PRelu")
+@_rule("IsNaN", "IsInf", "Where", "Clip", "Cast", "Gelu", "PRelu", "Shrink")
 def _elementwise(use: Use, *operands: Tensor | None) -> Results:
     from_end = {x.axis - x.value.rank for x in operands if isinstance(x, Counted)}
     axis = min(from_end)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Expr, apply, cast, clamp, select
 from tilewright.frontend.onnx.node import OnnxNode
 from tilewright.frontend.onnx.registry import operator
@@ -52,6 +53,17 @@ def activation(b: Builder, node: OnnxNode, x: Value) -> Value:
 @operator("Gelu")
 def gelu(b: Builder, node: OnnxNode, x: Value) -> Value:
     return b.apply(node.lookup("approximate", {"none": "gelu", "tanh": "gelu_tanh"}), x)
+
+
+@operator("Shrink")
+def shrink(b: Builder, node: OnnxNode, x: Value) -> Value:
+    width, bias = node.number("lambd"), node.number("bias")
+
+    def shrunk(value: Expr) -> Expr:
+        real = cast(value, x.dtype.arithmetic if x.dtype.is_float else DType.F64)
+        return cast(select(real < -width, real + bias, select(real > width, real - bias, 0)), x.dtype)
+
+    return b.map(shrunk, x)
 
 
 @operator("PRelu")

@@ -112,6 +112,8 @@ def lp_normalization(b: Builder, node: OnnxNode, x: Value) -> Value:
 def local_response_normalization(b: Builder, node: OnnxNode, x: Value) -> Value:
     size, beta, wide = node.integer("size"), node.number("beta"), b.cast(x, x.dtype.arithmetic)
     expect(x.rank >= 2 and size > 0, "it takes a tensor with channels and a positive size")
+    if x.type.size == 0:
+        return x
     squares = b.reshape(b.apply("mul", wide, wide), (x.shape[0], 1, x.shape[1], math.prod(x.shape[2:])))
     window = Window((size, 1), (1, 1), (1, 1), (((size - 1) // 2, size // 2), (0, 0)))
 

@@ -30,17 +30,15 @@ def gemm(b: Builder, node: OnnxNode, left: Value, right: Value, bias: Value | No
     expect(depths[0] == depths[1], f"the matrices cannot be multiplied: {depths[0]} is not {depths[1]}")
     product = b.contract(f"{first},{second}->{rows}n", left, right)
     alpha, beta = node.number("alpha"), node.number("beta")
-    if bias is None or beta == 0:
-        return b.map(lambda x: _scaled(x, alpha), product)
-    result = b.map(lambda x, bias: _scaled(x, alpha) + bias, product, b.map(lambda x: _scaled(x, beta), bias))
+    working = product.dtype if product.dtype.is_float or alpha == beta == 1 else DType.F64
+
+    def scaled(x: Expr, factor: float) -> Expr:
+        return cast(x, working) if factor == 1 else cast(x, working) * factor
+
+    terms = [b.map(lambda x: scaled(x, beta), bias)] if bias and beta != 0 else []
+    result = b.map(lambda x, *terms: cast(sum(terms, scaled(x, alpha)), product.dtype), product, *terms)
     expect(result.shape == product.shape, f"the bias does not broadcast to {product.type}")
     return result
-
-
-def _scaled(x: Expr, factor: float) -> Expr:
-    if factor == 1:
-        return x
-    return cast(cast(x, x.dtype.arithmetic if x.dtype.is_float else DType.F64) * factor, x.dtype)
 
 
 @operator("Det")

@@ -100,9 +100,9 @@ def split(b: Builder, node: OnnxNode, x: Value, sizes: Value | None = None) -> l
 
 @operator("Concat")
 def concat(b: Builder, node: OnnxNode, *parts: Value) -> Value:
-    # Exporters start a growing tensor from an empty one whose other extents need not match.
-    filled = [part for part in parts if part.type.size] or list(parts)
-    return b.concat(filled, node.axis(filled[0].rank))
+    axis = node.axis(max(part.rank for part in parts))
+    # Exporters start a growing tensor from an empty one, whose other extents need not match.
+    return b.concat([x for x in parts if x.shape != (0,) and x.shape[axis : axis + 1] != (0,)] or parts, axis)
 
 
 @operator("Pad")
