@@ -29,7 +29,7 @@ from tilewright.quantize.options import QuantizeOptions
 from tilewright.quantize.passes import float_ops, lower_quantized, quantize
 from tilewright.quantize.samples import Calibration
 from tilewright.schedule.group import Group, Scheduled
-from tilewright.schedule.recipes import schedule_group
+from tilewright.schedule.recipes.choice import schedule_group
 from tilewright.tree.nodes import FloatMode, Function, Program
 from tilewright.tree.printer import format_program
 from tilewright.tree.simplify import simplify_function

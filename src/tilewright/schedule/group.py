@@ -20,6 +20,8 @@ class Stage:
     formula: Formula
     op: Operation | None = None
     """The reduction that it was built around, for rewrites that need more than the formula."""
+    feeds: bool = False
+    """Whether it only stages an operand for a later stage."""
 
     def loads(self) -> list[Load]:
         """Of tensors, not of the accumulator."""

@@ -163,7 +163,7 @@ class ComputeAt(Step):
             if needed is None:
                 raise ScheduleError(f"{self.buffer} is not read inside {self.at}")
             region, shape = _window(needed, buffer, ranges)
-            layout = buffer.layout and Layout.of(shape, buffer.layout.indices)
+            layout = buffer.layout and _shrunk(buffer.layout, buffer.shape, shape)
             producer = _restricted(producers[0], buffer, region, ranges)
             moved = (_redirect(node, buffer.name, buffer.name, region) for node in (body, producer))
             local = replace(buffer, shape=shape, layout=layout)
@@ -186,6 +186,12 @@ class ComputeAt(Step):
                 if changed := (read_buffers(producer) - own) & (written_buffers(later) | {self.buffer}):
                     return f"{min(changed)} is read in making {self.buffer}, and written meanwhile"
         return None
+
+
+def _shrunk(layout: Layout, old: tuple[int, ...], new: tuple[int, ...]) -> Layout:
+    """For a smaller buffer. An axis that does not shrink keeps any padding."""
+    before, after = Layout.of(old, layout.indices).shape, Layout.of(new, layout.indices).shape
+    return replace(layout, shape=tuple(n if a == b else b for n, a, b in zip(layout.shape, before, after, strict=True)))
 
 
 def _read_outside(node: Node, name: str) -> bool:

@@ -25,6 +25,8 @@ template <class T>
 struct Plain<const T> : Plain<T> {};
 template <class T>
 struct Plain<T&> : Plain<T> {};
+template <class T>
+struct Plain<T&&> : Plain<T> {};
 
 // Describes scalars and vectors alike, so that one function can serve both.
 template <class V, class = void>

@@ -1,0 +1,91 @@
+"""Schedules a group as its formulas stand: stage operands, share the outer loops, then tile each stage."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from tilewright.core import scalar
+from tilewright.core.names import Namer
+from tilewright.cost.nest import FORK_CYCLES
+from tilewright.schedule.group import Group, Scheduled, Stage
+from tilewright.schedule.recipes.anatomy import Cost, Machine, Outcome, dissect
+from tilewright.schedule.recipes.fusion import choose_sharing, sharing_steps
+from tilewright.schedule.recipes.horizontal import schedule_horizontal
+from tilewright.schedule.recipes.operands import HORIZONTAL, formula_ranges, stage_operands, vector_axis
+from tilewright.schedule.recipes.pointwise import schedule_pointwise
+from tilewright.schedule.recipes.register_tile import schedule_tiled
+from tilewright.schedule.steps import apply_steps, labels
+from tilewright.tree.nodes import CORES, Function, Tile
+from tilewright.tree.simplify import simplify_function
+from tilewright.tree.traversal import walk
+
+
+def _with_feeders(group: Group, machine: Machine) -> tuple[Group, dict[str, str]]:
+    """The group with its staged operands, and the vector axis of each reduction."""
+    stages, buffers, axes = list[Stage](), list(group.intermediates), {}
+    namer = Namer(group.buffers)
+    for stage in group.stages:
+        if stage.formula.reduction is None:
+            stages.append(stage)
+            continue
+        axes[stage.label] = vector_axis(stage, group.buffers, machine, group.float_mode == "fast")
+        new_stages, new_buffers = stage_operands(group, stage, axes[stage.label], machine, namer)
+        stages += new_stages
+        buffers += new_buffers
+    return replace(group, stages=tuple(stages), intermediates=tuple(buffers)), axes
+
+
+def _work(stage: Stage, machine: Machine) -> float:
+    formula = stage.formula
+    each = formula.reduction.term if formula.reduction else formula.value
+    points = math.prod(high + 1 for _, high in formula_ranges(formula).values())
+    return (
+        points
+        * max(1, scalar.instruction_count(each))
+        / machine.lanes(each.dtype)
+        / machine.target.vector.multiply_adds
+    )
+
+
+def _is_threaded(function: Function, label: str) -> bool:
+    tiles = (node for node in walk(function.body) if isinstance(node, Tile))
+    return any(any(loop.binding == CORES for loop in tile.loops) and label in labels(tile) for tile in tiles)
+
+
+def schedule_direct(group: Group, machine: Machine) -> Scheduled:
+    group, axes = _with_feeders(group, machine)
+    function = simplify_function(group.plain())
+    own = [stage for stage in group.stages if not stage.feeds]
+    notes, total = [], Cost()
+    fused = len(own) > 1 and len(group.intermediates) == len(group.stages) - 1
+    if fused:
+        sharing = choose_sharing(group, machine, sum(_work(stage, machine) for stage in group.stages))
+        if steps := sharing_steps(group, sharing):
+            function = simplify_function(apply_steps(function, steps))
+            size = f"{sharing.block} " * (sharing.block > 1) + sharing.loops[-1]
+            notes.append(
+                f"stages fused for each {size}"
+                + f", {sharing.parallel} on {machine.threads} threads" * bool(sharing.parallel)
+            )
+            total += Cost(FORK_CYCLES * bool(sharing.parallel))
+    for stage in reversed(group.stages):
+        if not (anatomy := dissect(function, stage.label)):
+            continue
+        threaded = _is_threaded(function, stage.label)
+        local = replace(machine, threads=1) if threaded else machine
+        along = axes.get(stage.label, "")
+        outcome: Outcome
+        if anatomy.update is None:
+            outcome = schedule_pointwise(function, anatomy, local)
+        elif any(loop.name == along for loop in anatomy.loops):
+            feeders = [] if fused else [other.output for other in group.stages if other.feeds]
+            outcome = schedule_tiled(function, anatomy, local, along, feeders)
+        else:
+            outcome = schedule_horizontal(function, anatomy, local, along == HORIZONTAL and bool(anatomy.steps))
+        function = simplify_function(outcome.function) if stage is not group.stages[0] else outcome.function
+        total += outcome.cost * (anatomy.repeats / (machine.threads if threaded else 1))
+        if outcome.description:
+            notes.insert(fused, f"{stage.label} in " * fused + outcome.description)
+    description = f"Schedule: {'; '.join(notes)}." if notes else ""
+    return Scheduled(function, description, total.cycles, total.compute, total.bottleneck)
