@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from tilewright.core.diagnostics import progress
+from tilewright.core.diagnostics import notice, progress
 from tilewright.core.dtypes import Array
 from tilewright.cost.nest import resident_level
 from tilewright.graph.nodes import Graph
@@ -30,6 +30,7 @@ from tilewright.quantize.passes import float_ops, lower_quantized, quantize
 from tilewright.quantize.samples import Calibration
 from tilewright.schedule.group import Group, Scheduled
 from tilewright.schedule.recipes.choice import schedule_group
+from tilewright.schedule.steps import ScheduleError
 from tilewright.tree.nodes import FloatMode, Function, Program
 from tilewright.tree.printer import format_program
 from tilewright.tree.simplify import simplify_function
@@ -122,7 +123,13 @@ def plan(graph: Graph, options: Options) -> tuple[Program, tuple[LayerRecord, ..
         return Scheduled(group.plain())
 
     def schedule(group: Group) -> Scheduled:
-        return schedule_group(group, options.target, options.threads, weights_level)
+        try:
+            return schedule_group(group, options.target, options.threads, weights_level)
+        except ScheduleError as error:
+            if options.verify:
+                raise
+            notice(f"A layer keeps its plain, slower loops, since a step of its schedule was refused: {error}")
+            return as_written(group)
 
     if options.dump or options.verify:
         options.after("fuse_layers", assemble(layers, as_written, options.float_mode)[0])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from tilewright.core import scalar
-from tilewright.core.scalar import Apply, Const, Expr, Holds, Select, holds
+from tilewright.core.scalar import Apply, Expr, Holds, Select, holds
 from tilewright.schedule.steps import Step
 from tilewright.tree.formula import identity
 from tilewright.tree.nodes import Assign, Function, Node, Scope, Tile, nest
@@ -53,7 +53,7 @@ def _neutral_padding(update: Assign) -> Select | None:
         factors = update.value.args
     for factor in factors:
         part = factor.value if isinstance(factor, scalar.Cast) else factor
-        if isinstance(part, Select) and isinstance(part.condition, Holds) and isinstance(part.otherwise, Const):
-            if scalar.cast(part.otherwise, factor.dtype) == identity(update.combiner, factor.dtype):
+        match part:
+            case Select(Holds(), _, fill) if scalar.cast(fill, factor.dtype) == identity(update.combiner, factor.dtype):
                 return part
     return None

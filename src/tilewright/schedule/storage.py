@@ -123,7 +123,7 @@ class StageBuffer(Step):
         loops = [_loop_within(f"{self.name}_{p}", span, source.shape[p], ranges) for p, span in enumerate(region)]
         near = local.at(*(var(loop.name) for loop in loops))
         far = source.at(*(var(loop.name) + span.first for loop, span in zip(loops, region, strict=True)))
-        fill = nest(loops, Assign(near, far, label=self.name))
+        fill = nest(loops, Assign(near, far, label=self.name, injective=True))
         drain = [nest(loops, Assign(far, near, label=f"{self.name}_back"))] * (source.name in written_buffers(body))
         return _prepend(_redirect(body, source.name, self.name, region), [fill], local, drain)
 

@@ -10,7 +10,7 @@ for n, k, h, w:
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.core.affine import Affine, var
 from tilewright.core.diagnostics import Origins
@@ -72,7 +72,7 @@ class Formula:
         def assign(target: Load, value: Expr, combiner: str = "") -> Assign:
             return Assign(target, value, combiner, label or output.name, float_mode=mode, origin=origin)
 
-        body: Node = assign(output.at(*self.indices), self.value)
+        body: Node = replace(assign(output.at(*self.indices), self.value), injective=True)
         if reduction := self.reduction:
             result = reduction.result
             start = assign(result, identity(reduction.combiner, result.dtype))

@@ -123,6 +123,8 @@ class Assign:
     """The iteration of the original nest that this executes, in terms of the present loops."""
     float_mode: FloatMode = "fast"
     origin: Origins = field(default=(), compare=False)
+    injective: bool = False
+    """Whether no two executions write one element, by construction. Reshaping the loops keeps that true."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -175,7 +176,7 @@ def collapsing(
     """Orders `loops` as given, and joins the neighbours that can be joined. Without `ragged`, only constant ones."""
     steps: list[Step] = [Reorder(tuple(loop.name for loop in loops), anatomy.label)] if len(loops) > 1 else []
     name = loops[-1].name if loops else ""
-    for outer, inner in reversed(list(zip(loops, loops[1:], strict=False))):
+    for outer, inner in reversed(list(itertools.pairwise(loops))):
         if (ragged or outer.extent) and can_collapse(anatomy, outer, inner, loads, exprs):
             steps.append(Collapse(outer.name, name, outer.name + name, anatomy.label))
             name = outer.name + name

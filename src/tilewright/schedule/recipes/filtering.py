@@ -64,7 +64,7 @@ def _sum(terms: Sequence[tuple[float, Expr]]) -> Expr:
 
 
 def _paired(row: Array, values: Sequence[Expr]) -> Expr:
-    """The even terms plus a multiple of the odd ones. The rows of opposite roots differ only in that multiple's sign."""
+    """The even terms plus a multiple of the odd ones. Opposite roots differ only in that multiple's sign."""
     halves = []
     for start in (0, 1):
         terms = [(row[n], values[n]) for n in range(start, len(values), 2) if row[n]]

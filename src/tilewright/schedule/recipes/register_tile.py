@@ -82,13 +82,15 @@ def prepare(function: Function, anatomy: Anatomy, machine: Machine, along: str) 
     """Orders the loops as the data is stored, and joins those that run on contiguously."""
     assert anatomy.update
     label, store, term = anatomy.label, anatomy.store, anatomy.update.value
+    may_reorder = anatomy.update.float_mode == "fast" or not term.dtype.is_float
     loops = sorted(storage_order(anatomy, store.target, anatomy.loops), key=lambda loop: loop.name == along)
-    function, anatomy = apply(function, label, constants_in_order(anatomy, loops, machine))
+    ordering = Reorder(tuple(loop.name for loop in loops), label)
+    function, anatomy = apply(function, label, [ordering, *constants_in_order(anatomy, loops, machine)])
     operands = anatomy.tensor_loads(term)
     loads = [store.target, *operands, *anatomy.tensor_loads(store.value)]
     steps = collapsing(anatomy, loops[:-1], loads, [term, store.value], ragged=False)
     data = [load for load in operands if load.buffer not in machine.constants]
-    if data and len(anatomy.steps) > 1 and (anatomy.update.float_mode == "fast" or not term.dtype.is_float):
+    if data and len(anatomy.steps) > 1 and may_reorder:
         steps.append(Reorder(tuple(loop.name for loop in storage_order(anatomy, data[0], anatomy.steps)), label))
     return apply(function, label, steps)
 

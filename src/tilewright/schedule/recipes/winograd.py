@@ -250,7 +250,7 @@ def _plain(problem: _Problem) -> Function:
     pixel = [first + i - pad for first, i, pad in zip(corner, within, problem.pads, strict=True)]
     inside = holds(*(edge for i, n in zip(pixel, problem.input.shape[2:], strict=True) for edge in (i, n - 1 - i)))
     source = select(inside, problem.input.at(batch, c, *pixel), Const(0, DType.F32))
-    sink = Assign(spectrum.at(p, problem.point(within), c), _RESULT, label="spectrum")
+    sink = Assign(spectrum.at(p, problem.point(within), c), _RESULT, label="spectrum", injective=True)
     forward = Tile(
         (Loop.over("p", patches), Loop.over("c", channels)),
         _passes("patch", problem, source, False, sink),
@@ -266,7 +266,7 @@ def _plain(problem: _Problem) -> Function:
     pixel = [first + i for first, i in zip(corner, within, strict=True)]
     names = [name for name, _ in stage.formula.axes]
     epilogue = scalar.substitute(stage.formula.value, dict(zip(names, (batch, k, *pixel), strict=True)))
-    sink = Assign(problem.output.at(batch, k, *pixel), epilogue, label="output")
+    sink = Assign(problem.output.at(batch, k, *pixel), epilogue, label="output", injective=True)
     inside = holds(*(n - 1 - i for i, n in zip(pixel, problem.output.shape[2:], strict=True)))
     body = _passes("patch", problem, products.at(p, problem.point(within), k), True, sink, inside)
     backward = Tile((Loop.over("p", patches), Loop.over("k", filters)), body)
