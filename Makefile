@@ -9,7 +9,7 @@ DIGITS := examples/digits
 
 # Compile a small trained model to C++, run it on held-out digits, and compare it with ONNX's reference.
 demo: $(VENV)/installed
-	$(BIN)/tilewright compile $(DIGITS)/digits.onnx -o build/digits
+	$(BIN)/tilewright compile $(DIGITS)/digits.onnx --dim batch=1 -o build/digits
 	$(BIN)/tilewright run $(DIGITS)/digits.onnx --input $(DIGITS)/samples.npz --output build/digits.npz
 	$(BIN)/python $(DIGITS)/show.py build/digits.npz
 	$(BIN)/tilewright validate $(DIGITS)/digits.onnx --input $(DIGITS)/samples.npz
