@@ -1,9 +1,12 @@
 import json
+from pathlib import Path
 
 import onnx
 import pytest
 
 from tests.frontend.onnx.models import floats, parse
+
+MANUAL = Path(__file__).parents[2] / "docs" / "models.md"
 
 
 @pytest.fixture
@@ -65,6 +68,19 @@ def test_bad_input_and_usage_have_the_status_2(cli, saved, tmp_path):
         [path, "--shape", "z=2"],
         [path, "--shape", "x"],
         [path, "--target", "no"],
+        [path, "--quantize", "int3"],
+        [path, "--max-ram", "much"],
     ):
         status, out, err = cli("check", *arguments)
         assert (status, out) == (2, "") and err.startswith("error: ")
+
+
+def test_the_nodes_that_would_stay_in_floating_point_are_named(cli, saved):
+    path = saved("(float[N,3,3] x) => (float[] y) { a = MatMul (x, w)  [volume] y = Det (a) }", w=floats(3, 3))
+    status, out, err = cli("check", path, "--quantize", "int8")
+    assert status == 0 and "node 'volume': the operation has no integer form" in out and err.count("--dim N=N") == 1
+
+
+def test_the_example_in_the_manual(cli, saved, monkeypatch):
+    monkeypatch.chdir(saved("(float[1,samples] audio) => (float[] y) { y = my.Denoise (audio) }").parent)
+    assert f"$ tilewright check net.onnx\n{cli('check', 'net.onnx')[1]}```" in MANUAL.read_text()
