@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.frontend.test_custom import X, model
+from tests.frontend.test_custom import X, model, running_sum
 from tests.harness import build, run_guarded, source_of
 
 ROOT = Path(__file__).parents[2]
@@ -74,6 +74,17 @@ def test_scratch_is_planned_and_shared():
     large = reverse(scratch=lambda x: ((10_000,), x.dtype))
     compiled = build(model("a, m = my.Reverse(x) y, n = my.Reverse(a)"), custom_ops=[large])
     assert 40_000 <= compiled.report["ram_bytes"] < 41_000
+
+
+def test_a_nest_replaces_a_built_in_operator_also_inside_a_branch():
+    relu = tw.CustomOp("Relu", attributes={"factor": 2.0}, outputs=lambda x: x, body=running_sum)
+    nodes = """
+        top = ReduceMax<keepdims = 0>(x)  flag = Cast<to = 9>(top)  first = Relu(x)
+        y = If(flag) <then_branch = a () => (float[2, 3] p) { p = Relu(first) },
+                      else_branch = b () => (float[2, 3] q) { q = Neg(first) }>
+    """
+    found = run_guarded(build(model(nodes), custom_ops=[relu]), {"x": X})["y"]
+    np.testing.assert_array_equal(found, 4 * X.cumsum(1).cumsum(1))
 
 
 def test_faulty_cpp_is_reported_with_the_compilers_words():
