@@ -70,8 +70,8 @@ class StatementPrinter:
         raise TypeError(f"cannot print {node!r}")
 
     def _loops(self, tile: Tile, loops: Sequence[Loop], context: Context, indent: str) -> Iterator[str]:
-        if tile.instruction:
-            yield from wrap_line(indent + INSTRUCTIONS[tile.instruction](tile, context))
+        if tile.instruction and loops == tile.loops and (call := INSTRUCTIONS[tile.instruction](tile, context)):
+            yield from wrap_line(indent + call)
             return
         loop, rest = loops[0], loops[1:]
         inside = replace(context, ranges={**context.ranges, loop.name: loop_interval(loop, context.ranges)})

@@ -90,6 +90,6 @@ def _elements(
         inside = dict(ranges)
         for loop in node.loops:
             inside[loop.name] = loop_interval(loop, inside)
-        ranges, lanes = inside, lanes_of(node.loops[-1], node.body, buffers, inside)
+        ranges, lanes = inside, lanes_of(node.loops[0 if node.instruction else -1], node.body, buffers, inside)
     for child in children(node):
         yield from _elements(child, buffers, ranges, lanes)

@@ -302,21 +302,24 @@ class Parallel(Step):
 
 @dataclass(frozen=True)
 class Tensorize(Step):
-    """Has the loops from `loop` inward printed as one call of a micro-kernel."""
+    """Moves the loop `group` of an integer sum inside the innermost `loop`, and prints the two as one micro-kernel."""
 
     loop: str
+    group: str
     instruction: str
     of: str = ""
 
     def rewrite(self, function: Function) -> Function:
         def tensorize(site: Site) -> Node:
-            if not isinstance(site.tile.body, Assign) or not site.tile.body.combiner:
-                return site.tile
-            return site.around(
-                site.before, Tile((site.loop, *site.after), site.tile.body, instruction=self.instruction)
-            )
+            *outer, innermost = (loop for loop in site.tile.loops if loop is not site.loop)
+            if innermost.name != self.loop or not isinstance(site.tile.body, Assign):
+                raise ScheduleError(f"{self.loop} is not the innermost loop around one statement")
+            return site.around(tuple(outer), Tile((innermost, site.loop), site.tile.body, instruction=self.instruction))
 
-        return change_loops(function, self.loop, self.of, tensorize)
+        return change_loops(function, self.group, self.of, tensorize)
+
+    def conflict(self, function: Function) -> str | None:
+        return _first_conflict(function, self.group, self.of, reductions=True)
 
 
 @dataclass(frozen=True)

@@ -8,32 +8,44 @@ from dataclasses import replace
 from tilewright.core import scalar
 from tilewright.core.names import Namer
 from tilewright.cost.nest import FORK_CYCLES
-from tilewright.schedule.group import Group, Scheduled, Stage
+from tilewright.schedule.group import Derived, Group, Scheduled, Stage
 from tilewright.schedule.recipes.anatomy import Cost, Machine, Outcome, dissect
 from tilewright.schedule.recipes.fusion import choose_sharing, sharing_steps
 from tilewright.schedule.recipes.horizontal import schedule_horizontal
+from tilewright.schedule.recipes.integer import rewrite_for_dot
 from tilewright.schedule.recipes.operands import HORIZONTAL, formula_ranges, stage_operands, vector_axis
 from tilewright.schedule.recipes.pointwise import schedule_pointwise
 from tilewright.schedule.recipes.register_tile import schedule_tiled
 from tilewright.schedule.steps import apply_steps, labels
-from tilewright.tree.nodes import CORES, Function, Tile
+from tilewright.tree.nodes import CORES, Buffer, Function, Tile
 from tilewright.tree.simplify import simplify_function
 from tilewright.tree.traversal import walk
 
 
-def _with_feeders(group: Group, machine: Machine) -> tuple[Group, dict[str, str]]:
-    """The group with its staged operands, and the vector axis of each reduction."""
-    stages, buffers, axes = list[Stage](), list(group.intermediates), {}
+def _rewritten(group: Group, machine: Machine) -> tuple[Group, dict[str, tuple[str, str]], dict[str, Derived]]:
+    """The group with its staged operands, each reduction's vector axis and instruction, and the new constants."""
+    stages, buffers, constants, kernels = list[Stage](), list(group.intermediates), dict[Buffer, Derived](), {}
     namer = Namer(group.buffers)
     for stage in group.stages:
         if stage.formula.reduction is None:
             stages.append(stage)
             continue
-        axes[stage.label] = vector_axis(stage, group.buffers, machine, group.float_mode == "fast")
-        new_stages, new_buffers = stage_operands(group, stage, axes[stage.label], machine, namer)
-        stages += new_stages
-        buffers += new_buffers
-    return replace(group, stages=tuple(stages), intermediates=tuple(buffers)), axes
+        along = vector_axis(stage, group.buffers, machine, group.float_mode == "fast")
+        arguments = stage, along, group.buffers, machine, namer
+        result = rewrite_for_dot(*arguments) or stage_operands(*arguments)
+        kernels[stage.label] = along, result.instruction
+        stages += result.stages
+        buffers += result.intermediates
+        constants.update(result.constants)
+    used = {load.buffer for stage in stages for load in stage.loads()}
+    kept = [x for x in group.parameters if x.name in used or x.name not in group.constants]
+    derived = {buffer.name: how for buffer, how in constants.items()}
+    parameters = (*kept[:-1], *constants, *kept[-1:])
+    return (
+        Group(parameters, tuple(stages), group.constants | set(derived), tuple(buffers), group.float_mode),
+        kernels,
+        derived,
+    )
 
 
 def _work(stage: Stage, machine: Machine) -> float:
@@ -54,7 +66,8 @@ def _is_threaded(function: Function, label: str) -> bool:
 
 
 def schedule_direct(group: Group, machine: Machine) -> Scheduled:
-    group, axes = _with_feeders(group, machine)
+    group, kernels, derived = _rewritten(group, machine)
+    machine = replace(machine, constants=group.constants)
     function = simplify_function(group.plain())
     own = [stage for stage in group.stages if not stage.feeds]
     notes, total = [], Cost()
@@ -74,13 +87,13 @@ def schedule_direct(group: Group, machine: Machine) -> Scheduled:
             continue
         threaded = _is_threaded(function, stage.label)
         local = replace(machine, threads=1) if threaded else machine
-        along = axes.get(stage.label, "")
+        along, instruction = kernels.get(stage.label, ("", ""))
         outcome: Outcome
         if anatomy.update is None:
             outcome = schedule_pointwise(function, anatomy, local)
         elif any(loop.name == along for loop in anatomy.loops):
             feeders = [] if fused else [other.output for other in group.stages if other.feeds]
-            outcome = schedule_tiled(function, anatomy, local, along, feeders)
+            outcome = schedule_tiled(function, anatomy, local, along, feeders, instruction)
         else:
             outcome = schedule_horizontal(function, anatomy, local, along == HORIZONTAL and bool(anatomy.steps))
         function = simplify_function(outcome.function) if stage is not group.stages[0] else outcome.function
@@ -88,4 +101,4 @@ def schedule_direct(group: Group, machine: Machine) -> Scheduled:
         if outcome.description:
             notes.insert(fused, f"{stage.label} in " * fused + outcome.description)
     description = f"Schedule: {'; '.join(notes)}." if notes else ""
-    return Scheduled(function, description, total.cycles, total.compute, total.bottleneck)
+    return Scheduled(function, description, total.cycles, total.compute, total.bottleneck, derived=derived)

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tilewright.core import scalar
 from tilewright.core.affine import Affine
@@ -18,9 +18,9 @@ from tilewright.core.dtypes import DType
 from tilewright.core.intervals import Ranges, interval
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Const, Expr, Holds, Load, Select, holds, select
-from tilewright.schedule.group import Group, Stage
+from tilewright.schedule.group import Derived, Stage
 from tilewright.schedule.recipes.anatomy import Machine, stride
-from tilewright.tree.formula import Formula, subscripts
+from tilewright.tree.formula import Axes, Formula, subscripts
 from tilewright.tree.layout import Layout
 from tilewright.tree.nodes import Buffer
 
@@ -43,6 +43,25 @@ class Read:
         return all(isinstance(i, Affine) and all(isinstance(atom, str) for atom, _ in i.terms) for i in indices)
 
 
+@dataclass(slots=True)
+class Rewritten:
+    """What takes the place of one stage."""
+
+    stages: list[Stage]
+    intermediates: list[Buffer] = field(default_factory=list)
+    constants: dict[Buffer, Derived] = field(default_factory=dict)
+    instruction: str = ""
+
+    def add(self, stage: Stage, output: Buffer) -> None:
+        self.stages.append(stage)
+        self.intermediates.append(output)
+
+    def derive(self, name: str, dtype: DType, axes: Axes, derived: Derived) -> Load:
+        buffer = Buffer(name, dtype, tuple(extent for _, extent in axes))
+        self.constants[buffer] = derived
+        return buffer.at(*subscripts(axes))
+
+
 def reads_of(term: Expr) -> list[Read]:
     match term:
         case Select(Holds() as guard, Load() as load, Const() as fill):
@@ -63,7 +82,7 @@ def _reuse(read: Read, formula: Formula) -> float:
     return math.prod(high + 1 for _, high in ranges.values()) / max(1, math.prod(box))
 
 
-def _axis_along(read: Read, name: str) -> int | None:
+def axis_along(read: Read, name: str) -> int | None:
     """The one axis of the operand that `name` walks in steps of one."""
     moving = [(p, i.coefficient(name)) for p, i in enumerate(read.load.indices) if isinstance(i, Affine)]
     moving = [(p, c) for p, c in moving if c != 0]
@@ -73,7 +92,7 @@ def _axis_along(read: Read, name: str) -> int | None:
 def _gathers(read: Read, name: str, formula: Formula, buffers: Mapping[str, Buffer], machine: Machine) -> bool:
     if read.guard and name in scalar.variables(read.guard):
         return True
-    if read.load.buffer in machine.constants and _axis_along(read, name) is not None:
+    if read.load.buffer in machine.constants and axis_along(read, name) is not None:
         return False
     return stride(read.load, buffers[read.load.buffer], name, formula_ranges(formula)) not in (0, 1)
 
@@ -93,7 +112,7 @@ def vector_axis(stage: Stage, buffers: Mapping[str, Buffer], machine: Machine, r
             step = 1.0
             for read in reads:
                 if _gathers(read, name, formula, buffers, machine):
-                    step += 2 * lanes / (max(1, _reuse(read, formula)) if _axis_along(read, name) is not None else 1)
+                    step += 2 * lanes / (max(1, _reuse(read, formula)) if axis_along(read, name) is not None else 1)
             scattered = stride(target, buffers[stage.output], name, ranges) != 1
             costs[name] = (depth * step + 1) * math.ceil(extent / lanes) / extent + 2 * scattered
     if lanes > 1 and (reassociate or not dtype.is_float or reduction.combiner in ("min", "max")):
@@ -160,23 +179,22 @@ def replaced(expr: Expr, old: Expr, new: Expr) -> Expr:
 
 
 def stage_operands(
-    group: Group, stage: Stage, along: str, machine: Machine, namer: Namer
-) -> tuple[list[Stage], list[Buffer]]:
-    """The stages that replace `stage`, and their new buffers."""
-    formula, buffers = stage.formula, group.buffers
+    stage: Stage, along: str, buffers: Mapping[str, Buffer], machine: Machine, namer: Namer
+) -> Rewritten:
+    formula = stage.formula
     assert formula.reduction
-    feeders, added, term = [], [], formula.reduction.term
+    result, term = Rewritten([]), formula.reduction.term
     for read in reads_of(term) if along not in ("", HORIZONTAL) else ():
         source = buffers[read.load.buffer]
         if not read.is_linear or not is_padding(read, source, formula_ranges(formula)):
             continue
         gathers = _gathers(read, along, formula, buffers, machine)
-        transposes = gathers and _axis_along(read, along) is not None and _reuse(read, formula) > 2
+        transposes = gathers and axis_along(read, along) is not None and _reuse(read, formula) > 2
         # A guard costs little on a whole vector, and much on each scalar that is broadcast.
         if transposes or (read.guard and along not in scalar.variables(read.load)):
             name = namer("padded" if read.guard else f"{source.name}_transposed")
-            copy, buffer, element = feeder(read, formula, source, name, _axis_along(read, along))
-            feeders.append(copy)
-            added.append(buffer)
+            copy, buffer, element = feeder(read, formula, source, name, axis_along(read, along))
+            result.add(copy, buffer)
             term = replaced(term, read.whole, element)
-    return [*feeders, with_term(stage, term)], added
+    result.stages.append(with_term(stage, term))
+    return result

@@ -18,8 +18,9 @@ from tilewright.core.affine import Affine, Min
 from tilewright.core.scalar import Load
 from tilewright.cost.nest import Cut, Estimate, Nest
 from tilewright.schedule.guards import SkipPadding
-from tilewright.schedule.loops import Distribute, Parallel, Peel, Reorder, Split, Unroll, Vectorize
+from tilewright.schedule.loops import Distribute, Parallel, Peel, Reorder, Split, Tensorize, Unroll, Vectorize
 from tilewright.schedule.recipes.anatomy import LANE, Anatomy, Cost, Machine, Outcome, apply, collapsing, storage_order
+from tilewright.schedule.recipes.integer import GROUP, dot_named
 from tilewright.schedule.recipes.pointwise import constants_in_order
 from tilewright.schedule.steps import Step, apply_steps
 from tilewright.schedule.storage import ComputeAt, Relayout
@@ -48,6 +49,8 @@ class Tiling:
     inner: tuple[str, ...] = ()
     """The loops between the blocks and the reduction."""
     parallel: str = ""
+    instruction: str = ""
+    """A dot product, which takes the reduction's loop `GROUP` at once."""
 
     def cuts(self, reduction: Sequence[str]) -> list[Cut]:
         sizes = {self.vector: self.width, self.rows: self.height}
@@ -60,13 +63,19 @@ class Tiling:
 
 
 def schedule_tiled(
-    function: Function, anatomy: Anatomy, machine: Machine, along: str, feeders: Sequence[str] = ()
+    function: Function,
+    anatomy: Anatomy,
+    machine: Machine,
+    along: str,
+    feeders: Sequence[str] = (),
+    instruction: str = "",
 ) -> Outcome:
     """`feeders` are staged operands, which are computed for one block at a time."""
     function, anatomy = prepare(function, anatomy, machine, along)
-    nest = cost_nest(anatomy, machine)
-    reduction = [loop.name for loop in anatomy.steps]
+    nest = cost_nest(anatomy, machine, instruction)
+    reduction = [loop.name for loop in anatomy.steps if loop.name != GROUP]
     tile = min(register_tiles(anatomy, machine, along, nest), key=lambda pair: pair[1])[0]
+    tile = replace(tile, instruction=instruction)
 
     def cycles(tiling: Tiling) -> float:
         estimate = nest.estimate(tiling.cuts(reduction), along, machine.threads)
@@ -95,15 +104,25 @@ def prepare(function: Function, anatomy: Anatomy, machine: Machine, along: str) 
     return apply(function, label, steps)
 
 
-def cost_nest(anatomy: Anatomy, machine: Machine) -> Nest:
+def cost_nest(anatomy: Anatomy, machine: Machine, instruction: str = "") -> Nest:
     assert anatomy.update
     term, store = anatomy.update.value, anatomy.store
     operands = [anatomy.operand(load, machine) for load in anatomy.tensor_loads(term)]
     operands.append(anatomy.operand(store.target, machine, written=True))
     fused = "fma" in machine.target.vector.instructions and term.dtype.is_float and anatomy.update.float_mode != "exact"
     instructions = 1 if fused or not isinstance(term, scalar.Apply) else 2
-    ending = scalar.instruction_count(store.value)
-    return Nest(machine.target, anatomy.extents, operands, machine.lanes(term.dtype), instructions, ending)
+    ending, extents = scalar.instruction_count(store.value), anatomy.extents
+    if instruction:
+        # To the cost model, a group is one wide element.
+        dot = dot_named(instruction)
+        instructions, extents = dot.instructions, {name: n for name, n in extents.items() if name != GROUP}
+        operands[:-1] = [_by_groups(operand, dot.group) for operand in operands[:-1]]
+    return Nest(machine.target, extents, operands, machine.lanes(term.dtype), instructions, ending)
+
+
+def _by_groups(operand: Operand, group: int) -> Operand:
+    axes = (tuple(term for term in subscript if term[0] != GROUP) for subscript in operand.subscripts)
+    return replace(operand, subscripts=tuple(filter(None, axes)), element_bytes=operand.element_bytes * group)
 
 
 def _heights(anatomy: Anatomy, name: str) -> list[int]:
@@ -121,7 +140,7 @@ def register_tiles(anatomy: Anatomy, machine: Machine, along: str, nest: Nest) -
     assert anatomy.update
     extents, lanes, unit = anatomy.extents, nest.lanes, machine.target.vector
     others = [loop.name for loop in anatomy.loops if loop.name != along]
-    reduction, vectors = [loop.name for loop in anatomy.steps], math.ceil(extents[along] / lanes)
+    reduction, vectors = [loop.name for loop in anatomy.steps if loop.name != GROUP], math.ceil(extents[along] / lanes)
     sliding = [x for x in anatomy.tensor_loads(anatomy.update.value) if along in scalar.variables(x)]
     for rows in others[-2:] or [""]:
         overlapping = (i for load in sliding for i in load.indices if isinstance(i, Affine) and rows in i.variables)
@@ -197,6 +216,7 @@ def packed_layout(anatomy: Anatomy, load: Load, tiling: Tiling, lanes: int) -> L
     reduced = [position for position, names in enumerate(uses) if position not in along and not names.isdisjoint(order)]
     reduced.sort(key=lambda position: max(order.index(name) for name in uses[position] if name in order))
     rest = [position for position in range(len(shape)) if position not in along + reduced]
+    group = [axis(reduced.pop())] if tiling.instruction and along and reduced else []
     if len(along) != 1:
         return Layout.ordered(shape, rest + along + reduced)
     (position,), extent = along, anatomy.extents[tiling.vector]
@@ -208,8 +228,9 @@ def packed_layout(anatomy: Anatomy, load: Load, tiling: Tiling, lanes: int) -> L
     grouped = extent < shape[position] and all(x == tiling.vector or c % extent == 0 for x, c in index.terms)
     groups, member = ([axis(position) // extent], axis(position) % extent) if grouped else ([], axis(position))
     width = min(tiling.width, math.ceil(extent / lanes) * lanes if extent > lanes else 1 << (extent - 1).bit_length())
-    layout = Layout.of(shape, [*map(axis, rest), *groups, member // width, *map(axis, reduced), member % width])
-    return replace(layout, shape=(*layout.shape[:-1], width))
+    layout = Layout.of(shape, [*map(axis, rest), *groups, member // width, *map(axis, reduced), member % width, *group])
+    lanes_axis = len(layout.shape) - 1 - len(group)
+    return replace(layout, shape=(*layout.shape[:lanes_axis], width, *layout.shape[lanes_axis + 1 :]))
 
 
 def tiling_steps(anatomy: Anatomy, tiling: Tiling, machine: Machine, feeders: Sequence[str] = ()) -> list[Step]:
@@ -239,13 +260,14 @@ def tiling_steps(anatomy: Anatomy, tiling: Tiling, machine: Machine, feeders: Se
         steps.append(Split(tiling.vector, lanes, tiling.vector, LANE, label))
     steps += [Distribute(name, label, jam=True) for name in tile[:1]]
     steps += [Unroll(name, label) for name in (*tile, tiling.taps) if name]
-    return steps + [Vectorize(LANE, label)] * (lanes > 1)
+    steps += [Vectorize(LANE, label)] * (lanes > 1)
+    return steps + [Tensorize(LANE, GROUP, tiling.instruction, label)] * bool(tiling.instruction and lanes > 1)
 
 
 def describe(anatomy: Anatomy, tiling: Tiling, machine: Machine) -> str:
     width = min(tiling.width, anatomy.extents[tiling.vector])
     shape = f"{tiling.height} {tiling.rows} x " * (tiling.height > 1) + f"{width} {tiling.vector}"
-    parts = [f"tiles of {shape} in registers"]
+    parts = [f"tiles of {shape} in registers" + f" by {tiling.instruction}" * bool(tiling.instruction)]
     if tiling.outer and tiling.block > (tiling.height if tiling.outer[-1] == tiling.rows else 1):
         parts.append(f"blocks of {tiling.block} {tiling.outer[-1]}")
     if tiling.parallel:

@@ -1,0 +1,96 @@
+// Integer dot products into 32-bit lanes. All are exact: nothing saturates, and the sums wrap.
+//
+// With G the size of a group, each computes   sum[l] += x[0] * w[G * l] + ... + x[G - 1] * w[G * l + G - 1]
+// for every lane l. `x` and `w` name the first elements. The caller pads `w` to whole vectors.
+#pragma once
+
+#include "vector.h"
+
+#if defined(__ARM_FEATURE_DOTPROD)
+#include <arm_neon.h>
+#endif
+
+namespace tw {
+namespace {
+
+template <int G, class V, class X, class W>
+TW_INLINE void dot_portable(V& sum, const X& x, const W& w) {
+  const X* group = &x;
+  const W* weights = &w;
+  TW_UNROLL for (int g = 0; g < G; ++g) {
+    sum += int32_t{group[g]} * gather<lanes<V>>([=](int l) { return int32_t{weights[G * l + g]}; });
+  }
+}
+
+// The four bytes at `x` in every lane.
+template <class V, class X>
+TW_INLINE V spread_group(const X& x) {
+  int32_t group;
+  __builtin_memcpy(&group, &x, sizeof group);
+  return spread<V>(group);
+}
+
+// Compilers give the builtins of these instructions different names and operand types from version to version.
+#define TW_ACCUMULATE(instruction, constraint, sum, a, b) \
+  __asm__(instruction " %2, %1, %0" : "+" constraint(sum) : constraint(a), constraint(b))
+
+template <class V>
+TW_INLINE void dot_u8_i8(V& sum, const uint8_t& x, const int8_t& w) {
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+  if constexpr (sizeof(V) >= 16) {
+    const V group = spread_group<V>(x), weights = (V)load<4 * lanes<V>>(w);
+    V total = sum;
+#if defined(__AVX512VNNI__)
+    TW_ACCUMULATE("vpdpbusd", "v", total, group, weights);
+#else
+    TW_ACCUMULATE("%{vex%} vpdpbusd", "x", total, group, weights);
+#endif
+    sum = total;
+    return;
+  }
+#endif
+  dot_portable<4>(sum, x, w);
+}
+
+template <class V>
+TW_INLINE void dot_i8_i8(V& sum, const int8_t& x, const int8_t& w) {
+#if defined(__ARM_FEATURE_DOTPROD)
+  if constexpr (sizeof(V) == 16) {
+    sum = (V)vdotq_s32((int32x4_t)sum, (int8x16_t)load<16>(w), (int8x16_t)spread_group<V>(x));
+    return;
+  }
+#endif
+  dot_portable<4>(sum, x, w);
+}
+
+// W is int16_t, or a byte that is widened as it is loaded.
+template <class V, class W>
+TW_INLINE void dot_i16_i16(V& sum, const int16_t& x, const W& w) {
+#if defined(__SSE2__)
+  using Pairs = Vec<int16_t, 2 * lanes<V>>;
+  [[maybe_unused]] const Pairs group = (Pairs)spread_group<V>(x), weights = convert<int16_t>(load<2 * lanes<V>>(w));
+  if constexpr (sizeof(V) == 16) return void(sum += (V)__builtin_ia32_pmaddwd128(group, weights));
+#if defined(__AVX2__)
+  if constexpr (sizeof(V) == 32) return void(sum += (V)__builtin_ia32_pmaddwd256(group, weights));
+#endif
+#if defined(__AVX512BW__)
+  if constexpr (sizeof(V) == 64) {
+    V total = sum;
+#if defined(__AVX512VNNI__)
+    TW_ACCUMULATE("vpdpwssd", "v", total, group, weights);
+#else
+    __asm__("vpmaddwd %2, %1, %0" : "=v"(total) : "v"(group), "v"(weights));
+    total += sum;
+#endif
+    sum = total;
+    return;
+  }
+#endif
+#endif
+  dot_portable<2>(sum, x, w);
+}
+
+#undef TW_ACCUMULATE
+
+}  // namespace
+}  // namespace tw
