@@ -18,13 +18,12 @@ from typing import NamedTuple
 
 from tilewright.core.affine import Affine
 from tilewright.cost.subscripts import Subscript, distinct, linear_subscripts
+from tilewright.hardware.machine import SATURATING_CORES
 from tilewright.hardware.target import Memory, Target, Vector
 from tilewright.tree.nodes import CORES
 
 FORK_CYCLES = 2500
 """To hand a loop to waiting threads and join them."""
-_SATURATING_CORES = 4
-"""A processor's bandwidths are what one core can draw. This many cores saturate a level that they share."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,7 +155,7 @@ class Nest:
                 read += moved
                 written += moved if self.operands[position].written else 0
             traffic[outer.name] = read + written
-            crowding = max(1, cores / _SATURATING_CORES) if outer.instances == 1 else 1
+            crowding = max(1, cores / SATURATING_CORES) if outer.instances == 1 else 1
             times[outer.name] = _transfer_cycles(outer, read, written) * crowding
         # Prefetching hides a transfer only while it is well short of the work beside it, and hides main memory worst.
         main = self.target.memories[0].name

@@ -90,6 +90,14 @@ class CopyRoutines:
 
 
 @dataclass(frozen=True, slots=True)
+class Region:
+    """A range of addresses on a board without an operating system."""
+
+    origin: int
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
 class Toolchain:
     """How to build for the target."""
 
@@ -108,6 +116,11 @@ class Toolchain:
     simulator: tuple[str, ...] = ()
     """The command that runs a binary, whose path is appended. Empty runs it natively."""
     copies: CopyRoutines | None = None
+    flash: Region | None = None
+    """Where a microcontroller's program starts. None if an operating system loads it."""
+    ram: Region | None = None
+    external_flash: Region | None = None
+    """For weights that do not fit `flash`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +138,8 @@ class Target:
     startup: int = 0
     """Cycles from launching a workload until its first request for data."""
     description: str = ""
+    barrier: int = 0
+    """Cycles for the children of a parallel or pipelined scope to wait for each other."""
 
     @property
     def units(self) -> int:

@@ -14,13 +14,22 @@ from tilewright.core.functions import FUNCTIONS
 from tilewright.hardware import units
 from tilewright.hardware.documents import Table
 from tilewright.hardware.records import Record, check_version, checked, place, validate
-from tilewright.hardware.target import Arithmetic, CopyRoutines, Memory, Target, Toolchain, Vector
+from tilewright.hardware.target import Arithmetic, CopyRoutines, Memory, Region, Target, Toolchain, Vector
 
 VERSION = 1
 DOCS = "docs/targets.md"
 MAX_LEVELS = 16
 
-INSTRUCTIONS = ("fma", "dot_u8_i8", "dot_i8_i8", "dot_i16_i16")
+INSTRUCTIONS = (
+    "fma",
+    "dot_u8_i8",
+    "dot_i8_i8",
+    "dot_i16_i16",
+    "dot_i8_u8",
+    "dot_i8_i8_scalar",
+    "dot_i8_i8_across",
+    "widening_i16",
+)
 """What `Vector.instructions` may hold. A recipe that needs another one adds it here."""
 
 
@@ -110,6 +119,11 @@ class CopiesSection(Record):
     wait: Symbol
 
 
+class RegionSection(Record):
+    origin: Annotated[int, Field(ge=0, lt=1 << 32, strict=True)]
+    size: Size
+
+
 class ToolchainSection(Record):
     architecture: str = ""
     cpu: str = ""
@@ -126,6 +140,11 @@ class ToolchainSection(Record):
     """The command that runs a binary."""
     copies: CopiesSection | None = None
     """Your board's routines for asynchronous copies."""
+    flash: RegionSection | None = None
+    """Where a microcontroller's program starts."""
+    ram: RegionSection | None = None
+    external_flash: RegionSection | None = None
+    """For weights that do not fit the flash."""
 
 
 class TargetFile(Record):
@@ -138,6 +157,8 @@ class TargetFile(Record):
     cores: Annotated[int, Field(ge=1, le=4096, strict=True)] = 1
     startup: Cycles = 0
     """Cycles from launching a workload until its first request for data."""
+    barrier: Cycles = 0
+    """Cycles for the children of a parallel or pipelined scope to wait for each other."""
     word_bits: Count | None = None
     """The default of every level's word_bits."""
     memories: list[MemorySection] = Field(min_length=1, max_length=MAX_LEVELS)
@@ -162,6 +183,7 @@ def read_target(document: Table) -> Target:
         _arithmetic(file.arithmetic or ArithmeticSection(), document),
         file.startup,
         file.description.strip(),
+        file.barrier,
     )
 
 
@@ -242,6 +264,8 @@ def _arithmetic(section: ArithmeticSection, document: Table) -> Arithmetic:
 def _toolchain(section: ToolchainSection) -> Toolchain:
     fields: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in section}
     fields["copies"] = CopyRoutines(**section.copies.model_dump()) if section.copies else None
+    regions = {key: value for key, value in section if isinstance(value, RegionSection)}
+    fields |= {key: Region(x.origin, _optional(units.parse_size, x.size) or 0) for key, x in regions.items()}
     return Toolchain(**fields)
 
 
@@ -266,7 +290,9 @@ def describe_target(target: Target) -> dict[str, Any]:
         instances *= memory.fanout[0] * memory.fanout[1]
         levels.append(level)
     file = {"version": VERSION, "name": target.name}
-    file |= {key: getattr(target, key) for key in ("description", "frequency", "startup") if getattr(target, key)}
+    file |= {
+        key: getattr(target, key) for key in ("description", "frequency", "startup", "barrier") if getattr(target, key)
+    }
     if target.frequency and target.frequency % 1e6 == 0:
         file["frequency"] = f"{int(target.frequency // 1e6)} MHz"
     file |= {"cores": target.cores, "memories": levels}

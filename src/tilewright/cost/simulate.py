@@ -1,0 +1,166 @@
+"""What a tree costs on a machine: counts, capacity, cycles and energy."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tilewright.core.diagnostics import Problem
+from tilewright.cost.limits import array_problems, capacity_problems
+from tilewright.cost.outline import outline
+from tilewright.cost.timing import Group, Timed, access_energy, leakage, level_cycles, time_phases
+from tilewright.cost.traffic import Entry, Rules, Traffic
+from tilewright.hardware.machine import Machine
+from tilewright.hardware.target import Memory
+from tilewright.tree.nodes import Function, Scope
+
+
+@dataclass(frozen=True, slots=True)
+class TensorCost:
+    """In words, for one instance. Where tiles do not divide, instances differ, and these are the mean rounded up."""
+
+    reads: int
+    fills: int
+    updates: int
+    capacity: int
+    instances: int
+    totals: Mapping[str, int]
+    """The same three counts, for all instances and exact."""
+    energy: float | None
+    reasons: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class LevelCost:
+    memory: Memory
+    tensors: Mapping[str, TensorCost]
+    occupied_bytes: int
+    cycles: int
+    """For which its ports are busy."""
+    moved_bytes: float
+    energy: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Phase:
+    """Statements that are fused, and run after those before them have finished."""
+
+    statements: tuple[str, ...]
+    cycles: int
+    computes: int
+    bottleneck: str
+
+
+@dataclass(frozen=True, slots=True)
+class Simulation:
+    machine: Machine
+    rules: Rules
+    cycles: int
+    arithmetic_cycles: int
+    computes: int
+    utilization: float
+    """The share of the arithmetic units' cycles that do work."""
+    energy: float | None
+    """Picojoules."""
+    arithmetic_energy: float | None
+    leakage_energy: float
+    bottleneck: str
+    levels: tuple[LevelCost, ...]
+    phases: tuple[Phase, ...]
+    capacity_problems: tuple[Problem, ...]
+    array_problems: tuple[Problem, ...]
+
+    @property
+    def problems(self) -> tuple[Problem, ...]:
+        return self.array_problems + self.capacity_problems
+
+
+def simulate(function: Function, machine: Machine, rules: Rules | None = None) -> Simulation:
+    """A tree that does not fit is costed all the same, with its `problems`."""
+    rules = rules or Rules()
+    root = outline(function, machine)
+    traffic = Traffic(root, machine, rules)
+    is_phased = isinstance(root.node, Scope) and root.node.timing == "sequence" and not root.level
+    parts = traffic.stage.children if is_phased and isinstance(traffic.stage, Group) else [traffic.stage]
+    timed = time_phases(parts, machine, rules.roofline)
+    phases = []
+    for site, part in zip(root.children if is_phased else [root], timed, strict=True):
+        names = tuple(dict.fromkeys(use.statement for use in site.uses))
+        computes = sum(traffic.computes[name] for name in names)
+        phases.append(Phase(names, whole_cycles(part.cycles), computes, _bottleneck(part, machine)))
+    cycles = sum(phase.cycles for phase in phases) + machine.target.startup
+    limited: Counter[str] = Counter()
+    for phase in phases:
+        limited[phase.bottleneck] += phase.cycles
+    busy = [level_cycles(machine, part.loads) for part in timed]
+    levels = []
+    for position, memory in enumerate(machine.levels):
+        entries = {name: entry for (level, name), entry in traffic.entries.items() if level == position}
+        tensors = {name: _tensor_cost(entry, memory) for name, entry in entries.items()}
+        levels.append(
+            LevelCost(
+                memory,
+                tensors,
+                math.ceil(traffic.held[position].bytes),
+                whole_cycles(sum(part.get(position, 0) for part in busy)),
+                sum(sum(x.total.values()) * memory.word_bytes(x.tensor.dtype.size) for x in entries.values()),
+                None if memory.read_energy is None else sum(cost.energy or 0 for cost in tensors.values()),
+            )
+        )
+    computes, arithmetic = sum(traffic.computes.values()), machine.target.arithmetic
+    arithmetic_energy = None if arithmetic.energy is None else computes * arithmetic.energy
+    leaked = float(leakage(machine, cycles))
+    energy = sum(level.energy or 0 for level in levels) + (arithmetic_energy or 0) + leaked
+    return Simulation(
+        machine,
+        rules,
+        cycles,
+        whole_cycles(sum(part.arithmetic for part in timed)),
+        computes,
+        computes * machine.statement_cycles / machine.units / max(cycles, 1),
+        energy if machine.has_energy else None,
+        arithmetic_energy,
+        leaked,
+        max(limited, key=limited.__getitem__, default=arithmetic.name),
+        tuple(levels),
+        tuple(phases),
+        tuple(capacity_problems(traffic.held, machine)),
+        tuple(array_problems(root, machine)),
+    )
+
+
+def whole_cycles(cycles: float) -> int:
+    """Rounds up, but not for the error of floating point."""
+    nearest = round(float(cycles))
+    return nearest if math.isclose(cycles, nearest, rel_tol=1e-12) else math.ceil(cycles)
+
+
+def _bottleneck(part: Timed, machine: Machine) -> str:
+    limits = {machine.target.arithmetic.name: part.arithmetic}
+    limits |= {machine.levels[level].name: cycles for level, cycles in level_cycles(machine, part.loads).items()}
+    return max(limits, key=limits.__getitem__)
+
+
+def _tensor_cost(entry: Entry, memory: Memory) -> TensorCost:
+    instances = max(entry.instances, 1)
+    counts = [
+        -(-total // instances)
+        if math.isclose(total / instances, entry.mean[action])
+        else whole_cycles(entry.mean[action])
+        for action, total in entry.total.items()
+    ]
+    shares = (total / instances for total in entry.total.values())
+    energy = float(access_energy(memory, entry.tensor.dtype.size, *shares)) * instances
+    reads, fills, updates = counts
+    return TensorCost(
+        reads,
+        fills,
+        updates,
+        entry.capacity,
+        entry.instances,
+        entry.total,
+        None if memory.read_energy is None else energy,
+        tuple(entry.reasons),
+    )

@@ -1,0 +1,1 @@
+"""Workloads, their mappings onto a machine, and the files that hold them."""

@@ -1,0 +1,196 @@
+"""Gathers a workload, a target, a mapping and constraints from any number of files, in any order and any dialect."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from tilewright.core.diagnostics import TilewrightError, notice, suggest
+from tilewright.frontend.mapping.file import Contents, read_contents
+from tilewright.frontend.mapping.nodes import Constraint, Spec
+from tilewright.frontend.mapping.workload import Workload
+from tilewright.frontend.timeloop import directives, keys
+from tilewright.frontend.timeloop.architecture import read_architecture
+from tilewright.frontend.timeloop.printed import is_printed, read_printed
+from tilewright.frontend.timeloop.problem import is_tileflow, read_problem
+from tilewright.frontend.timeloop.tileflow import read_tree
+from tilewright.hardware.documents import Table, parse_document, read_document, read_text
+from tilewright.hardware.load import builtin_names, load_target
+from tilewright.hardware.machine import Machine
+from tilewright.hardware.records import normal
+from tilewright.hardware.target import Target
+from tilewright.hardware.target_file import TargetFile, read_target
+
+Dialect = Literal["tilewright", "timeloop-v3", "timeloop-v4", "tileflow"]
+FilePath = str | os.PathLike[str]
+
+_SINGLE = ("architecture", "problem", "ert")
+_CONSTRAINTS = ("architecture_constraints", "mapspace_constraints", "constraints", "mapspace")
+_MERGED = ("macro", "variables", "check")
+_IGNORED = {"mapper", "tileflow_mapper", "model", "art", "compound_components", "components", "globals", "output"}
+_IGNORED |= {"verbose", "dumped_by_timeloop_front_end", "sparse_optimizations", "ert_summary", "art_summary"}
+_FOREIGN = {*_SINGLE, *_CONSTRAINTS, *_MERGED, *_IGNORED, "mapping"}
+
+
+@dataclass(frozen=True, slots=True)
+class Study:
+    """Everything that `simulate` and `map` start from."""
+
+    workload: Workload
+    target: Target
+    mapping: Spec | None = None
+    constraints: tuple[Constraint, ...] = ()
+    dialect: Dialect = "tilewright"
+    """That of the workload, which sets the default rules of counting."""
+    unchecked: frozenset[str] = frozenset()
+    """The checks that a TileFlow file turns off: `mem` or `spatial`."""
+    workload_section: Mapping[str, Any] | None = None
+    """The workload as a mapping file gave it, to be saved with a new mapping."""
+
+
+@dataclass(slots=True)
+class _Gathered:
+    own: list[tuple[Contents, str]] = field(default_factory=list)
+    targets: list[tuple[Target, str]] = field(default_factory=list)
+    printed: list[tuple[str, str]] = field(default_factory=list)
+    foreign: dict[str, list[tuple[Any, str]]] = field(default_factory=dict)
+
+    def add(self, path: str, dimensions: Mapping[str, int]) -> None:
+        if is_printed(text := read_text(path)):
+            self.printed.append((text, path))
+            return
+        document = parse_document(text, path)
+        found = set(map(normal, document))
+        if "memories" in found or len(found & TargetFile.model_fields.keys() - {"version"}) > 1:
+            self.targets.append((read_target(document), path))
+        elif found & {"version", "workload", "target"} and not found & set(_SINGLE):
+            self.own.append((read_contents(document, dimensions), path))
+        else:
+            table = keys.section(document, path, "this file", sorted({*_FOREIGN, "version"}))
+            for key in (key for key, value in table.items() if value not in ([], {}, "")):
+                self.foreign.setdefault(key, []).append((table[key], table.at(key)))
+
+    def single(self, key: str) -> tuple[Any, str]:
+        return _only(self.foreign.get(key, []), repr(key)) or (None, "")
+
+    def merged(self, key: str) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for table, where in self.foreign.get(key, []):
+            keys.section(table, where, repr(key))
+            for name, value in table.items():
+                if values.setdefault(name, value) != value:
+                    raise TilewrightError(f"{name} is {value} here and {values[name]} in another file", table.at(name))
+        return values
+
+
+def _only(candidates: Sequence[tuple[Any, str]], what: str) -> tuple[Any, str] | None:
+    for value, where in candidates[1:]:
+        if value != candidates[0][0]:
+            raise TilewrightError(f"{what} is given twice, first at {candidates[0][1]}", where, "Leave one out.")
+    return candidates[0] if candidates else None
+
+
+def read_study(
+    paths: Sequence[FilePath],
+    target: FilePath | Target | None = None,
+    workload: Workload | None = None,
+    dimensions: Mapping[str, int] | None = None,
+    with_mapping: bool = True,
+) -> Study:
+    """`workload` is that of a model, if one was given. `dimensions` set extents and TileFlow's macros."""
+    files, given = _Gathered(), dict(dimensions or {})
+    if target is not None and _is_architecture(target):
+        paths, target = [*paths, os.fspath(target)], None  # type: ignore[arg-type]
+    for path in paths:
+        files.add(os.fspath(path), given)
+    variables = {**files.merged("variables"), **files.merged("macro"), **given}
+    problem, architecture = files.single("problem"), files.single("architecture")
+    described = read_architecture(*architecture, files.single("ert")[0], variables) if architecture[0] else None
+    targets = files.targets + ([(described.target, architecture[1])] if described else [])
+    named = [(contents.target, path) for contents, path in files.own if contents.target]
+    chosen = load_target(target) if target is not None else _choose_target(targets, named)
+    if target is not None and targets:
+        notice(f"--target is used in place of the architecture at {targets[0][1]}.")
+        described = None
+
+    sections = [(contents.workload_section, path) for contents, path in files.own if contents.workload]
+    sources = sections + ([problem] if problem[0] else []) + ([(workload, "the model")] if workload else [])
+    if _only(sources, "the workload") is None:
+        remedy = "Add a model, a file with a 'workload', or a Timeloop or TileFlow 'problem'."
+        raise TilewrightError("none of the files has a workload", remedy=remedy, docs="docs/mappings.md")
+    dialect: Dialect = "tilewright"
+    if problem[0]:
+        workload = read_problem(*problem, variables, given)
+        is_v3 = described is not None and not described.is_v4
+        dialect = "tileflow" if is_tileflow(problem[0]) else "timeloop-v3" if is_v3 else "timeloop-v4"
+        _check_given(given, files)
+    workload = workload or next(contents.workload for contents, _ in files.own if contents.workload)
+
+    machine = Machine.of(chosen)
+    listed = [x for key in _CONSTRAINTS for entry in files.foreign.get(key, []) for x in directives.listed(*entry)]
+    constraints = directives.read_constraints(
+        [*(described.directives if described else ()), *listed], workload, machine
+    )
+    checks = keys.section(_table(files.merged("check")), "", "'check'", ("mem", "loopcount", "spatial"))
+    study = Study(
+        workload,
+        chosen,
+        None,
+        constraints + tuple(x for contents, _ in files.own for x in contents.constraints),
+        dialect,
+        frozenset(key for key, value in checks.items() if value is False),
+        sections[0][0] if sections else None,
+    )
+    return replace(study, mapping=_mapping(files, study, machine, variables)) if with_mapping else study
+
+
+def _table(values: Mapping[str, Any]) -> Table:
+    table = Table()
+    table.update(values)
+    return table
+
+
+def _is_architecture(target: FilePath | Target) -> bool:
+    if isinstance(target, Target) or target in builtin_names() or not os.path.isfile(target):
+        return False
+    return "architecture" in map(normal, read_document(target))
+
+
+def _choose_target(targets: Sequence[tuple[Target, str]], named: Sequence[tuple[str, str]]) -> Target:
+    if found := _only(targets, "the target"):
+        return load_target(found[0])
+    name, path = _only(named, "the target") or ("host", "")
+    if name.lower() not in builtin_names():
+        remedy = f"{suggest(name, builtin_names())} A target file is passed with --target."
+        raise TilewrightError(f"there is no built-in target named {name!r}", path, remedy)
+    if not path:
+        notice("No target is given, so this machine is used.")
+    return load_target(name)
+
+
+def _check_given(given: Mapping[str, int], files: _Gathered) -> None:
+    words = set(re.findall(r"[A-Za-z_]\w*", str({key: [x for x, _ in found] for key, found in files.foreign.items()})))
+    for name in given.keys() - words:
+        raise TilewrightError(
+            f"no file uses a dimension or macro named {name!r}", "--dim", suggest(name, sorted(words))
+        )
+
+
+def _mapping(files: _Gathered, study: Study, machine: Machine, variables: Mapping[str, Any]) -> Spec | None:
+    """A finished mapping, ours or as a tool printed it, takes the place of the template that it was found from."""
+    found = [(contents.mapping, path) for contents, path in files.own if contents.mapping]
+    found += [(read_printed(text, path, study.workload, machine), path) for text, path in files.printed]
+    foreign = files.foreign.get("mapping", [])
+    if found and foreign:
+        notice(f"The mapping in {found[0][1]} is used in place of the one at {foreign[0][1]}.")
+    for value, where in () if found else foreign:
+        if isinstance(value, Table):
+            found.append((read_tree(value, where, study.workload, machine, variables), where))
+        else:
+            listed = directives.listed(value, where)
+            found.append((directives.read_mapping(listed, study.constraints, study.workload, machine, where), where))
+    chosen: Spec | None = (_only(found, "'mapping'") or (None, ""))[0]
+    return chosen

@@ -1,0 +1,179 @@
+"""Reads Timeloop's flat lists of `temporal`, `spatial` and `bypass` directives: as a mapping, or as constraints."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from tilewright.core.diagnostics import TilewrightError, notice
+from tilewright.frontend.mapping.nodes import Constraint, OpSpec, Spec, Split, TileSpec
+from tilewright.frontend.mapping.workload import Workload, spelled
+from tilewright.frontend.timeloop.architecture import spatial_level
+from tilewright.frontend.timeloop.keys import (
+    DOCS,
+    LARGEST,
+    count,
+    entries,
+    factors,
+    names,
+    permutation,
+    required,
+    section,
+)
+from tilewright.hardware.documents import Table
+from tilewright.hardware.machine import Machine
+
+_KINDS = {"temporal": "temporal", "spatial": "spatial", "bypass": "bypass", "datatype": "bypass", "dataspace": "bypass"}
+_IGNORED_KINDS = ("utilization", "parallelism", "max_overbooked_proportion", "skew")
+_KEYS = {"target", "type", "factors", "permutation", "split", "keep", "bypass", "keep_only", "bypass_only"}
+_KEYS |= {"factors_only", "default_max_factor", "no_multicast_no_reduction"}
+_IGNORED_KEYS = {"no_reuse", "no_link_transfer", "no_temporal_reuse", "no_coalesce", "rmw_first_update", "passthrough"}
+_IGNORED_KEYS |= {"maximize_dims", "no_iteration_over_dataspaces", "must_iterate", "default_min_factor", "min"}
+
+
+def listed(document: Any, where: str) -> list[Table]:
+    """The directives of a list, which may be wrapped in `targets` or `constraints`."""
+    if isinstance(document, Table):
+        table = section(document, where, "the constraints", ("targets", "constraints", "version", "template"))
+        key = "targets" if "targets" in table else "constraints"
+        return listed(table.get(key), table.at(key))
+    return [section(item, line, "a directive") for item, line in entries(document, where, "the directives")]
+
+
+def _classified(directives: Iterable[Table], machine: Machine) -> Iterator[tuple[int, str, Table]]:
+    for directive in directives:
+        known = {**_KINDS, **dict.fromkeys(_IGNORED_KINDS, "")}
+        if "type" not in directive or "target" not in directive:
+            section(directive, directive.where, "a directive", _KEYS | _IGNORED_KEYS)
+        written = spelled(str(required(directive, "type", "this directive")), known, "type", directive.at("type"))
+        if not (kind := known[written]):
+            notice(f"{directive.where}: a directive of type {written} is not modelled, and is ignored.")
+            continue
+        section(directive, directive.where, "a directive", _KEYS | _IGNORED_KEYS)
+        for key in sorted(_IGNORED_KEYS.intersection(key for key, value in directive.items() if value)):
+            notice(f"{directive.at(key)}: {key} is not modelled, and is ignored.")
+        target = str(required(directive, "target", "this directive"))
+        if kind == "spatial" and machine.find(spatial_level(target)) is not None:
+            target = spatial_level(target)
+        yield machine.level(target, directive.at("target")), kind, directive
+
+
+def _kept(directive: Table, workload: Workload) -> dict[str, bool]:
+    choices: dict[str, bool] = {}
+    for key in ("keep_only", "bypass_only", "keep", "bypass"):
+        keeps, written = key.startswith("keep"), names(directive.get(key))
+        if key.endswith("only") and key in directive:
+            choices = dict.fromkeys(workload.tensors, not keeps)
+        for name in workload.tensors if "*" in written else written:
+            tensor = spelled(name, workload.tensors, "data space", directive.at(key))
+            if "*" not in written or tensor not in choices:
+                choices[tensor] = keeps
+    return choices
+
+
+def ordered_splits(
+    counts: Mapping[str, int | str], order: Sequence[str], array: Mapping[str, int] | None, split: int | None
+) -> tuple[Split, ...]:
+    """The loops, outermost first. In a spatial tile, the first `split` of `order` go along x and the rest along y."""
+    if split is None:
+        split = 0 if array is not None and set(array) == {"y"} else len(order)
+    bindings = ["" if array is None else "x" if position < split else "y" for position in range(len(order))]
+    splits = (Split(name, counts.get(name, 1), binding=binding) for name, binding in zip(order, bindings, strict=True))
+    return tuple(reversed([x for x in splits if x.factor != 1]))
+
+
+def read_mapping(
+    directives: Sequence[Table], constraints: Sequence[Constraint], workload: Workload, machine: Machine, where: str
+) -> Spec:
+    """What the mapping does not say about bypassing, the constraints do."""
+    if len(workload.statements) != 1:
+        raise TilewrightError(
+            "a Timeloop mapping is for one statement, and this workload has several", where, docs=DOCS
+        )
+    (statement,) = workload.statements
+    kept: list[dict[str, bool]] = [{} for _ in machine.levels]
+    for constraint in constraints:
+        kept[machine.level(constraint.level)] |= dict.fromkeys(constraint.bypass, False)
+    tiles: dict[tuple[int, bool], Table] = {}
+    for level, kind, directive in _classified(directives, machine):
+        if kind == "bypass":
+            kept[level] |= _kept(directive, workload)
+            if not level and not all(kept[0].values()):
+                raise TilewrightError("the outermost level must keep every data space", directive.where, docs=DOCS)
+        elif tiles.setdefault((level, kind == "spatial"), directive) is not directive:
+            first = tiles[level, kind == "spatial"].where
+            raise TilewrightError(
+                f"this level already has a {kind} directive, at {first}", directive.where, "Remove one."
+            )
+    counts = _counts(tiles, statement.extents, where)
+    spec: Spec = OpSpec(statement.name, where)
+    for level, spatial in ((level, kind) for level in reversed(range(len(machine.levels))) for kind in (True, False)):
+        directive = tiles.get((level, spatial), Table(where))
+        order = permutation(directive.get("permutation"), statement.extents, directive.at("permutation"))
+        order += [name for name in statement.extents if name not in order]
+        split = count(directive["split"], directive.at("split"), "split", {}, 0) if "split" in directive else None
+        splits = ordered_splits(
+            counts.get((level, spatial), {}), order, machine.arrays[level] if spatial else None, split
+        )
+        holds = machine.levels[level].keeps != () and not spatial
+        bypass = tuple(name for name in workload.tensors if holds and not kept[level].get(name, True))
+        if splits or holds:
+            multicast = not directive.get("no_multicast_no_reduction")
+            spec = TileSpec(machine.levels[level].name, splits, spec, spatial, bypass, multicast, directive.where)
+    return spec
+
+
+def _counts(
+    tiles: Mapping[tuple[int, bool], Table], extents: Mapping[str, int], where: str
+) -> dict[tuple[int, bool], dict[str, int]]:
+    """Each tile's factors. A factor of 0 takes what the others leave, and `4,3` is 4 with a last pass of 3."""
+    written = {key: factors(x.get("factors"), extents, x.at("factors")) for key, x in sorted(tiles.items())}
+    counts: dict[tuple[int, bool], dict[str, int]] = {key: {} for key in written}
+    for name, extent in extents.items():
+        product, last, rest, ragged = 1, 0, None, False
+        for key, own in ((key, own) for key, own in written.items() if name in own):
+            (relation, text, residue), line = own[name], tiles[key].at("factors")
+            if relation != "=" or not text.lstrip("-").isdigit() or (int(text) < 1 and rest):
+                remedy = "A mapping needs a number. For 'map', list it under 'constraints'."
+                raise TilewrightError(f"the factor {name}{relation}{text} is not known", line, remedy, DOCS)
+            counts[key][name] = factor = max(int(text), 1)
+            rest = key if int(text) < 1 else rest
+            product, last = product * factor, last * factor + (residue or factor) - 1
+            ragged = ragged or residue not in (None, factor)
+        if rest:
+            counts[rest][name] = -(-extent // product)
+        elif ragged and last + 1 != extent:
+            raise TilewrightError(
+                f"the loops over {name} cover {last + 1:,} iterations of {extent:,}", where, docs=DOCS
+            )
+    return counts
+
+
+def read_constraints(directives: Iterable[Table], workload: Workload, machine: Machine) -> tuple[Constraint, ...]:
+    dimensions = {name: extent for statement in workload.statements for name, extent in statement.axes}
+    constraints = []
+    for level, kind, directive in _classified(directives, machine):
+        name, where = machine.levels[level].name, directive.where
+        if kind == "bypass":
+            choices = _kept(directive, workload)
+            keep, bypass = (tuple(x for x in choices if choices[x] is wanted) for wanted in (True, False))
+            constraints.append(Constraint(name, keep=keep, bypass=bypass, where=where))
+            continue
+        most = 1 if "factors_only" in directive else directive.get("default_max_factor")
+        bounds = dict.fromkeys(dimensions, (1, count(most, where, "default_max_factor", {}))) if most else {}
+        key = "factors_only" if "factors_only" in directive else "factors"
+        for dimension, (relation, text, _) in factors(directive.get(key), dimensions, directive.at(key)).items():
+            factor = max(0, count(text, directive.at(key), f"the factor of {dimension}", {}, -1))
+            bounds[dimension] = {"=": (factor, factor), "<=": (1, factor), ">=": (factor, LARGEST)}[relation]
+        order = permutation(directive.get("permutation"), dimensions, directive.at("permutation"))
+        if kind == "temporal":
+            constraints.append(Constraint(name, temporal=bounds, innermost=tuple(reversed(order)), where=where))
+            continue
+        axes = {}
+        if "split" in directive:
+            split = count(directive["split"], directive.at("split"), "split", {}, 0)
+            rest = tuple(x for x in dimensions if x not in order)
+            axes["x"] = (*order[:split], *(rest if split > len(order) else ()))
+            axes["y"] = (*order[split:], *(rest if split < len(dimensions) else ()))
+        constraints.append(Constraint(name, spatial=bounds, axes=axes, where=where))
+    return tuple(constraints)

@@ -1,0 +1,132 @@
+"""Typed access to the keys of Timeloop's and TileFlow's files, whose dialects spell them in several ways."""
+
+from __future__ import annotations
+
+import ast
+import math
+import operator
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from tilewright.core.diagnostics import TilewrightError, suggest
+from tilewright.frontend.mapping.einsum import parse_expression
+from tilewright.frontend.mapping.workload import spelled
+from tilewright.hardware.documents import Items, Table
+from tilewright.hardware.records import normal
+
+DOCS = "docs/timeloop.md"
+LARGEST = 2**48
+
+_ARITHMETIC: Mapping[type, Callable[[Any, Any], Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Pow: math.pow,
+}
+
+
+def section(value: Any, where: str, what: str, known: Collection[str] | None = None) -> Table:
+    """The table with its keys in lower case and with underscores, and without the empty ones."""
+    if value is None:
+        return Table(where)
+    if not isinstance(value, Table):
+        raise TilewrightError(f"{what} needs keys and values, not {str(value)[:40]!r}", where, docs=DOCS)
+    table = Table(value.where, value.tag)
+    for key, part in value.items():
+        if known is not None and normal(key) not in known:
+            raise TilewrightError(f"unknown key {key!r} in {what}", value.at(key), suggest(normal(key), known), DOCS)
+        if part is not None:
+            table.put(normal(key), part, value.at(key))
+    return table
+
+
+def required(table: Table, key: str, what: str) -> Any:
+    if key not in table:
+        raise TilewrightError(f"{what} has no {key!r}", table.where, "Add it.", DOCS)
+    return table[key]
+
+
+def entries(value: Any, where: str, what: str) -> list[tuple[Any, str]]:
+    """The items of a list, each with its place."""
+    if value is None:
+        return []
+    if not isinstance(value, Items):
+        raise TilewrightError(f"{what} must be a list", where, docs=DOCS)
+    return list(zip(value, value.places, strict=True))
+
+
+def names(value: Any) -> list[str]:
+    """From a list, or from text with spaces or commas between them."""
+    if isinstance(value, list):
+        return [str(item) for item in value]
+    return [] if value is None else re.findall(r"[^\s,]+", str(value))
+
+
+def number(value: Any, where: str, what: str, variables: Mapping[str, Any], pending: tuple[str, ...] = ()) -> float:
+    """A number, or arithmetic on numbers and `variables`."""
+
+    def evaluate(node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(int(constant) | float(constant)):
+                return constant
+            case ast.UnaryOp(ast.USub(), operand):
+                return -evaluate(operand)
+            case ast.Name(name) if name in variables and name not in pending and len(pending) < 8:
+                return number(variables[name], where, what, variables, (*pending, name))
+            case ast.Name(name):
+                near = suggest(name, set(variables) - set(pending))
+                near = near if near.startswith("Did") else f"Define it under 'macro', or pass --dim {name}=NUMBER."
+                raise TilewrightError(f"{what} is {name!r}, which has no value", where, near, DOCS)
+            case ast.BinOp(left, sign, right) if type(sign) in _ARITHMETIC:
+                return _ARITHMETIC[type(sign)](evaluate(left), evaluate(right))
+        raise TilewrightError(f"{what} must be a number, not {str(value)[:40]!r}", where, docs=DOCS)
+
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
+        raise TilewrightError(f"{what} must be a number, not {str(value)[:40]!r}", where, docs=DOCS)
+    try:
+        result = float(evaluate(parse_expression(value, where)) if isinstance(value, str) else value)
+    except (ArithmeticError, ValueError):
+        result = math.inf
+    if not abs(result) <= LARGEST:
+        raise TilewrightError(f"{what} is over the limit of 2**48", where)
+    return result
+
+
+def count(value: Any, where: str, what: str, variables: Mapping[str, Any], least: int = 1) -> int:
+    result = number(value, where, what, variables)
+    if result != int(result) or result < least:
+        raise TilewrightError(f"{what} must be a whole number from {least} up, not {result:g}", where, docs=DOCS)
+    return int(result)
+
+
+def permutation(value: Any, dimensions: Mapping[str, object], where: str) -> list[str]:
+    """The dimensions that it lists, innermost first. Names may be run together, as in `PRKC`."""
+    pattern = "|".join([*map(re.escape, sorted(dimensions, key=len, reverse=True)), "."])
+    order = [
+        spelled(name, dimensions, "dimension", where) for word in names(value) for name in re.findall(pattern, word)
+    ]
+    if repeated := [name for name in order if order.count(name) > 1]:
+        raise TilewrightError(f"the permutation lists {repeated[0]} twice", where, docs=DOCS)
+    return order
+
+
+def factors(value: Any, dimensions: Mapping[str, object], where: str) -> dict[str, tuple[str, str, int | None]]:
+    """For each dimension: `=`, `<=` or `>=`, the factor as written, and the count of its last pass if that is given."""
+    if isinstance(value, Mapping):
+        value = [f"{name}={factor}" for name, factor in value.items()]
+    text = " ".join(map(str, value)) if isinstance(value, list) else str(value or "")
+    found: dict[str, tuple[str, str, int | None]] = {}
+    for item in re.split(r"\s*,\s*(?!\d)|\s+", re.sub(r"\s*(<=|>=|==?)\s*", r"\1", text.strip())):
+        match = re.fullmatch(r"(\w+?)(<=|>=|==?)(-?\d{1,15}|[A-Za-z_]\w*|\?)(?:,(\d{1,15}))?", item, re.ASCII)
+        match = match or re.fullmatch(r"([A-Za-z_]+)()(\d{1,15})(?:,(\d{1,15}))?", item, re.ASCII)
+        if item and not match:
+            raise TilewrightError(f"cannot read the factor {item[:40]!r}", where, "Write it like 'P=16'.", DOCS)
+        if match:
+            name = spelled(match[1], dimensions, "dimension", where)
+            if name in found:
+                raise TilewrightError(f"the factors list {name} twice", where, docs=DOCS)
+            found[name] = match[2] if match[2] in ("<=", ">=") else "=", match[3], int(match[4]) if match[4] else None
+    return found

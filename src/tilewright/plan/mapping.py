@@ -1,0 +1,214 @@
+"""Maps a whole workload: chooses which statements to fuse, and searches the mapping of each group.
+
+Groups are runs of neighbouring statements. Each starts with an optimistic cost; the cheapest way to cut the workload
+into groups is found, its groups are searched, and that repeats until the cheapest way holds no more guesses.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tilewright.core import scalar
+from tilewright.core.diagnostics import Problem, TilewrightError, progress
+from tilewright.cost.simulate import Simulation, simulate
+from tilewright.frontend.mapping.build import build
+from tilewright.frontend.mapping.fusion import respelled
+from tilewright.frontend.mapping.nodes import Constraint, OpSpec, ScopeSpec, Spec
+from tilewright.frontend.mapping.workload import Workload
+from tilewright.hardware.machine import Machine
+from tilewright.schedule.mapper.bounds import lower_bound
+from tilewright.schedule.mapper.costing import enforced
+from tilewright.schedule.mapper.search import Found, Goal, Outcome, search, settle
+from tilewright.schedule.mapper.space import Space
+from tilewright.schedule.mapper.templates import checked_constraints, is_fusable, templates
+from tilewright.tree.nodes import Function
+
+MAX_GROUP = 8
+MAX_PRODUCTS = 2
+"""In one group: statements that reduce over two tensors or more."""
+_WORTHWHILE = 0.005
+"""A fusion is searched only if it might save this share of its statements' cost."""
+DOCS = "docs/search.md"
+
+Run = tuple[int, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Mapped:
+    mapping: Spec
+    function: Function
+    simulation: Simulation
+    candidates: int = 0
+
+
+def cost_mapping(workload: Workload, mapping: Spec, machine: Machine, goal: Goal) -> Mapped:
+    """Raises if the mapping is not legal."""
+    built = build(workload, mapping, machine)
+    simulation = simulate(built.function, machine, goal.rules)
+    if problems := enforced(simulation, goal.unchecked):
+        raise TilewrightError(problems)
+    return Mapped(built.mapping, built.function, simulation)
+
+
+def find_mapping(
+    workload: Workload,
+    machine: Machine,
+    goal: Goal,
+    template: Spec | None = None,
+    constraints: Sequence[Constraint] = (),
+    fuse: bool = True,
+) -> Mapped:
+    """With a `template`, only its unknown factors are searched."""
+    if goal.objective != "latency" and not machine.has_energy:
+        remedy = "Add read_energy to its levels, or give Timeloop's ERT file."
+        raise TilewrightError(f"{machine.target.name} has no energy figures to minimize", remedy=remedy, docs=DOCS)
+    constraints = checked_constraints(constraints, workload, machine)
+    if template is None:
+        planner = _Planner(workload, machine, goal, constraints)
+        groups = planner.groups(fuse)
+        mapping, candidates = groups[0] if len(groups) == 1 else ScopeSpec(tuple(groups)), planner.candidates
+    else:
+        space = Space(workload, respelled(template, workload), machine, constraints, open_ended=False)
+        outcome = search(space, goal)
+        found = settle(space, outcome.finalists, goal)
+        if not isinstance(found, Found):
+            raise _nothing_fits("with any values of its unknowns", template.where, found)
+        mapping, candidates = found.mapping, outcome.candidates
+    return replace(cost_mapping(workload, mapping, machine, goal), candidates=candidates)
+
+
+def _nothing_fits(what: str, where: object, problems: Sequence[Problem]) -> TilewrightError:
+    head = Problem(f"no legal mapping was found {what}. The nearest one fails as follows", str(where), docs=DOCS)
+    return TilewrightError([head, *(replace(problem, remedy="", docs="") for problem in problems)])
+
+
+class _Planner:
+    def __init__(self, workload: Workload, machine: Machine, goal: Goal, constraints: Sequence[Constraint]) -> None:
+        self._workload, self._machine, self._goal, self._constraints = workload, machine, goal, constraints
+        self._outcomes: dict[tuple[object, int], Outcome] = {}
+        self._found: dict[Run, Found | tuple[Problem, ...]] = {}
+        self._prices = 1.0, 0.0
+        self.candidates = 0
+
+    def _group(self, run: Run) -> Workload:
+        return self._workload.part(self._workload.statements[run[0] : run[1]])
+
+    def _cost(self, cycles: float, energy: float | None) -> float:
+        return self._prices[0] * cycles + self._prices[1] * (energy or 0)
+
+    def groups(self, fuse: bool) -> list[Spec]:
+        count, singles = len(self._workload.statements), []
+        for position, statement in enumerate(self._workload.statements):
+            if not isinstance(found := self._search((position, position + 1)), Found):
+                raise _nothing_fits(f"for {statement.name}", statement.origin[0] if statement.origin else "", found)
+            singles.append(found.simulation)
+        # A product is not a sum over the groups, but near the unfused totals it changes as this sum does.
+        cycles, energy = sum(x.cycles for x in singles), sum(x.energy or 0 for x in singles)
+        self._prices = {"latency": (1.0, 0.0), "energy": (0.0, 1.0), "edp": (energy, cycles)}[self._goal.objective]
+        startup = self._machine.target.startup
+        costs = {(p, p + 1): self._cost(x.cycles - startup, x.energy) for p, x in enumerate(singles)}
+        for run in (
+            (first, last) for first in range(count) for last in range(first + 2, min(first + MAX_GROUP, count) + 1)
+        ):
+            group = self._group(run)
+            products = sum(bool(x.reduced) and len(x.loads) > 1 for x in group.statements)
+            if fuse and products <= MAX_PRODUCTS and is_fusable(group):
+                costs[run] = self._hope(group, singles[run[0] : run[1]]) * (1 + _WORTHWHILE)
+        while guesses := [run for run in _cheapest(costs, count) if run not in self._found]:
+            for run in guesses:
+                found = self._search(run)
+                result = found.simulation if isinstance(found, Found) else None
+                costs[run] = self._cost(result.cycles - startup, result.energy) if result else math.inf
+        return [x.mapping for run in _cheapest(costs, count) if isinstance(x := self._found[run], Found)]
+
+    def _hope(self, group: Workload, singles: Sequence[Simulation]) -> float:
+        """The cost if fusing took away all the traffic of the inner tensors to main memory, and cost nothing."""
+        cycles = energy = 0.0
+        for statement, single in zip(group.statements, singles, strict=True):
+            main, own = single.levels[0], single.cycles - self._machine.target.startup
+            inner = [cost for name, cost in main.tensors.items() if group.is_internal(name)]
+            share = sum(x.reads + x.updates for x in inner) / max(
+                1, sum(x.reads + x.updates for x in main.tensors.values())
+            )
+            is_bound = main.cycles > 0.8 * own
+            floor = (
+                lower_bound(group.part((statement,)), self._machine).arithmetic
+                if is_bound
+                else single.arithmetic_cycles
+            )
+            cycles += max(
+                floor, own - main.cycles * (share if len(inner) < len(main.tensors) and not is_bound else bool(inner))
+            )
+            energy += (single.energy or 0) - sum(x.energy or 0 for x in inner)
+        return self._cost(max(cycles, lower_bound(group, self._machine).cycles), energy)
+
+    def _search(self, run: Run) -> Found | tuple[Problem, ...]:
+        group, machine, goal = self._group(run), self._machine, self._goal
+        if group.statements[0].fixed is not None:
+            mapped = cost_mapping(group, OpSpec(group.statements[0].name), machine, goal)
+            self._found[run] = Found(mapped.mapping, mapped.simulation)
+            return self._found[run]
+        tried = []
+        for position, template in enumerate(templates(group, machine, self._constraints)):
+            space, key = (
+                Space(group, template, machine, self._constraints, open_ended=True),
+                (self._shape(group), position),
+            )
+            if key not in self._outcomes:
+                progress(f"Mapping {', '.join(statement.name for statement in group.statements)}")
+                self._outcomes[key] = search(space, goal)
+                self.candidates += self._outcomes[key].candidates
+            tried.append((self._outcomes[key], space))
+            # What does not fit in one level will not fit in the smaller ones inside it.
+            if self._outcomes[key].estimate > min(outcome.estimate for outcome, _ in tried) or math.isinf(
+                tried[-1][0].estimate
+            ):
+                break
+        result: Found | tuple[Problem, ...] = ()
+        for outcome, space in sorted(tried, key=lambda pair: pair[0].estimate):
+            if isinstance(result := settle(space, outcome.finalists, goal), Found):
+                break
+        self._found[run] = result
+        return result
+
+    def _shape(self, group: Workload) -> object:
+        """Equal for groups that differ only in names that neither the machine nor a constraint mentions."""
+        named = {name for level in self._machine.levels for name in level.keeps or ()}
+        named |= {name for constraint in self._constraints for name in (*constraint.keep, *constraint.bypass)}
+        numbers: dict[str, int] = {}
+        return tuple(
+            (
+                statement.axes,
+                bool(statement.combiner),
+                self._machine.cycles_of(
+                    x.function for x in scalar.walk(statement.value) if isinstance(x, scalar.Apply)
+                ),
+                tuple(
+                    (
+                        x.buffer
+                        if {x.buffer, x.buffer.lower()} & named
+                        else numbers.setdefault(x.buffer, len(numbers)),
+                        x.indices,
+                        x.dtype,
+                    )
+                    for x in (*statement.loads, statement.target)
+                ),
+            )
+            for statement in group.statements
+        )
+
+
+def _cheapest(costs: dict[Run, float], count: int) -> list[Run]:
+    best: list[tuple[float, int]] = [(0, 0)]
+    for last in range(1, count + 1):
+        starts = (first for first in range(max(0, last - MAX_GROUP), last) if (first, last) in costs)
+        best.append(
+            min(((best[first][0] + costs[first, last], first) for first in starts), key=lambda x: (x[0], -x[1]))
+        )
+    runs = []
+    while count:
+        runs.append((best[count][1], count))
+        count = best[count][1]
+    return runs[::-1]

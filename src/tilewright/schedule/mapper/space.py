@@ -1,0 +1,208 @@
+"""The choices that a template leaves open, as the rows of a matrix whose columns are candidates.
+
+There is a row for the factor of each loop, one for its rank within its tile, and one for each yes-or-no choice.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import numpy.typing as npt
+
+from tilewright.frontend.mapping.fusion import declared_tensors, follows_readers, home_level
+from tilewright.frontend.mapping.nodes import FREE, Constraint, OpSpec, ScopeSpec, Spec, Split, operations
+from tilewright.frontend.mapping.workload import Workload
+from tilewright.hardware.machine import Machine
+
+Genes = npt.NDArray[np.float64]
+RANKS = 64
+
+
+@dataclass(slots=True)
+class Slot:
+    """One loop of the template."""
+
+    split: Split
+    level: int
+    tile: int
+    extent: int
+    statements: tuple[str, ...]
+    """Those that it cuts."""
+    fixed: int | None = None
+    most: int = 0
+    later: tuple[int, ...] | None = None
+    """If it takes whatever the other loops over its dimension leave: those of them that are inside it."""
+    step: int | None = None
+    """The size of its parts, if the template settles that."""
+
+
+@dataclass(slots=True)
+class Part:
+    """A node of the template."""
+
+    spec: Spec
+    level: int
+    statements: tuple[str, ...]
+    children: list[Part] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)
+    keeps: dict[str, int] = field(default_factory=dict)
+    """The row that says whether a tile's level holds each tensor."""
+    bypass: tuple[str, ...] = ()
+    handed: int | None = None
+    """The row that says whether a scope's children use the memory in turn."""
+    homes: dict[str, int] = field(default_factory=dict)
+
+
+class Space:
+    """With `open_ended`, the order of the loops, the bypassing and the storage of scopes are searched too."""
+
+    def __init__(
+        self, workload: Workload, template: Spec, machine: Machine, constraints: Sequence[Constraint], open_ended: bool
+    ) -> None:
+        self.workload, self.machine = workload, machine
+        self._constraints, self._open = constraints, open_ended
+        self.slots: list[Slot] = []
+        self.flags = 0
+        self.chains: dict[tuple[str, str], list[int]] = {}
+        """For each statement and dimension, the loops that cut it."""
+        self._ranks: dict[int, int] = {}
+        self._tiles = 0
+        self.ordered: list[int] = []
+        """The loops whose rank is free."""
+        leading = {x.name for x in workload.statements if not follows_readers(x, workload)}
+        self.root = self._part(template, None, leading, {}, set())
+        self.limits: list[tuple[list[int], int, int, str]] = []
+        """Loops, the bounds on the product of their factors, and the constraint that sets them."""
+        self._constrain()
+        self.ties: dict[str, list[int]] = {}
+        for position, slot in enumerate(self.slots):
+            if isinstance(slot.split.factor, str) and slot.split.factor != FREE:
+                self.ties.setdefault(slot.split.factor, []).append(position)
+        self._choose_remainders()
+        self.free = [
+            p
+            for p, x in enumerate(self.slots)
+            if x.fixed is None and x.later is None and x.most > 1 and x.split.size is None
+        ]
+        self.rows = 2 * len(self.slots) + self.flags
+
+    def _part(
+        self, spec: Spec, outer: int | None, leading: set[str], homes: Mapping[str, int], entered: set[int]
+    ) -> Part:
+        workload, inside = self.workload, tuple(operations(spec))
+        if isinstance(spec, OpSpec):
+            for name in workload.by_name[spec.name].extents:
+                self.chains.setdefault((spec.name, name), [])
+            return Part(spec, len(self.machine.levels), inside)
+        if isinstance(spec, ScopeSpec):
+            part = Part(spec, outer or 0, inside, handed=self._flag() if self._open else None)
+            part.homes = {
+                x: home_level(spec, x, outer, workload, self.machine) for x in declared_tensors(spec, workload)
+            }
+            leading = leading | {workload.writers[tensor][0].name for tensor in part.homes}
+            part.children = [self._part(x, outer, leading, {**homes, **part.homes}, entered) for x in spec.children]
+            return part
+        level = self.machine.level(spec.level, spec.where)
+        part, memory = Part(spec, level, inside), self.machine.levels[level]
+        own = [constraint for constraint in self._constraints if constraint.level == memory.name]
+        pinned = [name for constraint in own for name in constraint.innermost] if not spec.spatial else []
+        self._tiles += 1
+        for rank, split in enumerate(spec.splits):
+            cut = tuple(x for x in inside if x in leading and split.dimension in workload.by_name[x].extents)
+            everywhere = len(cut) == len(leading.intersection(inside))
+            extent = workload.by_name[cut[-1]].extents[split.dimension] if everywhere else 1
+            most = min(extent, self.machine.arrays[level].get(split.binding, 1)) if split.binding else extent
+            position, fixed = len(self.slots), split.factor if isinstance(split.factor, int) else None
+            self.slots.append(Slot(split, level, self._tiles, extent, cut if everywhere else (), fixed, most))
+            part.slots.append(position)
+            for name in self.slots[position].statements:
+                self.chains.setdefault((name, split.dimension), []).append(position)
+            is_pinned = self._open and split.dimension in pinned
+            self._ranks[position] = RANKS + pinned.index(split.dimension) if is_pinned else rank
+            # Nothing is held inside the last level, so the order of its loops changes no count.
+            if self._open and not spec.spatial and not is_pinned and level < len(self.machine.levels) - 1:
+                self.ordered.append(position)
+        users = [workload.by_name[name] for name in inside]
+        touched = {load.buffer: user for user in users for load in (*user.loads, user.target)}
+        deeper = [x for x in touched if homes.get(x, 0) < level and (x in homes or not workload.is_internal(x))]
+        barred = [x for x in deeper if level not in entered and any(x in constraint.bypass for constraint in own)]
+        part.bypass = tuple(dict.fromkeys((*spec.bypass, *barred)))
+        if self._open and level not in entered and not spec.spatial and memory.kind != "cache":
+            for tensor in deeper:
+                is_settled = tensor in part.bypass or any(tensor in constraint.keep for constraint in own)
+                if not is_settled and self.machine.can_keep(level, tensor, touched[tensor].role(tensor)):
+                    part.keeps[tensor] = self._flag()
+        part.children = [self._part(spec.body, level, leading, homes, entered | {level})]
+        return part
+
+    def _flag(self) -> int:
+        """Flags are counted back from the last row."""
+        self.flags += 1
+        return -self.flags
+
+    def _constrain(self) -> None:
+        for constraint in self._constraints:
+            level = self.machine.level(constraint.level)
+            for (statement, name), chain in self.chains.items():
+                for spatial, table in ((False, constraint.temporal), (True, constraint.spatial)):
+                    extent = self.workload.by_name[statement].extents[name]
+                    if name not in table or extent == 1:
+                        continue
+                    low, high = (bound or extent for bound in table[name])
+                    own = [
+                        p for p in chain if (self.slots[p].level, bool(self.slots[p].split.binding)) == (level, spatial)
+                    ]
+                    if own or low > 1:
+                        self.limits.append((own, low, high, f"the constraint on {name} at {constraint.where}"))
+                    for slot in (self.slots[position] for position in own):
+                        slot.most = min(slot.most, high)
+                        slot.fixed = low if low == high and len(own) == 1 and slot.fixed is None else slot.fixed
+
+    def _choose_remainders(self) -> None:
+        """In each chain, the least shared and then the outermost free loop takes what is left, as it has most room."""
+        tied = {position for positions in self.ties.values() if len(positions) > 1 for position in positions}
+        below = {p: len(part.statements) for part in self.parts() for p in part.slots}
+        for chain in self.chains.values():
+            slots = [self.slots[position] for position in chain]
+            for index, slot in enumerate(slots):
+                later = [x.fixed or 0 for x in slots[index + 1 :]]
+                slot.step = (
+                    slot.split.size or slot.step or (math.prod(later) if later and slot.fixed is None else 0) or None
+                )
+            free = [p for p, slot in zip(chain, slots, strict=True) if slot.fixed is None and slot.split.size is None]
+            if free:
+                chosen = min(free, key=lambda p: (self.slots[p].most < self.slots[p].extent, below[p], p in tied))
+                self.slots[chosen].later = tuple(chain[chain.index(chosen) + 1 :])
+
+    def parts(self) -> list[Part]:
+        found = [self.root]
+        for part in found:
+            found += part.children
+        return found
+
+    def plainest(self, count: int) -> Genes:
+        """Candidates with the smallest tiles, every tensor kept, and the loops in the template's order."""
+        genes = np.ones((self.rows, count))
+        for position, slot in enumerate(self.slots):
+            genes[position], genes[len(self.slots) + position] = slot.fixed or 1, self._ranks[position]
+        return genes
+
+    def mapping(self, genes: Genes, steps: Genes) -> Spec:
+        """One candidate, given the size of each loop's parts."""
+
+        def spec_of(part: Part) -> Spec:
+            spec = part.spec
+            if isinstance(spec, ScopeSpec):
+                storage = spec.storage if part.handed is None else "handed" if genes[part.handed] else "shared"
+                return replace(spec, children=tuple(map(spec_of, part.children)), storage=storage)
+            if isinstance(spec, OpSpec):
+                return spec
+            order = sorted(part.slots, key=lambda position: genes[len(self.slots) + position])
+            splits = tuple(replace(self.slots[p].split, factor=None, size=int(steps[p])) for p in order)
+            bypass = (*part.bypass, *(tensor for tensor, row in part.keeps.items() if not genes[row]))
+            return replace(spec, splits=splits, body=spec_of(part.children[0]), bypass=bypass)
+
+        return spec_of(self.root)
