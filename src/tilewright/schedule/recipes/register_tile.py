@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, Min
 from tilewright.core.scalar import Load
-from tilewright.cost.nest import Cut, Estimate, Nest
+from tilewright.cost.nest import Cut, Estimate, Nest, Operand
 from tilewright.schedule.guards import SkipPadding
 from tilewright.schedule.loops import Distribute, Parallel, Peel, Reorder, Split, Tensorize, Unroll, Vectorize
 from tilewright.schedule.recipes.anatomy import LANE, Anatomy, Cost, Machine, Outcome, apply, collapsing, storage_order
