@@ -170,6 +170,8 @@ template <class T, class V>
 TW_INLINE void store(T& first, V value, int count) {
   if (count >= lanes<V>) return store(first, value);
 #if defined(__AVX512BW__) && defined(__AVX512VL__)
+  // Clang 22 turns a narrowing store with one lane in its mask into a store of the whole wide lane.
+  if (sizeof(T) == 1 && count == 1) return store_strided(first, 1, value, 1);
   using Bytes = Vec<char, sizeof(V)>;
   [[maybe_unused]] const uint64_t mask = first_bytes(count > 0 ? count * sizeof(T) : 0);
   if constexpr (sizeof(V) == 64) return __builtin_ia32_storedquqi512_mask(AnyPointer{&first}, (Bytes)value, mask);
