@@ -54,6 +54,21 @@ def test_without_stacked_results_the_trip_count_is_data(most):
     assert_agrees(model, {"x": np.float32([1, 0.5, 1]), "most": most}, compiled=most == 2)
 
 
+@pytest.mark.parametrize("most", [3, 5, 2**63 - 1])
+def test_a_while_loop_over_a_counter_stacks_a_fixed_number_of_rows(most):
+    text = """(float[5,2] x) => (float[] y) {
+        end, rows = Loop (most, go, zero) <body = f (int64 i, bool on, int64 t) => (bool more, int64 u, float[] row) {
+            row = Gather (x, t)
+            u = Add (t, one)
+            more = Less (u, five)
+        }>
+        y = Softmax <axis = 0> (rows)
+    }"""
+    model = parse(text, most=most, go=True, zero=0, one=1, five=5)
+    assert kinds(import_model(model)) == ["Repeat", "Softmax"]
+    assert_agrees(model, {"x": floats(5, 2)})
+
+
 def test_a_sliding_slice_keeps_the_loop_rolled():
     text = """(float[40,3] x, float[2,3] start) => (float[] y) {
         y = Loop (trips, "", start) <body = body (int64 i, bool on, float[] v) => (bool more, float[] w) {

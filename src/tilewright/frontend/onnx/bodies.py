@@ -6,9 +6,12 @@ import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
+from tilewright.frontend.onnx.limits import MAX_RANK
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Graph, Node, Value
-from tilewright.graph.ops.control import COUNTER, Branch, Repeat
+from tilewright.graph.ops.control import COUNTER, Branch, Control, Repeat
 
 
 def nested(outer: Builder) -> Builder:
@@ -65,6 +68,25 @@ def add_repeat(
 ) -> tuple[Value, ...]:
     captured = body.captured()
     return b.add_many(Repeat(body.closed(captured), len(carried), bound), flag, *carried, *captured)
+
+
+def static_trips(body: OpenBody, carried: Sequence[Value], most: int) -> int | None:
+    """How often a loop runs, if that is at most `most` and follows from constants alone, as with a counter."""
+    slots: list[int] = []
+    while True:
+        wanted = [body.outputs[0], *(body.outputs[1 + slot] for slot in slots)]
+        inputs = (body.inputs[0], *(body.inputs[1 + slot] for slot in slots))
+        control = OpenBody(inputs, needed_nodes(body.nodes, wanted), tuple(wanted))
+        if not (missing := control.captured()):
+            break
+        if any(x not in body.inputs or carried[body.inputs.index(x) - 1].constant is None for x in missing):
+            return None
+        slots += [body.inputs.index(x) - 1 for x in missing]
+    if any(isinstance(node.op, Control) or node.outputs[0].type.size > MAX_RANK for node in control.nodes):
+        return None
+    start = [x for slot in slots if (x := carried[slot].constant) is not None]
+    trips = int(Repeat(control.closed([]), len(slots), most + 1).evaluate(np.array(True), *start)[0])
+    return trips if trips <= most else None
 
 
 def for_each(

@@ -45,6 +45,11 @@ def check_shape(shape: Sequence[int]) -> None:
     check_size(shape)
 
 
+def check_node_count(count: int) -> None:
+    if count > MAX_NODES:
+        raise over_limit(f"a model of {count:,} nodes", MAX_NODES, "nodes", "Compile it in parts.")
+
+
 def check_table(entries: int) -> None:
     if entries > MAX_TABLE:
         raise over_limit(f"a table of {entries:,} entries", MAX_TABLE, "entries", "Use smaller shapes.")

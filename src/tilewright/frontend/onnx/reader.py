@@ -11,7 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from tilewright.core.diagnostics import TilewrightError
-from tilewright.frontend.onnx.limits import MAX_FILE_BYTES, MAX_NESTING, over_limit
+from tilewright.frontend.onnx.limits import MAX_FILE_BYTES, MAX_NESTING, check_node_count, over_limit
 
 Source = str | os.PathLike[str] | onnx.ModelProto
 
@@ -43,6 +43,7 @@ def read_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
         model = source if isinstance(source, onnx.ModelProto) else _parse(_contents(Path(source)))
         if not model.HasField("graph"):
             raise TilewrightError("this is not an ONNX model: it has no graph", remedy=_EXPORT, docs=DOCS)
+        check_node_count(len(model.graph.node))
         _check_message(model, 0)
     except TilewrightError as error:
         problem = error.problems[0]

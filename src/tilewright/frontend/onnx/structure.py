@@ -9,7 +9,7 @@ import onnx
 from onnx import AttributeProto, GraphProto, NodeProto
 
 from tilewright.core.diagnostics import Origin, Problem, TilewrightError
-from tilewright.frontend.onnx.limits import MAX_NESTING, MAX_NODES, over_limit
+from tilewright.frontend.onnx.limits import MAX_NESTING, check_node_count, over_limit
 
 DOCS = "docs/models.md#graph-structure"
 _REMEDY = "Export the model again, or repair the graph."
@@ -119,8 +119,7 @@ def check_expansion(graph: GraphProto, functions: Mapping[FunctionKey, onnx.Func
             count += sizes.get(key, 0)
         return count
 
-    if (count := size(graph.node, (), 0)) > MAX_NODES:
-        raise over_limit(f"a model of {count:,} nodes", MAX_NODES, "nodes", "Compile it in parts.")
+    check_node_count(size(graph.node, (), 0))
 
 
 def without_inputs(nodes: Sequence[NodeProto], absent: set[str]) -> Sequence[NodeProto]:

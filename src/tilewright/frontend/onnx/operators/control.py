@@ -6,7 +6,16 @@ from collections.abc import Sequence
 
 from tilewright.core.diagnostics import Problem, TilewrightError
 from tilewright.core.dtypes import DType
-from tilewright.frontend.onnx.bodies import OpenBody, add_branch, add_repeat, for_each, loop_inputs, nested, row_at
+from tilewright.frontend.onnx.bodies import (
+    OpenBody,
+    add_branch,
+    add_repeat,
+    for_each,
+    loop_inputs,
+    nested,
+    row_at,
+    static_trips,
+)
 from tilewright.frontend.onnx.limits import MAX_ELEMENTS, MAX_UNROLLED, over_limit
 from tilewright.frontend.onnx.node import (
     NotConstantError,
@@ -23,6 +32,9 @@ from tilewright.frontend.onnx.operands import Counted, Operand
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
+
+
+_MOST_COUNTED_TRIPS = 20_000
 
 
 def tensors(operands: Sequence[Operand | None], role: str) -> list[Value]:
@@ -101,6 +113,11 @@ def _rolled(
     elif limit:
         flag = b.map(lambda flag, limit: flag & (limit > 0), flag, limit)
         again = inner.map(lambda again, i, limit: again & (i + 1 < limit), again, inputs[0], limit)
+    if rows and flag.constant is not None and flag.constant and again.constant is None:
+        # A while loop over a counter stacks a fixed number of rows.
+        limited = again if bound is None else inner.map(lambda go, i: go & (i < bound - 1), again, inputs[0])
+        if trips := static_trips(OpenBody.of(inner, inputs, [limited, *outputs]), carried, _MOST_COUNTED_TRIPS):
+            bound, again = trips if bound is None else min(trips, bound), always
     complete = all(x.constant is not None and x.constant for x in (flag, again))
     if bound is None or bound > MAX_ELEMENTS:  # Exporters write a while loop with the largest integer as its limit.
         expect(not complete, "the loop never ends")
