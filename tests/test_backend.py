@@ -39,7 +39,7 @@ def test_only_the_inputs_that_decide_shapes_are_frozen(native_runs):
 
 
 def test_data_is_never_frozen():
-    text = "(float[2,3] x) => (float[] y) { a = NonZero (x)  shape = Shape (a)  y = ConstantOfShape (shape) }"
+    text = "(float[2,3] x) => (float[] y) { shape = ArgMax <keepdims = 0> (x)  y = ConstantOfShape (shape) }"
     with pytest.raises(tw.TilewrightError, match="must be known at compile time"):
         backend.run_model(parse(text), floats(2, 3))
 

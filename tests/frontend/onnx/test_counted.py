@@ -3,7 +3,16 @@
 import numpy as np
 import pytest
 
-from tests.frontend.onnx.models import assert_agrees, assert_all_agree, floats, onnx_runtime, parse, problems_of
+import tilewright as tw
+from tests.frontend.onnx.models import (
+    assert_agrees,
+    assert_all_agree,
+    evaluated,
+    floats,
+    onnx_runtime,
+    parse,
+    problems_of,
+)
 from tests.harness import assert_close, build, run_guarded
 from tilewright.frontend.onnx.importer import import_model
 
@@ -18,6 +27,7 @@ WEIGHTS = {
     "flat": [-1],
     "pairs": [-1, 2],
     "copy": [0, 2, 2],
+    "copy_axes": [0, 1],
     "w": floats(4, 3),
 }
 
@@ -67,6 +77,15 @@ CARRIED = [
     "n = Shape <end = 1> (rows)  shape = Concat <axis = 0> (n, i1, flat)  y = Reshape (rows, shape)",
     "a = Shape (rows)  width = Gather (a, i1)  shape = Concat <axis = 0> (width, flat)  y = Reshape (x, shape)",
     "y, i = TopK <axis = 0> (rows, i1)",
+    "y, i = TopK <axis = 0, largest = 0> (rows, i1)",
+    "n = Shape <end = 1> (rows)  k = Min (n, i3)  y, i = TopK <axis = 0> (rows, k)",
+    "a = Unsqueeze (last, copy_axes)  y = GatherND (rows, a)",
+    "a = Shape (rows)  y = ConstantOfShape (a)",
+    "a = Shape (rows)  b = Expand (zero, a)  places = Transpose (found)  y = ScatterND (x, places, b)",
+    "a = Cast <to = 7> (keep)  n = ReduceSum (a)  y = Slice (x, i1, n, i0)",
+    "n = Size (at)  a = Range (s1, n, s1)  y = Gather (rows, a)",
+    "a = Slice (rows, i0, i3)  n = Shape <end = 1> (a)  m = Sub (i3, n)  p = Concat <axis = 0> (i0, i1, m, i0)"
+    "  b = Pad (a, p)  y = Softmax <axis = 0> (b)",
     "a = Greater (rows, zero)  b = NonZero (a)  y = Cast <to = 1> (b)",
 ]
 
@@ -93,12 +112,23 @@ def test_the_count_is_carried_in_compiled_code():
         "a = Transpose (rows)  y = Reshape (a, flat)",
         "a = Transpose (rows)  y = MatMul (a, rows)",
         "a = Transpose (rows)  y = Add (a, rows)",
-        "a = Shape (rows)  y = ConstantOfShape (a)",
+        "a = Shape (rows)  y = Expand (x, a)",
+        "n = Shape <end = 1> (rows)  a = Concat <axis = 0> (n, n)  y = ConstantOfShape (a)",
     ],
 )
 def test_other_uses_are_refused(statements):
     (problem,) = problems_of(selecting(statements))
     assert "node 'y'" in problem and ("depends on data" in problem or "computed at run time" in problem)
+
+
+def test_nothing_selected():
+    inputs = {"x": floats(6, 4), "score": -np.ones(6, np.float32)}
+    needing_a_row = ("ArgMin", "last", "TopK", "ReduceMean", "flat")
+    for statements in CARRIED:
+        if not any(word in statements for word in needing_a_row):
+            assert_agrees(selecting(statements), inputs)
+    with pytest.raises(tw.TilewrightError, match="past the end"):
+        evaluated(selecting("y = Gather (rows, s0)"), inputs)
 
 
 def test_counts_follow_the_outputs():

@@ -7,6 +7,7 @@ import textwrap
 import onnx
 
 from tilewright.frontend.onnx.counted import counted_operators
+from tilewright.frontend.onnx.open_extents import RULES
 from tilewright.frontend.onnx.registry import built_in_operators
 from tilewright.frontend.onnx.schemas import NEWEST_OPSET, OLDEST_OPSET, signature_of
 
@@ -84,7 +85,7 @@ def operators_page() -> str:
         restricted="\n".join(f"| {name} | {table[name].note} |" for name in sorted(table) if table[name].note),
         foreign=_paragraph([name for name in table if "::" in name]),
         missing=_paragraph([name for name in rest if not _expands(name)]),
-        counted=_paragraph(counted_operators()),
+        counted=_paragraph(list({*counted_operators(), *RULES})),
     )
 
 

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import DType, Number
 from tilewright.core.scalar import apply, cast, clamp, select
-from tilewright.frontend.onnx.node import OnnxNode, known_integer, listed, normal_axes
-from tilewright.frontend.onnx.operands import Counted, Operand
+from tilewright.frontend.onnx.node import OnnxNode, known_integer, known_integers, listed, normal_axes
+from tilewright.frontend.onnx.operands import Counted
 from tilewright.frontend.onnx.operators.activations import ACTIVATIONS
 from tilewright.frontend.onnx.operators.arithmetic import FUNCTIONS
 from tilewright.frontend.onnx.operators.generators import positions
@@ -31,7 +31,7 @@ Tensor = Value | Counted
 
 @dataclass(frozen=True, slots=True)
 class Use:
-    """A node with at least one counted operand."""
+    """A node with a counted operand or an open extent."""
 
     b: Builder
     node: OnnxNode
@@ -78,12 +78,9 @@ def counted_operators() -> list[str]:
     return sorted(_RULES)
 
 
-def import_counted(
-    importer: OperatorImporter, b: Builder, node: OnnxNode, operands: Sequence[Operand | None], is_custom: bool
-) -> Results:
-    if is_custom or node.domain or node.op_type not in _RULES:
-        raise _refusal(node)
-    return _RULES[node.op_type](Use(b, node, importer), *operands)
+def import_counted(use: Use, operands: Sequence[Tensor | None], is_custom: bool) -> Results:
+    use.require(not is_custom and not use.node.domain and use.node.op_type in _RULES)
+    return _RULES[use.node.op_type](use, *operands)
 
 
 def _refusal(node: OnnxNode) -> TilewrightError:
@@ -220,28 +217,41 @@ def _concat(use: Use, *parts: Tensor) -> Results:
     return Counted(b.take(joined, b.map(lambda i: apply("min", i, joined.shape[axis] - 1), sources), axis), axis, total)
 
 
+def _safe_indices(b: Builder, data: Tensor, indices: Tensor) -> Value:
+    """Indices into the counted axis of `data`, if it has one, count from its count and must stay below it."""
+    safe = filled(b, indices, 0)
+    if isinstance(data, Value):
+        return safe
+    wrapped = b.map(lambda i, count: select(i < 0, i + count, i), b.cast(safe, DType.I64), data.count)
+    valid = b.map(lambda i, count: (i >= 0) & (i < count), wrapped, data.count)
+    if isinstance(indices, Counted):
+        valid = filled(b, Counted(valid, indices.axis, indices.count), True)
+    return b.add(Check("an index is past the end of a result whose size depends on data"), wrapped, valid)
+
+
 @_rule("Gather")
 def _gather(use: Use, data: Tensor, indices: Tensor) -> Results:
-    b, axis, safe = use.b, use.node.axis(room(data).rank), filled(use.b, indices, 0)
+    axis = use.node.axis(room(data).rank)
     if isinstance(data, Counted) and data.axis != axis:
         use.first(data, indices)
-        return use.counted([data, indices], data.axis + (safe.rank - 1) * (data.axis > axis), data.count)
-    if isinstance(data, Counted):
-        wrapped = b.map(lambda i, count: select(i < 0, i + count, i), b.cast(safe, DType.I64), data.count)
-        valid = b.map(lambda i, count: (i >= 0) & (i < count), wrapped, data.count)
-        if isinstance(indices, Counted):
-            valid = filled(b, Counted(valid, indices.axis, indices.count), True)
-        safe = b.add(Check("an index is past the end of a result whose size depends on data"), wrapped, valid)
-    if isinstance(indices, Counted):
-        return use.counted([data, safe], axis + indices.axis, indices.count)
-    return use.run(data, safe)
+        return use.counted([data, indices], data.axis + (room(indices).rank - 1) * (data.axis > axis), data.count)
+    operands = data, _safe_indices(use.b, data, indices)
+    return (
+        use.counted(operands, axis + indices.axis, indices.count)
+        if isinstance(indices, Counted)
+        else use.run(*operands)
+    )
 
 
 @_rule("GatherND")
 def _gather_nd(use: Use, data: Tensor, indices: Tensor) -> Results:
-    x = use.first(indices, data)
-    use.require(use.node.integer("batch_dims", 0) <= x.axis < x.value.rank - 1)
-    return use.counted([data, filled(use.b, x, 0)], x.axis, x.count)
+    batch, shape = use.node.integer("batch_dims", 0), room(indices).shape
+    use.require(isinstance(data, Value) or (data.axis == batch == 0 and shape[-1] == 1))
+    operands = data, _safe_indices(use.b, data, indices)
+    if isinstance(indices, Value):
+        return use.run(*operands)
+    use.require(batch <= indices.axis < len(shape) - 1)
+    return use.counted(operands, indices.axis, indices.count)
 
 
 @_rule("ScatterND")
@@ -279,14 +289,29 @@ def _reduction(use: Use, data: Tensor, *axes: Tensor) -> Results:
     return result
 
 
+def losing_keys(use: Use, x: Tensor) -> Value:
+    """With keys past the count that a TopK takes last. NaN is the greatest key, and ties go to the earlier entry."""
+    dtype = room(x).dtype
+    greatest = math.nan if dtype.is_float else dtype.highest
+    return filled(use.b, x, dtype.lowest if use.node.flag("largest", True) else greatest)
+
+
+@_rule("Expand")
+def _expand(use: Use, data: Tensor, shape: Tensor) -> Results:
+    x = use.first(data, shape)
+    wanted, axis = known_integers(room(shape), "the new shape"), x.axis - x.value.rank
+    use.require(len(wanted) < -axis or wanted[axis] == 1)
+    (result,) = use.run(x, shape)
+    return Counted(result, result.rank + axis, x.count)
+
+
 @_rule("TopK")
 def _top_k(use: Use, data: Tensor, *k: Tensor) -> Results:
     x, b = use.first(data, *k), use.b
     if use.node.axis(x.value.rank) != x.axis:
         return use.counted([x, *k], x.axis, x.count)
     wanted = known_integer(room(k[0]), "k") if k else use.node.integer("k")
-    use.require(use.node.flag("largest", True) or not x.value.dtype.is_float)
-    keys = filled(b, x, x.value.dtype.lowest if use.node.flag("largest", True) else x.value.dtype.highest)
+    keys = losing_keys(use, x)
     return use.run(
         b.add(Check(f"there are fewer than {wanted} entries"), keys, b.map(lambda n: n >= wanted, x.count)), *k
     )

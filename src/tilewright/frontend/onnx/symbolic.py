@@ -1,6 +1,14 @@
-"""What is known about a short list of integers that is not constant: a shape with one open extent, or `i + 1`."""
+"""What is known about a short list of integers that is not constant: a shape with one open extent, or `i + 1`.
+
+`entries` gives each element as a linear form, and `bounds` gives its range.
+"""
 
 from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,18 +18,35 @@ from tilewright.core.scalar import Apply, Cast, Const, Expr, Operand
 from tilewright.frontend.onnx.limits import MAX_RANK, BoundedBuilder
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value
+from tilewright.graph.ops.control import Repeat
+from tilewright.graph.ops.detection import SuppressBoxes
 from tilewright.graph.ops.elementwise import Elementwise
-from tilewright.graph.ops.index_maps import Broadcast, Concat, Reshape, Slice
+from tilewright.graph.ops.index_maps import Broadcast, Concat, Reshape, Slice, Transpose
+from tilewright.graph.ops.indexing import Check
+from tilewright.graph.ops.reductions import Reduce
+from tilewright.graph.ops.selection import Compact
 
-_DEPTH = 8
-"""How many nodes back to look. Shape arithmetic is short, and the cost for each node must stay bounded."""
+_DEPTH = 32
+"""How many nodes back to look."""
+_QUICK_DEPTH = 6
+"""The same for the question that is asked after every node, whose cost must stay small."""
+
+_MOVES = (Reshape, Slice, Concat, Broadcast, Transpose)
+_EXACT: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "min": min,
+    "max": max,
+}
+_ANY = -(2**63), 2**63 - 1
 
 
 def is_short_list(value: Value) -> bool:
     return value.dtype in (DType.I32, DType.I64) and value.type.size <= 2 * MAX_RANK
 
 
-def entries(b: Builder, value: Value) -> list[Affine]:
+def entries(b: Builder, value: Value, depth: int = _DEPTH) -> list[Affine]:
     """Each element, as a sum over variables that stand for elements about which nothing is known."""
     producers = b.producers if isinstance(b, BoundedBuilder) else {}
     found: dict[Value, Array] = {}
@@ -30,9 +55,11 @@ def entries(b: Builder, value: Value) -> list[Affine]:
         node = producers.get(value)
         if value.constant is not None:
             return [affine(int(number)) for number in value.constant.flat]
+        if node and depth and isinstance(node.op, Check):
+            return list(array(node.inputs[0], depth - 1).flat)
         if node is None or depth == 0 or not all(map(is_short_list, node.inputs)):
             return None
-        if isinstance(node.op, Reshape | Slice | Concat | Broadcast):
+        if isinstance(node.op, _MOVES):
             return list(np.asarray(node.op.evaluate(*(array(x, depth - 1) for x in node.inputs))[0]).flat)
         if not isinstance(node.op, Elementwise):
             return None
@@ -46,7 +73,7 @@ def entries(b: Builder, value: Value) -> list[Affine]:
             found[value] = np.array(listed, object).reshape(value.shape)
         return found[value]
 
-    return list(array(value, _DEPTH).flat)
+    return list(array(value, depth).flat)
 
 
 def _linear(expr: Expr, operands: tuple[Affine, ...]) -> Affine | None:
@@ -72,7 +99,71 @@ def constant_entries(b: Builder, value: Value) -> Array | None:
     """The contents, if the elements that are only known at run time have all been sliced or cancelled away."""
     if not is_short_list(value):
         return None
-    numbers = [entry.constant for entry in entries(b, value)]
+    numbers = [entry.constant for entry in entries(b, value, _QUICK_DEPTH)]
     if any(number is None or not value.dtype.lowest <= number <= value.dtype.highest for number in numbers):
         return None
     return np.array(numbers, value.dtype.numpy).reshape(value.shape)
+
+
+def bounds(b: Builder, value: Value) -> tuple[Array, Array]:
+    """The least and the most that each element can be, as arrays of Python integers."""
+    producers = b.producers if isinstance(b, BoundedBuilder) else {}
+
+    def everywhere(value: Value, low: int, high: int) -> tuple[Array, Array]:
+        return np.full(value.shape, low, object), np.full(value.shape, high, object)
+
+    @functools.cache
+    def of(value: Value, depth: int) -> tuple[Array, Array]:
+        if value.constant is not None:
+            return value.constant.astype(object), value.constant.astype(object)
+        node = producers.get(value)
+        if node is None or depth == 0:
+            return everywhere(value, *_ANY)
+        op, short = node.op, all(map(is_short_list, node.inputs))
+        match op:
+            case Compact() | SuppressBoxes() if value is node.outputs[1]:
+                return everywhere(value, 0, node.outputs[0].shape[0])
+            case Repeat(bound=int(most)) if value is node.outputs[0]:
+                return everywhere(value, 0, most)
+            case Reduce("add") if is_mask(node.inputs[0]):
+                return everywhere(value, 0, node.inputs[0].type.size // value.type.size)
+            case Check():
+                return of(node.inputs[0], depth - 1)
+            case Reduce("min" | "max" as combiner, axes) if short:
+                low, high = (getattr(side, combiner)(axes, keepdims=True) for side in of(node.inputs[0], depth - 1))
+                return low, high
+            case Elementwise(expr) if short:
+                sides = [[np.broadcast_to(side, value.shape) for side in of(x, depth - 1)] for x in node.inputs]
+                ranges = [
+                    _interval(expr, [(int(low[p]), int(high[p])) for low, high in sides])
+                    for p in np.ndindex(value.shape)
+                ]
+                low, high = (np.array(side, object).reshape(value.shape) for side in zip(*ranges, strict=True))
+                return low, high
+        if not isinstance(op, _MOVES):
+            return everywhere(value, *_ANY)
+        sources = zip(*(of(x, depth - 1) for x in node.inputs), strict=True) if short else ()
+        moved = [np.asarray(op.evaluate(*side)[0], object) for side in sources]
+        return (moved[0], moved[1]) if moved else everywhere(value, *_ANY)
+
+    def is_mask(value: Value) -> bool:
+        node = producers.get(value)
+        return node is not None and node.op == Elementwise(Cast(Operand(0, DType.BOOL), value.dtype))
+
+    return of(value, _DEPTH)
+
+
+def _interval(expr: Expr, operands: list[tuple[int, int]]) -> tuple[int, int]:
+    low, high = _ANY
+    match expr:
+        case Operand(position):
+            low, high = operands[position]
+        case Const(number, dtype) if dtype.is_integer:
+            low = high = int(number)
+        case Cast(inner) if inner.dtype.is_integer:
+            low, high = _interval(inner, operands)
+        case Apply("add" | "sub" | "mul" | "min" | "max" as function, args, dtype) if dtype.is_integer:
+            corners = [_EXACT[function](*pair) for pair in itertools.product(*(_interval(x, operands) for x in args))]
+            low, high = min(corners), max(corners)
+    # A result that may have wrapped around can be anything.
+    return (low, high) if expr.dtype.lowest <= low and high <= expr.dtype.highest else _ANY

@@ -12,16 +12,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from tilewright.core.diagnostics import Origin, Problem, TilewrightError, suggest
 from tilewright.frontend.onnx import limits, structure
-from tilewright.frontend.onnx.counted import import_counted
+from tilewright.frontend.onnx.application import apply_importer, name_results, settled
 from tilewright.frontend.onnx.inputs import declared_shape
 from tilewright.frontend.onnx.node import NotConstantError, OnnxNode, RunTimeShape, Subgraph
-from tilewright.frontend.onnx.operands import Counted, Nothing, Operand, TensorList, Unknown, Widened
+from tilewright.frontend.onnx.operands import Counted, Operand, TensorList, Unknown, Widened
 from tilewright.frontend.onnx.registry import Operator, built_in_operators, qualified
 from tilewright.frontend.onnx.schemas import (
     Signature,
@@ -33,10 +32,9 @@ from tilewright.frontend.onnx.schemas import (
     unsupported_opset,
 )
 from tilewright.frontend.onnx.structure import FunctionKey, domain_of, function_key, origin_of
-from tilewright.frontend.onnx.symbolic import constant_entries
-from tilewright.frontend.onnx.tensors import ELEMENT_TYPES, constant, dtype_of, read_tensor, unsupported_type
+from tilewright.frontend.onnx.tensors import ELEMENT_TYPES, dtype_of, read_tensor
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Node, OperandError, TensorType, Value, expect
+from tilewright.graph.nodes import OperandError, TensorType, Value, expect
 
 _INVALID_DOCS = "docs/models.md#invalid-nodes"
 _INVALID_REMEDY = "Check the shapes that the inputs are pinned to, or export the model again."
@@ -95,7 +93,7 @@ class Translator:
                 # One missing file would otherwise be reported for each of the weights in it.
                 if not problems or problems[-1].what != error.problems[0].what:
                     problems += _located(error.problems, f"tensor {name!r}")
-        names.update({name: _settled(frame.builder, operand) for name, operand in inputs.items()})
+        names.update({name: settled(frame.builder, operand) for name, operand in inputs.items()})
         declared = {info.name: info for info in graph.value_info}
         inner = replace(frame, names=frame.names.new_child(names))
         return self._nodes(graph.node, [info.name for info in graph.output], inner, declared, problems)
@@ -170,7 +168,7 @@ class Translator:
                 given = {**(signature.defaults if signature else {}), **attributes}
                 decoded = {key: self._decode(value, node, frame) for key, value in given.items()}
                 view = OnnxNode(origin.name, node.op_type, domain, opset, decoded, tuple(node.output), element_types)
-                outputs = _apply(entry, builder, view, operands, bool(custom))
+                outputs = apply_importer(entry, builder, view, operands, bool(custom))
             elif function:
                 outputs = self._call(function, node, operands, attributes, replace(frame, prefix=f"{origin.name}/"))
             else:
@@ -183,8 +181,8 @@ class Translator:
             what = str(error) if isinstance(error, OperandError) else f"its inputs and attributes do not fit ({error})"
             shown = [f"{x!r}: {v.type}" for x, v in zip(node.input, operands, strict=True) if isinstance(v, Value)]
             raise TilewrightError([_invalid(f"{what} (inputs {', '.join(shown[:6])})" if shown else what)]) from None
-        _name_results(outputs, node.output, builder.nodes[first:])
-        return [operand and _settled(builder, operand) for operand in outputs]
+        name_results(outputs, node.output, builder.nodes[first:])
+        return [operand and settled(builder, operand) for operand in outputs]
 
     def _survey(
         self,
@@ -328,51 +326,6 @@ def _element_type(operand: Operand | None) -> int:
         case Widened(_, element_type):
             return element_type
     return 0
-
-
-def _apply(
-    entry: Operator, builder: Builder, node: OnnxNode, operands: Sequence[Operand | None], is_custom: bool
-) -> Sequence[Operand | None]:
-    given = list(operands)
-    while given and given[-1] is None:
-        given.pop()
-    for position, operand in enumerate([] if entry.any_operand else given):
-        expect(not isinstance(operand, TensorList | Nothing), f"input {position} must be a tensor")
-        if isinstance(operand, Widened):
-            if not entry.widened:
-                raise unsupported_type(operand.element_type)
-            given[position] = operand.value
-    if not entry.any_operand and any(isinstance(operand, Counted) for operand in given):
-        results = import_counted(entry.function, builder, node, given, is_custom)
-    else:
-        results = entry.function(builder, node, *given)
-    outputs = list(results) if isinstance(results, Sequence) else [results]
-    for position, name in enumerate(node.outputs):
-        expect(not name or any(outputs[position : position + 1]), f"it has no result for the output {name!r}")
-    return outputs
-
-
-def _settled(builder: Builder, operand: Operand) -> Operand:
-    """As a constant, if the tensor is empty or holds only the known extents of a shape that is partly unknown."""
-    if isinstance(operand, Counted) and operand.value.shape[operand.axis] == 0:
-        operand = operand.value
-    if not isinstance(operand, Value) or operand.constant is not None:
-        return operand
-    empty = operand.type.size == 0
-    contents = np.zeros(operand.shape, operand.dtype.numpy) if empty else constant_entries(builder, operand)
-    return operand if contents is None else constant(operand.name, contents)
-
-
-def _name_results(outputs: Sequence[Operand | None], names: Sequence[str], added: Iterable[Node]) -> None:
-    fresh = {value for node in added for value in node.outputs}
-    for operand, name in zip(outputs, names, strict=False):
-        value = operand.value if isinstance(operand, Counted | Widened) else operand
-        if isinstance(value, Value):
-            limits.check_shape(value.shape)
-            if name and value in fresh:
-                # Values are known by identity, so a renamed copy would have to replace this one in every new node.
-                object.__setattr__(value, "name", name)
-                fresh.remove(value)
 
 
 def _stand_in(info: onnx.ValueInfoProto | None) -> Operand:

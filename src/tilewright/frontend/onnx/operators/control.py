@@ -33,7 +33,6 @@ from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
 
-
 _MOST_COUNTED_TRIPS = 20_000
 
 
@@ -115,7 +114,8 @@ def _rolled(
         again = inner.map(lambda again, i, limit: again & (i + 1 < limit), again, inputs[0], limit)
     if rows and flag.constant is not None and flag.constant and again.constant is None:
         # A while loop over a counter stacks a fixed number of rows.
-        limited = again if bound is None else inner.map(lambda go, i: go & (i < bound - 1), again, inputs[0])
+        last = DType.I64.highest if bound is None else bound - 1
+        limited = inner.map(lambda again, i: again & (i < last), again, inputs[0])
         if trips := static_trips(OpenBody.of(inner, inputs, [limited, *outputs]), carried, _MOST_COUNTED_TRIPS):
             bound, again = trips if bound is None else min(trips, bound), always
     complete = all(x.constant is not None and x.constant for x in (flag, again))
