@@ -11,11 +11,14 @@ import numpy as np
 CALLER = Path(__file__).with_name("caller.c")
 C_COMPILERS = {"g++": "gcc", "clang++": "clang"}
 WARNINGS = ("-Wall", "-Wextra", "-Werror")
+TIME_LIMIT = 300
 
 
 def execute(*command: object) -> str:
     """A command's output. If it fails, the error holds all that it printed."""
-    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        [str(word) for word in command], capture_output=True, text=True, timeout=TIME_LIMIT, check=False
+    )
     if done.returncode:
         raise RuntimeError(f"{command[0]} ended with status {done.returncode}:\n{done.stdout}{done.stderr}")
     return done.stdout
@@ -29,13 +32,15 @@ def build_library(project: Path, name: str, build: Path, compiler: str, flags: S
     return build / f"lib{name}.a"
 
 
-def link_caller(project: Path, name: str, library: Path, compiler: str, flags: Sequence[str] = ()) -> Path:
-    """Link with the C compiler, which brings in no C++ runtime."""
+def link_caller(project: Path, name: str, library: Path, compiler: str, sanitizers: Sequence[str] = ()) -> Path:
+    """Link with the C compiler, which brings in no C++ runtime, unless there are sanitizers: they need it."""
     program = library.with_name("caller")
     macros = [f'-DHEADER="{name}.h"', f"-DRUN={name}_run"]
     macros += [f"-D{part}={name.upper()}_WORKSPACE_{part}" for part in ("BYTES", "ALIGN")]
-    options = ["-std=c99", "-O2", "-pedantic", *WARNINGS, *flags, *macros, f"-I{project}"]
-    execute(C_COMPILERS[compiler], *options, CALLER, library, "-lm", "-pthread", "-o", program)
+    options = ["-std=c99", "-O2", "-pedantic", *WARNINGS, *sanitizers, *macros, f"-I{project}"]
+    execute(C_COMPILERS[compiler], *options, "-c", CALLER, "-o", program.with_suffix(".o"))
+    linker = compiler if sanitizers else C_COMPILERS[compiler]
+    execute(linker, *sanitizers, program.with_suffix(".o"), library, "-lm", "-pthread", "-o", program)
     return program
 
 
