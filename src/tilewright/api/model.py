@@ -18,16 +18,22 @@ import numpy as np
 from tilewright.api.arrays import conform_all
 from tilewright.codegen.interface import Interface
 from tilewright.codegen.project import Project, generate_project
-from tilewright.core.diagnostics import TilewrightError
+from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.core.dtypes import Array
 from tilewright.graph.evaluator import evaluate
+from tilewright.hardware.target import Toolchain
 from tilewright.pipeline import Compilation, Options
 from tilewright.report.summary import Report, summarize
-from tilewright.toolchain.compilers import find_compiler
+from tilewright.toolchain.compilers import Compiler, compiler_for
 from tilewright.toolchain.files import write_project
-from tilewright.toolchain.native import NativeModel, build_library, check_runs_here
+from tilewright.toolchain.images import raw_image
+from tilewright.toolchain.native import NativeModel, build_library, needs_simulator
+from tilewright.toolchain.programs import build_assembly, build_program
+from tilewright.toolchain.simulator import SimulatedModel, check_simulator
 from tilewright.tree.interpreter import run_program
 from tilewright.tree.printer import format_function
+
+EMITS = ("cpp", "asm", "bin")
 
 
 class CompiledModel:
@@ -45,11 +51,13 @@ class CompiledModel:
         self._frozen = dict(frozen)
         self._declared = [(port.name, port.dtype.numpy, port.shape) for port in interface.inputs]
         self._loaded: dict[bool, NativeModel] = {}
+        self._toolchain = options.target.toolchain or Toolchain()
         self._lock = threading.RLock()
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """The outputs by name, computed by the generated C++."""
-        return self._results((self._loaded.get(False) or self._load()).run(self._arguments(inputs)))
+        """The outputs by name, computed by the generated C++: natively, or on the target's simulator."""
+        arrays = self._arguments(inputs)
+        return self._results((self._loaded.get(False) or self._simulated or self._load()).run(arrays))
 
     def evaluate(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """The outputs from NumPy, without a C++ compiler. For integer models they equal those of `run` bit for bit."""
@@ -58,8 +66,14 @@ class CompiledModel:
         return self._results([np.array(result) for result in results])
 
     def profile(self, inputs: Mapping[str, Any], seconds: float = 0.3, layers: bool = False) -> dict[str, Any]:
-        """Measures runs for about `seconds`, and gives the median as `seconds`. `layers` adds each layer's median."""
-        arrays, native = self._arguments(inputs), self._load()
+        """Measures runs for about `seconds`, and gives the median as `seconds`. `layers` adds each layer's median.
+
+        A simulator runs once, and gives `packets` and `dma_bytes`, in all and for each of the `layers`.
+        """
+        arrays = self._arguments(inputs)
+        if self._simulated:
+            return self._count(self._simulated, arrays)
+        native = self._load()
 
         def timed() -> float:
             start = time.perf_counter()
@@ -85,9 +99,24 @@ class CompiledModel:
         summary = summarize(compilation.program, compilation.layers, self._interface, options.target, options.threads)
         return {**summary, **compilation.findings}
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes the C++ project. An earlier output of ours in `folder` is replaced, and other files are kept."""
-        write_project(Path(folder), self._files())
+    def save(self, folder: str | os.PathLike[str], emit: str = "cpp") -> None:
+        """Writes the C++ project. An earlier output of ours in `folder` is replaced, and other files are kept.
+
+        `emit="asm"` adds the assembly, and `emit="bin"` adds that and a program.
+        """
+        if emit not in EMITS:
+            raise TilewrightError(f"cannot emit {emit!r}", remedy=suggest(str(emit), EMITS))
+        write_project(Path(folder), {**self._files(), **self._built_files(emit)}, [f"{self._interface.name}.elf"])
+
+    def _built_files(self, emit: str) -> dict[str, bytes]:
+        name, toolchain, files = self._interface.name, self._toolchain, {}
+        if emit != "cpp":
+            files[f"{name}.s"] = build_assembly(self._project, toolchain, self._compiler)
+        if emit == "bin":
+            elf = files[f"{name}.elf"] = build_program(self._project, toolchain, self._compiler).read_bytes()
+            regions = {f"{name}.bin": toolchain.flash, f"{name}_external.bin": toolchain.external_flash}
+            files |= {path: image for path, region in regions.items() if region and (image := raw_image(elf, region))}
+        return files
 
     def _files(self) -> dict[str, bytes]:
         from tilewright.report.html import render_page
@@ -101,15 +130,42 @@ class CompiledModel:
     def _project(self) -> Project:
         return generate_project(self._compilation.program, self._interface, self._options.target)
 
+    @property
+    def _compiler(self) -> Compiler:
+        return compiler_for(self._toolchain, self._cxx)
+
+    def _probed_project(self) -> Project:
+        return generate_project(self._compilation.program, self._interface, self._options.target, probes=True)
+
     def _load(self, probes: bool = False) -> NativeModel:
         with self._lock:
             if probes not in self._loaded:
-                target = self._options.target
-                check_runs_here(target)
-                program = self._compilation.program
-                project = generate_project(program, self._interface, target, probes) if probes else self._project
-                self._loaded[probes] = NativeModel(project, build_library(project, target, find_compiler(self._cxx)))
+                project = self._probed_project() if probes else self._project
+                library = build_library(project, self._options.target, self._compiler)
+                self._loaded[probes] = NativeModel(project, library)
             return self._loaded[probes]
+
+    @functools.cached_property
+    def _simulated(self) -> SimulatedModel | None:
+        """None if the code runs natively. Probes cost a simulator nothing, so one build serves every purpose."""
+        if not needs_simulator(self._options.target):
+            return None
+        check_simulator(self._toolchain)
+        project = self._probed_project()
+        program = build_program(project, self._toolchain, self._compiler)
+        return SimulatedModel(project, program, self._toolchain.simulator)
+
+    def _count(self, simulated: SimulatedModel, arrays: list[Array]) -> dict[str, Any]:
+        run = simulated.simulate(arrays)
+
+        def counted(packets: int = 0, dma_bytes: int = 0) -> dict[str, int | None]:
+            return {"packets": packets if run.total.packets else None, "dma_bytes": dma_bytes}
+
+        layers = [
+            {"name": record.name, **counted(*run.layers.get(number, ()))}
+            for number, record in enumerate(self._compilation.layers)
+        ]
+        return {**counted(*run.total), "simulator_seconds": run.seconds, "layers": layers}
 
     def _layer_seconds(self, arrays: list[Array]) -> Array:
         seconds = np.zeros(len(self._compilation.layers))

@@ -18,6 +18,7 @@ from tilewright.core.dtypes import Array
 from tilewright.frontend.custom import CustomOp, reference_operators
 from tilewright.frontend.nest import NestSource
 from tilewright.toolchain.native import aligned_bytes
+from tilewright.toolchain.simulator import Dump
 
 Reference = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 
@@ -122,22 +123,33 @@ def layer_tensors(model: CompiledModel) -> list[str]:
 
 def layer_results(model: CompiledModel, inputs: Mapping[str, Any]) -> list[tuple[str, str, Array]]:
     """Each layer's name, its tensor's name and its values, as the running code left them in memory."""
-    compilation, interface = model._compilation, model._interface
-    outputs = [np.empty(port.shape, port.dtype.numpy) for port in interface.outputs]
-    workspace = aligned_bytes(interface.workspace_bytes)
-    memory = {port.buffer: x.reshape(-1).view(np.uint8) for port, x in zip(interface.outputs, outputs, strict=True)}
-    memory.update({entry["name"]: workspace[entry["offset"] :] for entry in model.report["buffers"]})
-    found = {}
+    views = [(number, layer, view) for number, layer in enumerate(model._compilation.layers) for view in layer.results]
+    ports = model._interface.ports
+    places = {port.buffer: (number, 0) for number, port in enumerate(ports)}
+    for entry in model.report["buffers"]:
+        places[entry["name"]] = len(ports) + (entry["memory"] != "workspace"), entry["offset"]
+    dumps = [Dump(number, *places[view.storage], view.buffer.bytes) for number, _, view in views]
+    arrays = model._arguments(inputs)
+    contents = model._simulated.simulate(arrays, dumps).dumps if model._simulated else _dump(model, arrays, dumps)
+    return [
+        (layer.name, view.tensor, x.stored.unpack(np.frombuffer(contents[dump], x.dtype.numpy), x.shape))
+        for (_, layer, view), dump in zip(views, dumps, strict=True)
+        if dump in contents and (x := view.buffer)
+    ]
+
+
+def _dump(model: CompiledModel, arrays: list[Array], dumps: Sequence[Dump]) -> dict[Dump, bytes]:
+    outputs = [np.empty(port.shape, port.dtype.numpy) for port in model._interface.outputs]
+    workspace = aligned_bytes(model._interface.workspace_bytes)
+    memories, found = [x.reshape(-1).view(np.uint8) for x in (*arrays, *outputs, workspace)], {}
 
     def inspect(number: int) -> None:
-        layer = compilation.layers[number]
-        for view in layer.results:
-            buffer = view.buffer
-            values = buffer.stored.unpack(memory[view.storage][: buffer.bytes].view(buffer.dtype.numpy), buffer.shape)
-            found[layer.name, view.tensor] = values
+        for dump in dumps:
+            if dump.layer == number and dump.memory < len(memories):
+                found[dump] = memories[dump.memory][dump.offset : dump.offset + dump.bytes].tobytes()
 
     with model._lock:
         native = model._load(probes=True)
         native.probe(inspect=inspect)
-        native.run_into(model._arguments(inputs), outputs, workspace.ctypes.data)
-    return [(layer, tensor, values) for (layer, tensor), values in found.items()]
+        native.run_into(arrays, outputs, workspace.ctypes.data)
+    return found

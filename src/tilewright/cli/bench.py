@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -13,33 +13,65 @@ from tilewright.cli.options import InputFiles, Json, ModelOptions, with_options
 def command(
     options: ModelOptions,
     files: InputFiles = None,
-    layers: Annotated[bool, Option("--layers", "--per-layer", help="Time each layer too.")] = False,
+    layers: Annotated[bool, Option("--layers", "--per-layer", help="Measure each layer too.")] = False,
     seconds: Annotated[float, Option(min=0, max=3600, metavar="S", help="How long to measure.")] = 1.0,
     as_json: Json = False,
 ) -> None:
-    """Measure a model's latency."""
+    """Measure a model's latency, or count its packets on a simulator."""
     from tilewright.api.samples import random_inputs
-    from tilewright.report.terminal import format_count, format_json, format_seconds, format_table
+    from tilewright.report.terminal import format_json
 
     given = options.samples(files)[0][0] if files else None
     model = options.compile(given)
     measured = model.profile(given or next(random_inputs(model._interface.inputs, 1)), seconds, layers)
     if as_json:
+        for layer, described in zip(measured.get("layers", ()), model.report["layers"], strict=False):
+            layer["predicted"] = described["predicted"]
         print(format_json({**measured, "predicted": model.report["predicted"]}))
-        return
-    if layers:
-        rows = [
-            (
-                layer["name"],
-                layer["description"],
-                format_seconds(timed["seconds"]),
-                format_count(layer["predicted"]["cycles"]),
-                f"{layer['macs'] / max(timed['seconds'], 1e-9) / 1e9:.1f}",
-            )
-            for layer, timed in zip(model.report["layers"], measured["layers"], strict=True)
-        ]
-        print(
-            format_table(("layer", "computes", "measured", "predicted cycles", "GMAC/s"), rows, (2, 3, 4)), end="\n\n"
+    else:
+        print((_times if "seconds" in measured else _counts)(measured, model.report, layers))
+
+
+def _times(measured: dict[str, Any], report: dict[str, Any], layers: bool) -> str:
+    from tilewright.report.terminal import format_count, format_seconds, format_table
+
+    median, fastest = format_seconds(measured["seconds"]), format_seconds(measured["fastest_seconds"])
+    summary = f"{median}: the median of {measured['runs']} runs. The fastest took {fastest}."
+    if not layers:
+        return summary
+    rows = [
+        (
+            layer["name"],
+            layer["description"],
+            format_seconds(timed["seconds"]),
+            format_count(layer["predicted"]["cycles"]),
+            f"{layer['macs'] / max(timed['seconds'], 1e-9) / 1e9:.1f}",
         )
-    fastest = format_seconds(measured["fastest_seconds"])
-    print(f"{format_seconds(measured['seconds'])}: the median of {measured['runs']} runs. The fastest took {fastest}.")
+        for layer, timed in zip(report["layers"], measured["layers"], strict=True)
+    ]
+    table = format_table(("layer", "computes", "measured", "predicted cycles", "GMAC/s"), rows, (2, 3, 4))
+    return f"{table}\n\n{summary}"
+
+
+def _counts(measured: dict[str, Any], report: dict[str, Any], layers: bool) -> str:
+    from tilewright.report.terminal import format_seconds, format_table
+
+    if measured["packets"] is None:
+        return (
+            f"This simulator counts nothing, and its own time ({format_seconds(measured['simulator_seconds'])}) says "
+            f"nothing about the device. The prediction is {report['predicted']['cycles']:,} cycles."
+        )
+
+    def row(name: str, counted: dict[str, Any], macs: int, packets: int, copied: int) -> tuple[str, ...]:
+        figures = (counted["packets"], packets, counted["dma_bytes"], copied)
+        return (name, *(f"{figure:,}" for figure in figures), f"{macs / max(counted['packets'], 1):.1f}")
+
+    rows = [
+        row(x["name"], counted, x["macs"], x["predicted"]["compute_cycles"], x["predicted"]["dma_bytes"])
+        for x, counted in zip(report["layers"], measured["layers"], strict=True)
+    ]
+    packets = sum(layer["predicted"]["compute_cycles"] for layer in report["layers"])
+    total = row("all", measured, report["macs"], packets, report["predicted"]["dma_bytes"])
+    heads = ("layer", "packets", "predicted", "copied bytes", "predicted", "MACs/packet")
+    table = format_table(heads, [*rows * layers, total], (1, 2, 3, 4, 5))
+    return f"{table}\n\nCounted on the simulator, without stalls or the time of copies."

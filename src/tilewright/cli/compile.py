@@ -13,11 +13,12 @@ from tilewright.cli.options import Json, ModelOptions, with_options
 def command(
     options: ModelOptions,
     output: Annotated[str, Option("--output", "-o", metavar="DIR", help="The folder for the C++ project.")],
+    emit: Annotated[str, Option(metavar="cpp|asm|bin", help="Go on to assembly, or to a program too.")] = "cpp",
     as_json: Json = False,
 ) -> None:
-    """Write a model as a C++ project."""
+    """Write a model as a C++ project, and on request as assembly and a program."""
     from tilewright.report.terminal import format_json, format_summary
 
     model = options.compile()
-    model.save(output)
+    model.save(output, emit.lower())
     print(format_json(model.report) if as_json else f"{format_summary(model.report)}\nWritten to {output}")

@@ -8,12 +8,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib import resources
 
+from tilewright.codegen.cmake import cmake_lists
 from tilewright.codegen.interface import Interface, print_header
 from tilewright.codegen.source import FIRST_CHECK_STATUS, Source, print_source
 from tilewright.codegen.spelling import comment, cpp_type
 from tilewright.codegen.weights import weights_file, weights_unit
+from tilewright.core.diagnostics import TilewrightError, progress
 from tilewright.hardware.target import Target
 from tilewright.tree.nodes import Program
+
+LONG_SOURCE = 40_000
+"""Characters of C++ from which a build takes long enough to be announced."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +35,26 @@ class Project:
     @property
     def threaded(self) -> bool:
         return "threads.h" in self.source.headers
+
+    @property
+    def has_probes(self) -> bool:
+        return "probe.h" in self.source.headers
+
+    @property
+    def weights_bytes(self) -> int:
+        return len(self.files.get(f"{self.interface.name}_weights.bin", b""))
+
+    def announce_build(self) -> None:
+        if len(self.source.text) > LONG_SOURCE:
+            progress(f"Compiling {self.source.text.count(chr(10)):,} lines of C++")
+
+    def check_status(self, status: int) -> None:
+        """Raises what the status of a run means, unless it is success."""
+        if status >= FIRST_CHECK_STATUS:
+            message = self.source.checks[status - FIRST_CHECK_STATUS]
+            raise TilewrightError(message, remedy="Check the values of the inputs.")
+        if status:
+            raise TilewrightError("the model refused its arguments: a null or misaligned pointer, or an overlap")
 
 
 @functools.cache
@@ -69,49 +94,9 @@ def generate_project(program: Program, interface: Interface, target: Target, pro
         files[f"{name}_weights.bin"] = weights_file(program)
         texts[f"{name}_weights.cpp"] = weights_unit(name, len(files[f"{name}_weights.bin"]))
         units.append(f"{name}_weights.cpp")
-    features = target.toolchain.flags if target.toolchain else ()
-    texts["CMakeLists.txt"] = _cmake(name, units, (*flags, *features), "threads.h" in source.headers)
+    texts["CMakeLists.txt"] = cmake_lists(name, units, flags, target, "threads.h" in source.headers)
     files.update({path: text.encode() for path, text in texts.items()})
     return Project(interface, source, files, tuple(units), flags)
-
-
-def _cmake_argument(text: str) -> str:
-    return text if re.fullmatch(r"[\w=+.,/-]+", text) else '"' + re.sub(r'([\\"$;])', r"\\\1", text) + '"'
-
-
-def _cmake(name: str, units: list[str], flags: tuple[str, ...], threaded: bool) -> str:
-    # CMake keeps a few target names for itself.
-    library = f"{name}_library" if name in ("all", "clean", "help", "install", "package", "test") else name
-    lines = [
-        "cmake_minimum_required(VERSION 3.16)",
-        f"project({name} LANGUAGES CXX)",
-        "",
-        "if(CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR AND NOT CMAKE_BUILD_TYPE)",
-        "  set(CMAKE_BUILD_TYPE Release)",
-        "endif()",
-        "",
-        f"add_library({library} STATIC {' '.join(units)})",
-        f"set_target_properties({library} PROPERTIES OUTPUT_NAME {name} POSITION_INDEPENDENT_CODE ON)",
-        f'target_include_directories({library} PUBLIC "${{CMAKE_CURRENT_SOURCE_DIR}}")',
-        f"target_compile_features({library} PRIVATE cxx_std_17)",
-        "# Unoptimized, the layers run up to a hundred times slower, so only a Debug build leaves them so.",
-        f"target_compile_options({library} PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O2> -Wno-psabi",
-        f"  {' '.join(map(_cmake_argument, flags))})",
-        "if(UNIX)",
-        f"  target_link_libraries({library} PUBLIC m)",
-        "endif()",
-    ]
-    if len(units) > 1:
-        weights = f'"${{CMAKE_CURRENT_SOURCE_DIR}}/{name}_weights.bin"'
-        lines.append(f"set_source_files_properties({units[1]} PROPERTIES OBJECT_DEPENDS {weights})")
-    if threaded:
-        lines += ["find_package(Threads REQUIRED)", f"target_link_libraries({library} PUBLIC Threads::Threads)"]
-    lines += [
-        "",
-        f"add_executable({name}_example main.cpp)",
-        f"target_link_libraries({name}_example PRIVATE {library})",
-    ]
-    return "\n".join(lines) + "\n"
 
 
 def _example(interface: Interface) -> str:

@@ -13,7 +13,7 @@ def weight_offsets(program: Program) -> tuple[dict[str, tuple[int, int]], int]:
     """Each constant's offset and alignment, and the size, as C++ lays out a struct of them."""
     offsets, end, widest = {}, 0, 1
     for name, values in program.constants.items():
-        alignment = max(values.itemsize, min(64, 1 << (max(values.nbytes, 8) // 8).bit_length() - 1))
+        alignment = max(values.itemsize, min(VECTOR_ALIGNMENT, 1 << max(values.nbytes, 1).bit_length() - 1))
         start = -(-end // alignment) * alignment
         offsets[name] = start, alignment
         end, widest = start + max(values.nbytes, values.itemsize), max(widest, alignment)

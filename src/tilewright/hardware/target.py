@@ -75,9 +75,11 @@ class Vector:
     """Load instructions started in a cycle."""
     instructions: frozenset[str] = frozenset()
     """Optional instructions that recipes may use, such as `dot_u8_i8`."""
+    floats: bool = True
+    """Whether vectors can hold floating-point numbers."""
 
     def lanes(self, dtype: DType) -> int:
-        return max(1, self.bytes // dtype.size)
+        return 1 if dtype.is_float and not self.floats else max(1, self.bytes // dtype.size)
 
 
 @dataclass(frozen=True, slots=True)

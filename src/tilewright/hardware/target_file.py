@@ -101,6 +101,8 @@ class VectorSection(Record):
     loads: Rate = 2
     """Instructions started in a cycle."""
     instructions: list[str] = Field(default=[])
+    floats: bool = True
+    """Whether vectors can hold floating-point numbers."""
 
 
 class ArithmeticSection(Record):

@@ -9,12 +9,17 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.hardware.target import Toolchain
+from tilewright.toolchain.cache import digest
+
+
+class BuildError(TilewrightError):
+    """The compiler ran, and failed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,10 +33,25 @@ class Compiler:
         status = os.stat(self.command[0])
         return f"{shlex.join(self.command)} {status.st_size} {status.st_mtime_ns}"
 
+    def key(self, arguments: Sequence[str], files: Mapping[str, bytes]) -> str:
+        """Names a build in the cache."""
+        return digest([self.identity, *arguments, *(part for item in files.items() for part in item)])
+
+    def for_c(self) -> Compiler:
+        """Zig's driver for C, which links no C++ library."""
+        return Compiler((self.command[0], "cc"), is_zig=True)
+
     def target_flags(self, toolchain: Toolchain) -> list[str]:
         if not self.is_zig:
-            return [*toolchain.flags, "-Wno-psabi"]
-        return [f"-mcpu={toolchain.cpu or 'baseline'}", "-Wno-psabi"]
+            return [*toolchain.flags, *toolchain.extra_flags, "-Wno-psabi"]
+        triple = ["-target", toolchain.triple] * bool(toolchain.triple)
+        return [*triple, f"-mcpu={toolchain.cpu or 'baseline'}", *toolchain.extra_flags, "-Wno-psabi"]
+
+    def is_freestanding(self, toolchain: Toolchain) -> bool:
+        """Whether programs go without a C library."""
+        if self.is_zig and toolchain.triple:
+            return toolchain.triple.endswith("-none") or "-freestanding" in toolchain.triple
+        return "-ffreestanding" in (*self.command, *toolchain.flags, *toolchain.extra_flags)
 
     def run(self, arguments: Sequence[str], folder: Path) -> None:
         # Zig's cache does not notice a change in a file that is only included as binary, so each build has its own.
@@ -45,11 +65,21 @@ class Compiler:
                 raise TilewrightError(f"the compiler cannot be run: {error.strerror}", self.command[0]) from None
         if result.returncode:
             said = (result.stderr or result.stdout).decode(errors="replace").strip().splitlines()
-            raise TilewrightError(
+            raise BuildError(
                 "\n".join([f"the C++ compiler failed with status {result.returncode}:", *said[:30]]),
                 Path(self.command[0]).name,
                 "The code needs GCC 11 or Clang 14, or later. If it is about generated code, please report this.",
             )
+
+
+def compiler_for(toolchain: Toolchain, cxx: str | None = None) -> Compiler:
+    """The one that the user asks for now, or else the one in the target file, or else the default."""
+    if cxx is not None or not toolchain.compiler:
+        return find_compiler(cxx)
+    if (program := shutil.which(toolchain.compiler[0])) is None:
+        what = f"the target's compiler {toolchain.compiler[0]!r} was not found"
+        raise TilewrightError(what, remedy="Install it, or correct 'compiler' in the target file.")
+    return Compiler((os.path.abspath(program), *toolchain.compiler[1:]), is_zig=False)
 
 
 @functools.cache

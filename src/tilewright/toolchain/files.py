@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePosixPath
 
 from tilewright.core.diagnostics import TilewrightError
@@ -59,8 +59,8 @@ def _check_free(folder: Path, files: Mapping[str, bytes], ours: set[str]) -> Non
         raise TilewrightError(what, folder, "Choose another output folder, or move those files.")
 
 
-def write_project(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Replaces an earlier output of ours in `folder`, and keeps every other file."""
+def write_project(folder: Path, files: Mapping[str, bytes], programs: Iterable[str] = ()) -> None:
+    """Replaces an earlier output of ours in `folder`, and keeps every other file. `programs` become executable."""
     manifest = {MANIFEST: (json.dumps({"format_version": 1, "files": sorted(files)}, indent=2) + "\n").encode()}
     try:
         ours = _our_files(folder)
@@ -69,6 +69,9 @@ def write_project(folder: Path, files: Mapping[str, bytes]) -> None:
         with tempfile.TemporaryDirectory(prefix=".tilewright-", dir=home) as temporary:
             draft = Path(temporary) / "new"
             write_files(draft, {**files, **manifest})
+            for path in (draft / name for name in programs if name in files):
+                mode = path.stat().st_mode
+                path.chmod(mode | (mode & 0o444) >> 2)
             if folder.exists():
                 _swap(folder, draft, Path(temporary) / "old", [*files, MANIFEST], ours | {MANIFEST})
             else:

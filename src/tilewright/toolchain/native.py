@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +13,13 @@ import numpy as np
 
 from tilewright.codegen.interface import WORKSPACE_ALIGN
 from tilewright.codegen.project import Project
-from tilewright.codegen.source import FIRST_CHECK_STATUS
-from tilewright.core.diagnostics import TilewrightError, progress
+from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Array
 from tilewright.hardware.load import load_target
 from tilewright.hardware.target import Target, Toolchain
-from tilewright.toolchain.cache import cached, digest
+from tilewright.toolchain.cache import cached
 from tilewright.toolchain.compilers import Compiler
 from tilewright.toolchain.files import write_files
-
-LONG_SOURCE = 40_000
-"""Characters of C++ from which a build takes long enough to be announced."""
 
 Inspect = ctypes.CFUNCTYPE(None, ctypes.c_int)
 
@@ -31,35 +28,44 @@ class _Probe(ctypes.Structure):
     _fields_ = (("seconds", ctypes.c_void_p), ("inspect", Inspect), ("last", ctypes.c_double))
 
 
-def check_runs_here(target: Target) -> None:
-    """Refuses code that this processor would stop with an illegal instruction."""
+def runs_here(target: Target) -> bool:
+    """False for code that this processor would stop with an illegal instruction."""
     wanted, host = target.toolchain or Toolchain(), load_target("host")
     assert host.toolchain
-    if wanted.architecture and (
-        wanted.architecture != host.toolchain.architecture
-        or target.vector.bytes > host.vector.bytes
-        or not target.vector.instructions <= host.vector.instructions
-    ):
-        what = f"code for {target.name} cannot run on this processor"
-        raise TilewrightError(what, remedy="Run it with --target host, or compile it and build it where it is to run.")
+    return not wanted.architecture or (
+        wanted.architecture == host.toolchain.architecture
+        and target.vector.bytes <= host.vector.bytes
+        and target.vector.instructions <= host.vector.instructions
+    )
+
+
+def needs_simulator(target: Target) -> bool:
+    """A simulator that the target names is used, unless it is QEMU standing in for the processor that we run on."""
+    toolchain = target.toolchain or Toolchain()
+    emulates_host = toolchain.simulator[:1] == (f"qemu-{toolchain.architecture}",) and not toolchain.compiler
+    if toolchain.simulator and not (emulates_host and runs_here(target)):
+        return True
+    if not runs_here(target):
+        remedy = "Run it with --target host, or name a simulator in the target file."
+        raise TilewrightError(f"code for {target.name} cannot run on this processor", remedy=remedy)
+    return False
 
 
 def build_library(project: Project, target: Target, compiler: Compiler) -> Path:
-    flags = ["-std=c++17", "-O2", "-g0", *project.flags, *compiler.target_flags(target.toolchain or Toolchain())]
+    toolchain = replace(target.toolchain or Toolchain(), triple="")
+    flags = ["-std=c++17", "-O2", "-g0", *project.flags, *compiler.target_flags(toolchain)]
     flags += ["-shared", "-fPIC", "-I.", *project.units, "-o", "model.so"]
     if sys.platform == "linux":
         # Zig would otherwise spend over a minute building a C++ library that the code does not use.
         flags += [*["-nostdlib"] * compiler.is_zig, "-lc", "-lm", "-Wl,-z,defs", *["-lpthread"] * project.threaded]
 
     def build(folder: Path) -> Path:
-        if len(project.source.text) > LONG_SOURCE:
-            progress(f"Compiling {project.source.text.count(chr(10)):,} lines of C++")
+        project.announce_build()
         write_files(folder, project.files)
         compiler.run(flags, folder)
         return folder / "model.so"
 
-    key = digest([compiler.identity, *flags, *(part for item in project.files.items() for part in item)])
-    return cached(key, ".so", build)
+    return cached(compiler.key(flags, project.files), ".so", build)
 
 
 def aligned_bytes(size: int) -> Array:
@@ -88,7 +94,7 @@ class NativeModel:
                 f"the built model cannot be loaded: {error}", remedy="Check --cxx and the target."
             ) from None
         self._entry.argtypes = (ctypes.c_void_p,) * 3
-        self._checks = project.source.checks
+        self._check_status = project.check_status
         self._results = [(port.shape, port.dtype.numpy) for port in interface.outputs]
         self._inputs, self._outputs = (ctypes.c_void_p * len(ports) for ports in (interface.inputs, interface.outputs))
         self._workspace_bytes = interface.workspace_bytes
@@ -110,10 +116,8 @@ class NativeModel:
 
     def run_into(self, inputs: Sequence[Array], outputs: Sequence[Array], workspace: int) -> None:
         status = self._entry(self._inputs(*map(_address, inputs)), self._outputs(*map(_address, outputs)), workspace)
-        if status >= FIRST_CHECK_STATUS:
-            raise TilewrightError(self._checks[status - FIRST_CHECK_STATUS], remedy="Check the values of the inputs.")
         if status:
-            raise TilewrightError("the model refused its arguments: a null or misaligned pointer, or an overlap")
+            self._check_status(status)
 
     def probe(self, seconds: Array | None = None, inspect: Callable[[int], None] | None = None) -> None:
         """For a build with probes: where later runs add each layer's time, and what they call after each layer."""

@@ -1,0 +1,22 @@
+version: 1
+name: cortex-m4
+description: An Arm Cortex-M4 with the DSP instructions and single-precision floating point.
+frequency: 100 MHz
+memories:
+  - {name: SRAM, kind: main, read_bandwidth: 4, write_bandwidth: 4, latency: 1, access_size: 4}
+vector:
+  bytes: 0
+  registers: 14
+  multiply_adds: 1
+  latency: 1
+  loads: 1
+  instructions: [fma]
+toolchain:
+  architecture: arm
+  triple: thumb-freestanding-eabihf
+  cpu: cortex_m4+vfp4d16sp
+  flags: [-mthumb, -mcpu=cortex-m4, -mfpu=fpv4-sp-d16, -mfloat-abi=hard]
+  simulator: qemu-system-arm -M mps2-an386 -icount shift=0 -display none -monitor none -serial none -nic none -semihosting -kernel
+  # Those of the simulated board, MPS2 AN386.
+  flash: {origin: 0x0, size: 4 MiB}
+  ram: {origin: 0x21000000, size: 16 MiB}

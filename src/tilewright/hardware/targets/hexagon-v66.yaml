@@ -1,0 +1,25 @@
+# A cycle here is one packet of up to four instructions, which is what the simulator counts. It models no stalls, so
+# the bandwidths and latencies are typical figures that have not been measured.
+version: 1
+name: hexagon-v66
+description: One thread of a Hexagon V66 DSP, with 128-byte HVX vectors and a scratchpad.
+frequency: 1 GHz
+memories:
+  - {name: DDR, kind: main, read_bandwidth: 16, write_bandwidth: 16, latency: 200, access_size: 128}
+  - {name: VTCM, kind: scratchpad, size: 256 KiB, read_bandwidth: 128, write_bandwidth: 128, latency: 1, access_size: 128}
+vector:
+  bytes: 128
+  registers: 32
+  multiply_adds: 2
+  latency: 1
+  loads: 2
+  floats: false
+  instructions: [dot_i8_u8]
+toolchain:
+  architecture: hexagon
+  triple: hexagon-linux-none
+  cpu: hexagonv66+hvx+hvxv66+hvx_length128b
+  flags: [-mv66, -mhvx=v66, -mhvx-length=128B]
+  # QEMU 7.2 lets a load see old memory when a store in the same packet has changed it.
+  extra_flags: -mllvm -slot1-store-slot0-load=false
+  simulator: qemu-hexagon -cpu v67

@@ -1,0 +1,88 @@
+"""Builds a project as assembly, and as a whole program that a board or a simulator can start."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from tilewright.codegen.project import Project
+from tilewright.core.diagnostics import progress
+from tilewright.hardware.target import Toolchain
+from tilewright.toolchain.cache import cached
+from tilewright.toolchain.compilers import BuildError, Compiler
+from tilewright.toolchain.files import write_files
+from tilewright.toolchain.runner import FOLDER, LINK_SCRIPT, runner_files, runtime_file
+
+
+def build_assembly(project: Project, toolchain: Toolchain, compiler: Compiler) -> bytes:
+    flags = [*_flags(project, toolchain, compiler), "-S", project.units[0], "-o", "model.s"]
+
+    def build(folder: Path) -> Path:
+        write_files(folder, project.files)
+        compiler.run(flags, folder)
+        return folder / "model.s"
+
+    return cached(compiler.key(flags, project.files), ".s", build).read_bytes()
+
+
+def build_program(project: Project, toolchain: Toolchain, compiler: Compiler) -> Path:
+    """An ELF file that runs the model once, as `runtime/runner.cpp` describes."""
+    freestanding = compiler.is_freestanding(toolchain)
+    runner = runner_files(project, toolchain, freestanding)
+    files = {**project.files, **runner}
+    units = [*project.units, *(name for name in runner if name.endswith(".cpp"))]
+    flags = _flags(project, toolchain, compiler)
+
+    def build(folder: Path) -> Path:
+        project.announce_build()
+        write_files(folder, files)
+        objects = [f"{number}.o" for number in range(len(units))]
+        for unit, result in zip(units, objects, strict=True):
+            # Or the compiler would turn the loops of memcpy into calls of memcpy.
+            own = ["-fno-builtin"] * (freestanding and unit.startswith(FOLDER))
+            compiler.run([*flags, *own, "-c", unit, "-o", result], folder)
+        link = [*objects, *["-T", LINK_SCRIPT] * (LINK_SCRIPT in files), "-o", "program"]
+        _link(link, toolchain, compiler, project.threaded, folder)
+        return folder / "program"
+
+    return cached(compiler.key(flags, files), ".elf", build)
+
+
+def _flags(project: Project, toolchain: Toolchain, compiler: Compiler) -> list[str]:
+    flags = ["-std=c++17", "-O2", "-g0", "-I.", *project.flags, *compiler.target_flags(toolchain)]
+    if compiler.is_freestanding(toolchain):
+        flags += ["-ffreestanding", "-fbuiltin", "-fno-stack-protector", "-fno-unwind-tables", "-fomit-frame-pointer"]
+        flags += ["-fno-threadsafe-statics", "-DTW_NO_THREAD_POOL"]
+    return flags + ["-nostdlib"] * compiler.is_zig
+
+
+def _link(arguments: list[str], toolchain: Toolchain, compiler: Compiler, threaded: bool, folder: Path) -> None:
+    arguments = [*compiler.target_flags(toolchain), "-O2", *arguments]
+    if not compiler.is_freestanding(toolchain):
+        # As C, since Zig would otherwise spend over a minute on a C++ library that the code does not use.
+        (compiler.for_c() if compiler.is_zig else compiler).run([*arguments, "-lm", *["-lpthread"] * threaded], folder)
+    elif not compiler.is_zig:
+        compiler.run([*arguments, "-static"], folder)
+    else:
+        try:
+            compiler.run([*arguments, "-static", "-nostdlib"], folder)
+        except BuildError as error:
+            if "undefined symbol" not in str(error):
+                raise
+            _link_with_support(arguments, toolchain, compiler, folder)
+
+
+def _link_with_support(arguments: list[str], toolchain: Toolchain, compiler: Compiler, folder: Path) -> None:
+    """With division, soft float and libm, which Zig builds once for each target. Few integer models need them."""
+    architecture, _, abi = (*toolchain.triple.split("-"), "none", "none")[:3]
+    bare = ["-target", f"{architecture}-freestanding-{abi}", f"-mcpu={toolchain.cpu or 'baseline'}"]
+    files = {"maths.zig": runtime_file("maths.zig")}
+    command = ["build-obj", *bare, "-OReleaseFast", "-fstrip", "-ffunction-sections", "maths.zig"]
+
+    def build(draft: Path) -> Path:
+        progress(f"Building the maths library for {architecture}, which is done once")
+        write_files(draft, files)
+        Compiler(compiler.command[:1], is_zig=True).run(command, draft)
+        return draft / "maths.o"
+
+    maths = cached(compiler.key(command, files), ".o", build)
+    compiler.for_c().run([*arguments, *bare, str(maths), "-static"], folder)

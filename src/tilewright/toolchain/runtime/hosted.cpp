@@ -1,0 +1,18 @@
+// The platform where there is a C library: on the host, and with a board's own compiler.
+#include <stdio.h>
+
+#include "platform.h"
+
+namespace platform {
+
+size_t read(void* data, size_t bytes) { return fread(data, 1, bytes, stdin); }
+
+size_t write(Stream stream, const void* data, size_t bytes) {
+  return fwrite(data, 1, bytes, stream == output ? stdout : stderr);
+}
+
+uint32_t counter() { return 0; }
+
+}  // namespace platform
+
+int main() { return platform::run(); }

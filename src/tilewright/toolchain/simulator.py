@@ -1,0 +1,179 @@
+"""Runs a built program on the target's instruction-set simulator, and reads what it measured."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import math
+import os
+import re
+import resource
+import shutil
+import signal
+import struct
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.codegen.project import Project
+from tilewright.core.diagnostics import TilewrightError
+from tilewright.core.dtypes import Array
+from tilewright.hardware.target import Toolchain
+
+TIME_LIMIT = 600.0
+"""Seconds for one run, unless TILEWRIGHT_TIME_LIMIT gives another number."""
+
+_MEASUREMENT = re.compile(r"^tilewright (layer|status) (\d+) count (\d+) copied (\d+)\r?$", re.MULTILINE)
+
+
+class Count(NamedTuple):
+    packets: int
+    """Or instructions, on a core that issues one at a time. Zero if the simulator counts neither."""
+    dma_bytes: int
+
+
+class Dump(NamedTuple):
+    """Memory to be read when a layer ends. The memories are the inputs, the outputs, the workspace, the scratchpad."""
+
+    layer: int
+    memory: int
+    offset: int
+    bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Simulation:
+    outputs: list[Array]
+    total: Count
+    layers: dict[int, Count]
+    """By number, for those that ran."""
+    dumps: dict[Dump, bytes]
+    """Those whose layers ran."""
+    seconds: float
+    """That the simulator took, which says nothing about the device."""
+
+
+def missing_simulator(toolchain: Toolchain) -> str:
+    """Why the simulator cannot be started, and what to do. Empty if it can."""
+    program = toolchain.simulator[0]
+    if shutil.which(program):
+        return ""
+    if not (name := Path(program).name).startswith("qemu-"):
+        return f"the simulator {program!r} was not found"
+    package = "qemu-user" if not name.startswith("qemu-system") else f"qemu-system-{_system_family(name)}"
+    return f"the simulator {program} was not found: install the Debian package {package}"
+
+
+def _system_family(program: str) -> str:
+    return "arm" if program.endswith(("arm", "aarch64")) else "misc"
+
+
+def check_simulator(toolchain: Toolchain) -> None:
+    if reason := missing_simulator(toolchain):
+        remedy = "`compile` needs no simulator, and `evaluate` computes the results without one."
+        raise TilewrightError(reason, remedy=remedy, docs="docs/devices.md")
+
+
+def time_limit() -> float:
+    text = os.environ.get("TILEWRIGHT_TIME_LIMIT", "").strip()
+    try:
+        seconds = float(text or TIME_LIMIT)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= 1e6:
+        raise TilewrightError(f"is {text!r}", "TILEWRIGHT_TIME_LIMIT", "Give seconds, up to the limit of a million.")
+    return seconds
+
+
+@dataclass(frozen=True, slots=True)
+class SimulatedModel:
+    """Each run is a process of its own, so any number of threads may run it at once."""
+
+    project: Project
+    program: Path
+    command: tuple[str, ...]
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        return self.simulate(inputs).outputs
+
+    def simulate(self, inputs: Sequence[Array], dumps: Sequence[Dump] = ()) -> Simulation:
+        """`dumps` are in the order of their layers. A layer in a loop is read after its first turn."""
+        given = b"".join([*(array.tobytes() for array in inputs), *(struct.pack("<iIII", *dump) for dump in dumps)])
+        start = time.perf_counter()
+        status, written, log = _execute([*self.command, str(self.program)], given)
+        seconds, total, layers = time.perf_counter() - start, None, dict[int, Count]()
+        for kind, number, packets, copied in _MEASUREMENT.findall(log):
+            if kind == "status":
+                self.project.check_status(int(number))
+                total = Count(int(packets), int(copied))
+            else:
+                before = layers.get(int(number), Count(0, 0))
+                layers[int(number)] = Count(before.packets + int(packets), before.dma_bytes + int(copied))
+        ports = self.project.interface.outputs
+        if total is None or status or len(written) < sum(port.bytes for port in ports):
+            raise _failure(self.command[0], status, log)
+        outputs, end = [], len(written)
+        for port in reversed(ports):
+            end -= port.bytes
+            outputs.append(np.frombuffer(written[end : end + port.bytes], port.dtype.numpy).reshape(port.shape).copy())
+        dumped, stream = {}, io.BytesIO(written[:end])
+        for dump in dumps:
+            if dump.layer in layers:
+                dumped[dump] = stream.read(dump.bytes)
+        return Simulation(outputs[::-1], total, layers, dumped, seconds)
+
+
+def _execute(command: list[str], given: bytes) -> tuple[int, bytes, str]:
+    limit = time_limit()
+    # Files, since QEMU makes its pipes non-blocking.
+    with tempfile.TemporaryDirectory(prefix="tilewright-run-") as name:
+        folder = Path(name)
+        (folder / "input").write_bytes(given)
+        program = os.path.abspath(shutil.which(command[0]) or command[0])
+        with (
+            open(folder / "input", "rb") as source,
+            open(folder / "output", "wb") as output,
+            open(folder / "log", "wb") as log,
+        ):
+            try:
+                process = subprocess.Popen(
+                    [program, *command[1:]], stdin=source, stdout=output, stderr=log, start_new_session=True
+                )
+            except OSError as error:
+                raise TilewrightError(f"the simulator cannot be run: {error.strerror}", command[0]) from None
+        try:
+            _forbid_core_dump(process.pid)
+            status = process.wait(limit)
+        except subprocess.TimeoutExpired:
+            raise TilewrightError(
+                f"the simulator was stopped at its time limit of {limit:g} s",
+                remedy="Quantize the model, which simulates far faster, or set TILEWRIGHT_TIME_LIMIT to more seconds.",
+            ) from None
+        finally:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)  # with whatever a wrapper script has started
+                process.wait()
+        return status, (folder / "output").read_bytes(), (folder / "log").read_bytes().decode(errors="replace")
+
+
+def _forbid_core_dump(process: int) -> None:
+    """QEMU would leave one of a faulting program in the user's folder."""
+    if hasattr(resource, "prlimit"):
+        with contextlib.suppress(OSError):
+            resource.prlimit(process, resource.RLIMIT_CORE, (0, 0))
+
+
+def _failure(simulator: str, status: int, log: str) -> TilewrightError:
+    said = [line for line in log.splitlines() if not _MEASUREMENT.match(line)][-10:]
+    ending = f"was ended by signal {-status}" if status < 0 else f"ended with status {status}"
+    return TilewrightError(
+        "\n".join([f"the program {ending} before it gave its results", *said]),
+        Path(simulator).name,
+        "Check the simulator and the memories in the target file. For a built-in target, please report this.",
+    )
