@@ -2,7 +2,7 @@
 
     python -m benchmarks.quantization [resnet18] [digits] [minilm]
 
-The figures come from the simulator, whose bits the compiled code has. ONNX Runtime gives the float results.
+The figures come from the compiled code, and the float results from ONNX Runtime.
 """
 
 import argparse
@@ -14,15 +14,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+import tilewright as tw
 from benchmarks.models import MODELS, samples
 from benchmarks.models.quantized import quantize as quantize_with_onnx_runtime
 from benchmarks.models.storage import hub_file
-from tilewright.frontend.onnx.importer import import_model
-from tilewright.graph.evaluator import evaluate
-from tilewright.optimize.passes import optimize
 from tilewright.quantize.errors import Noise
-from tilewright.quantize.options import QuantizeOptions
-from tilewright.quantize.passes import float_ops, quantize
 
 Inputs = dict[str, np.ndarray]
 DIGITS = Path(__file__).resolve().parents[1] / "examples" / "digits"
@@ -40,12 +36,14 @@ def onnx_runtime(model: Path | onnx.ModelProto, inputs: list[Inputs]) -> np.ndar
     return np.concatenate([session.run(None, x)[0] for x in inputs])
 
 
-def simulated(path: Path, precision: str, calibration: list[Inputs], inputs: list[Inputs]) -> tuple[np.ndarray, int]:
-    """The first output for each of `inputs`, and the operations left in floating point."""
-    graph = optimize(import_model(path, shapes={name: x.shape for name, x in inputs[0].items()}))
-    graph = optimize(quantize(graph, QuantizeOptions.checked(precision), calibration)[0])
-    results = [evaluate(graph, [x[value.name] for value in graph.inputs])[0] for x in inputs]
-    return np.concatenate(results), float_ops(graph)
+def quantized(path: Path, precision: str, calibration: list[Inputs], inputs: list[Inputs]) -> tuple[np.ndarray, str]:
+    """The compiled code's first output for each of `inputs`, and the table's last two cells."""
+    model = tw.compile(path, inputs=inputs[0], quantize=precision, calibration=calibration)
+    results = [next(iter(model.run(x).values())) for x in inputs]
+    same = all(
+        np.array_equal(y, next(iter(model.evaluate(x).values()))) for x, y in zip(inputs[:4], results, strict=False)
+    )
+    return np.concatenate(results), f"{model.report['float_ops']} | {'yes' if same else 'NO'}"
 
 
 def snr(exact: np.ndarray, approximate: np.ndarray) -> str:
@@ -80,10 +78,10 @@ def resnet18(precisions: list[str]) -> Iterator[tuple[str, str, str]]:
 
     if "int8" in precisions:
         peer = quantize_with_onnx_runtime(path, calibration)
-        yield "int8 by ONNX Runtime", figures(onnx_runtime(peer, held_out)), ""
+        yield "int8 by ONNX Runtime", figures(onnx_runtime(peer, held_out)), " | "
     for precision in precisions:
-        logits, floats = simulated(path, precision, calibration, held_out)
-        yield precision, figures(logits), str(floats)
+        logits, checks = quantized(path, precision, calibration, held_out)
+        yield precision, figures(logits), checks
 
 
 def digits(precisions: list[str]) -> Iterator[tuple[str, str, str]]:
@@ -99,10 +97,10 @@ def digits(precisions: list[str]) -> Iterator[tuple[str, str, str]]:
     def score(probabilities: np.ndarray) -> str:
         return f"{(probabilities.argmax(1) == labels).mean():.1%} of {len(labels)} digits right"
 
-    yield "float", score(onnx_runtime(path, inputs)), ""
+    yield "float", score(onnx_runtime(path, inputs)), " | "
     for precision in precisions:
-        probabilities, floats = simulated(path, precision, calibration, inputs)
-        yield precision, score(probabilities), str(floats)
+        probabilities, checks = quantized(path, precision, calibration, inputs)
+        yield precision, score(probabilities), checks
 
 
 def tokenized(texts: list[str], length: int = 128) -> list[Inputs]:
@@ -145,9 +143,9 @@ def minilm(precisions: list[str]) -> Iterator[tuple[str, str, str]]:
     path = MODELS["minilm"].path()
     exact = embeddings(onnx_runtime(path, held_out))
     for precision in precisions:
-        states, floats = simulated(path, precision, calibration, held_out)
+        states, checks = quantized(path, precision, calibration, held_out)
         cosines = (embeddings(states) * exact).sum(1)
-        yield precision, f"cosine {cosines.mean():.5f} on average, {cosines.min():.5f} at worst", str(floats)
+        yield precision, f"cosine {cosines.mean():.5f} on average, {cosines.min():.5f} at worst", checks
 
 
 def main() -> None:
@@ -159,7 +157,7 @@ def main() -> None:
     if unknown := set(arguments.models) - set(studies):
         parser.error(f"no model is called {unknown.pop()!r}")
     logging.disable(logging.WARNING)
-    print("| Model | Format | Result | `float_ops` |\n|---|---|---|---|")
+    print("| Model | Format | Result | `float_ops` | Equals `evaluate` |\n|---|---|---|---|---|")
     for name in arguments.models or studies:
         for row in studies[name](arguments.precisions):
             print(f"| {name} | {' | '.join(row)} |", flush=True)

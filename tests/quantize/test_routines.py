@@ -30,6 +30,13 @@ def test_mul_high_is_exact():
     assert EVALUATE["mul_high"](a, b).tolist() == [x * y // 2**32 for x, y in zip(a.tolist(), b.tolist(), strict=True)]
 
 
+def test_requantize_rounds_once():
+    x, multiplier, offset = integers(0, 4096) >> 9, integers(1, 4096), integers(2, 4096) >> 2
+    rows = zip(x.tolist(), multiplier.tolist(), offset.tolist(), strict=True)
+    exact = [(x * multiplier * 2**9 + offset * 2**32) // 2**46 for x, multiplier, offset in rows]
+    assert EVALUATE["requantize"](x, np.int32(9), multiplier, offset, np.int32(14)).tolist() == exact
+
+
 @pytest.mark.parametrize(
     ("name", "exact", "bits", "bound"),
     [
@@ -76,8 +83,8 @@ def test_cpp_gives_the_same_bits_for_scalars_and_vectors(compiler, tmp_path):
             call = f"tw::{name}({', '.join(f'x[{p}]' for p in range(arity))})"
             lines.append(f"""extern "C" void {name}_{n}(const int32_t* in, int32_t* out, int count) {{
               for (int i = 0; i < count; i += {n}) {{
-                T{n} x[3];
-                for (int p = 0; p < 3; ++p) __builtin_memcpy(&x[p], in + p * count + i, sizeof x[p]);
+                T{n} x[5];
+                for (int p = 0; p < 5; ++p) __builtin_memcpy(&x[p], in + p * count + i, sizeof x[p]);
                 const T{n} y = {call};
                 __builtin_memcpy(out + i, &y, sizeof y);
               }}
@@ -88,7 +95,7 @@ def test_cpp_gives_the_same_bits_for_scalars_and_vectors(compiler, tmp_path):
     subprocess.run([*compiler, *flags, "routines.cpp", "-o", "routines.so"], cwd=tmp_path, check=True)
     library = ctypes.CDLL(str(tmp_path / "routines.so"))
     for name, arity, evaluate, _ in ROUTINES:
-        args = np.stack([integers(seed) for seed in (6, 7, 8)])
+        args = np.stack([integers(seed) for seed in range(6, 11)])
         if name in ("fixed_divide", "fixed_rsqrt", "fixed_sqrt"):
             args[arity - 1, 1000:] = args[arity - 1, 1000:] % 110 - 40
         for n in widths:

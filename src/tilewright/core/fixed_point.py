@@ -27,6 +27,14 @@ def _mul_high(a: Any, b: Any) -> Any:
     return a * b >> 32
 
 
+def _wrapped(x: Array) -> Any:
+    return np.asarray(x).astype(np.int32).astype(np.int64)
+
+
+def _requantize(x: Array, lift: Array, multiplier: Array, offset: Array, shift: Array) -> Any:
+    return _wrapped(_mul_high(_wrapped(x << (lift & 31)), multiplier) + offset) >> (shift & 31)
+
+
 def _polynomial(t: Array, coefficients: Sequence[int]) -> Any:
     """`t` is Q32, so the result has the format of the coefficients."""
     total: Any = coefficients[0]
@@ -122,6 +130,7 @@ def _on_int32(function: Callable[..., Any]) -> Callable[..., Any]:
 
 ROUTINES: tuple[tuple[str, int, Callable[..., Any], int], ...] = (
     ("mul_high", 2, _on_int32(_mul_high), 4),  # floor(a * b / 2**32)
+    ("requantize", 5, _on_int32(_requantize), 7),  # (mul_high(x << lift, multiplier) + offset) >> shift
     ("fixed_exp2", 1, _on_int32(_exp2), 36),  # Q26, at most 0 -> Q30
     ("fixed_log2", 1, _on_int32(_log2), 65),  # an integer, at least 1 -> Q26
     ("fixed_sigmoid", 1, _on_int32(_sigmoid), 85),  # Q26 -> Q30

@@ -43,6 +43,8 @@ def _unclamped(builder: Builder, x: Scaled) -> Scaled:
 def _takes_constant(builder: Builder, x: Scaled, constant: Scaled) -> Scaled:
     """`x` in a form that absorbs `constant` without its own constants growing to their outer product."""
     values = constant.values()
+    if not np.isfinite(values).all():
+        raise NoIntegerForm("one of its constants is not finite")
     if values.ndim == 0:
         return x
     own = np.broadcast_shapes(x.offset.shape, *(term.scale.shape for term in x.terms))

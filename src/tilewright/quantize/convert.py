@@ -2,7 +2,7 @@
 
     %x = Dequantize(%q, 0.05, -128)
     %a = Conv(%x, @w)                        %a = Conv<accumulator=i32, pad_value=-128>(%q, @w8)
-    %b = Elementwise<x0 + x1>(%a, @b)   ->   %y = Elementwise<i8(clamp((mul_high(...) + x2) >> 14))>(%a, @m, @o)
+    %b = Elementwise<x0 + x1>(%a, @b)   ->   %y = Elementwise<i8(clamp(requantize(x0, 9, x1, x2, 14)))>(%a, @m, @o)
     %y = Quantize(%b, 0.1, 4)
 
 An operation without an integer form stays in floating point, between conversions.
@@ -193,6 +193,8 @@ class _Converter:
         builder, op, first = self.builder, node.op, node.inputs[0] if node.inputs else node.outputs[0]
         if isinstance(op, Quantize | Dequantize):
             return self._conversion(node)
+        if any(value.type.size == 0 for value in node.inputs):
+            raise NoIntegerForm("one of its inputs is empty")
         if moved := moved_inputs(node):
             return [self._move(node, moved)]
         match op:

@@ -86,6 +86,6 @@ def _edge_nodes(graph: Graph) -> set[Node]:
     for value in graph.outputs:
         steps, source = way_back(value)
         last = producers.get(source)
-        if last and isinstance(last.op, Dequantize) and constant_grid(last) and last.inputs[0].constant is None:
+        if last and isinstance(last.op, Dequantize) and constant_grid(last):
             edges.update([last, *steps])
     return edges

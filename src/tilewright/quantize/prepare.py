@@ -116,15 +116,12 @@ def _function(node: Node) -> str:
 @everywhere
 def shrink_masks(graph: Graph) -> Graph:
     """Cuts the constants that hide scores from a softmax, such as -3e38, to `MASK`, which fixed point can span."""
-    producers, consumers = graph.producers(), graph.consumers()
-
-    def is_flags(value: Value) -> bool:
-        """Whether a tensor is made of whole numbers or of an input, by moves and sums alone."""
-        node = producers.get(value)
-        if node is None or not value.dtype.is_float:
-            return True
-        return _function(node) in ("move", "cast", "add", "sub", "neg") and all(map(is_flags, node.inputs))
-
+    consumers = graph.consumers()
+    # A constant factor is a mask only if the other one is made of whole numbers or of inputs, by moves and sums alone.
+    computed: set[Value] = set()
+    for node in graph.nodes:
+        if _function(node) not in ("move", "cast", "add", "sub", "neg") or not computed.isdisjoint(node.inputs):
+            computed.update(value for value in node.outputs if value.dtype.is_float)
     masking: set[Node] = set()
 
     def only_masks(value: Value) -> bool:
@@ -136,7 +133,7 @@ def shrink_masks(graph: Graph) -> Graph:
     for node in reversed(graph.nodes):
         function = _function(node)
         passes = function in ("move", "cast", "add", "sub", "select") or (
-            function == "mul" and all(map(is_flags, node.inputs))
+            function == "mul" and computed.isdisjoint(node.inputs)
         )
         if passes and node.output.dtype.is_float and only_masks(node.output):
             masking.add(node)

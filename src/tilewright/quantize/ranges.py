@@ -13,6 +13,10 @@ METHODS = ("least-error", "percentile", "min-max")
 """The first is the default."""
 PERCENTILE = 99.999
 _STEPS = 255
+_CLIPPING_COST = 4
+"""Inputs that calibration did not see reach further, and clipping errors add up where rounding errors cancel."""
+_CAUTION = 4
+"""A channel's peak is less sure than the tensor's, so following the peaks in full must promise this much less noise."""
 _QUIET = 1 / 16
 """A channel that calibration hardly woke may be louder later, so none counts as quieter than this share of the peak."""
 
@@ -49,7 +53,7 @@ class _Distribution:
         below = [moment[first] for moment in self._moments]
         above = [moment[-1] - moment[last] for moment in self._moments]
         clipping = sum(m[2] - 2 * end * m[1] + end**2 * m[0] for m, end in ((below, low), (above, high)))
-        return np.asarray(clipping + (self._moments[0][last] - below[0]) * step**2 / 12)
+        return np.asarray(_CLIPPING_COST * clipping + (self._moments[0][last] - below[0]) * step**2 / 12)
 
     def choose(self, method: str) -> Range:
         if method == "min-max" or not self.values.size:
@@ -110,8 +114,8 @@ def balanced_grid(statistics: Statistics, rank: int, weights: list[Array], metho
         for w, taps in largest:
             steps = (w * factors.reshape(len(w), 1, -1)).max(2) / 127
             noise += taps / 12 * (steps**2).sum(1) @ (energies / factors**2).reshape(len(w), -1).sum(1)
-        return noise, factors, (low, high)
+        return noise * _CAUTION**power, factors, (low, high)
 
-    _, factors, chosen = min(map(candidate, (0, 0.25, 0.5, 0.75)), key=lambda found: found[0])
+    _, factors, chosen = min(map(candidate, (0, 0.25, 0.5, 0.75, 1)), key=lambda found: found[0])
     grid = affine_grid(*chosen)
     return Grid.of(DType.I8, grid.scale * factors.reshape(-1, *[1] * (rank - statistics.axis - 1)), grid.zero_point)

@@ -1,7 +1,7 @@
 """Builds the one integer expression that puts a `Scaled` on a grid.
 
     relu(0.0004 * sum[c] + bias[c] + 0.05 * (skip + 128))   on an int8 grid, becomes
-    i8(clamp((mul_high(sum << 9, multiplier[c]) + i32(skip) * 20133 + offset[c]) >> 14, -128, 127))
+    i8(clamp(requantize(sum, 9, multiplier[c], i32(skip) * 20133 + offset[c], 14), -128, 127))
 
 The shifts come from the proven bounds of the integers, so that nothing overflows for any input. Biases and zero points
 are added at the scale of the result, where they are small even if the scale of the sum is tiny.
@@ -17,10 +17,11 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.dtypes import Array, DType
-from tilewright.core.scalar import Const, Expr, apply, cast
+from tilewright.core.scalar import Apply, Const, Expr, apply, cast
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value
 from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.graph.ops.quantized import flipped
 from tilewright.optimize.expressions import Operands
 from tilewright.quantize.scaled import (
     EVERYTHING,
@@ -78,6 +79,17 @@ def shifted(x: Expr, power: int) -> Expr:
     return apply("shift_left" if power > 0 else "shift_right", x, min(abs(power), x.dtype.bits - 1))
 
 
+def _sum(parts: Sequence[Expr], shift: int) -> Expr:
+    """`sum(parts) >> shift`. The usual case has a routine of its own, so that a layer's code names it."""
+    for position, part in enumerate(parts):
+        others = [*parts[:position], *parts[position + 1 :]]
+        if isinstance(part, Apply) and part.function == "mul_high" and others and 0 < shift < 32:
+            x, multiplier = part.args
+            lifted = x.args if isinstance(x, Apply) and x.function == "shift_left" else (x, 0)
+            return apply("requantize", *lifted, multiplier, sum(others[1:], others[0]), shift)
+    return shifted(sum(parts[1:], parts[0]), -shift)
+
+
 def _is_whole(values: Array) -> bool:
     return bool((np.abs(values - np.rint(values)) <= 1e-12 * np.abs(values)).all())
 
@@ -95,8 +107,8 @@ def _choose_shift(gains: Sequence[Array], reach: float, result: DType) -> tuple[
 
 def requantize(builder: Builder, x: Scaled, grid: Grid) -> Scaled:
     """`x` rounded to the nearest point of `grid`, ties upward, and saturated."""
-    if not all(np.isfinite(term.scale).all() for term in x.terms) or np.isnan(x.offset).any():
-        raise NoIntegerForm("one of its constants is not finite")
+    if np.isnan(x.offset).any():
+        raise NoIntegerForm("one of its constants is NaN")
     if (own := x.grid()) and own.same_as(grid):
         return x
     if x.is_constant:
@@ -111,10 +123,9 @@ def requantize(builder: Builder, x: Scaled, grid: Grid) -> Scaled:
 
     expression = _Expression(builder)
     parts = [expression.product(t, gain * 2.0**shift, working) for t, gain in zip(x.terms, gains, strict=True)]
-    total = sum(parts[1:], parts[0])
     offset = np.floor(base * 2.0**shift + 1e-6)
     if offset.any():
-        total += expression.constant(offset, working, "offset")
+        parts.append(expression.constant(offset, working, "offset"))
 
     # The bounds allow for the rounding of each multiplier.
     unclamped = Scaled(x.shape, tuple(replace(t, scale=gain) for t, gain in zip(x.terms, gains, strict=True)), base)
@@ -128,7 +139,7 @@ def requantize(builder: Builder, x: Scaled, grid: Grid) -> Scaled:
     # A negative shift is made after the clamp, which keeps it from overflowing.
     up = min(max(-shift, 0), 31)
     floor, ceiling = -(-lowest >> up), highest >> up
-    total = shifted(total, -max(shift, 0))
+    total = _sum(parts, max(shift, 0))
     if low < lowest.max():
         total = apply("max", total, expression.constant(floor, working, "lowest"))
     if high > highest.min():
@@ -219,12 +230,9 @@ def narrowed(builder: Builder, value: Value, scale: Array, reach: int, needed: A
 def look_up(builder: Builder, x: Lookup, grid: Grid | None = None) -> Scaled:
     """Reads the function from a table of integers on `grid`, or on a fine one."""
     if grid is None or not grid.is_uniform:
-        if not np.isfinite(x.table).all():
-            raise NoIntegerForm("it is not finite for some of its 8-bit inputs")
-        exact = look_up(builder, x, binary_grid(float(np.abs(x.table).max()), FINE_BITS))
+        exact = look_up(builder, x, binary_grid(float(np.abs(x.table[np.isfinite(x.table)]).max(initial=0)), FINE_BITS))
         return exact if grid is None else requantize(builder, exact, grid)
     entries = np.where(np.isnan(x.table), 0, grid.nearest(np.nan_to_num(x.table, posinf=1e300, neginf=-1e300)))
-    first = int(x.source.dtype.lowest)
-    index = builder.map(lambda q: cast(q, DType.I32) - first if first else cast(q, DType.I32), x.source)
+    index = builder.map(flipped, x.source) if x.source.dtype.is_signed else x.source
     value = builder.take(builder.constant(entries, grid.dtype, "table"), index, 0)
     return Scaled.on(grid, value, (int(entries.min()), int(entries.max())))

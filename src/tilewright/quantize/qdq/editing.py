@@ -26,8 +26,8 @@ def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
 
 
 def all_names(graph: GraphProto) -> set[str]:
-    named = (x for part in _graphs(graph) for x in (*part.input, *part.initializer, *part.node))
-    return {x.name for x in named} | {name for part in _graphs(graph) for node in part.node for name in node.output}
+    of_nodes = {name for part in _graphs(graph) for node in part.node for name in (node.name, *node.output)}
+    return of_nodes.union(*map(given_names, _graphs(graph)))
 
 
 def replace_all(field: Any, items: Iterable[Any]) -> None:

@@ -11,7 +11,7 @@ namespace tw {
 inline int32_t mul_high(int32_t a, int32_t b) { return static_cast<int32_t>(int64_t{a} * b >> 32); }
 
 template <class T>
-inline T mul_high(T a, T b) {
+__attribute__((always_inline)) inline T mul_high(T a, T b) {
   // x86 multiplies only the even lanes to 64 bits, and compilers do not find that form by themselves.
 #if defined(__AVX2__)
   if constexpr (sizeof(T) == 32) {
@@ -39,6 +39,19 @@ inline T mul_high(T a, T b) {
 #endif
   typedef int64_t Wide __attribute__((vector_size(2 * sizeof(T))));
   return __builtin_convertvector(__builtin_convertvector(a, Wide) * __builtin_convertvector(b, Wide) >> 32, T);
+}
+
+// floor((x * multiplier / 2^(32 - lift) + offset) / 2^shift): a sum of products, at the scale of the next tensor.
+// The offset holds the bias, the zero points, any residual, and the half that rounds to nearest.
+inline int32_t requantize(int32_t x, int32_t lift, int32_t multiplier, int32_t offset, int32_t shift) {
+  const int32_t product = mul_high(static_cast<int32_t>(static_cast<uint32_t>(x) << (lift & 31)), multiplier);
+  return static_cast<int32_t>(static_cast<uint32_t>(product) + static_cast<uint32_t>(offset)) >> (shift & 31);
+}
+
+template <class T>
+__attribute__((always_inline)) inline T requantize(T x, T lift, T multiplier, T offset, T shift) {
+  typedef uint32_t Unsigned __attribute__((vector_size(sizeof(T))));
+  return (T)((Unsigned)mul_high(x << (lift & 31), multiplier) + (Unsigned)offset) >> (shift & 31);
 }
 
 namespace fixed {

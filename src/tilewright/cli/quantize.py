@@ -1,0 +1,94 @@
+"""`tilewright quantize`."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from tilewright.cli.options import CalibrationMethod, Json, MinSnr, Precisions, SourceOptions, assignments, with_options
+from tilewright.core.diagnostics import TilewrightError, log
+
+if TYPE_CHECKING:
+    from tilewright.frontend.onnx.reader import Source
+    from tilewright.graph.nodes import Graph
+
+FORMAT_VERSION = 1
+
+
+@with_options
+def command(
+    options: SourceOptions,
+    calibration: Annotated[str, Option(metavar="FILE", help="Samples: an .npz file, or a folder of .npy files.")],
+    output: Annotated[str, Option("--output", "-o", metavar="FILE", help="The QDQ model to write.")],
+    calibration_method: CalibrationMethod = None,
+    precision: Precisions = None,
+    min_snr: MinSnr = None,
+    report: Annotated[str | None, Option(metavar="FILE", help="Also save the error report, as JSON.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Write a model as a standard int8 QDQ model, and report the error."""
+    from tilewright.frontend.custom import custom_importers
+    from tilewright.frontend.nest import is_nest_path
+    from tilewright.frontend.onnx.importer import import_model
+    from tilewright.frontend.onnx.limits import MAX_FILE_BYTES, over_limit
+    from tilewright.quantize.options import QuantizeOptions
+    from tilewright.quantize.qdq.export import export_qdq
+    from tilewright.report.terminal import format_json
+    from tilewright.toolchain.files import write_atomically
+
+    if is_nest_path(options.model):
+        raise TilewrightError("a loop nest cannot be quantized", remedy="Write it with integer arrays instead.")
+    overrides = assignments("--precision", precision, "conv1=fx16", str)
+    chosen = QuantizeOptions.checked("int8", calibration_method, overrides, min_snr)
+    _check_destinations([Path(x) for x in (output, report) if x is not None], [Path(options.model), Path(calibration)])
+
+    def load(source: Source) -> Graph:
+        level = log.level
+        # The user's file is imported first, and its notices are not repeated for each variant of it.
+        log.setLevel(level if source is options.model else logging.ERROR)
+        try:
+            custom = custom_importers(options.operators)
+            return import_model(source, shapes=options.shapes, dims=options.dims, consts=options.consts, custom=custom)
+        finally:
+            log.setLevel(level)
+
+    model, errors = export_qdq(options.model, chosen, calibration, load)
+    if (size := model.ByteSize()) > MAX_FILE_BYTES:
+        raise over_limit(f"a quantized model of {size:,} bytes", MAX_FILE_BYTES, "bytes")
+    text = format_json({"format_version": FORMAT_VERSION, **errors})
+    write_atomically(Path(output), model.SerializeToString())
+    if report is not None:
+        write_atomically(Path(report), f"{text}\n".encode())
+    print(text if as_json else _format_errors(errors))
+
+
+def _check_destinations(destinations: list[Path], sources: list[Path]) -> None:
+    """Before the long work, and so that no input is overwritten."""
+    taken = [path.resolve() for path in sources]
+    for path in destinations:
+        if path.is_dir() or not path.parent.is_dir():
+            raise TilewrightError("is not a file in an existing folder", path, "Give the name of the file to write.")
+        if path.resolve() in taken:
+            raise TilewrightError("is also another file of this command", path, "Write to a new file.")
+        taken.append(path.resolve())
+
+
+def _format_errors(errors: Mapping[str, Any]) -> str:
+    from tilewright.report.terminal import format_table
+
+    rows = [
+        (x["name"], x["format"], f"{x['snr_db']:.1f}", f"{x['rounding_snr_db']:.1f}", f"{x['saturated']:.3%}")
+        for x in errors["layers"]
+    ]
+    lines = [format_table(("layer", "format", "SNR dB", "rounding alone", "saturated"), rows, (2, 3, 4)), ""]
+    lines += ["The worst rounding is after:", *(f"  {name!r}" for name in errors["worst"])] * bool(errors["worst"])
+    lines += [f"Widened {name!r} to {precision}" for name, precision in errors["widened"].items()]
+    lines += [f"Output {x['name']!r}: {x['snr_db']:.1f} dB" for x in errors["outputs"]]
+    lines.append(
+        f"Measured on {errors['measured_samples']} of the {errors['calibration_samples']} calibration samples."
+    )
+    return "\n".join(lines)
