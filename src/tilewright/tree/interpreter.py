@@ -1,11 +1,12 @@
 """Runs a tree one statement at a time and counts its accesses: a check on the C++ and on the cost model.
 
-It honours layouts, offsets and aliases, checks every subscript, and starts local buffers with junk.
+It honours layouts, offsets and aliases, checks every subscript, and starts local buffers with junk. A copy fills its
+target with junk when it starts and moves the data only at its wait, so that a missing wait changes the result.
 """
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from tilewright.core.affine import Affine
 from tilewright.core.diagnostics import TilewrightError, VerificationError
 from tilewright.core.dtypes import Array
 from tilewright.core.scalar import Expr, Holds, Load, Position
-from tilewright.tree.nodes import Assign, Buffer, Call, Extern, Function, Loop, Node, Program, Require, Scope, Tile
+from tilewright.tree.nodes import Assign, Buffer, Call, Extern, Function, Loop, Node, Program, Require, Scope, StartCopy, Tile, WaitForCopies
 
 Observer = Callable[[Node, str, tuple[int, ...], bool, Mapping[str, int]], None]
 """Sees each access: its node, the buffer, the subscripts, whether it writes, and the loop variables."""
@@ -28,6 +29,8 @@ class Interpreter:
     def __init__(self, functions: Sequence[Function] = (), observer: Observer | None = None) -> None:
         self.reads: Counter[str] = Counter()
         self.writes: Counter[str] = Counter()
+        self.copied_bytes = 0
+        self._copies: defaultdict[int, list[tuple[Array, Array, Array, Array]]] = defaultdict(list)
         self._functions = {function.name: function for function in functions}
         self._observer = observer
         self._arenas: dict[str, Array] = {}
@@ -89,6 +92,29 @@ class _Frame:
                 routine.reference(*arrays, *(self._value(value, node) for value in scalars))
             case Require(condition, message) if not self._value(condition, node):
                 raise TilewrightError(message, node.origin[0] if node.origin else "")
+            case StartCopy():
+                self._start_copy(node)
+            case WaitForCopies(channel):
+                for to, to_offsets, origin, offsets in self.interpreter._copies.pop(channel, ()):
+                    to[to_offsets] = origin[offsets]
+
+    def _start_copy(self, copy: StartCopy) -> None:
+        run, *counts = (x.evaluate(self.variables) for x in (copy.run, *(stride.count for stride in copy.strides)))
+        if min(run, *counts, 1) < 1:
+            raise VerificationError(f"the copy to {copy.target} is empty")
+
+        def side(first: Load, steps: Sequence[int]) -> tuple[Array, Array]:
+            memory, offsets = self.memory[first.buffer], self._locate(first, copy)[1] + np.arange(run)
+            for count, step in zip(counts, steps, strict=True):
+                offsets = np.add.outer(np.arange(count) * step, offsets)
+            if offsets.min() < 0 or offsets.max() >= memory.size:
+                raise VerificationError(f"the copy from {copy.source} to {copy.target} leaves {first.buffer}")
+            return memory, offsets
+
+        to, offsets = side(copy.target, [stride.target for stride in copy.strides])
+        self.interpreter._copies[copy.channel].append((to, offsets, *side(copy.source, [x.source for x in copy.strides])))
+        self.interpreter.copied_bytes += offsets.size * to.itemsize
+        to[offsets] = np.full(to.itemsize, _JUNK, np.uint8).view(to.dtype)[0]
 
     def _iterate(self, loops: Sequence[Loop], body: Node) -> None:
         if not loops:

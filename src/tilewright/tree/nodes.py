@@ -20,6 +20,9 @@ REGISTERS = "registers"
 CORES = "cores"
 LANES = "lanes"
 
+COPY = "copy"
+"""The instruction of a tile that only moves elements, and is to be run by the copy engine."""
+
 FloatMode = Literal["exact", "fused", "fast"]
 """What may change a float result: nothing; fusing multiply-adds; that, and reordering or rewriting sums."""
 
@@ -177,7 +180,41 @@ class Prefetch:
     element: Load
 
 
-Op = Assign | Call | Extern | Require | Prefetch
+@dataclass(frozen=True, slots=True)
+class Stride:
+    """`count` repetitions of what is inside it in a copy, each that many stored elements on from the last."""
+
+    count: Affine
+    target: int
+    source: int
+
+
+@dataclass(frozen=True, slots=True)
+class StartCopy:
+    """Starts to copy runs of `run` stored elements, the first of them from `source` on to `target` on.
+
+    Until the next wait on its channel, what it writes must not be touched, nor what it reads be written.
+    """
+
+    target: Load
+    source: Load
+    run: Affine
+    strides: tuple[Stride, ...] = ()
+    """Rows, and then planes. Every count is positive."""
+    channel: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class WaitForCopies:
+    """Waits for all copies that were started on `channel`, of which there may be none."""
+
+    channel: int = 0
+
+
+COPY_CHANNELS = 4
+COPY_STRIDES = 2
+
+Op = Assign | Call | Extern | Require | Prefetch | StartCopy | WaitForCopies
 Node = Scope | Tile | Op
 
 

@@ -17,7 +17,9 @@ from tilewright.tree.nodes import (
     Program,
     Require,
     Scope,
+    StartCopy,
     Tile,
+    WaitForCopies,
 )
 
 
@@ -65,6 +67,11 @@ def _lines(node: Node, depth: int) -> Iterator[str]:
             yield f"{indent}require {condition} else {message!r}"
         case Prefetch(element):
             yield f"{indent}prefetch {element}"
+        case StartCopy(target, source, run, strides, channel):
+            repeats = "".join(f" x {x.count} (by {x.target} from {x.source})" for x in strides)
+            yield f"{indent}start on {channel}: {target} <- {source}, {run}{repeats}"
+        case WaitForCopies(channel):
+            yield f"{indent}wait on {channel}"
 
 
 def format_tree(node: Node) -> str:

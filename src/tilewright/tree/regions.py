@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tilewright.core.affine import Affine, Atom, FloorDiv, Min, Mod, affine, atom_variables, maximum, minimum, total
 from tilewright.core.intervals import Interval, Ranges, interval, simplify
 from tilewright.core.scalar import Load
-from tilewright.tree.nodes import Buffer, Extern, Loop, Node, Tile
+from tilewright.tree.nodes import Buffer, Extern, Loop, Node, StartCopy, Tile
 from tilewright.tree.traversal import children, reads, writes
 
 
@@ -104,13 +104,13 @@ def accesses(node: Node, loops: tuple[Loop, ...] = ()) -> Iterator[Access]:
 def footprint(touched: Iterable[Access], buffer: Buffer, ranges: Ranges) -> Region | None:
     """The box of `buffer` around the accesses, or None if none is to it. `ranges` has the outer variables.
 
-    Guards are not read, so the box of a padded read includes the padding. A subscript that depends on data, and
-    outside code, touch the whole axis.
+    Guards are not read, so the box of a padded read includes the padding. A subscript that depends on data,
+    outside code and a started copy touch the whole axis.
     """
     boxes = [
         [
             span(index, access.loops)
-            if isinstance(index, Affine) and not isinstance(access.node, Extern)
+            if isinstance(index, Affine) and not isinstance(access.node, Extern | StartCopy)
             else Span(affine(0), affine(extent - 1))
             for index, extent in zip(access.element.indices, buffer.shape, strict=True)
         ]

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from tilewright.core import scalar
 from tilewright.core.affine import Affine
-from tilewright.core.scalar import Expr, Load
-from tilewright.tree.nodes import Assign, Buffer, Call, Extern, Function, Loop, Node, Op, Prefetch, Require, Scope, Tile
+from tilewright.core.scalar import Expr, Load, Position
+from tilewright.tree.nodes import Assign, Buffer, Call, Extern, Function, Loop, Node, Op, Prefetch, Require, Scope, StartCopy, Tile
 
 
 def children(node: Node) -> tuple[Node, ...]:
@@ -58,6 +58,8 @@ def expressions(node: Node) -> tuple[Expr, ...]:
             return (node.condition,)
         case Prefetch():
             return (node.element,)
+        case StartCopy():
+            return node.target, node.source, Position(node.run), *(Position(stride.count) for stride in node.strides)
         case Scope(guard=Expr() as guard):
             return (guard,)
     return ()
@@ -65,7 +67,7 @@ def expressions(node: Node) -> tuple[Expr, ...]:
 
 def writes(node: Node) -> tuple[Load, ...]:
     """What the node itself writes. What a `Call` writes is known from its function."""
-    if isinstance(node, Assign):
+    if isinstance(node, Assign | StartCopy):
         return (node.target,)
     return node.writes if isinstance(node, Extern) else ()
 
@@ -79,6 +81,8 @@ def reads(node: Node) -> list[Load]:
             sources = [*node.reads, *node.scalars, *(part for out in node.writes for part in scalar.children(out))]
         case Prefetch():
             sources = []
+        case StartCopy():
+            sources = [node.source]
         case _:
             sources = list(expressions(node))
     return [load for source in sources for load in scalar.loads(source)]
@@ -109,6 +113,11 @@ def map_own_expressions(node: Node, change: Callable[[Expr], Expr]) -> Node:
         assert isinstance(changed, Load)
         return changed
 
+    def count(index: Affine) -> Affine:
+        changed = change(Position(index))
+        assert isinstance(changed, Position)
+        return changed.index
+
     match node:
         case Assign():
             return replace(node, target=element(node.target), value=change(node.value))
@@ -119,6 +128,9 @@ def map_own_expressions(node: Node, change: Callable[[Expr], Expr]) -> Node:
             return replace(node, condition=change(node.condition))
         case Prefetch():
             return Prefetch(element(node.element))
+        case StartCopy():
+            strides = tuple(replace(stride, count=count(stride.count)) for stride in node.strides)
+            return StartCopy(element(node.target), element(node.source), count(node.run), strides, node.channel)
         case Scope(guard=Expr() as guard):
             return replace(node, guard=change(guard))
     return node

@@ -10,7 +10,7 @@ from tilewright.core.diagnostics import VerificationError
 from tilewright.core.dtypes import DType
 from tilewright.core.intervals import Ranges, interval
 from tilewright.core.scalar import Load, Operand
-from tilewright.tree.nodes import Assign, Buffer, Call, Function, Node, Prefetch, Program, Require, Scope, Tile
+from tilewright.tree.nodes import COPY_CHANNELS, COPY_STRIDES, Assign, Buffer, Call, Function, Node, Program, Require, Scope, StartCopy, Tile, WaitForCopies
 from tilewright.tree.regions import loop_interval
 from tilewright.tree.traversal import children, expressions, walk, written_buffers
 
@@ -41,8 +41,20 @@ def verify_function(function: Function, functions: Mapping[str, Function] | None
         for name, _ in function.symbols:
             _expect(name in buffers and buffers[name].dtype.is_integer, f"the symbol {name} is no integer parameter")
         _verify(function.body, buffers, dict(function.symbols), functions or {})
+        _expect(not _unfinished_channels(function.body), "a copy is started and never waited for")
     except VerificationError as error:
         raise VerificationError(f"in {function.name}: {error}") from None
+
+
+def _unfinished_channels(body: Node) -> set[int]:
+    """Those with a start after their last wait. The interpreter also finds waits that come too late."""
+    started: set[int] = set()
+    for node in walk(body):
+        if isinstance(node, StartCopy):
+            started.add(node.channel)
+        elif isinstance(node, WaitForCopies):
+            started.discard(node.channel)
+    return started
 
 
 def _expect(condition: bool, message: str) -> None:
@@ -86,8 +98,12 @@ def _verify(node: Node, buffers: Mapping[str, Buffer], ranges: Ranges, functions
             for parameter, argument in zip(functions[function].parameters, arguments, strict=True):
                 _expect(argument in buffers, f"{argument} is not declared")
                 _expect(parameter.bytes <= buffers[argument].bytes, f"{argument} is too small for {function}")
-        case Prefetch():
-            pass
+        case StartCopy(target, source, _, strides, channel):
+            _expect(target.dtype is source.dtype, f"{target} is {target.dtype} and is copied from {source.dtype}")
+            _expect(len(strides) <= COPY_STRIDES, f"the copy to {target} has more than rows and planes")
+            _expect(0 <= channel < COPY_CHANNELS, f"there is no channel {channel}")
+            _verify_reach(target, buffers[target.buffer], ranges)
+            _verify_reach(source, buffers[source.buffer], ranges)
     for child in children(node):
         _verify(child, buffers, ranges, functions)
 

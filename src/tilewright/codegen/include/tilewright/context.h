@@ -3,11 +3,12 @@
 #define TILEWRIGHT_CONTEXT_H
 
 #include <stddef.h>
+#include <stdint.h>
 
 /* What a run returns. From TW_FAILED_CHECK on, the model's header lists the meanings. */
 enum {
   TW_OK = 0,
-  TW_BAD_ARGUMENT = 1, /* a null pointer, a misaligned workspace, or an output that overlaps another tensor */
+  TW_BAD_ARGUMENT = 1, /* a null pointer, misaligned memory, or an output that overlaps another tensor */
   TW_FAILED_CHECK = 2
 };
 
@@ -19,16 +20,23 @@ typedef struct tw_copy {
   ptrdiff_t to_row_stride, from_row_stride, to_plane_stride, from_plane_stride;
 } tw_copy;
 
+/* Channels are numbered from 0. Copies that are under way together never write the same byte. */
+enum { TW_COPY_CHANNELS = 4 };
+
 /* Zero every field that you do not use: a null routine selects the built-in one. */
 typedef struct tw_context {
   void* workspace;
+  /* Null places the scratchpad at the end of the workspace. */
   void* scratchpad;
   /* Calls task(closure, i) once for each i in [0, count), in any order on any threads, and returns when all have. */
   void (*parallel_for)(void* user, int count, void (*task)(void* closure, int index), void* closure);
-  /* Starts a copy on a channel, and waits for all copies that were started on a channel. */
+  /* Starts a copy on a channel, and waits for all copies that were started on a channel. Give both or neither.
+   * `copy` itself lives only until copy_start returns. */
   void (*copy_start)(void* user, int channel, const tw_copy* copy);
   void (*copy_wait)(void* user, int channel);
   void* user;
+  /* If set, the bytes of each copy are added to it. */
+  uint64_t* copied_bytes;
 } tw_context;
 
 #endif
