@@ -17,7 +17,21 @@ from tilewright.core.affine import Affine
 from tilewright.core.diagnostics import TilewrightError, VerificationError
 from tilewright.core.dtypes import Array
 from tilewright.core.scalar import Expr, Holds, Load, Position
-from tilewright.tree.nodes import Assign, Buffer, Call, Extern, Function, Loop, Node, Program, Require, Scope, StartCopy, Tile, WaitForCopies
+from tilewright.tree.nodes import (
+    Assign,
+    Buffer,
+    Call,
+    Extern,
+    Function,
+    Loop,
+    Node,
+    Program,
+    Require,
+    Scope,
+    StartCopy,
+    Tile,
+    WaitForCopies,
+)
 
 Observer = Callable[[Node, str, tuple[int, ...], bool, Mapping[str, int]], None]
 """Sees each access: its node, the buffer, the subscripts, whether it writes, and the loop variables."""
@@ -112,7 +126,9 @@ class _Frame:
             return memory, offsets
 
         to, offsets = side(copy.target, [stride.target for stride in copy.strides])
-        self.interpreter._copies[copy.channel].append((to, offsets, *side(copy.source, [x.source for x in copy.strides])))
+        self.interpreter._copies[copy.channel].append(
+            (to, offsets, *side(copy.source, [x.source for x in copy.strides]))
+        )
         self.interpreter.copied_bytes += offsets.size * to.itemsize
         to[offsets] = np.full(to.itemsize, _JUNK, np.uint8).view(to.dtype)[0]
 

@@ -175,9 +175,10 @@ class Require:
 
 @dataclass(frozen=True, slots=True)
 class Prefetch:
-    """A hint that the cache line of `element` will be read soon. The element may be out of bounds."""
+    """A hint that what is stored `ahead` elements after `element` will be read soon. It may be out of bounds."""
 
     element: Load
+    ahead: Affine = field(default_factory=Affine)
 
 
 @dataclass(frozen=True, slots=True)

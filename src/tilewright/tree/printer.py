@@ -65,8 +65,8 @@ def _lines(node: Node, depth: int) -> Iterator[str]:
             yield f"{indent}{', '.join(map(str, targets))} = {routine.symbol}({', '.join(map(str, sources + scalars))})"
         case Require(condition, message):
             yield f"{indent}require {condition} else {message!r}"
-        case Prefetch(element):
-            yield f"{indent}prefetch {element}"
+        case Prefetch(element, ahead):
+            yield f"{indent}prefetch {element} + {ahead}"
         case StartCopy(target, source, run, strides, channel):
             repeats = "".join(f" x {x.count} (by {x.target} from {x.source})" for x in strides)
             yield f"{indent}start on {channel}: {target} <- {source}, {run}{repeats}"

@@ -8,7 +8,21 @@ from dataclasses import replace
 from tilewright.core import scalar
 from tilewright.core.affine import Affine
 from tilewright.core.scalar import Expr, Load, Position
-from tilewright.tree.nodes import Assign, Buffer, Call, Extern, Function, Loop, Node, Op, Prefetch, Require, Scope, StartCopy, Tile
+from tilewright.tree.nodes import (
+    Assign,
+    Buffer,
+    Call,
+    Extern,
+    Function,
+    Loop,
+    Node,
+    Op,
+    Prefetch,
+    Require,
+    Scope,
+    StartCopy,
+    Tile,
+)
 
 
 def children(node: Node) -> tuple[Node, ...]:
@@ -127,7 +141,7 @@ def map_own_expressions(node: Node, change: Callable[[Expr], Expr]) -> Node:
         case Require():
             return replace(node, condition=change(node.condition))
         case Prefetch():
-            return Prefetch(element(node.element))
+            return Prefetch(element(node.element), count(node.ahead))
         case StartCopy():
             strides = tuple(replace(stride, count=count(stride.count)) for stride in node.strides)
             return StartCopy(element(node.target), element(node.source), count(node.run), strides, node.channel)

@@ -10,7 +10,21 @@ from tilewright.core.diagnostics import VerificationError
 from tilewright.core.dtypes import DType
 from tilewright.core.intervals import Ranges, interval
 from tilewright.core.scalar import Load, Operand
-from tilewright.tree.nodes import COPY_CHANNELS, COPY_STRIDES, Assign, Buffer, Call, Function, Node, Program, Require, Scope, StartCopy, Tile, WaitForCopies
+from tilewright.tree.nodes import (
+    COPY_CHANNELS,
+    COPY_STRIDES,
+    Assign,
+    Buffer,
+    Call,
+    Function,
+    Node,
+    Program,
+    Require,
+    Scope,
+    StartCopy,
+    Tile,
+    WaitForCopies,
+)
 from tilewright.tree.regions import loop_interval
 from tilewright.tree.traversal import children, expressions, walk, written_buffers
 
