@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from tilewright.codegen.spelling import cpp_type, index_text, literal
 from tilewright.codegen.vectors import NO_VECTORS, Lanes, stride
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, linear, total
+from tilewright.core.affine import Affine, linear
 from tilewright.core.dtypes import DType
 from tilewright.core.functions import FUNCTIONS
 from tilewright.core.intervals import Ranges, interval, simplify
@@ -81,13 +81,6 @@ def first_lane(load: Load, context: Context) -> str:
     first = scalar.map_indices(load, lambda index: simplify(index.substitute(zero), context.ranges))
     assert isinstance(first, Load)
     return element(first, replace(context, lanes=None))
-
-
-def flat_offset(load: Load, context: Context) -> str:
-    strides = context.buffers[load.buffer].stored.strides
-    return context.index(
-        total(i * step for i, step in zip(load.indices, strides, strict=True) if isinstance(i, Affine))
-    )
 
 
 def as_vector(code: Code, context: Context) -> Code:

@@ -13,7 +13,6 @@ from tilewright.codegen.expressions import (
     element,
     expression,
     first_lane,
-    flat_offset,
     repeated,
 )
 from tilewright.codegen.instructions import INSTRUCTIONS
@@ -27,9 +26,10 @@ from tilewright.core.scalar import Const, Expr, Holds, Load
 from tilewright.tree.formula import identity
 from tilewright.tree.nodes import CORES, Assign, Buffer, Call, Extern, Loop, Node, Prefetch, Require, Scope, Tile
 from tilewright.tree.regions import loop_interval
-from tilewright.tree.traversal import read_buffers, written_buffers
+from tilewright.tree.traversal import leaves, read_buffers, written_buffers
 
 INDENT = "  "
+SHORT_LOOP = 128
 LONG_BOUND = 32
 """A loop bound with a minimum or maximum, of more characters than this, gets a name."""
 
@@ -64,9 +64,8 @@ class StatementPrinter:
                 return [f"{routine.symbol}({', '.join(pointers + [expression(x, context).text for x in scalars])});"]
             case Require(condition):
                 return [f"if (!{expression(condition, context).within(ATOM)}) return {self.status(node)};"]
-            case Prefetch(load):
-                start = element(replace(load, indices=(Affine(),) * len(load.indices)), context)
-                return [f"tw::prefetch({start}, {flat_offset(load, context)});"]
+            case Prefetch(load, ahead):
+                return [f"tw::prefetch({element(load, context)}, {context.index(ahead)});"]
         raise TypeError(f"cannot print {node!r}")
 
     def _loops(self, tile: Tile, loops: Sequence[Loop], context: Context, indent: str) -> Iterator[str]:
@@ -99,7 +98,8 @@ class StatementPrinter:
         name = context.name(loop.name)
         advance = {1: f"++{name}", -1: f"--{name}"}.get(loop.step, f"{name} {'+-'[loop.step < 0]}= {abs(loop.step)}")
         test = f"{name} {'<>'[loop.step < 0]} {bounds[1]}{condition}"
-        head = f"{indent}{'TW_UNROLL ' * loop.unroll}for (int {name} = {bounds[0]}; {test}; {advance})"
+        pragma = "TW_UNROLL " if loop.unroll else "TW_ROLLED " if _steps_a_tile(loop, rest, tile.body) else ""
+        head = f"{indent}{pragma}for (int {name} = {bounds[0]}; {test}; {advance})"
         body = list(self._body(tile, rest, inside, indent + INDENT))
         if (
             len(body) == 1
@@ -163,6 +163,13 @@ def _while_flag(loop: Loop, body: Node) -> Load | None:
     """The guard around a whole loop body, if it is one flag: once that is false, no later iteration can set it."""
     guard = body.guard if isinstance(body, Scope) else None
     return guard if isinstance(guard, Load) and loop.name not in scalar.variables(guard) else None
+
+
+def _steps_a_tile(loop: Loop, rest: Sequence[Loop], body: Node) -> bool:
+    """Whether a short loop runs over a register tile. A compiler that unrolled it too would run out of registers."""
+    statements = [(op, loops) for op, loops in leaves(body, tuple(rest)) if isinstance(op, Assign)]
+    reduces = all(op.combiner and loops and all(x.unroll or x.binding for x in loops[:-1]) for op, loops in statements)
+    return reduces and any(x.unroll for _, loops in statements for x in loops) and (loop.extent or 0) <= SHORT_LOOP
 
 
 def _is_else(previous: Node | None, scope: Scope) -> bool:

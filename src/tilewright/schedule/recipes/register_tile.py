@@ -19,6 +19,7 @@ from tilewright.core.scalar import Load
 from tilewright.cost.nest import Cut, Estimate, Nest, Operand
 from tilewright.schedule.guards import SkipPadding
 from tilewright.schedule.loops import Distribute, Parallel, Peel, Reorder, Split, Tensorize, Unroll, Vectorize
+from tilewright.schedule.prefetch import PrefetchPanel
 from tilewright.schedule.recipes.anatomy import LANE, Anatomy, Cost, Machine, Outcome, apply, collapsing, storage_order
 from tilewright.schedule.recipes.integer import GROUP, dot_named
 from tilewright.schedule.recipes.pointwise import constants_in_order
@@ -261,7 +262,17 @@ def tiling_steps(anatomy: Anatomy, tiling: Tiling, machine: Machine, feeders: Se
     steps += [Distribute(name, label, jam=True) for name in tile[:1]]
     steps += [Unroll(name, label) for name in (*tile, tiling.taps) if name]
     steps += [Vectorize(LANE, label)] * (lanes > 1)
-    return steps + [Tensorize(LANE, GROUP, tiling.instruction, label)] * bool(tiling.instruction and lanes > 1)
+    steps += [Tensorize(LANE, GROUP, tiling.instruction, label)] * bool(tiling.instruction and lanes > 1)
+    return steps + [PrefetchPanel(load.buffer, label) for load in loads if _is_cold(anatomy, load, tiling, machine)]
+
+
+def _is_cold(anatomy: Anatomy, load: Load, tiling: Tiling, machine: Machine) -> bool:
+    """Whether these are weights that stream in, panel by panel, from beyond the core's own caches."""
+    if load.buffer not in machine.constants or not machine.target.caches or tiling.vector not in scalar.variables(load):
+        return False
+    far = machine.weights_level in (memory.name for memory in machine.target.memories if memory.instances == 1)
+    streamed = not tiling.rows or tiling.inner[-1] != tiling.vector
+    return far and streamed and anatomy.buffers[load.buffer].bytes > machine.private_cache(inner=True)
 
 
 def describe(anatomy: Anatomy, tiling: Tiling, machine: Machine) -> str:

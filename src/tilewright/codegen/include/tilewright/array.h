@@ -7,12 +7,14 @@
 // A layer stays a function of its own, so that it shows in profiles and layers that reuse memory are not interleaved.
 #define TW_LAYER __attribute__((noinline))
 #define TW_INLINE inline __attribute__((always_inline))
-// Register tiles stay in registers only if their loops are unrolled.
+// Register tiles stay in registers only if their own loops are unrolled, and those around them are not.
 #if defined(__clang__)
 #define TW_UNROLL _Pragma("clang loop unroll(full)")
+#define TW_ROLLED _Pragma("clang loop unroll(disable)")
 #pragma clang diagnostic ignored "-Wpass-failed"
 #else
 #define TW_UNROLL _Pragma("GCC unroll 64")
+#define TW_ROLLED _Pragma("GCC unroll 1")
 #endif
 
 // The library has internal linkage, so models built for different instruction sets can share a program.
