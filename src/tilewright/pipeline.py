@@ -6,31 +6,30 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from tilewright.core.diagnostics import notice, progress
+from tilewright.core.diagnostics import progress
 from tilewright.core.dtypes import Array
-from tilewright.cost.nest import resident_level
 from tilewright.graph.nodes import Graph
 from tilewright.graph.ops.control import count_macs
 from tilewright.graph.printer import format_graph
 from tilewright.graph.verifier import verify_graph
 from tilewright.hardware.target import Target
-from tilewright.lower.allocate import allocate
+from tilewright.lower.allocate import allocate, workspace_of
 from tilewright.lower.assign_cores import assign_cores
 from tilewright.lower.flatten_layouts import flatten_layouts
 from tilewright.lower.hoist_scratch import hoist_scratch
 from tilewright.optimize.passes import PASSES
 from tilewright.plan.assembly import LayerRecord, assemble
+from tilewright.plan.chains import fuse_chains
 from tilewright.plan.fusion import fuse_layers
 from tilewright.plan.groups import group_composites
 from tilewright.plan.in_place import update_in_place
-from tilewright.plan.layers import constant_bytes
+from tilewright.plan.layers import Plan
+from tilewright.plan.ram import fit_in_ram
+from tilewright.plan.scheduler import Scheduler, as_written
 from tilewright.plan.wrapping import record_of, wrap_function
 from tilewright.quantize.options import QuantizeOptions
 from tilewright.quantize.passes import float_ops, lower_quantized, quantize
 from tilewright.quantize.samples import Calibration
-from tilewright.schedule.group import Group, Scheduled
-from tilewright.schedule.recipes.choice import schedule_group
-from tilewright.schedule.steps import ScheduleError
 from tilewright.tree.nodes import FloatMode, Function, Program
 from tilewright.tree.printer import format_program
 from tilewright.tree.simplify import simplify_function
@@ -81,11 +80,11 @@ class Compilation:
 def compile_graph(graph: Graph, options: Options) -> Compilation:
     announce = progress if len(graph.nodes) >= MANY_NODES else lambda message: None
     announce(f"Optimizing {len(graph.nodes):,} operations")
+    macs = count_macs(graph)
     graph = optimize(options.after("import", graph), options)
     graph, findings = to_integers(graph, options)
     announce("Scheduling the layers")
-    program, layers = plan(graph, options)
-    return Compilation(lower(program, options), layers, graph, findings)
+    return Compilation(*plan_and_lower(graph, options), graph, {"macs": macs, **findings})
 
 
 def compile_function(function: Function, constants: Mapping[str, Array], options: Options) -> Compilation:
@@ -110,31 +109,24 @@ def to_integers(graph: Graph, options: Options) -> tuple[Graph, dict[str, object
     elif (result := lower_quantized(graph)) is graph:
         return graph, findings
     result = optimize(options.after("quantize", result), options)
-    return result, findings | {"macs": count_macs(graph), "float_ops": float_ops(result)}
+    return result, findings | {"float_ops": float_ops(result)}
 
 
-def plan(graph: Graph, options: Options) -> tuple[Program, tuple[LayerRecord, ...]]:
-    layers = fuse_layers(graph)
-    layers = group_composites(layers)
-    layers = update_in_place(layers)
-    weights_level = resident_level(options.target, constant_bytes(layers))
-
-    def as_written(group: Group) -> Scheduled:
-        return Scheduled(group.plain())
-
-    def schedule(group: Group) -> Scheduled:
-        try:
-            return schedule_group(group, options.target, options.threads, weights_level)
-        except ScheduleError as error:
-            if options.verify:
-                raise
-            notice(f"A layer keeps its plain, slower loops, since a step of its schedule was refused: {error}")
-            return as_written(group)
-
+def plan_and_lower(graph: Graph, options: Options) -> tuple[Program, tuple[LayerRecord, ...]]:
+    layers = group_composites(fuse_layers(graph))
+    scheduler = Scheduler(options.target, options.threads, options.float_mode, layers, options.schedule == "none", options.verify)
     if options.dump or options.verify:
         options.after("fuse_layers", assemble(layers, as_written, options.float_mode)[0])
-    program, records = assemble(layers, as_written if options.schedule == "none" else schedule, options.float_mode)
-    return options.after("schedule", program), records
+
+    def build(layers: Plan) -> tuple[tuple[Program, tuple[LayerRecord, ...]], int]:
+        program, records = assemble(update_in_place(layers), scheduler.group, options.float_mode)
+        program = lower(options.after("schedule", program), options)
+        return (program, records), workspace_of(program).bytes
+
+    result, ram = build(fuse_chains(layers, scheduler))
+    if options.max_ram is None or ram <= options.max_ram:
+        return result
+    return fit_in_ram(layers, options.max_ram, scheduler.scratch, build)
 
 
 def lower(program: Program, options: Options) -> Program:

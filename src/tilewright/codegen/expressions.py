@@ -5,14 +5,13 @@ Whatever has no vector form is computed lane by lane, so every expression can be
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from tilewright.codegen.spelling import cpp_type, index_text, literal
 from tilewright.codegen.vectors import NO_VECTORS, Lanes, stride
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, linear
+from tilewright.core.affine import Affine, Atom, linear
 from tilewright.core.dtypes import DType
 from tilewright.core.functions import FUNCTIONS
 from tilewright.core.intervals import Ranges, interval, simplify
@@ -51,9 +50,10 @@ class Context:
     lanes: Lanes | None = None
     named: Mapping[Expr, Code] = field(default_factory=dict)
     """Subexpressions that are already in variables."""
+    named_indices: Mapping[Atom, str] = field(default_factory=dict)
 
     def index(self, index: Affine) -> str:
-        return index_text(index, self.ranges, self.name)
+        return index_text(index, self.ranges, self.name, self.named_indices)
 
     def varies(self, expr: Expr) -> bool:
         return self.lanes is not None and self.lanes.name in scalar.variables(expr)
@@ -86,32 +86,6 @@ def first_lane(load: Load, context: Context) -> str:
 def as_vector(code: Code, context: Context) -> Code:
     assert context.lanes
     return code if code.is_vector else Code(f"tw::splat<{context.lanes.width}>({code.text})", True)
-
-
-def repeated(expr: Expr) -> list[Expr]:
-    """The subexpressions worth a variable, innermost first: used twice, and safe to compute ahead."""
-    uses: Counter[Expr] = Counter()
-    order: list[Expr] = []
-
-    def visit(part: Expr) -> None:
-        uses[part] += 1
-        if uses[part] == 1:
-            for child in scalar.children(part):
-                visit(child)
-            order.append(part)
-
-    def unconditional(part: Expr) -> Iterator[Expr]:
-        yield part
-        for child in (part.condition,) if isinstance(part, Select) else scalar.children(part):
-            yield from unconditional(child)
-
-    visit(expr)
-    safe = set(unconditional(expr))
-
-    def can_move(part: Expr) -> bool:
-        return part in safe or all(load in safe for load in scalar.loads(part))
-
-    return [part for part in order if uses[part] > 1 and isinstance(part, Apply | Cast | Select) and can_move(part)]
 
 
 def expression(expr: Expr, context: Context) -> Code:
@@ -215,6 +189,8 @@ def _apply(expr: Apply, context: Context) -> Code:
         if expr.function == "not":
             return Code(f"~{args[0].within(ATOM)}", True, UNARY)
         return Code(f"tw::{'both' if expr.function == 'and' else 'either'}({args[0].text}, {args[1].text})", True)
+    if expr.function == "shift_right" and isinstance(amount := expr.args[1], Const) and 0 <= amount.value < dtype.bits:
+        function = replace(function, symbol=">>")
     if not function.symbol or (expr.function == "div" and dtype.is_integer):
         if is_vector and expr.function not in ("min", "max"):
             args = [as_vector(arg, context) for arg in args]
@@ -223,7 +199,7 @@ def _apply(expr: Apply, context: Context) -> Code:
         code = Code(function.symbol + args[0].within(ATOM), is_vector, UNARY)
     else:
         looseness = _LOOSENESS.get(function.symbol, COMPARISON)
-        bitwise = function.symbol in "&|^"
+        bitwise = function.symbol in ("&", "|", "^", ">>")
         left = args[0].within(UNARY if bitwise else min(looseness, SUM))
         code = Code(
             f"{left} {function.symbol} {args[1].within(UNARY if bitwise else looseness - 1)}", is_vector, looseness

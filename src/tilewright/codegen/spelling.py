@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from tilewright.core.affine import Affine, Atom, FloorDiv, Max, Min, Mod, format_sum
 from tilewright.core.dtypes import DType
@@ -79,19 +79,23 @@ def string_literal(text: str) -> str:
     return f'"{"".join(plain)}"'
 
 
-def index_text(index: Affine, ranges: Ranges, name: Callable[[str], str]) -> str:
+def index_text(index: Affine, ranges: Ranges, name: Callable[[str], str], named: Mapping[Atom, str]) -> str:
+    """`named` has the parts that are already in variables."""
+
     def whole(value: Affine) -> str:
         alone = len(value.terms) == 1 and value.terms[0][1] == 1
         return format_sum([(atom_text(atom, alone or c == 1), c) for atom, c in value.terms], value.offset)
 
     def atom_text(atom: Atom, bare: bool) -> str:
+        if atom in named:
+            return named[atom]
         match atom:
             case str():
                 return name(atom)
             case FloorDiv(value, divisor) | Mod(value, divisor):
                 if interval(value, ranges)[0] < 0:
                     return f"tw::{'div_down' if isinstance(atom, FloorDiv) else 'wrap'}({whole(value)}, {divisor})"
-                operand = whole(value) if value.variable else f"({whole(value)})"
+                operand = whole(value) if whole(value).isidentifier() else f"({whole(value)})"
                 text = f"{operand} {'/' if isinstance(atom, FloorDiv) else '%'} {divisor}"
                 return text if bare else f"({text})"
             case Min(values) | Max(values):

@@ -13,10 +13,10 @@ from tilewright.codegen.expressions import (
     element,
     expression,
     first_lane,
-    repeated,
 )
 from tilewright.codegen.instructions import INSTRUCTIONS
 from tilewright.codegen.spelling import comment, cpp_type, literal, wrap_line
+from tilewright.codegen.variables import name_indices, name_values
 from tilewright.codegen.vectors import lanes_of, stride, vector_arrays
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, Max, Min
@@ -112,7 +112,9 @@ class StatementPrinter:
             yield from (f"{head} {{", *body, f"{indent}}}")
 
     def _body(self, tile: Tile, rest: Sequence[Loop], context: Context, indent: str) -> Iterator[str]:
-        return self._loops(tile, rest, context, indent) if rest else self.lines(tile.body, context, indent, True)
+        lines, context = name_indices(tile.loops[-len(rest) - 1].name, rest, tile.body, context, self.fresh)
+        yield from (indent + line for line in lines)
+        yield from self._loops(tile, rest, context, indent) if rest else self.lines(tile.body, context, indent, True)
 
     def _scope(self, scope: Scope, context: Context, indent: str, own_block: bool) -> Iterator[str]:
         yield from comment(scope.note, indent)
@@ -148,14 +150,7 @@ class StatementPrinter:
         yield from pending
 
     def _assign(self, node: Assign, context: Context) -> list[str]:
-        lines, named = [], dict(context.named)
-        for part in repeated(node.value):
-            if part.dtype is DType.F16 and context.varies(part):
-                continue
-            code, name = expression(part, replace(context, named=named)), self.fresh("x")
-            lines.append(f"const auto {name} = {code.text};")
-            named[part] = Code(name, code.is_vector)
-        context = replace(context, named=named)
+        lines, context = name_values(node.value, context, self.fresh)
         return [*lines, _vector_assign(node, context) if context.lanes else _scalar_assign(node, context)]
 
 

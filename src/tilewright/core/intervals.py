@@ -49,7 +49,26 @@ def simplify(value: Affine, ranges: Ranges) -> Affine:
     """An expression that equals `value` wherever the variables are within `ranges`."""
     if all(isinstance(atom, str) and not _is_fixed(atom, ranges) for atom, _ in value.terms):
         return value
-    return _recombine(total(_simplify_atom(atom, ranges) * c for atom, c in value.terms) + value.offset)
+    result = _recombine(total(_simplify_atom(atom, ranges) * c for atom, c in value.terms) + value.offset)
+    if divisions(result) < 2:
+        return result
+    # Digits that were simplified apart no longer look alike, but cancel once all are written as quotients.
+    return min(result, _without_remainders(result), key=divisions)
+
+
+def divisions(value: Affine) -> int:
+    """How many divisions and remainders it takes."""
+    return sum(1 + divisions(atom.value) for atom, _ in value.terms if isinstance(atom, FloorDiv | Mod))
+
+
+def _without_remainders(value: Affine) -> Affine:
+    def rewritten(atom: Atom) -> Affine:
+        if not isinstance(atom, FloorDiv | Mod):
+            return affine(atom)
+        inner = _without_remainders(atom.value)
+        return inner // atom.divisor if isinstance(atom, FloorDiv) else inner - inner // atom.divisor * atom.divisor
+
+    return total(rewritten(atom) * c for atom, c in value.terms) + value.offset
 
 
 def _is_fixed(name: str, ranges: Ranges) -> bool:

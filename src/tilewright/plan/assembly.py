@@ -62,6 +62,7 @@ def group_of(layer: Layer, float_mode: FloatMode) -> tuple[Group, dict[str, View
         frozenset(names[name] for name, view in layer.views.items() if view.constant is not None),
         tuple(buffer for name, buffer in buffers.items() if name in inner),
         float_mode,
+        layer.frugal,
     )
     return group, {names[name]: view for name, view in layer.views.items()}
 

@@ -38,6 +38,8 @@ class Layer:
     """The composite operation that it is a part of."""
     roles: Mapping[str, str] = field(default_factory=dict)
     """What to call a buffer in the generated function."""
+    frugal: bool = False
+    """Whether to use the least working memory, even at a cost in time."""
 
     def read_storage(self) -> set[str]:
         if self.procedure is not None:

@@ -24,11 +24,10 @@ def origins(layer: Layer) -> Origins:
 
 
 def _main_nodes(layer: Layer) -> list[Node]:
-    if layer.group:
+    own = [node for node in layer.nodes if isinstance(node.op, Conv | Pool | Contract | Reduce)]
+    if layer.group and all(node.origin == layer.group.origin for node in own):
         return [layer.group]
-    return [node for node in layer.nodes if isinstance(node.op, Conv | Pool | Contract | Reduce)] or list(
-        layer.nodes[-1:]
-    )
+    return own or list(layer.nodes[-1:])
 
 
 def _short_name(origin: Origin) -> str:
@@ -43,7 +42,15 @@ def _short_name(origin: Origin) -> str:
 def layer_name(layer: Layer) -> str:
     if not layer.nodes:
         return "copy" if layer.read_storage() else "fill"
-    node = _main_nodes(layer)[0]
+    return _node_name(_main_nodes(layer)[0])
+
+
+def part_names(layer: Layer) -> list[str]:
+    """Of each convolution, product or pool that the layer holds."""
+    return [_node_name(node) for node in _main_nodes(layer)] or [layer_name(layer)]
+
+
+def _node_name(node: Node) -> str:
     kind = type(node.op).__name__
     named = next((x for x in node.origin if kind in x.operator or x.operator in ("MatMul", "Gemm")), None)
     named = named or next(iter(node.origin), None)

@@ -41,6 +41,8 @@ class Group:
     intermediates: tuple[Buffer, ...] = ()
     """Results of stages that nothing outside the group reads."""
     float_mode: FloatMode = "fast"
+    frugal: bool = False
+    """Whether to use the least working memory, even at a cost in time."""
 
     @property
     def buffers(self) -> dict[str, Buffer]:

@@ -160,7 +160,14 @@ def can_collapse(anatomy: Anatomy, outer: Loop, inner: Loop, loads: Iterable[Loa
 
 def storage_order(anatomy: Anatomy, load: Load, loops: Iterable[Loop]) -> list[Loop]:
     """`loops`, with the one that walks `load` in the smallest steps last."""
-    return sorted(loops, key=lambda loop: -abs(anatomy.stride(load, loop.name) or 0))
+    located = anatomy.buffers[load.buffer].stored.locate(load.indices)
+    uses = [simplify(i, anatomy.ranges).variables if isinstance(i, Affine) else scalar.variables(i) for i in located]
+
+    def depth(loop: Loop) -> tuple[int, int]:
+        axis = next((position for position, names in enumerate(uses) if loop.name in names), len(uses))
+        return axis, -abs(anatomy.stride(load, loop.name) or 0)
+
+    return sorted(loops, key=depth)
 
 
 def apply(function: Function, label: str, steps: Iterable[Step]) -> tuple[Function, Anatomy]:

@@ -5,8 +5,13 @@ from __future__ import annotations
 from tilewright.hardware.target import Target
 from tilewright.schedule.group import Group, Scheduled
 from tilewright.schedule.recipes.anatomy import Machine
-from tilewright.schedule.recipes.direct import schedule_direct
+from tilewright.schedule.recipes.direct import frugal_scratch, schedule_direct
 from tilewright.schedule.recipes.winograd import schedule_winograd
+
+
+def least_scratch(group: Group, target: Target, threads: int) -> float:
+    """The bytes of working memory of a frugal group. Infinite if its stages cannot be fused."""
+    return frugal_scratch(group, Machine(target, threads, "", group.constants))
 
 
 def schedule_group(group: Group, target: Target, threads: int, weights_level: str) -> Scheduled:
@@ -14,4 +19,4 @@ def schedule_group(group: Group, target: Target, threads: int, weights_level: st
     machine = Machine(target, threads, weights_level, group.constants)
     direct = schedule_direct(group, machine)
     # Winograd multiplies the weights, which a core without a cache hierarchy has no room for.
-    return (target.caches and schedule_winograd(group, machine, direct.cycles)) or direct
+    return (target.caches and not group.frugal and schedule_winograd(group, machine, direct.cycles)) or direct

@@ -10,7 +10,7 @@ from tilewright.core.names import Namer
 from tilewright.cost.nest import FORK_CYCLES
 from tilewright.schedule.group import Derived, Group, Scheduled, Stage
 from tilewright.schedule.recipes.anatomy import Cost, Machine, Outcome, dissect
-from tilewright.schedule.recipes.fusion import choose_sharing, sharing_steps
+from tilewright.schedule.recipes.fusion import choose_sharing, intermediate_bytes, sharing_steps
 from tilewright.schedule.recipes.horizontal import schedule_horizontal
 from tilewright.schedule.recipes.integer import rewrite_for_dot
 from tilewright.schedule.recipes.operands import HORIZONTAL, formula_ranges, stage_operands, vector_axis
@@ -41,11 +41,8 @@ def _rewritten(group: Group, machine: Machine) -> tuple[Group, dict[str, tuple[s
     kept = [x for x in group.parameters if x.name in used or x.name not in group.constants]
     derived = {buffer.name: how for buffer, how in constants.items()}
     parameters = (*kept[:-1], *constants, *kept[-1:])
-    return (
-        Group(parameters, tuple(stages), group.constants | set(derived), tuple(buffers), group.float_mode),
-        kernels,
-        derived,
-    )
+    changes = replace(group, parameters=parameters, stages=tuple(stages), intermediates=tuple(buffers))
+    return replace(changes, constants=group.constants | set(derived)), kernels, derived
 
 
 def _work(stage: Stage, machine: Machine) -> float:
@@ -65,22 +62,32 @@ def _is_threaded(function: Function, label: str) -> bool:
     return any(any(loop.binding == CORES for loop in tile.loops) and label in labels(tile) for tile in tiles)
 
 
+def _is_fused(group: Group) -> bool:
+    """Whether the stages share their outer loops. Otherwise a staged operand goes with the blocks of its one reader."""
+    counted = [stage for stage in group.stages if group.frugal or not stage.feeds]
+    return len(counted) > 1 and len(group.intermediates) == len(group.stages) - 1
+
+
+def frugal_scratch(group: Group, machine: Machine) -> float:
+    """The bytes of working memory that `schedule_direct` gives a frugal group, found without building its tree."""
+    group, _, _ = _rewritten(group, machine)
+    if not _is_fused(group):
+        return math.inf if group.intermediates else 0
+    sharing = choose_sharing(group, machine, sum(_work(stage, machine) for stage in group.stages))
+    return intermediate_bytes(group, sharing) * (machine.threads if sharing.parallel else 1)
+
+
 def schedule_direct(group: Group, machine: Machine) -> Scheduled:
     group, kernels, derived = _rewritten(group, machine)
     machine = replace(machine, constants=group.constants)
     function = simplify_function(group.plain())
-    own = [stage for stage in group.stages if not stage.feeds]
     notes, total = [], Cost()
-    fused = len(own) > 1 and len(group.intermediates) == len(group.stages) - 1
+    fused = _is_fused(group)
     if fused:
         sharing = choose_sharing(group, machine, sum(_work(stage, machine) for stage in group.stages))
         if steps := sharing_steps(group, sharing):
             function = simplify_function(apply_steps(function, steps))
-            size = f"{sharing.block} " * (sharing.block > 1) + sharing.loops[-1]
-            notes.append(
-                f"stages fused for each {size}"
-                + f", {sharing.parallel} on {machine.threads} threads" * bool(sharing.parallel)
-            )
+            notes.append(str(sharing))
             total += Cost(FORK_CYCLES * bool(sharing.parallel))
     for stage in reversed(group.stages):
         if not (anatomy := dissect(function, stage.label)):

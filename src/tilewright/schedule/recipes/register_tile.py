@@ -143,7 +143,7 @@ def register_tiles(anatomy: Anatomy, machine: Machine, along: str, nest: Nest) -
     others = [loop.name for loop in anatomy.loops if loop.name != along]
     reduction, vectors = [loop.name for loop in anatomy.steps if loop.name != GROUP], math.ceil(extents[along] / lanes)
     sliding = [x for x in anatomy.tensor_loads(anatomy.update.value) if along in scalar.variables(x)]
-    for rows in others[-2:] or [""]:
+    for rows in [name for name in others[-2:] if len(_heights(anatomy, name)) > 1] or [""]:
         overlapping = (i for load in sliding for i in load.indices if isinstance(i, Affine) and rows in i.variables)
         taps = next(
             (name for i in overlapping for name in reduction[-1:] if name in i.variables and extents[name] <= MAX_TAPS),
@@ -158,6 +158,7 @@ def register_tiles(anatomy: Anatomy, machine: Machine, along: str, nest: Nest) -
             estimate = nest.estimate(tiling.cuts(reduction), along)
             if estimate.registers <= unit.registers or (count, height) == (1, 1):
                 ragged = bool(extents.get(rows, 1) % height) + bool(vectors % count)
+                ragged += 3 * (rows not in others[-1:])  # rows that lie apart touch more cache lines and pages
                 yield tiling, _tile_cycles(estimate) * RAGGED_PENALTY**ragged
 
 
@@ -181,8 +182,12 @@ def _loop_orders(anatomy: Anatomy, tile: Tiling, machine: Machine) -> Iterator[T
         unit = tile.height if name == tile.rows else 1
         for size in block_sizes(extents[name], unit)[1:] if name in constant else [unit]:
             shapes.append((others[: position + 1], size, others[position + (size == unit) :]))  # type: ignore[arg-type]
+    assert anatomy.update
+    data = (load for load in anatomy.tensor_loads(anatomy.update.value) if load.buffer not in machine.constants)
+    # Where the data too runs along the vectors, as in a pool, it is best walked as it is stored.
+    streams = all(tile.vector in scalar.variables(load) for load in data)
     for outer, block, rest in shapes:
-        for inner in dict.fromkeys([(tile.vector, *rest), (*rest, tile.vector)]):
+        for inner in dict.fromkeys([(*rest, tile.vector), (tile.vector, *rest)][: 1 if streams else 2]):
             shared = dict.fromkeys([*outer, *inner[:2]]) if machine.threads > 1 else {}
             for parallel in ["", *shared]:
                 yield replace(tile, outer=outer, block=block, inner=inner, parallel=parallel)

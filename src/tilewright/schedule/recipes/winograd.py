@@ -18,6 +18,7 @@ from dataclasses import dataclass, replace
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, affine, total, var
 from tilewright.core.dtypes import DType, Shape, format_shape
+from tilewright.core.intervals import simplify
 from tilewright.core.scalar import Const, Expr, Load, holds, select
 from tilewright.cost.nest import FORK_CYCLES, Cut, Nest, Operand, resident_level
 from tilewright.graph.ops.windows import Conv
@@ -70,7 +71,8 @@ class _Problem:
     def corner(self) -> list[Affine]:
         """The batch entry of patch `p`, and its first output along each axis."""
         grid = self.grid
-        digits = [var("p") // math.prod(grid[n + 1 :]) % extent for n, extent in enumerate(grid)]
+        ranges = {"p": (0, math.prod(grid) - 1)}
+        digits = [simplify(var("p") // math.prod(grid[n + 1 :]) % extent, ranges) for n, extent in enumerate(grid)]
         return [digits[0], *(digit * x.outputs for digit, x in zip(digits[1:], self.filters, strict=True))]
 
     def point(self, index: Sequence[Affine]) -> Affine:

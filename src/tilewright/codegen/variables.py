@@ -1,0 +1,92 @@
+"""Chooses the parts of subscripts and expressions that get a variable, so that statements stay short."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from tilewright.codegen.expressions import Code, Context, expression
+from tilewright.core import scalar
+from tilewright.core.affine import Affine, Atom, FloorDiv, Min, Mod, affine, atom_variables
+from tilewright.core.dtypes import DType
+from tilewright.core.scalar import Apply, Cast, Expr, Select
+from tilewright.tree.nodes import LANES, Loop, Node, Tile
+from tilewright.tree.traversal import expressions, walk
+
+LONG_EXPRESSION = 96
+"""Characters."""
+
+Fresh = Callable[[str], str]
+
+
+def _atoms(index: Affine) -> Iterator[Atom]:
+    for atom, _ in index.terms:
+        if isinstance(atom, FloorDiv | Mod):
+            yield from _atoms(atom.value)
+            yield atom
+
+
+def name_indices(name: str, loops: Iterable[Loop], body: Node, context: Context, fresh: Fresh) -> tuple[list[str], Context]:
+    """Variables, at the top of the loop `name`, for the divisions and lane counts that become known there."""
+    nodes = list(walk(body))
+    inner = [*loops, *(loop for node in nodes if isinstance(node, Tile) for loop in node.loops)]
+    indices = (index for node in nodes for expr in expressions(node) for index in scalar.indices_of(expr))
+    uses = Counter(atom for index in indices for atom in _atoms(index))
+    if not any(loop.unroll for loop in inner):
+        counts = (atom for loop in inner if loop.binding == LANES for atom, _ in loop.stop.terms if isinstance(atom, Min))
+        accesses = sum(len(scalar.loads(expr)) for node in nodes for expr in expressions(node))
+        uses.update(dict.fromkeys(counts, accesses - 2))
+    lines = []
+    for atom, count in uses.items():
+        known = name in atom_variables(atom) and atom_variables(atom) <= context.ranges.keys()
+        if known and (count > 1 or (inner and not isinstance(atom, Min) and len(str(atom)) > 12)):
+            kind = "div" if isinstance(atom, FloorDiv) else "mod"
+            wanted = f"{context.name(name)}_{kind}_{atom.divisor}" if isinstance(atom, FloorDiv | Mod) else "lanes"
+            variable = fresh(wanted)
+            lines.append(f"const int {variable} = {context.index(affine(atom))};")
+            context = replace(context, named_indices={**context.named_indices, atom: variable})
+    return lines, context
+
+
+def name_values(expr: Expr, context: Context, fresh: Fresh) -> tuple[list[str], Context]:
+    """Variables for the subexpressions that are used twice, and for the largest parts of long ones."""
+    uses: Counter[Expr] = Counter()
+    order: list[Expr] = []
+
+    def visit(part: Expr) -> None:
+        uses[part] += 1
+        if uses[part] == 1:
+            for child in scalar.children(part):
+                visit(child)
+            order.append(part)
+
+    visit(expr)
+    safe, lines, named = set(_unconditional(expr)), [], dict(context.named)
+    context = replace(context, named=named)
+
+    def can_name(part: Expr) -> bool:
+        movable = part in safe or all(load in safe for load in scalar.loads(part))
+        has_form = part.dtype is not DType.F16 or not context.varies(part)
+        return isinstance(part, Apply | Cast | Select) and part not in named and movable and has_form
+
+    def define(part: Expr) -> None:
+        code, variable = expression(part, context), fresh("x")
+        lines.append(f"const auto {variable} = {code.text};")
+        named[part] = Code(variable, code.is_vector)
+
+    for part in order:
+        candidates = [child for child in scalar.children(part) if can_name(child) and scalar.instruction_count(child) > 1]
+        if candidates and len(expression(part, context).text) > LONG_EXPRESSION:
+            longest = max(candidates, key=lambda child: len(expression(child, context).text))
+            if len(expression(longest, context).text) > LONG_EXPRESSION // 2:
+                define(longest)
+        if uses[part] > 1 and can_name(part):
+            define(part)
+    return lines, context
+
+
+def _unconditional(expr: Expr) -> Iterator[Expr]:
+    yield expr
+    for child in (expr.condition,) if isinstance(expr, Select) else scalar.children(expr):
+        yield from _unconditional(child)

@@ -1,0 +1,50 @@
+"""Fuses chains of convolutions and pools whose tensors would otherwise leave the core's own cache."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilewright.graph.ops.windows import Conv, Pool
+from tilewright.plan.groups import join, storage_users
+from tilewright.plan.layers import Item, Layer, Plan, map_blocks
+from tilewright.plan.scheduler import Scheduler
+from tilewright.schedule.recipes.anatomy import Machine
+
+MAX_STAGES = 4
+WORTHWHILE = 1.03
+"""Layers that run apart also pay for their shared tensor in ways that their own estimates cannot see."""
+
+
+def fuse_chains(plan: Plan, scheduler: Scheduler) -> Plan:
+    """A chain grows for as long as it is predicted to be faster."""
+    import os
+    if os.environ.get("NC") or scheduler.plain or not scheduler.target.caches:
+        return plan
+    users, cache, schedule = storage_users(plan), Machine(scheduler.target).private_cache(), scheduler.layer
+
+    def fused(first: Item, second: Item) -> Layer | None:
+        if not (isinstance(first, Layer) and isinstance(second, Layer) and _is_window(first) and _is_window(second)):
+            return None
+        between = first.views[first.outputs[0]]
+        if between.buffer.bytes <= cache or len(first.stages) >= MAX_STAGES or not (both := join([first, second], users)):
+            return None
+        # Every row reads all the weights again.
+        if sum(view.buffer.bytes for view in both.views.values() if view.constant is not None) > cache // 4:
+            return None
+        apart = schedule(first).cycles + schedule(second).cycles
+        return both if schedule(both).cycles < apart * WORTHWHILE else None
+
+    def in_block(items: tuple[Item, ...]) -> tuple[Item, ...]:
+        result: list[Item] = []
+        for item in items:
+            if result and (both := fused(result[-1], item)):
+                result[-1] = both
+            else:
+                result.append(item)
+        return tuple(result)
+
+    return replace(plan, items=map_blocks(plan.items, in_block))
+
+
+def _is_window(layer: Layer) -> bool:
+    return bool(layer.stages) and all(isinstance(stage.op, Conv | Pool) for stage in layer.stages)

@@ -1,0 +1,127 @@
+"""Fits a model into a budget of RAM by fusing runs of layers, so that the tensors between them are never whole.
+
+A fused run slides down its image through line buffers, which computes nothing twice. The plan is cut into runs by
+dynamic programming: the fewest layers are fused such that every run fits.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from tilewright.core.diagnostics import TilewrightError
+from tilewright.hardware.units import format_size
+from tilewright.plan import naming
+from tilewright.plan.groups import join, storage_users
+from tilewright.plan.layers import Item, Layer, Plan, all_layers, storage_used
+
+MAX_RUN = 24
+ATTEMPTS = 4
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True, slots=True)
+class _Run:
+    item: Item
+    bytes: float
+    joins: int
+
+
+class _Cutter:
+    def __init__(self, plan: Plan, scratch: Callable[[Layer], float]) -> None:
+        self.plan, self.scratch, self.users = plan, scratch, storage_users(plan)
+        outside = {view.storage for view in plan.inputs + plan.outputs}
+        views = (view for layer in all_layers(plan.items) for view in layer.views.values())
+        sizes = {view.storage: view.buffer.bytes for view in views if view.constant is None and view.storage not in outside}
+        first: dict[str, int] = {}
+        last: dict[str, int] = {}
+        for position, item in enumerate(plan.items):
+            for storage in storage_used(item) & sizes.keys():
+                first.setdefault(storage, position)
+                last[storage] = position
+        self.live: list[dict[str, int]] = [{} for _ in plan.items]
+        for storage, start in first.items():
+            for position in range(start, last[storage] + 1):
+                self.live[position][storage] = sizes[storage]
+        self.first, self.last = first, last
+        self.run = functools.cache(self._run)
+
+    def tensors(self, start: int, stop: int) -> int:
+        """The bytes that stay whole while items `start` to `stop - 1` run as one."""
+        live = {**self.live[start], **self.live[stop - 1]}
+        return sum(n for x, n in live.items() if stop - start == 1 or self.first[x] < start or self.last[x] >= stop)
+
+    def _run(self, start: int, stop: int, frugal: bool) -> _Run:
+        items = self.plan.items[start:stop]
+        layers = [item for item in items if isinstance(item, Layer) and item.stages]
+        if len(items) == 1 and not layers:
+            return _Run(items[0], self.tensors(start, stop), 0)
+        if len(layers) < len(items) or not (layer := join(layers, self.users)):
+            return _Run(items[0], math.inf, 0)
+        layer = replace(layer, frugal=frugal)
+        return _Run(layer, self.tensors(start, stop) + self.scratch(layer), stop - start - 1 + frugal)
+
+    def cut(self, budget: float) -> list[_Run] | None:
+        """The runs with the fewest joins within `budget`."""
+        best: list[tuple[float, list[_Run]]] = [(0, [])]
+        for stop in range(1, len(self.plan.items) + 1):
+            found: tuple[float, list[_Run]] = (math.inf, [])
+            starts = range(stop - 1, max(-1, stop - 1 - MAX_RUN), -1)
+            for start, frugal in [(stop - 1, False), *((start, True) for start in starts)]:
+                before, runs = best[start]
+                if before + stop - start - 1 + frugal < found[0] and self.tensors(start, stop) <= budget:
+                    run = self.run(start, stop, frugal)
+                    found = (before + run.joins, [*runs, run]) if run.bytes <= budget else found
+            best.append(found)
+        return best[-1][1] if best[-1][0] < math.inf else None
+
+    def least(self) -> list[_Run]:
+        """The runs with the least peak, by bisection."""
+        runs = [self.run(n, n + 1, False) for n in range(len(self.plan.items))]
+        impossible = -1.0
+        while impossible + 1 < (peak := max(run.bytes for run in runs)):
+            middle = (impossible + peak) // 2
+            found = self.cut(middle)
+            runs, impossible = (found, impossible) if found else (runs, middle)
+        return runs
+
+
+def fit_in_ram(
+    plan: Plan, limit: int, scratch: Callable[[Layer], float], build: Callable[[Plan], tuple[Result, int]]
+) -> Result:
+    """What `build` makes of a plan that fits. It also gives the RAM that its result takes.
+
+    `scratch` is the working memory of a layer, which is infinite if its stages cannot be fused.
+    """
+    cutter = _Cutter(plan, scratch)
+
+    def built(runs: Sequence[_Run]) -> tuple[Result, int]:
+        return build(replace(plan, items=tuple(run.item for run in runs)))
+
+    budget = limit
+    for _ in range(ATTEMPTS):
+        if (runs := cutter.cut(budget)) is None:
+            break
+        result, needed = built(runs)
+        if needed <= limit:
+            return result
+        # Packing left gaps, so the runs must be smaller by as much.
+        budget = min(budget - (needed - limit), int(max(run.bytes for run in runs)) - 1)
+    runs = cutter.least()
+    peak = max(run.bytes for run in runs)
+    result, needed = built(runs)
+    if needed <= limit:
+        return result
+    worst = (layer for run in runs if run.bytes >= 0.95 * peak for layer in all_layers([run.item]))
+    names = list(dict.fromkeys(name for layer in worst for name in naming.part_names(layer)))
+    listed = ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
+    raise TilewrightError(
+        f"the model does not fit the limit of {format_size(limit)} of RAM. The least that would is {needed} bytes, "
+        f"which is set by {listed}",
+        remedy=f"Pass --max-ram {needed}, quantize the model, or give it a smaller input.",
+        docs="docs/memory.md",
+    )

@@ -1,0 +1,56 @@
+"""Schedules the layers of one model, each distinct one once."""
+
+from __future__ import annotations
+
+import math
+
+from tilewright.core.diagnostics import notice
+from tilewright.cost.nest import resident_level
+from tilewright.hardware.target import Target
+from tilewright.plan.assembly import group_of
+from tilewright.plan.layers import Layer, Plan, constant_bytes
+from tilewright.schedule.group import Group, Scheduled
+from tilewright.schedule.recipes.choice import least_scratch, schedule_group
+from tilewright.schedule.steps import ScheduleError
+from tilewright.tree.nodes import CORES, REGISTERS, FloatMode, Tile
+from tilewright.tree.traversal import local_buffers, walk
+
+
+def as_written(group: Group) -> Scheduled:
+    return Scheduled(group.plain())
+
+
+class Scheduler:
+    """With `plain`, layers keep their loops as written. With `strict`, a recipe's refused step is an error."""
+
+    def __init__(
+        self, target: Target, threads: int, float_mode: FloatMode, plan: Plan, plain: bool = False, strict: bool = False
+    ) -> None:
+        self.target, self.threads, self.float_mode, self.plain, self.strict = target, threads, float_mode, plain, strict
+        self.weights_level = resident_level(target, constant_bytes(plan))
+        self._known: dict[Group, Scheduled] = {}
+
+    def group(self, group: Group) -> Scheduled:
+        if group not in self._known:
+            self._known[group] = as_written(group) if self.plain else self._schedule(group)
+        return self._known[group]
+
+    def layer(self, layer: Layer) -> Scheduled:
+        return self.group(group_of(layer, self.float_mode)[0])
+
+    def scratch(self, layer: Layer) -> float:
+        """Bytes of working memory. Infinite if the layer is frugal and its stages cannot be fused."""
+        if layer.frugal:
+            return math.inf if self.plain else least_scratch(group_of(layer, self.float_mode)[0], self.target, self.threads)
+        body = self.layer(layer).function.body
+        threaded = any(loop.binding == CORES for node in walk(body) if isinstance(node, Tile) for loop in node.loops)
+        return sum(x.bytes for x in local_buffers(body) if x.level != REGISTERS) * (self.threads if threaded else 1)
+
+    def _schedule(self, group: Group) -> Scheduled:
+        try:
+            return schedule_group(group, self.target, self.threads, self.weights_level)
+        except ScheduleError as error:
+            if self.strict:
+                raise
+            notice(f"A layer keeps its plain, slower loops, since a step of its schedule was refused: {error}")
+            return as_written(group)
