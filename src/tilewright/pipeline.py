@@ -114,7 +114,9 @@ def to_integers(graph: Graph, options: Options) -> tuple[Graph, dict[str, object
 
 def plan_and_lower(graph: Graph, options: Options) -> tuple[Program, tuple[LayerRecord, ...]]:
     layers = group_composites(fuse_layers(graph))
-    scheduler = Scheduler(options.target, options.threads, options.float_mode, layers, options.schedule == "none", options.verify)
+    scheduler = Scheduler(
+        options.target, options.threads, options.float_mode, layers, options.schedule == "none", options.verify
+    )
     if options.dump or options.verify:
         options.after("fuse_layers", assemble(layers, as_written, options.float_mode)[0])
 

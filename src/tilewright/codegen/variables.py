@@ -27,14 +27,18 @@ def _atoms(index: Affine) -> Iterator[Atom]:
             yield atom
 
 
-def name_indices(name: str, loops: Iterable[Loop], body: Node, context: Context, fresh: Fresh) -> tuple[list[str], Context]:
+def name_indices(
+    name: str, loops: Iterable[Loop], body: Node, context: Context, fresh: Fresh
+) -> tuple[list[str], Context]:
     """Variables, at the top of the loop `name`, for the divisions and lane counts that become known there."""
     nodes = list(walk(body))
     inner = [*loops, *(loop for node in nodes if isinstance(node, Tile) for loop in node.loops)]
     indices = (index for node in nodes for expr in expressions(node) for index in scalar.indices_of(expr))
     uses = Counter(atom for index in indices for atom in _atoms(index))
     if not any(loop.unroll for loop in inner):
-        counts = (atom for loop in inner if loop.binding == LANES for atom, _ in loop.stop.terms if isinstance(atom, Min))
+        counts = (
+            atom for loop in inner if loop.binding == LANES for atom, _ in loop.stop.terms if isinstance(atom, Min)
+        )
         accesses = sum(len(scalar.loads(expr)) for node in nodes for expr in expressions(node))
         uses.update(dict.fromkeys(counts, accesses - 2))
     lines = []
@@ -76,7 +80,9 @@ def name_values(expr: Expr, context: Context, fresh: Fresh) -> tuple[list[str], 
         named[part] = Code(variable, code.is_vector)
 
     for part in order:
-        candidates = [child for child in scalar.children(part) if can_name(child) and scalar.instruction_count(child) > 1]
+        candidates = [
+            child for child in scalar.children(part) if can_name(child) and scalar.instruction_count(child) > 1
+        ]
         if candidates and len(expression(part, context).text) > LONG_EXPRESSION:
             longest = max(candidates, key=lambda child: len(expression(child, context).text))
             if len(expression(longest, context).text) > LONG_EXPRESSION // 2:

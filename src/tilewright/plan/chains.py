@@ -17,8 +17,7 @@ WORTHWHILE = 1.03
 
 def fuse_chains(plan: Plan, scheduler: Scheduler) -> Plan:
     """A chain grows for as long as it is predicted to be faster."""
-    import os
-    if os.environ.get("NC") or scheduler.plain or not scheduler.target.caches:
+    if scheduler.plain or not scheduler.target.caches:
         return plan
     users, cache, schedule = storage_users(plan), Machine(scheduler.target).private_cache(), scheduler.layer
 
@@ -26,7 +25,11 @@ def fuse_chains(plan: Plan, scheduler: Scheduler) -> Plan:
         if not (isinstance(first, Layer) and isinstance(second, Layer) and _is_window(first) and _is_window(second)):
             return None
         between = first.views[first.outputs[0]]
-        if between.buffer.bytes <= cache or len(first.stages) >= MAX_STAGES or not (both := join([first, second], users)):
+        if (
+            between.buffer.bytes <= cache
+            or len(first.stages) >= MAX_STAGES
+            or not (both := join([first, second], users))
+        ):
             return None
         # Every row reads all the weights again.
         if sum(view.buffer.bytes for view in both.views.values() if view.constant is not None) > cache // 4:

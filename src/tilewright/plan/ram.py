@@ -36,7 +36,9 @@ class _Cutter:
         self.plan, self.scratch, self.users = plan, scratch, storage_users(plan)
         outside = {view.storage for view in plan.inputs + plan.outputs}
         views = (view for layer in all_layers(plan.items) for view in layer.views.values())
-        sizes = {view.storage: view.buffer.bytes for view in views if view.constant is None and view.storage not in outside}
+        sizes = {
+            view.storage: view.buffer.bytes for view in views if view.constant is None and view.storage not in outside
+        }
         first: dict[str, int] = {}
         last: dict[str, int] = {}
         for position, item in enumerate(plan.items):

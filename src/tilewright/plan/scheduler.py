@@ -41,7 +41,11 @@ class Scheduler:
     def scratch(self, layer: Layer) -> float:
         """Bytes of working memory. Infinite if the layer is frugal and its stages cannot be fused."""
         if layer.frugal:
-            return math.inf if self.plain else least_scratch(group_of(layer, self.float_mode)[0], self.target, self.threads)
+            return (
+                math.inf
+                if self.plain
+                else least_scratch(group_of(layer, self.float_mode)[0], self.target, self.threads)
+            )
         body = self.layer(layer).function.body
         threaded = any(loop.binding == CORES for node in walk(body) if isinstance(node, Tile) for loop in node.loops)
         return sum(x.bytes for x in local_buffers(body) if x.level != REGISTERS) * (self.threads if threaded else 1)

@@ -39,7 +39,9 @@ class PrefetchPanel(Step):
                 return map_children(node, lambda child: visit(child, outer))
             (op, inner), *others = leaves(node)
             loads = [x for x in scalar.loads(op.value) if x.buffer == self.buffer] if isinstance(op, Assign) else []
-            depth = next((p for p, loop in enumerate(node.loops) if loop.unroll or loop.binding == LANES), len(node.loops))
+            depth = next(
+                (p for p, loop in enumerate(node.loops) if loop.unroll or loop.binding == LANES), len(node.loops)
+            )
             if others or not loads or not isinstance(op, Assign) or op.label != self.of or not op.combiner or not depth:
                 return replace(node, body=visit(node.body, outer + node.loops))
             ranges = ranges_inside(outer + inner, dict(function.symbols))
@@ -50,7 +52,13 @@ class PrefetchPanel(Step):
         return replace(function, body=visit(function.body, ()))
 
     def _hints(
-        self, load: Load, address: Affine, outer: tuple[Loop, ...], steps: tuple[Loop, ...], tile: tuple[Loop, ...], ranges: Ranges
+        self,
+        load: Load,
+        address: Affine,
+        outer: tuple[Loop, ...],
+        steps: tuple[Loop, ...],
+        tile: tuple[Loop, ...],
+        ranges: Ranges,
     ) -> list[Prefetch]:
         trips = {loop.name: interval(trip_count(loop), ranges)[1] for loop in outer + steps}
         moving = max((p + 1 for p, loop in enumerate(outer) if loop.name in address.variables), default=0)

@@ -76,7 +76,9 @@ class Slide(Step):
             maker, rows = _row_loop(makers[name], buffers[name], moving[0], self.at)
             new = Span(needed.last + 1 - step, needed.last)
             unclipped.append(_with_bounds(maker, rows, new.first, new.last + 1))
-            clipped.insert(0, _with_bounds(maker, rows, maximum(rows.start, new.first), minimum(rows.stop, new.last + 1)))
+            clipped.insert(
+                0, _with_bounds(maker, rows, maximum(rows.start, new.first), minimum(rows.stop, new.last + 1))
+            )
             folded[name] = _folded(buffers[name], moving[0], max(step, needed.size(inside)))
             lead = max(lead, -(-interval(new.first.substitute({self.at: Affine()}), ranges)[1] // step))
         body = Scope((*clipped, Scope((last_stage,), guard=holds(var(self.at)))))
@@ -113,5 +115,8 @@ def _folded(buffer: Buffer, position: int, rows: int) -> Buffer:
     stored, name = buffer.stored, f"d{position}"
     indices = tuple(index.substitute({name: axis(position) % rows}) for index in stored.indices)
     least = Layout.of(buffer.shape, indices).shape
-    shape = (new if name in index.variables else old for index, old, new in zip(stored.indices, stored.shape, least, strict=True))
+    shape = (
+        new if name in index.variables else old
+        for index, old, new in zip(stored.indices, stored.shape, least, strict=True)
+    )
     return replace(buffer, layout=Layout(indices, tuple(shape)))

@@ -56,7 +56,11 @@ class Sharing:
     """Whether each block is run one iteration at a time, through line buffers."""
 
     def __str__(self) -> str:
-        how = f"slide along {self.loops[-1]} through line buffers" if self.slides else f"are fused for each {f'{self.block} ' * (self.block > 1)}{self.loops[-1]}"
+        how = (
+            f"slide along {self.loops[-1]} through line buffers"
+            if self.slides
+            else f"are fused for each {f'{self.block} ' * (self.block > 1)}{self.loops[-1]}"
+        )
         return f"the stages {how}" + f", with {self.parallel} on threads" * bool(self.parallel)
 
 
@@ -136,7 +140,9 @@ def choose_sharing(group: Group, machine: Machine, work: float) -> Sharing:
     return replace(sharing, parallel=min(waste, key=waste.__getitem__, default="")) if threads > 1 else sharing
 
 
-def _blocks(group: Group, machine: Machine, sharing: Sharing, loops: list[str], strides: Mapping[str, int], threads: int) -> Sharing:
+def _blocks(
+    group: Group, machine: Machine, sharing: Sharing, loops: list[str], strides: Mapping[str, int], threads: int
+) -> Sharing:
     last = group.stages[-1]
     output, extents = group.buffers[last.output], dict(last.formula.axes)
     windows = any(isinstance(stage.op, Conv | Pool) for stage in group.stages)
@@ -166,7 +172,9 @@ def _blocks(group: Group, machine: Machine, sharing: Sharing, loops: list[str], 
 def _even(extent: int, size: int, unit: int, threads: int) -> int:
     """A block size near `size` that divides the extent, if there is one, and best in whole register tiles."""
     near = (x for x in range(size, 2 * size // 3 - 1, -1) if x and x % unit == 0 and extent % x == 0)
-    return min(near, key=lambda x: (x % 4 != 0, extent // x % threads != 0), default=size if size < 8 else size // 4 * 4)
+    return min(
+        near, key=lambda x: (x % 4 != 0, extent // x % threads != 0), default=size if size < 8 else size // 4 * 4
+    )
 
 
 def sharing_steps(group: Group, sharing: Sharing) -> list[Step]:

@@ -17,6 +17,19 @@
 #define TW_ROLLED _Pragma("GCC unroll 1")
 #endif
 
+// A sanitizer adds its checks to every inlined and unrolled copy of an access, and a layer takes minutes to build.
+#if defined(__has_feature)
+#if __has_feature(address_sanitizer) || __has_feature(thread_sanitizer) || __has_feature(undefined_behavior_sanitizer)
+#define TW_SANITIZED
+#endif
+#endif
+#if defined(TW_SANITIZED) || defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#undef TW_INLINE
+#undef TW_UNROLL
+#define TW_INLINE inline
+#define TW_UNROLL
+#endif
+
 // The library has internal linkage, so models built for different instruction sets can share a program.
 namespace tw {
 namespace {
