@@ -27,7 +27,7 @@ def peak_of_live_bytes(report):
 
 @pytest.mark.parametrize(
     ("name", "batch", "threads"),
-    [*((name, 1, 1) for name in MODELS), ("resnet18", 2, 2), ("kws_dscnn", 5, 3), ("ad_autoencoder", 10, 2)],
+    [*((name, 1, 1) for name in MODELS), ("resnet8", 3, 2), ("kws_dscnn", 5, 3), ("ad_autoencoder", 10, 2)],
 )
 def test_a_model_agrees_with_onnx_runtime_in_a_tight_workspace(name, batch, threads):
     model = MODELS[name]
