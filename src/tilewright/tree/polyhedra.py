@@ -6,14 +6,16 @@ Importing this module imports islpy, which is slow: import it only where a nest 
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import islpy as isl
 
 from tilewright.core.affine import Affine, Atom, FloorDiv, Max, Min, Mod, affine, format_sum, total, var
+from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import DType
 from tilewright.core.intervals import Interval
 from tilewright.core.scalar import Apply, Const, Expr, Holds, Select, apply, holds
@@ -22,6 +24,32 @@ from tilewright.tree.nodes import Loop
 # islpy has no usable type stubs. These say what is meant.
 IslSet = Any
 IslMap = Any
+
+MAX_OPERATIONS = 30_000_000
+"""isl's own count of its work, which is the same on every machine. This many take about ten seconds."""
+
+
+class TooIntricate(TilewrightError):
+    """isl has used up its allowance."""
+
+
+@contextlib.contextmanager
+def limited_effort(task: str, operations: int = MAX_OPERATIONS) -> Iterator[None]:
+    """Operations on integer sets can take exponential time. Past the limit, this raises `TooIntricate`."""
+    context = isl.DEFAULT_CONTEXT
+    context.reset_operations()
+    context.set_max_operations(operations)
+    try:
+        yield
+    except isl.Error:
+        try:
+            isl.Set("{ [0] }")
+        except isl.Error:
+            remedy = "Use fewer steps, or simpler bounds and subscripts."
+            raise TooIntricate(f"{task} passes the limit of {operations:,} set operations", remedy=remedy) from None
+        raise
+    finally:
+        context.set_max_operations(0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,7 +143,7 @@ class Space:
 
     def from_isl(self, value: Any) -> Affine:
         """An `isl.Aff` over these variables. A rational one is rounded down."""
-        denominator = value.get_denominator_val().to_python()
+        denominator: int = value.get_denominator_val().to_python()
         value = value.scale_val(denominator)
         kind = isl.dim_type
         terms = [affine(value.get_constant_val().to_python())]

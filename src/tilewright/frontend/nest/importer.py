@@ -30,7 +30,8 @@ def import_nest(
 
     `inputs` has an example of each array. An array in `consts` stays a parameter, which may not be written.
     """
-    from tilewright.frontend.nest.safety import check_safety  # imports islpy
+    from tilewright.frontend.nest.safety import check_safety  # these import islpy
+    from tilewright.tree.polyhedra import limited_effort
 
     source = function if isinstance(function, NestSource) else source_of(function)
     origin = source.origin(source.definition)
@@ -47,7 +48,8 @@ def import_nest(
         for b in arguments.parameters
         if b.name in arguments.integers
     )
-    symbols, tests = check_safety(translator.seen, widest, arguments.integers)
+    with limited_effort(f"checking the subscripts of {source.name}"):
+        symbols, tests = check_safety(translator.seen, widest, arguments.integers)
     body = _declare(nodes, arguments.parameters, translator.arrays)
     written = traversal.written_buffers(body) & source.parameters.keys()
     if frozen := sorted(written & (consts or {}).keys()):
@@ -81,7 +83,8 @@ def _declare(nodes: Sequence[Node], parameters: Sequence[Buffer], arrays: Sequen
     }
     body = declare_scalars(nodes, list(slots.values()))
     if arrays:
-        body = Scope((body,), tuple(arrays))
+        is_bare = isinstance(body, Scope) and body == Scope(body.children)
+        body = Scope(traversal.children(body) if is_bare else (body,), tuple(arrays))
     loops = (loop.name for node in everything if isinstance(node, Tile) for loop in node.loops)
     namer = Namer([*loops, *(buffer.name for buffer in parameters)])
     used = dict.fromkeys(buffer.name for buffer in traversal.local_buffers(body))

@@ -269,7 +269,8 @@ class Translator(Evaluator):
         ]
         fill = next(value for known, value in _ALLOCATORS.items() if known is allocator)
         (clear,) = self._store([(buffer.at(*(var(loop.name) for loop in loops)), Const(fill, dtype))])
-        return [nest(loops, clear)] if math.prod(shape) else []
+        assert isinstance(clear, Assign)
+        return [nest(loops, replace(clear, label=f"clear_{name}"))] if math.prod(shape) else []
 
 
 def _unpack(target: ast.expr, meaning: Meaning) -> list[tuple[ast.expr, Meaning]]:

@@ -44,7 +44,7 @@ class Dependence:
 
     def distances(self) -> list[tuple[int | str, ...]]:
         """The distance vectors. If there are many, an entry is a direction: `+`, `0+`, `-`, `0-` or `*`."""
-        left, found = self.differences(), []
+        left, found = self.differences(), list[IslSet]()
         while not left.is_empty() and len(found) <= MAX_LISTED_DISTANCES:
             found.append(point := left.lexmin())
             left -= point
@@ -94,13 +94,13 @@ def all_dependences(statements: Sequence[Statement]) -> Iterator[Dependence]:
                 yield Dependence(conflict.kind, a, b, conflict.array, pairs)
 
 
-def direct_dependences(statements: Sequence[Statement]) -> list[Dependence]:
+def direct_dependences(statements: Sequence[Statement], arrays: Sequence[str] = ()) -> list[Dependence]:
     """From the last write to each access, and from each read to the next write. These imply the others."""
     depth = max((len(statement.loops) for statement in statements), default=0)
     times = union(statement.times(depth) for statement in statements)
     by_name = {statement.name: statement for statement in statements}
     found = []
-    for array in dict.fromkeys(r.element.buffer for s in statements for r in s.references if r.is_write):
+    for array in arrays or dict.fromkeys(statement.node.target.buffer for statement in statements):
         touches = [(s, r) for s in statements for r in s.references if r.element.buffer == array]
         reads = union(r.relation for _, r in touches if not r.is_write)
         writes = union(r.relation for _, r in touches if r.is_write)

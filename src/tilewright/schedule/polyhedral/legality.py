@@ -8,6 +8,7 @@ buffer, are checked only for races.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -33,8 +34,9 @@ from tilewright.schedule.polyhedral.model import (
     statements_of,
     union,
 )
-from tilewright.tree.nodes import CORES, LANES, Function
-from tilewright.tree.polyhedra import IslMap, IslSet, first_point, format_point
+from tilewright.tree.nodes import CORES, LANES, Assign, Function, Scope
+from tilewright.tree.polyhedra import IslMap, IslSet, first_point, format_point, limited_effort
+from tilewright.tree.traversal import leaves, walk
 
 DOCS = "docs/loop-nests.md"
 
@@ -66,14 +68,27 @@ class Original:
 
     def __init__(self, function: Function) -> None:
         self.statements = {statement.node.label: statement for statement in statements_of(function)}
-        self.dependences = [d for d in all_dependences(list(self.statements.values())) if not is_free_reduction(d)]
+
+    @functools.cached_property
+    def dependences(self) -> list[Dependence]:
+        return [d for d in all_dependences(list(self.statements.values())) if not is_free_reduction(d)]
 
     def violation(self, scheduled: Function) -> Violation | None:
         """The first thing that is wrong with `scheduled`, if anything is."""
         statements = statements_of(scheduled, "T")
         traced = {s: self._trace(s) for s in statements if s.node.label in self.statements}
-        checks = (self._coverage(traced), self._order(traced), self._races(statements, traced), self._storage(traced))
+        checks = (
+            self._coverage(traced),
+            self._order(traced),
+            self._races(statements, traced),
+            self._storage(traced),
+            _guards(scheduled),
+        )
         return next(itertools.chain(*checks), None)
+
+    def race(self) -> Violation | None:
+        """A dependence that one of the original's own spatial loops carries, if there is one."""
+        return next(self._races(list(self.statements.values()), {}), None)
 
     def moved(self, scheduled: Function) -> Iterator[Dependence]:
         """The dependences, between the statements and in the loops of `scheduled`."""
@@ -138,22 +153,38 @@ class Original:
         before, after = list(self.statements.values()), list(traced)
         private = {r.element.buffer for s in (*before, *after) for r in s.references if r.private}
         private &= {s.node.target.buffer for s in before} & {s.node.target.buffer for s in after}
-        back = union(traced.values())
 
         def flows(dependences: Iterable[Dependence], array: str) -> IslMap:
             return union(d.pairs for d in dependences if d.kind == "flow" and d.array == array)
 
-        def sharing(statements: Sequence[Statement], array: str) -> IslMap:
-            writers = [statement for statement in statements if statement.node.target.buffer == array]
-            return flows((d for a in writers for b in statements for d in conflicts(a, b)), array)
+        def shares_as_before(a: Statement, b: Statement, array: str) -> bool:
+            was = flows(conflicts(self.statements[a.node.label], self.statements[b.node.label]), array)
+            moved = was.apply_domain(traced[a].reverse()).apply_range(traced[b].reverse())
+            return bool(moved.is_equal(flows(conflicts(a, b), array)))
 
         for array in sorted(private):
-            if sharing(after, array).apply_domain(back).apply_range(back).is_equal(sharing(before, array)):
+            writers = [statement for statement in after if statement.node.target.buffer == array]
+            if all(shares_as_before(a, b, array) for a in writers for b in after):
                 continue
-            kept = flows(direct_dependences(after), array).apply_domain(back).apply_range(back)
-            for dependence in direct_dependences(before):
+            back = union(traced.values())
+            kept = flows(direct_dependences(after, [array]), array).apply_domain(back).apply_range(back)
+            for dependence in direct_dependences(before, [array]):
                 for _, _, lost in maps_of(flows([dependence], array).subtract(kept)):
                     yield _broken(dependence, lost, "under the schedule the value is gone by then")
+
+
+def _guards(function: Function) -> Iterator[Violation]:
+    """The model tests a guard anew for each statement. The tree tests it once, so it must not change meanwhile."""
+    for scope in walk(function.body):
+        if not isinstance(scope, Scope) or scope.guard is None or [*map(type, scope.children)] == [Assign]:
+            continue
+        read = {load.buffer for load in scalar.loads(scope.guard)}
+        for node, loops in leaves(scope):
+            if isinstance(node, Assign) and loops and (array := node.target.buffer) in read:
+                what = (
+                    f"it tests `{scope.guard}` once for all of loop {loops[0].name}, where {node.label} writes {array}"
+                )
+                yield Violation(what, Iteration(node.label, (), ()), array=array)
 
 
 def _iteration(statement: Statement, values: Sequence[int]) -> Iteration:
@@ -190,5 +221,7 @@ def _broken(dependence: Dependence, pairs: IslMap, how: str) -> Violation:
 
 def check_schedule(original: Function, scheduled: Function, where: str = "") -> None:
     """Raises unless `scheduled` is a legal schedule of `original`, which has been through `label_statements`."""
-    if violation := Original(original).violation(scheduled):
+    with limited_effort(f"checking the schedule of {original.name}"):
+        violation = Original(original).violation(scheduled)
+    if violation:
         raise TilewrightError([Problem(f"the schedule is illegal: {violation.what}", where, docs=DOCS)])

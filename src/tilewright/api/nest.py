@@ -1,0 +1,96 @@
+"""`tw.LoopNest`: a look at a nest's statements, dependences and schedules, without compiling it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tilewright.core.diagnostics import TilewrightError
+from tilewright.frontend.nest import import_nest, load_nest
+from tilewright.hardware.load import load_target
+from tilewright.report.iteration_space import draw_slice
+from tilewright.report.terminal import format_table
+from tilewright.schedule.nest import schedule_nest, without_storage_steps
+from tilewright.schedule.polyhedral.dependences import direct_dependences
+from tilewright.schedule.polyhedral.model import statements_of
+from tilewright.schedule.polyhedral.slices import take_slice
+from tilewright.schedule.user import Schedule
+from tilewright.tree.polyhedra import limited_effort
+from tilewright.tree.printer import format_tree
+
+
+class LoopNest:
+    """Takes a function, or `file.py:function`, with `inputs` and `consts` as for `tw.compile`.
+
+    Printing it lists its statements and their dependences.
+    """
+
+    def __init__(
+        self, source: Any, inputs: Mapping[str, Any] | None = None, consts: Mapping[str, Any] | None = None
+    ) -> None:
+        if not all(isinstance(given, Mapping | None) for given in (inputs, consts)):
+            raise TilewrightError("inputs and consts must be dicts", remedy='Pass {"name": value}.')
+        source = load_nest(os.fspath(source)) if isinstance(source, str | os.PathLike) else source
+        self._function = import_nest(source, inputs, consts)
+
+    def statements(self) -> list[dict[str, Any]]:
+        """The `label`, source `line`, enclosing `loops` and `text` of each."""
+        return [
+            {
+                "label": statement.node.label,
+                "line": statement.node.origin[0].line,
+                "loops": list(statement.space.variables),
+                "text": format_tree(statement.node),
+            }
+            for statement in statements_of(self._function)
+        ]
+
+    def dependences(self) -> list[dict[str, Any]]:
+        """The `kind`, `array`, `source` and `sink` of each direct dependence, and its `distances` in `loops`."""
+        with limited_effort(f"finding the dependences of {self._function.name}"):
+            found = [(x, x.distances()) for x in direct_dependences(statements_of(self._function))]
+        return [
+            {
+                "kind": dependence.kind,
+                "array": dependence.array,
+                "source": dependence.source.node.label,
+                "sink": dependence.sink.node.label,
+                "loops": list(dependence.loops),
+                "distances": [list(distance) for distance in distances],
+            }
+            for dependence, distances in found
+        ]
+
+    def picture(
+        self,
+        schedule: Schedule | str = "auto",
+        axes: Sequence[str] = (),
+        at: Mapping[str, int] | None = None,
+        target: Any = "host",
+        threads: int = 1,
+    ) -> str:
+        """SVG of the iterations of the two loops `axes`, before and after `schedule`.
+
+        `at` holds other loops and run-time integers at a value, and for an axis says where the picture starts.
+        """
+        if not isinstance(at, Mapping | None) or not all(type(x) is int for x in (threads, *(at or {}).values())):
+            raise TilewrightError("threads, and the values in `at`, must be whole numbers")
+        schedule = without_storage_steps(schedule)
+        scheduled = schedule_nest(self._function, load_target(target), max(threads, 1), schedule, "exact")
+        return draw_slice(
+            take_slice(self._function, scheduled, axes, at or {}), self._function.name, str(schedule) or "none"
+        )
+
+    def __str__(self) -> str:
+        def vector(entries: Sequence[object]) -> str:
+            return f"({', '.join(map(str, entries))})"
+
+        statements = [(x["label"], str(x["line"]), vector(x["loops"]), x["text"]) for x in self.statements()]
+        dependences = [
+            (x["kind"], x["array"], x["source"], x["sink"], vector(x["loops"]), " ".join(map(vector, x["distances"])))
+            for x in self.dependences()
+        ]
+        header = ("dependence", "on", "from", "to", "loops", "distances")
+        lower = format_table(header, dependences) if dependences else "No iteration depends on another."
+        return f"{format_table(('statement', 'line', 'loops', 'computes'), statements)}\n\n{lower}"

@@ -1,0 +1,32 @@
+"""`tilewright dependences`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tilewright.cli.options import Json, SourceOptions, with_options
+from tilewright.core.diagnostics import TilewrightError
+
+if TYPE_CHECKING:
+    from tilewright.api.nest import LoopNest
+
+
+def read_nest(options: SourceOptions) -> LoopNest:
+    from tilewright.api.nest import LoopNest
+    from tilewright.frontend.nest import example_inputs, is_nest_path
+
+    if not is_nest_path(options.model):
+        raise TilewrightError("is not a loop nest", options.model, "Name a Python function as file.py:function.")
+    return LoopNest(options.model, example_inputs(options.shapes, options.dtypes), options.consts)
+
+
+@with_options
+def command(options: SourceOptions, as_json: Json = False) -> None:
+    """List a loop nest's statements and dependences."""
+    from tilewright.report.terminal import format_json
+
+    nest = read_nest(options)
+    if as_json:
+        print(format_json({"format_version": 1, "statements": nest.statements(), "dependences": nest.dependences()}))
+    else:
+        print(nest)

@@ -1,0 +1,199 @@
+"""From isl's bands to a plan that pays: tiles, threads, register tiles and the order of the loops within a tile.
+
+Within a tile the data is in cache, so statements are given loops of their own wherever the dependences allow, and each
+gets the innermost loop that is cheapest for it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilewright.core.names import Namer
+from tilewright.schedule.polyhedral.contraction import find_contraction, find_product
+from tilewright.schedule.polyhedral.generate import Block, Leaf, Level, Plan
+from tilewright.schedule.polyhedral.inner_loop import Estimator, null_space, slope
+from tilewright.schedule.polyhedral.register_tile import product_loops, register_tile
+from tilewright.schedule.polyhedral.solver import Band
+from tilewright.schedule.polyhedral.splitting import around_pivot, without_conditions
+from tilewright.schedule.polyhedral.tile_sizes import even
+from tilewright.schedule.polyhedral.tiling import (
+    WAVE,
+    Dimension,
+    Tiling,
+    choose_tiling,
+    dimensions_of,
+    ordered,
+    wavefront_pays,
+    wavefront_row,
+)
+from tilewright.schedule.polyhedral.units import Unit
+from tilewright.schedule.polyhedral.work import Work
+from tilewright.tree.nodes import CORES
+
+MIN_PARALLEL_CYCLES = 20_000
+"""Less work than this does not pay for waking threads."""
+
+
+class Planner:
+    """Plans one group of units, and keeps what it predicts for each."""
+
+    def __init__(self, estimator: Estimator, reserved: Sequence[str]) -> None:
+        self.estimator = estimator
+        self.reserved = reserved
+        self.compute: dict[Unit, float] = {}
+        """Cycles an iteration."""
+        self.streamed: dict[Unit, float] = {}
+        """Bytes an iteration, before tiling."""
+        self.traffic: dict[Unit, float] = {}
+        self.threaded: set[Unit] = set()
+        self.notes: list[str] = []
+
+    def bands(self, work: Work, bands: Sequence[Band]) -> Plan:
+        parts = [(work.only({u: x for u, x in work.domains.items() if u in band.units}), band) for band in bands]
+        return tuple(self._band(part, band) for part, band in parts if part.domains)
+
+    def _band(self, work: Work, band: Band) -> Plan:
+        if not band.rows:
+            return tuple(self._leaf(part) for part in work.components())
+        if band.goes_deeper(work.main):
+            tiling = Tiling(tuple(replace(dimension, size=1) for dimension in dimensions_of(work, band.rows)))
+        else:
+            tiling = choose_tiling(work, band.rows, self.estimator)
+        self.traffic |= dict.fromkeys(work.units, tiling.traffic)
+        dimensions, levels = list(tiling.dimensions), list[Level]()
+        if work.threads > 1 and self._cycles(work, [None] * len(dimensions), dimensions) >= MIN_PARALLEL_CYCLES:
+            main, first = work.main, dimensions[0].row
+            may_pivot = len(work.units) == 1 and len(dimensions) > 1 and not work.is_parallel(first)
+            if may_pivot and (parts := around_pivot(main, work.domains[main], first, work.dependences)):
+                before, pivot, after = (work.only({main: part}) for part in parts)
+                return tuple(self._band(x, band) for x in (before, replace(pivot, threads=1), after) if x.domains)
+            dimensions, levels = self._share(work, dimensions)
+        if levels:
+            self.threaded |= set(work.units)
+            work = replace(work, threads=1)
+        placed = [level.row for level in levels]
+        levels += [_tile_level(d) for d in dimensions if d.size and d.tiles not in placed]
+        self._describe(work, dimensions)
+        inside = work.inside(*(level.row for level in levels))
+        points = [dimension for dimension in dimensions if dimension.size != 1]
+        plan: Plan = tuple(self._tile(part, points, band) for part in inside.components())
+        for level in reversed(levels):
+            plan = replace(level, inner=plan)
+        return plan
+
+    def _cycles(self, work: Work, sizes: Sequence[int | None], dimensions: Sequence[Dimension]) -> float:
+        """Roughly, for one tile."""
+        main = work.main
+        fixed = {name for row in work.outer for name in row[main].variables}
+        count = math.prod(main.extent(name) for name in main.space.variables if name not in fixed)
+        share = math.prod(min(1, size / d.extent) for size, d in zip(sizes, dimensions, strict=True) if size)
+        return count * share * len(work.units) / 4
+
+    def _share(self, work: Work, dimensions: list[Dimension]) -> tuple[list[Dimension], list[Level]]:
+        """The loops that threads divide, outermost first, and the tile sizes that those need."""
+        threads = work.threads
+        for position, dimension in enumerate(dimensions):
+            if dimension.extent < threads * dimension.multiple or not work.is_parallel(dimension.row):
+                continue
+            is_last = position == len(dimensions) - 1
+            if dimension.size is None and not is_last and dimension.multiple == 1:
+                size = 1
+            elif (size := dimension.size or dimension.extent) > 1:
+                count = threads * -(-dimension.extent // (size * threads))
+                multiple = 16 if is_last and dimension.extent >= 16 * count else dimension.multiple
+                size = even(dimension.extent, -(-dimension.extent // count), multiple) or 1
+            dimensions[position] = dimension = replace(dimension, size=size)
+            if work.main.count * 1.5 > math.prod(map(work.main.extent, work.main.space.variables)):
+                return dimensions, [replace(_tile_level(dimension), binding=CORES)]
+            # The tiles of a triangle differ in their work, so they are dealt out in turn.
+            turns = {unit: value % threads for unit, value in dimension.tiles.items()}
+            return dimensions, [Level(turns, (), "thread", CORES), _tile_level(dimension)]
+        moving = [position for position, dimension in enumerate(dimensions) if dimension.extent >= 2 * threads][:2]
+        if len(moving) < 2:
+            return dimensions, []
+        cut = list(dimensions)
+        for position in moving:
+            wanted = -(-cut[position].extent // (8 * threads))
+            cut[position] = replace(cut[position], size=cut[position].size or max(2, wanted))
+        if self._cycles(work, [d.size for d in cut], cut) < MIN_PARALLEL_CYCLES / 4:
+            return dimensions, []
+        a, b = (cut[position] for position in moving)
+        self.notes.append(f"threads share each wavefront of {a.name} and {b.name} tiles")
+        return cut, [Level(wavefront_row(a.tiles, b.tiles), (), "front"), replace(_tile_level(a), binding=CORES)]
+
+    def _describe(self, work: Work, dimensions: Sequence[Dimension]) -> None:
+        for unit in work.units:
+            self.notes.append(f"{unit.label} runs at ({', '.join(str(d.row[unit]) for d in dimensions)})")
+        if any((dimension.size or 1) > 1 for dimension in dimensions):
+            self.notes.append(f"in tiles of {' x '.join(str(dimension.size or 'all') for dimension in dimensions)}")
+
+    def _tile(self, work: Work, dimensions: Sequence[Dimension], band: Band) -> Plan:
+        """One cycle of dependences within a tile: its products, and ordinary loops for the rest."""
+        before: list[Plan] = []
+        after: list[Plan] = []
+        for unit in work.units:
+            contraction = find_contraction(unit, work.outer) if dimensions and not band.goes_deeper(unit) else None
+            if contraction is None or not work.domains[unit].is_equal(unit.domain):
+                continue
+            if (product := find_product(contraction, work.outer, work.dependences)) is None:
+                continue
+            shape, namer = register_tile(contraction, self.estimator.target), Namer(self.reserved)
+            node = product_loops(product, shape, namer)
+            block = Block(product.space, product.tiles, node)
+            before, after = ([*before, block], after) if product.is_first else (before, [block, *after])
+            self.compute[unit] = (
+                (1 if contraction.columns else 2) / shape.lanes / self.estimator.target.vector.multiply_adds
+            )
+            self.streamed[unit] = unit.accesses[0].element.dtype.size
+            work = work.only({**work.domains, unit: (unit.domain - product.iterations).coalesce()})
+        return (*before, self._loops(work, dimensions, band), *after)
+
+    def _loops(self, work: Work, dimensions: Sequence[Dimension], band: Band) -> Plan:
+        return tuple(self._cycle(part, dimensions, band) for part in work.components())
+
+    def _cycle(self, work: Work, dimensions: Sequence[Dimension], band: Band) -> Plan:
+        main = work.main
+        if len(work.units) == 1:
+            moves = null_space([row[main] for row in work.outer], main.space.variables)
+            dimensions = [d for d in dimensions if any(slope(d.row[main], move) != 0 for move in moves)]
+        if not dimensions:
+            return self.bands(work, band.inner)
+        if not any(map(band.goes_deeper, work.units)):
+            if len(dimensions) == 1:
+                return self._innermost(work, dimensions[0], band)
+            renamed = dimensions_of(work, [dimension.row for dimension in dimensions])
+            dimensions = [replace(new, size=old.size) for new, old in zip(renamed, dimensions, strict=True)]
+            dimensions = ordered(work, dimensions, self.estimator)
+            if len(dimensions) == 2 and wavefront_pays(work, dimensions, self.estimator):
+                outer, inner = dimensions
+                self.notes.append(f"innermost, a wavefront over {outer.name} and {inner.name}")
+                wave = wavefront_row(outer.row, inner.row)
+                return Level(wave, self._loops(work.inside(wave), [outer], band), "wave")
+        first, *rest = dimensions
+        return Level(first.row, self._loops(work.inside(first.row), rest, band))
+
+    def _innermost(self, work: Work, dimension: Dimension, band: Band) -> Plan:
+        row, unit = dimension.row, work.main
+        is_alone, is_parallel = len(work.units) == 1, work.is_parallel(row)
+        domains = [work.domains[unit]] if is_alone and is_parallel else None
+        if is_alone and not is_parallel:
+            domains = around_pivot(unit, work.domains[unit], row, work.dependences)
+        for member in work.units:
+            move = work.direction(member, row)
+            self.compute.setdefault(member, self.estimator.cycles(member, move, domains is None, dimension.trips))
+            self.streamed.setdefault(member, self.estimator.streamed(member, move))
+        if domains is None or (move := work.direction(unit, row)) is None:
+            return Level(row, self.bands(work.inside(row), band.inner))
+        leaves = [leaf for domain in domains for leaf in without_conditions(unit, domain, move)]
+        unroll = WAVE if dimension.size == WAVE and sum(map(bool, move.values())) > 1 else 0
+        return tuple(Level(row, x, lanes=self.estimator.own_lanes(x.node, move), unroll=unroll) for x in leaves)
+
+    def _leaf(self, work: Work) -> Plan:
+        assert work.dependences.is_empty(), "the plan leaves a dependence to no loop"
+        return Leaf(work.main, work.domains[work.main], work.main.node)
+
+
+def _tile_level(dimension: Dimension) -> Level:
+    return Level(dimension.tiles, (), f"{dimension.name or 'step'}_tile" if dimension.size != 1 else "")
