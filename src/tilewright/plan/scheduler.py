@@ -5,15 +5,21 @@ from __future__ import annotations
 import math
 
 from tilewright.core.diagnostics import notice
+from tilewright.core.dtypes import DType
 from tilewright.cost.nest import resident_level
 from tilewright.hardware.target import Target
-from tilewright.plan.assembly import group_of
-from tilewright.plan.layers import Layer, Plan, constant_bytes
+from tilewright.plan.assembly import group_of, layer_macs
+from tilewright.plan.layers import Layer, Plan, all_layers, constant_bytes
 from tilewright.schedule.group import Group, Scheduled
+from tilewright.schedule.recipes.anatomy import Machine
 from tilewright.schedule.recipes.choice import least_scratch, schedule_group
 from tilewright.schedule.steps import ScheduleError
 from tilewright.tree.nodes import CORES, REGISTERS, FloatMode, Tile
 from tilewright.tree.traversal import local_buffers, walk
+
+SMALL_MODEL = 4_000_000
+"""Vector multiply-adds."""
+THREAD_MARGIN = 0.9
 
 
 def as_written(group: Group) -> Scheduled:
@@ -29,6 +35,18 @@ class Scheduler:
         self.target, self.threads, self.float_mode, self.plain, self.strict = target, threads, float_mode, plain, strict
         self.weights_level = resident_level(target, constant_bytes(plan))
         self._known: dict[Group, Scheduled] = {}
+        if threads > 1 and not plain and not self._gains_from_threads(plan):
+            self.threads, self._known = 1, {}
+
+    def _gains_from_threads(self, plan: Plan) -> bool:
+        """In a small model, only some layers would be shared out, and their tensors would pass from core to core."""
+        layers = [layer for layer in all_layers(plan.items) if layer.stages]
+        if sum(layer_macs(layer) for layer in layers) > SMALL_MODEL * self.target.vector.lanes(DType.F32):
+            return True
+        alone = Scheduler(self.target, 1, self.float_mode, plan, strict=self.strict)
+        tensors = sum(view.buffer.bytes for layer in layers for view in layer.views.values() if view.constant is None)
+        shared = sum(self.layer(layer).cycles for layer in layers) + Machine(self.target).crossing_cycles(tensors / 2)
+        return shared < THREAD_MARGIN * sum(alone.layer(layer).cycles for layer in layers)
 
     def group(self, group: Group) -> Scheduled:
         if group not in self._known:

@@ -21,6 +21,7 @@ from tilewright.tree.regions import ranges_inside
 from tilewright.tree.traversal import children, declarations, leaves
 
 LANE = "lane"
+CROSSING_SLOWDOWN = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +35,10 @@ class Machine:
 
     def lanes(self, dtype: DType) -> int:
         return self.target.vector.lanes(dtype)
+
+    def crossing_cycles(self, size: float) -> float:
+        """To read bytes that another core has just written, which is several times slower than a shared cache."""
+        return size * CROSSING_SLOWDOWN / (next(iter(self.target.caches or self.target.memories)).read_bandwidth or 16)
 
     def private_cache(self, inner: bool = False) -> int:
         """Bytes of the first cache, or of the last one that each core has to itself."""

@@ -78,9 +78,13 @@ def schedule_tiled(
     tile = min(register_tiles(anatomy, machine, along, nest), key=lambda pair: pair[1])[0]
     tile = replace(tile, instruction=instruction)
 
+    activations = sum(anatomy.buffers[operand.name].bytes for operand in nest.operands if not operand.packed)
+
     def cycles(tiling: Tiling) -> float:
         estimate = nest.estimate(tiling.cuts(reduction), along, machine.threads)
-        return estimate.cycles + sum(_staging_cycles(anatomy, tiling, name, machine) for name in feeders)
+        # Layers that all share out rows leave each row with one core. Sharing out channels passes data to and fro.
+        crossing = machine.crossing_cycles(activations / machine.threads / 2) * (tiling.parallel == along)
+        return estimate.cycles + crossing + sum(_staging_cycles(anatomy, tiling, name, machine) for name in feeders)
 
     tiling = min(_loop_orders(anatomy, tile, machine), key=cycles)
     estimate = nest.estimate(tiling.cuts(reduction), along, machine.threads)

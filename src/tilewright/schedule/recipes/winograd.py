@@ -181,10 +181,11 @@ def _choices(problem: _Problem, machine: Machine) -> Iterator[_Choice]:
                 )
                 if parallel == "k":
                     # Each thread transforms some of the block's patches, and then reads them all.
-                    crossing = (
-                        4 * extents["p"] * extents["e"] * extents["c"] / (target.memories[1].read_bandwidth or 16)
+                    spectrum = 4 * extents["p"] * extents["e"] * extents["c"]
+                    cost += Cost(
+                        blocks * FORK_CYCLES
+                        + machine.crossing_cycles((spectrum + problem.output.bytes) / machine.threads / 2)
                     )
-                    cost += Cost(blocks * FORK_CYCLES + crossing / 2)
                 # Of blocks that cost about the same, the smaller needs less memory.
                 cost += Cost(block * extents["e"] * extents["c"] / 32)
                 yield _Choice(problem, tiling, min(block, extents["p"]), parallel, cost)
