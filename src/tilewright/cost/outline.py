@@ -112,7 +112,8 @@ def outline(function: Function, machine: Machine) -> Site:
                 start, stop = affine(0), ((stop - start) * (1 if loop.step > 0 else -1)).ceil_div(abs(loop.step))
             own.append(Range(name, start, stop, level, loop.binding))
         bypassed = context.bypassed | {(level, tensor) for tensor in tile.bypass}
-        shareable = context.shareable | {loop.name for loop in own if loop.binding and tile.multicast}
+        shares = tile.multicast and machine.levels[level].multicast
+        shareable = context.shareable | {loop.name for loop in own if loop.binding and shares}
         body = visit(
             tile.body, _Context(context.tensors, level, (*context.loops, *own), values, bypassed, shareable), names
         )

@@ -99,6 +99,7 @@ def read_study(
     workload: Workload | None = None,
     dimensions: Mapping[str, int] | None = None,
     with_mapping: bool = True,
+    fallback: Target | None = None,
 ) -> Study:
     """`workload` is that of a model, if one was given. `dimensions` set extents and TileFlow's macros."""
     files, given = _Gathered(), dict(dimensions or {})
@@ -111,7 +112,7 @@ def read_study(
     described = read_architecture(*architecture, files.single("ert")[0], variables) if architecture[0] else None
     targets = files.targets + ([(described.target, architecture[1])] if described else [])
     named = [(contents.target, path) for contents, path in files.own if contents.target]
-    chosen = load_target(target) if target is not None else _choose_target(targets, named)
+    chosen = load_target(target) if target is not None else _choose_target(targets, named, fallback)
     if target is not None and targets:
         notice(f"--target is used in place of the architecture at {targets[0][1]}.")
         described = None
@@ -159,16 +160,24 @@ def _is_architecture(target: FilePath | Target) -> bool:
     return "architecture" in map(normal, read_document(target))
 
 
-def _choose_target(targets: Sequence[tuple[Target, str]], named: Sequence[tuple[str, str]]) -> Target:
-    if found := _only(targets, "the target"):
-        return load_target(found[0])
-    name, path = _only(named, "the target") or ("host", "")
+def builtin_target(name: str, path: str) -> Target:
+    """The target that a mapping file names."""
     if name.lower() not in builtin_names():
         remedy = f"{suggest(name, builtin_names())} A target file is passed with --target."
         raise TilewrightError(f"there is no built-in target named {name!r}", path, remedy)
-    if not path:
-        notice("No target is given, so this machine is used.")
     return load_target(name)
+
+
+def _choose_target(
+    targets: Sequence[tuple[Target, str]], named: Sequence[tuple[str, str]], fallback: Target | None
+) -> Target:
+    if found := _only(targets, "the target"):
+        return load_target(found[0])
+    if found := _only(named, "the target"):
+        return builtin_target(*found)
+    if fallback is None:
+        notice("No target is given, so this machine is used.")
+    return fallback or load_target("host")
 
 
 def _check_given(given: Mapping[str, int], files: _Gathered) -> None:

@@ -53,10 +53,10 @@ class Machine:
                 latency=0 if target.caches else level.latency,
             )
         if cores > 1:
-            arrays[shared] = {"cores": cores}
+            arrays[shared], levels[shared] = {"cores": cores}, replace(levels[shared], multicast=False)
         if levels[-1].kind != "registers":
             size = target.vector.registers * max(target.vector.bytes, 8)
-            levels.append(Memory("registers", "registers", size, instances=cores))
+            levels.append(Memory("registers", "registers", size, instances=cores, keeps=ROLES))
             arrays.append({})
         if (lanes := target.vector.lanes(DType.F32)) > 1:
             arrays[-1] = {**arrays[-1], "lanes": lanes}

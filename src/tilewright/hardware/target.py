@@ -43,6 +43,8 @@ class Memory:
     update_energy: float | None = None
     leakage: float = 0
     """Picojoules a cycle, for one instance."""
+    multicast: bool = True
+    """Whether its array can send one read to many units, and add up what they send back."""
 
     def word_bytes(self, element_bytes: float) -> float:
         return self.word_bits / 8 if self.word_bits else element_bytes

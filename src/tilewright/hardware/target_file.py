@@ -73,6 +73,8 @@ class MemorySection(Record):
     """Whether each core has its own."""
     fanout: FanoutSection | None = None
     """The array of next levels, or of arithmetic units, that one instance feeds."""
+    multicast: bool = True
+    """Whether that array can send one read to many units, and add up what they send back."""
     keeps: list[Name] | None = None
     """The only tensors that it holds: names, or inputs, weights and outputs."""
     word_bits: Count | None = None
@@ -234,6 +236,7 @@ def _memories(file: TargetFile, frequency: float | None, document: Table) -> tup
                 write_energy=_optional(units.parse_energy, level.write_energy),
                 update_energy=_optional(units.parse_energy, level.update_energy),
                 leakage=_optional(units.parse_energy, level.leakage) or 0,
+                multicast=level.multicast,
                 **rates,
             )
         )

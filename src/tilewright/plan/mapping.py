@@ -28,8 +28,10 @@ from tilewright.tree.nodes import Function
 MAX_GROUP = 8
 MAX_PRODUCTS = 2
 """In one group: statements that reduce over two tensors or more."""
-_WORTHWHILE = 0.005
-"""A fusion is searched only if it might save this share of its statements' cost."""
+_WORTHWHILE = 0.002
+"""A fusion is searched only if it might save this share of the whole workload's cost."""
+_WIDER_FUSIONS = 30_000
+"""In a model, the candidates to spend on fusions other than that of a statement with its elementwise followers."""
 DOCS = "docs/search.md"
 
 Run = tuple[int, int]
@@ -90,6 +92,7 @@ class _Planner:
         self._outcomes: dict[tuple[object, int], Outcome] = {}
         self._found: dict[Run, Found | tuple[Problem, ...]] = {}
         self._prices = 1.0, 0.0
+        self._least_cycles = max(1, lower_bound(workload, machine).cycles)
         self.candidates = 0
 
     def _group(self, run: Run) -> Workload:
@@ -109,19 +112,34 @@ class _Planner:
         self._prices = {"latency": (1.0, 0.0), "energy": (0.0, 1.0), "edp": (energy, cycles)}[self._goal.objective]
         startup = self._machine.target.startup
         costs = {(p, p + 1): self._cost(x.cycles - startup, x.energy) for p, x in enumerate(singles)}
-        for run in (
-            (first, last) for first in range(count) for last in range(first + 2, min(first + MAX_GROUP, count) + 1)
-        ):
+        margin, hopes, wider = _WORTHWHILE * sum(costs.values()), dict[Run, float](), dict[Run, float]()
+        runs = ((first, last) for first in range(count) for last in range(first + 2, min(first + MAX_GROUP, count) + 1))
+        for run in runs if fuse else ():
             group = self._group(run)
             products = sum(bool(x.reduced) and len(x.loads) > 1 for x in group.statements)
-            if fuse and products <= MAX_PRODUCTS and is_fusable(group):
-                costs[run] = self._hope(group, singles[run[0] : run[1]]) * (1 + _WORTHWHILE)
-        while guesses := [run for run in _cheapest(costs, count) if run not in self._found]:
-            for run in guesses:
-                found = self._search(run)
-                result = found.simulation if isinstance(found, Found) else None
-                costs[run] = self._cost(result.cycles - startup, result.energy) if result else math.inf
+            if products <= MAX_PRODUCTS and is_fusable(group):
+                is_wider = count > MAX_GROUP and any(x.reduced for x in group.statements[1:])
+                (wider if is_wider else hopes)[run] = self._hope(group, singles[run[0] : run[1]]) + margin
+        self._try(costs, hopes, math.inf)
+        self._try(costs, wider, self.candidates + _WIDER_FUSIONS * self._goal.effort)
         return [x.mapping for run in _cheapest(costs, count) if isinstance(x := self._found[run], Found)]
+
+    def _try(self, costs: dict[Run, float], hopes: dict[Run, float], budget: float) -> None:
+        """Adds to `costs` the true cost of each run in `hopes` that could be part of the best plan."""
+        count = len(self._workload.statements)
+
+        def gain(run: Run) -> float:
+            inside = {(a - run[0], b - run[0]): cost for (a, b), cost in costs.items() if run[0] <= a < b <= run[1]}
+            return sum(inside[part] for part in _cheapest(inside, run[1] - run[0])) - hopes[run]
+
+        while guesses := [run for run in _cheapest(costs | hopes, count) if run in hopes]:
+            for run in sorted(guesses, key=gain, reverse=True):
+                del hopes[run]
+                is_known = (self._shape(self._group(run)), 0) in self._outcomes
+                if (is_known or self.candidates < budget) and isinstance(found := self._search(run), Found):
+                    costs[run] = self._cost(
+                        found.simulation.cycles - self._machine.target.startup, found.simulation.energy
+                    )
 
     def _hope(self, group: Workload, singles: Sequence[Simulation]) -> float:
         """The cost if fusing took away all the traffic of the inner tensors to main memory, and cost nothing."""
@@ -158,7 +176,7 @@ class _Planner:
             )
             if key not in self._outcomes:
                 progress(f"Mapping {', '.join(statement.name for statement in group.statements)}")
-                self._outcomes[key] = search(space, goal)
+                self._outcomes[key] = search(space, replace(goal, effort=goal.effort * self._attention(group)))
                 self.candidates += self._outcomes[key].candidates
             tried.append((self._outcomes[key], space))
             # What does not fit in one level will not fit in the smaller ones inside it.
@@ -172,6 +190,11 @@ class _Planner:
                 break
         self._found[run] = result
         return result
+
+    def _attention(self, group: Workload) -> float:
+        """The share of the full effort that a group gets: less, the less of the whole it is."""
+        share = lower_bound(group, self._machine).cycles / self._least_cycles
+        return min(1, max(0.25, 2 * math.sqrt(share)))
 
     def _shape(self, group: Workload) -> object:
         """Equal for groups that differ only in names that neither the machine nor a constraint mentions."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tilewright.core import scalar
 from tilewright.core.affine import Affine
@@ -113,6 +113,9 @@ class Workload:
 
     def statement(self, name: str, where: str) -> Statement:
         return self.by_name[spelled(name, self.by_name, "statement", where)]
+
+    def with_float_mode(self, mode: FloatMode) -> Workload:
+        return replace(self, statements=tuple(replace(x, float_mode=mode) for x in self.statements))
 
     def part(self, statements: tuple[Statement, ...]) -> Workload:
         """Some of the statements, as a workload whose outputs are what the others need."""

@@ -45,6 +45,7 @@ from tilewright.schedule.mapper.tiles import (
     spanned,
     tile_of,
 )
+from tilewright.tree.nodes import CORES, LANES
 
 _TILE_POSITIONS = 4 * RANKS * RANKS
 
@@ -231,7 +232,10 @@ class _Batch:
             own = tuple(x for x in spatial if (slots[x].level, slots[x].split.binding) == (part.level, axis))
             available = self._machine.arrays[part.level].get(axis, 1)
             self._fault(f"the {axis} axis under {part.spec.level}", self._product(own) / available)
-        return replace(place, spatial=spatial, unshared=place.unshared.union(() if part.spec.multicast else part.slots))
+            if axis in (CORES, LANES) and own:
+                self._fault(f"the one loop on {axis}", (genes[list(own)] > 1).sum(0))
+        shares = part.spec.multicast and self._machine.levels[part.level].multicast
+        return replace(place, spatial=spatial, unshared=place.unshared.union(() if shares else part.slots))
 
     def _innermost(self, place: _Place) -> float:
         """A position inside every loop around the place, and outside all others."""

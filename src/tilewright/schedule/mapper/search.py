@@ -6,6 +6,9 @@ built as trees, and the simulator has the last word on them.
 
 from __future__ import annotations
 
+import functools
+import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
@@ -18,6 +21,7 @@ from tilewright.cost.traffic import Rules
 from tilewright.frontend.mapping.build import build
 from tilewright.frontend.mapping.nodes import Spec
 from tilewright.schedule.mapper.batch import Costs, evaluate
+from tilewright.schedule.mapper.bounds import lower_bound
 from tilewright.schedule.mapper.costing import enforced
 from tilewright.schedule.mapper.space import Genes, Space
 from tilewright.schedule.mapper.tiles import Values
@@ -29,8 +33,11 @@ EXHAUSTIVE = 60_000
 """A space of up to this many candidates is searched whole."""
 _BATCH = 768
 _PARENTS = 24
-_GUIDES = (1e-9, 1e-9, 0.03, 0.1)
-"""For each island, the weight of the tie-breaker. Many mappings take the same time, and it gives that plain a slope."""
+_SLOPES = (0, 0, 0.03, 0.1)
+"""For each island, more weight for the tie-breaker. Many mappings take the same time, and it tilts that plain."""
+_LONG_RUN = 100_000
+_NEAR_TIE = 0.005
+"""In a long run of our own template, halving the tie-breaker is worth a third of a percent of the objective."""
 _FINALISTS = 3
 _ILLEGAL = 1e3
 
@@ -45,10 +52,6 @@ class Goal:
 
     def value(self, cycles: Values, energy: Values) -> Values:
         return cycles if self.objective == "latency" else energy if self.objective == "energy" else cycles * energy
-
-    def rank(self, simulation: Simulation) -> tuple[float, ...]:
-        moved = (level.moved_bytes for level in simulation.levels)
-        return self.value(simulation.cycles, simulation.energy), simulation.cycles, simulation.energy or 0, *moved
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +80,7 @@ class _Scored:
     def take(self, columns: Values) -> _Scored:
         return _Scored(self.genes[:, columns], self.main[columns], self.minor[columns], self.even[columns])
 
-    def best(self, count: int, guide: float = _GUIDES[0]) -> _Scored:
+    def best(self, count: int, guide: float) -> _Scored:
         """Of candidates with the same score, only the first."""
         return self.take(np.unique(self.main + guide * self.minor, return_index=True)[1][:count])
 
@@ -107,32 +110,51 @@ def _score(space: Space, genes: Genes, goal: Goal) -> _Scored:
     return _Scored(genes, main, np.log(minor).round(6), costs.even)
 
 
-def _finalists(scored: _Scored) -> _Scored:
+def _guide(space: Space) -> float:
+    """The weight of the tie-breaker."""
+    steps = sum(statement.points for statement in space.workload.statements) / space.machine.units
+    return _NEAR_TIE if space.open_ended and steps >= _LONG_RUN else 1e-9
+
+
+def _finalists(scored: _Scored, guide: float) -> _Scored:
     """The estimates are exact only for tiles that divide, so the best of those is always kept."""
-    return scored.best(_FINALISTS) + scored.take(scored.even).best(1)
+    return scored.best(_FINALISTS, guide) + scored.take(scored.even).best(1, guide)
 
 
 def search(space: Space, goal: Goal, exhaustive: int = EXHAUSTIVE) -> Outcome:
-    best = _score(space, space.plainest(1), goal)
+    guide = _guide(space)
     if (candidates := size_of(space)) <= max(exhaustive, 1):
-        for genes in enumerated(space, 4096):
-            best = _finalists(best + _score(space, genes, goal))
+        batches = (_finalists(_score(space, genes, goal), guide) for genes in enumerated(space, 4096))
+        best = _finalists(functools.reduce(operator.add, batches), guide)
     else:
-        breeder, islands = Breeder(space, 0), len(_GUIDES)
-        start = _score(space, breeder.random(2 * _BATCH), goal)
-        pools = [start.take(slice(island, None, islands)).best(_PARENTS, guide) for island, guide in enumerate(_GUIDES)]
-        best, candidates, stale, record = _finalists(start), 2 * _BATCH, 0, np.inf
-        patience = goal.effort * (4 + len(space.free) / 4)
-        while stale < patience and candidates < 12 * patience * _BATCH:
-            parents = np.concatenate([pool.genes[:, np.arange(_PARENTS) % len(pool.main)] for pool in pools], 1)
-            brood = _score(space, breeder.offspring(parents, islands, _BATCH), goal)
-            for island, guide in enumerate(_GUIDES):
-                own = brood.take(slice(island * _BATCH // islands, (island + 1) * _BATCH // islands))
-                pools[island] = (own + pools[island]).best(_PARENTS, guide)
-            best, candidates = _finalists(best + brood), candidates + _BATCH
-            reached = best.main[0] + 0.02 * best.minor[0]
-            stale, record = (0, reached) if reached < record - 2e-3 else (stale + 1, record)
+        best, candidates = _evolve(space, goal, guide)
     return Outcome(best.genes, float(np.exp(best.main[0])) if best.main[0] < _ILLEGAL else np.inf, candidates)
+
+
+def _evolve(space: Space, goal: Goal, guide: float) -> tuple[_Scored, int]:
+    breeder, islands, share = Breeder(space, 0), len(_SLOPES), _BATCH // len(_SLOPES)
+    start = _score(space, breeder.random(2 * _BATCH), goal)
+    pools = [start.take(slice(p, None, islands)).best(_PARENTS, guide + slope) for p, slope in enumerate(_SLOPES)]
+    best, generations, stale, record = _finalists(start, guide), 2, 0, np.inf
+    patience = goal.effort * (4 + len(space.free) / 4)
+    bound = lower_bound(space.workload, space.machine)
+    near = math.log(1.005 * goal.value(bound.cycles + space.machine.target.startup, bound.energy) + 1e-9)
+    # Next to the lower bound, only the tie-breaker is left to improve.
+    while stale < patience / (3 if best.main[0] < near else 1) and generations < 8 * patience:
+        parents = np.concatenate([pool.genes[:, np.arange(_PARENTS) % len(pool.main)] for pool in pools], 1)
+        brood = _score(space, breeder.offspring(parents, islands, _BATCH), goal)
+        for p, slope in enumerate(_SLOPES):
+            pools[p] = (brood.take(slice(p * share, (p + 1) * share)) + pools[p]).best(_PARENTS, guide + slope)
+        best, generations = _finalists(best + brood, guide), generations + 1
+        reached = best.main[0] + 0.02 * best.minor[0]
+        stale, record = (0, reached) if reached < record - 3e-3 else (stale + 1, record)
+    return best, generations * _BATCH
+
+
+def _rank(simulation: Simulation, goal: Goal, guide: float) -> float:
+    traffic = sum(level.moved_bytes / 8**position for position, level in enumerate(simulation.levels))
+    minor = simulation.cycles if goal.objective != "latency" else (simulation.energy or traffic) + 1
+    return math.log(max(goal.value(simulation.cycles, simulation.energy), 1e-9)) + guide * math.log(minor)
 
 
 def settle(space: Space, finalists: Genes, goal: Goal) -> Found | tuple[Problem, ...]:
@@ -140,6 +162,7 @@ def settle(space: Space, finalists: Genes, goal: Goal) -> Found | tuple[Problem,
     genes = finalists.copy()
     costs, legal, reasons = evaluate(space, genes, goal.rules), [], []
     faults = [(what, np.broadcast_to(ratio, genes.shape[1])) for what, ratio in _enforced_faults(costs, goal)]
+    estimates = goal.value(costs.cycles, costs.energy)
     for mapping, column in {space.mapping(genes[:, x], costs.steps[:, x]): x for x in range(genes.shape[1])}.items():
         # The simulator finds faults of capacity and of arrays again, with the figures.
         broken = [what for what, ratio in faults if ratio[column] > 1 + 1e-12]
@@ -154,4 +177,7 @@ def settle(space: Space, finalists: Genes, goal: Goal) -> Found | tuple[Problem,
             reasons.append(problems)
         else:
             legal.append(Found(built.mapping, simulation))
-    return min(legal, key=lambda found: goal.rank(found.simulation)) if legal else reasons[0]
+            # The finalists come best first, so one that lives up to its estimate will not be beaten by much.
+            if goal.value(simulation.cycles, simulation.energy) <= estimates[column] * (1 + 1e-9):
+                break
+    return min(legal, key=lambda found: _rank(found.simulation, goal, _guide(space))) if legal else reasons[0]

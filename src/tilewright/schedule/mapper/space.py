@@ -63,7 +63,7 @@ class Space:
         self, workload: Workload, template: Spec, machine: Machine, constraints: Sequence[Constraint], open_ended: bool
     ) -> None:
         self.workload, self.machine = workload, machine
-        self._constraints, self._open = constraints, open_ended
+        self._constraints, self.open_ended = constraints, open_ended
         self.slots: list[Slot] = []
         self.flags = 0
         self.chains: dict[tuple[str, str], list[int]] = {}
@@ -98,7 +98,7 @@ class Space:
                 self.chains.setdefault((spec.name, name), [])
             return Part(spec, len(self.machine.levels), inside)
         if isinstance(spec, ScopeSpec):
-            part = Part(spec, outer or 0, inside, handed=self._flag() if self._open else None)
+            part = Part(spec, outer or 0, inside, handed=self._flag() if self.open_ended else None)
             part.homes = {
                 x: home_level(spec, x, outer, workload, self.machine) for x in declared_tensors(spec, workload)
             }
@@ -120,20 +120,23 @@ class Space:
             part.slots.append(position)
             for name in self.slots[position].statements:
                 self.chains.setdefault((name, split.dimension), []).append(position)
-            is_pinned = self._open and split.dimension in pinned
+            is_pinned = self.open_ended and split.dimension in pinned
             self._ranks[position] = RANKS + pinned.index(split.dimension) if is_pinned else rank
             # Nothing is held inside the last level, so the order of its loops changes no count.
-            if self._open and not spec.spatial and not is_pinned and level < len(self.machine.levels) - 1:
+            if self.open_ended and not spec.spatial and not is_pinned and level < len(self.machine.levels) - 1:
                 self.ordered.append(position)
         users = [workload.by_name[name] for name in inside]
         touched = {load.buffer: user for user in users for load in (*user.loads, user.target)}
         deeper = [x for x in touched if homes.get(x, 0) < level and (x in homes or not workload.is_internal(x))]
         barred = [x for x in deeper if level not in entered and any(x in constraint.bypass for constraint in own)]
         part.bypass = tuple(dict.fromkeys((*spec.bypass, *barred)))
-        if self._open and level not in entered and not spec.spatial and memory.kind != "cache":
-            for tensor in deeper:
-                is_settled = tensor in part.bypass or any(tensor in constraint.keep for constraint in own)
-                if not is_settled and self.machine.can_keep(level, tensor, touched[tensor].role(tensor)):
+        if self.open_ended and level not in entered and not spec.spatial and memory.kind != "cache":
+            roles = {tensor: touched[tensor].role(tensor) for tensor in deeper}
+            for tensor, role in roles.items():
+                # A level that is built for one kind of tensor holds it, unless several of that kind compete.
+                is_dedicated = memory.keeps is not None and list(roles.values()).count(role) == 1
+                is_settled = is_dedicated or tensor in part.bypass or any(tensor in x.keep for x in own)
+                if not is_settled and self.machine.can_keep(level, tensor, role):
                     part.keeps[tensor] = self._flag()
         part.children = [self._part(spec.body, level, leading, homes, entered | {level})]
         return part

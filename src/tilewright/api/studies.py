@@ -1,0 +1,100 @@
+"""Reads what `simulate`, `map`, `explore` and `compile` are given: at most one model, and any number of files."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from tilewright.core.diagnostics import TilewrightError, notice
+from tilewright.core.dtypes import Shape
+from tilewright.frontend.mapping.nodes import has_unknowns
+from tilewright.frontend.mapping.workload import Workload
+from tilewright.frontend.study import Study, read_study
+from tilewright.hardware.load import load_target
+from tilewright.hardware.machine import Machine
+from tilewright.hardware.target import Target
+from tilewright.plan.mapping import Mapped, cost_mapping, find_mapping
+from tilewright.schedule.mapper.costing import rules_for
+from tilewright.schedule.mapper.search import Goal, Objective
+
+MAX_EFFORT = 1000
+MAX_THREADS = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Pins:
+    """What fixes the sizes of a workload."""
+
+    shapes: Mapping[str, Shape] = field(default_factory=dict)
+    dims: Mapping[str, int] = field(default_factory=dict)
+    consts: Mapping[str, Any] = field(default_factory=dict)
+    dtypes: Mapping[str, str] = field(default_factory=dict)
+
+
+def is_model(path: str) -> bool:
+    return bool(re.search(r"\.onnx$|\.py(:\w+)?$", path, re.IGNORECASE))
+
+
+def model_workload(path: str, pins: Pins) -> Workload:
+    """After the same passes as when the model is compiled, so that a mapping's names fit both."""
+    # Imported here so that a study of YAML files alone does not wait for ONNX.
+    from tilewright import pipeline
+    from tilewright.frontend.mapping.from_nest import nest_workload
+    from tilewright.frontend.nest import example_inputs, import_nest, load_nest
+    from tilewright.frontend.onnx.importer import import_model
+    from tilewright.plan.statements import graph_workload
+
+    if not path.lower().endswith(".onnx"):
+        return nest_workload(
+            import_nest(load_nest(path), example_inputs(pins.shapes, pins.dtypes), pins.consts, "exact")
+        )
+    options = pipeline.Options(load_target("host"))
+    graph = pipeline.optimize(import_model(path, shapes=pins.shapes, dims=pins.dims, consts=pins.consts), options)
+    return graph_workload(pipeline.to_integers(graph, options)[0], Path(path).stem)
+
+
+def load_study(
+    paths: Sequence[str], target: str | os.PathLike[str] | Target | None, pins: Pins, with_mapping: bool = True
+) -> Study:
+    models, files = [path for path in paths if is_model(path)], [path for path in paths if not is_model(path)]
+    if len(models) > 1:
+        raise TilewrightError(f"there are two models, {models[0]} and {models[1]}", remedy="Give one at a time.")
+    if models:
+        return read_study(files, target, model_workload(models[0], pins), None, with_mapping)
+    if pins.shapes or pins.consts or pins.dtypes:
+        raise TilewrightError("--shape, --const and --dtype are for models", remedy="Set a file's extents with --dim.")
+    if small := [name for name, extent in pins.dims.items() if not 1 <= extent <= 2**40]:
+        raise TilewrightError(f"{small[0]} must be from 1 up to the limit of 2**40", "--dim")
+    return read_study(files, target, None, pins.dims, with_mapping)
+
+
+def machine_for(target: Target, threads: int) -> Machine:
+    if not 1 <= threads <= MAX_THREADS:
+        raise TilewrightError(f"{threads} is not from 1 up to the limit of {MAX_THREADS}", "--threads")
+    return Machine.of(target, threads)
+
+
+def goal_for(
+    study: Study,
+    objective: Objective = "latency",
+    counting: Literal["exact", "timeloop"] | None = None,
+    effort: float = 1,
+) -> Goal:
+    if not 0 < effort <= MAX_EFFORT:
+        raise TilewrightError(f"{effort} is not above 0 and within the limit of {MAX_EFFORT}", "--effort")
+    return Goal(objective, rules_for(study, counting), effort, study.unchecked)
+
+
+def solve(study: Study, machine: Machine, goal: Goal, fuse: bool = True) -> Mapped:
+    """Costs the study's mapping, after a search for whatever it leaves open."""
+    if study.mapping is not None and not has_unknowns(study.mapping):
+        mapped = cost_mapping(study.workload, study.mapping, machine, goal)
+    else:
+        mapped = find_mapping(study.workload, machine, goal, study.mapping, study.constraints, fuse)
+    for problem in mapped.simulation.problems:
+        notice(f"The files turn this check off: {problem.where}: {problem.what}")
+    return mapped

@@ -1,0 +1,74 @@
+"""`tilewright explore`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from tilewright.cli import printable
+from tilewright.cli.options import Json, with_options
+from tilewright.cli.studies import Effort, Fusion, ObjectiveName, StudyOptions, choice
+from tilewright.core.diagnostics import TilewrightError, notice
+
+MAX_JOBS = 256
+
+
+@with_options
+def command(
+    options: StudyOptions,
+    vary: Annotated[
+        list[str] | None, Option(metavar="LEVEL.KEY=A,B", help="A key of the target, and the values to try.")
+    ] = None,
+    output: Annotated[
+        str, Option("--output", "-o", metavar="DIR", help="For the results. Run again to resume.")
+    ] = "sweep",
+    objective: ObjectiveName = "latency",
+    effort: Effort = 1,
+    fusion: Fusion = True,
+    axes: Annotated[str | None, Option(metavar="X,Y", help="The two columns of the Pareto front.")] = None,
+    jobs: Annotated[int | None, Option(metavar="N", help="Local processes. By default, one for each core.")] = None,
+    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster instead.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Map workloads onto variants of a target, and show the Pareto front."""
+    from tilewright.api.studies import goal_for
+    from tilewright.api.sweep.folder import PLOT, TABLE
+    from tilewright.api.sweep.points import Point, load_studies, parse_settings, variants
+    from tilewright.api.sweep.run import run_sweep
+    from tilewright.hardware.load import load_target
+    from tilewright.report.terminal import format_json, format_table
+
+    aim, settings = choice("--objective", objective, ("latency", "energy", "edp")), parse_settings(vary or ())
+    if jobs is not None and not 1 <= jobs <= MAX_JOBS:
+        raise TilewrightError(f"{jobs} is not from 1 up to the limit of {MAX_JOBS}", "--jobs")
+    points = [
+        Point(
+            name,
+            chosen,
+            replace(study, target=target),
+            goal_for(study, aim, options.rule, effort),
+            options.threads,
+            fusion,
+        )
+        for name, study in load_studies(options.files, options.target, options.pins).items()
+        for chosen, target in variants(study.target, options.target, settings)
+    ]
+    folder, wanted = Path(output), None if axes is None else axes.split(",")
+    rows, front = run_sweep(points, folder, wanted, jobs or load_target("host").cores, scheduler)
+    failed = [row for row in rows if row["error"]]
+    if len(failed) == len(rows):
+        raise TilewrightError(f"every point failed, the first because {failed[0]['error']}", folder / TABLE)
+    if failed:
+        notice(f"{len(failed)} of {len(rows)} points failed. {folder / TABLE} has the reasons.")
+    if as_json:
+        print(format_json({"format_version": 1, "axes": front, "points": rows}))
+        return
+    columns = list(dict.fromkeys(["workload", *settings, *front, "cycles", "bottleneck"]))
+    best = [[row[name] for name in columns] for row in rows if row["pareto"]]
+    cells = [[x if isinstance(x, str) else f"{x:,}" if isinstance(x, int) else f"{x:.4g}" for x in row] for row in best]
+    table = format_table(columns, cells, range(1, len(columns) - 1))
+    title = f"The Pareto front of {front[0]} and {front[1]}, predicted: {len(best)} of {len(rows)} points"
+    print(printable(f"{title}\n{table}\nWritten to {folder / TABLE} and {folder / PLOT}"))

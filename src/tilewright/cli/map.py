@@ -1,0 +1,66 @@
+"""`tilewright map`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from tilewright.cli import printable
+from tilewright.cli.options import Json, with_options
+from tilewright.cli.studies import Effort, Explain, Fusion, Html, ObjectiveName, StudyOptions, choice, report_of
+from tilewright.core.diagnostics import TilewrightError, notice
+
+LONGEST_SHOWN = 80
+"""Lines of a mapping that is also saved."""
+
+
+@with_options
+def command(
+    options: StudyOptions,
+    output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help="Save the mapping here.")] = None,
+    objective: ObjectiveName = "latency",
+    effort: Effort = 1,
+    fusion: Fusion = True,
+    from_scratch: Annotated[bool, Option("--from-scratch", help="Ignore any mapping in the files.")] = False,
+    explain: Explain = False,
+    html: Html = None,
+    as_json: Json = False,
+) -> None:
+    """Search for the best mapping of a workload onto a target."""
+    from tilewright.api.studies import goal_for, load_study, machine_for, solve
+    from tilewright.frontend.mapping.file import describe_mapping, format_mapping
+    from tilewright.frontend.mapping.nodes import has_unknowns
+    from tilewright.hardware.load import builtin_names, load_target
+    from tilewright.report.simulation import format_simulation
+    from tilewright.report.terminal import format_json
+    from tilewright.toolchain.files import write_atomically
+
+    aim = choice("--objective", objective, ("latency", "energy", "edp"))
+    for written in (path for path in (output, html) if path is not None):
+        inputs = [path for path in (*options.files, options.target or "") if os.path.exists(path)]
+        if os.path.exists(written) and any(os.path.samefile(written, path) for path in inputs):
+            raise TilewrightError("this is one of the inputs", written, "Choose another name for the output.")
+        if os.path.isdir(written) or not Path(written).parent.is_dir():
+            raise TilewrightError("cannot be written", written, "Name a file in a folder that exists.")
+    study = load_study(options.files, options.target, options.pins, not from_scratch)
+    if study.mapping is not None and not has_unknowns(study.mapping):
+        notice("The files give a whole mapping, so it is only costed. Pass --from-scratch to search for a better one.")
+    goal = goal_for(study, aim, options.rule, effort)
+    mapped = solve(study, machine_for(study.target, options.threads), goal, fusion)
+    name = study.target.name
+    builtin = name if name in builtin_names() and load_target(name) == study.target else None
+    text = format_mapping(mapped.mapping, builtin, study.workload_section)
+    found = {"objective": aim, "candidates": mapped.candidates, "mapping": describe_mapping(mapped.mapping)}
+    report = report_of(study, mapped, explain, html, **found)
+    if output is not None:
+        write_atomically(Path(output), text.encode(errors="replace"))
+    if as_json:
+        print(format_json(report))
+        return
+    parts = [text.strip()] if output is None or text.count("\n") <= LONGEST_SHOWN else []
+    last = f"The best of {mapped.candidates:,} candidates for {aim}." if mapped.candidates else ""
+    last += f" Written to {output}" if output is not None else ""
+    print(printable("\n\n".join(filter(None, [*parts, format_simulation(report), last.strip()]))))

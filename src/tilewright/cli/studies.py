@@ -1,0 +1,81 @@
+"""The options that `simulate`, `map` and `explore` share, and how their results are printed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from tilewright.cli.options import SourceOptions
+from tilewright.core.diagnostics import TilewrightError, suggest
+
+if TYPE_CHECKING:
+    from tilewright.api.studies import Pins
+    from tilewright.frontend.study import Study
+    from tilewright.plan.mapping import Mapped
+
+Explain = Annotated[bool, Option("--explain", help="Show how each count comes about.")]
+Html = Annotated[str | None, Option(metavar="FILE", help="Also write the result as a web page.")]
+ObjectiveName = Annotated[
+    str, Option("--objective", metavar="latency|energy|edp", help="edp is the product of the two.")
+]
+Effort = Annotated[float, Option(metavar="X", help="Search X times as long.")]
+Fusion = Annotated[bool, Option("--fusion/--no-fusion", help="Whether statements may be fused.")]
+
+
+def choice(flag: str, value: str, choices: Sequence[str]) -> Any:
+    if value.lower() not in choices:
+        raise TilewrightError(f"{value!r} is not one of its values", flag, suggest(value, choices))
+    return value.lower()
+
+
+@dataclass(frozen=True)
+class StudyOptions:
+    files: Annotated[
+        list[str],
+        Argument(
+            metavar="FILE...", help="A model (.onnx or file.py:function), and our, Timeloop's or TileFlow's files."
+        ),
+    ]
+    target: Annotated[str | None, Option(metavar="NAME|FILE", help="See `tilewright targets`.")] = None
+    threads: Annotated[int, Option(metavar="N", help="The cores of a processor that may be used.")] = 1
+    counting: Annotated[
+        str | None, Option(metavar="exact|timeloop", help="By default, that of the files' own tool.")
+    ] = None
+    shape: Annotated[list[str] | None, Option(metavar="NAME=1x3x224x224", help="Pin an input's shape.")] = None
+    dim: Annotated[
+        list[str] | None, Option("--dim", "--macro", metavar="NAME=N", help="Set a dimension or a macro.")
+    ] = None
+    const: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Freeze an input to a value.")] = None
+    dtype: Annotated[list[str] | None, Option(metavar="NAME=TYPE", help="An argument's type in a loop nest.")] = None
+
+    @property
+    def pins(self) -> Pins:
+        from tilewright.api.studies import Pins
+
+        given = SourceOptions("", self.shape, self.dim, self.const, self.dtype)
+        return Pins(given.shapes, given.dims, given.consts, given.dtypes)
+
+    @property
+    def rule(self) -> Any:
+        return self.counting and choice("--counting", self.counting, ("exact", "timeloop"))
+
+
+def report_of(study: Study, mapped: Mapped, explain: bool, html: str | None, **more: Any) -> dict[str, Any]:
+    from pathlib import Path
+
+    from tilewright.report.simulation import describe_simulation
+    from tilewright.schedule.mapper.bounds import lower_bound
+
+    bound = lower_bound(study.workload, mapped.simulation.machine)
+    report = describe_simulation(study.workload.name, mapped.simulation, bound, explain) | more
+    if html is not None:
+        from tilewright.report.html import render_page
+        from tilewright.toolchain.files import write_atomically
+        from tilewright.tree.printer import format_function
+
+        page = render_page(report, {}, {"mapping": format_function(mapped.function)})
+        write_atomically(Path(html), page.encode(errors="replace"))
+    return report

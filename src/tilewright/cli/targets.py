@@ -1,0 +1,38 @@
+"""`tilewright targets`."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+from tilewright.cli import printable
+from tilewright.cli.options import Json
+from tilewright.cli.studies import choice
+
+
+def command(
+    name: Annotated[str | None, Argument(metavar="[NAME|FILE]", help="Print this target as a file to edit.")] = None,
+    schema: Annotated[
+        str | None, Option(metavar="target|mapping", help="Print that kind of file's JSON Schema.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """List the built-in targets, or print one."""
+    from tilewright.hardware.load import builtin_names, load_target, target_text
+    from tilewright.hardware.target_file import TargetFile, describe_target
+    from tilewright.report.terminal import format_json, format_table
+
+    if schema is not None:
+        from tilewright.frontend.mapping.file import MappingFile
+
+        model = TargetFile if choice("--schema", schema, ("target", "mapping")) == "target" else MappingFile
+        print(format_json({"$schema": "https://json-schema.org/draft/2020-12/schema", **model.model_json_schema()}))
+    elif name is not None:
+        print(format_json(describe_target(load_target(name))) if as_json else printable(target_text(name).rstrip()))
+    elif as_json:
+        print(format_json([describe_target(load_target(builtin)) for builtin in builtin_names()]))
+    else:
+        targets = map(load_target, builtin_names())
+        rows = [(x.name, "compile, simulate" if x.toolchain else "simulate", x.description) for x in targets]
+        print(format_table(("target", "for", "description"), rows))

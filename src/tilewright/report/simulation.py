@@ -1,0 +1,146 @@
+"""What `simulate` and `map` print: as JSON, and as tables."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from tilewright.cost.simulate import Simulation
+from tilewright.report.terminal import format_seconds, format_table
+from tilewright.schedule.mapper.bounds import Bound
+
+FORMAT_VERSION = 1
+MOST_TENSORS = 12
+"""With more, the text gives each level's totals."""
+
+
+def describe_simulation(name: str, simulation: Simulation, bound: Bound, explain: bool = False) -> dict[str, Any]:
+    target, levels = simulation.machine.target, {}
+    for level in simulation.levels:
+        tensors = {
+            tensor: {
+                "reads": cost.reads,
+                "fills": cost.fills,
+                "updates": cost.updates,
+                "utilized_capacity": cost.capacity,
+                "utilized_instances": cost.instances,
+                **{f"total_{action}": count for action, count in cost.totals.items()},
+                "energy_pj": cost.energy,
+                **({"explanation": list(cost.reasons)} if explain else {}),
+            }
+            for tensor, cost in level.tensors.items()
+        }
+        levels[level.memory.name] = {
+            "instances": level.memory.instances,
+            "size_bytes": level.memory.size,
+            "occupied_bytes": level.occupied_bytes,
+            "moved_bytes": math.ceil(level.moved_bytes),
+            "cycles": level.cycles,
+            "energy_pj": level.energy,
+            "tensors": tensors,
+        }
+    return {
+        "format_version": FORMAT_VERSION,
+        "name": name,
+        "target": target.name,
+        "counting": simulation.rules.counting,
+        "cycles": simulation.cycles,
+        "seconds": simulation.cycles / target.frequency if target.frequency else None,
+        "lower_bound_cycles": math.ceil(bound.cycles * (1 - 1e-12)) + target.startup,
+        "computes": simulation.computes,
+        "utilization": simulation.utilization,
+        "bottleneck": simulation.bottleneck,
+        "energy_pj": simulation.energy,
+        "lower_bound_energy_pj": None if simulation.energy is None else bound.energy,
+        "leakage_energy_pj": None if simulation.energy is None else simulation.leakage_energy,
+        "arithmetic": {
+            "name": target.arithmetic.name,
+            "units": simulation.machine.units,
+            "cycles": simulation.arithmetic_cycles,
+            "energy_pj": simulation.arithmetic_energy,
+        },
+        "levels": levels,
+        "groups": [
+            {"statements": list(x.statements), "cycles": x.cycles, "computes": x.computes, "bottleneck": x.bottleneck}
+            for x in simulation.phases
+        ],
+    }
+
+
+def format_energy(picojoules: float | None) -> str:
+    if picojoules is None:
+        return ""
+    units = (("J", 1e12), ("mJ", 1e9), ("uJ", 1e6), ("nJ", 1e3))
+    unit, scale = next((pair for pair in units if picojoules >= pair[1]), ("pJ", 1))
+    return f"{picojoules / scale:.4g} {unit}"
+
+
+def format_simulation(report: Mapping[str, Any]) -> str:
+    arithmetic, levels = report["arithmetic"], report["levels"]
+    time = f" ({format_seconds(report['seconds'])})" if report["seconds"] else ""
+    distance = report["cycles"] / max(report["lower_bound_cycles"], 1)
+    bound, busy = report["lower_bound_cycles"], report["utilization"]
+    lines = [
+        f"{report['name']} on {report['target']}, predicted with {report['counting']} counting",
+        f"  cycles       {report['cycles']:,}{time}, {distance:.2f} times the lower bound of {bound:,}",
+        f"  computes     {report['computes']:,}, on {arithmetic['units']:,} units that are {busy:.1%} busy",
+        f"  bottleneck   {report['bottleneck']}",
+    ]
+    if report["energy_pj"] is not None:
+        energy, least = format_energy(report["energy_pj"]), format_energy(report["lower_bound_energy_pj"])
+        lines.append(f"  energy       {energy}, against a lower bound of {least}")
+    rows = [
+        (
+            name,
+            f"{x['instances']:,}",
+            f"{x['occupied_bytes']:,}",
+            f"{x['size_bytes']:,}" if x["size_bytes"] else "",
+            f"{x['moved_bytes']:,}",
+            f"{x['cycles']:,}" if x["cycles"] else "",
+            format_energy(x["energy_pj"]),
+        )
+        for name, x in levels.items()
+        if x["tensors"]
+    ]
+    rows.append(
+        (
+            arithmetic["name"],
+            f"{arithmetic['units']:,}",
+            "",
+            "",
+            "",
+            f"{arithmetic['cycles']:,}",
+            format_energy(arithmetic["energy_pj"]),
+        )
+    )
+    header = (
+        "level",
+        "instances",
+        "bytes held",
+        "size",
+        "bytes moved",
+        "busy cycles",
+        "energy" * (report["energy_pj"] is not None),
+    )
+    parts = ["\n".join(lines), format_table(header, rows, range(1, 7))]
+    counts = [(level, name, cost) for level, x in levels.items() for name, cost in x["tensors"].items()]
+    if len({name for _, name, _ in counts}) <= MOST_TENSORS:
+        keys = ("reads", "fills", "updates", "utilized_capacity", "utilized_instances")
+        table = [(level, name, *(f"{cost[key]:,}" for key in keys)) for level, name, cost in counts]
+        header = ("level", "tensor", "reads", "fills", "updates", "capacity", "instances")
+        parts.append(f"Words for one instance:\n{format_table(header, table, range(2, 7))}")
+    if len(report["groups"]) > 1:
+        groups = [
+            (" + ".join(x["statements"]), f"{x['computes']:,}", f"{x['cycles']:,}", x["bottleneck"])
+            for x in report["groups"]
+        ]
+        parts.append(format_table(("group", "computes", "cycles", "bottleneck"), groups, (1, 2)))
+    for level, name, cost in counts:
+        if cost.get("explanation"):
+            parts.append(
+                "\n  ".join(
+                    [f"{name} in {level}, for all {cost['utilized_instances']:,} instance(s):", *cost["explanation"]]
+                )
+            )
+    return "\n\n".join(parts)
