@@ -13,7 +13,11 @@ def copy_statement(node: StartCopy | WaitForCopies, context: Context) -> str:
     context.headers.add(HEADER)
     if isinstance(node, WaitForCopies):
         return f"tw::wait_for_copies(context, {node.channel});"
-    ends = (f"&{element(load, context)}" for load in (node.target, node.source))
+    # The entry function copies whole tensors only, and sees them as handles or as arrays of any rank.
+    ends = (
+        f"tw::first({context.name(load.buffer)})" if context.handles else f"&{element(load, context)}"
+        for load in (node.target, node.source)
+    )
     strides = (f"{{{context.index(x.count)}, {x.target}, {x.source}}}" for x in node.strides)
     return f"tw::start_copy(context, {', '.join([str(node.channel), *ends, context.index(node.run), *strides])});"
 

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 
 from tilewright.codegen.spelling import comment_text, cpp_name, cpp_type, wrap_line
 from tilewright.core.dtypes import DType, Shape, format_shape
+from tilewright.hardware.target import CopyRoutines
+from tilewright.lower.allocate import MAX_ALIGNMENT
 
-WORKSPACE_ALIGN = 64
+WORKSPACE_ALIGN = MAX_ALIGNMENT
 
 # A namespace may not have the name of anything that the C headers declare.
 _C_LIBRARY = """
@@ -48,6 +50,9 @@ class Interface:
     workspace_bytes: int
     exact: bool
     """Whether multiply-adds must not be fused."""
+    scratchpad_bytes: int = 0
+    """Of `workspace_bytes`, the last so many, unless the caller has a scratchpad."""
+    copies: CopyRoutines | None = None
 
     @property
     def ports(self) -> tuple[Port, ...]:
@@ -64,10 +69,11 @@ class Interface:
     def argument_checks(self) -> list[str]:
         faults = [f"!{port.symbol}" for port in self.ports if port.bytes]
         if self.workspace_bytes:
-            faults += [
-                "!context.workspace",
-                f"reinterpret_cast<uintptr_t>(context.workspace) % {self.macro}_WORKSPACE_ALIGN",
-            ]
+            in_main = self.workspace_bytes > self.scratchpad_bytes
+            faults.append("!context.workspace" if in_main else "(!context.workspace && !context.scratchpad)")
+            pointers = ["workspace", *["scratchpad"] * bool(self.scratchpad_bytes)]
+            faults += [f"reinterpret_cast<uintptr_t>(context.{x}) % {self.macro}_WORKSPACE_ALIGN" for x in pointers]
+        faults += ["!context.copy_start != !context.copy_wait"] * bool(self.scratchpad_bytes)
         lines = wrap_line(f"  if ({' || '.join(faults)}) return TW_BAD_ARGUMENT;") if faults else []
         lines += [f"  (void){port.symbol};" for port in self.ports if not port.bytes]
         lines += ["  (void)context;"] * (not self.workspace_bytes)
@@ -75,6 +81,14 @@ class Interface:
             extents = ", ".join(f"{{{port.symbol}, {self._checked_bytes(port)}}}" for port in self.ports)
             lines += wrap_line(f"  const tw::Extent extents[] = {{{extents}}};")
             lines.append(f"  if (tw::outputs_overlap(extents, {len(self.inputs)})) return TW_BAD_ARGUMENT;")
+        return lines
+
+    def memories(self) -> list[str]:
+        """Names the memories that the entry function's tensors are in."""
+        lines = ["  void* const workspace = context.workspace;"] * (self.workspace_bytes > self.scratchpad_bytes)
+        if self.scratchpad_bytes:
+            inside = f"static_cast<char*>(context.workspace) + {self.workspace_bytes - self.scratchpad_bytes}"
+            lines += wrap_line(f"  void* const scratchpad = context.scratchpad ? context.scratchpad : {inside};")
         return lines
 
     def _checked_bytes(self, port: Port) -> str:
@@ -134,8 +148,14 @@ def print_header(interface: Interface, checks: Sequence[tuple[int, str]]) -> str
         f"#define {macro}_WORKSPACE_BYTES {interface.workspace_bytes}",
         f"#define {macro}_WORKSPACE_ALIGN {WORKSPACE_ALIGN}",
         "",
-        "/* Tensors are dense and row-major. No output may overlap another tensor. */",
     ]
+    if interface.scratchpad_bytes:
+        lines += [
+            "/* A tw_context can lend a scratchpad, aligned like the workspace, which is then shorter by as much. */",
+            f"#define {macro}_SCRATCHPAD_BYTES {interface.scratchpad_bytes}",
+            "",
+        ]
+    lines.append("/* Tensors are dense and row-major. No output may overlap another tensor. */")
     for kind, ports in (("INPUT", interface.inputs), ("OUTPUT", interface.outputs)):
         lines.append(f"#define {macro}_{kind}S {len(ports)}")
         for number, port in enumerate(ports):

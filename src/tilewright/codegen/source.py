@@ -6,14 +6,16 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from tilewright.codegen.copies import board_routines
 from tilewright.codegen.expressions import Context
 from tilewright.codegen.interface import Interface, entry_points, run_signature
 from tilewright.codegen.spelling import RESERVED, comment, cpp_name, cpp_type, wrap_line
 from tilewright.codegen.statements import INDENT, StatementPrinter
 from tilewright.codegen.weights import weight_offsets
 from tilewright.core.names import Namer
-from tilewright.tree.nodes import CORES, Buffer, Call, Extern, Function, Node, Program, Require, Scope, Tile
-from tilewright.tree.traversal import children, declarations, local_buffers, read_buffers, walk, written_buffers
+from tilewright.tree.copies import uses_copies
+from tilewright.tree.nodes import CORES, Assign, Buffer, Call, Extern, Function, Node, Program, Require, Scope, Tile
+from tilewright.tree.traversal import children, declarations, local_buffers, read_buffers, walk, writes, written_buffers
 
 FIRST_CHECK_STATUS = 2
 
@@ -50,8 +52,9 @@ def _names(reserved: Iterable[str]) -> tuple[Callable[[str], str], Namer]:
     return functools.cache(lambda name: namer(cpp_name(name))), namer
 
 
-def _uses_threads(function: Function) -> bool:
-    return any(loop.binding == CORES for node in walk(function.body) if isinstance(node, Tile) for loop in node.loops)
+def _needs_context(function: Function) -> bool:
+    loops = (loop for node in walk(function.body) if isinstance(node, Tile) for loop in node.loops)
+    return any(loop.binding == CORES for loop in loops) or uses_copies(function.body)
 
 
 def _can_fail(function: Function) -> bool:
@@ -68,7 +71,7 @@ class _SourcePrinter:
         self.headers = {"arithmetic.h", *["probe.h"] * probes}
         self.checks: dict[str, int] = {}
         self.functions = {function.name: function for function in program.functions}
-        self.traits = {name: (_uses_threads(f), _can_fail(f)) for name, f in self.functions.items()}
+        self.traits = {name: (_needs_context(f), _can_fail(f)) for name, f in self.functions.items()}
         nodes = (node for function in (*program.functions, program.entry) for node in walk(function.body))
         self.routines = list(dict.fromkeys(node.routine for node in nodes if isinstance(node, Extern)))
         self.reserved = [routine.symbol.split("<")[0] for routine in self.routines]
@@ -93,10 +96,11 @@ class _SourcePrinter:
             unused = "" if buffer.name in written or buffer.name in read else "[[maybe_unused]] "
             shape = ", ".join([cpp_type(buffer.dtype), *map(str, _extents(buffer))])
             parameters.append(f"{unused}{kind}<{shape}> {name(buffer.name)}")
-        threaded, can_fail = self.traits[function.name]
-        parameters += ["const tw_context& context"] * threaded
+        takes_context, can_fail = self.traits[function.name]
+        parameters += ["const tw_context& context"] * takes_context
         buffers = {buffer.name: buffer for buffer in function.parameters}
-        context = Context(name, self.headers, buffers, symbols, frozenset(buffers.keys() - written))
+        computed = {x.buffer for node in walk(function.body) if isinstance(node, Assign | Extern) for x in writes(node)}
+        context = Context(name, self.headers, buffers, symbols, frozenset(buffers.keys() - computed))
         body = StatementPrinter(namer, self.call, self.status).lines(function.body, context, INDENT, True)
         head = (
             f"TW_LAYER {'int' if can_fail else 'void'} {self.function_name(function.name)}({', '.join(parameters)}) {{"
@@ -112,20 +116,21 @@ class _SourcePrinter:
         """Names each tensor of the workspace just before its first use."""
         buffers = [self.entry_buffers[name] for name in dict.fromkeys(names) if name in self.undeclared]
         self.undeclared -= {buffer.name for buffer in buffers}
+        places = (f"{'scratchpad' if buffer.level else 'workspace'}, {buffer.offset}" for buffer in buffers)
         return [
-            f"const auto {self.global_name(b.name)} = tw::tensor<{cpp_type(b.dtype)}>(workspace, {b.offset});"
-            for b in buffers
+            f"const auto {self.global_name(buffer.name)} = tw::tensor<{cpp_type(buffer.dtype)}>({place});"
+            for buffer, place in zip(buffers, places, strict=True)
         ]
 
     def call(self, call: Call, context: Context) -> list[str]:
-        threaded, can_fail = self.traits[call.function]
+        takes_context, can_fail = self.traits[call.function]
         arguments = []
         for argument, parameter in zip(call.arguments, self.functions[call.function].parameters, strict=True):
             text = context.name(argument)
             if argument in self.program.constants and _extents(context.buffers[argument]) != _extents(parameter):
                 text = f"tw::tensor(&{text})"
             arguments.append(text)
-        text = f"{self.function_name(call.function)}({', '.join(arguments + ['context'] * threaded)})"
+        text = f"{self.function_name(call.function)}({', '.join(arguments + ['context'] * takes_context)})"
         self.calls += 1
         return [
             *self.declare(call.arguments),
@@ -147,10 +152,13 @@ class _SourcePrinter:
         context = Context(name, self.headers, self.entry_buffers, {}, handles=True)
         lines += [f"{INDENT}tw::probe(-1);"] * self.probes
         lines += StatementPrinter(self.global_namer, self.call, self.status).lines(entry.body, context, INDENT, True)
+        in_main = any(not buffer.level for buffer in local_buffers(entry.body))
+        all_empty = in_main and self.interface.workspace_bytes == self.interface.scratchpad_bytes
         return [
             *wrap_line(f"{run_signature(self.interface, 'const tw_context& context')} {{"),
             *self.interface.argument_checks(),
-            *[f"{INDENT}void* const workspace = context.workspace;"] * bool(local_buffers(entry.body)),
+            *[f"{INDENT}void* const workspace = context.workspace;"] * all_empty,
+            *self.interface.memories(),
             *lines,
             f"{INDENT}return TW_OK;",
             "}",
@@ -193,6 +201,7 @@ def print_source(program: Program, interface: Interface, probes: bool = False) -
         "",
         _EXACT if interface.exact else _FUSED,
         "",
+        *board_routines(interface.copies if "copies.h" in printer.headers else None),
         *(f'#include "tilewright/{header}"' for header in sorted(printer.headers)),
         "",
         *(f"{text.strip()}\n" for text in dict.fromkeys(r.source for r in printer.routines if r.source)),
@@ -210,4 +219,6 @@ def print_source(program: Program, interface: Interface, probes: bool = False) -
         "",
         *entry_points(interface),
     ]
-    return Source("\n".join(lines) + "\n", frozenset(printer.headers), functions, tuple(printer.checks))
+    # The engine for tests comes with the project, though the model does not include it.
+    headers = frozenset([*printer.headers, *["checked_copies.h"] * ("copies.h" in printer.headers)])
+    return Source("\n".join(lines) + "\n", headers, functions, tuple(printer.checks))

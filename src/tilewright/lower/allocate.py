@@ -1,41 +1,60 @@
-"""Gives every buffer of the entry function its offset in the one workspace."""
+"""Gives every buffer of the entry function its memory, and its offset there.
+
+What the plan put in the scratchpad is packed first. If gaps make that overflow, the largest buffer at the fullest
+moment moves to the workspace, which is slower but always right. Layers' own working buffers then take what is left.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from tilewright.hardware.target import Memory
+from tilewright.tree.copies import uses_copies
 from tilewright.tree.liveness import Lifetime, lifetimes
-from tilewright.tree.nodes import Buffer, Node, Program, Scope
-from tilewright.tree.packing import Block, live_bytes, pack
-from tilewright.tree.traversal import local_buffers, rewrite
+from tilewright.tree.nodes import Buffer, Call, Node, Program, Scope
+from tilewright.tree.packing import Block, extent, first_gap, live_bytes, pack
+from tilewright.tree.traversal import local_buffers, rewrite, walk
 
-ALIGNMENT = 64
-"""A cache line, and the widest vector. Smaller buffers get less, so that tiny models waste nothing."""
+MAX_ALIGNMENT = 128
+"""What the workspace and the scratchpad themselves are aligned to."""
+
+Placed = tuple[Buffer, Lifetime]
 
 
 @dataclass(frozen=True, slots=True)
 class Workspace:
     bytes: int
+    """With the scratchpad, which lies at its end unless the caller has another place for it."""
     lower_bound: int
     """The peak of live bytes."""
-    buffers: tuple[tuple[Buffer, Lifetime], ...]
+    buffers: tuple[Placed, ...]
+    """Those in the scratchpad have its name as their level."""
+    scratchpad_bytes: int = 0
 
 
-def _block(buffer: Buffer, lifetime: Lifetime) -> Block:
-    alignment = ALIGNMENT if buffer.bytes >= 16 * ALIGNMENT else max(buffer.dtype.size, buffer.bytes & -buffer.bytes)
-    return Block(buffer.bytes, lifetime, min(alignment, ALIGNMENT))
+def block_of(buffer: Buffer, lifetime: Lifetime, alignment: int) -> Block:
+    """Small buffers get less than `alignment`, so that tiny models waste nothing."""
+    large = buffer.bytes >= (1 if buffer.level else 16) * alignment
+    own = alignment if large else max(buffer.dtype.size, buffer.bytes & -buffer.bytes)
+    return Block(buffer.bytes, lifetime, min(own, alignment))
 
 
-def _live_buffers(program: Program) -> list[tuple[Buffer, Lifetime]]:
+def live_buffers(program: Program) -> list[Placed]:
     spans = lifetimes(program.entry.body)
     return [(buffer, spans[buffer.name]) for buffer in local_buffers(program.entry.body) if buffer.name in spans]
 
 
-def allocate(program: Program) -> Program:
-    live = _live_buffers(program)
-    offsets = pack([_block(*entry) for entry in live])
-    placed = {buffer.name: replace(buffer, offset=x, level="") for (buffer, _), x in zip(live, offsets, strict=True)}
+def allocate(program: Program, scratchpad: Memory | None = None, alignment: int = 64) -> Program:
+    live = live_buffers(program)
+    placed = _in_scratchpad(program, live, scratchpad, alignment) if scratchpad else {}
+    rest = [(replace(buffer, level=""), lifetime) for buffer, lifetime in live if buffer.name not in placed]
+    offsets = pack([block_of(*entry, alignment) for entry in rest])
+    placed |= {buffer.name: replace(buffer, offset=x) for (buffer, _), x in zip(rest, offsets, strict=True)}
+    return with_buffers(program, placed)
 
+
+def with_buffers(program: Program, placed: Mapping[str, Buffer]) -> Program:
     def rule(node: Node) -> Node:
         if not isinstance(node, Scope):
             return node
@@ -44,8 +63,41 @@ def allocate(program: Program) -> Program:
     return replace(program, entry=replace(program.entry, body=rewrite(program.entry.body, rule)))
 
 
+def _in_scratchpad(program: Program, live: Sequence[Placed], memory: Memory, alignment: int) -> dict[str, Buffer]:
+    wanted = [entry for entry in live if entry[0].level == memory.name]
+    while True:
+        blocks = [block_of(*entry, alignment) for entry in wanted]
+        offsets = pack(blocks, memory.size)
+        if memory.size is None or extent(blocks, offsets) <= memory.size:
+            break
+        worst = max(zip(blocks, offsets, strict=True), key=lambda pair: pair[1] + pair[0].size)[0].lifetime
+        wanted.remove(max((x for x in wanted if x[1].overlaps(worst)), key=lambda entry: entry[0].bytes))
+    placed = {x.name: replace(x, offset=offset) for (x, _), offset in zip(wanted, offsets, strict=True)}
+    working = _working_buffers(program)
+    for buffer, lifetime in sorted(live, key=lambda entry: entry[0].bytes):
+        if buffer.name in working and buffer.name not in placed:
+            block = block_of(replace(buffer, level=memory.name), lifetime, alignment)
+            offset = first_gap(block, zip(blocks, offsets, strict=True))
+            if memory.size is None or offset + block.size <= memory.size:
+                placed[buffer.name] = replace(buffer, level=memory.name, offset=offset)
+                blocks.append(block)
+                offsets.append(offset)
+    return placed
+
+
+def _working_buffers(program: Program) -> set[str]:
+    """The arguments that are only working memory of a layer that computes in the scratchpad."""
+    functions = {x.name: x for x in program.functions if x.scratch and uses_copies(x.body)}
+    calls = (node for node in walk(program.entry.body) if isinstance(node, Call) and node.function in functions)
+    return {name for call in calls for name in call.arguments[-functions[call.function].scratch :]}
+
+
 def workspace_of(program: Program) -> Workspace:
     """What `allocate` has planned."""
-    live = _live_buffers(program)
-    size = max(((buffer.offset or 0) + buffer.bytes for buffer, _ in live), default=0)
-    return Workspace(size, max(live_bytes([_block(*entry) for entry in live])), tuple(live))
+    live = live_buffers(program)
+    main, near = (
+        max(((x.offset or 0) + x.bytes for x, _ in live if bool(x.level) == inside), default=0)
+        for inside in (False, True)
+    )
+    size = -(-main // MAX_ALIGNMENT) * MAX_ALIGNMENT + near if near else main
+    return Workspace(size, max(live_bytes([Block(x.bytes, lifetime) for x, lifetime in live])), tuple(live), near)

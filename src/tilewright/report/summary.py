@@ -11,9 +11,12 @@ from tilewright.codegen.weights import weight_offsets
 from tilewright.core import scalar
 from tilewright.core.diagnostics import Origin
 from tilewright.core.dtypes import DType
+from tilewright.cost.copies import START_CYCLES, copy_cycles, scratchpad_of
 from tilewright.hardware.target import Target
 from tilewright.lower.allocate import workspace_of
 from tilewright.plan.assembly import LayerRecord
+from tilewright.schedule.group import Scheduled
+from tilewright.tree.copies import Traffic, copies_by_call
 from tilewright.tree.nodes import Call, Function, Program
 from tilewright.tree.traversal import expressions, leaves, walk
 
@@ -34,7 +37,19 @@ def _origin(origin: Origin) -> Report:
     )
 
 
-def _layer(record: LayerRecord) -> Report:
+def _predicted(chosen: Scheduled, traffic: Traffic, target: Target) -> Report:
+    issuing = traffic.copies * START_CYCLES
+    copying = copy_cycles(target.memories[0], traffic.bytes, traffic.runs, traffic.copies) if traffic.copies else 0
+    return {
+        "cycles": round(chosen.cycles + issuing),
+        "compute_cycles": round(chosen.compute_cycles + issuing),
+        "copy_cycles": round(copying),
+        "dma_bytes": traffic.bytes,
+        "bottleneck": chosen.bottleneck,
+    }
+
+
+def _layer(record: LayerRecord, traffic: Traffic, target: Target) -> Report:
     chosen = record.schedule
     return {
         "name": record.name,
@@ -46,12 +61,7 @@ def _layer(record: LayerRecord) -> Report:
         "executed_macs": record.macs if chosen.executed_macs is None else chosen.executed_macs,
         "weights_bytes": record.weights_bytes,
         "traffic_bytes": record.traffic_bytes,
-        "predicted": {
-            "cycles": round(chosen.cycles),
-            "compute_cycles": round(chosen.compute_cycles),
-            "dma_bytes": 0,
-            "bottleneck": chosen.bottleneck,
-        },
+        "predicted": _predicted(chosen, traffic, target),
     }
 
 
@@ -65,7 +75,11 @@ def summarize(
     program: Program, records: Sequence[LayerRecord], interface: Interface, target: Target, threads: int
 ) -> Report:
     workspace, weights = workspace_of(program), weight_offsets(program)[1]
-    layers = [_layer(record) for record in records]
+    layers = [_layer(*pair, target) for pair in zip(records, copies_by_call(program), strict=True)]
+    in_main = workspace.bytes - workspace.scratchpad_bytes
+    memories = [{"name": "workspace", "used_bytes": in_main, "size": target.memories[0].size}]
+    if scratchpad := scratchpad_of(target):
+        memories.append({"name": scratchpad.name, "used_bytes": workspace.scratchpad_bytes, "size": scratchpad.size})
     cycles = sum(layer["predicted"]["cycles"] for layer in layers)
     limits: Counter[str] = Counter()
     for layer in layers:
@@ -90,13 +104,10 @@ def summarize(
         "predicted": {
             "cycles": cycles,
             "seconds": cycles / target.frequency if target.frequency else None,
-            "dma_bytes": 0,
+            **{key: sum(x["predicted"][key] for x in layers) for key in ("compute_cycles", "copy_cycles", "dma_bytes")},
             "bottleneck": max(limits, key=limits.__getitem__, default=""),
         },
-        "memories": [
-            {"name": "workspace", "used_bytes": workspace.bytes, "size": target.memories[0].size},
-            {"name": "weights", "used_bytes": weights, "size": None},
-        ],
+        "memories": [*memories, {"name": "weights", "used_bytes": weights, "size": None}],
         "roofline": {
             "macs_per_cycle": threads * target.vector.multiply_adds * target.vector.lanes(DType.F32),
             "bytes_per_cycle": target.memories[0].read_bandwidth,

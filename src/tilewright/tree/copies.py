@@ -1,4 +1,4 @@
-"""Counts what the copies of a lowered tree move, exactly, by running through only the loops that hold copies."""
+"""Finds the copies in a tree, and counts what they move, exactly, by running through only the loops around them."""
 
 from __future__ import annotations
 
@@ -7,8 +7,28 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.core.scalar import Holds
-from tilewright.tree.nodes import Call, Loop, Node, Program, Scope, StartCopy, Tile, WaitForCopies
+from tilewright.tree.nodes import COPY, COPY_CHANNELS, Call, Loop, Node, Program, Scope, StartCopy, Tile, WaitForCopies
 from tilewright.tree.traversal import leaves, walk
+
+WAITED_CHANNEL = 0
+"""For copies that are waited for at once."""
+PREFETCH_CHANNEL = 1
+"""For the next layer's weights."""
+
+
+def pipeline_channels(depth: int) -> tuple[int, int]:
+    """For the reads and the writes of a loop inside `depth` pipelined ones. Sharing a channel only waits longer."""
+    reads = min(2 + 2 * depth, COPY_CHANNELS - 2)
+    return reads, reads + 1
+
+
+def is_transfer(node: Node) -> bool:
+    """Whether it is a loop nest that lowering will give to the copy engine."""
+    return isinstance(node, Tile) and node.instruction == COPY
+
+
+def has_transfers(node: Node) -> bool:
+    return any(map(is_transfer, walk(node)))
 
 
 @dataclass(frozen=True, slots=True)

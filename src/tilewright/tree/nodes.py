@@ -212,7 +212,7 @@ class WaitForCopies:
     channel: int = 0
 
 
-COPY_CHANNELS = 4
+COPY_CHANNELS = 8
 COPY_STRIDES = 2
 
 Op = Assign | Call | Extern | Require | Prefetch | StartCopy | WaitForCopies

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from tilewright.tree.liveness import Lifetime
@@ -33,8 +34,25 @@ def extent(blocks: Sequence[Block], offsets: Sequence[int]) -> int:
     return max((offset + block.size for block, offset in zip(blocks, offsets, strict=True)), default=0)
 
 
-def pack(blocks: Sequence[Block]) -> list[int]:
-    """An offset for each block: the best of several greedy orders, improved by placing the worst block earlier."""
+def first_gap(block: Block, placed: Iterable[tuple[Block, int]]) -> int:
+    """The lowest offset at which `block` is clear of those that have theirs."""
+    return _lowest(block, sorted((at, at + x.size) for x, at in placed if x.lifetime.overlaps(block.lifetime)))
+
+
+def _lowest(block: Block, taken: Sequence[tuple[int, int]]) -> int:
+    offset = 0
+    for start, end in taken:
+        if offset + block.size <= start:
+            break
+        offset = max(offset, -(-end // block.alignment) * block.alignment)
+    return offset
+
+
+def pack(blocks: Sequence[Block], limit: int | None = None) -> list[int]:
+    """An offset for each block: the best of several greedy orders, improved by placing the worst block earlier.
+
+    The search ends when it is close to the least possible, and within `limit`.
+    """
     live = live_bytes(blocks)
     bound = max(live)
     neighbours = _neighbours(blocks)
@@ -51,7 +69,7 @@ def pack(blocks: Sequence[Block]) -> list[int]:
         offsets = _place(blocks, order, neighbours, bound if attempt // len(orders) % 2 else None)
         if not best or extent(blocks, offsets) < extent(blocks, best):
             best = offsets
-        if extent(blocks, best) <= bound * 1.01:
+        if extent(blocks, best) <= max(bound, min(bound * 1.01, limit or math.inf)):
             break
         highest = max(order, key=lambda number: offsets[number] + blocks[number].size)
         position = order.index(highest)
@@ -79,11 +97,7 @@ def _place(
     for number in order:
         block = blocks[number]
         taken = sorted((offsets[n], offsets[n] + blocks[n].size) for n in neighbours[number] if offsets[n] >= 0)
-        offset = 0
-        for start, end in taken:
-            if offset + block.size <= start:
-                break
-            offset = max(offset, -(-end // block.alignment) * block.alignment)
+        offset = _lowest(block, taken)
         if ceiling is not None and offset:
             top = (ceiling - block.size) // block.alignment * block.alignment
             if top > offset and all(end <= top or start >= top + block.size for start, end in taken):

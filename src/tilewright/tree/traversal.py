@@ -110,6 +110,16 @@ def read_buffers(node: Node) -> set[str]:
     return {load.buffer for part in walk(node) for load in reads(part)}
 
 
+def free_variables(node: Node) -> set[str]:
+    """Those that the subtree uses and does not bind."""
+    used = {name for expr in expressions(node) for name in scalar.variables(expr)}.union(
+        *map(free_variables, children(node))
+    )
+    for loop in reversed(node.loops) if isinstance(node, Tile) else ():
+        used = used - {loop.name} | loop.start.variables | loop.stop.variables
+    return used
+
+
 def local_buffers(node: Node) -> list[Buffer]:
     return [buffer for part in walk(node) if isinstance(part, Scope) for buffer in part.buffers]
 

@@ -61,14 +61,9 @@ def verify_function(function: Function, functions: Mapping[str, Function] | None
 
 
 def _unfinished_channels(body: Node) -> set[int]:
-    """Those with a start after their last wait. The interpreter also finds waits that come too late."""
-    started: set[int] = set()
-    for node in walk(body):
-        if isinstance(node, StartCopy):
-            started.add(node.channel)
-        elif isinstance(node, WaitForCopies):
-            started.discard(node.channel)
-    return started
+    """Those that have a start and no wait. Whether a wait comes in time shows in the interpreter."""
+    started = {node.channel for node in walk(body) if isinstance(node, StartCopy)}
+    return started - {node.channel for node in walk(body) if isinstance(node, WaitForCopies)}
 
 
 def _expect(condition: bool, message: str) -> None:

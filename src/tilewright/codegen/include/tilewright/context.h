@@ -21,7 +21,7 @@ typedef struct tw_copy {
 } tw_copy;
 
 /* Channels are numbered from 0. Copies that are under way together never write the same byte. */
-enum { TW_COPY_CHANNELS = 4 };
+enum { TW_COPY_CHANNELS = 8 };
 
 /* Zero every field that you do not use: a null routine selects the built-in one. */
 typedef struct tw_context {

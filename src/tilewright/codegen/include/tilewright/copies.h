@@ -2,6 +2,7 @@
 // names some (TW_COPY_START and TW_COPY_WAIT), and else are done at once by the core.
 #pragma once
 
+#include "array.h"
 #include "context.h"
 
 namespace tw {
@@ -11,6 +12,20 @@ namespace {
 struct Stride {
   ptrdiff_t count, to, from;
 };
+
+// The address of the first element of a tensor, or of an array of any rank.
+template <class T>
+inline T* first(Tensor<T> tensor) {
+  return tensor.data;
+}
+template <class T>
+inline const T* first(const T& element) {
+  return &element;
+}
+template <class T, size_t Extent>
+inline auto first(const T (&array)[Extent]) {
+  return first(array[0]);
+}
 
 inline void copy_now(const tw_copy& copy) {
   for (ptrdiff_t plane = 0; plane < static_cast<ptrdiff_t>(copy.planes); ++plane) {

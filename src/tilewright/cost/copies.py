@@ -1,0 +1,26 @@
+"""What asynchronous copies to and from a scratchpad cost."""
+
+from __future__ import annotations
+
+from tilewright.hardware.target import Memory, Target
+
+START_CYCLES = 24
+"""The core's own time to describe a copy, start it and wait for it."""
+
+
+def scratchpad_of(target: Target) -> Memory | None:
+    """The one that generated code uses: the innermost."""
+    return next((memory for memory in reversed(target.memories[1:]) if memory.kind == "scratchpad"), None)
+
+
+def alignment_for(target: Target) -> int:
+    """Of large buffers: a cache line, or a vector if that is longer."""
+    return min(max(64, target.vector.bytes), 128)
+
+
+def copy_cycles(memory: Memory, size: float, runs: float, copies: float = 1) -> float:
+    """The engine's time to move `size` bytes out of or into `memory`. A short run costs a whole access."""
+    rates = (memory.read_bandwidth, memory.write_bandwidth, memory.bandwidth)
+    rate = min((rate for rate in rates if rate), default=None)
+    moved = max(size, runs * (memory.access_bytes or 1))
+    return copies * memory.latency + (moved / rate if rate else 0)

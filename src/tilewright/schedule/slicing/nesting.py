@@ -1,0 +1,208 @@
+"""Puts the schedule of one slice into the loops over all slices, between its cache reads and its cache write.
+
+    for k_slice, h_slice:
+        buffer input_cache, kernel_cache, output_cache
+        copy input_cache <- input[8 * h_slice - 1 ...];  copy kernel_cache <- kernel[k_slice]
+        ... whatever the other recipes make of the slice ...
+        copy output[8 * h_slice ..., 32 * k_slice ...] <- output_cache
+
+Every copy is in the innermost loop and is finished when it ends. Lowering hoists and overlaps them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tilewright.core import scalar
+from tilewright.core.affine import var
+from tilewright.core.names import Namer
+from tilewright.core.scalar import Load
+from tilewright.schedule.group import Derived, Group, Scheduled, Stage
+from tilewright.schedule.recipes.operands import replaced
+from tilewright.schedule.slicing import transfers
+from tilewright.schedule.slicing.constants import stacked
+from tilewright.schedule.slicing.windows import Slice, Window, dense_like, stored_order
+from tilewright.tree.formula import Formula, identity, subscripts
+from tilewright.tree.layout import Layout, axis
+from tilewright.tree.nodes import Buffer, Function, Loop, Node, Scope, nest
+from tilewright.tree.traversal import declarations, map_loads
+
+Recipe = Callable[[Group], Scheduled]
+
+
+@dataclass(frozen=True, slots=True)
+class Cache:
+    """How a window is held in the scratchpad."""
+
+    level: str
+    copies: int = 1
+    layout: Layout | None = None
+    """By default it is dense, with its axes in the operand's order."""
+    filled: tuple[int, ...] | None = None
+    """The part of the window that is ever needed, if that is not all."""
+
+
+def nest_slices(
+    group: Group,
+    piece: Slice,
+    caches: Mapping[str, Cache],
+    recipe: Recipe,
+    vector_bytes: int = 0,
+    level: str = "",
+    reduction_loops: int = 0,
+) -> Scheduled:
+    """A window without a cache is used where it is. What only the slice itself needs is kept at `level`.
+
+    The last `reduction_loops` of the slice's loops run over parts of the reduction.
+    """
+    nester = _Nester(group, piece, caches, vector_bytes)
+    outer = piece.loops[: len(piece.loops) - reduction_loops]
+    if not reduction_loops:
+        local = tuple(Buffer(x.name, x.source.dtype, x.shape, _kept_layout(x), level) for x in piece.intermediates)
+        body = nester.with_transfers([(piece.stages, local, outer)], recipe)
+    else:
+        partial, (start, step, finish) = _in_parts(piece, nester.namer("partial"), level)
+        nester.given[partial.name] = partial
+        inner = nest(piece.loops[len(outer) :], nester.with_transfers([((step,), (), piece.loops)], recipe))
+        body = nester.with_transfers([((start,), (), outer), inner, ((finish,), (), outer)], recipe)
+        body = replace(body, buffers=(*body.buffers, partial))
+    tensors = [buffer for buffer in group.parameters if buffer.name not in group.constants]
+    function = Function("layer", (*tensors[:-1], *nester.constants, *tensors[-1:]), nest(outer, body))
+    derived = {buffer.name: how for buffer, how in nester.constants.items()}
+    return replace(combined(nester.parts), function=function, derived=derived)
+
+
+def combined(parts: Sequence[tuple[Scheduled, int]]) -> Scheduled:
+    """The figures of these schedules, each run so many times, with the function of the slowest."""
+    slowest = max(parts, key=lambda part: part[0].cycles * part[1])[0]
+    cycles, compute = (sum(getattr(x, key) * times for x, times in parts) for key in ("cycles", "compute_cycles"))
+    return Scheduled(slowest.function, slowest.description, cycles, compute, slowest.bottleneck)
+
+
+def _kept_layout(window: Window) -> Layout:
+    return dense_like(window.source, window.shape)
+
+
+def _in_parts(piece: Slice, name: str, level: str) -> tuple[Buffer, tuple[Stage, Stage, Stage]]:
+    """A buffer of partial results, and the stages that start them, take one part of the reduction, and finish."""
+    (stage,) = piece.stages
+    formula, reduction = stage.formula, stage.formula.reduction
+    assert reduction
+    depth = {x: n for n, p in enumerate(stored_order(piece.windows[-1].source)) for x in formula.indices[p].variables}
+    order = sorted(range(len(formula.axes)), key=lambda position: depth.get(formula.axes[position][0], -1))
+    shape = tuple(extent for _, extent in formula.axes)
+    partial = Buffer(name, reduction.term.dtype, shape, Layout.ordered(shape, order), level)
+    own = partial.at(*subscripts(formula.axes))
+    start = Formula.of(formula.axes, identity(reduction.combiner, partial.dtype))
+    step = Formula.of(formula.axes, scalar.apply(reduction.combiner, own, reduction.result), reduction)
+    finish = Formula(formula.axes, formula.indices, replaced(formula.value, reduction.result, own))
+    return partial, (
+        Stage("start", name, start),
+        Stage(name, name, step, stage.op),
+        Stage(stage.label, stage.output, finish),
+    )
+
+
+_Work = tuple[tuple[Stage, ...], tuple[Buffer, ...], tuple[Loop, ...]]
+"""Stages, their intermediates, and the loops around them."""
+
+
+class _Nester:
+    def __init__(self, group: Group, piece: Slice, caches: Mapping[str, Cache], vector_bytes: int) -> None:
+        self.group, self.piece, self.caches, self.vector_bytes = group, piece, caches, vector_bytes
+        self.windows = {window.name: window for window in piece.windows}
+        self.namer = Namer([*self.windows, *group.buffers])
+        self.given: dict[str, Buffer] = {}
+        self.constants: dict[Buffer, Derived] = {}
+        self.parts: list[tuple[Scheduled, int]] = []
+
+    def with_transfers(self, steps: Sequence[_Work | Node], recipe: Recipe) -> Scope:
+        staging = _Staging([], [], [], [])
+        nodes = [self._embedded(*step, recipe, staging) if isinstance(step, tuple) else step for step in steps]
+        return Scope((*staging.fills, *staging.reads, *nodes, *staging.writes), tuple(staging.buffers))
+
+    def _is_constant(self, window: Window) -> bool:
+        return window.source.name in self.group.constants
+
+    def _as_seen(self, window: Window) -> Buffer:
+        """The buffer that the slice is scheduled for. It has the strides of whatever will stand for it."""
+        buffer = Buffer(window.name, window.source.dtype, window.shape)
+        if self._is_constant(window):
+            return buffer
+        if cache := self.caches.get(window.name):
+            return replace(buffer, layout=cache.layout or _kept_layout(window), level=cache.level)
+        spread = {f"d{position}": axis(position) * step for position, step in enumerate(window.steps)}
+        stored = window.source.stored
+        layout = replace(stored, indices=tuple(index.substitute(spread) for index in stored.indices))
+        return replace(buffer, layout=layout, level=window.source.level)
+
+    def _embedded(
+        self,
+        stages: tuple[Stage, ...],
+        local: tuple[Buffer, ...],
+        loops: tuple[Loop, ...],
+        recipe: Recipe,
+        staging: _Staging,
+    ) -> Node:
+        used = {name for stage in stages for name in (stage.output, *(load.buffer for load in stage.loads()))}
+        windows = [window for window in self.piece.windows if window.name in used]
+        buffers = [*map(self._as_seen, windows), *self.given.values()]
+        buffers.sort(key=lambda buffer: buffer.name == stages[-1].output)
+        constants = frozenset(window.name for window in windows if self._is_constant(window))
+        scheduled = recipe(Group(tuple(buffers), stages, constants, local, self.group.float_mode))
+        self.parts.append((scheduled, math.prod(loop.extent or 0 for loop in loops)))
+        function = scheduled.function
+        for name in declarations(function):
+            self.namer(name)
+        moves: dict[str, Callable[[Load], Load]] = {}
+        for parameter in function.parameters:
+            derived = scheduled.derived.get(parameter.name)
+            if derived or parameter.name in constants:
+                window = self.windows[derived.source if derived else parameter.name]
+                moves[parameter.name] = self._constant(parameter, window, derived, staging)
+            elif parameter.name in self.windows:
+                moves[parameter.name] = self._tensor(parameter, self.windows[parameter.name], staging)
+        return map_loads(function.body, lambda load: moves[load.buffer](load) if load.buffer in moves else load)
+
+    def _tensor(self, parameter: Buffer, window: Window, staging: _Staging) -> Callable[[Load], Load]:
+        held = self.caches.get(window.name)
+        if held is None:
+            return lambda load: window.in_source(load.indices)
+        cache = replace(parameter, name=self.namer(f"{parameter.name}_cache"), copies=held.copies)
+        needed, ranges = replace(window, shape=held.filled or window.shape), self.piece.ranges
+        staging.buffers.append(cache)
+        (staging.writes if window.written else staging.reads).append(transfers.transfer(needed, cache, ranges))
+        if not window.written:
+            # A vector must stay within one block of a blocked axis.
+            run = cache.stored.shape[-1] if cache.shape and not cache.stored.indices[-1].variable else self.vector_bytes
+            staging.fills += transfers.fills(needed, cache, ranges, min(run, self.vector_bytes // cache.dtype.size))
+        return lambda load: replace(load, buffer=cache.name)
+
+    def _constant(
+        self, parameter: Buffer, window: Window, derived: Derived | None, staging: _Staging
+    ) -> Callable[[Load], Load]:
+        loops = [loop for loop in self.piece.loops if loop.name in window.loops]
+        stored, first = parameter.stored, tuple(var(loop.name) for loop in loops)
+        is_free = parameter.name not in {buffer.name for buffer in self.constants}
+        name = parameter.name if is_free else self.namer(parameter.name)
+        stack = Buffer(name, parameter.dtype, tuple(loop.extent or 0 for loop in loops) + stored.shape)
+        self.constants[stack] = stacked(window, loops, parameter, derived)
+        held = self.caches.get(window.name)
+        if held is None:
+            return lambda load: stack.at(*first, *stored.locate(load.indices))
+        cache = Buffer(self.namer(f"{name}_cache"), stack.dtype, stored.shape, level=held.level, copies=held.copies)
+        staging.buffers.append(cache)
+        staging.reads.append(transfers.whole_transfer(stack, first, cache))
+        return lambda load: cache.at(*stored.locate(load.indices))
+
+
+@dataclass(slots=True)
+class _Staging:
+    """What goes around the computation in one scope."""
+
+    buffers: list[Buffer]
+    fills: list[Node]
+    reads: list[Node]
+    writes: list[Node]
