@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from tilewright.codegen.spelling import comment_text, cpp_name, cpp_type, wrap_line
 from tilewright.core.dtypes import DType, Shape, format_shape
+from tilewright.cost.copies import MAX_ALIGNMENT
 from tilewright.hardware.target import CopyRoutines
-from tilewright.lower.allocate import MAX_ALIGNMENT
 
 WORKSPACE_ALIGN = MAX_ALIGNMENT
 

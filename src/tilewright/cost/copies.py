@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from tilewright.hardware.target import Memory, Target
 
+MAX_ALIGNMENT = 128
+"""What the workspace and the scratchpad themselves are aligned to."""
 START_CYCLES = 24
 """The core's own time to describe a copy, start it and wait for it."""
 
@@ -15,7 +17,7 @@ def scratchpad_of(target: Target) -> Memory | None:
 
 def alignment_for(target: Target) -> int:
     """Of large buffers: a cache line, or a vector if that is longer."""
-    return min(max(64, target.vector.bytes), 128)
+    return min(max(64, target.vector.bytes), MAX_ALIGNMENT)
 
 
 def copy_cycles(memory: Memory, size: float, runs: float, copies: float = 1) -> float:

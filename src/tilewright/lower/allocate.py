@@ -9,15 +9,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from tilewright.cost.copies import MAX_ALIGNMENT
 from tilewright.hardware.target import Memory
 from tilewright.tree.copies import uses_copies
 from tilewright.tree.liveness import Lifetime, lifetimes
 from tilewright.tree.nodes import Buffer, Call, Node, Program, Scope
 from tilewright.tree.packing import Block, extent, first_gap, live_bytes, pack
 from tilewright.tree.traversal import local_buffers, rewrite, walk
-
-MAX_ALIGNMENT = 128
-"""What the workspace and the scratchpad themselves are aligned to."""
 
 Placed = tuple[Buffer, Lifetime]
 

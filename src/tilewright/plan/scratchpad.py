@@ -10,21 +10,25 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from tilewright.core.diagnostics import TilewrightError
-from tilewright.cost.copies import alignment_for, copy_cycles, scratchpad_of
-from tilewright.hardware.target import Target
+from tilewright.cost.copies import MAX_ALIGNMENT, alignment_for, copy_cycles, scratchpad_of
+from tilewright.hardware.target import Memory, Target
 from tilewright.plan import naming
 from tilewright.plan.assembly import group_of
 from tilewright.plan.layers import Layer, Plan, View, all_layers, storage_used
+from tilewright.plan.scheduler import Scheduler
 from tilewright.schedule.group import Group, Scheduled
-from tilewright.schedule.recipes.choice import schedule_group
 from tilewright.schedule.slicing.blocks import activation_layout, is_activation
 from tilewright.schedule.slicing.options import DOCS, Slicing
 from tilewright.schedule.slicing.recipe import inside_scratchpad, schedule_sliced
 from tilewright.schedule.slicing.search import Search
-from tilewright.tree.nodes import Buffer, FloatMode
+from tilewright.tree.nodes import Buffer
 
+Result = TypeVar("Result")
+
+UNLIMITED = 1 << 40
 UNSLICED_CYCLES = 1e15
 """Stands for a layer that runs from main memory, which is worse than any slices."""
 
@@ -32,20 +36,19 @@ UNSLICED_CYCLES = 1e15
 @dataclass(frozen=True, slots=True)
 class Placement:
     plan: Plan
-    target: Target
+    scheduler: Scheduler
+    memory: Memory | None = None
+    """The scratchpad, as far as the model may use it."""
     allowances: Mapping[Group, tuple[Search, int]] = field(default_factory=dict)
     """For each group that may be sliced: the ways to, and its bytes of the scratchpad."""
 
-    def sliced(self, group: Group, threads: int) -> Scheduled | None:
-        """None for a group that runs from main memory."""
-        if group not in self.allowances:
-            return None
-        inside = inside_scratchpad(self.target)
-
-        def recipe(piece: Group) -> Scheduled:
-            return schedule_group(piece, inside, threads, inside.memories[0].name)
-
-        return schedule_sliced(group, *self.allowances[group], recipe)
+    def schedule(self, group: Group) -> Scheduled:
+        """In slices if any fit, and otherwise from main memory."""
+        if group in self.allowances:
+            inside = self.scheduler.on(inside_scratchpad(self.scheduler.target))
+            if sliced := schedule_sliced(group, *self.allowances[group], inside.group):
+                return sliced
+        return self.scheduler.group(group)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,25 +62,26 @@ class _Sliced:
         return choice.cycles if choice else UNSLICED_CYCLES
 
 
-def place_in_scratchpad(plan: Plan, target: Target, float_mode: FloatMode, schedule: object = "auto") -> Placement:
-    """`schedule` is the user's: `auto`, `none` for nothing in the scratchpad, or a `Slicing`."""
+def place_in_scratchpad(plan: Plan, scheduler: Scheduler, schedule: object, room: int | None = None) -> Placement:
+    """`schedule` is the user's, which may be a `Slicing`. At most `room` bytes of the scratchpad are used."""
+    target, float_mode = scheduler.target, scheduler.float_mode
     memory, slicing = scratchpad_of(target), schedule if isinstance(schedule, Slicing) else None
-    if memory is None or schedule == "none":
-        if slicing:
-            what = f"the target {target.name} has no scratchpad to slice for"
-            raise TilewrightError(what, remedy="Choose a target that has one, or leave out the slicing.", docs=DOCS)
-        return Placement(plan, target)
-    capacity = memory.size or 1 << 40
+    if slicing and memory is None:
+        what = f"the target {target.name} has no scratchpad to slice for"
+        raise TilewrightError(what, remedy="Choose a target that has one, or leave out the slicing.", docs=DOCS)
+    if memory is None or scheduler.plain or room == 0:
+        return Placement(plan, scheduler)
+    capacity = min(memory.size or UNLIMITED, room or UNLIMITED)
     searches: dict[Group, Search] = {}
 
     def examine(layer: Layer) -> _Sliced:
         group, views = group_of(layer, float_mode)
         if group not in searches:
-            searches[group] = _search(layer, group, target, slicing, capacity)
+            searches[group] = _search(layer, group, target, slicing, capacity, room is None)
         return _Sliced(searches[group], {name: view.storage for name, view in views.items()})
 
     def examine_all(plan: Plan) -> dict[int, _Sliced]:
-        return {n: examine(x) for n, x in enumerate(plan.items) if isinstance(x, Layer) and x.procedure is None}
+        return {n: examine(x) for n, x in enumerate(plan.items) if isinstance(x, Layer) and x.stages and not x.frugal}
 
     plan = _blocked(plan, examine_all(plan)) if slicing else plan
     layers = examine_all(plan)
@@ -92,14 +96,14 @@ def place_in_scratchpad(plan: Plan, target: Target, float_mode: FloatMode, sched
         allowances[group] = sliced.search, min(budgets[position], allowances.get(group, (None, capacity))[1])
     for layer in all_layers([item for item in plan.items if not isinstance(item, Layer)]):
         allowances.pop(group_of(layer, float_mode)[0], None)
-    return Placement(plan, target, allowances)
+    return Placement(plan, scheduler, replace(memory, size=capacity), allowances)
 
 
-def _search(layer: Layer, group: Group, target: Target, slicing: Slicing | None, capacity: int) -> Search:
+def _search(layer: Layer, group: Group, target: Target, slicing: Slicing | None, capacity: int, strict: bool) -> Search:
     search = Search(group, target, slicing)
     if not slicing or not search.images or search.best(frozenset(), capacity):
         return search
-    if (slicing.h_split or slicing.k_split) and (least := search.least_bytes()):
+    if strict and (slicing.h_split or slicing.k_split) and (least := search.least_bytes()):
         what = f"its slices need {least} bytes of scratchpad, over the limit of {capacity}"
         raise TilewrightError(
             what, f"layer {naming.layer_name(layer)}", "Lower h_split or k_split, or leave them out.", DOCS
@@ -162,3 +166,17 @@ def _choose_residents(
             for position in span:
                 budgets[position] -= size
     return resident, budgets
+
+
+def share_ram(
+    plan: Plan, target: Target, limit: int, build: Callable[[Plan, int], tuple[Result, int]]
+) -> tuple[Result, int]:
+    """The scratchpad counts as RAM, so under a limit it gets only what the workspace leaves.
+
+    `build` takes the room in the scratchpad, and gives its result with the RAM that it needs.
+    """
+    result, needed = build(plan, 0)
+    if scratchpad_of(target) is None or limit - needed <= MAX_ALIGNMENT:
+        return result, needed
+    sliced, together = build(plan, limit - needed - MAX_ALIGNMENT)
+    return (sliced, together) if together <= limit else (result, needed)
