@@ -268,6 +268,10 @@ def tiling_steps(anatomy: Anatomy, tiling: Tiling, machine: Machine, feeders: Se
     steps += [SkipPadding(label, (*tile, tiling.taps)), *(Peel(name, label) for name in reversed(tile))]
     if lanes > 1:
         steps.append(Split(tiling.vector, lanes, tiling.vector, LANE, label))
+    # The operand of the inner loop stays in registers, so that is the one with fewer values.
+    if len(tile) == 2 and 1 < tiling.height < tiling.width // lanes and not tiling.taps:
+        tile.reverse()
+        steps.append(Reorder(tuple(tile), label))
     steps += [Distribute(name, label, jam=True) for name in tile[:1]]
     steps += [Unroll(name, label) for name in (*tile, tiling.taps) if name]
     steps += [Vectorize(LANE, label)] * (lanes > 1)
@@ -281,7 +285,9 @@ def _is_cold(anatomy: Anatomy, load: Load, tiling: Tiling, machine: Machine) -> 
         return False
     far = machine.weights_level in (memory.name for memory in machine.target.memories if memory.instances == 1)
     streamed = not tiling.rows or tiling.inner[-1] != tiling.vector
-    return far and streamed and anatomy.buffers[load.buffer].bytes > machine.private_cache(inner=True)
+    # A stage of a fused group finds its weights in cache from its second block on.
+    least = machine.private_cache(inner=True) if anatomy.repeats == 1 else machine.private_cache() // 4
+    return far and streamed and anatomy.buffers[load.buffer].bytes > least
 
 
 def describe(anatomy: Anatomy, tiling: Tiling, machine: Machine) -> str:

@@ -15,6 +15,7 @@
 #else
 #define TW_UNROLL _Pragma("GCC unroll 64")
 #define TW_ROLLED _Pragma("GCC unroll 1")
+#pragma GCC optimize("no-predictive-commoning")  // it would carry a window's inputs along, and spill the tile
 #endif
 
 // A sanitizer adds its checks to every inlined and unrolled copy of an access, and a layer takes minutes to build.

@@ -76,11 +76,59 @@ TW_INLINE Vec<T, Lanes> splat(T value) {
   return spread<Vec<T, Lanes>>(value);
 }
 
+#if !defined(__clang__)
+// GCC converts lane by lane between integers whose widths differ more than twofold, and by halves otherwise.
+template <class T, class V>
+TW_INLINE Like<T, V> widen(V value) {
+  using Result = Like<T, V>;
+  constexpr bool from_bytes = sizeof(Lane<V>) == 1 && is_signed<Lane<V>>;
+#if defined(__AVX512BW__)
+  if constexpr (from_bytes && sizeof(T) == 4 && lanes<V> == 16) {
+    return (Result)__builtin_ia32_pmovsxbd512_mask((Vec<char, 16>)value, Vec<int, 16>{}, 0xffff);
+  }
+  if constexpr (from_bytes && sizeof(T) == 2 && lanes<V> == 32) {
+    return (Result)__builtin_ia32_pmovsxbw512_mask((Vec<char, 32>)value, Vec<short, 32>{}, ~0u);
+  }
+#endif
+#if defined(__AVX2__)
+  if constexpr (from_bytes && sizeof(T) == 4 && lanes<V> == 8) {
+    return (Result)__builtin_ia32_pmovsxbd256((Vec<char, 16>)Vec<int64_t, 2>{bits<int64_t>(value), 0});
+  }
+  if constexpr (from_bytes && sizeof(T) == 2 && lanes<V> == 16) {
+    return (Result)__builtin_ia32_pmovsxbw256((Vec<char, 16>)value);
+  }
+#endif
+  if constexpr (sizeof(Lane<V>) == 1 && sizeof(T) > 2) {
+    return widen<T>(__builtin_convertvector(value, Like<int16_t, V>));
+  } else {
+    return (void)from_bytes, __builtin_convertvector(value, Result);
+  }
+}
+
+template <class T, class V>
+TW_INLINE Like<T, V> narrow_to_bytes(V value) {
+#if defined(__AVX512BW__)
+  if constexpr (lanes<V> == 16) {
+    return (Like<T, V>)__builtin_ia32_pmovdb512_mask((Vec<int, 16>)value, Vec<char, 16>{}, 0xffff);
+  }
+#endif
+  return __builtin_convertvector(__builtin_convertvector(value, Like<int16_t, V>), Like<T, V>);
+}
+#endif
+
 // Converts each lane as static_cast does.
 template <class T, class V>
 TW_INLINE Like<T, V> convert(V value) {
   if constexpr (lanes<V> == 1) {
     return static_cast<T>(value);
+#if !defined(__clang__)
+  } else if constexpr (!is_float<T> && !is_float<Lane<V>> && (sizeof(T) > sizeof(Lane<V>))) {
+    return widen<T>(value);
+  } else if constexpr (sizeof(T) == 1 && sizeof(Lane<V>) == 4 && !is_float<Lane<V>>) {
+    return narrow_to_bytes<T>(value);
+  } else if constexpr (is_float<T> && sizeof(Lane<V>) < 4) {
+    return __builtin_convertvector(widen<int32_t>(value), Like<T, V>);
+#endif
   } else {
     return __builtin_convertvector(value, Like<T, V>);
   }
