@@ -10,13 +10,21 @@ from tilewright.core.diagnostics import TilewrightError
 if TYPE_CHECKING:
     from tilewright.api.compiler import compile
     from tilewright.api.model import CompiledModel
+    from tilewright.api.nest import LoopNest
     from tilewright.frontend.custom import CustomOp
+    from tilewright.schedule.user import Schedule
 
 __version__ = "0.1.0"
-__all__ = ["CompiledModel", "CustomOp", "TilewrightError", "compile"]
+__all__ = ["CompiledModel", "CustomOp", "LoopNest", "Schedule", "TilewrightError", "compile"]
 
 # Loaded on first use, so that the command line starts without NumPy and ONNX.
-_HOMES = {"compile": "api.compiler", "CompiledModel": "api.model", "CustomOp": "frontend.custom"}
+_HOMES = {
+    "compile": "api.compiler",
+    "CompiledModel": "api.model",
+    "CustomOp": "frontend.custom",
+    "LoopNest": "api.nest",
+    "Schedule": "schedule.user",
+}
 
 
 def __getattr__(name: str) -> Any:

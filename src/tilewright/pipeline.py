@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -24,12 +24,15 @@ from tilewright.plan.fusion import fuse_layers
 from tilewright.plan.groups import group_composites
 from tilewright.plan.in_place import update_in_place
 from tilewright.plan.layers import Plan
+from tilewright.plan.mapped import SavedMapping, mapped_program
 from tilewright.plan.ram import fit_in_ram
 from tilewright.plan.scheduler import Scheduler, as_written
+from tilewright.plan.statements import graph_workload
 from tilewright.plan.wrapping import record_of, wrap_function
 from tilewright.quantize.options import QuantizeOptions
 from tilewright.quantize.passes import float_ops, lower_quantized, quantize
 from tilewright.quantize.samples import Calibration
+from tilewright.schedule.nest import schedule_nest
 from tilewright.tree.nodes import FloatMode, Function, Program
 from tilewright.tree.printer import format_program
 from tilewright.tree.simplify import simplify_function
@@ -87,10 +90,13 @@ def compile_graph(graph: Graph, options: Options) -> Compilation:
     return Compilation(*plan_and_lower(graph, options), graph, {"macs": macs, **findings})
 
 
-def compile_function(function: Function, constants: Mapping[str, Array], options: Options) -> Compilation:
+def compile_function(
+    function: Function, constants: Mapping[str, Array], options: Options, overwritten: Collection[str] = ()
+) -> Compilation:
     options.after("import", wrap_function(function, constants)[0])
-    program, updates = wrap_function(function, constants)
     layer = record_of(function)
+    function = schedule_nest(function, options.target, options.threads, options.schedule, options.float_mode)
+    program, updates = wrap_function(function, constants, overwritten)
     return Compilation(lower(options.after("schedule", program), options), (layer,), updates=updates)
 
 
@@ -113,6 +119,10 @@ def to_integers(graph: Graph, options: Options) -> tuple[Graph, dict[str, object
 
 
 def plan_and_lower(graph: Graph, options: Options) -> tuple[Program, tuple[LayerRecord, ...]]:
+    if isinstance(options.schedule, SavedMapping):
+        workload = graph_workload(graph, float_mode=options.float_mode)
+        program, records = mapped_program(workload, options.schedule, options.target, options.threads)
+        return lower(options.after("schedule", program), options), records
     layers = group_composites(fuse_layers(graph))
     scheduler = Scheduler(
         options.target, options.threads, options.float_mode, layers, options.schedule == "none", options.verify

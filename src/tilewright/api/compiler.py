@@ -5,13 +5,15 @@ from __future__ import annotations
 import itertools
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
 
 import tilewright
+from tilewright.api import mapped
 from tilewright.api.arrays import as_array
 from tilewright.api.model import CompiledModel
 from tilewright.codegen.interface import Interface, Port
@@ -28,6 +30,7 @@ from tilewright.hardware.target import Target
 from tilewright.hardware.units import format_size
 from tilewright.lower.allocate import workspace_of
 from tilewright.pipeline import Compilation, Options, compile_function, compile_graph
+from tilewright.plan.mapped import SavedMapping
 from tilewright.quantize.options import QuantizeOptions
 from tilewright.quantize.samples import Calibration
 from tilewright.toolchain.files import write_atomically
@@ -75,8 +78,8 @@ def compile(
         _count("threads", threads, MAX_THREADS),
         _choice("float_mode", float_mode or ("exact" if is_nest else "fast"), get_args(FloatMode)),
         _choice("schedule", schedule, ("auto", "none"))
-        if isinstance(schedule, str) and not _is_file(schedule)
-        else schedule,
+        if isinstance(schedule, str) and not _is_file(schedule) and not (is_nest and "(" in schedule)
+        else mapped.with_saved_mapping(schedule),
         QuantizeOptions.requested(quantize, calibration, calibration_method, precisions, min_snr_db),
         calibration,
         None if max_ram is None else _count("max_ram", max_ram, 1 << 62),
@@ -84,6 +87,15 @@ def compile(
         verify=bool(os.environ.get("TILEWRIGHT_VERIFY")),
     )
     name = _checked_name(name) if name is not None else _default_name(source)
+    if mapped.is_yaml(source) or (is_nest and isinstance(options.schedule, SavedMapping)):
+        if quantize:
+            raise TilewrightError("only an ONNX model can be quantized", remedy="Give the workload integer types.")
+        how, overwritten = (options.schedule, options.target, options.threads), set[str]()
+        if is_nest:
+            function = mapped.nest_function(import_nest(source, inputs, consts, options.float_mode), *how)
+        else:
+            function, overwritten = mapped.file_function(source, _mapping("dims", dims), *how, options.float_mode)
+        return from_function(function, replace(options, schedule="none"), name, cxx, consts, overwritten)
     if is_nest:
         if quantize:
             raise TilewrightError("a loop nest cannot be quantized", remedy="Write it with integer arrays instead.")
@@ -114,10 +126,11 @@ def from_function(
     name: str = "model",
     cxx: str | None = None,
     frozen: Mapping[str, Any] | None = None,
+    overwritten: Collection[str] = (),
 ) -> CompiledModel:
     declared = {buffer.name: buffer for buffer in function.parameters}
     constants = {key: np.asarray(x, declared[key].dtype.numpy) for key, x in (frozen or {}).items() if key in declared}
-    compilation = compile_function(function, constants, options)
+    compilation = compile_function(function, constants, options, overwritten)
     program = compilation.program
     names = [*program.inputs, *(compilation.updates.get(output, output) for output in program.outputs)]
     return CompiledModel(compilation, _interface(compilation, options, name, names), options, cxx, frozen or {})

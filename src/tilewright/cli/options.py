@@ -66,7 +66,7 @@ def _value(text: str) -> Any:
 class SourceOptions:
     """What to read."""
 
-    model: Annotated[str, Argument(metavar="MODEL", help="An .onnx file, or file.py:function for a loop nest.")]
+    model: Annotated[str, Argument(metavar="MODEL", help="An .onnx file, file.py:function, or a .yaml workload.")]
     shape: Annotated[list[str] | None, Option(metavar="NAME=1x3x224x224", help="Pin an input's shape.")] = None
     dim: Annotated[list[str] | None, Option(metavar="NAME=N", help="Pin a named dimension.")] = None
     const: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Freeze an input to a value.")] = None
@@ -97,12 +97,15 @@ class SourceOptions:
 
     def declared_shapes(self) -> dict[str, Sequence[int | None] | None]:
         """Of the inputs that a run takes, as far as the model and the options settle them."""
+        from tilewright.api.mapped import file_shapes, is_yaml
         from tilewright.frontend.nest import is_nest_path, load_nest
         from tilewright.frontend.onnx.reader import read_model
 
         declared: dict[str, Sequence[int | None] | None]
         if is_nest_path(self.model):
             declared = dict.fromkeys(load_nest(self.model).parameters)
+        elif is_yaml(self.model):
+            declared = dict(file_shapes(self.model, self.dims))
         else:
             graph, dims = read_model(self.model)[0].graph, self.dims
             weights = {tensor.name for tensor in graph.initializer}
@@ -142,7 +145,15 @@ class ModelOptions(SourceOptions):
     precision: Precisions = None
     min_snr: MinSnr = None
     max_ram: Annotated[str | None, Option(metavar="SIZE", help="The most RAM to use, such as 256KiB.")] = None
-    schedule: Annotated[str, Option(metavar="auto|none|FILE", help="How to order the loops.")] = "auto"
+    schedule: Annotated[
+        str,
+        Option(
+            "--schedule",
+            "--mapping",
+            metavar="auto|none|STEPS|FILE",
+            help="How to order the loops: steps, or a saved mapping.",
+        ),
+    ] = "auto"
     float_mode: Annotated[str | None, Option(metavar="exact|fused|fast", help="What may change a float result.")] = None
     name: Annotated[str | None, Option("--name", metavar="NAME", help="Names the C++ files and functions.")] = None
     cxx: Annotated[str | None, Option(metavar="PROGRAM", help="Build with this compiler, not the bundled one.")] = None

@@ -44,7 +44,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Compare the compiled code with a reference, on your inputs or on random ones."""
-    from tilewright.api import validation
+    from tilewright.api import mapped, validation
     from tilewright.api.samples import random_inputs
     from tilewright.frontend.nest import is_nest_path, load_nest
     from tilewright.report.terminal import format_json, format_table
@@ -56,6 +56,8 @@ def command(
     samples = samples or list(random_inputs(model._interface.inputs, RANDOM_SAMPLES))
     if is_nest_path(options.model):
         title, expect = "Python", validation.nest_reference(load_nest(options.model))
+    elif mapped.is_yaml(options.model):
+        title, expect = "NumPy", mapped.file_reference(options.model, options.dims)
     else:
         tensors = validation.layer_tensors(model) if layers else []
         title, expect = validation.onnx_reference(options.model, reference, options.operators, tensors)

@@ -48,6 +48,8 @@ class Context:
     """Whether buffers are flat `tw::Tensor`s, as in the entry function."""
     vector_arrays: Mapping[str, tuple[int, bool]] = field(default_factory=dict)
     lanes: Lanes | None = None
+    named_count: str = ""
+    """The variable that holds the number of lanes in use, if one does."""
     named: Mapping[Expr, Code] = field(default_factory=dict)
     """Subexpressions that are already in variables."""
     named_indices: Mapping[Atom, str] = field(default_factory=dict)
@@ -60,7 +62,7 @@ class Context:
 
     def count(self) -> str:
         """The last argument of a vector function that may touch only some lanes."""
-        return "" if self.lanes is None or self.lanes.full else f", {self.index(self.lanes.count)}"
+        return "" if self.lanes is None or self.lanes.full else f", {self.named_count or self.index(self.lanes.count)}"
 
 
 def element(load: Load, context: Context) -> str:

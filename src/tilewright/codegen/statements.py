@@ -75,6 +75,9 @@ class StatementPrinter:
         loop, rest = loops[0], loops[1:]
         inside = replace(context, ranges={**context.ranges, loop.name: loop_interval(loop, context.ranges)})
         if not rest and (lanes := lanes_of(loop, tile.body, context.buffers, inside.ranges)):
+            if len(count := context.index(lanes.count)) > LONG_BOUND // 2 and isinstance(tile.body, Assign):
+                yield from wrap_line(f"{indent}const int {(name := self.fresh('count'))} = {count};")
+                inside = replace(inside, named_count=name)
             yield from self.lines(tile.body, replace(inside, lanes=lanes), indent)
             return
         if loop.binding == CORES:
