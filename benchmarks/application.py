@@ -48,7 +48,8 @@ def link_caller(project: Path, name: str, library: Path, compiler: str, sanitize
 class Outcome:
     outputs: list[np.ndarray]
     call_seconds: list[float]
-    process_seconds: float
+    first_seconds: float
+    """From the request to start the process until it had its first result."""
     peak_bytes: int
 
 
@@ -58,10 +59,10 @@ def call(program: Path, inputs: Iterable[np.ndarray], like: Iterable[np.ndarray]
     files = [program.with_name(f"tensor{index}.bin") for index in range(len(given) + len(blank))]
     for file, tensor in zip(files, given + blank, strict=True):
         file.write_bytes(tensor.tobytes())
-    start = time.perf_counter()
-    *times, peak = execute(program, calls, len(given), *files).split()
-    seconds = time.perf_counter() - start
+    launched = time.clock_gettime(time.CLOCK_MONOTONIC)
+    *clock, peak = execute(program, calls, len(given), *files).split()
+    starts, ends = np.array(clock, float).reshape(-1, 2).T
     if any(file.read_bytes() != tensor.tobytes() for file, tensor in zip(files, given, strict=False)):
         raise RuntimeError("the model wrote to an input")
     outputs = [np.fromfile(file, x.dtype).reshape(x.shape) for file, x in zip(files[len(given) :], blank, strict=True)]
-    return Outcome(outputs, [float(word) for word in times], seconds, int(peak))
+    return Outcome(outputs, list(ends - starts), ends[0] - launched, int(peak))

@@ -4,7 +4,8 @@
    Usage: caller CALLS INPUT_COUNT FILE...
 
    The files hold the raw inputs and then the outputs, which must already have their size. Each call finds other junk
-   in the workspace, and must give the same bytes as the first. It prints each call's seconds, then its peak memory. */
+   in the workspace, and must give the same bytes as the first. It prints the clock around each call, then its peak
+   memory. */
 
 #define _POSIX_C_SOURCE 200809L
 
@@ -82,7 +83,8 @@ int main(int argc, char** argv) {
     }
     const double start = now();
     require(RUN((const void* const*)tensors, tensors + inputs, workspace) == 0, "the model failed");
-    printf("%.9f\n", now() - start);
+    const double end = now();
+    printf("%.9f %.9f\n", start, end);
     if (calls > 1 && (call < JUNK_CALLS || call == calls - 1)) {
       const unsigned long long sum = checksum(tensors, bytes, count);
       require(call == 0 || sum == first, "the results changed from one call to the next");

@@ -1,7 +1,7 @@
 """The generated project as a program of its own, built by plain CMake and called from C.
 
 It shows the program's latency beside that of the same model inside Python, its peak memory beside the bytes of its
-weights, workspace, inputs and outputs, and its whole life for one result beside the time that each peer takes only to
+weights, workspace, inputs and outputs, and the time from launch to its first result beside the time that each peer takes only to
 load the model (with the peer's library already imported).
 """
 
@@ -43,7 +43,7 @@ def measure(model: Model, compiler: str, threads: int, seconds: float, folder: P
         inside += [_seconds(lambda: compiled.run(inputs)) for _ in range(calls)][2:]
         wait_until_idle()
         outside += application.call(program, inputs.values(), expected, calls).call_seconds[2:]
-        first.append(application.call(program, inputs.values(), expected, 1).process_seconds)
+        first.append(application.call(program, inputs.values(), expected, 1).first_seconds)
 
     tensors = compiled.report["weights_bytes"] + compiled.report["ram_bytes"]
     tensors += sum(tensor.nbytes for tensor in [*inputs.values(), *expected])
@@ -68,7 +68,7 @@ def _seconds(work: Callable[[], object]) -> float:
 
 def _load_seconds(load: Callable[[], object]) -> float | None:
     try:
-        return min(_seconds(load) for _ in range(3))
+        return statistics.median(_seconds(load) for _ in range(3))
     except Unavailable:
         return None
 
