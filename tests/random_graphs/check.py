@@ -1,6 +1,8 @@
 """Compiles cases, holds their results against the two oracles, and cuts a failing case down."""
 
+import re
 import traceback
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
@@ -9,6 +11,8 @@ from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKern
 from tests.harness import build, run_guarded
 from tests.random_graphs.case import model_of
 from tests.random_graphs.generator import settings_for
+from tilewright.core.diagnostics import TilewrightError
+from tilewright.hardware.load import load_target
 
 
 def mismatch(case, results):
@@ -43,12 +47,29 @@ def second_opinion(case):
     return dict(zip((x.name for x in case.outputs()), session.run(None, case.feeds()), strict=True))
 
 
+def _compiled(model, settings):
+    target = load_target(settings.target)
+    if settings.memory == "small caches":
+        levels = (replace(x, size=x.size // 32) if x.kind == "cache" and x.size else x for x in target.memories)
+        target = replace(target, memories=tuple(levels))
+    if settings.memory != "least RAM":
+        return build(model, target, threads=settings.threads)
+    try:
+        return build(model, target, threads=settings.threads, max_ram=1)
+    except TilewrightError as refusal:
+        if not (advice := re.search(r"--max-ram (\d+)", str(refusal))):
+            raise
+    compiled = build(model, target, threads=settings.threads, max_ram=int(advice[1]))
+    assert compiled.report["ram_bytes"] <= int(advice[1])
+    return compiled
+
+
 def fault_in(*cases, opinions=()):
     """What goes wrong when the cases are compiled side by side, or None. `opinions` are ONNX Runtime's results."""
     settings = settings_for(cases[0].seed)
     feeds = {name: array for case in cases for name, array in case.feeds().items()}
     try:
-        results = run_guarded(build(model_of(*cases), settings.target, threads=settings.threads), feeds)
+        results = run_guarded(_compiled(model_of(*cases), settings), feeds)
     except Exception:
         return traceback.format_exc()
     faults = [mismatch(case, results) for case in cases]

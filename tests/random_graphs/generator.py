@@ -51,13 +51,16 @@ class Settings:
     opset: int
     target: str
     threads: int
+    memory: str
+    """Small caches and a tight limit on RAM bring small graphs to the tiling and fusion that large ones get."""
 
 
 def settings_for(seed):
     # The periods share no factor, so that every combination comes up.
     batch = seed // BATCH
     opset, target = (13, 17, 18, 21, 21)[batch % 5], ("host", "x86-64-v3", "generic")[batch % 3]
-    return Settings(opset, target, 1 + batch % 2)
+    memory = {1: "small caches", 2: "least RAM", 4: "small caches", 5: "least RAM"}.get(batch % 7, "ample")
+    return Settings(opset, target, 1 + batch % 2, memory)
 
 
 def generate(seed):
