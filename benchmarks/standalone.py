@@ -1,8 +1,8 @@
 """The generated project as a program of its own, built by plain CMake and called from C.
 
 It shows the program's latency beside that of the same model inside Python, its peak memory beside the bytes of its
-weights, workspace, inputs and outputs, and the time from launch to its first result beside the time that each peer takes only to
-load the model (with the peer's library already imported).
+weights, workspace, inputs and outputs, and the time from launch to its first result beside the time that each peer
+takes only to load the model (with the peer's library already imported).
 """
 
 import argparse
