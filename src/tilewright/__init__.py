@@ -12,10 +12,11 @@ if TYPE_CHECKING:
     from tilewright.api.model import CompiledModel
     from tilewright.api.nest import LoopNest
     from tilewright.frontend.custom import CustomOp
+    from tilewright.schedule.slicing.options import Slicing
     from tilewright.schedule.user import Schedule
 
 __version__ = "0.1.0"
-__all__ = ["CompiledModel", "CustomOp", "LoopNest", "Schedule", "TilewrightError", "compile"]
+__all__ = ["CompiledModel", "CustomOp", "LoopNest", "Schedule", "Slicing", "TilewrightError", "compile"]
 
 # Loaded on first use, so that the command line starts without NumPy and ONNX.
 _HOMES = {
@@ -24,6 +25,7 @@ _HOMES = {
     "CustomOp": "frontend.custom",
     "LoopNest": "api.nest",
     "Schedule": "schedule.user",
+    "Slicing": "schedule.slicing.options",
 }
 
 

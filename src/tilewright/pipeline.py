@@ -8,15 +8,21 @@ from typing import Any, TypeVar
 
 from tilewright.core.diagnostics import progress
 from tilewright.core.dtypes import Array
+from tilewright.cost.copies import alignment_for
 from tilewright.graph.nodes import Graph
 from tilewright.graph.ops.control import count_macs
 from tilewright.graph.printer import format_graph
 from tilewright.graph.verifier import verify_graph
-from tilewright.hardware.target import Target
+from tilewright.hardware.target import Memory, Target
 from tilewright.lower.allocate import allocate, workspace_of
 from tilewright.lower.assign_cores import assign_cores
+from tilewright.lower.dead_code import remove_dead_statements
 from tilewright.lower.flatten_layouts import flatten_layouts
+from tilewright.lower.hoist_copies import hoist_copies
 from tilewright.lower.hoist_scratch import hoist_scratch
+from tilewright.lower.pipeline_copies import pipeline_copies
+from tilewright.lower.prefetch_weights import prefetch_weights
+from tilewright.lower.start_copies import start_copies
 from tilewright.optimize.passes import PASSES
 from tilewright.plan.assembly import LayerRecord, assemble
 from tilewright.plan.chains import fuse_chains
@@ -27,6 +33,7 @@ from tilewright.plan.layers import Plan
 from tilewright.plan.mapped import SavedMapping, mapped_program
 from tilewright.plan.ram import fit_in_ram
 from tilewright.plan.scheduler import Scheduler, as_written
+from tilewright.plan.scratchpad import place_in_scratchpad, share_ram
 from tilewright.plan.statements import graph_workload
 from tilewright.plan.wrapping import record_of, wrap_function
 from tilewright.quantize.options import QuantizeOptions
@@ -130,23 +137,30 @@ def plan_and_lower(graph: Graph, options: Options) -> tuple[Program, tuple[Layer
     if options.dump or options.verify:
         options.after("fuse_layers", assemble(layers, as_written, options.float_mode)[0])
 
-    def build(layers: Plan) -> tuple[tuple[Program, tuple[LayerRecord, ...]], int]:
-        program, records = assemble(update_in_place(layers), scheduler.group, options.float_mode)
-        program = lower(options.after("schedule", program), options)
+    def build(layers: Plan, room: int | None = None) -> tuple[tuple[Program, tuple[LayerRecord, ...]], int]:
+        placement = place_in_scratchpad(update_in_place(layers), scheduler, options.schedule, room)
+        program, records = assemble(placement.plan, placement.schedule, options.float_mode)
+        program = lower(options.after("schedule", program), options, placement.memory)
         return (program, records), workspace_of(program).bytes
 
     result, ram = build(fuse_chains(layers, scheduler))
-    if options.max_ram is None or ram <= options.max_ram:
+    if (limit := options.max_ram) is None or ram <= limit:
         return result
-    return fit_in_ram(layers, options.max_ram, scheduler.scratch, build)
+    return fit_in_ram(layers, limit, scheduler.scratch, lambda plan: share_ram(plan, options.target, limit, build))
 
 
-def lower(program: Program, options: Options) -> Program:
+def lower(program: Program, options: Options, scratchpad: Memory | None = None) -> Program:
     def each(name: str, change: Callable[[Function], Function]) -> Program:
         return options.after(name, replace(program, functions=tuple(map(change, program.functions))))
 
     program = each("simplify", simplify_function)
+    program = each("hoist_copies", hoist_copies)
+    program = each("pipeline_copies", pipeline_copies)
+    program = each("start_copies", start_copies)
+    program = each("remove_dead_statements", remove_dead_statements)
     program = each("assign_cores", lambda function: assign_cores(function, options.threads))
     program = each("flatten_layouts", flatten_layouts)
     program = options.after("hoist_scratch", hoist_scratch(program))
-    return options.after("allocate", allocate(program))
+    alignment = alignment_for(options.target)
+    program = options.after("allocate", allocate(program, scratchpad, alignment))
+    return options.after("prefetch_weights", prefetch_weights(program, scratchpad, alignment))

@@ -33,6 +33,7 @@ from tilewright.pipeline import Compilation, Options, compile_function, compile_
 from tilewright.plan.mapped import SavedMapping
 from tilewright.quantize.options import QuantizeOptions
 from tilewright.quantize.samples import Calibration
+from tilewright.schedule.slicing.options import Slicing, parse_slicing
 from tilewright.toolchain.files import write_atomically
 from tilewright.tree.nodes import FloatMode, Function
 
@@ -77,9 +78,7 @@ def compile(
         _buildable(target),
         _count("threads", threads, MAX_THREADS),
         _choice("float_mode", float_mode or ("exact" if is_nest else "fast"), get_args(FloatMode)),
-        _choice("schedule", schedule, ("auto", "none"))
-        if isinstance(schedule, str) and not _is_file(schedule) and not (is_nest and "(" in schedule)
-        else mapped.with_saved_mapping(schedule),
+        _schedule(schedule, is_nest),
         QuantizeOptions.requested(quantize, calibration, calibration_method, precisions, min_snr_db),
         calibration,
         None if max_ram is None else _count("max_ram", max_ram, 1 << 62),
@@ -143,7 +142,8 @@ def _interface(compilation: Compilation, options: Options, name: str, port_names
         Port(text, x, namer(cpp_name(x)), buffers[x].dtype, buffers[x].shape, compilation.updates.get(x, ""))
         for text, x in zip(port_names, program.inputs + program.outputs, strict=True)
     ]
-    needed = workspace_of(program).bytes
+    workspace = workspace_of(program)
+    needed = workspace.bytes
     if options.max_ram is not None and needed > options.max_ram:
         what = (
             f"the model needs {format_size(needed)} of RAM ({needed} bytes), over the limit of {options.max_ram} bytes"
@@ -152,11 +152,19 @@ def _interface(compilation: Compilation, options: Options, name: str, port_names
     threads = f"{options.threads} threads" if options.threads > 1 else "one thread"
     banner = f"{name}, compiled by Tilewright {tilewright.__version__} for {options.target.name} and {threads}."
     inputs, outputs = tuple(ports[: len(program.inputs)]), tuple(ports[len(program.inputs) :])
-    return Interface(name, banner, inputs, outputs, needed, options.float_mode == "exact")
+    exact, copies = options.float_mode == "exact", options.target.toolchain.copies if options.target.toolchain else None
+    return Interface(name, banner, inputs, outputs, needed, exact, workspace.scratchpad_bytes, copies)
 
 
-def _is_file(schedule: str) -> bool:
-    return schedule.lower().endswith((".yaml", ".yml"))
+def _schedule(schedule: Any, is_nest: bool) -> Any:
+    """A name, slicing options, a saved mapping, or the steps for a loop nest."""
+    if isinstance(schedule, str) and not mapped.is_yaml(schedule) and not (is_nest and "(" in schedule):
+        return parse_slicing(schedule) or _choice("schedule", schedule, ("auto", "none", "blocks"))
+    chosen = mapped.with_saved_mapping(schedule)
+    if not (is_nest or isinstance(chosen, SavedMapping | Slicing)):
+        what = f"the schedule {chosen!r} is not one for an ONNX model"
+        raise TilewrightError(what, remedy="Give auto, none, blocks, or a mapping that `tilewright map` saved.")
+    return chosen
 
 
 def _buildable(target: Any) -> Target:
@@ -193,7 +201,13 @@ def _choice(argument: str, value: Any, choices: Sequence[str]) -> Any:
 
 def _default_name(source: Any) -> str:
     stem = Path(source).stem if isinstance(source, str | os.PathLike) else ""
-    stem = source.name if isinstance(source, NestSource) else getattr(source, "__name__", stem)
+    stem = (
+        source.name
+        if isinstance(source, NestSource)
+        else getattr(source, "__name__", stem)
+        if callable(source)
+        else stem
+    )
     name = identifier(stem, "model")
     return f"{name}_model" if name.lower() in _TAKEN_FILES.split() else name
 

@@ -150,7 +150,7 @@ class ModelOptions(SourceOptions):
         Option(
             "--schedule",
             "--mapping",
-            metavar="auto|none|STEPS|FILE",
+            metavar="auto|none|blocks|STEPS|FILE",
             help="How to order the loops: steps, or a saved mapping.",
         ),
     ] = "auto"

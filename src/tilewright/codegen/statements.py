@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from tilewright.codegen.copies import copy_statement
 from tilewright.codegen.expressions import (
     ATOM,
     Code,
@@ -24,7 +25,21 @@ from tilewright.core.dtypes import DType
 from tilewright.core.functions import FUNCTIONS
 from tilewright.core.scalar import Const, Expr, Holds, Load
 from tilewright.tree.formula import identity
-from tilewright.tree.nodes import CORES, Assign, Buffer, Call, Extern, Loop, Node, Prefetch, Require, Scope, Tile
+from tilewright.tree.nodes import (
+    CORES,
+    Assign,
+    Buffer,
+    Call,
+    Extern,
+    Loop,
+    Node,
+    Prefetch,
+    Require,
+    Scope,
+    StartCopy,
+    Tile,
+    WaitForCopies,
+)
 from tilewright.tree.regions import loop_interval
 from tilewright.tree.traversal import leaves, read_buffers, written_buffers
 
@@ -66,6 +81,8 @@ class StatementPrinter:
                 return [f"if (!{expression(condition, context).within(ATOM)}) return {self.status(node)};"]
             case Prefetch(load, ahead):
                 return [f"tw::prefetch({element(load, context)}, {context.index(ahead)});"]
+            case StartCopy() | WaitForCopies():
+                return [copy_statement(node, context)]
         raise TypeError(f"cannot print {node!r}")
 
     def _loops(self, tile: Tile, loops: Sequence[Loop], context: Context, indent: str) -> Iterator[str]:
@@ -146,10 +163,11 @@ class StatementPrinter:
             if pending and isinstance(child, Scope) and _is_else(previous, child):
                 pending[-1] += " else {"
                 pending += [*self._contents(child, context, indent + INDENT), f"{indent}}}"]
+                previous = None  # An `else` cannot have one of its own.
             else:
                 yield from pending
                 pending = list(self.lines(child, context, indent, len(scope.children) == 1 and not scope.buffers))
-            previous = child
+                previous = child
         yield from pending
 
     def _assign(self, node: Assign, context: Context) -> list[str]:

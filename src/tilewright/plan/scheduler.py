@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 
 from tilewright.core.diagnostics import notice
@@ -47,6 +48,12 @@ class Scheduler:
         tensors = sum(view.buffer.bytes for layer in layers for view in layer.views.values() if view.constant is None)
         shared = sum(self.layer(layer).cycles for layer in layers) + Machine(self.target).crossing_cycles(tensors / 2)
         return shared < THREAD_MARGIN * sum(alone.layer(layer).cycles for layer in layers)
+
+    def on(self, target: Target) -> Scheduler:
+        """The same choices, for a machine whose weights are in its outermost memory."""
+        other = copy.copy(self)
+        other.target, other.weights_level, other._known = target, target.memories[0].name, {}
+        return other
 
     def group(self, group: Group) -> Scheduled:
         if group not in self._known:
