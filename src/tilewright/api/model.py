@@ -118,12 +118,14 @@ class CompiledModel:
             files |= {path: image for path, region in regions.items() if region and (image := raw_image(elf, region))}
         return files
 
-    def _files(self) -> dict[str, bytes]:
+    def _page(self, measured: Mapping[str, Any] | None = None) -> str:
         from tilewright.report.html import render_page
 
         trees = {function.name: format_function(function) for function in self._compilation.program.functions}
-        page = render_page(self.report, self._project.source.functions, trees)
-        reports = {"report.json": json.dumps(self.report, indent=1) + "\n", "report.html": page}
+        return render_page(self.report, self._project.source.functions, trees, measured)
+
+    def _files(self) -> dict[str, bytes]:
+        reports = {"report.json": json.dumps(self.report, indent=1) + "\n", "report.html": self._page()}
         return {**self._project.files, **{name: text.encode(errors="replace") for name, text in reports.items()}}
 
     @functools.cached_property

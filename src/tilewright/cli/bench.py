@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -15,15 +16,19 @@ def command(
     files: InputFiles = None,
     layers: Annotated[bool, Option("--layers", "--per-layer", help="Measure each layer too.")] = False,
     seconds: Annotated[float, Option(min=0, max=3600, metavar="S", help="How long to measure.")] = 1.0,
+    html: Annotated[str | None, Option(metavar="FILE", help="Write the report, with each layer's time.")] = None,
     as_json: Json = False,
 ) -> None:
     """Measure a model's latency, or count its packets on a simulator."""
     from tilewright.api.samples import random_inputs
     from tilewright.report.terminal import format_json
+    from tilewright.toolchain.files import write_atomically
 
     given = options.samples(files)[0][0] if files else None
     model = options.compile(given)
-    measured = model.profile(given or next(random_inputs(model._interface.inputs, 1)), seconds, layers)
+    measured = model.profile(given or next(random_inputs(model._interface.inputs, 1)), seconds, layers or bool(html))
+    if html:
+        write_atomically(Path(html), model._page(measured).encode(errors="replace"))
     if as_json:
         for layer, described in zip(measured.get("layers", ()), model.report["layers"], strict=False):
             layer["predicted"] = described["predicted"]

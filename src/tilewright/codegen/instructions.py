@@ -2,35 +2,71 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from tilewright.codegen.expressions import Context, first_lane
-from tilewright.codegen.vectors import lanes_of
+from tilewright.codegen.expressions import Context, element, first_lane
+from tilewright.codegen.vectors import lanes_of, stride
 from tilewright.core import scalar
-from tilewright.core.affine import Affine
+from tilewright.core.affine import Affine, total
+from tilewright.core.scalar import Load
 from tilewright.tree.nodes import Assign, Tile
 from tilewright.tree.regions import ranges_inside
 from tilewright.tree.traversal import substitute
 
+WIDEST_WORD = 8
 
-def _dot(tile: Tile, context: Context) -> str | None:
-    """`for lane: for q: sum[lane] += x[q] * w[lane, q]`, in which `q` and then `lane` are contiguous."""
-    lane, group = tile.loops
-    ranges = ranges_inside(tile.loops, context.ranges)
-    update, lanes = substitute(tile.body, {group.name: Affine()}), lanes_of(lane, tile.body, context.buffers, ranges)
-    assert isinstance(update, Assign)
-    if lanes is None or update.target.buffer not in context.vector_arrays:
-        return None
-    context.headers.add("dot.h")
-    inside = replace(context, ranges=ranges, lanes=lanes)
-    operands = ", ".join(first_lane(load, inside) for load in (update.target, *scalar.loads(update.value)))
-    return f"tw::{tile.instruction}({operands});"
+
+@dataclass(frozen=True, slots=True)
+class _Kernel:
+    """`for lane: for q: sum[lane] += x[q] * w[lane, q]`, in which `q` and then `lane` are contiguous.
+
+    A kernel with a scalar accumulator has no loop over lanes.
+    """
+
+    header: str
+    takes_count: bool = False
+    takes_alignment: bool = False
+
+    def __call__(self, tile: Tile, context: Context) -> str | None:
+        *lane, group = tile.loops
+        assert isinstance(tile.body, Assign)
+        ranges = ranges_inside(tile.loops, context.ranges)
+        update = substitute(tile.body, {group.name: Affine()})
+        assert isinstance(update, Assign)
+        loads = (update.target, *scalar.loads(update.value))
+        if any(stride(x, context.buffers[x.buffer], group.name) != 1 for x in scalar.loads(tile.body.value)):
+            return None
+        inside = replace(context, ranges=ranges)
+        if not lane:
+            operands = [element(load, inside) for load in loads]
+        elif update.target.buffer in context.vector_arrays:
+            lanes = lanes_of(lane[0], tile.body, context.buffers, ranges)
+            operands = [first_lane(load, replace(inside, lanes=lanes)) for load in loads]
+        else:
+            return None
+        context.headers.add(self.header)
+        given = [group.extent] * self.takes_count + [_alignment(loads[1], context)] * self.takes_alignment
+        template = f"<{', '.join(map(str, given))}>" * bool(given)
+        return f"tw::{tile.instruction}{template}({', '.join(operands)});"
+
+
+def _alignment(load: Load, context: Context) -> int:
+    """In bytes. Every buffer but an input or output of the model is aligned to the powers of two in its size."""
+    buffer = context.buffers[load.buffer]
+    pairs = zip(load.indices, buffer.stored.strides, strict=True)
+    address = total(index * step * buffer.dtype.size for index, step in pairs if isinstance(index, Affine))
+    return math.gcd(WIDEST_WORD, buffer.bytes, address.offset, *(coefficient for _, coefficient in address.terms))
 
 
 INSTRUCTIONS: dict[str, Callable[[Tile, Context], str | None]] = {
-    "dot_u8_i8": _dot,
-    "dot_i8_i8": _dot,
-    "dot_i16_i16": _dot,
+    "dot_u8_i8": _Kernel("dot.h"),
+    "dot_i8_i8": _Kernel("dot.h"),
+    "dot_i16_i16": _Kernel("dot.h"),
+    "dot_i8_u8": _Kernel("dot_hvx.h", takes_alignment=True),
+    "sum_bytes": _Kernel("dot_hvx.h", takes_count=True, takes_alignment=True),
+    "dot_i8_i8_scalar": _Kernel("dot_cortex_m.h"),
+    "dot_i8_i8_across": _Kernel("dot_cortex_m.h"),
 }
 """Each gives the call, or None where the subtree is to be printed as its loops."""

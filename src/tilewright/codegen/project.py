@@ -20,6 +20,9 @@ from tilewright.tree.nodes import Program
 LONG_SOURCE = 40_000
 """Characters of C++ from which a build takes long enough to be announced."""
 
+_ONLY_FOR = {"hvx.h": "hexagon"}
+"""Headers that the library includes if it finds them, with the architecture that has a use for each."""
+
 
 @dataclass(frozen=True, slots=True)
 class Project:
@@ -62,12 +65,13 @@ def _library_header(name: str) -> bytes:
     return (resources.files(__package__) / "include" / "tilewright" / name).read_bytes()
 
 
-def library_headers(names: Iterable[str]) -> dict[str, bytes]:
+def library_headers(names: Iterable[str], architecture: str = "") -> dict[str, bytes]:
     """The named headers of the compute library, with those that they include."""
     found: dict[str, bytes] = {}
     pending = list(names)
     while pending:
-        if (path := f"tilewright/{(name := pending.pop())}") not in found:
+        path = f"tilewright/{(name := pending.pop())}"
+        if path not in found and _ONLY_FOR.get(name, architecture) == architecture:
             found[path] = _library_header(name)
             pending += re.findall(r'#include "(\w+\.h)"', found[path].decode())
     return dict(sorted(found.items()))
@@ -88,7 +92,7 @@ def generate_project(program: Program, interface: Interface, target: Target, pro
         f"{name}.cpp": source.text,
         "main.cpp": _example(interface),
     }
-    files = library_headers([*source.headers, "context.h"])
+    files = library_headers([*source.headers, "context.h"], target.toolchain.architecture if target.toolchain else "")
     units = [f"{name}.cpp"]
     if program.constants:
         files[f"{name}_weights.bin"] = weights_file(program)

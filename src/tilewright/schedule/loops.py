@@ -302,7 +302,10 @@ class Parallel(Step):
 
 @dataclass(frozen=True)
 class Tensorize(Step):
-    """Moves the loop `group` of an integer sum inside the innermost `loop`, and prints the two as one micro-kernel."""
+    """Moves the loop `group` of an integer sum inside the innermost `loop`, and prints the two as one micro-kernel.
+
+    Without `loop`, the micro-kernel is `group` alone.
+    """
 
     loop: str
     group: str
@@ -311,10 +314,11 @@ class Tensorize(Step):
 
     def rewrite(self, function: Function) -> Function:
         def tensorize(site: Site) -> Node:
-            *outer, innermost = (loop for loop in site.tile.loops if loop is not site.loop)
-            if innermost.name != self.loop or not isinstance(site.tile.body, Assign):
-                raise ScheduleError(f"{self.loop} is not the innermost loop around one statement")
-            return site.around(tuple(outer), Tile((innermost, site.loop), site.tile.body, instruction=self.instruction))
+            others = tuple(loop for loop in site.tile.loops if loop is not site.loop)
+            outer, inner = (others[:-1], others[-1:]) if self.loop else (others, ())
+            if "".join(loop.name for loop in inner) != self.loop or not isinstance(site.tile.body, Assign):
+                raise ScheduleError(f"{self.loop or self.group} is not the innermost loop around one statement")
+            return site.around(outer, Tile((*inner, site.loop), site.tile.body, instruction=self.instruction))
 
         return change_loops(function, self.group, self.of, tensorize)
 

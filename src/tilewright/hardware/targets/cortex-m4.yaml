@@ -10,7 +10,7 @@ vector:
   multiply_adds: 1
   latency: 1
   loads: 1
-  instructions: [fma]
+  instructions: [fma, dot_i8_i8_scalar]
 toolchain:
   architecture: arm
   triple: thumb-freestanding-eabihf

@@ -10,7 +10,7 @@ vector:
   multiply_adds: 0.5
   latency: 2
   loads: 0.5
-  instructions: [fma]
+  instructions: [fma, dot_i8_i8_across, dot_i8_i8_scalar]
 toolchain:
   architecture: arm
   triple: thumb-freestanding-eabihf

@@ -14,12 +14,17 @@ vector:
   latency: 1
   loads: 2
   floats: false
-  instructions: [dot_i8_u8]
+  instructions: [dot_i8_u8, dot_i8_i8]
 toolchain:
   architecture: hexagon
   triple: hexagon-linux-none
   cpu: hexagonv66+hvx+hvxv66+hvx_length128b
   flags: [-mv66, -mhvx=v66, -mhvx-length=128B]
-  # QEMU 7.2 lets a load see old memory when a store in the same packet has changed it.
-  extra_flags: -mllvm -slot1-store-slot0-load=false
+  extra_flags:
+    # QEMU 7.2 lets a load see old memory when a store in the same packet has changed it.
+    - -mllvm=-slot1-store-slot0-load=false
+    # Vectors of 16 bytes or more go in HVX registers.
+    - -mllvm=-hexagon-hvx-widen=16
+    # Hardware loops cost nothing, so unrolling beyond the register tiles only makes the code larger.
+    - -fno-unroll-loops
   simulator: qemu-hexagon -cpu v67

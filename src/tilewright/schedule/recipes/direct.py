@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from tilewright.core import scalar
 from tilewright.core.names import Namer
@@ -16,13 +18,19 @@ from tilewright.schedule.recipes.integer import rewrite_for_dot
 from tilewright.schedule.recipes.operands import HORIZONTAL, formula_ranges, stage_operands, vector_axis
 from tilewright.schedule.recipes.pointwise import schedule_pointwise
 from tilewright.schedule.recipes.register_tile import schedule_tiled
-from tilewright.schedule.steps import apply_steps, labels
+from tilewright.schedule.steps import Step, apply_steps, labels
 from tilewright.tree.nodes import CORES, Buffer, Function, Tile
 from tilewright.tree.simplify import simplify_function
 from tilewright.tree.traversal import walk
 
 
-def _rewritten(group: Group, machine: Machine) -> tuple[Group, dict[str, tuple[str, str]], dict[str, Derived]]:
+class _Kernel(NamedTuple):
+    along: str = ""
+    instruction: str = ""
+    last_steps: Sequence[Step] = ()
+
+
+def _rewritten(group: Group, machine: Machine) -> tuple[Group, dict[str, _Kernel], dict[str, Derived]]:
     """The group with its staged operands, each reduction's vector axis and instruction, and the new constants."""
     stages, buffers, constants, kernels = list[Stage](), list(group.intermediates), dict[Buffer, Derived](), {}
     namer = Namer(group.buffers)
@@ -33,7 +41,8 @@ def _rewritten(group: Group, machine: Machine) -> tuple[Group, dict[str, tuple[s
         along = vector_axis(stage, group.buffers, machine, group.float_mode == "fast")
         arguments = stage, along, group.buffers, machine, namer
         result = rewrite_for_dot(*arguments) or stage_operands(*arguments)
-        kernels[stage.label] = along, result.instruction
+        kernels[stage.label] = _Kernel(result.along or along, result.instruction)
+        kernels.update({label: _Kernel(last_steps=steps) for label, steps in result.steps.items()})
         stages += result.stages
         buffers += result.intermediates
         constants.update(result.constants)
@@ -94,16 +103,17 @@ def schedule_direct(group: Group, machine: Machine) -> Scheduled:
             continue
         threaded = _is_threaded(function, stage.label)
         local = replace(machine, threads=1) if threaded else machine
-        along, instruction = kernels.get(stage.label, ("", ""))
+        along, instruction, last_steps = kernels.get(stage.label, _Kernel())
         outcome: Outcome
         if anatomy.update is None:
             outcome = schedule_pointwise(function, anatomy, local)
         elif any(loop.name == along for loop in anatomy.loops):
-            feeders = [] if fused else [other.output for other in group.stages if other.feeds]
+            feeders = [] if fused else [other.output for other in reversed(group.stages) if other.feeds]
             outcome = schedule_tiled(function, anatomy, local, along, feeders, instruction)
         else:
             outcome = schedule_horizontal(function, anatomy, local, along == HORIZONTAL and bool(anatomy.steps))
-        function = simplify_function(outcome.function) if stage is not group.stages[0] else outcome.function
+        function = apply_steps(outcome.function, last_steps)
+        function = simplify_function(function) if stage is not group.stages[0] else function
         total += outcome.cost * (anatomy.repeats / (machine.threads if threaded else 1))
         if outcome.description:
             notes.insert(fused, f"{stage.label} in " * fused + outcome.description)

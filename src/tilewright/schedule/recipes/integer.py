@@ -6,7 +6,8 @@ is cut into groups, padded with zero weights, and both operands are stored with 
     for c: sum += x[c] * w[k, c]      =>      for c: for q in 0..4: sum += (x[4 * c + q] + 128) * w'[k, c, q]
                                               sum - excess[k]
 
-The offset of 128 is for instructions that take unsigned inputs. What it adds is known at compile time.
+The offset of 128 is for instructions that take unsigned inputs. What it adds is known at compile time. Where it is
+the weights that must be unsigned, it adds 128 times the sum of the inputs, which further stages compute.
 """
 
 from __future__ import annotations
@@ -21,9 +22,11 @@ from tilewright.core import scalar
 from tilewright.core.affine import Affine, var
 from tilewright.core.dtypes import Array, DType
 from tilewright.core.names import Namer
-from tilewright.core.scalar import Apply, Cast, Expr, cast
+from tilewright.core.scalar import Apply, Cast, Expr, Load, cast
 from tilewright.schedule.group import Derived, Stage
 from tilewright.schedule.recipes.anatomy import Machine, stride
+from tilewright.schedule.recipes.dots import DOTS, GROUP, Dot
+from tilewright.schedule.recipes.input_sums import sum_inputs
 from tilewright.schedule.recipes.operands import (
     Read,
     Rewritten,
@@ -38,31 +41,10 @@ from tilewright.tree.formula import Axes, Formula, Reduction
 from tilewright.tree.layout import Layout, axis
 from tilewright.tree.nodes import Buffer
 
-GROUP = "part"
-"""The loop over one group."""
-
-
-@dataclass(frozen=True, slots=True)
-class Dot:
-    name: str
-    group: int
-    input: DType
-    """What the instruction takes as its broadcast operand."""
-    takes: tuple[DType, ...]
-    """The types from which that is staged."""
-    weights: tuple[DType, ...]
-    offset: int = 0
-    instructions: int = 1
-
-
-_SMALL = (DType.I8, DType.U8, DType.I16)
-DOTS = (
-    Dot("dot_i8_i8", 4, DType.I8, (DType.I8,), (DType.I8,)),
-    Dot("dot_u8_i8", 4, DType.U8, (DType.U8,), (DType.I8,)),
-    Dot("dot_u8_i8", 4, DType.U8, (DType.I8,), (DType.I8,), offset=128),
-    Dot("dot_i16_i16", 2, DType.I16, _SMALL, _SMALL, instructions=2),
-)
-"""The first that fits is used."""
+MIN_REUSE = 4
+"""Weights that must be regrouped in each run have to be used this many times for that to pay."""
+MAX_PADDING = 2
+"""Groups are refused if they would make the weights this many times as large."""
 
 
 def _factors(term: Expr, along: str) -> tuple[Read, Read] | None:
@@ -124,88 +106,141 @@ def _regrouping(weights: Read, axes: Axes, real: Affine) -> Callable[[Array], Ar
 def rewrite_for_dot(
     stage: Stage, along: str, buffers: Mapping[str, Buffer], machine: Machine, namer: Namer
 ) -> Rewritten | None:
+    """`along` is the axis that plain vectors would run along."""
     formula, reduction = stage.formula, stage.formula.reduction
     assert reduction
-    factors = _factors(reduction.term, along) if reduction.combiner == "add" else None
+    if reduction.combiner != "add":
+        return None
+    # Scalar accumulators have no lanes to fill, and Hexagon's plain vectors are slow: both want the weights' axis.
+    own = [scalar.variables(x) for x in scalar.loads(reduction.term) if x.buffer in machine.constants]
+    by_weights = [name for name, extent in formula.axes if extent > 1 and any(name in names for names in own)]
+    for dot in (dot for dot in DOTS if dot.name in machine.target.vector.instructions):
+        for name in [*by_weights * bool(dot.scalar_registers or dot.aligned), along]:
+            if product := _match(formula, name, dot, buffers, machine):
+                return _rewrite(stage, product, buffers, machine, namer)
+    return None
+
+
+@dataclass(frozen=True, slots=True)
+class _Product:
+    """A formula whose reduction has been cut into groups."""
+
+    dot: Dot
+    along: str
+    formula: Formula
+    axes: Axes
+    """Of the reduction. The last two run over the groups and inside one."""
+    data: Read
+    weights: Read
+    count: int
+    """How many of the terms in the groups are real."""
+    position: int
+    """The axis of the data that the groups run along."""
+
+
+def _match(formula: Formula, along: str, dot: Dot, buffers: Mapping[str, Buffer], machine: Machine) -> _Product | None:
+    assert formula.reduction
+    factors = _factors(formula.reduction.term, along)
     if factors is None or not is_padding(factors[0], buffers[factors[0].load.buffer], formula_ranges(formula)):
         return None
     data, weights = factors
-    source, constant = buffers[data.load.buffer], weights.load.buffer in machine.constants
-    offered = (dot for dot in DOTS if dot.name in machine.target.vector.instructions and (constant or not dot.offset))
-    dot = next((x for x in offered if data.load.dtype in x.takes and weights.load.dtype in x.weights), None)
-    if dot is None or not (grouped := _grouped(formula, data, source, dot.group, constant)):
+    constant = weights.load.buffer in machine.constants
+    if data.load.dtype not in dot.takes or weights.load.dtype not in dot.weights:
+        return None
+    if not constant and (dot.offset or dot.aligned or dot.scalar_registers):
+        return None
+    reuse = math.prod(extent for name, extent in formula.axes if name not in scalar.variables(weights.load))
+    if not constant and reuse < MIN_REUSE:
+        return None
+    if not (grouped := _grouped(formula, data, buffers[data.load.buffer], dot.group, constant and not dot.aligned)):
         return None
     axes, values, count, position = grouped
-    run = axes[-2][0]
-    weights_run = axis_along(weights, run)
-    if not constant and (
-        weights_run is None
-        or weights.load.indices[weights_run] != var(run)
-        or buffers[weights.load.buffer].shape[weights_run] != count
-    ):
+    run, runs = axes[-2]
+    if dot.scalar_registers and runs * dot.group >= MAX_PADDING * count:
         return None
+    if not constant:
+        place = axis_along(weights, run)
+        extent = None if place is None else buffers[weights.load.buffer].shape[place]
+        if place is None or weights.load.indices[place] != var(run) or extent != count:
+            return None
     data, weights = (replace(x, load=_substituted(x.load, values)) for x in (data, weights))
-    cut = replace(formula, reduction=replace(reduction, axes=axes))
-    result, value = Rewritten([], instruction=dot.name), formula.value
+    cut = replace(formula, reduction=replace(formula.reduction, axes=axes))
+    return _Product(dot, along, cut, axes, data, weights, count, position)
+
+
+def _rewrite(
+    stage: Stage, product: _Product, buffers: Mapping[str, Buffer], machine: Machine, namer: Namer
+) -> Rewritten:
+    dot, formula = product.dot, product.formula
+    assert formula.reduction
+    result, total = Rewritten([], instruction=dot.name, along=product.along), formula.reduction.result
+    source, element = _staged_data(product, buffers[product.data.load.buffer], result, namer)
+    corrected: Expr = total
+    if product.weights.load.buffer in machine.constants:
+        packed, excess = _packed_constant(product, result, namer)
+        corrected = total if excess is None else total - excess
+    else:
+        packed = _staged_weights(product, buffers[product.weights.load.buffer], machine, result, namer)
+    if dot.weights_offset:
+        corrected -= sum_inputs(element, source, formula, result, namer) * dot.weights_offset
+    reduction = Reduction("add", product.axes, cast(element, DType.I32) * cast(packed, DType.I32))
+    formula = replace(formula, value=replaced(formula.value, total, corrected), reduction=reduction)
+    result.stages.append(replace(stage, formula=formula))
+    return result
+
+
+def _staged_data(product: _Product, source: Buffer, result: Rewritten, namer: Namer) -> tuple[Buffer, Load]:
+    dot, data = product.dot, product.data
 
     def convert(element: Expr) -> Expr:
         return scalar.apply("bit_xor", cast(element, dot.input), dot.offset) if dot.offset else cast(element, dot.input)
 
-    element = data.load
-    in_place = stride(element, source, GROUP, formula_ranges(cut)) == 1 and count % dot.group == 0
-    if data.guard or source.dtype is not dot.input or not in_place:
-        copy, buffer, element = feeder(
-            data, cut, source, namer("padded" if data.guard else "staged"), position, convert
-        )
-        result.add(copy, buffer)
-    if constant:
-        used = scalar.variables(weights.load) | {run, GROUP}
-        outer, inner = (tuple(pair for pair in some if pair[0] in used) for some in (formula.axes, axes))
-        regroup = _regrouping(weights, outer + inner, count - 1 - var(run) * dot.group - var(GROUP))
-        packed = result.derive(
-            namer(f"{weights.load.buffer}_groups"),
-            weights.load.dtype,
-            outer + inner,
-            Derived(weights.load.buffer, regroup),
-        )
-        if dot.offset:
-            summed, repeats = (
-                tuple(range(len(outer), len(outer + inner))),
-                math.prod(n for x, n in axes if x not in used),
-            )
-            excess = Derived(
-                weights.load.buffer,
-                lambda x: (regroup(x).sum(summed, np.int64) * dot.offset * repeats).astype(np.int32),
-            )
-            value = replaced(
-                value, reduction.result, reduction.result - result.derive(namer("excess"), DType.I32, outer, excess)
-            )
-    else:
-        assert weights_run is not None
-        name, lanes_axis = namer(f"{weights.load.buffer}_groups"), axis_along(weights, along) or 0
-        copy, buffer, packed = feeder(weights, cut, buffers[weights.load.buffer], name, lanes_axis)
-        rest = (axis(p) for p in range(len(buffer.shape)) if p not in (weights_run, lanes_axis))
-        layout = Layout.of(
-            buffer.shape, [*rest, axis(weights_run) // dot.group, axis(lanes_axis), axis(weights_run) % dot.group]
-        )
-        lanes = machine.lanes(DType.I32)
-        result.add(
-            copy,
-            replace(
-                buffer,
-                layout=replace(
-                    layout, shape=(*layout.shape[:-2], math.ceil(layout.shape[-2] / lanes) * lanes, dot.group)
-                ),
-            ),
-        )
-    term = cast(element, DType.I32) * cast(packed, DType.I32)
-    result.stages.append(replace(stage, formula=replace(formula, value=value, reduction=Reduction("add", axes, term))))
-    return result
+    contiguous = stride(data.load, source, GROUP, formula_ranges(product.formula)) == 1
+    # A tensor in main memory may be an input of the model, which has no alignment.
+    usable = source.dtype is dot.input and (source.level or not dot.aligned)
+    if usable and contiguous and product.count % dot.group == 0 and not data.guard:
+        return source, data.load
+    name = namer("padded" if data.guard else "staged")
+    copy, buffer, element = feeder(data, product.formula, source, name, product.position, convert)
+    result.add(copy, buffer)
+    return buffer, element
 
 
-def _substituted(load: scalar.Load, values: Mapping[str, Affine]) -> scalar.Load:
+def _packed_constant(product: _Product, result: Rewritten, namer: Namer) -> tuple[Load, Load | None]:
+    """The weights in groups, and what an offset of the inputs adds to each sum."""
+    dot, weights, run = product.dot, product.weights.load, product.axes[-2][0]
+    used = scalar.variables(weights) | {run, GROUP}
+    outer, inner = (tuple(pair for pair in some if pair[0] in used) for some in (product.formula.axes, product.axes))
+    regroup = _regrouping(product.weights, outer + inner, product.count - 1 - var(run) * dot.group - var(GROUP))
+    dtype = DType.U8 if dot.weights_offset else weights.dtype
+
+    def stored(constant: Array) -> Array:
+        groups = regroup(constant)
+        return groups.astype(np.uint8) ^ np.uint8(dot.weights_offset) if dot.weights_offset else groups
+
+    def excess(constant: Array) -> Array:
+        sums: Array = regroup(constant).sum(tuple(range(len(outer), len(outer + inner))), np.int64)
+        return (sums * dot.offset * math.prod(n for x, n in product.axes if x not in used)).astype(np.int32)
+
+    packed = result.derive(namer(f"{weights.buffer}_groups"), dtype, outer + inner, Derived(weights.buffer, stored))
+    if not dot.offset:
+        return packed, None
+    return packed, result.derive(namer("excess"), DType.I32, outer, Derived(weights.buffer, excess))
+
+
+def _staged_weights(product: _Product, source: Buffer, machine: Machine, result: Rewritten, namer: Namer) -> Load:
+    """For weights that are computed in the run, as in attention."""
+    size, lanes = product.dot.group, machine.lanes(DType.I32)
+    indices = product.weights.load.indices
+    grouped = next(p for p, index in enumerate(indices) if isinstance(index, Affine) and GROUP in index.variables)
+    across = axis_along(product.weights, product.along) or 0
+    copy, buffer, element = feeder(product.weights, product.formula, source, namer(f"{source.name}_groups"), across)
+    rest = (axis(p) for p in range(len(buffer.shape)) if p not in (grouped, across))
+    layout = Layout.of(buffer.shape, [*rest, axis(grouped) // size, axis(across), axis(grouped) % size])
+    whole = (*layout.shape[:-2], math.ceil(layout.shape[-2] / lanes) * lanes, size)
+    result.add(copy, replace(buffer, layout=replace(layout, shape=whole)))
+    return element
+
+
+def _substituted(load: Load, values: Mapping[str, Affine]) -> Load:
     return replace(load, indices=tuple(i.substitute(values) if isinstance(i, Affine) else i for i in load.indices))
-
-
-def dot_named(name: str) -> Dot:
-    return next(dot for dot in DOTS if dot.name == name)

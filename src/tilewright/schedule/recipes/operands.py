@@ -20,6 +20,7 @@ from tilewright.core.names import Namer
 from tilewright.core.scalar import Const, Expr, Holds, Load, Select, holds, select
 from tilewright.schedule.group import Derived, Stage
 from tilewright.schedule.recipes.anatomy import Machine, stride
+from tilewright.schedule.steps import Step
 from tilewright.tree.formula import Axes, Formula, subscripts
 from tilewright.tree.layout import Layout
 from tilewright.tree.nodes import Buffer
@@ -51,6 +52,10 @@ class Rewritten:
     intermediates: list[Buffer] = field(default_factory=list)
     constants: dict[Buffer, Derived] = field(default_factory=dict)
     instruction: str = ""
+    along: str = ""
+    """The vector axis, if the instruction has chosen it."""
+    steps: dict[str, list[Step]] = field(default_factory=dict)
+    """By label, what completes the schedule of a stage that was added."""
 
     def add(self, stage: Stage, output: Buffer) -> None:
         self.stages.append(stage)

@@ -21,7 +21,7 @@ from tilewright.schedule.guards import SkipPadding
 from tilewright.schedule.loops import Distribute, Parallel, Peel, Reorder, Split, Tensorize, Unroll, Vectorize
 from tilewright.schedule.prefetch import PrefetchPanel
 from tilewright.schedule.recipes.anatomy import LANE, Anatomy, Cost, Machine, Outcome, apply, collapsing, storage_order
-from tilewright.schedule.recipes.integer import GROUP, dot_named
+from tilewright.schedule.recipes.dots import GROUP, dot_named, machine_for
 from tilewright.schedule.recipes.pointwise import constants_in_order
 from tilewright.schedule.steps import Step, apply_steps
 from tilewright.schedule.storage import ComputeAt, Relayout
@@ -72,6 +72,7 @@ def schedule_tiled(
     instruction: str = "",
 ) -> Outcome:
     """`feeders` are staged operands, which are computed for one block at a time."""
+    machine = machine_for(instruction, machine)
     function, anatomy = prepare(function, anatomy, machine, along)
     nest = cost_nest(anatomy, machine, instruction)
     reduction = [loop.name for loop in anatomy.steps if loop.name != GROUP]
@@ -200,7 +201,8 @@ def _loop_orders(anatomy: Anatomy, tile: Tiling, machine: Machine) -> Iterator[T
 def _staging_cycles(anatomy: Anatomy, tiling: Tiling, name: str, machine: Machine) -> float:
     """Of copying a staged operand block by block: small blocks repeat their halos, and large ones leave the cache."""
     assert anatomy.update
-    load = next(load for load in scalar.loads(anatomy.update.value) if load.buffer == name)
+    if not (load := next((load for load in scalar.loads(anatomy.update.value) if load.buffer == name), None)):
+        return 0
     sizes, blocks = anatomy.extents, 1
     for cut in tiling.cuts(())[: len(tiling.outer)]:
         blocks *= math.ceil(sizes[cut.dimension] / cut.size)
@@ -275,8 +277,12 @@ def tiling_steps(anatomy: Anatomy, tiling: Tiling, machine: Machine, feeders: Se
     steps += [Distribute(name, label, jam=True) for name in tile[:1]]
     steps += [Unroll(name, label) for name in (*tile, tiling.taps) if name]
     steps += [Vectorize(LANE, label)] * (lanes > 1)
-    steps += [Tensorize(LANE, GROUP, tiling.instruction, label)] * bool(tiling.instruction and lanes > 1)
+    steps += [Tensorize(LANE * (lanes > 1), GROUP, tiling.instruction, label)] * _is_tensorized(tiling, lanes)
     return steps + [PrefetchPanel(load.buffer, label) for load in loads if _is_cold(anatomy, load, tiling, machine)]
+
+
+def _is_tensorized(tiling: Tiling, lanes: int) -> bool:
+    return bool(tiling.instruction) and (lanes == 1) == bool(dot_named(tiling.instruction).scalar_registers)
 
 
 def _is_cold(anatomy: Anatomy, load: Load, tiling: Tiling, machine: Machine) -> bool:

@@ -59,6 +59,12 @@ TW_INLINE void dot_i8_i8(V& sum, const int8_t& x, const int8_t& w) {
     sum = (V)vdotq_s32((int32x4_t)sum, (int8x16_t)load<16>(w), (int8x16_t)spread_group<V>(x));
     return;
   }
+#elif defined(TW_HVX_INLINE)
+  if constexpr (hvx::holds<V>) {
+    const hvx::Register weights = hvx::whole(load<4 * lanes<V>>(w)), group = hvx::whole(spread_group<V>(x));
+    sum = hvx::first_part<V>(Q6_Vw_vrmpyacc_VwVbVb(hvx::whole(sum), weights, group));
+    return;
+  }
 #endif
   dot_portable<4>(sum, x, w);
 }

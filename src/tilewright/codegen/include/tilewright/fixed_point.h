@@ -3,7 +3,7 @@
 // T is int32_t or a vector of it. "Qn" is a number with n fraction bits.
 #pragma once
 
-#include <stdint.h>
+#include "vector.h"
 
 namespace tw {
 
@@ -36,6 +36,9 @@ __attribute__((always_inline)) inline T mul_high(T a, T b) {
                            __builtin_shufflevector(b, b, 1, 1, 3, 3, 5, 5, 7, 7, 9, 9, 11, 11, 13, 13, 15, 15));
     return __builtin_shufflevector(even, odd, 1, 17, 3, 19, 5, 21, 7, 23, 9, 25, 11, 27, 13, 29, 15, 31);
   }
+#endif
+#ifdef TW_HVX_INLINE
+  if constexpr (hvx::holds<T>) return hvx::mul_high(a, b);
 #endif
   typedef int64_t Wide __attribute__((vector_size(2 * sizeof(T))));
   return __builtin_convertvector(__builtin_convertvector(a, Wide) * __builtin_convertvector(b, Wide) >> 32, T);

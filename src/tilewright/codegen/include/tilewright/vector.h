@@ -7,6 +7,10 @@
 
 #include "array.h"
 
+#if defined(__HVX__) && __HVX_LENGTH__ == 128 && __has_include("hvx.h")
+#include "hvx.h"
+#endif
+
 namespace tw {
 namespace {
 
@@ -156,13 +160,20 @@ TW_INLINE V each_lane(Function function, V first, Others... others) {
 
 template <int Lanes, class T>
 TW_INLINE Vec<T, Lanes> load(const T& first) {
-  Vec<T, Lanes> result;
+  using V = Vec<T, Lanes>;
+#ifdef TW_HVX_INLINE
+  if constexpr (hvx::holds<V> && sizeof(V) < hvx::bytes) return hvx::first_part<V>(hvx::load(&first, sizeof(V)));
+#endif
+  V result;
   __builtin_memcpy(&result, &first, sizeof result);
   return result;
 }
 
 template <class T, class V>
 TW_INLINE void store(T& first, V value) {
+#ifdef TW_HVX_INLINE
+  if constexpr (hvx::holds<V> && sizeof(V) < hvx::bytes) return hvx::store(&first, hvx::whole(value), sizeof(V));
+#endif
   __builtin_memcpy(&first, &value, sizeof value);
 }
 
@@ -201,6 +212,11 @@ TW_INLINE Vec<T, Lanes> load(const T& first, int count) {
     using Words = Vec<int, 8>;
     return (V)__builtin_ia32_maskloadd256(reinterpret_cast<const Words*>(&first), (Words)first_lanes<V>(count));
   }
+#elif defined(TW_HVX_INLINE)
+  if constexpr (hvx::holds<V>) {
+    const int bytes = count * sizeof(T);
+    return count > 0 ? hvx::first_part<V>(hvx::zero_from(hvx::load(&first, bytes), bytes)) : V{};
+  }
 #endif
   const T* source = &first;
   return gather<Lanes>([=](int i) { return source[i]; }, count);
@@ -225,6 +241,8 @@ TW_INLINE void store(T& first, V value, int count) {
   if constexpr (sizeof(V) == 64) return __builtin_ia32_storedquqi512_mask(AnyPointer{&first}, (Bytes)value, mask);
   if constexpr (sizeof(V) == 32) return __builtin_ia32_storedquqi256_mask(AnyPointer{&first}, (Bytes)value, mask);
   if constexpr (sizeof(V) == 16) return __builtin_ia32_storedquqi128_mask(AnyPointer{&first}, (Bytes)value, mask);
+#elif defined(TW_HVX_INLINE)
+  if constexpr (hvx::holds<V>) return count > 0 ? hvx::store(&first, hvx::whole(value), count * sizeof(T)) : void();
 #endif
   store_strided(first, 1, value, count);
 }

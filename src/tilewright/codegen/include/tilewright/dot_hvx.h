@@ -1,0 +1,52 @@
+// Hexagon's dot products. Elsewhere they are portable loops.
+//
+// `Alignment` is what the address of `x` is a multiple of: the processor has no unaligned scalar loads.
+#pragma once
+
+#include "dot.h"
+
+namespace tw {
+namespace {
+
+template <class Word, int Alignment>
+TW_INLINE Word aligned_word(const int8_t* first) {
+  Word word;
+  __builtin_memcpy(&word, __builtin_assume_aligned(first, Alignment), sizeof word);
+  return word;
+}
+
+// As the functions of dot.h. Each vector of weights is aligned to its size.
+template <int Alignment, class V>
+TW_INLINE void dot_i8_u8(V& sum, const int8_t& x, const uint8_t& w) {
+#ifdef TW_HVX_INLINE
+  if constexpr (hvx::holds<V>) {
+    const hvx::Register weights =
+        sizeof(V) == hvx::bytes ? *(const hvx::Register*)&w : Q6_V_vror_VR(*hvx::line(&w), hvx::place(&w));
+    const int32_t group = aligned_word<int32_t, Alignment>(&x);
+    sum = hvx::first_part<V>(Q6_Vw_vrmpyacc_VwVubRb(hvx::whole(sum), weights, group));
+    return;
+  }
+#endif
+  dot_portable<4>(sum, x, w);
+}
+
+// sum += x[0] + ... + x[Count - 1], where Count is a multiple of 4.
+template <int Count, int Alignment>
+TW_INLINE void sum_bytes(int32_t& sum, const int8_t& x) {
+  const int8_t* bytes = &x;
+#if defined(__hexagon__)
+  constexpr int step = Count % 8 == 0 && Alignment >= 8 ? 8 : 4;
+  int64_t halves = 0;
+  TW_UNROLL for (int i = 0; i < Count; i += step) {
+    const int64_t word =
+        step == 8 ? aligned_word<int64_t, Alignment>(bytes + i) : aligned_word<uint32_t, Alignment>(bytes + i);
+    halves = __builtin_HEXAGON_M5_vrmacbsu(halves, word, 0x0101010101010101);
+  }
+  sum += static_cast<int32_t>(halves) + (step == 8 ? static_cast<int32_t>(halves >> 32) : 0);
+#else
+  for (int i = 0; i < Count; ++i) sum += bytes[i];
+#endif
+}
+
+}  // namespace
+}  // namespace tw
