@@ -20,6 +20,12 @@ def alignment_for(target: Target) -> int:
     return min(max(64, target.vector.bytes), MAX_ALIGNMENT)
 
 
+def aligned_size(size: int, target: Target) -> int:
+    """The room that a buffer takes in the scratchpad, with the gap up to the next one."""
+    alignment = min(alignment_for(target), 1 << max(size - 1, 0).bit_length())
+    return -(-size // alignment) * alignment
+
+
 def copy_cycles(memory: Memory, size: float, runs: float, copies: float = 1) -> float:
     """The engine's time to move `size` bytes out of or into `memory`. A short run costs a whole access."""
     rates = (memory.read_bandwidth, memory.write_bandwidth, memory.bandwidth)

@@ -6,25 +6,28 @@ without its copies. Layers inside branches and loops run from main memory, so th
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from tilewright.core.diagnostics import TilewrightError
-from tilewright.cost.copies import MAX_ALIGNMENT, alignment_for, copy_cycles, scratchpad_of
+from tilewright.cost.copies import MAX_ALIGNMENT, aligned_size, copy_cycles, scratchpad_of
+from tilewright.graph.ops.custom import Custom
 from tilewright.hardware.target import Memory, Target
 from tilewright.plan import naming
 from tilewright.plan.assembly import group_of
-from tilewright.plan.layers import Layer, Plan, View, all_layers, storage_used
+from tilewright.plan.groups import join, storage_users
+from tilewright.plan.layers import Item, Layer, Plan, View, all_layers, storage_used
 from tilewright.plan.scheduler import Scheduler
 from tilewright.schedule.group import Group, Scheduled
 from tilewright.schedule.slicing.blocks import activation_layout, is_activation
+from tilewright.schedule.slicing.chains import is_chain, schedule_chain
 from tilewright.schedule.slicing.options import DOCS, Slicing
 from tilewright.schedule.slicing.recipe import inside_scratchpad, schedule_sliced
+from tilewright.schedule.slicing.routines import provision
 from tilewright.schedule.slicing.search import Search
-from tilewright.tree.nodes import Buffer
+from tilewright.tree.nodes import Buffer, FloatMode
 
 Result = TypeVar("Result")
 
@@ -46,7 +49,11 @@ class Placement:
         """In slices if any fit, and otherwise from main memory."""
         if group in self.allowances:
             inside = self.scheduler.on(inside_scratchpad(self.scheduler.target))
-            if sliced := schedule_sliced(group, *self.allowances[group], inside.group):
+            search, budget = self.allowances[group]
+            if _is_fused(search):
+                assert search.slicing
+                return schedule_chain(group, search.target, search.slicing, budget, inside.group)
+            if sliced := schedule_sliced(group, search, budget, inside.group):
                 return sliced
         return self.scheduler.group(group)
 
@@ -83,10 +90,13 @@ def place_in_scratchpad(plan: Plan, scheduler: Scheduler, schedule: object, room
     def examine_all(plan: Plan) -> dict[int, _Sliced]:
         return {n: examine(x) for n, x in enumerate(plan.items) if isinstance(x, Layer) and x.stages and not x.frugal}
 
+    plan = _chained(plan, float_mode) if slicing and slicing.fuse else plan
     plan = _blocked(plan, examine_all(plan)) if slicing else plan
     layers = examine_all(plan)
     resident, budgets = _choose_residents(plan, layers, target, capacity)
     plan = _changed(plan, resident, lambda buffer: replace(buffer, level=memory.name))
+    items = (_provisioned(item, target, budget) for item, budget in zip(plan.items, budgets, strict=True))
+    plan = replace(plan, items=tuple(items))
     allowances: dict[Group, tuple[Search, int]] = {}
     for position, sliced in layers.items():
         layer = plan.items[position]
@@ -109,6 +119,30 @@ def _search(layer: Layer, group: Group, target: Target, slicing: Slicing | None,
             what, f"layer {naming.layer_name(layer)}", "Lower h_split or k_split, or leave them out.", DOCS
         )
     return Search(group, target)
+
+
+def _is_fused(search: Search) -> bool:
+    return bool(search.slicing and search.slicing.fuse) and is_chain(search.group)
+
+
+def _chained(plan: Plan, float_mode: FloatMode) -> Plan:
+    """Joins each convolution or pool to the next, where the two can be sliced together."""
+    users, items = storage_users(plan), list[Item]()
+    for item in plan.items:
+        pair = [x for x in (*items[-1:], item) if isinstance(x, Layer) and len(x.stages) == 1]
+        both = join(pair, users) if len(pair) == 2 else None
+        if both and is_chain(group_of(both, float_mode)[0]):
+            items[-1] = both
+        else:
+            items.append(item)
+    return replace(plan, items=tuple(items))
+
+
+def _provisioned(item: Item, target: Target, budget: int) -> Item:
+    if not isinstance(item, Layer) or item.procedure is None or not any(isinstance(x.op, Custom) for x in item.nodes):
+        return item
+    operands = [view.buffer for view in item.views.values()]
+    return replace(item, procedure=provision(item.procedure, operands, item.outputs, target, budget))
 
 
 def _tensors(plan: Plan) -> dict[str, list[tuple[int, View]]]:
@@ -149,12 +183,13 @@ def _choose_residents(
     plan: Plan, layers: Mapping[int, _Sliced], target: Target, capacity: int
 ) -> tuple[set[str], Sequence[int]]:
     """The storage that stays in the scratchpad, and what that leaves for each item of the plan."""
-    resident, budgets, alignment = set[str](), [capacity] * len(plan.items), alignment_for(target)
+    resident, budgets = set[str](), [capacity] * len(plan.items)
+    fused = {position for position, layer in layers.items() if _is_fused(layer.search)}
     # A tensor that is soon dead stands in the way of few layers, so those come first.
     for storage, uses in sorted(_tensors(plan).items(), key=lambda item: item[1][-1][0] - item[1][0][0]):
-        size = math.ceil(max(view.buffer.bytes for _, view in uses) / alignment) * alignment
+        size = aligned_size(max(view.buffer.bytes for _, view in uses), target)
         span = range(uses[0][0], uses[-1][0] + 1)
-        if size > min(budgets[position] for position in span):
+        if size > min(budgets[position] for position in span) or not fused.isdisjoint(span):
             continue
         # A layer that is not sliced saves at least one pass over main memory.
         gain = sum(copy_cycles(target.memories[0], size, 1) for position, _ in uses if position not in layers)

@@ -27,7 +27,7 @@ from tilewright.schedule.slicing.windows import Slice, Window, dense_like, store
 from tilewright.tree.formula import Formula, identity, subscripts
 from tilewright.tree.layout import Layout, axis
 from tilewright.tree.nodes import Buffer, Function, Loop, Node, Scope, nest
-from tilewright.tree.traversal import declarations, map_loads
+from tilewright.tree.traversal import declarations, local_buffers, map_loads, rename_buffers
 
 Recipe = Callable[[Group], Scheduled]
 
@@ -71,10 +71,41 @@ def nest_slices(
     tensors = [buffer for buffer in group.parameters if buffer.name not in group.constants]
     function = Function("layer", (*tensors[:-1], *nester.constants, *tensors[-1:]), nest(outer, body))
     derived = {buffer.name: how for buffer, how in nester.constants.items()}
-    return replace(combined(nester.parts), function=function, derived=derived)
+    return replace(_combined(nester.parts), function=function, derived=derived)
 
 
-def combined(parts: Sequence[tuple[Scheduled, int]]) -> Scheduled:
+def stage_group(group: Group, stage: Stage) -> Group:
+    """One stage by itself, with the intermediates that it uses as parameters."""
+    read = dict.fromkeys(load.buffer for load in stage.loads() if load.buffer != stage.output)
+    parameters = tuple(group.buffers[name] for name in (*read, stage.output))
+    return Group(parameters, (stage,), group.constants.intersection(read), (), group.float_mode)
+
+
+def in_turn(group: Group, sliced: Callable[[Group], Scheduled | None]) -> Scheduled | None:
+    """One stage after the other, each as `sliced` makes it. None if that fails for any."""
+    parts, nodes, constants = [], list[Node](), dict[Buffer, Derived]()
+    tensors = [buffer for buffer in group.parameters if buffer.name not in group.constants]
+    schedules = [sliced(stage_group(group, stage)) for stage in group.stages]
+    local = {buffer.name for x in schedules if x for buffer in local_buffers(x.function.body)}
+    shared = {buffer.name for buffer in (*tensors, *group.intermediates)}
+    namer = Namer(local | shared)
+    for scheduled in schedules:
+        if scheduled is None:
+            return None
+        # Local buffers keep their names where they can, so that equal caches of several stages share their memory.
+        function = scheduled.function
+        hiding = shared.intersection(buffer.name for buffer in local_buffers(function.body))
+        names = {name: namer(name) for name in (*scheduled.derived, *sorted(hiding))}
+        for buffer in function.parameters:
+            if buffer.name in scheduled.derived:
+                constants[replace(buffer, name=names[buffer.name])] = scheduled.derived[buffer.name]
+        parts.append((scheduled, 1))
+        nodes.append(rename_buffers(function.body, names))
+    function = Function("layer", (*tensors[:-1], *constants, *tensors[-1:]), Scope(tuple(nodes), group.intermediates))
+    return replace(_combined(parts), function=function, derived={x.name: how for x, how in constants.items()})
+
+
+def _combined(parts: Sequence[tuple[Scheduled, int]]) -> Scheduled:
     """The figures of these schedules, each run so many times, with the function of the slowest."""
     slowest = max(parts, key=lambda part: part[0].cycles * part[1])[0]
     cycles, compute = (sum(getattr(x, key) * times for x, times in parts) for key in ("cycles", "compute_cycles"))

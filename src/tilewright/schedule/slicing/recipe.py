@@ -6,17 +6,13 @@ import functools
 import math
 from dataclasses import replace
 
-from tilewright.core.names import Namer
 from tilewright.cost.copies import scratchpad_of
 from tilewright.hardware.target import Target
-from tilewright.schedule.group import Derived, Group, Scheduled, Stage
+from tilewright.schedule.group import Group, Scheduled
 from tilewright.schedule.slicing import blocks
-from tilewright.schedule.slicing.nesting import Cache, Recipe, combined, nest_slices
-from tilewright.schedule.slicing.options import Slicing
+from tilewright.schedule.slicing.nesting import Cache, Recipe, in_turn, nest_slices
 from tilewright.schedule.slicing.search import Choice, Search, windows_in_place
 from tilewright.schedule.slicing.windows import Slice, all_axes, cut_group
-from tilewright.tree.nodes import Buffer, Function, Node, Scope
-from tilewright.tree.traversal import declarations, rename_buffers
 
 
 def inside_scratchpad(target: Target) -> Target:
@@ -34,7 +30,11 @@ def schedule_sliced(group: Group, search: Search, budget: int, recipe: Recipe) -
     """None if no slice fits in `budget` bytes. `recipe` schedules a group whose operands are all in the scratchpad."""
     if choice := search.best(resident_parameters(group), budget):
         return build(group, choice, search.target, recipe)
-    return in_turn(group, search.target, budget, recipe) if len(group.stages) > 1 else None
+    if len(group.stages) == 1:
+        return None
+    # The caches of all stages are arguments of one call, so each stage gets only its share.
+    share = budget // len(group.stages)
+    return in_turn(group, lambda alone: schedule_sliced(alone, Search(alone, search.target), share, recipe))
 
 
 def build(group: Group, choice: Choice, target: Target, recipe: Recipe) -> Scheduled:
@@ -82,34 +82,3 @@ def _describe(group: Group, piece: Slice, choice: Choice, level: str) -> str:
     parts = [f"{count} slices of {sizes} in {level}" if count > 1 else f"One slice in {level}"]
     parts += ["in blocks of 8 x 8 x 32"] * choice.blocked + ["with double buffers"] * bool(choice.doubled)
     return f"{', '.join(parts)}."
-
-
-def stage_group(group: Group, stage: Stage) -> Group:
-    """One stage by itself, with the intermediates that it uses as parameters."""
-    read = dict.fromkeys(load.buffer for load in stage.loads() if load.buffer != stage.output)
-    parameters = tuple(group.buffers[name] for name in (*read, stage.output))
-    return Group(parameters, (stage,), group.constants & read.keys(), (), group.float_mode)
-
-
-def in_turn(
-    group: Group, target: Target, budget: int, recipe: Recipe, slicing: Slicing | None = None
-) -> Scheduled | None:
-    """Slices each stage by itself."""
-    parts, nodes, constants = [], list[Node](), dict[Buffer, Derived]()
-    namer = Namer(buffer.name for buffer in group.buffers.values() if buffer.name not in group.constants)
-    for stage in group.stages:
-        alone = stage_group(group, stage)
-        scheduled = schedule_sliced(alone, Search(alone, target, slicing), budget, recipe)
-        if scheduled is None:
-            return None
-        function = scheduled.function
-        own = declarations(function).keys() - ({x.name for x in function.parameters} - scheduled.derived.keys())
-        names = {name: namer(name) for name in sorted(own)}
-        for buffer in function.parameters:
-            if buffer.name in scheduled.derived:
-                constants[replace(buffer, name=names[buffer.name])] = scheduled.derived[buffer.name]
-        parts.append((scheduled, 1))
-        nodes.append(rename_buffers(function.body, names))
-    tensors = [buffer for buffer in group.parameters if buffer.name not in group.constants]
-    function = Function("layer", (*tensors[:-1], *constants, *tensors[-1:]), Scope(tuple(nodes), group.intermediates))
-    return replace(combined(parts), function=function, derived={x.name: how for x, how in constants.items()})

@@ -8,13 +8,13 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.core import scalar
 from tilewright.core.affine import FloorDiv, Mod
 from tilewright.core.dtypes import DType, Shape
-from tilewright.cost.copies import START_CYCLES, alignment_for, copy_cycles, scratchpad_of
+from tilewright.cost.copies import START_CYCLES, aligned_size, copy_cycles, scratchpad_of
 from tilewright.hardware.target import Target
 from tilewright.schedule.group import Group, Stage
 from tilewright.schedule.recipes.anatomy import Machine
@@ -84,10 +84,10 @@ class _Candidate:
 
 
 class Search:
-    """The ways to slice one group. With `slicing` they are blocked, and have the splits that it gives."""
+    """The ways to slice one group. With `slicing` they are blocked and have its splits; with `only`, those cuts."""
 
-    def __init__(self, group: Group, target: Target, slicing: Slicing | None = None) -> None:
-        self.group, self.target, self.slicing = group, target, slicing
+    def __init__(self, group: Group, target: Target, slicing: Slicing | None = None, only: Cuts | None = None) -> None:
+        self.group, self.target, self.slicing, self.only = group, target, slicing, only
         self.stage = group.stages[-1]
         self.extents = dict(all_axes(self.stage.formula))
         self.images = blocks.image_axes(group) if slicing and len(group.stages) == 1 else None
@@ -98,7 +98,7 @@ class Search:
         if (resident, budget) not in self._chosen:
             found = self._fastest(self._plain, resident, budget)
             # Partial results cost passes of their own, so they are only tried where copies would not overlap.
-            if not self.images and (found is None or found.doubled < len(found.cuts)):
+            if not (self.images or self.only) and (found is None or found.doubled < len(found.cuts)):
                 found = self._fastest(self._with_reductions, resident, budget, found)
             self._chosen[resident, budget] = found
         return self._chosen[resident, budget]
@@ -223,7 +223,7 @@ class Search:
 
     @functools.cached_property
     def _plain(self) -> list[_Candidate]:
-        return self._candidates(self._output_cuts())
+        return self._candidates([self.only] if self.only else self._output_cuts())
 
     @functools.cached_property
     def _with_reductions(self) -> list[_Candidate]:
@@ -237,7 +237,7 @@ class Search:
             cuts + part for cuts in {*outputs, *(x.cuts for x in self._plain[-1:])} for part in parts
         )
 
-    def _candidates(self, all_cuts: Iterator[Cuts]) -> list[_Candidate]:
+    def _candidates(self, all_cuts: Iterable[Cuts]) -> list[_Candidate]:
         """Those with the least computation first."""
         found = filter(None, map(self._candidate, all_cuts)) if self._smallest else ()
         return sorted(found, key=lambda candidate: (candidate.compute, candidate.cuts))
@@ -308,8 +308,7 @@ class Search:
         return windows_in_place(self.group, self._smallest) if self._smallest else ()
 
     def _aligned(self, size: int) -> int:
-        alignment = alignment_for(self.target)
-        return size if size < alignment else -(-size // alignment) * alignment
+        return aligned_size(size, self.target)
 
     @functools.cached_property
     def _rates(self) -> dict[str, float]:
