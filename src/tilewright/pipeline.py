@@ -39,6 +39,7 @@ from tilewright.plan.wrapping import record_of, wrap_function
 from tilewright.quantize.options import QuantizeOptions
 from tilewright.quantize.passes import float_ops, lower_quantized, quantize
 from tilewright.quantize.samples import Calibration
+from tilewright.schedule.group import Variant
 from tilewright.schedule.nest import schedule_nest
 from tilewright.tree.nodes import FloatMode, Function, Program
 from tilewright.tree.printer import format_program
@@ -65,6 +66,8 @@ class Options:
     """Is given the name of each pass and the text of its result."""
     verify: bool = False
     """Whether to verify the result of every pass."""
+    tuned: Mapping[str, Variant] | None = None
+    """From a tuning record."""
 
     def after(self, name: str, result: IR) -> IR:
         if self.dump:
@@ -132,7 +135,13 @@ def plan_and_lower(graph: Graph, options: Options) -> tuple[Program, tuple[Layer
         return lower(options.after("schedule", program), options), records
     layers = group_composites(fuse_layers(graph))
     scheduler = Scheduler(
-        options.target, options.threads, options.float_mode, layers, options.schedule == "none", options.verify
+        options.target,
+        options.threads,
+        options.float_mode,
+        layers,
+        options.schedule == "none",
+        options.verify,
+        options.tuned,
     )
     if options.dump or options.verify:
         options.after("fuse_layers", assemble(layers, as_written, options.float_mode)[0])

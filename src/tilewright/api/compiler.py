@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
@@ -16,6 +16,7 @@ import tilewright
 from tilewright.api import mapped
 from tilewright.api.arrays import as_array
 from tilewright.api.model import CompiledModel
+from tilewright.api.tuning import record_path, tuned_model
 from tilewright.codegen.interface import Interface, Port
 from tilewright.codegen.spelling import RESERVED, cpp_name
 from tilewright.core.diagnostics import TilewrightError, suggest
@@ -62,6 +63,8 @@ def compile(
     calibration_method: str | None = None,
     precisions: Mapping[str, str] | None = None,
     min_snr_db: float | None = None,
+    tune: float | None = None,
+    tuning: str | os.PathLike[str] | None = None,
     name: str | None = None,
     cxx: str | None = None,
     dump_ir: str | os.PathLike[str] | None = None,
@@ -85,6 +88,8 @@ def compile(
         None if dump_ir is None else _dumper(Path(dump_ir)),
         verify=bool(os.environ.get("TILEWRIGHT_VERIFY")),
     )
+    if (tune is not None or tuning is not None) and (is_nest or mapped.is_yaml(source) or options.schedule != "auto"):
+        raise TilewrightError("only an ONNX model with the automatic schedule can be tuned", remedy="Leave out --tune.")
     name = _checked_name(name) if name is not None else _default_name(source)
     if mapped.is_yaml(source) or (is_nest and isinstance(options.schedule, SavedMapping)):
         if quantize:
@@ -107,7 +112,12 @@ def compile(
         consts=consts,
         custom=custom_importers(custom_ops),
     )
-    return from_graph(graph, options, name, cxx, consts)
+    record = record_path(source, tuning, tune)
+    if record is None:
+        return from_graph(graph, options, name, cxx, consts)
+    # Tuning compiles several times, and an iterator of samples can be read only once.
+    options = replace(options, calibration=list(calibration) if isinstance(calibration, Iterator) else calibration)
+    return tuned_model(lambda x: from_graph(graph, replace(options, tuned=x), name, cxx, consts), record, tune, inputs)
 
 
 def from_graph(

@@ -155,6 +155,8 @@ class ModelOptions(SourceOptions):
         ),
     ] = "auto"
     float_mode: Annotated[str | None, Option(metavar="exact|fused|fast", help="What may change a float result.")] = None
+    tune: Annotated[float | None, Option(metavar="SECONDS", help="Time the best candidates for each layer.")] = None
+    tuning: Annotated[str | None, Option(metavar="FILE", help="The record of --tune, if not MODEL.tuning.json.")] = None
     name: Annotated[str | None, Option("--name", metavar="NAME", help="Names the C++ files and functions.")] = None
     cxx: Annotated[str | None, Option(metavar="PROGRAM", help="Build with this compiler, not the bundled one.")] = None
     dump_ir: Annotated[str | None, Option(metavar="DIR", help="Write the result of every pass here.")] = None
@@ -187,6 +189,8 @@ class ModelOptions(SourceOptions):
             calibration_method=self.calibration_method,
             precisions=assignments("--precision", self.precision, "conv1=fx16", str),
             min_snr_db=self.min_snr,
+            tune=self.tune,
+            tuning=self.tuning,
             name=self.name,
             cxx=self.cxx,
             dump_ir=self.dump_ir,

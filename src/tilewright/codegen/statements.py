@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -92,10 +93,14 @@ class StatementPrinter:
         loop, rest = loops[0], loops[1:]
         inside = replace(context, ranges={**context.ranges, loop.name: loop_interval(loop, context.ranges)})
         if not rest and (lanes := lanes_of(loop, tile.body, context.buffers, inside.ranges)):
+            name = ""
             if len(count := context.index(lanes.count)) > LONG_BOUND // 2 and isinstance(tile.body, Assign):
-                yield from wrap_line(f"{indent}const int {(name := self.fresh('count'))} = {count};")
-                inside = replace(inside, named_count=name)
-            yield from self.lines(tile.body, replace(inside, lanes=lanes), indent)
+                inside = replace(inside, named_count=(name := self.fresh("count")))
+            body = list(self.lines(tile.body, replace(inside, lanes=lanes), indent))
+            # A statement that touches only registers does not use the count.
+            if name and any(re.search(rf"\b{name}\b", line) for line in body):
+                yield from wrap_line(f"{indent}const int {name} = {count};")
+            yield from body
             return
         if loop.binding == CORES:
             context.headers.add("threads.h")

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import copy
+import hashlib
+import json
 import math
+from collections.abc import Mapping
+from dataclasses import replace
 
 from tilewright.core.diagnostics import notice
 from tilewright.core.dtypes import DType
@@ -11,7 +15,7 @@ from tilewright.cost.nest import resident_level
 from tilewright.hardware.target import Target
 from tilewright.plan.assembly import group_of, layer_macs
 from tilewright.plan.layers import Layer, Plan, all_layers, constant_bytes
-from tilewright.schedule.group import Group, Scheduled
+from tilewright.schedule.group import Group, Scheduled, Variant
 from tilewright.schedule.recipes.anatomy import Machine
 from tilewright.schedule.recipes.choice import least_scratch, schedule_group
 from tilewright.schedule.steps import ScheduleError
@@ -27,15 +31,40 @@ def as_written(group: Group) -> Scheduled:
     return Scheduled(group.plain())
 
 
+def _key(group: Group, target: Target, threads: int) -> str:
+    """Of what decides a layer's time and no more, so that records outlive changes of names and of printing."""
+    unit = target.vector
+    facts = [
+        [threads, unit.bytes, unit.registers, sorted(unit.instructions), [cache.size for cache in target.caches]],
+        sorted([x.dtype.value, x.stored.shape, x.name in group.constants] for x in group.parameters),
+        [
+            [n for _, n in x.formula.axes + (x.formula.reduction.axes if x.formula.reduction else ())]
+            for x in group.stages
+        ],
+    ]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+
+
 class Scheduler:
-    """With `plain`, layers keep their loops as written. With `strict`, a recipe's refused step is an error."""
+    """With `plain`, layers keep their loops as written. With `strict`, a recipe's refused step is an error.
+
+    `tuned` has the variants of a tuning record. With it, each result also carries its key in such a record.
+    """
 
     def __init__(
-        self, target: Target, threads: int, float_mode: FloatMode, plan: Plan, plain: bool = False, strict: bool = False
+        self,
+        target: Target,
+        threads: int,
+        float_mode: FloatMode,
+        plan: Plan,
+        plain: bool = False,
+        strict: bool = False,
+        tuned: Mapping[str, Variant] | None = None,
     ) -> None:
+        self.tuned = tuned
         self.target, self.threads, self.float_mode, self.plain, self.strict = target, threads, float_mode, plain, strict
         self.weights_level = resident_level(target, constant_bytes(plan))
-        self._known: dict[Group, Scheduled] = {}
+        self._known: dict[Group, Scheduled, Variant] = {}
         if threads > 1 and not plain and not self._gains_from_threads(plan):
             self.threads, self._known = 1, {}
 
@@ -77,7 +106,9 @@ class Scheduler:
 
     def _schedule(self, group: Group) -> Scheduled:
         try:
-            return schedule_group(group, self.target, self.threads, self.weights_level)
+            key = "" if self.tuned is None else _key(group, self.target, self.threads)
+            variant = self.tuned.get(key) if self.tuned else None
+            return replace(schedule_group(group, self.target, self.threads, self.weights_level, variant), key=key)
         except ScheduleError as error:
             if self.strict:
                 raise

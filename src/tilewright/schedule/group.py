@@ -63,6 +63,17 @@ class Derived:
 
 
 @dataclass(frozen=True, slots=True)
+class Variant:
+    """The choices for a layer that tuning may overrule. The rest of its schedule follows from them."""
+
+    rows: int
+    width: int
+    """The register tile."""
+    winograd: tuple[int, ...] = ()
+    """The outputs of a patch along each axis. Empty is the direct form."""
+
+
+@dataclass(frozen=True, slots=True)
 class Scheduled:
     function: Function
     description: str = ""
@@ -73,3 +84,7 @@ class Scheduled:
     executed_macs: int | None = None
     """None if they are those of the model."""
     derived: Mapping[str, Derived] = field(default_factory=dict)
+    variants: Mapping[Variant, float] = field(default_factory=dict)
+    """The best few candidates, with their predicted cycles."""
+    key: str = ""
+    """Names the computation and the machine in a tuning record."""

@@ -14,6 +14,7 @@ from tilewright.core.intervals import Ranges, interval, simplify
 from tilewright.core.scalar import Expr, Holds, Load, Position
 from tilewright.cost.nest import Estimate, Operand
 from tilewright.hardware.target import Target
+from tilewright.schedule.group import Variant
 from tilewright.schedule.loops import Collapse, Reorder, trip_count
 from tilewright.schedule.steps import Step, apply_steps, labels
 from tilewright.tree.nodes import REGISTERS, Assign, Buffer, Function, Loop, Node, Scope, Tile
@@ -32,6 +33,8 @@ class Machine:
     """Where the model's weights are when a layer starts."""
     constants: frozenset[str] = frozenset()
     """The buffers that can be stored in any layout."""
+    variant: Variant | None = None
+    """Taken in place of the cost model's choice, if it is among the candidates."""
 
     def lanes(self, dtype: DType) -> int:
         return self.target.vector.lanes(dtype)
@@ -81,6 +84,8 @@ class Outcome:
     function: Function
     cost: Cost
     description: str = ""
+    variants: Mapping[Variant, float] = field(default_factory=dict)
+    """The best few register tiles, with their cycles relative to the best."""
 
 
 @dataclass(frozen=True, slots=True)

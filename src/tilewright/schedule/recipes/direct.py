@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tilewright.core import scalar
 from tilewright.core.names import Namer
 from tilewright.cost.nest import FORK_CYCLES
-from tilewright.schedule.group import Derived, Group, Scheduled, Stage
+from tilewright.schedule.group import Derived, Group, Scheduled, Stage, Variant
 from tilewright.schedule.recipes.anatomy import Cost, Machine, Outcome, dissect
 from tilewright.schedule.recipes.fusion import choose_sharing, intermediate_bytes, sharing_steps
 from tilewright.schedule.recipes.horizontal import schedule_horizontal
@@ -90,7 +90,7 @@ def schedule_direct(group: Group, machine: Machine) -> Scheduled:
     group, kernels, derived = _rewritten(group, machine)
     machine = replace(machine, constants=group.constants)
     function = simplify_function(group.plain())
-    notes, total = [], Cost()
+    notes, total, tiles = [], Cost(), dict[Variant, float]()
     fused = _is_fused(group)
     if fused:
         sharing = choose_sharing(group, machine, sum(_work(stage, machine) for stage in group.stages))
@@ -115,7 +115,9 @@ def schedule_direct(group: Group, machine: Machine) -> Scheduled:
         function = apply_steps(outcome.function, last_steps)
         function = simplify_function(function) if stage is not group.stages[0] else function
         total += outcome.cost * (anatomy.repeats / (machine.threads if threaded else 1))
+        tiles.update({} if fused else outcome.variants)
         if outcome.description:
             notes.insert(fused, f"{stage.label} in " * fused + outcome.description)
     description = f"Schedule: {'; '.join(notes)}." if notes else ""
-    return Scheduled(function, description, total.cycles, total.compute, total.bottleneck, derived=derived)
+    variants = {variant: ratio * total.cycles for variant, ratio in tiles.items()}
+    return Scheduled(function, description, total.cycles, total.compute, total.bottleneck, None, derived, variants)

@@ -17,6 +17,7 @@ from tilewright.core import scalar
 from tilewright.core.affine import Affine, Min
 from tilewright.core.scalar import Load
 from tilewright.cost.nest import Cut, Estimate, Nest, Operand
+from tilewright.schedule.group import Variant
 from tilewright.schedule.guards import SkipPadding
 from tilewright.schedule.loops import Distribute, Parallel, Peel, Reorder, Split, Tensorize, Unroll, Vectorize
 from tilewright.schedule.prefetch import PrefetchPanel
@@ -30,6 +31,7 @@ from tilewright.tree.nodes import CORES, Function
 
 MAX_TAPS = 7
 """The widest row of a window that is unrolled, so that neighbouring results share their loads."""
+CANDIDATES = 4
 MAX_ROWS = 16
 RAGGED_PENALTY = 1.01
 """A remainder needs its own copy of the code, which is worth a little time."""
@@ -76,7 +78,9 @@ def schedule_tiled(
     function, anatomy = prepare(function, anatomy, machine, along)
     nest = cost_nest(anatomy, machine, instruction)
     reduction = [loop.name for loop in anatomy.steps if loop.name != GROUP]
-    tile = min(register_tiles(anatomy, machine, along, nest), key=lambda pair: pair[1])[0]
+    ranked = sorted(register_tiles(anatomy, machine, along, nest), key=lambda pair: pair[1])
+    variants = {Variant(x.height, x.width): time / ranked[0][1] for x, time in reversed(ranked[:CANDIDATES])}
+    tile = next((x for x, _ in ranked if Variant(x.height, x.width) == machine.variant), ranked[0][0])
     tile = replace(tile, instruction=instruction)
 
     activations = sum(anatomy.buffers[operand.name].bytes for operand in nest.operands if not operand.packed)
@@ -90,7 +94,7 @@ def schedule_tiled(
     tiling = min(_loop_orders(anatomy, tile, machine), key=cycles)
     estimate = nest.estimate(tiling.cuts(reduction), along, machine.threads)
     function = apply_steps(function, tiling_steps(anatomy, tiling, machine, feeders))
-    return Outcome(function, Cost.of(estimate), describe(anatomy, tiling, machine))
+    return Outcome(function, Cost.of(estimate), describe(anatomy, tiling, machine), variants)
 
 
 def prepare(function: Function, anatomy: Anatomy, machine: Machine, along: str) -> tuple[Function, Anatomy]:

@@ -22,7 +22,7 @@ from tilewright.core.intervals import simplify
 from tilewright.core.scalar import Const, Expr, Load, holds, select
 from tilewright.cost.nest import FORK_CYCLES, Cut, Nest, Operand, resident_level
 from tilewright.graph.ops.windows import Conv
-from tilewright.schedule.group import Derived, Group, Scheduled
+from tilewright.schedule.group import Derived, Group, Scheduled, Variant
 from tilewright.schedule.loops import Distribute, Parallel, Reorder, Split, Vectorize
 from tilewright.schedule.recipes.anatomy import LANE, Cost, Machine, dissect
 from tilewright.schedule.recipes.filtering import MAX_POINTS, Filter, kernel_transform
@@ -308,8 +308,13 @@ def _build(choice: _Choice, machine: Machine) -> Scheduled:
     )
 
 
-def schedule_winograd(group: Group, machine: Machine, to_beat: float) -> Scheduled | None:
-    """None unless it applies and is predicted to take fewer cycles than `to_beat`."""
+def schedule_winograd(group: Group, machine: Machine, direct: Scheduled) -> Scheduled:
+    """The better of the direct form and Winograd's, with the candidates of both."""
     choices = (choice for problem in _problems(group, machine) for choice in _choices(problem, machine))
-    best = min(choices, key=lambda choice: choice.cost.cycles, default=None)
-    return _build(best, machine) if best and best.cost.cycles < to_beat else None
+    best: dict[Variant, _Choice] = {}
+    for choice in sorted(choices, key=lambda choice: choice.cost.cycles):
+        outputs = tuple(one.outputs for one in choice.problem.filters)
+        best.setdefault(Variant(choice.tiling.height, choice.tiling.width, outputs), choice)
+    variants = {**direct.variants, **{variant: choice.cost.cycles for variant, choice in best.items()}}
+    wanted = machine.variant if machine.variant in variants else min(variants, key=variants.__getitem__, default=None)
+    return replace(_build(best[wanted], machine) if wanted in best else direct, variants=variants)
