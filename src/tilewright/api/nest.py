@@ -11,7 +11,7 @@ from tilewright.frontend.nest import import_nest, load_nest
 from tilewright.hardware.load import load_target
 from tilewright.report.iteration_space import draw_slice
 from tilewright.report.terminal import format_table
-from tilewright.schedule.nest import schedule_nest, without_storage_steps
+from tilewright.schedule.nest import in_scheduled_coordinates, without_storage_steps
 from tilewright.schedule.polyhedral.dependences import direct_dependences
 from tilewright.schedule.polyhedral.model import statements_of
 from tilewright.schedule.polyhedral.slices import take_slice
@@ -77,7 +77,7 @@ class LoopNest:
         if not isinstance(at, Mapping | None) or not all(type(x) is int for x in (threads, *(at or {}).values())):
             raise TilewrightError("threads, and the values in `at`, must be whole numbers")
         schedule = without_storage_steps(schedule)
-        scheduled = schedule_nest(self._function, load_target(target), max(threads, 1), schedule, "exact")
+        scheduled = in_scheduled_coordinates(self._function, load_target(target), max(threads, 1), schedule)
         return draw_slice(
             take_slice(self._function, scheduled, axes, at or {}), self._function.name, str(schedule) or "none"
         )

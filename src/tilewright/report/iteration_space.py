@@ -33,10 +33,11 @@ def draw_slice(view: Slice, name: str, schedule: str) -> str:
         (f"Scheduled: {schedule}", [point.after for point in view.points], True),
     )
     for title, coordinates, tiled in panels:
-        for line in textwrap.wrap(title, 72):
+        # A long schedule is broken between its steps.
+        for line in textwrap.wrap(title.replace(", ", ",\N{NO-BREAK SPACE}").replace(").", ") ."), 68):
             top += LINE
-            parts.append(_text(12, top + 6, line, 'font-size="13" font-weight="bold"'))
-        drawn, (right, top) = _panel(view, coordinates, tiled, top + 2 * LINE + CELL / 2)
+            parts.append(_text(12, top + 6, line.replace(") .", ")."), 'font-size="13" font-weight="bold"'))
+        drawn, (right, top) = _panel(view, coordinates, tiled, top + 2.5 * LINE + CELL / 2)
         parts, width = parts + drawn, max(width, right)
     parts += _legend(view, top + LINE)
     size = f'width="{width:g}" height="{top + 2 * LINE:g}"'

@@ -22,8 +22,19 @@ def schedule_nest(
     body = rewrite(
         function.body, lambda node: replace(node, float_mode=float_mode) if isinstance(node, Assign) else node
     )
-    function = replace(function, body=body)
-    if not (directives := directives_of(_as_schedule(schedule))):
+    function, steps = replace(function, body=body), _as_schedule(schedule)
+    scheduled = in_scheduled_coordinates(function, target, threads, steps)
+    if all(directive.method not in ("skew", "shift") for directive in directives_of(steps)):
+        return scheduled
+
+    from tilewright.schedule.polyhedral.unskew import unskew
+
+    return unskew(scheduled, function)
+
+
+def in_scheduled_coordinates(function: Function, target: Target, threads: int, schedule: Schedule) -> Function:
+    """The scheduled nest, with the variables of its loops still skewed and shifted as the user's steps left them."""
+    if not (directives := directives_of(schedule)):
         return function
 
     from tilewright.schedule.polyhedral.automatic import schedule_automatically

@@ -110,7 +110,7 @@ def direct_dependences(statements: Sequence[Statement], arrays: Sequence[str] = 
             if from_write:
                 flow = flow.set_must_source(sure).set_may_source(writes.subtract(sure))
             else:
-                flow = flow.set_may_source(reads).set_kill(sure)
+                flow = flow.set_may_source(reads.subtract(sure)).set_kill(sure)
             for source, sink, pairs in maps_of(flow.compute_flow().get_may_dependence()):
                 found.append(Dependence(kind, by_name[source], by_name[sink], array, pairs.coalesce()))
     order = list(_KINDS.values())
