@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from tilewright.codegen.expressions import Context, element, first_lane
+from tilewright.codegen.expressions import Context, as_vector, element, expression, first_lane
 from tilewright.codegen.vectors import lanes_of, stride
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, total
-from tilewright.core.scalar import Load
+from tilewright.core.scalar import Apply, Load
 from tilewright.tree.nodes import Assign, Tile
 from tilewright.tree.regions import ranges_inside
 from tilewright.tree.traversal import substitute
@@ -52,6 +52,20 @@ class _Kernel:
         return f"tw::{tile.instruction}{template}({', '.join(operands)});"
 
 
+def _widening(tile: Tile, context: Context) -> str | None:
+    """`for lane: sum[lane] += a * b`, in which both factors fit 16 bits."""
+    update, ranges = tile.body, ranges_inside(tile.loops, context.ranges)
+    assert isinstance(update, Assign)
+    lanes = lanes_of(tile.loops[0], update, context.buffers, ranges)
+    in_register = lanes and context.vector_arrays.get(update.target.buffer) == (lanes.width, False)
+    if not in_register or not isinstance(update.value, Apply) or update.value.function != "mul":
+        return None
+    context.headers.add("dot_hvx.h")
+    inside = replace(context, ranges=ranges, lanes=lanes)
+    factors = ", ".join(as_vector(expression(factor, inside), inside).text for factor in update.value.args)
+    return f"tw::multiply_add_i16({first_lane(update.target, inside)}, {factors});"
+
+
 def _alignment(load: Load, context: Context) -> int:
     """In bytes. Every buffer but an input or output of the model is aligned to the powers of two in its size."""
     buffer = context.buffers[load.buffer]
@@ -66,6 +80,7 @@ INSTRUCTIONS: dict[str, Callable[[Tile, Context], str | None]] = {
     "dot_i16_i16": _Kernel("dot.h"),
     "dot_i8_u8": _Kernel("dot_hvx.h", takes_alignment=True),
     "sum_bytes": _Kernel("dot_hvx.h", takes_count=True, takes_alignment=True),
+    "widening_i16": _widening,
     "dot_i8_i8_scalar": _Kernel("dot_cortex_m.h"),
     "dot_i8_i8_across": _Kernel("dot_cortex_m.h"),
 }

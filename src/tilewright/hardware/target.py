@@ -77,11 +77,14 @@ class Vector:
     """Load instructions started in a cycle."""
     instructions: frozenset[str] = frozenset()
     """Optional instructions that recipes may use, such as `dot_u8_i8`."""
+    widest_lane: int = 8
+    """In bytes."""
     floats: bool = True
     """Whether vectors can hold floating-point numbers."""
 
     def lanes(self, dtype: DType) -> int:
-        return 1 if dtype.is_float and not self.floats else max(1, self.bytes // dtype.size)
+        held = dtype.size <= self.widest_lane and (self.floats or not dtype.is_float)
+        return max(1, self.bytes // dtype.size) if held else 1
 
 
 @dataclass(frozen=True, slots=True)

@@ -103,6 +103,8 @@ class VectorSection(Record):
     loads: Rate = 2
     """Instructions started in a cycle."""
     instructions: list[str] = Field(default=[])
+    widest_lane: Literal[1, 2, 4, 8] = 8
+    """In bytes."""
     floats: bool = True
     """Whether vectors can hold floating-point numbers."""
 

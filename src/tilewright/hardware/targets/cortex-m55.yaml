@@ -10,6 +10,7 @@ vector:
   multiply_adds: 0.5
   latency: 2
   loads: 0.5
+  widest_lane: 4
   instructions: [fma, dot_i8_i8_across, dot_i8_i8_scalar]
 toolchain:
   architecture: arm

@@ -13,8 +13,9 @@ vector:
   multiply_adds: 2
   latency: 1
   loads: 2
+  widest_lane: 4
   floats: false
-  instructions: [dot_i8_u8, dot_i8_i8]
+  instructions: [dot_i8_u8, dot_i8_i8, widening_i16]
 toolchain:
   architecture: hexagon
   triple: hexagon-linux-none

@@ -18,6 +18,7 @@ from tilewright.schedule.recipes.integer import rewrite_for_dot
 from tilewright.schedule.recipes.operands import HORIZONTAL, formula_ranges, stage_operands, vector_axis
 from tilewright.schedule.recipes.pointwise import schedule_pointwise
 from tilewright.schedule.recipes.register_tile import schedule_tiled
+from tilewright.schedule.recipes.widening import widening_steps
 from tilewright.schedule.steps import Step, apply_steps, labels
 from tilewright.tree.nodes import CORES, Buffer, Function, Tile
 from tilewright.tree.simplify import simplify_function
@@ -41,7 +42,8 @@ def _rewritten(group: Group, machine: Machine) -> tuple[Group, dict[str, _Kernel
         along = vector_axis(stage, group.buffers, machine, group.float_mode == "fast")
         arguments = stage, along, group.buffers, machine, namer
         result = rewrite_for_dot(*arguments) or stage_operands(*arguments)
-        kernels[stage.label] = _Kernel(result.along or along, result.instruction)
+        last_steps = [] if result.instruction else widening_steps(stage, machine)
+        kernels[stage.label] = _Kernel(result.along or along, result.instruction, last_steps)
         kernels.update({label: _Kernel(last_steps=steps) for label, steps in result.steps.items()})
         stages += result.stages
         buffers += result.intermediates

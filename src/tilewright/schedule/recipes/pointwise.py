@@ -24,8 +24,8 @@ def schedule_pointwise(function: Function, anatomy: Anatomy, machine: Machine) -
     if not anatomy.loops:
         return Outcome(function, Cost(1 + scalar.instruction_count(store.value), 1))
     inner, extents = anatomy.loops[-1], anatomy.extents
-    widest = max((part.dtype for part in scalar.walk(store.value)), key=lambda dtype: dtype.size)
-    lanes = 1 if store.target.dtype in (DType.BOOL, DType.F16) else machine.lanes(widest)
+    lanes = min(machine.lanes(part.dtype) for part in (store.target, *scalar.walk(store.value)))
+    lanes = 1 if store.target.dtype in (DType.BOOL, DType.F16) else lanes
     operands = [anatomy.operand(load, machine) for load in anatomy.tensor_loads(store.value)]
     operands.append(anatomy.operand(store.target, machine, written=True))
     nest = Nest(machine.target, extents, operands, lanes, max(1, scalar.instruction_count(store.value)))

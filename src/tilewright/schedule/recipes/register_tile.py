@@ -218,8 +218,10 @@ def _staging_cycles(anatomy: Anatomy, tiling: Tiling, name: str, machine: Machin
     memories = machine.target.memories
     level = next((memory for memory in reversed(memories) if 2 * size <= (memory.size or math.inf)), memories[0])
     shared = machine.threads if tiling.parallel in tiling.outer else 1
+    # A few channels fill little of a vector.
+    rate = min(level.write_bandwidth or 16, anatomy.buffers[name].stored.shape[-1] * load.dtype.size / 2)
     # Of blocks that cost about the same, the smaller needs less memory.
-    return blocks * size / (level.write_bandwidth or 16) / shared + size / 32
+    return blocks * size / rate / shared + size / 32
 
 
 def packed_layout(anatomy: Anatomy, load: Load, tiling: Tiling, lanes: int) -> Layout | None:

@@ -141,7 +141,21 @@ TW_INLINE Like<T, V> truncate(V x) {
 #endif
 TW_ROUNDING(floor, floor)
 TW_ROUNDING(ceil, ceil)
+#if defined(__hexagon__) || (defined(__arm__) && !defined(__ARM_FEATURE_DIRECTED_ROUNDING))
+// These have no instruction for it. Adding 2^23 to a float leaves no fraction bits, and sends ties to even.
+template <class V>
+TW_INLINE V round(V x) {
+  using T = Lane<V>;
+  constexpr T whole = sizeof(T) == 4 ? 0x1p23 : 0x1p52;
+  const auto nearest = [](T v) {
+    const T size = abs(v) < whole ? abs(v) + whole - whole : abs(v);
+    return sizeof(T) == 4 ? T(__builtin_copysignf(size, v)) : T(__builtin_copysign(size, v));
+  };
+  return each_lane(nearest, x);
+}
+#else
 TW_ROUNDING(round, rint)  // ties go to even
+#endif
 #undef TW_ROUNDING
 
 template <class V>

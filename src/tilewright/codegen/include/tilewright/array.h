@@ -76,6 +76,11 @@ TW_INLINE Tensor<T> tensor(void* memory, size_t offset) {
   return {reinterpret_cast<T*>(static_cast<char*>(memory) + offset)};
 }
 
+template <size_t Alignment, class... Arrays>
+TW_INLINE void assume_aligned(const Arrays&... arrays) {
+  ((void)__builtin_assume_aligned(&arrays, Alignment), ...);
+}
+
 // Division of subscripts that may be negative rounds down, unlike that of C++.
 template <class T>
 constexpr T div_down(T value, int divisor) {

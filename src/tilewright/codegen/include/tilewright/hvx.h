@@ -18,35 +18,47 @@ constexpr int bytes = 128;
 typedef long Register __attribute__((vector_size(bytes), aligned(bytes), may_alias));
 typedef long Pair __attribute__((vector_size(2 * bytes), aligned(bytes)));
 
-// Compilers keep still shorter vectors in scalar registers.
-template <class V>
-constexpr bool holds = sizeof(V) >= 16 && sizeof(V) <= bytes;
-
 template <class T, int Count>
 struct Lanes {
   typedef T Type __attribute__((vector_size(Count * sizeof(T))));
 };
 template <class V>
 using Lane = __remove_cvref(decltype(V{}[0]));
+template <class V>
+constexpr int count_of = sizeof(V) / sizeof(Lane<V>);
+
+// Whether V belongs in a register. Those have neither floats nor 64-bit lanes, and a few bytes are better off scalar.
+template <class V>
+constexpr bool holds = __is_integral(Lane<V>) && sizeof(Lane<V>) <= 4 && sizeof(V) >= 8 && sizeof(V) <= bytes;
+
 template <class T, int... Indices>
 struct Sequence {};
 
-// The first lanes of `value`, and unspecified ones after those that it has.
 template <class V, int... Indices>
-TW_HVX_INLINE auto resized(V value, Sequence<int, Indices...>) {
-  constexpr int count = sizeof(V) / sizeof(Lane<V>);
-  return __builtin_shufflevector(value, value, (Indices < count ? Indices : -1)...);
+TW_HVX_INLINE auto picked(V value, Sequence<int, Indices...>) {
+  return __builtin_shufflevector(value, value, (Indices < count_of<V> ? Indices : -1)...);
+}
+
+// The first `Count` lanes of `value`, which are unspecified where it has fewer.
+template <int Count, class V>
+TW_HVX_INLINE auto resized(V value) {
+  return picked(value, __make_integer_seq<Sequence, int, Count>{});
 }
 
 template <class V>
 TW_HVX_INLINE Register whole(V value) {
-  return (Register)resized(value, __make_integer_seq<Sequence, int, bytes / sizeof(Lane<V>)>{});
+  return (Register)resized<bytes / sizeof(Lane<V>)>(value);
 }
 
 template <class V>
 TW_HVX_INLINE V first_part(Register value) {
-  using Whole = typename Lanes<Lane<V>, bytes / sizeof(Lane<V>)>::Type;
-  return resized((Whole)value, __make_integer_seq<Sequence, int, sizeof(V) / sizeof(Lane<V>)>{});
+  return resized<count_of<V>>((typename Lanes<Lane<V>, bytes / sizeof(Lane<V>)>::Type)value);
+}
+
+// Compilers would convert fewer than 16 bytes through scalar registers.
+template <class To, class V>
+TW_HVX_INLINE To convert_few(V value) {
+  return resized<count_of<V>>(__builtin_convertvector(resized<16>(value), typename Lanes<Lane<To>, 16>::Type));
 }
 
 TW_HVX_INLINE Register* line(const void* address, int offset = 0) {
@@ -55,18 +67,33 @@ TW_HVX_INLINE Register* line(const void* address, int offset = 0) {
 
 TW_HVX_INLINE int place(const void* address) { return reinterpret_cast<uintptr_t>(address) % bytes; }
 
-// `count` bytes, from 1 to 128, and unspecified ones after them.
-TW_HVX_INLINE Register load(const void* address, int count) {
-  return Q6_V_valign_VVR(*line(address, count - 1), *line(address), place(address));
+// Whether the compiler can see that a vector of `size` bytes here lies in one line.
+TW_HVX_INLINE bool in_one_line(const void* address, int size) {
+  const bool aligned = reinterpret_cast<uintptr_t>(address) % size == 0;
+  return __builtin_constant_p(aligned) && aligned;
 }
 
-TW_HVX_INLINE Register zero_from(Register value, int count) { return Q6_V_vand_QV(Q6_Q_vsetq2_R(count), value); }
+// The first `count` bytes of a V, one at least. The others are unspecified.
+template <class V>
+TW_HVX_INLINE V load(const void* address, int count = sizeof(V)) {
+  if (in_one_line(address, bytes)) return first_part<V>(*line(address));
+  if (in_one_line(address, sizeof(V))) return first_part<V>(Q6_V_vror_VR(*line(address), place(address)));
+  return first_part<V>(Q6_V_valign_VVR(*line(address, count - 1), *line(address), place(address)));
+}
 
-// The first `count` bytes, from 1 to 128.
-TW_HVX_INLINE void store(void* address, Register value, int count) {
+template <class V>
+TW_HVX_INLINE V zero_from(V value, int count) {
+  return first_part<V>(Q6_V_vand_QV(Q6_Q_vsetq2_R(count), whole(value)));
+}
+
+// The first `count` bytes, one at least.
+template <class V>
+TW_HVX_INLINE void store(void* address, V value, int count = sizeof(V)) {
   const Register mask = Q6_V_vand_QR(Q6_Q_vsetq2_R(count), -1), zero = Q6_V_vzero();
-  const Register turned = Q6_V_vlalign_VVR(value, value, place(address));
+  if (in_one_line(address, bytes)) return Q6_vmem_QRIV(mask, line(address), whole(value));
+  const Register turned = Q6_V_vlalign_VVR(whole(value), whole(value), place(address));
   Q6_vmem_QRIV(Q6_V_vlalign_VVR(mask, zero, place(address)), line(address), turned);
+  if (in_one_line(address, sizeof(V))) return;
   Q6_vmem_QRIV(Q6_V_vlalign_VVR(zero, mask, place(address)), line(address, count - 1), turned);
 }
 

@@ -125,6 +125,10 @@ template <class T, class V>
 TW_INLINE Like<T, V> convert(V value) {
   if constexpr (lanes<V> == 1) {
     return static_cast<T>(value);
+#ifdef TW_HVX_INLINE
+  } else if constexpr (lanes<V> == 8 && hvx::holds<V> && hvx::holds<Like<T, V>>) {
+    return hvx::convert_few<Like<T, V>>(value);
+#endif
 #if !defined(__clang__)
   } else if constexpr (!is_float<T> && !is_float<Lane<V>> && (sizeof(T) > sizeof(Lane<V>))) {
     return widen<T>(value);
@@ -162,7 +166,7 @@ template <int Lanes, class T>
 TW_INLINE Vec<T, Lanes> load(const T& first) {
   using V = Vec<T, Lanes>;
 #ifdef TW_HVX_INLINE
-  if constexpr (hvx::holds<V> && sizeof(V) < hvx::bytes) return hvx::first_part<V>(hvx::load(&first, sizeof(V)));
+  if constexpr (hvx::holds<V> && sizeof(V) < hvx::bytes) return hvx::load<V>(&first);
 #endif
   V result;
   __builtin_memcpy(&result, &first, sizeof result);
@@ -172,7 +176,7 @@ TW_INLINE Vec<T, Lanes> load(const T& first) {
 template <class T, class V>
 TW_INLINE void store(T& first, V value) {
 #ifdef TW_HVX_INLINE
-  if constexpr (hvx::holds<V> && sizeof(V) < hvx::bytes) return hvx::store(&first, hvx::whole(value), sizeof(V));
+  if constexpr (hvx::holds<V> && sizeof(V) < hvx::bytes) return hvx::store(&first, value);
 #endif
   __builtin_memcpy(&first, &value, sizeof value);
 }
@@ -215,7 +219,7 @@ TW_INLINE Vec<T, Lanes> load(const T& first, int count) {
 #elif defined(TW_HVX_INLINE)
   if constexpr (hvx::holds<V>) {
     const int bytes = count * sizeof(T);
-    return count > 0 ? hvx::first_part<V>(hvx::zero_from(hvx::load(&first, bytes), bytes)) : V{};
+    return count > 0 ? hvx::zero_from(hvx::load<V>(&first, bytes), bytes) : V{};
   }
 #endif
   const T* source = &first;
@@ -242,7 +246,7 @@ TW_INLINE void store(T& first, V value, int count) {
   if constexpr (sizeof(V) == 32) return __builtin_ia32_storedquqi256_mask(AnyPointer{&first}, (Bytes)value, mask);
   if constexpr (sizeof(V) == 16) return __builtin_ia32_storedquqi128_mask(AnyPointer{&first}, (Bytes)value, mask);
 #elif defined(TW_HVX_INLINE)
-  if constexpr (hvx::holds<V>) return count > 0 ? hvx::store(&first, hvx::whole(value), count * sizeof(T)) : void();
+  if constexpr (hvx::holds<V>) return count > 0 ? hvx::store(&first, value, count * sizeof(T)) : void();
 #endif
   store_strided(first, 1, value, count);
 }

@@ -1,0 +1,22 @@
+"""Tells the C++ compiler which of a layer's arrays are aligned to whole vectors.
+
+A processor whose vector memory operations are aligned can then move a short vector in one access instead of two.
+"""
+
+from __future__ import annotations
+
+from tilewright.cost.copies import MAX_ALIGNMENT
+from tilewright.tree.nodes import Call, Program
+from tilewright.tree.traversal import local_buffers, walk
+
+
+def aligned_parameters(program: Program) -> dict[str, list[str]]:
+    """By function, the parameters that every call finds at an aligned place in the scratchpad."""
+    places = {x.name: x.offset for x in local_buffers(program.entry.body) if x.level and x.bytes >= MAX_ALIGNMENT}
+    found = {function.name: [x.name for x in function.parameters] for function in program.functions}
+    aligned = dict(found)
+    for call in (node for node in walk(program.entry.body) if isinstance(node, Call)):
+        offsets = dict(zip(found[call.function], map(places.get, call.arguments), strict=True))
+        kept = (x for x in aligned[call.function] if (offset := offsets[x]) is not None and not offset % MAX_ALIGNMENT)
+        aligned[call.function] = list(kept)
+    return aligned

@@ -1,0 +1,47 @@
+"""For sums of products that have no groups, as in a depthwise convolution: one multiply-add of narrow operands.
+
+Most compilers find that instruction by themselves. A target offers `widening_i16` if its compiler has to be told.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tilewright.core.dtypes import DType
+from tilewright.core.scalar import Apply, Cast
+from tilewright.schedule.group import Stage
+from tilewright.schedule.recipes.anatomy import Machine
+from tilewright.schedule.steps import Step
+from tilewright.tree.nodes import LANES, Assign, Function, Node, Tile, nest
+from tilewright.tree.traversal import rewrite
+
+WIDENING = "widening_i16"
+_NARROW = (DType.I8, DType.U8, DType.I16)
+
+
+@dataclass(frozen=True)
+class _TensorizeLanes(Step):
+    """Prints the vector loop around each step of a statement's reduction as a micro-kernel."""
+
+    instruction: str
+    of: str
+
+    def rewrite(self, function: Function) -> Function:
+        def rule(node: Node) -> Node:
+            match node:
+                case Tile((*outer, lane), Assign(combiner="add", label=self.of)) if lane.binding == LANES:
+                    return nest(outer, Tile((lane,), node.body, instruction=self.instruction))
+            return node
+
+        return replace(function, body=rewrite(function.body, rule))
+
+
+def widening_steps(stage: Stage, machine: Machine) -> list[Step]:
+    """To be applied once the stage has been vectorized."""
+    reduction = stage.formula.reduction
+    if not reduction or reduction.combiner != "add" or WIDENING not in machine.target.vector.instructions:
+        return []
+    match reduction.term:
+        case Apply("mul", (Cast(a, DType.I32), Cast(b, DType.I32))) if a.dtype in _NARROW and b.dtype in _NARROW:
+            return [_TensorizeLanes(WIDENING, stage.label)]
+    return []
