@@ -38,6 +38,8 @@ SMALLEST_CACHED = 16
 """Bytes. A copy of a smaller operand costs more than reading it where it is."""
 SLICE_CYCLES = 40
 """To enter a slice's loops and leave them."""
+CONTENTION = 0.1
+"""The share of its time that a copy costs even beside the core, with which it shares the scratchpad's ports."""
 PIXEL_REUSE, CHANNEL_REUSE = 1.0, 0.2
 """What a reduction loses, as a share of its time, if a weight serves one pixel only, or an input one vector."""
 
@@ -59,7 +61,7 @@ class Choice:
 
     @property
     def cycles(self) -> float:
-        return self.exposed + max(self.compute, self.hidden)
+        return self.exposed + max(self.compute, self.hidden) + CONTENTION * self.hidden
 
 
 @dataclass(frozen=True, slots=True)
