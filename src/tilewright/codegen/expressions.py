@@ -141,12 +141,15 @@ def _has_vector_form(expr: Expr, context: Context) -> bool:
 def _lane_by_lane(expr: Expr, context: Context) -> Code:
     assert context.lanes
     lane = context.name(context.lanes.name)
-    known = {
-        part: Code(f"{code.within(ATOM)}[{lane}]") if code.is_vector else code for part, code in context.named.items()
-    }
+
+    def element(vector: str, dtype: DType) -> Code:
+        # A lane of a mask is -1 where it is true, which must not be converted as a number.
+        return Code(f"bool({vector}[{lane}])" if dtype is DType.BOOL else f"{vector}[{lane}]")
+
+    known = {x: element(code.within(ATOM), x.dtype) if code.is_vector else code for x, code in context.named.items()}
     for load in scalar.loads(expr):
         if load.buffer in context.vector_arrays:
-            known[load] = Code(f"{first_lane(load, context)}[{lane}]")
+            known[load] = element(first_lane(load, context), load.dtype)
     inner = expression(expr, replace(context, lanes=None, named=known))
     value = f"{inner.within(ATOM)} ? -1 : 0" if expr.dtype is DType.BOOL else inner.text
     result = cpp_type(DType.I32 if expr.dtype is DType.BOOL else expr.dtype)

@@ -268,3 +268,14 @@ def test_an_index_out_of_range_ends_the_run():
     for index in (4, -5, 2**40):
         with pytest.raises(tw.TilewrightError, match="outside the range -4 to 3"):
             model.run({"table": table, "i": [0, index]})
+
+
+def test_a_shared_comparison_is_one_where_it_is_cast_to_a_number():
+    text = """(float[16] x) => (float[] y) {
+        positive = Greater (x, zero)
+        flags = Cast <to = 7> (positive)
+        rest = Mod (flags, five)
+        number = Cast <to = 1> (rest)
+        y = Where (positive, number, x)
+    }"""
+    assert_agrees(parse(text, zero=np.float32(0), five=5), {"x": floats(16)}, compiled=True)
