@@ -1,6 +1,7 @@
 """Float models quantized from samples: accuracy against ONNX's reference, soundness, and the options."""
 
 import logging
+import re
 from pathlib import Path
 
 import numpy as np
@@ -311,3 +312,10 @@ def test_bad_options_are_refused(options, message):
 def test_weights_with_nan_are_refused():
     with pytest.raises(tw.TilewrightError, match="gives NaN in 'y'"):
         tw.compile(network(np.full((32, 32), np.nan, np.float32)), quantize="int8", calibration=SAMPLES)
+
+
+def test_the_manuals_example_runs(monkeypatch):
+    monkeypatch.chdir(DIGITS.parents[1])
+    (example,) = re.findall(r"```python\n(.*?)```", Path("docs/quantization.md").read_text(), re.DOTALL)
+    exec(example, names := {})
+    assert names["model"].report["quantization"]["outputs"][0]["snr_db"] > 25
