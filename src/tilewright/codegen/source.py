@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tilewright.codegen.alignment import aligned_parameters
 from tilewright.codegen.copies import board_routines
 from tilewright.codegen.expressions import Context
-from tilewright.codegen.interface import Interface, entry_points, run_signature
+from tilewright.codegen.interface import WORKSPACE_ALIGN, Interface, entry_points, run_signature
 from tilewright.codegen.spelling import RESERVED, comment, cpp_name, cpp_type, wrap_line
 from tilewright.codegen.statements import INDENT, StatementPrinter
 from tilewright.codegen.weights import weight_offsets
@@ -18,6 +19,8 @@ from tilewright.tree.nodes import CORES, Assign, Buffer, Call, Extern, Function,
 from tilewright.tree.traversal import children, declarations, local_buffers, read_buffers, walk, writes, written_buffers
 
 FIRST_CHECK_STATUS = 2
+STEPS_IN_A_PART = 500
+"""A longer list of layers is cut into parts, since a C++ compiler's time for one function grows quadratically."""
 
 _FUSED = """\
 // Multiply-adds are fused, whatever the compiler's flags.
@@ -79,6 +82,7 @@ class _SourcePrinter:
         self.weight_name, _ = _names(())
         self.entry_buffers = declarations(program.entry)
         self.undeclared = {buffer.name for buffer in local_buffers(program.entry.body)}
+        self.aligned = aligned_parameters(program)
         self.calls = 0
 
     def status(self, check: Require) -> int:
@@ -102,6 +106,9 @@ class _SourcePrinter:
         computed = {x.buffer for node in walk(function.body) if isinstance(node, Assign | Extern) for x in writes(node)}
         context = Context(name, self.headers, buffers, symbols, frozenset(buffers.keys() - computed))
         body = StatementPrinter(namer, self.call, self.status).lines(function.body, context, INDENT, True)
+        if aligned := ", ".join(map(name, self.aligned[function.name])):
+            promise = f"{INDENT}tw::assume_aligned<{WORKSPACE_ALIGN}>({aligned});"
+            body = iter([*wrap_line(promise), *body])
         head = (
             f"TW_LAYER {'int' if can_fail else 'void'} {self.function_name(function.name)}({', '.join(parameters)}) {{"
         )
@@ -138,6 +145,19 @@ class _SourcePrinter:
             *[f"tw::probe({self.calls - 1});"] * self.probes,
         ]
 
+    def steps(self, body: Node, context: Context) -> Iterator[str]:
+        printer = StatementPrinter(self.global_namer, self.call, self.status)
+        if not isinstance(body, Scope) or len(body.children) <= STEPS_IN_A_PART:
+            yield from printer.lines(body, context, INDENT, True)
+            return
+        undeclared = set(self.undeclared)
+        for start in range(0, len(body.children), STEPS_IN_A_PART):
+            self.undeclared = set(undeclared)
+            part = replace(body, children=body.children[start : start + STEPS_IN_A_PART], buffers=())
+            yield f"{INDENT}if (const int status = [&]() TW_LAYER {{"
+            yield from printer.lines(part, context, 2 * INDENT, True)
+            yield from (f"{2 * INDENT}return int{{TW_OK}};", f"{INDENT}}}()) return status;")
+
     def entry(self) -> list[str]:
         entry, ports = self.program.entry, {port.buffer: port for port in self.interface.ports}
 
@@ -151,7 +171,7 @@ class _SourcePrinter:
         lines = [INDENT + line for line in self.declare(early)]
         context = Context(name, self.headers, self.entry_buffers, {}, handles=True)
         lines += [f"{INDENT}tw::probe(-1);"] * self.probes
-        lines += StatementPrinter(self.global_namer, self.call, self.status).lines(entry.body, context, INDENT, True)
+        lines += self.steps(entry.body, context)
         in_main = any(not buffer.level for buffer in local_buffers(entry.body))
         all_empty = in_main and self.interface.workspace_bytes == self.interface.scratchpad_bytes
         return [
