@@ -1,4 +1,4 @@
-"""Moves the filling of a scratchpad buffer out of the loops that it does not depend on.
+"""In a sliced layer, moves the filling of a buffer out of the loops that it does not depend on.
 
 for k, h:                                    for k:
     buffer kernel_cache                          buffer kernel_cache
@@ -21,14 +21,18 @@ def hoist_copies(function: Function) -> Function:
 
 def _hoist(node: Node) -> Node:
     if isinstance(node, Scope):
-        return _merged(node) if has_transfers(node) else node
-    if not isinstance(node, Tile) or not isinstance(scope := node.body, Scope) or not has_transfers(scope):
+        return _merged(node)
+    if not isinstance(node, Tile) or not isinstance(scope := node.body, Scope):
         return node
     *outer, loop = node.loops
-    if loop.binding or not loop.extent or scope.guard is not None:
+    if loop.binding or node.instruction or not loop.extent or scope.guard is not None:
         return node
-    moved = [buffer for buffer in scope.buffers if _is_invariant(buffer, scope, loop)]
-    names = {buffer.name for buffer in moved}
+    moved: list[Buffer] = []
+    names = set[str]()
+    # What is made of hoisted buffers only can follow them.
+    while more := [x for x in scope.buffers if x.name not in names and _is_invariant(x, scope, loop, names)]:
+        moved += more
+        names |= {buffer.name for buffer in more}
     if not moved:
         return node
     makers = [child for child in scope.children if written_buffers(child) & names]
@@ -41,7 +45,7 @@ def _hoist(node: Node) -> Node:
 def _merged(scope: Scope) -> Scope:
     """With the buffers and children of the plain scopes inside it as its own, so that those can move on too."""
     for position, child in enumerate(scope.children):
-        if isinstance(child, Scope) and child == Scope(child.children, child.buffers) and child.buffers:
+        if isinstance(child, Scope) and child == Scope(child.children, child.buffers) and any(x.level != REGISTERS for x in child.buffers):
             others = Scope(scope.children[:position] + scope.children[position + 1 :])
             if {x.name for x in child.buffers}.isdisjoint(x.name for x in local_buffers(others)):
                 children = (*scope.children[:position], *child.children, *scope.children[position + 1 :])
@@ -49,7 +53,7 @@ def _merged(scope: Scope) -> Scope:
     return scope
 
 
-def _is_invariant(buffer: Buffer, scope: Scope, loop: Loop) -> bool:
+def _is_invariant(buffer: Buffer, scope: Scope, loop: Loop, hoisted: set[str]) -> bool:
     """Whether every iteration gives it the same contents before anything reads it."""
     makers = [n for n, child in enumerate(scope.children) if buffer.name in written_buffers(child)]
     if buffer.level == REGISTERS or not makers or buffer.name in read_buffers(Scope(scope.children[: makers[-1] + 1])):
@@ -60,5 +64,5 @@ def _is_invariant(buffer: Buffer, scope: Scope, loop: Loop) -> bool:
         loop.name not in free_variables(making)
         and all(isinstance(op, Assign) for op, _ in leaves(making))
         and written_buffers(making) - own == {buffer.name}
-        and (read_buffers(making) - own).isdisjoint(written_buffers(scope))
+        and (read_buffers(making) - own - hoisted).isdisjoint(written_buffers(scope))
     )

@@ -13,14 +13,19 @@ from tilewright.core import scalar
 from tilewright.core.affine import var
 from tilewright.core.dtypes import Shape
 from tilewright.graph.ops.windows import Conv, Pool
-from tilewright.schedule.group import Group, Scheduled
+from tilewright.hardware.target import Vector
+from tilewright.schedule.group import Group, Scheduled, Stage
+from tilewright.schedule.loops import Unroll
 from tilewright.schedule.slicing.nesting import Recipe, nest_slices
-from tilewright.schedule.slicing.windows import Cuts, cut_group, may_be_ragged
+from tilewright.schedule.slicing.windows import cut_group, may_be_ragged
+from tilewright.schedule.steps import find_sites
 from tilewright.tree.layout import Layout, axis
-from tilewright.tree.nodes import Buffer
+from tilewright.tree.nodes import Buffer, Function
 
 BLOCK = (1, 32, 8, 8)
 """Along the batch, the channels, the height and the width."""
+
+UNROLLED_TAPS = 3
 
 _N, _C, _H, _W = map(axis, range(4))
 
@@ -71,19 +76,49 @@ def cache_layout(shape: Shape, needed: Shape) -> tuple[Layout, Shape]:
     return Layout(tuple(indices), tuple(stored)), (*shape[:3], 8 * kept)
 
 
-def block_by_block(group: Group, names: tuple[str, ...], recipe: Recipe) -> Scheduled:
+def block_by_block(group: Group, names: tuple[str, ...], vector: Vector, recipe: Recipe) -> Scheduled:
     """Schedules a slice of whole blocks."""
-    _, channels, height, width = names
-    cuts: Cuts = ((height, 8), (width, 8), (channels, 32))
-    piece = cut_group(group, cuts, "block", compact=False)
-    return nest_slices(group, piece, {}, lambda block: recipe(_with_channel_blocks(block)))
+    (stage,), (_, channels, height, width) = group.stages, names
+    assert stage.formula.reduction
+    # Where a block's sums are one vector, two blocks are computed together, so that each input serves twice.
+    is_narrow = _is_dense(stage) and vector.lanes(stage.formula.reduction.term.dtype) == 32
+    depth = 64 if is_narrow and dict(stage.formula.axes)[channels] % 64 == 0 else 32
+    piece = cut_group(group, ((height, 8), (width, 8), (channels, depth)), "block", compact=False)
+
+    def one_block(block: Group) -> Scheduled:
+        scheduled = recipe(_with_channel_blocks(block))
+        function = _with_fixed_columns(scheduled.function, block)
+        return replace(scheduled, function=replace(function, parameters=tuple(map(_in_blocks, function.parameters))))
+
+    return nest_slices(group, piece, {}, one_block)
+
+
+def _is_dense(stage: Stage) -> bool:
+    return isinstance(stage.op, Conv) and stage.op.groups == 1
+
+
+def _in_blocks(parameter: Buffer) -> Buffer:
+    """Weights that a recipe has packed in panels of 64 output channels, as two blocks of 32."""
+    narrowed = {_N // 64: _N // 32, _N % 64: _N % 32}
+    if not parameter.layout or not narrowed.keys() <= set(parameter.layout.indices):
+        return parameter
+    return replace(parameter, layout=Layout.of(parameter.shape, [narrowed.get(i, i) for i in parameter.layout.indices]))
+
+
+def _with_fixed_columns(function: Function, block: Group) -> Function:
+    """Unrolls a short row of the window, so that which block of columns a tap falls in is known at compile time."""
+    (stage,) = block.stages
+    assert stage.formula.reduction
+    name, extent = stage.formula.reduction.axes[1]
+    is_short = 1 < extent <= UNROLLED_TAPS and find_sites(function, name, stage.label)
+    return Unroll(name, stage.label).rewrite(function) if is_short else function
 
 
 def _with_channel_blocks(group: Group) -> Group:
     """With the sum over channels as one over blocks and one inside them, so that both have constant strides."""
     (stage,) = group.stages
     reduction = stage.formula.reduction
-    if not reduction or not isinstance(stage.op, Conv) or stage.op.groups > 1:
+    if not reduction or not _is_dense(stage):
         return group
     *taps, (name, depth) = reduction.axes
     if depth > 32 and depth % 32 == 0:

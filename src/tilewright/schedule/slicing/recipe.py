@@ -46,7 +46,8 @@ def build(group: Group, choice: Choice, target: Target, recipe: Recipe) -> Sched
     reduced = dict(all_axes(formula)[len(formula.axes) :])
     parts = sum(size < reduced.get(name, 0) for name, size in choice.cuts)
     if choice.blocked:
-        recipe = functools.partial(blocks.block_by_block, names=blocks.image_axes(group) or (), recipe=recipe)
+        names = blocks.image_axes(group) or ()
+        recipe = functools.partial(blocks.block_by_block, names=names, vector=target.vector, recipe=recipe)
     scheduled = nest_slices(group, piece, caches, recipe, target.vector.bytes, near.name, parts)
     return replace(
         scheduled,
