@@ -46,6 +46,12 @@ def _power(a: Any, b: Any) -> Any:
     return np.where(b >= 0, np.power(a, np.maximum(b, 0)), np.where(np.abs(a) == 1, np.power(a, b & 1), 0))
 
 
+def _python_power(a: Any, b: Any) -> Any:
+    """`**` on NumPy's scalars, which calls the C library. On arrays it takes shortcuts that round differently."""
+    pairs = np.broadcast(a, b)
+    return np.reshape([x**y for x, y in pairs], pairs.shape)
+
+
 def _in_double(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda x: function(np.asarray(x, np.float64))
 
@@ -132,6 +138,7 @@ _ROWS = (
     _libm("atan2", np.arctan2, 2),
     _libm("hypot", np.hypot, 2),
     _libm("copysign", np.copysign, 2),
+    _libm("python_pow", _python_power, 2),
     *(
         ScalarFunction(name, arity, "i", evaluate, vector="i", cost=cost, header="fixed_point.h")
         for name, arity, evaluate, cost in ROUTINES

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, Min, affine, maximum, minimum, var
 from tilewright.core.intervals import Ranges, interval, simplify
+from tilewright.core.names import Namer
 from tilewright.core.scalar import Load, holds
 from tilewright.schedule.independence import carried_by
 from tilewright.schedule.steps import ScheduleError, Site, Step, change_loops, find_sites
@@ -15,7 +16,7 @@ from tilewright.tree.formula import identity
 from tilewright.tree.layout import Layout, axis
 from tilewright.tree.nodes import CORES, LANES, REGISTERS, Assign, Buffer, Function, Loop, Node, Scope, Tile, nest
 from tilewright.tree.regions import loop_span, ranges_inside
-from tilewright.tree.traversal import declarations, map_loads, substitute, walk
+from tilewright.tree.traversal import map_loads, substitute, walk
 
 
 def trip_count(loop: Loop) -> Affine:
@@ -338,19 +339,19 @@ class SplitAccumulator(Step):
     of: str = ""
 
     def rewrite(self, function: Function) -> Function:
-        return change_loops(function, self.loop, self.of, lambda site: self._split(site, function))
+        return change_loops(function, self.loop, self.of, self._split)
 
     def conflict(self, function: Function) -> str | None:
         return _first_conflict(function, self.loop, self.of, reductions=True)
 
-    def _split(self, site: Site, function: Function) -> Node:
+    def _split(self, site: Site) -> Node:
         update, spread = site.tile.body, (site.loop, *site.after)
         names = {loop.name for loop in site.tile.loops}
         if not isinstance(update, Assign) or not update.combiner or names & scalar.variables(update.target):
             raise ScheduleError(f"the loops around {self.loop} are not those of a reduction into one element")
         ranges = ranges_inside(site.tile.loops, site.ranges)
         loops = [Loop.over(loop.name, ranges[loop.name][1] + 1) for loop in spread]
-        name = f"{update.target.buffer}s" + "_" * (f"{update.target.buffer}s" in declarations(function))
+        name = Namer(site.buffers)(f"partial_{update.target.buffer}")
         partial = Buffer(name, update.target.dtype, tuple(loop.extent or 0 for loop in loops), level=REGISTERS)
         own, first = (
             partial.at(*(var(loop.name) for loop in loops)),

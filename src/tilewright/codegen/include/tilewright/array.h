@@ -54,6 +54,9 @@ using InOut = Out<T, Extents...>;
 template <class T, size_t... Extents>
 using Scratch = Out<T, Extents...>;
 
+// In a namespace of its own, or a call of a layer would also find the library's functions of the same name.
+namespace handles {
+
 // Where a tensor starts. It converts to the array that a layer asks for, so reshaping costs nothing.
 template <class T>
 struct Tensor {
@@ -65,6 +68,9 @@ struct Tensor {
   }
   TW_INLINE T& operator[](size_t index) const { return data[index]; }
 };
+
+}  // namespace handles
+using handles::Tensor;
 
 template <class T>
 TW_INLINE Tensor<T> tensor(T* data) {

@@ -36,6 +36,13 @@ TW_BINARY(pow)
 #undef TW_UNARY
 #undef TW_BINARY
 
+// Python's `**`: the C library's pow even for a square, which compilers would round differently as a product.
+template <class T>
+TW_INLINE T python_pow(T base, T exponent) {
+  const volatile T unknown = exponent;
+  return pow(base, T(unknown));
+}
+
 // The remainder with the dividend's sign. By zero it is zero.
 template <class T>
 TW_INLINE T fmod(T a, T b) {

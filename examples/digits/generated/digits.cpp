@@ -1,0 +1,288 @@
+// digits, compiled by Tilewright 0.1.0 for x86-64-v3 and one thread.
+#include "digits.h"
+
+// Multiply-adds are fused, whatever the compiler's flags.
+#if defined(__clang__)
+#pragma clang fp contract(fast)
+#else
+#pragma GCC optimize("fp-contract=fast")
+#endif
+
+#include "tilewright/activations.h"
+#include "tilewright/arithmetic.h"
+
+namespace digits {
+
+// The contents of digits_weights.bin, each array in the order that its layer reads it.
+struct Weights {
+  alignas(128) float conv1_kernel[3][3][16];
+  alignas(64) float conv1_bias[16];
+  alignas(128) float conv2_kernel[36][16][32];
+  alignas(128) float conv2_bias[32];
+  alignas(128) float fc_weight[512][16];
+  alignas(32) float fc_bias[10];
+};
+static_assert(sizeof(Weights) == 107392);
+extern "C" const Weights digits_weights;
+static constexpr const Weights& weights = digits_weights;
+
+namespace {
+
+using tw::In, tw::InOut, tw::Out, tw::Scratch, tw::Vec;
+
+// conv1 (Conv) + relu1 (Relu)
+// convolution 3x3 pads 1,1 1,1: 1x1x8x8 -> 1x16x8x8
+// Schedule: tiles of 4 w x 16 k in registers, blocks of 4 h.
+TW_LAYER void conv1(In<float, 8, 8> input, In<float, 3, 3, 16> kernel, In<float, 16> bias, Out<float, 8, 8, 16> output,
+    Scratch<float, 6, 10> padded) {
+  for (int hb = 0; hb < 2; ++hb) {
+    for (int h = 0; h < 6; ++h) {
+      padded[h][0] = 0.0f;
+      tw::store(padded[h][1], 4 * hb + h >= 1 && 4 * hb + h < 9 ? tw::load<8>(input[4 * hb + h - 1][0]) :
+          tw::splat<8>(0.0f));
+      padded[h][9] = 0.0f;
+    }
+    for (int h = 0; h < 4; ++h) {
+      for (int wo = 0; wo < 2; ++wo) {
+        Vec<float, 8> sum[4][2];
+        TW_UNROLL for (int w = 0; w < 4; ++w) {
+          TW_UNROLL for (int k = 0; k < 2; ++k) sum[w][k] = Vec<float, 8>{};
+        }
+        for (int r = 0; r < 3; ++r) {
+          TW_ROLLED for (int s = 0; s < 3; ++s) {
+            TW_UNROLL for (int w = 0; w < 4; ++w) {
+              TW_UNROLL for (int k = 0; k < 2; ++k) {
+                sum[w][k] += padded[h + r][4 * wo + s + w] * tw::load<8>(kernel[r][s][8 * k]);
+              }
+            }
+          }
+        }
+        TW_UNROLL for (int w = 0; w < 4; ++w) {
+          TW_UNROLL for (int k = 0; k < 2; ++k) {
+            tw::store(output[4 * hb + h][4 * wo + w][8 * k], tw::max(sum[w][k] + tw::load<8>(bias[8 * k]), 0.0f));
+          }
+        }
+      }
+    }
+  }
+}
+
+// conv2 (Conv) + relu2 (Relu)
+// convolution 3x3 pads 1,1 1,1: 1x16x8x8 -> 1x32x8x8
+// Schedule: Winograd F(4x4, 3x3) on 4 patches in blocks of 4, tiles of 2 patches x 32 filters in registers.
+TW_LAYER void conv2(In<float, 64, 16> input, In<float, 36, 16, 32> kernel, In<float, 32> bias,
+    Out<float, 64, 32> output, Scratch<float, 4, 36, 32> products, Scratch<float, 4, 36, 16> spectrum) {
+  // Transform each patch of the input.
+  for (int p = 0; p < 4; ++p) {
+    const int p_div_2 = p / 2;
+    const int p_mod_2 = p % 2;
+    for (int c = 0; c < 2; ++c) {
+      Vec<float, 8> patch[6][6];
+      TW_UNROLL for (int j = 0; j < 6; ++j) {
+        Vec<float, 8> line[6];
+        TW_UNROLL for (int i = 0; i < 6; ++i) {
+          line[i] = 4 * p_div_2 + i >= 1 && 4 * p_div_2 + i < 9 && 4 * p_mod_2 + j >= 1 && 4 * p_mod_2 + j < 9 ?
+              tw::load<8>(input[24 * p_div_2 + 8 * i + 4 * p + j - 9][8 * c]) : tw::splat<8>(0.0f);
+        }
+        patch[0][j] = line[4] + 4.0f * line[0] - 5.0f * line[2];
+        patch[1][j] = line[4] - 4.0f * line[2] + (line[3] - 4.0f * line[1]);
+        patch[2][j] = line[4] - 4.0f * line[2] - (line[3] - 4.0f * line[1]);
+        patch[3][j] = line[4] - line[2] + 2.0f * (line[3] - line[1]);
+        patch[4][j] = line[4] - line[2] - 2.0f * (line[3] - line[1]);
+        patch[5][j] = line[5] + 4.0f * line[1] - 5.0f * line[3];
+      }
+      TW_UNROLL for (int i = 0; i < 6; ++i) {
+        Vec<float, 8> row[6];
+        row[0] = patch[i][4] + 4.0f * patch[i][0] - 5.0f * patch[i][2];
+        row[1] = patch[i][4] - 4.0f * patch[i][2] + (patch[i][3] - 4.0f * patch[i][1]);
+        row[2] = patch[i][4] - 4.0f * patch[i][2] - (patch[i][3] - 4.0f * patch[i][1]);
+        row[3] = patch[i][4] - patch[i][2] + 2.0f * (patch[i][3] - patch[i][1]);
+        row[4] = patch[i][4] - patch[i][2] - 2.0f * (patch[i][3] - patch[i][1]);
+        row[5] = patch[i][5] + 4.0f * patch[i][1] - 5.0f * patch[i][3];
+        TW_UNROLL for (int j = 0; j < 6; ++j) tw::store(spectrum[p][6 * i + j][8 * c], row[j]);
+      }
+    }
+  }
+  // Multiply point by point, summing over the channels.
+  for (int e = 0; e < 36; ++e) {
+    for (int po = 0; po < 2; ++po) {
+      Vec<float, 8> sum[4][2];
+      TW_UNROLL for (int k = 0; k < 4; ++k) {
+        TW_UNROLL for (int p = 0; p < 2; ++p) sum[k][p] = Vec<float, 8>{};
+      }
+      TW_ROLLED for (int c = 0; c < 16; ++c) {
+        TW_UNROLL for (int k = 0; k < 4; ++k) {
+          TW_UNROLL for (int p = 0; p < 2; ++p) {
+            sum[k][p] += spectrum[2 * po + p][e][c] * tw::load<8>(kernel[e][c][8 * k]);
+          }
+        }
+      }
+      TW_UNROLL for (int k = 0; k < 4; ++k) {
+        TW_UNROLL for (int p = 0; p < 2; ++p) tw::store(products[2 * po + p][e][8 * k], sum[k][p]);
+      }
+    }
+  }
+  for (int p = 0; p < 4; ++p) {
+    for (int k = 0; k < 4; ++k) {
+      Vec<float, 8> patch[4][6];
+      TW_UNROLL for (int j = 0; j < 6; ++j) {
+        Vec<float, 8> line[6];
+        TW_UNROLL for (int i = 0; i < 6; ++i) line[i] = tw::load<8>(products[p][6 * i + j][8 * k]);
+        patch[0][j] = line[0] + (line[1] + line[2]) + (line[3] + line[4]);
+        patch[1][j] = line[1] - line[2] + 2.0f * (line[3] - line[4]);
+        patch[2][j] = line[1] + line[2] + 4.0f * (line[3] + line[4]);
+        patch[3][j] = line[5] + (line[1] - line[2]) + 8.0f * (line[3] - line[4]);
+      }
+      TW_UNROLL for (int i = 0; i < 4; ++i) {
+        Vec<float, 8> row[4];
+        row[0] = patch[i][0] + (patch[i][1] + patch[i][2]) + (patch[i][3] + patch[i][4]);
+        row[1] = patch[i][1] - patch[i][2] + 2.0f * (patch[i][3] - patch[i][4]);
+        row[2] = patch[i][1] + patch[i][2] + 4.0f * (patch[i][3] + patch[i][4]);
+        row[3] = patch[i][5] + (patch[i][1] - patch[i][2]) + 8.0f * (patch[i][3] - patch[i][4]);
+        TW_UNROLL for (int j = 0; j < 4; ++j) {
+          tw::store(output[24 * (p / 2) + 8 * i + 4 * p + j][8 * k], tw::max(row[j] + tw::load<8>(bias[8 * k]), 0.0f));
+        }
+      }
+    }
+  }
+}
+
+// pool (MaxPool)
+// maximum over windows 2x2 stride 2x2: 1x32x8x8 -> 1x32x4x4
+// Schedule: tiles of 4 h x 16 c in registers.
+TW_LAYER void pool(In<float, 8, 8, 32> input, Out<float, 4, 4, 32> output) {
+  for (int w = 0; w < 4; ++w) {
+    for (int co = 0; co < 2; ++co) {
+      Vec<float, 8> largest[4][2];
+      TW_UNROLL for (int h = 0; h < 4; ++h) {
+        TW_UNROLL for (int c = 0; c < 2; ++c) largest[h][c] = tw::splat<8>(-tw::infinity);
+      }
+      for (int r = 0; r < 2; ++r) {
+        TW_ROLLED for (int s = 0; s < 2; ++s) {
+          TW_UNROLL for (int h = 0; h < 4; ++h) {
+            TW_UNROLL for (int c = 0; c < 2; ++c) {
+              largest[h][c] = tw::max(largest[h][c], tw::load<8>(input[2 * h + r][2 * w + s][16 * co + 8 * c]));
+            }
+          }
+        }
+      }
+      TW_UNROLL for (int h = 0; h < 4; ++h) {
+        TW_UNROLL for (int c = 0; c < 2; ++c) {
+          tw::store(output[h][w][16 * co + 8 * c], largest[h][c]);
+        }
+      }
+    }
+  }
+}
+
+// flatten (Flatten)
+// reshape: 1x32x4x4 -> 1x512
+TW_LAYER void flatten(In<float, 16, 32> input, Out<float, 512> output) {
+  for (int j = 0; j < 64; ++j) {
+    tw::store(output[8 * j], tw::gather<8>([&](int lane) -> float { return input[8 * (j % 2) + lane][j / 2]; }));
+  }
+}
+
+// fc (Gemm)
+// product mk,nk->mn: 1x512 -> 1x10
+// Schedule: tiles of 10 n in registers.
+TW_LAYER void fc(In<float, 512> input, In<float, 512, 16> weight, In<float, 10> bias, Out<float, 10> output) {
+  Vec<float, 8> sum[2];
+  TW_UNROLL for (int n = 0; n < 2; ++n) sum[n] = Vec<float, 8>{};
+  for (int k = 0; k < 512; ++k) {
+    TW_UNROLL for (int n = 0; n < 2; ++n) sum[n] += input[k] * tw::load<8>(weight[k][8 * n]);
+  }
+  TW_UNROLL for (int n = 0; n < 2; ++n) {
+    const int count_3 = tw::min(8, 10 - 8 * n);
+    tw::store(output[8 * n], sum[n] + tw::load<8>(bias[8 * n], count_3), count_3);
+  }
+}
+
+// softmax (Softmax)
+// softmax: 1x10 -> 1x10
+TW_LAYER void softmax(In<float, 10> input, Out<float, 10> output, Scratch<float> peak, Scratch<float, 10> powers,
+    Scratch<float> scale) {
+  {
+    float largest;
+    largest = -tw::infinity;
+    {
+      Vec<float, 8> partial_largest{};
+      partial_largest = tw::splat<8>(-tw::infinity);
+      for (int j = 0; j < 2; ++j) {
+        const int count = tw::min(8, 10 - 8 * j);
+        partial_largest = tw::blend(tw::max(partial_largest, tw::load<8>(input[8 * j], count)), partial_largest, count);
+      }
+      largest = tw::max(largest, tw::reduce_max(partial_largest));
+    }
+    peak = largest;
+  }
+  for (int j = 0; j < 2; ++j) {
+    const int count_2 = tw::min(8, 10 - 8 * j);
+    tw::store(powers[8 * j], tw::exp(tw::load<8>(input[8 * j], count_2) - peak), count_2);
+  }
+  {
+    float sum;
+    sum = 0.0f;
+    {
+      Vec<float, 8> partial_sum{};
+      partial_sum = Vec<float, 8>{};
+      for (int j = 0; j < 2; ++j) {
+        const int count_3 = tw::min(8, 10 - 8 * j);
+        partial_sum = tw::blend(partial_sum + tw::load<8>(powers[8 * j], count_3), partial_sum, count_3);
+      }
+      sum += tw::reduce_add(partial_sum);
+    }
+    scale = 1.0f / sum;
+  }
+  for (int j = 0; j < 2; ++j) {
+    const int count_4 = tw::min(8, 10 - 8 * j);
+    tw::store(output[8 * j], tw::load<8>(powers[8 * j], count_4) * scale, count_4);
+  }
+}
+
+}  // namespace
+
+int run(const float* image, float* probabilities, const tw_context& context) {
+  if (!image || !probabilities || !context.workspace ||
+      reinterpret_cast<uintptr_t>(context.workspace) % DIGITS_WORKSPACE_ALIGN) return TW_BAD_ARGUMENT;
+  const tw::Extent extents[] = {{image, 256}, {probabilities, 40}};
+  if (tw::outputs_overlap(extents, 1)) return TW_BAD_ARGUMENT;
+  void* const workspace = context.workspace;
+  const auto conv1_out = tw::tensor<float>(workspace, 35840);
+  const auto padded = tw::tensor<float>(workspace, 0);
+  conv1(tw::tensor(image), weights.conv1_kernel, weights.conv1_bias, conv1_out, padded);
+  const auto conv2_out = tw::tensor<float>(workspace, 27648);
+  const auto products = tw::tensor<float>(workspace, 0);
+  const auto spectrum = tw::tensor<float>(workspace, 18432);
+  conv2(conv1_out, weights.conv2_kernel, weights.conv2_bias, conv2_out, products, spectrum);
+  const auto pool_out = tw::tensor<float>(workspace, 0);
+  pool(conv2_out, pool_out);
+  const auto flatten_out = tw::tensor<float>(workspace, 2048);
+  flatten(pool_out, flatten_out);
+  const auto fc_out = tw::tensor<float>(workspace, 0);
+  fc(flatten_out, weights.fc_weight, weights.fc_bias, fc_out);
+  const auto peak = tw::tensor<float>(workspace, 80);
+  const auto powers = tw::tensor<float>(workspace, 40);
+  const auto scale = tw::tensor<float>(workspace, 84);
+  softmax(fc_out, tw::tensor(probabilities), peak, powers, scale);
+  return TW_OK;
+}
+
+int run(const float* image, float* probabilities, void* workspace) {
+  tw_context context{};
+  context.workspace = workspace;
+  return run(image, probabilities, context);
+}
+
+}  // namespace digits
+
+int digits_run_with(const void* const* inputs, void* const* outputs, const tw_context* context) {
+  if (!inputs || !outputs || !context) return TW_BAD_ARGUMENT;
+  return ::digits::run(static_cast<const float*>(inputs[0]), static_cast<float*>(outputs[0]), *context);
+}
+
+int digits_run(const void* const* inputs, void* const* outputs, void* workspace) {
+  tw_context context{};
+  context.workspace = workspace;
+  return digits_run_with(inputs, outputs, &context);
+}
