@@ -43,7 +43,7 @@ def steps_apart(a, b):
 
 def snr_db(exact, approximate):
     exact = np.asarray(exact, np.float64)
-    return 10 * np.log10(np.sum(exact**2) / max(np.sum((exact - approximate) ** 2), 1e-300))
+    return 10 * np.log10(np.sum(exact**2) / max(np.sum((exact - approximate) ** 2), 1e-100))
 
 
 def cut_at_quantizers(model, inputs):

@@ -17,6 +17,7 @@ from tilewright.core.scalar import Apply, Cast, Const, Expr, Operand, Select
 from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.composites import Attention, Softmax
 from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.optimize.expressions import exchange
 from tilewright.optimize.rewriter import Rewriter, everywhere, rewrite
 from tilewright.quantize.moves import moved_inputs
 
@@ -32,7 +33,13 @@ def touches_floats(node: Node) -> bool:
 
 @everywhere
 def split_operations(graph: Graph) -> Graph:
-    return rewrite(graph, _bound_mish, _split_attention, _split_expression, _join_magnitude)
+    nodes = (
+        replace(node, op=Elementwise(scalar.rewrite(node.op.expr, _narrower)))
+        if isinstance(node.op, Elementwise)
+        else node
+        for node in graph.nodes
+    )
+    return rewrite(replace(graph, nodes=tuple(nodes)), _split_attention, _split_expression, _join_magnitude)
 
 
 def _split_attention(rewriter: Rewriter, node: Node) -> Value | None:
@@ -46,20 +53,30 @@ def _split_attention(rewriter: Rewriter, node: Node) -> Value | None:
     return rewriter.contract(f"{heads}mn,{heads}ne->{heads}me", weights, values)
 
 
-def _bound_mish(rewriter: Rewriter, node: Node) -> Value | None:
-    """Mish's factor `g / (g + 2)`, with `g = e^y (e^y + 2)`, is too wide for fixed point. Its sigmoid form is not."""
+def _narrower(part: Expr) -> Expr:
+    """The same function, in a form whose intermediates fixed point can span."""
+    match part:
+        case Apply("div", (Apply("mul", (Apply("exp", (y,)) as power, _)) as grown, _)):
+            # Mish's factor, with the sigmoid in place of the exponential.
+            if grown == power * (power + 2) and part == grown / (grown + 2):
+                square = (falling := scalar.apply("sigmoid", -y)) * falling
+                return (1 - square) / (1 + square)
+        case Select(Apply("lt" | "le" | "gt" | "ge" as test, (x, Const() as limit)), then, otherwise) if (
+            x.dtype.is_float
+        ):
+            # ELU's exponential need not cover the inputs for which the other side is chosen.
+            picks = ("min", "max") if test in ("lt", "le") else ("max", "min")
+            sides = (
+                _confined(side, x, scalar.apply(pick, x, limit))
+                for side, pick in zip((then, otherwise), picks, strict=True)
+            )
+            return scalar.select(part.condition, *sides)
+    return part
 
-    def rule(part: Expr) -> Expr:
-        match part:
-            case Apply("div", (Apply("mul", (Apply("exp", (y,)) as power, _)) as grown, _)):
-                if grown == power * (power + 2) and part == grown / (grown + 2):
-                    square = (falling := scalar.apply("sigmoid", -y)) * falling
-                    return (1 - square) / (1 + square)
-        return part
 
-    if not isinstance(node.op, Elementwise) or (expr := scalar.rewrite(node.op.expr, rule)) == node.op.expr:
-        return None
-    return rewriter.add(Elementwise(expr), *node.inputs)
+def _confined(expr: Expr, x: Expr, clamped: Expr) -> Expr:
+    grows = any(isinstance(part, Apply) and part.function in ("exp", "expm1", "pow") for part in scalar.walk(expr))
+    return exchange(expr, x, clamped) if grows else expr
 
 
 def _with_children(expr: Expr, children: list[Expr]) -> Expr:
