@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 
+from tests.harness import compile_and_run
 from tilewright.frontend.nest import import_nest, load_nest
 from tilewright.tree.interpreter import run_function
 from tilewright.tree.printer import format_tree
@@ -85,6 +86,20 @@ def carried(a, b, gain):
     b[0] = best / max(count, 1)
 
 
+def set_in_the_first_iteration(a, b):
+    for i in range(len(a)):
+        if i == 0 or a[i] > best:  # noqa: F821
+            best = a[i]
+        least = a[i] if i == 0 else min(least, a[i])  # noqa: F821
+        if a[i] > 1:
+            high, low = a[i], least
+        elif a[i] < -1:
+            high, low = best, a[i]
+        else:
+            high = low = b[i]
+        b[i] = high - low
+
+
 def local_array(a, out):
     doubled = np.zeros((len(a) + 1,), dtype=a.dtype)
     for i in range(len(a)):
@@ -102,6 +117,7 @@ def test_nests(dtype):
     agree(conditions, a=sample(dtype, 30), b=sample(dtype, 30, seed=1))
     agree(carried, a=sample(dtype, 9), b=sample(np.float64, 9), gain=1.1)
     agree(carried, a=sample(dtype, 9), b=sample(np.float64, 9), gain=np.float32(1.1))
+    agree(set_in_the_first_iteration, a=sample(dtype, 20), b=sample(dtype, 20, seed=1))
     agree(local_array, a=sample(dtype, 5), out=sample(dtype, 5, seed=1))
 
 
@@ -153,6 +169,50 @@ def test_min_and_max_treat_nan_and_zero_as_python_does():
                 out[1, i, j] = max(a[i], a[j])
 
     agree(extremes, a=np.array([np.nan, 0.0, -0.0, 1, -np.inf], np.float32), out=np.zeros((2, 5, 5), np.float32))
+
+
+def test_a_power_is_the_c_librarys_and_not_a_product():
+    def squares(a, out):
+        for i in range(len(a)):
+            out[i] = a[i] ** 2
+
+    for dtype in (np.float32, np.float64):
+        a = sample(dtype, 20_000)
+        expected = np.array([x**2 for x in a])
+        np.testing.assert_array_equal(compile_and_run(squares, {"a": a, "out": a * 0})["out"], expected, strict=True)
+        assert "a[i] * a[i]" in format_tree(import_nest(squares, {"a": a, "out": a}, float_mode="fused").body)
+
+
+def test_math_functions_are_within_the_stated_error(tmp_path):
+    names = [
+        "exp",
+        "expm1",
+        "exp2",
+        "log",
+        "log2",
+        "log10",
+        "log1p",
+        "cbrt",
+        "erf",
+        "sin",
+        "cos",
+        "tan",
+        "asin",
+        "acos",
+        "atan",
+        "sinh",
+        "cosh",
+        "tanh",
+        "asinh",
+        "atanh",
+    ]
+    lines = [f"    out[{row}, i] = math.{name}(a[i])" for row, name in enumerate(names)]
+    (path := tmp_path / "nest.py").write_text(
+        "\n".join(["import math\ndef f(a, out):\n  for i in range(200):", *lines])
+    )
+    a = np.random.default_rng(0).random(200)
+    actual = compile_and_run(str(path), {"a": a, "out": np.zeros((len(names), 200))})["out"]
+    np.testing.assert_array_max_ulp(actual, np.array([list(map(getattr(math, name), a)) for name in names]), 4)
 
 
 def test_bits():

@@ -160,9 +160,9 @@ def test_a_recurrence_gets_a_wavefront_innermost():
     assert {tuple(names[-2:]) for names in loops_of(full_size("gauss_seidel"))} == {("wave", "i")}
 
 
-@pytest.mark.parametrize("name", ["two_products", "lu", "cholesky"])
-def test_products_get_register_tiles(name):
-    assert any(names[-4:] == ["k", "row", "vector", f"lane@{LANES}"] for names in loops_of(full_size(name)))
+@pytest.mark.parametrize(("name", "threads"), [("two_products", 1), ("cholesky", 1), ("lu", 2), ("syrk", 2)])
+def test_products_get_register_tiles(name, threads):
+    assert any(names[-4:] == ["k", "row", "vector", f"lane@{LANES}"] for names in loops_of(full_size(name, threads)))
 
 
 def test_clamps_leave_the_inner_loop():

@@ -103,13 +103,18 @@ def _is_array(source: NestSource, name: str) -> bool:
 
 
 def _declared_kind(source: NestSource, name: str, in_indices: bool) -> Kind:
-    """For a scalar without an example: its annotation, or else int if it bounds or subscripts, or else float."""
+    """Without an example: as annotated, or as its default, or else int if it bounds or subscripts, or else float."""
     annotation = source.parameters[name].annotation
     named = {"int": values.INT, "float": values.FLOAT, "bool": values.BOOL}
     if isinstance(annotation, ast.Name) and annotation.id in named:
         return named[annotation.id]
     if isinstance(annotation, ast.Attribute) and annotation.attr in {dtype.value for dtype in DType}:
         return Kind(DType(annotation.attr))
+    given = source.definition.args
+    defaults = [*zip([*given.posonlyargs, *given.args][::-1], given.defaults[::-1], strict=False)]
+    for parameter, default in (*defaults, *zip(given.kwonlyargs, given.kw_defaults, strict=True)):
+        if parameter.arg == name and isinstance(default, ast.Constant) and type(default.value).__name__ in named:
+            return named[type(default.value).__name__]
     return values.INT if in_indices else values.FLOAT
 
 

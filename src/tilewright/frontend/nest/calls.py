@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.dtypes import DType
-from tilewright.core.scalar import Apply, Cast, Expr, apply, cast, select
+from tilewright.core.scalar import Apply, Cast, Const, Expr, apply, cast, select
 from tilewright.frontend.nest import values
 from tilewright.frontend.nest.operators import OPERATORS, Operator, extreme, operate
 from tilewright.frontend.nest.values import Refusal, Value, convert, typed
+from tilewright.tree.nodes import FloatMode
 
 _IN_MATH = (
     *("sqrt", "exp", "expm1", "log", "log2", "log10", "log1p", "erf", "pow", "fmod", "hypot", "copysign"),
@@ -118,9 +119,12 @@ def _rule(function: object, name: str) -> _Rule:
     raise Refusal(f"{name} cannot be called in a nest", "Use min, max, abs and math.*, or write its body in place.")
 
 
-def narrow_square_root(expr: Expr) -> Expr:
-    """`float32(sqrt(float64(x)))` is `sqrt(x)`: a double has enough digits that rounding twice does no harm."""
+def cheaper(expr: Expr, mode: FloatMode) -> Expr:
+    """A faster form of one operation, where the mode allows it."""
     match expr:
+        case Apply("python_pow", (base, exponent)) if mode != "exact":
+            return base * base if exponent == Const(2, base.dtype) else apply("pow", base, exponent)
+        # A double has enough digits that rounding a root twice does no harm.
         case Cast(Apply("sqrt", (Cast(value, DType.F64),)), DType.F32) if value.dtype is DType.F32:
             return apply("sqrt", value)
     return expr

@@ -13,17 +13,18 @@ import numpy as np
 
 from tilewright.core import scalar
 from tilewright.core.affine import Affine
-from tilewright.core.diagnostics import Origin, suggest
+from tilewright.core.diagnostics import Origin, Problem, TilewrightError, suggest
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Expr, Load
 from tilewright.frontend.nest import values, variables
 from tilewright.frontend.nest.calls import call
 from tilewright.frontend.nest.operators import operate
-from tilewright.frontend.nest.source import NestSource, Unknown
+from tilewright.frontend.nest.source import DOCS, NestSource, Unknown
 from tilewright.frontend.nest.values import Refusal, Value
 from tilewright.frontend.nest.variables import Meaning, Scalar, State, Static, Unusable, View
 from tilewright.tree.nodes import Loop
 
+MAX_EVALUATIONS = 200_000
 MAX_INDEX_CONSTANT = 1 << 31
 
 FUNCTION_OF: dict[type, str] = {
@@ -82,6 +83,8 @@ class Evaluator:
         self.state = state
         self.place = Place()
         self.seen = Observations()
+        self.unset_reads: list[Problem] = []
+        self._evaluations = 0
         names = (node for statement in source.definition.body for node in ast.walk(statement))
         self._locals = {node.id for node in names if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
 
@@ -93,6 +96,10 @@ class Evaluator:
             yield
         finally:
             self.place = replace(self.place, guards=outside)
+
+    def problem(self, refusal: Refusal) -> Problem:
+        where = replace(self.place.origin, line=refusal.line or self.place.origin.line)
+        return Problem(refusal.what, str(where), refusal.remedy, DOCS)
 
     def value(self, node: ast.expr) -> Value:
         return self.as_value(self.meaning(node), node)
@@ -136,7 +143,16 @@ class Evaluator:
                 return _short_circuit(head, tail, isinstance(op, ast.And))
             case ast.UnaryOp(ast.Not(), operand):
                 return values.negation(self.condition(operand))
-        return values.truth(self.value(node))
+        value = self._unless_unset(node)
+        return values.truth(value) if value else Load("unset:", (), DType.BOOL)
+
+    def _unless_unset(self, node: ast.expr) -> Value | None:
+        """Goes on past an unset scalar, since what follows may be what sets it for the next iteration."""
+        try:
+            return self.value(node)
+        except UnsetRead as refusal:
+            self.unset_reads.append(self.problem(refusal))
+            return None
 
     def element(self, node: ast.Subscript) -> Load:
         view = self._subscript(node)
@@ -145,6 +161,9 @@ class Evaluator:
         return view.buffer.at(*view.indices)
 
     def meaning(self, node: ast.expr) -> Meaning:
+        self._evaluations += 1
+        if self._evaluations > MAX_EVALUATIONS:
+            raise TilewrightError(f"the function is past the limit of {MAX_EVALUATIONS} operations", self.place.origin)
         try:
             return self._meaning(node)
         except Refusal as refusal:
@@ -200,9 +219,11 @@ class Evaluator:
         if test in (values.TRUE, values.FALSE):
             return self.value(then if test == values.TRUE else otherwise)
         with self.under(test):
-            chosen = self.value(then)
+            chosen = self._unless_unset(then)
         with self.under(values.negation(test)):
-            return values.conditional(test, chosen, self.value(otherwise))
+            other = self._unless_unset(otherwise) if chosen else self.value(otherwise)
+        sides = [side for side in (chosen, other) if side]
+        return values.conditional(test, *sides) if len(sides) == 2 else sides[0]
 
     def _name(self, name: str) -> Meaning:
         match self.state.get(name):

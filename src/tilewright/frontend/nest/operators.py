@@ -194,9 +194,9 @@ def _compute(function: str, operands: Sequence[Expr]) -> Expr:
         if function in ("floor", "ceil", "round", "abs"):
             return operands[0]
         return apply(function, *(cast(operand, DType.U8) for operand in operands))
-    if function == "pow" and isinstance(exponent := operands[1], Const) and exponent.value == 2:
+    if function == "pow" and dtype.is_integer and operands[1] == Const(2, dtype):
         return operands[0] * operands[0]
-    return apply(function, *operands)
+    return apply("python_pow" if function == "pow" and dtype.is_float else function, *operands)
 
 
 def _float_floor_div(a: Expr, b: Expr) -> Expr:
@@ -228,8 +228,6 @@ def extreme(function: str, a: Value, b: Value) -> Value:
             return result
     if whole.dtype.is_float:
         function = "lesser" if function == "min" else "greater"
-    if function not in FUNCTIONS:
-        return result
     direct = apply(function, convert(a, whole.dtype), convert(b, whole.dtype))
     return typed(direct, result.only.weak) if result.only else Value(result.cases, direct)
 

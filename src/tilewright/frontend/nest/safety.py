@@ -108,9 +108,13 @@ def _unset(seen: Observations, outer: Space) -> Iterator[_Hazard]:
         space = _space(place, outer)
         fails = runs = space.points()
         for earlier, assigned in seen.assignments:
-            if assigned == name and (writes := _space(earlier, outer)).exact:
+            if assigned == name:
+                writes = outer.inside(*earlier.loops)
+                surely = writes.points()
+                for guard in earlier.guards:
+                    surely -= writes.where(~guard).points()
                 before = _times(earlier, writes, depth).lex_lt_map(_times(place, space, depth))
-                fails -= before.intersect_domain(writes.points()).range()
+                fails -= before.intersect_domain(surely).range()
         remedy = "Give it a value on every path that leads here."
         yield _Hazard(place, runs, fails, f"{name} can be read before it is set", remedy)
 

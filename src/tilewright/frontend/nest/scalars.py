@@ -16,6 +16,7 @@ from dataclasses import replace
 
 from tilewright.frontend.nest.values import negation
 from tilewright.tree.nodes import Assign, Buffer, Node, Scope, Tile, sequence
+from tilewright.tree.traversal import children as children_of
 from tilewright.tree.traversal import read_buffers, reads, rewrite, written_buffers
 
 
@@ -26,31 +27,47 @@ def declare_scalars(nodes: Sequence[Node], scalars: Sequence[Buffer]) -> Node:
     return rewrite(_declare(body, scalars), _tidy)
 
 
+Effect = tuple[set[str], set[str]]
+"""What a node may read before it sets it, and what it surely sets."""
+
+
+def _effect(node: Node) -> Effect:
+    own = {load.buffer for load in reads(node)}
+    if isinstance(node, Assign):
+        return own, {node.target.buffer}
+    exposed, surely = _in_sequence(children_of(node))
+    return own | exposed, surely if isinstance(node, Scope) and node.guard is None else set()
+
+
+def _effects(nodes: Sequence[Node]) -> list[Effect]:
+    """Of each node. One of an `if` and its `else` runs, so what both set counts as set by the first."""
+    found: list[Effect] = []
+    sides: list[Effect] = []
+    for node, previous in zip(nodes, (None, *nodes), strict=False):
+        if not isinstance(node, Scope) or node.guard is None:
+            found.append(_effect(node))
+            continue
+        exposed, surely = _in_sequence(node.children)
+        sides.append((exposed | {load.buffer for load in reads(node)}, surely))
+        if isinstance(previous, Scope) and previous.guard is not None and node.guard == negation(previous.guard):
+            found[-1] = sides[-2][0] | sides[-1][0], sides[-2][1] & surely
+        found.append((sides[-1][0], set()))
+    return found
+
+
+def _in_sequence(nodes: Sequence[Node]) -> Effect:
+    exposed, surely = set[str](), set[str]()
+    for reading, setting in _effects(nodes):
+        exposed, surely = exposed | (reading - surely), surely | setting
+    return exposed, surely
+
+
 def _flow(nodes: Sequence[Node], live: set[str]) -> list[set[str]]:
     """What may still be read before each of `nodes`, and last `live`, which is what may be read after them."""
     found = [live]
-    for position in reversed(range(len(nodes))):
-        node, following = nodes[position], nodes[position + 1 : position + 2]
-        match node, following:
-            case Scope(guard=guard), [Scope() as other] if guard is not None and other.guard == negation(guard):
-                # One of the two runs, so what both set is not read from before.
-                sides = (_flow(side.children, found[-2])[0] for side in (node, other))
-                found.append({load.buffer for load in reads(node)}.union(*sides))
-            case _:
-                found.append(_live_before(node, found[-1]))
+    for exposed, surely in reversed(_effects(nodes)):
+        found.append(exposed | (found[-1] - surely))
     return found[::-1]
-
-
-def _live_before(node: Node, live: set[str]) -> set[str]:
-    own = {load.buffer for load in reads(node)}
-    match node:
-        case Assign(target):
-            return own | (live - {target.buffer})
-        case Tile(body=body):
-            return live | _live_before(body, set())
-        case Scope(children, guard=guard):
-            return own | _flow(children, live)[0] | (set() if guard is None else live)
-    return own | live
 
 
 def _without_dead_stores(node: Node, scalars: set[str], live: frozenset[str] = frozenset()) -> Node:
@@ -58,7 +75,7 @@ def _without_dead_stores(node: Node, scalars: set[str], live: frozenset[str] = f
         case Assign(target) if target.buffer in scalars and target.buffer not in live:
             return Scope(())
         case Tile(body=body):
-            body = _without_dead_stores(body, scalars, live | _live_before(body, set()))
+            body = _without_dead_stores(body, scalars, live | _effect(body)[0])
             return replace(node, body=body) if written_buffers(body) else Scope(())
         case Scope(children):
             after = _flow(children, set(live))[1:]
@@ -82,7 +99,7 @@ def _declare(node: Node, scalars: Sequence[Buffer]) -> Node:
         starts = [p for n, p in enumerate(users) if n == 0 or buffer.name not in live[users[n - 1] + 1]]
         for first, following in zip(starts, [*starts[1:], len(children)], strict=False):
             last = max(position for position in users if position < following)
-            if first == last and buffer.name not in _live_before(children[first], set()):
+            if first == last and buffer.name not in _effect(children[first])[0]:
                 private[first].append(buffer)
             else:
                 spans.append((first, last + 1, buffer))

@@ -16,15 +16,15 @@ import numpy as np
 
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, affine, var
-from tilewright.core.diagnostics import Origin, Problem
+from tilewright.core.diagnostics import Problem
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Apply, Const, Expr, Load
 from tilewright.frontend.nest import values, variables
 from tilewright.frontend.nest.arguments import check_shape
-from tilewright.frontend.nest.calls import narrow_square_root
+from tilewright.frontend.nest.calls import cheaper
 from tilewright.frontend.nest.expressions import FUNCTION_OF, Evaluator, UnsetRead
 from tilewright.frontend.nest.operators import fits, operate
-from tilewright.frontend.nest.source import DOCS, NestSource
+from tilewright.frontend.nest.source import NestSource
 from tilewright.frontend.nest.values import Refusal, Value
 from tilewright.frontend.nest.variables import Meaning, Scalar, State, Static, Unusable, View
 from tilewright.tree.formula import axes_for
@@ -57,7 +57,6 @@ class Translator(Evaluator):
         self.facts = facts
         self.mode = mode
         self.problems: list[Problem] = []
-        self.unset_reads: list[Problem] = []
         self.arrays: list[Buffer] = []
         self._numbers = itertools.count()
         self._counters: list[str] = []
@@ -83,9 +82,9 @@ class Translator(Evaluator):
                     case _:
                         nodes += self._statement(statement)
             except Refusal as refusal:
-                where = Origin(file=self.source.file, line=refusal.line or statement.lineno)
+                refusal.line = refusal.line or statement.lineno
                 found = self.unset_reads if isinstance(refusal, UnsetRead) else self.problems
-                found.append(Problem(refusal.what, str(where), refusal.remedy, DOCS))
+                found.append(self.problem(refusal))
         return nodes
 
     def _statement(self, statement: ast.stmt) -> list[Node]:
@@ -231,7 +230,7 @@ class Translator(Evaluator):
     def _store(self, stores: Sequence[tuple[Load, Expr]]) -> list[Node]:
         nodes: list[Node] = []
         for target, expr in stores:
-            value, combiner = scalar.rewrite(_checked(expr), narrow_square_root), ""
+            value, combiner = scalar.rewrite(_checked(expr), lambda part: cheaper(part, self.mode)), ""
             match value:
                 case Apply("add" | "mul" | "min" | "max" as function, (left, right)) if left == target:
                     value, combiner = right, function

@@ -6,7 +6,7 @@ column. The rest of the tile keeps ordinary loops. Each element still takes its 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import islpy as isl
@@ -132,7 +132,9 @@ def find_product(contraction: Contraction, outer: Sequence[Row], dependences: Is
     space = replace(outside, variables=outside.variables + unit.space.variables)
     in_tile = [side for level, row in enumerate(outer) for side in _equal(var(outside.variables[level]), row[unit])]
     faces = unit.space.inequalities(pieces[0])
-    tile, points = space.where(holds(*in_tile)).points(), space.where(holds(*in_tile, *faces)).points()
+    # The rows of wavefronts and of threads' turns say nothing more about a tile's box.
+    sides = [side for side in in_tile if all(isinstance(atom, str) for atom, _ in side.terms)]
+    tile, points = space.where(holds(*sides)).points(), space.where(holds(*in_tile, *faces)).points()
     context = shadow(points, range(len(outer)))
     fixed: dict[str, Affine] = {}
     axes: dict[str, Axis] = {}
@@ -154,10 +156,7 @@ def find_product(contraction: Contraction, outer: Sequence[Row], dependences: Is
     faces = [face.substitute(fixed) for face in faces]
     box = [Loop(name, axes[name].origin, axes[name].origin + axes[name].size) for name in contraction.axes]
     own = axes[depth]
-    # A schedule may shift another statement into the tile, and the steps next to the diagonal then depend on it.
-    for margin in range(MAX_MARGIN + 1):
-        slanted = {face: bool(face.variables & set(contraction.axes)) for face in faces if depth in face.variables}
-        common = [span(face, box).first - margin * is_slanted for face, is_slanted in slanted.items()]
+    for common in _depth_limits(contraction, faces, box):
         clean = points & space.where(holds(*common)).points()
         if (is_first := _runs_first(contraction, clean, len(outer), dependences)) is not None:
             break
@@ -172,6 +171,20 @@ def find_product(contraction: Contraction, outer: Sequence[Row], dependences: Is
     return Product(
         contraction, outside, tiles, statement, axes, kept_faces, _iterations(unit, clean, len(outer)), is_first
     )
+
+
+def _depth_limits(contraction: Contraction, faces: Sequence[Affine], box: Sequence[Loop]) -> Iterator[list[Affine]]:
+    """Ranges of the depth that every element of the tile takes, as constraints, widest first.
+
+    Other statements in a tile on the diagonal may write operands, and a schedule may shift them in by a step or two.
+    """
+    depth, axes = contraction.depth, set(contraction.axes)
+    straight = [face for face in faces if depth in face.variables and not face.variables & axes]
+    slanted = [face for face in faces if depth in face.variables and face.variables & axes]
+    before, after = ([(var(name) - var(depth)) * sign - 1 for name in contraction.axes] for sign in (1, -1))
+    for diagonal in ([], before, after) if slanted else ([],):
+        for margin in range(MAX_MARGIN + 1 if slanted else 1):
+            yield [*straight, *(span(face, box).first - margin for face in (*slanted, *diagonal))]
 
 
 def _equal(coordinate: Affine, row: Affine) -> tuple[Affine, Affine]:

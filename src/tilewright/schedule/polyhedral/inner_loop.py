@@ -110,14 +110,14 @@ class Estimator:
             return 1
         return min(self.target.vector.lanes(part.dtype) for part in scalar.walk(node.value))
 
-    def streamed(self, unit: Unit, move: Direction | None) -> float:
-        """The bytes that one iteration brings into the cache, if none of them are there."""
+    def streamed(self, unit: Unit, move: Direction | None, tiled: bool = False) -> float:
+        """The bytes that one iteration brings into the cache. In a tile, the rest of a line is used before it goes."""
         arrays: dict[tuple[str, bool], float] = {}
         for access in unit.accesses:
             element = access.element
             step = abs(stride(element, self.buffers[element.buffer], move or {})) * element.dtype.size
             key = element.buffer, access.is_write
-            arrays[key] = max(arrays.get(key, 0), min(step, CACHE_LINE))
+            arrays[key] = max(arrays.get(key, 0), min(step, element.dtype.size if tiled else CACHE_LINE))
         return sum(arrays.values())
 
     def _chain(self, statements: Sequence[Assign], move: Direction) -> float:

@@ -183,7 +183,7 @@ class Planner:
         for member in work.units:
             move = work.direction(member, row)
             self.compute.setdefault(member, self.estimator.cycles(member, move, domains is None, dimension.trips))
-            self.streamed.setdefault(member, self.estimator.streamed(member, move))
+            self.streamed.setdefault(member, self.estimator.streamed(member, move, dimension.size is not None))
         if domains is None or (move := work.direction(unit, row)) is None:
             return Level(row, self.bands(work.inside(row), band.inner))
         leaves = [leaf for domain in domains for leaf in without_conditions(unit, domain, move)]

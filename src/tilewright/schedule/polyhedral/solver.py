@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 import json
 import os
+import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,10 @@ from tilewright.schedule.polyhedral.model import union
 from tilewright.schedule.polyhedral.units import Row, Unit, between
 from tilewright.tree.polyhedra import IslMap
 
-TIME_LIMIT = 5.0
-"""Seconds, for all the nests of one function."""
+TIME_LIMIT = 3.0
+"""Seconds of processor time, for all the nests of one function."""
+_PATIENCE = 8
+"""How many times as long that may take by the clock."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,26 +50,30 @@ def solve(
         "parallelism": parallelism,
         "problems": [_problem(g, dependences) for g in groups],
     }
-    command = [sys.executable, "-P", str(Path(__file__).with_name("solver_process.py"))]
-    environment = {**os.environ, "PYTHONPATH": str(Path(isl.__file__).parents[1])}
-    output, trouble = b"", ""
-    try:
-        text = json.dumps(request).encode()
-        done = subprocess.run(
-            command, input=text, capture_output=True, timeout=TIME_LIMIT, env=environment, check=False
-        )
-        output, trouble = done.stdout, f"ended with status {done.returncode}" if done.returncode else ""
-    except subprocess.TimeoutExpired as expired:
-        output, trouble = expired.stdout or b"", f"was stopped at its limit of {TIME_LIMIT:g} s"
-    except OSError as error:
-        trouble = f"could not be started ({error.strerror})"
-    answers = dict(json.loads(line) for line in output.splitlines(keepends=True) if line.endswith(b"\n"))
+    answers, trouble = _ask({**request, "seconds": TIME_LIMIT})
     if trouble:
         outcome = (
             "using the best schedule that it had found" if len(answers) == len(groups) else "keeping the loops' order"
         )
         notice(f"the polyhedral scheduler {trouble}; {outcome}")
     return [_read(isl.Schedule(answers[n]).get_root(), g) if n in answers else None for n, g in enumerate(groups)]
+
+
+def _ask(request: Mapping[str, object]) -> tuple[dict[int, str], str]:
+    """The schedules by their problems' numbers, and what went wrong if anything did."""
+    command = [sys.executable, "-P", str(Path(__file__).with_name("solver_process.py"))]
+    environment = {**os.environ, "PYTHONPATH": str(Path(isl.__file__).parents[1])}
+    text, stopped = json.dumps(request).encode(), f"was stopped at its limit of {TIME_LIMIT:g} s"
+    try:
+        done = subprocess.run(command, input=text, capture_output=True, timeout=_PATIENCE * TIME_LIMIT, env=environment)
+        output, trouble = done.stdout, f"ended with status {done.returncode}" if done.returncode else ""
+        if -done.returncode == getattr(signal, "SIGVTALRM", None):
+            trouble = stopped
+    except subprocess.TimeoutExpired as expired:
+        output, trouble = expired.stdout or b"", stopped
+    except OSError as error:
+        output, trouble = b"", f"could not be started ({error.strerror})"
+    return dict(json.loads(line) for line in output.splitlines(keepends=True) if line.endswith(b"\n")), trouble
 
 
 def _problem(units: Sequence[Unit], dependences: IslMap) -> dict[str, object]:

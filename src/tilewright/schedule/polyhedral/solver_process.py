@@ -5,6 +5,7 @@ so that what was found before a time-out is not lost. It imports nothing of ours
 """
 
 import json
+import signal
 import sys
 from typing import Any
 
@@ -26,6 +27,10 @@ def main() -> None:
     context.set_schedule_outer_coincidence(request["parallelism"])
     if request["feautrier"]:
         context.set_schedule_algorithm(isl.schedule_algorithm.FEAUTRIER)
+    if hasattr(signal, "setitimer"):
+        # Left unhandled, this ends the process. It counts processor time, so a busy machine finds the same schedules.
+        signal.signal(signal.SIGVTALRM, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_VIRTUAL, request["seconds"])
     best = [-1] * len(request["problems"])
     for attempt in range(max(len(problem["attempts"]) for problem in request["problems"])):
         for number, problem in enumerate(request["problems"]):

@@ -168,7 +168,7 @@ def _for_locality(work: Work, dimensions: list[Dimension], estimator: Estimator,
             if across >= CACHE_LINE > along > 0:
                 side = CACHE_LINE // along
                 tile = [*(2 * side if n == position else 1 for n in range(len(outer))), max(side, caches.near // 512)]
-                return sized(tile, 1 / side)
+                return sized(tile, 1)
     separate = sum(touched(whole, units=[unit]) for unit in work.units)
     if len(work.components()) > 1 and touched(whole) > budget:
         length = inner.extent
