@@ -100,7 +100,9 @@ def operand_names(layer: Layer) -> dict[str, str]:
     for stage in layer.stages:
         for part in scalar.walk(stage.formula.value):
             if isinstance(part, Apply):
-                uses.update({arg.buffer: part.function for arg in part.args if isinstance(arg, Load)})
+                # What `requantize` does with each of its arguments.
+                steps = ("", "", "mul_high", "add", "") if part.function == "requantize" else (part.function,) * 5
+                uses.update({x.buffer: step for x, step in zip(part.args, steps, strict=False) if isinstance(x, Load)})
     produced = {stage.output: stage for stage in layer.stages}
 
     def role(name: str) -> str:

@@ -174,7 +174,7 @@ def storage_order(anatomy: Anatomy, load: Load, loops: Iterable[Loop]) -> list[L
     uses = [simplify(i, anatomy.ranges).variables if isinstance(i, Affine) else scalar.variables(i) for i in located]
 
     def depth(loop: Loop) -> tuple[int, int]:
-        axis = next((position for position, names in enumerate(uses) if loop.name in names), len(uses))
+        axis = max((position for position, names in enumerate(uses) if loop.name in names), default=len(uses))
         return axis, -abs(anatomy.stride(load, loop.name) or 0)
 
     return sorted(loops, key=depth)
