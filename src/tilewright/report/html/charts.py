@@ -58,7 +58,11 @@ def roofline(report: Record) -> Section | None:
     marks: list[Content] = [
         plot.line((ridge or across.low, peak), (across.high, peak), "roof"),
         element(
-            "text", f"peak {count(peak)} a cycle", x=plot.x(across.high) - 4, y=plot.y(peak) - 6, text_anchor="end"
+            "text",
+            f"32-bit peak: {count(peak)} a cycle",
+            x=plot.x(across.high) - 4,
+            y=plot.y(peak) - 6,
+            text_anchor="end",
         ),
     ]
     if bandwidth and ridge:
@@ -71,9 +75,13 @@ def roofline(report: Record) -> Section | None:
         radius = 3 + 7 * math.sqrt(cycles / longest)
         dot = element("circle", element("title", hint), cx=plot.x(intensity), cy=plot.y(rate), r=radius, class_="dot")
         marks.append(to_layer(index, dot))
-    explanation = "Predicted, for each layer that multiplies; a larger dot takes longer."
+    explanation = (
+        "Predicted, for each layer that multiplies; a larger dot takes longer. Narrower types can pass the peak."
+    )
     if bandwidth:
-        explanation += f" Under the slope, main memory's {count(bandwidth)} bytes a cycle are the limit."
+        explanation += (
+            f" The slope is main memory's {count(bandwidth)} bytes a cycle; a layer beats it only from cache."
+        )
     return Section("Roofline", explanation, plot.draw("Each layer against the target's peaks", marks))
 
 
