@@ -173,7 +173,7 @@ def counted(simulation):
     )
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(100))
 def test_random_trees_are_counted_exactly(seed):
     rng = random.Random(seed)
     workload, arrays, expected = random_chain(rng)

@@ -108,8 +108,8 @@ class _Builder:
             dimension = split.dimension
             cut = [name for name in operations(spec) if dimension in windows.get(name, ())]
             window = windows[cut[-1]][dimension] if cut else Window.whole(1)
-            if not cut and split.factor not in (None, 1):
-                raise self._partial_sums(split, spec)
+            if not cut:
+                self._check_whole(split, spec)
             size = self._size(split, window.length, spec, position, cut[-1]) if cut else 1
             if size >= window.length:
                 continue
@@ -137,16 +137,19 @@ class _Builder:
         outer = replace(spec, level=level_name or spec.level, splits=tuple(plain), body=inner) if matters else inner
         return sequence(*starting.values(), tile), outer
 
-    def _partial_sums(self, split: Split, spec: TileSpec) -> TilewrightError:
+    def _check_whole(self, split: Split, spec: TileSpec) -> None:
+        """A loop over a dimension that only a fused producer has must leave it in one piece."""
         owner = next(x for name in operations(spec) if split.dimension in (x := self._workload.by_name[name]).extents)
-        reader = self._workload.readers[owner.target.buffer][0].name
-        return TilewrightError(
-            f"the loop over {split.dimension} breaks the dependence of {reader} on {owner.target.buffer}: it would "
-            f"run after each of {split.factor} parts of {owner.name}, and not after all",
-            spec.where,
-            f"Move the loop below the scope, into the tiles of {owner.name}.",
-            DOCS,
-        )
+        parts = -(-owner.extents[split.dimension] // split.size) if split.size else split.factor
+        if parts != 1:
+            reader = self._workload.readers[owner.target.buffer][0].name
+            raise TilewrightError(
+                f"the loop over {split.dimension} breaks the dependence of {reader} on {owner.target.buffer}: it "
+                f"would run after each of {parts} parts of {owner.name}, and not after all of them",
+                spec.where,
+                f"Move the loop below the scope, into the tiles of {owner.name}.",
+                DOCS,
+            )
 
     def _size(self, split: Split, length: int, spec: TileSpec, position: int, statement: str) -> int:
         """A factor's parts are as long as the product of the factors inside it, as in Timeloop."""

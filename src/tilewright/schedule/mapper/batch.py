@@ -55,7 +55,7 @@ class Costs:
     cycles: Values
     energy: Values
     traffic: Values
-    """Bytes, with each level counting for less than the one outside it."""
+    """Bytes, by level."""
     faults: Mapping[str, Values]
     """For each rule, how many times over its limit the candidate is: 1 if it is within it."""
     steps: Genes
@@ -143,11 +143,11 @@ class _Batch:
             genes.shape[1], machine.target.startup
         )
         energy = self._computes * (machine.target.arithmetic.energy or 0) + leakage(machine, cycles)
-        traffic = np.ones(genes.shape[1])
+        traffic = np.zeros((len(machine.levels), genes.shape[1]))
         for (level, tensor, _), (reads, fills, updates, instances) in self._counts.items():
             memory, size = machine.levels[level], workload.tensors[tensor].dtype.size
             energy = energy + instances * access_energy(memory, size, reads, fills, updates)
-            traffic += (reads + fills + updates) * instances * (memory.word_bytes(size) / 8**level)
+            traffic[level] += (reads + fills + updates) * instances * memory.word_bytes(size)
         return Costs(cycles, energy, traffic, self._faults, self._steps, self._even)
 
     def _fault(self, what: str, ratio: Values) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -20,6 +20,7 @@ from tilewright.cost.simulate import Simulation, simulate
 from tilewright.cost.traffic import Rules
 from tilewright.frontend.mapping.build import build
 from tilewright.frontend.mapping.nodes import Spec
+from tilewright.hardware.machine import Machine
 from tilewright.schedule.mapper.batch import Costs, evaluate
 from tilewright.schedule.mapper.bounds import lower_bound
 from tilewright.schedule.mapper.costing import enforced
@@ -32,12 +33,12 @@ Objective = Literal["latency", "energy", "edp"]
 EXHAUSTIVE = 60_000
 """A space of up to this many candidates is searched whole."""
 _BATCH = 768
-_PARENTS = 24
-_SLOPES = (0, 0, 0.03, 0.1)
+_PARENTS = 6
+_SLOPES = (0, 0, 0.03, 0.1) * 3
 """For each island, more weight for the tie-breaker. Many mappings take the same time, and it tilts that plain."""
 _LONG_RUN = 100_000
-_NEAR_TIE = 0.005
-"""In a long run of our own template, halving the tie-breaker is worth a third of a percent of the objective."""
+_NEAR_TIE = 0.02
+"""In a long run of our own template, halving the tie-breaker is worth 1.4% of the objective."""
 _FINALISTS = 3
 _ILLEGAL = 1e3
 
@@ -98,16 +99,21 @@ def _enforced_faults(costs: Costs, goal: Goal) -> Iterator[tuple[str, Values]]:
     return ((what, ratio) for what, ratio in costs.faults.items() if not what.startswith(waived))
 
 
+def _tie_breaker(goal: Goal, machine: Machine, cycles: Values, energy: Values, traffic: Iterable[Values]) -> Values:
+    """As a logarithm. Without energy figures it is the traffic, of which main memory's counts most."""
+    if goal.objective != "latency" or machine.has_energy:
+        return np.log1p(energy if goal.objective == "latency" else cycles)
+    return sum(np.log1p(moved) / 4**level for level, moved in enumerate(traffic))
+
+
 def _score(space: Space, genes: Genes, goal: Goal) -> _Scored:
     costs = evaluate(space, genes, goal.rules)
     excess = sum((np.log(ratio) for _, ratio in _enforced_faults(costs, goal)), np.zeros(genes.shape[1]))
     main = np.log(np.maximum(goal.value(costs.cycles, costs.energy), 1e-9))
-    minor = (
-        costs.cycles if goal.objective != "latency" else costs.energy + 1 if space.machine.has_energy else costs.traffic
-    )
+    minor = _tie_breaker(goal, space.machine, costs.cycles, costs.energy, costs.traffic)
     # Rounding hides the last bits of the logarithm, which differ between processors.
     main = np.where(excess > 1e-12, _ILLEGAL * (1 + excess) + main, main).round(11)
-    return _Scored(genes, main, np.log(minor).round(6), costs.even)
+    return _Scored(genes, main, minor.round(6), costs.even)
 
 
 def _guide(space: Space) -> float:
@@ -152,9 +158,9 @@ def _evolve(space: Space, goal: Goal, guide: float) -> tuple[_Scored, int]:
 
 
 def _rank(simulation: Simulation, goal: Goal, guide: float) -> float:
-    traffic = sum(level.moved_bytes / 8**position for position, level in enumerate(simulation.levels))
-    minor = simulation.cycles if goal.objective != "latency" else (simulation.energy or traffic) + 1
-    return math.log(max(goal.value(simulation.cycles, simulation.energy), 1e-9)) + guide * math.log(minor)
+    traffic = (level.moved_bytes for level in simulation.levels)
+    minor = _tie_breaker(goal, simulation.machine, simulation.cycles, simulation.energy, traffic)
+    return math.log(max(goal.value(simulation.cycles, simulation.energy), 1e-9)) + guide * float(minor)
 
 
 def settle(space: Space, finalists: Genes, goal: Goal) -> Found | tuple[Problem, ...]:
