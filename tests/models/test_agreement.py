@@ -5,10 +5,12 @@ import pytest
 
 import tilewright as tw
 from benchmarks.agreement import relative_error, tolerance
+from benchmarks.application import WARNINGS, execute
 from benchmarks.models import MODELS, Unavailable, samples
 from benchmarks.peers import reference
 from tests.harness import run_guarded
-from tests.project.support import DIGITS
+from tests.project.support import DIGITS, require
+from tilewright.toolchain.files import write_files
 
 
 def path_of(model):
@@ -29,7 +31,7 @@ def peak_of_live_bytes(report):
     ("name", "batch", "threads"),
     [*((name, 1, 1) for name in MODELS), ("resnet8", 3, 2), ("kws_dscnn", 5, 3), ("ad_autoencoder", 10, 2)],
 )
-def test_a_model_agrees_with_onnx_runtime_in_a_tight_workspace(name, batch, threads):
+def test_a_model_is_right_in_a_tight_workspace_and_has_no_warnings(name, batch, threads, tmp_path):
     model = MODELS[name]
     path, inputs = path_of(model), model.inputs(batch)
     compiled = tw.compile(path, inputs=inputs, consts=model.consts, threads=threads)
@@ -38,6 +40,10 @@ def test_a_model_agrees_with_onnx_runtime_in_a_tight_workspace(name, batch, thre
     report = compiled.report
     assert report["ram_lower_bound_bytes"] <= peak_of_live_bytes(report)
     assert report["ram_lower_bound_bytes"] <= report["ram_bytes"] <= 1.1 * report["ram_lower_bound_bytes"]
+
+    require("g++")
+    write_files(tmp_path, {file: text for file, text in compiled._project.files.items() if not file.endswith(".bin")})
+    execute("g++", "-std=c++17", "-march=native", "-fsyntax-only", *WARNINGS, tmp_path / f"{report['name']}.cpp")
 
 
 def test_silero_follows_a_recording_with_its_state_fed_back():

@@ -41,6 +41,6 @@ def test_each_layer_leads_to_its_code_and_its_nodes(project, tmp_path):
     });"""
     layers = evaluate((project / "report.html").read_text(encoding="utf-8"), script, tmp_path)
     source = (project / "digits.cpp").read_text()
-    assert all("for (" in code and code in source for _, code in layers)
+    assert all("TW_LAYER void" in code and code in source for _, code in layers)
     nodes = {node for nodes, _ in layers for node in nodes}
     assert {"Conv conv1", "Relu relu1", "Conv conv2", "MaxPool pool", "Gemm fc", "Softmax softmax"} <= nodes
