@@ -10,6 +10,10 @@ CHANNELS = (1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 31, 32, 33, 48, 64, 70, 96)
 """Below, at and just past the widths of vectors and register tiles."""
 
 
+def broadcasts(x, y):
+    return all(a == b or 1 in (a, b) for a, b in zip(x.shape[::-1], y.shape[::-1], strict=False))
+
+
 class Draw(random.Random):
     """Grows one case."""
 
@@ -52,13 +56,9 @@ class Draw(random.Random):
 
     def partner(self, x):
         """What `x` can be combined with: a shared tensor, a new input or a constant, any of which may broadcast."""
-
-        def broadcasts(y):
-            return y.dtype == x.dtype and all(
-                a == b or 1 in (a, b) for a, b in zip(x.shape[::-1], y.shape[::-1], strict=False)
-            )
-
-        if self.chance(0.5) and (shared := self.earlier(lambda y: y is not x and broadcasts(y))):
+        if self.chance(0.5) and (
+            shared := self.earlier(lambda y: y is not x and y.dtype == x.dtype and broadcasts(x, y))
+        ):
             return shared
         shape = [n if self.chance(0.5) else 1 for n in x.shape][self.randint(0, x.rank) if self.chance(0.5) else 0 :]
         return self.input(shape, x.dtype) if self.chance(0.3) else self.weights(shape, x.dtype)

@@ -4,6 +4,7 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from tests.random_graphs.case import require
+from tests.random_graphs.draw import broadcasts
 
 NUMERIC = ("float16", "float32", "float32", "float64", "int8", "uint8", "int16", "int32", "int32", "int64", "uint32")
 
@@ -62,7 +63,7 @@ def selection(draw, x):
     require(x.dtype.kind != "b")
     key = x if not x.tolerance else draw.input(x.shape[draw.randint(0, x.rank) :], np.float32)
     other = draw.partner(key)
-    require(not other.tolerance)
+    require(not other.tolerance and broadcasts(x, other))
     mask = draw.add(draw.choice(["Less", "GreaterOrEqual", "Equal"]), key, other)
     mask = draw.add("Not", mask) if draw.chance(0.2) else mask
     if draw.chance(0.15):
