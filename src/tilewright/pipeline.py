@@ -26,6 +26,7 @@ from tilewright.lower.start_copies import start_copies
 from tilewright.optimize.passes import PASSES
 from tilewright.plan.assembly import LayerRecord, assemble
 from tilewright.plan.chains import fuse_chains
+from tilewright.plan.estimates import estimated
 from tilewright.plan.fusion import fuse_layers
 from tilewright.plan.groups import group_composites
 from tilewright.plan.in_place import update_in_place
@@ -104,9 +105,9 @@ def compile_function(
     function: Function, constants: Mapping[str, Array], options: Options, overwritten: Collection[str] = ()
 ) -> Compilation:
     options.after("import", wrap_function(function, constants)[0])
-    layer = record_of(function)
-    function = schedule_nest(function, options.target, options.threads, options.schedule, options.float_mode)
-    program, updates = wrap_function(function, constants, overwritten)
+    scheduled = schedule_nest(function, options.target, options.threads, options.schedule, options.float_mode)
+    layer = record_of(function, estimated(function, scheduled, options.target, options.threads))
+    program, updates = wrap_function(scheduled, constants, overwritten)
     return Compilation(lower(options.after("schedule", program), options), (layer,), updates=updates)
 
 
@@ -144,11 +145,11 @@ def plan_and_lower(graph: Graph, options: Options) -> tuple[Program, tuple[Layer
         options.tuned,
     )
     if options.dump or options.verify:
-        options.after("fuse_layers", assemble(layers, as_written, options.float_mode)[0])
+        options.after("fuse_layers", assemble(layers, as_written, options.target, options.float_mode)[0])
 
     def build(layers: Plan, room: int | None = None) -> tuple[tuple[Program, tuple[LayerRecord, ...]], int]:
         placement = place_in_scratchpad(update_in_place(layers), scheduler, options.schedule, room)
-        program, records = assemble(placement.plan, placement.schedule, options.float_mode)
+        program, records = assemble(placement.plan, placement.schedule, options.target, options.float_mode)
         program = lower(options.after("schedule", program), options, placement.memory)
         return (program, records), workspace_of(program).bytes
 

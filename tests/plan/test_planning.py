@@ -110,3 +110,30 @@ def test_the_interpreter_agrees_on_the_lowered_program():
     values = net.values(x.shape)
     (interpreted,) = run_program(model._compilation.program, [values])
     np.testing.assert_allclose(interpreted, *model.run({"x0": values}).values(), atol=1e-5)
+
+
+def lower_product(c, a, steps):
+    for _ in range(steps):
+        for i in range(40):
+            for j in range(i + 1):
+                for k in range(10):
+                    c[i, j] += a[i, k] * a[j, k]
+
+
+def test_a_nest_is_counted_with_its_triangles_and_one_run_time_step():
+    inputs = {"c": np.zeros((40, 40)), "a": np.zeros((40, 10)), "steps": 5}
+    report = tw.compile(lower_product, inputs=inputs, schedule="none").report
+    assert report["macs"] == 40 * 41 // 2 * 10
+    assert report["macs"] / 2 < report["predicted"]["cycles"] < report["macs"] * 8
+    assert "steps = 1" in report["layers"][0]["description"]
+
+
+def test_the_layers_of_a_loop_count_once_for_each_iteration():
+    model = build(
+        """<ir_version: 8, opset_import: ["": 17]>
+        power (float[4,4] x) => (float[4,4] y) <int64 n = {6}> {
+            y = Loop(n, , x) <body = step (int64 i, bool go, float[4,4] p) => (bool more, float[4,4] q) {
+                more = Identity(go)  q = MatMul(p, x) }>
+        }"""
+    )
+    assert model.report["macs"] == model.report["executed_macs"] == 6 * 64

@@ -10,7 +10,9 @@ from tilewright.core.diagnostics import Origins
 from tilewright.core.dtypes import Array
 from tilewright.core.names import Namer, identifier
 from tilewright.core.scalar import Expr, Load
+from tilewright.hardware.target import Target
 from tilewright.plan import naming
+from tilewright.plan.estimates import estimated
 from tilewright.plan.layers import Conditional, Item, Layer, Plan, View
 from tilewright.schedule.group import Group, Scheduled, Stage
 from tilewright.tree.nodes import Buffer, Call, FloatMode, Function, Loop, Node, Program, Scope, Tile
@@ -72,8 +74,10 @@ def layer_macs(layer: Layer) -> int:
 
 
 class _Assembler:
-    def __init__(self, plan: Plan, schedule: Callable[[Group], Scheduled], float_mode: FloatMode) -> None:
-        self.schedule, self.float_mode = schedule, float_mode
+    def __init__(
+        self, plan: Plan, schedule: Callable[[Group], Scheduled], target: Target, float_mode: FloatMode
+    ) -> None:
+        self.schedule, self.target, self.float_mode = schedule, target, float_mode
         self.namer, self.layer_namer = Namer(), Namer()
         self.storage = {
             view.storage: replace(view.buffer, name=self.namer(identifier(view.tensor, kind)))
@@ -85,28 +89,33 @@ class _Assembler:
         self.functions: dict[object, tuple[Scheduled, list[LayerRecord]]] = {}
         self.records: list[LayerRecord] = []
 
-    def block(self, items: Sequence[Item]) -> tuple[Node, ...]:
+    def block(self, items: Sequence[Item], times: int = 1) -> tuple[Node, ...]:
+        """`times` is how often the items run at most. A loop without a bound counts once."""
         nodes: list[Node] = []
         for item in items:
             if isinstance(item, Layer):
-                nodes.append(self.call(item))
+                nodes.append(self.call(item, times))
                 continue
             # The flag may have taken over the storage of a tensor with axes of one.
             stored = self.storage[item.flag.storage]
             flag = stored.at(*[0] * len(stored.shape))
             if isinstance(item, Conditional):
-                nodes += [Scope(self.block(item.then), guard=flag), Scope(self.block(item.otherwise), guard=~flag)]
+                nodes += [
+                    Scope(self.block(item.then, times), guard=flag),
+                    Scope(self.block(item.otherwise, times), guard=~flag),
+                ]
             else:
                 loop = Loop.over(self.namer("step"), UNBOUNDED_ITERATIONS if item.bound is None else item.bound)
-                nodes.append(Tile((loop,), Scope(self.block(item.body), guard=flag)))
+                nodes.append(Tile((loop,), Scope(self.block(item.body, times * (item.bound or 1)), guard=flag)))
         return tuple(nodes)
 
-    def call(self, layer: Layer) -> Call:
+    def call(self, layer: Layer, times: int) -> Call:
         name = self.layer_namer(naming.layer_name(layer))
         group, views = group_of(layer, self.float_mode)
         body = layer.procedure and rename_buffers(layer.procedure, {v.buffer.name: role for role, v in views.items()})
         if (group, body) not in self.functions:
-            chosen = self.schedule(group) if body is None else Scheduled(Function("", group.parameters, body))
+            procedure = body and Function("", group.parameters, body)
+            chosen = estimated(procedure, procedure, self.target) if procedure else self.schedule(group)
             self.functions[group, body] = replace(chosen, function=replace(chosen.function, name=name)), []
         scheduled, users = self.functions[group, body]
         arguments, weights = [], 0
@@ -131,8 +140,8 @@ class _Assembler:
             scheduled.function.name,
             naming.describe(layer),
             naming.origins(layer),
-            layer_macs(layer),
-            scheduled,
+            layer_macs(layer) * times,
+            _repeated(scheduled, times),
             weights,
             sum(parameter.bytes for parameter in scheduled.function.parameters),
             tuple(replace(view, storage=self.storage[view.storage].name) for view in outputs),
@@ -140,6 +149,11 @@ class _Assembler:
         users.append(record)
         self.records.append(record)
         return Call(scheduled.function.name, tuple(arguments), record.origin)
+
+
+def _repeated(once: Scheduled, times: int) -> Scheduled:
+    macs = once.executed_macs and once.executed_macs * times
+    return replace(once, cycles=once.cycles * times, compute_cycles=once.compute_cycles * times, executed_macs=macs)
 
 
 def _documented(scheduled: Scheduled, users: Sequence[LayerRecord]) -> Function:
@@ -153,9 +167,9 @@ def _documented(scheduled: Scheduled, users: Sequence[LayerRecord]) -> Function:
 
 
 def assemble(
-    plan: Plan, schedule: Callable[[Group], Scheduled], float_mode: FloatMode
+    plan: Plan, schedule: Callable[[Group], Scheduled], target: Target, float_mode: FloatMode
 ) -> tuple[Program, tuple[LayerRecord, ...]]:
-    assembler = _Assembler(plan, schedule, float_mode)
+    assembler = _Assembler(plan, schedule, target, float_mode)
     inputs, outputs = ([assembler.storage[view.storage] for view in views] for views in (plan.inputs, plan.outputs))
     calls = assembler.block(plan.items)
     tensors = tuple(assembler.storage.values())[len(inputs) + len(outputs) :]

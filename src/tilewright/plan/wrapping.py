@@ -6,20 +6,18 @@ only in part, is both: the output starts as a copy of the input.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from tilewright.core.affine import affine
 from tilewright.core.dtypes import Array, DType
-from tilewright.core.intervals import interval
 from tilewright.core.names import Namer
-from tilewright.core.scalar import Apply, Const, Load, walk
+from tilewright.core.scalar import Const, Load
 from tilewright.plan.assembly import LayerRecord
+from tilewright.plan.estimates import count_macs
 from tilewright.schedule.group import Scheduled
-from tilewright.tree.nodes import Assign, Buffer, Call, Extern, Function, Node, Program, Require, Routine, Scope
-from tilewright.tree.regions import ranges_inside
-from tilewright.tree.traversal import leaves, written_buffers
+from tilewright.tree.nodes import Buffer, Call, Extern, Function, Node, Program, Require, Routine, Scope
+from tilewright.tree.traversal import written_buffers
 
 
 def _copy(source: Array, target: Array, size: int) -> None:
@@ -67,20 +65,11 @@ def wrap_function(
     return program, {result.name: name for name, result in results.items() if name not in overwritten}
 
 
-def record_of(function: Function) -> LayerRecord:
-    """For the report. A loop with run-time or triangular bounds counts as if it always ran its longest."""
-    macs = 0
-    for op, loops in leaves(function.body):
-        if isinstance(op, Assign):
-            ranges = ranges_inside(loops, dict(function.symbols))
-            sums = [part for part in walk(op.value) if isinstance(part, Apply) and part.function in ("add", "sub")]
-            terms = [*(arg for part in sums for arg in part.args), *[op.value] * (op.combiner == "add")]
-            products = sum(isinstance(term, Apply) and term.function == "mul" for term in terms)
-            trips = (
-                -(-interval((x.stop - x.start) * (1 if x.step > 0 else -1), ranges)[1] // abs(x.step)) for x in loops
-            )
-            macs += products * math.prod(max(0, count) for count in trips)
-    traffic = sum(buffer.bytes for buffer in function.parameters)
-    return LayerRecord(
-        function.name, function.name, "loop nest", function.origin, macs, Scheduled(function), 0, traffic
+def record_of(function: Function, scheduled: Scheduled) -> LayerRecord:
+    """For the report. `function` is as it was written."""
+    description = "loop nest" + "".join(
+        f", counted for {name} = {min(max(1, a), b)}" for name, (a, b) in function.symbols
     )
+    traffic = sum(buffer.bytes for buffer in function.parameters)
+    name = function.name
+    return LayerRecord(name, name, description, function.origin, count_macs(function), scheduled, 0, traffic)

@@ -1,0 +1,56 @@
+"""Multiply-adds and cycles for the functions that no recipe has costed: loop nests, and procedures such as scatters.
+
+A triangular loop counts at its length halfway through the loops around it, and a run-time count as 1. The cycles are
+those of the arithmetic and the loads alone, as if all data were in the first cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tilewright.core import scalar
+from tilewright.core.affine import var
+from tilewright.core.scalar import Apply
+from tilewright.cost.nest import Cut, Nest, Operand
+from tilewright.hardware.target import Target
+from tilewright.schedule.group import Scheduled
+from tilewright.schedule.loops import trip_count
+from tilewright.tree.nodes import CORES, LANES, Assign, Function
+from tilewright.tree.traversal import leaves
+
+
+def _executions(function: Function) -> Iterator[tuple[Assign, int]]:
+    for op, loops in leaves(function.body):
+        if isinstance(op, Assign):
+            point, count = {name: float(min(max(1, low), high)) for name, (low, high) in function.symbols}, 1.0
+            for loop in loops:
+                trips = max(0.0, float(trip_count(loop).evaluate(point)))
+                point[loop.name] = loop.start.evaluate(point) + loop.step * max(0.0, trips - 1) / 2
+                count *= trips
+            yield op, round(count)
+
+
+def count_macs(function: Function) -> int:
+    total = 0
+    for op, count in _executions(function):
+        sums = [part for part in scalar.walk(op.value) if isinstance(part, Apply) and part.function in ("add", "sub")]
+        terms = [*(arg for part in sums for arg in part.args), *[op.value] * (op.combiner == "add")]
+        total += count * sum(isinstance(term, Apply) and term.function == "mul" for term in terms)
+    return total
+
+
+def estimated(function: Function, scheduled: Function, target: Target, threads: int = 1) -> Scheduled:
+    """`scheduled` says which of the statements of `function` run on vectors and on threads."""
+    bindings: dict[str, set[str]] = {}
+    for op, loops in leaves(scheduled.body):
+        if isinstance(op, Assign):
+            bindings.setdefault(op.label, set()).update(loop.binding for loop in loops)
+    cycles = 0.0
+    for op, count in _executions(function):
+        bound = bindings.get(op.label, set())
+        lanes = target.vector.lanes(op.target.dtype) if LANES in bound else 1
+        loads = dict.fromkeys(scalar.loads(op.value))
+        operands = [Operand.of(x.buffer, [var("i")], x.dtype.size, x is op.target) for x in (*loads, op.target)]
+        nest = Nest(target, {"i": count}, operands, lanes, max(1, scalar.instruction_count(op.value)))
+        cycles += nest.estimate([Cut("i", lanes, CORES * (CORES in bound))], "i", threads).compute_cycles * bool(count)
+    return Scheduled(scheduled, "", cycles, cycles, "arithmetic")
