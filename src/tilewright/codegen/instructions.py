@@ -66,6 +66,26 @@ def _widening(tile: Tile, context: Context) -> str | None:
     return f"tw::multiply_add_i16({first_lane(update.target, inside)}, {factors});"
 
 
+def _transpose(tile: Tile, context: Context) -> str | None:
+    """`for short: for long: to[...] = from[...]`, in which each side is contiguous along one of the loops."""
+    copy, inside = tile.body, replace(context, ranges=ranges_inside(tile.loops, context.ranges))
+    if len(tile.loops) != 2 or not isinstance(copy, Assign) or not isinstance(copy.value, Load):
+        return None
+    target, source = (
+        [stride(x, context.buffers[x.buffer], y.name) for y in tile.loops] for x in (copy.target, copy.value)
+    )
+    rows = 0 if target[0] == 1 else 1  # the loop over the rows of the source
+    if None in (*target, *source) or target[rows] != 1 or source[1 - rows] != 1:
+        return None
+    first = substitute(copy, {loop.name: loop.start for loop in tile.loops})
+    assert isinstance(first, Assign) and isinstance(first.value, Load)
+    counts = [context.index(loop.stop - loop.start) for loop in (tile.loops[rows], tile.loops[1 - rows])]
+    arguments = [element(first.target, context), target[1 - rows], element(first.value, context), source[rows], *counts]
+    low, high = inside.ranges[tile.loops[0].name]
+    context.headers.add("transpose.h")
+    return f"tw::{'de' * rows}interleave<{max(2, 1 << (high - low).bit_length())}>({', '.join(map(str, arguments))});"
+
+
 def _alignment(load: Load, context: Context) -> int:
     """In bytes. Every buffer but an input or output of the model is aligned to the powers of two in its size."""
     buffer = context.buffers[load.buffer]
@@ -81,6 +101,7 @@ INSTRUCTIONS: dict[str, Callable[[Tile, Context], str | None]] = {
     "dot_i8_u8": _Kernel("dot_hvx.h", takes_alignment=True),
     "sum_bytes": _Kernel("dot_hvx.h", takes_count=True, takes_alignment=True),
     "widening_i16": _widening,
+    "transpose_i8": _transpose,
     "dot_i8_i8_scalar": _Kernel("dot_cortex_m.h"),
     "dot_i8_i8_across": _Kernel("dot_cortex_m.h"),
 }

@@ -85,6 +85,7 @@ def generate_project(program: Program, interface: Interface, target: Target, pro
         "-fno-rtti",
         "-fwrapv",
         "-fno-math-errno",
+        "-ftree-vectorize",
         f"-ffp-contract={'off' if interface.exact else 'fast'}",
     )
     texts = {

@@ -88,6 +88,26 @@ class Vector:
 
 
 @dataclass(frozen=True, slots=True)
+class Issue:
+    """How an in-order core issues compiled code. A core that has this is costed by counting its instructions."""
+
+    slots: float = 1
+    """Instructions in a cycle, of all kinds."""
+    vector: float = 1
+    """Vector instructions in a cycle, where each needs the result of one before it."""
+    scalar: float = 1
+    """The same, for scalar instructions."""
+    vector_accesses: float = 1
+    """Loads and stores of vectors in a cycle."""
+    loop: float = 2
+    """Cycles to enter and leave a loop."""
+    iteration: float = 2
+    """Cycles that each iteration adds."""
+    branch: float = 2
+    call: float = 10
+
+
+@dataclass(frozen=True, slots=True)
 class CopyRoutines:
     """A board's own functions for asynchronous copies."""
 
@@ -147,6 +167,7 @@ class Target:
     description: str = ""
     barrier: int = 0
     """Cycles for the children of a parallel or pipelined scope to wait for each other."""
+    issue: Issue | None = None
 
     @property
     def units(self) -> int:

@@ -14,7 +14,7 @@ from tilewright.core.functions import FUNCTIONS
 from tilewright.hardware import units
 from tilewright.hardware.documents import Table
 from tilewright.hardware.records import Record, check_version, checked, place, validate
-from tilewright.hardware.target import Arithmetic, CopyRoutines, Memory, Region, Target, Toolchain, Vector
+from tilewright.hardware.target import Arithmetic, CopyRoutines, Issue, Memory, Region, Target, Toolchain, Vector
 
 VERSION = 1
 DOCS = "docs/targets.md"
@@ -29,6 +29,7 @@ INSTRUCTIONS = (
     "dot_i8_i8_scalar",
     "dot_i8_i8_across",
     "widening_i16",
+    "transpose_i8",
 )
 """What `Vector.instructions` may hold. A recipe that needs another one adds it here."""
 
@@ -119,6 +120,26 @@ class ArithmeticSection(Record):
     """Of one statement."""
 
 
+Overhead = Annotated[float, Field(ge=0, le=1 << 20, strict=True)]
+
+
+class IssueSection(Record):
+    slots: Rate = 1
+    """Instructions in a cycle, of all kinds."""
+    vector: Rate = 1
+    """Vector instructions in a cycle, where each needs the result of one before it."""
+    scalar: Rate = 1
+    """The same, for scalar instructions."""
+    vector_accesses: Rate = 1
+    """Loads and stores of vectors in a cycle."""
+    loop: Overhead = 2
+    """Cycles to enter and leave a loop."""
+    iteration: Overhead = 2
+    """Cycles that each iteration adds."""
+    branch: Overhead = 2
+    call: Overhead = 10
+
+
 class CopiesSection(Record):
     header: Annotated[str, Field(pattern=r'^[^"<>\\\x00-\x1f]+$')]
     start: Symbol
@@ -171,6 +192,8 @@ class TargetFile(Record):
     """Outermost first."""
     arithmetic: ArithmeticSection | None = None
     vector: VectorSection | None = None
+    issue: IssueSection | None = None
+    """For an in-order core, whose cycles are predicted by counting instructions."""
     toolchain: ToolchainSection | None = None
     """Omit it for a machine that is only simulated."""
 
@@ -190,6 +213,7 @@ def read_target(document: Table) -> Target:
         file.startup,
         file.description.strip(),
         file.barrier,
+        issue=Issue(**file.issue.model_dump()) if file.issue else None,
     )
 
 
@@ -307,6 +331,8 @@ def describe_target(target: Target) -> dict[str, Any]:
         file["arithmetic"] = {k: dict(v) if k == "function_cycles" else v for k, v in arithmetic.items()}
     if target.vector != Vector():
         file["vector"] = {**asdict(target.vector), "instructions": sorted(target.vector.instructions)}
+    if target.issue:
+        file["issue"] = asdict(target.issue)
     if target.toolchain:
         file["toolchain"] = _changed(target.toolchain, Toolchain())
     return file

@@ -45,7 +45,9 @@ class Compiler:
         if not self.is_zig:
             return [*toolchain.flags, *toolchain.extra_flags, "-Wno-psabi"]
         triple = ["-target", toolchain.triple] * bool(toolchain.triple)
-        return [*triple, f"-mcpu={toolchain.cpu or 'baseline'}", *toolchain.extra_flags, "-Wno-psabi"]
+        # Clang turns strided loops into gathers and scatters, which are slower than scalar code on most x86 cores.
+        tuning = "+prefer_no_gather+prefer_no_scatter" * toolchain.cpu.startswith("x86_64_v4")
+        return [*triple, f"-mcpu={toolchain.cpu or 'baseline'}{tuning}", *toolchain.extra_flags, "-Wno-psabi"]
 
     def is_freestanding(self, toolchain: Toolchain) -> bool:
         """Whether programs go without a C library."""

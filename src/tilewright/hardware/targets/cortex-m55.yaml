@@ -11,7 +11,7 @@ vector:
   latency: 2
   loads: 0.5
   widest_lane: 4
-  instructions: [fma, dot_i8_i8_across, dot_i8_i8_scalar]
+  instructions: [fma, dot_i8_i8_across]
 toolchain:
   architecture: arm
   triple: thumb-freestanding-eabihf

@@ -18,6 +18,7 @@ from tilewright.schedule.recipes.integer import rewrite_for_dot
 from tilewright.schedule.recipes.operands import HORIZONTAL, formula_ranges, stage_operands, vector_axis
 from tilewright.schedule.recipes.pointwise import schedule_pointwise
 from tilewright.schedule.recipes.register_tile import schedule_tiled
+from tilewright.schedule.recipes.transposes import with_transposed_output
 from tilewright.schedule.recipes.widening import widening_steps
 from tilewright.schedule.steps import Step, apply_steps, labels
 from tilewright.tree.nodes import CORES, Buffer, Function, Tile
@@ -89,7 +90,10 @@ def frugal_scratch(group: Group, machine: Machine) -> float:
 
 
 def schedule_direct(group: Group, machine: Machine) -> Scheduled:
-    group, kernels, derived = _rewritten(group, machine)
+    whole, (group, kernels, derived) = group, _rewritten(group, machine)
+    along = kernels.get(group.stages[-1].label, _Kernel()).along
+    if scheduled := with_transposed_output(whole, along, machine, lambda part: schedule_direct(part, machine)):
+        return scheduled
     machine = replace(machine, constants=group.constants)
     function = simplify_function(group.plain())
     notes, total, tiles = [], Cost(), dict[Variant, float]()

@@ -8,6 +8,7 @@ from tilewright.core.scalar import Holds
 from tilewright.cost.nest import Cut, Nest
 from tilewright.schedule.loops import Parallel, Partition, Split, Vectorize
 from tilewright.schedule.recipes.anatomy import LANE, Anatomy, Cost, Machine, Outcome, apply, collapsing, storage_order
+from tilewright.schedule.recipes.transposes import schedule_transpose
 from tilewright.schedule.steps import Step, apply_steps
 from tilewright.schedule.storage import Relayout
 from tilewright.tree.layout import Layout
@@ -20,6 +21,8 @@ def schedule_pointwise(function: Function, anatomy: Anatomy, machine: Machine) -
     function, anatomy = apply(function, label, constants_in_order(anatomy, loops, machine))
     loads = [store.target, *anatomy.tensor_loads(store.value)]
     function, anatomy = apply(function, label, collapsing(anatomy, loops, loads, [store.value]))
+    if transposed := schedule_transpose(function, anatomy, machine):
+        return transposed
     store = anatomy.store
     if not anatomy.loops:
         return Outcome(function, Cost(1 + scalar.instruction_count(store.value), 1))

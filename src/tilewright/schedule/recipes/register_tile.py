@@ -78,7 +78,9 @@ def schedule_tiled(
     function, anatomy = prepare(function, anatomy, machine, along)
     nest = cost_nest(anatomy, machine, instruction)
     reduction = [loop.name for loop in anatomy.steps if loop.name != GROUP]
-    ranked = sorted(register_tiles(anatomy, machine, along, nest), key=lambda pair: pair[1])
+    tallest = (dot_named(instruction).rows if instruction else 0) or MAX_ROWS
+    tiles = (pair for pair in register_tiles(anatomy, machine, along, nest) if pair[0].height <= tallest)
+    ranked = sorted(tiles, key=lambda pair: pair[1])
     variants = {Variant(x.height, x.width): time / ranked[0][1] for x, time in reversed(ranked[:CANDIDATES])}
     tile = next((x for x, _ in ranked if Variant(x.height, x.width) == machine.variant), ranked[0][0])
     tile = replace(tile, instruction=instruction)
@@ -282,9 +284,20 @@ def tiling_steps(anatomy: Anatomy, tiling: Tiling, machine: Machine, feeders: Se
         steps.append(Reorder(tuple(tile), label))
     steps += [Distribute(name, label, jam=True) for name in tile[:1]]
     steps += [Unroll(name, label) for name in (*tile, tiling.taps) if name]
-    steps += [Vectorize(LANE, label)] * (lanes > 1)
+    steps += [*_unrolled_groups(anatomy, tiling), *[Vectorize(LANE, label)] * (lanes > 1)]
     steps += [Tensorize(LANE * (lanes > 1), GROUP, tiling.instruction, label)] * _is_tensorized(tiling, lanes)
     return steps + [PrefetchPanel(load.buffer, label) for load in loads if _is_cold(anatomy, load, tiling, machine)]
+
+
+def _unrolled_groups(anatomy: Anatomy, tiling: Tiling) -> list[Step]:
+    runs = [loop for loop in anatomy.steps if loop.name != GROUP]
+    if not tiling.instruction or not runs or not (extent := runs[-1].extent):
+        return []
+    name, label = runs[-1].name, anatomy.label
+    size = max(n for n in range(1, dot_named(tiling.instruction).unroll + 1) if extent % n == 0)
+    if size in (1, extent):
+        return [Unroll(name, label)] * (size > 1)
+    return [Split(name, size, name, f"{name}_group", label), Unroll(f"{name}_group", label)]
 
 
 def _is_tensorized(tiling: Tiling, lanes: int) -> bool:

@@ -48,13 +48,15 @@ TW_INLINE void sum_bytes(int32_t& sum, const int8_t& x) {
   const int8_t* bytes = &x;
 #if defined(__hexagon__)
   constexpr int step = Count % 8 == 0 && Alignment >= 8 ? 8 : 4;
-  int64_t halves = 0;
+  int64_t chains[2] = {};  // each holds two sums
   TW_UNROLL for (int i = 0; i < Count; i += step) {
     const int64_t word =
         step == 8 ? aligned_word<int64_t, Alignment>(bytes + i) : aligned_word<uint32_t, Alignment>(bytes + i);
+    int64_t& halves = chains[Count > 16 && i / step % 2];
     halves = __builtin_HEXAGON_M5_vrmacbsu(halves, word, 0x0101010101010101);
   }
-  sum += static_cast<int32_t>(halves) + (step == 8 ? static_cast<int32_t>(halves >> 32) : 0);
+  const auto both = [](int64_t halves) { return int32_t(halves) + (step == 8 ? int32_t(halves >> 32) : 0); };
+  sum += both(chains[0]) + both(chains[1]);
 #else
   for (int i = 0; i < Count; ++i) sum += bytes[i];
 #endif
