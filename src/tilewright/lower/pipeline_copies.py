@@ -53,7 +53,7 @@ def _visit(node: Node, buffers: Mapping[str, Buffer], ranges: Ranges, depth: int
 
 def _pipelined(loop: Loop, scope: Scope, buffers: Mapping[str, Buffer], ranges: Ranges, depth: int) -> Scope | None:
     doubled = [buffer for buffer in scope.buffers if buffer.copies == 2]
-    if not doubled or scope.guard is not None or loop != Loop.over(loop.name, loop.stop) or not loop.extent:
+    if not doubled or scope.guard is not None or loop.binding or loop.step != 1 or not loop.extent:
         return None
     buffers = {**buffers, **{buffer.name: buffer for buffer in scope.buffers}}
     incoming = {x.name for x in doubled if _is_incoming(x.name, scope)}
@@ -77,7 +77,7 @@ def _pipelined(loop: Loop, scope: Scope, buffers: Mapping[str, Buffer], ranges: 
     steps += [WaitForCopies(writes), *at(late, index, writes)] if late else []
     single = tuple(replace(buffer, copies=1) for buffer in scope.buffers if buffer.name not in pairs)
     body = Tile((loop,), replace(scope, children=tuple(steps), buffers=single))
-    return Scope((*at(early, Affine(), reads), body, *[WaitForCopies(writes)] * bool(late)), tuple(pairs.values()))
+    return Scope((*at(early, loop.start, reads), body, *[WaitForCopies(writes)] * bool(late)), tuple(pairs.values()))
 
 
 def _is_incoming(name: str, scope: Scope) -> bool:

@@ -32,6 +32,7 @@ from tilewright.tree.nodes import (
     Tile,
     WaitForCopies,
 )
+from tilewright.tree.traversal import local_buffers
 
 Observer = Callable[[Node, str, tuple[int, ...], bool, Mapping[str, int]], None]
 """Sees each access: its node, the buffer, the subscripts, whether it writes, and the loop variables."""
@@ -52,12 +53,13 @@ class Interpreter:
     def call(self, function: Function, memory: Sequence[Array]) -> None:
         """Runs `function` on the flat, stored contents of its parameters."""
         frame = _Frame(self)
+        self._reserve(local_buffers(function.body))
         for parameter, stored in zip(function.parameters, memory, strict=True):
             frame.bind(parameter, stored.view(np.uint8))
         frame.variables.update({name: int(frame.memory[name][0]) for name, _ in function.symbols})
         frame.run(function.body)
 
-    def reserve(self, buffers: Sequence[Buffer]) -> None:
+    def _reserve(self, buffers: Sequence[Buffer]) -> None:
         """Makes one array for each level whose buffers have been given offsets."""
         for level in {buffer.level for buffer in buffers if buffer.offset is not None}:
             size = max(b.offset + b.bytes for b in buffers if b.offset is not None and b.level == level)
@@ -89,7 +91,6 @@ class _Frame:
             case Tile(loops, body):
                 self._iterate(loops, body)
             case Scope(children, buffers, guard) if guard is None or self._value(guard, node):
-                self.interpreter.reserve(buffers)
                 for buffer in buffers:
                     self.bind(buffer, self.interpreter.allocate(buffer))
                 for child in children:

@@ -1,4 +1,4 @@
-"""Slices convolutions together, so that the tensor between them only ever exists a slice at a time.
+"""Slices two convolutions together, so that the tensor between them only ever exists a slice at a time.
 
 for h_slice:
     copy the rows of the input that this slice needs, with the halos of both windows
@@ -9,7 +9,11 @@ for h_slice:
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
+import operator
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.core.diagnostics import TilewrightError
@@ -22,7 +26,9 @@ from tilewright.schedule.slicing.nesting import Cache, Recipe, in_turn, nest_sli
 from tilewright.schedule.slicing.options import DOCS, Slicing
 from tilewright.schedule.slicing.recipe import build, resident_parameters
 from tilewright.schedule.slicing.search import Search
-from tilewright.schedule.slicing.windows import Slice, Uncuttable, cut_group
+from tilewright.schedule.slicing.windows import Slice, Uncuttable, Window, cut_group, stored_order
+from tilewright.tree.nodes import REGISTERS, Function, Scope
+from tilewright.tree.traversal import local_buffers, rename_buffers
 
 
 def _cut(group: Group, rows: int) -> Slice:
@@ -31,8 +37,8 @@ def _cut(group: Group, rows: int) -> Slice:
 
 
 def is_chain(group: Group) -> bool:
-    """Whether its stages are convolutions or pools that can be cut into the same rows."""
-    if len(group.stages) < 2 or not all(image_axes(stage_group(group, stage)) for stage in group.stages):
+    """Whether it is two convolutions or pools that can be cut into the same rows."""
+    if len(group.stages) != 2 or not all(image_axes(stage_group(group, stage)) for stage in group.stages):
         return False
     try:
         return bool(_cut(group, 1))
@@ -43,34 +49,63 @@ def is_chain(group: Group) -> bool:
 def schedule_chain(group: Group, target: Target, slicing: Slicing, budget: int, recipe: Recipe) -> Scheduled:
     near, height = scratchpad_of(target), group.buffers[group.stages[-1].output].shape[2]
     assert near
-
-    def by_channels(alone: Group, room: int) -> Scheduled | None:
-        _, channels, _, _ = image_axes(alone) or ("",) * 4
-        depth = alone.buffers[alone.stages[0].output].shape[1]
-        # The rows are held once, so a slice of channels must end where they do.
-        size = slicing.k_split and math.gcd(min(32 * slicing.k_split, depth), depth)
-        search = Search(alone, target, only=((channels, size),) if size else None)
-        choice = search.best(resident_parameters(alone), room)
-        return choice and build(alone, choice, target, recipe)
-
     for rows in [min(8 * slicing.h_split, height)] if slicing.h_split else block_sizes(height):
         piece = _cut(group, rows)
-        images = [window for window in piece.windows if window.source.name not in group.constants]
-        sizes = (math.prod(x.shape) * x.source.dtype.size for x in (*images, *piece.intermediates))
-        room = (budget - sum(aligned_size(size, target) for size in sizes)) // len(group.stages)
+        *sources, result = (window for window in piece.windows if window.source.name not in group.constants)
+        caches = {window.name: Cache(near.name) for window in sources}
+        caches[result.name] = Cache(near.name, over=_dead_cache(piece, sources, result))
+        held = (*sources, *piece.intermediates, *[result] * (not caches[result.name].over))
+        room = budget - sum(aligned_size(math.prod(x.shape) * x.source.dtype.size, target) for x in held)
+        inner = functools.partial(_stage_by_stage, target=target, k_split=slicing.k_split, room=room, recipe=recipe)
+        with contextlib.suppress(Uncuttable):
+            scheduled = nest_slices(group, piece, caches, inner, target.vector.bytes, near.name)
+            return replace(scheduled, description=f"Stages fused for each {rows} rows.\n{scheduled.description}")
+    what = f"fused slices do not fit the limit of {budget} bytes of scratchpad"
+    raise TilewrightError(what, remedy="Lower h_split or k_split, or leave out fuse.", docs=DOCS)
 
-        def stages_in_turn(rows_of: Group, room: int = room) -> Scheduled:
-            if room < 0 or not (scheduled := in_turn(rows_of, lambda alone: by_channels(alone, room))):
-                raise Uncuttable
-            return scheduled
 
-        try:
-            caches = {window.name: Cache(near.name) for window in images}
-            scheduled = nest_slices(group, piece, caches, stages_in_turn, target.vector.bytes, near.name)
-        except Uncuttable:
-            continue
-        return replace(scheduled, description=f"Stages fused for each {rows} rows.\n{scheduled.description}")
-    remedy = "Lower h_split or k_split, or leave out fuse."
-    raise TilewrightError(
-        f"fused slices do not fit the limit of {budget} bytes of scratchpad", remedy=remedy, docs=DOCS
-    )
+def _dead_cache(piece: Slice, sources: Sequence[Window], result: Window) -> str:
+    """A window that the last stage does not read, and in which its results fit."""
+    needed = {load.buffer for load in piece.stages[-1].loads()}
+    for window in sources:
+        alike = window.source.dtype is result.source.dtype and stored_order(window.source) == stored_order(
+            result.source
+        )
+        if window.name not in needed and alike and all(map(operator.ge, window.shape, result.shape)):
+            return window.name
+    return ""
+
+
+def _stage_by_stage(group: Group, target: Target, k_split: int | None, room: int, recipe: Recipe) -> Scheduled:
+    """Each stage has its own caches of weights in `room` bytes. If that is too tight, equal ones are shared."""
+
+    def by_channels(alone: Group, share: int) -> Scheduled | None:
+        (stage,) = alone.stages
+        channels, depth = stage.formula.indices[1].variable, alone.buffers[stage.output].shape[1]
+        # The rows are held once, so a slice of channels must end where they do.
+        only = ((channels, math.gcd(min(32 * k_split, depth), depth)),) if channels and k_split else None
+        choice = Search(alone, target, only=only).best(resident_parameters(alone), share)
+        return build(alone, choice, target, recipe) if choice else None
+
+    if apart := in_turn(group, lambda alone: by_channels(alone, room // len(group.stages))):
+        return apart
+    if together := in_turn(group, lambda alone: by_channels(alone, room)):
+        function = _sharing_caches(together.function)
+        caches = {x for x in local_buffers(function.body) if x.level != REGISTERS} - set(group.intermediates)
+        if sum(aligned_size(buffer.bytes, target) for buffer in caches if buffer.level) <= room:
+            return replace(together, function=function)
+    raise Uncuttable
+
+
+def _sharing_caches(function: Function) -> Function:
+    """Gives the equal caches of the two stages one name, and so one place."""
+    assert isinstance(function.body, Scope)
+    first, second = function.body.children
+    own = {buffer.name for buffer in local_buffers(second)}
+    free = [buffer for buffer in local_buffers(first) if buffer.level != REGISTERS and buffer.name not in own]
+    names = {}
+    for buffer in local_buffers(second):
+        if twin := next((x for x in free if replace(x, name=buffer.name) == buffer), None):
+            names[buffer.name] = twin.name
+            free.remove(twin)
+    return replace(function, body=replace(function.body, children=(first, rename_buffers(second, names))))

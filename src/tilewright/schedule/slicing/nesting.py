@@ -19,11 +19,13 @@ from tilewright.core import scalar
 from tilewright.core.affine import var
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Load
+from tilewright.graph.ops.reductions import Contract
+from tilewright.graph.ops.windows import Conv
 from tilewright.schedule.group import Derived, Group, Scheduled, Stage
 from tilewright.schedule.recipes.operands import replaced
 from tilewright.schedule.slicing import transfers
 from tilewright.schedule.slicing.constants import stacked
-from tilewright.schedule.slicing.windows import Slice, Window, dense_like, stored_order
+from tilewright.schedule.slicing.windows import Slice, Window, all_axes, dense_like, stored_order
 from tilewright.tree.formula import Formula, identity, subscripts
 from tilewright.tree.layout import Layout, axis
 from tilewright.tree.nodes import Buffer, Function, Loop, Node, Scope, nest
@@ -42,6 +44,8 @@ class Cache:
     """By default it is dense, with its axes in the operand's order."""
     filled: tuple[int, ...] | None = None
     """The part of the window that is ever needed, if that is not all."""
+    over: str = ""
+    """For the written window: another, no smaller, that is dead by then and whose cache it takes over."""
 
 
 def nest_slices(
@@ -71,7 +75,14 @@ def nest_slices(
     tensors = [buffer for buffer in group.parameters if buffer.name not in group.constants]
     function = Function("layer", (*tensors[:-1], *nester.constants, *tensors[-1:]), nest(outer, body))
     derived = {buffer.name: how for buffer, how in nester.constants.items()}
-    return replace(_combined(nester.parts), function=function, derived=derived)
+    macs = _macs(piece.stages) * math.prod(loop.extent or 0 for loop in piece.loops)
+    executed = None if macs == _macs(group.stages) else macs
+    return replace(_combined(nester.parts), function=function, derived=derived, executed_macs=executed)
+
+
+def _macs(stages: Sequence[Stage]) -> int:
+    products = (stage.formula for stage in stages if isinstance(stage.op, Conv | Contract))
+    return sum(math.prod(extent for _, extent in all_axes(formula)) for formula in products)
 
 
 def stage_group(group: Group, stage: Stage) -> Group:
@@ -92,7 +103,6 @@ def in_turn(group: Group, sliced: Callable[[Group], Scheduled | None]) -> Schedu
     for scheduled in schedules:
         if scheduled is None:
             return None
-        # Local buffers keep their names where they can, so that equal caches of several stages share their memory.
         function = scheduled.function
         hiding = shared.intersection(buffer.name for buffer in local_buffers(function.body))
         names = {name: namer(name) for name in (*scheduled.derived, *sorted(hiding))}
@@ -150,9 +160,9 @@ class _Nester:
         self.parts: list[tuple[Scheduled, int]] = []
 
     def with_transfers(self, steps: Sequence[_Work | Node], recipe: Recipe) -> Scope:
-        staging = _Staging([], [], [], [])
+        staging = _Staging({}, [], [], [])
         nodes = [self._embedded(*step, recipe, staging) if isinstance(step, tuple) else step for step in steps]
-        return Scope((*staging.fills, *staging.reads, *nodes, *staging.writes), tuple(staging.buffers))
+        return Scope((*staging.fills, *staging.reads, *nodes, *staging.writes), tuple(staging.buffers.values()))
 
     def _is_constant(self, window: Window) -> bool:
         return window.source.name in self.group.constants
@@ -163,7 +173,8 @@ class _Nester:
         if self._is_constant(window):
             return buffer
         if cache := self.caches.get(window.name):
-            return replace(buffer, layout=cache.layout or _kept_layout(window), level=cache.level)
+            layout = cache.layout or _kept_layout(self.windows[cache.over or window.name])
+            return replace(buffer, layout=layout, level=cache.level)
         spread = {f"d{position}": axis(position) * step for position, step in enumerate(window.steps)}
         stored = window.source.stored
         layout = replace(stored, indices=tuple(index.substitute(spread) for index in stored.indices))
@@ -201,9 +212,11 @@ class _Nester:
         held = self.caches.get(window.name)
         if held is None:
             return lambda load: window.in_source(load.indices)
-        cache = replace(parameter, name=self.namer(f"{parameter.name}_cache"), copies=held.copies)
+        if not held.over:
+            name = self.namer(f"{parameter.name}_cache")
+            staging.buffers[window.name] = replace(parameter, name=name, copies=held.copies)
+        cache = staging.buffers[held.over or window.name]
         needed, ranges = replace(window, shape=held.filled or window.shape), self.piece.ranges
-        staging.buffers.append(cache)
         (staging.writes if window.written else staging.reads).append(transfers.transfer(needed, cache, ranges))
         if not window.written:
             # A vector must stay within one block of a blocked axis.
@@ -224,7 +237,7 @@ class _Nester:
         if held is None:
             return lambda load: stack.at(*first, *stored.locate(load.indices))
         cache = Buffer(self.namer(f"{name}_cache"), stack.dtype, stored.shape, level=held.level, copies=held.copies)
-        staging.buffers.append(cache)
+        staging.buffers[cache.name] = cache
         staging.reads.append(transfers.whole_transfer(stack, first, cache))
         return lambda load: cache.at(*stored.locate(load.indices))
 
@@ -233,7 +246,7 @@ class _Nester:
 class _Staging:
     """What goes around the computation in one scope."""
 
-    buffers: list[Buffer]
+    buffers: dict[str, Buffer]
     fills: list[Node]
     reads: list[Node]
     writes: list[Node]
