@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tilewright.codegen.interface import Interface, Port
@@ -12,6 +12,7 @@ from tilewright.core import scalar
 from tilewright.core.diagnostics import Origin
 from tilewright.core.dtypes import DType
 from tilewright.cost.copies import START_CYCLES, copy_cycles, scratchpad_of
+from tilewright.cost.packets import count_packets
 from tilewright.hardware.target import Target
 from tilewright.lower.allocate import workspace_of
 from tilewright.plan.assembly import LayerRecord
@@ -37,19 +38,20 @@ def _origin(origin: Origin) -> Report:
     )
 
 
-def _predicted(chosen: Scheduled, traffic: Traffic, target: Target) -> Report:
+def _predicted(chosen: Scheduled, traffic: Traffic, target: Target, packets: float | None) -> Report:
     issuing = traffic.copies * START_CYCLES
     copying = copy_cycles(target.memories[0], traffic.bytes, traffic.runs, traffic.copies) if traffic.copies else 0
+    compute = chosen.compute_cycles + issuing if packets is None else packets
     return {
-        "cycles": round(chosen.cycles + issuing),
-        "compute_cycles": round(chosen.compute_cycles + issuing),
+        "cycles": round(compute + chosen.cycles - chosen.compute_cycles),
+        "compute_cycles": round(compute),
         "copy_cycles": round(copying),
         "dma_bytes": traffic.bytes,
         "bottleneck": chosen.bottleneck,
     }
 
 
-def _layer(record: LayerRecord, traffic: Traffic, target: Target) -> Report:
+def _layer(record: LayerRecord, traffic: Traffic, target: Target, packets: Mapping[str, float]) -> Report:
     chosen = record.schedule
     return {
         "name": record.name,
@@ -61,7 +63,7 @@ def _layer(record: LayerRecord, traffic: Traffic, target: Target) -> Report:
         "executed_macs": record.macs if chosen.executed_macs is None else chosen.executed_macs,
         "weights_bytes": record.weights_bytes,
         "traffic_bytes": record.traffic_bytes,
-        "predicted": _predicted(chosen, traffic, target),
+        "predicted": _predicted(chosen, traffic, target, packets.get(record.function)),
     }
 
 
@@ -75,7 +77,8 @@ def summarize(
     program: Program, records: Sequence[LayerRecord], interface: Interface, target: Target, threads: int
 ) -> Report:
     workspace, weights = workspace_of(program), weight_offsets(program)[1]
-    layers = [_layer(*pair, target) for pair in zip(records, copies_by_call(program), strict=True)]
+    packets = {x.name: count_packets(x, target) for x in program.functions if target.issue}
+    layers = [_layer(*pair, target, packets) for pair in zip(records, copies_by_call(program), strict=True)]
     in_main = workspace.bytes - workspace.scratchpad_bytes
     memories = [{"name": "workspace", "used_bytes": in_main, "size": target.memories[0].size}]
     if scratchpad := scratchpad_of(target):
