@@ -78,9 +78,29 @@ def random_source(rng: random.Random, extent: int = 5, locals_too: bool = True) 
     return "\n".join(["def nest(A, B, x, y, n: int):", *indent(block([], [])), "  x[0] += 1", ""])
 
 
-def random_nest(rng, path, extent=5, locals_too=True):
+def random_product(rng: random.Random, extent: int = 12, locals_too: bool = True) -> str:
+    """Products of matrices and vectors: triangular, downward, in place, and with work on each finished element."""
+    order, lines = rng.sample("ijk", 3) if rng.random() < 0.4 else list("ijk"), []
+    for depth, name in enumerate(order):
+        outer = rng.choice(order[:depth] or ["1"])
+        low, high = rng.choice(
+            [("0", extent), ("1", "n"), ("0", outer), ("0", outer), (f"{outer} + 1", extent)][: 5 if depth else 2]
+        )
+        values = f"range({low}, {high})"
+        lines.append(f"{'  ' * depth}for {name} in {f'reversed({values})' if rng.random() < 0.2 else values}:")
+    target = rng.choice(["A[i, j]", "A[i, j]", "A[j, i + 1]", "x[i]"])
+    left, right = (f"{rng.choice('ABB')}[{rng.choice([f'{x}, k', f'k, {x}', f'{x}, k + 1'])}]" for x in "ij")
+    right = rng.choice([right, right, right, "x[k]", f"{right} * y[k]"])
+    update = rng.choice(["{0} += {1} * {2} / 16", "{0} -= 0.1 * {1} * {2}", "{0} = min({0}, {1} + {2})"])
+    lines.append("      " + update.format(target, left, right))
+    if order[-1] == "k" and rng.random() < 0.5:
+        lines.append(f"    {target} *= {rng.choice(['0.5', 'A[j, j] / 4'])}")
+    return "\n".join(["def nest(A, B, x, y, n: int):", *(f"  {line}" for line in lines), ""])
+
+
+def random_nest(rng, path, extent=5, locals_too=True, writer=random_source):
     """The nest's source, and arguments for it."""
-    path.write_text(random_source(rng, extent, locals_too))
+    path.write_text(writer(rng, extent, locals_too))
     numbers = np.random.default_rng(rng.randrange(1 << 32))
     arrays = {name: numbers.standard_normal((SIZE,) * rank).astype(np.float32) for name, rank in ARRAYS.items()}
     return load_nest(str(path)), {**arrays, "n": extent}

@@ -13,7 +13,7 @@ from tilewright.frontend.nest import import_nest
 from tilewright.hardware.load import load_target
 from tilewright.schedule import nest
 from tilewright.schedule.nest import schedule_nest
-from tilewright.schedule.polyhedral import automatic, planner, solver
+from tilewright.schedule.polyhedral import automatic, sharing, solver
 from tilewright.schedule.user import Schedule
 from tilewright.tree import traversal
 from tilewright.tree.interpreter import run_function
@@ -116,7 +116,7 @@ def eager(monkeypatch):
     """Every plan is taken, however small the nest."""
     monkeypatch.setattr(automatic, "MIN_GAIN", 0)
     monkeypatch.setattr(automatic, "MIN_CYCLES", 0)
-    monkeypatch.setattr(planner, "MIN_PARALLEL_CYCLES", 0)
+    monkeypatch.setattr(sharing, "MIN_PARALLEL_CYCLES", 0)
 
 
 @pytest.mark.parametrize("kernel", [*(case.kernel for case in CASES), *OTHERS])

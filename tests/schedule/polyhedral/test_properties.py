@@ -13,7 +13,7 @@ from tests.schedule.polyhedral import random_nests as nests
 from tests.schedule.polyhedral.random_nests import TARGET, TINY
 from tilewright.frontend.nest import import_nest
 from tilewright.schedule.nest import schedule_nest
-from tilewright.schedule.polyhedral import automatic, directed, planner
+from tilewright.schedule.polyhedral import automatic, directed, sharing
 from tilewright.schedule.polyhedral.legality import Original
 from tilewright.schedule.steps import ScheduleError
 from tilewright.schedule.user import Schedule, directives_of
@@ -98,13 +98,14 @@ def test_a_schedule_is_refused_exactly_when_enumeration_finds_a_broken_dependenc
             assert {(violation.array, *ends), (violation.array, *ends[::-1])} & broken, schedule
 
 
-@pytest.mark.parametrize("seed", seeds(12))
-def test_automatic_schedules_give_pythons_bits(seed, tmp_path, monkeypatch):
+@pytest.mark.parametrize("seed", seeds(10))
+@pytest.mark.parametrize("writer", [nests.random_source, nests.random_product])
+def test_automatic_schedules_give_pythons_bits(seed, writer, tmp_path, monkeypatch):
     monkeypatch.setattr(automatic, "MIN_GAIN", 0)
     monkeypatch.setattr(automatic, "MIN_CYCLES", 0)
-    monkeypatch.setattr(planner, "MIN_PARALLEL_CYCLES", 0)
+    monkeypatch.setattr(sharing, "MIN_PARALLEL_CYCLES", 0)
     rng = random.Random(3_000_000 + seed)
-    source, arguments = nests.random_nest(rng, tmp_path / "nest.py", extent=10)
+    source, arguments = nests.random_nest(rng, tmp_path / "nest.py", extent=11, writer=writer)
     options = [(), (), (), (), ("feautrier",), ("pluto", "parallelism")][seed % 6]
     function = import_nest(source, arguments)
     scheduled = schedule_nest(function, TINY, 1 + seed // 6 % 2, Schedule().automatic(*options), "exact")

@@ -6,7 +6,6 @@ gets the innermost loop that is cheapest for it.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,9 +14,9 @@ from tilewright.schedule.polyhedral.contraction import find_contraction, find_pr
 from tilewright.schedule.polyhedral.generate import Block, Leaf, Level, Plan
 from tilewright.schedule.polyhedral.inner_loop import Estimator, null_space, slope
 from tilewright.schedule.polyhedral.register_tile import product_loops, register_tile
+from tilewright.schedule.polyhedral.sharing import is_worth_sharing, share, tile_level
 from tilewright.schedule.polyhedral.solver import Band
 from tilewright.schedule.polyhedral.splitting import around_pivot, without_conditions
-from tilewright.schedule.polyhedral.tile_sizes import even
 from tilewright.schedule.polyhedral.tiling import (
     WAVE,
     Dimension,
@@ -30,10 +29,6 @@ from tilewright.schedule.polyhedral.tiling import (
 )
 from tilewright.schedule.polyhedral.units import Unit
 from tilewright.schedule.polyhedral.work import Work
-from tilewright.tree.nodes import CORES
-
-MIN_PARALLEL_CYCLES = 20_000
-"""Less work than this does not pay for waking threads."""
 
 
 class Planner:
@@ -63,18 +58,19 @@ class Planner:
             tiling = choose_tiling(work, band.rows, self.estimator)
         self.traffic |= dict.fromkeys(work.units, tiling.traffic)
         dimensions, levels = list(tiling.dimensions), list[Level]()
-        if work.threads > 1 and self._cycles(work, [None] * len(dimensions), dimensions) >= MIN_PARALLEL_CYCLES:
+        if work.threads > 1 and is_worth_sharing(work):
             main, first = work.main, dimensions[0].row
             may_pivot = len(work.units) == 1 and len(dimensions) > 1 and not work.is_parallel(first)
             if may_pivot and (parts := around_pivot(main, work.domains[main], first, work.dependences)):
                 before, pivot, after = (work.only({main: part}) for part in parts)
                 return tuple(self._band(x, band) for x in (before, replace(pivot, threads=1), after) if x.domains)
-            dimensions, levels = self._share(work, dimensions)
+            dimensions, levels, note = share(work, dimensions)
+            self.notes += [note] * bool(note)
         if levels:
             self.threaded |= set(work.units)
             work = replace(work, threads=1)
         placed = [level.row for level in levels]
-        levels += [_tile_level(d) for d in dimensions if d.size and d.tiles not in placed]
+        levels += [tile_level(d) for d in dimensions if d.size and d.tiles not in placed]
         self._describe(work, dimensions)
         inside = work.inside(*(level.row for level in levels))
         points = [dimension for dimension in dimensions if dimension.size != 1]
@@ -83,51 +79,14 @@ class Planner:
             plan = replace(level, inner=plan)
         return plan
 
-    def _cycles(self, work: Work, sizes: Sequence[int | None], dimensions: Sequence[Dimension]) -> float:
-        """Roughly, for one tile."""
-        main = work.main
-        fixed = {name for row in work.outer for name in row[main].variables}
-        count = math.prod(main.extent(name) for name in main.space.variables if name not in fixed)
-        share = math.prod(min(1, size / d.extent) for size, d in zip(sizes, dimensions, strict=True) if size)
-        return count * share * len(work.units) / 4
-
-    def _share(self, work: Work, dimensions: list[Dimension]) -> tuple[list[Dimension], list[Level]]:
-        """The loops that threads divide, outermost first, and the tile sizes that those need."""
-        threads = work.threads
-        for position, dimension in enumerate(dimensions):
-            if dimension.extent < threads * dimension.multiple or not work.is_parallel(dimension.row):
-                continue
-            is_last = position == len(dimensions) - 1
-            if dimension.size is None and not is_last and dimension.multiple == 1:
-                size = 1
-            elif (size := dimension.size or dimension.extent) > 1:
-                count = threads * -(-dimension.extent // (size * threads))
-                multiple = 16 if is_last and dimension.extent >= 16 * count else dimension.multiple
-                size = even(dimension.extent, -(-dimension.extent // count), multiple) or 1
-            dimensions[position] = dimension = replace(dimension, size=size)
-            if work.main.count * 1.5 > math.prod(map(work.main.extent, work.main.space.variables)):
-                return dimensions, [replace(_tile_level(dimension), binding=CORES)]
-            # The tiles of a triangle differ in their work, so they are dealt out in turn.
-            turns = {unit: value % threads for unit, value in dimension.tiles.items()}
-            return dimensions, [Level(turns, (), "thread", CORES), _tile_level(dimension)]
-        moving = [position for position, dimension in enumerate(dimensions) if dimension.extent >= 2 * threads][:2]
-        if len(moving) < 2:
-            return dimensions, []
-        cut = list(dimensions)
-        for position in moving:
-            wanted = -(-cut[position].extent // (8 * threads))
-            cut[position] = replace(cut[position], size=cut[position].size or max(2, wanted))
-        if self._cycles(work, [d.size for d in cut], cut) < MIN_PARALLEL_CYCLES / 4:
-            return dimensions, []
-        a, b = (cut[position] for position in moving)
-        self.notes.append(f"threads share each wavefront of {a.name} and {b.name} tiles")
-        return cut, [Level(wavefront_row(a.tiles, b.tiles), (), "front"), replace(_tile_level(a), binding=CORES)]
-
     def _describe(self, work: Work, dimensions: Sequence[Dimension]) -> None:
+        labels: dict[str, list[str]] = {}
         for unit in work.units:
-            self.notes.append(f"{unit.label} runs at ({', '.join(str(d.row[unit]) for d in dimensions)})")
+            labels.setdefault(", ".join(str(d.row[unit]) for d in dimensions), []).append(unit.label)
+        lines = [f"{', '.join(names)} in the order ({order})" for order, names in labels.items()]
         if any((dimension.size or 1) > 1 for dimension in dimensions):
-            self.notes.append(f"in tiles of {' x '.join(str(dimension.size or 'all') for dimension in dimensions)}")
+            lines[-1] += f", in tiles of {' x '.join(str(dimension.size or 'all') for dimension in dimensions)}"
+        self.notes += lines
 
     def _tile(self, work: Work, dimensions: Sequence[Dimension], band: Band) -> Plan:
         """One cycle of dependences within a tile: its products, and ordinary loops for the rest."""
@@ -193,7 +152,3 @@ class Planner:
     def _leaf(self, work: Work) -> Plan:
         assert work.dependences.is_empty(), "the plan leaves a dependence to no loop"
         return Leaf(work.main, work.domains[work.main], work.main.node)
-
-
-def _tile_level(dimension: Dimension) -> Level:
-    return Level(dimension.tiles, (), f"{dimension.name or 'step'}_tile" if dimension.size != 1 else "")
