@@ -15,7 +15,7 @@ from tilewright.schedule.steps import ScheduleError, Site, Step, change_loops, f
 from tilewright.tree.formula import identity
 from tilewright.tree.layout import Layout, axis
 from tilewright.tree.nodes import CORES, LANES, REGISTERS, Assign, Buffer, Function, Loop, Node, Scope, Tile, nest
-from tilewright.tree.regions import loop_span, ranges_inside
+from tilewright.tree.regions import bounds, loop_span, ranges_inside
 from tilewright.tree.traversal import map_loads, substitute, walk
 
 
@@ -155,6 +155,8 @@ class Peel(Step):
                 return site.tile
         # What is left falls by whole tiles, so if it is short of one it is the remainder.
         remainder = left % full if not (left % full).terms else left
+        if remainder == Affine() and bounds(left, site.before, site.ranges)[0] > 0:
+            return site.with_loops(replace(site.loop, stop=affine(full)))
         depth = max((p + 1 for p, loop in enumerate(site.before) if loop.name in left.variables), default=0)
 
         def version(stop: Affine, constraint: Affine) -> Scope:
@@ -222,8 +224,7 @@ class Distribute(Step):
     def _push(self, loops: tuple[Loop, ...], body: Node, ranges: Ranges) -> Node:
         names = {loop.name for loop in loops}
         if isinstance(body, Tile):
-            bounds = (bound for loop in body.loops for bound in (loop.start, loop.stop))
-            if not self.jam or any(names & bound.variables for bound in bounds):
+            if not self.jam or any(names & (loop.start.variables | loop.stop.variables) for loop in body.loops):
                 return replace(body, loops=loops + body.loops)
             inner = self._push(loops, body.body, ranges_inside(body.loops, ranges))
             if isinstance(inner, Tile) and not inner.note:
