@@ -17,6 +17,11 @@ def test_compiled_graphs_agree_with_both_oracles(first):
     assert fault_in(*cases, opinions=list(map(second_opinion, cases))) is None
 
 
+@pytest.mark.parametrize("seed", [20030, 20632, 30060, 30290])
+def test_graphs_that_once_failed(seed):
+    assert fault_in(generate(seed)) is None
+
+
 @pytest.mark.parametrize("first", range(100, 400, 100))
 def test_graphs_are_valid_and_survive_the_passes(first):
     for case in map(generate, range(first, first + 100)):
