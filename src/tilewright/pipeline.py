@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from tilewright.core.diagnostics import progress
 from tilewright.core.dtypes import Array
-from tilewright.cost.copies import alignment_for
+from tilewright.cost.copies import alignment_for, scratchpad_of
 from tilewright.graph.nodes import Graph
 from tilewright.graph.ops.control import count_macs
 from tilewright.graph.printer import format_graph
@@ -17,6 +17,7 @@ from tilewright.hardware.target import Memory, Target
 from tilewright.lower.allocate import allocate, workspace_of
 from tilewright.lower.assign_cores import assign_cores
 from tilewright.lower.dead_code import remove_dead_statements
+from tilewright.lower.find_transfers import find_transfers
 from tilewright.lower.flatten_layouts import flatten_layouts
 from tilewright.lower.hoist_copies import hoist_copies
 from tilewright.lower.hoist_scratch import hoist_scratch
@@ -108,7 +109,8 @@ def compile_function(
     scheduled = schedule_nest(function, options.target, options.threads, options.schedule, options.float_mode)
     layer = record_of(function, estimated(function, scheduled, options.target, options.threads))
     program, updates = wrap_function(scheduled, constants, overwritten)
-    return Compilation(lower(options.after("schedule", program), options), (layer,), updates=updates)
+    program = lower(options.after("schedule", program), options, scratchpad_of(options.target))
+    return Compilation(program, (layer,), updates=updates)
 
 
 def optimize(graph: Graph, options: Options) -> Graph:
@@ -164,6 +166,7 @@ def lower(program: Program, options: Options, scratchpad: Memory | None = None) 
         return options.after(name, replace(program, functions=tuple(map(change, program.functions))))
 
     program = each("simplify", simplify_function)
+    program = each("find_transfers", lambda function: find_transfers(function, scratchpad))
     program = each("hoist_copies", hoist_copies)
     program = each("pipeline_copies", pipeline_copies)
     program = each("start_copies", start_copies)
