@@ -10,7 +10,7 @@ from typer import Option
 
 from tilewright.cli import printable
 from tilewright.cli.options import Json, with_options
-from tilewright.cli.studies import Effort, Fusion, ObjectiveName, StudyOptions, choice
+from tilewright.cli.studies import Effort, FromScratch, Fusion, ObjectiveName, StudyOptions, choice
 from tilewright.core.diagnostics import TilewrightError, notice
 
 MAX_JOBS = 256
@@ -28,6 +28,7 @@ def command(
     objective: ObjectiveName = "latency",
     effort: Effort = 1,
     fusion: Fusion = True,
+    from_scratch: FromScratch = False,
     axes: Annotated[str | None, Option(metavar="X,Y", help="The two columns of the Pareto front.")] = None,
     jobs: Annotated[int | None, Option(metavar="N", help="Local processes. By default, one for each core.")] = None,
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster instead.")] = None,
@@ -53,7 +54,7 @@ def command(
             options.threads,
             fusion,
         )
-        for name, study in load_studies(options.files, options.target, options.pins).items()
+        for name, study in load_studies(options.files, options.target, options.pins, not from_scratch).items()
         for chosen, target in variants(study.target, options.target, settings)
     ]
     folder, wanted = Path(output), None if axes is None else axes.split(",")

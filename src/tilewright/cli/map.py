@@ -10,7 +10,17 @@ from typer import Option
 
 from tilewright.cli import printable
 from tilewright.cli.options import Json, with_options
-from tilewright.cli.studies import Effort, Explain, Fusion, Html, ObjectiveName, StudyOptions, choice, report_of
+from tilewright.cli.studies import (
+    Effort,
+    Explain,
+    FromScratch,
+    Fusion,
+    Html,
+    ObjectiveName,
+    StudyOptions,
+    choice,
+    report_of,
+)
 from tilewright.core.diagnostics import TilewrightError, notice
 
 LONGEST_SHOWN = 80
@@ -24,7 +34,7 @@ def command(
     objective: ObjectiveName = "latency",
     effort: Effort = 1,
     fusion: Fusion = True,
-    from_scratch: Annotated[bool, Option("--from-scratch", help="Ignore any mapping in the files.")] = False,
+    from_scratch: FromScratch = False,
     explain: Explain = False,
     html: Html = None,
     as_json: Json = False,

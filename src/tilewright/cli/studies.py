@@ -23,6 +23,7 @@ ObjectiveName = Annotated[
 ]
 Effort = Annotated[float, Option(metavar="X", help="Search X times as long.")]
 Fusion = Annotated[bool, Option("--fusion/--no-fusion", help="Whether statements may be fused.")]
+FromScratch = Annotated[bool, Option("--from-scratch", help="Ignore any mapping in the files.")]
 
 
 def choice(flag: str, value: str, choices: Sequence[str]) -> Any:

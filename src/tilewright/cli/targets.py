@@ -21,7 +21,7 @@ def command(
     """List the built-in targets, or print one."""
     from tilewright.hardware.load import builtin_names, load_target, target_text
     from tilewright.hardware.target_file import TargetFile, describe_target
-    from tilewright.report.terminal import format_json, format_table
+    from tilewright.report.terminal import format_json
 
     if schema is not None:
         from tilewright.frontend.mapping.file import MappingFile
@@ -33,6 +33,6 @@ def command(
     elif as_json:
         print(format_json([describe_target(load_target(builtin)) for builtin in builtin_names()]))
     else:
-        targets = map(load_target, builtin_names())
-        rows = [(x.name, "compile, simulate" if x.toolchain else "simulate", x.description) for x in targets]
-        print(format_table(("target", "for", "description"), rows))
+        width = max(map(len, builtin_names()))
+        for target in sorted(map(load_target, builtin_names()), key=lambda target: target.toolchain is None):
+            print(f"{target.name:<{width}}  {target.description}{' Simulated only.' * (target.toolchain is None)}")

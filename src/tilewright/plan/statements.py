@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, var
+from tilewright.core.affine import Affine
 from tilewright.core.diagnostics import Problem, TilewrightError, merge_origins
 from tilewright.core.dtypes import Array
 from tilewright.core.intervals import simplify
@@ -167,7 +167,9 @@ def _absorbed(reader: Statement, source: Statement) -> Statement:
             return part
         pairs = zip(source.target.indices, part.indices, strict=True)
         values = {
-            name: at for name, _ in source.axes for own, at in pairs if own == var(name) and isinstance(at, Affine)
+            name: at
+            for own, at in pairs
+            if isinstance(at, Affine) and isinstance(own, Affine) and (name := own.variable)
         }
         return scalar.substitute(source.value, values)
 

@@ -77,7 +77,7 @@ def evaluate_point(point: Point) -> Result:
     }
 
 
-def load_studies(paths: Sequence[str], target: str | None, pins: Pins) -> dict[str, Study]:
+def load_studies(paths: Sequence[str], target: str | None, pins: Pins, with_mapping: bool) -> dict[str, Study]:
     """One for each file that has a workload, by its path. The other files belong to all of them."""
 
     def has_workload(path: str) -> bool:
@@ -89,7 +89,7 @@ def load_studies(paths: Sequence[str], target: str | None, pins: Pins) -> dict[s
     shared = [path for path in paths if path not in workloads]
     if not workloads:
         raise TilewrightError("none of the files has a workload", remedy="Add a model, or a file with one.", docs=DOCS)
-    studies = {path: load_study([path, *shared], target, pins) for path in workloads}
+    studies = {path: load_study([path, *shared], target, pins, with_mapping) for path in workloads}
     # The weights change no cost, and would be sent to every worker.
     return {path: replace(study, workload=replace(study.workload, constants={})) for path, study in studies.items()}
 
