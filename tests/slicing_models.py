@@ -37,13 +37,17 @@ def convolutions(shape, layers, quantized=False):
     x = helper.make_tensor_value_info("x", kind, [shape[0], *shape[2:], shape[1]])
     weights = [numpy_helper.from_array(np.asarray(values), name) for name, values in constants.items()]
     graph = helper.make_graph(nodes, "convolutions", [x], [helper.make_tensor_value_info("y", kind, None)], weights)
-    return shape_inference.infer_shapes(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=9))
+    return shape_inference.infer_shapes(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=9)
+    )
 
 
 def feeds(model):
     """Seeded inputs for a compiled model."""
     random = np.random.default_rng(1)
     return {
-        x.name: (random.integers(-128, 128, x.shape) if x.dtype.is_integer else random.normal(size=x.shape)).astype(x.dtype.numpy)
+        x.name: (random.integers(-128, 128, x.shape) if x.dtype.is_integer else random.normal(size=x.shape)).astype(
+            x.dtype.numpy
+        )
         for x in model._interface.inputs
     }

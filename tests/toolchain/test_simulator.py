@@ -10,6 +10,7 @@ import pytest
 import tilewright as tw
 from tests.devices import needs, on
 from tests.harness import assert_close, build
+from tests.scratchpads import with_scratchpad
 from tilewright.hardware.load import load_target, target_text
 
 MODEL = """
@@ -153,3 +154,42 @@ def test_weights_that_do_not_fit_the_flash_go_to_the_external_one(tmp_path):
     weights = (tmp_path / "out" / "model_weights.bin").read_bytes()
     assert (tmp_path / "out" / "model_external.bin").read_bytes() == weights
     assert_expected(model.run(INPUTS))
+
+
+@needs("hexagon-v66")
+def test_a_boards_own_copy_routines_are_used_and_counted(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    routines = "  copies: {header: board.h, start: board_start, wait: board_wait}\n  simulator:"
+    model = build(MODEL, edited(tmp_path, "hexagon-v66", "  simulator:", routines))
+    (tmp_path / "board.h").write_text(
+        "inline void board_start(int, const tw_copy* copy) { tw_copy_now(copy); }\ninline void board_wait(int) {}\n"
+    )
+    assert_expected(model.run(INPUTS))
+    assert model.profile(INPUTS)["dma_bytes"] == model.report["predicted"]["dma_bytes"] > 0
+
+
+def test_a_native_run_counts_its_copies():
+    model = build(MODEL, with_scratchpad(4096))
+    assert model.profile(INPUTS, seconds=0)["dma_bytes"] == model.report["predicted"]["dma_bytes"] > 0
+
+
+def test_cmake_builds_a_devices_project_with_this_machines_compiler(tmp_path):
+    build(MODEL, "cortex-m55", name="net").save(tmp_path / "out")
+    for arguments in (["-S", tmp_path / "out", "-B", tmp_path / "build"], ["--build", tmp_path / "build"]):
+        subprocess.run(["cmake", *arguments], check=True, capture_output=True)
+    assert "output 1: 0 0" in subprocess.check_output(tmp_path / "build" / "net_example", text=True)
+
+
+def test_cmake_cross_builds_only_the_library_for_a_bare_board(tmp_path):
+    build(MODEL, "cortex-m4", name="net").save(tmp_path / "out")
+    settings = {
+        "SYSTEM_NAME": "Generic",
+        "CXX_COMPILER": "clang++",
+        "CXX_COMPILER_TARGET": "arm-none-eabi",
+        "CXX_FLAGS": "-ffreestanding",
+        "TRY_COMPILE_TARGET_TYPE": "STATIC_LIBRARY",
+    }
+    configure = ["-S", tmp_path / "out", "-B", tmp_path / "build", *(f"-DCMAKE_{k}={v}" for k, v in settings.items())]
+    for arguments in (configure, ["--build", tmp_path / "build"]):
+        subprocess.run(["cmake", *arguments], check=True, capture_output=True)
+    assert b"cortex-m4" in (tmp_path / "build" / "libnet.a").read_bytes()

@@ -45,7 +45,11 @@ def _hoist(node: Node) -> Node:
 def _merged(scope: Scope) -> Scope:
     """With the buffers and children of the plain scopes inside it as its own, so that those can move on too."""
     for position, child in enumerate(scope.children):
-        if isinstance(child, Scope) and child == Scope(child.children, child.buffers) and any(x.level != REGISTERS for x in child.buffers):
+        if (
+            isinstance(child, Scope)
+            and child == Scope(child.children, child.buffers)
+            and any(x.level != REGISTERS for x in child.buffers)
+        ):
             others = Scope(scope.children[:position] + scope.children[position + 1 :])
             if {x.name for x in child.buffers}.isdisjoint(x.name for x in local_buffers(others)):
                 children = (*scope.children[:position], *child.children, *scope.children[position + 1 :])
