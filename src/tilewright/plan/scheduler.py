@@ -64,7 +64,7 @@ class Scheduler:
         self.tuned = tuned
         self.target, self.threads, self.float_mode, self.plain, self.strict = target, threads, float_mode, plain, strict
         self.weights_level = resident_level(target, constant_bytes(plan))
-        self._known: dict[Group, Scheduled, Variant] = {}
+        self._known: dict[Group, Scheduled] = {}
         if threads > 1 and not plain and not self._gains_from_threads(plan):
             self.threads, self._known = 1, {}
 

@@ -49,7 +49,7 @@ class Statistics:
         self.detailed, self.axis = detailed, axis
         self.low, self.high = math.inf, -math.inf
         self.histogram: Histogram | None = None
-        self._total: Array = np.zeros((), np.float32)
+        self._mean: Array = np.zeros((), np.float32)
         self._count = 0
 
     def add(self, values: Array) -> None:
@@ -65,7 +65,9 @@ class Statistics:
             rows = values.reshape(1, -1) if self.axis is None else np.moveaxis(values, self.axis, 0)
             self.histogram = self.histogram or Histogram(len(rows))
             self.histogram.add(rows.reshape(len(rows), -1))
-            self._total, self._count = self._total + values, self._count + 1
+            self._count += 1
+            # A running mean, since a sum of attention masks near the least float would overflow.
+            self._mean = self._mean * np.float32(1 - 1 / self._count) + values / np.float32(self._count)
 
     @property
     def range(self) -> Range | None:
@@ -75,4 +77,4 @@ class Statistics:
     @property
     def mean(self) -> Array | None:
         """Of each element."""
-        return self._total / self._count if self._count else None
+        return self._mean if self._count else None

@@ -134,7 +134,7 @@ def test_random_programs_are_translated_or_refused(tmp_path):
         return rng.choice(FORMS).format(*(expression(depth - 1) for _ in range(3)))
 
     path, accepted = tmp_path / "nest.py", 0
-    for _ in range(int(os.environ.get("TILEWRIGHT_NEST_PROGRAMS", "300"))):
+    for _ in range(int(os.environ.get("TILEWRIGHT_NEST_PROGRAMS", "500"))):
         lines = [rng.choice(STATEMENTS).format(expression(2)) for _ in range(rng.randint(1, 2))]
         head = "import math, numpy as np\ndef f(A, n: int, m):\n  s = 0\n  for i in range(8):"
         path.write_text("\n    ".join([head, *lines, "A[i, 4] = s"]))

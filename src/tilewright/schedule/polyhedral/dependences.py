@@ -10,7 +10,7 @@ from typing import Literal
 import islpy as isl
 
 from tilewright.core import scalar
-from tilewright.schedule.polyhedral.model import Reference, Statement, earlier, maps_of, union
+from tilewright.schedule.polyhedral.model import Statement, earlier, maps_of, union
 from tilewright.tree.polyhedra import IslMap, IslSet
 
 Kind = Literal["flow", "anti", "output"]
@@ -64,16 +64,12 @@ def conflicts(a: Statement, b: Statement) -> Iterator[Dependence]:
     """The pairs of iterations that would be a dependence if `a`'s ran first, for each kind and array."""
     found: dict[tuple[Kind, str], IslMap] = {}
     for first, second in itertools.product(a.references, b.references):
-        if (first.is_write or second.is_write) and _array(first) == _array(second):
+        if (first.is_write or second.is_write) and first.array == second.array:
             key = _KINDS[first.is_write, second.is_write], first.element.buffer
             pairs = first.relation.apply_range(second.relation.reverse())
             found[key] = found[key] | pairs if key in found else pairs
     for kind in _KINDS.values():
         yield from (Dependence(kind, a, b, key[1], pairs) for key, pairs in found.items() if key[0] == kind)
-
-
-def _array(reference: Reference) -> str:
-    return str(reference.relation.get_tuple_name(isl.dim_type.out))
 
 
 def is_free_reduction(dependence: Dependence) -> bool:

@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import islpy as isl
 
@@ -30,6 +30,7 @@ from tilewright.schedule.polyhedral.model import (
     carried_by,
     earlier,
     maps_of,
+    pairs_where,
     shared_loops,
     statements_of,
     union,
@@ -39,6 +40,10 @@ from tilewright.tree.polyhedra import IslMap, IslSet, first_point, format_point,
 from tilewright.tree.traversal import leaves, walk
 
 DOCS = "docs/loop-nests.md"
+
+MANY_PIECES = 16
+"""Bounds with `min` and `max` split a dependence into pieces. Past this many, it is quicker to ask first whether the
+schedule changes the order of its two statements at all."""
 
 _VERBS = {"flow": ("writes", "reads"), "anti": ("reads", "overwrites"), "output": ("writes", "overwrites")}
 
@@ -93,23 +98,17 @@ class Original:
     def moved(self, scheduled: Function) -> Iterator[Dependence]:
         """The dependences, between the statements and in the loops of `scheduled`."""
         traced = {s: self._trace(s) for s in statements_of(scheduled, "T") if s.node.label in self.statements}
-        return (moved for _, moved in self._moved(traced))
+        return (moved for dependence in self.dependences for moved in _moved(dependence, traced))
 
     def _trace(self, statement: Statement) -> IslMap:
+        return self._origin(statement).intersect_domain(statement.domain)
+
+    def _origin(self, statement: Statement) -> IslMap:
+        """From values of a scheduled statement's loops, within their bounds or not, to the original's."""
         original = self.statements[statement.node.label]
         if len(statement.node.instance) != len(original.loops):
             raise TilewrightError(f"{statement} does not say which iteration of the original it runs")
-        trace = statement.space.mapping(statement.node.instance, statement.name, original.name)
-        return trace.intersect_domain(statement.domain)
-
-    def _moved(self, traced: dict[Statement, IslMap]) -> Iterator[tuple[Dependence, Dependence]]:
-        for dependence in self.dependences:
-            ends = (
-                [s for s in traced if s.node.label == end.node.label] for end in (dependence.source, dependence.sink)
-            )
-            for a, b in itertools.product(*ends):
-                pairs = traced[a].apply_range(dependence.pairs).apply_range(traced[b].reverse())
-                yield dependence, Dependence(dependence.kind, a, b, dependence.array, pairs)
+        return statement.space.mapping(statement.node.instance, statement.name, original.name)
 
     def _coverage(self, traced: dict[Statement, IslMap]) -> Iterator[Violation]:
         for label, original in self.statements.items():
@@ -125,10 +124,12 @@ class Original:
             yield from _uncovered(original, original.domain - covered, "in the original, but not in this schedule")
 
     def _order(self, traced: dict[Statement, IslMap]) -> Iterator[Violation]:
-        for dependence, moved in self._moved(traced):
-            a, b = moved.source, moved.sink
-            if not (broken := moved.pairs & earlier(b, a).reverse()).is_empty():
-                pairs = broken.apply_domain(traced[a]).apply_range(traced[b])
+        for dependence in self.dependences:
+            if dependence.pairs.n_basic_map() > MANY_PIECES:
+                every_pair = replace(dependence, pairs=earlier(dependence.source, dependence.sink))
+                if next(_reversed(every_pair, traced), None) is None:
+                    continue
+            for pairs in _reversed(dependence, traced):
                 yield _broken(dependence, pairs, "the schedule runs them the other way round")
 
     def _races(self, statements: Sequence[Statement], traced: dict[Statement, IslMap]) -> Iterator[Violation]:
@@ -158,7 +159,12 @@ class Original:
             return union(d.pairs for d in dependences if d.kind == "flow" and d.array == array)
 
         def shares_as_before(a: Statement, b: Statement, array: str) -> bool:
-            was = flows(conflicts(self.statements[a.node.label], self.statements[b.node.label]), array)
+            first, second = self.statements[a.node.label], self.statements[b.node.label]
+            was = _same_copy(first, second, array).apply_domain(self._origin(a).reverse())
+            was, now = was.apply_range(self._origin(b).reverse()), _same_copy(a, b, array)
+            if ((was - now) | (now - was)).intersect_domain(a.domain).intersect_range(b.domain).is_empty():
+                return True
+            was = flows(conflicts(first, second), array)
             moved = was.apply_domain(traced[a].reverse()).apply_range(traced[b].reverse())
             return bool(moved.is_equal(flows(conflicts(a, b), array)))
 
@@ -171,6 +177,29 @@ class Original:
             for dependence in direct_dependences(before, [array]):
                 for _, _, lost in maps_of(flows([dependence], array).subtract(kept)):
                     yield _broken(dependence, lost, "under the schedule the value is gone by then")
+
+
+def _same_copy(a: Statement, b: Statement, array: str) -> IslMap:
+    """The pairs of iterations that use one copy of a buffer that is declared inside loops, whichever its elements."""
+    ours, theirs = ([r for r in s.references if r.element.buffer == array] for s in (a, b))
+    if not ours or not theirs or ours[0].array != theirs[0].array:
+        return pairs_where(a, b, "false")
+    return pairs_where(a, b, " and ".join(["true", *(f"x{level} = y{level}" for level in range(ours[0].private))]))
+
+
+def _moved(dependence: Dependence, traced: dict[Statement, IslMap]) -> Iterator[Dependence]:
+    ends = ([s for s in traced if s.node.label == end.node.label] for end in (dependence.source, dependence.sink))
+    for a, b in itertools.product(*ends):
+        pairs = traced[a].apply_range(dependence.pairs).apply_range(traced[b].reverse())
+        yield Dependence(dependence.kind, a, b, dependence.array, pairs)
+
+
+def _reversed(dependence: Dependence, traced: dict[Statement, IslMap]) -> Iterator[IslMap]:
+    """The pairs of the original's iterations that the schedule runs the other way round."""
+    for moved in _moved(dependence, traced):
+        a, b = moved.source, moved.sink
+        if not (broken := moved.pairs & earlier(b, a).reverse()).is_empty():
+            yield broken.apply_domain(traced[a]).apply_range(traced[b])
 
 
 def _guards(function: Function) -> Iterator[Violation]:

@@ -30,6 +30,11 @@ class Reference:
     private: int
     """How many loops are outside the buffer's declaration."""
 
+    @property
+    def array(self) -> str:
+        """In isl. Two declarations of one name are two arrays."""
+        return str(self.relation.get_tuple_name(isl.dim_type.out))
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Statement:

@@ -220,7 +220,7 @@ def _packed_constant(product: _Product, result: Rewritten, namer: Namer) -> tupl
 
     def excess(constant: Array) -> Array:
         sums: Array = regroup(constant).sum(tuple(range(len(outer), len(outer + inner))), np.int64)
-        return (sums * dot.offset * math.prod(n for x, n in product.axes if x not in used)).astype(np.int32)
+        return np.asarray(sums * dot.offset * math.prod(n for x, n in product.axes if x not in used)).astype(np.int32)
 
     packed = result.derive(namer(f"{weights.buffer}_groups"), dtype, outer + inner, Derived(weights.buffer, stored))
     if not dot.offset:
