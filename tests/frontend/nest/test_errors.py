@@ -1,16 +1,11 @@
 """What a nest may not hold is refused at its line, and run-time integers get the ranges that keep it safe."""
 
-import contextlib
-import os
-import random
-
 import numpy as np
 import pytest
 
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.frontend.nest import example_inputs, import_nest, is_nest_path, load_nest
 from tilewright.tree.interpreter import run_function
-from tilewright.tree.verifier import verify_function
 
 A = np.zeros((8, 8), np.float32)
 
@@ -100,48 +95,6 @@ def test_a_file_is_read_and_not_run(tmp_path):
         load_nest(f"{path}:g")
     with pytest.raises(TilewrightError, match="cannot be read"):
         load_nest(f"{tmp_path}/missing.py:f")
-
-
-FRAGMENTS = [
-    *("i", "n", "m", "A", "A[i]", "A[i, n]", "A.shape", "s", "0", "-1", "2.5", "1e400", "True", "None", "'x'", "1j"),
-    *("(i, 2)", "()", "math", "math.pi", "np.float32", "np.uint8(3)", "np.uint64(n)", "A.dtype", "10**18", "..."),
-]
-FORMS = [
-    *(
-        f"({{}} {op} {{}})"
-        for op in ["+", "-", "*", "/", "//", "%", "**", "<<", ">>", "&", "|", "<", "==", "and", "or", "@", "is"]
-    ),
-    *("(not {})", "(-{})", "(~{})", "{}[{}]", "A[{}, {}]", "min({}, {})", "max({})", "abs({})", "len({})", "int({})"),
-    *(
-        "({} if {} else {})",
-        "math.log({}, {})",
-        "round({})",
-        "np.zeros({})",
-        "np.ones({}, {})",
-        "{}({})",
-        "np.floor({})",
-    ),
-]
-STATEMENTS = ["A[i, 0] = {}", "s = {}", "A[i, 1] += {}", "s, t = {}", "if {}: A[i, 2] = 1", "for j in range({}): s = j"]
-
-
-def test_random_programs_are_translated_or_refused(tmp_path):
-    rng = random.Random(0)
-
-    def expression(depth):
-        if not depth or rng.random() < 0.25:
-            return rng.choice(FRAGMENTS + ["i", "n", "A[i, 3]", "s", "2"] * 6)
-        return rng.choice(FORMS).format(*(expression(depth - 1) for _ in range(3)))
-
-    path, accepted = tmp_path / "nest.py", 0
-    for _ in range(int(os.environ.get("TILEWRIGHT_NEST_PROGRAMS", "500"))):
-        lines = [rng.choice(STATEMENTS).format(expression(2)) for _ in range(rng.randint(1, 2))]
-        head = "import math, numpy as np\ndef f(A, n: int, m):\n  s = 0\n  for i in range(8):"
-        path.write_text("\n    ".join([head, *lines, "A[i, 4] = s"]))
-        with contextlib.suppress(TilewrightError):
-            verify_function(import_nest(load_nest(str(path)), {"A": A.astype(rng.choice(["f4", "i2", "f2", "?"]))}))
-            accepted += 1
-    assert accepted > 50
 
 
 def test_long_chains_stay_quick(tmp_path):

@@ -1,17 +1,13 @@
 """Bad files and bad models are refused with every problem, its place and a remedy, and never with a traceback."""
 
-import contextlib
 import re
 import sys
 from pathlib import Path
 
-import numpy as np
 import onnx
 import pytest
 
-import tilewright as tw
 from tests.frontend.onnx.models import floats, one_node, parse, problems_of
-from tests.frontend.onnx.node_cases import numeric_cases
 from tilewright.frontend.onnx import importer, limits
 from tilewright.frontend.onnx.importer import import_model
 from tilewright.graph.verifier import verify_graph
@@ -175,57 +171,6 @@ def test_the_work_of_an_import_is_linear_in_the_nodes():
         return made
 
     assert calls_made(800) < 5 * calls_made(200)
-
-
-def test_damaged_files(tmp_path):
-    generator, path = np.random.default_rng(0), tmp_path / "net.onnx"
-    for _ in range(800):
-        contents = np.frombuffer(GOOD, np.uint8).copy()
-        contents[generator.integers(len(GOOD), size=2)] = generator.choice([0, 1, 2, 7, 16, 127, 255, 65], 2)
-        path.write_bytes(contents.tobytes())
-        with contextlib.suppress(tw.TilewrightError):
-            verify_graph(import_model(path))
-
-
-def mutated(case, generator):
-    """With one attribute, shape, operand or opset changed, and integer inputs frozen so that they are read."""
-    model = onnx.ModelProto.FromString(case.model.SerializeToString())
-    node, inputs = model.graph.node[0], dict(case.inputs)
-    number = int(generator.choice([-(2**62), -3, -1, 0, 1, 2, 5, 2**33]))
-    name = list(inputs)[generator.integers(len(inputs))]
-    match generator.integers(6):
-        case 0 if node.attribute:
-            attribute = node.attribute[generator.integers(len(node.attribute))]
-            attribute.i, attribute.f = number, number
-            attribute.ints[:] = [*attribute.ints[1:], number][: generator.integers(7)]
-        case 1:
-            inputs[name] = np.resize(inputs[name], generator.integers(4, size=generator.integers(5)))
-        case 2 if inputs[name].dtype == np.int64:
-            inputs[name] = np.full_like(inputs[name], number)
-        case 3:
-            node.input[generator.integers(len(node.input))] = str(generator.choice(["", name]))
-        case 4:
-            model.opset_import[0].version = generator.integers(1, 30)
-        case _:
-            inputs[name] = inputs[name][..., :0] if inputs[name].ndim else inputs[name][None]
-    for info in model.graph.input:
-        info.type.tensor_type.ClearField("shape")
-    consts = {name: x for name, x in inputs.items() if x.dtype.kind == "i" or x.size < 5}
-    return model, {name: x.shape for name, x in inputs.items()}, consts
-
-
-def test_damaged_nodes(trials=2000, seed=0):
-    generator = np.random.default_rng(seed)
-    by_operator = {}
-    for case in numeric_cases().values():
-        if len(case.model.graph.node) == 1 and case.inputs:
-            by_operator.setdefault(case.model.graph.node[0].op_type, []).append(case)
-    groups = list(by_operator.values())
-    for trial in range(trials):
-        cases = groups[trial % len(groups)]
-        model, shapes, consts = mutated(cases[generator.integers(len(cases))], generator)
-        with contextlib.suppress(tw.TilewrightError):
-            verify_graph(import_model(model, shapes=shapes, consts=consts))
 
 
 def test_every_section_that_a_problem_points_to_exists():

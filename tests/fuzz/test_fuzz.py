@@ -1,0 +1,42 @@
+import ctypes
+
+import pytest
+
+from tests.fuzz import readers, texts
+from tests.fuzz.readers import READERS, Reader, is_accepted, write_case
+from tests.fuzz.soak import soak
+
+CASES = {"onnx-files": 500, "onnx-nodes": 1000, "onnx-compiled": 50, "arrays": 400, "nests": 200, "options": 200}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_damaged_input_is_read_or_refused(name, tmp_path):
+    count, accepted = CASES.get(name, 70), 0
+    for number in range(count):
+        write_case(name, 0, number, tmp_path / "case")
+        accepted += is_accepted(name, tmp_path / "case")
+    assert count // 20 < accepted < count
+
+
+def test_the_undamaged_studies_are_accepted(tmp_path):
+    for number, files in enumerate(texts.foreign_studies()):
+        (folder := tmp_path / str(number)).mkdir()
+        for name, text in files.items():
+            (folder / name).write_text(text)
+        texts.read_study(folder)
+
+
+def spin():
+    while True:
+        pass
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [(lambda: 1 / 0, "ZeroDivisionError"), (spin, "hang"), (lambda: ctypes.string_at(0), "SIGSEGV")],
+)
+def test_each_kind_of_failure_is_kept(fault, kind, tmp_path, monkeypatch):
+    monkeypatch.setitem(readers.READERS, "faulty", Reader(lambda _: {"file": b"text"}, lambda _: fault()))
+    assert soak("faulty", 0, 0.2, tmp_path, patience=0.1).findings == {kind}
+    assert (tmp_path / f"faulty.{kind}/case/file").read_bytes() == b"text"
