@@ -3,13 +3,15 @@
 import numpy as np
 import pytest
 
-from tests.harness import source_of
+from tests.harness import build, run_guarded, source_of
 from tests.layers import Net, host_with, schedules
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Load, evaluate
+from tilewright.graph.evaluator import evaluate as evaluate_graph
 from tilewright.graph.ops.composites import Attention, Normalize, Softmax
+from tilewright.graph.ops.windows import Conv, Window
 from tilewright.hardware.load import load_target
-from tilewright.schedule.recipes.filtering import Filter, kernel_transform
+from tilewright.schedule.recipes.winograd.filtering import Filter, kernel_transform
 
 UNITS = {
     "host": load_target("host"),
@@ -52,6 +54,35 @@ def test_winograd_needs_permission_to_change_the_rounding(float_mode):
     net = Net()
     model = net.check(net.conv(net.input(1, 32, 16, 16), 32), float_mode=float_mode)
     assert model.report["executed_macs"] == model.report["macs"]
+
+
+PAIRS = host_with(bytes=16, registers=16, instructions=frozenset({"dot_i16_i16"}))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_integer_winograd_is_exact_on_ragged_sizes(threads):
+    net = Net()
+    inputs = [net.input(*shape, dtype=DType.I8) for shape in [(2, 42, 19, 22), (1, 64, 150), (1, 33, 16, 16)]]
+    model = net.check(*(net.conv(x, 37) for x in inputs), target=PAIRS, threads=threads)
+    assert sum("exact Winograd" in schedule for schedule in schedules(model)) == 2, "33 channels make no pairs"
+
+
+@pytest.mark.parametrize(("dtype", "channels"), [(DType.I8, 226), (DType.I8, 228), (DType.U8, 114), (DType.U8, 116)])
+def test_integer_winograd_is_exact_at_the_limit_of_its_range(dtype, channels):
+    net = Net()
+    kernel = np.full((16, channels, 3, 3), -128, np.int8)
+    kernel[1::2] = 127
+    window = Window((3, 3), (1, 1), (1, 1), ((1, 1), (1, 1)))
+    y = net.add(Conv(window, 1, DType.I32), net.input(2, channels, 16, 16, dtype=dtype), net.constant(kernel))
+    x = np.full((2, channels, 16, 16), dtype.lowest or dtype.highest, dtype.numpy)
+    # These signs give the transformed input its largest value.
+    signs = np.resize([-1, -1, 1, 1], 16)
+    x[1] = np.where(np.outer(signs, signs) > 0, dtype.lowest, dtype.highest)
+    graph = net.graph(net.inputs, [y])
+    model = build(graph, PAIRS)
+    np.testing.assert_array_equal(*run_guarded(model, {"x0": x}).values(), *evaluate_graph(graph, [x]))
+    (schedule,) = (text for text in schedules(model) if "exact Winograd" in text)
+    assert ("F(4x4" in schedule) == (channels in (226, 114))
 
 
 @units
@@ -108,6 +139,15 @@ def test_composites_are_one_function_each(target, threads):
     )
     assert len(model.report["layers"]) == 3
     assert model.report["ram_bytes"] < 4 * 90 * 150 * 4, "the scores of all heads are never held at once"
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_attention_with_narrow_heads_runs_along_its_queries(threads):
+    net = Net()
+    q, k, v, mask = net.input(2, 3, 75, 9), net.input(2, 3, 70, 9), net.input(2, 3, 70, 5), net.input(2, 1, 1, 70)
+    target = UNITS["sixteen narrow registers"]
+    model = net.check(net.add(Attention(0.3), q, k, v, mask), target=target, threads=threads)
+    assert "8 m in registers" in schedules(model)[0]
 
 
 @pytest.mark.parametrize("instructions", [{"dot_u8_i8", "dot_i16_i16"}, {"dot_i8_i8"}, {"dot_i16_i16"}, set()], ids=str)

@@ -91,7 +91,7 @@ def _caches(processor: Path) -> dict[int, tuple[int, bool]]:
 def _memories(caches: dict[int, tuple[int, bool]], vector: Vector, cores: int) -> tuple[Memory, ...]:
     width = max(vector.bytes, 8)
     rates = {1: (vector.loads * width, width, 4), 2: (max(width / 2, 24), 16, 14), 3: (16, 12, 45)}
-    levels = [Memory("DRAM", "main", None, 6, 6, 300, access_bytes=64)]
+    levels = [Memory("DRAM", "main", None, 4, 4, 300, access_bytes=64)]
     for level, (size, shared) in sorted(caches.items(), reverse=True):
         read, write, latency = rates[level]
         levels.append(Memory(f"L{level}", "cache", size, read, write, latency, 1 if shared else cores, access_bytes=64))

@@ -11,7 +11,6 @@ from dataclasses import replace
 
 from tilewright.core.diagnostics import notice
 from tilewright.core.dtypes import DType
-from tilewright.cost.nest import resident_level
 from tilewright.hardware.target import Target
 from tilewright.plan.assembly import group_of, layer_macs
 from tilewright.plan.layers import Layer, Plan, all_layers, constant_bytes
@@ -63,7 +62,7 @@ class Scheduler:
     ) -> None:
         self.tuned = tuned
         self.target, self.threads, self.float_mode, self.plain, self.strict = target, threads, float_mode, plain, strict
-        self.weights_level = resident_level(target, constant_bytes(plan))
+        self.weights_bytes: float = constant_bytes(plan)
         self._known: dict[Group, Scheduled] = {}
         if threads > 1 and not plain and not self._gains_from_threads(plan):
             self.threads, self._known = 1, {}
@@ -81,7 +80,7 @@ class Scheduler:
     def on(self, target: Target) -> Scheduler:
         """The same choices, for a machine whose weights are in its outermost memory."""
         other = copy.copy(self)
-        other.target, other.weights_level, other._known = target, target.memories[0].name, {}
+        other.target, other.weights_bytes, other._known = target, math.inf, {}
         return other
 
     def group(self, group: Group) -> Scheduled:
@@ -108,7 +107,7 @@ class Scheduler:
         try:
             key = "" if self.tuned is None else _key(group, self.target, self.threads)
             variant = self.tuned.get(key) if self.tuned else None
-            return replace(schedule_group(group, self.target, self.threads, self.weights_level, variant), key=key)
+            return replace(schedule_group(group, self.target, self.threads, self.weights_bytes, variant), key=key)
         except ScheduleError as error:
             if self.strict:
                 raise

@@ -12,7 +12,7 @@ from tilewright.core.affine import Affine, var
 from tilewright.core.dtypes import DType
 from tilewright.core.intervals import Ranges, interval, simplify
 from tilewright.core.scalar import Expr, Holds, Load, Position
-from tilewright.cost.nest import Estimate, Operand
+from tilewright.cost.nest import Estimate, Operand, resident_level
 from tilewright.hardware.target import Target
 from tilewright.schedule.group import Variant
 from tilewright.schedule.loops import Collapse, Reorder, trip_count
@@ -29,8 +29,8 @@ CROSSING_SLOWDOWN = 4
 class Machine:
     target: Target
     threads: int = 1
-    weights_level: str = ""
-    """Where the model's weights are when a layer starts."""
+    weights_bytes: float = 0
+    """Of the whole model, which decides where they are when a layer starts."""
     constants: frozenset[str] = frozenset()
     """The buffers that can be stored in any layout."""
     variant: Variant | None = None
@@ -38,6 +38,15 @@ class Machine:
 
     def lanes(self, dtype: DType) -> int:
         return self.target.vector.lanes(dtype)
+
+    def weights_level(self, added: int = 0) -> str:
+        """Where the weights are when a layer starts, if its schedule makes them `added` bytes larger."""
+        return resident_level(self.target, self.weights_bytes + added)
+
+    @property
+    def tile_registers(self) -> int:
+        """Compilers for cores with caches start a load ahead of its use, and spill a sum if no register is free."""
+        return self.target.vector.registers - bool(self.target.caches)
 
     def crossing_cycles(self, size: float) -> float:
         """To read bytes that another core has just written, which is several times slower than a shared cache."""
@@ -126,7 +135,7 @@ class Anatomy:
             else:
                 indices += [var(name) for name in sorted(used) if var(name) not in indices]
         constant = load.buffer in machine.constants
-        level = machine.weights_level if constant and self.repeats == 1 else ""
+        level = machine.weights_level() if constant and self.repeats == 1 else ""
         return Operand.of(load.buffer, indices or [Affine()], buffer.dtype.size, written, constant, level)
 
 

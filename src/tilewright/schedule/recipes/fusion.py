@@ -22,6 +22,7 @@ from tilewright.schedule.recipes.operands import formula_ranges
 from tilewright.schedule.sliding import Slide
 from tilewright.schedule.steps import Step
 from tilewright.schedule.storage import ComputeAt
+from tilewright.tree.layout import axis
 
 PRODUCT_ROWS = 24
 """A block of a product needs about this many rows to fill a few register tiles."""
@@ -123,6 +124,7 @@ def choose_sharing(group: Group, machine: Machine, work: float) -> Sharing:
     reaches = {name: found for name in strides if (found := reaches_of(group, name)) is not None}
     # Loops that cut the staged operands too go outside, so that those are staged once for all that is inside.
     loops = sorted(reaches, key=lambda name: (strides[name] == 1, -len(reaches[name]), -strides[name]))
+    loops.sort(key=lambda name: _runs_along(group, reaches[name]))
     threads = machine.threads if work > 4 * FORK_CYCLES else 1
     if any(isinstance(stage.op, Conv | Pool) for stage in group.stages):
         loops = [name for name in loops if name not in CHANNELS] or loops
@@ -153,6 +155,8 @@ def _blocks(
     for depth, name in enumerate(loops, 1):
         unit = machine.lanes(output.dtype) if strides[name] == 1 else 1
         least = 4 * unit if unit > 1 else PRODUCT_ROWS if heavy and depth == len(loops) else 1
+        if _runs_along(group, sharing.reaches[name]):
+            unit = least = 2 * machine.lanes(output.dtype)
         least = min(least, max(unit, FRUGAL_ROWS)) if group.frugal else least
         outer_tasks = math.prod(extents[x] for x in loops[: depth - 1])
         sharing = replace(sharing, loops=tuple(loops[:depth]), block=extents[name])
@@ -167,6 +171,14 @@ def _blocks(
         if sharing.block > 1:
             break
     return sharing
+
+
+def _runs_along(group: Group, reaches: Mapping[str, Reach]) -> bool:
+    """Whether the first stage is a product whose results are contiguous along the shared loop."""
+    first = next(stage for stage in group.stages if not stage.feeds)
+    if not isinstance(first.op, Contract) or not (reach := reaches.get(first.output)):
+        return False
+    return group.buffers[first.output].stored.indices[-1] == axis(reach.axis)
 
 
 def _even(extent: int, size: int, unit: int, threads: int) -> int:

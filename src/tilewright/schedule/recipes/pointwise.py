@@ -6,13 +6,16 @@ from tilewright.core import scalar
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Holds
 from tilewright.cost.nest import Cut, Nest
-from tilewright.schedule.loops import Parallel, Partition, Split, Vectorize
+from tilewright.schedule.loops import Parallel, Partition, Peel, Split, Vectorize
 from tilewright.schedule.recipes.anatomy import LANE, Anatomy, Cost, Machine, Outcome, apply, collapsing, storage_order
 from tilewright.schedule.recipes.transposes import schedule_transpose
 from tilewright.schedule.steps import Step, apply_steps
 from tilewright.schedule.storage import Relayout
 from tilewright.tree.layout import Layout
 from tilewright.tree.nodes import CORES, Function, Loop
+
+FEW_VECTORS = 4
+"""In a ragged block no longer than this, counting the lanes of every vector would cost as much as the work."""
 
 
 def schedule_pointwise(function: Function, anatomy: Anatomy, machine: Machine) -> Outcome:
@@ -41,6 +44,8 @@ def schedule_pointwise(function: Function, anatomy: Anatomy, machine: Machine) -
     steps: list[Step] = []
     if lanes > 1 and (edges := _guard_edges(anatomy, inner)):
         steps.append(Partition(inner.name, edges, label))
+    elif lanes > 1 and inner.extent is None and extents[inner.name] <= FEW_VECTORS * lanes:
+        steps.append(Peel(inner.name, label))
     if lanes > 1:
         steps += [Split(inner.name, lanes, inner.name, LANE, label), Vectorize(LANE, label)]
     steps += [Parallel(shared, label)] if shared else []

@@ -80,11 +80,9 @@ def schedule_tiled(
     reduction = [loop.name for loop in anatomy.steps if loop.name != GROUP]
     tallest = (dot_named(instruction).rows if instruction else 0) or MAX_ROWS
     tiles = (pair for pair in register_tiles(anatomy, machine, along, nest) if pair[0].height <= tallest)
-    ranked = sorted(tiles, key=lambda pair: pair[1])
-    variants = {Variant(x.height, x.width): time / ranked[0][1] for x, time in reversed(ranked[:CANDIDATES])}
-    tile = next((x for x, _ in ranked if Variant(x.height, x.width) == machine.variant), ranked[0][0])
-    tile = replace(tile, instruction=instruction)
-
+    # Without caches, the order of the loops around a tile has no bearing on which tile is best.
+    best = sorted(tiles, key=lambda pair: pair[1])[: CANDIDATES if machine.target.caches else 1]
+    ranked = [replace(tile, instruction=instruction) for tile, _ in best]
     activations = sum(anatomy.buffers[operand.name].bytes for operand in nest.operands if not operand.packed)
 
     def cycles(tiling: Tiling) -> float:
@@ -93,7 +91,11 @@ def schedule_tiled(
         crossing = machine.crossing_cycles(activations / machine.threads / 2) * (tiling.parallel == along)
         return estimate.cycles + crossing + sum(_staging_cycles(anatomy, tiling, name, machine) for name in feeders)
 
-    tiling = min(_loop_orders(anatomy, tile, machine), key=cycles)
+    ordered = [min(_loop_orders(anatomy, tile, machine), key=cycles) for tile in ranked]
+    times = {x: cycles(x) * _awkwardness(anatomy, x, nest.lanes) for x in ordered}
+    ordered.sort(key=times.__getitem__)
+    variants = {Variant(x.height, x.width): times[x] / (times[ordered[0]] or 1) for x in reversed(ordered)}
+    tiling = next((x for x in ordered if Variant(x.height, x.width) == machine.variant), ordered[0])
     estimate = nest.estimate(tiling.cuts(reduction), along, machine.threads)
     function = apply_steps(function, tiling_steps(anatomy, tiling, machine, feeders))
     return Outcome(function, Cost.of(estimate), describe(anatomy, tiling, machine), variants)
@@ -167,10 +169,16 @@ def register_tiles(anatomy: Anatomy, machine: Machine, along: str, nest: Nest) -
                 continue
             tiling = Tiling(along, count * lanes, rows, height, taps, inner=(along, *others))
             estimate = nest.estimate(tiling.cuts(reduction), along)
-            if estimate.registers <= unit.registers or (count, height) == (1, 1):
-                ragged = bool(extents.get(rows, 1) % height) + bool(vectors % count)
-                ragged += 3 * (rows not in others[-1:])  # rows that lie apart touch more cache lines and pages
-                yield tiling, _tile_cycles(estimate) * RAGGED_PENALTY**ragged
+            if estimate.registers <= machine.tile_registers or (count, height) == (1, 1):
+                yield tiling, _tile_cycles(estimate) * _awkwardness(anatomy, tiling, lanes)
+
+
+def _awkwardness(anatomy: Anatomy, tiling: Tiling, lanes: int) -> float:
+    extents, others = anatomy.extents, [loop.name for loop in anatomy.loops if loop.name != tiling.vector]
+    vectors = math.ceil(extents[tiling.vector] / lanes)
+    ragged = bool(extents.get(tiling.rows, 1) % tiling.height) + bool(vectors % (tiling.width // lanes))
+    ragged += 3 * (tiling.rows not in others[-1:])  # rows that lie apart touch more cache lines and pages
+    return RAGGED_PENALTY**ragged
 
 
 def _tile_cycles(estimate: Estimate) -> float:
@@ -308,7 +316,7 @@ def _is_cold(anatomy: Anatomy, load: Load, tiling: Tiling, machine: Machine) -> 
     """Whether these are weights that stream in, panel by panel, from beyond the core's own caches."""
     if load.buffer not in machine.constants or not machine.target.caches or tiling.vector not in scalar.variables(load):
         return False
-    far = machine.weights_level in (memory.name for memory in machine.target.memories if memory.instances == 1)
+    far = machine.weights_level() in (memory.name for memory in machine.target.memories if memory.instances == 1)
     streamed = not tiling.rows or tiling.inner[-1] != tiling.vector
     # A stage of a fused group finds its weights in cache from its second block on.
     least = machine.private_cache(inner=True) if anatomy.repeats == 1 else machine.private_cache() // 4

@@ -1,8 +1,13 @@
-"""The matrices of minimal filtering in one dimension, by Toom and Cook's construction."""
+"""The matrices of minimal filtering in one dimension, by Toom and Cook's construction.
+
+For integers, the fractions in G are multiplied away, so that the result is the convolution times a known gain. Sums
+may wrap on the way: modulo 2^32 the gain's odd part has an inverse, and its power of two costs only the top bits.
+"""
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -23,10 +28,16 @@ class Filter:
 
     outputs: int
     taps: int
+    whole: bool = False
+    """Whether all three matrices hold whole numbers."""
 
     @property
     def points(self) -> int:
         return self.outputs + self.taps - 1
+
+    @property
+    def gain(self) -> int:
+        return math.lcm(*_scales(self.points).astype(int).tolist()) if self.whole else 1
 
     def transform(self, values: Sequence[Expr], inverse: bool) -> list[Expr]:
         """`B' values`, or `A' values`, written so that opposite roots share their sums."""
@@ -55,10 +66,11 @@ def _has_twin(position: int, points: int) -> bool:
 
 def _sum(terms: Sequence[tuple[float, Expr]]) -> Expr:
     """Starts with a term that needs no product, so that each other one is a single multiply-add."""
+    assert all(factor == round(factor) for factor, _ in terms)
     first, *rest = sorted((term for term in terms if term[0]), key=lambda term: (term[0] != 1, term[0] < 0))
-    result = first[1] if first[0] == 1 else -first[1] if first[0] == -1 else float(first[0]) * first[1]
+    result = first[1] if first[0] == 1 else -first[1] if first[0] == -1 else round(first[0]) * first[1]
     for factor, value in rest:
-        scaled = value if abs(factor) == 1 else abs(float(factor)) * value
+        scaled = value if abs(factor) == 1 else abs(round(factor)) * value
         result = result + scaled if factor > 0 else result - scaled
     return result
 
@@ -73,6 +85,11 @@ def _paired(row: Array, values: Sequence[Expr]) -> Expr:
     return _sum(halves)
 
 
+def _scales(points: int) -> Array:
+    roots = _ROOTS[: points - 1]
+    return np.array([*(math.prod(root - other for other in roots if other != root) for root in roots), 1], np.float64)
+
+
 @functools.cache
 def _matrices(one: Filter) -> tuple[Array, Array, Array]:
     """B', G and A'."""
@@ -82,19 +99,57 @@ def _matrices(one: Filter) -> tuple[Array, Array, Array]:
         return np.vstack([np.vander(roots, terms, increasing=True), np.eye(terms)[-1]])
 
     # Scaling the rows of B' to whole numbers moves all fractions into G, which is applied at compile time.
-    scales = np.array([*(np.prod([root - other for other in roots if other != root]) for root in roots), 1.0])
-    data = np.rint(np.linalg.inv(evaluation(one.points)).T * scales[:, None])
-    return data, evaluation(one.taps) / scales[:, None], evaluation(one.outputs).T
+    scales = _scales(one.points)[:, None]
+    data = np.rint(np.linalg.inv(evaluation(one.points)).T * scales)
+    kernel, result = evaluation(one.taps) * one.gain / scales, evaluation(one.outputs).T
+    # The point at infinity gets the whole gain. What would make its row the largest of G moves into A'.
+    while one.whole and kernel[-1, -1] % 2 == 0 and kernel[-1, -1] > _growth(kernel[:-1]):
+        kernel[-1] /= 2
+        result[:, -1] *= 2
+    return data, kernel, result
+
+
+def _growth(matrix: Array) -> int:
+    return int(np.abs(matrix).sum(axis=1).max())
+
+
+def _gain(filters: Sequence[Filter]) -> tuple[int, int]:
+    """As an odd number and an exponent of two."""
+    gain = math.prod(one.gain for one in filters)
+    shift = (gain & -gain).bit_length() - 1
+    return gain >> shift, shift
+
+
+def is_exact(filters: Sequence[Filter], data: DType, kernel: DType, channels: int) -> bool:
+    """Whether, for any values of these types, both transforms fit 16 bits and the result survives the gain."""
+    sizes = [max(-dtype.lowest, dtype.highest) for dtype in (data, kernel)]
+    grown = (size * math.prod(_growth(_matrices(one)[n]) for one in filters) for n, size in enumerate(sizes))
+    largest = channels * math.prod(one.taps for one in filters) * math.prod(sizes)
+    return max(grown) <= DType.I16.highest and largest * 2 ** _gain(filters)[1] <= DType.I32.highest
+
+
+def divide_gain(value: Expr, filters: Sequence[Filter]) -> Expr:
+    odd, shift = _gain(filters)
+    if odd > 1:
+        value = value * ((pow(odd, -1, 2**32) + 2**31) % 2**32 - 2**31)
+    return scalar.apply("shift_right", value, shift) if shift else value
 
 
 @functools.cache
-def kernel_transform(filters: tuple[Filter, ...]) -> Callable[[Array], Array]:
-    """From `[filters, channels, *taps]` to `[points, channels, filters]`."""
+def kernel_transform(filters: tuple[Filter, ...], group: int = 0) -> Callable[[Array], Array]:
+    """From `[filters, channels, *taps]` to `[points, channels, filters]`.
+
+    With a `group`, to 16-bit integers `[points, channels / group, filters, group]`.
+    """
     matrix = functools.reduce(np.kron, (_matrices(one)[1] for one in filters))
 
     def transform(kernel: Array) -> Array:
-        columns = kernel.reshape(*kernel.shape[:2], -1).T.reshape(matrix.shape[1], -1).astype(np.float64)
+        count, channels = kernel.shape[:2]
+        columns = kernel.reshape(count, channels, -1).T.reshape(matrix.shape[1], -1).astype(np.float64)
         with np.errstate(all="ignore"):
-            return np.asarray(matrix @ columns, np.float32).reshape(-1, kernel.shape[1], kernel.shape[0])
+            points = np.asarray(matrix @ columns, np.int16 if group else np.float32)
+        if group:
+            return points.reshape(-1, channels // group, group, count).swapaxes(2, 3)
+        return points.reshape(-1, channels, count)
 
     return transform
