@@ -84,6 +84,8 @@ class Nest:
     `lanes` is the number of accumulators in a vector. `instructions` is what one vector of the statement takes, such
     as 1 for a multiply-add, and `epilogue` what each vector of results takes once it is complete. A dot-product
     instruction consumes several steps of a reduction at once: divide that extent, and widen the elements to match.
+    With `integers`, a product and its sum that are two instructions share their units with the broadcast or widening
+    of each load, and have half as many again of them as floats have.
     """
 
     def __init__(
@@ -94,10 +96,12 @@ class Nest:
         lanes: int = 1,
         instructions: float = 1,
         epilogue: float = 0,
+        integers: bool = False,
     ) -> None:
         self.target, self.operands = target, tuple(operands)
         self.extents = {name: max(extent, 1) for name, extent in extents.items()}
         self.lanes, self.instructions, self.epilogue = lanes, instructions, epilogue
+        self._shares_units = integers and instructions > 1 and bool(target.caches)
         self._uses = [frozenset(name for axis in x.subscripts for name, _ in axis) for x in self.operands]
         self._users = {name: [p for p, uses in enumerate(self._uses) if name in uses] for name in extents}
         self._kept = frozenset().union(*(uses for x, uses in zip(operands, self._uses, strict=True) if x.written))
@@ -231,7 +235,7 @@ class Nest:
         spills = max(0, registers - unit.registers)
         arithmetic = statements * self.instructions
         limits = {
-            "arithmetic": arithmetic / unit.multiply_adds,
+            "arithmetic": ((arithmetic + loads) / 1.5 if self._shares_units else arithmetic) / unit.multiply_adds,
             "loads": (loads + spills) / unit.loads,
             "latency": unit.latency * statements / accumulators if reduces else 0,
             "issue": (arithmetic + loads + 1) / (unit.multiply_adds + unit.loads + 1),

@@ -42,7 +42,7 @@ def _rewritten(group: Group, machine: Machine) -> tuple[Group, dict[str, _Kernel
             continue
         along = vector_axis(stage, group.buffers, machine, group.float_mode == "fast")
         arguments = stage, along, group.buffers, machine, namer
-        result = rewrite_for_dot(*arguments) or stage_operands(*arguments)
+        result = rewrite_for_dot(*arguments) or stage_operands(*arguments, group.frugal)
         last_steps = [] if result.instruction else widening_steps(stage, machine)
         kernels[stage.label] = _Kernel(result.along or along, result.instruction, last_steps)
         kernels.update({label: _Kernel(last_steps=steps) for label, steps in result.steps.items()})

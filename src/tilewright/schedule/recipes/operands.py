@@ -184,7 +184,7 @@ def replaced(expr: Expr, old: Expr, new: Expr) -> Expr:
 
 
 def stage_operands(
-    stage: Stage, along: str, buffers: Mapping[str, Buffer], machine: Machine, namer: Namer
+    stage: Stage, along: str, buffers: Mapping[str, Buffer], machine: Machine, namer: Namer, frugal: bool
 ) -> Rewritten:
     formula = stage.formula
     assert formula.reduction
@@ -196,7 +196,10 @@ def stage_operands(
         gathers = _gathers(read, along, formula, buffers, machine)
         transposes = gathers and axis_along(read, along) is not None and _reuse(read, formula) > 2
         # A guard costs little on a whole vector, and much on each scalar that is broadcast.
-        if transposes or (read.guard and along not in scalar.variables(read.load)):
+        broadcast = along not in scalar.variables(read.load)
+        # Padding with a zero point cannot be skipped, so its guard would stay in the innermost loop.
+        counted = formula.reduction.combiner == "add" and read.fill and read.fill.value
+        if transposes or (read.guard and (broadcast or (counted and machine.target.caches and not frugal))):
             name = namer("padded" if read.guard else f"{source.name}_transposed")
             copy, buffer, element = feeder(read, formula, source, name, axis_along(read, along))
             result.add(copy, buffer)

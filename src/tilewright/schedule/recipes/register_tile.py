@@ -131,7 +131,9 @@ def cost_nest(anatomy: Anatomy, machine: Machine, instruction: str = "") -> Nest
         dot = dot_named(instruction)
         instructions, extents = dot.instructions, {name: n for name, n in extents.items() if name != GROUP}
         operands[:-1] = [_by_groups(operand, dot.group) for operand in operands[:-1]]
-    return Nest(machine.target, extents, operands, machine.lanes(term.dtype), instructions, ending)
+    return Nest(
+        machine.target, extents, operands, machine.lanes(term.dtype), instructions, ending, term.dtype.is_integer
+    )
 
 
 def _by_groups(operand: Operand, group: int) -> Operand:

@@ -69,7 +69,7 @@ def _choices(problem: Problem, machine: Machine) -> Iterator[_Choice]:
         Operand.of("kernel", (e, c, k), 4, packed=True, level=weights),
         Operand.of("products", (p, e, k), 4, written=True, level=nearest),
     ]
-    nest = Nest(target, extents, operands, lanes, instructions)
+    nest = Nest(target, extents, operands, lanes, instructions, integers=bool(dot))
     forward, inverse = (_transform_cost(problem, machine, backward) for backward in (False, True))
 
     def cuts(tiling: Tiling, block: int, parallel: str = "") -> list[Cut]:
