@@ -17,7 +17,9 @@ from tilewright.api.samples import read_inputs, split_samples
 from tilewright.codegen.interface import Port
 from tilewright.core.dtypes import DType
 from tilewright.frontend.onnx.importer import import_model
+from tilewright.graph.nodes import TensorType, Value
 from tilewright.graph.verifier import verify_graph
+from tilewright.quantize.samples import read_samples
 
 _BRANCHING = """(float[1,2,6,6] x, bool flag) => (float[] y) {
     a = Conv <pads = [1, 1, 1, 1]> (x, w)
@@ -142,9 +144,15 @@ def damaged_arrays(rng):
             np.save(file, np.asfortranarray(array))
         case _:
             rng.choice([np.savez, np.savez_compressed])(file, x=array)
-    return {"input": mutate_bytes(file.getvalue(), rng)}
+    whole = file.getvalue()
+    kept = rng.choice([0, 0, len(whole) - array.nbytes])  # Damage to a header is nearly always fatal.
+    return {"input": whole[:kept] + mutate_bytes(whole[kept:], rng)}
 
 
 def read_arrays(folder):
     for sample in split_samples(read_inputs([str(folder / "input")], ["x"]), {"x": (2, 3)})[0]:
         conform_all([Port("x", "x", "x", DType.F32, (2, 3))], sample)
+
+
+def read_calibration(folder):
+    list(read_samples(folder / "input", [Value("x", TensorType(DType.F32, (2, 3)))]))

@@ -22,6 +22,7 @@ READERS = {
     "onnx-nodes": Reader(models.damaged_node, models.read_model),
     "onnx-compiled": Reader(models.damaged_node, models.compile_model),
     "arrays": Reader(models.damaged_arrays, models.read_arrays),
+    "calibration": Reader(models.damaged_arrays, models.read_calibration),
     "nests": Reader(texts.damaged_nest, texts.read_nest),
     "targets": Reader(texts.damaged_target, texts.read_target),
     "mappings": Reader(texts.damaged_mapping, texts.read_study),

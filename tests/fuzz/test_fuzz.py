@@ -6,7 +6,8 @@ from tests.fuzz import readers, texts
 from tests.fuzz.readers import READERS, Reader, is_accepted, write_case
 from tests.fuzz.soak import soak
 
-CASES = {"onnx-files": 500, "onnx-nodes": 1000, "onnx-compiled": 50, "arrays": 400, "nests": 200, "options": 200}
+CASES = {"onnx-files": 500, "onnx-nodes": 1000, "onnx-compiled": 50, "nests": 200}
+CASES |= {"arrays": 300, "calibration": 300, "options": 200}
 
 
 @pytest.mark.parametrize("name", READERS)

@@ -48,10 +48,41 @@ def test_files_as_people_save_them(encoding, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("\n", "\r"),
+        (" ", "\xa0"),
+        (FILE, f"```yaml\n{FILE}```\n"),
+        ("version: 1", "version: '1'"),
+        ("x: 4", 'x: "4"'),
+        ("256KiB", "262_144"),
+        ("256KiB", "256 k"),
+    ],
+    ids=lambda value: repr(value[:12]),
+)
+def test_files_as_people_type_and_paste_them(old, new, tmp_path, caplog):
+    assert load(tmp_path, FILE.replace(old, new)) == load(tmp_path, FILE)
+    assert not caplog.messages
+
+
+def test_other_spellings(tmp_path):
+    more = "arithmetic: {energy: 2 \u00b5J, function_cycles: {exp: '8'}}\ntoolchain: {architecture: ARM64}"
+    target = load(tmp_path, FILE.replace("mine", "2024") + more)
+    assert (target.name, target.toolchain.architecture) == ("2024", "aarch64")
+    assert (target.arithmetic.energy, target.arithmetic.function_cycles) == (2e6, (("exp", 8),))
+
+
+def test_a_decimal_kilobyte_gets_a_notice(tmp_path, caplog):
+    assert load(tmp_path, FILE.replace("256KiB", "256 KB")).memories[1].size == 256_000
+    assert caplog.messages == ["'256 KB' is taken as 256,000 bytes. For 262,144, write KiB in place of KB."]
+
+
+@pytest.mark.parametrize(
     ("old", "new", "message"),
     [
         ("size: 256KiB", "sise: 256KiB", r"yaml:9: unknown key 'sise'\s+Did you mean 'size'"),
         ("256KiB", "256KiiB", r"yaml:9: .*\s+Did you mean 'KiB'"),
+        ("256KiB", "262,144", r"yaml:9: .*\s+.*A comma is ambiguous"),
         ("scratchpad", "scrachpad", r"yaml:8: .*\s+Did you mean 'scratchpad'"),
         ("x: 4", "x: 0", r"yaml:10: x should be greater"),
         ("x: 4", "x: true", r"yaml:10: x should be a valid integer"),

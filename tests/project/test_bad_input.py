@@ -1,10 +1,13 @@
 """Bad input at the command line: one message, exit status 2, and nothing written."""
 
+import os
+import subprocess
+
 import numpy as np
 import onnx
 import pytest
 
-from tests.project.support import DIGITS, digit
+from tests.project.support import COMMAND, DIGITS, digit, environment
 
 
 def model(body):
@@ -73,3 +76,24 @@ def test_run_refuses_a_wrong_input(arrays, words, refusal, tmp_path):
 )
 def test_compile_refuses_a_bad_option(option, value, word, refusal):
     assert word in refusal("compile", DIGITS, "-o", "out", option, value)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "run net.onnx --input image=mine --output mine",
+        "bench net.onnx --target mine --html mine",
+        "simulate mine --html ./mine",
+        "picture mine:f -o mine",
+    ],
+)
+def test_no_command_overwrites_its_own_input(command, refusal, tmp_path):
+    (tmp_path / "mine").write_text("mine")
+    assert "one of the inputs" in refusal(*command.split())
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_results_that_cannot_be_printed():
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([*COMMAND, "--version"], stdout=full, stderr=subprocess.PIPE, env=environment())
+    assert done.returncode == 2 and b"No space" in done.stderr and b"Traceback" not in done.stderr

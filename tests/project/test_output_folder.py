@@ -1,12 +1,15 @@
 """`compile -o` writes a whole project or nothing, and destroys no file that it did not write."""
 
+import os
 import resource
 import shutil
+import stat
 
 import pytest
 
 import tilewright as tw
 from tests.project.support import DIGITS, contents, environment, tilewright
+from tilewright.toolchain.files import write_atomically, write_project
 
 
 @pytest.fixture(scope="module")
@@ -68,3 +71,55 @@ def test_a_full_disk_leaves_the_folder_as_it_was(digits, earlier, tmp_path):
     done = tilewright(*arguments, preexec_fn=no_room_for_the_weights, env=environment(PYTHONDONTWRITEBYTECODE=1))
     assert done.returncode == 2 and "Traceback" not in done.stderr, done.stderr
     assert (contents(tmp_path), sorted(tmp_path.rglob("*"))) == before
+
+
+OLD = {"old.cpp": b"1", "main.cpp": b"2", "library/both.h": b"3"}
+NEW = {"new.cpp": b"4", "main.cpp": b"5", "library/both.h": b"6"}
+
+
+@pytest.mark.parametrize("moves", range(len(OLD) + len(NEW)))
+def test_a_compile_that_is_stopped_as_it_replaces_the_files(moves, tmp_path, monkeypatch):
+    out, killed, move, made = tmp_path / "out", tmp_path / "killed", shutil.move, []
+    write_project(tmp_path / "fresh", NEW)
+    write_project(out, OLD)
+    before = contents(out)
+
+    def stop(*paths):
+        made.append(paths)
+        if len(made) == moves + 1:
+            shutil.copytree(out, killed)  # what SIGKILL would leave
+            raise KeyboardInterrupt
+        move(*paths)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(shutil, "move", stop)
+        write_project(out, NEW)
+    assert contents(out) == before
+
+    left = {name: data for name, data in contents(killed).items() if not name.startswith(".")}.items()
+    assert left <= OLD.items() or left <= NEW.items()
+    for draft in killed.glob(".tilewright-*"):
+        os.utime(draft, (0, 0))
+    write_project(killed, NEW)
+    assert contents(killed) == contents(tmp_path / "fresh")
+
+
+def test_a_file_of_ours_that_the_user_changed_is_kept(tmp_path, caplog):
+    write_project(tmp_path, OLD)
+    for text in (b"mine", b"mine again"):
+        (tmp_path / "main.cpp").write_bytes(text)
+        write_project(tmp_path, NEW)
+    visible = {name: data for name, data in contents(tmp_path).items() if not name.startswith(".")}
+    assert visible == NEW | {"main.cpp.edited": b"mine", "main.cpp.edited1": b"mine again"}
+    assert len(caplog.messages) == 2 and "main.cpp.edited" in caplog.messages[0]
+
+
+def test_a_pipe_or_a_link_is_written_through_and_not_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    reader = os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)
+    (tmp_path / "link").symlink_to("file")
+    for name in ("pipe", "link"):
+        write_atomically(tmp_path / name, b"result")
+    assert os.read(reader, 100) == (tmp_path / "file").read_bytes() == b"result"
+    assert stat.S_ISFIFO((tmp_path / "pipe").stat().st_mode) and (tmp_path / "link").is_symlink()
+    os.close(reader)

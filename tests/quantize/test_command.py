@@ -111,7 +111,7 @@ def test_masked_scores_and_the_residual_stream_are_left_in_float(quantize):
     [
         ("model.onnx", "absent.npz", "out.onnx", "no such file"),
         ("model.onnx", "small.npz", "out.onnx", "the model takes 1x4x8x8"),
-        ("model.onnx", "samples.npz", "model.onnx", "Write to a new file"),
+        ("model.onnx", "samples.npz", "model.onnx", "one of the inputs"),
         ("model.onnx", "samples.npz", "absent/out.onnx", "existing folder"),
         ("relu.onnx", "samples.npz", "out.onnx", "no float32 convolution or product"),
         ("quantized.onnx", "samples.npz", "out.onnx", "already quantized"),

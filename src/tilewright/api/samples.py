@@ -7,10 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 
 from tilewright.codegen.interface import Port
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Array, DType
+from tilewright.quantize.samples import READ_ERRORS
 
 Declared = Mapping[str, Sequence[int | None] | None]
 """The shape of each input, with None for a dimension, or a rank, that is free."""
@@ -35,7 +37,7 @@ def _read(path: Path) -> dict[str, Array]:
             )
     except OSError as error:
         raise TilewrightError(f"cannot be read: {error.strerror or error}", path, "Check the path.") from None
-    except Exception as error:  # the parsers raise many kinds on a damaged file
+    except (*READ_ERRORS, DecodeError) as error:
         what = f"is not a readable .npz, .npy or ONNX .pb file ({error})"
         raise TilewrightError(what, path, "Save the inputs with numpy.savez(path, name=array).") from None
 

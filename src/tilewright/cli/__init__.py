@@ -5,7 +5,9 @@ These modules import the compiler only inside their functions, so that `--help` 
 
 from __future__ import annotations
 
+import errno
 import importlib
+import io
 import logging
 import os
 import pkgutil
@@ -23,9 +25,19 @@ _FIRST = ("check", "compile", "run", "validate", "bench", "quantize", "simulate"
 
 
 class _Notices(logging.Handler):
+    """Prints each notice once, since a command may read a file several times."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        prefix = "notice: " if record.levelno >= logging.WARNING else ""
-        print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
+        text = printable(record.getMessage())
+        if record.levelno < logging.WARNING:
+            print(text, file=sys.stderr, flush=True)
+        elif text not in self._said:
+            self._said.add(text)
+            print(f"notice: {text}", file=sys.stderr, flush=True)
 
 
 def printable(text: str) -> str:
@@ -68,8 +80,13 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     log.setLevel(logging.INFO)
     if arguments is None:
         signal.signal(signal.SIGTERM, _terminate)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        build_app()(arguments, prog_name="tilewright")
+        try:
+            build_app()(arguments, prog_name="tilewright")
+        finally:
+            sys.stdout.flush()
     except TilewrightError as error:
         for problem in error.problems:
             print(f"error: {printable(str(problem))}", file=sys.stderr)
@@ -79,6 +96,11 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         sys.exit(2)
     except BrokenPipeError:
         os._exit(141)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        print(f"error: the results cannot be written: {error.strerror}", file=sys.stderr, flush=True)
+        os._exit(2)  # An ordinary exit would try to write them again.
     finally:
         log.removeHandler(handler)
         log.setLevel(level)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from tilewright.cli.options import InputFiles, Json, ModelOptions, with_options
+from tilewright.cli.options import InputFiles, Json, ModelOptions, check_destinations, with_options
 
 
 @with_options
@@ -24,6 +24,7 @@ def command(
     from tilewright.report.terminal import format_json
     from tilewright.toolchain.files import write_atomically
 
+    check_destinations([html], [*options.sources, *(files or ())])
     given = options.samples(files)[0][0] if files else None
     model = options.compile(given)
     measured = model.profile(given or next(random_inputs(model._interface.inputs, 1)), seconds, layers or bool(html))

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import logging
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -13,26 +11,9 @@ from typer import Exit
 
 from tilewright.cli import printable
 from tilewright.cli.options import Json, ModelOptions, with_options
-from tilewright.core.diagnostics import Problem, TilewrightError, log
+from tilewright.core.diagnostics import Problem, TilewrightError
 
 TRIAL_SAMPLES = 2
-
-
-@contextlib.contextmanager
-def _each_notice_once() -> Iterator[None]:
-    """The model may be imported more than once."""
-    said: set[str] = set()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        known = record.getMessage() in said
-        said.add(record.getMessage())
-        return not known
-
-    log.addFilter(is_new)
-    try:
-        yield
-    finally:
-        log.removeFilter(is_new)
 
 
 def _refuse_bad_usage(options: ModelOptions) -> None:
@@ -40,20 +21,15 @@ def _refuse_bad_usage(options: ModelOptions) -> None:
     from tilewright.frontend.nest import is_nest_path, load_nest
     from tilewright.frontend.onnx.reader import read_model
     from tilewright.hardware.load import load_target
-    from tilewright.hardware.units import parse_size
     from tilewright.quantize.options import QuantizeOptions
 
     load_nest(options.model) if is_nest_path(options.model) else read_model(options.model)
     load_target(options.target)
-    _ = options.shapes, options.dims, options.consts, options.operators
+    _ = options.shapes, options.dims, options.consts, options.operators, options.ram_bytes
     if options.quantize:
         QuantizeOptions.checked(options.quantize.lower())
     if options.calibration and not os.path.exists(options.calibration):
         raise TilewrightError("there is no such file", options.calibration, "Check the path.")
-    try:
-        parse_size(options.max_ram or "1")
-    except ValueError as error:
-        raise TilewrightError(str(error), "--max-ram", "Write a size such as 256KiB.") from None
 
 
 def _examine(options: ModelOptions, facts: dict[str, Any]) -> None:
@@ -111,8 +87,7 @@ def command(options: ModelOptions, as_json: Json = False) -> None:
     problems: list[Problem] = []
     facts: dict[str, Any] = {}
     try:
-        with _each_notice_once():
-            _examine(options, facts)
+        _examine(options, facts)
     except TilewrightError as error:
         problems += error.problems
         if any(isinstance(problem, BadPin) for problem in problems):

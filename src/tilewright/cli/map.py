@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from tilewright.cli import printable
-from tilewright.cli.options import Json, with_options
+from tilewright.cli.options import Json, check_destinations, with_options
 from tilewright.cli.studies import (
     Effort,
     Explain,
@@ -21,7 +20,7 @@ from tilewright.cli.studies import (
     choice,
     report_of,
 )
-from tilewright.core.diagnostics import TilewrightError, notice
+from tilewright.core.diagnostics import notice
 
 LONGEST_SHOWN = 80
 """Lines of a mapping that is also saved."""
@@ -49,12 +48,7 @@ def command(
     from tilewright.toolchain.files import write_atomically
 
     aim = choice("--objective", objective, ("latency", "energy", "edp"))
-    for written in (path for path in (output, html) if path is not None):
-        inputs = [path for path in (*options.files, options.target or "") if os.path.exists(path)]
-        if os.path.exists(written) and any(os.path.samefile(written, path) for path in inputs):
-            raise TilewrightError("this is one of the inputs", written, "Choose another name for the output.")
-        if os.path.isdir(written) or not Path(written).parent.is_dir():
-            raise TilewrightError("cannot be written", written, "Name a file in a folder that exists.")
+    check_destinations([output, html], [*options.files, options.target])
     study = load_study(options.files, options.target, options.pins, not from_scratch)
     if study.mapping is not None and not has_unknowns(study.mapping):
         notice("The files give a whole mapping, so it is only costed. Pass --from-scratch to search for a better one.")

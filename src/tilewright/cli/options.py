@@ -6,9 +6,10 @@ import ast
 import dataclasses
 import functools
 import inspect
+import os
 import re
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from tilewright.core.dtypes import Array
     from tilewright.frontend.custom import CustomOp
 
+FilePath = str | os.PathLike[str]
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 CalibrationMethod = Annotated[
     str | None, Option(metavar="least-error|percentile|min-max", help="How 8-bit ranges are chosen.")
@@ -48,6 +50,23 @@ def assignments(flag: str, texts: Sequence[str] | None, example: str, parse: Cal
         if found.setdefault(name, parsed) != parsed:
             raise TilewrightError(f"gives {name!r} two different values", flag, "Keep one.")
     return found
+
+
+def check_destinations(destinations: Iterable[FilePath | None], sources: Iterable[FilePath | None]) -> None:
+    """Comes before the long work, and keeps a command from overwriting its own input."""
+    # A source may be written NAME=FILE or FILE:function.
+    named = [
+        x for text in map(str, filter(None, sources)) for x in (text, text.partition("=")[2], text.rpartition(":")[0])
+    ]
+    inputs, taken = [x for x in named if os.path.isfile(x)], set()
+    for path in (x for x in destinations if x is not None):
+        if os.path.isdir(path or ".") or not os.path.isdir(os.path.dirname(path) or "."):
+            raise TilewrightError("is not a file in an existing folder", path, "Give the name of the file to write.")
+        if os.path.exists(path) and any(os.path.samefile(path, source) for source in inputs):
+            raise TilewrightError("this is one of the inputs", path, "Choose another name for the output.")
+        if os.path.realpath(path) in taken:
+            raise TilewrightError("this is named for two outputs", path, "Choose another name for one.")
+        taken.add(os.path.realpath(path))
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -88,6 +107,11 @@ class SourceOptions:
     @property
     def dtypes(self) -> dict[str, str]:
         return assignments("--dtype", self.dtype, "A=float64", str)
+
+    @property
+    def sources(self) -> list[str | None]:
+        """The options that may name a file to read."""
+        return [self.model, *(self.custom_ops or ())]
 
     @functools.cached_property
     def operators(self) -> list[CustomOp]:
@@ -161,15 +185,23 @@ class ModelOptions(SourceOptions):
     cxx: Annotated[str | None, Option(metavar="PROGRAM", help="Build with this compiler, not the bundled one.")] = None
     dump_ir: Annotated[str | None, Option(metavar="DIR", help="Write the result of every pass here.")] = None
 
-    def compile(self, inputs: Mapping[str, Any] | None = None) -> CompiledModel:
-        from tilewright.api.compiler import compile
-        from tilewright.frontend.nest import example_inputs, is_nest_path
+    @property
+    def sources(self) -> list[str | None]:
+        return [*super().sources, self.target, self.calibration, self.schedule, self.tuning]
+
+    @property
+    def ram_bytes(self) -> int | None:
         from tilewright.hardware.units import parse_size
 
         try:
-            max_ram = None if self.max_ram is None else parse_size(self.max_ram)
-        except ValueError as error:
-            raise TilewrightError(str(error), "--max-ram", "Write a size such as 256KiB.") from None
+            return None if self.max_ram is None else parse_size(self.max_ram)
+        except TilewrightError as error:
+            raise TilewrightError([dataclasses.replace(x, where="--max-ram") for x in error.problems]) from None
+
+    def compile(self, inputs: Mapping[str, Any] | None = None) -> CompiledModel:
+        from tilewright.api.compiler import compile
+        from tilewright.frontend.nest import example_inputs, is_nest_path
+
         if is_nest_path(self.model):
             inputs = {**example_inputs(self.shapes, self.dtypes), **(inputs or {})}
         return compile(
@@ -180,7 +212,7 @@ class ModelOptions(SourceOptions):
             self.threads,
             self.quantize and self.quantize.lower(),
             self.calibration,
-            max_ram,
+            self.ram_bytes,
             self.schedule,
             typing.cast(Any, self.float_mode),
             shapes=self.shapes,

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from tilewright.cli.dependences import read_nest
-from tilewright.cli.options import SourceOptions, assignments, with_options
+from tilewright.cli.options import SourceOptions, assignments, check_destinations, with_options
 
 
 @with_options
@@ -26,5 +26,6 @@ def command(
     """Draw a loop nest's iterations, dependences and tiles."""
     from tilewright.toolchain.files import write_atomically
 
+    check_destinations([output], [*options.sources, target])
     fixed, loops = assignments("--at", at, "k=3", int), axes.replace(",", " ").split()
     write_atomically(output, read_nest(options).picture(schedule, loops, fixed, target, threads).encode())

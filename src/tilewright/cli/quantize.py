@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from tilewright.cli.options import CalibrationMethod, Json, MinSnr, Precisions, SourceOptions, assignments, with_options
+from tilewright.cli.options import (
+    CalibrationMethod,
+    Json,
+    MinSnr,
+    Precisions,
+    SourceOptions,
+    assignments,
+    check_destinations,
+    with_options,
+)
 from tilewright.core.diagnostics import TilewrightError, log
 
 if TYPE_CHECKING:
@@ -44,7 +53,7 @@ def command(
         raise TilewrightError("a loop nest cannot be quantized", remedy="Write it with integer arrays instead.")
     overrides = assignments("--precision", precision, "conv1=fx16", str)
     chosen = QuantizeOptions.checked("int8", calibration_method, overrides, min_snr)
-    _check_destinations([Path(x) for x in (output, report) if x is not None], [Path(options.model), Path(calibration)])
+    check_destinations([output, report], [*options.sources, calibration])
 
     def load(source: Source) -> Graph:
         level = log.level
@@ -64,17 +73,6 @@ def command(
     if report is not None:
         write_atomically(Path(report), f"{text}\n".encode())
     print(text if as_json else _format_errors(errors))
-
-
-def _check_destinations(destinations: list[Path], sources: list[Path]) -> None:
-    """Before the long work, and so that no input is overwritten."""
-    taken = [path.resolve() for path in sources]
-    for path in destinations:
-        if path.is_dir() or not path.parent.is_dir():
-            raise TilewrightError("is not a file in an existing folder", path, "Give the name of the file to write.")
-        if path.resolve() in taken:
-            raise TilewrightError("is also another file of this command", path, "Write to a new file.")
-        taken.append(path.resolve())
 
 
 def _format_errors(errors: Mapping[str, Any]) -> str:

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from typer import Option
 
-from tilewright.cli.options import InputFiles, Json, ModelOptions, with_options
+from tilewright.cli.options import InputFiles, Json, ModelOptions, check_destinations, with_options
 from tilewright.core.diagnostics import TilewrightError
 
 
@@ -27,9 +27,7 @@ def command(
     from tilewright.report.terminal import format_json, format_table
     from tilewright.toolchain.files import write_atomically
 
-    sources = [options.model, *(files or ())]
-    if output and Path(output).exists() and any(Path(x).exists() and Path(x).samefile(output) for x in sources):
-        raise TilewrightError("is one of the files that are read", output, "Choose another --output.")
+    check_destinations([output], [*options.sources, *(files or ())])
     samples, arrangement = options.samples(files or ())
     model = options.compile(samples[0])
     runs = [model.run(sample) for sample in samples]

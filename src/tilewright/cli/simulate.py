@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from tilewright.cli import printable
-from tilewright.cli.options import Json, with_options
+from tilewright.cli.options import Json, check_destinations, with_options
 from tilewright.cli.studies import Explain, Html, StudyOptions, report_of
 from tilewright.core.diagnostics import TilewrightError, notice
 
@@ -27,6 +27,7 @@ def command(
     from tilewright.report.terminal import format_json
     from tilewright.tree.printer import format_function
 
+    check_destinations([html], [*options.files, options.target])
     study = load_study(options.files, options.target, options.pins)
     if study.mapping is None:
         raise TilewrightError("none of the files has a mapping", remedy="Add one, or find one with `tilewright map`.")

@@ -21,11 +21,12 @@ from tilewright.core.diagnostics import TilewrightError
 
 MAX_BYTES = 8 << 20
 MAX_DEPTH = 200
-MAX_VALUES = 1_000_000
+MAX_VALUES = 200_000
 """Counted with every alias expanded."""
 
 _INTEGER = re.compile(r"[-+]?\d+(_\d+)*|0x[0-9a-fA-F]+", re.ASCII)
 _FLOAT = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_FENCE = re.compile(r"^```\w* *$", re.MULTILINE)
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 
 
@@ -66,9 +67,12 @@ def read_text(path: str | os.PathLike[str]) -> str:
         raise TilewrightError(f"the file is over the limit of {MAX_BYTES >> 20} MiB", file)
     try:
         wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return raw.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
-    except UnicodeDecodeError:
-        raise TilewrightError("this is not text in UTF-8 or UTF-16", file, "Save it as UTF-8.") from None
+        text = raw.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise TilewrightError("this is not text in UTF-8 or UTF-16", f"{file}:{line}", "Save it as UTF-8.") from None
+    # Text that is copied from a web page brings no-break spaces, and at times its code fence.
+    return _FENCE.sub("", re.sub(r"\r\n?", "\n", text).replace("\xa0", " "))
 
 
 def read_document(path: str | os.PathLike[str]) -> Table:
@@ -76,6 +80,9 @@ def read_document(path: str | os.PathLike[str]) -> Table:
 
 
 def parse_document(text: str, file: str) -> Table:
+    # Each line and each comma brings a value. Counting them is much quicker than parsing.
+    if sum(1 + line.count(",") for line in re.findall(r"^ *([^#\s][^#\n]*)", text, re.MULTILINE)) > MAX_VALUES:
+        raise TilewrightError(f"the file is over the limit of {MAX_VALUES:,} values", file)
     try:
         documents = _Builder(iter(YAML(typ="safe", pure=True).parse(text)), file).documents()
     except MarkedYAMLError as error:

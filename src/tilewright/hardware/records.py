@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from tilewright.core.diagnostics import Problem, TilewrightError, suggest
-from tilewright.hardware.documents import Items, Table
+from tilewright.hardware.documents import Items, Table, parse_scalar
 
 _MOST_PROBLEMS = 20
 
@@ -30,7 +31,12 @@ class Record(BaseModel):
     """A section of a file. Its keys and fixed words may have any letter case, and hyphens for underscores."""
 
     model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        defer_build=True,
     )
 
     @model_validator(mode="before")
@@ -47,12 +53,25 @@ class Record(BaseModel):
             elif name in fields:
                 problems.append(Problem(f"{name!r} is given twice", where, "Remove one."))
             elif value is not None:
-                annotation = cls.model_fields[name].annotation
-                fixed = any(get_origin(kind) is Literal for kind in (annotation, *get_args(annotation)))
-                fields[name] = value.lower() if fixed and isinstance(value, str) else value
+                fields[name] = _as_meant(value, cls.model_fields[name].annotation)
         if problems:
             raise _Complaint(*problems)
         return fields
+
+
+def _as_meant(value: Any, annotation: Any) -> Any:
+    """A fixed word in lower case, and a number without its quotes."""
+    origin, parts = get_origin(annotation), get_args(annotation)
+    if origin is Annotated or (origin in (Union, UnionType) and parts[1:] == (NoneType,)):
+        return _as_meant(value, parts[0])
+    if origin is dict and isinstance(value, Mapping):
+        meant = {key: _as_meant(item, parts[1]) for key, item in value.items()}
+        return value if meant == value else meant
+    if isinstance(value, str) and origin is Literal and isinstance(parts[0], str):
+        return value.lower()
+    if isinstance(value, str) and (origin is Literal or annotation in (int, float)):
+        return number if isinstance(number := parse_scalar(value.strip()), int | float) else value
+    return value
 
 
 def checked(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -40,7 +40,7 @@ def _words(value: Any) -> Any:
 
 
 _QUANTITY = WithJsonSchema({"type": ["number", "string"]})
-Size = Annotated[Any, BeforeValidator(checked(units.parse_size)), _QUANTITY]
+Size = Annotated[Any, BeforeValidator(checked(units.read_size)), _QUANTITY]
 Bandwidth = Annotated[Any, BeforeValidator(checked(units.parse_bandwidth)), _QUANTITY]
 Energy = Annotated[Any, BeforeValidator(checked(units.parse_energy)), _QUANTITY]
 Frequency = Annotated[Any, BeforeValidator(checked(units.parse_frequency)), _QUANTITY]
@@ -295,6 +295,8 @@ def _arithmetic(section: ArithmeticSection, document: Table) -> Arithmetic:
 def _toolchain(section: ToolchainSection) -> Toolchain:
     fields: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in section}
     fields["copies"] = CopyRoutines(**section.copies.model_dump()) if section.copies else None
+    spelling = section.architecture.lower().replace("-", "_")
+    fields["architecture"] = {"amd64": "x86_64", "arm64": "aarch64"}.get(spelling, spelling)
     regions = {key: value for key, value in section if isinstance(value, RegionSection)}
     fields |= {key: Region(x.origin, _optional(units.parse_size, x.size) or 0) for key, x in regions.items()}
     return Toolchain(**fields)

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Mapping
 
-from tilewright.core.diagnostics import TilewrightError, suggest
+from tilewright.core.diagnostics import TilewrightError, notice, suggest
 
 LARGEST = 2**62
 
@@ -28,9 +28,10 @@ _QUANTITY = re.compile(r"\s*([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*(
 def _split(value: object, units: Mapping[str, float], what: str) -> tuple[float, str]:
     """The value in the base unit, and the unit as the table spells it."""
     text = str(value) if isinstance(value, int | float | str) and not isinstance(value, bool) else ""
-    match = _QUANTITY.fullmatch(text) if len(text) <= 64 else None
+    match = _QUANTITY.fullmatch(re.sub("[\u00b5\u03bc]", "u", text)) if len(text) <= 64 else None
     if not match:
         example = f"Write a number, with a unit if you like: '64 {next(iter(units))}'."
+        example += " A comma is ambiguous: write 262_144, or 1.5." * ("," in text)
         raise TilewrightError(f"{str(value)[:64]!r} is not {what}", remedy=example)
     written = match[2].replace(" ", "")
     unit = next((unit for unit in units if unit.lower() == written.lower()), "")
@@ -44,12 +45,21 @@ def _split(value: object, units: Mapping[str, float], what: str) -> tuple[float,
     return amount, unit
 
 
-def parse_size(value: object) -> int:
-    """Bytes. `KiB` and `K` are 1,024 of them and `KB` is 1,000, in any letter case."""
-    amount, _ = _split(value, SIZES, "a size")
+def read_size(value: object) -> tuple[int, str]:
+    """Bytes, and the unit. `KiB` and `K` are 1,024 of them and `KB` is 1,000, in any letter case."""
+    amount, unit = _split(value, SIZES, "a size")
     if amount < 1:
         raise TilewrightError(f"a size must be one byte or more, not {value!r}")
-    return int(round(amount, 3))
+    return int(round(amount, 3)), unit
+
+
+def parse_size(value: object) -> int:
+    """Bytes. Data sheets often write `KB` for 1,024, so that unit gets a notice."""
+    size, unit = read_size(value)
+    if (binary := unit.replace("B", "iB")) in SIZES and binary != unit:
+        other = round(size / SIZES[unit] * SIZES[binary])
+        notice(f"{value!r} is taken as {size:,} bytes. For {other:,}, write {binary} in place of {unit}.")
+    return size
 
 
 def parse_frequency(value: object) -> float:

@@ -22,7 +22,11 @@ Calibration = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Any]
 """An `.npz` or `.npy` file, a folder of them, a dict of arrays by input name, or any iterable of such dicts."""
 
 DOCS = "docs/quantization.md#calibration-data"
-_READ_ERRORS = (OSError, ValueError, EOFError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
+READ_ERRORS = (
+    *(OSError, ValueError, TypeError, EOFError, RuntimeError, OverflowError, LookupError, MemoryError),
+    *(SyntaxError, TokenError, zipfile.BadZipFile, zlib.error),
+)
+"""What NumPy and zipfile raise on a damaged file."""
 
 
 def _refusal(what: str, where: str, remedy: str = "") -> TilewrightError:
@@ -68,7 +72,7 @@ class _Stack:
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except _READ_ERRORS as error:
+        except READ_ERRORS as error:
             raise _refusal(f"this is not a whole NumPy array: {error}", self.where, "Save it again.") from None
 
     def take(self, value: Value) -> Array:
@@ -162,5 +166,5 @@ def _stored_groups(path: Path, inputs: Sequence[Value]) -> Iterator[tuple[str, l
                 yield where, [_Stack(None, where, file) for file in opened]
     except FileNotFoundError:
         raise _refusal("there is no such file or folder", str(path), "Check the path.") from None
-    except _READ_ERRORS as error:
+    except READ_ERRORS as error:
         raise _refusal(f"the samples cannot be read: {error}", str(path), "Save them again with numpy.savez.") from None

@@ -138,11 +138,13 @@ def _parse(content: str | bytes, file: str) -> ast.Module:
             warnings.simplefilter("ignore")
             return ast.parse(content, file)
     except SyntaxError as error:
+        if depth := {"too many levels of indentation": 100, "too many nested parentheses": 200}.get(error.msg):
+            raise TilewrightError(f"nests deeper than Python's limit of {depth}", f"{file}:{error.lineno}") from None
         raise TilewrightError(f"is not valid Python: {error.msg}", Origin(file=file, line=error.lineno or 0)) from None
     except ValueError as error:
         raise TilewrightError(f"is not valid Python: {error}", file) from None
     except (RecursionError, MemoryError):
-        raise TilewrightError("nests deeper than the limit of Python's parser", file) from None
+        raise TilewrightError(f"nests deeper than the limit of {MAX_SYNTAX_DEPTH} operations", file) from None
 
 
 class Unknown:

@@ -19,6 +19,8 @@ MAX_NODES = 500_000
 """Counted with functions expanded and loops unrolled."""
 MAX_NESTING = 30
 MAX_UNROLLED = 1024
+MAX_ALL_UNROLLED = 8192
+"""The iterations of all loops together, since loops inside each other multiply."""
 MAX_SEQUENCE = 50_000
 MAX_TABLE = 2**26
 """Entries in a table that the importer computes, such as a Fourier basis or the coordinates of a resized axis."""

@@ -5,6 +5,7 @@ A refused node's results are `Unknown`, or what the model declares them to be, s
 
 from __future__ import annotations
 
+import itertools
 import shlex
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
@@ -78,7 +79,7 @@ class Translator:
         }
         self.inputs: list[Value] = []
         self.builder = limits.BoundedBuilder()
-        self._visited = 0
+        self._visited = self._unrolled = 0
 
     def graph(self, graph: GraphProto, frame: Frame, inputs: Mapping[str, Operand]) -> list[Operand]:
         """The outputs. Raises one error with all the problems of the graph's nodes."""
@@ -256,16 +257,20 @@ class Translator:
                 case onnx.TensorProto() | onnx.SparseTensorProto():
                     return read_tensor(item, self.path, next(iter(node.output), ""))
                 case GraphProto():
-                    return self._subgraph(item, frame)
+                    return self._subgraph(item, frame, node.op_type == "Loop")
             return item
 
         return decode(onnx.helper.get_attribute_value(attribute))
 
-    def _subgraph(self, graph: GraphProto, frame: Frame) -> Subgraph:
+    def _subgraph(self, graph: GraphProto, frame: Frame, is_loop: bool) -> Subgraph:
         stored = {tensor.name for tensor in graph.initializer}
         names = tuple(info.name for info in graph.input if info.name not in stored)
+        uses = itertools.count()
 
         def inline(builder: Builder, operands: Sequence[Operand]) -> list[Operand]:
+            self._unrolled += is_loop and next(uses) > 0
+            if self._unrolled > limits.MAX_ALL_UNROLLED:
+                raise ExhaustedError(limits.over_limit("the model", limits.MAX_ALL_UNROLLED, "unrolled iterations"))
             expect(len(operands) == len(names), f"its body takes {len(names)} inputs, not {len(operands)}")
             origin, name = builder.origin, builder.name
             inner = replace(frame, builder=builder, depth=frame.depth + 1)
