@@ -12,7 +12,8 @@ from tests.harness import assert_close, build, source_of
 from tests.layers import Net
 from tests.scratchpads import run_checked
 from tilewright.core.dtypes import DType
-from tilewright.core.scalar import apply, cast
+from tilewright.core.functions import FUNCTIONS
+from tilewright.core.scalar import Const, apply, cast, select
 from tilewright.graph.evaluator import evaluate
 from tilewright.graph.ops.reductions import Contract
 from tilewright.hardware.load import load_target
@@ -78,6 +79,17 @@ def test_hvx_without_a_scratchpad_copies_unaligned_inputs():
 def test_a_devices_code_is_portable(name):
     target = replace(load_target(name), toolchain=load_target("generic").toolchain)
     check(net := Net(1), network(net), target, run_checked, cxx="g++ -Wall -Wextra -Werror")
+
+
+@on("cortex-m4", "cortex-m55")
+def test_the_code_builds_where_int32_t_is_a_long_as_with_gcc_for_arm(target):
+    board, net = load_target(target), Net()
+    types = ("-U__INT32_TYPE__", "-D__INT32_TYPE__=long", "-U__UINT32_TYPE__", "-D__UINT32_TYPE__=unsigned long")
+    x = net.input(9, dtype=I32)
+    names = [name for name, row in FUNCTIONS.items() if "i" in row.kinds and not row.symbol]
+    outputs = [net.map(lambda a, name=name: apply(name, a, *[3] * (FUNCTIONS[name].arity - 1)), x) for name in names]
+    outputs.append(net.map(lambda a: apply("fixed_log2", select(apply("lt", a, 0), Const(5, I32), Const(9, I32))), x))
+    check(net, outputs, replace(board, toolchain=replace(board.toolchain, extra_flags=types)))
 
 
 @needs("hexagon-v66")

@@ -22,6 +22,8 @@ ATOM, UNARY, PRODUCT, SUM, COMPARISON, CHOICE = range(6)
 """How loosely a piece of code binds. Logic and bit operators count as comparisons, so they get parentheses."""
 
 _LOOSENESS = {"*": PRODUCT, "/": PRODUCT, "+": SUM, "-": SUM}
+_MIXING = ("min", "max", "mul_high", "requantize")
+"""The functions whose scalar operands may differ in their C++ types."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -199,7 +201,9 @@ def _apply(expr: Apply, context: Context) -> Code:
     if not function.symbol or (expr.function == "div" and dtype.is_integer):
         if is_vector and expr.function not in ("min", "max"):
             args = [as_vector(arg, context) for arg in args]
-        return Code(f"tw::{function.name}({', '.join(arg.text for arg in args)})", is_vector)
+        # A literal is an int, and GCC for microcontrollers makes int32_t a long, so no one type could be deduced.
+        ambiguous = dtype is DType.I32 and len(args) > 1 and not is_vector and expr.function not in _MIXING
+        return Code(f"tw::{function.name}{'<int32_t>' * ambiguous}({', '.join(arg.text for arg in args)})", is_vector)
     if len(args) == 1:
         code = Code(function.symbol + args[0].within(ATOM), is_vector, UNARY)
     else:

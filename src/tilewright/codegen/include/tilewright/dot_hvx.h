@@ -15,6 +15,12 @@ TW_INLINE Word aligned_word(const int8_t* first) {
   return word;
 }
 
+// Out of line: a register tile of vectors this long, unrolled lane by lane, takes GCC a minute to build.
+template <class V>
+__attribute__((noinline)) inline void dot_lane_by_lane(V& sum, const int8_t* x, const uint8_t* w) {
+  for (int l = 0; l < lanes<V>; ++l, w += 4) sum[l] += x[0] * w[0] + x[1] * w[1] + x[2] * w[2] + x[3] * w[3];
+}
+
 // As the functions of dot.h. Each vector of weights is aligned to its size.
 template <int Alignment, class V>
 TW_INLINE void dot_i8_u8(V& sum, const int8_t& x, const uint8_t& w) {
@@ -27,7 +33,7 @@ TW_INLINE void dot_i8_u8(V& sum, const int8_t& x, const uint8_t& w) {
     return;
   }
 #endif
-  dot_portable<4>(sum, x, w);
+  dot_lane_by_lane(sum, &x, &w);
 }
 
 // sum += a * b, where every lane of `b` fits 16 bits.

@@ -10,7 +10,7 @@ namespace tw {
 // floor(a * b / 2^32)
 inline int32_t mul_high(int32_t a, int32_t b) { return static_cast<int32_t>(int64_t{a} * b >> 32); }
 
-template <class T>
+template <class T, IfVector<T> = 0>
 __attribute__((always_inline)) inline T mul_high(T a, T b) {
   // x86 multiplies only the even lanes to 64 bits, and compilers do not find that form by themselves.
 #if defined(__AVX2__)
@@ -51,7 +51,7 @@ inline int32_t requantize(int32_t x, int32_t lift, int32_t multiplier, int32_t o
   return static_cast<int32_t>(static_cast<uint32_t>(product) + static_cast<uint32_t>(offset)) >> (shift & 31);
 }
 
-template <class T>
+template <class T, IfVector<T> = 0>
 __attribute__((always_inline)) inline T requantize(T x, T lift, T multiplier, T offset, T shift) {
   typedef uint32_t Unsigned __attribute__((vector_size(sizeof(T))));
   return (T)((Unsigned)mul_high(x << (lift & 31), multiplier) + (Unsigned)offset) >> (shift & 31);
@@ -88,7 +88,7 @@ inline T polynomial(T t, int32_t first, Rest... rest) {
 // The left shift that brings a positive x to at least 2^30.
 inline int32_t headroom(int32_t x) { return __builtin_clz(static_cast<uint32_t>(x)) - 1; }
 
-template <class T>
+template <class T, IfVector<T> = 0>
 inline T headroom(T x) {
   T shift{};
   for (int step = 16; step > 0; step /= 2) {

@@ -54,6 +54,9 @@ constexpr int lanes = Traits<V>::lanes;
 // As many lanes as V has, of type T.
 template <class T, class V>
 using Like = typename Traits<V>::template Like<T>;
+// Keeps a template for vectors from taking an int where int32_t is a long.
+template <class V>
+using IfVector = decltype(void(V{}[0]), 0);
 
 template <class T>
 constexpr bool is_float = T(0.5) != T(0) && T(0.5) != T(1);
@@ -78,6 +81,10 @@ TW_INLINE V spread(T value) {
 template <int Lanes, class T>
 TW_INLINE Vec<T, Lanes> splat(T value) {
   return spread<Vec<T, Lanes>>(value);
+}
+template <int Lanes>
+TW_INLINE Vec<int32_t, Lanes> splat(int value) {
+  return spread<Vec<int32_t, Lanes>>(value);
 }
 
 #if !defined(__clang__)
