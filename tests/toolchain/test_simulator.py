@@ -157,15 +157,22 @@ def test_weights_that_do_not_fit_the_flash_go_to_the_external_one(tmp_path):
 
 
 @needs("hexagon-v66")
-def test_a_boards_own_copy_routines_are_used_and_counted(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_a_boards_own_copy_routines_are_used_counted_and_built_again_when_they_change(tmp_path):
     routines = "  copies: {header: board.h, start: board_start, wait: board_wait}\n  simulator:"
-    model = build(MODEL, edited(tmp_path, "hexagon-v66", "  simulator:", routines))
-    (tmp_path / "board.h").write_text(
-        "inline void board_start(int, const tw_copy* copy) { tw_copy_now(copy); }\ninline void board_wait(int) {}\n"
-    )
-    assert_expected(model.run(INPUTS))
+    target = edited(tmp_path, "hexagon-v66", "  simulator:", routines)
+    with pytest.raises(tw.TilewrightError, match=r"(?s)board\.h.*beside the target file"):
+        build(MODEL, target).run(INPUTS)
+    (tmp_path / "board.h").write_text("""
+        #include "tilewright/checked_copies.h"
+        static tw_checked_copies engine;
+        inline void board_start(int channel, const tw_copy* copy) { tw_checked_start(&engine, channel, copy); }
+        #include "wait.h"
+    """)
+    (tmp_path / "wait.h").write_text("inline void board_wait(int channel) { tw_checked_wait(&engine, channel); }")
+    assert_expected((model := build(MODEL, target)).run(INPUTS))
     assert model.profile(INPUTS)["dma_bytes"] == model.report["predicted"]["dma_bytes"] > 0
+    (tmp_path / "wait.h").write_text("inline void board_wait(int) {}")
+    assert not np.array_equal(build(MODEL, target).run(INPUTS)["m"], EXPECTED["m"])
 
 
 def test_a_native_run_counts_its_copies():

@@ -86,6 +86,8 @@ class CompiledModel:
             "fastest_seconds": min(times),
             "runs": len(times),
         }
+        if self._interface.scratchpad_bytes:
+            result["dma_bytes"] = native.copied_bytes(arrays)
         if layers:
             medians = np.median(_repeat(lambda: self._layer_seconds(arrays), seconds), axis=0)
             records = zip(self._compilation.layers, medians.tolist(), strict=True)

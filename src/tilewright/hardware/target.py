@@ -99,6 +99,8 @@ class Issue:
     """The same, for scalar instructions."""
     vector_accesses: float = 1
     """Loads and stores of vectors in a cycle."""
+    flexible_accesses: bool = False
+    """Whether one load or store moves any part of a vector at any address, and widens or narrows its lanes."""
     loop: float = 2
     """Cycles to enter and leave a loop."""
     iteration: float = 2
@@ -114,6 +116,8 @@ class CopyRoutines:
     header: str
     start: str
     wait: str
+    folder: str = ""
+    """Where the header is looked for first."""
 
 
 @dataclass(frozen=True, slots=True)

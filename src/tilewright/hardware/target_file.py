@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 from collections.abc import Callable
 from dataclasses import asdict
@@ -132,6 +133,8 @@ class IssueSection(Record):
     """The same, for scalar instructions."""
     vector_accesses: Rate = 1
     """Loads and stores of vectors in a cycle."""
+    flexible_accesses: bool = False
+    """Whether one load or store moves any part of a vector at any address, and widens or narrows its lanes."""
     loop: Overhead = 2
     """Cycles to enter and leave a loop."""
     iteration: Overhead = 2
@@ -144,6 +147,8 @@ class CopiesSection(Record):
     header: Annotated[str, Field(pattern=r'^[^"<>\\\x00-\x1f]+$')]
     start: Symbol
     wait: Symbol
+    folder: Annotated[str, Field(pattern=r"^[^\x00-\x1f]*$")] = "."
+    """Where the header is, from the folder of this file."""
 
 
 class RegionSection(Record):
@@ -208,7 +213,7 @@ def read_target(document: Table) -> Target:
         _vector(file.vector or VectorSection(), document),
         file.cores,
         frequency,
-        _toolchain(file.toolchain) if file.toolchain else None,
+        _toolchain(file.toolchain, document) if file.toolchain else None,
         _arithmetic(file.arithmetic or ArithmeticSection(), document),
         file.startup,
         file.description.strip(),
@@ -292,11 +297,13 @@ def _arithmetic(section: ArithmeticSection, document: Table) -> Arithmetic:
     return Arithmetic(section.name, section.cycles, slow, _optional(units.parse_energy, section.energy))
 
 
-def _toolchain(section: ToolchainSection) -> Toolchain:
+def _toolchain(section: ToolchainSection, document: Table) -> Toolchain:
     fields: dict[str, Any] = {key: tuple(value) if isinstance(value, list) else value for key, value in section}
-    fields["copies"] = CopyRoutines(**section.copies.model_dump()) if section.copies else None
     spelling = section.architecture.lower().replace("-", "_")
     fields["architecture"] = {"amd64": "x86_64", "arm64": "aarch64"}.get(spelling, spelling)
+    if copies := section.copies:
+        folder = os.path.join(os.path.dirname(document.where.rpartition(":")[0]), copies.folder)
+        fields["copies"] = CopyRoutines(copies.header, copies.start, copies.wait, os.path.abspath(folder))
     regions = {key: value for key, value in section if isinstance(value, RegionSection)}
     fields |= {key: Region(x.origin, _optional(units.parse_size, x.size) or 0) for key, x in regions.items()}
     return Toolchain(**fields)

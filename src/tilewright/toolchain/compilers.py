@@ -13,9 +13,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tilewright.codegen.project import library_headers
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.hardware.target import Toolchain
 from tilewright.toolchain.cache import digest
+from tilewright.toolchain.files import write_files
+
+DOCS = "docs/devices.md#your-own-board"
 
 
 class BuildError(TilewrightError):
@@ -42,18 +46,41 @@ class Compiler:
         return Compiler((self.command[0], "cc"), is_zig=True)
 
     def target_flags(self, toolchain: Toolchain) -> list[str]:
+        board = [f"-I{toolchain.copies.folder}"] if toolchain.copies and toolchain.copies.folder else []
+        common = [*toolchain.extra_flags, *board, "-Wno-psabi"]
         if not self.is_zig:
-            return [*toolchain.flags, *toolchain.extra_flags, "-Wno-psabi"]
+            return [*toolchain.flags, *common]
         triple = ["-target", toolchain.triple] * bool(toolchain.triple)
         # Clang turns strided loops into gathers and scatters, which are slower than scalar code on most x86 cores.
         tuning = "+prefer_no_gather+prefer_no_scatter" * toolchain.cpu.startswith("x86_64_v4")
-        return [*triple, f"-mcpu={toolchain.cpu or 'baseline'}{tuning}", *toolchain.extra_flags, "-Wno-psabi"]
+        return [*triple, f"-mcpu={toolchain.cpu or 'baseline'}{tuning}", *common]
 
     def is_freestanding(self, toolchain: Toolchain) -> bool:
         """Whether programs go without a C library."""
         if self.is_zig and toolchain.triple:
             return toolchain.triple.endswith("-none") or "-freestanding" in toolchain.triple
-        return "-ffreestanding" in (*self.command, *toolchain.flags, *toolchain.extra_flags)
+        return bool(toolchain.flash) or "-ffreestanding" in (*self.command, *toolchain.flags, *toolchain.extra_flags)
+
+    def board_sources(self, toolchain: Toolchain) -> dict[str, bytes]:
+        """The header of a board's copy routines, with all that it includes. Builds depend on it but do not hold it."""
+        if toolchain.copies is None:
+            return {}
+        with tempfile.TemporaryDirectory(prefix="tilewright-board-") as name:
+            folder, header = Path(name), toolchain.copies.header
+            write_files(
+                folder, {**library_headers(["checked_copies.h"]), "board.cpp": f'#include "{header}"\n'.encode()}
+            )
+            flags = [*self.target_flags(toolchain), *["-ffreestanding"] * self.is_freestanding(toolchain)]
+            try:
+                self.run(
+                    [*flags, *["-nostdlib"] * self.is_zig, "-I.", "-E", "-P", "board.cpp", "-o", "board.ii"], folder
+                )
+            except BuildError as error:
+                remedy = "Put it beside the target file, or correct 'header' or 'folder' under 'copies'."
+                raise TilewrightError(
+                    error.problems[0].what, f"the copy routines' header {header}", remedy, DOCS
+                ) from None
+            return {header: (folder / "board.ii").read_bytes()}
 
     def run(self, arguments: Sequence[str], folder: Path) -> None:
         # Zig's cache does not notice a change in a file that is only included as binary, so each build has its own.

@@ -28,6 +28,15 @@ class _Probe(ctypes.Structure):
     _fields_ = (("seconds", ctypes.c_void_p), ("inspect", Inspect), ("last", ctypes.c_double))
 
 
+class _Context(ctypes.Structure):
+    """`tw_context`."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_void_p)
+        for name in ("workspace", "scratchpad", "parallel_for", "copy_start", "copy_wait", "user", "copied_bytes")
+    )
+
+
 def runs_here(target: Target) -> bool:
     """False for code that this processor would stop with an illegal instruction."""
     wanted, host = target.toolchain or Toolchain(), load_target("host")
@@ -65,7 +74,7 @@ def build_library(project: Project, target: Target, compiler: Compiler) -> Path:
         compiler.run(flags, folder)
         return folder / "model.so"
 
-    return cached(compiler.key(flags, project.files), ".so", build)
+    return cached(compiler.key(flags, project.files | compiler.board_sources(toolchain)), ".so", build)
 
 
 def aligned_bytes(size: int) -> Array:
@@ -89,6 +98,7 @@ class NativeModel:
         try:
             self._library = ctypes.CDLL(str(library))
             self._entry = self._library[f"{interface.name}_run"]
+            self._entry_with = self._library[f"{interface.name}_run_with"]
         except (OSError, AttributeError) as error:
             raise TilewrightError(
                 f"the built model cannot be loaded: {error}", remedy="Check --cxx and the target."
@@ -118,6 +128,15 @@ class NativeModel:
         status = self._entry(self._inputs(*map(_address, inputs)), self._outputs(*map(_address, outputs)), workspace)
         if status:
             self._check_status(status)
+
+    def copied_bytes(self, inputs: Sequence[Array]) -> int:
+        """Of one run, to and from the scratchpad."""
+        outputs, workspace = [np.empty(*result) for result in self._results], aligned_bytes(self._workspace_bytes)
+        copied = ctypes.c_uint64()
+        context = _Context(workspace=workspace.ctypes.data, copied_bytes=ctypes.addressof(copied))
+        tensors = self._inputs(*map(_address, inputs)), self._outputs(*map(_address, outputs))
+        self._check_status(self._entry_with(*tensors, ctypes.byref(context)))
+        return copied.value
 
     def probe(self, seconds: Array | None = None, inspect: Callable[[int], None] | None = None) -> None:
         """For a build with probes: where later runs add each layer's time, and what they call after each layer."""

@@ -21,7 +21,7 @@ def build_assembly(project: Project, toolchain: Toolchain, compiler: Compiler) -
         compiler.run(flags, folder)
         return folder / "model.s"
 
-    return cached(compiler.key(flags, project.files), ".s", build).read_bytes()
+    return cached(compiler.key(flags, project.files | compiler.board_sources(toolchain)), ".s", build).read_bytes()
 
 
 def build_program(project: Project, toolchain: Toolchain, compiler: Compiler) -> Path:
@@ -44,7 +44,7 @@ def build_program(project: Project, toolchain: Toolchain, compiler: Compiler) ->
         _link(link, toolchain, compiler, project.threaded, folder)
         return folder / "program"
 
-    return cached(compiler.key(flags, files), ".elf", build)
+    return cached(compiler.key(flags, files | compiler.board_sources(toolchain)), ".elf", build)
 
 
 def _flags(project: Project, toolchain: Toolchain, compiler: Compiler) -> list[str]:
@@ -61,7 +61,7 @@ def _link(arguments: list[str], toolchain: Toolchain, compiler: Compiler, thread
         # As C, since Zig would otherwise spend over a minute on a C++ library that the code does not use.
         (compiler.for_c() if compiler.is_zig else compiler).run([*arguments, "-lm", *["-lpthread"] * threaded], folder)
     elif not compiler.is_zig:
-        compiler.run([*arguments, "-static"], folder)
+        compiler.run([*arguments, "-static", "-nostartfiles"], folder)
     else:
         try:
             compiler.run([*arguments, "-static", "-nostdlib"], folder)

@@ -125,8 +125,12 @@ int platform::run() {
   tw_context context{};
   context.workspace = tw_model::workspace;
   context.scratchpad = tw_model::scratchpad;
-  context.copy_start = tw_model::has_own_copies ? nullptr : start_copy;
-  context.copy_wait = tw_model::has_own_copies ? nullptr : wait_for_copies;
+  if (tw_model::has_own_copies) {
+    context.copied_bytes = &totals.copied;
+  } else {
+    context.copy_start = start_copy;
+    context.copy_wait = wait_for_copies;
+  }
   resumed = counter();
   const int status = tw_model::run(tw_model::memories, tw_model::memories + tw_model::input_count, &context);
   totals.count += counter() - resumed;
