@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, total
 from tilewright.core.functions import FUNCTIONS
+from tilewright.core.intervals import interval
 from tilewright.core.scalar import Apply, Cast, Expr, Holds, Load, Select
 from tilewright.cost.copies import START_CYCLES
 from tilewright.hardware.target import Issue, Target
@@ -27,6 +28,8 @@ SAMPLES = 48
 """A longer loop whose iterations differ is costed from this many of them."""
 WORD = 8
 """Bytes in the widest scalar register."""
+UNPACKED = {"dot_i8_i8_scalar": 2}
+"""The micro-kernels that take several instructions, and as many to unpack each operand for them."""
 
 
 @dataclass(slots=True)
@@ -65,7 +68,7 @@ class _Place:
     lanes: int = 1
     group: int = 1
     """The terms that a micro-kernel takes at once."""
-    tensorized: bool = False
+    instruction: str = ""
 
 
 def count_packets(function: Function, target: Target) -> float:
@@ -90,6 +93,7 @@ class _Counter:
     def __init__(self, function: Function, target: Target) -> None:
         self.target, self.issue, self.buffers = target, target.issue or Issue(), declarations(function)
         self.slow = dict(target.arithmetic.function_cycles)
+        self.ranges = dict(function.symbols)
         self.steering: dict[int, frozenset[str]] = {}
         self.known: dict[tuple[object, ...], float] = {}
 
@@ -129,7 +133,8 @@ class _Counter:
         trips = range(loop.start.evaluate(place.values), loop.stop.evaluate(place.values), loop.step)
         if not trips:
             return None
-        inside = replace(place, values={**place.values, loop.name: trips[0]}, tensorized=bool(tile.instruction))
+        self.ranges[loop.name] = trips[0], trips[-1]
+        inside = replace(place, values={**place.values, loop.name: trips[0]}, instruction=tile.instruction)
         if loop.binding == LANES:
             inside = replace(inside, lane=loop.name, lanes=len(trips))
         elif tile.instruction:
@@ -159,16 +164,14 @@ class _Counter:
     def _add_statement(self, statement: Assign, place: _Place, block: _Block) -> None:
         value, target = statement.value, statement.target
         copies, parts = math.prod(map(len, place.unrolled.values())), [value]
-        if place.tensorized and not isinstance(value, Apply):  # a sum of bytes
+        if place.instruction and not isinstance(value, Apply):  # a sum of bytes
             words = math.ceil(place.group / WORD)
             block.accesses, block.scalar = block.accesses + copies * words, block.scalar + copies * (words + 1)
             return
         if statement.combiner == "add" and isinstance(value, Apply) and value.function == "mul":
-            # Lanes that each multiply two vectors need both multipliers.
-            block.multiply_adds += copies * (
-                1 if place.group > 1 or not place.lane else self.target.vector.multiply_adds
-            )
+            block.multiply_adds += copies * self._multiply_add(value, place)
             parts = list(scalar.loads(value) if place.group > 1 else value.args)
+            block.scalar += UNPACKED.get(place.instruction, 0) * sum(_distinct(x, place) for x in scalar.loads(value))
         elif statement.combiner:
             self._add_instructions(copies, bool(place.lane), block)
         elif isinstance(value, scalar.Const) and self.buffers[target.buffer].level == REGISTERS:
@@ -176,6 +179,15 @@ class _Counter:
         for part in dict.fromkeys(x for expr in parts for x in scalar.walk(expr)):
             self._add_part(part, place, block)
         self._add_access(target, copies, place, block, stores=True)
+
+    def _multiply_add(self, product: Apply, place: _Place) -> float:
+        """The slots that it takes."""
+        if product.dtype.is_float:
+            return 1 if "fma" in self.target.vector.instructions else 2
+        if place.group > 1 or not place.lane:
+            return UNPACKED.get(place.instruction, 1)
+        # Wide integer lanes need all multipliers, and two vectors an addition of their own.
+        return max(self.target.vector.multiply_adds, sum(place.lane in scalar.variables(x) for x in product.args))
 
     def _add_instructions(self, count: float, vector: bool, block: _Block) -> None:
         if vector:
@@ -204,14 +216,26 @@ class _Counter:
                     block.inner += copies * count * (place.lanes if vector else 1)
                 else:
                     block.scalar += copies * count * (place.lanes if vector else 1)
+            case Cast(value, dtype) if vector and self.issue.flexible_accesses:
+                block.vector += copies * (value.dtype.is_float != dtype.is_float)
             case Cast(value, dtype) if vector:
                 block.vector += copies * max(1, math.log2(dtype.size / value.dtype.size))
             case Cast(value, dtype) if value.dtype.is_float or dtype.is_float:
                 block.scalar += copies * (SATURATING_CAST if value.dtype.is_float else 1)
-            case Select() if not vector or not isinstance(part.condition, Holds):
+            case Select(condition) if not isinstance(condition, Holds):
                 self._add_instructions(copies, vector, block)
             case Holds(constraints):
-                block.inner += copies * len(constraints) * (place.lanes if vector else 1) * self.issue.branch / 2
+                block.inner += self._tests(constraints, place) * (place.lanes if vector else 1) * self.issue.branch
+
+    def _tests(self, constraints: Sequence[Affine], place: _Place) -> int:
+        """How many different ones the unrolled copies make of them, without those that always hold or never."""
+        tests = set[Affine]()
+        for constraint in constraints:
+            names = [name for name in place.unrolled if name in constraint.variables]
+            for point in itertools.product(*(place.unrolled[name] for name in names)):
+                tests.add(constraint.substitute({x: Affine() + n for x, n in zip(names, point, strict=True)}))
+        ranges = {name: self.ranges.get(name, (value, value)) for name, value in place.values.items()}
+        return sum(low < 0 <= high for low, high in (interval(test, ranges) for test in tests))
 
     def _add_access(self, element: Load, copies: float, place: _Place, block: _Block, stores: bool = False) -> None:
         buffer = self.buffers[element.buffer]
@@ -223,6 +247,9 @@ class _Counter:
             return
         size = (1 << (place.lanes - 1).bit_length()) * place.group * buffer.dtype.size
         contiguous = address.coefficient(place.lane) == place.group and not scalar.children(element)
+        if contiguous and self.issue.flexible_accesses:
+            block.accesses += copies
+            return
         if not contiguous or size < WORD:
             block.accesses += copies * place.lanes
             block.vector += copies * place.lanes * (size >= WORD)

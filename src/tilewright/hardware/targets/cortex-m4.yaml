@@ -1,3 +1,4 @@
+# A cycle here is one instruction, which is what the simulator counts. A chip takes more, for loads, branches and flash.
 version: 1
 name: cortex-m4
 description: An Arm Cortex-M4 with the DSP instructions and single-precision floating point.
@@ -10,7 +11,11 @@ vector:
   multiply_adds: 1
   latency: 1
   loads: 1
-  instructions: [fma, dot_i8_i8_scalar]
+  # Its fused multiply-add is slower than a product and a sum, so compilers leave it out.
+  instructions: [dot_i8_i8_scalar]
+issue: {loop: 8, iteration: 2, branch: 3, call: 20}
+arithmetic:
+  function_cycles: {requantize: 3, mul_high: 1, div: 1, sqrt: 1, round: 8}
 toolchain:
   architecture: arm
   triple: thumb-freestanding-eabihf

@@ -1,3 +1,4 @@
+# A cycle here is one instruction, which is what the simulator counts. A chip takes more, for loads, branches and flash.
 version: 1
 name: cortex-m55
 description: An Arm Cortex-M55 with the Helium (MVE) vector extension.
@@ -7,11 +8,14 @@ memories:
 vector:
   bytes: 16
   registers: 8
-  multiply_adds: 0.5
-  latency: 2
-  loads: 0.5
+  multiply_adds: 1
+  latency: 1
+  loads: 1
   widest_lane: 4
   instructions: [fma, dot_i8_i8_across]
+issue: {flexible_accesses: true, loop: 8, iteration: 1, branch: 2, call: 20}
+arithmetic:
+  function_cycles: {requantize: 4, mul_high: 1, div: 1, sqrt: 1, round: 1}
 toolchain:
   architecture: arm
   triple: thumb-freestanding-eabihf

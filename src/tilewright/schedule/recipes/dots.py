@@ -36,8 +36,13 @@ class Dot:
     """If its one accumulator is a scalar: how many accumulators and operands a tile may hold."""
     rows: int = 0
     """The most rows that a tile may have, if fewer than its registers allow."""
+    accumulators: int = 0
+    """The most results that a tile may have, if only some registers can hold them."""
     unroll: int = 1
     """Groups in an iteration, which share the slots that are idle at its start and its end."""
+
+    def allows(self, height: int, width: int) -> bool:
+        return height <= (self.rows or height) and height * width <= (self.accumulators or height * width)
 
 
 _I8, _U8, _I16 = DType.I8, DType.U8, DType.I16
@@ -46,8 +51,9 @@ DOTS = (
     # Hexagon's vrmpy, with the inputs in a scalar register. With more rows, Clang gives each its own pointer.
     Dot("dot_i8_u8", 4, _I8, (_I8,), (_I8,), weights_offset=128, aligned=True, rows=8, unroll=4),
     Dot("dot_i8_u8", 4, _I8, (_I8,), (_U8,), aligned=True, rows=8, unroll=4),
-    # Helium's vmladava, and the Cortex-M4's smlad, for which each operand is unpacked into two registers.
-    Dot("dot_i8_i8_across", 16, _I8, (_I8,), (_I8,), scalar_registers=9),
+    # Helium's vmladava, which adds to even registers only, and the Cortex-M4's smlad, for which each operand is
+    # unpacked into two registers.
+    Dot("dot_i8_i8_across", 16, _I8, (_I8,), (_I8,), scalar_registers=9, accumulators=6),
     Dot("dot_i8_i8_scalar", 4, _I8, (_I8,), (_I8,), instructions=5, scalar_registers=8, rows=2),
     Dot("dot_i8_i8", 4, _I8, (_I8,), (_I8,)),
     Dot("dot_u8_i8", 4, _U8, (_U8,), (_I8,)),

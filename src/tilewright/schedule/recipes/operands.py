@@ -189,6 +189,8 @@ def stage_operands(
     formula = stage.formula
     assert formula.reduction
     result, term = Rewritten([]), formula.reduction.term
+    # On a scalar core a padded copy gains a few percent, which is not worth its RAM.
+    may_pad = not frugal and (machine.target.caches or machine.lanes(term.dtype) > 1)
     for read in reads_of(term) if along not in ("", HORIZONTAL) else ():
         source = buffers[read.load.buffer]
         if not read.is_linear or not is_padding(read, source, formula_ranges(formula)):
@@ -199,7 +201,7 @@ def stage_operands(
         broadcast = along not in scalar.variables(read.load)
         # Padding with a zero point cannot be skipped, so its guard would stay in the innermost loop.
         counted = formula.reduction.combiner == "add" and read.fill and read.fill.value
-        if transposes or (read.guard and (broadcast or (counted and machine.target.caches and not frugal))):
+        if transposes or (read.guard and (broadcast or (counted and may_pad))):
             name = namer("padded" if read.guard else f"{source.name}_transposed")
             copy, buffer, element = feeder(read, formula, source, name, axis_along(read, along))
             result.add(copy, buffer)

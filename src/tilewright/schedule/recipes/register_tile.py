@@ -78,8 +78,8 @@ def schedule_tiled(
     function, anatomy = prepare(function, anatomy, machine, along)
     nest = cost_nest(anatomy, machine, instruction)
     reduction = [loop.name for loop in anatomy.steps if loop.name != GROUP]
-    tallest = (dot_named(instruction).rows if instruction else 0) or MAX_ROWS
-    tiles = (pair for pair in register_tiles(anatomy, machine, along, nest) if pair[0].height <= tallest)
+    tiles = register_tiles(anatomy, machine, along, nest)
+    tiles = (x for x in tiles if not instruction or dot_named(instruction).allows(x[0].height, x[0].width))
     # Without caches, the order of the loops around a tile has no bearing on which tile is best.
     best = sorted(tiles, key=lambda pair: pair[1])[: CANDIDATES if machine.target.caches else 1]
     ranked = [replace(tile, instruction=instruction) for tile, _ in best]
