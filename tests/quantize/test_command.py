@@ -129,3 +129,24 @@ def test_bad_input_writes_nothing(cli, tmp_path, monkeypatch, model, samples, ou
     status, printed, errors = cli("quantize", model, "--calibration", samples, "-o", output)
     assert (status, printed) == (2, "") and message in errors
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_integer_inputs_and_outputs_give_the_same_results(quantize):
+    with_floats, _ = quantize(network(), SAMPLES)
+    written, report = quantize(network(), SAMPLES, "--integer-io")
+    x, y = report["integer_io"]
+    given = np.clip(np.rint(HELD_OUT["x"] / np.float32(x["scale"])) + x["zero_point"], -128, 127).astype(np.int8)
+    model = tw.compile(written, inputs={"x": given})
+    found = model.evaluate({"x": given})["y"]
+    assert found.dtype == np.int8 and model.report["float_ops"] == 0
+    expected = tw.compile(with_floats, inputs=HELD_OUT).evaluate(HELD_OUT)["y"]
+    np.testing.assert_array_equal((found.astype(np.float32) - y["zero_point"]) * np.float32(y["scale"]), expected)
+
+
+def test_ports_that_the_model_needs_as_floats_stay_so(quantize):
+    text = "(float[n,6] x) => (float[n,5] a, float[n,5] y) { a = MatMul(x, w) b = MatMul(a, v) y = Softmax(b) }"
+    written, report = quantize(
+        parse(text, w=normal(0, 6, 5), v=normal(1, 5, 5)), {"x": normal(2, 9, 6)}, "--integer-io"
+    )
+    assert [port["name"] for port in report["integer_io"]] == ["x", "y"]
+    assert written.graph.output[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT

@@ -36,6 +36,7 @@ def command(
     calibration_method: CalibrationMethod = None,
     precision: Precisions = None,
     min_snr: MinSnr = None,
+    integer_io: Annotated[bool, Option("--integer-io", help="Take and give integers instead of floats.")] = False,
     report: Annotated[str | None, Option(metavar="FILE", help="Also save the error report, as JSON.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -46,6 +47,7 @@ def command(
     from tilewright.frontend.onnx.limits import MAX_FILE_BYTES, over_limit
     from tilewright.quantize.options import QuantizeOptions
     from tilewright.quantize.qdq.export import export_qdq
+    from tilewright.quantize.qdq.ports import to_integer_ports
     from tilewright.report.terminal import format_json
     from tilewright.toolchain.files import write_atomically
 
@@ -66,6 +68,7 @@ def command(
             log.setLevel(level)
 
     model, errors = export_qdq(options.model, chosen, calibration, load)
+    errors["integer_io"] = to_integer_ports(model) if integer_io else []
     if (size := model.ByteSize()) > MAX_FILE_BYTES:
         raise over_limit(f"a quantized model of {size:,} bytes", MAX_FILE_BYTES, "bytes")
     text = format_json({"format_version": FORMAT_VERSION, **errors})
@@ -86,6 +89,11 @@ def _format_errors(errors: Mapping[str, Any]) -> str:
     lines += ["The worst rounding is after:", *(f"  {name!r}" for name in errors["worst"])] * bool(errors["worst"])
     lines += [f"Widened {name!r} to {precision}" for name, precision in errors["widened"].items()]
     lines += [f"Output {x['name']!r}: {x['snr_db']:.1f} dB" for x in errors["outputs"]]
+    lines += [
+        f"{x['name']!r} is {x['dtype']}: value = (integer - zero point) * scale, "
+        f"with zero point {x['zero_point']} and scale {x['scale']:.9g}"
+        for x in errors["integer_io"]
+    ]
     lines.append(
         f"Measured on {errors['measured_samples']} of the {errors['calibration_samples']} calibration samples."
     )
