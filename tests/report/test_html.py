@@ -1,9 +1,11 @@
+import json
 import math
 import random
 import re
 
 import pytest
 
+from tests.project.support import ROOT
 from tests.report.browser import evaluate
 from tilewright.report.html import figures, render_page
 
@@ -113,8 +115,28 @@ def test_the_figures_of_simulate_are_shown():
     counts = {"reads": 1_234_567, "fills": 48, "updates": 0, "utilized_capacity": 3}
     report = {"cycles": 4800, "computes": 96_000, "energy_pj": 2.5e6, "levels": {"Buffer": {"tensors": {"W": counts}}}}
     page = render_page(report, trees={"product": "tile i in 0..4:"})
-    assert sections(page) == ["summary", "accesses", "mapping"]
+    assert sections(page) == ["summary", "levels", "accesses", "mapping"]
     assert all(text in page for text in ("4.8 k cycles", "96 k", "2.5 µJ", "1,234,567", " i in 0..4:"))
+
+
+def test_the_page_of_a_mapping_shows_its_levels_and_its_roofline(cli, tmp_path):
+    status, printed, _ = cli("simulate", ROOT / "examples/mappings/fused.yaml", "--json", "--html", tmp_path / "page")
+    page, report = (tmp_path / "page").read_text(encoding="utf-8"), json.loads(printed)
+    assert status == 0
+    assert sections(page) == ["summary", "levels", "layers", "accesses", "roofline", "timeline", "mapping"]
+    assert figures.energy(report["levels"]["DRAM"]["energy_pj"]) in page and "peak: 168 a cycle" in page
+    assert set(re.findall(r'href="#([^"]*)"', page)) <= set(re.findall(r' id="([^"]*)"', page))
+
+
+def test_an_integer_model_is_held_against_the_integer_peak_and_shows_its_errors():
+    report = made_up(3)[0] | {"float_ops": 0, "roofline": {"macs_per_cycle": 2, "integer_macs_per_cycle": 256}}
+    report["quantization"]["outputs"] = [{"name": "y", "snr_db": 31.25}, {"name": "z", "snr_db": 50}]
+    page = render_page(report)
+    assert "8-bit peak: 256" in page and "float peak" not in page and "<dd>31.2 dB</dd>" in page
+    report["quantization"]["left_in_float"] = [{"name": "warp", "reason": "no integer form"}]
+    assert all(
+        text in render_page(report | {"float_ops": 1}) for text in ("8-bit peak", "float peak", "no integer form")
+    )
 
 
 @pytest.mark.parametrize(

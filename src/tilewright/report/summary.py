@@ -13,10 +13,11 @@ from tilewright.core.diagnostics import Origin
 from tilewright.core.dtypes import DType
 from tilewright.cost.copies import START_CYCLES, copy_cycles, scratchpad_of
 from tilewright.cost.packets import count_packets
-from tilewright.hardware.target import Target
+from tilewright.hardware.target import Target, Toolchain, Vector
 from tilewright.lower.allocate import workspace_of
 from tilewright.plan.assembly import LayerRecord
 from tilewright.schedule.group import Scheduled
+from tilewright.schedule.recipes.dots import DOTS
 from tilewright.tree.copies import Traffic, copies_by_call
 from tilewright.tree.nodes import Call, Function, Program
 from tilewright.tree.traversal import expressions, leaves, walk
@@ -67,6 +68,15 @@ def _layer(record: LayerRecord, traffic: Traffic, target: Target, packets: Mappi
     }
 
 
+def _integer_peak(unit: Vector) -> float:
+    """Multiply-adds a cycle on 8-bit operands."""
+    lanes = unit.lanes(DType.I32)
+    dots = (dot for dot in DOTS if dot.name in unit.instructions)
+    return unit.multiply_adds * max(
+        [lanes, *(x.group * (1 if x.scalar_registers else lanes) / x.instructions for x in dots)]
+    )
+
+
 def float_statements(function: Function) -> int:
     """How many statements compute in floating point."""
     parts = (scalar.walk(expr) for node in walk(function.body) for expr in expressions(node)[-1:])
@@ -83,6 +93,8 @@ def summarize(
     memories = [{"name": "workspace", "used_bytes": in_main, "size": target.memories[0].size}]
     if scratchpad := scratchpad_of(target):
         memories.append({"name": scratchpad.name, "used_bytes": workspace.scratchpad_bytes, "size": scratchpad.size})
+    board = target.toolchain or Toolchain()
+    flash = sum(region.size for region in (board.flash, board.external_flash) if region)
     cycles = sum(layer["predicted"]["cycles"] for layer in layers)
     limits: Counter[str] = Counter()
     for layer in layers:
@@ -110,9 +122,10 @@ def summarize(
             **{key: sum(x["predicted"][key] for x in layers) for key in ("compute_cycles", "copy_cycles", "dma_bytes")},
             "bottleneck": max(limits, key=limits.__getitem__, default=""),
         },
-        "memories": [*memories, {"name": "weights", "used_bytes": weights, "size": None}],
+        "memories": [*memories, {"name": "weights", "used_bytes": weights, "size": flash or None}],
         "roofline": {
             "macs_per_cycle": threads * target.vector.multiply_adds * target.vector.lanes(DType.F32),
+            "integer_macs_per_cycle": threads * _integer_peak(target.vector),
             "bytes_per_cycle": target.memories[0].read_bandwidth,
         },
         "layers": layers,

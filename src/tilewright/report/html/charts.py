@@ -8,11 +8,13 @@ from collections.abc import Iterator, Sequence
 
 from tilewright.report.html.figures import Record, count, figure, size
 from tilewright.report.html.markup import Content, Markup, Section, element
-from tilewright.report.html.plot import Axis, Plot, linear, logarithmic, to_layer
+from tilewright.report.html.plot import LETTER_WIDTH, LINE_HEIGHT, WIDTH, Axis, Plot, linear, logarithmic, to_layer
 
 COLOURS = 6
-LETTER_WIDTH = 7
-LINE_HEIGHT = 15
+MOST_NAMED = 8
+
+Point = tuple[int, float, float, float]
+"""A layer's index, multiply-adds a byte, multiply-adds a cycle, and cycles."""
 
 
 def memory_map(report: Record) -> Section | None:
@@ -33,51 +35,44 @@ def _memory_chart(memory: str, buffers: Sequence[Record], layers: int) -> Markup
     end = max(buffer["offset"] + buffer["bytes"] for buffer in buffers)
     plot = Plot(linear("layer", steps), linear("address", end, size, binary=True))
     marks: list[Content] = []
+    # A colour for each place, so that a long run of like layers reads as a band.
+    places = {offset: number for number, offset in enumerate(sorted({buffer["offset"] for buffer in buffers}))}
     # The largest first, so that a view into a buffer is drawn over it.
-    for number, buffer in sorted(enumerate(buffers), key=lambda pair: -pair[1]["bytes"]):
+    for buffer in sorted(buffers, key=lambda buffer: -buffer["bytes"]):
         name, first, last, offset = buffer["name"], buffer["first"], buffer["last"], buffer["offset"]
-        top = offset + buffer["bytes"]
+        box = first, last + 1, offset, offset + buffer["bytes"]
         hint = f"{name}\n{size(buffer['bytes'])} at {offset:,}\nlayers {first} to {last}"
-        marks.append(to_layer(first, plot.box(first, last + 1, offset, top, hint, f"colour{number % COLOURS}")))
-        if (
-            plot.x(last + 1) - plot.x(first) > LETTER_WIDTH * (len(name) + 1)
-            and plot.y(offset) - plot.y(top) > LINE_HEIGHT
-        ):
-            marks.append(element("text", name, x=plot.x(first) + 4, y=plot.y(top) + 12, class_="label"))
+        marks += [to_layer(first, plot.box(*box, hint, f"colour{places[offset] % COLOURS}")), plot.label(*box, name)]
     return plot.draw(f"Buffers in {memory}, by address and layer", marks)
 
 
+def _peaks(report: Record) -> dict[str, float]:
+    """Those of the types that the model computes in."""
+    wide, narrow = (figure(report, "roofline", key) for key in ("macs_per_cycle", "integer_macs_per_cycle"))
+    floats = figure(report, "float_ops")
+    if narrow and (floats == 0 or (report.get("quantization") and narrow != wide)):
+        return {"8-bit peak": narrow} | ({"float peak": wide} if wide and floats else {})
+    return {"float peak" if floats else "peak": wide} if wide else {}
+
+
 def roofline(report: Record) -> Section | None:
-    peak, bandwidth = figure(report, "roofline", "macs_per_cycle"), figure(report, "roofline", "bytes_per_cycle")
-    points = list(_roofline_points(report.get("layers") or []))
-    if not points or not peak:
+    peaks, bandwidth = _peaks(report), figure(report, "roofline", "bytes_per_cycle")
+    points = sorted(_roofline_points(report.get("layers") or []), key=lambda point: -point[3])
+    if not points or not peaks:
         return None
-    ridge = peak / bandwidth if bandwidth else None
-    across = logarithmic("multiply-adds for each byte moved", [*(p[1] for p in points), *([ridge] if ridge else [])])
-    plot = Plot(across, logarithmic("multiply-adds a cycle", [peak, *(p[2] for p in points)]))
-    marks: list[Content] = [
-        plot.line((ridge or across.low, peak), (across.high, peak), "roof"),
-        element(
-            "text",
-            f"32-bit peak: {count(peak)} a cycle",
-            x=plot.x(across.high) - 4,
-            y=plot.y(peak) - 6,
-            text_anchor="end",
-        ),
-    ]
-    if bandwidth and ridge:
+    ridges = [peak / bandwidth for peak in peaks.values() if bandwidth]
+    across = logarithmic("multiply-adds for each byte moved", [*(point[1] for point in points), *ridges])
+    plot = Plot(across, logarithmic("multiply-adds a cycle", [*peaks.values(), *(point[2] for point in points)]))
+    marks: list[Content] = []
+    for title, peak in peaks.items():
+        marks.append(plot.line((peak / bandwidth if bandwidth else across.low, peak), (across.high, peak), "roof"))
+        text = f"{title}: {count(peak)} a cycle"
+        marks.append(element("text", text, x=plot.x(across.high) - 4, y=plot.y(peak) - 6, text_anchor="end"))
+    if bandwidth:
         start = max(across.low, plot.up.low / bandwidth)
-        marks.append(plot.line((start, start * bandwidth), (ridge, peak), "roof"))
-    longest = max(point[3] for point in points)
-    for index, intensity, rate, cycles in sorted(points, key=lambda point: -point[3]):
-        name = report["layers"][index].get("name")
-        hint = f"{name}\n{count(rate)} a cycle, {count(intensity)} a byte\n{count(cycles)} cycles"
-        radius = 3 + 7 * math.sqrt(cycles / longest)
-        dot = element("circle", element("title", hint), cx=plot.x(intensity), cy=plot.y(rate), r=radius, class_="dot")
-        marks.append(to_layer(index, dot))
-    explanation = (
-        "Predicted, for each layer that multiplies; a larger dot takes longer. Narrower types can pass the peak."
-    )
+        marks.append(plot.line((start, start * bandwidth), (max(ridges), max(peaks.values())), "roof"))
+    marks += _dots(plot, points, report["layers"])
+    explanation = "Predicted, for each layer that multiplies; a larger dot takes longer."
     if bandwidth:
         explanation += (
             f" The slope is main memory's {count(bandwidth)} bytes a cycle; a layer beats it only from cache."
@@ -85,8 +80,22 @@ def roofline(report: Record) -> Section | None:
     return Section("Roofline", explanation, plot.draw("Each layer against the target's peaks", marks))
 
 
-def _roofline_points(layers: Sequence[Record]) -> Iterator[tuple[int, float, float, float]]:
-    """Each layer's index, multiply-adds a byte, multiply-adds a cycle, and cycles."""
+def _dots(plot: Plot, points: Sequence[Point], layers: Sequence[Record]) -> Iterator[Markup]:
+    """`points` come slowest first. The slowest are named where that covers no other dot or name."""
+    taken = [(plot.x(intensity), plot.x(intensity), plot.y(rate)) for _, intensity, rate, _ in points]
+    for rank, (index, intensity, rate, cycles) in enumerate(points):
+        name, x, y = str(layers[index].get("name")), plot.x(intensity), plot.y(rate)
+        hint = f"{name}\n{count(rate)} a cycle, {count(intensity)} a byte\n{count(cycles)} cycles"
+        radius = 3 + 7 * math.sqrt(cycles / points[0][3])
+        yield to_layer(index, element("circle", element("title", hint), cx=x, cy=y, r=radius, class_="dot"))
+        start, end = x + radius + 4, x + radius + 4 + LETTER_WIDTH * len(name)
+        is_clear = (right < start or left > end or abs(level - y) > LINE_HEIGHT for left, right, level in taken)
+        if rank < MOST_NAMED and end < WIDTH and all(is_clear):
+            taken.append((start, end, y))
+            yield element("text", name, x=start, y=y + 4)
+
+
+def _roofline_points(layers: Sequence[Record]) -> Iterator[Point]:
     for index, layer in enumerate(layers):
         work = figure(layer, "executed_macs") or figure(layer, "macs")
         traffic, cycles = figure(layer, "traffic_bytes"), figure(layer, "predicted", "cycles")
@@ -106,19 +115,22 @@ def timeline(report: Record) -> Section | None:
     ]
     up = Axis("", 0, len(lanes), [(row + 0.5, title) for row, (title, _) in enumerate(lanes)])
     plot = Plot(linear("cycles", sum(lengths)), up, height=60 + 40 * len(lanes))
-    marks = []
-    start = 0.0
+    marks: list[Content] = []
+    start, colours = 0.0, dict[object, int]()
     for index, (layer, length) in enumerate(zip(layers, lengths, strict=True)):
+        name, kind = str(layer.get("name")), (layer.get("function"), layer.get("description"), length)
+        colour = f"colour{colours.setdefault(kind, len(colours)) % COLOURS}"
         for row, (title, key) in enumerate(lanes):
             if busy := min(figure(layer, "predicted", key) or 0, length):
                 # Copies begin a layer and its compute ends it; where the two add up to more, they overlap.
                 left = start + length - busy if title == "compute" else start
-                hint = f"{layer.get('name')}\n{count(busy)} cycles{'' if key == 'cycles' else f' of {title}'}"
+                hint = f"{name}\n{count(busy)} cycles{'' if key == 'cycles' else f' of {title}'}"
+                box = left, left + busy, row + 0.1, row + 0.9
                 marks.append(
-                    to_layer(index, plot.box(left, left + busy, row + 0.1, row + 0.9, hint, f"colour{index % COLOURS}"))
+                    [to_layer(index, plot.box(*box, hint, colour)), plot.label(*box, name) if key == "cycles" else None]
                 )
         start += length
-    explanation = "Predicted."
+    explanation = "Predicted. Like layers have one colour."
     if len(lanes) > 1:
         explanation += " Below each layer are the totals of its compute and its copies, not each tile's."
     return Section("Timeline", explanation, plot.draw("Layers, compute and copies over time", marks))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tilewright.report.html.markup import Cell
+from tilewright.report.html.markup import Cell, meter
 
 Record = Mapping[str, Any]
 """The report, or a part of it. Any key may be absent or None."""
@@ -24,6 +24,10 @@ def figure(record: Record, *path: str) -> float | None:
 
 def number_cell(value: float | None, write: Format) -> Cell | None:
     return None if value is None else Cell(write(value), value)
+
+
+def share_cell(part: float | None, whole: float | None) -> Cell | None:
+    return Cell([percent(part / whole), meter(part / whole)], part / whole) if part and whole else None
 
 
 def text_cell(text: str | None) -> Cell | None:

@@ -31,8 +31,11 @@ def render_page(
     """
     if measured:
         report = _with_measurements(report, measured)
+    if report.get("groups"):
+        report = _with_groups_as_layers(report, next(iter(trees or {}), None))
     candidates = [
         summary(report),
+        tables.level_table(report),
         tables.layer_table(report),
         tables.access_table(report),
         charts.memory_map(report),
@@ -59,6 +62,27 @@ def _with_measurements(report: Record, measured: Record) -> Record:
     if measured.get("layers"):
         layers = [{**layer, "measured": own} for layer, own in zip(layers, measured["layers"], strict=True)]
     return {**report, "measured": measured, "layers": layers}
+
+
+def _with_groups_as_layers(report: Record, function: str | None) -> Record:
+    """A simulated mapping runs its groups of fused statements in turn, as a compiled model does its layers."""
+    groups, main = report["groups"], next(iter(report["levels"].values()))
+    layers = [
+        {
+            "name": " + ".join(group["statements"]),
+            "function": function,
+            "macs": group["computes"],
+            "traffic_bytes": main["moved_bytes"] if len(groups) == 1 else None,
+            "predicted": {"cycles": group["cycles"], "bottleneck": group["bottleneck"]},
+        }
+        for group in groups
+    ]
+    busy = report["utilization"] * report["cycles"]
+    roofline = {
+        "macs_per_cycle": report["computes"] / busy if busy else None,
+        "bytes_per_cycle": main["moved_bytes"] / main["cycles"] if main["cycles"] else None,
+    }
+    return {**report, "layers": layers, "roofline": roofline}
 
 
 def _setting(report: Record) -> str:

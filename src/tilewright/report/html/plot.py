@@ -11,6 +11,7 @@ from tilewright.report.html.markup import Content, Markup, element
 
 WIDTH = 1100
 LEFT, RIGHT, TOP, BOTTOM = 84, 24, 12, 44
+LETTER_WIDTH, LINE_HEIGHT = 7, 15
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +72,13 @@ class Plot:
             height=height,
             class_=style + outlined,
         )
+
+    def label(self, left: float, right: float, bottom: float, top: float, text: str) -> Markup | None:
+        """The text in the corner of a box, if it fits."""
+        fits = (
+            self.x(right) - self.x(left) > LETTER_WIDTH * (len(text) + 1) and self.y(bottom) - self.y(top) > LINE_HEIGHT
+        )
+        return element("text", text, x=self.x(left) + 4, y=self.y(top) + 12, class_="label") if fits else None
 
     def line(self, start: tuple[float, float], end: tuple[float, float], style: str) -> Markup:
         return element(

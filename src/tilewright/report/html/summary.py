@@ -14,9 +14,10 @@ from tilewright.report.html.figures import (
     figure,
     number_cell,
     percent,
+    share_cell,
     size,
 )
-from tilewright.report.html.markup import Cell, Markup, Section, element, meter, table
+from tilewright.report.html.markup import Cell, Markup, Section, element, table
 from tilewright.report.html.plot import to_layer
 
 
@@ -35,6 +36,8 @@ def _cards(report: Record) -> Iterator[Markup]:
     has_prediction = figure(report, "predicted", "cycles") != 0
     repeats_work = figure(report, "executed_macs") != figure(report, "macs")
     copies = figure(report, "predicted", "dma_bytes") or figure(report, "measured", "dma_bytes")
+    outputs = (report.get("quantization") or {}).get("outputs") or []
+    ratios = [ratio for output in outputs if (ratio := figure(output, "snr_db")) is not None]
     cards = {
         "RAM": [written("{}", size, "ram_bytes"), written("{} live at the peak", size, "ram_lower_bound_bytes")],
         "Weights (flash)": [written("{}", size, "weights_bytes")],
@@ -53,11 +56,12 @@ def _cards(report: Record) -> Iterator[Markup]:
             written("{}", duration, "measured", "seconds"),
             written("{} packets", count, "measured", "packets"),
         ],
-        "Copies": [
-            written("{} predicted", size, "predicted", "dma_bytes") if copies else "",
+        "Predicted copies": [
+            written("{}", size, "predicted", "dma_bytes") if copies else "",
             written("{} measured", size, "measured", "dma_bytes") if copies else "",
         ],
         "Predicted energy": [written("{}", energy, "predicted", "energy_pj") or written("{}", energy, "energy_pj")],
+        "Worst output": [f"{min(ratios):.1f} dB", "signal to noise"] if ratios else [],
         "Bottleneck": [(report.get("predicted") or report).get("bottleneck") or ""],
     }
     for title, lines in cards.items():
@@ -85,8 +89,9 @@ def _memories(report: Record) -> Markup | None:
     rows = []
     for memory in report.get("memories") or []:
         used, capacity = figure(memory, "used_bytes"), figure(memory, "size")
-        full = Cell([percent(used / capacity), meter(used / capacity)], used / capacity) if used and capacity else None
-        rows.append([Cell(memory["name"]), number_cell(used, exact), number_cell(capacity, size), full])
+        rows.append(
+            [Cell(memory["name"]), number_cell(used, exact), number_cell(capacity, size), share_cell(used, capacity)]
+        )
     return table(["Memory", "Bytes used", "Size", "Full"], rows) if rows else None
 
 

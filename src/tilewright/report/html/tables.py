@@ -1,8 +1,20 @@
-"""The sections that are tables: layers, accesses to each memory level, and quantization error."""
+"""The sections that are tables: layers, memory levels and the accesses to them, and quantization error."""
 
 from __future__ import annotations
 
-from tilewright.report.html.figures import Record, count, duration, exact, figure, number_cell, percent, size, text_cell
+from tilewright.report.html.figures import (
+    Record,
+    count,
+    duration,
+    energy,
+    exact,
+    figure,
+    number_cell,
+    percent,
+    share_cell,
+    size,
+    text_cell,
+)
 from tilewright.report.html.markup import Cell, Markup, Section, element, meter, table
 from tilewright.report.html.plot import to_layer
 
@@ -56,6 +68,27 @@ def _operators(layer: Record) -> str:
     return ", ".join(dict.fromkeys(node["operator"] for node in layer.get("nodes") or [] if node.get("operator")))
 
 
+def level_table(report: Record) -> Section | None:
+    parts = dict(report.get("levels") or {})
+    if arithmetic := report.get("arithmetic"):
+        parts[f"{arithmetic['name']} units"] = {**arithmetic, "instances": arithmetic["units"]}
+    rows = [
+        [
+            Cell(name),
+            number_cell(figure(part, "instances"), exact),
+            number_cell(figure(part, "size_bytes"), size),
+            share_cell(figure(part, "occupied_bytes"), figure(part, "size_bytes")),
+            number_cell(figure(part, "moved_bytes"), size),
+            share_cell(figure(part, "cycles"), figure(report, "cycles")),
+            number_cell(figure(part, "energy_pj"), energy),
+            share_cell(figure(part, "energy_pj"), figure(report, "energy_pj")),
+        ]
+        for name, part in parts.items()
+    ]
+    headings = ["Level", "Instances", "Size", "Full", "Moved", "Busy", "Energy", "Share of energy"]
+    return Section("Levels", "Predicted. The busiest is the bottleneck.", table(headings, rows)) if rows else None
+
+
 def access_table(report: Record) -> Section | None:
     counts = ("reads", "fills", "updates", "utilized_capacity")
     rows = [
@@ -72,21 +105,26 @@ def access_table(report: Record) -> Section | None:
 
 
 def quantization_table(report: Record) -> Section | None:
-    layers = (report.get("quantization") or {}).get("layers")
-    if not layers:
+    findings = report.get("quantization") or {}
+    outputs = [{**output, "name": f"{output['name']} (output)"} for output in findings.get("outputs") or []]
+    layers = [*(findings.get("layers") or []), *outputs]
+    floats = [[Cell(node["name"]), Cell(node["reason"])] for node in findings.get("left_in_float") or []]
+    if not layers and not floats:
         return None
     ratios = [figure(layer, "snr_db") for layer in layers]
-    best = max(1.0, *(ratio or 0 for ratio in ratios))
+    best = max([1.0, *(ratio or 0 for ratio in ratios)])
     rows = [
         [
             Cell(str(index), index),
             Cell(layer["name"]),
             text_cell(layer.get("format")),
             None if ratio is None else Cell([f"{ratio:.1f} dB", meter(ratio / best)], ratio),
+            number_cell(figure(layer, "rounding_snr_db"), "{:.1f} dB".format),
             number_cell(figure(layer, "saturated"), percent),
         ]
         for index, (layer, ratio) in enumerate(zip(layers, ratios, strict=True))
     ]
     explanation = "Each layer's result against the float model's. A shorter bar is a noisier layer; 6 dB is one bit."
-    headings = ["#", "Layer", "Format", "Signal to noise", "Saturated"]
-    return Section("Quantization", explanation, [_FILTER, table(headings, rows)])
+    headings = ["#", "Layer", "Format", "Signal to noise", "Its rounding alone", "Saturated"]
+    left = [element("h3", "Left in floating point"), table(["Node", "Reason"], floats)] if floats else None
+    return Section("Quantization", explanation * bool(rows), [[_FILTER, table(headings, rows)] if rows else None, left])
