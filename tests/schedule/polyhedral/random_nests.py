@@ -98,6 +98,39 @@ def random_product(rng: random.Random, extent: int = 12, locals_too: bool = True
     return "\n".join(["def nest(A, B, x, y, n: int):", *(f"  {line}" for line in lines), ""])
 
 
+def random_filter(rng: random.Random, extent: int = 12, locals_too: bool = True) -> str:
+    """Filters of one or two axes: causal, mirrored, strided, in place, and summed in a scalar."""
+    width = rng.choice([extent, 2 * extent + 1, "n + 9"])
+    taps = rng.choice(["range(8)", "range(1, 10)", "range(9, 0, -1)", "range(n)", "range(min(j + 1, 9))"])
+    loops = ["i in range(2)", f"j in range({rng.choice('03')}, {width})", f"k in {taps}"]
+    loops[2:2] = ["r in range(8)"] * (is_square := rng.random() < 0.4)
+    row, column = (
+        rng.choice(["i + r" if is_square else "i", "k"]),
+        rng.choice(["j + k", "j + 11 - k", "2 * j + k", "j"]),
+    )
+    term, target = f"{rng.choice('BBBA')}[{row}, {column}] * x[k] / 8", rng.choice(["A[i, j]", "A[i + 20, j + 1]"])
+    lines = [f"{'  ' * depth}for {loop}:" for depth, loop in enumerate(loops)]
+    if locals_too and rng.random() < 0.5:
+        lines = [*lines[:2], "    s = y[j]", *lines[2:], f"{'  ' * len(loops)}s += {term}", f"    {target} = s"]
+    else:
+        lines.append(f"{'  ' * len(loops)}{target} += {term}")
+    return "\n".join(["def nest(A, B, x, y, n: int):", *(f"  {line}" for line in lines), ""])
+
+
+def random_recurrence(rng: random.Random, extent: int = 12, locals_too: bool = True) -> str:
+    """Dynamic programs and recursive filters: each element comes from some of its neighbours, old and new."""
+    rows, columns = (
+        rng.choice([f"range(2, {2 * extent})"] * 3 + ["range(2, n + 8)", "range(20, 1, -1)"]) for _ in "ij"
+    )
+    reach = rng.choice([[-2, -1, -1, -1, 0, 0, 1]] * 3 + [[0]])
+    a, b, c = (f"A[i + {rng.choice(reach)}, j + {rng.choice([-2, -1, -1, 0, 0, 1])}]" for _ in range(3))
+    first = f"{a} + (0.5 if x[i] > y[j] else B[i, j])"
+    lines = [f"s = {first}"] if locals_too and rng.random() < 0.5 else []
+    lines.append(f"A[i, j] = min(A[i, j - 1] * 0.9 + 0.1, {'s' if lines else first}) * 0.7 + max({b}, {c}) / 4")
+    head = ["def nest(A, B, x, y, n: int):", f"  for i in {rows}:", f"    for j in {columns}:"]
+    return "\n".join([*head, *(f"      {line}" for line in lines), ""])
+
+
 def random_nest(rng, path, extent=5, locals_too=True, writer=random_source):
     """The nest's source, and arguments for it."""
     path.write_text(writer(rng, extent, locals_too))

@@ -128,7 +128,9 @@ def test_small_tiles_on_two_threads_give_pythons_bits(kernel, eager):
     assert_as_python(kernel, arguments, run_function(scheduled, arguments))
 
 
-@pytest.mark.parametrize("kernel", [kernels.gauss_seidel, kernels.lu, kernels.syrk, kernels.floyd_warshall])
+@pytest.mark.parametrize(
+    "kernel", [kernels.gauss_seidel, kernels.lu, kernels.syrk, kernels.floyd_warshall, kernels.alignment]
+)
 def test_the_cpp_gives_pythons_bits(kernel, eager):
     arguments = small_arguments(kernel, 53)
     assert_as_python(kernel, arguments, compile_and_run(kernel, arguments, threads=2))
@@ -163,6 +165,54 @@ def test_a_recurrence_gets_a_wavefront_innermost():
 @pytest.mark.parametrize(("name", "threads"), [("two_products", 1), ("cholesky", 1), ("lu", 2), ("syrk", 2)])
 def test_products_get_register_tiles(name, threads):
     assert any(names[-4:] == ["k", "row", "vector", f"lane@{LANES}"] for names in loops_of(full_size(name, threads)))
+
+
+def scheduled_loops(kernel, *shapes, dtype=np.float32):
+    arguments = dict(zip(kernel.__code__.co_varnames, (np.zeros(shape, dtype) for shape in shapes), strict=False))
+    return loops_of(schedule_nest(import_nest(kernel, arguments), TARGET, 1, "auto", "exact"))
+
+
+def wide_filter(out, image, taps):
+    for y in range(out.shape[0]):
+        for x in range(out.shape[1]):
+            total = 0.0
+            for r in range(taps.shape[0]):
+                for s in range(taps.shape[1]):
+                    total += image[y + r, x + s] * taps[r, s]
+            out[y, x] = total
+
+
+def test_a_filter_sums_neighbouring_outputs_in_vectors():
+    found = scheduled_loops(wide_filter, (300, 300), (308, 308), (9, 9))
+    assert ["y", "r", "x_tile", "s", "vector", f"lane@{LANES}"] in found
+
+
+def test_recurrences_along_rows_are_interleaved():
+    def smooth(y, x):
+        for c in range(y.shape[0]):
+            for n in range(1, y.shape[1]):
+                y[c, n] = x[c, n] + 0.5 * y[c, n - 1]
+
+    assert scheduled_loops(smooth, (32, 9000), (32, 9000)) == [["c_tile", "n", "c"]]
+
+
+def test_a_dynamic_program_keeps_its_fronts_in_vectors():
+    assert ["i_tile", "wave", f"lane@{LANES}"] in loops_of(full_size("alignment"))
+
+
+def test_a_stencil_keeps_short_rows_whole():
+    assert loops_of(full_size("heat_3d"))[0] == ["t_tile", "i_tile", "j_tile", "t", "i", "j", "k"]
+
+
+@pytest.mark.parametrize(("start", "is_held"), [(1, True), (0, False)])
+def test_an_element_stays_in_a_scalar_unless_the_loop_reads_it_by_another_name(start, is_held):
+    def accumulate(a, first):
+        for i in range(a.shape[0]):
+            for j in range(i + first, a.shape[0]):
+                a[i] += a[j]
+
+    function = import_nest(accumulate, {"a": np.zeros(9)}, {"first": start})
+    assert ("sum += a[j]" in format_function(schedule_nest(function, TARGET, 1, "auto", "exact"))) == is_held
 
 
 def test_clamps_leave_the_inner_loop():

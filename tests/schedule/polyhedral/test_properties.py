@@ -99,7 +99,9 @@ def test_a_schedule_is_refused_exactly_when_enumeration_finds_a_broken_dependenc
 
 
 @pytest.mark.parametrize("seed", seeds(10))
-@pytest.mark.parametrize("writer", [nests.random_source, nests.random_product])
+@pytest.mark.parametrize(
+    "writer", [nests.random_source, nests.random_product, nests.random_filter, nests.random_recurrence]
+)
 def test_automatic_schedules_give_pythons_bits(seed, writer, tmp_path, monkeypatch):
     monkeypatch.setattr(automatic, "MIN_GAIN", 0)
     monkeypatch.setattr(automatic, "MIN_CYCLES", 0)
@@ -108,7 +110,8 @@ def test_automatic_schedules_give_pythons_bits(seed, writer, tmp_path, monkeypat
     source, arguments = nests.random_nest(rng, tmp_path / "nest.py", extent=11, writer=writer)
     options = [(), (), (), (), ("feautrier",), ("pluto", "parallelism")][seed % 6]
     function = import_nest(source, arguments)
-    scheduled = schedule_nest(function, TINY, 1 + seed // 6 % 2, Schedule().automatic(*options), "exact")
+    target = TARGET if writer is nests.random_recurrence else TINY
+    scheduled = schedule_nest(function, target, 1 + seed // 6 % 2, Schedule().automatic(*options), "exact")
     verify_function(scheduled)
     nests.assert_same_bits(nests.interpreted(scheduled, arguments), nests.python_results(source, arguments))
     assert nests.races(scheduled) is None

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.core.diagnostics import notice
 from tilewright.hardware.target import Target
+from tilewright.schedule.polyhedral.accumulators import hold_accumulators
 from tilewright.schedule.polyhedral.expansion import hoist_buffers
 from tilewright.schedule.polyhedral.generate import Leaf, Level, Plan, generate
 from tilewright.schedule.polyhedral.inner_loop import Estimator, has_conditions
@@ -26,6 +27,7 @@ from tilewright.tree.polyhedra import Space
 
 MIN_GAIN = 1.1
 """A smaller predicted gain is within the error of the estimate, and the user's own loops are easier to read."""
+_SINKING_GAIN = 1.3
 MIN_CYCLES = 2000
 MAX_STATEMENTS = 100
 MAX_FUSED = 12
@@ -70,7 +72,8 @@ def schedule_automatically(
     schedules = solve(wanted, dependences, feautrier, parallelism) if wanted else []
     for group, bands in zip(wanted, schedules, strict=True):
         if bands is not None:
-            found = _planned(work_of(group), bands, estimator, reserved)
+            found = _planned(Planner(estimator, reserved, sinks=False), work_of(group), bands)
+            found = found if insists else _sunk_if_faster(found, work_of(group), bands, estimator, reserved)
             if insists or group not in best or found.cycles * MIN_GAIN < best[group].cycles:
                 best[group] = found
     chosen: list[Candidate] = []
@@ -79,10 +82,11 @@ def schedule_automatically(
         chosen += [fused] if fused and fused.cycles * MIN_GAIN < sum(part.cycles for part in apart) else apart
     written = _predicted_as_written(everything, estimator)
     if not insists and (not any(part.note for part in chosen) or sum(x.cycles for x in chosen) * MIN_GAIN >= written):
-        return replace(function, note="The loops are in their original order: no schedule is predicted to be faster.")
+        note = "The loops are in their original order: no schedule is predicted to be faster."
+        return replace(hold_accumulators(function), note=note)
     nodes: list[Node] = [node for node in traversal.walk(function.body) if isinstance(node, Require)]
     nodes += [Scope((generate(part.plan, Space(function.symbols), reserved),), note=part.note) for part in chosen]
-    return tighten(replace(function, body=Scope(tuple(nodes), tuple(hoisted))))
+    return hold_accumulators(tighten(replace(function, body=Scope(tuple(nodes), tuple(hoisted)))))
 
 
 def _joined(run: Sequence[Group]) -> Group:
@@ -117,9 +121,20 @@ def _memory_cycles(units: Sequence[Unit], estimator: Estimator) -> float:
     return 1 / caches.bandwidth if caches and _bytes(units) > caches.far // 2 else 0
 
 
-def _planned(work: Work, bands: Sequence[Band], estimator: Estimator, reserved: Sequence[str]) -> Candidate:
-    planner = Planner(estimator, reserved)
-    plan = planner.bands(work, bands)
+def _sunk_if_faster(
+    plain: Candidate, work: Work, bands: Sequence[Band], estimator: Estimator, reserved: Sequence[str]
+) -> Candidate:
+    if any(band.goes_deeper(work.main) for band in bands):
+        # isl may tie a loop that carries nothing, as it was written, to statements that it then has to wait for.
+        for shape in (bands, original_order(work.units)):
+            sunk = _planned(Planner(estimator, reserved, sinks=True), work, shape)
+            if sunk.cycles * _SINKING_GAIN < plain.cycles:
+                return sunk
+    return plain
+
+
+def _planned(planner: Planner, work: Work, bands: Sequence[Band]) -> Candidate:
+    plan, estimator = planner.bands(work, bands), planner.estimator
     memory, total = _memory_cycles(work.units, estimator), 0.0
     for unit in work.units:
         compute = planner.compute.get(unit) or estimator.cycles(unit, None, False, 1)

@@ -30,18 +30,23 @@ MAX_MARGIN = 2
 
 @dataclass(frozen=True, slots=True)
 class Contraction:
-    """A statement that updates an element of a matrix, or of a vector, along one loop."""
+    """A statement that updates an element along one loop. A matrix product has both rows and columns."""
 
     unit: Unit
     statement: Assign
     rows: str
+    """A loop whose sums have a register each. Empty in a filter, which shares no operand between its rows."""
     columns: str
-    """The loop along the target's last axis. Empty if each element of the target reads a row of its own."""
+    """A loop whose sums are the lanes of vectors. Empty if each element of the target reads a row of its own."""
     depth: str
 
     @property
     def axes(self) -> tuple[str, ...]:
-        return (self.rows, self.columns) if self.columns else (self.rows,)
+        return tuple(filter(None, (self.rows, self.columns)))
+
+    @property
+    def is_matrix(self) -> bool:
+        return bool(self.rows and self.columns)
 
     @property
     def is_transposed(self) -> bool:
@@ -103,6 +108,8 @@ def find_contraction(unit: Unit, outer: Sequence[Row]) -> Contraction | None:
         for rows in reversed(wide[:-1]):
             if _separates(statement.value, target, rows, axes[-1]):
                 return Contraction(unit, statement, rows, axes[-1], depth)
+        if _is_filter(statement, operands, axes[-1], depth):
+            return Contraction(unit, statement, "", axes[-1], depth)
     if wide and target.dtype.is_float and any(_runs_along(load, depth, wide[-1]) for load in operands):
         return Contraction(unit, statement, wide[-1], "", depth)
     return None
@@ -117,9 +124,28 @@ def _separates(expr: Expr, target: Load, rows: str, columns: str) -> bool:
     return is_plain and not guards and all(_separates(part, target, rows, columns) for part in scalar.children(expr))
 
 
+def _is_filter(statement: Assign, operands: Sequence[Load], columns: str, depth: str) -> bool:
+    """Whether neighbouring sums read neighbouring elements, and others at each step."""
+    moving = [load for load in operands if columns in scalar.variables(load)]
+    return (
+        all(_is_contiguous(load, columns) for load in moving)
+        and any(depth in scalar.variables(load) for load in moving)
+        and not any(isinstance(part, scalar.Holds) for part in scalar.walk(statement.value))
+    )
+
+
+def _is_contiguous(load: Load, loop: str) -> bool:
+    """Whether the loop walks forwards through the last axis alone."""
+    steps = [index.coefficient(loop) if isinstance(index, Affine) else None for index in load.indices]
+    return steps[-1] == 1 and all(step == 0 for step in steps[:-1])
+
+
 def _runs_along(load: Load, depth: str, rows: str) -> bool:
+    """Whether the depth walks through the last axis, and each of the rows starts somewhere else."""
     last = load.indices[-1] if load.indices else None
-    return isinstance(last, Affine) and depth in last.variables and rows in scalar.variables(load) - last.variables
+    if not isinstance(last, Affine) or depth not in last.variables:
+        return False
+    return rows in scalar.variables(load) - last.variables or abs(last.coefficient(rows) or 0) > 1
 
 
 def find_product(contraction: Contraction, outer: Sequence[Row], dependences: IslMap) -> Product | None:

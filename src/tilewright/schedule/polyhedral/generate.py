@@ -20,6 +20,7 @@ from tilewright.core.affine import Affine, affine, maximum, minimum, var
 from tilewright.core.dtypes import DType
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Const, Expr, Holds, holds
+from tilewright.schedule.polyhedral.fronts import with_fronts
 from tilewright.schedule.polyhedral.steady_state import in_vectors, negated, unrolled_when_full, with_steady_state
 from tilewright.schedule.polyhedral.units import Row, Unit
 from tilewright.tree import traversal
@@ -40,6 +41,7 @@ class Leaf:
 class Block:
     """Runs `node`, which has loops of its own, at each point of `domain`: the values of the levels around it."""
 
+    unit: Unit
     space: Space
     domain: IslSet
     node: Node
@@ -56,6 +58,8 @@ class Level:
     """For an innermost loop that carries nothing: how many iterations to run as one vector."""
     unroll: int = 0
     """The loop is unrolled wherever it has this many iterations."""
+    fronts: bool = False
+    """For the loop over wavefronts: whether each is a vector."""
 
 
 Plan = Level | Leaf | Block | tuple["Plan", ...]
@@ -110,10 +114,10 @@ class _Generator:
         name = f"L{len(self.leaves)}"
         if isinstance(plan, Leaf):
             self.leaves[name], self.rows[name] = (plan.unit.space, plan.node), [row[plan.unit] for row in outer]
-            statements = (node for node in traversal.walk(plan.node) if isinstance(node, Assign))
-            self.loops_of |= {node.label: plan.unit.space.variables for node in statements}
         else:
             self.leaves[name], self.rows[name] = (plan.space, plan.node), list(map(var, plan.space.variables))
+        statements = (node for node in traversal.walk(plan.unit.node) if isinstance(node, Assign))
+        self.loops_of |= {node.label: plan.unit.space.variables for node in statements}
         return isl.Schedule.from_domain(isl.UnionSet.from_set(plan.domain.set_tuple_name(name)))
 
     def _band(self, level: Level, outer: tuple[Row, ...]) -> Any:
@@ -184,7 +188,10 @@ class _Generator:
         body = traversal.substitute(body, {loop.name: (var(name) - rest) * sign})
         if level.lanes > 1 and moved.step == 1:
             return in_vectors(moved, body, level.lanes, Namer([*self.reserved, name])("lane"))
-        return unrolled_when_full(moved, body, level.unroll) if level.unroll else with_steady_state(moved, body)
+        if level.unroll:
+            return unrolled_when_full(moved, body, level.unroll)
+        fresh = Namer([*self.reserved, *inner, name])
+        return with_steady_state(moved, body, functools.partial(with_fronts, fresh=fresh) if level.fronts else None)
 
     def _variable(self, expr: Any) -> str:
         name = expr.get_id().get_name()

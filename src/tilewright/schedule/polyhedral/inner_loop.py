@@ -14,6 +14,7 @@ from tilewright.core.affine import Affine, Max, Min, atom_variables, var
 from tilewright.core.functions import FUNCTIONS
 from tilewright.core.scalar import Apply, Expr, Holds, Load
 from tilewright.hardware.target import Target
+from tilewright.schedule.polyhedral.fronts import as_one_store
 from tilewright.schedule.polyhedral.units import Unit
 from tilewright.tree import traversal
 from tilewright.tree.nodes import Assign, Buffer, Loop, Node
@@ -22,7 +23,9 @@ Direction = Mapping[str, int]
 """How far each of a unit's own loops moves in one iteration of a new loop."""
 
 CACHE_LINE = 64
-_SCALAR_ISSUE = 3
+WAVE = 8
+"""Iterations in an unrolled innermost loop across rows: enough independent chains to hide each other's latency."""
+_SCALAR_ISSUE = 4
 """Scalar operations a cycle."""
 _LOOP_START = 6
 """Cycles to enter and leave a loop."""
@@ -81,6 +84,9 @@ class Estimator:
         strides = {key: abs(stride(key[0], self.buffers[key[0].buffer], move or {})) for key in touched}
         moving = sum(count for key, count in touched.items() if strides[key])
         scattered = sum(count for key, count in touched.items() if strides[key] > 1)
+        if trips == WAVE and sum(map(bool, (move or {}).values())) > 1 and self.has_vector_fronts(unit):
+            written = {element.buffer for element, is_write in touched if is_write}
+            scattered -= sum(element.buffer in written and not is_write for element, is_write in touched)
         statements = [(node, loops) for node, loops in traversal.leaves(unit.node) if isinstance(node, Assign)]
         work = sum((scalar.instruction_count(x.value) + bool(x.combiner)) * _repeats(loops) for x, loops in statements)
         ports = self.target.vector.loads
@@ -93,7 +99,12 @@ class Estimator:
             return max(serial, self._chain([node for node, _ in statements], move)) + _LOOP_START / trips
         lanes = min(self.target.vector.lanes(key[0].dtype) for key in touched) if touched and vector else 1
         parallel = (moving + work) / ports / min(lanes, trips) + scattered
-        return min(serial, parallel) + _LOOP_START / trips
+        return min(serial, parallel) + (0 if trips == WAVE else _LOOP_START / trips)
+
+    def has_vector_fronts(self, unit: Unit) -> bool:
+        """Whether a wavefront of the unit fits one vector."""
+        statement = as_one_store(unit.node)
+        return statement is not None and self.target.vector.lanes(statement.target.dtype) >= WAVE
 
     def own_lanes(self, node: Node, move: Direction) -> int:
         """The width of vector to write a loop that carries nothing in, or 1 to leave that to the C++ compiler.
@@ -140,8 +151,20 @@ class Estimator:
         inputs = max((self._latency(child, ready) for child in scalar.children(expr)), default=-math.inf)
         if not isinstance(expr, Apply):
             return inputs + 1
-        base = self.target.vector.latency if expr.args[0].dtype.is_float else 1
-        return inputs + max(base, 1.5 * FUNCTIONS[expr.function].cost - 1)
+        if expr.args[0].dtype.is_float:
+            return inputs + max(self.target.vector.latency, 1.5 * FUNCTIONS[expr.function].cost - 1)
+        if expr.function in ("min", "max"):
+            # Each is a comparison and a move. Compilers reorder a run of them, and may put the late operand first.
+            run = _operands(expr, expr.function)
+            return max(self._latency(operand, ready) for operand in run) + 2 * (len(run) - 1)
+        return inputs + max(1, 1.5 * FUNCTIONS[expr.function].cost - 1)
+
+
+def _operands(expr: Expr, function: str) -> list[Expr]:
+    """Of nested applications of one function."""
+    if not isinstance(expr, Apply) or expr.function != function:
+        return [expr]
+    return [operand for argument in expr.args for operand in _operands(argument, function)]
 
 
 def _repeats(loops: Sequence[Loop]) -> int:

@@ -12,18 +12,18 @@ from dataclasses import replace
 from tilewright.core.names import Namer
 from tilewright.schedule.polyhedral.contraction import find_contraction, find_product
 from tilewright.schedule.polyhedral.generate import Block, Leaf, Level, Plan
-from tilewright.schedule.polyhedral.inner_loop import Estimator, null_space, slope
+from tilewright.schedule.polyhedral.inner_loop import WAVE, Estimator, null_space, slope
 from tilewright.schedule.polyhedral.register_tile import product_loops, register_tile
 from tilewright.schedule.polyhedral.sharing import is_worth_sharing, share, tile_level
 from tilewright.schedule.polyhedral.solver import Band
 from tilewright.schedule.polyhedral.splitting import around_pivot, without_conditions
 from tilewright.schedule.polyhedral.tiling import (
-    WAVE,
     Dimension,
     Tiling,
     choose_tiling,
     dimensions_of,
     ordered,
+    sinkable,
     wavefront_pays,
     wavefront_row,
 )
@@ -32,11 +32,15 @@ from tilewright.schedule.polyhedral.work import Work
 
 
 class Planner:
-    """Plans one group of units, and keeps what it predicts for each."""
+    """Plans one group of units, and keeps what it predicts for each.
 
-    def __init__(self, estimator: Estimator, reserved: Sequence[str]) -> None:
+    With `sinks`, a loop that carries no dependence is moved inside the deeper bands, to be their vector loop.
+    """
+
+    def __init__(self, estimator: Estimator, reserved: Sequence[str], sinks: bool) -> None:
         self.estimator = estimator
         self.reserved = reserved
+        self.sinks = sinks
         self.compute: dict[Unit, float] = {}
         """Cycles an iteration."""
         self.streamed: dict[Unit, float] = {}
@@ -52,8 +56,11 @@ class Planner:
     def _band(self, work: Work, band: Band) -> Plan:
         if not band.rows:
             return tuple(self._leaf(part) for part in work.components())
+        sunk = None
         if band.goes_deeper(work.main):
-            tiling = Tiling(tuple(replace(dimension, size=1) for dimension in dimensions_of(work, band.rows)))
+            outer = [replace(dimension, size=1) for dimension in dimensions_of(work, band.rows)]
+            sunk = sinkable(work, outer, self.estimator) if self.sinks else None
+            tiling = Tiling((*(d for d in outer if d.row is not sunk.row), sunk) if sunk else tuple(outer))
         else:
             tiling = choose_tiling(work, band.rows, self.estimator)
         self.traffic |= dict.fromkeys(work.units, tiling.traffic)
@@ -71,20 +78,29 @@ class Planner:
             work = replace(work, threads=1)
         placed = [level.row for level in levels]
         levels += [tile_level(d) for d in dimensions if d.size and d.tiles not in placed]
-        self._describe(work, dimensions)
+        self._describe(work, dimensions, band)
         inside = work.inside(*(level.row for level in levels))
         points = [dimension for dimension in dimensions if dimension.size != 1]
+        if sunk:
+            points = [dimension for dimension in points if dimension.row is not sunk.row]
+            band = band.with_innermost(sunk.row)
         plan: Plan = tuple(self._tile(part, points, band) for part in inside.components())
         for level in reversed(levels):
             plan = replace(level, inner=plan)
         return plan
 
-    def _describe(self, work: Work, dimensions: Sequence[Dimension]) -> None:
+    def _describe(self, work: Work, dimensions: Sequence[Dimension], band: Band) -> None:
+        """The units whose innermost band this is, with the loops outside it."""
         labels: dict[str, list[str]] = {}
-        for unit in work.units:
-            labels.setdefault(", ".join(str(d.row[unit]) for d in dimensions), []).append(unit.label)
+        for unit in (unit for unit in work.units if not band.goes_deeper(unit)):
+            outer = [
+                row[unit]
+                for row in work.outer
+                if row[unit].terms and all(isinstance(x, str) for x, _ in row[unit].terms)
+            ]
+            labels.setdefault(", ".join(map(str, (*outer, *(d.row[unit] for d in dimensions)))), []).append(unit.label)
         lines = [f"{', '.join(names)} in the order ({order})" for order, names in labels.items()]
-        if any((dimension.size or 1) > 1 for dimension in dimensions):
+        if lines and any((dimension.size or 1) > 1 for dimension in dimensions):
             lines[-1] += f", in tiles of {' x '.join(str(dimension.size or 'all') for dimension in dimensions)}"
         self.notes += lines
 
@@ -100,10 +116,10 @@ class Planner:
                 continue
             shape, namer = register_tile(contraction, self.estimator.target), Namer(self.reserved)
             node = product_loops(product, shape, namer)
-            block = Block(product.space, product.tiles, node)
+            block = Block(unit, product.space, product.tiles, node)
             before, after = ([*before, block], after) if product.is_first else (before, [block, *after])
             self.compute[unit] = (
-                (1 if contraction.columns else 2) / shape.lanes / self.estimator.target.vector.multiply_adds
+                (1 if contraction.is_matrix else 2) / shape.lanes / self.estimator.target.vector.multiply_adds
             )
             self.streamed[unit] = unit.accesses[0].element.dtype.size
             work = work.only({**work.domains, unit: (unit.domain - product.iterations).coalesce()})
@@ -129,7 +145,8 @@ class Planner:
                 outer, inner = dimensions
                 self.notes.append(f"innermost, a wavefront over {outer.name} and {inner.name}")
                 wave = wavefront_row(outer.row, inner.row)
-                return Level(wave, self._loops(work.inside(wave), [outer], band), "wave")
+                fronts = len(work.units) == 1 and self.estimator.has_vector_fronts(main)
+                return Level(wave, self._loops(work.inside(wave), [outer], band), "wave", fronts=fronts)
         first, *rest = dimensions
         return Level(first.row, self._loops(work.inside(first.row), rest, band))
 
@@ -146,7 +163,7 @@ class Planner:
         if domains is None or (move := work.direction(unit, row)) is None:
             return Level(row, self.bands(work.inside(row), band.inner))
         leaves = [leaf for domain in domains for leaf in without_conditions(unit, domain, move)]
-        unroll = WAVE if dimension.size == WAVE and sum(map(bool, move.values())) > 1 else 0
+        unroll = WAVE if dimension.size == WAVE else 0
         return tuple(Level(row, x, lanes=self.estimator.own_lanes(x.node, move), unroll=unroll) for x in leaves)
 
     def _leaf(self, work: Work) -> Plan:

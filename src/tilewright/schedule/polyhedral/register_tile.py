@@ -17,11 +17,13 @@ from dataclasses import dataclass, replace
 import islpy as isl
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, affine, maximum, minimum, var
+from tilewright.core.affine import Affine, Max, Min, affine, maximum, minimum, var
 from tilewright.core.scalar import Const, Expr, Load, holds
 from tilewright.hardware.target import Target
 from tilewright.schedule.polyhedral.contraction import Axis, Contraction, Product
 from tilewright.schedule.polyhedral.scan import limits
+from tilewright.schedule.polyhedral.steady_state import negated
+from tilewright.schedule.polyhedral.tighten import parts_of
 from tilewright.tree import traversal
 from tilewright.tree.nodes import LANES, REGISTERS, Assign, Buffer, Loop, Node, Scope, Tile, nest
 from tilewright.tree.regions import span
@@ -42,16 +44,21 @@ class RegisterTile:
 
 def register_tile(contraction: Contraction, target: Target) -> RegisterTile:
     vector = target.vector
+    chains = max(2, min(round(vector.latency * vector.multiply_adds), vector.registers // 2))
     if not contraction.columns:
-        return RegisterTile(max(2, min(round(vector.latency * vector.multiply_adds), vector.registers // 2)), 1, 1)
+        return RegisterTile(chains, 1, 1)
     lanes = vector.lanes(contraction.statement.target.dtype)
+    if not contraction.rows:
+        return RegisterTile(1, max(1, min(chains, contraction.unit.extent(contraction.columns) // lanes)), lanes)
     vectors = min(4 if vector.registers >= 32 else 2, -(-contraction.unit.extent(contraction.columns) // lanes))
     # Besides the sums: a row of one operand, an element of the other, and a product where nothing may fuse.
     return RegisterTile(max(1, min(8, (vector.registers - vectors - 2) // vectors)), vectors, lanes)
 
 
 def product_loops(product: Product, shape: RegisterTile, fresh: Fresh) -> Node:
-    return (_matrix_product if product.contraction.columns else _row_sums)(product, shape, fresh)
+    if product.contraction.is_matrix:
+        return _matrix_product(product, shape, fresh)
+    return (_row_sums if product.contraction.rows else _column_sums)(product, shape, fresh)
 
 
 def _depth_loop(product: Product, name: str, ordered: bool = True) -> Loop:
@@ -93,8 +100,39 @@ def _row_sums(product: Product, shape: RegisterTile, fresh: Fresh) -> Node:
         (sums,),
     )
     values = {contraction.rows: minimum(var(first) + var(row), axis.stop - 1), contraction.depth: var(depth)}
-    strips = Loop(first, axis.first, axis.stop, shape.rows)
-    return Tile((strips,), _substituted(body, values), note=f"{shape.rows} running sums in registers")
+    return _in_blocks(first, axis, shape.rows, _substituted(body, values))
+
+
+def _column_sums(product: Product, shape: RegisterTile, fresh: Fresh) -> Node:
+    """Several vectors of neighbouring sums at once. Those that do not fill a last block stay in memory."""
+    contraction, statement = product.contraction, product.statement
+    axis = product.axes[contraction.columns]
+    last, first = fresh(contraction.columns), fresh(f"{contraction.columns}_block")
+    vector, lane, depth = map(fresh, ("vector", "lane", contraction.depth))
+    sums = Buffer(fresh("sum"), statement.target.dtype, (shape.vectors, shape.lanes), level=REGISTERS)
+    registers = Loop(vector, affine(0), affine(shape.vectors), unroll=True), Loop.over(lane, shape.lanes, LANES)
+    held, steps = sums.at(var(vector), var(lane)), _depth_loop(product, depth)
+    children = (
+        Tile(registers, _copy(statement, held, statement.target)),
+        Tile((steps, *registers), _into(statement, held)),
+        Tile(registers, _copy(statement, statement.target, held)),
+    )
+    begin = axis.first if axis.size <= shape.columns else var(first)
+    is_full = holds(*(end - x - shape.columns for end in parts_of(axis.stop, Min) for x in parts_of(begin, Max)))
+    column = (axis.origin if axis.size <= shape.columns else begin) + var(vector) * shape.lanes + var(lane)
+    whole = _substituted(
+        Scope(children, (sums,), is_full), {contraction.columns: column, contraction.depth: var(depth)}
+    )
+    plain = Tile((steps, Loop(last, begin, axis.stop)), statement)
+    rest = _substituted(plain, {contraction.columns: var(last), contraction.depth: var(depth)})
+    return _in_blocks(first, axis, shape.columns, Scope((whole, Scope((rest,), guard=negated(is_full)))))
+
+
+def _in_blocks(first: str, axis: Axis, width: int, body: Node) -> Node:
+    note = f"{width} running sums in registers"
+    if axis.size <= width:
+        return Scope((traversal.substitute(body, {first: axis.first}),), note=note)
+    return Tile((Loop(first, axis.first, axis.stop, width),), body, note=note)
 
 
 def _substituted(node: Node, values: dict[str, Affine]) -> Node:

@@ -9,7 +9,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,12 @@ class Band:
     def goes_deeper(self, unit: Unit) -> bool:
         """Whether the unit has loops inside this band's."""
         return any(unit in band.units and (band.rows or band.goes_deeper(unit)) for band in self.inner)
+
+    def with_innermost(self, row: Row) -> Band:
+        """With one more loop around each statement, which must carry no dependence."""
+        if any(map(self.goes_deeper, self.units)):
+            return replace(self, inner=tuple(band.with_innermost(row) for band in self.inner))
+        return Band(self.units, (*self.rows, row), self.inner or (self,))
 
 
 def solve(

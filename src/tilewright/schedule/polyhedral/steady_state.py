@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from dataclasses import replace
 
-from tilewright.core.affine import Affine, Max, Min, maximum, minimum, var
+from tilewright.core.affine import Max, Min, maximum, minimum, var
 from tilewright.core.scalar import Expr, Holds, holds
 from tilewright.schedule.polyhedral.scan import limits
-from tilewright.schedule.polyhedral.tighten import flatten_extremes
+from tilewright.schedule.polyhedral.tighten import flatten_extremes, parts_of
 from tilewright.tree import traversal
 from tilewright.tree.nodes import LANES, Loop, Node, Scope, Tile
 
@@ -23,14 +24,7 @@ def in_vectors(loop: Loop, body: Node, lanes: int, lane: str) -> Node:
 
 def unrolled_when_full(loop: Loop, body: Node, trips: int) -> Node:
     """Two versions of a loop that is cut short only at the edges of its tile: unrolled, and as it was."""
-
-    def parts(bound: Affine, kind: type[Min] | type[Max]) -> tuple[Affine, ...]:
-        match flatten_extremes(bound).terms:
-            case ((Min(values) | Max(values) as atom, 1),) if isinstance(atom, kind):
-                return values
-        return (bound,)
-
-    starts, stops = parts(loop.start, Max), parts(loop.stop, Min)
+    starts, stops = parts_of(loop.start, Max), parts_of(loop.stop, Min)
     for start, stop in itertools.product(starts, stops):
         if loop.step == 1 and (stop - start).constant == trips:
             full = holds(*(start - other for other in starts), *(other - stop for other in stops))
@@ -39,8 +33,11 @@ def unrolled_when_full(loop: Loop, body: Node, trips: int) -> Node:
     return Tile((loop,), body)
 
 
-def with_steady_state(loop: Loop, body: Node) -> Node:
-    """If `body` is from `unrolled_when_full`, cuts the loop around it into a ramp up, the full part and a ramp down."""
+def with_steady_state(loop: Loop, body: Node, steady: Callable[[Loop, Node], Node] | None) -> Node:
+    """If `body` is from `unrolled_when_full`, cuts the loop around it into a ramp up, the full part and a ramp down.
+
+    `steady` builds the full part, in place of a plain loop.
+    """
     match body:
         case Scope((Scope((Tile((inner,)) as full,), guard=Holds(constraints)), Scope((ragged,), guard=other))) if (
             inner.unroll and other == negated(Holds(constraints))
@@ -53,8 +50,12 @@ def with_steady_state(loop: Loop, body: Node) -> Node:
     lows, highs = limits(own, loop.name)
     start = minimum(loop.stop, maximum(loop.start, *lows))
     stop = minimum(loop.stop, *(high + 1 for high in highs))
-    ranges = ((loop.start, start, ragged), (start, stop, full), (maximum(start, stop), loop.stop, ragged))
-    parts = tuple(Tile((replace(loop, start=first, stop=beyond),), part) for first, beyond, part in ranges)
+    middle = replace(loop, start=start, stop=stop)
+    parts = (
+        Tile((replace(loop, stop=start),), ragged),
+        steady(middle, full) if steady else Tile((middle,), full),
+        Tile((replace(loop, start=maximum(start, stop)),), ragged),
+    )
     inside = holds(*(constraint for constraint in constraints if constraint not in own))
     return Scope((Scope(parts, guard=inside), Scope((Tile((loop,), ragged),), guard=negated(inside))))
 

@@ -35,6 +35,14 @@ def flatten_extremes(value: Affine) -> Affine:
     return pick(*(flatten_extremes(part * c + rest) for part in atom.values))
 
 
+def parts_of(bound: Affine, kind: type[Min] | type[Max]) -> tuple[Affine, ...]:
+    """What a bound is the least or the greatest of."""
+    match flatten_extremes(bound).terms:
+        case ((Min(values) | Max(values) as atom, 1),) if isinstance(atom, kind):
+            return values
+    return (bound,)
+
+
 def _tighten(node: Node, space: Space) -> Node:
     if isinstance(node, Tile):
         loop, body = _absorbed(node.loops[0], _sunk(nest(node.loops[1:], node.body)))

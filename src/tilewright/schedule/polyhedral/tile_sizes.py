@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.core import scalar
 from tilewright.hardware.target import Target
@@ -17,6 +17,10 @@ Sizes = dict[str, int | None]
 
 TIME_STEPS = 16
 """A tile of this many steps cuts the traffic from outside the cache to where it no longer shows."""
+_WIDEST = 384
+"""Rows or columns in a tile of a product, above which packing its operands no longer shows."""
+_STREAMS = 8
+"""Rows of an array that can be read side by side, with each still fetched ahead."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,15 +77,23 @@ def even(extent: int, wanted: int, multiple: int = 1) -> int | None:
 def for_product(
     contraction: Contraction, shape: RegisterTile, caches: Caches | None, has_rest: bool
 ) -> Mapping[str, int | None]:
-    """A panel of columns stays in the nearest cache, and the tile's packed operands in the next."""
+    """A panel of columns stays in the nearest cache, and the packed rows stream from the next."""
     unit, size = contraction.unit, contraction.statement.target.dtype.size
     sizes: Sizes = dict.fromkeys(unit.space.variables, 1)
     if not contraction.columns:
         return sizes | {contraction.rows: shape.rows, contraction.depth: None}
     # Without a cache, the packed operands only cost memory.
-    caches = caches or Caches(2048, 8192, 1)
-    depth = max(4, 2 * caches.near // 3 // (shape.columns * size))
-    side = max(1, caches.far // 4 // (depth * size))
+    caches = caches or Caches(2048, 2048, 1)
+    if not contraction.rows:
+        loads = scalar.loads(contraction.statement.value)
+        crosses = any(contraction.depth in scalar.variables(replace(x, indices=x.indices[:-1])) for x in loads)
+        depth = _STREAMS if crosses else caches.near // 4 // size
+        return sizes | {
+            contraction.columns: shape.columns,
+            contraction.depth: even(unit.extent(contraction.depth), depth),
+        }
+    depth = max(4, caches.near // 2 // (shape.columns * size))
+    side = max(1, min(_WIDEST, caches.far // (depth * size)))
     sizes[contraction.depth] = even(unit.extent(contraction.depth), depth)
     for name, width in ((contraction.rows, shape.rows), (contraction.columns, shape.columns)):
         sizes[name] = even(unit.extent(name), side, width)

@@ -7,16 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.schedule.polyhedral.contraction import Contraction, find_contraction
-from tilewright.schedule.polyhedral.inner_loop import CACHE_LINE, Estimator, stride
+from tilewright.schedule.polyhedral.inner_loop import CACHE_LINE, WAVE, Estimator, stride
 from tilewright.schedule.polyhedral.register_tile import register_tile
 from tilewright.schedule.polyhedral.tile_sizes import TIME_STEPS, Caches, even, footprint, for_product, loops_for
 from tilewright.schedule.polyhedral.units import Row, Unit
 from tilewright.schedule.polyhedral.work import Work
 
-WAVE = 8
-"""Iterations in an innermost wavefront: enough independent chains to hide each other's latency."""
 _TILE_ROWS = 16
-"""The fewest rows in a tile of a stencil, below which its edges dominate."""
+"""The rows in a tile of a stencil, below which its edges show."""
+_FEWEST_ROWS = 4
+_LONG_ROW = 512
+"""Iterations of an inner loop, above which its start and its scalar remainder no longer show."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -83,6 +84,20 @@ def ordered(work: Work, dimensions: Sequence[Dimension], estimator: Estimator) -
     return [*(dimension for dimension in by_step if dimension is not last), last]
 
 
+def sinkable(work: Work, dimensions: Sequence[Dimension], estimator: Estimator) -> Dimension | None:
+    """Of a band with more loops inside, the one that is best moved into those: it must carry no dependence."""
+    free = [
+        d
+        for d in dimensions
+        if d.extent >= WAVE and work.inside(*(other.row for other in dimensions if other is not d)).is_parallel(d.row)
+    ]
+    costs = {d: estimator.cycles(work.main, {d.name: 1}, False, d.extent) for d in reversed(free)}
+    if not costs:
+        return None
+    best = min(costs, key=costs.__getitem__)
+    return replace(best, size=_LONG_ROW if best.extent > 2 * _LONG_ROW else None)
+
+
 def wavefront_row(outer: Row, inner: Row) -> Row:
     return {unit: outer[unit] + inner[unit] for unit in outer}
 
@@ -107,12 +122,24 @@ def choose_tiling(work: Work, rows: Sequence[Row], estimator: Estimator) -> Tili
     if contraction := find_contraction(work.main, work.outer):
         return _for_contraction(work, dimensions, contraction, estimator, caches)
     dimensions = ordered(work, dimensions, estimator)
+    if _interleaves(work, dimensions, estimator):
+        *others, along, across = dimensions
+        return Tiling((*(replace(other, size=1) for other in others), along, replace(across, size=WAVE)))
     tiling = _for_locality(work, dimensions, estimator, caches) if caches else Tiling(tuple(dimensions))
     if wavefront_pays(work, dimensions, estimator):
         *others, outer, inner = tiling.dimensions
         others = [replace(other, size=other.size or 1) for other in others]
         tiling = replace(tiling, dimensions=(*others, replace(outer, size=WAVE), inner))
     return tiling
+
+
+def _interleaves(work: Work, dimensions: Sequence[Dimension], estimator: Estimator) -> bool:
+    """Whether the last loop is there only to run several recurrences side by side, each along a row of its own."""
+    if len(dimensions) < 2 or not work.is_parallel(dimensions[-1].row):
+        return False
+    elements = [(access.element, estimator.buffers[access.element.buffer]) for access in work.main.accesses]
+    along, across = ({abs(stride(x, buffer, {d.name: 1})) for x, buffer in elements} for d in dimensions[-2:])
+    return 1 in along - across
 
 
 def _for_contraction(
@@ -123,9 +150,9 @@ def _for_contraction(
     sizes = for_product(contraction, shape, caches, has_rest)
     multiples = {contraction.rows: shape.rows, contraction.columns: shape.columns}
     sized = [replace(d, size=sizes.get(d.name), multiple=multiples.get(d.name, 1) if d.name else 1) for d in dimensions]
-    order = [contraction.rows, contraction.columns, contraction.depth]
+    order = [*contraction.axes, contraction.depth] if contraction.rows else [contraction.depth, contraction.columns]
     sized.sort(key=lambda d: order.index(d.name) if d.name and d.name in order else -1)
-    return Tiling(tuple(sized), 1 / TIME_STEPS if contraction.columns else 1)
+    return Tiling(tuple(sized), 1 / TIME_STEPS if contraction.is_matrix else 1)
 
 
 def _for_locality(work: Work, dimensions: list[Dimension], estimator: Estimator, caches: Caches) -> Tiling:
@@ -152,9 +179,14 @@ def _for_locality(work: Work, dimensions: list[Dimension], estimator: Estimator,
             return [*(steps if n in returning else side for n in range(len(outer))), length]
 
         length = inner.extent
-        while length > 16 and touched(sizes(_TILE_ROWS, length)) > (budget if spaces else caches.near // 2):
+        # Short rows cost more than thin tiles, so a row is cut only if it is long, or too large for the thinnest.
+        while length > 16 and touched(sizes(_TILE_ROWS if length > _LONG_ROW else _FEWEST_ROWS, length)) > (
+            budget if spaces else caches.near // 2
+        ):
             length = 1 << (length - 1).bit_length() - 1
         side = _TILE_ROWS
+        while side > _FEWEST_ROWS and touched(sizes(side, length)) > budget:
+            side //= 2
         while side < 4 * _TILE_ROWS and touched(sizes(2 * side, length)) <= budget // 2:
             side *= 2
         return sized(sizes(side, length), 1 / steps)
