@@ -39,7 +39,11 @@ def timeloop_files(loops, bypassed, coefficients, version):
 
     parts = [level(name, "storage", FANOUT**position) for position, name in enumerate(LEVELS)]
     named = {name: coefficients[name] for name in ("stride", "dilation")}
-    shape = {"dimensions": list("KCPR"), "coefficients": [{"name": x} for x in named], "data-spaces": [*map(space, AXES)]}
+    shape = {
+        "dimensions": list("KCPR"),
+        "coefficients": [{"name": x} for x in named],
+        "data-spaces": [*map(space, AXES)],
+    }
     extents = {x: math.prod(factor for _, _, name, factor in loops if name == x) for x in "KCPR"}
     mapping = [{"target": LEVELS[at], "type": "bypass", "bypass": [tensor]} for at, tensor in bypassed]
     for (at, spatial), own in itertools.groupby(loops, lambda loop: loop[:2]):

@@ -136,6 +136,18 @@ def test_the_cpp_gives_pythons_bits(kernel, eager):
     assert_as_python(kernel, arguments, compile_and_run(kernel, arguments, threads=2))
 
 
+def test_a_register_tile_stops_at_the_last_row_that_has_a_term(eager):
+    def suffix_sums(out, B):
+        for i in range(11):
+            for k in range(i + 1, 11):
+                for j in range(out.shape[1]):
+                    out[i, j] += B[j, k]
+
+    arguments = small_arguments(suffix_sums, 40)
+    scheduled = schedule_nest(import_nest(suffix_sums, arguments), TINY, 1, "auto", "exact")
+    assert_as_python(suffix_sums, arguments, run_function(scheduled, arguments))
+
+
 def full_size(name, threads=1, schedule="auto"):
     case = BY_NAME[name]
     return schedule_nest(import_nest(case.kernel, case.arguments(case.size)), TARGET, threads, schedule, "fused")

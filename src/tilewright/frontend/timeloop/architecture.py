@@ -20,6 +20,8 @@ _ALIASES = {
     "datawidth": "word_bits",
     "memory_width": "width",
     "memory_depth": "depth",
+    "data_storage_width": "width",
+    "data_storage_depth": "depth",
     "mesh_x": "meshx",
     "mesh_y": "meshy",
 }
@@ -51,6 +53,8 @@ _NODE_KEYS = {
 _NODE_KEYS |= {"enabled", "required_actions", "sparse_optimizations", "area_scale", "energy_scale", "power_gated_at"}
 _NODE_KEYS |= {"has_power_gating", "networks"}
 _MAX_INSTANCES = 1 << 30
+_ARITHMETIC = re.compile("mac|comput|multiplier|adder|alu")
+_STORAGE = re.compile("[ds]ram|regfile|buffer|storage")
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,9 +88,9 @@ def read_architecture(document: Any, where: str, energies: Any, variables: Mappi
     directives: list[Table] = []
     found = _nodes(root, variables, directives) if "nodes" in root else _subtree(root, Table(), 1, variables)
     components = [x for x in found if not re.search("noc|network|multicast|reduction_?tree", x.kind)]
-    is_arithmetic = [bool(re.search("mac|comput|multiplier|adder|alu", x.kind)) for x in components]
+    is_arithmetic = [bool(_ARITHMETIC.search(x.kind) and not _STORAGE.search(x.kind)) for x in components]
     components = components[: is_arithmetic.index(True) + 1] if any(is_arithmetic) else components
-    if len(components) < 2 or (not any(is_arithmetic) and re.search("ram|regfile|buffer|storage", components[-1].kind)):
+    if len(components) < 2 or (not any(is_arithmetic) and _STORAGE.search(components[-1].kind)):
         raise TilewrightError(
             "the architecture needs storage levels and then an arithmetic unit", root.where, docs=DOCS
         )
@@ -161,7 +165,7 @@ def _subtree(node: Table, inherited: Table, copies: int, variables: Mapping[str,
 def _leaves(group: Table) -> Iterator[Table]:
     for item, where in entries(group["nodes"], group.at("nodes"), "'nodes'"):
         node = section(item, where, "a node", _NODE_KEYS)
-        tags = ("!Component", "!Container", "!Hierarchical", "!Parallel", "!Pipelined", "!Nothing")
+        tags = ("!Component", "!Element", "!Container", "!Hierarchical", "!Parallel", "!Pipelined", "!Nothing")
         if node.tag and node.tag.lower() not in map(str.lower, tags):
             raise TilewrightError(f"unknown tag {node.tag}", where, suggest(node.tag, tags), DOCS)
         if "nodes" in node:

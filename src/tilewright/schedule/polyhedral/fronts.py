@@ -42,12 +42,12 @@ def as_one_store(node: Node) -> Assign | None:
 def with_fronts(wave: Loop, body: Node, fresh: Callable[[str], str]) -> Node:
     """`body` is an unrolled loop that carries no dependence. It stays as it is unless it reads the wave before."""
     assert isinstance(body, Tile)
-    (rows,), statement = body.loops, as_one_store(body.body)
+    (rows,), store = body.loops, as_one_store(body.body)
     width = (rows.stop - rows.start).constant
-    if statement is None or width is None or wave.name in rows.start.variables:
+    if store is None or width is None or wave.name in rows.start.variables:
         return Tile((wave,), body)
     lane = fresh("lane")
-    statement = traversal.substitute(statement, {rows.name: rows.start + var(lane)})
+    statement = traversal.substitute(store, {rows.name: rows.start + var(lane)})
     assert isinstance(statement, Assign)
     target, lanes = statement.target, Loop.over(lane, width, LANES)
     if not (trailing := _trailing(statement, wave.name, lane)):

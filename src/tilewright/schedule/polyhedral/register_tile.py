@@ -183,7 +183,9 @@ def _matrix_product(product: Product, shape: RegisterTile, fresh: Fresh) -> Node
     store: Node = Tile(registers, _copy(statement, element, held))
 
     corner = {contraction.rows: top + var(row), contraction.columns: left + var(column)}
-    faces = [face.substitute(corner) for face in product.faces]
+    # The last block of a tile that it does not divide reaches past that tile.
+    ends = [x.axis.origin + (x.axis.size - 1) - var(name) for name, x in sides.items() if x.axis.size % x.width]
+    faces = [face.substitute(corner) for face in dict.fromkeys((*product.faces, *ends))]
     inside = (Loop.over(row, shape.rows), Loop.over(column, shape.columns))
     within = product.space.inside(panels, strips)
     known = within.points() & product.tiles.add_dims(isl.dim_type.set, 2)
