@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DIGITS := examples/digits
 
-.PHONY: demo test conformance lint bench clean
+.PHONY: demo test test-large conformance lint bench clean
 
 # Compile a small trained model to C++, run it on held-out digits, and compare it with ONNX's reference.
 demo: $(VENV)/installed
@@ -17,7 +17,11 @@ demo: $(VENV)/installed
 
 # A test that lacks its outside data, simulator or compiler is skipped, and the summary says why.
 test: $(VENV)/installed-test
-	$(BIN)/pytest -n 2 -q -rfEs -m "not conformance" $(ARGS)
+	$(BIN)/pytest -n 2 -q -rfEs -m "not conformance and not large" $(ARGS)
+
+# Tests of models that are downloaded from the Hugging Face hub. CI leaves them out.
+test-large: $(VENV)/installed-test
+	$(BIN)/pytest -n 2 -q -rfEs -m large $(ARGS)
 
 # ONNX's own node tests, through compiled code.
 conformance: $(VENV)/installed-test

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from benchmarks.models import MODELS
 from tests.quantize.models import sentence, transformer
 
 DIGITS = Path(__file__).parents[2] / "examples" / "digits"
@@ -38,6 +39,12 @@ def functions_with_floats(source, machine, folder, **options):
     return [symbol for symbol, body in bodies if re.search(pattern, body, re.MULTILINE)], model.report
 
 
+def assert_only_the_ends(symbols, report):
+    ends = [layer["function"] for layer in (report["layers"][0], report["layers"][-1])]
+    assert all(layer["macs"] == 0 for layer in (report["layers"][0], report["layers"][-1]))
+    assert len(symbols) == 2 and all(any(f"{len(name)}{name}E" in symbol for symbol in symbols) for name in ends)
+
+
 @pytest.mark.parametrize("machine", MACHINES)
 @pytest.mark.parametrize("name", ["resnet8_int8", "kws_dscnn_int8", "vww_mobilenet_int8", "ad_autoencoder_int8"])
 def test_the_tiny_models_have_none_at_all(data, name, machine, tmp_path):
@@ -49,10 +56,15 @@ def test_the_tiny_models_have_none_at_all(data, name, machine, tmp_path):
 )
 def test_a_float_model_keeps_only_its_two_conversions(machine, precision, tmp_path):
     options = {"quantize": precision, "calibration": np.load(DIGITS / "samples.npz")["image"][:8]}
-    symbols, report = functions_with_floats(DIGITS / "digits.onnx", machine, tmp_path, **options)
-    ends = [layer["function"] for layer in (report["layers"][0], report["layers"][-1])]
-    assert all(layer["macs"] == 0 for layer in (report["layers"][0], report["layers"][-1]))
-    assert len(symbols) == 2 and all(any(f"{len(name)}{name}E" in symbol for symbol in symbols) for name in ends)
+    assert_only_the_ends(*functions_with_floats(DIGITS / "digits.onnx", machine, tmp_path, **options))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("precision", ["int8", "fx16", "fx32"])
+def test_resnet18_keeps_only_its_two_conversions(precision, tmp_path):
+    resnet = MODELS["resnet18"]
+    options = {"inputs": resnet.inputs(), "quantize": precision, "calibration": [resnet.inputs()]}
+    assert_only_the_ends(*functions_with_floats(resnet.path(), "x86-64-v3", tmp_path, **options))
 
 
 def test_a_transformer_keeps_only_the_conversion_of_its_output(tmp_path):
