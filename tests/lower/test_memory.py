@@ -13,10 +13,10 @@ from tilewright.lower.flatten_layouts import flatten_layouts
 from tilewright.lower.hoist_scratch import hoist_scratch
 from tilewright.tree.interpreter import run_function, run_program
 from tilewright.tree.layout import Layout
-from tilewright.tree.nodes import CORES, Assign, Buffer, Call, Function, Loop, Program, Scope, Tile
+from tilewright.tree.nodes import CORES, Assign, Buffer, Call, Function, Loop, Prefetch, Program, Scope, Tile
 from tilewright.tree.printer import format_tree
 from tilewright.tree.traversal import local_buffers
-from tilewright.tree.verifier import verify_program
+from tilewright.tree.verifier import verify_function, verify_program
 
 X, Y = Buffer("x", DType.I32, (7, 32)), Buffer("y", DType.I32, (7, 32))
 ROW = Buffer("row", DType.I32, (32,))
@@ -44,6 +44,8 @@ def test_digits_of_one_index_are_joined():
     )
     body = Tile((Loop.over("i", 49), Loop.over("j", 5)), Assign(flat.at(i, j), image.at(0, j, i // 7, i % 7)))
     assert format_tree(flatten_layouts(Function("f", (image, flat), body)).body.body) == "y[i, j] = x[i, j]"
+    ahead = Tile((Loop.over("i", 49),), Prefetch(image.at(0, 0, i // 7, i % 7), i))
+    verify_function(flatten_layouts(Function("f", (image, flat), Scope((ahead, body)))))
 
 
 def four_mirrors(level=""):

@@ -16,9 +16,8 @@ from tilewright.core.affine import Affine, FloorDiv, Mod
 from tilewright.core.intervals import simplify
 from tilewright.core.scalar import Expr, Load
 from tilewright.tree.nodes import Buffer, Function, Node, Scope
-from tilewright.tree.regions import accesses
 from tilewright.tree.simplify import simplify_function
-from tilewright.tree.traversal import map_children, map_loads, map_own_expressions, rewrite
+from tilewright.tree.traversal import expressions, map_children, map_loads, map_own_expressions, rewrite, walk
 
 Indices = tuple[Affine | Expr, ...]
 Change = Callable[[tuple[Buffer, ...], Node], tuple[tuple[Buffer, ...], Node]]
@@ -70,9 +69,9 @@ def _joined(indices: Indices, position: int, extent: int) -> tuple[Indices, int]
 
 def _join_digits(buffers: tuple[Buffer, ...], body: Node) -> tuple[tuple[Buffer, ...], Node]:
     used: Mapping[str, set[Load]] = {buffer.name: set() for buffer in buffers}
-    for access in accesses(body):
-        if access.element.buffer in used:
-            used[access.element.buffer].add(access.element)
+    for load in (load for node in walk(body) for expr in expressions(node) for load in scalar.loads(expr)):
+        if load.buffer in used:
+            used[load.buffer].add(load)
     result, moved = [], {}
     for buffer in buffers:
         shape, elements = buffer.shape, {load: load.indices for load in used[buffer.name]}
