@@ -21,7 +21,7 @@ def saved(tmp_path):
 def test_a_good_model(cli, saved):
     path = saved("(float[N,3] x) => (float[] y) { y = MatMul (x, w) }", w=floats(3, 4))
     status, out, err = cli("check", path)
-    assert status == 0 and "output 'y': f32[1x4]" in out and "No problems" in out and "--dim N=N" in err
+    assert status == 0 and "output 'y': float32 1x4" in out and "No problems" in out and "--dim N=N" in err
     assert json.loads(cli("check", path, "--dim", "N=5", "--json")[1])["macs"] == 60
 
 

@@ -97,3 +97,7 @@ def test_results_that_cannot_be_printed():
     with open("/dev/full", "w") as full:
         done = subprocess.run([*COMMAND, "--version"], stdout=full, stderr=subprocess.PIPE, env=environment())
     assert done.returncode == 2 and b"No space" in done.stderr and b"Traceback" not in done.stderr
+
+
+def test_run_without_inputs_names_the_option(refusal):
+    assert "--input" in refusal("run", DIGITS)

@@ -13,7 +13,7 @@ import tilewright as tw
 from benchmarks.agreement import relative_error
 from benchmarks.application import C_COMPILERS, WARNINGS, build_library, call, execute, link_caller
 from benchmarks.peers import reference
-from tests.project.support import DIGITS, digit, mixed_model, require
+from tests.project.support import DIGITS, ROOT, digit, mixed_model, require
 
 # Compilers call these of their own accord, even in freestanding code.
 COMPILER_SYMBOLS = {"memcpy", "memmove", "memset", "_GLOBAL_OFFSET_TABLE_", "__stack_chk_fail", "__stack_chk_guard"}
@@ -85,15 +85,17 @@ APPLICATION = """
 #include "digits.h"
 #include "mixed.h"
 
-constexpr int bytes = DIGITS_WORKSPACE_BYTES > MIXED_WORKSPACE_BYTES ? DIGITS_WORKSPACE_BYTES : MIXED_WORKSPACE_BYTES;
-alignas(DIGITS_WORKSPACE_ALIGN) alignas(MIXED_WORKSPACE_ALIGN) static char workspace[bytes];
-static float image[8 * 8], input[3 * 61 * 58], results[10 + 7];
+static union {
+  digits::Workspace first;
+  mixed::Workspace second;
+} workspace;
+static float image[DIGITS_INPUT_0_ELEMENTS], input[MIXED_INPUT_0_ELEMENTS], results[10 + 7];
 
 int main(int, char** argv) {
   FILE* file = fopen(argv[1], "rb");
   if (fread(image, sizeof image, 1, file) + fread(input, sizeof input, 1, file) != 2) return 1;
   for (int round = 0; round < 2; ++round) {
-    if (digits::run(image, results, workspace) || mixed::run(input, results + 10, workspace)) return 1;
+    if (digits::run(image, results, &workspace) || mixed::run(input, results + 10, &workspace)) return 1;
     for (float result : results) printf("%.9g ", result);
   }
 }
@@ -114,10 +116,23 @@ def test_two_models_link_into_one_application_and_share_a_workspace(compiler, tm
     (tmp_path / "application.cpp").write_text(APPLICATION)
     (tmp_path / "CMakeLists.txt").write_text(APPLICATION_BUILD, encoding="utf-8")
     (tmp_path / "inputs").write_bytes(digit()["image"].tobytes() + mixed.inputs["input"].tobytes())
-    settings = [f"-DCMAKE_CXX_COMPILER={compiler}", f"-DCMAKE_CXX_FLAGS={' '.join(WARNINGS)}"]
+    # The application's own flags must not spoil the models. Clang's link-time optimization needs a linker's plug-in.
+    flags = [*WARNINGS, "-ffast-math", *["-flto"] * (compiler == "g++")]
+    settings = [f"-DCMAKE_CXX_COMPILER={compiler}", f"-DCMAKE_CXX_FLAGS={' '.join(flags)}"]
     execute("cmake", "-S", tmp_path, "-B", tmp_path / "build", *settings)
     execute("cmake", "--build", tmp_path / "build", "--target", "application")
 
     results = np.array(execute(tmp_path / "build" / "application", tmp_path / "inputs").split(), float)
     expected = np.hstack([*reference(DIGITS, digit()), *mixed.expected] * 2)[0]
     np.testing.assert_allclose(results, expected, atol=1e-5)
+
+
+def test_the_manuals_application(tmp_path):
+    require("cmake", "g++")
+    page = (ROOT / "docs" / "generated-code.md").read_text(encoding="utf-8")
+    tw.compile(DIGITS, target="generic", schedule="none").save(tmp_path / "app/digits")
+    for text, name in re.findall(r"```\w+\n((?:#|//) (app/\S+)\n.*?)```", page, re.DOTALL):
+        (tmp_path / name).write_text(text)
+    execute("cmake", "-S", tmp_path / "app", "-B", tmp_path / "build", "-DCMAKE_CXX_COMPILER=g++")
+    execute("cmake", "--build", tmp_path / "build", "--target", "app")
+    assert f"prints `{execute(tmp_path / 'build/app').strip()}`" in page

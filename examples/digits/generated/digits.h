@@ -13,8 +13,10 @@
 /* Tensors are dense and row-major. No output may overlap another tensor. */
 #define DIGITS_INPUTS 1
 #define DIGITS_INPUT_0_BYTES 256 /* image: float32 1x1x8x8 */
+#define DIGITS_INPUT_0_ELEMENTS 64
 #define DIGITS_OUTPUTS 1
 #define DIGITS_OUTPUT_0_BYTES 40 /* probabilities: float32 1x10 */
+#define DIGITS_OUTPUT_0_ELEMENTS 10
 
 #ifdef __cplusplus
 extern "C" {
@@ -28,6 +30,11 @@ int digits_run_with(const void* const* inputs, void* const* outputs, const tw_co
 }
 
 namespace digits {
+
+/* Of the right size and alignment, also from `new` in C++17. Pass its address as `workspace`. */
+struct alignas(DIGITS_WORKSPACE_ALIGN) Workspace {
+  unsigned char bytes[DIGITS_WORKSPACE_BYTES];
+};
 
 int run(const float* image, float* probabilities, void* workspace);
 int run(const float* image, float* probabilities, const tw_context& context);

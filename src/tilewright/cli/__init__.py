@@ -19,7 +19,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import tilewright
-from tilewright.core.diagnostics import TilewrightError, log
+from tilewright.core.diagnostics import TilewrightError, log, printable
 
 _FIRST = ("check", "compile", "run", "validate", "bench", "quantize", "simulate", "map", "explore", "targets")
 
@@ -38,11 +38,6 @@ class _Notices(logging.Handler):
         elif text not in self._said:
             self._said.add(text)
             print(f"notice: {text}", file=sys.stderr, flush=True)
-
-
-def printable(text: str) -> str:
-    """Users' names may hold anything, and must not steer the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def _show_version(wanted: bool) -> None:
@@ -65,7 +60,7 @@ def build_app() -> typer.Typer:
     names = sorted(module.name for module in pkgutil.iter_modules(__path__))
     for name in [*(name for name in _FIRST if name in names), *(name for name in names if name not in _FIRST)]:
         if command := getattr(importlib.import_module(f"{__name__}.{name}"), "command", None):
-            app.command(name)(command)
+            app.command(name, short_help=command.__doc__)(command)
     return app
 
 

@@ -5,13 +5,15 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from typer import Exit
 
-from tilewright.cli import printable
 from tilewright.cli.options import Json, ModelOptions, with_options
-from tilewright.core.diagnostics import Problem, TilewrightError
+from tilewright.core.diagnostics import Problem, TilewrightError, printable
+
+if TYPE_CHECKING:
+    from tilewright.graph.nodes import Value
 
 TRIAL_SAMPLES = 2
 
@@ -32,6 +34,12 @@ def _refuse_bad_usage(options: ModelOptions) -> None:
         raise TilewrightError("there is no such file", options.calibration, "Check the path.")
 
 
+def _described(value: Value) -> str:
+    from tilewright.core.dtypes import format_shape
+
+    return f"{value.dtype.value} {format_shape(value.shape)}"
+
+
 def _examine(options: ModelOptions, facts: dict[str, Any]) -> None:
     """Goes as far through the compiler as problems can still appear, and notes what it learns in `facts`."""
     from tilewright.api.samples import random_inputs
@@ -46,8 +54,8 @@ def _examine(options: ModelOptions, facts: dict[str, Any]) -> None:
         return
     custom = custom_importers(options.operators)
     graph = import_model(options.model, shapes=options.shapes, dims=options.dims, consts=options.consts, custom=custom)
-    facts["inputs"] = {value.name: str(value.type) for value in graph.inputs}
-    facts["outputs"] = {name: str(value.type) for name, value in zip(graph.output_names, graph.outputs, strict=True)}
+    facts["inputs"] = {value.name: _described(value) for value in graph.inputs}
+    facts["outputs"] = {name: _described(value) for name, value in zip(graph.output_names, graph.outputs, strict=True)}
     facts["macs"] = count_macs(graph)
 
     plain = dataclasses.replace(options, quantize=None, max_ram=None, schedule="none")

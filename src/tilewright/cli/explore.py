@@ -8,10 +8,9 @@ from typing import Annotated
 
 from typer import Option
 
-from tilewright.cli import printable
 from tilewright.cli.options import Json, with_options
 from tilewright.cli.studies import Effort, FromScratch, Fusion, ObjectiveName, StudyOptions, choice
-from tilewright.core.diagnostics import TilewrightError, notice
+from tilewright.core.diagnostics import TilewrightError, notice, printable
 
 MAX_JOBS = 256
 

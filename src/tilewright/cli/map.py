@@ -7,7 +7,6 @@ from typing import Annotated
 
 from typer import Option
 
-from tilewright.cli import printable
 from tilewright.cli.options import Json, check_destinations, with_options
 from tilewright.cli.studies import (
     Effort,
@@ -20,7 +19,7 @@ from tilewright.cli.studies import (
     choice,
     report_of,
 )
-from tilewright.core.diagnostics import notice
+from tilewright.core.diagnostics import notice, printable
 
 LONGEST_SHOWN = 80
 """Lines of a mapping that is also saved."""

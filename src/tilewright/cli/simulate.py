@@ -6,10 +6,9 @@ from typing import Annotated
 
 from typer import Option
 
-from tilewright.cli import printable
 from tilewright.cli.options import Json, check_destinations, with_options
 from tilewright.cli.studies import Explain, Html, StudyOptions, report_of
-from tilewright.core.diagnostics import TilewrightError, notice
+from tilewright.core.diagnostics import TilewrightError, notice, printable
 
 
 @with_options

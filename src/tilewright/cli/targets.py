@@ -6,9 +6,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from tilewright.cli import printable
 from tilewright.cli.options import Json
 from tilewright.cli.studies import choice
+from tilewright.core.diagnostics import printable
 
 
 def command(

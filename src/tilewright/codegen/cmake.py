@@ -43,11 +43,13 @@ def cmake_lists(name: str, units: Sequence[str], flags: Sequence[str], target: T
         f"target_compile_features({library} PRIVATE cxx_std_17)",
         "# Unoptimized, the layers run up to a hundred times slower, so only a Debug build leaves them so.",
         f"target_compile_options({library} PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O2> -Wno-psabi",
-        f"  {_arguments(flags)})",
+        f"  -fno-fast-math {_arguments(flags)})",
     ]
     if len(units) > 1:
         weights = f'"${{CMAKE_CURRENT_SOURCE_DIR}}/{name}_weights.bin"'
-        lines.append(f"set_source_files_properties({units[1]} PROPERTIES OBJECT_DEPENDS {weights})")
+        lines.append("# With link-time optimization, the linker would look for the weights and not find them.")
+        lines.append(f"set_source_files_properties({units[1]} PROPERTIES COMPILE_OPTIONS -fno-lto")
+        lines.append(f"  OBJECT_DEPENDS {weights})")
     lines += _instruction_flags(library, target.toolchain or Toolchain())
     threads = ["  find_package(Threads REQUIRED)", f"  target_link_libraries({library} PUBLIC Threads::Threads)"]
     lines += [

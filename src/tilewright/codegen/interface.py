@@ -162,6 +162,7 @@ def print_header(interface: Interface, checks: Sequence[tuple[int, str]]) -> str
             about = f"{comment_text(port.name)}: {port.dtype.value} {format_shape(port.shape)}"
             about += "; may be the same array as its input" * bool(port.updates)
             lines.append(f"#define {macro}_{kind}_{number}_BYTES {port.bytes} /* {about} */")
+            lines.append(f"#define {macro}_{kind}_{number}_ELEMENTS {math.prod(port.shape)}")
     lines += ["", "#ifdef __cplusplus", 'extern "C" {', "#endif", "", "/* Both return TW_OK (0) or TW_BAD_ARGUMENT"]
     lines[-1] += ", or one of these:" if checks else ". */"
     lines += [f" *   {status}: {comment_text(message)}" for status, message in checks] + [" */"] * bool(checks)
@@ -173,6 +174,11 @@ def print_header(interface: Interface, checks: Sequence[tuple[int, str]]) -> str
         "}",
         "",
         f"namespace {interface.namespace} {{",
+        "",
+        "/* Of the right size and alignment, also from `new` in C++17. Pass its address as `workspace`. */",
+        f"struct alignas({macro}_WORKSPACE_ALIGN) Workspace {{",
+        f"  unsigned char bytes[{f'{macro}_WORKSPACE_BYTES' if interface.workspace_bytes else 1}];",
+        "};",
         "",
     ]
     lines += wrap_line(f"{run_signature(interface, 'void* workspace')};")

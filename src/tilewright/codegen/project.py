@@ -113,8 +113,7 @@ def _example(interface: Interface) -> str:
         "Arguments name a file of raw little-endian values for each input. Inputs without one are zero."
     )
     lines += ["#include <stdio.h>", "", f'#include "{interface.name}.h"', "", "namespace {", ""]
-    size = f"{macro}_WORKSPACE_BYTES" if interface.workspace_bytes else "1"
-    lines.append(f"alignas({macro}_WORKSPACE_ALIGN) unsigned char workspace[{size}];")
+    lines.append(f"::{interface.namespace}::Workspace workspace;")
     lines += [f"{cpp_type(x.dtype)} {name}[{max(1, x.bytes // x.dtype.size)}];" for name, x in arrays + results]
     if arrays:
         lines += [
@@ -130,7 +129,7 @@ def _example(interface: Interface) -> str:
     lines += ["", "}  // namespace", "", f"int main({'int argc, char** argv' if arrays else ''}) {{"]
     for n, (name, _) in enumerate(arrays):
         lines.append(f"  if (argc > {n + 1} && !read_file(argv[{n + 1}], {name}, {macro}_INPUT_{n}_BYTES)) return 2;")
-    arguments = ", ".join([*(name for name, _ in arrays + results), "workspace"])
+    arguments = ", ".join([*(name for name, _ in arrays + results), "&workspace"])
     lines += [
         f"  if (const int status = ::{interface.namespace}::run({arguments})) {{",
         '    fprintf(stderr, "the run failed with status %d\\n", status);',

@@ -26,7 +26,9 @@ return short signed sizeof static static_assert static_cast struct switch templa
 typedef typeid typename typeof union unsigned using virtual void volatile wchar_t while xor xor_eq
 """
 _MACROS = "assert errno i386 linux offsetof sched_priority stderr stdin stdout unix"
-_OURS = "In InOut Out Scratch Vec Weights context extents run scratchpad status tw tw_context weights workspace"
+_OURS = (
+    "In InOut Out Scratch Vec Weights Workspace context extents run scratchpad status tw tw_context weights workspace"
+)
 RESERVED = frozenset(f"{_KEYWORDS} {_MACROS} {_OURS}".split())
 
 
@@ -72,11 +74,6 @@ def comment(text: str, indent: str = "") -> list[str]:
         for line in textwrap.wrap(comment_text(paragraph), width, subsequent_indent="  ", break_on_hyphens=False)
     )
     return [f"{indent}// {line}" for line in lines]
-
-
-def string_literal(text: str) -> str:
-    plain = (chr(b) if 32 <= b < 127 and chr(b) not in '"\\?' else f"\\{b:03o}" for b in text.encode(errors="replace"))
-    return f'"{"".join(plain)}"'
 
 
 def index_text(index: Affine, ranges: Ranges, name: Callable[[str], str], named: Mapping[Atom, str]) -> str:

@@ -72,6 +72,11 @@ def progress(message: str) -> None:
     log.info("%s", message)
 
 
+def printable(text: str) -> str:
+    """Users' names may hold anything, and must not steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A remedy for a mistyped name: the nearest valid spelling, or else the valid ones."""
     by_lower = {choice.lower(): choice for choice in choices}

@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from tilewright.core.diagnostics import printable
 from tilewright.core.dtypes import format_shape
-from tilewright.hardware.units import format_size
 
 CELL_WIDTH = 60
 
@@ -31,13 +31,25 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds * scale:.{2 if seconds * scale < 100 else 0}f} {unit}"
 
 
+def format_scaled(value: float, step: int, units: Sequence[str]) -> str:
+    """Three digits and a unit."""
+    power = 0
+    while abs(value) >= step - 0.5 and power < len(units) - 1:
+        value, power = value / step, power + 1
+    digits = f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return f"{digits} {units[power]}".rstrip()
+
+
 def format_count(count: float) -> str:
-    unit, scale = next(((u, s) for u, s in (("G", 1e9), ("M", 1e6), ("k", 1e3)) if count >= s), ("", 1))
-    return f"{count / scale:.3g} {unit}".strip() if count / scale < 999.5 else f"1000 {unit}"
+    return format_scaled(count, 1000, ("", "k", "M", "G", "T", "P"))
+
+
+def format_bytes(size: float) -> str:
+    return format_scaled(size, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
 
 
 def _cell(text: str) -> str:
-    shown = "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    shown = printable(text).replace("\n", "\\n")
     return shown if len(shown) <= CELL_WIDTH else f"{shown[: CELL_WIDTH - 3]}..."
 
 
@@ -49,6 +61,10 @@ def format_table(header: Sequence[str], rows: Iterable[Sequence[str]], numbers: 
         (text.rjust(widths[n]) if n in right else text.ljust(widths[n]) for n, text in enumerate(row)) for row in cells
     )
     return "\n".join("  ".join(line).rstrip() for line in lines)
+
+
+def _size(size: int) -> str:
+    return format_bytes(size) + f" ({size:,} bytes)" * (size >= 1024)
 
 
 def format_summary(report: Mapping[str, Any]) -> str:
@@ -65,8 +81,11 @@ def format_summary(report: Mapping[str, Any]) -> str:
             "multiply-adds",
             f"{format_count(report['macs'])} as written, {format_count(report['executed_macs'])} executed",
         ),
-        ("weights", format_size(report["weights_bytes"])),
-        ("RAM", f"{format_size(report['ram_bytes'])} (at most {format_size(report['ram_lower_bound_bytes'])} is live)"),
+        ("weights", _size(report["weights_bytes"])),
+        (
+            "RAM",
+            f"{_size(report['ram_bytes'])}, of which at most {format_bytes(report['ram_lower_bound_bytes'])} is live",
+        ),
     ]
     if predicted["cycles"]:
         time = f", {format_seconds(predicted['seconds'])}" if predicted["seconds"] else ""

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tilewright.report.html.markup import Cell, meter
+from tilewright.report.terminal import format_bytes, format_count, format_scaled
 
 Record = Mapping[str, Any]
 """The report, or a part of it. Any key may be absent or None."""
 
 Format = Callable[[float], str]
+count, size = format_count, format_bytes
 
 
 def figure(record: Record, *path: str) -> float | None:
@@ -34,32 +36,16 @@ def text_cell(text: str | None) -> Cell | None:
     return Cell(text) if text else None
 
 
-def _scaled(value: float, step: int, units: Sequence[str]) -> str:
-    power = 0
-    while abs(value) >= step - 0.5 and power < len(units) - 1:
-        value, power = value / step, power + 1
-    digits = f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-    return f"{digits} {units[power]}".rstrip()
-
-
-def count(value: float) -> str:
-    return _scaled(value, 1000, ("", "k", "M", "G", "T", "P"))
-
-
 def exact(value: float) -> str:
     return f"{value:,.0f}"
 
 
-def size(value: float) -> str:
-    return _scaled(value, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
-
-
 def duration(seconds: float) -> str:
-    return _scaled(seconds * 1e9, 1000, ("ns", "µs", "ms", "s"))
+    return format_scaled(seconds * 1e9, 1000, ("ns", "µs", "ms", "s"))
 
 
 def energy(picojoules: float) -> str:
-    return _scaled(picojoules, 1000, ("pJ", "nJ", "µJ", "mJ", "J"))
+    return format_scaled(picojoules, 1000, ("pJ", "nJ", "µJ", "mJ", "J"))
 
 
 def percent(share: float) -> str:

@@ -6,6 +6,10 @@
 
 #include "arithmetic.h"
 
+#if defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__)
+#error "-ffast-math and -Ofast remove the rounding that exp relies on. Compile the model with -fno-fast-math."
+#endif
+
 namespace tw {
 namespace {
 
