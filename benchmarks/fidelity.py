@@ -8,11 +8,11 @@ import json
 import os
 from pathlib import Path
 
+from tilewright.api.studies import rules_for
 from tilewright.cost.simulate import simulate
 from tilewright.frontend.mapping.build import build
 from tilewright.frontend.study import read_study
 from tilewright.hardware.machine import Machine
-from tilewright.schedule.mapper.costing import rules_for
 
 DATA = Path(os.environ.get("TILEWRIGHT_DATA", "../shared/data"))
 

@@ -5,6 +5,7 @@ import socket
 from pathlib import Path
 from xml.etree import ElementTree
 
+import onnx.parser
 import pytest
 
 import tilewright
@@ -62,6 +63,20 @@ def test_a_sweep_keeps_its_failures_and_can_be_reproduced(explore, cli, tmp_path
     assert len(ElementTree.parse(tmp_path / "out/pareto.svg").findall(".//{*}circle")) == 4
     files = (f"out/points/{rows[-1]['point']}.{kind}.yaml" for kind in ("target", "mapping"))
     assert json.loads(cli("simulate", *files, "--json")[1])["cycles"] == costs[-1][1]
+
+
+def test_targets_are_compared_on_a_model_with_weights(explore, cli, tmp_path):
+    model = """<ir_version: 9, opset_import: ["": 18]>
+        net (float[8, 2] x) => (float[8, 3] y) <float[2, 3] w = {1, 2, 3, 4, 5, 6}> { y = MatMul(x, w) }"""
+    onnx.save(onnx.parser.parse_model(model), tmp_path / "net.onnx")
+    (tmp_path / "slow.yaml").write_text(cli("targets", "eyeriss")[1].replace("bandwidth: 8", "bandwidth: 1"))
+    both = ("net.onnx", "--effort=0.1", "--json", "--target=eyeriss", "--target=slow.yaml")
+    fast, slow = json.loads(cli("explore", *both)[1])["points"]
+    assert [(x["target"], x["pareto"]) for x in (fast, slow)] == [("eyeriss", True), ("slow.yaml", False)]
+    (group,) = json.loads(cli("map", *both[:-1])[1])["groups"]
+    assert (group["cycles"], group["main_memory_bytes"]) == (fast["cycles"], fast["main_memory_bytes"])
+    assert group["operators"] == ["MatMul"]
+    assert "use `tilewright explore`" in cli("map", *both)[2]
 
 
 def test_an_interrupted_sweep_resumes(explore, cli, tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from tilewright.core.diagnostics import TilewrightError, notice
 from tilewright.core.dtypes import Shape
+from tilewright.cost.traffic import Rules
 from tilewright.frontend.mapping.nodes import has_unknowns
 from tilewright.frontend.mapping.workload import Workload
 from tilewright.frontend.study import Study, read_study
@@ -18,7 +19,6 @@ from tilewright.hardware.load import load_target
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Target
 from tilewright.plan.mapping import Mapped, cost_mapping, find_mapping
-from tilewright.schedule.mapper.costing import rules_for
 from tilewright.schedule.mapper.search import Goal, Objective
 
 MAX_EFFORT = 1000
@@ -27,12 +27,14 @@ MAX_THREADS = 4096
 
 @dataclass(frozen=True, slots=True)
 class Pins:
-    """What fixes the sizes of a workload."""
+    """What fixes the sizes and the types of a workload."""
 
     shapes: Mapping[str, Shape] = field(default_factory=dict)
     dims: Mapping[str, int] = field(default_factory=dict)
     consts: Mapping[str, Any] = field(default_factory=dict)
     dtypes: Mapping[str, str] = field(default_factory=dict)
+    quantize: str | None = None
+    calibration: str | None = None
 
 
 def is_model(path: str) -> bool:
@@ -47,12 +49,14 @@ def model_workload(path: str, pins: Pins) -> Workload:
     from tilewright.frontend.nest import example_inputs, import_nest, load_nest
     from tilewright.frontend.onnx.importer import import_model
     from tilewright.plan.statements import graph_workload
+    from tilewright.quantize.options import QuantizeOptions
 
     if not path.lower().endswith(".onnx"):
         return nest_workload(
             import_nest(load_nest(path), example_inputs(pins.shapes, pins.dtypes), pins.consts, "exact")
         )
-    options = pipeline.Options(load_target("host"))
+    wanted = QuantizeOptions.requested(pins.quantize, pins.calibration, None, None, None)
+    options = pipeline.Options(load_target("host"), quantize=wanted, calibration=pins.calibration)
     graph = pipeline.optimize(import_model(path, shapes=pins.shapes, dims=pins.dims, consts=pins.consts), options)
     return graph_workload(pipeline.to_integers(graph, options)[0], Path(path).stem)
 
@@ -63,6 +67,8 @@ def load_study(
     models, files = [path for path in paths if is_model(path)], [path for path in paths if not is_model(path)]
     if len(models) > 1:
         raise TilewrightError(f"there are two models, {models[0]} and {models[1]}", remedy="Give one at a time.")
+    if (pins.quantize or pins.calibration) and not any(path.lower().endswith(".onnx") for path in models):
+        raise TilewrightError("only an ONNX model can be quantized", remedy="Give the workload integer types.")
     if models:
         return read_study(files, target, model_workload(models[0], pins), None, with_mapping)
     if pins.shapes or pins.consts or pins.dtypes:
@@ -76,6 +82,13 @@ def machine_for(target: Target, threads: int) -> Machine:
     if not 1 <= threads <= MAX_THREADS:
         raise TilewrightError(f"{threads} is not from 1 up to the limit of {MAX_THREADS}", "--threads")
     return Machine.of(target, threads)
+
+
+def rules_for(study: Study, counting: Literal["exact", "timeloop"] | None = None) -> Rules:
+    """By default, those of the tool that the workload was written for."""
+    counting = counting or ("exact" if study.dialect == "tilewright" else "timeloop")
+    as_timeloop = study.dialect.startswith("timeloop") or (study.dialect, counting) == ("tilewright", "timeloop")
+    return Rules(counting, roofline=as_timeloop, fills_zeros=(study.dialect, counting) == ("timeloop-v3", "timeloop"))
 
 
 def goal_for(

@@ -13,6 +13,8 @@ from tilewright.cli.studies import Effort, FromScratch, Fusion, ObjectiveName, S
 from tilewright.core.diagnostics import TilewrightError, notice, printable
 
 MAX_JOBS = 256
+MOST_SHOWN = 24
+"""Points. Of more, only the front is printed."""
 
 
 @with_options
@@ -33,7 +35,7 @@ def command(
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster instead.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Map workloads onto variants of a target, and show the Pareto front."""
+    """Map workloads onto targets and their variants, and show the Pareto front."""
     from tilewright.api.studies import goal_for
     from tilewright.api.sweep.folder import PLOT, TABLE
     from tilewright.api.sweep.points import Point, load_studies, parse_settings, variants
@@ -44,17 +46,19 @@ def command(
     aim, settings = choice("--objective", objective, ("latency", "energy", "edp")), parse_settings(vary or ())
     if jobs is not None and not 1 <= jobs <= MAX_JOBS:
         raise TilewrightError(f"{jobs} is not from 1 up to the limit of {MAX_JOBS}", "--jobs")
+    sources: list[str | None] = [*dict.fromkeys(options.targets or ())] or [None]
     points = [
         Point(
             name,
-            chosen,
+            {"target": source, **chosen} if source and len(sources) > 1 else chosen,
             replace(study, target=target),
             goal_for(study, aim, options.rule, effort),
             options.threads,
             fusion,
         )
-        for name, study in load_studies(options.files, options.target, options.pins, not from_scratch).items()
-        for chosen, target in variants(study.target, options.target, settings)
+        for source in sources
+        for name, study in load_studies(options.files, source, options.pins, not from_scratch).items()
+        for chosen, target in variants(study.target, source, settings)
     ]
     folder, wanted = Path(output), None if axes is None else axes.split(",")
     rows, front = run_sweep(points, folder, wanted, jobs or load_target("host").cores, scheduler)
@@ -66,9 +70,15 @@ def command(
     if as_json:
         print(format_json({"format_version": 1, "axes": front, "points": rows}))
         return
-    columns = list(dict.fromkeys(["workload", *settings, *front, "cycles", "bottleneck"]))
-    best = [[row[name] for name in columns] for row in rows if row["pareto"]]
-    cells = [[x if isinstance(x, str) else f"{x:,}" if isinstance(x, int) else f"{x:.4g}" for x in row] for row in best]
-    table = format_table(columns, cells, range(1, len(columns) - 1))
-    title = f"The Pareto front of {front[0]} and {front[1]}, predicted: {len(best)} of {len(rows)} points"
+    energy = ["energy_pj"] * all(row["energy_pj"] for row in rows if not row["error"])
+    columns = list(dict.fromkeys(["workload", *points[0].settings, *front, "cycles", *energy, "bottleneck"]))
+    best, done = [row for row in rows if row["pareto"]], [row for row in rows if not row["error"]]
+    shown = done if len(done) <= MOST_SHOWN else best
+    cells = [[*(_cell(row[name]) for name in columns), "*" * row["pareto"]] for row in shown]
+    table = format_table([*columns, "front"], cells, range(1, len(columns) - 1))
+    title = f"Predicted. The Pareto front of {front[0]} and {front[1]} has {len(best)} of {len(rows)} points."
     print(printable(f"{title}\n{table}\nWritten to {folder / TABLE} and {folder / PLOT}"))
+
+
+def _cell(value: str | float) -> str:
+    return value if isinstance(value, str) else f"{value:,}" if isinstance(value, int) else f"{value:.4g}"

@@ -47,7 +47,7 @@ def command(
     from tilewright.toolchain.files import write_atomically
 
     aim = choice("--objective", objective, ("latency", "energy", "edp"))
-    check_destinations([output, html], [*options.files, options.target])
+    check_destinations([output, html], [*options.files, options.target, options.calibration])
     study = load_study(options.files, options.target, options.pins, not from_scratch)
     if study.mapping is not None and not has_unknowns(study.mapping):
         notice("The files give a whole mapping, so it is only costed. Pass --from-scratch to search for a better one.")

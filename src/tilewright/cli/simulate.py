@@ -26,7 +26,7 @@ def command(
     from tilewright.report.terminal import format_json
     from tilewright.tree.printer import format_function
 
-    check_destinations([html], [*options.files, options.target])
+    check_destinations([html], [*options.files, options.target, options.calibration])
     study = load_study(options.files, options.target, options.pins)
     if study.mapping is None:
         raise TilewrightError("none of the files has a mapping", remedy="Add one, or find one with `tilewright map`.")

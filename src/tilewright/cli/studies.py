@@ -40,7 +40,10 @@ class StudyOptions:
             metavar="FILE...", help="A model (.onnx or file.py:function), and our, Timeloop's or TileFlow's files."
         ),
     ]
-    target: Annotated[str | None, Option(metavar="NAME|FILE", help="See `tilewright targets`.")] = None
+    targets: Annotated[
+        list[str] | None,
+        Option("--target", metavar="NAME|FILE", help="See `tilewright targets`. `explore` compares several."),
+    ] = None
     threads: Annotated[int, Option(metavar="N", help="The cores of a processor that may be used.")] = 1
     counting: Annotated[
         str | None, Option(metavar="exact|timeloop", help="By default, that of the files' own tool.")
@@ -51,13 +54,22 @@ class StudyOptions:
     ] = None
     const: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Freeze an input to a value.")] = None
     dtype: Annotated[list[str] | None, Option(metavar="NAME=TYPE", help="An argument's type in a loop nest.")] = None
+    quantize: Annotated[str | None, Option(metavar="int8|fx8|fx16|fx32", help="Map a model in integers.")] = None
+    calibration: Annotated[str | None, Option(metavar="FILE", help="Samples for --quantize.")] = None
+
+    @property
+    def target(self) -> str | None:
+        if len(set(self.targets or ())) > 1:
+            raise TilewrightError("is given twice", "--target", "To compare targets, use `tilewright explore`.")
+        return self.targets[0] if self.targets else None
 
     @property
     def pins(self) -> Pins:
         from tilewright.api.studies import Pins
 
         given = SourceOptions("", self.shape, self.dim, self.const, self.dtype)
-        return Pins(given.shapes, given.dims, given.consts, given.dtypes)
+        quantize = self.quantize and self.quantize.lower()
+        return Pins(given.shapes, given.dims, given.consts, given.dtypes, quantize, self.calibration)
 
     @property
     def rule(self) -> Any:

@@ -14,7 +14,7 @@ from tilewright.cost.timing import Group, Timed, access_energy, leakage, level_c
 from tilewright.cost.traffic import Entry, Rules, Traffic
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Memory
-from tilewright.tree.nodes import Function, Scope
+from tilewright.tree.nodes import Assign, Function, Scope
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,8 +48,11 @@ class Phase:
     """Statements that are fused, and run after those before them have finished."""
 
     statements: tuple[str, ...]
+    operators: tuple[str, ...]
+    """Those of the model that they came from."""
     cycles: int
     computes: int
+    main_memory_bytes: int
     bottleneck: str
 
 
@@ -74,7 +77,12 @@ class Simulation:
 
     @property
     def problems(self) -> tuple[Problem, ...]:
-        return self.array_problems + self.capacity_problems
+        return self.enforced(frozenset())
+
+    def enforced(self, unchecked: frozenset[str]) -> tuple[Problem, ...]:
+        """The problems that make a mapping illegal when the checks `spatial` or `mem` are turned off."""
+        arrays = () if "spatial" in unchecked else self.array_problems
+        return arrays + (() if "mem" in unchecked else self.capacity_problems)
 
 
 def simulate(function: Function, machine: Machine, rules: Rules | None = None) -> Simulation:
@@ -89,7 +97,10 @@ def simulate(function: Function, machine: Machine, rules: Rules | None = None) -
     for site, part in zip(root.children if is_phased else [root], timed, strict=True):
         names = tuple(dict.fromkeys(use.statement for use in site.uses))
         computes = sum(traffic.computes[name] for name in names)
-        phases.append(Phase(names, whole_cycles(part.cycles), computes, _bottleneck(part, machine)))
+        origins = (x for leaf in site.walk() if isinstance(leaf.node, Assign) for x in leaf.node.origin)
+        operators = tuple(dict.fromkeys(origin.operator for origin in origins if origin.operator))
+        moved = math.ceil(sum(amount for (level, _), amount in part.loads.items() if not level))
+        phases.append(Phase(names, operators, whole_cycles(part.cycles), computes, moved, _bottleneck(part, machine)))
     cycles = sum(phase.cycles for phase in phases) + machine.target.startup
     limited: Counter[str] = Counter()
     for phase in phases:

@@ -19,7 +19,6 @@ from tilewright.frontend.mapping.nodes import Constraint, OpSpec, ScopeSpec, Spe
 from tilewright.frontend.mapping.workload import Workload
 from tilewright.hardware.machine import Machine
 from tilewright.schedule.mapper.bounds import lower_bound
-from tilewright.schedule.mapper.costing import enforced
 from tilewright.schedule.mapper.search import Found, Goal, Outcome, search, settle
 from tilewright.schedule.mapper.space import Space
 from tilewright.schedule.mapper.templates import checked_constraints, is_fusable, templates
@@ -49,7 +48,7 @@ def cost_mapping(workload: Workload, mapping: Spec, machine: Machine, goal: Goal
     """Raises if the mapping is not legal."""
     built = build(workload, mapping, machine)
     simulation = simulate(built.function, machine, goal.rules)
-    if problems := enforced(simulation, goal.unchecked):
+    if problems := simulation.enforced(goal.unchecked):
         raise TilewrightError(problems)
     return Mapped(built.mapping, built.function, simulation)
 

@@ -11,7 +11,9 @@ from tilewright.report.terminal import format_count
 
 _WIDTH, _HEIGHT = 720, 400
 _LEFT, _RIGHT, _TOP, _BOTTOM = 84, 130, 56, 52
-_FRONT, _OTHER, _GRID, _INK = "#0b62b8", "#9aa3ad", "#e4e7eb", "#1f2933"
+_FRONT, _OTHER, _GRID, _INK, _CAPTION = "#0b62b8", "#9aa3ad", "#e4e7eb", "#1f2933", "#52606d"
+_MOST_LABELS = 24
+"""Of more points, only those on the front are labelled."""
 
 
 class Dot(NamedTuple):
@@ -69,15 +71,14 @@ def _labelled(ticks: Sequence[float]) -> list[tuple[float, str]]:
     return list(zip(ticks, short if len(set(short)) == len(short) else [f"{x:.9g}" for x in ticks], strict=True))
 
 
-def _panel(title: str, dots: Sequence[Dot], x_name: str, y_name: str) -> Iterator[str]:
+def _panel(title: str, dots: Sequence[Dot], x_name: str, y_name: str, legend: str) -> Iterator[str]:
     right, bottom = _WIDTH - _RIGHT, _HEIGHT - _BOTTOM
     yield _text(_LEFT, 24, title[-60:], "start", 'font-size="15" font-weight="bold"')
     if not dots:
         yield _text(_WIDTH / 2, _HEIGHT / 2, "No point has a result.")
         return
-    yield _text(
-        _LEFT, 43, "Blue points are the Pareto front: no other is as low on both axes.", "start", 'fill="#52606d"'
-    )
+    caption = "Blue is the Pareto front." + f" Labels: {legend[:70]}" * bool(legend)
+    yield _text(_LEFT, 43, caption, "start", f'fill="{_CAPTION}"')
     x, y = _Scale([dot.x for dot in dots], _LEFT, right), _Scale([dot.y for dot in dots], bottom, _TOP)
     for tick, label in _labelled(x.ticks()):
         yield f'<path d="M{x(tick)} {_TOP}V{bottom}" stroke="{_GRID}"/>{_text(x(tick), bottom + 18, label)}'
@@ -93,21 +94,26 @@ def _panel(title: str, dots: Sequence[Dot], x_name: str, y_name: str) -> Iterato
         for dot in group:
             tip = _clean(f"{dot.description}: {x_name} {dot.x:g}, {y_name} {dot.y:g}")
             yield f'<circle cx="{x(dot.x)}" cy="{y(dot.y)}" r="{radius}" fill="{colour}"><title>{tip}</title></circle>'
-    last = (-math.inf, -math.inf)
-    for dot in best:
-        label = dot.label[:24]
-        if x(dot.x) > last[0] or y(dot.y) > last[1]:
-            yield _text(x(dot.x) + 8, y(dot.y) - 8, label, "start", f'fill="{_FRONT}"')
-            last = x(dot.x) + 7 * len(label), y(dot.y) + 14
+    taken: list[tuple[float, float, float]] = []
+    for dot in dict.fromkeys([*best, *(sorted(dots) if len(dots) <= _MOST_LABELS else ())]):
+        label, left, line = dot.label[-24:], x(dot.x) + 8, y(dot.y) - 8
+        end = left + 7 * len(label)
+        if all(end < start or left > stop or abs(line - other) >= 14 for start, stop, other in taken):
+            yield _text(left, line, label, "start", f'fill="{_FRONT if dot in best else _CAPTION}"')
+            taken.append((left, end, line))
 
 
-def draw_fronts(panels: Mapping[str, Sequence[Dot]], x_name: str, y_name: str) -> str:
-    """A panel for each workload, one under another."""
+def draw_fronts(panels: Mapping[str, Sequence[Dot]], x_name: str, y_name: str, legend: str) -> str:
+    """A panel for each workload, one under another. `legend` says what the labels list."""
     size = f'width="{_WIDTH}" height="{_HEIGHT * len(panels)}"'
     lines = [
         f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12" fill="{_INK}">',
         f'<rect {size} fill="white"/>',
     ]
     for position, (title, dots) in enumerate(panels.items()):
-        lines += [f'<g transform="translate(0 {_HEIGHT * position})">', *_panel(title, dots, x_name, y_name), "</g>"]
+        lines += [
+            f'<g transform="translate(0 {_HEIGHT * position})">',
+            *_panel(title, dots, x_name, y_name, legend),
+            "</g>",
+        ]
     return "\n".join([*lines, "</svg>\n"])

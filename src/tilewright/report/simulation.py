@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 from tilewright.cost.simulate import Simulation
@@ -62,8 +63,8 @@ def describe_simulation(name: str, simulation: Simulation, bound: Bound, explain
         },
         "levels": levels,
         "groups": [
-            {"statements": list(x.statements), "cycles": x.cycles, "computes": x.computes, "bottleneck": x.bottleneck}
-            for x in simulation.phases
+            {**asdict(phase), "statements": list(phase.statements), "operators": list(phase.operators)}
+            for phase in simulation.phases
         ],
     }
 
@@ -132,10 +133,17 @@ def format_simulation(report: Mapping[str, Any]) -> str:
         parts.append(f"Words for one instance:\n{format_table(header, table, range(2, 7))}")
     if len(report["groups"]) > 1:
         groups = [
-            (" + ".join(x["statements"]), f"{x['computes']:,}", f"{x['cycles']:,}", x["bottleneck"])
+            (
+                " + ".join(x["statements"]),
+                " + ".join(x["operators"]),
+                *(f"{x[key]:,}" for key in ("computes", "main_memory_bytes", "cycles")),
+                x["bottleneck"],
+            )
             for x in report["groups"]
         ]
-        parts.append(format_table(("group", "computes", "cycles", "bottleneck"), groups, (1, 2)))
+        operators = "operators" * any(x["operators"] for x in report["groups"])
+        columns = ("group", operators, "computes", f"{next(iter(levels))} bytes", "cycles", "bottleneck")
+        parts.append(format_table(columns, groups, (2, 3, 4)))
     for level, name, cost in counts:
         if cost.get("explanation"):
             parts.append(

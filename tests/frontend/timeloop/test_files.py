@@ -49,6 +49,12 @@ def test_every_template_is_solved(patterns, data, cli):
     assert report["candidates"] > 0
 
 
+def test_the_single_product_on_the_rtl_design_is_costed(data, cli):
+    paths = [data / f"tileflow/rtl-fused-2mm/{name}.yaml" for name in ("arch/arch", "prob/prob-gemm", "map/map-gemm")]
+    report = run(cli, "simulate", *paths, *(f"--dim={name}" for name in ("M=64", "N=32", "K=48", "SX=16", "SY=16")))
+    assert report["computes"] == 64 * 32 * 48 and report["cycles"] >= 64 * 32 * 48 / 256
+
+
 def test_the_two_refusals(data, cli):
     folder = data / "tileflow/conv-chain"
     paths = [folder / name for name in ("macro.yaml", "prob/prob.yaml", "arch/edge.yaml", "map/naive.yaml")]

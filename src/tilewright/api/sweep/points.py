@@ -16,7 +16,7 @@ import tilewright
 from tilewright.api.studies import Pins, is_model, load_study, machine_for, solve
 from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.frontend.mapping.file import format_mapping
-from tilewright.frontend.mapping.workload import spelled
+from tilewright.frontend.mapping.workload import Workload, spelled
 from tilewright.frontend.study import Study
 from tilewright.frontend.timeloop.printed import is_printed
 from tilewright.hardware.documents import parse_document, parse_scalar, read_text
@@ -90,8 +90,12 @@ def load_studies(paths: Sequence[str], target: str | None, pins: Pins, with_mapp
     if not workloads:
         raise TilewrightError("none of the files has a workload", remedy="Add a model, or a file with one.", docs=DOCS)
     studies = {path: load_study([path, *shared], target, pins, with_mapping) for path in workloads}
-    # The weights change no cost, and would be sent to every worker.
-    return {path: replace(study, workload=replace(study.workload, constants={})) for path, study in studies.items()}
+    return {path: replace(study, workload=_without_values(study.workload)) for path, study in studies.items()}
+
+
+def _without_values(workload: Workload) -> Workload:
+    """With its weights as inputs. Their values change no cost, and would be sent to every worker."""
+    return replace(workload, inputs=(*workload.inputs, *workload.constants), constants={})
 
 
 def parse_settings(texts: Sequence[str]) -> dict[str, list[str]]:

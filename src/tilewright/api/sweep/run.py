@@ -56,8 +56,9 @@ def choose_axes(points: Mapping[str, Point], wanted: Sequence[str] | None) -> tu
         [*numeric, "units", "on_chip_bytes", *(x for x in FIGURES if x not in ("bottleneck", "utilization"))]
     )
     x, y = (spelled(name.strip(), known, "column to minimize", "--axes") for name in wanted)
-    if {x, y} & {"energy_pj", "edp"} and not machine_for(first.study.target, first.threads).has_energy:
-        raise TilewrightError(f"{first.study.target.name} has no energy figures", "--axes", docs=DOCS)
+    for point in points.values() if {x, y} & {"energy_pj", "edp"} else ():
+        if not machine_for(point.study.target, point.threads).has_energy:
+            raise TilewrightError(f"{point.study.target.name} has no energy figures", "--axes", docs=DOCS)
     return x, y
 
 
@@ -80,7 +81,7 @@ def run_sweep(
                 progress(f"[{done}/{len(by_key)}] {' '.join([point.workload, *_labels(point)])}: {outcome}")
     finally:
         rows = [_row(key, point, folder.results.get(key, {})) for key, point in zip(keys, points, strict=True)]
-        folder.write(rows, draw_fronts(_panels(points, rows, axes), *axes))
+        folder.write(rows, draw_fronts(_panels(points, rows, axes), *axes, ", ".join(points[0].settings)))
     return rows, axes
 
 

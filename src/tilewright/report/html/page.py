@@ -72,7 +72,8 @@ def _with_groups_as_layers(report: Record, function: str | None) -> Record:
             "name": " + ".join(group["statements"]),
             "function": function,
             "macs": group["computes"],
-            "traffic_bytes": main["moved_bytes"] if len(groups) == 1 else None,
+            "nodes": [{"operator": operator} for operator in group["operators"]],
+            "traffic_bytes": group["main_memory_bytes"],
             "predicted": {"cycles": group["cycles"], "bottleneck": group["bottleneck"]},
         }
         for group in groups

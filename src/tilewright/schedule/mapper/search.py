@@ -23,7 +23,6 @@ from tilewright.frontend.mapping.nodes import Spec
 from tilewright.hardware.machine import Machine
 from tilewright.schedule.mapper.batch import Costs, evaluate
 from tilewright.schedule.mapper.bounds import lower_bound
-from tilewright.schedule.mapper.costing import enforced
 from tilewright.schedule.mapper.space import Genes, Space
 from tilewright.schedule.mapper.tiles import Values
 from tilewright.schedule.mapper.variation import Breeder, enumerated, size_of
@@ -179,7 +178,7 @@ def settle(space: Space, finalists: Genes, goal: Goal) -> Found | tuple[Problem,
             reasons.append(error.problems)
             continue
         simulation = simulate(built.function, space.machine, goal.rules)
-        if problems := (*enforced(simulation, goal.unchecked), *(Problem(f"{what} cannot be met") for what in asked)):
+        if problems := (*simulation.enforced(goal.unchecked), *(Problem(f"{what} cannot be met") for what in asked)):
             reasons.append(problems)
         else:
             legal.append(Found(built.mapping, simulation))

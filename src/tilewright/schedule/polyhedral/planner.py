@@ -13,7 +13,9 @@ from tilewright.core.names import Namer
 from tilewright.schedule.polyhedral.contraction import find_contraction, find_product
 from tilewright.schedule.polyhedral.generate import Block, Leaf, Level, Plan
 from tilewright.schedule.polyhedral.inner_loop import WAVE, Estimator, null_space, slope
-from tilewright.schedule.polyhedral.register_tile import product_loops, register_tile
+from tilewright.schedule.polyhedral.matrix_product import matrix_product
+from tilewright.schedule.polyhedral.register_tile import register_tile
+from tilewright.schedule.polyhedral.running_sums import column_sums, row_sums
 from tilewright.schedule.polyhedral.sharing import is_worth_sharing, share, tile_level
 from tilewright.schedule.polyhedral.solver import Band
 from tilewright.schedule.polyhedral.splitting import around_pivot, without_conditions
@@ -115,8 +117,8 @@ class Planner:
             if (product := find_product(contraction, work.outer, work.dependences)) is None:
                 continue
             shape, namer = register_tile(contraction, self.estimator.target), Namer(self.reserved)
-            node = product_loops(product, shape, namer)
-            block = Block(unit, product.space, product.tiles, node)
+            loops = matrix_product if contraction.is_matrix else row_sums if contraction.rows else column_sums
+            block = Block(unit, product.space, product.tiles, loops(product, shape, namer))
             before, after = ([*before, block], after) if product.is_first else (before, [block, *after])
             self.compute[unit] = (
                 (1 if contraction.is_matrix else 2) / shape.lanes / self.estimator.target.vector.multiply_adds

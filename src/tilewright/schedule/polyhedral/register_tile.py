@@ -1,32 +1,16 @@
-"""The loops of a product within one tile, with its running sums in registers.
-
-pack the operands, so that each is read in order
-for each panel of columns, for each strip of rows:
-    sum[r, v, lane] = C[...]
-    for k: sum[r, v, lane] += A_rows[strip, r, k] * B_columns[panel, k, v, lane]
-    C[...] = sum[r, v, lane]
-
-A strip that an edge cuts goes through a small buffer, so there is one inner loop whatever the shape of the domain.
-"""
+"""How many running sums of a contraction stay in registers, and the statements that work on them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 
-import islpy as isl
-
-from tilewright.core import scalar
-from tilewright.core.affine import Affine, Max, Min, affine, maximum, minimum, var
-from tilewright.core.scalar import Const, Expr, Load, holds
+from tilewright.core.affine import Affine
+from tilewright.core.scalar import Expr, Load
 from tilewright.hardware.target import Target
-from tilewright.schedule.polyhedral.contraction import Axis, Contraction, Product
-from tilewright.schedule.polyhedral.scan import limits
-from tilewright.schedule.polyhedral.steady_state import negated
-from tilewright.schedule.polyhedral.tighten import parts_of
+from tilewright.schedule.polyhedral.contraction import Contraction, Product
 from tilewright.tree import traversal
-from tilewright.tree.nodes import LANES, REGISTERS, Assign, Buffer, Loop, Node, Scope, Tile, nest
-from tilewright.tree.regions import span
+from tilewright.tree.nodes import Assign, Loop, Node
 
 Fresh = Callable[[str], str]
 
@@ -55,13 +39,7 @@ def register_tile(contraction: Contraction, target: Target) -> RegisterTile:
     return RegisterTile(max(1, min(8, (vector.registers - vectors - 2) // vectors)), vectors, lanes)
 
 
-def product_loops(product: Product, shape: RegisterTile, fresh: Fresh) -> Node:
-    if product.contraction.is_matrix:
-        return _matrix_product(product, shape, fresh)
-    return (_row_sums if product.contraction.rows else _column_sums)(product, shape, fresh)
-
-
-def _depth_loop(product: Product, name: str, ordered: bool = True) -> Loop:
+def depth_loop(product: Product, name: str, ordered: bool = True) -> Loop:
     depth = product.contraction.depth
     axis = product.axes[depth]
     forwards = next(loop.step > 0 for loop in product.contraction.unit.loops if loop.name == depth)
@@ -70,207 +48,18 @@ def _depth_loop(product: Product, name: str, ordered: bool = True) -> Loop:
     )
 
 
-def _copy(like: Assign, target: Load, value: Expr) -> Assign:
+def copy_like(like: Assign, target: Load, value: Expr) -> Assign:
     return Assign(target, value, float_mode=like.float_mode, origin=like.origin)
 
 
-def _into(statement: Assign, sums: Load) -> Assign:
+def into_sums(statement: Assign, sums: Load) -> Assign:
     updated = traversal.map_loads(statement, lambda load: sums if load == statement.target else load)
     assert isinstance(updated, Assign)
     return updated
 
 
-def _row_sums(product: Product, shape: RegisterTile, fresh: Fresh) -> Node:
-    """Several rows at once, so that no addition waits for the one before. Past the last row, that row is repeated."""
-    contraction, statement = product.contraction, product.statement
-    axis, first, row, depth = (
-        product.axes[contraction.rows],
-        fresh(contraction.rows),
-        fresh("row"),
-        fresh(contraction.depth),
-    )
-    sums = Buffer(fresh("sum"), statement.target.dtype, (shape.rows,), level=REGISTERS)
-    rows, held = Loop(row, affine(0), affine(shape.rows), unroll=True), sums.at(var(row))
-    body = Scope(
-        (
-            Tile((rows,), _copy(statement, held, statement.target)),
-            Tile((_depth_loop(product, depth), rows), _into(statement, held)),
-            Tile((rows,), _copy(statement, statement.target, held)),
-        ),
-        (sums,),
-    )
-    values = {contraction.rows: minimum(var(first) + var(row), axis.stop - 1), contraction.depth: var(depth)}
-    return _in_blocks(first, axis, shape.rows, _substituted(body, values))
-
-
-def _column_sums(product: Product, shape: RegisterTile, fresh: Fresh) -> Node:
-    """Several vectors of neighbouring sums at once. Those that do not fill a last block stay in memory."""
-    contraction, statement = product.contraction, product.statement
-    axis = product.axes[contraction.columns]
-    last, first = fresh(contraction.columns), fresh(f"{contraction.columns}_block")
-    vector, lane, depth = map(fresh, ("vector", "lane", contraction.depth))
-    sums = Buffer(fresh("sum"), statement.target.dtype, (shape.vectors, shape.lanes), level=REGISTERS)
-    registers = Loop(vector, affine(0), affine(shape.vectors), unroll=True), Loop.over(lane, shape.lanes, LANES)
-    held, steps = sums.at(var(vector), var(lane)), _depth_loop(product, depth)
-    children = (
-        Tile(registers, _copy(statement, held, statement.target)),
-        Tile((steps, *registers), _into(statement, held)),
-        Tile(registers, _copy(statement, statement.target, held)),
-    )
-    begin = axis.first if axis.size <= shape.columns else var(first)
-    is_full = holds(*(end - x - shape.columns for end in parts_of(axis.stop, Min) for x in parts_of(begin, Max)))
-    column = (axis.origin if axis.size <= shape.columns else begin) + var(vector) * shape.lanes + var(lane)
-    whole = _substituted(
-        Scope(children, (sums,), is_full), {contraction.columns: column, contraction.depth: var(depth)}
-    )
-    plain = Tile((steps, Loop(last, begin, axis.stop)), statement)
-    rest = _substituted(plain, {contraction.columns: var(last), contraction.depth: var(depth)})
-    return _in_blocks(first, axis, shape.columns, Scope((whole, Scope((rest,), guard=negated(is_full)))))
-
-
-def _in_blocks(first: str, axis: Axis, width: int, body: Node) -> Node:
-    note = f"{width} running sums in registers"
-    if axis.size <= width:
-        return Scope((traversal.substitute(body, {first: axis.first}),), note=note)
-    return Tile((Loop(first, axis.first, axis.stop, width),), body, note=note)
-
-
-def _substituted(node: Node, values: dict[str, Affine]) -> Node:
+def substituted(node: Node, values: dict[str, Affine]) -> Node:
     """Changes statements only: the bounds in `node` are already in terms of the new loops."""
     return traversal.rewrite(
         node, lambda part: traversal.substitute(part, values) if isinstance(part, Assign) else part
     )
-
-
-def _matrix_product(product: Product, shape: RegisterTile, fresh: Fresh) -> Node:
-    contraction, statement = product.contraction, product.statement
-    rows, columns, depth = (product.axes[x] for x in (contraction.rows, contraction.columns, contraction.depth))
-    strip, panel, row, vector, lane, column, k = map(
-        fresh, ("strip", "panel", "row", "vector", "lane", "column", contraction.depth)
-    )
-    top, left = rows.origin + var(strip) * shape.rows, columns.origin + var(panel) * shape.columns
-    strips, panels = _blocks(strip, rows, shape.rows), _blocks(panel, columns, shape.columns)
-    in_panel, step = var(vector) * shape.lanes + var(lane), var(k) - depth.origin
-    sides = {
-        contraction.rows: _Side(strips, row, shape.rows, top, rows, var(row)),
-        contraction.columns: _Side(panels, column, shape.columns, left, columns, in_panel),
-    }
-    packed: dict[Expr, tuple[Buffer, Node, Load]] = {}
-
-    def with_packs(expr: Expr) -> Expr:
-        own = scalar.variables(expr) & sides.keys()
-        if expr == statement.target or not own:
-            return expr
-        if len(own) > 1:
-            return _map_operands(expr, with_packs)
-        if expr not in packed:
-            (name,) = own
-            packed[expr] = _pack(product, expr, name, sides[name], k, step, fresh)
-        return packed[expr][2]
-
-    sums = Buffer(fresh("sum"), statement.target.dtype, (shape.rows, shape.vectors, shape.lanes), level=REGISTERS)
-    held = sums.at(var(row), var(vector), var(lane))
-    registers = (
-        Loop(row, affine(0), affine(shape.rows), unroll=True),
-        Loop(vector, affine(0), affine(shape.vectors), unroll=True),
-        Loop.over(lane, shape.lanes, LANES),
-    )
-    values = {contraction.rows: top + var(row), contraction.columns: left + in_panel, contraction.depth: var(k)}
-    update = _substituted(_into(replace(statement, value=with_packs(statement.value)), held), values)
-    element = scalar.substitute(statement.target, values)
-    assert isinstance(element, Load)
-    load: Node = Tile(registers, _copy(statement, held, element))
-    store: Node = Tile(registers, _copy(statement, element, held))
-
-    corner = {contraction.rows: top + var(row), contraction.columns: left + var(column)}
-    # The last block of a tile that it does not divide reaches past that tile.
-    ends = [x.axis.origin + (x.axis.size - 1) - var(name) for name, x in sides.items() if x.axis.size % x.width]
-    faces = [face.substitute(corner) for face in dict.fromkeys((*product.faces, *ends))]
-    inside = (Loop.over(row, shape.rows), Loop.over(column, shape.columns))
-    within = product.space.inside(panels, strips)
-    known = within.points() & product.tiles.add_dims(isl.dim_type.set, 2)
-
-    def doubtful(constraints: Sequence[Affine]) -> list[Affine]:
-        return [c for c in constraints if not known.is_subset(within.where(holds(c)).points())]
-
-    if cutting := [face for face in faces if doubtful([span(face, inside).first])]:
-        whole = holds(*(span(face, inside).first for face in cutting))
-        edge = Buffer(fresh("edge"), sums.dtype, (shape.rows, shape.columns), level=REGISTERS)
-        kept, spilled = edge.at(var(row), var(column)), edge.at(var(row), in_panel)
-        actual = scalar.substitute(statement.target, corner)
-        assert isinstance(actual, Load)
-        loops = (_cut(inside[0], [f for f in cutting if column not in f.variables]), _cut(inside[1], cutting))
-        fetch = (Tile(loops, _copy(statement, kept, actual)), Tile(registers, _copy(statement, held, spilled)))
-        put = (Tile(registers, _copy(statement, spilled, held)), Tile(loops, _copy(statement, actual, kept)))
-        load = Scope((Scope((load,), guard=whole), Scope(fetch, (edge,), ~whole)))
-        store = Scope((Scope((store,), guard=whole), Scope(put, (edge,), ~whole)))
-    touched = holds(*doubtful([span(face, inside).last for face in faces]))
-    body = Scope((load, Tile((_depth_loop(product, k), *registers), update), store), (sums,), touched)
-    note = f"{shape.rows}x{shape.columns} elements of {statement.target.buffer} stay in registers"
-    children = (*(loops for _, loops, _ in packed.values()), Tile((panels, strips), body, note=note))
-    return Scope(children, tuple(buffer for buffer, _, _ in packed.values()))
-
-
-@dataclass(frozen=True, slots=True)
-class _Side:
-    """The rows of a product, or its columns, as blocks of the register tile's `width`."""
-
-    blocks: Loop
-    within: str
-    width: int
-    start: Affine
-    """Of the present block."""
-    axis: Axis
-    used: Affine
-    """The place in the block that the inner loop reads."""
-
-
-def _blocks(name: str, axis: Axis, width: int) -> Loop:
-    return Loop(name, (axis.first - axis.origin) // width, (axis.stop - axis.origin).ceil_div(width))
-
-
-def _cut(loop: Loop, constraints: Sequence[Affine]) -> Loop:
-    lows, highs = limits(constraints, loop.name)
-    return replace(loop, start=maximum(loop.start, *lows), stop=minimum(loop.stop, *(high + 1 for high in highs)))
-
-
-def _pack(
-    product: Product, expr: Expr, name: str, side: _Side, k: str, step: Affine, fresh: Fresh
-) -> tuple[Buffer, Node, Load]:
-    """The buffer for an operand, the loops that fill it, and how the inner loop reads it."""
-    contraction, statement = product.contraction, product.statement
-    sources = scalar.loads(expr)
-    along_depth = any(contraction.depth in scalar.variables(replace(x, indices=x.indices[-1:])) for x in sources)
-    depth_last = along_depth and name == contraction.rows
-    depth = product.axes[contraction.depth].size
-    count = -(-side.axis.size // side.width)
-    title = next((x.buffer for x in sources if name in scalar.variables(x)), name)
-    shape = (count, side.width, depth) if depth_last else (count, depth, side.width)
-    buffer = Buffer(fresh(f"{title}_{'rows' if name == contraction.rows else 'columns'}"), expr.dtype, shape)
-
-    def at(place: Affine) -> Load:
-        return buffer.at(var(side.blocks.name), *((place, step) if depth_last else (step, place)))
-
-    places = Loop(
-        side.within,
-        maximum(0, side.axis.first - side.start),
-        minimum(side.width, side.axis.stop - side.start),
-    )
-    steps = _depth_loop(product, k, ordered=False)
-    value = scalar.substitute(expr, {name: side.start + var(side.within), contraction.depth: var(k)})
-    fill = nest((places, steps) if along_depth else (steps, places), _copy(statement, at(var(side.within)), value))
-    # What lies past the edge is computed on and thrown away, but junk there could be slow: subnormal, say.
-    padding = Loop(side.within, places.stop, affine(side.width))
-    clear = Tile((padding, steps), _copy(statement, at(var(side.within)), Const(0, expr.dtype)))
-    return buffer, Tile((side.blocks,), Scope((fill, clear))), at(side.used)
-
-
-def _map_operands(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
-    match expr:
-        case scalar.Apply(function, args, dtype):
-            return scalar.Apply(function, tuple(map(change, args)), dtype)
-        case scalar.Cast(value, dtype):
-            return scalar.cast(change(value), dtype)
-        case scalar.Select(condition, then, otherwise):
-            return scalar.select(change(condition), change(then), change(otherwise))
-    raise TypeError(f"{expr} belongs to both a row and a column")
