@@ -37,6 +37,9 @@ __attribute__((always_inline)) inline T mul_high(T a, T b) {
     return __builtin_shufflevector(even, odd, 1, 17, 3, 19, 5, 21, 7, 23, 9, 25, 11, 27, 13, 29, 15, 31);
   }
 #endif
+#ifdef TW_GCC_MVE
+  if constexpr (sizeof(T) == 16) return (T)vmulhq_s32((int32x4_t)a, (int32x4_t)b);
+#endif
 #ifdef TW_HVX_INLINE
   if constexpr (hvx::holds<T>) return hvx::mul_high(a, b);
 #endif

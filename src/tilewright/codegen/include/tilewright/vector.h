@@ -10,6 +10,10 @@
 #if defined(__HVX__) && __HVX_LENGTH__ == 128 && __has_include("hvx.h")
 #include "hvx.h"
 #endif
+#if defined(__ARM_FEATURE_MVE) && !defined(__clang__)
+#define TW_GCC_MVE  // GCC finds few of Helium's instructions by itself
+#include <arm_mve.h>
+#endif
 
 namespace tw {
 namespace {
@@ -109,6 +113,9 @@ TW_INLINE Like<T, V> widen(V value) {
     return (Result)__builtin_ia32_pmovsxbw256((Vec<char, 16>)value);
   }
 #endif
+#if defined(TW_GCC_MVE)
+  if constexpr (from_bytes && sizeof(T) == 4 && lanes<V> == 4) return (Result)vldrbq_s32((const int8_t*)&value);
+#endif
   if constexpr (sizeof(Lane<V>) == 1 && sizeof(T) > 2) {
     return widen<T>(__builtin_convertvector(value, Like<int16_t, V>));
   } else {
@@ -121,6 +128,14 @@ TW_INLINE Like<T, V> narrow_to_bytes(V value) {
 #if defined(__AVX512BW__)
   if constexpr (lanes<V> == 16) {
     return (Like<T, V>)__builtin_ia32_pmovdb512_mask((Vec<int, 16>)value, Vec<char, 16>{}, 0xffff);
+  }
+#elif defined(TW_GCC_MVE)
+  if constexpr (lanes<V> == 4) {
+    int8_t bytes[16];  // GCC takes the store for one of a whole vector
+    vstrbq_s32(bytes, (int32x4_t)value);
+    Like<T, V> result;
+    __builtin_memcpy(&result, bytes, sizeof result);
+    return result;
   }
 #endif
   return __builtin_convertvector(__builtin_convertvector(value, Like<int16_t, V>), Like<T, V>);
