@@ -147,6 +147,12 @@ def test_a_model_that_does_not_fit_the_board_is_refused(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+def test_code_that_does_not_fit_the_flash_is_refused(tmp_path):
+    model = build(MODEL, edited(tmp_path, "cortex-m4", "size: 4 MiB", "size: 512"))
+    with pytest.raises(tw.TilewrightError, match=r"over the limit that the board's FLASH sets"):
+        model.save(tmp_path / "out", emit="bin")
+
+
 @needs("cortex-m55")
 def test_weights_that_do_not_fit_the_flash_go_to_the_external_one(tmp_path):
     model = build(MODEL, edited(tmp_path, "cortex-m55", "size: 512 KiB", "size: 64 KiB"), name="model")

@@ -118,12 +118,13 @@ def fit_in_ram(
     result, needed = built(runs)
     if needed <= limit:
         return result
-    worst = (layer for run in runs if run.bytes >= 0.95 * peak for layer in all_layers([run.item]))
+    worst = [layer for run in runs if run.bytes >= 0.95 * peak for layer in all_layers([run.item])]
     names = list(dict.fromkeys(name for layer in worst for name in naming.part_names(layer)))
     listed = ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
+    floats = any(x.buffer.dtype.is_float for layer in worst for x in layer.views.values())
     raise TilewrightError(
         f"the model does not fit the limit of {format_size(limit)} of RAM. The least that would is {needed} bytes, "
         f"which is set by {listed}",
-        remedy=f"Pass --max-ram {needed}, quantize the model, or give it a smaller input.",
+        remedy=f"Pass --max-ram {needed}, {'quantize the model, ' * floats}or give the model a smaller input.",
         docs="docs/memory.md",
     )

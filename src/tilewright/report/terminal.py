@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tilewright.core.diagnostics import printable
-from tilewright.core.dtypes import format_shape
+from tilewright.core.dtypes import DType, format_shape
 
 CELL_WIDTH = 60
 
@@ -74,6 +74,7 @@ def format_summary(report: Mapping[str, Any]) -> str:
         for kind in ("input", "output")
         for port in report[f"{kind}s"]
     ]
+    ports = sum(math.prod(x["shape"]) * DType(x["dtype"]).size for x in (*report["inputs"], *report["outputs"]))
     functions = len({layer["function"] for layer in report["layers"]})
     rows += [
         ("layers", f"{len(report['layers'])}, in {functions} function{'s' * (functions != 1)}"),
@@ -86,6 +87,7 @@ def format_summary(report: Mapping[str, Any]) -> str:
             "RAM",
             f"{_size(report['ram_bytes'])}, of which at most {format_bytes(report['ram_lower_bound_bytes'])} is live",
         ),
+        ("caller's RAM", f"{_size(ports)} of inputs and outputs"),
     ]
     if predicted["cycles"]:
         time = f", {format_seconds(predicted['seconds'])}" if predicted["seconds"] else ""

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 
 from tilewright.codegen.project import Project
-from tilewright.core.diagnostics import progress
+from tilewright.core.diagnostics import TilewrightError, progress
 from tilewright.hardware.target import Toolchain
 from tilewright.toolchain.cache import cached
-from tilewright.toolchain.compilers import BuildError, Compiler
+from tilewright.toolchain.compilers import DOCS, BuildError, Compiler
 from tilewright.toolchain.files import write_files
-from tilewright.toolchain.runner import FOLDER, LINK_SCRIPT, runner_files, runtime_file
+from tilewright.toolchain.runner import FOLDER, LINK_SCRIPT, NO_ROOM, runner_files, runtime_file
+
+_OVERFLOW = re.compile(r"region .(\w+).:? overflowed by (\d+) byte")
+"""As GNU's linker and LLVM's say it."""
 
 
 def build_assembly(project: Project, toolchain: Toolchain, compiler: Compiler) -> bytes:
@@ -41,7 +45,13 @@ def build_program(project: Project, toolchain: Toolchain, compiler: Compiler) ->
             own = ["-fno-builtin"] * (freestanding and unit.startswith(FOLDER))
             compiler.run([*flags, *own, "-c", unit, "-o", result], folder)
         link = [*objects, *["-T", LINK_SCRIPT] * (LINK_SCRIPT in files), "-o", "program"]
-        _link(link, toolchain, compiler, project.threaded, folder)
+        try:
+            _link(link, toolchain, compiler, project.threaded, folder)
+        except BuildError as error:
+            if not (full := _OVERFLOW.search(str(error))):
+                raise
+            what = f"the program is {int(full[2]):,} bytes or more over the limit that the board's {full[1]} sets"
+            raise TilewrightError(what, remedy=NO_ROOM, docs=DOCS) from None
         return folder / "program"
 
     return cached(compiler.key(flags, files | compiler.board_sources(toolchain)), ".elf", build)

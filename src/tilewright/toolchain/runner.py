@@ -9,13 +9,16 @@ from tilewright.codegen.project import Project
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.hardware.target import Region, Toolchain
 from tilewright.hardware.units import format_size
+from tilewright.toolchain.compilers import DOCS
 
 FOLDER = "tilewright/runner"
 LINK_SCRIPT = f"{FOLDER}/link.ld"
 CODE_ALLOWANCE = 192 << 10
 """The flash that must be left for the code, or else the weights go to the external flash."""
+STACK_BYTES = 8 << 10
 MEMORY_ALIGNMENT = 128
 SCRATCHPAD_ALIGNMENT = 2048
+NO_ROOM = "Quantize the model, pass --max-ram if it is RAM that is short, or give your board's sizes in a target file."
 
 
 @functools.cache
@@ -80,15 +83,17 @@ def _memory_map(project: Project, toolchain: Toolchain) -> str:
     if external and weights + CODE_ALLOWANCE > flash.size:
         regions["EXTERNAL"] = external
     _check_room("the weights", weights, "flash", regions.get("EXTERNAL", flash))
-    _check_room("the tensors", interface.workspace_bytes + sum(port.bytes for port in interface.ports), "RAM", ram)
+    tensors = interface.workspace_bytes + sum(port.bytes for port in interface.ports)
+    _check_room("the workspace, inputs, outputs and stack", tensors + STACK_BYTES, "RAM", ram)
     listed = "".join(f"  {name} : ORIGIN = {x.origin:#x}, LENGTH = {x.size}\n" for name, x in regions.items())
-    return f'MEMORY {{\n{listed}}}\nREGION_ALIAS("WEIGHTS", {"EXTERNAL" if "EXTERNAL" in regions else "FLASH"})\n'
+    home = "EXTERNAL" if "EXTERNAL" in regions else "FLASH"
+    return f'MEMORY {{\n{listed}}}\nREGION_ALIAS("WEIGHTS", {home})\ntw_stack_bytes = {STACK_BYTES};\n'
 
 
 def _check_room(what: str, needed: int, name: str, region: Region) -> None:
     if needed > region.size:
         raise TilewrightError(
             f"{what} take {needed:,} bytes, over the limit of {format_size(region.size)} that the board's {name} sets",
-            remedy="Quantize the model, or give your board's sizes in a target file.",
-            docs="docs/devices.md",
+            remedy=NO_ROOM,
+            docs=DOCS,
         )

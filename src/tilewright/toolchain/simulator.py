@@ -77,7 +77,7 @@ def _system_family(program: str) -> str:
 def check_simulator(toolchain: Toolchain) -> None:
     if reason := missing_simulator(toolchain):
         remedy = "`compile` needs no simulator, and `evaluate` computes the results without one."
-        raise TilewrightError(reason, remedy=remedy, docs="docs/devices.md")
+        raise TilewrightError(reason, remedy=remedy, docs="docs/devices.md#simulators")
 
 
 def time_limit() -> float:
