@@ -12,6 +12,7 @@ from benchmarks.agreement import FLOAT_TOLERANCE, relative_error
 from benchmarks.models.catalogue import add_selection, select
 from benchmarks.models.storage import Unavailable
 from benchmarks.table import print_heading, print_row
+from tilewright.hardware.units import parse_size
 
 TARGETS = ("hexagon-v66", "cortex-m4", "cortex-m55", "aarch64", "riscv64")
 COLUMNS = ("Agrees", "Packets", "MACs/packet", "Predicted", "Copied bytes", "Predicted", "Weights", "RAM")
@@ -40,10 +41,17 @@ def convolution(channels: int = 64, size: int = 56, dtype: type = np.int8) -> on
 
 
 def measure(
-    name: str, source: Any, inputs: dict[str, np.ndarray], target: str, quantized: bool, **options: Any
+    name: str,
+    source: Any,
+    inputs: dict[str, np.ndarray],
+    target: str,
+    quantized: bool,
+    consts: Any = None,
+    max_ram: int | None = None,
 ) -> bool:
     """Prints a row, and says whether the results agree with the host's."""
-    model, host = (tw.compile(source, where, inputs, **options) for where in (target, "host"))
+    model = tw.compile(source, target, inputs, consts=consts, max_ram=max_ram)
+    host = tw.compile(source, "host", inputs, consts=consts)
     error = relative_error(model.run(inputs).values(), host.run(inputs).values())
     agrees = error <= (0 if quantized else FLOAT_TOLERANCE)
     counted, report = model.profile(inputs), model.report
@@ -67,18 +75,20 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.devices", description=__doc__)
     add_selection(parser, "tiny_int8")
     parser.add_argument("--target", action="append", help=f"may be repeated (default: {', '.join(TARGETS)})")
+    parser.add_argument("--max-ram", type=parse_size, metavar="SIZE", help="for the device's build, such as 256KiB")
     arguments, agreed = parser.parse_args(), []
     image = {"x": np.random.default_rng(0).integers(-128, 128, (1, 64, 56, 56), np.int8)}
     for target in arguments.target or TARGETS:
         print_heading(f"{target}, on its simulator. A Cortex-M's packet is one instruction.", COLUMNS)
-        agreed.append(measure("3x3, 64 to 64", convolution(), image, target, quantized=True))
+        if not arguments.max_ram:
+            agreed.append(measure("3x3, 64 to 64", convolution(), image, target, quantized=True))
         for model in select(arguments.models):
             try:
                 path, inputs = model.path(), model.inputs()
             except Unavailable as reason:
                 print(f"{model.name} is skipped: {reason}", file=sys.stderr)
                 continue
-            agreed.append(measure(model.name, path, inputs, target, model.quantized, consts=model.consts))
+            agreed.append(measure(model.name, path, inputs, target, model.quantized, model.consts, arguments.max_ram))
     return int(not all(agreed))
 
 

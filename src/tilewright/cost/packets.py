@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, total
+from tilewright.core.affine import Affine, FloorDiv, Mod, total
 from tilewright.core.functions import FUNCTIONS
 from tilewright.core.intervals import interval
 from tilewright.core.scalar import Apply, Cast, Expr, Holds, Load, Select
@@ -24,6 +24,8 @@ from tilewright.tree.traversal import declarations, walk
 
 SATURATING_CAST = 8
 """Instructions to turn a float into an integer, with its tests."""
+SUBSCRIPT_DIVISION = 14
+"""Cycles for an address whose subscript is divided by other than a power of two, as in a line buffer."""
 SAMPLES = 48
 """A longer loop whose iterations differ is costed from this many of them."""
 WORD = 8
@@ -179,6 +181,10 @@ class _Counter:
         for part in dict.fromkeys(x for expr in parts for x in scalar.walk(expr)):
             self._add_part(part, place, block)
         self._add_access(target, copies, place, block, stores=True)
+        indices = (index for load in (target, *scalar.loads(value)) for index in load.indices)
+        atoms = {atom for index in indices if isinstance(index, Affine) for atom, _ in index.terms}
+        divided = (x for x in atoms if isinstance(x, FloorDiv | Mod) and place.loop in x.value.variables)
+        block.inner += SUBSCRIPT_DIVISION * sum(x.divisor.bit_count() > 1 for x in divided)
 
     def _multiply_add(self, product: Apply, place: _Place) -> float:
         """The slots that it takes."""

@@ -54,7 +54,7 @@ DOTS = (
     # Helium's vmladava, which adds to even registers only, and the Cortex-M4's smlad, for which each operand is
     # unpacked into two registers.
     Dot("dot_i8_i8_across", 16, _I8, (_I8,), (_I8,), scalar_registers=9, accumulators=6),
-    Dot("dot_i8_i8_scalar", 4, _I8, (_I8,), (_I8,), instructions=5, scalar_registers=8, rows=2),
+    Dot("dot_i8_i8_scalar", 4, _I8, (_I8,), (_I8,), instructions=5, scalar_registers=8, rows=2, accumulators=4),
     Dot("dot_i8_i8", 4, _I8, (_I8,), (_I8,)),
     Dot("dot_u8_i8", 4, _U8, (_U8,), (_I8,)),
     Dot("dot_u8_i8", 4, _U8, (_I8,), (_I8,), offset=128),
