@@ -2,16 +2,16 @@
 
 import dataclasses
 import random
+import re
 
 import islpy as isl
 import numpy as np
 import pytest
 
 from tests.schedule.polyhedral import random_nests as nests
-from tilewright.core.diagnostics import TilewrightError
 from tilewright.frontend.nest import import_nest
 from tilewright.schedule.polyhedral.dependences import direct_dependences
-from tilewright.schedule.polyhedral.legality import check_schedule
+from tilewright.schedule.polyhedral.legality import Original
 from tilewright.schedule.polyhedral.model import statements_of
 from tilewright.tree.nodes import Scope, Tile
 
@@ -65,19 +65,18 @@ def test_every_iteration_must_run_once():
         loops = (dataclasses.replace(loop, start=loop.start + a, stop=loop.start + b) for a, b in ranges)
         return dataclasses.replace(function, body=Scope(tuple(Tile((x,), function.body.body) for x in loops)))
 
-    check_schedule(function, over((4, 8), (0, 4)))
+    assert Original(function).violation(over((4, 8), (0, 4))) is None
     for ranges, message in [
         (((0, 5), (4, 8)), r"S0\(i=4\) runs more than once"),
         (((0, 3), (4, 8)), r"S0\(i=3\) runs in the original, but not"),
         (((0, 9),), r"S0\(i=8\) runs although the original does not"),
     ]:
-        with pytest.raises(TilewrightError, match=message):
-            check_schedule(function, over(*ranges))
+        assert re.search(message, Original(function).violation(over(*ranges)).what)
 
 
 def test_a_private_scalar_must_keep_its_value():
     function = import_nest(scale, {"a": np.zeros(9)})
     tile = function.body
     shared = Scope(tuple(Tile(tile.loops, statement) for statement in tile.body.children), tile.body.buffers)
-    with pytest.raises(TilewrightError, match=r"S0\(i=0\) writes twice.*gone by then"):
-        check_schedule(function, dataclasses.replace(function, body=shared))
+    violation = Original(function).violation(dataclasses.replace(function, body=shared))
+    assert re.search(r"S0\(i=0\) writes twice.*gone by then", violation.what)

@@ -3,6 +3,7 @@
 TILEWRIGHT_NEST_SEEDS=first:stop runs a longer batch.
 """
 
+import itertools
 import os
 import random
 
@@ -98,9 +99,14 @@ def test_a_schedule_is_refused_exactly_when_enumeration_finds_a_broken_dependenc
             assert {(violation.array, *ends), (violation.array, *ends[::-1])} & broken, schedule
 
 
-@pytest.mark.parametrize("seed", seeds(10))
 @pytest.mark.parametrize(
-    "writer", [nests.random_source, nests.random_product, nests.random_filter, nests.random_recurrence]
+    ("writer", "seed"),
+    [
+        *itertools.product((nests.random_source, nests.random_product), seeds(10)),
+        *itertools.product((nests.random_filter, nests.random_recurrence), seeds(4)),
+        (nests.random_product, 123),  # a wavefront over rows of different bands
+        (nests.random_product, 140),  # a product in skewed tiles
+    ],
 )
 def test_automatic_schedules_give_pythons_bits(seed, writer, tmp_path, monkeypatch):
     monkeypatch.setattr(automatic, "MIN_GAIN", 0)

@@ -12,12 +12,13 @@ from dataclasses import dataclass, replace
 import islpy as isl
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, FloorDiv, affine, maximum, minimum, var
+from tilewright.core.affine import Affine, FloorDiv, Max, Min, affine, maximum, minimum, var
 from tilewright.core.dtypes import DType
 from tilewright.core.intervals import interval
 from tilewright.core.scalar import Expr, Load, holds
 from tilewright.schedule.polyhedral.inner_loop import null_space
 from tilewright.schedule.polyhedral.scan import extent, limits, shadow
+from tilewright.schedule.polyhedral.tighten import parts_of
 from tilewright.schedule.polyhedral.units import Row, Unit
 from tilewright.tree import traversal
 from tilewright.tree.nodes import Assign, Loop
@@ -193,10 +194,22 @@ def find_product(contraction: Contraction, outer: Sequence[Row], dependences: Is
     statement = traversal.substitute(contraction.statement, fixed)
     assert isinstance(statement, Assign)
     tiles = clean.project_out(isl.dim_type.set, len(outer), len(unit.loops)).coalesce()
-    kept_faces = tuple(face for face in faces if depth not in face.variables and face.variables & set(contraction.axes))
-    return Product(
-        contraction, outside, tiles, statement, axes, kept_faces, _iterations(unit, clean, len(outer)), is_first
-    )
+    edges = [face for face in faces if depth not in face.variables and face.variables & set(contraction.axes)]
+    bounds = [side for name in contraction.axes for side in _within(name, axes[name].first, axes[name].stop)]
+    block = [side for loop in box for side in _within(loop.name, loop.start, loop.stop)]
+    block += [side for name, value in fixed.items() for side in _equal(var(name), value)]
+    block += _within(depth, axes[depth].first, axes[depth].stop)
+    # A register tile updates all of its box that no edge cuts off. A skewed tile is less than that.
+    for cuts in (edges, [*edges, *bounds]) if contraction.is_matrix else (bounds,):
+        if (space.where(holds(*block, *cuts)).points() & shadow(clean, range(len(outer)))).is_subset(clean):
+            iterations = _iterations(unit, clean, len(outer))
+            return Product(contraction, outside, tiles, statement, axes, tuple(cuts), iterations, is_first)
+    return None
+
+
+def _within(name: str, first: Affine, stop: Affine) -> list[Affine]:
+    """What is at least zero from `first` up to `stop`."""
+    return [*(var(name) - x for x in parts_of(first, Max)), *(x - var(name) - 1 for x in parts_of(stop, Min))]
 
 
 def _depth_limits(contraction: Contraction, faces: Sequence[Affine], box: Sequence[Loop]) -> Iterator[list[Affine]]:
@@ -258,7 +271,7 @@ def _reads_only_operands(
     tiles = shadow(clean, range(levels))
     for name in contraction.axes:
         names = (name, contraction.depth)
-        sides = [side for x in names for side in (var(x) - axes[x].first, axes[x].stop - var(x) - 1)]
+        sides = [side for x in names for side in _within(x, axes[x].first, axes[x].stop)]
         read = shadow(clean, [*range(levels), *map(space.variables.index, names)])
         if not (space.where(holds(*sides)).points() & tiles).is_subset(read):
             return False

@@ -17,7 +17,7 @@ import islpy as isl
 
 from tilewright.core import scalar
 from tilewright.core.affine import Affine
-from tilewright.core.diagnostics import Problem, TilewrightError
+from tilewright.core.diagnostics import TilewrightError
 from tilewright.schedule.polyhedral.dependences import (
     Dependence,
     all_dependences,
@@ -36,10 +36,9 @@ from tilewright.schedule.polyhedral.model import (
     union,
 )
 from tilewright.tree.nodes import CORES, LANES, Assign, Function, Scope
-from tilewright.tree.polyhedra import IslMap, IslSet, first_point, format_point, limited_effort
+from tilewright.tree.polyhedra import IslMap, IslSet, first_point, format_point
 from tilewright.tree.traversal import leaves, walk
 
-DOCS = "docs/loop-nests.md"
 
 MANY_PIECES = 16
 """Bounds with `min` and `max` split a dependence into pieces. Past this many, it is quicker to ask first whether the
@@ -246,11 +245,3 @@ def _broken(dependence: Dependence, pairs: IslMap, how: str) -> Violation:
         *map(str, dict.fromkeys((a, b))),
     ]
     return Violation("\n  ".join(lines), source, sink, dependence.array, symbols)
-
-
-def check_schedule(original: Function, scheduled: Function, where: str = "") -> None:
-    """Raises unless `scheduled` is a legal schedule of `original`, which has been through `label_statements`."""
-    with limited_effort(f"checking the schedule of {original.name}"):
-        violation = Original(original).violation(scheduled)
-    if violation:
-        raise TilewrightError([Problem(f"the schedule is illegal: {violation.what}", where, docs=DOCS)])

@@ -99,7 +99,7 @@ def sinkable(work: Work, dimensions: Sequence[Dimension], estimator: Estimator) 
 
 
 def wavefront_row(outer: Row, inner: Row) -> Row:
-    return {unit: outer[unit] + inner[unit] for unit in outer}
+    return {unit: outer[unit] + inner[unit] for unit in outer if unit in inner}
 
 
 def wavefront_pays(work: Work, dimensions: Sequence[Dimension], estimator: Estimator) -> bool:
