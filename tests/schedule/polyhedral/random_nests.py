@@ -127,6 +127,9 @@ def random_recurrence(rng: random.Random, extent: int = 12, locals_too: bool = T
     first = f"{a} + (0.5 if x[i] > y[j] else B[i, j])"
     lines = [f"s = {first}"] if locals_too and rng.random() < 0.5 else []
     lines.append(f"A[i, j] = min(A[i, j - 1] * 0.9 + 0.1, {'s' if lines else first}) * 0.7 + max({b}, {c}) / 4")
+    if rng.random() < 0.4:
+        lines.insert(len(lines) - 1, f"B[i, j] = max(B[i - {rng.choice('01')}, j - 1] - 0.1, A[i, j - 1] - 0.3)")
+        lines[-1] += " + B[i, j] / 8"
     head = ["def nest(A, B, x, y, n: int):", f"  for i in {rows}:", f"    for j in {columns}:"]
     return "\n".join([*head, *(f"      {line}" for line in lines), ""])
 

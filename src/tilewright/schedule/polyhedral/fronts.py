@@ -10,7 +10,7 @@ for wave:                                      for wave:
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from tilewright.core import scalar
@@ -20,74 +20,85 @@ from tilewright.tree import traversal
 from tilewright.tree.nodes import LANES, REGISTERS, Assign, Buffer, Loop, Node, Scope, Tile
 
 
-def as_one_store(node: Node) -> Assign | None:
-    """Straight code that sets scalars of its own and then one element, as one statement. It may test no index."""
+def as_stores(node: Node) -> list[Assign]:
+    """Straight code that tests no index, as one store to each array, without its own scalars. Otherwise nothing."""
     children, local = (node.children, node.buffers) if isinstance(node, Scope) and node.guard is None else ((node,), ())
     known: dict[Expr, Expr] = {}
+    stores: dict[str, Assign] = {}
     for child in children:
-        if (
-            not isinstance(child, Assign)
-            or child.combiner
-            or any(isinstance(x, Holds) for x in scalar.walk(child.value))
-        ):
-            return None
-        value = scalar.rewrite(child.value, lambda part: known.get(part, part))
-        if not any(buffer.name == child.target.buffer and not buffer.shape for buffer in local):
-            is_closed = not {load.buffer for load in scalar.loads(value)} & {buffer.name for buffer in local}
-            return replace(child, value=value) if child is children[-1] and is_closed else None
-        known[child.target] = value
-    return None
+        if not isinstance(child, Assign) or child.combiner or (array := child.target.buffer) in stores:
+            return []
+        value = _replaced(child.value, known)
+        if any(isinstance(part, Holds) for part in scalar.walk(value)) or _arrays(value) & {x.name for x in local}:
+            return []
+        if any(buffer.name == array and not buffer.shape for buffer in local):
+            known[child.target] = value
+        else:
+            stores[array] = replace(child, value=value)
+            known = {name: held for name, held in known.items() if array not in _arrays(held)}
+    return [] if stores.keys() & {buffer.name for buffer in local} else list(stores.values())
+
+
+def _arrays(expr: Expr) -> set[str]:
+    return {load.buffer for load in scalar.loads(expr)}
+
+
+def _replaced(expr: Expr, values: Mapping[Expr, Expr]) -> Expr:
+    return scalar.rewrite(expr, lambda part: values.get(part, part))
 
 
 def with_fronts(wave: Loop, body: Node, fresh: Callable[[str], str]) -> Node:
     """`body` is an unrolled loop that carries no dependence. It stays as it is unless it reads the wave before."""
     assert isinstance(body, Tile)
-    (rows,), store = body.loops, as_one_store(body.body)
+    (rows,), lane = body.loops, fresh("lane")
     width = (rows.stop - rows.start).constant
-    if store is None or width is None or wave.name in rows.start.variables:
+    stores = as_stores(traversal.substitute(body.body, {rows.name: rows.start + var(lane)}))
+    trailing = _trailing(stores, wave.name, lane)
+    if not trailing or width is None or wave.name in rows.start.variables:
         return Tile((wave,), body)
-    lane = fresh("lane")
-    statement = traversal.substitute(store, {rows.name: rows.start + var(lane)})
-    assert isinstance(statement, Assign)
-    target, lanes = statement.target, Loop.over(lane, width, LANES)
-    if not (trailing := _trailing(statement, wave.name, lane)):
-        return Tile((wave,), body)
+
+    def register(like: Load, role: str) -> Buffer:
+        return Buffer(fresh(f"{like.buffer}_{role}"), like.dtype, (width,), level=REGISTERS)
 
     def copy(into: Load, value: Expr) -> Assign:
-        return Assign(into, value, float_mode=statement.float_mode, origin=statement.origin)
+        return Assign(into, value, float_mode=stores[0].float_mode, origin=stores[0].origin)
 
-    front = Buffer(fresh("front"), target.dtype, (width,), level=REGISTERS)
-    held = {load: replace(front, name=fresh(f"{target.buffer}_behind")) for load in trailing}
-    first: list[Node] = []
-    edges: list[Node] = []
-    moves: list[Node] = []
+    held = {x.target: register(x.target, "front") for x in stores} | {x: register(x, "behind") for x in trailing}
+    lanes, at_hand = Loop.over(lane, width, LANES), dict[Expr, Expr]()
+    first, edges, steps, moves = (list[Node]() for _ in range(4))
     for load, (source, shift) in trailing.items():
         own, moved = held[load], Loop(lane, affine(1), affine(width), unroll=True) if shift else lanes
+        at_hand[load] = own.at(var(lane))
         first.append(Tile((lanes,), copy(own.at(var(lane)), scalar.substitute(load, {wave.name: wave.start}))))
         edges += [copy(own.at(affine(0)), scalar.substitute(load, {lane: affine(0)}))] * shift
-        moves.insert(0, Tile((moved,), copy(own.at(var(lane)), held.get(source, front).at(var(lane) - shift))))
-    value = scalar.rewrite(statement.value, lambda part: held[part].at(var(lane)) if part in held else part)
-    step = Scope((copy(front.at(var(lane)), value), replace(statement, value=front.at(var(lane)))))
-    waves = Tile((wave,), Scope((*edges, Tile((lanes,), step), *moves)))
+        moves.insert(0, Tile((moved,), copy(own.at(var(lane)), held[source].at(var(lane) - shift))))
+    for store in stores:
+        front = held[store.target].at(var(lane))
+        steps += [copy(front, _replaced(store.value, at_hand)), replace(store, value=front)]
+        at_hand[store.target] = front
+    waves = Tile((wave,), Scope((*edges, Tile((lanes,), Scope(tuple(steps))), *moves)))
     note = f"a front of {width} elements is one vector, and those before it stay in registers"
-    return Scope((*first, waves), (front, *held.values()), holds(wave.stop - wave.start - 1), note=note)
+    return Scope((*first, waves), tuple(held.values()), holds(wave.stop - wave.start - 1), note=note)
 
 
-def _trailing(statement: Assign, wave: str, lane: str) -> dict[Expr, tuple[Expr, int]]:
+def _trailing(stores: Sequence[Assign], wave: str, lane: str) -> dict[Load, tuple[Load, int]]:
     """The loads that were at hand a wave earlier: each with the access that had it, and how many lanes back."""
-    target, loads = statement.target, scalar.loads(statement.value)
-    slopes = [(x.coefficient(wave), x.coefficient(lane)) for x in target.indices if isinstance(x, Affine)]
-    regular = [(a, b) for a, b in slopes if a is not None and b is not None]
     # A register would go stale if its element could be written again.
-    if not any(a * d != b * c for (a, b), (c, d) in itertools.combinations(regular, 2)):
-        return {}
-    found: dict[Expr, tuple[Expr, int]] = {}
+    targets = [store.target for store in stores if _is_written_once(store.target, wave, lane)]
+    loads: dict[Expr, Load] = {load: load for store in stores for load in scalar.loads(store.value)}
+    found: dict[Load, tuple[Load, int]] = {}
     while True:
         candidates = (
             (scalar.substitute(source, {wave: var(wave) - 1, lane: var(lane) - shift}), (source, shift))
             for shift in (0, 1)
-            for source in (target, *found)
+            for source in (*targets, *found)
         )
-        if not (new := [(load, how) for load, how in candidates if load in loads and load not in found]):
+        if not (new := [(loads[load], how) for load, how in candidates if load in loads and load not in found]):
             return found
         found |= dict(reversed(new))
+
+
+def _is_written_once(target: Load, wave: str, lane: str) -> bool:
+    slopes = [(x.coefficient(wave), x.coefficient(lane)) for x in target.indices if isinstance(x, Affine)]
+    regular = [(a, b) for a, b in slopes if a is not None and b is not None]
+    return any(a * d != b * c for (a, b), (c, d) in itertools.combinations(regular, 2))

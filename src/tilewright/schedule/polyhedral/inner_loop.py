@@ -14,7 +14,7 @@ from tilewright.core.affine import Affine, Max, Min, atom_variables, var
 from tilewright.core.functions import FUNCTIONS
 from tilewright.core.scalar import Apply, Expr, Holds, Load
 from tilewright.hardware.target import Target
-from tilewright.schedule.polyhedral.fronts import as_one_store
+from tilewright.schedule.polyhedral.fronts import as_stores
 from tilewright.schedule.polyhedral.units import Unit
 from tilewright.tree import traversal
 from tilewright.tree.nodes import Assign, Buffer, Loop, Node
@@ -103,8 +103,7 @@ class Estimator:
 
     def has_vector_fronts(self, unit: Unit) -> bool:
         """Whether a wavefront of the unit fits one vector."""
-        statement = as_one_store(unit.node)
-        return statement is not None and self.target.vector.lanes(statement.target.dtype) >= WAVE
+        return min((self.target.vector.lanes(store.target.dtype) for store in as_stores(unit.node)), default=1) >= WAVE
 
     def own_lanes(self, node: Node, move: Direction) -> int:
         """The width of vector to write a loop that carries nothing in, or 1 to leave that to the C++ compiler.

@@ -39,7 +39,6 @@ from tilewright.tree.nodes import CORES, LANES, Assign, Function, Scope
 from tilewright.tree.polyhedra import IslMap, IslSet, first_point, format_point
 from tilewright.tree.traversal import leaves, walk
 
-
 MANY_PIECES = 16
 """Bounds with `min` and `max` split a dependence into pieces. Past this many, it is quicker to ask first whether the
 schedule changes the order of its two statements at all."""

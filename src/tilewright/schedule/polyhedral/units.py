@@ -1,4 +1,4 @@
-"""What the automatic scheduler moves: a statement, or a few that share scalars, with any short loops around them."""
+"""What the automatic scheduler moves: a statement, or a few that cannot be parted, with their short loops."""
 
 from __future__ import annotations
 
@@ -86,7 +86,7 @@ def _split(
     match node:
         case Tile((first, *rest), body) if not (loops and is_straight(node)):
             yield from _split(nest(rest, body), (*loops, first), space.inside(first), guards)
-        case Scope(children, (), guard):
+        case Scope(children, (), guard) if guard is not None or not _is_recurrence(children, loops):
             if guard is not None:
                 space, guards = space.where(guard), guards if is_affine(guard) else (*guards, guard)
             for child in children:
@@ -96,6 +96,15 @@ def _split(
             for guard in reversed(guards):
                 node = _under(guard, node)
             yield node, loops, space
+
+
+def _is_recurrence(statements: Sequence[Node], loops: Sequence[Loop]) -> bool:
+    """Whether a loop's statements feed each other along it: the first reads what the last wrote a step before."""
+    if len(statements) < 2 or not loops or not all(isinstance(node, Assign) for node in statements):
+        return False
+    first, *_, last = (node for node in statements if isinstance(node, Assign))
+    before = scalar.substitute(last.target, {loops[-1].name: var(loops[-1].name) - loops[-1].step})
+    return before != last.target and before in scalar.loads(first.value) and first.target in scalar.loads(last.value)
 
 
 def _unrolled(node: Node) -> Node:
