@@ -70,8 +70,8 @@ TW_LAYER void conv1(In<float, 8, 8> input, In<float, 3, 3, 16> kernel, In<float,
 // conv2 (Conv) + relu2 (Relu)
 // convolution 3x3 pads 1,1 1,1: 1x16x8x8 -> 1x32x8x8
 // Schedule: Winograd F(4x4, 3x3) on 4 patches in blocks of 4, tiles of 2 patches x 32 filters in registers.
-TW_LAYER void conv2(In<float, 64, 16> input, In<float, 36, 16, 32> kernel, In<float, 32> bias,
-    Out<float, 64, 32> output, Scratch<float, 4, 36, 32> products, Scratch<float, 4, 36, 16> spectrum) {
+TW_LAYER void conv2(In<float, 8, 8, 16> input, In<float, 36, 16, 32> kernel, In<float, 32> bias,
+    Out<float, 8, 8, 32> output, Scratch<float, 4, 36, 32> products, Scratch<float, 4, 36, 16> spectrum) {
   // Transform each patch of the input.
   for (int p = 0; p < 4; ++p) {
     const int p_div_2 = p / 2;
@@ -81,8 +81,9 @@ TW_LAYER void conv2(In<float, 64, 16> input, In<float, 36, 16, 32> kernel, In<fl
       TW_UNROLL for (int j = 0; j < 6; ++j) {
         Vec<float, 8> line[6];
         TW_UNROLL for (int i = 0; i < 6; ++i) {
-          line[i] = 4 * p_div_2 + i >= 1 && 4 * p_div_2 + i < 9 && 4 * p_mod_2 + j >= 1 && 4 * p_mod_2 + j < 9 ?
-              tw::load<8>(input[24 * p_div_2 + 8 * i + 4 * p + j - 9][8 * c]) : tw::splat<8>(0.0f);
+          const auto inside = 4 * p_div_2 + i >= 1 && 4 * p_div_2 + i < 9 && 4 * p_mod_2 + j >= 1 && 4 * p_mod_2 +
+              j < 9;
+          line[i] = inside ? tw::load<8>(input[4 * p_div_2 + i - 1][4 * p_mod_2 + j - 1][8 * c]) : tw::splat<8>(0.0f);
         }
         patch[0][j] = line[4] + 4.0f * line[0] - 5.0f * line[2];
         patch[1][j] = line[4] - 4.0f * line[2] + (line[3] - 4.0f * line[1]);
@@ -140,7 +141,7 @@ TW_LAYER void conv2(In<float, 64, 16> input, In<float, 36, 16, 32> kernel, In<fl
         row[2] = patch[i][1] + patch[i][2] + 4.0f * (patch[i][3] + patch[i][4]);
         row[3] = patch[i][5] + (patch[i][1] - patch[i][2]) + 8.0f * (patch[i][3] - patch[i][4]);
         TW_UNROLL for (int j = 0; j < 4; ++j) {
-          tw::store(output[24 * (p / 2) + 8 * i + 4 * p + j][8 * k], tw::max(row[j] + tw::load<8>(bias[8 * k]), 0.0f));
+          tw::store(output[4 * (p / 2) + i][4 * (p % 2) + j][8 * k], tw::max(row[j] + tw::load<8>(bias[8 * k]), 0.0f));
         }
       }
     }
@@ -193,8 +194,8 @@ TW_LAYER void fc(In<float, 512> input, In<float, 512, 16> weight, In<float, 10> 
     TW_UNROLL for (int n = 0; n < 2; ++n) sum[n] += input[k] * tw::load<8>(weight[k][8 * n]);
   }
   TW_UNROLL for (int n = 0; n < 2; ++n) {
-    const int count_3 = tw::min(8, 10 - 8 * n);
-    tw::store(output[8 * n], sum[n] + tw::load<8>(bias[8 * n], count_3), count_3);
+    const int count = tw::min(8, 10 - 8 * n);
+    tw::store(output[8 * n], sum[n] + tw::load<8>(bias[8 * n], count), count);
   }
 }
 
@@ -217,8 +218,8 @@ TW_LAYER void softmax(In<float, 10> input, Out<float, 10> output, Scratch<float>
     peak = largest;
   }
   for (int j = 0; j < 2; ++j) {
-    const int count_2 = tw::min(8, 10 - 8 * j);
-    tw::store(powers[8 * j], tw::exp(tw::load<8>(input[8 * j], count_2) - peak), count_2);
+    const int count = tw::min(8, 10 - 8 * j);
+    tw::store(powers[8 * j], tw::exp(tw::load<8>(input[8 * j], count) - peak), count);
   }
   {
     float sum;
@@ -227,16 +228,16 @@ TW_LAYER void softmax(In<float, 10> input, Out<float, 10> output, Scratch<float>
       Vec<float, 8> partial_sum{};
       partial_sum = Vec<float, 8>{};
       for (int j = 0; j < 2; ++j) {
-        const int count_3 = tw::min(8, 10 - 8 * j);
-        partial_sum = tw::blend(partial_sum + tw::load<8>(powers[8 * j], count_3), partial_sum, count_3);
+        const int count = tw::min(8, 10 - 8 * j);
+        partial_sum = tw::blend(partial_sum + tw::load<8>(powers[8 * j], count), partial_sum, count);
       }
       sum += tw::reduce_add(partial_sum);
     }
     scale = 1.0f / sum;
   }
   for (int j = 0; j < 2; ++j) {
-    const int count_4 = tw::min(8, 10 - 8 * j);
-    tw::store(output[8 * j], tw::load<8>(powers[8 * j], count_4) * scale, count_4);
+    const int count = tw::min(8, 10 - 8 * j);
+    tw::store(output[8 * j], tw::load<8>(powers[8 * j], count) * scale, count);
   }
 }
 

@@ -188,6 +188,9 @@ def _constraint(constraint: Affine, context: Context, equality: bool) -> str:
 
 def _apply(expr: Apply, context: Context) -> Code:
     function, dtype = FUNCTIONS[expr.function], expr.args[0].dtype
+    match expr:
+        case Apply("add", (first, Const(value))) if dtype.lowest < value < 0:
+            return _apply(replace(expr, function="sub", args=(first, Const(-value, dtype))), context)
     args = [expression(arg, context) for arg in expr.args]
     is_vector = any(arg.is_vector for arg in args)
     context.headers.add(function.header)

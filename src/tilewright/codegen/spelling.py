@@ -116,7 +116,7 @@ def wrap_line(line: str) -> list[str]:
             brackets += (character == "[") - (character == "]")
             after_operator = re.search(r"(,| [-+*/?:=]| [-+*]=| &&| \|\|)$", line[max(0, position - 3) : position])
             in_template = re.search(r"\w<[\w ,:]*$", line[:position])
-            if character == " " and after_operator and not brackets and not in_template and position > len(indent) + 16:
+            if character == " " and after_operator and not brackets and not in_template and position > len(indent):
                 breaks.append((level * 24 - position, position, level))
         if not breaks:
             break

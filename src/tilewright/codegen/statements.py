@@ -24,6 +24,7 @@ from tilewright.core import scalar
 from tilewright.core.affine import Affine, Max, Min
 from tilewright.core.dtypes import DType
 from tilewright.core.functions import FUNCTIONS
+from tilewright.core.names import Namer
 from tilewright.core.scalar import Const, Expr, Holds, Load
 from tilewright.tree.formula import identity
 from tilewright.tree.nodes import (
@@ -52,8 +53,7 @@ LONG_BOUND = 32
 
 @dataclass(frozen=True, slots=True)
 class StatementPrinter:
-    fresh: Callable[[str], str]
-    """Gives an unused C++ name."""
+    namer: Namer
     call: Callable[[Call, Context], list[str]]
     status: Callable[[Require], int]
 
@@ -95,7 +95,7 @@ class StatementPrinter:
         if not rest and (lanes := lanes_of(loop, tile.body, context.buffers, inside.ranges)):
             name = ""
             if len(count := context.index(lanes.count)) > LONG_BOUND // 2 and isinstance(tile.body, Assign):
-                inside = replace(inside, named_count=(name := self.fresh("count")))
+                inside = replace(inside, named_count=(name := self.namer.local("count")))
             body = list(self.lines(tile.body, replace(inside, lanes=lanes), indent))
             # A statement that touches only registers does not use the count.
             if name and any(re.search(rf"\b{name}\b", line) for line in body):
@@ -112,7 +112,7 @@ class StatementPrinter:
         for bound, suffix in ((loop.start, "start"), (loop.stop, "stop")):
             text = context.index(bound)
             if len(text) > LONG_BOUND and any(isinstance(atom, Min | Max) for atom, _ in bound.terms):
-                name = self.fresh(f"{context.name(loop.name)}_{suffix}")
+                name = self.namer.local(f"{context.name(loop.name)}_{suffix}")
                 yield from wrap_line(f"{indent}const int {name} = {text};")
                 text = name
             bounds.append(text)
@@ -137,9 +137,13 @@ class StatementPrinter:
             yield from (f"{head} {{", *body, f"{indent}}}")
 
     def _body(self, tile: Tile, rest: Sequence[Loop], context: Context, indent: str) -> Iterator[str]:
-        lines, context = name_indices(tile.loops[-len(rest) - 1].name, rest, tile.body, context, self.fresh)
-        yield from (indent + line for line in lines)
-        yield from self._loops(tile, rest, context, indent) if rest else self.lines(tile.body, context, indent, True)
+        with self.namer.block():
+            lines, context = name_indices(tile.loops[-len(rest) - 1].name, rest, tile.body, context, self.namer.local)
+            yield from (indent + line for line in lines)
+            if rest:
+                yield from self._loops(tile, rest, context, indent)
+            else:
+                yield from self.lines(tile.body, context, indent, True)
 
     def _scope(self, scope: Scope, context: Context, indent: str, own_block: bool) -> Iterator[str]:
         yield from comment(scope.note, indent)
@@ -176,7 +180,7 @@ class StatementPrinter:
         yield from pending
 
     def _assign(self, node: Assign, context: Context) -> list[str]:
-        lines, context = name_values(node.value, context, self.fresh)
+        lines, context = name_values(node.value, context, self.namer.local)
         return [*lines, _vector_assign(node, context) if context.lanes else _scalar_assign(node, context)]
 
 

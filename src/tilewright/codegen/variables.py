@@ -10,7 +10,7 @@ from tilewright.codegen.expressions import Code, Context, expression
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, Atom, FloorDiv, Min, Mod, affine, atom_variables
 from tilewright.core.dtypes import DType
-from tilewright.core.scalar import Apply, Cast, Expr, Select
+from tilewright.core.scalar import Apply, Cast, Expr, Holds, Select
 from tilewright.tree.nodes import LANES, Loop, Node, Tile
 from tilewright.tree.traversal import expressions, walk
 
@@ -74,12 +74,15 @@ def name_values(expr: Expr, context: Context, fresh: Fresh) -> tuple[list[str], 
         has_form = part.dtype is not DType.F16 or not context.varies(part)
         return isinstance(part, Apply | Cast | Select) and part not in named and movable and has_form
 
-    def define(part: Expr) -> None:
-        code, variable = expression(part, context), fresh("x")
+    def define(part: Expr, wanted: str = "x") -> None:
+        code, variable = expression(part, context), fresh(wanted)
         lines.append(f"const auto {variable} = {code.text};")
         named[part] = Code(variable, code.is_vector)
 
     for part in order:
+        is_guard = isinstance(part, Holds) and part not in named and not context.varies(part)
+        if is_guard and len(expression(part, context).text) > LONG_EXPRESSION // 2:
+            define(part, "inside")
         candidates = [
             child for child in scalar.children(part) if can_name(child) and scalar.instruction_count(child) > 1
         ]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 MAX_LENGTH = 56
 
@@ -28,6 +29,7 @@ class Namer:
     def __init__(self, reserved: Iterable[str] = ()) -> None:
         self._taken = set(reserved)
         self._next: dict[str, int] = {}
+        self._locals: list[tuple[str, str]] = []
 
     def __call__(self, wanted: str) -> str:
         name = wanted
@@ -36,3 +38,17 @@ class Namer:
             name = f"{wanted}_{self._next[wanted]}"
         self._taken.add(name)
         return name
+
+    def local(self, wanted: str) -> str:
+        """A name that is free again once the enclosing `block` ends."""
+        self._locals.append((wanted, name := self(wanted)))
+        return name
+
+    @contextlib.contextmanager
+    def block(self) -> Iterator[None]:
+        outer = len(self._locals)
+        yield
+        while len(self._locals) > outer:
+            wanted, name = self._locals.pop()
+            self._taken.remove(name)
+            self._next.pop(wanted, None)

@@ -58,12 +58,13 @@ def _divisions(index: Affine) -> int:
     return sum(isinstance(atom, FloorDiv | Mod) for atom, _ in index.terms)
 
 
-def _joined(indices: Indices, position: int, extent: int) -> tuple[Indices, int]:
-    """With subscripts `position - 1` and `position` as one, and how many divisions that takes away."""
+def _joined(indices: Indices, position: int, extent: int) -> tuple[Indices, bool]:
+    """With subscripts `position - 1` and `position` as one, and whether that cancels a quotient with its remainder."""
     upper, lower = indices[position - 1 : position + 1]
     assert isinstance(upper, Affine) and isinstance(lower, Affine)
     joined = simplify(upper * extent + lower, {})
-    saved = _divisions(upper) + _divisions(lower) - _divisions(joined)
+    # Where only one of the two goes, as for the corner of a patch, they read better apart.
+    saved = _divisions(upper) + _divisions(lower) - _divisions(joined) > 1
     return (*indices[: position - 1], joined, *indices[position + 1 :]), saved
 
 
@@ -79,7 +80,7 @@ def _join_digits(buffers: tuple[Buffer, ...], body: Node) -> tuple[tuple[Buffer,
             if not all(isinstance(index, Affine) for indices in elements.values() for index in indices[p - 1 : p + 1]):
                 continue
             joined = {load: _joined(indices, p, shape[p]) for load, indices in elements.items()}
-            if any(saved > 0 for _, saved in joined.values()):
+            if any(saved for _, saved in joined.values()):
                 elements = {load: indices for load, (indices, _) in joined.items()}
                 shape = (*shape[: p - 1], shape[p - 1] * shape[p], *shape[p + 1 :])
         if shape != buffer.shape:
