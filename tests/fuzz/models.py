@@ -50,7 +50,7 @@ _QUANTIZED = """(float[1,2,4,4] x) => (float[] y) {
 
 
 @functools.cache
-def _whole_models():
+def whole_models():
     eighths = {"scale": np.float32(0.125), "zero": np.int8(3), "scales": np.float32([0.5, 0.25])}
     return [
         parse(_BRANCHING, w=floats(1, 2, 3, 3), shape=[1, -1]),
@@ -70,7 +70,7 @@ def _cases_by_operator():
 
 
 def damaged_model(rng):
-    model = onnx.ModelProto.FromString(rng.choice(_whole_models()).SerializeToString())
+    model = onnx.ModelProto.FromString(rng.choice(whole_models()).SerializeToString())
     if rng.random() < 0.4:
         return {"net.onnx": mutate_bytes(model.SerializeToString(), rng)}
     for _ in range(rng.randint(1, 3)):

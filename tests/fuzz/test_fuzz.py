@@ -7,7 +7,7 @@ from tests.fuzz.readers import READERS, Reader, is_accepted, write_case
 from tests.fuzz.soak import soak
 
 CASES = {"onnx-files": 500, "onnx-nodes": 1000, "onnx-compiled": 50, "nests": 200}
-CASES |= {"arrays": 300, "calibration": 300, "options": 200}
+CASES |= {"arrays": 300, "calibration": 300, "options": 200, "nests-compiled": 20, "targets-compiled": 8}
 
 
 @pytest.mark.parametrize("name", READERS)

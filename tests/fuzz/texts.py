@@ -3,11 +3,14 @@
 import functools
 import inspect
 import os
+import re
 from pathlib import Path
 
 import numpy as np
 
+import tilewright as tw
 from benchmarks.nests.cases import CASES
+from tests.fuzz.models import whole_models
 from tests.fuzz.mutations import mutate_bytes, mutate_text
 from tilewright.api.studies import Pins, goal_for, load_study, machine_for, solve
 from tilewright.api.sweep.points import parse_settings, variants
@@ -71,6 +74,11 @@ def read_nest(folder):
     case = next((case for case in CASES if case.name == kind), None)
     arguments = case.arguments(8) if case else {"A": np.zeros((8, 8), kind)}
     verify_function(import_nest(load_nest(str(folder / "nest.py")), arguments))
+    return arguments
+
+
+def compile_nest(folder):
+    tw.compile(folder / "nest.py", "x86-64-v3", read_nest(folder)).save(folder / "out")
 
 
 def damaged_target(rng):
@@ -83,6 +91,19 @@ def read_target(folder):
     Machine.of(target)
     (folder / "again.yaml").write_text(target_text(target), encoding="utf-8")
     load_target(folder / "again.yaml")
+
+
+def odd_target(rng):
+    """One that can be compiled for, with other figures."""
+    text = target_text(rng.choice([name for name in builtin_names()[1:] if load_target(name).toolchain]))
+    for _ in range(rng.randint(1, 3)):
+        found = rng.choice(list(re.finditer(r"(?<=[a-z]: )[\d.]+", text))[1:])
+        text = text[: found.start()] + str(rng.choice([0, 1, 2, 3, 4, 8, 100, 256, 1024, 2**20])) + text[found.end() :]
+    return {"target.yaml": text.encode(), "net.onnx": rng.choice(whole_models()).SerializeToString()}
+
+
+def compile_for_target(folder):
+    tw.compile(folder / "net.onnx", folder / "target.yaml", threads=2).save(folder / "out")
 
 
 def damaged_mapping(rng):

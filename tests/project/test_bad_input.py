@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.project.support import COMMAND, DIGITS, digit, environment
+from tests.project.support import COMMAND, DIGITS, ROOT, digit, environment
 
 
 def model(body):
@@ -101,3 +101,8 @@ def test_results_that_cannot_be_printed():
 
 def test_run_without_inputs_names_the_option(refusal):
     assert "--input" in refusal("run", DIGITS)
+
+
+def test_a_parameter_to_vary_with_a_thousand_parts(refusal):
+    vary = f"--vary=global_buffer{'.x' * 1000}=1"
+    assert "no parameter" in refusal("explore", ROOT / "examples/mappings/fused.yaml", vary)

@@ -7,8 +7,10 @@ import subprocess
 import numpy as np
 import pytest
 
+import tilewright as tw
 from benchmarks.peers import reference
 from tests.project.support import COMMAND, DIGITS, digit, environment, require
+from tilewright.toolchain.cache import cache_folder, zig_cache_folder
 
 # Stands in for the user's compiler. While TROUBLE is set, it writes half a file and then does that.
 COMPILER = """#!/bin/sh
@@ -77,6 +79,18 @@ def test_a_failing_compiler_is_quoted_and_its_output_is_not_kept(user):
     assert "the licence has expired" in user.check_failed(process)
     assert process.returncode == 2
     user.check_succeeded(user.start())
+
+
+def test_a_compiler_that_writes_nothing_is_blamed():
+    with pytest.raises(tw.TilewrightError, match="the compiler reported success"):
+        tw.compile(DIGITS, schedule="none", cxx="true").run(digit())
+
+
+def test_zigs_cache_moves_into_ours_when_the_home_folder_cannot_be_written(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert zig_cache_folder() == tmp_path / "zig"
+    monkeypatch.setenv("XDG_CACHE_HOME", os.devnull)
+    assert zig_cache_folder() == cache_folder() / "zig"
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["interrupted", "killed"])

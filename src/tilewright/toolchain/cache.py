@@ -22,7 +22,19 @@ ABANDONED_AFTER = 86_400
 def cache_folder() -> Path:
     if chosen := os.environ.get("TILEWRIGHT_CACHE"):
         return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tilewright"
+    return _user_caches() / "tilewright"
+
+
+def _user_caches() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")).absolute()
+
+
+def zig_cache_folder() -> Path:
+    """Zig's own, or a part of ours where the home folder is read-only, as in many containers."""
+    usual = _user_caches() / "zig"
+    with contextlib.suppress(OSError):
+        usual.mkdir(parents=True, exist_ok=True)
+    return usual if os.access(usual, os.W_OK) else cache_folder() / "zig"
 
 
 def digest(parts: Iterable[str | bytes]) -> str:
@@ -47,6 +59,9 @@ def cached(key: str, suffix: str, build: Callable[[Path], Path]) -> Path:
                 return entry
         with tempfile.TemporaryDirectory(prefix="draft-", dir=folder) as draft:
             built = build(Path(draft))
+            if not built.is_file():
+                remedy = "Check --cxx, or the compiler in the target file."
+                raise TilewrightError(f"the compiler reported success, but did not write {built.name}", remedy=remedy)
             size.write_text(str(built.stat().st_size))
             built.replace(entry)
     except OSError as error:

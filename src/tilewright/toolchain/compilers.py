@@ -16,7 +16,7 @@ from pathlib import Path
 from tilewright.codegen.project import library_headers
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.hardware.target import Toolchain
-from tilewright.toolchain.cache import digest
+from tilewright.toolchain.cache import digest, zig_cache_folder
 from tilewright.toolchain.files import write_files
 
 DOCS = "docs/devices.md#your-own-board"
@@ -86,6 +86,8 @@ class Compiler:
         # Zig's cache does not notice a change in a file that is only included as binary, so each build has its own.
         with tempfile.TemporaryDirectory(prefix="tilewright-zig-") as cache:
             environment = {**os.environ, "ZIG_LOCAL_CACHE_DIR": cache}
+            if self.is_zig:
+                environment.setdefault("ZIG_GLOBAL_CACHE_DIR", str(zig_cache_folder()))
             try:
                 result = subprocess.run(
                     [*self.command, *arguments], cwd=folder, env=environment, capture_output=True, check=False

@@ -154,6 +154,8 @@ def _assign(document: dict[str, Any], name: str, value: Any) -> None:
         remedy = f"Name one of its keys, as in {first}.size." if first in levels else suggest(first, keys)
         raise TilewrightError(f"the target has no parameter {name!r}", "--vary", remedy, DOCS)
     *sections, last = map(normal, (first, *rest) if table is document else rest)
+    if len(sections) > 2:
+        raise TilewrightError(f"the target has no parameter {name[:80]!r}", "--vary", docs=DOCS)
     for section in sections:
         table[section] = table.get(section) or {}
         if not isinstance(table := table[section], dict):
