@@ -33,9 +33,9 @@ from tilewright.plan.groups import group_composites
 from tilewright.plan.in_place import update_in_place
 from tilewright.plan.layers import Plan
 from tilewright.plan.mapped import SavedMapping, mapped_program
-from tilewright.plan.ram import fit_in_ram
+from tilewright.plan.ram import fit_in_ram, share_ram
 from tilewright.plan.scheduler import Scheduler, as_written
-from tilewright.plan.scratchpad import place_in_scratchpad, share_ram
+from tilewright.plan.scratchpad import place_in_scratchpad
 from tilewright.plan.statements import graph_workload
 from tilewright.plan.wrapping import record_of, wrap_function
 from tilewright.quantize.options import QuantizeOptions

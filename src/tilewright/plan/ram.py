@@ -13,6 +13,8 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from tilewright.core.diagnostics import TilewrightError
+from tilewright.cost.copies import MAX_ALIGNMENT, scratchpad_of
+from tilewright.hardware.target import Target
 from tilewright.hardware.units import format_size
 from tilewright.plan import naming
 from tilewright.plan.groups import join, storage_users
@@ -128,3 +130,17 @@ def fit_in_ram(
         remedy=f"Pass --max-ram {needed}, {'quantize the model, ' * floats}or give the model a smaller input.",
         docs="docs/memory.md",
     )
+
+
+def share_ram(
+    plan: Plan, target: Target, limit: int, build: Callable[[Plan, int], tuple[Result, int]]
+) -> tuple[Result, int]:
+    """The scratchpad counts as RAM, so under a limit it gets only what the workspace leaves.
+
+    `build` takes the room in the scratchpad, and gives its result with the RAM that it needs.
+    """
+    result, needed = build(plan, 0)
+    if scratchpad_of(target) is None or limit - needed <= MAX_ALIGNMENT:
+        return result, needed
+    sliced, together = build(plan, limit - needed - MAX_ALIGNMENT)
+    return (sliced, together) if together <= limit else (result, needed)

@@ -9,10 +9,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
 
 from tilewright.core.diagnostics import TilewrightError
-from tilewright.cost.copies import MAX_ALIGNMENT, aligned_size, copy_cycles, scratchpad_of
+from tilewright.cost.copies import aligned_size, copy_cycles, scratchpad_of
 from tilewright.graph.ops.custom import Custom
 from tilewright.hardware.target import Memory, Target
 from tilewright.plan import naming
@@ -28,8 +27,6 @@ from tilewright.schedule.slicing.recipe import inside_scratchpad, schedule_slice
 from tilewright.schedule.slicing.routines import provision
 from tilewright.schedule.slicing.search import Search
 from tilewright.tree.nodes import Buffer, FloatMode
-
-Result = TypeVar("Result")
 
 UNLIMITED = 1 << 40
 UNSLICED_CYCLES = 1e15
@@ -201,17 +198,3 @@ def _choose_residents(
             for position in span:
                 budgets[position] -= size
     return resident, budgets
-
-
-def share_ram(
-    plan: Plan, target: Target, limit: int, build: Callable[[Plan, int], tuple[Result, int]]
-) -> tuple[Result, int]:
-    """The scratchpad counts as RAM, so under a limit it gets only what the workspace leaves.
-
-    `build` takes the room in the scratchpad, and gives its result with the RAM that it needs.
-    """
-    result, needed = build(plan, 0)
-    if scratchpad_of(target) is None or limit - needed <= MAX_ALIGNMENT:
-        return result, needed
-    sliced, together = build(plan, limit - needed - MAX_ALIGNMENT)
-    return (sliced, together) if together <= limit else (result, needed)
