@@ -208,6 +208,18 @@ def test_recurrences_along_rows_are_interleaved():
     assert scheduled_loops(smooth, (32, 9000), (32, 9000)) == [["c_tile", "n", "c"]]
 
 
+def test_a_wavefront_over_rows_of_a_power_of_two_spreads_over_the_cache(eager):
+    def relax(u):
+        for i in range(1, 17):
+            for j in range(1, 100):
+                u[i, j] = 0.5 * (u[i - 1, j] + u[i, j - 1])
+
+    arguments = {"u": np.random.default_rng(0).random((17, 512))}
+    scheduled = schedule_nest(import_nest(relax, arguments), TARGET, 1, "auto", "exact")
+    assert "u[i, wave - 9 * i] = " in format_function(scheduled)
+    assert_as_python(relax, arguments, run_function(scheduled, arguments))
+
+
 def test_a_dynamic_program_keeps_its_fronts_in_vectors():
     assert ["i_tile", "wave", f"lane@{LANES}"] in loops_of(full_size("alignment"))
 

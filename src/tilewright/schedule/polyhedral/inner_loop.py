@@ -23,8 +23,11 @@ Direction = Mapping[str, int]
 """How far each of a unit's own loops moves in one iteration of a new loop."""
 
 CACHE_LINE = 64
+_CACHE_WAY = 4096
+"""Addresses this far apart share a set of the nearest cache."""
 WAVE = 8
 """Iterations in an unrolled innermost loop across rows: enough independent chains to hide each other's latency."""
+_SHORT_ROW = 96
 _SCALAR_ISSUE = 4
 """Scalar operations a cycle."""
 _LOOP_START = 6
@@ -101,22 +104,30 @@ class Estimator:
         parallel = (moving + work) / ports / min(lanes, trips) + scattered
         return min(serial, parallel) + (0 if trips == WAVE else _LOOP_START / trips)
 
+    def crowds_a_set(self, unit: Unit, move: Direction) -> bool:
+        """Whether the lines of neighbouring iterations share a set of the cache, as under rows of a power of two."""
+        elements = (access.element for access in unit.accesses)
+        steps = (abs(stride(x, self.buffers[x.buffer], move)) * x.dtype.size for x in elements)
+        return any(step > CACHE_LINE and min(step % _CACHE_WAY, -step % _CACHE_WAY) < CACHE_LINE for step in steps)
+
     def has_vector_fronts(self, unit: Unit) -> bool:
         """Whether a wavefront of the unit fits one vector."""
         return min((self.target.vector.lanes(store.target.dtype) for store in as_stores(unit.node)), default=1) >= WAVE
 
-    def own_lanes(self, node: Node, move: Direction) -> int:
+    def own_lanes(self, node: Node, move: Direction, trips: int) -> int:
         """The width of vector to write a loop that carries nothing in, or 1 to leave that to the C++ compiler.
 
         Compilers do well with plain loops, which are easier to read, unless the array that is written is read
-        elsewhere too: then they test for overlap at run time, or give up.
+        elsewhere too: then they test for overlap at run time, or give up. They also unroll a stencil's row further
+        than pays if it is short.
         """
         if not isinstance(node, Assign) or any(isinstance(part, Holds) for part in scalar.walk(node.value)):
             return 1
         loads = scalar.loads(node.value)
         steps = [stride(element, self.buffers[element.buffer], move) for element in (node.target, *loads)]
         in_place = any(load.buffer == node.target.buffer and load != node.target for load in loads)
-        if not in_place or steps[0] != 1 or not set(steps) <= {0, 1}:
+        is_short = WAVE < trips <= _SHORT_ROW and len({load.buffer for load in loads}) < len(loads)
+        if not (in_place or is_short) or steps[0] != 1 or not set(steps) <= {0, 1}:
             return 1
         return min(self.target.vector.lanes(part.dtype) for part in scalar.walk(node.value))
 

@@ -24,6 +24,7 @@ from tilewright.schedule.polyhedral.tiling import (
     Tiling,
     choose_tiling,
     dimensions_of,
+    lag_for,
     ordered,
     sinkable,
     wavefront_pays,
@@ -146,8 +147,9 @@ class Planner:
             if len(dimensions) == 2 and wavefront_pays(work, dimensions, self.estimator):
                 outer, inner = dimensions
                 self.notes.append(f"innermost, a wavefront over {outer.name} and {inner.name}")
-                wave = wavefront_row(outer.row, inner.row)
                 fronts = len(work.units) == 1 and self.estimator.has_vector_fronts(main)
+                lag = 1 if fronts else lag_for(work, outer.row, inner.row, self.estimator)
+                wave = wavefront_row(outer.row, inner.row, lag)
                 return Level(wave, self._loops(work.inside(wave), [outer], band), "wave", fronts=fronts)
         first, *rest = dimensions
         return Level(first.row, self._loops(work.inside(first.row), rest, band))
@@ -166,7 +168,8 @@ class Planner:
             return Level(row, self.bands(work.inside(row), band.inner))
         leaves = [leaf for domain in domains for leaf in without_conditions(unit, domain, move)]
         unroll = WAVE if dimension.size == WAVE else 0
-        return tuple(Level(row, x, lanes=self.estimator.own_lanes(x.node, move), unroll=unroll) for x in leaves)
+        widths = (self.estimator.own_lanes(leaf.node, move, dimension.trips) for leaf in leaves)
+        return tuple(Level(row, leaf, lanes=lanes, unroll=unroll) for leaf, lanes in zip(leaves, widths, strict=True))
 
     def _leaf(self, work: Work) -> Plan:
         assert work.dependences.is_empty(), "the plan leaves a dependence to no loop"

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
-from tilewright.core.affine import Max, Min, maximum, minimum, var
+from tilewright.core.affine import Affine, FloorDiv, Max, Min, affine, maximum, minimum, var
 from tilewright.core.scalar import Expr, Holds, holds
 from tilewright.schedule.polyhedral.scan import limits
 from tilewright.schedule.polyhedral.tighten import flatten_extremes, parts_of
@@ -27,10 +27,19 @@ def unrolled_when_full(loop: Loop, body: Node, trips: int) -> Node:
     starts, stops = parts_of(loop.start, Max), parts_of(loop.stop, Min)
     for start, stop in itertools.product(starts, stops):
         if loop.step == 1 and (stop - start).constant == trips:
-            full = holds(*(start - other for other in starts), *(other - stop for other in stops))
+            full = holds(*map(_undivided, (*(start - x for x in starts), *(x - stop for x in stops))))
             unrolled = Tile((replace(loop, start=start, stop=stop, unroll=True),), body)
             return Scope((Scope((unrolled,), guard=full), Scope((Tile((loop,), body),), guard=negated(full))))
     return Tile((loop,), body)
+
+
+def _undivided(constraint: Affine) -> Affine:
+    """The same condition, multiplied out of a division."""
+    for atom, c in constraint.terms:
+        if isinstance(atom, FloorDiv) and abs(c) == 1:
+            rest = (constraint - affine(atom) * c) * atom.divisor
+            return rest + atom.value if c > 0 else rest + (atom.divisor - 1) - atom.value
+    return constraint
 
 
 def with_steady_state(loop: Loop, body: Node, steady: Callable[[Loop, Node], Node] | None) -> Node:

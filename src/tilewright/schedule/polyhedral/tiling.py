@@ -98,8 +98,18 @@ def sinkable(work: Work, dimensions: Sequence[Dimension], estimator: Estimator) 
     return replace(best, size=_LONG_ROW if best.extent > 2 * _LONG_ROW else None)
 
 
-def wavefront_row(outer: Row, inner: Row) -> Row:
-    return {unit: outer[unit] + inner[unit] for unit in outer if unit in inner}
+def wavefront_row(outer: Row, inner: Row, lag: int = 1) -> Row:
+    """Each iteration of `outer` runs `lag` iterations of `inner` behind the one before it."""
+    return {unit: outer[unit] * lag + inner[unit] for unit in outer if unit in inner}
+
+
+def lag_for(work: Work, outer: Row, inner: Row, estimator: Estimator) -> int:
+    """The least at which the rows of a wavefront do not compete for one set of the cache."""
+    for lag in (1, 3, 5, 9, 17, 33):
+        move = work.inside(wavefront_row(outer, inner, lag)).direction(work.main, outer)
+        if move is None or not estimator.crowds_a_set(work.main, move):
+            return lag
+    return 1
 
 
 def wavefront_pays(work: Work, dimensions: Sequence[Dimension], estimator: Estimator) -> bool:
@@ -139,7 +149,7 @@ def _interleaves(work: Work, dimensions: Sequence[Dimension], estimator: Estimat
         return False
     elements = [(access.element, estimator.buffers[access.element.buffer]) for access in work.main.accesses]
     along, across = ({abs(stride(x, buffer, {d.name: 1})) for x, buffer in elements} for d in dimensions[-2:])
-    return 1 in along - across
+    return 1 in along - across and not estimator.crowds_a_set(work.main, {dimensions[-1].name: 1})
 
 
 def _for_contraction(
