@@ -17,7 +17,7 @@ def test_compiled_graphs_agree_with_both_oracles(first):
     assert fault_in(*cases, opinions=list(map(second_opinion, cases))) is None
 
 
-@pytest.mark.parametrize("seed", [20030, 20632, 30060, 30290])
+@pytest.mark.parametrize("seed", [2750, 20030, 20632, 30060, 30290])
 def test_graphs_that_once_failed(seed):
     assert fault_in(generate(seed)) is None
 

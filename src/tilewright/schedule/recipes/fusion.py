@@ -134,7 +134,8 @@ def choose_sharing(group: Group, machine: Machine, work: float) -> Sharing:
     if wide and len(reaches[rows]) == len(group.intermediates):
         outer = tuple(loops[: loops.index(rows)])
         chunks = 1 if any(extents[name] % threads == 0 for name in outer) else threads
-        sharing = Sharing((*outer, rows), math.ceil(extents[rows] / chunks), reaches, slides=True)
+        block = math.ceil(extents[rows] / chunks)
+        sharing = Sharing((*outer, rows), block, reaches, slides=block > 1)
     else:
         sharing = _blocks(group, machine, Sharing((), 1, reaches), loops, strides, threads)
     trips = {x: math.ceil(extents[x] / (sharing.block if x == sharing.loops[-1] else 1)) for x in sharing.loops}
