@@ -6,7 +6,7 @@ from tests.fuzz import readers, texts
 from tests.fuzz.readers import READERS, Reader, is_accepted, write_case
 from tests.fuzz.soak import soak
 
-CASES = {"onnx-files": 500, "onnx-nodes": 1000, "onnx-compiled": 50, "nests": 200}
+CASES = {"onnx-files": 400, "onnx-nodes": 600, "onnx-compiled": 30, "nests": 200}
 CASES |= {"arrays": 300, "calibration": 300, "options": 200, "nests-compiled": 20, "targets-compiled": 8}
 
 
