@@ -224,6 +224,12 @@ def test_a_dynamic_program_keeps_its_fronts_in_vectors():
     assert ["i_tile", "wave", f"lane@{LANES}"] in loops_of(full_size("alignment"))
 
 
+def test_a_front_is_not_a_sliver_of_a_wide_vector(eager):
+    function = import_nest(kernels.alignment, small_arguments(kernels.alignment, 40))
+    scheduled = schedule_nest(function, load_target("hexagon-v66"), 1, "auto", "exact")
+    assert ["i_tile", "wave", f"lane@{LANES}"] not in loops_of(scheduled)
+
+
 def test_a_stencil_keeps_short_rows_whole():
     assert loops_of(full_size("heat_3d"))[0] == ["t_tile", "i_tile", "j_tile", "t", "i", "j", "k"]
 

@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, affine, var
-from tilewright.core.scalar import Expr, Holds, Load, holds
+from tilewright.core.scalar import Cast, Expr, Holds, Load, Select, holds
 from tilewright.tree import traversal
 from tilewright.tree.nodes import LANES, REGISTERS, Assign, Buffer, Loop, Node, Scope, Tile
 
@@ -44,7 +44,14 @@ def _arrays(expr: Expr) -> set[str]:
 
 
 def _replaced(expr: Expr, values: Mapping[Expr, Expr]) -> Expr:
-    return scalar.rewrite(expr, lambda part: values.get(part, part))
+    return scalar.rewrite(expr, lambda part: _narrowed(values.get(part, part)))
+
+
+def _narrowed(expr: Expr) -> Expr:
+    """A choice between Python's integers has 64 bits until it is converted, and would take two vectors."""
+    if isinstance(expr, Cast) and isinstance(choice := expr.value, Select):
+        return scalar.select(choice.condition, *(scalar.cast(x, expr.dtype) for x in (choice.then, choice.otherwise)))
+    return expr
 
 
 def with_fronts(wave: Loop, body: Node, fresh: Callable[[str], str]) -> Node:

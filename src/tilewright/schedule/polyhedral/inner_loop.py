@@ -111,8 +111,10 @@ class Estimator:
         return any(step > CACHE_LINE and min(step % _CACHE_WAY, -step % _CACHE_WAY) < CACHE_LINE for step in steps)
 
     def has_vector_fronts(self, unit: Unit) -> bool:
-        """Whether a wavefront of the unit fits one vector."""
-        return min((self.target.vector.lanes(store.target.dtype) for store in as_stores(unit.node)), default=1) >= WAVE
+        """Whether a wavefront of the unit fits one vector, and is more than a sliver of it."""
+        parts = (part for store in as_stores(unit.node) for part in scalar.walk(store.value))
+        vector = self.target.vector
+        return min((vector.lanes(part.dtype) for part in parts), default=1) >= WAVE and vector.bytes <= CACHE_LINE
 
     def own_lanes(self, node: Node, move: Direction, trips: int) -> int:
         """The width of vector to write a loop that carries nothing in, or 1 to leave that to the C++ compiler.

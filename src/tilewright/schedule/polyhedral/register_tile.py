@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tilewright.core import scalar
 from tilewright.core.affine import Affine
 from tilewright.core.scalar import Expr, Load
 from tilewright.hardware.target import Target
@@ -33,6 +34,7 @@ def register_tile(contraction: Contraction, target: Target) -> RegisterTile:
         return RegisterTile(chains, 1, 1)
     lanes = vector.lanes(contraction.statement.target.dtype)
     if not contraction.rows:
+        lanes = min(lanes, *(vector.lanes(part.dtype) for part in scalar.walk(contraction.statement.value)))
         return RegisterTile(1, max(1, min(chains, contraction.unit.extent(contraction.columns) // lanes)), lanes)
     vectors = min(4 if vector.registers >= 32 else 2, -(-contraction.unit.extent(contraction.columns) // lanes))
     # Besides the sums: a row of one operand, an element of the other, and a product where nothing may fuse.
