@@ -121,3 +121,19 @@ def test_float_vectors_are_refused_where_gcc_would_miscompile_them(tmp_path):
     build(RELU, "cortex-m55", name="net").save(tmp_path)
     command = ["g++", "-std=c++17", "-fsyntax-only", "-DTW_GCC_MVE", tmp_path / "net.cpp"]
     assert "Build with Clang" in subprocess.run(command, capture_output=True, text=True, check=False).stderr
+
+
+def patch_and_add(a, b):
+    for i in range(6):
+        a[i, 1] = b[i, 7]
+        for j in range(8):
+            b[i, j] = a[i, j] + a[i, j + 1]
+
+
+@needs("hexagon-v66")
+def test_a_vector_sees_scalar_stores_to_a_local_array_shorter_than_a_line():
+    arrays = {"a": np.arange(54, dtype=np.int32).reshape(6, 9), "b": -np.arange(48, dtype=np.int32).reshape(6, 8)}
+    schedule = tw.Schedule().stage("a", "i", memory="registers").vectorize("j", 8)
+    results = tw.compile(patch_and_add, HEXAGON, inputs=arrays, schedule=schedule).run(arrays)
+    patch_and_add(**arrays)
+    np.testing.assert_array_equal(results["b"], arrays["b"])

@@ -29,6 +29,7 @@ from tilewright.core.scalar import Const, Expr, Holds, Load
 from tilewright.tree.formula import identity
 from tilewright.tree.nodes import (
     CORES,
+    LANES,
     Assign,
     Buffer,
     Call,
@@ -218,6 +219,9 @@ def _declaration(buffer: Buffer, scope: Scope, context: Context) -> str:
         # Compilers cannot always see that a value set under a condition is only read under it.
         first = scope.children[0]
         zeroed = not (isinstance(first, Assign) and first.target.buffer == buffer.name)
+        in_lanes = (op for op, loops in leaves(scope) if loops and loops[-1].binding == LANES)
+        if shape and any(buffer.name in read_buffers(op) | written_buffers(op) for op in in_lanes):
+            kind = f"TW_FOR_VECTORS {kind}"
     return f"{kind} {context.name(buffer.name)}{''.join(f'[{max(n, 1)}]' for n in shape)}{'{}' * zeroed}"
 
 

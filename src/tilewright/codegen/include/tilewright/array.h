@@ -18,6 +18,14 @@
 #pragma GCC optimize("no-predictive-commoning")  // it would carry a window's inputs along, and spill the tile
 #endif
 
+// For a local array that vectors read or write. HVX accesses whole lines, and compilers assume that an access which is
+// larger than an object, with its alignment, cannot touch it.
+#if defined(__HVX__)
+#define TW_FOR_VECTORS alignas(128)
+#else
+#define TW_FOR_VECTORS
+#endif
+
 // A sanitizer adds its checks to every inlined and unrolled copy of an access, and a layer takes minutes to build.
 #if defined(__has_feature)
 #if __has_feature(address_sanitizer) || __has_feature(thread_sanitizer) || __has_feature(undefined_behavior_sanitizer)
