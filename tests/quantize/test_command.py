@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import tilewright as tw
+from tests.project.support import DIGITS
 from tests.quantize.models import normal, onnx_runtime, parse, snr_db
 
 
@@ -150,3 +151,9 @@ def test_ports_that_the_model_needs_as_floats_stay_so(quantize):
     )
     assert [port["name"] for port in report["integer_io"]] == ["x", "y"]
     assert written.graph.output[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+
+
+def test_validate_tries_the_calibration_samples_when_given_no_input(cli):
+    options = "--quantize", "int8", "--calibration", DIGITS.with_name("samples.npz")
+    status, out, _ = cli("validate", DIGITS, *options)
+    assert status == 0 and "on 3 calibration samples" in out

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from tilewright.api.validation import Comparison
 
 REFERENCES = ("auto", "onnx", "onnxruntime")
-RANDOM_SAMPLES = 3
+DEFAULT_SAMPLES = 3
 FLOAT_TOLERANCE = 1e-3
 HALF_TOLERANCE = 1e-2
 QUANTIZED_TOLERANCE = 0.1
@@ -47,13 +48,23 @@ def command(
     from tilewright.api import mapped, validation
     from tilewright.api.samples import random_inputs
     from tilewright.frontend.nest import is_nest_path, load_nest
+    from tilewright.quantize.samples import read_samples
     from tilewright.report.terminal import format_json, format_table
 
     if reference not in REFERENCES:
         raise TilewrightError(f"{reference!r} is no reference", "--reference", suggest(reference, REFERENCES))
     samples = options.samples(files)[0] if files else []
     model = options.compile(samples[0] if samples else None)
-    samples = samples or list(random_inputs(model._interface.inputs, RANDOM_SAMPLES))
+    ports, graph, kind = model._interface.inputs, model._compilation.graph, ""
+    if not samples and options.calibration and graph:
+        # Random inputs would lie outside the calibrated ranges.
+        first = itertools.islice(read_samples(options.calibration, graph.inputs), DEFAULT_SAMPLES)
+        samples, kind = (
+            [{port.name: x for port, x in zip(ports, sample, strict=True)} for sample in first],
+            "calibration ",
+        )
+    elif not samples:
+        samples, kind = list(random_inputs(ports, DEFAULT_SAMPLES)), "random "
     if is_nest_path(options.model):
         title, expect = "Python", validation.nest_reference(load_nest(options.model))
     elif mapped.is_yaml(options.model):
@@ -83,16 +94,17 @@ def command(
             )
         )
     else:
-        for kind, table in (("layer", inner), ("output", outputs)):
+        for heading, table in (("layer", inner), ("output", outputs)):
             rows = [
                 (x.name, f"{x.largest_difference:.3g}", f"{x.error:.3g}", "ok" if x.error <= tolerance else "differs")
                 for x in table
             ]
             if rows:
                 print(
-                    format_table((kind, "largest difference", "share of largest value", ""), rows, (1, 2)), end="\n\n"
+                    format_table((heading, "largest difference", "share of largest value", ""), rows, (1, 2)),
+                    end="\n\n",
                 )
-        source = f"{len(samples)} {'' if files else 'random '}sample{'s' * (len(samples) > 1)}"
+        source = f"{len(samples)} {kind}sample{'s' * (len(samples) > 1)}"
         print(f"{'Agrees with' if passed else 'Differs from'} {title} on {source}, at a tolerance of {tolerance:g}.")
     if not passed:
         raise Exit(1)
