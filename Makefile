@@ -19,7 +19,7 @@ demo: $(VENV)/installed
 test: $(VENV)/installed-test
 	$(BIN)/pytest -n 2 -q -rfEs -m "not conformance and not large" $(ARGS)
 
-# Tests of models that are downloaded from the Hugging Face hub. CI leaves them out.
+# Slow tests of whole networks. CI leaves them out.
 test-large: $(VENV)/installed-test
 	$(BIN)/pytest -n 2 -q -rfEs -m large $(ARGS)
 

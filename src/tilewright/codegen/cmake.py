@@ -43,7 +43,8 @@ def cmake_lists(name: str, units: Sequence[str], flags: Sequence[str], target: T
         f"target_compile_features({library} PRIVATE cxx_std_17)",
         "# Unoptimized, the layers run up to a hundred times slower, so only a Debug build leaves them so.",
         f"target_compile_options({library} PRIVATE $<$<NOT:$<CONFIG:Debug>>:-O2> -Wno-psabi",
-        f"  -fno-fast-math {_arguments(flags)})",
+        "  -ffp-contract=off -fno-fast-math  # undoes an application's -ffast-math, in the order that Clang accepts",
+        f"  {_arguments(flags)})",
     ]
     if len(units) > 1:
         weights = f'"${{CMAKE_CURRENT_SOURCE_DIR}}/{name}_weights.bin"'
