@@ -25,6 +25,7 @@ READERS = {
     "calibration": Reader(models.damaged_arrays, models.read_calibration),
     "nests": Reader(texts.damaged_nest, texts.read_nest),
     "nests-compiled": Reader(texts.damaged_nest, texts.compile_nest),
+    "schedules": Reader(texts.damaged_schedule, texts.read_schedule),
     "targets": Reader(texts.damaged_target, texts.read_target),
     "targets-compiled": Reader(texts.odd_target, texts.compile_for_target),
     "mappings": Reader(texts.damaged_mapping, texts.read_study),

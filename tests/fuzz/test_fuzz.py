@@ -1,12 +1,13 @@
 import ctypes
 
+import numpy as np
 import pytest
 
 from tests.fuzz import readers, texts
 from tests.fuzz.readers import READERS, Reader, is_accepted, write_case
 from tests.fuzz.soak import soak
 
-CASES = {"onnx-files": 400, "onnx-nodes": 600, "onnx-compiled": 30, "nests": 200}
+CASES = {"onnx-files": 400, "onnx-nodes": 600, "onnx-compiled": 30, "nests": 200, "schedules": 300}
 CASES |= {"arrays": 300, "calibration": 300, "options": 200, "nests-compiled": 20, "targets-compiled": 8}
 
 
@@ -25,6 +26,12 @@ def test_the_undamaged_studies_are_accepted(tmp_path):
         for name, text in files.items():
             (folder / name).write_text(text)
         texts.read_study(folder)
+
+
+def test_billions_of_empty_samples_are_refused_at_once(tmp_path):
+    with (tmp_path / "input").open("wb") as file:
+        np.save(file, np.zeros((2**33, 0, 3), np.float32))
+    assert not is_accepted("arrays", tmp_path)
 
 
 def spin():

@@ -1,4 +1,4 @@
-"""Damaged loop nests, target files, mappings, Timeloop's and TileFlow's files, and options."""
+"""Damaged loop nests, schedules, layouts, target files, mappings, Timeloop's and TileFlow's files, and options."""
 
 import functools
 import inspect
@@ -79,6 +79,38 @@ def read_nest(folder):
 
 def compile_nest(folder):
     tw.compile(folder / "nest.py", "x86-64-v3", read_nest(folder)).save(folder / "out")
+
+
+_LAYOUTS = ["d1 // 2, d0, d1 % 2", "d1, d0", "d0 * 5 + d1", "d0 // 2, d1 // 3, d0 % 2, 2 - d1 % 3", "d0, (d0 + d1) % 5"]
+_SCHEDULES = [
+    "tile(i=2, j=3).parallel('i_tile').unroll('j', 3)",
+    "skew('j', 'i', 2).reorder('j', 'i').shift('j', -1)",
+    "split('j', 4).vectorize('j_inner', 4).reverse('i').scale('i', 2)",
+    "split('i', 2).stage('b', 'i_outer', memory='L1', name='rows')",
+    "automatic('feautrier', 'parallelism')",
+]
+
+
+def _scheduled_nest(a, b):
+    for i in range(4):
+        for j in range(5):
+            b[i, j] += a[i, j] * a[3 - i, 4 - j]
+
+
+def damaged_schedule(rng):
+    if rng.random() < 0.5:
+        return {"steps": mutate_text(rng.choice(_SCHEDULES), rng, " ".join(_SCHEDULES)).encode()}
+    layout = mutate_text(rng.choice(_LAYOUTS), rng, " ".join(_LAYOUTS))
+    return {"steps": f"split('i', 4).stage('a', 'i_outer', layout={layout!r})".encode()}
+
+
+def read_schedule(folder):
+    """One that is accepted must also give the nest's result."""
+    arrays = {"a": np.arange(20).reshape(4, 5), "b": np.ones((4, 5), np.int64)}
+    model = tw.compile(_scheduled_nest, "x86-64-v3", arrays, schedule=(folder / "steps").read_text(encoding="utf-8"))
+    found = model.evaluate(arrays)["b"]
+    _scheduled_nest(**arrays)
+    np.testing.assert_array_equal(found, arrays["b"])
 
 
 def damaged_target(rng):

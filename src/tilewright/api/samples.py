@@ -65,7 +65,9 @@ def split_samples(arrays: Mapping[str, Array], declared: Declared) -> tuple[list
     """The runs that the arrays hold, and how: `one`, `stacked` on a new axis, or `joined` along a fixed batch axis."""
     shapes = [(array.shape, declared.get(name)) for name, array in arrays.items()]
     known = [(given, wanted) for given, wanted in shapes if wanted is not None]
-    if not known or len(known) < len(shapes) or not all(given and given[0] for given, _ in known):
+    # A file with no data can still claim billions of empty samples.
+    has_data = any(array.size for array in arrays.values())
+    if not has_data or len(known) < len(shapes) or not all(given and given[0] for given, _ in known):
         return [dict(arrays)], "one"
     if all(len(given) == len(wanted) + 1 for given, wanted in known) and len({given[0] for given, _ in known}) == 1:
         return [{name: np.asarray(x[n]) for name, x in arrays.items()} for n in range(known[0][0][0])], "stacked"

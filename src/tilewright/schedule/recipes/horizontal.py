@@ -15,12 +15,6 @@ CHAINS = 4
 """Independent vectors of partial results, which hide the latency of the arithmetic in long reductions."""
 
 
-def can_reassociate(anatomy: Anatomy) -> bool:
-    update = anatomy.update
-    assert update
-    return update.float_mode == "fast" or not update.target.dtype.is_float or update.combiner in ("min", "max")
-
-
 def schedule_horizontal(function: Function, anatomy: Anatomy, machine: Machine, vectorized: bool) -> Outcome:
     """Without `vectorized`, only the threads are assigned."""
     assert anatomy.update
