@@ -60,7 +60,7 @@ def _widening(tile: Tile, context: Context) -> str | None:
     in_register = lanes and context.vector_arrays.get(update.target.buffer) == (lanes.width, False)
     if not in_register or not isinstance(update.value, Apply) or update.value.function != "mul":
         return None
-    context.headers.add("dot_hvx.h")
+    context.headers.add("dot.h")
     inside = replace(context, ranges=ranges, lanes=lanes)
     factors = ", ".join(as_vector(expression(factor, inside), inside).text for factor in update.value.args)
     return f"tw::multiply_add_i16({first_lane(update.target, inside)}, {factors});"

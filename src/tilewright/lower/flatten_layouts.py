@@ -12,8 +12,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, FloorDiv, Mod
-from tilewright.core.intervals import simplify
+from tilewright.core.affine import Affine
+from tilewright.core.intervals import divisions, simplify
 from tilewright.core.scalar import Expr, Load
 from tilewright.tree.nodes import Buffer, Function, Node, Scope
 from tilewright.tree.simplify import simplify_function
@@ -24,8 +24,11 @@ Change = Callable[[tuple[Buffer, ...], Node], tuple[tuple[Buffer, ...], Node]]
 
 
 def flatten_layouts(function: Function) -> Function:
-    stored = simplify_function(_for_all_buffers(function, _store))
-    return simplify_function(_for_all_buffers(stored, _join_digits))
+    function = simplify_function(_for_all_buffers(function, _store))
+    # Once two digits are joined, the loops' ranges may show that they cancel with a third.
+    while (joined := _for_all_buffers(function, _join_digits)) != function:
+        function = simplify_function(joined)
+    return function
 
 
 def _for_all_buffers(function: Function, change: Change) -> Function:
@@ -54,17 +57,13 @@ def _store(buffers: tuple[Buffer, ...], body: Node) -> tuple[tuple[Buffer, ...],
     return tuple(flat), map_loads(body, locate)
 
 
-def _divisions(index: Affine) -> int:
-    return sum(isinstance(atom, FloorDiv | Mod) for atom, _ in index.terms)
-
-
 def _joined(indices: Indices, position: int, extent: int) -> tuple[Indices, bool]:
     """With subscripts `position - 1` and `position` as one, and whether that cancels a quotient with its remainder."""
     upper, lower = indices[position - 1 : position + 1]
     assert isinstance(upper, Affine) and isinstance(lower, Affine)
     joined = simplify(upper * extent + lower, {})
     # Where only one of the two goes, as for the corner of a patch, they read better apart.
-    saved = _divisions(upper) + _divisions(lower) - _divisions(joined) > 1
+    saved = divisions(upper) + divisions(lower) - divisions(joined) > 1
     return (*indices[: position - 1], joined, *indices[position + 1 :]), saved
 
 

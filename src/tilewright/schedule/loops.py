@@ -67,8 +67,9 @@ class Split(Step):
         loop, ranges = site.loop, ranges_inside(site.before, site.ranges)
         count = trip_count(loop)
         outer = Loop.over(self.outer, simplify(count.ceil_div(self.factor), ranges), loop.binding)
-        # Blocks of one are never ragged, which intervals cannot show when the count itself varies.
-        left = affine(1) if self.factor == 1 else minimum(self.factor, count - var(self.outer) * self.factor)
+        # Blocks that divide the count are never ragged, which intervals cannot show when the count itself varies.
+        divides = count % self.factor == Affine()
+        left = affine(self.factor) if divides else minimum(self.factor, count - var(self.outer) * self.factor)
         inner = Loop.over(self.inner, simplify(left, ranges_inside([outer], ranges)))
         value = loop.start + (var(self.outer) * self.factor + var(self.inner)) * loop.step
         return _replace_variables(site, (outer, inner), site.after, {loop.name: value})

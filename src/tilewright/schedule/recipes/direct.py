@@ -16,6 +16,7 @@ from tilewright.schedule.recipes.fusion import choose_sharing, intermediate_byte
 from tilewright.schedule.recipes.horizontal import schedule_horizontal
 from tilewright.schedule.recipes.integer import rewrite_for_dot
 from tilewright.schedule.recipes.operands import HORIZONTAL, formula_ranges, stage_operands, vector_axis
+from tilewright.schedule.recipes.pixels import with_joined_pixels
 from tilewright.schedule.recipes.pointwise import schedule_pointwise
 from tilewright.schedule.recipes.register_tile import schedule_tiled
 from tilewright.schedule.recipes.transposes import with_transposed_output
@@ -94,10 +95,11 @@ def schedule_direct(group: Group, machine: Machine) -> Scheduled:
     along = kernels.get(group.stages[-1].label, _Kernel()).along
     if scheduled := with_transposed_output(whole, along, machine, lambda part: schedule_direct(part, machine)):
         return scheduled
-    machine = replace(machine, constants=group.constants)
+    machine, fused = replace(machine, constants=group.constants), _is_fused(group)
+    if not fused and machine.target.caches:
+        group = with_joined_pixels(group)
     function = simplify_function(group.plain())
     notes, total, tiles = [], Cost(), dict[Variant, float]()
-    fused = _is_fused(group)
     if fused:
         sharing = choose_sharing(group, machine, sum(_work(stage, machine) for stage in group.stages))
         if steps := sharing_steps(group, sharing):

@@ -28,6 +28,7 @@ from tilewright.schedule.steps import Step, apply_steps
 from tilewright.schedule.storage import ComputeAt, Relayout
 from tilewright.tree.layout import Layout, axis
 from tilewright.tree.nodes import CORES, Function
+from tilewright.tree.simplify import simplify_function
 
 MAX_TAPS = 7
 """The widest row of a window that is unrolled, so that neighbouring results share their loads."""
@@ -76,6 +77,9 @@ def schedule_tiled(
     """`feeders` are staged operands, which are computed for one block at a time."""
     machine = machine_for(instruction, machine)
     function, anatomy = prepare(function, anatomy, machine, along)
+    if feeders:
+        # The digits of a collapsed loop must cancel, or a block would seem to read whole rows.
+        function, anatomy = apply(simplify_function(function), anatomy.label, [])
     nest = cost_nest(anatomy, machine, instruction)
     reduction = [loop.name for loop in anatomy.steps if loop.name != GROUP]
     tiles = register_tiles(anatomy, machine, along, nest)

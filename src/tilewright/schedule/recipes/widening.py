@@ -1,6 +1,7 @@
 """For sums of products that have no groups, as in a depthwise convolution: one multiply-add of narrow operands.
 
-Most compilers find that instruction by themselves. A target offers `widening_i16` if its compiler has to be told.
+A target offers `widening_i16` if its compiler does not find that instruction by itself. The product of pairs,
+`dot_i16_i16`, serves too, with one of each pair zero.
 """
 
 from __future__ import annotations
@@ -38,8 +39,8 @@ class _TensorizeLanes(Step):
 
 def widening_steps(stage: Stage, machine: Machine) -> list[Step]:
     """To be applied once the stage has been vectorized."""
-    reduction = stage.formula.reduction
-    if not reduction or reduction.combiner != "add" or WIDENING not in machine.target.vector.instructions:
+    reduction, offered = stage.formula.reduction, machine.target.vector.instructions
+    if not reduction or reduction.combiner != "add" or offered.isdisjoint((WIDENING, "dot_i16_i16")):
         return []
     match reduction.term:
         case Apply("mul", (Cast(a, DType.I32), Cast(b, DType.I32))) if a.dtype in _NARROW and b.dtype in _NARROW:

@@ -69,31 +69,68 @@ TW_INLINE void dot_i8_i8(V& sum, const int8_t& x, const int8_t& w) {
   dot_portable<4>(sum, x, w);
 }
 
-// W is int16_t, or a byte that is widened as it is loaded.
-template <class V, class W>
-TW_INLINE void dot_i16_i16(V& sum, const int16_t& x, const W& w) {
-#if defined(__SSE2__)
-  using Pairs = Vec<int16_t, 2 * lanes<V>>;
-  [[maybe_unused]] const Pairs group = (Pairs)spread_group<V>(x), weights = convert<int16_t>(load<2 * lanes<V>>(w));
-  if constexpr (sizeof(V) == 16) return void(sum += (V)__builtin_ia32_pmaddwd128(group, weights));
+#if defined(__AVX512BW__)
+constexpr size_t widest_pairs = 64;
+#elif defined(__AVX2__)
+constexpr size_t widest_pairs = 32;
+#elif defined(__SSE2__)
+constexpr size_t widest_pairs = 16;
+#else
+constexpr size_t widest_pairs = 0;
+#endif
+template <class V>
+constexpr bool multiplies_pairs = sizeof(V) >= 16 && sizeof(V) <= widest_pairs;
+
+// Each lane of `a` and `b` is two int16_t. Adds both of their products.
+template <class V>
+TW_INLINE void add_pair_products(V& sum, V a, V b) {
+  V total = sum;
+#if defined(__AVX512VNNI__)
+  TW_ACCUMULATE("vpdpwssd", "v", total, a, b);
+#elif defined(__AVXVNNI__)
+  TW_ACCUMULATE("%{vex%} vpdpwssd", "x", total, a, b);
+#elif defined(__SSE2__)
+  using Pairs [[maybe_unused]] = Vec<int16_t, 2 * lanes<V>>;
+  if constexpr (sizeof(V) == 16) total += (V)__builtin_ia32_pmaddwd128((Pairs)a, (Pairs)b);
 #if defined(__AVX2__)
-  if constexpr (sizeof(V) == 32) return void(sum += (V)__builtin_ia32_pmaddwd256(group, weights));
+  if constexpr (sizeof(V) == 32) total += (V)__builtin_ia32_pmaddwd256((Pairs)a, (Pairs)b);
 #endif
 #if defined(__AVX512BW__)
   if constexpr (sizeof(V) == 64) {
-    V total = sum;
-#if defined(__AVX512VNNI__)
-    TW_ACCUMULATE("vpdpwssd", "v", total, group, weights);
-#else
-    __asm__("vpmaddwd %2, %1, %0" : "=v"(total) : "v"(group), "v"(weights));
+    __asm__("vpmaddwd %2, %1, %0" : "=v"(total) : "v"(a), "v"(b));
     total += sum;
+  }
 #endif
-    sum = total;
+#else
+  total += (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+#endif
+  sum = total;
+}
+
+// W is int16_t, or a byte that is widened as it is loaded.
+template <class V, class W>
+TW_INLINE void dot_i16_i16(V& sum, const int16_t& x, const W& w) {
+  if constexpr (multiplies_pairs<V>) {
+    add_pair_products(sum, spread_group<V>(x), (V)convert<int16_t>(load<2 * lanes<V>>(w)));
+  } else {
+    dot_portable<2>(sum, x, w);
+  }
+}
+
+// sum += a * b, where every lane of `a` and `b` fits 16 bits.
+template <class V>
+TW_INLINE void multiply_add_i16(V& sum, V a, V b) {
+#ifdef TW_HVX_INLINE
+  if constexpr (hvx::holds<V>) {
+    sum = hvx::first_part<V>(Q6_Vw_vmpyieacc_VwVwVh(hvx::whole(sum), hvx::whole(a), hvx::whole(b)));
     return;
   }
 #endif
-#endif
-  dot_portable<2>(sum, x, w);
+  if constexpr (multiplies_pairs<V>) {
+    add_pair_products(sum, a, b & 0xffff);
+  } else {
+    sum += a * b;
+  }
 }
 
 #undef TW_ACCUMULATE

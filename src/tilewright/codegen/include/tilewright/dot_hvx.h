@@ -36,18 +36,6 @@ TW_INLINE void dot_i8_u8(V& sum, const int8_t& x, const uint8_t& w) {
   dot_lane_by_lane(sum, &x, &w);
 }
 
-// sum += a * b, where every lane of `b` fits 16 bits.
-template <class V>
-TW_INLINE void multiply_add_i16(V& sum, V a, V b) {
-#ifdef TW_HVX_INLINE
-  if constexpr (hvx::holds<V>) {
-    sum = hvx::first_part<V>(Q6_Vw_vmpyieacc_VwVwVh(hvx::whole(sum), hvx::whole(a), hvx::whole(b)));
-    return;
-  }
-#endif
-  sum += a * b;
-}
-
 // sum += x[0] + ... + x[Count - 1], where Count is a multiple of 4.
 template <int Count, int Alignment>
 TW_INLINE void sum_bytes(int32_t& sum, const int8_t& x) {
