@@ -10,7 +10,6 @@ import pytest
 
 import tilewright as tw
 from tests.harness import source_of
-from tilewright.hardware.load import load_target
 
 DIGITS = Path(__file__).parents[2] / "examples" / "digits" / "digits.onnx"
 SCALE = """
@@ -148,8 +147,11 @@ def test_a_tuning_record_is_made_and_then_followed(tmp_path):
     tw.compile(copy, tune=0.01)
     record = json.loads(copy.with_suffix(".tuning.json").read_text())
     assert record["format_version"] == 1 and record["layers"]
-    for entry in record["layers"].values():
-        entry.update(rows=1, width=load_target("host").vector.bytes // 4, winograd=[])
+    built = tw.compile(copy)._compilation.layers
+    for key, entry in record["layers"].items():
+        predicted = next(layer.schedule.variants for layer in built if layer.schedule.key == key)
+        slowest = max(predicted, key=predicted.get)
+        entry.update(rows=slowest.rows, width=slowest.width, winograd=list(slowest.winograd))
     copy.with_suffix(".tuning.json").write_text("\ufeff" + json.dumps(record))
     tuned = tw.compile(copy)
     assert source_of(tuned) != source_of(untuned)

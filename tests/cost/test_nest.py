@@ -66,3 +66,9 @@ def test_threads_pay_for_imbalance_and_for_the_fork():
     large, small = product(600, 48, 64), product(6, 32, 8)
     assert tiled(large, 6, 16, threads=2).compute_cycles == pytest.approx(tiled(large, 6, 16).compute_cycles * 2 / 3)
     assert tiled(small, 6, 16, threads=2).cycles > tiled(small, 6, 16).cycles
+
+
+def test_the_busiest_thread_has_the_full_block():
+    nest, inner = product(18, 16, 64), [Cut("m", 6), Cut("k", 1)]
+    alone, shared = (nest.estimate([Cut("m", 12, CORES), *inner], "n", threads) for threads in (1, 2))
+    assert shared.compute_cycles == pytest.approx(alone.compute_cycles * 12 / 18)

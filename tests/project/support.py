@@ -18,7 +18,7 @@ COMMAND = [sys.executable, "-m", "tilewright"]
 
 def mixed_model(seed=0):
     """A model and its inputs. No size divides evenly, and it has enough work to be given threads."""
-    image = np.random.default_rng(0).standard_normal((1, 3, 61, 58), np.float32)
+    image = np.random.default_rng(0).standard_normal((1, 3, 125, 118), np.float32)
     net = Network("mixed", image)
     net.random = np.random.default_rng(seed)
     x = net.node("stem", "Relu", net.batch_norm("stem.norm", net.convolution("stem", net.input, 44, 3, stride=2)))

@@ -1,5 +1,8 @@
 """Each recipe is chosen where it should be, and its C++ agrees with NumPy."""
 
+import math
+import re
+
 import numpy as np
 import pytest
 
@@ -170,6 +173,34 @@ def test_integer_kernels_are_exact_on_full_range_data(instructions):
     assert {
         name for name in ("dot_u8_i8", "dot_i8_i8", "dot_i16_i16") if f"tw::{name}(" in source_of(model)
     } == instructions
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("instructions", [{"dot_u8_i8"}, {"dot_i16_i16"}], ids=str)
+def test_a_1x1_layer_stages_its_pixels_in_vectors_a_block_at_a_time(instructions, threads):
+    net = Net()
+    x = net.conv(net.input(1, 24, 56, 55, dtype=DType.I8), 24, groups=24)
+    pointwise = net.conv(net.cast(x, DType.I8), 20, kernel=1)
+    model = net.check(pointwise, target=host_with(instructions=frozenset(instructions)), threads=threads)
+    shape, body = re.search(r"Scratch<u?int\d+_t, ([\d, ]+)> staged(.*?)\n}", source_of(model), re.DOTALL).groups()
+    assert math.prod(map(int, shape.split(","))) < 24 * 56 * 55 / 2
+    assert "int lane = 0" not in body and " % " not in body
+
+
+@pytest.mark.parametrize("dtype", [DType.I8, DType.U8])
+def test_depthwise_integers_are_multiplied_as_pairs(dtype):
+    net, window = Net(), Window((3, 3), (1, 1), (1, 1), ((1, 1), (1, 1)))
+    x, kernel = net.input(1, 40, 7, 9, dtype=dtype), net.weights(40, 1, 3, 3, dtype=dtype)
+    model = net.check(net.add(Conv(window, 40, DType.I32, 7), x, kernel), target=PAIRS)
+    assert "tw::multiply_add_i16(" in source_of(model)
+
+
+@pytest.mark.parametrize(("float_mode", "threads"), [("fast", 1), ("fast", 2), ("fused", 1)])
+def test_a_sum_whose_panels_crowd_the_cache_is_cut_into_parts(float_mode, threads):
+    net = Net()
+    y = net.conv(net.input(1, 200, 9, 11), 70, stride=2)
+    model = net.check(y, target=host_with(1 << 17, bytes=16, registers=16), float_mode=float_mode, threads=threads)
+    assert ("partial_sums" in source_of(model)) == (float_mode == "fast")
 
 
 def test_only_weights_from_beyond_the_cache_are_prefetched():

@@ -122,7 +122,7 @@ class Nest:
         pieces = {name: {extent: 1} for name, extent in sizes.items()}
         footprints, repeats = [self._whole], [1.0]
         parallel: list[str] = []
-        tasks, forks, visits = 1.0, 0.0, 1.0
+        tasks, forks, visits, fullest = 1.0, 0.0, 1.0, 1.0
         for name, size, binding in loops:
             if size >= sizes[name]:
                 continue
@@ -131,6 +131,7 @@ class Nest:
             trips, counts[name], sizes[name] = count / counts[name], count, size
             if binding == CORES and threads > 1:
                 tasks, forks = tasks * trips, forks or repeats[-1]
+                fullest *= count * size / self.extents[name]
                 parallel.append(name)
             inner = list(footprints[-1])
             for position in self._users[name]:
@@ -139,7 +140,8 @@ class Nest:
             repeats.append(repeats[-1] * trips)
             if name in self._kept:
                 visits = repeats[-1]
-        share = math.ceil(tasks / threads - 1e-9) / tasks
+        # The busiest thread has only full tiles, which are larger than the average if they do not divide the extent.
+        share = min(1, math.ceil(tasks / threads - 1e-9) / tasks * fullest)
         compute, registers, bottleneck = self._compute(pieces, sizes, counts, visits, vector)
         compute *= share
         # What does not vary with the threads' loops is fetched whole by every one of them.

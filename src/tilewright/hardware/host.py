@@ -53,8 +53,9 @@ def _x86_64(features: set[str]) -> tuple[Vector, Toolchain]:
     if features >= _V3:
         instructions.add("fma")
     if features >= _V4:
-        # Without the change of preference, Clang splits each 64-byte vector in two.
-        vector, cpu, dot = Vector(64, 32, 2), "x86_64_v4-prefer_256_bit", "avx512_vnni"
+        # Without the change of preference, Clang splits each 64-byte vector in two. Loads are rated below their peak
+        # of 2, which they miss while lines stream in: with it, tiles are chosen that measure 10% slower on Ice Lake.
+        vector, cpu, dot = Vector(64, 32, 2, loads=1.25), "x86_64_v4-prefer_256_bit", "avx512_vnni"
         flags = ["-march=x86-64-v4", "-mprefer-vector-width=512"]
     elif features >= _V3:
         vector, cpu, dot, flags = Vector(32, 16, 2), "x86_64_v3", "avx_vnni", ["-march=x86-64-v3"]
@@ -90,7 +91,7 @@ def _caches(processor: Path) -> dict[int, tuple[int, bool]]:
 
 def _memories(caches: dict[int, tuple[int, bool]], vector: Vector, cores: int) -> tuple[Memory, ...]:
     width = max(vector.bytes, 8)
-    rates = {1: (vector.loads * width, width, 4), 2: (max(width / 2, 24), 16, 14), 3: (16, 12, 45)}
+    rates = {1: (vector.loads * width, width, 4), 2: (max(width * 3 // 4, 24), 16, 14), 3: (16, 12, 45)}
     levels = [Memory("DRAM", "main", None, 4, 4, 300, access_bytes=64)]
     for level, (size, shared) in sorted(caches.items(), reverse=True):
         read, write, latency = rates[level]

@@ -59,6 +59,10 @@ class Machine:
         own = own[1:] if len(own) > 2 else own
         return (own[-1 if inner else 0].size or 0) if own else 32 * 1024
 
+    def holds_two_panels(self, size: int) -> bool:
+        """Whether the weights in use and those being prefetched leave a third of the core's own cache to the data."""
+        return 3 * size <= self.private_cache()
+
 
 @dataclass(frozen=True, slots=True)
 class Cost:

@@ -16,6 +16,7 @@ from tilewright.schedule.recipes.fusion import choose_sharing, intermediate_byte
 from tilewright.schedule.recipes.horizontal import schedule_horizontal
 from tilewright.schedule.recipes.integer import rewrite_for_dot
 from tilewright.schedule.recipes.operands import HORIZONTAL, formula_ranges, stage_operands, vector_axis
+from tilewright.schedule.recipes.partial_sums import split_deep_sum
 from tilewright.schedule.recipes.pixels import with_joined_pixels
 from tilewright.schedule.recipes.pointwise import schedule_pointwise
 from tilewright.schedule.recipes.register_tile import schedule_tiled
@@ -45,7 +46,10 @@ def _rewritten(group: Group, machine: Machine) -> tuple[Group, dict[str, _Kernel
         arguments = stage, along, group.buffers, machine, namer
         result = rewrite_for_dot(*arguments) or stage_operands(*arguments, group.frugal)
         last_steps = [] if result.instruction else widening_steps(stage, machine)
-        kernels[stage.label] = _Kernel(result.along or along, result.instruction, last_steps)
+        if len(group.stages) == 1 and group.float_mode == "fast" and machine.target.caches and not group.frugal:
+            split_deep_sum(result, along, machine, namer)
+        summing = next(x for x in reversed(result.stages) if x.formula.reduction)
+        kernels[summing.label] = _Kernel(result.along or along, result.instruction, last_steps)
         kernels.update({label: _Kernel(last_steps=steps) for label, steps in result.steps.items()})
         stages += result.stages
         buffers += result.intermediates
@@ -116,7 +120,8 @@ def schedule_direct(group: Group, machine: Machine) -> Scheduled:
         if anatomy.update is None:
             outcome = schedule_pointwise(function, anatomy, local)
         elif any(loop.name == along for loop in anatomy.loops):
-            feeders = [] if fused else [other.output for other in reversed(group.stages) if other.feeds]
+            earlier = group.stages[: group.stages.index(stage)]
+            feeders = [] if fused else [other.output for other in reversed(earlier) if other.feeds]
             outcome = schedule_tiled(function, anatomy, local, along, feeders, instruction)
         else:
             outcome = schedule_horizontal(function, anatomy, local, along == HORIZONTAL and bool(anatomy.steps))
@@ -125,7 +130,7 @@ def schedule_direct(group: Group, machine: Machine) -> Scheduled:
         total += outcome.cost * (anatomy.repeats / (machine.threads if threaded else 1))
         tiles.update({} if fused else outcome.variants)
         if outcome.description:
-            notes.insert(fused, f"{stage.label} in " * fused + outcome.description)
+            notes.insert(fused, f"{stage.label} in " * (fused or stage.feeds) + outcome.description)
     description = f"Schedule: {'; '.join(notes)}." if notes else ""
     variants = {variant: ratio * total.cycles for variant, ratio in tiles.items()}
     return Scheduled(function, description, total.cycles, total.compute, total.bottleneck, None, derived, variants)

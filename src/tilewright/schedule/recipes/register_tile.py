@@ -93,7 +93,8 @@ def schedule_tiled(
         estimate = nest.estimate(tiling.cuts(reduction), along, machine.threads)
         # Layers that all share out rows leave each row with one core. Sharing out channels passes data to and fro.
         crossing = machine.crossing_cycles(activations / machine.threads / 2) * (tiling.parallel == along)
-        return estimate.cycles + crossing + sum(_staging_cycles(anatomy, tiling, name, machine) for name in feeders)
+        staging = sum(_staging_cycles(anatomy, tiling, name, machine) for name in feeders)
+        return estimate.cycles + crossing + staging + _refetch_cycles(anatomy, tiling, machine)
 
     ordered = [min(_loop_orders(anatomy, tile, machine), key=cycles) for tile in ranked]
     times = {x: cycles(x) * _awkwardness(anatomy, x, nest.lanes) for x in ordered}
@@ -240,6 +241,18 @@ def _staging_cycles(anatomy: Anatomy, tiling: Tiling, name: str, machine: Machin
     return blocks * size / rate / shared + size / 32
 
 
+def _refetch_cycles(anatomy: Anatomy, tiling: Tiling, machine: Machine) -> float:
+    """Of reading weights a second time, where a panel and the prefetched one after it push each other out."""
+    assert anatomy.update
+    cycles, depth = 0.0, math.prod(anatomy.extent(loop) for loop in anatomy.steps)
+    for load in anatomy.tensor_loads(anatomy.update.value):
+        crowded = not machine.holds_two_panels(depth * tiling.width * load.dtype.size)
+        if crowded and tiling.rows and _is_cold(anatomy, load, tiling, machine):
+            size = anatomy.buffers[load.buffer].bytes / (machine.threads if tiling.parallel == tiling.vector else 1)
+            cycles += size / (machine.target.caches[0].read_bandwidth or 16)
+    return cycles
+
+
 def packed_layout(anatomy: Anatomy, load: Load, tiling: Tiling, lanes: int) -> Layout | None:
     """Panels of the tile's width, each holding its reduction in the order of the loops."""
     shape, order = anatomy.buffers[load.buffer].shape, [loop.name for loop in anatomy.steps]
@@ -262,7 +275,13 @@ def packed_layout(anatomy: Anatomy, load: Load, tiling: Tiling, lanes: int) -> L
     grouped = extent < shape[position] and all(x == tiling.vector or c % extent == 0 for x, c in index.terms)
     groups, member = ([axis(position) // extent], axis(position) % extent) if grouped else ([], axis(position))
     width = min(tiling.width, math.ceil(extent / lanes) * lanes if extent > lanes else 1 << (extent - 1).bit_length())
-    layout = Layout.of(shape, [*map(axis, rest), *groups, member // width, *map(axis, reduced), member % width, *group])
+    # Axes that are walked inside a panel's loop are stored inside the panel, so that prefetches run straight on.
+    walked = list(dict.fromkeys(cut.dimension for cut in tiling.cuts(())))
+    inside = [p for p in rest if not uses[p].isdisjoint(walked[walked.index(tiling.vector) :])]
+    outside = [axis(p) for p in rest if p not in inside]
+    layout = Layout.of(
+        shape, [*outside, *groups, member // width, *map(axis, inside + reduced), member % width, *group]
+    )
     lanes_axis = len(layout.shape) - 1 - len(group)
     return replace(layout, shape=(*layout.shape[:lanes_axis], width, *layout.shape[lanes_axis + 1 :]))
 
