@@ -153,7 +153,7 @@ def test_attention_with_narrow_heads_runs_along_its_queries(threads):
     assert "8 m in registers" in schedules(model)[0]
 
 
-@pytest.mark.parametrize("instructions", [{"dot_u8_i8", "dot_i16_i16"}, {"dot_i8_i8"}, {"dot_i16_i16"}, set()], ids=str)
+@pytest.mark.parametrize("instructions", [["dot_u8_i8", "dot_i16_i16"], ["dot_i8_i8"], ["dot_i16_i16"], []], ids=str)
 def test_integer_kernels_are_exact_on_full_range_data(instructions):
     net = Net()
     image, wide, rows, other = (
@@ -170,18 +170,17 @@ def test_integer_kernels_are_exact_on_full_range_data(instructions):
         net.contract("mk,nk->mn", rows, other, DType.I32),
     ]
     model = net.check(*results, target=host_with(instructions=frozenset(instructions)))
-    assert {
-        name for name in ("dot_u8_i8", "dot_i8_i8", "dot_i16_i16") if f"tw::{name}(" in source_of(model)
-    } == instructions
+    used = [name for name in ("dot_u8_i8", "dot_i8_i8", "dot_i16_i16") if f"tw::{name}(" in source_of(model)]
+    assert used == instructions
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-@pytest.mark.parametrize("instructions", [{"dot_u8_i8"}, {"dot_i16_i16"}], ids=str)
-def test_a_1x1_layer_stages_its_pixels_in_vectors_a_block_at_a_time(instructions, threads):
+@pytest.mark.parametrize("instruction", ["dot_u8_i8", "dot_i16_i16"])
+def test_a_1x1_layer_stages_its_pixels_in_vectors_a_block_at_a_time(instruction, threads):
     net = Net()
     x = net.conv(net.input(1, 24, 56, 55, dtype=DType.I8), 24, groups=24)
     pointwise = net.conv(net.cast(x, DType.I8), 20, kernel=1)
-    model = net.check(pointwise, target=host_with(instructions=frozenset(instructions)), threads=threads)
+    model = net.check(pointwise, target=host_with(instructions=frozenset({instruction})), threads=threads)
     shape, body = re.search(r"Scratch<u?int\d+_t, ([\d, ]+)> staged(.*?)\n}", source_of(model), re.DOTALL).groups()
     assert math.prod(map(int, shape.split(","))) < 24 * 56 * 55 / 2
     assert "int lane = 0" not in body and " % " not in body
