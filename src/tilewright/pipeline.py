@@ -11,6 +11,7 @@ from tilewright.core.dtypes import Array
 from tilewright.cost.copies import alignment_for, scratchpad_of
 from tilewright.graph.nodes import Graph
 from tilewright.graph.ops.control import count_macs
+from tilewright.graph.ops.quantized import Quantize
 from tilewright.graph.printer import format_graph
 from tilewright.graph.verifier import verify_graph
 from tilewright.hardware.target import Memory, Target
@@ -90,6 +91,8 @@ class Compilation:
     """What passes have to add to the report."""
     updates: Mapping[str, str] = field(default_factory=dict)
     """For each output that is an input changed in place, that input."""
+    quantized: bool = False
+    """Whether it rounds activations to integers, on request or because the model does."""
 
 
 def compile_graph(graph: Graph, options: Options) -> Compilation:
@@ -97,9 +100,10 @@ def compile_graph(graph: Graph, options: Options) -> Compilation:
     announce(f"Optimizing {len(graph.nodes):,} operations")
     macs = count_macs(graph)
     graph = optimize(options.after("import", graph), options)
+    quantized = bool(options.quantize) or any(isinstance(node.op, Quantize) for node in graph.nodes)
     graph, findings = to_integers(graph, options)
     announce("Scheduling the layers")
-    return Compilation(*plan_and_lower(graph, options), graph, {"macs": macs, **findings})
+    return Compilation(*plan_and_lower(graph, options), graph, {"macs": macs, **findings}, quantized=quantized)
 
 
 def compile_function(

@@ -1,5 +1,7 @@
 """Models that arrive quantized: they become integer code, within one step of ONNX's reference."""
 
+import json
+
 import numpy as np
 import onnx
 import pytest
@@ -171,6 +173,19 @@ def test_quantized_weights_of_a_float_model_are_folded(data):
     graph = lowered(onnx.load(data / "models" / "kws_dscnn.onnx"))
     assert set(kernels(graph)) == {(DType.F32, DType.F32)}
     assert all(any(x.constant is None for x in node.inputs) for node in graph.nodes)
+
+
+@pytest.mark.parametrize(("operand", "tolerance"), [("rounded", 0.1), ("x", 0.001)])
+def test_validate_allows_for_rounding_only_if_the_model_rounds_its_activations(cli, tmp_path, operand, tolerance):
+    text = f"""(float[3,16] x) => (float[3,5] y) <float s = {{0.03}}, int8 z = {{5}}> {{
+        q = QuantizeLinear(x, s, z)
+        rounded = DequantizeLinear(q, s, z)
+        b = DequantizeLinear(w, s)
+        y = MatMul({operand}, b)
+    }}"""
+    onnx.save(parse(text, w=int8s(5, 16, 5)), tmp_path / "model.onnx")
+    status, output, _ = cli("validate", tmp_path / "model.onnx", "--json")
+    assert status == 0 and json.loads(output)["tolerance"] == tolerance
 
 
 def test_a_product_with_a_float_result_is_still_an_integer_kernel():

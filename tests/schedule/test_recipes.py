@@ -197,9 +197,15 @@ def test_depthwise_integers_are_multiplied_as_pairs(dtype):
 @pytest.mark.parametrize(("float_mode", "threads"), [("fast", 1), ("fast", 2), ("fused", 1)])
 def test_a_sum_whose_panels_crowd_the_cache_is_cut_into_parts(float_mode, threads):
     net = Net()
-    y = net.conv(net.input(1, 200, 9, 11), 70, stride=2)
-    model = net.check(y, target=host_with(1 << 17, bytes=16, registers=16), float_mode=float_mode, threads=threads)
-    assert ("partial_sums" in source_of(model)) == (float_mode == "fast")
+    results = [
+        net.conv(net.input(1, 200, 9, 11), 70, stride=2),
+        net.conv(net.input(1, 1503, 3, 5), 21, kernel=1),
+        net.matmul(net.input(2, 7, 3000), net.weights(3000, 37)),
+        net.matmul(net.weights(29, 1600), net.input(1600, 9)),
+    ]
+    target = host_with(1 << 17, bytes=16, registers=16)
+    model = net.check(*results, target=target, float_mode=float_mode, threads=threads)
+    assert sum("partial_sums" in schedule for schedule in schedules(model)) == (4 if float_mode == "fast" else 0)
 
 
 def test_only_weights_from_beyond_the_cache_are_prefetched():

@@ -74,7 +74,7 @@ def command(
         title, expect = validation.onnx_reference(options.model, reference, options.operators, tensors)
     if tolerance is None:
         half = any(port["dtype"] == "float16" for port in model.report["outputs"])
-        quantized = options.quantize or "quantization" in model.report
+        quantized = model._compilation.quantized
         tolerance = QUANTIZED_TOLERANCE if quantized else HALF_TOLERANCE if half else FLOAT_TOLERANCE
     outputs, inner = [], []
     for sample in samples:

@@ -47,7 +47,7 @@ def _rewritten(group: Group, machine: Machine) -> tuple[Group, dict[str, _Kernel
         result = rewrite_for_dot(*arguments) or stage_operands(*arguments, group.frugal)
         last_steps = [] if result.instruction else widening_steps(stage, machine)
         if len(group.stages) == 1 and group.float_mode == "fast" and machine.target.caches and not group.frugal:
-            split_deep_sum(result, along, machine, namer)
+            split_deep_sum(result, along, group.buffers, machine, namer)
         summing = next(x for x in reversed(result.stages) if x.formula.reduction)
         kernels[summing.label] = _Kernel(result.along or along, result.instruction, last_steps)
         kernels.update({label: _Kernel(last_steps=steps) for label, steps in result.steps.items()})
