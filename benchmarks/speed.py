@@ -23,6 +23,7 @@ from benchmarks.table import milliseconds, print_heading, print_row
 from benchmarks.timing import interleaved_medians
 
 OURS = "Tilewright"
+SINGLY = "At batch 1"
 
 
 class WrongResult(Exception):
@@ -38,7 +39,7 @@ class Measurement:
 
     @property
     def ratio(self) -> float:
-        return min(seconds for name, seconds in self.seconds.items() if name != OURS) / self.seconds[OURS]
+        return min(seconds for name, seconds in self.seconds.items() if name in peers.PEERS) / self.seconds[OURS]
 
 
 def measure(model: Model, threads: int, rivals: list[str], options: argparse.Namespace) -> Measurement:
@@ -56,6 +57,10 @@ def measure(model: Model, threads: int, rivals: list[str], options: argparse.Nam
         raise WrongResult(f"differs from ONNX Runtime by {error:.1e} of the largest output")
 
     sides = {OURS: lambda: compiled.run(inputs)}
+    if options.batch > 1:
+        item = model.inputs()
+        single = tw.compile(path, target=options.target, inputs=item, consts=dict(model.consts), threads=threads)
+        sides[SINGLY] = lambda: [single.run(item) for _ in range(options.batch)]
     for name in rivals:
         try:
             sides[name] = peers.PEERS[name](model, inputs, threads)
@@ -70,7 +75,8 @@ def measure(model: Model, threads: int, rivals: list[str], options: argparse.Nam
 def print_table(models: list[Model], threads: int, options: argparse.Namespace) -> bool:
     """Measure the models, a row at a time, and say whether all of them ran and were right."""
     rivals = [name for name in peers.PEERS if name != "ncnn" or options.ncnn]
-    columns = [OURS, *rivals, "Ratio", "GFLOP/s", "Error", *(["Compile s"] if options.cold else [])]
+    sides = [OURS, *([SINGLY] if options.batch > 1 else []), *rivals]
+    columns = [*sides, "Ratio", "GFLOP/s", "Error", *(["Compile s"] if options.cold else [])]
     print_heading(f"{threads} thread{'s' * (threads > 1)}, batch {options.batch}, median ms for each item", columns)
     ratios, passed = {}, True
     for model in models:
@@ -83,7 +89,7 @@ def print_table(models: list[Model], threads: int, options: argparse.Namespace) 
             continue
         ratios[model.name] = result.ratio
         each = {name: seconds / options.batch for name, seconds in result.seconds.items()}
-        cells = [milliseconds(each.get(name)) for name in (OURS, *rivals)]
+        cells = [milliseconds(each.get(name)) for name in sides]
         cells += [f"{result.ratio:.2f}", f"{2e-9 * result.macs / result.seconds[OURS]:.1f}", f"{result.error:.0e}"]
         cells += [f"{result.compile_seconds:.1f}"] if options.cold else []
         print_row(model.name, cells)
