@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 
 from tilewright.graph.ops.windows import Conv, Pool
@@ -16,20 +17,14 @@ WORTHWHILE = 1.03
 
 
 def fuse_chains(plan: Plan, scheduler: Scheduler) -> Plan:
-    """A chain grows for as long as it is predicted to be faster."""
+    """Chains grow while that is predicted to be faster: over the largest tensors first, so as to end at small ones."""
     if scheduler.plain or not scheduler.target.caches:
         return plan
     users, cache, schedule = storage_users(plan), Machine(scheduler.target).private_cache(), scheduler.layer
 
     def fused(first: Item, second: Item) -> Layer | None:
-        if not (isinstance(first, Layer) and isinstance(second, Layer) and _is_window(first) and _is_window(second)):
-            return None
-        between = first.views[first.outputs[0]]
-        if (
-            between.buffer.bytes <= cache
-            or len(first.stages) >= MAX_STAGES
-            or not (both := join([first, second], users))
-        ):
+        assert isinstance(first, Layer) and isinstance(second, Layer)
+        if len(first.stages + second.stages) > MAX_STAGES or not (both := join([first, second], users)):
             return None
         # Every row reads all the weights again.
         if sum(view.buffer.bytes for view in both.views.values() if view.constant is not None) > cache // 4:
@@ -38,15 +33,23 @@ def fuse_chains(plan: Plan, scheduler: Scheduler) -> Plan:
         return both if schedule(both).cycles < apart * WORTHWHILE else None
 
     def in_block(items: tuple[Item, ...]) -> tuple[Item, ...]:
-        result: list[Item] = []
-        for item in items:
-            if result and (both := fused(result[-1], item)):
-                result[-1] = both
-            else:
-                result.append(item)
-        return tuple(result)
+        sizes = [_bytes_between(*pair) for pair in itertools.pairwise(items)]
+        chains = dict(enumerate(items))  # by the position of their last layer
+        for last in sorted((p for p, size in enumerate(sizes) if size > cache), key=lambda p: -sizes[p]):
+            following = next(p for p in itertools.count(last + 1) if p in chains)
+            if both := fused(chains[last], chains[following]):
+                chains[following] = both
+                del chains[last]
+        return tuple(chains.values())
 
     return replace(plan, items=map_blocks(plan.items, in_block))
+
+
+def _bytes_between(first: Item, second: Item) -> int:
+    """Zero unless both are convolutions or pools."""
+    if isinstance(first, Layer) and isinstance(second, Layer) and _is_window(first) and _is_window(second):
+        return first.views[first.outputs[0]].buffer.bytes
+    return 0
 
 
 def _is_window(layer: Layer) -> bool:
