@@ -217,6 +217,15 @@ def test_only_weights_from_beyond_the_cache_are_prefetched():
     assert "tw::prefetch(" not in source(1 << 23)
 
 
+def test_winograd_weights_are_stored_in_the_order_of_their_loops():
+    net = Net()
+    source = source_of(net.check(net.conv(net.input(1, 64, 16, 16), 256), target=host_with(bytes=16, registers=16)))
+    assert "Winograd" in source
+    assert re.search(r"\w*kernel\w*\[ks\]\[e\]\[c\]", source), (
+        "what lies after a panel is read next, so it is prefetched"
+    )
+
+
 def test_threads_are_used_only_where_they_pay():
     def source(size):
         net = Net()

@@ -16,6 +16,9 @@
 #define TW_UNROLL _Pragma("GCC unroll 64")
 #define TW_ROLLED _Pragma("GCC unroll 1")
 #pragma GCC optimize("no-predictive-commoning")  // it would carry a window's inputs along, and spill the tile
+#if defined(__x86_64__)
+#pragma GCC optimize("ira-region=all")  // or it keeps a bias in registers through a tile's loop, and spills the weights
+#endif
 #endif
 
 // For a local array that vectors read or write. HVX accesses whole lines, and compilers assume that an access which is
