@@ -56,9 +56,12 @@ class Net(Builder):
         return model
 
 
-def host_with(cache=None, **vector):
-    """This machine with smaller caches, or described as having another vector unit. The code still runs here."""
-    host = load_target("host")
+def host_with(cache=None, like="host", **vector):
+    """This machine with smaller caches, or described as having another vector unit. The code still runs here.
+
+    `like` names the target whose description to start from, for a test that needs the same schedule on every machine.
+    """
+    host = replace(load_target(like), toolchain=load_target("host").toolchain)
     sizes = {memory.name: cache >> 3 * n for n, memory in enumerate(host.caches[-2:])} if cache else {}
     memories = tuple(replace(memory, size=sizes.get(memory.name, memory.size)) for memory in host.memories)
     return replace(

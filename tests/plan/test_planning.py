@@ -139,10 +139,11 @@ def test_the_layers_of_a_loop_count_once_for_each_iteration():
     assert model.report["macs"] == model.report["executed_macs"] == 6 * 64
 
 
-def test_chains_end_at_their_smallest_tensors():
+def test_chains_end_at_their_smallest_tensors(monkeypatch):
+    monkeypatch.setattr("tilewright.plan.chains.WORTHWHILE", 100)  # every fusion that is tried is kept
     net = Net()
     x = net.input(1, 16, 48, 48)
     for _ in range(2):
         x = net.conv(net.conv(net.conv(x, 96, kernel=1), 96, groups=96), 16, kernel=1)
-    model = net.check(net.pool(x), target=host_with(1 << 17, bytes=32, registers=16))
+    model = net.check(net.pool(x), target=host_with(1 << 17, like="x86-64-v3"))
     assert model.report["ram_bytes"] < 96 * 48 * 48 * 4, "no expanded tensor is stored whole"

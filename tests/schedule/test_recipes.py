@@ -178,9 +178,9 @@ def test_integer_kernels_are_exact_on_full_range_data(instructions):
 @pytest.mark.parametrize("instruction", ["dot_u8_i8", "dot_i16_i16"])
 def test_a_1x1_layer_stages_its_pixels_in_vectors_a_block_at_a_time(instruction, threads):
     net = Net()
-    x = net.conv(net.input(1, 24, 56, 55, dtype=DType.I8), 24, groups=24)
-    pointwise = net.conv(net.cast(x, DType.I8), 20, kernel=1)
-    model = net.check(pointwise, target=host_with(instructions=frozenset({instruction})), threads=threads)
+    pointwise = net.conv(net.input(1, 24, 56, 55, dtype=DType.I8), 16, kernel=1)
+    target = host_with(like="x86-64-v3", instructions=frozenset({instruction}))
+    model = net.check(net.pool(pointwise), target=target, threads=threads)
     shape, body = re.search(r"Scratch<u?int\d+_t, ([\d, ]+)> staged(.*?)\n}", source_of(model), re.DOTALL).groups()
     assert math.prod(map(int, shape.split(","))) < 24 * 56 * 55 / 2
     assert "int lane = 0" not in body and " % " not in body

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -68,6 +69,13 @@ def test_caches_are_no_larger_than_the_reference_sizes(data, number):
     assert model.report["memories"][0]["used_bytes"] <= function.parameters[-1].bytes
     inputs = feeds(model)
     assert_close(run_checked(model, inputs)["y"], model.evaluate(inputs)["y"])
+
+
+def test_panels_in_a_scratchpad_are_not_padded():
+    target = with_scratchpad(ROOMY)
+    target = replace(target, vector=replace(target.vector, bytes=16, registers=32, multiply_adds=4, loads=2))
+    _, (function,) = scheduled(convolutions((1, 64, 16, 16), [Conv(128, 3)]), target, tw.Slicing(k_split=2))
+    assert elements(function, "kernel") % (32 * 64 * 3 * 3) == 0
 
 
 def test_integer_weights_are_stored_in_blocks_of_four_inputs():

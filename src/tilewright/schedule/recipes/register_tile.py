@@ -163,13 +163,16 @@ def register_tiles(anatomy: Anatomy, machine: Machine, along: str, nest: Nest) -
     others = [loop.name for loop in anatomy.loops if loop.name != along]
     reduction, vectors = [loop.name for loop in anatomy.steps if loop.name != GROUP], math.ceil(extents[along] / lanes)
     sliding = [x for x in anatomy.tensor_loads(anatomy.update.value) if along in scalar.variables(x)]
+    # A ragged last panel is padded, which takes room in a scratchpad. In-order cores need every tile to choose from.
+    whole = lanes > 1 and not machine.target.caches and not machine.target.issue and math.gcd(vectors, 6) > 1
+    widths = [count for count in range(1, min(vectors, 8) + 1) if not whole or vectors % count == 0]
     for rows in [name for name in others[-2:] if len(_heights(anatomy, name)) > 1] or [""]:
         overlapping = (i for load in sliding for i in load.indices if isinstance(i, Affine) and rows in i.variables)
         taps = next(
             (name for i in overlapping for name in reduction[-1:] if name in i.variables and extents[name] <= MAX_TAPS),
             "",
         )
-        for count, height in itertools.product(range(1, min(vectors, 8) + 1), _heights(anatomy, rows) if rows else [1]):
+        for count, height in itertools.product(widths, _heights(anatomy, rows) if rows else [1]):
             # The inputs that an unrolled window shares stay in registers beside the accumulators.
             held = count * (2 * height + extents[taps]) if taps else count * height
             if held >= unit.registers and (count, height) != (1, 1):
