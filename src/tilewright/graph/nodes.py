@@ -153,6 +153,14 @@ class Count:
     count: int
 
 
+@dataclass(frozen=True, slots=True)
+class Labels:
+    """The model declares output number `output` as text. The graph computes an int64 index into `names` instead."""
+
+    output: int
+    names: tuple[str, ...]
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Graph:
     """Nodes in an order in which they can run. A nested graph uses no outer value but constants."""
@@ -165,6 +173,9 @@ class Graph:
     """The user's name for each output of a whole model, counts included."""
     counts: tuple[Count, ...] = ()
     """The int64 scalars that they name follow the model's own outputs."""
+    labels: tuple[Labels, ...] = ()
+    defaults: tuple[Value, ...] = ()
+    """A constant for each input of the model that has a default, under its name, whether it is in `inputs` or not."""
 
     def producers(self) -> dict[Value, Node]:
         return {value: node for node in self.nodes for value in node.outputs}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
@@ -66,7 +67,8 @@ def import_model(
         problems += _output_problems(info, result)
     if problems:
         raise TilewrightError(problems)
-    return _assemble(frame.builder, translator.inputs, [info.name for info in model.graph.output], results)
+    graph = _assemble(frame.builder, translator.inputs, [info.name for info in model.graph.output], results)
+    return replace(graph, defaults=tuple(translator.defaults))
 
 
 def _opset_problems(opsets: Mapping[str, int]) -> list[Problem]:

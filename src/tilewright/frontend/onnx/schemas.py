@@ -15,6 +15,8 @@ from tilewright.frontend.onnx.tensors import type_name
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29
+_ADOPTED = {"LayerNormalization": 17, "ThresholdedRelu": 10}
+"""The opset in which ONNX adopted each operator that ONNX Runtime already had in the default domain."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,10 +69,16 @@ def signature_of(domain: str, op_type: str, opset: int) -> Signature | None:
     )
 
 
+def early_signature(domain: str, op_type: str) -> Signature | None:
+    """The first schema of an operator that ONNX Runtime also accepts in the opsets before it, or None for any other."""
+    return signature_of(domain, op_type, _ADOPTED[op_type]) if not domain and op_type in _ADOPTED else None
+
+
 def has_known_form(signature: Signature, opset: int) -> bool:
     """Whether the operator is as it is in a supported opset. Most do not change from one opset to the next."""
     if opset < OLDEST_OPSET:
-        return bool(onnx.defs.get_schema(signature.schema.name, OLDEST_OPSET).since_version <= opset)
+        oldest = signature_of("", signature.schema.name, OLDEST_OPSET)
+        return oldest is None or oldest.schema.since_version <= opset
     return bool(signature.schema.since_version <= NEWEST_OPSET)
 
 

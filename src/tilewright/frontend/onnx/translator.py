@@ -25,6 +25,7 @@ from tilewright.frontend.onnx.operands import Counted, Operand, TensorList, Unkn
 from tilewright.frontend.onnx.registry import Operator, built_in_operators, qualified
 from tilewright.frontend.onnx.schemas import (
     Signature,
+    early_signature,
     form_faults,
     function_body,
     has_known_form,
@@ -78,6 +79,7 @@ class Translator:
             (domain_of(function.domain), function.name, function.overload): function for function in model.functions
         }
         self.inputs: list[Value] = []
+        self.defaults: list[Value] = []
         self.builder = limits.BoundedBuilder()
         self._visited = self._unrolled = 0
 
@@ -94,6 +96,8 @@ class Translator:
                 # One missing file would otherwise be reported for each of the weights in it.
                 if not problems or problems[-1].what != error.problems[0].what:
                     problems += _located(error.problems, f"tensor {name!r}")
+        if frame.depth == 0:
+            self.defaults = [x for info in graph.input if isinstance(x := names.get(info.name), Value)]
         names.update({name: settled(frame.builder, operand) for name, operand in inputs.items()})
         declared = {info.name: info for info in graph.value_info}
         inner = replace(frame, names=frame.names.new_child(names))
@@ -137,8 +141,11 @@ class Translator:
         custom = None if frame.blamed else self.custom.get(name) or self.custom.get(node.op_type)
         function = None if custom else self.functions.get(function_key(node))
         signature = None if custom or function else signature_of(domain, node.op_type, opset)
-        # ONNX Runtime's own operators have no schema here, but each of ONNX's has one in the opsets that have it.
-        entry = custom or (built_in_operators().get(name) if signature or (domain and not function) else None)
+        entry = custom or (None if function else built_in_operators().get(name))
+        if entry and not custom and not signature and onnx.defs.has(node.op_type, domain):
+            # The operator is newer than the model's opset. ONNX Runtime had some of them before ONNX did.
+            signature = early_signature(domain, node.op_type)
+            entry = entry if signature else None
         attributes = _attributes(node, frame.arguments)
 
         problems = [

@@ -10,7 +10,8 @@ import numpy as np
 from tilewright.core.dtypes import Array, DType
 from tilewright.core.scalar import apply, cast, select
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Composite, TensorType, Value, expect
+from tilewright.graph.nodes import Composite as Composite
+from tilewright.graph.nodes import TensorType, Value, expect
 from tilewright.graph.ops.elementwise import broadcast_shapes
 
 
