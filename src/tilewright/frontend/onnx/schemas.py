@@ -11,6 +11,7 @@ from onnx import AttributeProto, NodeProto
 from onnx.defs import OpSchema
 
 from tilewright.core.diagnostics import Problem, suggest
+from tilewright.frontend.onnx.runtime_schemas import runtime_schema
 from tilewright.frontend.onnx.tensors import type_name
 
 OLDEST_OPSET = 7
@@ -50,9 +51,12 @@ class Signature:
 
 @functools.lru_cache(maxsize=4096)
 def signature_of(domain: str, op_type: str, opset: int) -> Signature | None:
-    if not 0 < opset < 2**31 or not onnx.defs.has(op_type, opset, domain):
+    if not 0 < opset < 2**31:
         return None
-    schema = onnx.defs.get_schema(op_type, opset, domain)
+    standard = onnx.defs.has(op_type, opset, domain)
+    schema = onnx.defs.get_schema(op_type, opset, domain) if standard else runtime_schema(domain, op_type)
+    if schema is None:
+        return None
     optional = OpSchema.FormalParameterOption.Optional
     attributes = schema.attributes
     return Signature(

@@ -23,6 +23,7 @@ from tilewright.frontend.onnx.inputs import declared_shape
 from tilewright.frontend.onnx.node import NotConstantError, OnnxNode, RunTimeShape, Subgraph
 from tilewright.frontend.onnx.operands import Counted, Operand, TensorList, Unknown, Widened
 from tilewright.frontend.onnx.registry import Operator, built_in_operators, qualified
+from tilewright.frontend.onnx.runtime_schemas import remedy_for
 from tilewright.frontend.onnx.schemas import (
     Signature,
     early_signature,
@@ -367,7 +368,7 @@ def _unsupported_operator(node: NodeProto, domain: str, opset: int) -> Problem:
     remedy = "Replace it with operators from docs/operators.md, or supply it as a custom operator."
     if not domain and onnx.defs.has(node.op_type) and not signature_of(domain, node.op_type, opset):
         what, remedy = f"the operator {name!r} is not in opset {opset}", "Export the model with a newer opset."
-    elif domain == "com.microsoft":
-        remedy = "Use the model from before ONNX Runtime optimized it, or supply this as a custom operator."
+    elif special := remedy_for(domain):
+        remedy = special
     results = ", ".join(repr(output) for output in node.output if output)
     return Problem(f"{what} (it produces {results})", "", remedy, "docs/models.md#unsupported-operators")
