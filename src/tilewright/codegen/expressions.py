@@ -15,7 +15,7 @@ from tilewright.core.affine import Affine, Atom, linear
 from tilewright.core.dtypes import DType
 from tilewright.core.functions import FUNCTIONS
 from tilewright.core.intervals import Ranges, interval, simplify
-from tilewright.core.scalar import Apply, Cast, Const, Expr, Holds, Load, Position, Select
+from tilewright.core.scalar import Apply, Cast, Checked, Const, Expr, Holds, Load, Position, Select
 from tilewright.tree.nodes import Buffer
 
 ATOM, UNARY, PRODUCT, SUM, COMPARISON, CHOICE = range(6)
@@ -95,6 +95,8 @@ def as_vector(code: Code, context: Context) -> Code:
 def expression(expr: Expr, context: Context) -> Code:
     if context.named and expr in context.named:
         return context.named[expr]
+    if isinstance(expr, Checked):
+        return expression(expr.value, context)  # Its statement makes the check first.
     if context.lanes and not context.varies(expr):
         return expression(expr, replace(context, lanes=None))
     if context.lanes and not _has_vector_form(expr, context):
@@ -206,7 +208,8 @@ def _apply(expr: Apply, context: Context) -> Code:
             args = [as_vector(arg, context) for arg in args]
         # A literal is an int, and GCC for microcontrollers makes int32_t a long, so no one type could be deduced.
         ambiguous = dtype is DType.I32 and len(args) > 1 and not is_vector and expr.function not in _MIXING
-        return Code(f"tw::{function.name}{'<int32_t>' * ambiguous}({', '.join(arg.text for arg in args)})", is_vector)
+        name = f"{function.name}<int32_t>" if ambiguous else function.name
+        return Code(f"tw::{name}({', '.join(arg.text for arg in args)})", is_vector)
     if len(args) == 1:
         code = Code(function.symbol + args[0].within(ATOM), is_vector, UNARY)
     else:

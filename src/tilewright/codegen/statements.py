@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ from tilewright.codegen.variables import name_indices, name_values
 from tilewright.codegen.vectors import lanes_of, stride, vector_arrays
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, Max, Min
+from tilewright.core.checks import checks_of, has_checks, without_checks
 from tilewright.core.dtypes import DType
 from tilewright.core.functions import FUNCTIONS
 from tilewright.core.names import Namer
@@ -44,12 +46,23 @@ from tilewright.tree.nodes import (
     WaitForCopies,
 )
 from tilewright.tree.regions import loop_interval
-from tilewright.tree.traversal import leaves, read_buffers, written_buffers
+from tilewright.tree.traversal import leaves, read_buffers, walk, written_buffers
 
 INDENT = "  "
 SHORT_LOOP = 128
+CHECKS = "tw_checks"
+"""The variable in which a function notes the first of its checks that fails."""
 LONG_BOUND = 32
 """A loop bound with a minimum or maximum, of more characters than this, gets a name."""
+
+
+def can_fail(body: Node) -> bool:
+    """Whether a function with this body returns a status."""
+    return _is_checked(body) or any(isinstance(node, Require) for node in walk(body))
+
+
+def _is_checked(body: Node) -> bool:
+    return any(isinstance(node, Assign) and has_checks(node.value) for node in walk(body))
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +70,15 @@ class StatementPrinter:
     namer: Namer
     call: Callable[[Call, Context], list[str]]
     status: Callable[[Require], int]
+
+    def function_body(self, body: Node, context: Context) -> Iterator[str]:
+        """The lines between a function's braces, with the return of its status if it can fail."""
+        if is_checked := _is_checked(body):
+            context.headers.add("checks.h")
+            yield f"{INDENT}tw::Checks {CHECKS};"
+        yield from self.lines(body, context, INDENT, True)
+        if can_fail(body):
+            yield f"{INDENT}return {f'{CHECKS}.status()' if is_checked else 'TW_OK'};"
 
     def lines(self, node: Node, context: Context, indent: str, own_block: bool = False) -> Iterator[str]:
         """`own_block` says that the node is alone between braces, so its variables need no more."""
@@ -181,7 +203,16 @@ class StatementPrinter:
         yield from pending
 
     def _assign(self, node: Assign, context: Context) -> list[str]:
-        lines, context = name_values(node.value, context, self.namer.local)
+        checks = list(dict.fromkeys(checks_of(node.value)))
+        if checks:
+            node = replace(node, value=without_checks(node.value))
+        # The conditions share their variables with each other and with the value.
+        everything = functools.reduce(lambda rest, x: replace(x, value=rest, dtype=rest.dtype), checks, node.value)
+        lines, context = name_values(everything, context, self.namer.local)
+        for check in checks:
+            status = self.status(Require(check.valid, check.message, (check.origin,)))
+            lines += comment(f"{check.origin}: {check.message}")
+            lines.append(f"{CHECKS}.require({expression(check.valid, context).text}, {status}{context.count()});")
         return [*lines, _vector_assign(node, context) if context.lanes else _scalar_assign(node, context)]
 
 

@@ -6,6 +6,7 @@ A function is printed as its `symbol`, or else as `tw::<name>` from its `header`
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -76,6 +77,16 @@ def _libm(name: str, evaluate: Callable[..., Any], arity: int = 1) -> ScalarFunc
     return ScalarFunction(name, arity, "f", evaluate, cost=40, header="libm.h")
 
 
+def _fits(name: str, exact: Callable[[int, int], int], cost: int = 1) -> ScalarFunction:
+    """Whether the integer operation `name` gives its true result, without wrapping."""
+
+    def evaluate(a: Any, b: Any) -> Any:
+        limits, pairs = np.iinfo(np.asarray(a).dtype), np.broadcast(a, b)
+        return np.reshape([limits.min <= exact(int(x), int(y)) <= limits.max for x, y in pairs], pairs.shape)
+
+    return ScalarFunction(f"{name}_fits", 2, "i", evaluate, predicate=True, cost=cost, header="checks.h")
+
+
 _ROWS = (
     # Integers wrap. Division by zero gives zero, and a shift by the width or more shifts everything out.
     ScalarFunction("add", 2, "iuf", np.add, "+", vector="iuf"),
@@ -104,6 +115,10 @@ _ROWS = (
     ScalarFunction("le", 2, "iuf", np.less_equal, "<=", predicate=True, vector="iuf"),
     ScalarFunction("gt", 2, "iuf", np.greater, ">", predicate=True, vector="iuf"),
     ScalarFunction("ge", 2, "iuf", np.greater_equal, ">=", predicate=True, vector="iuf"),
+    _fits("add", operator.add),
+    _fits("sub", operator.sub),
+    _fits("mul", operator.mul),
+    _fits("pow", lambda base, exponent: base ** min(max(exponent, 0), 64), cost=60),
     ScalarFunction("and", 2, "b", np.logical_and, "&&", vector="b"),
     ScalarFunction("or", 2, "b", np.logical_or, "||", vector="b"),
     ScalarFunction("not", 1, "b", np.logical_not, "!", vector="b"),

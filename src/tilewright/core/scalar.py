@@ -7,12 +7,13 @@ give a Python number the type of the other operand.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from tilewright.core.affine import Affine
+from tilewright.core.diagnostics import Origin, TilewrightError
 from tilewright.core.dtypes import DType, Number, convert
 from tilewright.core.functions import FUNCTIONS
 
@@ -146,6 +147,21 @@ class Select(Expr):
     dtype: DType
 
 
+@dataclass(frozen=True, slots=True)
+class Checked(Expr):
+    """In the tree: `value`, and the run fails with `message` unless `valid` holds.
+
+    It orders no iterations, so loops around it can be scheduled freely. A pass may not drop it, nor compute it for an
+    iteration that the nest does not have.
+    """
+
+    valid: Expr
+    value: Expr
+    dtype: DType
+    message: str
+    origin: Origin
+
+
 def _typed(values: tuple[Expr | Number, ...], what: str) -> tuple[Expr, ...]:
     dtypes = {value.dtype for value in values if isinstance(value, Expr)}
     if len(dtypes) != 1:
@@ -200,6 +216,8 @@ def children(expr: Expr) -> tuple[Expr, ...]:
             return (expr.value,)
         case Select():
             return expr.condition, expr.then, expr.otherwise
+        case Checked():
+            return expr.valid, expr.value
         case Load():
             return tuple(index for index in expr.indices if isinstance(index, Expr))
     return ()
@@ -225,6 +243,8 @@ def map_children(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
             return cast(change(expr.value), expr.dtype)
         case Select():
             return select(change(expr.condition), change(expr.then), change(expr.otherwise))
+        case Checked():
+            return replace(expr, valid=change(expr.valid), value=change(expr.value))
         case Load() if children(expr):
             return Load(expr.buffer, tuple(change(i) if isinstance(i, Expr) else i for i in expr.indices), expr.dtype)
     return expr
@@ -297,6 +317,10 @@ def evaluate(expr: Expr, leaf: Callable[[Expr], Any]) -> Any:
             if np.ndim(chosen) == 0:
                 return evaluate(then if chosen else otherwise, leaf)
             return np.where(chosen, evaluate(then, leaf), evaluate(otherwise, leaf))
+        case Checked(valid, value):
+            if not np.all(evaluate(valid, leaf)):
+                raise TilewrightError(expr.message, expr.origin)
+            return evaluate(value, leaf)
     return leaf(expr)
 
 
@@ -312,6 +336,8 @@ def _format(expr: Expr, nested: bool = False) -> str:
             return f"{dtype}({index})"
         case Cast(value, dtype):
             return f"{dtype}({_format(value)})"
+        case Checked(valid, value):
+            return f"checked({_format(valid)}, {_format(value)})"
         case Holds(constraints):
             text = " && ".join(f"{constraint} >= 0" for constraint in constraints)
         case Select(condition, then, otherwise):
