@@ -18,7 +18,8 @@ import numpy as np
 from tilewright.api.arrays import conform_all
 from tilewright.codegen.interface import Interface
 from tilewright.codegen.project import Project, generate_project
-from tilewright.core.diagnostics import TilewrightError, suggest
+from tilewright.core.choices import choice
+from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Array
 from tilewright.graph.evaluator import evaluate
 from tilewright.hardware.target import Toolchain
@@ -47,33 +48,33 @@ class CompiledModel:
         cxx: str | None,
         frozen: Mapping[str, Any],
     ) -> None:
-        self._compilation, self._interface, self._options, self._cxx = compilation, interface, options, cxx
+        self.compilation, self.interface, self.options, self._cxx = compilation, interface, options, cxx
         self._frozen = dict(frozen)
         self._declared = [(port.name, port.dtype.numpy, port.shape) for port in interface.inputs]
         self._loaded: dict[bool, NativeModel] = {}
         self._toolchain = options.target.toolchain or Toolchain()
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """The outputs by name, computed by the generated C++: natively, or on the target's simulator."""
-        arrays = self._arguments(inputs)
-        return self._results((self._loaded.get(False) or self._simulated or self._load()).run(arrays))
+        arrays = self.arguments(inputs)
+        return self.results((self._loaded.get(False) or self.simulated or self.native()).run(arrays))
 
     def evaluate(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """The outputs from NumPy, without a C++ compiler. For integer models they equal those of `run` bit for bit."""
-        arrays, graph = self._arguments(inputs), self._compilation.graph
-        results = evaluate(graph, arrays) if graph else run_program(self._compilation.program, arrays)
-        return self._results([np.array(result) for result in results])
+        arrays, graph = self.arguments(inputs), self.compilation.graph
+        results = evaluate(graph, arrays) if graph else run_program(self.compilation.program, arrays)
+        return self.results([np.array(result) for result in results])
 
     def profile(self, inputs: Mapping[str, Any], seconds: float = 0.3, layers: bool = False) -> dict[str, Any]:
         """Measures runs for about `seconds`, and gives the median as `seconds`. `layers` adds each layer's median.
 
         A simulator runs once, and gives `packets` and `dma_bytes`, in all and for each of the `layers`.
         """
-        arrays = self._arguments(inputs)
-        if self._simulated:
-            return self._count(self._simulated, arrays)
-        native = self._load()
+        arrays = self.arguments(inputs)
+        if self.simulated:
+            return self._count(self.simulated, arrays)
+        native = self.native()
 
         def timed() -> float:
             start = time.perf_counter()
@@ -86,19 +87,19 @@ class CompiledModel:
             "fastest_seconds": min(times),
             "runs": len(times),
         }
-        if self._interface.scratchpad_bytes:
+        if self.interface.scratchpad_bytes:
             result["dma_bytes"] = native.copied_bytes(arrays)
         if layers:
-            medians = np.median(_repeat(lambda: self._layer_seconds(arrays), seconds), axis=0)
-            records = zip(self._compilation.layers, medians.tolist(), strict=True)
+            medians = np.median(_repeat(lambda: self.layer_seconds(arrays), seconds), axis=0)
+            records = zip(self.compilation.layers, medians.tolist(), strict=True)
             result["layers"] = [{"name": record.name, "seconds": median} for record, median in records]
         return result
 
     @functools.cached_property
     def report(self) -> Report:
         """What `report.json` holds."""
-        compilation, options = self._compilation, self._options
-        summary = summarize(compilation.program, compilation.layers, self._interface, options.target, options.threads)
+        compilation, options = self.compilation, self.options
+        summary = summarize(compilation.program, compilation.layers, self.interface, options.target, options.threads)
         return {**summary, **compilation.findings}
 
     def save(self, folder: str | os.PathLike[str], emit: str = "cpp") -> None:
@@ -106,53 +107,52 @@ class CompiledModel:
 
         `emit="asm"` adds the assembly, and `emit="bin"` adds that and a program.
         """
-        if emit not in EMITS:
-            raise TilewrightError(f"cannot emit {emit!r}", remedy=suggest(str(emit), EMITS))
-        write_project(Path(folder), {**self._files(), **self._built_files(emit)}, [f"{self._interface.name}.elf"])
+        emit = choice("what to emit", emit, EMITS)
+        write_project(Path(folder), {**self._files(), **self.built_files(emit)}, [f"{self.interface.name}.elf"])
 
-    def _built_files(self, emit: str) -> dict[str, bytes]:
-        name, toolchain, files = self._interface.name, self._toolchain, {}
+    def built_files(self, emit: str) -> dict[str, bytes]:
+        name, toolchain, files = self.interface.name, self._toolchain, {}
         if emit != "cpp":
-            files[f"{name}.s"] = build_assembly(self._project, toolchain, self._compiler)
+            files[f"{name}.s"] = build_assembly(self.project, toolchain, self._compiler)
         if emit == "bin":
-            elf = files[f"{name}.elf"] = build_program(self._project, toolchain, self._compiler).read_bytes()
+            elf = files[f"{name}.elf"] = build_program(self.project, toolchain, self._compiler).read_bytes()
             regions = {f"{name}.bin": toolchain.flash, f"{name}_external.bin": toolchain.external_flash}
             files |= {path: image for path, region in regions.items() if region and (image := raw_image(elf, region))}
         return files
 
-    def _page(self, measured: Mapping[str, Any] | None = None) -> str:
+    def page(self, measured: Mapping[str, Any] | None = None) -> str:
         from tilewright.report.html import render_page
 
-        trees = {function.name: format_function(function) for function in self._compilation.program.functions}
-        return render_page(self.report, self._project.source.functions, trees, measured)
+        trees = {function.name: format_function(function) for function in self.compilation.program.functions}
+        return render_page(self.report, self.project.source.functions, trees, measured)
 
     def _files(self) -> dict[str, bytes]:
-        reports = {"report.json": json.dumps(self.report, indent=1) + "\n", "report.html": self._page()}
-        return {**self._project.files, **{name: text.encode(errors="replace") for name, text in reports.items()}}
+        reports = {"report.json": json.dumps(self.report, indent=1) + "\n", "report.html": self.page()}
+        return {**self.project.files, **{name: text.encode(errors="replace") for name, text in reports.items()}}
 
     @functools.cached_property
-    def _project(self) -> Project:
-        return generate_project(self._compilation.program, self._interface, self._options.target)
+    def project(self) -> Project:
+        return generate_project(self.compilation.program, self.interface, self.options.target)
 
     @property
     def _compiler(self) -> Compiler:
         return compiler_for(self._toolchain, self._cxx)
 
     def _probed_project(self) -> Project:
-        return generate_project(self._compilation.program, self._interface, self._options.target, probes=True)
+        return generate_project(self.compilation.program, self.interface, self.options.target, probes=True)
 
-    def _load(self, probes: bool = False) -> NativeModel:
-        with self._lock:
+    def native(self, probes: bool = False) -> NativeModel:
+        with self.lock:
             if probes not in self._loaded:
-                project = self._probed_project() if probes else self._project
-                library = build_library(project, self._options.target, self._compiler)
+                project = self._probed_project() if probes else self.project
+                library = build_library(project, self.options.target, self._compiler)
                 self._loaded[probes] = NativeModel(project, library)
             return self._loaded[probes]
 
     @functools.cached_property
-    def _simulated(self) -> SimulatedModel | None:
+    def simulated(self) -> SimulatedModel | None:
         """None if the code runs natively. Probes cost a simulator nothing, so one build serves every purpose."""
-        if not needs_simulator(self._options.target):
+        if not needs_simulator(self.options.target):
             return None
         check_simulator(self._toolchain)
         project = self._probed_project()
@@ -167,20 +167,20 @@ class CompiledModel:
 
         layers = [
             {"name": record.name, **counted(*run.layers.get(number, ()))}
-            for number, record in enumerate(self._compilation.layers)
+            for number, record in enumerate(self.compilation.layers)
         ]
         return {**counted(*run.total), "simulator_seconds": run.seconds, "layers": layers}
 
-    def _layer_seconds(self, arrays: list[Array]) -> Array:
-        seconds = np.zeros(len(self._compilation.layers))
-        with self._lock:
-            probed = self._load(probes=True)
+    def layer_seconds(self, arrays: list[Array]) -> Array:
+        seconds = np.zeros(len(self.compilation.layers))
+        with self.lock:
+            probed = self.native(probes=True)
             probed.probe(seconds)
             probed.run(arrays)
         return seconds
 
-    def _arguments(self, inputs: Mapping[str, Any]) -> list[Array]:
-        if self._compilation.graph is None:
+    def arguments(self, inputs: Mapping[str, Any]) -> list[Array]:
+        if self.compilation.graph is None:
             return self._nest_arguments(inputs)
         # Tiny models run in microseconds, so arrays that are already right are passed on with the least work.
         if type(inputs) is dict and len(inputs) == len(self._declared):
@@ -197,7 +197,7 @@ class CompiledModel:
                 arrays.append(array)
             else:
                 return arrays
-        return conform_all(self._interface.inputs, self._without_frozen(inputs))
+        return conform_all(self.interface.inputs, self._without_frozen(inputs))
 
     def _without_frozen(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         """An input that was frozen may still be passed, with the value that it was frozen to."""
@@ -211,8 +211,8 @@ class CompiledModel:
         return {name: value for name, value in inputs.items() if name not in self._frozen}
 
     def _nest_arguments(self, inputs: Mapping[str, Any]) -> list[Array]:
-        arrays = conform_all(self._interface.inputs, self._without_frozen(inputs), may_round=False)
-        written = {port.name for port in self._interface.outputs}
+        arrays = conform_all(self.interface.inputs, self._without_frozen(inputs), may_round=False)
+        written = {port.name for port in self.interface.outputs}
         given = [(name, value) for name, value in inputs.items() if isinstance(value, np.ndarray)]
         for (first, a), (second, b) in itertools.combinations(given, 2):
             if written & {first, second} and np.may_share_memory(a, b) and np.shares_memory(a, b):
@@ -220,16 +220,23 @@ class CompiledModel:
                 raise TilewrightError(what, remedy="Pass a copy of one.")
         return arrays
 
-    def _results(self, arrays: list[Array]) -> dict[str, Array]:
-        graph = self._compilation.graph
+    def results(self, arrays: list[Array]) -> dict[str, Array]:
+        graph = self.compilation.graph
         if graph and graph.counts:
             for count in graph.counts:
                 arrays[count.output] = arrays[count.output].take(range(int(arrays[count.count])), count.axis)
             arrays = arrays[: min(count.count for count in graph.counts)]
-        return {port.name: array for port, array in zip(self._interface.outputs, arrays, strict=False)}
+        return {port.name: array for port, array in zip(self.interface.outputs, arrays, strict=False)}
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_load":
+            return self.native
+        if name[0] == "_" and name[1:2] != "_":
+            return object.__getattribute__(self, name[1:])
+        raise AttributeError(name)
 
     def __repr__(self) -> str:
-        return f"<CompiledModel {self._interface.name} for {self._options.target.name}>"
+        return f"<CompiledModel {self.interface.name} for {self.options.target.name}>"
 
 
 def _repeat(measure: Callable[[], Any], seconds: float) -> list[Any]:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from tilewright.api.sources import Kind, kind_of, refuse_inapplicable
 from tilewright.core.diagnostics import TilewrightError, notice
 from tilewright.core.dtypes import Shape
 from tilewright.cost.traffic import Rules
@@ -37,25 +37,26 @@ class Pins:
     calibration: str | None = None
 
 
-def is_model(path: str) -> bool:
-    return bool(re.search(r"\.onnx$|\.py(:\w+)?$", path, re.IGNORECASE))
+def study_kind(path: str) -> Kind:
+    """Timeloop's files and printed mappings may have any name."""
+    return kind_of(path, otherwise=Kind.WORKLOAD)
 
 
 def model_workload(path: str, pins: Pins) -> Workload:
     """After the same passes as when the model is compiled, so that a mapping's names fit both."""
     # Imported here so that a study of YAML files alone does not wait for ONNX.
     from tilewright import pipeline
+    from tilewright.api.request import quantize_options
     from tilewright.frontend.mapping.from_nest import nest_workload
     from tilewright.frontend.nest import example_inputs, import_nest, load_nest
     from tilewright.frontend.onnx.importer import import_model
     from tilewright.plan.statements import graph_workload
-    from tilewright.quantize.options import QuantizeOptions
 
-    if not path.lower().endswith(".onnx"):
+    if study_kind(path) is Kind.NEST:
         return nest_workload(
             import_nest(load_nest(path), example_inputs(pins.shapes, pins.dtypes), pins.consts, "exact")
         )
-    wanted = QuantizeOptions.requested(pins.quantize, pins.calibration, None, None, None)
+    wanted = quantize_options(asdict(pins))
     options = pipeline.Options(load_target("host"), quantize=wanted, calibration=pins.calibration)
     graph = pipeline.optimize(import_model(path, shapes=pins.shapes, dims=pins.dims, consts=pins.consts), options)
     return graph_workload(pipeline.to_integers(graph, options)[0], Path(path).stem)
@@ -64,15 +65,17 @@ def model_workload(path: str, pins: Pins) -> Workload:
 def load_study(
     paths: Sequence[str], target: str | os.PathLike[str] | Target | None, pins: Pins, with_mapping: bool = True
 ) -> Study:
-    models, files = [path for path in paths if is_model(path)], [path for path in paths if not is_model(path)]
+    models = [path for path in paths if study_kind(path) is not Kind.WORKLOAD]
+    files = [path for path in paths if path not in models]
     if len(models) > 1:
         raise TilewrightError(f"there are two models, {models[0]} and {models[1]}", remedy="Give one at a time.")
-    if (pins.quantize or pins.calibration) and not any(path.lower().endswith(".onnx") for path in models):
-        raise TilewrightError("only an ONNX model can be quantized", remedy="Give the workload integer types.")
+    refuse_inapplicable(study_kind(models[0]) if models else Kind.WORKLOAD, asdict(pins))
     if models:
         return read_study(files, target, model_workload(models[0], pins), None, with_mapping)
-    if pins.shapes or pins.consts or pins.dtypes:
-        raise TilewrightError("--shape, --const and --dtype are for models", remedy="Set a file's extents with --dim.")
+    if pins.consts:
+        raise TilewrightError(
+            "a workload file has no values that change its cost", "--const", "Set extents with --dim."
+        )
     if small := [name for name, extent in pins.dims.items() if not 1 <= extent <= 2**40]:
         raise TilewrightError(f"{small[0]} must be from 1 up to the limit of 2**40", "--dim")
     return read_study(files, target, None, pins.dims, with_mapping)

@@ -14,7 +14,7 @@ from tilewright.cli.options import InputFiles, Json, ModelOptions, check_destina
 def command(
     options: ModelOptions,
     files: InputFiles = None,
-    layers: Annotated[bool, Option("--layers", "--per-layer", help="Measure each layer too.")] = False,
+    layers: Annotated[bool, Option("--layers", help="Measure each layer too.")] = False,
     seconds: Annotated[float, Option(min=0, max=3600, metavar="S", help="How long to measure.")] = 1.0,
     html: Annotated[str | None, Option(metavar="FILE", help="Write the report, with each layer's time.")] = None,
     as_json: Json = False,
@@ -27,9 +27,9 @@ def command(
     check_destinations([html], [*options.sources, *(files or ())])
     given = options.samples(files)[0][0] if files else None
     model = options.compile(given)
-    measured = model.profile(given or next(random_inputs(model._interface.inputs, 1)), seconds, layers or bool(html))
+    measured = model.profile(given or next(random_inputs(model.interface.inputs, 1)), seconds, layers or bool(html))
     if html:
-        write_atomically(Path(html), model._page(measured).encode(errors="replace"))
+        write_atomically(Path(html), model.page(measured).encode(errors="replace"))
     if as_json:
         for layer, described in zip(measured.get("layers", ()), model.report["layers"], strict=False):
             layer["predicted"] = described["predicted"]

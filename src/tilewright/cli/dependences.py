@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from tilewright.api.sources import Kind
 from tilewright.cli.options import Json, SourceOptions, with_options
 from tilewright.core.diagnostics import TilewrightError
 
@@ -13,9 +14,9 @@ if TYPE_CHECKING:
 
 def read_nest(options: SourceOptions) -> LoopNest:
     from tilewright.api.nest import LoopNest
-    from tilewright.frontend.nest import example_inputs, is_nest_path
+    from tilewright.frontend.nest import example_inputs
 
-    if not is_nest_path(options.model):
+    if options.kind is not Kind.NEST:
         raise TilewrightError("is not a loop nest", options.model, "Name a Python function as file.py:function.")
     return LoopNest(options.model, example_inputs(options.shapes, options.dtypes), options.consts)
 

@@ -9,7 +9,8 @@ from typing import Annotated
 from typer import Option
 
 from tilewright.cli.options import Json, with_options
-from tilewright.cli.studies import Effort, FromScratch, Fusion, ObjectiveName, StudyOptions, choice
+from tilewright.cli.studies import Effort, FromScratch, Fusion, ObjectiveName, StudyOptions
+from tilewright.core.choices import choice
 from tilewright.core.diagnostics import TilewrightError, notice, printable
 
 MAX_JOBS = 256

@@ -16,9 +16,9 @@ from tilewright.cli.studies import (
     Html,
     ObjectiveName,
     StudyOptions,
-    choice,
     report_of,
 )
+from tilewright.core.choices import choice
 from tilewright.core.diagnostics import notice, printable
 
 LONGEST_SHOWN = 80

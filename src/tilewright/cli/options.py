@@ -15,10 +15,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from tilewright.api.sources import Kind, kind_of, refuse_inapplicable
 from tilewright.core.diagnostics import TilewrightError
 
 if TYPE_CHECKING:
     from tilewright.api.model import CompiledModel
+    from tilewright.api.request import Request
     from tilewright.core.dtypes import Array
     from tilewright.frontend.custom import CustomOp
 
@@ -31,6 +33,15 @@ Precisions = Annotated[
     list[str] | None, Option(metavar="LAYER=fx16", help="Another format for a layer; * is any text.")
 ]
 MinSnr = Annotated[float | None, Option(metavar="DB", help="Widen layers until the outputs have this signal to noise.")]
+FloatModeName = Annotated[
+    str | None,
+    Option(
+        "--float-mode",
+        metavar="exact|fused|fast|fastest",
+        help="What may change a float result. fastest also allows large Winograd patches everywhere, "
+        "and is never the default.",
+    ),
+]
 InputFiles = Annotated[
     list[str] | None,
     Option("--input", metavar="[NAME=]FILE", help="Inputs as .npz, .npy or ONNX .pb. A file may hold many samples."),
@@ -81,16 +92,13 @@ def _value(text: str) -> Any:
     return text.lower() == "true" if text.lower() in ("true", "false") else ast.literal_eval(text)
 
 
-@dataclass(frozen=True)
-class SourceOptions:
-    """What to read."""
+class PinOptions:
+    """Parses the options that pin sizes, values and types."""
 
-    model: Annotated[str, Argument(metavar="MODEL", help="An .onnx file, file.py:function, or a .yaml workload.")]
-    shape: Annotated[list[str] | None, Option(metavar="NAME=1x3x224x224", help="Pin an input's shape.")] = None
-    dim: Annotated[list[str] | None, Option(metavar="NAME=N", help="Pin a named dimension.")] = None
-    const: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Freeze an input to a value.")] = None
-    dtype: Annotated[list[str] | None, Option(metavar="NAME=TYPE", help="An argument's type in a loop nest.")] = None
-    custom_ops: Annotated[list[str] | None, Option(metavar="FILE.py", help="Run this file for its operators.")] = None
+    shape: list[str] | None
+    dim: list[str] | None
+    const: list[str] | None
+    dtype: list[str] | None
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -108,6 +116,26 @@ class SourceOptions:
     def dtypes(self) -> dict[str, str]:
         return assignments("--dtype", self.dtype, "A=float64", str)
 
+
+@dataclass(frozen=True)
+class SourceOptions(PinOptions):
+    """What to read."""
+
+    model: Annotated[str, Argument(metavar="MODEL", help="An .onnx file, file.py:function, or a .yaml workload.")]
+    shape: Annotated[list[str] | None, Option(metavar="NAME=1x3x224x224", help="Pin an input's shape.")] = None
+    dim: Annotated[list[str] | None, Option(metavar="NAME=N", help="Pin a named dimension.")] = None
+    const: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Freeze an input to a value.")] = None
+    dtype: Annotated[list[str] | None, Option(metavar="NAME=TYPE", help="An argument's type in a loop nest.")] = None
+    custom_ops: Annotated[list[str] | None, Option(metavar="FILE.py", help="Run this file for its operators.")] = None
+
+    def __post_init__(self) -> None:
+        given = {"shapes": self.shape, "dims": self.dim, "dtypes": self.dtype, "custom_ops": self.custom_ops}
+        refuse_inapplicable(self.kind, given)
+
+    @property
+    def kind(self) -> Kind:
+        return kind_of(self.model)
+
     @property
     def sources(self) -> list[str | None]:
         """The options that may name a file to read."""
@@ -121,14 +149,14 @@ class SourceOptions:
 
     def declared_shapes(self) -> dict[str, Sequence[int | None] | None]:
         """Of the inputs that a run takes, as far as the model and the options settle them."""
-        from tilewright.api.mapped import file_shapes, is_yaml
-        from tilewright.frontend.nest import is_nest_path, load_nest
+        from tilewright.api.mapped import file_shapes
+        from tilewright.frontend.nest import load_nest
         from tilewright.frontend.onnx.reader import read_model
 
         declared: dict[str, Sequence[int | None] | None]
-        if is_nest_path(self.model):
+        if self.kind is Kind.NEST:
             declared = dict.fromkeys(load_nest(self.model).parameters)
-        elif is_yaml(self.model):
+        elif self.kind is Kind.WORKLOAD:
             declared = dict(file_shapes(self.model, self.dims))
         else:
             graph, dims = read_model(self.model)[0].graph, self.dims
@@ -178,7 +206,7 @@ class ModelOptions(SourceOptions):
             help="How to order the loops: steps, or a saved mapping.",
         ),
     ] = "auto"
-    float_mode: Annotated[str | None, Option(metavar="exact|fused|fast", help="What may change a float result.")] = None
+    float_mode: FloatModeName = None
     tune: Annotated[float | None, Option(metavar="SECONDS", help="Time the best candidates for each layer.")] = None
     tuning: Annotated[str | None, Option(metavar="FILE", help="The record of --tune, if not MODEL.tuning.json.")] = None
     name: Annotated[str | None, Option("--name", metavar="NAME", help="Names the C++ files and functions.")] = None
@@ -200,33 +228,31 @@ class ModelOptions(SourceOptions):
 
     def compile(self, inputs: Mapping[str, Any] | None = None) -> CompiledModel:
         from tilewright.api.compiler import compile
-        from tilewright.frontend.nest import example_inputs, is_nest_path
 
-        if is_nest_path(self.model):
+        return compile(**self._arguments(inputs))
+
+    def request(self) -> Request:
+        """Checks every option as `compile` does, and compiles nothing."""
+        from tilewright.api.request import checked_request
+
+        return checked_request(self._arguments(None))
+
+    def _arguments(self, inputs: Mapping[str, Any] | None) -> dict[str, Any]:
+        """Returns the arguments of `tilewright.compile`."""
+        from tilewright.frontend.nest import example_inputs
+
+        if self.kind is Kind.NEST:
             inputs = {**example_inputs(self.shapes, self.dtypes), **(inputs or {})}
-        return compile(
-            self.model,
-            self.target,
-            inputs,
-            self.consts,
-            self.threads,
-            self.quantize and self.quantize.lower(),
-            self.calibration,
-            self.ram_bytes,
-            self.schedule,
-            typing.cast(Any, self.float_mode),
-            shapes=self.shapes,
-            dims=self.dims,
-            custom_ops=self.operators,
-            calibration_method=self.calibration_method,
-            precisions=assignments("--precision", self.precision, "conv1=fx16", str),
-            min_snr_db=self.min_snr,
-            tune=self.tune,
-            tuning=self.tuning,
-            name=self.name,
-            cxx=self.cxx,
-            dump_ir=self.dump_ir,
-        )
+        same = "target consts threads quantize calibration schedule float_mode shapes dims calibration_method"
+        return {
+            **{name: getattr(self, name) for name in (*same.split(), "tune", "tuning", "name", "cxx", "dump_ir")},
+            "source": self.model,
+            "inputs": inputs,
+            "max_ram": self.ram_bytes,
+            "custom_ops": self.operators,
+            "precisions": assignments("--precision", self.precision, "conv1=fx16", str),
+            "min_snr_db": self.min_snr,
+        }
 
 
 def with_options(command: Callable[..., None]) -> Callable[..., None]:

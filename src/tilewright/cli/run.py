@@ -30,7 +30,7 @@ def command(
     check_destinations([output], [*options.sources, *(files or ())])
     samples, arrangement = options.samples(files or ())
     model = options.compile(samples[0])
-    if not files and (needed := [port.name for port in model._interface.inputs]):
+    if not files and (needed := [port.name for port in model.interface.inputs]):
         remedy = "Pass --input FILE.npz. `validate` and `bench` can make up random inputs."
         raise TilewrightError(f"there are no values for {', '.join(map(repr, needed))}", remedy=remedy)
     runs = [model.run(sample) for sample in samples]

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from tilewright.cli.options import SourceOptions
-from tilewright.core.diagnostics import TilewrightError, suggest
+from tilewright.cli.options import PinOptions
+from tilewright.core.choices import choice
+from tilewright.core.diagnostics import TilewrightError
 
 if TYPE_CHECKING:
     from tilewright.api.studies import Pins
@@ -26,14 +26,8 @@ Fusion = Annotated[bool, Option("--fusion/--no-fusion", help="Whether statements
 FromScratch = Annotated[bool, Option("--from-scratch", help="Ignore any mapping in the files.")]
 
 
-def choice(flag: str, value: str, choices: Sequence[str]) -> Any:
-    if value.lower() not in choices:
-        raise TilewrightError(f"{value!r} is not one of its values", flag, suggest(value, choices))
-    return value.lower()
-
-
 @dataclass(frozen=True)
-class StudyOptions:
+class StudyOptions(PinOptions):
     files: Annotated[
         list[str],
         Argument(
@@ -49,9 +43,7 @@ class StudyOptions:
         str | None, Option(metavar="exact|timeloop", help="By default, that of the files' own tool.")
     ] = None
     shape: Annotated[list[str] | None, Option(metavar="NAME=1x3x224x224", help="Pin an input's shape.")] = None
-    dim: Annotated[
-        list[str] | None, Option("--dim", "--macro", metavar="NAME=N", help="Set a dimension or a macro.")
-    ] = None
+    dim: Annotated[list[str] | None, Option(metavar="NAME=N", help="Set a dimension or a macro.")] = None
     const: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Freeze an input to a value.")] = None
     dtype: Annotated[list[str] | None, Option(metavar="NAME=TYPE", help="An argument's type in a loop nest.")] = None
     quantize: Annotated[str | None, Option(metavar="int8|fx8|fx16|fx32", help="Map a model in integers.")] = None
@@ -67,13 +59,11 @@ class StudyOptions:
     def pins(self) -> Pins:
         from tilewright.api.studies import Pins
 
-        given = SourceOptions("", self.shape, self.dim, self.const, self.dtype)
-        quantize = self.quantize and self.quantize.lower()
-        return Pins(given.shapes, given.dims, given.consts, given.dtypes, quantize, self.calibration)
+        return Pins(self.shapes, self.dims, self.consts, self.dtypes, self.quantize, self.calibration)
 
     @property
     def rule(self) -> Any:
-        return self.counting and choice("--counting", self.counting, ("exact", "timeloop"))
+        return None if self.counting is None else choice("--counting", self.counting, ("exact", "timeloop"))
 
 
 def report_of(study: Study, mapped: Mapped, explain: bool, html: str | None, **more: Any) -> dict[str, Any]:

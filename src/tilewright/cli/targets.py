@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from tilewright.cli.options import Json
-from tilewright.cli.studies import choice
+from tilewright.core.choices import choice
 from tilewright.core.diagnostics import printable
 
 

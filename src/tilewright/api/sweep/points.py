@@ -13,7 +13,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import tilewright
-from tilewright.api.studies import Pins, is_model, load_study, machine_for, solve
+from tilewright.api.sources import Kind
+from tilewright.api.studies import Pins, load_study, machine_for, solve, study_kind
 from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.frontend.mapping.file import format_mapping
 from tilewright.frontend.mapping.workload import Workload, spelled
@@ -81,8 +82,10 @@ def load_studies(paths: Sequence[str], target: str | None, pins: Pins, with_mapp
     """One for each file that has a workload, by its path. The other files belong to all of them."""
 
     def has_workload(path: str) -> bool:
-        if is_model(path) or is_printed(text := read_text(path)):
-            return is_model(path)
+        if study_kind(path) is not Kind.WORKLOAD:
+            return True
+        if is_printed(text := read_text(path)):
+            return False
         return any(normal(key) in ("workload", "problem") for key in parse_document(text, path))
 
     workloads = [path for path in dict.fromkeys(paths) if has_workload(path)]

@@ -1,0 +1,183 @@
+"""Checks the arguments of `tilewright.compile`. Each is used or refused."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+
+from tilewright.api import mapped
+from tilewright.api.sources import Kind, describe_option, is_given, kind_of, refuse_inapplicable
+from tilewright.core.choices import choice
+from tilewright.core.diagnostics import TilewrightError
+from tilewright.core.dtypes import Shape
+from tilewright.core.names import identifier
+from tilewright.frontend.custom import CustomOp
+from tilewright.frontend.nest import NestSource, load_nest
+from tilewright.hardware.load import load_target
+from tilewright.hardware.target import Target
+from tilewright.pipeline import Options
+from tilewright.plan.mapped import SavedMapping
+from tilewright.quantize.options import QuantizeOptions
+from tilewright.schedule.slicing.options import Slicing, parse_slicing
+from tilewright.toolchain.files import write_atomically
+from tilewright.tree.nodes import FloatMode
+
+MAX_THREADS = 256
+# A model of one of these names would hide a file of its own project, or a system header.
+_TAKEN_FILES = (
+    "main tilewright alloca endian features limits math pthread sched stdarg stddef stdint stdio stdlib string time"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """What to compile, and how."""
+
+    kind: Kind
+    source: Any
+    """A loop nest in a file has been parsed. Any other source is as it was given."""
+    options: Options
+    name: str
+    cxx: str | None
+    inputs: Mapping[str, Any]
+    consts: Mapping[str, Any]
+    shapes: Mapping[str, Shape]
+    dims: Mapping[str, int]
+    custom_ops: Sequence[CustomOp]
+    tune: float | None
+    tuning: str | os.PathLike[str] | None
+
+
+def checked_request(given: Mapping[str, Any]) -> Request:
+    """`given` has every argument of `tilewright.compile` by name."""
+    source, kind = given["source"], kind_of(given["source"])
+    refuse_inapplicable(kind, given)
+    for argument in ("tuning", "cxx", "dump_ir"):
+        if given[argument] == "" or not isinstance(given[argument], str | os.PathLike | None):
+            raise TilewrightError(f"{argument} is {given[argument]!r:.80}", remedy="Give a path.")
+    if kind is Kind.NEST and isinstance(source, str | os.PathLike):
+        source = load_nest(os.fspath(source))
+    options = _options(kind, given)
+    if (given["tune"] is not None or given["tuning"] is not None) and options.schedule != "auto":
+        raise TilewrightError("only the automatic schedule can be tuned", remedy="Leave out --tune and --tuning.")
+    return Request(
+        kind,
+        source,
+        options,
+        name=_default_name(source) if given["name"] is None else _checked_name(given["name"]),
+        **{key: _mapping(key, given[key]) for key in ("inputs", "consts", "shapes", "dims")},
+        **{key: given[key] for key in ("cxx", "custom_ops", "tune", "tuning")},
+    )
+
+
+def _options(kind: Kind, given: Mapping[str, Any]) -> Options:
+    float_mode = given["float_mode"]
+    if float_mode is None:
+        float_mode = "exact" if kind is Kind.NEST else "fast"
+    return Options(
+        target=_buildable(given["target"]),
+        threads=_count("threads", given["threads"], MAX_THREADS),
+        float_mode=choice("the float mode", float_mode, get_args(FloatMode)),
+        schedule=_schedule(given["schedule"], kind),
+        quantize=quantize_options(given),
+        calibration=given["calibration"],
+        max_ram=None if given["max_ram"] is None else _count("max_ram", given["max_ram"], 1 << 62),
+        dump=None if given["dump_ir"] is None else _dumper(Path(given["dump_ir"])),
+        verify=bool(os.environ.get("TILEWRIGHT_VERIFY")),
+    )
+
+
+def quantize_options(given: Mapping[str, Any]) -> QuantizeOptions | None:
+    """Reads `quantize` and the arguments that refine it, which are refused without it."""
+    refinements = ("calibration_method", "precisions", "min_snr_db")
+    if given["quantize"] is not None:
+        return QuantizeOptions.checked(given["quantize"], *map(given.get, refinements))
+    for name in ("calibration", *refinements):
+        if is_given(given.get(name)):
+            remedy = "Add a format, as in --quantize int8, or leave it out."
+            raise TilewrightError(f"{describe_option(name)} is not used without --quantize", remedy=remedy)
+    return None
+
+
+def _schedule(schedule: Any, kind: Kind) -> Any:
+    """Returns a name, slicing options, a saved mapping, or the steps for a loop nest."""
+    if kind_of(schedule) is Kind.WORKLOAD:
+        schedule = mapped.with_saved_mapping(schedule)
+    elif isinstance(schedule, str) and not (kind is Kind.NEST and "(" in schedule):
+        return parse_slicing(schedule) or choice("the schedule", schedule, ("auto", "none", "blocks"))
+    if kind is not Kind.NEST and not isinstance(schedule, SavedMapping | Slicing):
+        what = f"the schedule {schedule!r} is not one for {kind.value}"
+        raise TilewrightError(what, remedy="Give auto, none, blocks, or a mapping that `tilewright map` saved.")
+    return schedule
+
+
+def _buildable(target: Any) -> Target:
+    if not isinstance(target, str | os.PathLike | Target):
+        raise TilewrightError(
+            f"target is {type(target).__name__}", remedy="Give a target's name or the path of its file."
+        )
+    loaded = load_target(target)
+    if loaded.toolchain is None:
+        what = f"the target {loaded.name} has no toolchain, so it can be simulated but not compiled for"
+        raise TilewrightError(what, remedy="Use `tilewright map`, or choose another --target.", docs="docs/targets.md")
+    return loaded
+
+
+def _mapping(argument: str, value: Any) -> Mapping[str, Any]:
+    if value is not None and not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
+        raise TilewrightError(f"{argument} is not a dict with names as its keys", remedy='Pass {"name": value}.')
+    return value or {}
+
+
+def _count(argument: str, value: Any, limit: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
+        raise TilewrightError(f"{argument} is {value!r}", remedy="Give a whole number, 1 or more.")
+    if value > limit:
+        raise TilewrightError(f"{argument} is {value}, over the limit of {limit}")
+    return int(value)
+
+
+def _default_name(source: Any) -> str:
+    stem = Path(source).stem if isinstance(source, str | os.PathLike) else ""
+    stem = (
+        source.name
+        if isinstance(source, NestSource)
+        else getattr(source, "__name__", stem)
+        if callable(source)
+        else stem
+    )
+    name = identifier(stem, "model")
+    return f"{name}_model" if name.lower() in _TAKEN_FILES.split() else name
+
+
+def _checked_name(name: str) -> str:
+    if (
+        not isinstance(name, str)
+        or not re.fullmatch(r"[A-Za-z](_?[A-Za-z0-9])*", name)
+        or name != _default_name(f"{name}.onnx")
+    ):
+        remedy = (
+            f"Use letters, digits and single underscores, such as {_default_name(f'{identifier(str(name))}.onnx')!r}."
+        )
+        raise TilewrightError(f"the name {name!r} cannot name a C++ library", remedy=remedy)
+    return name
+
+
+def _dumper(folder: Path) -> Callable[[str, str], None]:
+    numbers = itertools.count()
+
+    def dump(name: str, text: str) -> None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise TilewrightError(f"cannot be made: {error.strerror}", folder, "Give --dump-ir a folder.") from None
+        write_atomically(folder / f"{next(numbers):02}-{name}.txt", text.encode(errors="replace"))
+
+    return dump

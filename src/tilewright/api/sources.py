@@ -1,0 +1,68 @@
+"""The kinds of source that Tilewright reads, and the options that apply to each.
+
+A new kind needs a member of `Kind`, its file names and options here, and a row in the tables of `compiler.py` and
+`declared.py`.
+"""
+
+from __future__ import annotations
+
+import enum
+import os
+import re
+from collections.abc import Mapping
+
+from tilewright.core.diagnostics import Problem, TilewrightError
+
+
+class Kind(enum.Enum):
+    ONNX = "an ONNX model"
+    NEST = "a loop nest"
+    WORKLOAD = "a workload file"
+
+
+_FILE_NAMES = {Kind.ONNX: r"\.onnx$", Kind.NEST: r"\.py(:[^:/\\]*)?$", Kind.WORKLOAD: r"\.(ya?ml|json)$"}
+
+_IN_INTEGERS = "Only an ONNX model can be quantized. Give the arrays integer types instead."
+_TUNED = "Only an ONNX model can be tuned."
+_LIMITED_OPTIONS = {
+    "shapes": ("--shape", {Kind.ONNX, Kind.NEST}, "Set a file's extents with --dim."),
+    "dims": ("--dim", {Kind.ONNX, Kind.WORKLOAD}, "Give an array's shape with --shape, and a number with --const."),
+    "dtypes": ("--dtype", {Kind.NEST}, "The file itself gives the element types."),
+    "custom_ops": ("--custom-ops", {Kind.ONNX}, "Leave it out."),
+    "quantize": ("--quantize", {Kind.ONNX}, _IN_INTEGERS),
+    "calibration": ("--calibration", {Kind.ONNX}, _IN_INTEGERS),
+    "calibration_method": ("--calibration-method", {Kind.ONNX}, _IN_INTEGERS),
+    "precisions": ("--precision", {Kind.ONNX}, _IN_INTEGERS),
+    "min_snr_db": ("--min-snr", {Kind.ONNX}, _IN_INTEGERS),
+    "tune": ("--tune", {Kind.ONNX}, _TUNED),
+    "tuning": ("--tuning", {Kind.ONNX}, _TUNED),
+}
+"""By its name in Python: each option's flag, the kinds that it applies to, and the remedy for the others."""
+
+
+def kind_of(source: object, otherwise: Kind = Kind.ONNX) -> Kind:
+    """A path is judged by its name alone. `otherwise` is the kind of whatever is not recognized."""
+    if isinstance(source, str | os.PathLike):
+        name = os.fsdecode(source)
+        return next((kind for kind, ending in _FILE_NAMES.items() if re.search(ending, name, re.IGNORECASE)), otherwise)
+    return Kind.NEST if callable(source) else otherwise
+
+
+def is_given(value: object) -> bool:
+    """An empty list or dict asks for nothing."""
+    return value is not None and not (isinstance(value, list | tuple | Mapping) and len(value) == 0)
+
+
+def describe_option(name: str) -> str:
+    return f"{_LIMITED_OPTIONS[name][0]} ({name}= in Python)"
+
+
+def refuse_inapplicable(kind: Kind, options: Mapping[str, object]) -> None:
+    """Raises for each of `options`, by its name in Python, that a source of this kind would not use."""
+    problems = [
+        Problem(f"{describe_option(name)} does not apply to {kind.value}", remedy=remedy)
+        for name, (_, kinds, remedy) in _LIMITED_OPTIONS.items()
+        if kind not in kinds and is_given(options.get(name))
+    ]
+    if problems:
+        raise TilewrightError(problems)
