@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright.codegen.spelling import comment_text, cpp_name, cpp_type, wrap_line
+from tilewright.codegen.spelling import WIDTH, comment_text, cpp_name, cpp_type, string_literal, wrap_line
 from tilewright.core.dtypes import DType, Shape, format_shape
 from tilewright.cost.copies import MAX_ALIGNMENT
 from tilewright.hardware.target import CopyRoutines
@@ -35,6 +35,8 @@ class Port:
     shape: Shape
     updates: str = ""
     """For an array that a loop nest changes in place: the buffer of the input that may be the same memory."""
+    labels: tuple[str, ...] = ()
+    """The text that each value of an int64 output stands for."""
 
     @property
     def bytes(self) -> int:
@@ -137,6 +139,18 @@ def entry_points(interface: Interface) -> list[str]:
     ]
 
 
+def _labels(macro: str, labels: Sequence[str]) -> list[str]:
+    if not labels:
+        return []
+    lines = [f"#define {macro}_LABELS {{"]
+    for text in map(string_literal, labels):
+        if len(lines[-1]) + len(text) + 4 > WIDTH:
+            lines[-1:] = [f"{lines[-1].rstrip()} \\", "  "]
+        lines[-1] += f"{text}, "
+    lines[-1] = lines[-1].removesuffix(", ") + "}"
+    return [f"#define {macro}_LABEL_COUNT {len(labels)}", *lines]
+
+
 def print_header(interface: Interface, checks: Sequence[tuple[int, str]]) -> str:
     macro = interface.macro
     plain, with_context = _c_signatures(interface.name)
@@ -163,6 +177,7 @@ def print_header(interface: Interface, checks: Sequence[tuple[int, str]]) -> str
             about += "; may be the same array as its input" * bool(port.updates)
             lines.append(f"#define {macro}_{kind}_{number}_BYTES {port.bytes} /* {about} */")
             lines.append(f"#define {macro}_{kind}_{number}_ELEMENTS {math.prod(port.shape)}")
+            lines += _labels(f"{macro}_{kind}_{number}", port.labels)
     lines += ["", "#ifdef __cplusplus", 'extern "C" {', "#endif", "", "/* Both return TW_OK (0) or TW_BAD_ARGUMENT"]
     lines[-1] += ", or one of these:" if checks else ". */"
     lines += [f" *   {status}: {comment_text(message)}" for status, message in checks] + [" */"] * bool(checks)

@@ -59,6 +59,15 @@ def literal(constant: Const) -> str:
     return str(value) if dtype is DType.I32 else f"{cpp_type(dtype)}{{{value}{'u' * (value > DType.I64.highest)}}}"
 
 
+def string_literal(text: str) -> str:
+    """Users' text as a C string of its UTF-8 bytes. Question marks are escaped because two can start a trigraph."""
+    pieces = (
+        f"\\{chr(byte)}" if byte in b'"\\?' else chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}"
+        for byte in text.encode(errors="replace")
+    )
+    return f'"{"".join(pieces)}"'
+
+
 def comment_text(text: str) -> str:
     """Users' text as one line of printable ASCII that cannot end a comment, start one or continue it."""
     escaped = "".join(c if " " <= c <= "~" and c != "\\" else f"<U+{ord(c):04X}>" for c in text)

@@ -10,15 +10,25 @@ namespace tw {
 // floor(a * b / 2^32)
 inline int32_t mul_high(int32_t a, int32_t b) { return static_cast<int32_t>(int64_t{a} * b >> 32); }
 
+// The lanes at `Indices` among those of `a` and then `b`. GCC 11 has only its own builtin for this.
+template <int... Indices, class T>
+__attribute__((always_inline)) inline T shuffled(T a, T b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Indices...);
+#else
+  return __builtin_shuffle(a, b, T{Indices...});
+#endif
+}
+
 template <class T, IfVector<T> = 0>
 __attribute__((always_inline)) inline T mul_high(T a, T b) {
   // x86 multiplies only the even lanes to 64 bits, and compilers do not find that form by themselves.
 #if defined(__AVX2__)
   if constexpr (sizeof(T) == 32) {
     const T even = (T)__builtin_ia32_pmuldq256(a, b);
-    const T odd = (T)__builtin_ia32_pmuldq256(__builtin_shufflevector(a, a, 1, 1, 3, 3, 5, 5, 7, 7),
-                                              __builtin_shufflevector(b, b, 1, 1, 3, 3, 5, 5, 7, 7));
-    return __builtin_shufflevector(even, odd, 1, 9, 3, 11, 5, 13, 7, 15);
+    const T odd = (T)__builtin_ia32_pmuldq256(shuffled<1, 1, 3, 3, 5, 5, 7, 7>(a, a),
+                                              shuffled<1, 1, 3, 3, 5, 5, 7, 7>(b, b));
+    return shuffled<1, 9, 3, 11, 5, 13, 7, 15>(even, odd);
   }
 #endif
 #if defined(__AVX512F__)
@@ -32,9 +42,9 @@ __attribute__((always_inline)) inline T mul_high(T a, T b) {
 #endif
     };
     const T even = widening(a, b);
-    const T odd = widening(__builtin_shufflevector(a, a, 1, 1, 3, 3, 5, 5, 7, 7, 9, 9, 11, 11, 13, 13, 15, 15),
-                           __builtin_shufflevector(b, b, 1, 1, 3, 3, 5, 5, 7, 7, 9, 9, 11, 11, 13, 13, 15, 15));
-    return __builtin_shufflevector(even, odd, 1, 17, 3, 19, 5, 21, 7, 23, 9, 25, 11, 27, 13, 29, 15, 31);
+    const T odd = widening(shuffled<1, 1, 3, 3, 5, 5, 7, 7, 9, 9, 11, 11, 13, 13, 15, 15>(a, a),
+                           shuffled<1, 1, 3, 3, 5, 5, 7, 7, 9, 9, 11, 11, 13, 13, 15, 15>(b, b));
+    return shuffled<1, 17, 3, 19, 5, 21, 7, 23, 9, 25, 11, 27, 13, 29, 15, 31>(even, odd);
   }
 #endif
 #ifdef TW_GCC_MVE
