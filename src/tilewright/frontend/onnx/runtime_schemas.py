@@ -29,8 +29,8 @@ _TYPES = {
     "Any": (*_FLOATS, *_BYTES),
 }
 
-_WINDOW = "auto_pad='NOTSET' kernel_shape:ints pads:ints strides:ints"
-_CONV = f"{_WINDOW} dilations:ints group=1"
+_WINDOW = "auto_pad='NOTSET' pads:ints strides:ints"
+_CONV = f"{_WINDOW} kernel_shape:ints dilations:ints group=1"
 _FUSED_CONV = f"X:T W:T B?:T Z?:T -> Y:T | {_CONV} activation:string activation_params:floats"
 _PRODUCT = "alpha=1.0 transA=0 transB=0"
 _ACTIVATION = "activation:string activation_alpha:float activation_beta:float activation_gamma:float"
@@ -56,7 +56,7 @@ _OWN_DOMAIN = {
     "FusedConv": _FUSED_CONV,
     "NhwcFusedConv": _FUSED_CONV,
     "NhwcConv": f"X:T W:T B?:T -> Y:T | {_CONV}",
-    "NhwcMaxPool": f"x:Q -> y:Q | {_WINDOW} dilations:ints ceil_mode=0",
+    "NhwcMaxPool": f"x:Q -> y:Q | {_WINDOW} kernel_shape:ints! dilations:ints ceil_mode=0",
     "FusedGemm": f"A:T B:T C?:T -> Y:T | {_PRODUCT} beta=1.0 {_ACTIVATION}",
     "FusedMatMul": f"A:T B:T -> Y:T | {_PRODUCT} transBatchA=0 transBatchB=0",
     "TransposeMatMul": f"A:T B:T -> Y:T | {_PRODUCT}",
@@ -107,7 +107,7 @@ _OWN_DOMAIN = {
     "QLinearSoftmax": f"{_UNARY} axis=-1 opset:int!",
     "QLinearReduceMean": f"{_UNARY} axes:ints! keepdims:int!",
     "QLinearGlobalAveragePool": f"{_UNARY} channels_last=0",
-    "QLinearAveragePool": f"{_UNARY} {_WINDOW} ceil_mode=0 count_include_pad=0 channels_last=0",
+    "QLinearAveragePool": f"{_UNARY} {_WINDOW} kernel_shape:ints! ceil_mode=0 count_include_pad=0 channels_last=0",
     "QLinearConcat": "Y_scale:F Y_zero_point:Q inputs*:Any -> Y:Q | axis:int!",
     "QLinearWhere": """
         condition:B X:Q x_scale:F x_zero_point:Q Y:Q y_scale:F y_zero_point:Q z_scale:F z_zero_point:Q -> Z:Q |""",

@@ -56,20 +56,37 @@ def batch_normalization(b: Builder, node: OnnxNode, x: Value, *parameters: Value
     return [_scaled(b, x, factor, shift, x.dtype), *running]
 
 
+def normalized(
+    b: Builder, x: Value, axis: int, epsilon: float, scale: Value, bias: Value | None = None, center: bool = True
+) -> Value:
+    """Layer normalization over the axes from `axis` on, or without `center` RMS normalization, in the scale's type."""
+    x = b.cast(x, scale.dtype) if scale.dtype.bits > x.dtype.bits else x
+    return _scaled(b, b.add(Normalize(tuple(range(axis, x.rank)), epsilon, center), x), scale, bias, scale.dtype)
+
+
+def statistics(b: Builder, x: Value, axis: int, epsilon: float, center: bool = True) -> tuple[Value, Value]:
+    """The mean and the reciprocal of the deviation that `normalized` uses."""
+    axes = tuple(range(axis, x.rank))
+    if center:
+        mean, variance = _moments(b, x, axes)
+    else:
+        variance = mean_over(b, b.apply("mul", x, x), axes)
+        mean = b.broadcast(b.constant(0, x.dtype), variance.shape)
+    return mean, b.map(lambda variance: 1 / apply("sqrt", variance + epsilon), variance)
+
+
 @operator("LayerNormalization")
 def layer_normalization(b: Builder, node: OnnxNode, x: Value, scale: Value, bias: Value | None = None) -> list[Value]:
-    axes, epsilon = tuple(range(node.axis(x.rank), x.rank)), node.number("epsilon")
-    result = _scaled(b, b.add(Normalize(axes, epsilon), x), scale, bias, x.dtype)
+    axis, epsilon = node.axis(x.rank), node.number("epsilon")
+    result = normalized(b, x, axis, epsilon, scale, bias)
     if not any(node.outputs[1:]):
         return [result]
-    mean, variance = _moments(b, b.cast(x, dtype_of(node.integer("stash_type"))), axes)
-    return [result, mean, b.map(lambda variance: 1 / apply("sqrt", variance + epsilon), variance)]
+    return [result, *statistics(b, b.cast(x, dtype_of(node.integer("stash_type"))), axis, epsilon)]
 
 
 @operator("RMSNormalization")
 def rms_normalization(b: Builder, node: OnnxNode, x: Value, scale: Value) -> Value:
-    normalize = Normalize(tuple(range(node.axis(x.rank), x.rank)), node.number("epsilon"), center=False)
-    return _scaled(b, b.add(normalize, x), scale, None, scale.dtype)
+    return normalized(b, x, node.axis(x.rank), node.number("epsilon"), scale, center=False)
 
 
 @operator("InstanceNormalization")
@@ -83,12 +100,12 @@ def group_normalization(b: Builder, node: OnnxNode, x: Value, scale: Value, bias
     groups = node.integer("num_groups")
     expect(x.rank >= 2 and groups > 0 and x.shape[1] % groups == 0, f"the channels do not form {groups} groups")
     rows = b.reshape(x, (x.shape[0], groups, math.prod(x.shape[1:]) // groups))
-    normalized = b.add(Normalize((2,), node.number("epsilon")), rows)
+    y = b.add(Normalize((2,), node.number("epsilon")), rows)
     # Opset 18 has a scale and a bias for each group, and opset 21 for each channel.
     if scale.shape != (groups,):
-        normalized = b.reshape(normalized, x.shape)
-    scale, bias = _per_channel(b, normalized, scale, bias)
-    return b.reshape(_scaled(b, normalized, scale, bias, x.dtype), x.shape)
+        y = b.reshape(y, x.shape)
+    scale, bias = _per_channel(b, y, scale, bias)
+    return b.reshape(_scaled(b, y, scale, bias, x.dtype), x.shape)
 
 
 @operator("MeanVarianceNormalization")

@@ -16,7 +16,7 @@ from tilewright.core.dtypes import DType, format_shape
 from tilewright.core.scalar import apply, cast, select
 from tilewright.frontend.onnx.node import OnnxNode, along, single
 from tilewright.frontend.onnx.operators.convolution import add_channel_bias, conv_window
-from tilewright.frontend.onnx.registry import built_in_operators, operator
+from tilewright.frontend.onnx.registry import operator
 from tilewright.frontend.onnx.tensors import dtype_of
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
@@ -51,7 +51,7 @@ def _quantize(b: Builder, x: Value, scale: Value, zero_point: Value) -> Value:
     return b.add(Quantize(), x, _check_scale(scale), zero_point)
 
 
-def _dequantize(b: Builder, x: Value, scale: Value, zero_point: Value | None) -> Value:
+def dequantize(b: Builder, x: Value, scale: Value, zero_point: Value | None) -> Value:
     return b.add(Dequantize(), x, _check_scale(scale), zero_point or b.constant(0, x.dtype))
 
 
@@ -79,11 +79,16 @@ def dequantize_linear(b: Builder, node: OnnxNode, x: Value, scale: Value, zero_p
     if x.dtype.is_float:
         moved = b.apply("sub", x, zero_point) if zero_point else x
         return b.cast(b.apply("mul", moved, b.cast(scale, x.dtype)), result)
-    return b.cast(_dequantize(b, x, scale, zero_point), result)
+    return b.cast(dequantize(b, x, scale, zero_point), result)
 
 
 @operator("DynamicQuantizeLinear")
 def dynamic_quantize_linear(b: Builder, node: OnnxNode, x: Value) -> tuple[Value, Value, Value]:
+    return quantize_dynamically(b, x)
+
+
+def quantize_dynamically(b: Builder, x: Value) -> tuple[Value, Value, Value]:
+    """The uint8 tensor, with the scale and the zero point that span `x` and zero."""
     low = b.map(lambda x: apply("min", x, 0), b.reduce("min", x, range(x.rank), keep=False))
     high = b.map(lambda x: apply("max", x, 0), b.reduce("max", x, range(x.rank), keep=False))
     scale = b.map(lambda low, high: select(apply("eq", low, high), 1.0, (high - low) / 255), low, high)
@@ -145,7 +150,7 @@ def _for_each_row(b: Builder, parameter: Value, matrix: Value) -> Value:
     return shaped
 
 
-def _for_each_column(b: Builder, parameter: Value, matrix: Value) -> Value:
+def for_each_column(b: Builder, parameter: Value, matrix: Value) -> Value:
     if parameter.type.size == 1:
         return b.reshape(parameter, ())
     fits = max(parameter.rank, 2) <= matrix.rank and (1, *parameter.shape)[-2:] == (1, matrix.shape[-1])
@@ -166,7 +171,7 @@ def _integer_product(
     shape = Builder().matmul(Value("", left.type), Value("", right.type), DType.I32).shape
     left = b.reshape(left, (1, *left.shape)) if left.rank == 1 else left
     right = b.reshape(right, (*right.shape, 1)) if right.rank == 1 else right
-    left_zero, right_zero = _for_each_row(b, left_zero, left), _for_each_column(b, right_zero, right)
+    left_zero, right_zero = _for_each_row(b, left_zero, left), for_each_column(b, right_zero, right)
     depth = left.shape[-1]
 
     def column_sums() -> Value:
@@ -179,9 +184,28 @@ def _integer_product(
     total = _less_product(b, b.matmul(left, right, DType.I32), left_zero, column_sums)
     total = _less_product(b, total, right_zero, row_sums)
     if scales:
-        by_row, by_column = _for_each_row(b, scales[0], left), _for_each_column(b, scales[1], right)
-        total = _dequantize(b, total, b.apply("mul", by_row, by_column), None)
+        by_row, by_column = _for_each_row(b, scales[0], left), for_each_column(b, scales[1], right)
+        total = dequantize(b, total, b.apply("mul", by_row, by_column), None)
     return b.reshape(total, shape)
+
+
+def scaled_product(
+    b: Builder,
+    left: Value,
+    left_scale: Value,
+    left_zero: Value | None,
+    right: Value,
+    right_scale: Value,
+    right_zero: Value | None,
+) -> Value:
+    """The integer product times both scales, which broadcast to it."""
+    product = _integer_product(b, left, right, left_zero, right_zero)
+    wide = left_scale.dtype.arithmetic
+    scales = [b.reshape(x, ()) if x.type.size == 1 else x for x in (left_scale, right_scale)]
+    scale = b.map(lambda x, y: cast(x, wide) * cast(y, wide), *scales)
+    result = b.map(lambda total, scale: cast(cast(total, wide) * scale, left_scale.dtype), product, scale)
+    expect(result.shape == product.shape, f"the scales do not broadcast to {product.type}")
+    return result
 
 
 @operator("MatMulInteger")
@@ -200,7 +224,7 @@ def _all_constant(*values: Value) -> bool:
     return all(value.constant is not None for value in values)
 
 
-def _result(b: Builder, y: Value, scale: Value, zero_point: Value) -> Value:
+def quantized_result(b: Builder, y: Value, scale: Value, zero_point: Value) -> Value:
     return _quantize(b, y, single(b, b.cast(scale, y.dtype), "the scale"), single(b, zero_point, "the zero point"))
 
 
@@ -210,10 +234,10 @@ def qlinear_matmul(b: Builder, node: OnnxNode, *operands: Value) -> Value:
     left_scale, right_scale = b.cast(left_scale, DType.F32), b.cast(right_scale, DType.F32)
     if not _all_constant(left_scale, left_zero, right_scale, right_zero, y_scale, y_zero):
         product = _integer_product(b, left, right, left_zero, right_zero, (left_scale, right_scale))
-        return _result(b, product, y_scale, y_zero)
-    left = _dequantize(b, left, *(_for_each_row(b, x, left) for x in (left_scale, left_zero)))
-    right = _dequantize(b, right, *(_for_each_column(b, x, right) for x in (right_scale, right_zero)))
-    return _result(b, b.matmul(left, right), y_scale, y_zero)
+        return quantized_result(b, product, y_scale, y_zero)
+    left = dequantize(b, left, *(_for_each_row(b, x, left) for x in (left_scale, left_zero)))
+    right = dequantize(b, right, *(for_each_column(b, x, right) for x in (right_scale, right_zero)))
+    return quantized_result(b, b.matmul(left, right), y_scale, y_zero)
 
 
 @operator("QLinearConv")
@@ -224,89 +248,18 @@ def qlinear_conv(b: Builder, node: OnnxNode, *operands: Value) -> Value:
     scale = b.apply("mul", x_scale, _for_each_filter(b, kernel_scale, kernel, 1))
     if not _all_constant(x_scale, x_zero, kernel_scale, kernel_zero, y_scale, y_zero):
         total = add_channel_bias(b, conv_integer(b, node, x, kernel, x_zero, kernel_zero), bias)
-        return _result(b, _dequantize(b, total, scale, None), y_scale, y_zero)
-    x = _dequantize(b, x, x_scale, single(b, x_zero, "the input's zero point"))
-    kernel = _dequantize(b, kernel, *(_for_each_filter(b, p, kernel, 0) for p in (kernel_scale, kernel_zero)))
+        return quantized_result(b, dequantize(b, total, scale, None), y_scale, y_zero)
+    x = dequantize(b, x, x_scale, single(b, x_zero, "the input's zero point"))
+    kernel = dequantize(b, kernel, *(_for_each_filter(b, p, kernel, 0) for p in (kernel_scale, kernel_zero)))
     total = b.add(Conv(conv_window(node, x, kernel), node.integer("group")), x, kernel)
     if bias:
         expect(bias.shape == kernel.shape[:1], f"the bias {bias.type} does not fit {kernel.shape[0]} channels")
-        total = b.apply("add", total, _dequantize(b, along(b, bias, 1, total.rank), scale, None))
-    return _result(b, total, y_scale, y_zero)
+        total = b.apply("add", total, dequantize(b, along(b, bias, 1, total.rank), scale, None))
+    return quantized_result(b, total, y_scale, y_zero)
 
 
-# ONNX Runtime's quantizer writes the operators below where ONNX has no QLinear form. They have no schema.
-
-
-def _real(b: Builder, x: Value | None, scale: Value | None, zero_point: Value | None) -> Value:
+def real_values(b: Builder, x: Value | None, scale: Value | None, zero_point: Value | None) -> Value:
+    """Dequantizes a tensor that has one scale."""
     expect(x is not None and scale is not None, "an input or its scale is missing")
     assert x and scale
-    return _dequantize(b, x, single(b, scale, "a scale"), zero_point and single(b, zero_point, "a zero point"))
-
-
-def _in_float(b: Builder, node: OnnxNode, op_type: str, defaults: dict[str, object], *inputs: Value | None) -> Value:
-    inner = replace(node, op_type=op_type, domain="", opset=node.integer("opset", 13))
-    result = built_in_operators()[op_type].function(
-        b, replace(inner, attributes=defaults | dict(node.attributes)), *inputs
-    )
-    first = result if isinstance(result, Value) else next(iter(result))  # type: ignore[arg-type]
-    assert isinstance(first, Value)
-    return first
-
-
-_DEFAULTS: dict[str, dict[str, object]] = {
-    "Add": {},
-    "Mul": {},
-    "Sigmoid": {},
-    "LeakyRelu": {"alpha": 0.01},
-    "Softmax": {"axis": -1},
-    "GlobalAveragePool": {},
-    "AveragePool": {"auto_pad": "NOTSET", "ceil_mode": 0, "count_include_pad": 0},
-}
-
-
-@operator(*(f"com.microsoft::QLinear{name}" for name in _DEFAULTS))
-def qlinear(b: Builder, node: OnnxNode, *operands: Value | None) -> Value:
-    op_type = node.op_type.removeprefix("QLinear")
-    count = 6 if op_type in ("Add", "Mul") else 3
-    expect(count < len(operands) <= count + 2, f"it takes {count + 1} or {count + 2} inputs, not {len(operands)}")
-    inputs = [_real(b, *operands[first : first + 3]) for first in range(0, count, 3)]
-    source, scale, zero_point = operands[0], *(*operands, None)[count : count + 2]
-    expect(scale is not None, "the result's scale is missing")
-    assert source and scale
-    channels_last, rank = node.flag("channels_last"), source.rank
-    if channels_last:
-        inputs = [b.transpose(inputs[0], (0, rank - 1, *range(1, rank - 1)))]
-    y = _result(
-        b, _in_float(b, node, op_type, _DEFAULTS[op_type], *inputs), scale, zero_point or b.constant(0, source.dtype)
-    )
-    return b.transpose(y, (0, *range(2, rank), 1)) if channels_last else y
-
-
-@operator("com.microsoft::QLinearConcat")
-def qlinear_concat(b: Builder, node: OnnxNode, *operands: Value | None) -> Value:
-    expect(len(operands) >= 5 and len(operands) % 3 == 2, "it takes a scale, a zero point and then groups of three")
-    scale, zero_point = operands[:2]
-    expect(scale is not None and zero_point is not None, "the result's scale or zero point is missing")
-    assert scale and zero_point
-    parts = [_real(b, *operands[first : first + 3]) for first in range(2, len(operands), 3)]
-    return _result(b, b.concat(parts, node.axis(parts[0].rank)), scale, zero_point)
-
-
-@operator("com.microsoft::QGemm")
-def qgemm(b: Builder, node: OnnxNode, *operands: Value | None) -> Value:
-    left, left_scale, left_zero, right, scale, zero_point, bias, y_scale, y_zero = (*operands, *[None] * 9)[:9]
-    expect(all((left, left_scale, right, scale)), "an input or its scale is missing")
-    assert left and left_scale and right and scale
-    expect(left.rank == right.rank == 2, f"{left.type} and {right.type} must be matrices")
-    right = b.transpose(right, (1, 0)) if node.flag("transB") else right
-    scale = _for_each_column(b, scale, right)
-    weights = _dequantize(b, right, scale, zero_point and _for_each_column(b, zero_point, right))
-    total = b.matmul(
-        _real(b, b.transpose(left, (1, 0)) if node.flag("transA") else left, left_scale, left_zero), weights
-    )
-    if bias:
-        steps = b.apply("mul", single(b, left_scale, "a scale"), scale)
-        shaped = b.broadcast(bias, np.broadcast_shapes(bias.shape, steps.shape)) if bias.type.size == 1 else bias
-        total = b.apply("add", total, _dequantize(b, shaped, steps, None))
-    total = b.map(lambda x: x * node.number("alpha", 1.0), total)
-    return _result(b, total, y_scale, y_zero or b.constant(0, left.dtype)) if y_scale else total
+    return dequantize(b, x, single(b, scale, "a scale"), zero_point and single(b, zero_point, "a zero point"))

@@ -25,6 +25,8 @@ _FUNCTIONS: dict[str, Callable[..., Expr]] = {name.lower(): function for name, f
 _DEFAULTS = {"leakyrelu": {"alpha": 0.01}, "hardsigmoid": {"alpha": 0.2, "beta": 0.5}, "affine": {"beta": 0.0}}
 
 Activation = Callable[[Expr], Expr]
+Product = Callable[[Builder, Value, Value], Value]
+"""Multiplies rows by weights that have one row for each result."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +34,8 @@ class Cell:
     """The parameters of one direction."""
 
     node: OnnxNode
+    kind: str
+    product: Product
     weights: Value
     bias: Value
     """The recurrence's own bias. Only a GRU that resets after its product cannot add it beforehand."""
@@ -48,31 +52,32 @@ def _gates(b: Builder, x: Value, count: int) -> list[Value]:
 
 
 def _product(b: Builder, state: Value, weights: Value) -> Value:
-    return b.contract("mk,nk->mn", state, weights)
+    rows = "tm"[3 - state.rank :]
+    return b.contract(f"{rows}k,nk->{rows}n", state, weights)
 
 
 def _rnn_step(b: Builder, cell: Cell, given: Value, hidden: Value) -> list[Value]:
-    return [b.map(lambda x, y: cell.functions[0](cell.clipped(x + y)), _product(b, hidden, cell.weights), given)]
+    return [b.map(lambda x, y: cell.functions[0](cell.clipped(x + y)), cell.product(b, hidden, cell.weights), given)]
 
 
 def _gru_step(b: Builder, cell: Cell, given: Value, hidden: Value) -> list[Value]:
     (f, g), size = cell.functions, hidden.shape[1]
     for_gates, for_candidate = b.slice(given, 1, 0, 2 * size), b.slice(given, 1, 2 * size, None)
-    products = _product(b, hidden, b.slice(cell.weights, 0, 0, 2 * size))
+    products = cell.product(b, hidden, b.slice(cell.weights, 0, 0, 2 * size))
     update, reset = _gates(b, b.map(lambda x, y: f(cell.clipped(x + y)), products, for_gates), 2)
     weights = b.slice(cell.weights, 0, 2 * size, None)
     if cell.node.flag("linear_before_reset"):
         bias = b.slice(cell.bias, 0, 2 * size, None)
-        recurrent = b.map(lambda x, bias, reset: (x + bias) * reset, _product(b, hidden, weights), bias, reset)
+        recurrent = b.map(lambda x, bias, reset: (x + bias) * reset, cell.product(b, hidden, weights), bias, reset)
     else:
-        recurrent = _product(b, b.apply("mul", reset, hidden), weights)
+        recurrent = cell.product(b, b.apply("mul", reset, hidden), weights)
     mixed = b.map(lambda x, y, z, h: (1 - z) * g(cell.clipped(x + y)) + z * h, recurrent, for_candidate, update, hidden)
     return [mixed]
 
 
 def _lstm_step(b: Builder, cell: Cell, given: Value, hidden: Value, memory: Value) -> list[Value]:
     f, g, h = cell.functions
-    gates = _gates(b, b.apply("add", _product(b, hidden, cell.weights), given), 4)
+    gates = _gates(b, b.apply("add", cell.product(b, hidden, cell.weights), given), 4)
 
     def peeping(gate: int, memory: Value) -> Value:
         if cell.peepholes is None:
@@ -115,8 +120,19 @@ def _activations(node: OnnxNode, default: Sequence[str]) -> list[Activation]:
 
 @operator(*_KINDS)
 def recurrent(b: Builder, node: OnnxNode, *operands: Value | None) -> list[Value]:
-    (gates, defaults, _), dtype = _KINDS[node.op_type], next(filter(None, operands)).dtype
-    widened = [x and b.cast(x, x.dtype.arithmetic) for x in operands] + [None] * 8
+    return recurrent_layer(b, node, node.op_type, operands, lambda direction: (_product, _product))
+
+
+def recurrent_layer(
+    b: Builder,
+    node: OnnxNode,
+    kind: str,
+    operands: Sequence[Value | None],
+    products: Callable[[Value], tuple[Product, Product]],
+) -> list[Value]:
+    """`products` gives, for the index of a direction, how it multiplies the input and the hidden state."""
+    (gates, defaults, _), dtype = _KINDS[kind], next(filter(None, operands)).dtype
+    widened = [b.cast(x, x.dtype.arithmetic) if x and x.dtype.is_float else x for x in operands] + [None] * 8
     x, weights, recurrence, bias, lengths, hidden, memory, peepholes = widened[:8]
     assert x and weights and recurrence
     backward = node.lookup("direction", {"forward": [False], "reverse": [True], "bidirectional": [False, True]})
@@ -141,13 +157,15 @@ def recurrent(b: Builder, node: OnnxNode, *operands: Value | None) -> list[Value
         side = b.constant(p, DType.I64)
         biases = _gates(b, row_at(b, bias, side) if bias else b.broadcast(zero, [2 * gates * size]), 2)
         own = functions[p * len(defaults) : (p + 1) * len(defaults)]
-        cell = Cell(node, row_at(b, recurrence, side), biases[1], peepholes and row_at(b, peepholes, side), own)
-        given = b.contract("tmk,nk->tmn", x, row_at(b, weights, side))
+        of_input, of_state = products(side)
+        peeps = peepholes and row_at(b, peepholes, side)
+        cell = Cell(node, kind, of_state, row_at(b, recurrence, side), biases[1], peeps, own)
+        given = of_input(b, x, row_at(b, weights, side))
         if bias:
             early = 2 * size if node.flag("linear_before_reset") else gates * size
             hoisted = b.pad(b.slice(biases[1], 0, 0, early), [(0, gates * size - early)])
             given = b.apply("add", given, b.apply("add", biases[0], hoisted))
-        initial = (hidden, memory) if node.op_type == "LSTM" else (hidden,)
+        initial = (hidden, memory) if kind == "LSTM" else (hidden,)
         state = [row_at(b, part, side) if part else b.broadcast(zero, (batch, size)) for part in initial]
         results.append(_direction(b, cell, given, state, lengths, back))
     *finals, sequence = zip(*results, strict=True)
@@ -171,7 +189,7 @@ def _direction(
         return b.slice(x, 0, None, None, -1) if backward else x
 
     def step(b: Builder, t: Value, state: Sequence[Value]) -> list[Value]:
-        new = _KINDS[cell.node.op_type][2](b, cell, row_at(b, ordered, t), *state)
+        new = _KINDS[cell.kind][2](b, cell, row_at(b, ordered, t), *state)
         if lengths is None:
             return [*new, new[0]]
         active = b.apply("lt", t, b.reshape(b.cast(lengths, DType.I64), (lengths.type.size, 1)))
