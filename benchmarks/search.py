@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.fidelity import DATA
 from benchmarks.models import MODELS
 from tilewright.api.studies import Pins, goal_for, load_study, machine_for, solve
-from tilewright.schedule.mapper.bounds import lower_bound
+from tilewright.choose.mapper.bounds import lower_bound
 
 PRODUCT = """\
 version: 1

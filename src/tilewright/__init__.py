@@ -11,9 +11,9 @@ if TYPE_CHECKING:
     from tilewright.api.compiler import compile
     from tilewright.api.model import CompiledModel
     from tilewright.api.nest import LoopNest
+    from tilewright.choose.scratchpad.options import Slicing
     from tilewright.frontend.custom import CustomOp
-    from tilewright.schedule.slicing.options import Slicing
-    from tilewright.schedule.user import Schedule
+    from tilewright.steps.schedule import Schedule
 
 __version__ = "0.1.0"
 __all__ = ["CompiledModel", "CustomOp", "LoopNest", "Schedule", "Slicing", "TilewrightError", "compile"]
@@ -24,8 +24,8 @@ _HOMES = {
     "CompiledModel": "api.model",
     "CustomOp": "frontend.custom",
     "LoopNest": "api.nest",
-    "Schedule": "schedule.user",
-    "Slicing": "schedule.slicing.options",
+    "Schedule": "steps.schedule",
+    "Slicing": "choose.scratchpad.options",
 }
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from tilewright.choose.nest import schedule_nest
 from tilewright.core.diagnostics import progress
 from tilewright.core.dtypes import Array
 from tilewright.cost.copies import alignment_for, scratchpad_of
@@ -15,6 +16,7 @@ from tilewright.graph.ops.quantized import Quantize
 from tilewright.graph.printer import format_graph
 from tilewright.graph.verifier import verify_graph
 from tilewright.hardware.target import Memory, Target
+from tilewright.kernel.kernel import Variant
 from tilewright.lower.allocate import allocate, workspace_of
 from tilewright.lower.assign_cores import assign_cores
 from tilewright.lower.dead_code import remove_dead_statements
@@ -42,8 +44,6 @@ from tilewright.plan.wrapping import record_of, wrap_function
 from tilewright.quantize.options import QuantizeOptions
 from tilewright.quantize.passes import float_ops, lower_quantized, quantize
 from tilewright.quantize.samples import Calibration
-from tilewright.schedule.group import Variant
-from tilewright.schedule.nest import schedule_nest
 from tilewright.tree.nodes import FloatMode, Function, Program
 from tilewright.tree.printer import format_program
 from tilewright.tree.simplify import simplify_function

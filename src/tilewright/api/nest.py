@@ -6,16 +6,16 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tilewright.choose.nest import in_scheduled_coordinates, without_storage_steps
+from tilewright.choose.polyhedral.slices import take_slice
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.frontend.nest import import_nest, load_nest
 from tilewright.hardware.load import load_target
 from tilewright.report.iteration_space import draw_slice
 from tilewright.report.terminal import format_table
-from tilewright.schedule.nest import in_scheduled_coordinates, without_storage_steps
-from tilewright.schedule.polyhedral.dependences import direct_dependences
-from tilewright.schedule.polyhedral.model import statements_of
-from tilewright.schedule.polyhedral.slices import take_slice
-from tilewright.schedule.user import Schedule
+from tilewright.steps.polyhedral.dependences import direct_dependences
+from tilewright.steps.polyhedral.model import statements_of
+from tilewright.steps.schedule import Schedule
 from tilewright.tree.polyhedra import limited_effort
 from tilewright.tree.printer import format_tree
 

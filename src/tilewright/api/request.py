@@ -14,6 +14,7 @@ import numpy as np
 
 from tilewright.api import mapped
 from tilewright.api.sources import Kind, describe_option, is_given, kind_of, refuse_inapplicable
+from tilewright.choose.scratchpad.options import Slicing, parse_slicing
 from tilewright.core.choices import choice
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Shape
@@ -25,7 +26,6 @@ from tilewright.hardware.target import Target
 from tilewright.pipeline import Options
 from tilewright.plan.mapped import SavedMapping
 from tilewright.quantize.options import QuantizeOptions
-from tilewright.schedule.slicing.options import Slicing, parse_slicing
 from tilewright.toolchain.files import write_atomically
 from tilewright.tree.nodes import FloatMode
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tilewright.api.sources import Kind, kind_of, refuse_inapplicable
+from tilewright.choose.mapper.search import Goal, Objective
 from tilewright.core.diagnostics import TilewrightError, notice
 from tilewright.core.dtypes import Shape
 from tilewright.cost.traffic import Rules
@@ -19,7 +20,6 @@ from tilewright.hardware.load import load_target
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Target
 from tilewright.plan.mapping import Mapped, cost_mapping, find_mapping
-from tilewright.schedule.mapper.search import Goal, Objective
 
 MAX_EFFORT = 1000
 MAX_THREADS = 4096

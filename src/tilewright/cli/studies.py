@@ -69,8 +69,8 @@ class StudyOptions(PinOptions):
 def report_of(study: Study, mapped: Mapped, explain: bool, html: str | None, **more: Any) -> dict[str, Any]:
     from pathlib import Path
 
+    from tilewright.choose.mapper.bounds import lower_bound
     from tilewright.report.simulation import describe_simulation
-    from tilewright.schedule.mapper.bounds import lower_bound
 
     bound = lower_bound(study.workload, mapped.simulation.machine)
     report = describe_simulation(study.workload.name, mapped.simulation, bound, explain) | more

@@ -1,10 +1,12 @@
-"""A target as a mapping sees it: levels, each of which may feed an array of the next.
+"""A target as one build uses it: with so many threads, and with the weights of one model.
 
-A processor's cores and vector lanes are arrays like any other, and its registers are its last level.
+A mapping sees it as levels, each of which may feed an array of the next. A processor's cores and vector lanes are
+arrays like any other, and its registers are its last level.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -19,22 +21,47 @@ SATURATING_CORES = 4
 """A processor's bandwidths are what one core can draw. This many cores saturate a level that they share."""
 
 
-@dataclass(frozen=True, slots=True)
+CROSSING_SLOWDOWN = 4
+
+
+@dataclass(frozen=True)
 class Machine:
     target: Target
-    levels: tuple[Memory, ...]
-    arrays: tuple[Mapping[str, int], ...]
-    """For each level, the extent of every axis that its spatial loops can be bound to."""
-    statement_cycles: float
+    threads: int = 1
+    weights_bytes: float = 0
+    """The size of the whole model's weights, which decides in which level they are when a layer starts."""
 
     @staticmethod
     def of(target: Target, threads: int | None = None) -> Machine:
         """`threads` is how many of a processor's cores may be used. The default is all."""
+        return Machine(target, threads or target.cores)
+
+    @property
+    def is_processor(self) -> bool:
+        """Whether it runs instructions. Otherwise it is an array of arithmetic units."""
+        target = self.target
+        return target.units == 1 and bool(target.toolchain or target.vector.bytes or target.cores > 1)
+
+    @property
+    def levels(self) -> tuple[Memory, ...]:
+        return self._hierarchy[0]
+
+    @property
+    def arrays(self) -> tuple[Mapping[str, int], ...]:
+        """For each level, the extent of every axis that its spatial loops can be bound to."""
+        return self._hierarchy[1]
+
+    @functools.cached_property
+    def statement_cycles(self) -> float:
+        return self.target.arithmetic.cycles / (self.target.vector.multiply_adds if self.is_processor else 1)
+
+    @functools.cached_property
+    def _hierarchy(self) -> tuple[tuple[Memory, ...], tuple[Mapping[str, int], ...]]:
+        target, cores = self.target, self.threads
         levels = list(target.memories)
         arrays = [{axis: n for axis, n in zip("xy", level.fanout, strict=True) if n > 1} for level in levels]
-        if target.units > 1 or not (target.toolchain or target.vector.bytes or target.cores > 1):
-            return Machine(target, tuple(levels), tuple(arrays), target.arithmetic.cycles)
-        cores = threads or target.cores
+        if not self.is_processor:
+            return tuple(levels), tuple(arrays)
         shared = max(position for position, level in enumerate(levels) if level.instances == 1 or not position)
         if target.cores == 1 and cores > 1:
             shared = max(0, shared - 1)
@@ -60,7 +87,39 @@ class Machine:
             arrays.append({})
         if (lanes := target.vector.lanes(DType.F32)) > 1:
             arrays[-1] = {**arrays[-1], "lanes": lanes}
-        return Machine(target, tuple(levels), tuple(arrays), target.arithmetic.cycles / target.vector.multiply_adds)
+        return tuple(levels), tuple(arrays)
+
+    def lanes(self, dtype: DType) -> int:
+        return self.target.vector.lanes(dtype)
+
+    @property
+    def tile_registers(self) -> int:
+        """Compilers for cores with caches start a load ahead of its use, and spill a sum if no register is free."""
+        return self.target.vector.registers - bool(self.target.caches)
+
+    def resident_level(self, size: float) -> str:
+        """The level where `size` bytes are found when they are used again, with room for as much again beside them."""
+        fitting = [cache for cache in self.target.caches if 2 * size <= (cache.size or 0)]
+        return (fitting[-1] if fitting else self.target.memories[0]).name
+
+    def weights_level(self, added: int = 0) -> str:
+        """Where the weights are when a layer starts, if its schedule makes them `added` bytes larger."""
+        return self.resident_level(self.weights_bytes + added)
+
+    def crossing_cycles(self, size: float) -> float:
+        """The time to read bytes that another core has just written, which is slower than a shared cache."""
+        return size * CROSSING_SLOWDOWN / (next(iter(self.target.caches or self.target.memories)).read_bandwidth or 16)
+
+    def private_cache(self, inner: bool = False) -> int:
+        """The size of the last cache that each core has to itself, or with `inner`, of the first."""
+        caches = self.target.caches
+        own = [cache for cache in caches if cache.instances >= self.target.cores] or caches[-1:]
+        own = own[1:] if len(own) > 2 else own
+        return (own[-1 if inner else 0].size or 0) if own else 32 * 1024
+
+    def holds_two_panels(self, size: int) -> bool:
+        """Whether the weights in use and those being prefetched leave a third of the core's own cache to the data."""
+        return 3 * size <= self.private_cache()
 
     @property
     def units(self) -> int:

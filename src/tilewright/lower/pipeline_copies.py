@@ -20,7 +20,7 @@ from tilewright.core.affine import Affine, var
 from tilewright.core.intervals import Ranges
 from tilewright.core.scalar import holds
 from tilewright.lower.descriptors import started
-from tilewright.schedule.independence import carried_by
+from tilewright.steps.independence import carried_by
 from tilewright.tree.copies import has_transfers, is_transfer, pipeline_channels
 from tilewright.tree.layout import Layout, axis
 from tilewright.tree.nodes import Assign, Buffer, Function, Loop, Node, Scope, Tile, WaitForCopies, nest

@@ -11,10 +11,10 @@ from tilewright.core.dtypes import Array
 from tilewright.core.names import Namer, identifier
 from tilewright.core.scalar import Expr, Load
 from tilewright.hardware.target import Target
+from tilewright.kernel.kernel import Kernel, KernelStage, Scheduled
 from tilewright.plan import naming
 from tilewright.plan.estimates import estimated
 from tilewright.plan.layers import Conditional, Item, Layer, Plan, View
-from tilewright.schedule.group import Group, Scheduled, Stage
 from tilewright.tree.nodes import Buffer, Call, FloatMode, Function, Loop, Node, Program, Scope, Tile
 from tilewright.tree.traversal import rename_buffers
 
@@ -38,7 +38,7 @@ class LayerRecord:
     """With the names of the program's buffers as their storage."""
 
 
-def renamed_stage(stage: Stage, names: Mapping[str, str]) -> Stage:
+def renamed_stage(stage: KernelStage, names: Mapping[str, str]) -> KernelStage:
     def rename(expr: Expr) -> Expr:
         return scalar.rewrite(
             expr, lambda x: replace(x, buffer=names.get(x.buffer, x.buffer)) if isinstance(x, Load) else x
@@ -50,18 +50,20 @@ def renamed_stage(stage: Stage, names: Mapping[str, str]) -> Stage:
     return replace(stage, output=names.get(stage.output, stage.output), formula=formula)
 
 
-def group_of(layer: Layer, float_mode: FloatMode) -> tuple[Group, dict[str, View]]:
+def group_of(layer: Layer, float_mode: FloatMode) -> tuple[Kernel, dict[str, View]]:
     """The layer under its own operand names, which is the same for all layers that compute alike."""
     names = naming.operand_names(layer)
     inner = {stage.output for stage in layer.stages} - set(layer.outputs)
     ordered = sorted(layer.views, key=lambda name: name in layer.outputs)
-    buffers = {name: replace(layer.views[name].buffer, name=names[name]) for name in ordered}
+    buffers = {
+        name: replace(layer.views[name].buffer, name=names[name], constant=layer.views[name].constant is not None)
+        for name in ordered
+    }
     labels = Namer()
     stages = (renamed_stage(stage, names) for stage in layer.stages)
-    group = Group(
+    group = Kernel(
         tuple(buffer for name, buffer in buffers.items() if name not in inner),
         tuple(replace(stage, label=labels(stage.output)) for stage in stages),
-        frozenset(names[name] for name, view in layer.views.items() if view.constant is not None),
         tuple(buffer for name, buffer in buffers.items() if name in inner),
         float_mode,
         layer.frugal,
@@ -75,7 +77,7 @@ def layer_macs(layer: Layer) -> int:
 
 class _Assembler:
     def __init__(
-        self, plan: Plan, schedule: Callable[[Group], Scheduled], target: Target, float_mode: FloatMode
+        self, plan: Plan, schedule: Callable[[Kernel], Scheduled], target: Target, float_mode: FloatMode
     ) -> None:
         self.schedule, self.target, self.float_mode = schedule, target, float_mode
         self.namer, self.layer_namer = Namer(), Namer()
@@ -167,7 +169,7 @@ def _documented(scheduled: Scheduled, users: Sequence[LayerRecord]) -> Function:
 
 
 def assemble(
-    plan: Plan, schedule: Callable[[Group], Scheduled], target: Target, float_mode: FloatMode
+    plan: Plan, schedule: Callable[[Kernel], Scheduled], target: Target, float_mode: FloatMode
 ) -> tuple[Program, tuple[LayerRecord, ...]]:
     assembler = _Assembler(plan, schedule, target, float_mode)
     inputs, outputs = ([assembler.storage[view.storage] for view in views] for views in (plan.inputs, plan.outputs))

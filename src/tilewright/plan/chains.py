@@ -6,10 +6,10 @@ import itertools
 from dataclasses import replace
 
 from tilewright.graph.ops.windows import Conv, Pool
+from tilewright.hardware.machine import Machine
 from tilewright.plan.groups import join, storage_users
 from tilewright.plan.layers import Item, Layer, Plan, map_blocks
 from tilewright.plan.scheduler import Scheduler
-from tilewright.schedule.recipes.anatomy import Machine
 
 MAX_STAGES = 4
 WORTHWHILE = 1.03

@@ -13,8 +13,8 @@ from tilewright.core.affine import var
 from tilewright.core.scalar import Apply
 from tilewright.cost.nest import Cut, Nest, Operand
 from tilewright.hardware.target import Target
-from tilewright.schedule.group import Scheduled
-from tilewright.schedule.loops import trip_count
+from tilewright.kernel.kernel import Scheduled
+from tilewright.steps.loops import trip_count
 from tilewright.tree.nodes import CORES, LANES, Assign, Function
 from tilewright.tree.traversal import leaves
 

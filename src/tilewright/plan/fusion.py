@@ -20,11 +20,11 @@ from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.index_maps import Concat, Reshape, Transpose
 from tilewright.graph.ops.reductions import Contract
 from tilewright.graph.ops.windows import Conv, Pool
+from tilewright.kernel.kernel import KernelStage
 from tilewright.plan import layouts
 from tilewright.plan.inlining import attach_epilogue, can_inline, inline, is_index_map
 from tilewright.plan.layers import Conditional, Item, Layer, Plan, Repetition, View
 from tilewright.plan.layouts import Order
-from tilewright.schedule.group import Stage
 from tilewright.tree.formula import Formula, axes_for, loops_over, subscripts
 from tilewright.tree.nodes import Assign, Buffer, nest
 
@@ -186,7 +186,7 @@ class _Block:
         if value not in self.stored:
             deferred = self.deferred.pop(value)
             self.stored[value] = view = self._new(value, order or self._order(value, deferred))
-            stage = Stage("", view.buffer.name, deferred.formula, deferred.op)
+            stage = KernelStage("", view.buffer.name, deferred.formula, deferred.op)
             self._emit([stage], deferred.nodes, deferred.group, deferred.roles)
         view = self.stored[value]
         if order is None or layouts.layout_for(value.shape, order) == view.buffer.layout:
@@ -212,14 +212,14 @@ class _Block:
             return (*(p for p in order if p not in own[-1:]), *own[-1:])
         if wanted and is_index_map(deferred.formula):
             return wanted
-        views = {load.buffer: self.model.views[load.buffer] for load in Stage("", "", deferred.formula).loads()}
+        views = {load.buffer: self.model.views[load.buffer] for load in KernelStage("", "", deferred.formula).loads()}
         constants = frozenset(name for name, view in views.items() if view.constant is not None)
         buffers = {name: view.buffer for name, view in views.items()}
         return layouts.following(deferred.formula, value.shape, buffers, constants) or wanted
 
     def _emit(
         self,
-        stages: Sequence[Stage],
+        stages: Sequence[KernelStage],
         nodes: tuple[Node, ...] = (),
         group: Node | None = None,
         roles: Mapping[str, str] | None = None,
@@ -230,7 +230,7 @@ class _Block:
             self.emitted.append(Layer(tuple(stages), views, (stages[-1].output,), nodes, None, group, roles or {}))
 
     def _assign(self, target: View, value: Expr) -> None:
-        self._emit([Stage("", target.buffer.name, Formula.of(axes_for(target.buffer.shape), value))])
+        self._emit([KernelStage("", target.buffer.name, Formula.of(axes_for(target.buffer.shape), value))])
 
     def _copy(self, source: View, target: View) -> None:
         self._assign(target, source.buffer.at(*subscripts(axes_for(source.buffer.shape))))
@@ -246,7 +246,7 @@ class _Block:
         producers = {f"inlined_{node.inputs.index(x)}": deferred.formula for x, deferred in inlined.items()}
         order = self.wanted.get(node.output) or layouts.order_of(max(buffers, key=lambda buffer: buffer.bytes))
         self.stored[node.output] = view = self._new(node.output, order)
-        self._emit([Stage("", view.buffer.name, inline(part, producers)) for part in op.parts(buffers)], (node,))
+        self._emit([KernelStage("", view.buffer.name, inline(part, producers)) for part in op.parts(buffers)], (node,))
 
     def _procedure(self, node: Node, op: Procedural) -> None:
         sources = [self._store(x, layouts.row_major(x.rank) if op.needs_row_major() else None) for x in node.inputs]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from tilewright.core.dtypes import Array
 from tilewright.graph.nodes import Node
-from tilewright.schedule.group import Stage
+from tilewright.kernel.kernel import KernelStage
 from tilewright.tree import nodes as tree
 from tilewright.tree.nodes import Buffer
 
@@ -27,7 +27,7 @@ class View:
 class Layer:
     """What one call computes: either stages, which are scheduled, or a procedure, which runs as written."""
 
-    stages: tuple[Stage, ...]
+    stages: tuple[KernelStage, ...]
     views: Mapping[str, View]
     """Everything that it reads or writes, by buffer name."""
     outputs: tuple[str, ...]

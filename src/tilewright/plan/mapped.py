@@ -12,8 +12,8 @@ from tilewright.frontend.mapping.nodes import OpSpec, ScopeSpec, Spec, Split, Ti
 from tilewright.frontend.mapping.workload import Workload
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Target
+from tilewright.kernel.kernel import Scheduled
 from tilewright.plan.assembly import LayerRecord
-from tilewright.schedule.group import Scheduled
 from tilewright.tree import traversal
 from tilewright.tree.formula import axes_for, loops_over, subscripts
 from tilewright.tree.nodes import CORES, LANES, Assign, Buffer, Call, Function, Node, Program, Scope, Tile, nest

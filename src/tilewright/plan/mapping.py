@@ -10,6 +10,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tilewright.choose.mapper.bounds import lower_bound
+from tilewright.choose.mapper.search import Found, Goal, Outcome, search, settle
+from tilewright.choose.mapper.space import Space
+from tilewright.choose.mapper.templates import checked_constraints, is_fusable, templates
 from tilewright.core import scalar
 from tilewright.core.diagnostics import Problem, TilewrightError, progress
 from tilewright.cost.simulate import Simulation, simulate
@@ -18,10 +22,6 @@ from tilewright.frontend.mapping.fusion import respelled
 from tilewright.frontend.mapping.nodes import Constraint, OpSpec, ScopeSpec, Spec
 from tilewright.frontend.mapping.workload import Workload
 from tilewright.hardware.machine import Machine
-from tilewright.schedule.mapper.bounds import lower_bound
-from tilewright.schedule.mapper.search import Found, Goal, Outcome, search, settle
-from tilewright.schedule.mapper.space import Space
-from tilewright.schedule.mapper.templates import checked_constraints, is_fusable, templates
 from tilewright.tree.nodes import Function
 
 MAX_GROUP = 8

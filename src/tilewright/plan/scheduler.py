@@ -9,15 +9,15 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
+from tilewright.choose.cpu.choice import least_scratch, schedule_group
 from tilewright.core.diagnostics import notice
 from tilewright.core.dtypes import DType
+from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Target
+from tilewright.kernel.kernel import Kernel, Scheduled, Variant
 from tilewright.plan.assembly import group_of, layer_macs
 from tilewright.plan.layers import Layer, Plan, all_layers, constant_bytes
-from tilewright.schedule.group import Group, Scheduled, Variant
-from tilewright.schedule.recipes.anatomy import Machine
-from tilewright.schedule.recipes.choice import least_scratch, schedule_group
-from tilewright.schedule.steps import ScheduleError
+from tilewright.steps.step import ScheduleError
 from tilewright.tree.nodes import CORES, REGISTERS, FloatMode, Tile
 from tilewright.tree.traversal import local_buffers, walk
 
@@ -26,11 +26,11 @@ SMALL_MODEL = 4_000_000
 THREAD_MARGIN = 0.9
 
 
-def as_written(group: Group) -> Scheduled:
+def as_written(group: Kernel) -> Scheduled:
     return Scheduled(group.plain())
 
 
-def _key(group: Group, target: Target, threads: int) -> str:
+def _key(group: Kernel, target: Target, threads: int) -> str:
     """Of what decides a layer's time and no more, so that records outlive changes of names and of printing."""
     unit = target.vector
     facts = [
@@ -63,7 +63,7 @@ class Scheduler:
         self.tuned = tuned
         self.target, self.threads, self.float_mode, self.plain, self.strict = target, threads, float_mode, plain, strict
         self.weights_bytes: float = constant_bytes(plan)
-        self._known: dict[Group, Scheduled] = {}
+        self._known: dict[Kernel, Scheduled] = {}
         if threads > 1 and not plain and not self._gains_from_threads(plan):
             self.threads, self._known = 1, {}
 
@@ -83,7 +83,7 @@ class Scheduler:
         other.target, other.weights_bytes, other._known = target, math.inf, {}
         return other
 
-    def group(self, group: Group) -> Scheduled:
+    def group(self, group: Kernel) -> Scheduled:
         if group not in self._known:
             self._known[group] = as_written(group) if self.plain else self._schedule(group)
         return self._known[group]
@@ -103,7 +103,7 @@ class Scheduler:
         threaded = any(loop.binding == CORES for node in walk(body) if isinstance(node, Tile) for loop in node.loops)
         return sum(x.bytes for x in local_buffers(body) if x.level != REGISTERS) * (self.threads if threaded else 1)
 
-    def _schedule(self, group: Group) -> Scheduled:
+    def _schedule(self, group: Kernel) -> Scheduled:
         try:
             key = "" if self.tuned is None else _key(group, self.target, self.threads)
             variant = self.tuned.get(key) if self.tuned else None

@@ -10,22 +10,22 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from tilewright.choose.scratchpad.blocks import activation_layout, is_activation
+from tilewright.choose.scratchpad.chains import is_chain, schedule_chain
+from tilewright.choose.scratchpad.options import DOCS, Slicing
+from tilewright.choose.scratchpad.recipe import inside_scratchpad, schedule_sliced
+from tilewright.choose.scratchpad.routines import provision
+from tilewright.choose.scratchpad.search import Search
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.cost.copies import aligned_size, copy_cycles, scratchpad_of
 from tilewright.graph.ops.custom import Custom
 from tilewright.hardware.target import Memory, Target
+from tilewright.kernel.kernel import Kernel, Scheduled
 from tilewright.plan import naming
 from tilewright.plan.assembly import group_of
 from tilewright.plan.groups import join, storage_users
 from tilewright.plan.layers import Item, Layer, Plan, View, all_layers, storage_used
 from tilewright.plan.scheduler import Scheduler
-from tilewright.schedule.group import Group, Scheduled
-from tilewright.schedule.slicing.blocks import activation_layout, is_activation
-from tilewright.schedule.slicing.chains import is_chain, schedule_chain
-from tilewright.schedule.slicing.options import DOCS, Slicing
-from tilewright.schedule.slicing.recipe import inside_scratchpad, schedule_sliced
-from tilewright.schedule.slicing.routines import provision
-from tilewright.schedule.slicing.search import Search
 from tilewright.tree.nodes import Buffer, FloatMode
 
 UNLIMITED = 1 << 40
@@ -39,10 +39,10 @@ class Placement:
     scheduler: Scheduler
     memory: Memory | None = None
     """The scratchpad, as far as the model may use it."""
-    allowances: Mapping[Group, tuple[Search, int]] = field(default_factory=dict)
+    allowances: Mapping[Kernel, tuple[Search, int]] = field(default_factory=dict)
     """For each group that may be sliced: the ways to, and its bytes of the scratchpad."""
 
-    def schedule(self, group: Group) -> Scheduled:
+    def schedule(self, group: Kernel) -> Scheduled:
         """In slices if any fit, and otherwise from main memory."""
         if group in self.allowances:
             inside = self.scheduler.on(inside_scratchpad(self.scheduler.target))
@@ -76,7 +76,7 @@ def place_in_scratchpad(plan: Plan, scheduler: Scheduler, schedule: object, room
     if memory is None or scheduler.plain or room == 0:
         return Placement(plan, scheduler)
     capacity = min(memory.size or UNLIMITED, room or UNLIMITED)
-    searches: dict[Group, Search] = {}
+    searches: dict[Kernel, Search] = {}
 
     def examine(layer: Layer) -> _Sliced:
         group, views = group_of(layer, float_mode)
@@ -94,7 +94,7 @@ def place_in_scratchpad(plan: Plan, scheduler: Scheduler, schedule: object, room
     plan = _changed(plan, resident, lambda buffer: replace(buffer, level=memory.name))
     items = (_provisioned(item, target, budget) for item, budget in zip(plan.items, budgets, strict=True))
     plan = replace(plan, items=tuple(items))
-    allowances: dict[Group, tuple[Search, int]] = {}
+    allowances: dict[Kernel, tuple[Search, int]] = {}
     for position, sliced in layers.items():
         layer = plan.items[position]
         assert isinstance(layer, Layer)
@@ -106,7 +106,9 @@ def place_in_scratchpad(plan: Plan, scheduler: Scheduler, schedule: object, room
     return Placement(plan, scheduler, replace(memory, size=capacity), allowances)
 
 
-def _search(layer: Layer, group: Group, target: Target, slicing: Slicing | None, capacity: int, strict: bool) -> Search:
+def _search(
+    layer: Layer, group: Kernel, target: Target, slicing: Slicing | None, capacity: int, strict: bool
+) -> Search:
     search = Search(group, target, slicing)
     if not slicing or not search.images or search.best(frozenset(), capacity):
         return search

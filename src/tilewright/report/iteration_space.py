@@ -10,7 +10,7 @@ from html import escape
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tilewright.schedule.polyhedral.slices import Slice
+    from tilewright.choose.polyhedral.slices import Slice
 
 CELL, MARGIN, LINE = 30, 48, 18
 """In pixels: between neighbouring iterations, left of the first, and between lines of text."""

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from tilewright.choose.mapper.bounds import Bound
 from tilewright.cost.simulate import Simulation
 from tilewright.report.terminal import format_seconds, format_table
-from tilewright.schedule.mapper.bounds import Bound
 
 FORMAT_VERSION = 1
 MOST_TENSORS = 12

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tilewright.choose.cpu.dots import DOTS
 from tilewright.codegen.interface import Interface, Port
 from tilewright.codegen.weights import weight_offsets
 from tilewright.core import scalar
@@ -14,10 +15,9 @@ from tilewright.core.dtypes import DType
 from tilewright.cost.copies import START_CYCLES, copy_cycles, scratchpad_of
 from tilewright.cost.packets import count_packets
 from tilewright.hardware.target import Target, Toolchain, Vector
+from tilewright.kernel.kernel import Scheduled
 from tilewright.lower.allocate import workspace_of
 from tilewright.plan.assembly import LayerRecord
-from tilewright.schedule.group import Scheduled
-from tilewright.schedule.recipes.dots import DOTS
 from tilewright.tree.copies import Traffic, copies_by_call
 from tilewright.tree.nodes import Call, Function, Program
 from tilewright.tree.traversal import expressions, leaves, walk

@@ -23,8 +23,13 @@ LANES = "lanes"
 COPY = "copy"
 """The instruction of a tile that only moves elements, and is to be run by the copy engine."""
 
-FloatMode = Literal["exact", "fused", "fast"]
-"""What may change a float result: nothing; fusing multiply-adds; that, and reordering or rewriting sums."""
+FloatMode = Literal["exact", "fused", "fast", "fastest"]
+"""What may change a float result. `exact` allows nothing, `fused` fuses multiply-adds, and `fast` also reorders and
+rewrites sums. `fastest` also lets the rounding of an output depend on inputs near those that its formula reads."""
+
+
+def may_reorder(mode: FloatMode) -> bool:
+    return mode in ("fast", "fastest")
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +46,8 @@ class Buffer:
     """2 for a double buffer."""
     offset: int | None = None
     """In bytes, once it has been allocated."""
+    constant: bool = False
+    """Whether it is a parameter that is known at compile time, which a schedule may store in any layout."""
 
     @property
     def stored(self) -> Layout:

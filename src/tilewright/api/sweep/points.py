@@ -15,6 +15,8 @@ from typing import Any
 import tilewright
 from tilewright.api.sources import Kind
 from tilewright.api.studies import Pins, load_study, machine_for, solve, study_kind
+from tilewright.choose.mapper.bounds import lower_bound
+from tilewright.choose.mapper.search import Goal
 from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.frontend.mapping.file import format_mapping
 from tilewright.frontend.mapping.workload import Workload, spelled
@@ -26,8 +28,6 @@ from tilewright.hardware.records import normal
 from tilewright.hardware.target import Target
 from tilewright.hardware.target_file import TargetFile, describe_target, read_target
 from tilewright.report.simulation import describe_simulation
-from tilewright.schedule.mapper.bounds import lower_bound
-from tilewright.schedule.mapper.search import Goal
 
 MAX_POINTS = 100_000
 DOCS = "docs/sweeps.md"

@@ -1,0 +1,112 @@
+"""The ways in which a convolution can be cut into patches."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tilewright.choose.cpu.dots import Dot, dot_named
+from tilewright.choose.cpu.operands import reads_of
+from tilewright.choose.cpu.winograd.filtering import MAX_POINTS, Filter, is_exact
+from tilewright.core import scalar
+from tilewright.core.affine import Affine, total, var
+from tilewright.core.dtypes import DType, Shape
+from tilewright.core.intervals import simplify
+from tilewright.core.scalar import Const, cast
+from tilewright.graph.ops.windows import Conv
+from tilewright.hardware.machine import Machine
+from tilewright.kernel.kernel import Kernel
+from tilewright.tree.nodes import Buffer, may_reorder
+
+MIN_CHANNELS = 8
+_PAIRS = dot_named("dot_i16_i16")
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    group: Kernel
+    input: Buffer
+    kernel: Buffer
+    output: Buffer
+    filters: tuple[Filter, ...]
+    """For each spatial axis."""
+    pads: Shape
+    fill: Const
+    dot: Dot | None
+    """The instruction that multiplies integers."""
+
+    @property
+    def spectrum_type(self) -> DType:
+        return self.dot.input if self.dot else DType.F32
+
+    @property
+    def sum_type(self) -> DType:
+        return DType.I32 if self.dot else DType.F32
+
+    @property
+    def points(self) -> Shape:
+        return tuple(x.points for x in self.filters)
+
+    @property
+    def grid(self) -> Shape:
+        """Patches along the batch and each spatial axis."""
+        return self.output.shape[0], *(
+            -(-n // x.outputs) for n, x in zip(self.output.shape[2:], self.filters, strict=True)
+        )
+
+    @property
+    def extents(self) -> dict[str, int]:
+        return {
+            "p": math.prod(self.grid),
+            "e": math.prod(self.points),
+            "k": self.kernel.shape[0],
+            "c": self.kernel.shape[1],
+        }
+
+    def corner(self) -> list[Affine]:
+        """The batch entry of patch `p`, and its first output along each axis."""
+        grid = self.grid
+        ranges = {"p": (0, math.prod(grid) - 1)}
+        digits = [simplify(var("p") // math.prod(grid[n + 1 :]) % extent, ranges) for n, extent in enumerate(grid)]
+        return [digits[0], *(digit * x.outputs for digit, x in zip(digits[1:], self.filters, strict=True))]
+
+    def point(self, index: Sequence[Affine]) -> Affine:
+        return total(i * math.prod(self.points[n + 1 :]) for n, i in enumerate(index))
+
+
+def problems(group: Kernel, machine: Machine) -> Iterator[Problem]:
+    stage = group.stages[0]
+    op, reduction = stage.op, stage.formula.reduction
+    if len(group.stages) > 1 or not isinstance(op, Conv) or not may_reorder(group.float_mode) or not reduction:
+        return
+    window, buffers, reads = op.window, group.buffers, reads_of(reduction.term)
+    if op.groups > 1 or max(window.strides + window.dilations) > 1 or len(window.kernel) > 2 or len(reads) != 2:
+        return
+    data, kernel = (buffers[read.load.buffer] for read in reads)
+    dtype, channels = reduction.term.dtype, kernel.shape[1]
+    whole = dtype is DType.I32
+    if whole:
+        suits = _PAIRS.name in machine.target.vector.instructions and channels % _PAIRS.group == 0
+    else:
+        suits = {data.dtype, kernel.dtype} == {DType.F32}
+    if (
+        not suits
+        or reduction.term != cast(reads[0].whole, dtype) * cast(reads[1].whole, dtype)
+        or not kernel.constant
+        or any(load.buffer == kernel.name for load in scalar.loads(stage.formula.value))
+        or min(kernel.shape[:2]) < MIN_CHANNELS
+        or not 1 < max(window.kernel) < MAX_POINTS
+    ):
+        return
+    output, pads = buffers[stage.output], tuple(before for before, _ in window.pads)
+    sizes = [
+        range(2, min(MAX_POINTS - taps + 1, max(extent, 2)) + 1) if taps > 1 else [1]
+        for taps, extent in zip(window.kernel, output.shape[2:], strict=True)
+    ]
+    fill = reads[0].fill or Const(0, data.dtype)
+    for outputs in itertools.product(*sizes):
+        filters = tuple(Filter(count, taps, whole) for count, taps in zip(outputs, window.kernel, strict=True))
+        if not whole or is_exact(filters, data.dtype, kernel.dtype, channels):
+            yield Problem(group, data, kernel, output, filters, pads, fill, _PAIRS if whole else None)

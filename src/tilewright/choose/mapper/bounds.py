@@ -1,0 +1,56 @@
+"""What no mapping can beat: every unit busy all the time, and each input and output crossing main memory once."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from tilewright.choose.mapper.tiles import accesses
+from tilewright.core import scalar
+from tilewright.core.scalar import Apply
+from tilewright.cost.subscripts import distinct
+from tilewright.cost.timing import access_energy, largest, leakage, level_cycles
+from tilewright.frontend.mapping.fusion import demands, follows_readers
+from tilewright.frontend.mapping.workload import Statement, Workload
+from tilewright.hardware.machine import Machine
+
+
+@dataclass(frozen=True, slots=True)
+class Bound:
+    arithmetic: float
+    main_memory: float
+    """Both in cycles."""
+    energy: float
+
+    @property
+    def cycles(self) -> float:
+        return max(self.arithmetic, self.main_memory)
+
+
+def lower_bound(workload: Workload, machine: Machine) -> Bound:
+    needed: dict[Statement, dict[str, int]] = {}
+    words: dict[tuple[str, bool], int] = {}
+    work = computes = 0.0
+    for statement in (x for x in reversed(workload.statements) if x.fixed is None):
+        # A fused producer can skip what a strided reader never touches.
+        sizes = needed[statement] = dict(statement.axes)
+        for name, _, read in demands(statement, workload) if follows_readers(statement, workload) else ():
+            touched = (distinct(tuple((str(x), c) for x, c in at.terms), needed[reader]) for reader, at in read)
+            sizes[name] = min(sizes[name], max(touched))
+        functions = (part.function for part in scalar.walk(statement.value) if isinstance(part, Apply))
+        computes += math.prod(sizes.values())
+        work += math.prod(sizes.values()) * machine.cycles_of(functions)
+        for tensor, access, _ in accesses([*statement.loads, statement.target], statement.extents):
+            written = tensor == statement.target.buffer
+            if tensor in workload.outputs if written else tensor not in workload.writers:
+                size = math.prod(distinct(axis.subscript, sizes) for axis in access)
+                size = min(size, math.prod(workload.tensors[tensor].shape))
+                words[tensor, written] = max(words.get((tensor, written), 0), size)
+    main, loads = machine.levels[0], {(0, False): 0.0, (0, True): 0.0}
+    energy = computes * (machine.target.arithmetic.energy or 0)
+    for (tensor, written), size in words.items():
+        element = workload.tensors[tensor].dtype.size
+        loads[0, written] += size * main.word_bytes(element)
+        energy += float(access_energy(main, element, 0 if written else size, 0, size if written else 0))
+    arithmetic, transfer = work / machine.units, float(largest(level_cycles(machine, loads).values()))
+    return Bound(arithmetic, transfer, energy + leakage(machine, max(arithmetic, transfer)))

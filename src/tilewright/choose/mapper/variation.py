@@ -1,0 +1,181 @@
+"""Makes candidates: all of them for a small space, random ones, and the neighbours of good ones."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from tilewright.choose.mapper.space import RANKS, Genes, Space
+
+Indices = npt.NDArray[np.int64]
+_LARGEST_PRIME = 4096
+
+
+def _orders(space: Space) -> list[list[int]]:
+    tiles: dict[int, list[int]] = {}
+    for loop in space.ordered:
+        tiles.setdefault(space.slots[loop].tile, []).append(len(space.slots) + loop)
+    return [rows for rows in tiles.values() if len(rows) > 1]
+
+
+def size_of(space: Space) -> int:
+    factors = math.prod(space.slots[loop].most for loop in space.free)
+    return factors * math.prod(math.factorial(len(rows)) for rows in _orders(space)) << space.flags
+
+
+def enumerated(space: Space, batch: int) -> Iterator[Genes]:
+    choices = [([loop], np.arange(1, space.slots[loop].most + 1)[None]) for loop in space.free]
+    choices += [(rows, np.array(list(itertools.permutations(range(len(rows))))).T) for rows in _orders(space)]
+    choices += [([-1 - flag], np.array([[1, 0]])) for flag in range(space.flags)]
+    for start in range(0, size_of(space), batch):
+        numbers = np.arange(start, min(start + batch, size_of(space)))
+        genes = space.plainest(len(numbers))
+        for rows, values in choices:
+            numbers, digit = np.divmod(numbers, values.shape[1])
+            genes[rows] = values[:, digit]
+        yield genes
+
+
+def _divisors(extent: int) -> list[int]:
+    found, rest = {1}, extent
+    for prime in range(2, min(math.isqrt(extent) + 1, _LARGEST_PRIME)):
+        while rest % prime == 0:
+            found, rest = found | {x * prime for x in found}, rest // prime
+    return sorted(found | {x * rest for x in found})
+
+
+class _Table:
+    """For each row, a list to draw from."""
+
+    def __init__(self, lists: Sequence[Sequence[int]]) -> None:
+        self._lengths = np.array([len(values) for values in lists])
+        self._starts = self._lengths.cumsum() - self._lengths
+        self._values = np.array([value for values in lists for value in values], np.int64)
+
+    def draw(self, rows: Indices, uniform: Genes) -> Indices:
+        drawn: Indices = self._values[self._starts[rows] + (uniform * self._lengths[rows]).astype(np.int64)]
+        return drawn
+
+
+class Breeder:
+    """Draws only uniform numbers from its generator, whose stream NumPy keeps the same between releases."""
+
+    def __init__(self, space: Space, seed: int) -> None:
+        self._space, self._bits, slots = space, np.random.PCG64(seed), space.slots
+        self._count, free = len(slots), set(space.free)
+        chain_of = {loop: chain for chain in space.chains.values() for loop in chain}
+        self._most = np.array([slot.most for slot in slots], float)
+        self._room = np.array([space.machine.arrays[x.level].get(x.split.binding, 0) for x in slots], float)
+        self._peers = [
+            [p for p, other in enumerate(slots) if (other.tile, other.split.binding) == (slot.tile, slot.split.binding)]
+            for slot in slots
+        ]
+        self._axis = np.array([[p in peers for p in range(len(slots))] for peers in self._peers], float)
+        self._divisors = _Table([[x for x in _divisors(slot.extent) if x <= max(slot.most, 1)] for slot in slots])
+        self._ratios = _Table([[*_divisors(slot.extent)[1:4], 2] for slot in slots])
+        self._along = _Table(
+            [[x for x in chain_of.get(p, ()) if x in free and x != p] or [p] for p in range(len(slots))]
+        )
+        self._across = _Table(
+            [[x for x in peers if x in free and x != p] or [p] for p, peers in enumerate(self._peers)]
+        )
+        self._rest = np.array(
+            [next((x for x in chain_of.get(p, ()) if slots[x].later is not None), p) for p in range(len(slots))],
+            np.int64,
+        )
+        self._tie = np.arange(len(slots))
+        for first, *others in space.ties.values():
+            self._tie[others] = first
+        ranks = [row for rows in _orders(space) for row in rows]
+        self._rows = np.array([*space.free * 3, *ranks, *range(space.rows - space.flags, space.rows)], np.int64)
+        self._ranks = ranks
+        blocks = np.zeros(space.rows, np.int64)
+        names = {statement.name: position for position, statement in enumerate(space.workload.statements, 1)}
+        for part in space.parts():
+            if len(names) > 1 and len(part.statements) == 1:
+                rows = [*part.slots, *(self._count + loop for loop in part.slots), *part.keeps.values()]
+                blocks[rows] = names[part.statements[0]]
+        if len(names) == 1:
+            dimensions = list(space.workload.statements[0].extents)
+            blocks[: self._count] = [dimensions.index(slot.split.dimension) + 1 for slot in slots]
+        self._blocks = blocks
+        """What is inherited as one: a statement's own choices, or with one statement, a dimension's factors."""
+
+    def _uniform(self, *shape: int) -> Genes:
+        return (self._bits.random_raw(math.prod(shape)) >> np.uint64(11)).reshape(shape) * 2.0**-53
+
+    def _pick(self, limit: int, count: int) -> Indices:
+        return (self._uniform(count) * limit).astype(np.int64)
+
+    def random(self, count: int) -> Genes:
+        """Candidates with full arrays and tiles of all sizes. The first is the plainest."""
+        space, columns = self._space, np.arange(count)
+        genes, boldness = space.plainest(count), self._uniform(count)
+        shared = {loop for part in space.parts() if len(part.statements) > 1 for loop in part.slots}
+        for loop in (x for x in space.free if not space.slots[x].split.binding):
+            drawn = self._divisors.draw(np.full(count, loop), self._uniform(count) ** (1 if loop in shared else 2))
+            genes[loop] = np.where(self._uniform(count) < (0.6 if loop in shared else boldness), drawn, 1)
+        for peers in dict.fromkeys(tuple(self._peers[x]) for x in space.free if space.slots[x].split.binding):
+            own = np.array([loop for loop in peers if loop in space.free])
+            for _ in range(3):
+                rows = own[self._pick(len(own), count)]
+                genes[rows, columns] = np.clip(self._filling(genes, rows, columns), 1, self._most[rows])
+        genes[self._ranks] = np.floor(self._uniform(len(self._ranks), count) * RANKS)
+        genes[2 * self._count :] = self._uniform(space.flags, count) < 0.8
+        genes[:, :1] = space.plainest(1)
+        return genes
+
+    def _filling(self, genes: Genes, rows: Indices, columns: Indices) -> Genes:
+        """The factor that fills the loop's axis of its array."""
+        taken = np.where(self._axis[rows].T, genes[: self._count, columns], 1).prod(0)
+        filling: Genes = np.floor(self._room[rows] * genes[rows, columns] / taken)
+        return filling
+
+    def offspring(self, parents: Genes, islands: int, count: int) -> Genes:
+        """`parents` holds the same number from each island, best first, and so does the result."""
+        each = parents.shape[1] // islands
+        first = np.repeat(np.arange(islands) * each, count // islands)
+        genes = parents[:, first + (self._uniform(len(first)) ** 2 * each).astype(np.int64)]
+        crossed = self._uniform(len(first)) < 0.2
+        inherits = (self._uniform(int(self._blocks.max()) + 1, len(first)) < 0.5)[self._blocks] & crossed
+        genes = np.ascontiguousarray(np.where(inherits, parents[:, first + self._pick(each, len(first))], genes))
+        for chance in (1, 0.5, 0.25, 0.1):
+            columns = np.flatnonzero(self._uniform(len(first)) < chance * np.where(crossed, 0.5, 1))
+            rows = self._rows[self._pick(len(self._rows), len(columns))]
+            factors, flags = rows < self._count, rows >= 2 * self._count
+            self._change_factors(genes, rows[factors], columns[factors])
+            genes[rows[flags], columns[flags]] = 1 - genes[rows[flags], columns[flags]]
+            ranks = ~factors & ~flags
+            genes[rows[ranks], columns[ranks]] = self._pick(RANKS, int(ranks.sum()))
+        return genes
+
+    def _change_factors(self, genes: Genes, rows: Indices, columns: Indices) -> None:
+        count, old = len(rows), genes[rows, columns]
+        ratio, rest = self._ratios.draw(rows, self._uniform(count)), genes[self._rest[rows], columns]
+        divisor = self._divisors.draw(rows, self._uniform(count))
+        filling = np.where(self._room[rows] > 0, self._filling(genes, rows, columns), old * rest)
+        sparing = np.ceil(old * rest / np.maximum(1, rest + self._pick(2, count) * 2 - 1))
+        options: Any = (
+            old * ratio,
+            old * ratio,
+            np.ceil(old / ratio),
+            old + 1,
+            old - 1,
+            1,
+            divisor,
+            divisor,
+            filling,
+            sparing,
+        )
+        new = np.clip(np.choose(self._pick(len(options), count), options), 1, self._most[rows])
+        # What one loop gains, another over the same dimension may lose, and so may another in the same tile.
+        for table, rounded in ((self._along, np.ceil), (self._across, np.floor)):
+            other = table.draw(rows, self._uniform(count))
+            traded = np.clip(rounded(genes[other, columns] * old / new), 1, self._most[other])
+            genes[other, columns] = np.where(self._uniform(count) < 0.4, traded, genes[other, columns])
+        genes[rows, columns] = genes[self._tie[rows], columns] = new

@@ -1,0 +1,202 @@
+"""What an innermost loop costs: whether it has vector code, how it strides, and what each iteration waits for.
+
+The figures are rough. They only have to rank the orders of one nest.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tilewright.choose.polyhedral.fronts import as_stores
+from tilewright.choose.polyhedral.units import Unit
+from tilewright.core import scalar
+from tilewright.core.affine import Affine, Max, Min, atom_variables, var
+from tilewright.core.functions import FUNCTIONS
+from tilewright.core.scalar import Apply, Expr, Holds, Load
+from tilewright.hardware.target import Target
+from tilewright.tree import traversal
+from tilewright.tree.nodes import Assign, Buffer, Loop, Node
+
+Direction = Mapping[str, int]
+"""How far each of a unit's own loops moves in one iteration of a new loop."""
+
+CACHE_LINE = 64
+_CACHE_WAY = 4096
+"""Addresses this far apart share a set of the nearest cache."""
+WAVE = 8
+"""Iterations in an unrolled innermost loop across rows: enough independent chains to hide each other's latency."""
+_SHORT_ROW = 96
+_SCALAR_ISSUE = 4
+"""Scalar operations a cycle."""
+_LOOP_START = 6
+"""Cycles to enter and leave a loop."""
+
+
+def null_space(rows: Sequence[Affine], names: Sequence[str]) -> list[Direction]:
+    """A basis of the moves that change none of `rows`. Rows that divide, such as those of tiles, are ignored."""
+    basis = [{other: int(other == name) for other in names} for name in names]
+    for row in rows:
+        if all(isinstance(atom, str) for atom, _ in row.terms):
+            slopes = [slope(row, move) or 0 for move in basis]
+            if (pivot := next((n for n, value in enumerate(slopes) if value), None)) is not None:
+                chosen, scale = basis.pop(pivot), slopes.pop(pivot)
+                basis = [
+                    {x: move[x] * scale - chosen[x] * s for x in names} for move, s in zip(basis, slopes, strict=True)
+                ]
+    return [{name: step // math.gcd(*move.values()) for name, step in move.items()} for move in basis]
+
+
+def direction(row: Affine, fixed: Sequence[Affine], names: Sequence[str]) -> Direction | None:
+    """Of the loop over `row` inside the loops over `fixed`. None if it runs once, or has more loops inside."""
+    match null_space(fixed, names):
+        case [move] if step := slope(row, move):
+            return {name: value if step > 0 else -value for name, value in move.items()}
+    return None
+
+
+def slope(index: Affine, move: Direction) -> int | None:
+    """How much an index changes. A clamped one is taken away from its limits. None if that is not constant."""
+    found = 0
+    for atom, c in index.terms:
+        if isinstance(atom, str):
+            found += c * move.get(atom, 0)
+        elif isinstance(atom, Min | Max):
+            found += c * max((slope(part, move) or 0 for part in atom.values), key=abs)
+        elif any(move.get(name) for name in atom.value.variables):
+            return None
+    return found
+
+
+def stride(element: Load, buffer: Buffer, move: Direction) -> int:
+    """In elements. An irregular one counts as 2."""
+    slopes = [slope(index, move) if isinstance(index, Affine) else None for index in element.indices]
+    steps = buffer.stored.strides
+    return 2 if None in slopes else sum((value or 0) * step for value, step in zip(slopes, steps, strict=True))
+
+
+@dataclass(frozen=True, slots=True)
+class Estimator:
+    target: Target
+    buffers: Mapping[str, Buffer]
+
+    def cycles(self, unit: Unit, move: Direction | None, carried: bool, trips: float, vector: bool = True) -> float:
+        """For one iteration of a loop of `trips`, with the data in cache."""
+        touched = {(a.element, a.is_write): _repeats(a.loops) for a in unit.accesses}
+        strides = {key: abs(stride(key[0], self.buffers[key[0].buffer], move or {})) for key in touched}
+        moving = sum(count for key, count in touched.items() if strides[key])
+        scattered = sum(count for key, count in touched.items() if strides[key] > 1)
+        if trips == WAVE and sum(map(bool, (move or {}).values())) > 1 and self.has_vector_fronts(unit):
+            written = {element.buffer for element, is_write in touched if is_write}
+            scattered -= sum(element.buffer in written and not is_write for element, is_write in touched)
+        statements = [(node, loops) for node, loops in traversal.leaves(unit.node) if isinstance(node, Assign)]
+        work = sum((scalar.instruction_count(x.value) + bool(x.combiner)) * _repeats(loops) for x, loops in statements)
+        ports = self.target.vector.loads
+        serial = max(moving / ports, (moving + work + 1) / _SCALAR_ISSUE)
+        # A stride of a line or more keeps a line busy for each access.
+        serial += 0.25 * len({key[0].buffer for key, step in strides.items() if step * key[0].dtype.size >= CACHE_LINE})
+        if move is None:
+            return serial
+        if carried and not all(_has_vector_sum(node, move) for node, _ in statements):
+            return max(serial, self._chain([node for node, _ in statements], move)) + _LOOP_START / trips
+        lanes = min(self.target.vector.lanes(key[0].dtype) for key in touched) if touched and vector else 1
+        parallel = (moving + work) / ports / min(lanes, trips) + scattered
+        return min(serial, parallel) + (0 if trips == WAVE else _LOOP_START / trips)
+
+    def crowds_a_set(self, unit: Unit, move: Direction) -> bool:
+        """Whether the lines of neighbouring iterations share a set of the cache, as under rows of a power of two."""
+        elements = (access.element for access in unit.accesses)
+        steps = (abs(stride(x, self.buffers[x.buffer], move)) * x.dtype.size for x in elements)
+        return any(step > CACHE_LINE and min(step % _CACHE_WAY, -step % _CACHE_WAY) < CACHE_LINE for step in steps)
+
+    def has_vector_fronts(self, unit: Unit) -> bool:
+        """Whether a wavefront of the unit fits one vector, and is more than a sliver of it."""
+        parts = (part for store in as_stores(unit.node) for part in scalar.walk(store.value))
+        vector = self.target.vector
+        return min((vector.lanes(part.dtype) for part in parts), default=1) >= WAVE and vector.bytes <= CACHE_LINE
+
+    def own_lanes(self, node: Node, move: Direction, trips: int) -> int:
+        """The width of vector to write a loop that carries nothing in, or 1 to leave that to the C++ compiler.
+
+        Compilers do well with plain loops, which are easier to read, unless the array that is written is read
+        elsewhere too: then they test for overlap at run time, or give up. They also unroll a stencil's row further
+        than pays if it is short.
+        """
+        if not isinstance(node, Assign) or any(isinstance(part, Holds) for part in scalar.walk(node.value)):
+            return 1
+        loads = scalar.loads(node.value)
+        steps = [stride(element, self.buffers[element.buffer], move) for element in (node.target, *loads)]
+        in_place = any(load.buffer == node.target.buffer and load != node.target for load in loads)
+        is_short = WAVE < trips <= _SHORT_ROW and len({load.buffer for load in loads}) < len(loads)
+        if not (in_place or is_short) or steps[0] != 1 or not set(steps) <= {0, 1}:
+            return 1
+        return min(self.target.vector.lanes(part.dtype) for part in scalar.walk(node.value))
+
+    def streamed(self, unit: Unit, move: Direction | None, tiled: bool = False) -> float:
+        """The bytes that one iteration brings into the cache. In a tile, the rest of a line is used before it goes."""
+        arrays: dict[tuple[str, bool], float] = {}
+        for access in unit.accesses:
+            element = access.element
+            step = abs(stride(element, self.buffers[element.buffer], move or {})) * element.dtype.size
+            key = element.buffer, access.is_write
+            arrays[key] = max(arrays.get(key, 0), min(step, element.dtype.size if tiled else CACHE_LINE))
+        return sum(arrays.values())
+
+    def _chain(self, statements: Sequence[Assign], move: Direction) -> float:
+        """The latency from a result to the next one that needs it."""
+        targets = {statement.target for statement in statements}
+        behind = {name: var(name) - step for name, step in move.items()}
+        ready: dict[Expr, float] = {scalar.substitute(target, behind): 0 for target in targets if target.indices}
+        ready |= {target: 0 for target in targets if not target.indices and len(statements) == 1}
+        longest = 0.0
+        for statement in statements:
+            value = statement.value
+            whole = scalar.apply(statement.combiner, statement.target, value) if statement.combiner else value
+            ready[statement.target] = self._latency(whole, ready)
+            longest = max(longest, ready[statement.target])
+        return longest
+
+    def _latency(self, expr: Expr, ready: Mapping[Expr, float]) -> float:
+        if isinstance(expr, Load):
+            return ready.get(expr, -math.inf)
+        inputs = max((self._latency(child, ready) for child in scalar.children(expr)), default=-math.inf)
+        if not isinstance(expr, Apply):
+            return inputs + 1
+        if expr.args[0].dtype.is_float:
+            return inputs + max(self.target.vector.latency, 1.5 * FUNCTIONS[expr.function].cost - 1)
+        if expr.function in ("min", "max"):
+            # Each is a comparison and a move. Compilers reorder a run of them, and may put the late operand first.
+            run = _operands(expr, expr.function)
+            return max(self._latency(operand, ready) for operand in run) + 2 * (len(run) - 1)
+        return inputs + max(1, 1.5 * FUNCTIONS[expr.function].cost - 1)
+
+
+def _operands(expr: Expr, function: str) -> list[Expr]:
+    """Of nested applications of one function."""
+    if not isinstance(expr, Apply) or expr.function != function:
+        return [expr]
+    return [operand for argument in expr.args for operand in _operands(argument, function)]
+
+
+def _repeats(loops: Sequence[Loop]) -> int:
+    return math.prod(loop.extent or 1 for loop in loops)
+
+
+def _has_vector_sum(statement: Assign, move: Direction) -> bool:
+    """Whether C++ compilers reorder this reduction by themselves, as they do for integers."""
+    stays = not any(move.get(name) for name in scalar.variables(statement.target))
+    return stays and bool(statement.combiner) and not statement.target.dtype.is_float
+
+
+def has_conditions(unit: Unit, move: Direction) -> bool:
+    """Whether a test or a clamp changes along the loop."""
+    moving = {name for name, step in move.items() if step}
+    for node in traversal.walk(unit.node):
+        for expr in traversal.expressions(node):
+            if any(isinstance(part, Holds) and scalar.variables(part) & moving for part in scalar.walk(expr)):
+                return True
+            for index in scalar.indices_of(expr):
+                if any(isinstance(atom, Min | Max) and atom_variables(atom) & moving for atom, _ in index.terms):
+                    return True
+    return False

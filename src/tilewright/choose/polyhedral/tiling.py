@@ -1,0 +1,220 @@
+"""Decides how a band is tiled, and which of its tiles threads share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tilewright.choose.polyhedral.contraction import Contraction, find_contraction
+from tilewright.choose.polyhedral.inner_loop import CACHE_LINE, WAVE, Estimator, stride
+from tilewright.choose.polyhedral.register_tile import register_tile
+from tilewright.choose.polyhedral.tile_sizes import TIME_STEPS, Caches, even, footprint, for_product, loops_for
+from tilewright.choose.polyhedral.units import Row, Unit
+from tilewright.choose.polyhedral.work import Work
+
+_TILE_ROWS = 16
+"""The rows in a tile of a stencil, below which its edges show."""
+_FEWEST_ROWS = 4
+_LONG_ROW = 512
+"""Iterations of an inner loop, above which its start and its scalar remainder no longer show."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Dimension:
+    """A row of a band."""
+
+    row: Row
+    name: str
+    """Of the main unit's loop that it stands for. Empty if there is none."""
+    extent: int
+    size: int | None = None
+    """Of a tile. 1 leaves the loop outside the tiles, and None leaves it whole."""
+    multiple: int = 1
+
+    @property
+    def trips(self) -> int:
+        return min(self.size or self.extent, self.extent)
+
+    @property
+    def tiles(self) -> Row:
+        return {unit: value // (self.size or 1) for unit, value in self.row.items()}
+
+
+@dataclass(frozen=True, slots=True)
+class Tiling:
+    dimensions: tuple[Dimension, ...]
+    """Outermost first."""
+    traffic: float = 1
+    """The share of the traffic from beyond the caches that is left."""
+
+
+def dimensions_of(work: Work, rows: Sequence[Row]) -> list[Dimension]:
+    names = loops_for(work.main, [*work.outer, *rows])[len(work.outer) :]
+    return [Dimension(row, x or "", work.main.extent(x) if x else 1) for row, x in zip(rows, names, strict=True)]
+
+
+def cost_inside(work: Work, dimensions: Sequence[Dimension], last: Dimension, estimator: Estimator) -> float:
+    """Cycles for an iteration of the main unit, with `last` innermost."""
+    main, inner = work.main, work.inside(*(other.row for other in dimensions if other is not last))
+    if (move := inner.direction(main, last.row)) is None:
+        return math.inf
+    cycle = next(part for part in inner.components() if main in part.domains)
+    cycles = estimator.cycles(main, move, not cycle.is_parallel(last.row), last.trips)
+    return cycles + (2 * estimator.target.vector.latency if len(cycle.units) > 1 else 0)
+
+
+def ordered(work: Work, dimensions: Sequence[Dimension], estimator: Estimator) -> list[Dimension]:
+    """The cheapest loop innermost. Outside it, first those that repeat a write, then by the strides of the write."""
+    if len(dimensions) < 2:
+        return list(dimensions)
+    written = [access.element for access in work.main.accesses if access.is_write]
+
+    def step(dimension: Dimension) -> float:
+        steps = (abs(stride(x, estimator.buffers[x.buffer], {dimension.name: 1})) for x in written)
+        return max(steps, default=0) or math.inf
+
+    by_step = sorted(dimensions, key=step, reverse=True)
+    costs = {dimension: cost_inside(work, dimensions, dimension, estimator) for dimension in reversed(by_step)}
+    last = min(costs, key=costs.__getitem__)
+    # A skewed outer loop may be a wavefront by itself, but one that is cut to a few rows stays in the cache.
+    skews = any(last.name in other.row[work.main].variables for other in by_step if other is not last)
+    if skews and _wavefront_cost(work, by_step, estimator) < 1.2 * costs[last]:
+        return by_step
+    return [*(dimension for dimension in by_step if dimension is not last), last]
+
+
+def sinkable(work: Work, dimensions: Sequence[Dimension], estimator: Estimator) -> Dimension | None:
+    """Of a band with more loops inside, the one that is best moved into those: it must carry no dependence."""
+    free = [
+        d
+        for d in dimensions
+        if d.extent >= WAVE and work.inside(*(other.row for other in dimensions if other is not d)).is_parallel(d.row)
+    ]
+    costs = {d: estimator.cycles(work.main, {d.name: 1}, False, d.extent) for d in reversed(free)}
+    if not costs:
+        return None
+    best = min(costs, key=costs.__getitem__)
+    return replace(best, size=_LONG_ROW if best.extent > 2 * _LONG_ROW else None)
+
+
+def wavefront_row(outer: Row, inner: Row, lag: int = 1) -> Row:
+    """Each iteration of `outer` runs `lag` iterations of `inner` behind the one before it."""
+    return {unit: outer[unit] * lag + inner[unit] for unit in outer if unit in inner}
+
+
+def lag_for(work: Work, outer: Row, inner: Row, estimator: Estimator) -> int:
+    """The least at which the rows of a wavefront do not compete for one set of the cache."""
+    for lag in (1, 3, 5, 9, 17, 33):
+        move = work.inside(wavefront_row(outer, inner, lag)).direction(work.main, outer)
+        if move is None or not estimator.crowds_a_set(work.main, move):
+            return lag
+    return 1
+
+
+def wavefront_pays(work: Work, dimensions: Sequence[Dimension], estimator: Estimator) -> bool:
+    """Whether the last two loops run faster along diagonals, whose iterations do not wait for each other."""
+    if len(dimensions) < 2:
+        return False
+    return 1.3 * _wavefront_cost(work, dimensions, estimator) < cost_inside(work, dimensions, dimensions[-1], estimator)
+
+
+def _wavefront_cost(work: Work, dimensions: Sequence[Dimension], estimator: Estimator) -> float:
+    *others, outer, inner = dimensions
+    wave = [*others, replace(inner, row=wavefront_row(outer.row, inner.row)), replace(outer, size=WAVE)]
+    return cost_inside(work, wave, wave[-1], estimator)
+
+
+def choose_tiling(work: Work, rows: Sequence[Row], estimator: Estimator) -> Tiling:
+    """For a band that holds all the remaining loops of the main unit."""
+    dimensions = dimensions_of(work, rows)
+    caches = Caches.of(estimator.target)
+    if contraction := find_contraction(work.main, work.outer):
+        return _for_contraction(work, dimensions, contraction, estimator, caches)
+    dimensions = ordered(work, dimensions, estimator)
+    if _interleaves(work, dimensions, estimator):
+        *others, along, across = dimensions
+        return Tiling((*(replace(other, size=1) for other in others), along, replace(across, size=WAVE)))
+    tiling = _for_locality(work, dimensions, estimator, caches) if caches else Tiling(tuple(dimensions))
+    if wavefront_pays(work, dimensions, estimator):
+        *others, outer, inner = tiling.dimensions
+        others = [replace(other, size=other.size or 1) for other in others]
+        tiling = replace(tiling, dimensions=(*others, replace(outer, size=WAVE), inner))
+    return tiling
+
+
+def _interleaves(work: Work, dimensions: Sequence[Dimension], estimator: Estimator) -> bool:
+    """Whether the last loop is there only to run several recurrences side by side, each along a row of its own."""
+    if len(dimensions) < 2 or not work.is_parallel(dimensions[-1].row):
+        return False
+    elements = [(access.element, estimator.buffers[access.element.buffer]) for access in work.main.accesses]
+    along, across = ({abs(stride(x, buffer, {d.name: 1})) for x, buffer in elements} for d in dimensions[-2:])
+    return 1 in along - across and not estimator.crowds_a_set(work.main, {dimensions[-1].name: 1})
+
+
+def _for_contraction(
+    work: Work, dimensions: list[Dimension], contraction: Contraction, estimator: Estimator, caches: Caches | None
+) -> Tiling:
+    shape = register_tile(contraction, estimator.target)
+    has_rest = not all(work.is_parallel(d.row) for d in dimensions if d.name in contraction.axes)
+    sizes = for_product(contraction, shape, caches, has_rest)
+    multiples = {contraction.rows: shape.rows, contraction.columns: shape.columns}
+    sized = [replace(d, size=sizes.get(d.name), multiple=multiples.get(d.name, 1) if d.name else 1) for d in dimensions]
+    order = [*contraction.axes, contraction.depth] if contraction.rows else [contraction.depth, contraction.columns]
+    sized.sort(key=lambda d: order.index(d.name) if d.name and d.name in order else -1)
+    return Tiling(tuple(sized), 1 / TIME_STEPS if contraction.is_matrix else 1)
+
+
+def _for_locality(work: Work, dimensions: list[Dimension], estimator: Estimator, caches: Caches) -> Tiling:
+    *outer, inner = dimensions
+    rows = [*work.outer, *(dimension.row for dimension in dimensions)]
+
+    def touched(sizes: Sequence[int | None], without: int | None = None, units: Sequence[Unit] = work.units) -> int:
+        level = None if without is None else len(work.outer) + without
+        return footprint(units, rows, [*(1 for _ in work.outer), *sizes], level)
+
+    def sized(sizes: Sequence[int | None], traffic: float) -> Tiling:
+        tiles = (replace(d, size=n if n and n < d.extent else None) for d, n in zip(dimensions, sizes, strict=True))
+        return Tiling(tuple(tiles), traffic)
+
+    whole: list[int | None] = [None] * len(dimensions)
+    budget = caches.far // 2
+    # A loop that comes back to more data than the cache holds, as a stencil's time loop does.
+    returning = [n for n, d in enumerate(outer) if d.extent > 1 and touched([*[1] * n, *whole[n:]], n) > budget]
+    if returning:
+        spaces = [n for n in range(len(outer)) if n not in returning]
+        steps = TIME_STEPS if work.threads == 1 else TIME_STEPS // 2
+
+        def sizes(side: int, length: int | None) -> list[int | None]:
+            return [*(steps if n in returning else side for n in range(len(outer))), length]
+
+        length = inner.extent
+        # Short rows cost more than thin tiles, so a row is cut only if it is long, or too large for the thinnest.
+        while length > 16 and touched(sizes(_TILE_ROWS if length > _LONG_ROW else _FEWEST_ROWS, length)) > (
+            budget if spaces else caches.near // 2
+        ):
+            length = 1 << (length - 1).bit_length() - 1
+        side = _TILE_ROWS
+        while side > _FEWEST_ROWS and touched(sizes(side, length)) > budget:
+            side //= 2
+        while side < 4 * _TILE_ROWS and touched(sizes(2 * side, length)) <= budget // 2:
+            side *= 2
+        return sized(sizes(side, length), 1 / steps)
+    if touched(whole) <= caches.near:
+        return Tiling(tuple(dimensions))
+    # An array that the inner loop crosses, and another loop runs along: a transposition.
+    for position, dimension in enumerate(outer):
+        for element in (access.element for access in work.main.accesses):
+            buffer = estimator.buffers[element.buffer]
+            across, along = (abs(stride(element, buffer, {d.name: 1})) * buffer.dtype.size for d in (inner, dimension))
+            if across >= CACHE_LINE > along > 0:
+                side = CACHE_LINE // along
+                tile = [*(2 * side if n == position else 1 for n in range(len(outer))), max(side, caches.near // 512)]
+                return sized(tile, 1)
+    separate = sum(touched(whole, units=[unit]) for unit in work.units)
+    if len(work.components()) > 1 and touched(whole) > budget:
+        length = inner.extent
+        while length > 16 and touched([*[1] * len(outer), length]) > caches.near // 2:
+            length = -(-length // 2)
+        return sized([*[1] * len(outer), even(inner.extent, length, 16)], touched(whole) / separate)
+    return Tiling(tuple(dimensions))

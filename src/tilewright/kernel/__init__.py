@@ -1,0 +1,1 @@
+"""Kernels: what one function computes, as formulas without an order of loops."""

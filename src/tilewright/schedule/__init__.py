@@ -1,1 +1,0 @@
-"""Checked loop transformations, and the recipes and searches that choose them."""

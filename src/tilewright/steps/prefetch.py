@@ -1,0 +1,78 @@
+"""A step that fetches the next panel of weights from main memory while this one is being used."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from tilewright.core import scalar
+from tilewright.core.affine import Affine, total, var
+from tilewright.core.intervals import Ranges, interval, simplify
+from tilewright.core.scalar import Load
+from tilewright.steps.loops import trip_count
+from tilewright.steps.step import Step
+from tilewright.tree.nodes import LANES, Assign, Function, Loop, Node, Prefetch, Scope, Tile, nest
+from tilewright.tree.regions import ranges_inside
+from tilewright.tree.traversal import declarations, leaves, map_children
+
+LEAST_DISTANCE = 4096
+"""Bytes. About what arrives from main memory within its latency, several times over."""
+
+
+@dataclass(frozen=True)
+class PrefetchPanel(Step):
+    """The loops around a register tile that do not move through `buffer` read one panel of it many times.
+
+    The first pass over a panel would wait for memory and the others leave it idle. So each step of every pass asks
+    for an equal share of the next panel, which lies straight after it.
+    """
+
+    buffer: str
+    of: str
+    line: int = 64
+
+    def rewrite(self, function: Function) -> Function:
+        layout = declarations(function)[self.buffer].stored
+
+        def visit(node: Node, outer: tuple[Loop, ...]) -> Node:
+            if not isinstance(node, Tile):
+                return map_children(node, lambda child: visit(child, outer))
+            (op, inner), *others = leaves(node)
+            loads = [x for x in scalar.loads(op.value) if x.buffer == self.buffer] if isinstance(op, Assign) else []
+            depth = next(
+                (p for p, loop in enumerate(node.loops) if loop.unroll or loop.binding == LANES), len(node.loops)
+            )
+            if others or not loads or not isinstance(op, Assign) or op.label != self.of or not op.combiner or not depth:
+                return replace(node, body=visit(node.body, outer + node.loops))
+            ranges = ranges_inside(outer + inner, dict(function.symbols))
+            address = simplify(layout.address(loads[0].indices), ranges)
+            hints = self._hints(loads[0], address, outer, inner[:depth], inner[depth:], ranges)
+            return Tile(node.loops[:depth], Scope((*hints, nest(node.loops[depth:], node.body)))) if hints else node
+
+        return replace(function, body=visit(function.body, ()))
+
+    def _hints(
+        self,
+        load: Load,
+        address: Affine,
+        outer: tuple[Loop, ...],
+        steps: tuple[Loop, ...],
+        tile: tuple[Loop, ...],
+        ranges: Ranges,
+    ) -> list[Prefetch]:
+        trips = {loop.name: interval(trip_count(loop), ranges)[1] for loop in outer + steps}
+        moving = max((p + 1 for p, loop in enumerate(outer) if loop.name in address.variables), default=0)
+        width = address.coefficient(steps[-1].name)
+        if not width:
+            return []
+        passes = [loop for loop in outer[moving:] + steps if trips[loop.name] > 1]
+        panel = width * math.prod(trips[loop.name] for loop in steps)
+        share = math.ceil(panel / math.prod(trips[loop.name] for loop in passes))
+        clock = total(
+            (var(loop.name) - loop.start) * math.prod(trips[later.name] for later in passes[p + 1 :])
+            for p, loop in enumerate(passes)
+        )
+        start = scalar.substitute(load, {loop.name: loop.start for loop in steps + tile})
+        assert isinstance(start, Load)
+        distance, line = max(panel, LEAST_DISTANCE // load.dtype.size), self.line // load.dtype.size
+        return [Prefetch(start, clock * share + distance + offset) for offset in range(0, share, line)]

@@ -1,0 +1,234 @@
+"""Steps that decide where values are kept."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tilewright.core.affine import Affine, affine, maximum, minimum, var
+from tilewright.core.diagnostics import suggest
+from tilewright.core.intervals import Ranges, simplify
+from tilewright.core.names import Namer
+from tilewright.core.scalar import Load
+from tilewright.steps.step import ScheduleError, Site, Step, change_loops, labels
+from tilewright.tree.layout import Layout
+from tilewright.tree.nodes import Assign, Buffer, Function, Loop, Node, Scope, Tile, nest
+from tilewright.tree.regions import Region, Span, accesses, footprint, ranges_inside
+from tilewright.tree.traversal import (
+    declarations,
+    map_loads,
+    read_buffers,
+    rewrite,
+    substitute,
+    walk,
+    writes,
+    written_buffers,
+)
+
+
+def _declared(function: Function, name: str) -> Buffer:
+    buffers = declarations(function)
+    if name not in buffers:
+        raise ScheduleError(f"there is no array {name!r}", remedy=suggest(name, buffers))
+    return buffers[name]
+
+
+def _window(region: Region, buffer: Buffer, ranges: Ranges) -> tuple[Region, tuple[int, ...]]:
+    """The part to keep and its largest shape. An axis is kept whole unless a part of it is smaller."""
+    whole = (Span(affine(0), affine(extent - 1)) for extent in buffer.shape)
+    spans = tuple(x if x.size(ranges) < full.size({}) else full for x, full in zip(region, whole, strict=True))
+    return spans, tuple(span.size(ranges) for span in spans)
+
+
+def _loop_within(name: str, span: Span, extent: int, ranges: Ranges) -> Loop:
+    """Over the span's offsets that lie inside the axis."""
+    start, stop = maximum(0, -span.first), minimum(span.last + 1 - span.first, extent - span.first)
+    return Loop(name, simplify(start, ranges), simplify(stop, ranges))
+
+
+def _redirect(node: Node, source: str, target: str, region: Region) -> Node:
+    def shifted(load: Load) -> Load:
+        if load.buffer != source:
+            return load
+        indices = (i - span.first if isinstance(i, Affine) else i for i, span in zip(load.indices, region, strict=True))
+        return Load(target, tuple(indices), load.dtype)
+
+    return map_loads(node, shifted)
+
+
+def _inside(site: Site) -> tuple[Node, Ranges]:
+    """What one iteration of the loop runs, and the ranges there."""
+    return nest(site.after, site.tile.body), ranges_inside((*site.before, site.loop), site.ranges)
+
+
+def _prepend(body: Node, first: Sequence[Node], buffer: Buffer, last: Sequence[Node] = ()) -> Scope:
+    if isinstance(body, Scope) and body.guard is None and not body.note and len(labels(body)) > 1:
+        return replace(body, children=(*first, *body.children, *last), buffers=(buffer, *body.buffers))
+    return Scope((*first, body, *last), (buffer,))
+
+
+@dataclass(frozen=True)
+class Relayout(Step):
+    """Stores a local buffer or a constant in another layout."""
+
+    buffer: str
+    layout: Layout
+
+    def rewrite(self, function: Function) -> Function:
+        _declared(function, self.buffer)
+
+        def changed(buffers: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
+            return tuple(replace(x, layout=self.layout) if x.name == self.buffer else x for x in buffers)
+
+        body = rewrite(function.body, lambda x: replace(x, buffers=changed(x.buffers)) if isinstance(x, Scope) else x)
+        return replace(function, parameters=changed(function.parameters), body=body)
+
+
+@dataclass(frozen=True)
+class StageBuffer(Step):
+    """Copies the part of `buffer` that an iteration of `at` touches into the local buffer `name`, and back if changed.
+
+    With no loop, it is done once around the whole function. The copies are statements labelled `name` and
+    `name_back`, in loops `name_0`, `name_1` and so on, one for each axis. `indices` is the local buffer's index map.
+    """
+
+    buffer: str
+    at: str
+    name: str
+    indices: tuple[Affine, ...] | None = None
+    level: str = ""
+    of: str = ""
+
+    def rewrite(self, function: Function) -> Function:
+        source = _declared(function, self.buffer)
+        if self.name in declarations(function):
+            raise ScheduleError(f"the name {self.name!r} is already in use", remedy="Choose another.")
+        if not self.at:
+            return replace(function, body=self._staged(function.body, source, dict(function.symbols)))
+
+        def stage(site: Site) -> Node:
+            body, ranges = _inside(site)
+            return site.around((*site.before, site.loop), self._staged(body, source, ranges))
+
+        return change_loops(function, self.at, self.of, stage)
+
+    def _staged(self, body: Node, source: Buffer, ranges: Ranges) -> Node:
+        touched = footprint(accesses(body), source, ranges)
+        if touched is None:
+            raise ScheduleError(f"{self.buffer} is not used inside {self.at or 'the function'}")
+        region, shape = _window(touched, source, ranges)
+        local = Buffer(
+            self.name, source.dtype, shape, Layout.of(shape, self.indices) if self.indices else None, self.level
+        )
+        loops = [_loop_within(f"{self.name}_{p}", span, source.shape[p], ranges) for p, span in enumerate(region)]
+        near = local.at(*(var(loop.name) for loop in loops))
+        far = source.at(*(var(loop.name) + span.first for loop, span in zip(loops, region, strict=True)))
+        fill = nest(loops, Assign(near, far, label=self.name, injective=True))
+        drain = [nest(loops, Assign(far, near, label=f"{self.name}_back"))] * (source.name in written_buffers(body))
+        return _prepend(_redirect(body, source.name, self.name, region), [fill], local, drain)
+
+
+@dataclass(frozen=True)
+class ComputeAt(Step):
+    """Moves the nest that makes the local `buffer` into the loop `at` of its readers, for the part that they read.
+
+        for h in 0..8: t[h] = ...                 for o in 0..2:
+        for o in 0..2:                    =>          for h in 0..4: t[h] = ... (at 4 * o + h)
+            for i in 0..4: ... t[4 * o + i]           for i in 0..4: ... t[i]
+
+    The buffer shrinks to that part. What neighbouring iterations share is computed again.
+    """
+
+    buffer: str
+    at: str
+    of: str = ""
+
+    def rewrite(self, function: Function) -> Function:
+        buffer, producers = _declared(function, self.buffer), list[Node]()
+
+        def extract(node: Node) -> Node:
+            if not isinstance(node, Scope) or buffer not in node.buffers:
+                return node
+            producers.extend(child for child in node.children if buffer.name in written_buffers(child))
+            kept = tuple(child for child in node.children if buffer.name not in written_buffers(child))
+            return replace(node, children=kept, buffers=tuple(other for other in node.buffers if other != buffer))
+
+        without = replace(function, body=rewrite(function.body, extract))
+        if len(producers) != 1:
+            raise ScheduleError(f"{self.buffer} is not a local array that one loop nest writes")
+
+        def place(site: Site) -> Node:
+            body, ranges = _inside(site)
+            needed = footprint(accesses(body), buffer, ranges)
+            if needed is None:
+                raise ScheduleError(f"{self.buffer} is not read inside {self.at}")
+            region, shape = _window(needed, buffer, ranges)
+            layout = buffer.layout and _shrunk(buffer.layout, buffer.shape, shape)
+            producer = _restricted(producers[0], buffer, region, ranges)
+            moved = (_redirect(node, buffer.name, buffer.name, region) for node in (body, producer))
+            local = replace(buffer, shape=shape, layout=layout)
+            return site.around((*site.before, site.loop), _prepend(next(moved), [next(moved)], local))
+
+        result = change_loops(without, self.at, self.of, place)
+        if _read_outside(result.body, buffer.name):
+            raise ScheduleError(f"{self.buffer} is also read outside {self.at}")
+        return result
+
+    def conflict(self, function: Function) -> str | None:
+        """The producer may run later and more than once, if nothing else that it touches is written meanwhile."""
+        for scope in walk(function.body):
+            if isinstance(scope, Scope) and any(buffer.name == self.buffer for buffer in scope.buffers):
+                makers = [n for n, child in enumerate(scope.children) if self.buffer in written_buffers(child)]
+                producer, later = scope.children[makers[0]], Scope(scope.children[makers[0] + 1 :])
+                own = {x.name for node in walk(producer) if isinstance(node, Scope) for x in node.buffers}
+                if others := written_buffers(producer) - own - {self.buffer}:
+                    return f"the nest that makes {self.buffer} also writes {min(others)}"
+                if changed := (read_buffers(producer) - own) & (written_buffers(later) | {self.buffer}):
+                    return f"{min(changed)} is read in making {self.buffer}, and written meanwhile"
+        return None
+
+
+def _shrunk(layout: Layout, old: tuple[int, ...], new: tuple[int, ...]) -> Layout:
+    """For a smaller buffer. An axis that does not shrink keeps any padding."""
+    before, after = Layout.of(old, layout.indices).shape, Layout.of(new, layout.indices).shape
+    return replace(layout, shape=tuple(n if a == b else b for n, a, b in zip(layout.shape, before, after, strict=True)))
+
+
+def _read_outside(node: Node, name: str) -> bool:
+    def without_owners(part: Node) -> Node:
+        return Scope(()) if isinstance(part, Scope) and any(x.name == name for x in part.buffers) else part
+
+    return name in read_buffers(rewrite(node, without_owners))
+
+
+def _restricted(producer: Node, buffer: Buffer, region: Region, ranges: Ranges) -> Node:
+    """The producer for one region, with none of its loops named like those that it moves into."""
+    stores = {store.indices for node in walk(producer) for store in writes(node) if store.buffer == buffer.name}
+    band = producer.loops if isinstance(producer, Tile) else ()
+    limited: dict[str, tuple[Span, int]] = {}
+    for position, (span, extent) in enumerate(zip(region, buffer.shape, strict=True)):
+        if span != Span(affine(0), affine(extent - 1)):
+            names = {index.variable if isinstance(index := store[position], Affine) else None for store in stores}
+            loop = next((loop for loop in band if {loop.name} == names), None)
+            if loop is None or (loop.start, loop.stop, loop.step) != (affine(0), affine(extent), 1):
+                raise ScheduleError(
+                    f"no outer loop of the nest that makes {buffer.name} runs along its axis {position}"
+                )
+            limited[loop.name] = span, extent
+    inner = [loop.name for node in walk(producer) if isinstance(node, Tile) for loop in node.loops]
+    namer = Namer([*ranges, *inner])
+    names_now = {name: namer(name) if name in ranges else name for name in dict.fromkeys(inner)}
+    values = {old: var(new) + (limited[old][0].first if old in limited else 0) for old, new in names_now.items()}
+
+    def renamed(node: Node) -> Node:
+        if not isinstance(node, Tile):
+            return node
+        loops = (
+            _loop_within(names_now[x.name], *limited[x.name], ranges)
+            if x.name in limited
+            else replace(x, name=names_now[x.name])
+            for x in node.loops
+        )
+        return replace(node, loops=tuple(loops))
+
+    return rewrite(substitute(producer, values), renamed)
