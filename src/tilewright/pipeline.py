@@ -117,9 +117,11 @@ def compile_function(
     return Compilation(program, (layer,), updates=updates)
 
 
-def optimize(graph: Graph, options: Options) -> Graph:
+def optimize(graph: Graph, options: Options | None = None) -> Graph:
     for run in PASSES:
-        graph = options.after(run.__name__, run(graph))
+        graph = run(graph)
+        if options:
+            options.after(run.__name__, graph)
     return graph
 
 

@@ -11,7 +11,7 @@ from tilewright.codegen.copies import board_routines
 from tilewright.codegen.expressions import Context
 from tilewright.codegen.interface import WORKSPACE_ALIGN, Interface, entry_points, run_signature
 from tilewright.codegen.spelling import RESERVED, comment, cpp_name, cpp_type, wrap_line
-from tilewright.codegen.statements import INDENT, StatementPrinter
+from tilewright.codegen.statements import INDENT, StatementPrinter, can_fail
 from tilewright.codegen.weights import weight_offsets
 from tilewright.core.names import Namer
 from tilewright.tree.copies import uses_copies
@@ -60,10 +60,6 @@ def _needs_context(function: Function) -> bool:
     return any(loop.binding == CORES for loop in loops) or uses_copies(function.body)
 
 
-def _can_fail(function: Function) -> bool:
-    return any(isinstance(node, Require) for node in walk(function.body))
-
-
 def _extents(buffer: Buffer) -> list[int]:
     return [max(extent, 1) for extent in buffer.stored.shape if extent != 1]
 
@@ -74,7 +70,7 @@ class _SourcePrinter:
         self.headers = {"arithmetic.h", *["probe.h"] * probes}
         self.checks: dict[str, int] = {}
         self.functions = {function.name: function for function in program.functions}
-        self.traits = {name: (_needs_context(f), _can_fail(f)) for name, f in self.functions.items()}
+        self.traits = {name: (_needs_context(f), can_fail(f.body)) for name, f in self.functions.items()}
         nodes = (node for function in (*program.functions, program.entry) for node in walk(function.body))
         self.routines = list(dict.fromkeys(node.routine for node in nodes if isinstance(node, Extern)))
         self.reserved = [routine.symbol.split("<")[0] for routine in self.routines]
@@ -100,21 +96,17 @@ class _SourcePrinter:
             unused = "" if buffer.name in written or buffer.name in read else "[[maybe_unused]] "
             shape = ", ".join([cpp_type(buffer.dtype), *map(str, _extents(buffer))])
             parameters.append(f"{unused}{kind}<{shape}> {name(buffer.name)}")
-        takes_context, can_fail = self.traits[function.name]
+        takes_context, returns_status = self.traits[function.name]
         parameters += ["const tw_context& context"] * takes_context
         buffers = {buffer.name: buffer for buffer in function.parameters}
         computed = {x.buffer for node in walk(function.body) if isinstance(node, Assign | Extern) for x in writes(node)}
         context = Context(name, self.headers, buffers, symbols, frozenset(buffers.keys() - computed))
-        body = StatementPrinter(namer, self.call, self.status).lines(function.body, context, INDENT, True)
+        body = StatementPrinter(namer, self.call, self.status).function_body(function.body, context)
         if aligned := ", ".join(map(name, self.aligned[function.name])):
             promise = f"{INDENT}tw::assume_aligned<{WORKSPACE_ALIGN}>({aligned});"
             body = iter([*wrap_line(promise), *body])
-        head = (
-            f"TW_LAYER {'int' if can_fail else 'void'} {self.function_name(function.name)}({', '.join(parameters)}) {{"
-        )
-        return "\n".join(
-            [*comment(function.note), *wrap_line(head), *body, *[f"{INDENT}return TW_OK;"] * can_fail, "}"]
-        )
+        head = f"TW_LAYER {'int' if returns_status else 'void'} {self.function_name(function.name)}({', '.join(parameters)}) {{"
+        return "\n".join([*comment(function.note), *wrap_line(head), *body, "}"])
 
     def function_name(self, name: str) -> str:
         return self.global_name(f" {name}")  # a key that no buffer has
@@ -130,7 +122,7 @@ class _SourcePrinter:
         ]
 
     def call(self, call: Call, context: Context) -> list[str]:
-        takes_context, can_fail = self.traits[call.function]
+        takes_context, returns_status = self.traits[call.function]
         arguments = []
         for argument, parameter in zip(call.arguments, self.functions[call.function].parameters, strict=True):
             text = context.name(argument)
@@ -141,7 +133,7 @@ class _SourcePrinter:
         self.calls += 1
         return [
             *self.declare(call.arguments),
-            f"if (const int status = {text}) return status;" if can_fail else f"{text};",
+            f"if (const int status = {text}) return status;" if returns_status else f"{text};",
             *[f"tw::probe({self.calls - 1});"] * self.probes,
         ]
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tilewright.core.checks import has_checks
 from tilewright.tree.nodes import Assign, Call, Extern, Function, Node, Prefetch, Scope, StartCopy, WaitForCopies
 from tilewright.tree.simplify import NOTHING, simplify_function
 from tilewright.tree.traversal import local_buffers, reads, rewrite, walk
@@ -21,6 +22,8 @@ def remove_dead_statements(function: Function) -> Function:
         own = node.target.buffer if isinstance(node, Assign) else ""
         needed.update(load.buffer for load in reads(node) if load.buffer != own)
         match node:
+            case Assign() if has_checks(node.value):
+                needed.add(own)
             case Extern():
                 needed.update(load.buffer for load in node.writes)
             case Call():

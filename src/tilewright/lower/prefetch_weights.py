@@ -19,9 +19,9 @@ from tilewright.lower.allocate import block_of, live_buffers, with_buffers
 from tilewright.lower.dead_code import remove_dead_statements
 from tilewright.tree.copies import PREFETCH_CHANNEL
 from tilewright.tree.liveness import Lifetime
-from tilewright.tree.nodes import Buffer, Call, Function, Node, Program, Require, Scope, StartCopy, WaitForCopies
+from tilewright.tree.nodes import Buffer, Call, Function, Node, Program, Scope, StartCopy, WaitForCopies
 from tilewright.tree.packing import first_gap
-from tilewright.tree.traversal import declarations, read_buffers, walk, written_buffers
+from tilewright.tree.traversal import can_fail, declarations, read_buffers, walk, written_buffers
 
 
 def prefetch_weights(program: Program, scratchpad: Memory | None, alignment: int = 64) -> Program:
@@ -37,7 +37,7 @@ def prefetch_weights(program: Program, scratchpad: Memory | None, alignment: int
     live = {buffer.name: (buffer, lifetime) for buffer, lifetime in live_buffers(program)}
     buffers = declarations(program.entry)
     # A run that ends early, at a failed check, must leave no copy under way.
-    safe = {name for name, x in functions.items() if not any(isinstance(node, Require) for node in walk(x.body))}
+    safe = {name for name, x in functions.items() if not can_fail(x.body)}
     after_call = {id(b) for a, b in itertools.pairwise(entry.children) if isinstance(a, Call) and a.function in safe}
     starts: defaultdict[int, list[StartCopy]] = defaultdict(list)
     for name, sites in calls.items():

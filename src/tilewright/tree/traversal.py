@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tilewright.core import scalar
 from tilewright.core.affine import Affine
+from tilewright.core.checks import has_checks
 from tilewright.core.scalar import Expr, Load, Position
 from tilewright.tree.nodes import (
     Assign,
@@ -192,3 +193,8 @@ def rename_buffers(node: Node, names: Mapping[str, str]) -> Node:
         return part
 
     return rewrite(map_loads(node, lambda load: replace(load, buffer=names.get(load.buffer, load.buffer))), rule)
+
+
+def can_fail(node: Node) -> bool:
+    """Whether a check in the subtree can end the run with an error."""
+    return any(isinstance(x, Require) or (isinstance(x, Assign) and has_checks(x.value)) for x in walk(node))

@@ -15,6 +15,7 @@ from dataclasses import replace
 
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, affine, var
+from tilewright.core.checks import has_checks
 from tilewright.core.scalar import Cast, Expr, Holds, Load, Select, holds
 from tilewright.tree import traversal
 from tilewright.tree.nodes import LANES, REGISTERS, Assign, Buffer, Loop, Node, Scope, Tile
@@ -27,6 +28,8 @@ def as_stores(node: Node) -> list[Assign]:
     stores: dict[str, Assign] = {}
     for child in children:
         if not isinstance(child, Assign) or child.combiner or (array := child.target.buffer) in stores:
+            return []
+        if has_checks(child.value):
             return []
         value = _replaced(child.value, known)
         if any(isinstance(part, Holds) for part in scalar.walk(value)) or _arrays(value) & {x.name for x in local}:
