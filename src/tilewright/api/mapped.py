@@ -31,9 +31,9 @@ def with_saved_mapping(schedule: Any) -> Any:
     if not is_yaml(schedule):
         return schedule
     # Imported here so that other compilations do not wait for pydantic.
+    from tilewright.core.documents import read_document
     from tilewright.frontend.mapping.file import read_contents
     from tilewright.frontend.study import builtin_target
-    from tilewright.hardware.documents import read_document
 
     document = read_document(schedule)
     if "mapping" not in map(str.lower, document):

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from tilewright.api.sources import Kind, kind_of, refuse_inapplicable
 from tilewright.choose.mapper.search import Goal, Objective
+from tilewright.core.choices import choice
 from tilewright.core.diagnostics import TilewrightError, notice
 from tilewright.core.dtypes import Shape
 from tilewright.cost.traffic import Rules
@@ -21,6 +22,7 @@ from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Target
 from tilewright.plan.mapping import Mapped, cost_mapping, find_mapping
 
+OBJECTIVES: tuple[Objective, ...] = ("latency", "energy", "edp")
 MAX_EFFORT = 1000
 MAX_THREADS = 4096
 
@@ -96,19 +98,43 @@ def rules_for(study: Study, counting: Literal["exact", "timeloop"] | None = None
 
 def goal_for(
     study: Study,
-    objective: Objective = "latency",
+    objective: Objective | None = None,
     counting: Literal["exact", "timeloop"] | None = None,
     effort: float = 1,
 ) -> Goal:
     if not 0 < effort <= MAX_EFFORT:
         raise TilewrightError(f"{effort} is not above 0 and within the limit of {MAX_EFFORT}", "--effort")
+    if objective is None:
+        asked, where = study.objective if study.objective and needs_search(study) else ("latency", "")
+        if asked not in OBJECTIVES:
+            raise TilewrightError(f"the search cannot minimize {asked!r}", where, "Choose another with --objective.")
+        objective = choice("the objective", asked, OBJECTIVES)
     return Goal(objective, rules_for(study, counting), effort, study.unchecked)
+
+
+def needs_search(study: Study) -> bool:
+    return study.mapping is None or has_unknowns(study.mapping)
+
+
+def check_search_options(studies: Sequence[Study], objective: str | None, fuse: bool) -> None:
+    if (objective is not None or not fuse) and not any(map(needs_search, studies)):
+        what = f"the files give a whole mapping, so {'--objective' if objective else '--no-fusion'} changes nothing"
+        raise TilewrightError(what, remedy="Pass --from-scratch to search for another mapping, or leave it out.")
+
+
+def check_threads(targets: Sequence[Target], threads: int) -> None:
+    """An array of units is used as the mapping says, whatever the number of threads."""
+    if threads > 1 and not any("cores" in array for x in targets for array in machine_for(x, threads).arrays):
+        what = f"{targets[0].name} is not a processor, so it has no cores to run {threads} threads"
+        raise TilewrightError(what, "--threads", "Leave it out: the mapping says how its arrays are used.")
 
 
 def solve(study: Study, machine: Machine, goal: Goal, fuse: bool = True) -> Mapped:
     """Costs the study's mapping, after a search for whatever it leaves open."""
     if study.mapping is not None and not has_unknowns(study.mapping):
         mapped = cost_mapping(study.workload, study.mapping, machine, goal)
+    elif study.search_problems:
+        raise TilewrightError(study.search_problems)
     else:
         mapped = find_mapping(study.workload, machine, goal, study.mapping, study.constraints, fuse)
     for problem in mapped.simulation.problems:

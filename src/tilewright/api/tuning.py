@@ -20,7 +20,7 @@ import numpy as np
 from tilewright.api.model import CompiledModel
 from tilewright.api.samples import random_inputs
 from tilewright.core.diagnostics import TilewrightError, notice, progress
-from tilewright.hardware.documents import read_text
+from tilewright.core.documents import read_text
 from tilewright.kernel.kernel import Variant
 from tilewright.toolchain.files import write_atomically
 from tilewright.toolchain.native import needs_simulator

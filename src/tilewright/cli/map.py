@@ -29,7 +29,7 @@ LONGEST_SHOWN = 80
 def command(
     options: StudyOptions,
     output: Annotated[str | None, Option("--output", "-o", metavar="FILE", help="Save the mapping here.")] = None,
-    objective: ObjectiveName = "latency",
+    objective: ObjectiveName = None,
     effort: Effort = 1,
     fusion: Fusion = True,
     from_scratch: FromScratch = False,
@@ -38,25 +38,35 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Search for the best mapping of a workload onto a target."""
-    from tilewright.api.studies import goal_for, load_study, machine_for, solve
+    from tilewright.api.studies import (
+        OBJECTIVES,
+        check_search_options,
+        check_threads,
+        goal_for,
+        load_study,
+        machine_for,
+        needs_search,
+        solve,
+    )
     from tilewright.frontend.mapping.file import describe_mapping, format_mapping
-    from tilewright.frontend.mapping.nodes import has_unknowns
     from tilewright.hardware.load import builtin_names, load_target
     from tilewright.report.simulation import format_simulation
     from tilewright.report.terminal import format_json
     from tilewright.toolchain.files import write_atomically
 
-    aim = choice("--objective", objective, ("latency", "energy", "edp"))
+    aim = None if objective is None else choice("--objective", objective, OBJECTIVES)
     check_destinations([output, html], [*options.files, options.target, options.calibration])
     study = load_study(options.files, options.target, options.pins, not from_scratch)
-    if study.mapping is not None and not has_unknowns(study.mapping):
+    check_threads([study.target], options.threads)
+    check_search_options([study], aim, fusion)
+    if not needs_search(study):
         notice("The files give a whole mapping, so it is only costed. Pass --from-scratch to search for a better one.")
     goal = goal_for(study, aim, options.rule, effort)
     mapped = solve(study, machine_for(study.target, options.threads), goal, fusion)
     name = study.target.name
     builtin = name if name in builtin_names() and load_target(name) == study.target else None
     text = format_mapping(mapped.mapping, builtin, study.workload_section)
-    found = {"objective": aim, "candidates": mapped.candidates, "mapping": describe_mapping(mapped.mapping)}
+    found = {"objective": goal.objective, "candidates": mapped.candidates, "mapping": describe_mapping(mapped.mapping)}
     report = report_of(study, mapped, explain, html, **found)
     if output is not None:
         write_atomically(Path(output), text.encode(errors="replace"))
@@ -64,6 +74,6 @@ def command(
         print(format_json(report))
         return
     parts = [text.strip()] if output is None or text.count("\n") <= LONGEST_SHOWN else []
-    last = f"The best of {mapped.candidates:,} candidates for {aim}." if mapped.candidates else ""
+    last = f"The best of {mapped.candidates:,} candidates for {goal.objective}." if mapped.candidates else ""
     last += f" Written to {output}" if output is not None else ""
     print(printable("\n\n".join(filter(None, [*parts, format_simulation(report), last.strip()]))))

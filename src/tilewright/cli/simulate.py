@@ -20,7 +20,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Predict the traffic, cycles and energy of a given mapping."""
-    from tilewright.api.studies import goal_for, load_study, machine_for, solve
+    from tilewright.api.studies import check_threads, goal_for, load_study, machine_for, solve
     from tilewright.frontend.mapping.nodes import has_unknowns
     from tilewright.report.simulation import format_simulation
     from tilewright.report.terminal import format_json
@@ -28,11 +28,12 @@ def command(
 
     check_destinations([html], [*options.files, options.target, options.calibration])
     study = load_study(options.files, options.target, options.pins)
+    check_threads([study.target], options.threads)
     if study.mapping is None:
         raise TilewrightError("none of the files has a mapping", remedy="Add one, or find one with `tilewright map`.")
     if has_unknowns(study.mapping):
-        notice("The mapping has unknown factors. They get the values that take the fewest cycles, as with `map`.")
-    mapped = solve(study, machine_for(study.target, options.threads), goal_for(study, counting=options.rule))
+        notice("The mapping has unknown factors. They get the values that take the fewest cycles.")
+    mapped = solve(study, machine_for(study.target, options.threads), goal_for(study, "latency", counting=options.rule))
     loops = {"tree": format_function(mapped.function)} if tree or explain else {}
     report = report_of(study, mapped, explain, html, **loops)
     print(format_json(report) if as_json else printable("\n\n".join([*loops.values(), format_simulation(report)])))

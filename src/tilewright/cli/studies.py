@@ -19,7 +19,12 @@ if TYPE_CHECKING:
 Explain = Annotated[bool, Option("--explain", help="Show how each count comes about.")]
 Html = Annotated[str | None, Option(metavar="FILE", help="Also write the result as a web page.")]
 ObjectiveName = Annotated[
-    str, Option("--objective", metavar="latency|energy|edp", help="edp is the product of the two.")
+    str | None,
+    Option(
+        "--objective",
+        metavar="latency|energy|edp",
+        help="edp is the product of the two. By default, that of a mapper section, or else latency.",
+    ),
 ]
 Effort = Annotated[float, Option(metavar="X", help="Search X times as long.")]
 Fusion = Annotated[bool, Option("--fusion/--no-fusion", help="Whether statements may be fused.")]

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from tilewright.cli.options import Json
 from tilewright.core.choices import choice
-from tilewright.core.diagnostics import printable
+from tilewright.core.diagnostics import TilewrightError, printable
 
 
 def command(
@@ -20,9 +20,12 @@ def command(
 ) -> None:
     """List the built-in targets, or print one."""
     from tilewright.hardware.load import builtin_names, load_target, target_text
-    from tilewright.hardware.target_file import TargetFile, describe_target
+    from tilewright.hardware.target_file import describe_target
+    from tilewright.hardware.target_schema import TargetFile
     from tilewright.report.terminal import format_json
 
+    if schema is not None and name is not None:
+        raise TilewrightError(f"a schema is for every target, not for {name!r}", "--schema", "Give one of the two.")
     if schema is not None:
         from tilewright.frontend.mapping.file import MappingFile
 

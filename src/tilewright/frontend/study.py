@@ -8,21 +8,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from tilewright.core.diagnostics import TilewrightError, notice, suggest
+from tilewright.core.diagnostics import Problem, TilewrightError, notice, suggest
+from tilewright.core.documents import Table, as_typed, parse_document, read_document, read_text
+from tilewright.core.records import normal
 from tilewright.frontend.mapping.file import Contents, read_contents
 from tilewright.frontend.mapping.nodes import Constraint, Spec
 from tilewright.frontend.mapping.workload import Workload
-from tilewright.frontend.timeloop import directives, keys
+from tilewright.frontend.timeloop import directives, keys, mapper, unmodelled
 from tilewright.frontend.timeloop.architecture import read_architecture
 from tilewright.frontend.timeloop.printed import is_printed, read_printed
 from tilewright.frontend.timeloop.problem import is_tileflow, read_problem
 from tilewright.frontend.timeloop.tileflow import read_tree
-from tilewright.hardware.documents import Table, parse_document, read_document, read_text
+from tilewright.hardware.keeps import check_keeps
 from tilewright.hardware.load import builtin_names, load_target
 from tilewright.hardware.machine import Machine
-from tilewright.hardware.records import normal
 from tilewright.hardware.target import Target
-from tilewright.hardware.target_file import TargetFile, read_target
+from tilewright.hardware.target_file import read_target
+from tilewright.hardware.target_schema import TargetFile
 
 Dialect = Literal["tilewright", "timeloop-v3", "timeloop-v4", "tileflow"]
 FilePath = str | os.PathLike[str]
@@ -30,9 +32,20 @@ FilePath = str | os.PathLike[str]
 _SINGLE = ("architecture", "problem", "ert")
 _CONSTRAINTS = ("architecture_constraints", "mapspace_constraints", "constraints", "mapspace")
 _MERGED = ("macro", "variables", "check")
-_IGNORED = {"mapper", "tileflow_mapper", "model", "art", "compound_components", "components", "globals", "output"}
-_IGNORED |= {"verbose", "dumped_by_timeloop_front_end", "sparse_optimizations", "ert_summary", "art_summary"}
-_FOREIGN = {*_SINGLE, *_CONSTRAINTS, *_MERGED, *_IGNORED, "mapping"}
+_MAPPERS = ("mapper", "tileflow_mapper")
+_WITHOUT_EFFECT = {"model", "output", "verbose", "dumped_by_timeloop_front_end", "ert_summary", "art_summary", "art"}
+_WITHOUT_EFFECT |= {"compound_components", "components"}
+"""These name the tools' output files, give areas, or tell Accelergy how to make the energy table."""
+_FOREIGN = {
+    *_SINGLE,
+    *_CONSTRAINTS,
+    *_MERGED,
+    *_MAPPERS,
+    *_WITHOUT_EFFECT,
+    "mapping",
+    "globals",
+    "sparse_optimizations",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +62,10 @@ class Study:
     """The checks that a TileFlow file turns off: `mem` or `spatial`."""
     workload_section: Mapping[str, Any] | None = None
     """The workload as a mapping file gave it, to be saved with a new mapping."""
+    objective: tuple[str, str] | None = None
+    """What a `mapper` section asks the search to minimize, and where it says so."""
+    search_problems: tuple[Problem, ...] = ()
+    """What the files ask of a search that ours cannot do."""
 
 
 @dataclass(slots=True)
@@ -59,8 +76,8 @@ class _Gathered:
     foreign: dict[str, list[tuple[Any, str]]] = field(default_factory=dict)
 
     def add(self, path: str, dimensions: Mapping[str, int]) -> None:
-        if is_printed(text := read_text(path)):
-            self.printed.append((text, path))
+        if is_printed(as_typed(text := read_text(path))):
+            self.printed.append((as_typed(text), path))
             return
         document = parse_document(text, path)
         found = set(map(normal, document))
@@ -107,9 +124,16 @@ def read_study(
         paths, target = [*paths, os.fspath(target)], None  # type: ignore[arg-type]
     for path in paths:
         files.add(os.fspath(path), given)
+    for entry in files.foreign.get("sparse_optimizations", []):
+        unmodelled.refuse_sparsity(*entry)
+    for entry in files.foreign.get("globals", []):
+        unmodelled.refuse_switches(*entry)
     variables = {**files.merged("variables"), **files.merged("macro"), **given}
     problem, architecture = files.single("problem"), files.single("architecture")
     described = read_architecture(*architecture, files.single("ert")[0], variables) if architecture[0] else None
+    if described is None and files.single("ert")[0]:
+        remedy = "Add the architecture that it is for, or put the energies in the target file."
+        raise TilewrightError("an energy table needs an 'architecture'", files.single("ert")[1], remedy)
     targets = files.targets + ([(described.target, architecture[1])] if described else [])
     named = [(contents.target, path) for contents, path in files.own if contents.target]
     chosen = load_target(target) if target is not None else _choose_target(targets, named, fallback)
@@ -130,11 +154,14 @@ def read_study(
         _check_given(given, files)
     workload = workload or next(contents.workload for contents, _ in files.own if contents.workload)
 
+    target_file = target if isinstance(target, str | os.PathLike) else next((path for _, path in targets), "")
+    check_keeps(chosen, workload.tensors, os.fspath(target_file))
+
     machine = Machine.of(chosen)
     listed = [x for key in _CONSTRAINTS for entry in files.foreign.get(key, []) for x in directives.listed(*entry)]
-    constraints = directives.read_constraints(
-        [*(described.directives if described else ()), *listed], workload, machine
-    )
+    listed = [*(described.directives if described else ()), *listed]
+    constraints = directives.read_constraints(listed, workload, machine)
+    mappers = [entry for key in _MAPPERS for entry in files.foreign.get(key, [])]
     checks = keys.section(_table(files.merged("check")), "", "'check'", ("mem", "loopcount", "spatial"))
     study = Study(
         workload,
@@ -144,6 +171,8 @@ def read_study(
         dialect,
         frozenset(key for key, value in checks.items() if value is False),
         sections[0][0] if sections else None,
+        mapper.read_objective(mappers),
+        tuple(mapper.search_problems(mappers, listed)),
     )
     return replace(study, mapping=_mapping(files, study, machine, variables)) if with_mapping else study
 

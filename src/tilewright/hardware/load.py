@@ -38,7 +38,7 @@ def load_target(target: str | os.PathLike[str] | Target = "host") -> Target:
 
 def target_text(target: str | os.PathLike[str] | Target) -> str:
     """The target as a file to edit. A built-in one keeps its comments."""
-    from tilewright.hardware.documents import format_document
+    from tilewright.core.documents import format_document
     from tilewright.hardware.target_file import describe_target
 
     name = None if isinstance(target, Target) else _builtin_name(target)
@@ -54,7 +54,7 @@ def _builtin(name: str) -> Target:
 
 def _read(path: str | Path) -> Target:
     # Imported here so that compiling for the host does not wait for pydantic.
-    from tilewright.hardware.documents import read_document
+    from tilewright.core.documents import read_document
     from tilewright.hardware.target_file import read_target
 
     return read_target(read_document(path))

@@ -4,10 +4,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tilewright.core.documents import parse_document
 from tilewright.frontend.mapping.build import build
 from tilewright.frontend.mapping.file import format_mapping, read_contents
 from tilewright.frontend.study import read_study
-from tilewright.hardware.documents import parse_document
 from tilewright.hardware.machine import Machine
 from tilewright.tree.interpreter import run_function
 

@@ -18,15 +18,17 @@ from tilewright.api.studies import Pins, load_study, machine_for, solve, study_k
 from tilewright.choose.mapper.bounds import lower_bound
 from tilewright.choose.mapper.search import Goal
 from tilewright.core.diagnostics import TilewrightError, suggest
+from tilewright.core.documents import as_typed, parse_document, parse_scalar, read_text
+from tilewright.core.records import normal
 from tilewright.frontend.mapping.file import format_mapping
 from tilewright.frontend.mapping.workload import Workload, spelled
 from tilewright.frontend.study import Study
 from tilewright.frontend.timeloop.printed import is_printed
-from tilewright.hardware.documents import parse_document, parse_scalar, read_text
 from tilewright.hardware.load import builtin_names, target_text
-from tilewright.hardware.records import normal
 from tilewright.hardware.target import Target
-from tilewright.hardware.target_file import TargetFile, describe_target, read_target
+from tilewright.hardware.target_file import describe_target, read_target
+from tilewright.hardware.target_schema import TargetFile
+from tilewright.hardware.units import SIZES, number_and_unit
 from tilewright.report.simulation import describe_simulation
 
 MAX_POINTS = 100_000
@@ -84,7 +86,7 @@ def load_studies(paths: Sequence[str], target: str | None, pins: Pins, with_mapp
     def has_workload(path: str) -> bool:
         if study_kind(path) is not Kind.WORKLOAD:
             return True
-        if is_printed(text := read_text(path)):
+        if is_printed(as_typed(text := read_text(path))):
             return False
         return any(normal(key) in ("workload", "problem") for key in parse_document(text, path))
 
@@ -113,8 +115,25 @@ def parse_settings(texts: Sequence[str]) -> dict[str, list[str]]:
             )
         if normal(name.strip()) in map(normal, settings):
             raise TilewrightError(f"{name!r} is varied twice", "--vary", "List all its values at once.")
-        settings[name.strip()] = list(dict.fromkeys(values))
+        settings[name.strip()] = list(dict.fromkeys(_with_shared_unit(name, values)))
     return settings
+
+
+def _with_shared_unit(name: str, values: list[str]) -> list[str]:
+    """In `4,8,16GB/s`, every value has the unit of the last."""
+    quantities = [quantity for quantity in map(number_and_unit, values) if quantity]
+    if len(quantities) < len(values) or len({bool(unit) for _, unit in quantities}) == 1:
+        return values
+    bare = [number for number, _ in itertools.takewhile(lambda quantity: not quantity[1], quantities)]
+    (first, unit), *others = quantities[len(bare) :]
+    # In `256,512,1KiB,2KiB` the bare numbers are bytes. `8,4KiB` could be either.
+    may_be_bytes = bare and unit.lower() in map(str.lower, SIZES) and bare == sorted(bare) and bare[-1] > first
+    if not others and not may_be_bytes:
+        return [*(f"{value}{unit}" for value in values[:-1]), values[-1]]
+    ascends = all(own and (number > first or own != unit) for number, own in others)
+    if others and may_be_bytes and ascends:
+        return values
+    raise TilewrightError(f"only some of the values of {name} have a unit", "--vary", "Give each its unit.", DOCS)
 
 
 def _plain(value: Any) -> Any:

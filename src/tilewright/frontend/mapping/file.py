@@ -11,13 +11,13 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from tilewright.core.diagnostics import TilewrightError, suggest
+from tilewright.core.documents import Table, format_document
 from tilewright.core.dtypes import DType
+from tilewright.core.records import Record, check_version, checked, place, validate
 from tilewright.frontend.mapping.einsum import Line, read_einsum
 from tilewright.frontend.mapping.nodes import FREE, MAX_NESTING, Constraint, OpSpec, ScopeSpec, Spec, Split, TileSpec
 from tilewright.frontend.mapping.workload import Workload, spelled
-from tilewright.hardware.documents import Table, format_document
 from tilewright.hardware.machine import BINDINGS
-from tilewright.hardware.records import Record, check_version, checked, place, validate
 
 VERSION = 1
 DOCS = "docs/mappings.md"

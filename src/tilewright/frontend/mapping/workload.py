@@ -37,10 +37,11 @@ class Statement:
 
     def __post_init__(self) -> None:
         where = self.origin[0] if self.origin else ""
+        subject = self.name or f"the statement that writes {self.target.buffer}"
         if len(self.axes) > MAX_DIMENSIONS:
-            raise TilewrightError(f"{self.name} is over the limit of {MAX_DIMENSIONS} dimensions", where)
+            raise TilewrightError(f"{subject} is over the limit of {MAX_DIMENSIONS} dimensions", where)
         if self.points > MAX_ITERATIONS:
-            raise TilewrightError(f"{self.name} is over the limit of 2**62 iterations", where)
+            raise TilewrightError(f"{subject} is over the limit of 2**62 iterations", where)
 
     @functools.cached_property
     def extents(self) -> dict[str, int]:

@@ -6,18 +6,21 @@ import difflib
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.core.diagnostics import TilewrightError, suggest
+from tilewright.core.documents import Table
 from tilewright.frontend.timeloop.keys import DOCS, count, entries, number, required, section
-from tilewright.hardware.documents import Table
+from tilewright.frontend.timeloop.unmodelled import ATTRIBUTES, refuse, refuse_attributes, refuse_sparsity, unmodelled
 from tilewright.hardware.target import Arithmetic, Memory, Target
-from tilewright.hardware.target_file import MAX_LEVELS
+from tilewright.hardware.target_schema import MAX_LEVELS
 
 _ALIASES = {
     "datawidth": "word_bits",
+    "word_width": "word_bits",
+    "n_words": "block_size",
     "memory_width": "width",
     "memory_depth": "depth",
     "data_storage_width": "width",
@@ -38,6 +41,7 @@ _READ = {
     "meshy",
 }
 _READ |= {"read_bandwidth", "write_bandwidth", "shared_bandwidth", "bandwidth", "multiple_buffering", *_ALIASES}
+_READ |= {"vector_access_energy", *ATTRIBUTES}
 _NODE_KEYS = {
     "name",
     "class",
@@ -52,6 +56,8 @@ _NODE_KEYS = {
 }
 _NODE_KEYS |= {"enabled", "required_actions", "sparse_optimizations", "area_scale", "energy_scale", "power_gated_at"}
 _NODE_KEYS |= {"has_power_gating", "networks"}
+_POWER_GATING = ("has_power_gating", "power_gated_at")
+_NETWORK = re.compile("noc|network|multicast|reduction_?tree")
 _MAX_INSTANCES = 1 << 30
 _ARITHMETIC = re.compile("mac|comput|multiplier|adder|alu")
 _STORAGE = re.compile("[ds]ram|regfile|buffer|storage")
@@ -86,8 +92,8 @@ def read_architecture(document: Any, where: str, energies: Any, variables: Mappi
     if version not in ("0.1", "0.2", "0.3", "0.4"):
         raise TilewrightError(f"this architecture has version {version}", root.at("version"), "0.2 to 0.4 are read.")
     directives: list[Table] = []
-    found = _nodes(root, variables, directives) if "nodes" in root else _subtree(root, Table(), 1, variables)
-    components = [x for x in found if not re.search("noc|network|multicast|reduction_?tree", x.kind)]
+    found = list(_nodes(root, variables, directives) if "nodes" in root else _subtree(root, Table(), 1, variables))
+    components = [x for x in found if not _NETWORK.search(x.kind)]
     is_arithmetic = [bool(_ARITHMETIC.search(x.kind) and not _STORAGE.search(x.kind)) for x in components]
     components = components[: is_arithmetic.index(True) + 1] if any(is_arithmetic) else components
     if len(components) < 2 or (not any(is_arithmetic) and _STORAGE.search(components[-1].kind)):
@@ -100,7 +106,12 @@ def read_architecture(document: Any, where: str, energies: Any, variables: Mappi
         )
     if len(components) > MAX_LEVELS + 1:
         raise TilewrightError(f"the architecture is over the limit of {MAX_LEVELS} levels", root.where)
-    table = _energies(energies, where)
+    table, places = _energies(energies, where)
+    _refuse_unused(found, components, table, places, variables)
+    for component in components:
+        key, actions = ("energy", "compute") if component is components[-1] else ("vector_access_energy", "read")
+        if key in component.attributes and component.name not in table:
+            table[component.name] = {actions: number(component.attributes[key], component.where, key, variables)}
     if version != "0.4":
         # Before v4, every access to a level costs as much as the dearest kind.
         for actions in table.values():
@@ -122,12 +133,42 @@ def read_architecture(document: Any, where: str, energies: Any, variables: Mappi
     return Architecture(target, version == "0.4", tuple(directives))
 
 
+def _refuse_unused(
+    found: Sequence[_Component],
+    levels: Sequence[_Component],
+    energies: Mapping[str, Mapping[str, float]],
+    places: Mapping[str, str],
+    variables: Mapping[str, Any],
+) -> None:
+    """`levels` are the components that are modelled: the storage levels and then the arithmetic unit."""
+    for level in levels[:-1]:
+        refuse_attributes(level.attributes, variables)
+    for network in (x for x in found if _NETWORK.search(x.kind)):
+        refuse_attributes(network.attributes, variables, is_network=True)
+        if any(energies.get(network.name, {}).values()):
+            refuse([unmodelled(f"the network {network.name}", places[network.name], "adds energy")])
+    if any(energies.get(level.name, {}).get("leak") for level in levels[:-1]):
+        gated = ((x.attributes, key) for x in found for key in _POWER_GATING if x.attributes.get(key))
+        refuse(unmodelled(key, attributes.at(key), "lowers the leakage") for attributes, key in gated)
+    # The table may list components that are turned off, so a spare entry is a mistake only if a level lacks one.
+    lacking = [x.name for x in levels if x.name not in energies and x.kind != "dummy_storage"]
+    if lacking and (spare := [name for name in energies if name not in {x.name for x in found}]):
+        what = f"the energy table has {spare[0]!r}, which is no component, and lacks {lacking[0]!r}"
+        raise TilewrightError(what, places[spare[0]], suggest(spare[0], lacking), DOCS)
+
+
 def _attributes(node: Table, inherited: Table) -> Table:
     own, merged = section(node.get("attributes"), node.at("attributes"), "attributes"), Table(node.where)
     for key in own:
-        # Other tools have attributes of their own, so only a near miss of one of ours is taken for a mistake.
-        if key not in _READ and difflib.get_close_matches(key, _READ, 1, 0.8):
+        # Other tools have attributes of their own, such as `dac_datawidth`, so only a near miss is taken for a mistake.
+        is_qualified = key.startswith("metadata_") or key.partition("_")[2] in ("datawidth", "width", "depth")
+        if key not in _READ and not is_qualified and difflib.get_close_matches(key, _READ, 1, 0.8):
             raise TilewrightError(f"unknown attribute {key!r}", own.at(key), suggest(key, sorted(_READ)), DOCS)
+    if "sparse_optimizations" in node:
+        refuse_sparsity(node["sparse_optimizations"], node.at("sparse_optimizations"))
+    for key in _POWER_GATING:
+        if node.get(key):
+            own.put(key, node[key], node.at(key))
     for source in (inherited, own):
         for key, value in source.items():
             merged.put(_ALIASES.get(key, key), value, source.at(key))
@@ -250,16 +291,21 @@ def _memory(component: _Component, is_main: bool, actions: Mapping[str, float], 
     )
 
 
-def _energies(document: Any, where: str) -> dict[str, dict[str, float]]:
-    """Picojoules by component and action. Of an action's variants, Timeloop takes the dearest."""
+def _energies(document: Any, where: str) -> tuple[dict[str, dict[str, float]], dict[str, str]]:
+    """Returns picojoules by component and action, and each component's place.
+
+    Of an action's variants, Timeloop takes the dearest.
+    """
     table = section(document, where, "the energy table", ("version", "tables"))
     found: dict[str, dict[str, float]] = {}
+    places = {}
     for item, place in entries(table.get("tables"), table.at("tables"), "'tables'"):
         component = section(item, place, "an energy entry", ("name", "actions"))
         name = re.sub(r"\[[^\]]*\]", "", str(required(component, "name", "this entry"))).rpartition(".")[2]
+        places[name] = place
         for entry, line in entries(component.get("actions"), place, "'actions'"):
             action = section(entry, line, "an action", ("name", "arguments", "energy"))
             energy = number(required(action, "energy", "this action"), action.at("energy"), "an energy", {})
             actions, key = found.setdefault(name, {}), str(required(action, "name", "this action"))
             actions[key] = max(actions.get(key, 0), energy)
-    return found
+    return found, places

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tilewright.core.diagnostics import TilewrightError, notice
+from tilewright.core import scalar
+from tilewright.core.diagnostics import TilewrightError
+from tilewright.core.documents import Table
 from tilewright.frontend.mapping.nodes import Constraint, OpSpec, Spec, Split, TileSpec
 from tilewright.frontend.mapping.workload import Workload, spelled
 from tilewright.frontend.timeloop.architecture import spatial_level
@@ -20,15 +22,24 @@ from tilewright.frontend.timeloop.keys import (
     required,
     section,
 )
-from tilewright.hardware.documents import Table
+from tilewright.frontend.timeloop.mapper import SEARCH_TYPES
+from tilewright.frontend.timeloop.unmodelled import refuse, unmodelled
 from tilewright.hardware.machine import Machine
 
 _KINDS = {"temporal": "temporal", "spatial": "spatial", "bypass": "bypass", "datatype": "bypass", "dataspace": "bypass"}
-_IGNORED_KINDS = ("utilization", "parallelism", "max_overbooked_proportion", "skew")
+_OTHER_KINDS = (*SEARCH_TYPES, "max_overbooked_proportion", "skew")
+_UNMODELLED = {
+    "no_reuse": "turns reuse off",
+    "no_temporal_reuse": "turns reuse off",
+    "no_multicast_no_reduction": "turns multicast off for some data spaces, or in the search",
+    "no_coalesce": "passes every access on to the next level",
+    "passthrough": "passes every access on to the next level",
+    "rmw_first_update": "makes the first update a read too",
+}
 _KEYS = {"target", "type", "factors", "permutation", "split", "keep", "bypass", "keep_only", "bypass_only"}
-_KEYS |= {"factors_only", "default_max_factor", "no_multicast_no_reduction"}
-_IGNORED_KEYS = {"no_reuse", "no_link_transfer", "no_temporal_reuse", "no_coalesce", "rmw_first_update", "passthrough"}
-_IGNORED_KEYS |= {"maximize_dims", "no_iteration_over_dataspaces", "must_iterate", "default_min_factor", "min"}
+_KEYS |= {"factors_only", "default_max_factor", "default_min_factor", "must_iterate", "no_iteration_over_dataspaces"}
+# Transfers between neighbours are never counted, so `no_link_transfer` is always met.
+_KEYS |= {"no_link_transfer", "maximize_dims", *_UNMODELLED}
 
 
 def listed(document: Any, where: str) -> list[Table]:
@@ -40,22 +51,43 @@ def listed(document: Any, where: str) -> list[Table]:
     return [section(item, line, "a directive") for item, line in entries(document, where, "the directives")]
 
 
-def _classified(directives: Iterable[Table], machine: Machine) -> Iterator[tuple[int, str, Table]]:
+def _classified(
+    directives: Iterable[Table], machine: Machine, workload: Workload | None = None
+) -> Iterator[tuple[int, str, Table]]:
+    """`workload` is given for the directives of a mapping, which can turn multicast off."""
     for directive in directives:
-        known = {**_KINDS, **dict.fromkeys(_IGNORED_KINDS, "")}
+        known = {**_KINDS, **dict.fromkeys(_OTHER_KINDS, "")}
         if "type" not in directive or "target" not in directive:
-            section(directive, directive.where, "a directive", _KEYS | _IGNORED_KEYS)
+            section(directive, directive.where, "a directive", _KEYS | {"min", "proportion"})
         written = spelled(str(required(directive, "type", "this directive")), known, "type", directive.at("type"))
         if not (kind := known[written]):
-            notice(f"{directive.where}: a directive of type {written} is not modelled, and is ignored.")
+            if written not in SEARCH_TYPES and any(directive[key] for key in directive.keys() - {"type", "target"}):
+                refuse([unmodelled(f"a directive of type {written}", directive.where, "changes the tiles")])
             continue
-        section(directive, directive.where, "a directive", _KEYS | _IGNORED_KEYS)
-        for key in sorted(_IGNORED_KEYS.intersection(key for key, value in directive.items() if value)):
-            notice(f"{directive.at(key)}: {key} is not modelled, and is ignored.")
+        section(directive, directive.where, "a directive", _KEYS)
+        used = _multicast_keys(directive, workload) if workload and kind == "spatial" else []
+        refuse(
+            unmodelled(key, directive.at(key), effect)
+            for key, effect in _UNMODELLED.items()
+            if directive.get(key) and key not in used
+        )
         target = str(required(directive, "target", "this directive"))
         if kind == "spatial" and machine.find(spatial_level(target)) is not None:
             target = spatial_level(target)
         yield machine.level(target, directive.at("target")), kind, directive
+
+
+def _data_spaces(directive: Table, key: str, workload: Workload) -> set[str]:
+    written = ["*"] if directive.get(key) is True else names(directive.get(key) or None)
+    if "*" in written:
+        return set(workload.tensors)
+    return {spelled(name, workload.tensors, "data space", directive.at(key)) for name in written}
+
+
+def _multicast_keys(directive: Table, workload: Workload) -> list[str]:
+    """Returns the keys of a spatial directive that turn multicast off for every data space."""
+    keys = ("no_multicast_no_reduction", "no_reuse")
+    return [key for key in keys if _data_spaces(directive, key, workload) == set(workload.tensors)]
 
 
 def _kept(directive: Table, workload: Workload) -> dict[str, bool]:
@@ -95,7 +127,7 @@ def read_mapping(
     for constraint in constraints:
         kept[machine.level(constraint.level)] |= dict.fromkeys(constraint.bypass, False)
     tiles: dict[tuple[int, bool], Table] = {}
-    for level, kind, directive in _classified(directives, machine):
+    for level, kind, directive in _classified(directives, machine, workload):
         if kind == "bypass":
             kept[level] |= _kept(directive, workload)
             if not level and not all(kept[0].values()):
@@ -118,7 +150,7 @@ def read_mapping(
         holds = machine.levels[level].keeps != () and not spatial
         bypass = tuple(name for name in workload.tensors if holds and not kept[level].get(name, True))
         if splits or holds:
-            multicast = not directive.get("no_multicast_no_reduction")
+            multicast = not _multicast_keys(directive, workload)
             spec = TileSpec(machine.levels[level].name, splits, spec, spatial, bypass, multicast, directive.where)
     return spec
 
@@ -159,12 +191,7 @@ def read_constraints(directives: Iterable[Table], workload: Workload, machine: M
             keep, bypass = (tuple(x for x in choices if choices[x] is wanted) for wanted in (True, False))
             constraints.append(Constraint(name, keep=keep, bypass=bypass, where=where))
             continue
-        most = 1 if "factors_only" in directive else directive.get("default_max_factor")
-        bounds = dict.fromkeys(dimensions, (1, count(most, where, "default_max_factor", {}))) if most else {}
-        key = "factors_only" if "factors_only" in directive else "factors"
-        for dimension, (relation, text, _) in factors(directive.get(key), dimensions, directive.at(key)).items():
-            factor = max(0, count(text, directive.at(key), f"the factor of {dimension}", {}, -1))
-            bounds[dimension] = {"=": (factor, factor), "<=": (1, factor), ">=": (factor, LARGEST)}[relation]
+        bounds = _bounds(directive, dimensions, workload)
         order = permutation(directive.get("permutation"), dimensions, directive.at("permutation"))
         if kind == "temporal":
             constraints.append(Constraint(name, temporal=bounds, innermost=tuple(reversed(order)), where=where))
@@ -177,3 +204,22 @@ def read_constraints(directives: Iterable[Table], workload: Workload, machine: M
             axes["y"] = (*order[split:], *(rest if split < len(dimensions) else ()))
         constraints.append(Constraint(name, spatial=bounds, axes=axes, where=where))
     return tuple(constraints)
+
+
+def _bounds(directive: Table, dimensions: Mapping[str, int], workload: Workload) -> dict[str, tuple[int, int]]:
+    """Returns the least and the largest factor that a constraint allows each dimension."""
+    least = count(directive.get("default_min_factor") or 1, directive.where, "default_min_factor", {})
+    most = count(directive.get("default_max_factor") or LARGEST, directive.where, "default_max_factor", {})
+    default = (1, 1) if "factors_only" in directive else (least, most)
+    bounds = {} if default == (1, LARGEST) else dict.fromkeys(dimensions, default)
+    for name in names(directive.get("must_iterate")):
+        bounds[spelled(name, dimensions, "dimension", directive.at("must_iterate"))] = (2, LARGEST)
+    stationary = _data_spaces(directive, "no_iteration_over_dataspaces", workload)
+    for load in (x for statement in workload.statements for x in (statement.target, *statement.loads)):
+        if load.buffer in stationary:
+            bounds |= dict.fromkeys(sorted(scalar.variables(load)), (1, 1))
+    key = "factors_only" if "factors_only" in directive else "factors"
+    for dimension, (relation, text, _) in factors(directive.get(key), dimensions, directive.at(key)).items():
+        factor = max(0, count(text, directive.at(key), f"the factor of {dimension}", {}, -1))
+        bounds[dimension] = {"=": (factor, factor), "<=": (1, factor), ">=": (factor, LARGEST)}[relation]
+    return bounds

@@ -10,10 +10,10 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from tilewright.core.diagnostics import TilewrightError, suggest
+from tilewright.core.documents import Items, Table
+from tilewright.core.records import normal
 from tilewright.frontend.mapping.einsum import parse_expression
 from tilewright.frontend.mapping.workload import spelled
-from tilewright.hardware.documents import Items, Table
-from tilewright.hardware.records import normal
 
 DOCS = "docs/timeloop.md"
 LARGEST = 2**48

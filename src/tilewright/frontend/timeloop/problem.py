@@ -14,12 +14,12 @@ from typing import Any
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, affine, total, var
 from tilewright.core.diagnostics import Origin, TilewrightError, notice, suggest
+from tilewright.core.documents import Table
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Const, Expr, Load
 from tilewright.frontend.mapping.einsum import infer_tensors
 from tilewright.frontend.mapping.workload import Statement, Workload, spelled
 from tilewright.frontend.timeloop.keys import DOCS, count, entries, names, required, section
-from tilewright.hardware.documents import Table
 
 _PROBLEM_KEYS = ("version", "shape", "instance", "io", "dimensions", "ops", "name")
 _SHAPE_KEYS = ("name", "dimensions", "data_spaces", "coefficients")

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from tilewright.core.diagnostics import Problem, TilewrightError, suggest
-from tilewright.hardware.documents import Items, Table, parse_scalar
+from tilewright.core.documents import Items, Table, parse_scalar
 
 _MOST_PROBLEMS = 20
 

@@ -5,8 +5,8 @@ Only the parser's events are used: no tag ever constructs an object.
 
 from __future__ import annotations
 
-import codecs
 import io
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -66,13 +66,26 @@ def read_text(path: str | os.PathLike[str]) -> str:
     if len(raw) > MAX_BYTES:
         raise TilewrightError(f"the file is over the limit of {MAX_BYTES >> 20} MiB", file)
     try:
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        return io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
+    except UnicodeError as error:
+        line = raw.count(b"\n", 0, getattr(error, "start", 0)) + 1
         raise TilewrightError("this is not text in UTF-8 or UTF-16", f"{file}:{line}", "Save it as UTF-8.") from None
-    # Text that is copied from a web page brings no-break spaces, and at times its code fence.
-    return _FENCE.sub("", re.sub(r"\r\n?", "\n", text).replace("\xa0", " "))
+
+
+def as_typed(text: str) -> str:
+    """Blanks the no-break spaces and the code fence that text from a web page brings. No character moves."""
+    return _FENCE.sub(lambda fence: " " * len(fence[0]), text.replace("\xa0", " "))
+
+
+def _events(text: str) -> Iterator[Any]:
+    """A quoted string keeps its no-break spaces. Elsewhere they are spaces."""
+    for event in YAML(typ="safe", pure=True).parse(as_typed(text)):
+        if isinstance(event, events.ScalarEvent) and event.style in ("'", '"'):
+            written = text[event.start_mark.index : event.end_mark.index]
+            if "\xa0" in written:
+                quoted = written[written.index(event.style) :]
+                event.value = YAML(typ="safe", pure=True).load(quoted)
+        yield event
 
 
 def read_document(path: str | os.PathLike[str]) -> Table:
@@ -84,7 +97,7 @@ def parse_document(text: str, file: str) -> Table:
     if sum(1 + line.count(",") for line in re.findall(r"^ *([^#\s][^#\n]*)", text, re.MULTILINE)) > MAX_VALUES:
         raise TilewrightError(f"the file is over the limit of {MAX_VALUES:,} values", file)
     try:
-        documents = _Builder(iter(YAML(typ="safe", pure=True).parse(text)), file).documents()
+        documents = _Builder(_events(text), file).documents()
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         remedy = "Indent with spaces." if "\\t" in str(error.problem) else ""

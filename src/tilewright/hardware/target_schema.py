@@ -1,0 +1,182 @@
+"""The keys of a target file."""
+
+from __future__ import annotations
+
+import shlex
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, WithJsonSchema
+
+from tilewright.core.records import Record, checked
+from tilewright.hardware import units
+
+MAX_LEVELS = 16
+
+
+def _words(value: Any) -> Any:
+    """A command or a list of flags may be written on one line."""
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+_QUANTITY = WithJsonSchema({"type": ["number", "string"]})
+Size = Annotated[Any, BeforeValidator(checked(units.read_size)), _QUANTITY]
+Bandwidth = Annotated[Any, BeforeValidator(checked(units.parse_bandwidth)), _QUANTITY]
+Energy = Annotated[Any, BeforeValidator(checked(units.parse_action_energy)), _QUANTITY]
+Leakage = Annotated[Any, BeforeValidator(checked(units.parse_energy)), _QUANTITY]
+Frequency = Annotated[Any, BeforeValidator(checked(units.parse_frequency)), _QUANTITY]
+Words = Annotated[list[str], BeforeValidator(_words, json_schema_input_type=list[str] | str)]
+Name = Annotated[str, Field(min_length=1, max_length=200)]
+Count = Annotated[int, Field(ge=1, le=1 << 20, strict=True)]
+Cycles = Annotated[int, Field(ge=0, le=1 << 40, strict=True)]
+Rate = Annotated[float, Field(ge=1e-6, le=1 << 20, strict=True)]
+Symbol = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*(::[A-Za-z_][A-Za-z0-9_]*)*$")]
+
+
+class FanoutSection(Record):
+    x: Count = 1
+    y: Count = 1
+
+
+class MemorySection(Record):
+    name: Name
+    kind: Literal["main", "cache", "scratchpad", "registers"] | None = None
+    """By default, the first level is main memory and the others are scratchpads."""
+    size: Size = None
+    """Of one instance. Omit it for no limit."""
+    read_bandwidth: Bandwidth = None
+    """Of one instance, in bytes a cycle or with a unit such as GB/s."""
+    write_bandwidth: Bandwidth = None
+    bandwidth: Bandwidth = None
+    """Of a port that reads and writes share."""
+    latency: Cycles = 0
+    """Cycles from asking this level for a tile until its first word arrives."""
+    per_core: bool = False
+    """Whether each core has its own."""
+    fanout: FanoutSection | None = None
+    """The array of next levels, or of arithmetic units, that one instance feeds."""
+    multicast: bool = True
+    """Whether that array can send one read to many units, and add up what they send back."""
+    keeps: list[Name] | None = None
+    """The only tensors that it holds: names, or inputs, weights and outputs."""
+    word_bits: Count | None = None
+    """The width of an element here, whatever its type."""
+    access_size: Size = None
+    """What one access moves. By default, one element."""
+    double_buffered: bool = False
+    """Whether each tile takes twice its size."""
+    overlapped: bool = True
+    """Whether it is filled and drained while the levels inside it work."""
+    read_energy: Energy = None
+    """Of one access, in picojoules."""
+    write_energy: Energy = None
+    update_energy: Energy = None
+    leakage: Leakage = None
+    """Of one instance in one cycle."""
+
+
+class VectorSection(Record):
+    bytes: Annotated[int, Field(ge=0, le=1024, strict=True)] = 0
+    registers: Annotated[int, Field(ge=4, le=256, strict=True)] = 16
+    multiply_adds: Rate = 1
+    """Instructions started in a cycle."""
+    latency: Count = 4
+    """Cycles from one multiply-add to the next on the same accumulator."""
+    loads: Rate = 2
+    """Instructions started in a cycle."""
+    instructions: list[str] = Field(default=[])
+    widest_lane: Literal[1, 2, 4, 8] = 8
+    """In bytes."""
+    floats: bool = True
+    """Whether vectors can hold floating-point numbers."""
+
+
+class ArithmeticSection(Record):
+    name: Name = "mac"
+    cycles: Rate = 1
+    """From the start of one statement to the start of the next."""
+    function_cycles: dict[str, Rate] = Field(default={})
+    """The same, for statements that apply a slower function, such as exp."""
+    energy: Energy = None
+    """Of one statement."""
+
+
+Overhead = Annotated[float, Field(ge=0, le=1 << 20, strict=True)]
+
+
+class IssueSection(Record):
+    slots: Rate = 1
+    """Instructions in a cycle, of all kinds."""
+    vector: Rate = 1
+    """Vector instructions in a cycle, where each needs the result of one before it."""
+    scalar: Rate = 1
+    """The same, for scalar instructions."""
+    vector_accesses: Rate = 1
+    """Loads and stores of vectors in a cycle."""
+    flexible_accesses: bool = False
+    """Whether one load or store moves any part of a vector at any address, and widens or narrows its lanes."""
+    loop: Overhead = 2
+    """Cycles to enter and leave a loop."""
+    iteration: Overhead = 2
+    """Cycles that each iteration adds."""
+    branch: Overhead = 2
+    call: Overhead = 10
+
+
+class CopiesSection(Record):
+    header: Annotated[str, Field(pattern=r'^[^"<>\\\x00-\x1f]+$')]
+    start: Symbol
+    wait: Symbol
+    folder: Annotated[str, Field(pattern=r"^[^\x00-\x1f]*$")] = "."
+    """Where the header is, from the folder of this file."""
+
+
+class RegionSection(Record):
+    origin: Annotated[int, Field(ge=0, lt=1 << 32, strict=True)]
+    size: Size
+
+
+class ToolchainSection(Record):
+    architecture: str = ""
+    cpu: str = ""
+    """The -mcpu of the default compiler."""
+    flags: Words = Field(default=[])
+    """What GCC and Clang need in order to use the same instructions."""
+    triple: str = ""
+    """The -target of the default compiler."""
+    extra_flags: Words = Field(default=[])
+    """Passed to whichever compiler is used."""
+    compiler: Words = Field(default=[])
+    """The command of your own compiler."""
+    simulator: Words = Field(default=[])
+    """The command that runs a binary."""
+    copies: CopiesSection | None = None
+    """Your board's routines for asynchronous copies."""
+    flash: RegionSection | None = None
+    """Where a microcontroller's program starts."""
+    ram: RegionSection | None = None
+    external_flash: RegionSection | None = None
+    """For weights that do not fit the flash."""
+
+
+class TargetFile(Record):
+    """A machine, for Tilewright."""
+
+    version: Literal[1]
+    name: Name
+    description: str = ""
+    frequency: Frequency = None
+    cores: Annotated[int, Field(ge=1, le=4096, strict=True)] = 1
+    startup: Cycles = 0
+    """Cycles from launching a workload until its first request for data."""
+    barrier: Cycles = 0
+    """Cycles for the children of a parallel or pipelined scope to wait for each other."""
+    word_bits: Count | None = None
+    """The default of every level's word_bits."""
+    memories: list[MemorySection] = Field(min_length=1, max_length=MAX_LEVELS)
+    """Outermost first."""
+    arithmetic: ArithmeticSection | None = None
+    vector: VectorSection | None = None
+    issue: IssueSection | None = None
+    """For an in-order core, whose cycles are predicted by counting instructions."""
+    toolchain: ToolchainSection | None = None
+    """Omit it for a machine that is only simulated."""
