@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 from benchmarks.models.network import Network
@@ -28,6 +29,15 @@ def mixed_model(seed=0):
     x = net.node("mean", "GlobalAveragePool", net.gelu("pointwise", net.convolution("pointwise", x, 21, 1)))
     x = net.linear("head", net.layer_norm("head.norm", net.node("head", "Flatten", x)), 7)
     return net.finish(net.node("head", "Softmax", x)), {"input": image}
+
+
+def adder(*addends):
+    """A model that builds in a moment. It adds its weights to `x`."""
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 21]>
+        adder (float[{len(addends)}] x) => (float[{len(addends)}] y) {{ y = Add(x, w) }}""")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(addends, np.float32), "w"))
+    return model
 
 
 def digit():

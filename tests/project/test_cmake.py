@@ -30,8 +30,8 @@ class Project:
         assert relative_error(call(program, self.inputs.values(), self.expected).outputs, self.expected) < 1e-4
 
 
-def generate(parent, seed=0, **options):
-    model, inputs = mixed_model(seed)
+def generate(parent, **options):
+    model, inputs = mixed_model()
     onnx.save(model, parent / "mixed.onnx")
     folder = parent / "the modèle"
     tw.compile(parent / "mixed.onnx", inputs=inputs, **options).save(folder)
@@ -44,7 +44,7 @@ def compiler(request):
     return request.param
 
 
-def test_the_library_is_right_needs_no_runtime_and_follows_its_weights_file(compiler, tmp_path):
+def test_the_library_is_right_and_needs_no_runtime(compiler, tmp_path):
     project = generate(tmp_path)
     library = build_library(project.folder, "mixed", tmp_path / "build", compiler)
     project.check(library, compiler)
@@ -59,15 +59,6 @@ def test_the_library_is_right_needs_no_runtime_and_follows_its_weights_file(comp
 
     (example,) = (path for path in library.parent.glob("mixed*") if path.is_file() and os.access(path, os.X_OK))
     assert "output" in execute(example)
-
-    (tmp_path / "retrained").mkdir()
-    retrained = generate(tmp_path / "retrained", seed=1)
-    assert relative_error(retrained.expected, project.expected) > 0.1
-
-    (weights,) = retrained.folder.glob("*.bin")
-    (project.folder / weights.name).write_bytes(weights.read_bytes())
-    execute("cmake", "--build", library.parent)
-    Project(project.folder, project.inputs, retrained.expected).check(library, compiler)
 
 
 @pytest.mark.parametrize(("sanitizers", "threads"), [("address,undefined", 2), ("thread", 3)])

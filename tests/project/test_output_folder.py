@@ -4,6 +4,8 @@ import os
 import resource
 import shutil
 import stat
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -27,8 +29,8 @@ def test_the_command_and_the_library_write_the_same_bytes_every_time(digits, tmp
     assert promised <= contents(tmp_path / "library").keys()
 
 
-def test_another_model_replaces_ours_and_keeps_other_files(digits, tmp_path):
-    other = tw.compile(shutil.copy(DIGITS, tmp_path / "other.onnx"))
+def test_a_model_of_the_same_name_replaces_ours_and_keeps_other_files(digits, tmp_path):
+    other = tw.compile(DIGITS, schedule="none")
     other.save(tmp_path / "alone")
     out = tmp_path / "out"
     digits.save(out)
@@ -98,8 +100,6 @@ def test_a_compile_that_is_stopped_as_it_replaces_the_files(moves, tmp_path, mon
 
     left = {name: data for name, data in contents(killed).items() if not name.startswith(".")}.items()
     assert left <= OLD.items() or left <= NEW.items()
-    for draft in killed.glob(".tilewright-*"):
-        os.utime(draft, (0, 0))
     write_project(killed, NEW)
     assert contents(killed) == contents(tmp_path / "fresh")
 
@@ -123,3 +123,38 @@ def test_a_pipe_or_a_link_is_written_through_and_not_replaced(tmp_path):
     assert os.read(reader, 100) == (tmp_path / "file").read_bytes() == b"result"
     assert stat.S_ISFIFO((tmp_path / "pipe").stat().st_mode) and (tmp_path / "link").is_symlink()
     os.close(reader)
+
+
+def test_unchanged_files_are_left_untouched(tmp_path):
+    write_project(tmp_path, OLD)
+    for path in tmp_path.rglob("*"):
+        os.utime(path, (0, 0))
+    write_project(tmp_path, OLD)
+    assert [name for name in contents(tmp_path) if (tmp_path / name).stat().st_mtime] == []
+    write_project(tmp_path, OLD | {"main.cpp": b"7"})
+    assert [name for name in OLD if (tmp_path / name).stat().st_mtime] == ["main.cpp"]
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o755])
+def test_a_replaced_file_keeps_its_mode(mode, tmp_path):
+    write_project(tmp_path, OLD)
+    (tmp_path / "result").write_bytes(b"old")
+    for name in ("main.cpp", "result"):
+        (tmp_path / name).chmod(mode)
+    write_project(tmp_path, NEW)
+    write_atomically(tmp_path / "result", b"new")
+    assert [stat.S_IMODE((tmp_path / name).stat().st_mode) for name in ("main.cpp", "result")] == [mode, mode]
+
+
+def test_compiles_into_one_folder_take_turns(tmp_path, monkeypatch):
+    def slow_move(*paths, move=shutil.move):
+        time.sleep(0.002)
+        move(*paths)
+
+    monkeypatch.setattr(shutil, "move", slow_move)
+    projects = [dict.fromkeys(["net.h", "net.cpp", "net_weights.bin"], b"%d" % number) for number in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda files: write_project(tmp_path / "new" / "out", files), projects))
+    written = contents(tmp_path / "new" / "out")
+    del written[".tilewright.json"]
+    assert written in projects

@@ -248,6 +248,8 @@ int run(const float* image, float* probabilities, const tw_context& context) {
       reinterpret_cast<uintptr_t>(context.workspace) % DIGITS_WORKSPACE_ALIGN) return TW_BAD_ARGUMENT;
   const tw::Extent extents[] = {{image, 256}, {probabilities, 40}};
   if (tw::outputs_overlap(extents, 1)) return TW_BAD_ARGUMENT;
+  extern bool has_weights_for_543df1367f043d62();  // in digits_weights.cpp
+  if (!has_weights_for_543df1367f043d62()) return TW_WRONG_WEIGHTS;
   void* const workspace = context.workspace;
   const auto conv1_out = tw::tensor<float>(workspace, 35840);
   const auto padded = tw::tensor<float>(workspace, 0);
@@ -287,3 +289,5 @@ int digits_run(const void* const* inputs, void* const* outputs, void* workspace)
   context.workspace = workspace;
   return digits_run_with(inputs, outputs, &context);
 }
+
+void digits_stop_threads(void) {}

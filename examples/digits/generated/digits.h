@@ -22,9 +22,12 @@
 extern "C" {
 #endif
 
-/* Both return TW_OK (0) or TW_BAD_ARGUMENT. */
+/* Both return TW_OK (0), TW_BAD_ARGUMENT or TW_WRONG_WEIGHTS. */
 int digits_run(const void* const* inputs, void* const* outputs, void* workspace);
 int digits_run_with(const void* const* inputs, void* const* outputs, const tw_context* context);
+
+/* Ends the model's own threads, if it has any. The next run starts them again. */
+void digits_stop_threads(void);
 
 #ifdef __cplusplus
 }

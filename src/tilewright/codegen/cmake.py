@@ -5,10 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
+from tilewright.codegen.weights import DIGEST_BYTES
 from tilewright.hardware.target import Target, Toolchain
 
-# CMake keeps a few target names for itself.
-_TAKEN_TARGETS = ("all", "clean", "help", "install", "package", "test")
+# The targets that CMake makes itself, and the words that `target_link_libraries` reads as keywords.
+_TAKEN_TARGETS = """
+all clean depend edit_cache help install list_install_components package package_source preinstall rebuild_cache test
+ALL_BUILD CMakeFiles INSTALL Makefile PACKAGE RUN_TESTS ZERO_CHECK INTERFACE PRIVATE PUBLIC debug general optimized
+"""
 
 _ARCHITECTURE_MACROS = {
     "x86_64": "__x86_64__",
@@ -27,10 +31,24 @@ def _arguments(texts: Iterable[str]) -> str:
     return " ".join(map(_argument, texts))
 
 
+_FIRST_LINE = "cmake_minimum_required(VERSION 3.16)"
+
+
+def cmake_targets(name: str) -> tuple[str, str]:
+    """The targets of a model's library and of its example."""
+    return f"{name}_library" if name in _TAKEN_TARGETS.split() else name, f"{name}_example"
+
+
+def shared_cmake_lists(scripts: Iterable[str]) -> str:
+    """The `CMakeLists.txt` of a folder with several models, each of which has its own script."""
+    includes = (f'include("${{CMAKE_CURRENT_SOURCE_DIR}}/{script}")' for script in scripts)
+    return "\n".join([_FIRST_LINE, "project(models LANGUAGES CXX)", "", *includes]) + "\n"
+
+
 def cmake_lists(name: str, units: Sequence[str], flags: Sequence[str], target: Target, threaded: bool) -> str:
-    library = f"{name}_library" if name in _TAKEN_TARGETS else name
+    library, example = cmake_targets(name)
     lines = [
-        "cmake_minimum_required(VERSION 3.16)",
+        _FIRST_LINE,
         f"project({name} LANGUAGES CXX)",
         "",
         "if(CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR AND NOT CMAKE_BUILD_TYPE)",
@@ -47,10 +65,7 @@ def cmake_lists(name: str, units: Sequence[str], flags: Sequence[str], target: T
         f"  {_arguments(flags)})",
     ]
     if len(units) > 1:
-        weights = f'"${{CMAKE_CURRENT_SOURCE_DIR}}/{name}_weights.bin"'
-        lines.append("# With link-time optimization, the linker would look for the weights and not find them.")
-        lines.append(f"set_source_files_properties({units[1]} PROPERTIES COMPILE_OPTIONS -fno-lto")
-        lines.append(f"  OBJECT_DEPENDS {weights})")
+        lines += _weights_rules(name)
     lines += _instruction_flags(library, target.toolchain or Toolchain())
     threads = ["  find_package(Threads REQUIRED)", f"  target_link_libraries({library} PUBLIC Threads::Threads)"]
     lines += [
@@ -61,14 +76,37 @@ def cmake_lists(name: str, units: Sequence[str], flags: Sequence[str], target: T
         "else()",
         f"  set_target_properties({library} PROPERTIES POSITION_INDEPENDENT_CODE ON)",
         "  if(UNIX)",
-        f"    target_link_libraries({library} PUBLIC m)",
+        f"    target_link_libraries({library} PUBLIC -lm)",
         "  endif()",
-        *threads * threaded,
-        f"  add_executable({name}_example main.cpp)",
-        f"  target_link_libraries({name}_example PRIVATE {library})",
+        *(threads if threaded else []),
+        '  if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/main.cpp")',
+        f"    add_executable({example} main.cpp)",
+        f"    target_link_libraries({example} PRIVATE {library})",
+        "  endif()",
         "endif()",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _weights_rules(name: str) -> list[str]:
+    """The digest is read from the unit, so that new weights leave `CMakeLists.txt` as it is."""
+    stem = f"${{CMAKE_CURRENT_SOURCE_DIR}}/{name}_weights"
+    return [
+        "",
+        "# With link-time optimization, the linker would look for the weights and not find them.",
+        f"set_source_files_properties({name}_weights.cpp PROPERTIES COMPILE_OPTIONS -fno-lto",
+        f'  OBJECT_DEPENDS "{stem}.bin")',
+        "",
+        "# The weights file must end with the digest that its unit states.",
+        f"set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS {name}_weights.bin {name}_weights.cpp)",
+        f'file(SIZE "{stem}.bin" tw_size)',
+        f'math(EXPR tw_offset "${{tw_size}} - {DIGEST_BYTES}")',
+        f'file(READ "{stem}.bin" tw_digest OFFSET ${{tw_offset}} HEX)',
+        f'file(STRINGS "{stem}.cpp" tw_stated REGEX "${{tw_size}} bytes, .* digest ${{tw_digest}}")',
+        "if(NOT tw_stated)",
+        f'  message(FATAL_ERROR "{name}_weights.bin and {name}_weights.cpp are from different compiles. Copy both.")',
+        "endif()",
+    ]
 
 
 def _instruction_flags(library: str, toolchain: Toolchain) -> list[str]:

@@ -6,20 +6,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright.codegen.spelling import WIDTH, comment_text, cpp_name, cpp_type, string_literal, wrap_line
+from tilewright.codegen.naming import hides_system_header, namespace_name
+from tilewright.codegen.spelling import WIDTH, comment_text, cpp_type, string_literal, wrap_line
 from tilewright.core.dtypes import DType, Shape, format_shape
 from tilewright.cost.copies import MAX_ALIGNMENT
 from tilewright.hardware.target import CopyRoutines
 
 WORKSPACE_ALIGN = MAX_ALIGNMENT
-
-# A namespace may not have the name of anything that the C headers declare.
-_C_LIBRARY = """
-abort abs acos asin atan atan2 bind cbrt ceil clock clone connect cos cosh div erf exit exp exp2 fabs floor fmod free
-gamma hypot index j0 j1 jn kill link log log10 log2 main malloc memcpy nan open pause pow printf puts rand random read
-remainder remove rename rewind round select signal sin sinh sleep sqrt stat std sync system tan tanh time timer times
-timespec timezone tm trunc wait write y0 y1 yn
-"""
+UNNAMED_CHECK = "has_weights_for_this_code"
+"""Stands for the weights unit's function, until the digest of the printed code gives that its name."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +50,8 @@ class Interface:
     scratchpad_bytes: int = 0
     """Of `workspace_bytes`, the last so many, unless the caller has a scratchpad."""
     copies: CopyRoutines | None = None
+    has_weights: bool = False
+    threaded: bool = False
 
     @property
     def ports(self) -> tuple[Port, ...]:
@@ -66,28 +63,35 @@ class Interface:
 
     @property
     def namespace(self) -> str:
-        return f"{self.name}_" if self.name in _C_LIBRARY.split() else cpp_name(self.name)
+        return namespace_name(self.name)
 
     def argument_checks(self) -> list[str]:
         faults = [f"!{port.symbol}" for port in self.ports if port.bytes]
         if self.workspace_bytes:
             in_main = self.workspace_bytes > self.scratchpad_bytes
             faults.append("!context.workspace" if in_main else "(!context.workspace && !context.scratchpad)")
-            pointers = ["workspace", *["scratchpad"] * bool(self.scratchpad_bytes)]
+            pointers = ["workspace", "scratchpad"] if self.scratchpad_bytes else ["workspace"]
             faults += [f"reinterpret_cast<uintptr_t>(context.{x}) % {self.macro}_WORKSPACE_ALIGN" for x in pointers]
-        faults += ["!context.copy_start != !context.copy_wait"] * bool(self.scratchpad_bytes)
+        if self.scratchpad_bytes:
+            faults.append("!context.copy_start != !context.copy_wait")
         lines = wrap_line(f"  if ({' || '.join(faults)}) return TW_BAD_ARGUMENT;") if faults else []
         lines += [f"  (void){port.symbol};" for port in self.ports if not port.bytes]
-        lines += ["  (void)context;"] * (not self.workspace_bytes)
+        if not self.workspace_bytes:
+            lines.append("  (void)context;")
         if self.outputs and len(self.ports) > 1:
             extents = ", ".join(f"{{{port.symbol}, {self._checked_bytes(port)}}}" for port in self.ports)
             lines += wrap_line(f"  const tw::Extent extents[] = {{{extents}}};")
             lines.append(f"  if (tw::outputs_overlap(extents, {len(self.inputs)})) return TW_BAD_ARGUMENT;")
+        if self.has_weights:
+            lines.append(f"  extern bool {UNNAMED_CHECK}();  // in {self.name}_weights.cpp")
+            lines.append(f"  if (!{UNNAMED_CHECK}()) return TW_WRONG_WEIGHTS;")
+        if self.threaded:
+            lines.append("  const tw::KeepAwake keep_awake;")
         return lines
 
     def memories(self) -> list[str]:
         """Names the memories that the entry function's tensors are in."""
-        lines = ["  void* const workspace = context.workspace;"] * (self.workspace_bytes > self.scratchpad_bytes)
+        lines = ["  void* const workspace = context.workspace;"] if self.workspace_bytes > self.scratchpad_bytes else []
         if self.scratchpad_bytes:
             inside = f"static_cast<char*>(context.workspace) + {self.workspace_bytes - self.scratchpad_bytes}"
             lines += wrap_line(f"  void* const scratchpad = context.scratchpad ? context.scratchpad : {inside};")
@@ -136,6 +140,8 @@ def entry_points(interface: Interface) -> list[str]:
         *lend,
         f"  return {interface.name}_run_with(inputs, outputs, &context);",
         "}",
+        "",
+        f"void {interface.name}_stop_threads(void) {{{' tw::stop_threads(); ' if interface.threaded else ''}}}",
     ]
 
 
@@ -174,20 +180,29 @@ def print_header(interface: Interface, checks: Sequence[tuple[int, str]]) -> str
         lines.append(f"#define {macro}_{kind}S {len(ports)}")
         for number, port in enumerate(ports):
             about = f"{comment_text(port.name)}: {port.dtype.value} {format_shape(port.shape)}"
-            about += "; may be the same array as its input" * bool(port.updates)
+            if port.updates:
+                about += "; may be the same array as its input"
             lines.append(f"#define {macro}_{kind}_{number}_BYTES {port.bytes} /* {about} */")
             lines.append(f"#define {macro}_{kind}_{number}_ELEMENTS {math.prod(port.shape)}")
             lines += _labels(f"{macro}_{kind}_{number}", port.labels)
-    lines += ["", "#ifdef __cplusplus", 'extern "C" {', "#endif", "", "/* Both return TW_OK (0) or TW_BAD_ARGUMENT"]
-    lines[-1] += ", or one of these:" if checks else ". */"
-    lines += [f" *   {status}: {comment_text(message)}" for status, message in checks] + [" */"] * bool(checks)
+    lines += ["", "#ifdef __cplusplus", 'extern "C" {', "#endif", ""]
+    lines.append(
+        f"/* Both return TW_OK (0), TW_BAD_ARGUMENT or TW_WRONG_WEIGHTS{', or one of these:' if checks else '. */'}"
+    )
+    if checks:
+        lines += [*(f" *   {status}: {comment_text(message)}" for status, message in checks), " */"]
     lines += [
         f"{plain};",
         f"{with_context};",
         "",
+        "/* Ends the model's own threads, if it has any. The next run starts them again. */",
+        f"void {interface.name}_stop_threads(void);",
+        "",
         "#ifdef __cplusplus",
         "}",
         "",
+        # A C header may include the system header that this one stands in front of, from inside its `extern "C"`.
+        *(['extern "C++"'] if hides_system_header(interface.name) else []),
         f"namespace {interface.namespace} {{",
         "",
         "/* Of the right size and alignment, also from `new` in C++17. Pass its address as `workspace`. */",
@@ -199,4 +214,13 @@ def print_header(interface: Interface, checks: Sequence[tuple[int, str]]) -> str
     lines += wrap_line(f"{run_signature(interface, 'void* workspace')};")
     lines += wrap_line(f"{run_signature(interface, 'const tw_context& context')};")
     lines += ["", f"}}  /* namespace {interface.namespace} */", "#endif", "", "#endif"]
+    if hides_system_header(interface.name):
+        lines += [
+            "",
+            f"/* On the include path, this file would otherwise hide the system's <{interface.name}.h>. */",
+            "#pragma GCC system_header",
+            f"#if __has_include_next(<{interface.name}.h>)",
+            f"#include_next <{interface.name}.h>",
+            "#endif",
+        ]
     return "\n".join(lines) + "\n"

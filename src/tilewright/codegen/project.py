@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
 
 from tilewright.codegen.cmake import cmake_lists
-from tilewright.codegen.interface import Interface, print_header
+from tilewright.codegen.interface import UNNAMED_CHECK, Interface, print_header
 from tilewright.codegen.source import FIRST_CHECK_STATUS, Source, print_source
 from tilewright.codegen.spelling import comment, cpp_type
 from tilewright.codegen.weights import weights_file, weights_unit
 from tilewright.core.diagnostics import TilewrightError, progress
 from tilewright.hardware.target import Target
-from tilewright.tree.nodes import Program
+from tilewright.tree.nodes import CORES, Extern, Program, Tile
+from tilewright.tree.traversal import walk
 
 LONG_SOURCE = 40_000
 """Characters of C++ from which a build takes long enough to be announced."""
@@ -34,10 +36,12 @@ class Project:
     """The files to compile into the library."""
     flags: tuple[str, ...]
     """What the code needs from any compiler, besides the target's instructions."""
+    has_users_code: bool
+    """Whether the source holds the C++ of a custom operator, which may include any file."""
 
     @property
     def threaded(self) -> bool:
-        return "threads.h" in self.source.headers
+        return self.interface.threaded
 
     @property
     def has_probes(self) -> bool:
@@ -56,6 +60,9 @@ class Project:
         if status >= FIRST_CHECK_STATUS:
             message = self.source.checks[status - FIRST_CHECK_STATUS]
             raise TilewrightError(message, remedy="Check the values of the inputs.")
+        if status < 0:
+            remedy = "Take the folders of other generated projects off the compiler's include path."
+            raise TilewrightError("the model was built with the weights file of another compile", remedy=remedy)
         if status:
             raise TilewrightError("the model refused its arguments: a null or misaligned pointer, or an overlap")
 
@@ -78,7 +85,12 @@ def library_headers(names: Iterable[str], architecture: str = "") -> dict[str, b
 
 
 def generate_project(program: Program, interface: Interface, target: Target, probes: bool = False) -> Project:
+    nodes = [node for function in (*program.functions, program.entry) for node in walk(function.body)]
+    threaded = any(loop.binding == CORES for node in nodes if isinstance(node, Tile) for loop in node.loops)
+    interface = replace(interface, has_weights=bool(program.constants), threaded=threaded)
     name, source = interface.name, print_source(program, interface, probes)
+    check = f"has_weights_for_{hashlib.sha256(source.text.encode()).hexdigest()[:16]}"
+    source = replace(source, text=source.text.replace(UNNAMED_CHECK, check))
     # Integers wrap, and math functions need not set errno, which lets them be single instructions.
     flags = (
         "-fno-exceptions",
@@ -97,11 +109,12 @@ def generate_project(program: Program, interface: Interface, target: Target, pro
     units = [f"{name}.cpp"]
     if program.constants:
         files[f"{name}_weights.bin"] = weights_file(program)
-        texts[f"{name}_weights.cpp"] = weights_unit(name, len(files[f"{name}_weights.bin"]))
+        texts[f"{name}_weights.cpp"] = weights_unit(name, interface.namespace, files[f"{name}_weights.bin"], check)
         units.append(f"{name}_weights.cpp")
-    texts["CMakeLists.txt"] = cmake_lists(name, units, flags, target, "threads.h" in source.headers)
+    texts["CMakeLists.txt"] = cmake_lists(name, units, flags, target, threaded)
     files.update({path: text.encode() for path, text in texts.items()})
-    return Project(interface, source, files, tuple(units), flags)
+    has_users_code = any(isinstance(node, Extern) and node.routine.source for node in nodes)
+    return Project(interface, source, files, tuple(units), flags, has_users_code)
 
 
 def _example(interface: Interface) -> str:

@@ -26,9 +26,10 @@ return short signed sizeof static static_assert static_cast struct switch templa
 typedef typeid typename typeof union unsigned using virtual void volatile wchar_t while xor xor_eq
 """
 _MACROS = "assert errno i386 linux offsetof sched_priority stderr stdin stdout unix"
-_OURS = (
-    "In InOut Out Scratch Vec Weights Workspace context extents run scratchpad status tw tw_context weights workspace"
-)
+_OURS = """
+In InOut Out Scratch Vec Weights Workspace context extents keep_awake run scratchpad status tw tw_context weights
+workspace
+"""
 RESERVED = frozenset(f"{_KEYWORDS} {_MACROS} {_OURS}".split())
 
 

@@ -1,12 +1,20 @@
-"""The weights file, and the small unit that links it in. As C text, the weights would take minutes to compile."""
+"""The weights file, and the small unit that links it in. As C text, the weights would take minutes to compile.
+
+Two digests keep the files of different compiles from running together. The unit defines a function that is named after
+the digest of the code, so other code does not link. That function compares the digest at the end of the weights file
+with the unit's own, so `run` refuses other weights.
+"""
 
 from __future__ import annotations
+
+import hashlib
 
 import numpy as np
 
 from tilewright.tree.nodes import Program
 
 VECTOR_ALIGNMENT = 128
+DIGEST_BYTES = 8
 
 
 def weight_offsets(program: Program) -> tuple[dict[str, tuple[int, int]], int]:
@@ -20,7 +28,12 @@ def weight_offsets(program: Program) -> tuple[dict[str, tuple[int, int]], int]:
     return offsets, -(-end // widest) * widest
 
 
+def weights_file_bytes(program: Program) -> int:
+    return weight_offsets(program)[1] + DIGEST_BYTES if program.constants else 0
+
+
 def weights_file(program: Program) -> bytes:
+    """The struct of the constants, and then the start of its digest."""
     offsets, size = weight_offsets(program)
     pieces: list[bytes | memoryview] = []
     end = 0
@@ -29,12 +42,19 @@ def weights_file(program: Program) -> bytes:
         stored = np.ascontiguousarray(values, values.dtype.newbyteorder("<")).reshape(-1).view(np.uint8)
         pieces += [bytes(offset - end), stored.data]
         end = offset + stored.size
-    return b"".join([*pieces, bytes(size - end)])
+    pieces.append(bytes(size - end))
+    state = hashlib.sha256()
+    for piece in pieces:
+        state.update(piece)
+    return b"".join([*pieces, state.digest()[:DIGEST_BYTES]])
 
 
-def weights_unit(name: str, size: int) -> str:
+def weights_unit(name: str, namespace: str, contents: bytes, check: str) -> str:
+    """`check` names the function that `run` calls."""
+    size, stamp = len(contents), contents[-DIGEST_BYTES:]
     return f"""\
 // Links {name}_weights.bin into the program. The assembler finds that file on the include path.
+// It has {size} bytes, and ends with the digest {stamp.hex()}.
 #define TW_STRING(text) #text
 #define TW_SYMBOL(prefix, name) TW_STRING(prefix) name
 #define WEIGHTS TW_SYMBOL(__USER_LABEL_PREFIX__, "{name}_weights")
@@ -47,9 +67,24 @@ def weights_unit(name: str, size: int) -> str:
 #define SECTION ".section .rodata.{name}_weights, \\"a\\"\\n.hidden " WEIGHTS "\\n"
 #endif
 
+// The assembler looks in its working folder first. The way through tilewright/ passes over a stray file there.
 __asm__(SECTION
         ".balign {VECTOR_ALIGNMENT}\\n"
         ".globl " WEIGHTS "\\n" WEIGHTS ":\\n"
-        ".incbin \\"{name}_weights.bin\\", 0, {size}\\n"
+        ".incbin \\"tilewright/../{name}_weights.bin\\", 0, {size}\\n"
+        ".org " WEIGHTS " + {size}\\n"
         ".text\\n");
+
+namespace {namespace} {{
+
+extern const unsigned char weights_file[{size}] __asm__(WEIGHTS);
+
+// The name has the digest of {name}.cpp, so that other code does not link with these weights.
+bool {check}() {{
+  unsigned long long digest;
+  __builtin_memcpy(&digest, weights_file + {size - DIGEST_BYTES}, sizeof digest);
+  return digest == {int.from_bytes(stamp, "little"):#018x};
+}}
+
+}}  // namespace {namespace}
 """

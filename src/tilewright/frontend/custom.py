@@ -19,6 +19,7 @@ import numpy as np
 from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.core.dtypes import Array, DType, Shape
 from tilewright.core.scalar import Const
+from tilewright.frontend.custom_source import read_source
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import OperandError, TensorType, Value, expect
 from tilewright.graph.ops.custom import DOCS, Custom, CustomCall, CustomNest
@@ -86,14 +87,21 @@ class CustomOp:
             return
         symbol = self.symbol or self.name
         require(bool(_SYMBOL.fullmatch(symbol)), f"{symbol!r} is not the name of a C++ function: give `symbol`")
+        require(isinstance(self.source, str | os.PathLike), "`source` must be C++ text or a Path")
         if isinstance(self.source, os.PathLike):
-            try:
-                object.__setattr__(self, "source", Path(self.source).read_text(encoding="utf-8-sig"))
-            except (OSError, UnicodeError) as error:
-                require(False, f"its source cannot be read: {error}")
-        require(isinstance(self.source, str), "`source` must be C++ text or a Path")
+            object.__setattr__(self, "source", Path(self.source).absolute())
         function = symbol.split("<")[0].split("::")[-1]
-        require(function in str(self.source), f"the source does not mention {function}: give C++ text, or a Path to it")
+        require(function in _source(self), f"the source does not mention {function}: give C++ text, or a Path to it")
+
+
+def _source(op: CustomOp) -> str:
+    """A file is read anew for each compile, since it may have been edited."""
+    try:
+        return op.source if isinstance(op.source, str) else read_source(Path(op.source))
+    except (OSError, UnicodeError) as error:
+        raise TilewrightError(
+            f"its source cannot be read: {error}", f"custom operator {op.name!r}", docs=DOCS
+        ) from None
 
 
 def load_custom_ops(path: str | os.PathLike[str]) -> list[CustomOp]:
@@ -173,7 +181,7 @@ def _operation(op: CustomOp, inputs: Sequence[Value | None], settings: Mapping[s
         return CustomNest(op.name, taken, outputs, reference, _nest(op.body, taken, outputs, settings))
     scratch, numbers = _types(ask("scratch"), "scratch"), _numbers(ask("arguments"))
     check = reference if op.reference else None
-    return CustomCall(op.symbol or op.name, taken, outputs, check, str(op.source), scratch, numbers)
+    return CustomCall(op.symbol or op.name, taken, outputs, check, _source(op), scratch, numbers)
 
 
 def _nest(

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright.choose.cpu.dots import DOTS
 from tilewright.codegen.interface import Interface, Port
-from tilewright.codegen.weights import weight_offsets
+from tilewright.codegen.weights import weights_file_bytes
 from tilewright.core import scalar
 from tilewright.core.diagnostics import Origin
 from tilewright.core.dtypes import DType
@@ -86,7 +86,7 @@ def float_statements(function: Function) -> int:
 def summarize(
     program: Program, records: Sequence[LayerRecord], interface: Interface, target: Target, threads: int
 ) -> Report:
-    workspace, weights = workspace_of(program), weight_offsets(program)[1]
+    workspace, weights = workspace_of(program), weights_file_bytes(program)
     packets = {x.name: count_packets(x, target) for x in program.functions if target.issue}
     layers = [_layer(*pair, target, packets) for pair in zip(records, copies_by_call(program), strict=True)]
     in_main = workspace.bytes - workspace.scratchpad_bytes

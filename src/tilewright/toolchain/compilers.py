@@ -9,15 +9,13 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilewright.codegen.project import library_headers
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.hardware.target import Toolchain
-from tilewright.toolchain.cache import digest, zig_cache_folder
-from tilewright.toolchain.files import write_files
+from tilewright.toolchain.cache import zig_cache_folder
 
 DOCS = "docs/devices.md#your-own-board"
 
@@ -37,10 +35,6 @@ class Compiler:
         status = os.stat(self.command[0])
         return f"{shlex.join(self.command)} {status.st_size} {status.st_mtime_ns}"
 
-    def key(self, arguments: Sequence[str], files: Mapping[str, bytes]) -> str:
-        """Names a build in the cache."""
-        return digest([self.identity, *arguments, *(part for item in files.items() for part in item)])
-
     def for_c(self) -> Compiler:
         """Zig's driver for C, which links no C++ library."""
         return Compiler((self.command[0], "cc"), is_zig=True)
@@ -50,9 +44,9 @@ class Compiler:
         common = [*toolchain.extra_flags, *board, "-Wno-psabi"]
         if not self.is_zig:
             return [*toolchain.flags, *common]
-        triple = ["-target", toolchain.triple] * bool(toolchain.triple)
+        triple = ["-target", toolchain.triple] if toolchain.triple else []
         # Clang turns strided loops into gathers and scatters, which are slower than scalar code on most x86 cores.
-        tuning = "+prefer_no_gather+prefer_no_scatter" * toolchain.cpu.startswith("x86_64_v4")
+        tuning = "+prefer_no_gather+prefer_no_scatter" if toolchain.cpu.startswith("x86_64_v4") else ""
         return [*triple, f"-mcpu={toolchain.cpu or 'baseline'}{tuning}", *common]
 
     def is_freestanding(self, toolchain: Toolchain) -> bool:
@@ -61,28 +55,8 @@ class Compiler:
             return toolchain.triple.endswith("-none") or "-freestanding" in toolchain.triple
         return bool(toolchain.flash) or "-ffreestanding" in (*self.command, *toolchain.flags, *toolchain.extra_flags)
 
-    def board_sources(self, toolchain: Toolchain) -> dict[str, bytes]:
-        """The header of a board's copy routines, with all that it includes. Builds depend on it but do not hold it."""
-        if toolchain.copies is None:
-            return {}
-        with tempfile.TemporaryDirectory(prefix="tilewright-board-") as name:
-            folder, header = Path(name), toolchain.copies.header
-            write_files(
-                folder, {**library_headers(["checked_copies.h"]), "board.cpp": f'#include "{header}"\n'.encode()}
-            )
-            flags = [*self.target_flags(toolchain), *["-ffreestanding"] * self.is_freestanding(toolchain)]
-            try:
-                self.run(
-                    [*flags, *["-nostdlib"] * self.is_zig, "-I.", "-E", "-P", "board.cpp", "-o", "board.ii"], folder
-                )
-            except BuildError as error:
-                remedy = "Put it beside the target file, or correct 'header' or 'folder' under 'copies'."
-                raise TilewrightError(
-                    error.problems[0].what, f"the copy routines' header {header}", remedy, DOCS
-                ) from None
-            return {header: (folder / "board.ii").read_bytes()}
-
-    def run(self, arguments: Sequence[str], folder: Path) -> None:
+    def run(self, arguments: Sequence[str], folder: Path) -> bytes:
+        """Gives what the compiler wrote to standard output."""
         # Zig's cache does not notice a change in a file that is only included as binary, so each build has its own.
         with tempfile.TemporaryDirectory(prefix="tilewright-zig-") as cache:
             environment = {**os.environ, "ZIG_LOCAL_CACHE_DIR": cache}
@@ -101,6 +75,7 @@ class Compiler:
                 Path(self.command[0]).name,
                 "The code needs GCC 11 or Clang 14, or later. If it is about generated code, please report this.",
             )
+        return result.stdout
 
 
 def compiler_for(toolchain: Toolchain, cxx: str | None = None) -> Compiler:

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import itertools
-import json
 import os
 import shutil
+import stat
 import tempfile
-import time
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 from tilewright.core.diagnostics import TilewrightError, notice
-from tilewright.toolchain.cache import ABANDONED_AFTER, digest
+from tilewright.toolchain.manifest import MANIFEST, Change, Manifest, is_edited, plan_change, read_manifest
 
-MANIFEST = ".tilewright.json"
-"""Lists the files that we wrote into an output folder. A later compile replaces those and no others."""
 _DRAFT = ".tilewright-draft-"
 
 
@@ -34,118 +32,159 @@ def write_atomically(path: Path, contents: bytes) -> None:
     try:
         if path.exists() and not path.is_file():
             path.write_bytes(contents)
-        else:
-            draft.write_bytes(contents)
-            draft.replace(real)
+            return
+        replaces = real.exists()
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if replaces else 0o666), "wb") as file:
+            file.write(contents)
+        if replaces:
+            _copy_permissions(real, draft)
+        draft.replace(real)
     except OSError as error:
-        raise _unwritable(path, error) from None
+        raise unwritable(path, error) from None
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
 
 
-def _unwritable(path: Path, error: OSError) -> TilewrightError:
+def _copy_permissions(old: Path, new: Path) -> None:
+    """Opens `new` to those who could use `old`, and to no one else."""
+    status = old.stat()
+    mode = stat.S_IMODE(status.st_mode) & 0o777
+    with contextlib.suppress(OSError):  # Only root can give a file away.
+        os.chown(new, status.st_uid, -1)
+    with contextlib.suppress(OSError):
+        os.chown(new, -1, status.st_gid)
+    if new.stat().st_gid != status.st_gid:
+        mode &= 0o707 | (mode & 0o007) << 3
+    with contextlib.suppress(OSError):  # Some file systems have no modes or access lists.
+        new.chmod(mode)
+        if hasattr(os, "getxattr"):
+            os.setxattr(new, "system.posix_acl_access", os.getxattr(old, "system.posix_acl_access"))
+
+
+def unwritable(path: Path, error: OSError) -> TilewrightError:
     return TilewrightError(f"cannot be written: {error.strerror}", path, "Check the folder and its free space.")
 
 
-def _manifest(digests: Mapping[str, str]) -> bytes:
-    return (json.dumps({"format_version": 1, "files": dict(sorted(digests.items()))}, indent=2) + "\n").encode()
+def place_for_edited(path: Path) -> Path:
+    """A free name under which to keep a file of ours that the user has changed."""
+    places = (path.with_name(f"{path.name}.edited{number or ''}") for number in itertools.count())
+    return next(place for place in places if not os.path.lexists(place))
 
 
-def _our_files(folder: Path) -> dict[str, str]:
-    """Each with the digest of what we wrote, or an empty one if a compile was killed as it replaced them."""
-    try:
-        listed = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))["files"]
-        digests = listed if isinstance(listed, dict) else dict.fromkeys(listed, "")
-        root = folder.resolve()
-        paths = {PurePosixPath(name): known for name, known in digests.items()}
-        return {str(x): paths[x] for x in paths if (root / x).parent.resolve().is_relative_to(root) and x.name != ".."}
-    except (OSError, ValueError, KeyError, TypeError, RuntimeError):
-        return {}
+def report_edited(path: Path, place: Path) -> None:
+    notice(f"{path} was changed after it was generated. That version is now {place}.")
 
 
-def _check_free(folder: Path, files: Mapping[str, bytes], ours: Mapping[str, str]) -> None:
-    if folder.exists() and not folder.is_dir():
+@contextlib.contextmanager
+def locked_folder(folder: Path) -> Iterator[None]:
+    """Makes the folder, and keeps our other processes and threads out of it. A failure removes what was made here.
+
+    The lock is on the folder itself, so it leaves no file there, and holds under every path that leads to the folder.
+    """
+    missing = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
+    with contextlib.ExitStack() as stack:
+        while True:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.callback(os.close, handle := os.open(folder, os.O_RDONLY))
+            with contextlib.suppress(OSError):  # Some network file systems have no locks.
+                fcntl.flock(handle, fcntl.LOCK_EX)
+                stack.callback(fcntl.flock, handle, fcntl.LOCK_UN)  # Closing is not enough after a fork.
+            # The process that held the lock may have failed, and removed the folder.
+            if folder.exists() and os.path.samestat(os.fstat(handle), folder.stat()):
+                break
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(OSError):
+                for path in missing:
+                    path.rmdir()
+            raise
+
+
+def write_project(folder: Path, files: Mapping[str, bytes], programs: Collection[str] = ()) -> None:
+    """Replaces an earlier output of the same name, and keeps every other file. `programs` become executable."""
+    if os.path.lexists(folder) and not folder.is_dir():
         raise TilewrightError("is a file, not a folder", folder, "Choose another output folder.")
+    try:
+        with locked_folder(folder):
+            old = read_manifest(folder)
+            change = plan_change(folder, old, files)
+            _check_free(folder, change.files, old.digests)
+            for abandoned in folder.glob(f"{_DRAFT}*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
+            with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=folder) as draft:
+                edited = _apply(folder, Path(draft), old, change, programs)
+    except OSError as error:
+        raise unwritable(folder, error) from None
+    for name, place in edited.items():
+        report_edited(folder / name, place)
+
+
+def _check_free(folder: Path, files: Mapping[str, bytes], ours: Collection[str]) -> None:
     in_the_way = sorted(
-        {name for name in files if os.path.lexists(folder / name) and (name not in ours or (folder / name).is_dir())}
-        | {str(up) for name in files for up in PurePosixPath(name).parents if (folder / up).is_file()}
+        {path for path in files if os.path.lexists(folder / path) and path not in ours}
+        | {str(up) for path in files for up in PurePosixPath(path).parents if (folder / up).is_file()}
     )
     if in_the_way:
         what = f"holds {', '.join(in_the_way)}, which Tilewright did not write and will not replace"
         raise TilewrightError(what, folder, "Choose another output folder, or move those files.")
 
 
-def _edited(folder: Path, ours: Mapping[str, str]) -> dict[str, Path]:
-    """Where to keep each file of ours that the user has changed since."""
-    kept = {}
-    for name, known in ours.items():
-        if known and (folder / name).is_file() and digest([(folder / name).read_bytes()]) != known:
-            places = (folder / f"{name}.edited{number or ''}" for number in itertools.count())
-            kept[name] = next(place for place in places if not os.path.lexists(place))
-    return kept
+def _apply(folder: Path, draft: Path, old: Manifest, change: Change, programs: Collection[str]) -> dict[str, Path]:
+    """Touches only the files that differ, so that a build does no needless work. Gives where edited files are kept."""
+    new = {
+        path: contents
+        for path, contents in change.files.items()
+        if path not in old.digests or (folder / path).read_bytes() != contents
+    }
+    leaving = sorted(path for path in old.digests if path in new or path not in change.manifest.digests)
+    edited = {
+        path: place_for_edited(folder / path)
+        for path in leaving
+        if is_edited(folder, old, path) and change.origins.get(path) != path
+    }
+    # A killed process moves nothing back. So no old file of the model is left once a new one is in, and meanwhile the
+    # manifest lists both kinds, for the next compile to replace.
+    meanwhile = Manifest(
+        change.manifest.digests | dict.fromkeys([*leaving, *new], "") | {path: old.digests[path] for path in edited},
+        change.manifest.models,
+    )
+    write_files(draft / "new", new | {MANIFEST: change.manifest.encode(), "meanwhile": meanwhile.encode()})
+    for path in (*new, MANIFEST):
+        if (origin := folder / (path if path in old.digests else change.origins.get(path, path))).is_file():
+            _copy_permissions(origin, draft / "new" / path)
+        elif path in programs:
+            mode = (draft / "new" / path).stat().st_mode
+            (draft / "new" / path).chmod(mode | (mode & 0o444) >> 2)
+    carried = [path for path in new if path not in old.digests and path in change.origins]
+    moves = [(draft / "new" / path, folder / path) for path in carried]
+    moves += [(folder / path, edited.get(path, draft / "old" / path)) for path in leaving]
+    moves += [(draft / "new" / path, folder / path) for path in new if path not in carried]
+    if moves or change.manifest.encode() != old.encode():
+        _move_all(moves, folder / MANIFEST, draft)
+    return edited
 
 
-def write_project(folder: Path, files: Mapping[str, bytes], programs: Iterable[str] = ()) -> None:
-    """Replaces an earlier output of ours in `folder`, and keeps every other file. `programs` become executable."""
-    try:
-        ours = _our_files(folder)
-        _check_free(folder, files, ours)
-        edited = _edited(folder, ours)
-        home = next(parent for parent in (folder.absolute(), *folder.absolute().parents) if parent.exists())
-        _remove_abandoned_drafts(home)
-        with tempfile.TemporaryDirectory(prefix=_DRAFT, dir=home) as temporary:
-            draft = Path(temporary) / "new"
-            write_files(draft, {**files, MANIFEST: _manifest({name: digest([x]) for name, x in files.items()})})
-            for path in (draft / name for name in programs if name in files):
-                mode = path.stat().st_mode
-                path.chmod(mode | (mode & 0o444) >> 2)
-            if folder.exists():
-                _swap(folder, draft, list(files), ours, edited)
-            else:
-                folder.parent.mkdir(parents=True, exist_ok=True)
-                draft.rename(folder)
-    except OSError as error:
-        raise _unwritable(folder, error) from None
-    for name, place in edited.items():
-        notice(f"{folder / name} was changed after it was generated. That version is now {place}.")
-
-
-def _remove_abandoned_drafts(home: Path) -> None:
-    for path in home.glob(f"{_DRAFT}*"):
-        with contextlib.suppress(OSError):
-            if time.time() - path.stat().st_mtime > ABANDONED_AFTER:
-                shutil.rmtree(path)
-
-
-def _swap(folder: Path, draft: Path, new: list[str], old: Mapping[str, str], edited: Mapping[str, Path]) -> None:
-    """Moves the old files out and the new ones in. If that is interrupted, it moves them back.
-
-    A killed process moves nothing back. So no old file is left once a new one is in, and meanwhile the manifest lists
-    both kinds, for the next compile to replace.
-    """
-    attic, manifest = draft.with_name("old"), folder / MANIFEST
-    meanwhile = {**dict.fromkeys([*old, *new], ""), **{name: old[name] for name in edited}}
-    write_files(attic, {"meanwhile.json": _manifest(meanwhile)})
+def _move_all(moves: list[tuple[Path, Path]], manifest: Path, draft: Path) -> None:
+    """If this is interrupted, it moves the files back."""
     if manifest.is_file():
-        shutil.copy2(manifest, attic / MANIFEST)
-    moves = [(folder / name, edited.get(name, attic / name)) for name in sorted(old) if (folder / name).is_file()]
-    moves += [(draft / name, folder / name) for name in new]
+        shutil.copy2(manifest, draft / MANIFEST)
     done = []
     try:
-        (attic / "meanwhile.json").replace(manifest)
+        (draft / "new" / "meanwhile").replace(manifest)
         for source, target in moves:
             target.parent.mkdir(parents=True, exist_ok=True)
             done.append((source, target))
             shutil.move(source, target)
-        (draft / MANIFEST).replace(manifest)
+        (draft / "new" / MANIFEST).replace(manifest)
     except BaseException:
         with contextlib.suppress(OSError):
             for source, target in reversed(done):
                 if not source.exists():
                     shutil.move(target, source)
-            if (attic / MANIFEST).exists():
-                (attic / MANIFEST).replace(manifest)
+            if (draft / MANIFEST).exists():
+                (draft / MANIFEST).replace(manifest)
             else:
                 manifest.unlink()
         raise

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import _ctypes
 import ctypes
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +22,7 @@ from tilewright.hardware.target import Target, Toolchain
 from tilewright.toolchain.cache import cached
 from tilewright.toolchain.compilers import Compiler
 from tilewright.toolchain.files import write_files
+from tilewright.toolchain.keys import build_key
 
 Inspect = ctypes.CFUNCTYPE(None, ctypes.c_int)
 
@@ -63,18 +66,20 @@ def needs_simulator(target: Target) -> bool:
 def build_library(project: Project, target: Target, compiler: Compiler) -> Path:
     toolchain = replace(target.toolchain or Toolchain(), triple="")
     flags = ["-std=c++17", "-O2", "-g0", *project.flags, *compiler.target_flags(toolchain)]
-    flags += ["-shared", "-fPIC", "-I.", *project.units, "-o", "model.so"]
+    flags += ["-fPIC", "-I."]
+    link = ["-shared", *project.units, "-o", "model.so"]
     if sys.platform == "linux":
-        # Zig would otherwise spend over a minute building a C++ library that the code does not use.
-        flags += [*["-nostdlib"] * compiler.is_zig, "-lc", "-lm", "-Wl,-z,defs", *["-lpthread"] * project.threaded]
+        link += ["-lc", "-lm", "-Wl,-z,defs", *(["-lpthread"] if project.threaded else [])]
+        if compiler.is_zig:  # It would otherwise spend over a minute building a C++ library that the code does not use.
+            flags.append("-nostdlib")
 
     def build(folder: Path) -> Path:
         project.announce_build()
         write_files(folder, project.files)
-        compiler.run(flags, folder)
+        compiler.run([*flags, *link], folder)
         return folder / "model.so"
 
-    return cached(compiler.key(flags, project.files | compiler.board_sources(toolchain)), ".so", build)
+    return cached(build_key(project, project.files, flags, toolchain, compiler), ".so", build)
 
 
 def aligned_bytes(size: int) -> Array:
@@ -90,8 +95,14 @@ def _address(array: Any) -> int:
         return int(array.ctypes.data)
 
 
+def _unload(stop_threads: int, handle: int) -> None:
+    # The loader keeps some libraries for good, such as those with a custom operator's thread-local variables.
+    ctypes.CFUNCTYPE(None)(stop_threads)()
+    _ctypes.dlclose(handle)
+
+
 class NativeModel:
-    """A loaded model. Any number of threads may run it at once."""
+    """A loaded model. Any number of threads may run it at once. Its threads and its library go when it is collected."""
 
     def __init__(self, project: Project, library: Path) -> None:
         interface = project.interface
@@ -99,10 +110,12 @@ class NativeModel:
             self._library = ctypes.CDLL(str(library))
             self._entry = self._library[f"{interface.name}_run"]
             self._entry_with = self._library[f"{interface.name}_run_with"]
-        except (OSError, AttributeError) as error:
+            stop_threads = ctypes.c_char.in_dll(self._library, f"{interface.name}_stop_threads")
+        except (OSError, AttributeError, ValueError) as error:
             raise TilewrightError(
                 f"the built model cannot be loaded: {error}", remedy="Check --cxx and the target."
             ) from None
+        weakref.finalize(self._library, _unload, ctypes.addressof(stop_threads), self._library._handle).atexit = False
         self._entry.argtypes = (ctypes.c_void_p,) * 3
         self._check_status = project.check_status
         self._results = [(port.shape, port.dtype.numpy) for port in interface.outputs]

@@ -8,9 +8,10 @@ from pathlib import Path
 from tilewright.codegen.project import Project
 from tilewright.core.diagnostics import TilewrightError, progress
 from tilewright.hardware.target import Toolchain
-from tilewright.toolchain.cache import cached
+from tilewright.toolchain.cache import cached, digest
 from tilewright.toolchain.compilers import DOCS, BuildError, Compiler
 from tilewright.toolchain.files import write_files
+from tilewright.toolchain.keys import build_key
 from tilewright.toolchain.runner import FOLDER, LINK_SCRIPT, NO_ROOM, runner_files, runtime_file
 
 _OVERFLOW = re.compile(r"region .(\w+).:? overflowed by (\d+) byte")
@@ -18,14 +19,14 @@ _OVERFLOW = re.compile(r"region .(\w+).:? overflowed by (\d+) byte")
 
 
 def build_assembly(project: Project, toolchain: Toolchain, compiler: Compiler) -> bytes:
-    flags = [*_flags(project, toolchain, compiler), "-S", project.units[0], "-o", "model.s"]
+    flags = _flags(project, toolchain, compiler)
 
     def build(folder: Path) -> Path:
         write_files(folder, project.files)
-        compiler.run(flags, folder)
+        compiler.run([*flags, "-S", project.units[0], "-o", "model.s"], folder)
         return folder / "model.s"
 
-    return cached(compiler.key(flags, project.files | compiler.board_sources(toolchain)), ".s", build).read_bytes()
+    return cached(build_key(project, project.files, flags, toolchain, compiler), ".s", build).read_bytes()
 
 
 def build_program(project: Project, toolchain: Toolchain, compiler: Compiler) -> Path:
@@ -42,9 +43,9 @@ def build_program(project: Project, toolchain: Toolchain, compiler: Compiler) ->
         objects = [f"{number}.o" for number in range(len(units))]
         for unit, result in zip(units, objects, strict=True):
             # Or the compiler would turn the loops of memcpy into calls of memcpy.
-            own = ["-fno-builtin"] * (freestanding and unit.startswith(FOLDER))
+            own = ["-fno-builtin"] if freestanding and unit.startswith(FOLDER) else []
             compiler.run([*flags, *own, "-c", unit, "-o", result], folder)
-        link = [*objects, *["-T", LINK_SCRIPT] * (LINK_SCRIPT in files), "-o", "program"]
+        link = [*objects, *(["-T", LINK_SCRIPT] if LINK_SCRIPT in files else []), "-o", "program"]
         try:
             _link(link, toolchain, compiler, project.threaded, folder)
         except BuildError as error:
@@ -54,7 +55,7 @@ def build_program(project: Project, toolchain: Toolchain, compiler: Compiler) ->
             raise TilewrightError(what, remedy=NO_ROOM, docs=DOCS) from None
         return folder / "program"
 
-    return cached(compiler.key(flags, files | compiler.board_sources(toolchain)), ".elf", build)
+    return cached(build_key(project, files, flags, toolchain, compiler), ".elf", build)
 
 
 def _flags(project: Project, toolchain: Toolchain, compiler: Compiler) -> list[str]:
@@ -62,14 +63,15 @@ def _flags(project: Project, toolchain: Toolchain, compiler: Compiler) -> list[s
     if compiler.is_freestanding(toolchain):
         flags += ["-ffreestanding", "-fbuiltin", "-fno-stack-protector", "-fno-unwind-tables", "-fomit-frame-pointer"]
         flags += ["-fno-threadsafe-statics", "-DTW_NO_THREAD_POOL"]
-    return flags + ["-nostdlib"] * compiler.is_zig
+    return [*flags, "-nostdlib"] if compiler.is_zig else flags
 
 
 def _link(arguments: list[str], toolchain: Toolchain, compiler: Compiler, threaded: bool, folder: Path) -> None:
     arguments = [*compiler.target_flags(toolchain), "-O2", *arguments]
     if not compiler.is_freestanding(toolchain):
         # As C, since Zig would otherwise spend over a minute on a C++ library that the code does not use.
-        (compiler.for_c() if compiler.is_zig else compiler).run([*arguments, "-lm", *["-lpthread"] * threaded], folder)
+        libraries = ["-lm", "-lpthread"] if threaded else ["-lm"]
+        (compiler.for_c() if compiler.is_zig else compiler).run([*arguments, *libraries], folder)
     elif not compiler.is_zig:
         compiler.run([*arguments, "-static", "-nostartfiles"], folder)
     else:
@@ -94,5 +96,5 @@ def _link_with_support(arguments: list[str], toolchain: Toolchain, compiler: Com
         Compiler(compiler.command[:1], is_zig=True).run(command, draft)
         return draft / "maths.o"
 
-    maths = cached(compiler.key(command, files), ".o", build)
+    maths = cached(digest([compiler.identity, *command, *files.values()]), ".o", build)
     compiler.for_c().run([*arguments, *bare, str(maths), "-static"], folder)

@@ -50,7 +50,7 @@ def _describe_model(project: Project, toolchain: Toolchain) -> str:
     arrays = (f"alignas({MEMORY_ALIGNMENT}) char {name}[{max(n, 1)}];" for name, n in zip(names, sizes, strict=True))
     lines = [
         "// The model, as the runner sees it.",
-        f'#include "{interface.name}.h"',
+        f'#include "../../{interface.name}.h"',
         "",
         "namespace {",
         "namespace tw_model {",

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
+import concurrent.futures
 import logging
 import multiprocessing
-import signal
+import pickle
 from collections.abc import Generator, Mapping
-from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from tilewright.api.sweep.points import DOCS, Point, Result, evaluate_point
@@ -18,44 +17,37 @@ CONNECT_SECONDS = 10
 Results = Generator[tuple[str, Result], None, None]
 
 
-def _work(point: Point, pipe: Connection) -> None:
-    # The parent is told of an interrupt too, and ends its workers.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def _quiet() -> None:
     log.setLevel(logging.ERROR)
-    result = evaluate_point(point)
-    with contextlib.suppress(OSError):
-        pipe.send(result)
+
+
+def _evaluate(pickled: bytes) -> Result:
+    """Unpickling is part of the task, since a worker that dies before its task has begun breaks the whole pool."""
+    return evaluate_point(pickle.loads(pickled))
 
 
 def run_locally(points: Mapping[str, Point], jobs: int) -> Results:
-    """Each point has a process of its own, so that one that is killed takes no other with it."""
-    context: Any = multiprocessing.get_context("spawn")
-    if "forkserver" in multiprocessing.get_all_start_methods():
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__name__])
-    waiting, running = list(points)[::-1], dict[Any, tuple[str, Any]]()
+    """A worker that is killed fails only its own point."""
+    from pebble import ProcessExpired, ProcessPool
+
+    if not points:
+        return
+    context: Any = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__])
+    pool = ProcessPool(min(jobs, len(points)), initializer=_quiet, context=context)
     try:
-        while waiting or running:
-            while waiting and len(running) < jobs:
-                key, (ours, theirs) = waiting.pop(), context.Pipe(duplex=False)
-                process = context.Process(target=_work, args=(points[key], theirs), daemon=True)
-                process.start()
-                theirs.close()
-                running[ours] = key, process
-            for pipe in wait(list(running)):
-                yield _collect(pipe, *running.pop(pipe))
+        keys = {pool.schedule(_evaluate, [pickle.dumps(point)]): key for key, point in points.items()}
+        for future in concurrent.futures.as_completed(keys):
+            try:
+                result = future.result()
+            except ProcessExpired as error:
+                result = {"error": f"its process ended with status {error.exitcode}", "transient": True}
+            except Exception as error:  # whatever a worker raised
+                result = {"error": f"{type(error).__name__}: {error}", "transient": True}
+            yield keys[future], result
     finally:
-        for _, process in running.values():
-            process.kill()
-            process.join()
-
-
-def _collect(pipe: Any, key: str, process: Any) -> tuple[str, Result]:
-    result = None
-    with pipe, contextlib.suppress(EOFError, OSError):
-        result = pipe.recv()
-    process.join()
-    return key, result or {"error": f"its process ended with status {process.exitcode}", "transient": True}
+        pool.stop()
+        pool.join()
 
 
 def run_on_cluster(points: Mapping[str, Point], address: str) -> Results:

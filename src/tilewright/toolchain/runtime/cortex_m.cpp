@@ -29,7 +29,7 @@ uintptr_t semihost(Request request, uintptr_t a, uintptr_t b, uintptr_t c = 0) {
   return result;
 }
 
-size_t transfer(Request request, platform::Stream stream, const void* data, size_t bytes) {
+size_t transfer(Request request, tw_platform::Stream stream, const void* data, size_t bytes) {
   const size_t left = semihost(request, handles[stream], reinterpret_cast<uintptr_t>(data), bytes);
   return left < bytes ? bytes - left : 0;
 }
@@ -71,7 +71,7 @@ __attribute__((noinline)) void start_program() {
     handles[stream] = semihost(request_open, reinterpret_cast<uintptr_t>(":tt"), 4 * stream + 1, 3);
   }
   start_counter();
-  stop(platform::run());
+  stop(tw_platform::run());
 }
 
 struct Vectors {
@@ -86,7 +86,7 @@ __attribute__((section(".vectors"), used)) const Vectors vectors = {
 
 }  // namespace
 
-namespace platform {
+namespace tw_platform {
 
 size_t read(void* data, size_t bytes) { return transfer(request_read, input, data, bytes); }
 
@@ -94,7 +94,7 @@ size_t write(Stream stream, const void* data, size_t bytes) { return transfer(re
 
 uint32_t counter() { return static_cast<uint32_t>(ticks() * instructions_per_tick >> 8); }
 
-}  // namespace platform
+}  // namespace tw_platform
 
 void _start() {
   *reinterpret_cast<volatile uint32_t*>(0xe000ed88) = 0xf << 20;  // full access to the floating-point and vector unit

@@ -3,7 +3,7 @@
 
 #include "platform.h"
 
-namespace platform {
+namespace tw_platform {
 
 size_t read(void* data, size_t bytes) { return fread(data, 1, bytes, stdin); }
 
@@ -13,6 +13,6 @@ size_t write(Stream stream, const void* data, size_t bytes) {
 
 uint32_t counter() { return 0; }
 
-}  // namespace platform
+}  // namespace tw_platform
 
-int main() { return platform::run(); }
+int main() { return tw_platform::run(); }

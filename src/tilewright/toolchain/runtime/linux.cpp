@@ -32,7 +32,7 @@ size_t system_call(Call call, long a, const void* b, size_t c) {
 
 }  // namespace
 
-namespace platform {
+namespace tw_platform {
 
 size_t read(void* data, size_t bytes) { return system_call(call_read, input, data, bytes); }
 
@@ -49,6 +49,6 @@ uint32_t counter() {
 #endif
 }
 
-}  // namespace platform
+}  // namespace tw_platform
 
-extern "C" void _start() { system_call(call_exit, platform::run(), nullptr, 0); }
+extern "C" void _start() { system_call(call_exit, tw_platform::run(), nullptr, 0); }

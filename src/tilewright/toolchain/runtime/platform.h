@@ -4,7 +4,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-namespace platform {
+namespace tw_platform {
 
 enum Stream { input, output, log };
 
@@ -17,4 +17,4 @@ uint32_t counter();
 
 int run();  // the program
 
-}  // namespace platform
+}  // namespace tw_platform

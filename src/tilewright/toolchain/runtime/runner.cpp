@@ -27,13 +27,13 @@ uint32_t resumed;
 
 size_t read_all(void* data, size_t bytes) {
   size_t done = 0;
-  while (const size_t more = done < bytes ? platform::read(static_cast<char*>(data) + done, bytes - done) : 0) {
+  while (const size_t more = done < bytes ? tw_platform::read(static_cast<char*>(data) + done, bytes - done) : 0) {
     done += more;
   }
   return done;
 }
 
-void write_all(platform::Stream stream, const void* data, size_t bytes) {
+void write_all(tw_platform::Stream stream, const void* data, size_t bytes) {
   size_t done = 0;
   while (const size_t more = done < bytes ? write(stream, static_cast<const char*>(data) + done, bytes - done) : 0) {
     done += more;
@@ -63,13 +63,13 @@ void report(const char* heading, int number, Totals measured) {
   char line[128];
   char* end = append(append(append(line, heading, number), " count ", measured.count), " copied ", measured.copied);
   *end++ = '\n';
-  write_all(platform::log, line, end - line);
+  write_all(tw_platform::log, line, end - line);
 }
 
 // The count stands still while one of these exists.
 struct Pause {
-  Pause() { totals.count += platform::counter() - resumed; }
-  ~Pause() { resumed = platform::counter(); }
+  Pause() { totals.count += tw_platform::counter() - resumed; }
+  ~Pause() { resumed = tw_platform::counter(); }
 };
 
 __attribute__((noinline)) void copy_now(const tw_copy& copy) {
@@ -101,13 +101,13 @@ void probe(int layer) {
   at_last_probe = totals;
   for (; requested && request.layer <= layer; requested = read_all(&request, sizeof request) == sizeof request) {
     const char* memory = static_cast<char*>(tw_model::memories[request.memory]);
-    if (request.layer == layer) write_all(platform::output, memory + request.offset, request.bytes);
+    if (request.layer == layer) write_all(tw_platform::output, memory + request.offset, request.bytes);
   }
 }
 
 }  // namespace tw
 
-int platform::run() {
+int tw_platform::run() {
   size_t got = 0, wanted = 0;
   for (int i = 0; i < tw_model::input_count; ++i) {
     got += read_all(tw_model::memories[i], tw_model::sizes[i]);

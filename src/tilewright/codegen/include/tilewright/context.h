@@ -7,6 +7,7 @@
 
 /* What a run returns. From TW_FAILED_CHECK on, the model's header lists the meanings. */
 enum {
+  TW_WRONG_WEIGHTS = -1, /* the program was built with the weights file of another compile */
   TW_OK = 0,
   TW_BAD_ARGUMENT = 1, /* a null pointer, misaligned memory, or an output that overlaps another tensor */
   TW_FAILED_CHECK = 2

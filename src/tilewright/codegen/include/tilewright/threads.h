@@ -9,6 +9,8 @@
 #ifndef TW_NO_THREAD_POOL
 #include <pthread.h>
 #include <sched.h>
+#include <time.h>
+#include <unistd.h>
 #endif
 
 namespace tw {
@@ -17,38 +19,81 @@ namespace {
 using Task = void (*)(void* closure, int index);
 
 #ifndef TW_NO_THREAD_POOL
-// The calling thread and `Threads - 1` workers. They start at the first use, spin between layers, and sleep soon after
-// a run. A task goes to its own thread when that is ready, so its data stays in one core's cache; the caller takes
-// over any that is not, so a sleeping or descheduled worker delays nothing.
+// Lives for one run, and keeps idle workers spinning meanwhile. They go on for a moment after the run only if it
+// followed the one before just as closely, since then another is likely to.
+class KeepAwake {
+ public:
+  KeepAwake() : start(microseconds()) { __atomic_add_fetch(&runs, 1, __ATOMIC_RELAXED); }
+
+  ~KeepAwake() {
+    const uint32_t now = microseconds(), quarter = (now - start) / 4;
+    const uint32_t wait = quarter < shortest_wait ? shortest_wait : quarter > longest_wait ? longest_wait : quarter;
+    const uint32_t gap = start - __atomic_exchange_n(&last_end, now, __ATOMIC_RELAXED);
+    __atomic_store_n(&linger, gap < wait ? wait : 0, __ATOMIC_RELAXED);
+    __atomic_sub_fetch(&runs, 1, __ATOMIC_RELEASE);
+  }
+
+  static bool expects_work() {
+    if (__atomic_load_n(&runs, __ATOMIC_ACQUIRE)) return true;
+    const uint32_t end = __atomic_load_n(&last_end, __ATOMIC_RELAXED);
+    return microseconds() - end < __atomic_load_n(&linger, __ATOMIC_RELAXED);
+  }
+
+ private:
+  // In microseconds. The shortest is about what it costs to wake a thread.
+  static constexpr uint32_t shortest_wait = 50, longest_wait = 1000;
+
+  // The count wraps, so only differences have a meaning.
+  static uint32_t microseconds() {
+    timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return static_cast<uint32_t>(now.tv_sec) * 1000000u + static_cast<uint32_t>(now.tv_nsec / 1000);
+  }
+
+  const uint32_t start;
+  static inline uint32_t runs, last_end, linger;
+};
+
+// A model has a pool for each number of threads that its loops use. Those that have ever started form a list.
+struct PoolEntry {
+  void (*stop)(bool wait);
+  PoolEntry* next;
+};
+PoolEntry* pools;
+
+// The calling thread and `Threads - 1` workers, which start at the first use. A task goes to its own thread when that
+// is ready, so its data stays in one core's cache; the caller takes over any that is not, so a sleeping or descheduled
+// worker delays nothing.
+//
+// A forked child has none of the workers, and perhaps a lock that one of them held. It finds that out from its process
+// id, on the paths that are slow anyway. A handler for pthread_atfork could outlive an unloaded library.
 template <int Threads>
 class Pool {
  public:
   // False if another run is using the pool.
   static bool run(Task task, void* closure) {
     if (__atomic_exchange_n(&busy, true, __ATOMIC_ACQUIRE)) return false;
-    if (!started) start();
+    if (!__atomic_load_n(&process, __ATOMIC_RELAXED)) start();
     for (Slot& slot : slots) {
       slot.task = task;
       slot.closure = closure;
       __atomic_store_n(&slot.state, offered, __ATOMIC_SEQ_CST);
     }
-    if (__atomic_load_n(&sleepers, __ATOMIC_SEQ_CST)) {
-      pthread_mutex_lock(&mutex);
-      pthread_cond_broadcast(&wake);
-      pthread_mutex_unlock(&mutex);
-    }
+    if (__atomic_load_n(&sleepers, __ATOMIC_SEQ_CST) && has_workers()) wake_workers();
     task(closure, 0);
-    for (Slot& slot : slots) claim_and_run(slot);
+    bool took_over = false;
+    for (Slot& slot : slots) took_over |= claim_and_run(slot);
     for (Slot& slot : slots) {
       for (unsigned spins = 1; __atomic_load_n(&slot.state, __ATOMIC_ACQUIRE) != idle; ++spins) pause(spins);
     }
+    if (took_over && !has_workers()) start();
     __atomic_store_n(&busy, false, __ATOMIC_RELEASE);
     return true;
   }
 
  private:
   enum { idle, offered, running };
-  static constexpr unsigned spins_before_sleep = 1 << 16;
+  static constexpr unsigned spins_before_sleep = 1 << 16, spins_between_looks = 64;
 
   struct alignas(128) Slot {
     int state;
@@ -76,45 +121,89 @@ class Pool {
     return true;
   }
 
+  static bool is_stopping() { return __atomic_load_n(&stopping, __ATOMIC_RELAXED); }
+
   static void* work(void* argument) {
     Slot& slot = *static_cast<Slot*>(argument);
-    for (;;) {
+    while (!is_stopping()) {
       for (unsigned spins = 1; spins < spins_before_sleep; ++spins) {
-        if (claim_and_run(slot)) spins = 0;
-        pause(spins + 1);
+        if (claim_and_run(slot)) spins = 1;
+        if (spins % spins_between_looks == 0 && (is_stopping() || !KeepAwake::expects_work())) break;
+        pause(spins);
       }
       pthread_mutex_lock(&mutex);
       __atomic_add_fetch(&sleepers, 1, __ATOMIC_SEQ_CST);
-      if (__atomic_load_n(&slot.state, __ATOMIC_SEQ_CST) != offered) pthread_cond_wait(&wake, &mutex);
+      if (__atomic_load_n(&slot.state, __ATOMIC_SEQ_CST) != offered && !is_stopping()) pthread_cond_wait(&wake, &mutex);
       __atomic_sub_fetch(&sleepers, 1, __ATOMIC_SEQ_CST);
       pthread_mutex_unlock(&mutex);
     }
+    return nullptr;
+  }
+
+  static bool has_workers() { return __atomic_load_n(&process, __ATOMIC_RELAXED) == getpid(); }
+
+  static void wake_workers() {
+    pthread_mutex_lock(&mutex);
+    pthread_cond_broadcast(&wake);
+    pthread_mutex_unlock(&mutex);
   }
 
   static void start() {
-    started = true;
-    pthread_atfork(nullptr, nullptr, forget_workers);
+    if (!entry.stop) {
+      entry = {stop, __atomic_load_n(&pools, __ATOMIC_RELAXED)};
+      while (!__atomic_compare_exchange_n(&pools, &entry.next, &entry, true, __ATOMIC_ACQ_REL, __ATOMIC_RELAXED)) {
+      }
+    }
+    stopping = false;
+    sleepers = workers = 0;
+    pthread_mutex_init(&mutex, nullptr);
+    pthread_cond_init(&wake, nullptr);
+    __atomic_store_n(&process, getpid(), __ATOMIC_RELAXED);
     for (Slot& slot : slots) {
-      pthread_t thread;
-      if (pthread_create(&thread, nullptr, work, &slot) == 0) pthread_detach(thread);
+      if (pthread_create(&threads[workers], nullptr, work, &slot) == 0) ++workers;
     }
   }
 
-  // A forked child has none of the threads, and perhaps a lock that one of them held.
-  static void forget_workers() {
-    started = busy = false;
-    sleepers = 0;
-    for (Slot& slot : slots) slot.state = idle;
-    pthread_mutex_init(&mutex, nullptr);
-    pthread_cond_init(&wake, nullptr);
+  // If a loop is running on the pool, this waits for its end, or without `wait` does nothing.
+  static void stop(bool wait) {
+    if (!has_workers()) return;
+    while (__atomic_exchange_n(&busy, true, __ATOMIC_ACQUIRE)) {
+      if (!wait) return;
+      sched_yield();
+    }
+    if (has_workers()) {
+      __atomic_store_n(&stopping, true, __ATOMIC_RELAXED);
+      wake_workers();
+      for (int worker = 0; worker < workers; ++worker) pthread_join(threads[worker], nullptr);
+      pthread_cond_destroy(&wake);
+      pthread_mutex_destroy(&mutex);
+      __atomic_store_n(&process, 0, __ATOMIC_RELAXED);
+    }
+    __atomic_store_n(&busy, false, __ATOMIC_RELEASE);
   }
 
   static inline Slot slots[Threads - 1];
-  static inline bool busy, started;
-  static inline int sleepers;
-  static inline pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-  static inline pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
+  static inline pthread_t threads[Threads - 1];
+  static inline PoolEntry entry;
+  static inline pid_t process;  // the one that has the workers, or zero
+  static inline bool busy, stopping;
+  static inline int workers, sleepers;
+  static inline pthread_mutex_t mutex;
+  static inline pthread_cond_t wake;
 };
+
+inline void stop_threads(bool wait = true) {
+  for (PoolEntry* pool = __atomic_load_n(&pools, __ATOMIC_ACQUIRE); pool; pool = pool->next) pool->stop(wait);
+}
+
+// No worker may outlive its code. This does not wait, since a signal handler can call exit in the middle of a loop.
+__attribute__((destructor)) void stop_threads_on_unload() { stop_threads(false); }
+#else
+struct KeepAwake {
+  KeepAwake() {}
+};
+
+inline void stop_threads() {}
 #endif
 
 // Calls body(worker) once for each worker in [0, Threads).
