@@ -9,6 +9,7 @@ from tests.graph.test_operations import interpreted
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import DType
 from tilewright.frontend.custom import CustomOp, custom_importers, load_custom_ops, reference_operators
+from tilewright.frontend.custom_source import read_source
 from tilewright.frontend.onnx.importer import import_model
 from tilewright.graph.evaluator import evaluate
 from tilewright.optimize.passes import optimize
@@ -140,7 +141,7 @@ def test_source_is_read_from_a_path(tmp_path):
     with pytest.raises(TilewrightError, match="cannot be read"):
         scale(source=tmp_path / "scale.cpp")
     (tmp_path / "scale.cpp").write_bytes(b"\xef\xbb\xbfvoid Scale();\r\n")
-    assert scale(source=tmp_path / "scale.cpp").source == "void Scale();\n"
+    assert read_source(scale(source=tmp_path / "scale.cpp").source) == "void Scale();\n"
 
 
 @pytest.mark.parametrize(("ops", "message"), [([scale(), scale()], "defined twice"), (["Scale"], "not a custom")])
