@@ -118,6 +118,7 @@ _ROWS = (
     _fits("add", operator.add),
     _fits("sub", operator.sub),
     _fits("mul", operator.mul),
+    _fits("shift_left", lambda x, count: x << min(max(count, 0), 64), cost=3),
     _fits("pow", lambda base, exponent: base ** min(max(exponent, 0), 64), cost=60),
     ScalarFunction("and", 2, "b", np.logical_and, "&&", vector="b"),
     ScalarFunction("or", 2, "b", np.logical_or, "||", vector="b"),

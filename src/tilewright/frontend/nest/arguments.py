@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tilewright.core.affine import var
+from tilewright.core.choices import choice
 from tilewright.core.diagnostics import Problem, TilewrightError, notice, suggest
 from tilewright.core.dtypes import DType, Shape
 from tilewright.frontend.nest import values
@@ -37,10 +38,7 @@ def check_shape(name: str, shape: Shape) -> None:
 def example_inputs(shapes: Mapping[str, Shape], dtypes: Mapping[str, str] | None = None) -> dict[str, object]:
     """Stand-ins, which take no memory, for what `--shape` and `--dtype` describe. A type alone makes a scalar."""
     types = {dtype.value: dtype for dtype in DType} | {str(dtype): dtype for dtype in DType}
-    dtypes = {name: text.lower() for name, text in (dtypes or {}).items()}
-    for name, text in dtypes.items():
-        if text not in types:
-            raise TilewrightError(f"{text!r} is not an element type", f"--dtype {name}", suggest(text, types))
+    dtypes = {name: choice(f"--dtype {name}", text, list(types)) for name, text in (dtypes or {}).items()}
     if untyped := [name for name in shapes if name not in dtypes]:
         notice(f"taking {', '.join(untyped)} as float32; pass --dtype {untyped[0]}=TYPE for another type")
     examples: dict[str, object] = {name: types[text].numpy.type(0) for name, text in dtypes.items()}
@@ -79,6 +77,14 @@ def bind_arguments(source: NestSource, inputs: Mapping[str, object], consts: Map
     if problems:
         raise TilewrightError(problems)
     return arguments
+
+
+def scalar_types(source: NestSource, inputs: Mapping[str, object], consts: Mapping[str, object]) -> dict[str, type]:
+    """The class that each scalar parameter is taken to have, such as `float` or `np.int32`."""
+    state = bind_arguments(source, inputs, consts).state
+    kinds = {name: next(iter(bound.known)) for name, bound in state.items() if isinstance(bound, Scalar)}
+    python: dict[Kind, type] = {values.INT: int, values.FLOAT: float, values.BOOL: bool}
+    return {name: python.get(kind, kind.dtype.numpy.type) for name, kind in kinds.items()}
 
 
 def _bind_scalar(arguments: Arguments, source: NestSource, name: str, given: object, in_indices: bool) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Apply, Cast, Const, Expr, apply, cast, select
 from tilewright.frontend.nest import values
 from tilewright.frontend.nest.operators import OPERATORS, Operator, extreme, operate
-from tilewright.frontend.nest.values import Refusal, Value, convert, typed
+from tilewright.frontend.nest.values import Case, Refusal, Value, convert, typed
 from tilewright.tree.nodes import FloatMode
 
 _IN_MATH = (
@@ -44,7 +45,11 @@ def _to_integer(rounding: str) -> Callable[[Value], Value]:
             return values.position(value.index)
         if not rounding or not any(case.expr.dtype.is_float for case in value.cases):
             return typed(convert(value, DType.I64), True)
-        return typed(cast(apply(rounding, convert(value, DType.F64)), DType.I64), True)
+        cases = (
+            replace(case, expr=apply(rounding, cast(case.expr, DType.F64))) if case.expr.dtype.is_float else case
+            for case in value.cases
+        )
+        return typed(convert(Value(tuple(cases)), DType.I64), True)
 
     return build
 
@@ -70,6 +75,7 @@ _RULES: dict[Any, _Rule] = {
         for name in _IN_MATH
     },
     math.log: (range(1, 3), _double(_log)),
+    math.pow: (_TWO, _double(functools.partial(apply, "python_pow"))),
     math.fabs: (_ONE, _double(lambda x: apply("abs", x))),
     math.exp2: (_ONE, _double(lambda x: apply("pow", 2.0, x))),
     math.cbrt: (_ONE, _double(_cbrt)),
@@ -85,8 +91,6 @@ _RULES: dict[Any, _Rule] = {
     int: (_ONE, _to_integer("")),
     float: (_ONE, _double(lambda x: x)),
     bool: (_ONE, lambda value: typed(values.truth(value), True)),
-    abs: (_ONE, lambda value: operate("abs", value)),
-    pow: (_TWO, lambda a, b: operate("pow", a, b)),
     min: (_SEVERAL, lambda *operands: functools.reduce(functools.partial(extreme, "min"), operands)),
     max: (_SEVERAL, lambda *operands: functools.reduce(functools.partial(extreme, "max"), operands)),
     np.isnan: (_ONE, lambda value: typed(values.truth(operate("ne", value, value)))),
@@ -107,12 +111,48 @@ def call(function: object, name: str, operands: Sequence[Value]) -> Value:
     return build(*operands)
 
 
-def _rule(function: object, name: str) -> _Rule:
-    if isinstance(function, type) and issubclass(function, np.number | np.bool_) and function.__name__ in _TYPES:
-        dtype = _TYPES[function.__name__]
-        return _ONE, lambda value: typed(convert(value, dtype))
+def scalar_type(function: object) -> DType | None:
+    """The type that `function` converts to, if it is one of NumPy's."""
+    is_type = isinstance(function, type) and issubclass(function, np.number | np.bool_)
+    return _TYPES.get(getattr(function, "__name__", "")) if is_type else None
+
+
+def operator_of(function: object) -> Operator | None:
+    """The operator that `function` applies, if it is a ufunc, `abs` or `pow`."""
     if isinstance(function, np.ufunc) and function in _UFUNCS:
-        return range(function.nin, function.nin + 1), functools.partial(operate, Operator(_UFUNCS[function], function))
+        return Operator(_UFUNCS[function], function)
+    return OPERATORS["abs"] if function is abs else OPERATORS["pow"] if function is pow else None
+
+
+def integer_route(case: Case, dtype: DType, is_store: bool) -> DType | None:
+    """The integer type that a number must fit in to become a `dtype`. None means that any number will do.
+
+    NumPy refuses a Python number that is out of range, and any such number that is stored in a signed array. Otherwise
+    it casts as C does: integers wrap, and a float does so by way of a wider integer, beyond which it is undefined.
+    """
+    if not dtype.is_integer:
+        return None
+    if case.weak or (is_store and dtype.is_signed):
+        return dtype
+    if not case.expr.dtype.is_float:
+        return None
+    return DType.I32 if dtype.bits < 32 else DType.I64 if dtype is DType.U32 else dtype
+
+
+def converted(value: Value, dtype: DType, is_store: bool) -> Expr:
+    """The value as an element of an array of `dtype`, or else as the result of a call such as `np.int8(value)`."""
+    routes = [integer_route(case, dtype, is_store) or dtype for case in value.cases]
+    if all(route is dtype for route in routes):
+        return convert(value, dtype)
+    cases = (replace(case, expr=cast(case.expr, route)) for case, route in zip(value.cases, routes, strict=True))
+    return convert(Value(tuple(cases)), dtype)
+
+
+def _rule(function: object, name: str) -> _Rule:
+    if dtype := scalar_type(function):
+        return _ONE, lambda value: typed(converted(value, dtype, is_store=False))
+    if op := operator_of(function):
+        return range(op.ufunc.nin, op.ufunc.nin + 1), functools.partial(operate, op)
     for known, rule in _RULES.items():
         if known is function:
             return rule

@@ -6,7 +6,7 @@ import ast
 import builtins
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -16,10 +16,13 @@ from tilewright.core.affine import Affine
 from tilewright.core.diagnostics import Origin, Problem, TilewrightError, suggest
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Expr, Load
-from tilewright.frontend.nest import values, variables
+from tilewright.frontend.nest import failures, values, variables
 from tilewright.frontend.nest.calls import call
-from tilewright.frontend.nest.operators import operate
-from tilewright.frontend.nest.source import DOCS, NestSource, Unknown
+from tilewright.frontend.nest.module_names import Unknown
+from tilewright.frontend.nest.operators import OPERATORS, operate
+from tilewright.frontend.nest.pending import PendingChecks
+from tilewright.frontend.nest.proofs import CheckName
+from tilewright.frontend.nest.source import DOCS, NestSource
 from tilewright.frontend.nest.values import Refusal, Value
 from tilewright.frontend.nest.variables import Meaning, Scalar, State, Static, Unusable, View
 from tilewright.tree.nodes import Loop
@@ -66,6 +69,7 @@ class Place:
 class Observations:
     accesses: list[tuple[Place, View, str]] = field(default_factory=list)
     """With the text of each."""
+    loops: list[tuple[Place, Loop]] = field(default_factory=list)
     doubtful_reads: list[tuple[Place, str]] = field(default_factory=list)
     assignments: list[tuple[Place, str]] = field(default_factory=list)
 
@@ -78,7 +82,8 @@ class UnsetRead(Refusal):
 class Evaluator:
     """Evaluates expressions at `place`, with the variables in `state`."""
 
-    def __init__(self, source: NestSource, state: State) -> None:
+    def __init__(self, source: NestSource, state: State, wanted: Collection[CheckName] | None) -> None:
+        self.pending = PendingChecks(wanted)
         self.source = source
         self.state = state
         self.place = Place()
@@ -100,6 +105,20 @@ class Evaluator:
     def problem(self, refusal: Refusal) -> Problem:
         where = replace(self.place.origin, line=refusal.line or self.place.origin.line)
         return Problem(refusal.what, str(where), refusal.remedy, DOCS)
+
+    def demand(self, node: ast.AST, demands: Iterable[failures.Demand]) -> None:
+        origin = self.source.origin(node) if hasattr(node, "lineno") else self.place.origin
+        self.pending.add(node, demands, self.place.guards, origin)
+
+    def operation(self, node: ast.AST, op: ast.AST, *parts: ast.expr) -> Value:
+        operator, operands = OPERATORS[FUNCTION_OF[type(op)]], [self.value(part) for part in parts]
+        result = operate(operator, *operands)
+        self.demand(node, failures.of_operation(operator, operands, result))
+        if result.only and result.only.kind == values.INT and isinstance(last := operands[-1].constant, int):
+            is_mask = isinstance(op, ast.BitAnd) and last >= 0
+            if is_mask or (isinstance(op, ast.Mod) and last > 0 and last.bit_count() == 1):
+                self.pending.allow_wrapping(parts[0])
+        return result
 
     def value(self, node: ast.expr) -> Value:
         return self.as_value(self.meaning(node), node)
@@ -186,13 +205,15 @@ class Evaluator:
             case ast.UnaryOp(ast.Not()):
                 return values.typed(self.condition(node), True)
             case ast.UnaryOp(ast.UAdd(), operand):
-                return self.value(operand)
+                value = self.value(operand)
+                is_bool = value.only and value.only.kind == values.BOOL
+                return values.typed(values.convert(value, DType.I64), True) if is_bool else value
             case ast.UnaryOp(op, operand):
-                return operate(FUNCTION_OF[type(op)], self.value(operand))
+                return self.operation(node, op, operand)
             case ast.BinOp(left, op, right) if type(op) in FUNCTION_OF:
-                return operate(FUNCTION_OF[type(op)], self.value(left), self.value(right))
+                return self.operation(node, op, left, right)
             case ast.Compare(left, [op], [right]) if type(op) in FUNCTION_OF:
-                return operate(FUNCTION_OF[type(op)], self.value(left), self.value(right))
+                return self.operation(node, op, left, right)
             case ast.Compare(left, [op, *ops], [right, *rest]) if ops:
                 return self.value(
                     ast.BoolOp(ast.And(), [ast.Compare(left, [op], [right]), ast.Compare(right, ops, rest)])
@@ -272,7 +293,10 @@ class Evaluator:
                 return values.number(float(text))
             case [tuple(items)] if callee.value is min or callee.value is max:
                 return call(callee.value, name, [self.as_value(item, node.args[0]) for item in items])
-        return call(callee.value, name, [self.as_value(*pair) for pair in zip(arguments, node.args, strict=True)])
+        operands = [self.as_value(*pair) for pair in zip(arguments, node.args, strict=True)]
+        result = call(callee.value, name, operands)
+        self.demand(node, failures.of_call(callee.value, operands, result))
+        return result
 
 
 def _short_circuit(head: Expr, tail: Expr, is_and: bool) -> Expr:
@@ -288,7 +312,7 @@ def _outer(found: object, name: str) -> Meaning:
     if isinstance(found, tuple):
         return tuple(_outer(item, name) for item in found)
     if isinstance(found, Unknown):
-        raise Refusal(f"{name} is not a plain number, and the file is not run", "Write it in place, or as a parameter.")
+        raise Refusal(f"{name} {found.reason}, and the file is not run", found.remedy)
     if isinstance(found, np.ndarray | list):
         raise Refusal(f"{name} is an array from outside the function", "Pass it as a parameter.")
     return Static(found)

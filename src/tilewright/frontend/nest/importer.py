@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import PurePath
 
-from tilewright.core.diagnostics import TilewrightError
+from tilewright.core import scalar
+from tilewright.core.checks import has_checks
+from tilewright.core.diagnostics import Origin, TilewrightError
 from tilewright.core.names import Namer
+from tilewright.core.scalar import Checked, Expr
 from tilewright.frontend.nest.arguments import Arguments, bind_arguments
+from tilewright.frontend.nest.proofs import CheckName, doubtful_checks
 from tilewright.frontend.nest.scalars import declare_scalars
 from tilewright.frontend.nest.source import DOCS, NestSource, source_of
 from tilewright.frontend.nest.statements import Facts, Translator
+from tilewright.frontend.nest.wide_indices import widen_indices
 from tilewright.tree import traversal
 from tilewright.tree.labels import label_statements
-from tilewright.tree.nodes import REGISTERS, Assign, Buffer, FloatMode, Function, Node, Scope, Tile, sequence
+from tilewright.tree.nodes import REGISTERS, Assign, Buffer, FloatMode, Function, Node, Require, Scope, Tile, sequence
 
 MAX_STATEMENTS = 2000
 MAX_SYMBOL = 1 << 24
@@ -50,6 +57,12 @@ def import_nest(
     )
     with limited_effort(f"checking the subscripts of {source.name}"):
         symbols, tests = check_safety(translator.seen, widest, arguments.integers)
+    body: Node = Scope(tuple(nodes))
+    if any(isinstance(node, Assign) and has_checks(node.value) for node in traversal.walk(body)):
+        # Translating again leaves no trace of the checks that were proven, such as scalars that only they read.
+        doubtful = doubtful_checks(body, {buffer.name for buffer in arguments.parameters}, dict(symbols))
+        translator, nodes = _translate(source, arguments, float_mode, doubtful)
+    nodes = [widen_indices(node, dict(symbols)) for node in nodes]
     body = _declare(nodes, arguments.parameters, translator.arrays)
     written = traversal.written_buffers(body) & source.parameters.keys()
     if frozen := sorted(written & (consts or {}).keys()):
@@ -57,15 +70,33 @@ def import_nest(
     if not written:
         remedy = "Write the results into an array that is a parameter."
         raise TilewrightError(f"{source.name} writes none of its arrays", origin, remedy, DOCS)
-    body = sequence(*tests, body)
-    return label_statements(Function(source.name, tuple(arguments.parameters), body, symbols, origin=(origin,)))
+    body, origins = traversal.rewrite(sequence(*tests, body), _without_folders), (_in_file(origin),)
+    return label_statements(Function(source.name, tuple(arguments.parameters), body, symbols, origin=origins))
 
 
-def _translate(source: NestSource, arguments: Arguments, mode: FloatMode) -> tuple[Translator, list[Node]]:
+def _in_file(origin: Origin) -> Origin:
+    return replace(origin, file=PurePath(origin.file).name)
+
+
+def _without_folders(node: Node) -> Node:
+    """The generated code and the reports are handed on, so they name the source's file but not where it is kept."""
+
+    def rule(part: Expr) -> Expr:
+        return replace(part, origin=_in_file(part.origin)) if isinstance(part, Checked) else part
+
+    if not isinstance(node, Assign | Require):
+        return node
+    node = replace(node, origin=tuple(map(_in_file, node.origin)))
+    return traversal.map_own_expressions(node, lambda expr: scalar.rewrite(expr, rule))
+
+
+def _translate(
+    source: NestSource, arguments: Arguments, mode: FloatMode, wanted: Collection[CheckName] | None = None
+) -> tuple[Translator, list[Node]]:
     facts = Facts()
     while True:
         before = Facts(set(facts.slots), dict(facts.loop_heads))
-        translator = Translator(source, arguments.state, facts, mode)
+        translator = Translator(source, arguments.state, facts, mode, wanted)
         nodes = translator.translate()
         facts.slots |= traversal.read_buffers(Scope(tuple(nodes)))
         if facts == before:

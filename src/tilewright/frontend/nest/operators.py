@@ -18,6 +18,7 @@ from tilewright.core.functions import FUNCTIONS
 from tilewright.core.scalar import Const, Expr, Position, apply, cast, holds, select
 from tilewright.frontend.nest import values
 from tilewright.frontend.nest.values import Case, Kind, Refusal, Value, convert, typed
+from tilewright.frontend.nest.wide_indices import MAX_INDEX, parts_beyond
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,8 +64,8 @@ def operate(op: Operator | str, *operands: Value) -> Value:
     combinations = list(itertools.product(*(operand.cases for operand in operands)))
     if len(combinations) == 1:
         return Value((_on_cases(op, combinations[0]),))
-    signatures = [_signature(op, cases) for cases in combinations]
-    if len(set(signatures)) == 1:
+    signatures = [signature(op, cases) for cases in combinations]
+    if len(set(signatures)) == 1 and any(operand.index is None for operand in operands):
         dtype, kind = signatures[0]
         return typed(_compute(op.function, [convert(operand, dtype) for operand in operands]), kind.weak)
     results = [
@@ -90,7 +91,7 @@ def _agrees(op: Operator, cases: Sequence[Case], dtype: DType, expected: Expr) -
     return Const(scalar.evaluate(computed, lambda leaf: None).item(), computed.dtype) == expected
 
 
-def _signature(op: Operator, cases: Sequence[Case]) -> tuple[DType, Kind]:
+def signature(op: Operator, cases: Sequence[Case]) -> tuple[DType, Kind]:
     """The type in which the operands meet, and that of the result."""
     weak = op.python is not None and all(case.weak for case in cases)
     logical = op.function in ("bit_and", "bit_or", "bit_xor")
@@ -114,6 +115,13 @@ def _signature(op: Operator, cases: Sequence[Case]) -> tuple[DType, Kind]:
             dtype = DType.F64 if dtype is DType.U64 else DType.I64
         elif outside := [expr for expr in unsure if isinstance(expr, Const)]:
             raise Refusal(f"{outside[0]} does not fit in {dtype.value}", "Convert the other operand to a wider type.")
+    if (
+        op.function == "pow"
+        and Kind(result, weak) == values.INT
+        and isinstance(n := cases[1].expr, Const)
+        and n.value < 0
+    ):
+        return DType.F64, values.FLOAT
     return dtype, Kind(result, weak)
 
 
@@ -123,23 +131,25 @@ def fits(expr: Expr, dtype: DType) -> bool:
 
 
 def _on_cases(op: Operator, cases: Sequence[Case]) -> Case:
-    dtype, kind = _signature(op, cases)
+    dtype, kind = signature(op, cases)
     if all(isinstance(case.expr, Const) for case in cases) and (folded := _fold(op, cases)) is not None:
         return folded
-    if op.function == "pow" and kind == values.INT and not (isinstance(n := cases[1].expr, Const) and n.value >= 0):
-        if isinstance(n, Const):
-            dtype, kind = DType.F64, values.FLOAT
-        elif not isinstance(n, Position):
-            raise Refusal("the type of an integer's power depends on the exponent's sign", "Make the base a float.")
+    if op.function == "pow" and kind == values.INT and not isinstance(cases[1].expr, Const | Position):
+        raise Refusal("the type of an integer's power depends on the exponent's sign", "Make the base a float.")
     indices = [case.index for case in cases if case.index is not None]
     # Narrower integers may wrap where an index would not.
     if len(indices) == len(cases) and dtype in (DType.I32, DType.I64):
         found = _on_indices(op.function, *indices)
-        if isinstance(found, Affine):
+        if isinstance(found, Affine) and _stays_in_64_bits(found):
             return Case(cast(values.position(found).cases[0].expr, dtype), kind.weak, found)
-        if found is not None:
+        if isinstance(found, Expr) and all(map(_stays_in_64_bits, scalar.indices_of(found))):
             return Case(found, kind.weak)
     return Case(_compute(op.function, [convert(typed(case.expr), dtype) for case in cases]), kind.weak)
+
+
+def _stays_in_64_bits(index: Affine) -> bool:
+    ranges = dict.fromkeys(index.variables, (-MAX_INDEX, MAX_INDEX))
+    return next(parts_beyond(index, ranges, int(DType.I64.highest)), None) is None
 
 
 def _fold(op: Operator, cases: Sequence[Case]) -> Case | None:
@@ -215,16 +225,17 @@ def extreme(function: str, a: Value, b: Value) -> Value:
     result = values.conditional(values.truth(operate(comparison, b, a)), b, a)
     if a.index is not None and b.index is not None:
         index = (minimum if function == "min" else maximum)(a.index, b.index)
-        # An index that is a Python integer on one path and int64 on the other is taken as int64.
+        # It may be a Python integer on one path and an int64 on the other, but it is the same index on both.
         if {case.expr.dtype for case in result.cases} == {DType.I64}:
-            return typed(values.position(index).cases[0].expr, all(case.weak for case in result.cases), index)
+            expr = values.position(index).cases[0].expr
+            return Value(tuple(replace(case, expr=expr, index=index) for case in result.cases))
         if result.only:
             return Value((replace(result.only, index=index),))
     whole = result.only.expr if result.only else result.merged
     if whole is None or isinstance(whole, Const) or whole.dtype is DType.BOOL:
         return result
     for pair in itertools.product(a.cases, b.cases):
-        if _signature(comparison, pair)[0] is not whole.dtype and not all(_is_exact(c, whole.dtype) for c in pair):
+        if signature(comparison, pair)[0] is not whole.dtype and not all(_is_exact(c, whole.dtype) for c in pair):
             return result
     if whole.dtype.is_float:
         function = "lesser" if function == "min" else "greater"

@@ -17,8 +17,10 @@ from tilewright.core.diagnostics import Problem, TilewrightError
 from tilewright.core.intervals import Interval
 from tilewright.frontend.nest.expressions import Observations, Place
 from tilewright.frontend.nest.source import DOCS
+from tilewright.frontend.nest.wide_indices import MAX_INDEX, parts_beyond
 from tilewright.tree.nodes import Require
 from tilewright.tree.polyhedra import IslMap, IslSet, Space, first_point, format_point
+from tilewright.tree.regions import ranges_inside
 
 Symbols = tuple[tuple[str, Interval], ...]
 
@@ -42,7 +44,11 @@ def check_safety(
     for name, value in examples.items():
         if value is not None:
             given = given.where(scalar.holds(var(name) - value, value - var(name)))
-    hazards = [h for h in (*_out_of_bounds(seen, outer), *_unset(seen, outer)) if not h.fails.is_empty()]
+    hazards = [
+        h
+        for h in (*_out_of_bounds(seen, outer), *_long_loops(seen, outer), *_unset(seen, outer))
+        if not h.fails.is_empty()
+    ]
     problems, valid = [], outer.context()
     for hazard in hazards:
         for context in (given.points().params(), outer.context()):
@@ -100,6 +106,16 @@ def _out_of_bounds(seen: Observations, outer: Space) -> Iterator[_Hazard]:
             yield _Hazard(place, runs, below, f"{text} is out of bounds (a negative subscript)", remedy, index)
             what = f"{text} is out of bounds (axis {axis} has size {extent})"
             yield _Hazard(place, runs, above, what, "Narrow the loop, or guard the access with `if`.", index)
+
+
+def _long_loops(seen: Observations, outer: Space) -> Iterator[_Hazard]:
+    for place, loop in seen.loops:
+        ranges, limit = ranges_inside(place.loops, dict(outer.symbols)), MAX_INDEX + 1 - abs(loop.step)
+        for part in (x for bound in (loop.start, loop.stop) for x in parts_beyond(bound, ranges, limit)):
+            space = _space(place, outer)
+            above, below = (space.where(scalar.holds(side - limit - 1)).points() for side in (part, -part))
+            what = f"a bound of the loop over {loop.name} is past the limit of {limit}"
+            yield _Hazard(place, space.points(), above | below, what, "Write it as two loops.")
 
 
 def _unset(seen: Observations, outer: Space) -> Iterator[_Hazard]:

@@ -14,6 +14,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tilewright.core.checks import has_checks
 from tilewright.frontend.nest.values import negation
 from tilewright.tree.nodes import Assign, Buffer, Node, Scope, Tile, sequence
 from tilewright.tree.traversal import children as children_of
@@ -72,7 +73,7 @@ def _flow(nodes: Sequence[Node], live: set[str]) -> list[set[str]]:
 
 def _without_dead_stores(node: Node, scalars: set[str], live: frozenset[str] = frozenset()) -> Node:
     match node:
-        case Assign(target) if target.buffer in scalars and target.buffer not in live:
+        case Assign(target, value) if target.buffer in scalars and target.buffer not in live and not has_checks(value):
             return Scope(())
         case Tile(body=body):
             body = _without_dead_stores(body, scalars, live | _effect(body)[0])
@@ -88,8 +89,10 @@ def _declare(node: Node, scalars: Sequence[Buffer]) -> Node:
     """No value of `scalars` enters or leaves `node`."""
     if isinstance(node, Tile):
         return replace(node, body=_declare(node.body, scalars))
-    if not isinstance(node, Scope) or not scalars:
+    if not scalars:
         return node
+    if not isinstance(node, Scope):
+        return Scope((node,), tuple(scalars))
     children = node.children
     uses, live = [read_buffers(child) | written_buffers(child) for child in children], _flow(children, set())
     spans: list[tuple[int, int, Buffer]] = []

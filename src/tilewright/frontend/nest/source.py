@@ -6,41 +6,25 @@ A file is parsed and never run. Its imports of `math` and `numpy`, and its numer
 from __future__ import annotations
 
 import ast
-import builtins
 import contextlib
 import copy
+import dis
 import inspect
-import math
-import operator
 import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
-import numpy as np
-
 from tilewright.core.diagnostics import Origin, TilewrightError, suggest
+from tilewright.frontend.nest.module_names import bound_names, module_names
 
 DOCS = "docs/loop-nests.md"
 MAX_FILE_BYTES = 4 << 20
 MAX_SYNTAX_DEPTH = 160
 """Of statements and expressions inside each other. A sum of n terms is n deep."""
-
-_MODULES = {"math": math, "numpy": np}
-_ARITHMETIC: dict[type, Callable[..., Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.Pow: operator.pow,
-    ast.LShift: operator.lshift,
-    ast.USub: operator.neg,
-    ast.UAdd: operator.pos,
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,12 +80,44 @@ def source_of(function: Callable[..., object]) -> NestSource:
     for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):
             outer[variable] = cell.cell_contents
-    for node in ast.walk(_parse("".join(lines), code.co_filename)):
+    module = _parse("".join(lines), code.co_filename)
+    for node in ast.walk(module):
         if not isinstance(node, ast.FunctionDef) or node.name != code.co_name:
             continue
         if min([node.lineno, *(part.lineno for part in node.decorator_list)]) == code.co_firstlineno:
-            return NestSource(node, code.co_filename, outer)
+            source = NestSource(node, code.co_filename, outer)
+            if _is_compiled_from(code, node):
+                return source
     raise TilewrightError(f"{name} is not in its file as it was imported", code.co_filename, "Import it again.")
+
+
+def _is_compiled_from(code: CodeType, definition: ast.FunctionDef) -> bool:
+    """Whether the text still has the function's names, numbers and operators. The file may have been edited since."""
+    # Test runners rewrite assertions, and a nest's own assertions change no result.
+    assertions = [node for node in ast.walk(definition) if isinstance(node, ast.Assert)]
+    skipped = {line for node in assertions for line in range(node.lineno, (node.end_lineno or 0) + 1)}
+    named = {*dis.hasconst, *dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hascompare}
+
+    def words(compiled: CodeType) -> list[str]:
+        found = []
+        for step in dis.get_instructions(compiled):
+            if not step.positions or step.positions.lineno in (None, *skipped):
+                continue
+            if step.opname == "BINARY_OP" or step.opname.startswith("UNARY_"):
+                found.append(f"{step.opname} {step.argrepr}")
+            elif step.opcode in named:
+                parts = step.argval if isinstance(step.argval, tuple) else [step.argval]
+                found += [repr(part) for part in parts if isinstance(part, str | int | float)]
+        return found
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            alone = compile(ast.Module([definition], []), code.co_filename, "exec", dont_inherit=True)
+        except SyntaxError:
+            return True  # It has `nonlocal`, which the translation refuses with a better message.
+    fresh = next(x for x in alone.co_consts if isinstance(x, CodeType) and x.co_name == code.co_name)
+    return words(fresh) == words(code)
 
 
 def is_nest_path(text: str) -> bool:
@@ -129,7 +145,11 @@ def load_nest(text: str) -> NestSource:
     if functions[name].decorator_list:
         where = Origin(file=file, line=functions[name].lineno)
         raise TilewrightError(f"{name} has a decorator, which could change what it does", where, "Remove it.")
-    return NestSource(functions[name], file, _module_names(module))
+    for later in module.body[module.body.index(functions[name]) + 1 :]:
+        if name in bound_names(later):
+            where = Origin(file=file, line=later.lineno)
+            raise TilewrightError(f"{name} may be replaced here", where, "Give the other one a name of its own.")
+    return NestSource(functions[name], file, module_names(module))
 
 
 def _parse(content: str | bytes, file: str) -> ast.Module:
@@ -145,74 +165,3 @@ def _parse(content: str | bytes, file: str) -> ast.Module:
         raise TilewrightError(f"is not valid Python: {error}", file) from None
     except (RecursionError, MemoryError):
         raise TilewrightError(f"nests deeper than the limit of {MAX_SYNTAX_DEPTH} operations", file) from None
-
-
-class Unknown:
-    """What an outer name holds if only running the file would tell."""
-
-
-def _module_names(module: ast.Module) -> dict[str, object]:
-    names: dict[str, object] = {}
-    for statement in module.body:
-        found: dict[str, object] = {name: Unknown() for name in _bound_names(statement)}
-        match statement:
-            case ast.Import(aliases):
-                found |= {a.asname or a.name: _MODULES[a.name] for a in aliases if a.name in _MODULES}
-            case ast.ImportFrom(str(origin), aliases, 0) if origin in _MODULES:
-                members = vars(_MODULES[origin])
-                found |= {a.asname or a.name: members[a.name] for a in aliases if a.name in members}
-                if aliases[0].name == "*":
-                    found |= {name: members[name] for name in members.get("__all__", members) if name in members}
-            case ast.Assign([target], value) | ast.AnnAssign(target, ast.expr() as value):
-                with contextlib.suppress(ArithmeticError, LookupError, RecursionError, TypeError, ValueError):
-                    found |= _unpack(target, _constant(value, names))
-        names |= found
-    return names
-
-
-def _bound_names(statement: ast.stmt) -> list[str]:
-    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-        return [
-            statement.name,
-            *(n for node in ast.walk(statement) if isinstance(node, ast.Global) for n in node.names),
-        ]
-    parts = list(ast.walk(statement))
-    stored = [node.id for node in parts if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)]
-    return stored + [node.asname or node.name for node in parts if isinstance(node, ast.alias)]
-
-
-def _unpack(target: ast.expr, value: Any) -> dict[str, object]:
-    if isinstance(target, ast.Tuple):
-        return {k: v for pair in zip(target.elts, value, strict=True) for k, v in _unpack(*pair).items()}
-    return {target.id: value} if isinstance(target, ast.Name) else {}
-
-
-def _constant(node: ast.expr, names: Mapping[str, object]) -> Any:
-    match node:
-        case ast.Constant(bool() | int() | float() as value):
-            return value
-        case ast.Name(name):
-            return names[name] if name in names else vars(builtins)[name]
-        case ast.Tuple(items):
-            return tuple(_constant(item, names) for item in items)
-        case ast.Attribute(owner, name) if (module := _constant(owner, names)) is math or module is np:
-            return vars(module)[name]
-        case ast.UnaryOp(op, operand):
-            return _ARITHMETIC[type(op)](_number(operand, names))
-        case ast.BinOp(left, op, right):
-            a, b = _number(left, names), _number(right, names)
-            if not isinstance(op, ast.Pow | ast.LShift) or abs(b) <= 1024:
-                return _ARITHMETIC[type(op)](a, b)
-        case ast.Call(callee, [argument], []):
-            function = _constant(callee, names)
-            is_number_type = isinstance(function, type) and issubclass(function, np.number | float | int)
-            if is_number_type or any(function is known for known in (math.sqrt, math.exp, math.log)):
-                return function(argument.value if isinstance(argument, ast.Constant) else _number(argument, names))
-    raise ValueError("not a constant")
-
-
-def _number(node: ast.expr, names: Mapping[str, object]) -> Any:
-    value = _constant(node, names)
-    if not isinstance(value, int | float | np.number) or (isinstance(value, int) and value.bit_length() > 1024):
-        raise ValueError("not a number")
-    return value

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -19,11 +19,13 @@ from tilewright.core.affine import Affine, affine, var
 from tilewright.core.diagnostics import Problem
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Apply, Const, Expr, Load
-from tilewright.frontend.nest import values, variables
+from tilewright.frontend.nest import failures, values, variables
 from tilewright.frontend.nest.arguments import check_shape
-from tilewright.frontend.nest.calls import cheaper
+from tilewright.frontend.nest.calls import cheaper, converted
 from tilewright.frontend.nest.expressions import FUNCTION_OF, Evaluator, UnsetRead
-from tilewright.frontend.nest.operators import fits, operate
+from tilewright.frontend.nest.operators import fits
+from tilewright.frontend.nest.pending import PendingChecks
+from tilewright.frontend.nest.proofs import CheckName
 from tilewright.frontend.nest.source import NestSource
 from tilewright.frontend.nest.values import Refusal, Value
 from tilewright.frontend.nest.variables import Meaning, Scalar, State, Static, Unusable, View
@@ -52,8 +54,10 @@ class Facts:
 
 
 class Translator(Evaluator):
-    def __init__(self, source: NestSource, state: State, facts: Facts, mode: FloatMode) -> None:
-        super().__init__(source, dict(state))
+    def __init__(
+        self, source: NestSource, state: State, facts: Facts, mode: FloatMode, wanted: Collection[CheckName] | None
+    ) -> None:
+        super().__init__(source, dict(state), wanted)
         self.facts = facts
         self.mode = mode
         self.problems: list[Problem] = []
@@ -72,20 +76,38 @@ class Translator(Evaluator):
 
     def _block(self, statements: Sequence[ast.stmt], ends_iteration: bool = False) -> list[Node]:
         nodes: list[Node] = []
+        enclosing = self.pending
         for position, statement in enumerate(statements):
+            self.pending = PendingChecks(enclosing.wanted, len(self.place.guards))
             order = (*self.place.order[:-1], next(self._numbers))
             self.place = replace(self.place, order=order, origin=self.source.origin(statement))
             try:
                 match statement:
                     case ast.If(test, [*then, ast.Continue()], otherwise) if ends_iteration:
-                        return nodes + self._if(test, then, [*otherwise, *statements[position + 1 :]], True)
+                        rest = [*otherwise, *statements[position + 1 :]]
+                        nodes += self._after_checks(self._if(test, then, rest, True))
+                        break
                     case _:
-                        nodes += self._statement(statement)
+                        nodes += self._after_checks(self._statement(statement))
             except Refusal as refusal:
                 refusal.line = refusal.line or statement.lineno
                 found = self.unset_reads if isinstance(refusal, UnsetRead) else self.problems
                 found.append(self.problem(refusal))
+        self.pending = enclosing
         return nodes
+
+    def _after_checks(self, nodes: list[Node]) -> list[Node]:
+        """Puts a statement's checks into its first assignment, or else into one of their own."""
+        if not self.pending.entries:
+            return nodes
+        if not nodes or not isinstance(nodes[0], Assign):
+            unread = Load(f"checked:{next(self._numbers)}", (), DType.BOOL)
+            origin = (self.pending.entries[0].origin,)
+            nodes = [Assign(unread, values.TRUE, label="check", float_mode=self.mode, origin=origin), *nodes]
+        first = nodes[0]
+        assert isinstance(first, Assign)
+        value = scalar.rewrite(self.pending.around(first.value), lambda part: cheaper(part, self.mode))
+        return [replace(first, value=value), *nodes[1:]]
 
     def _statement(self, statement: ast.stmt) -> list[Node]:
         match statement:
@@ -107,9 +129,7 @@ class Translator(Evaluator):
             case ast.AugAssign(target, op, value) if type(op) in FUNCTION_OF:
                 if isinstance(target, ast.Name) and isinstance(self.state.get(target.id), View):
                     raise Refusal(f"{target.id} is an array, not one element", "Give it subscripts, or [()].")
-                return self._assign(
-                    [(target, operate(FUNCTION_OF[type(op)], self.value(target), self.value(value)))], value
-                )
+                return self._assign([(target, self.operation(statement, op, target, value))], value)
             case ast.Assert(test):
                 if self.condition(test) != values.TRUE:
                     raise Refusal("the assertion is false, or not known at compile time")
@@ -135,6 +155,7 @@ class Translator(Evaluator):
         variable = next(candidate for n in itertools.count() if (candidate := name + "_" * n) not in taken)
         loop = Loop(variable, *self._range(statement.iter))
         before, outside = self.state, self.place
+        self.seen.loops.append((outside, loop))
         ended = {name: Unusable("is the variable of a loop that has ended")}
         head = variables.join(before, self.facts.loop_heads.get(statement, before))
         self.state = head | {name: variables.binding(values.position(var(variable)))}
@@ -205,7 +226,9 @@ class Translator(Evaluator):
             if isinstance(target, ast.Subscript):
                 element, value = self.element(target), self.as_value(meaning, source)
                 _check_range(value, element.dtype)
-                stores.append((element, values.convert(value, element.dtype)))
+                demands = failures.of_conversion(value, element.dtype, is_store=True)
+                self.demand(target, (replace(x, otherwise=f"is given a value that {x.otherwise}") for x in demands))
+                stores.append((element, converted(value, element.dtype, is_store=True)))
             elif not isinstance(target, ast.Name):
                 raise Refusal(f"{ast.unparse(target)} cannot be assigned in a nest")
             elif target.id in self._counters:

@@ -63,7 +63,8 @@ class Value:
 
     @property
     def index(self) -> Affine | None:
-        return self.only.index if self.only else None
+        first = self.cases[0].index
+        return first if all(case.index == first for case in self.cases) else None
 
     @property
     def constant(self) -> Number | None:
@@ -106,7 +107,7 @@ def python_value(case: Case) -> object:
 
 def convert(value: Value, dtype: DType) -> Expr:
     """The value as `dtype`, whichever type it has."""
-    if (merged := value.merged) is not None:
+    if (merged := value.merged) is not None and value.index is None:
         others = [case.expr for case in value.cases if case.expr.dtype is not merged.dtype]
         if merged.dtype is dtype or all(_survives(other, merged.dtype, dtype) for other in others):
             return _cast(merged, dtype)
@@ -162,7 +163,7 @@ def either(a: Expr, b: Expr) -> Expr:
 
 
 def choose(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
-    if isinstance(then, Const) and then == otherwise:
+    if isinstance(then, Const | Position | Holds) and then == otherwise:
         return then
     if then is TRUE and otherwise is FALSE:
         return condition
@@ -174,7 +175,10 @@ def gather(cases: Iterable[Case]) -> tuple[Case, ...]:
     found: dict[Kind, Case] = {}
     for case in cases:
         if (earlier := found.get(case.kind)) is not None:
-            case = Case(choose(earlier.when, earlier.expr, case.expr), case.weak, when=either(earlier.when, case.when))
+            index = case.index if case.index == earlier.index else None
+            case = Case(
+                choose(earlier.when, earlier.expr, case.expr), case.weak, index, either(earlier.when, case.when)
+            )
         found[case.kind] = case
     return tuple(replace(case, when=TRUE) for case in found.values()) if len(found) == 1 else tuple(found.values())
 

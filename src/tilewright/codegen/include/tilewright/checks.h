@@ -49,6 +49,11 @@ TW_INLINE bool mul_fits(T a, T b) {
 }
 
 template <class T>
+TW_INLINE bool shift_left_fits(T x, T count) {
+  return count < 0 || shift_right(shift_left(x, count), count) == x;
+}
+
+template <class T>
 inline bool pow_fits(T base, T exponent) {
   if (-1 <= base && base <= 1) return true;
   for (T power = 1; exponent > 0; --exponent) {
