@@ -46,7 +46,7 @@ from tilewright.tree.nodes import (
     WaitForCopies,
 )
 from tilewright.tree.regions import loop_interval
-from tilewright.tree.traversal import leaves, read_buffers, walk, written_buffers
+from tilewright.tree.traversal import can_fail, leaves, read_buffers, walk, written_buffers
 
 INDENT = "  "
 SHORT_LOOP = 128
@@ -54,11 +54,6 @@ CHECKS = "tw_checks"
 """The variable in which a function notes the first of its checks that fails."""
 LONG_BOUND = 32
 """A loop bound with a minimum or maximum, of more characters than this, gets a name."""
-
-
-def can_fail(body: Node) -> bool:
-    """Whether a function with this body returns a status."""
-    return _is_checked(body) or any(isinstance(node, Require) for node in walk(body))
 
 
 def _is_checked(body: Node) -> bool:
