@@ -19,17 +19,22 @@ namespace {
 using Task = void (*)(void* closure, int index);
 
 #ifndef TW_NO_THREAD_POOL
-// Lives for one run, and keeps idle workers spinning meanwhile. They go on for a moment after the run only if it
-// followed the one before just as closely, since then another is likely to.
+// Lives for one run, and keeps idle workers spinning meanwhile. They linger after the run only if runs have been coming
+// back to back. Each such run earns a quarter of its time for that, and a longer pause spends what was earned.
 class KeepAwake {
  public:
   KeepAwake() : start(microseconds()) { __atomic_add_fetch(&runs, 1, __ATOMIC_RELAXED); }
 
   ~KeepAwake() {
     const uint32_t now = microseconds(), quarter = (now - start) / 4;
-    const uint32_t wait = quarter < shortest_wait ? shortest_wait : quarter > longest_wait ? longest_wait : quarter;
-    const uint32_t gap = start - __atomic_exchange_n(&last_end, now, __ATOMIC_RELAXED);
-    __atomic_store_n(&linger, gap < wait ? wait : 0, __ATOMIC_RELAXED);
+    const uint32_t pause = start - __atomic_exchange_n(&last_end, now, __ATOMIC_RELAXED);
+    uint32_t earned = __atomic_load_n(&linger, __ATOMIC_RELAXED);
+    if (pause < waking_time || (pause < quarter && pause < longest_linger)) {
+      earned = (earned < waking_time ? waking_time : earned) + quarter;
+    } else {
+      earned = pause < earned ? earned - pause : 0;
+    }
+    __atomic_store_n(&linger, earned < longest_linger ? earned : longest_linger, __ATOMIC_RELAXED);
     __atomic_sub_fetch(&runs, 1, __ATOMIC_RELEASE);
   }
 
@@ -40,8 +45,8 @@ class KeepAwake {
   }
 
  private:
-  // In microseconds. The shortest is about what it costs to wake a thread.
-  static constexpr uint32_t shortest_wait = 50, longest_wait = 1000;
+  // In microseconds. The first is about what it costs to wake a thread.
+  static constexpr uint32_t waking_time = 50, longest_linger = 1000;
 
   // The count wraps, so only differences have a meaning.
   static uint32_t microseconds() {
@@ -186,7 +191,8 @@ class Pool {
   static inline pthread_t threads[Threads - 1];
   static inline PoolEntry entry;
   static inline pid_t process;  // the one that has the workers, or zero
-  static inline bool busy, stopping;
+  alignas(128) static inline bool busy;  // written for each loop, so kept away from what the workers watch
+  alignas(128) static inline bool stopping;
   static inline int workers, sleepers;
   static inline pthread_mutex_t mutex;
   static inline pthread_cond_t wake;
