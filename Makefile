@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DIGITS := examples/digits
 
-.PHONY: demo test test-large conformance lint bench clean
+.PHONY: demo test test-large conformance lowest lint bench clean
 
 # Compile a small trained model to C++, run it on held-out digits, and compare it with ONNX's reference.
 demo: $(VENV)/installed
@@ -26,6 +26,13 @@ test-large: $(VENV)/installed-test
 # ONNX's own node tests, through compiled code.
 conformance: $(VENV)/installed-test
 	$(BIN)/pytest -n 2 -q -rfEs -m conformance $(ARGS)
+
+# The command line, on the lowest versions of the dependencies that pyproject.toml allows and that have wheels here.
+lowest: $(VENV)/installed-lowest
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/lowest
+	$(BIN)/uv pip install --quiet --python build/lowest --resolution lowest-direct --only-binary :all: -r pyproject.toml
+	$(BIN)/uv pip install --quiet --python build/lowest --no-deps --reinstall .
+	sh tests/every_command.sh build/lowest/bin/tilewright
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff format --check

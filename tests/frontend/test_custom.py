@@ -12,7 +12,7 @@ from tilewright.frontend.custom import CustomOp, custom_importers, load_custom_o
 from tilewright.frontend.custom_source import read_source
 from tilewright.frontend.onnx.importer import import_model
 from tilewright.graph.evaluator import evaluate
-from tilewright.optimize.passes import optimize
+from tilewright.pipeline import optimize
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
