@@ -3,12 +3,14 @@
 import inspect
 import re
 from pathlib import Path
+from typing import get_args
 
 import pytest
 import typer
 
 import tilewright as tw
 from tilewright.cli import build_app
+from tilewright.tree.nodes import FloatMode
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted(
@@ -51,11 +53,12 @@ def test_the_readme_leads_to_every_page():
 def test_every_command_option_and_argument_is_described():
     manual = "".join(page.read_text() for page in PAGES)
     commands = typer.main.get_command(build_app()).commands
-    spellings = (x.opts + x.secondary_opts for command in commands.values() for x in command.params)
-    options = {max(flags, key=lambda flag: flag in manual) for flags in spellings}
-    assert [
-        name for name in [*commands, *options] if name.startswith("-") == (name in options) and name not in manual
-    ] == []
+    words = set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", manual))
+    # An option is described under one of its spellings, and a switch under the one that changes the default.
+    options = [x.opts + x.secondary_opts for command in commands.values() for x in command.params]
+    assert [flags for flags in options if flags[0].startswith("-") and not words.intersection(flags)] == []
+    listed = (ROOT / "docs" / "command-line.md").read_text()
+    assert [name for name in commands if not re.search(rf"`{name}[ `]", listed)] == []
     reference = (ROOT / "docs" / "python.md").read_text()
     assert [x for x in [*inspect.signature(tw.compile).parameters, *tw.__all__] if f"`{x}`" not in reference] == []
 
@@ -65,3 +68,16 @@ def test_the_python_example_runs(monkeypatch):
     scope = {}
     exec(re.search(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.DOTALL)[1], scope)
     assert scope["model"].run({"image": scope["image"]})["probabilities"].sum() == pytest.approx(1)
+
+
+def test_the_command_prints_every_section_that_an_error_points_to(cli):
+    sources = (path.read_text() for path in ROOT.glob("src/**/*.py"))
+    for page, anchor in {x for text in sources for x in re.findall(r"docs/([\w-]+)\.md(#[\w-]+)?", text)}:
+        status, printed, _ = cli("docs", page + anchor)
+        assert status == 0 and printed.startswith("##" if anchor else "# "), page + anchor
+    assert "## Output files" not in cli("docs", "command-line#samples")[1]
+    assert "command-line" in cli("docs")[1] and "Did you mean 'targets'" in cli("docs", "tagrets")[2]
+
+
+def test_the_help_names_every_float_mode(cli):
+    assert "|".join(get_args(FloatMode)) in cli("compile", "--help")[1]

@@ -17,7 +17,7 @@ from onnx.backend.base import Backend, BackendRep, namedtupledict
 from tilewright.api.arrays import as_array
 from tilewright.api.compiler import compile
 from tilewright.api.model import CompiledModel
-from tilewright.core.diagnostics import TilewrightError
+from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.core.dtypes import Array
 from tilewright.frontend.onnx.inputs import declared_shape
 from tilewright.frontend.onnx.limits import MAX_RANK
@@ -30,6 +30,8 @@ T = TypeVar("T")
 
 _KEPT_VARIANTS = 32
 _COMPILE_OPTIONS = ("target", "threads", "schedule", "float_mode", "custom_ops", "cxx")
+_RUNNER_OPTIONS = ("rtol", "atol", "opset_version")
+"""ONNX's test runner and `run_node` pass these to `prepare` too."""
 
 
 def _specialized(arrays: Mapping[str, Array], attempt: Callable[[dict[str, Array]], T]) -> tuple[T, tuple[str, ...]]:
@@ -59,6 +61,8 @@ class PreparedModel(BackendRep):
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """`inputs` are a dict by name, a list in the model's order, or the only input."""
+        if kwargs:
+            raise TilewrightError(f"run has no option {next(iter(kwargs))!r}", remedy="Pass options to `prepare`.")
         arrays = self._by_name(inputs)
         shapes = {name: array.shape for name, array in arrays.items()}
         for pinned, frozen, compiled in self._variants:  # noqa: B007
@@ -129,7 +133,8 @@ class TilewrightBackend(Backend):
             raise TilewrightError(f"the device {device!r} is not supported", remedy="Use 'CPU'.")
         if not isinstance(model, onnx.ModelProto):
             raise TilewrightError(f"the model is {type(model).__name__}", remedy="Pass what onnx.load returns.")
-        # ONNX's test runner passes its tolerances here too.
+        for key in kwargs.keys() - {*_COMPILE_OPTIONS, *_RUNNER_OPTIONS}:
+            raise TilewrightError(f"the backend has no option {key!r}", remedy=suggest(key, _COMPILE_OPTIONS))
         return PreparedModel(read_model(model)[0], {key: kwargs[key] for key in _COMPILE_OPTIONS if key in kwargs})
 
     @classmethod

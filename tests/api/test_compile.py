@@ -119,7 +119,7 @@ def test_run_takes_many_samples(cli, path, tmp_path):
 def test_a_pickled_input_is_not_loaded(cli, path, tmp_path):
     np.savez(tmp_path / "in.npz", x=np.array([{}], object), n=N)
     status, _, errors = cli("run", path, "--input", tmp_path / "in.npz")
-    assert status == 2 and "in.npz: is not a readable" in errors
+    assert status == 2 and "are object, not numbers" in errors
 
 
 @pytest.mark.parametrize("reference", ["onnx", "onnxruntime"])

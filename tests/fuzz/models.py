@@ -13,10 +13,11 @@ from tests.frontend.onnx.models import floats, parse
 from tests.frontend.onnx.node_cases import numeric_cases
 from tests.fuzz.mutations import INTEGERS, mutate_bytes, mutate_message, mutate_text
 from tilewright.api.arrays import conform_all
-from tilewright.api.samples import read_inputs, split_samples
+from tilewright.api.samples import read_runs
 from tilewright.codegen.interface import Port
 from tilewright.core.dtypes import DType
 from tilewright.frontend.onnx.importer import import_model
+from tilewright.frontend.samples import Declared
 from tilewright.graph.nodes import TensorType, Value
 from tilewright.graph.verifier import verify_graph
 from tilewright.quantize.samples import read_samples
@@ -150,7 +151,7 @@ def damaged_arrays(rng):
 
 
 def read_arrays(folder):
-    for sample in split_samples(read_inputs([str(folder / "input")], ["x"]), {"x": (2, 3)})[0]:
+    for sample in read_runs([str(folder / "input")], Declared({"x": (2, 3)})).samples:
         conform_all([Port("x", "x", "x", DType.F32, (2, 3))], sample)
 
 

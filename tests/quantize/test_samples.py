@@ -98,7 +98,7 @@ def test_bad_files_are_refused(tmp_path):
         "cut.npz": "cannot be read",
         "cut.npy": "not a whole NumPy array",
         "empty.npz": "not a whole NumPy array",
-        "folder": "no .npy or .npz files",
+        "folder": "no .npz, .npy or .pb files",
         "absent.npz": "no such file",
     }.items():
         with pytest.raises(TilewrightError, match=f"{name}.*{message}"):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.codegen.interface import Port
+from tilewright.core.axis_order import axis_order_remedy
 from tilewright.core.diagnostics import Problem, TilewrightError, suggest
 from tilewright.core.dtypes import Array, format_shape
 
@@ -30,7 +31,9 @@ def conform(port: Port, value: Any, may_round: bool = True) -> Array:
     array, where = as_array(port.name, value), f"input {port.name!r}"
     if array.shape != port.shape:
         what = f"has the shape {format_shape(array.shape)}, and the model was compiled for {format_shape(port.shape)}"
-        raise TilewrightError(what, where, "Reshape it, or compile for this shape.")
+        raise TilewrightError(
+            what, where, axis_order_remedy(array.shape, port.shape) or "Reshape it, or compile for this shape."
+        )
     if array.dtype == port.dtype.numpy:
         return np.require(array, requirements=["C", "A"])
     with np.errstate(all="ignore"):

@@ -12,6 +12,7 @@ import numpy as np
 import tilewright
 from tilewright.api import mapped
 from tilewright.api.arrays import as_array, conform
+from tilewright.api.defaults import Defaults
 from tilewright.api.model import CompiledModel
 from tilewright.api.request import Request, checked_request
 from tilewright.api.sources import Kind
@@ -19,11 +20,13 @@ from tilewright.api.tuning import record_path, tuned_model
 from tilewright.codegen.interface import Interface, Port
 from tilewright.codegen.spelling import RESERVED, cpp_name
 from tilewright.core.diagnostics import TilewrightError, suggest
-from tilewright.core.dtypes import Shape, format_shape
+from tilewright.core.dtypes import Array, Shape, format_shape
 from tilewright.core.names import Namer
 from tilewright.frontend.custom import CustomOp, custom_importers
 from tilewright.frontend.nest import example_inputs, import_nest
 from tilewright.frontend.onnx.importer import import_model
+from tilewright.frontend.onnx.node import RunTimeShape
+from tilewright.frontend.onnx.reader import read_model
 from tilewright.graph.nodes import Graph
 from tilewright.hardware.target import Target
 from tilewright.hardware.units import format_size
@@ -67,13 +70,7 @@ def compile(
 
 
 def _compile_onnx(request: Request) -> CompiledModel:
-    graph = import_model(
-        request.source,
-        shapes=_pinned_shapes(request),
-        dims=request.dims,
-        consts=request.consts,
-        custom=custom_importers(request.custom_ops),
-    )
+    graph, frozen = _import_onnx(request)
     options, record = request.options, record_path(request.source, request.tuning, request.tune)
     if record is not None and isinstance(options.calibration, Iterator):
         # Tuning compiles several times, and an iterator of samples can be read only once.
@@ -82,7 +79,40 @@ def _compile_onnx(request: Request) -> CompiledModel:
     def build(tuned: Mapping[str, Any] | None) -> CompiledModel:
         return from_graph(graph, replace(options, tuned=tuned), request.name, request.cxx, request.consts)
 
-    return build(None) if record is None else tuned_model(build, record, request.tune, request.inputs)
+    def recompile(given: Mapping[str, Array]) -> CompiledModel:
+        if options.quantize:
+            what = "was frozen to its default when the model was quantized"
+            remedy = "To keep it an input, give it in `inputs` and in the calibration samples."
+            raise TilewrightError(what, f"input {next(iter(given), '')!r}", remedy)
+        inputs = {name: value for name, value in request.inputs.items() if name not in defaults}
+        shapes = {name: shape for name, shape in request.shapes.items() if name not in defaults}
+        plain = replace(options, dump=None)
+        return _compile_onnx(replace(request, inputs={**inputs, **given}, shapes=shapes, options=plain, tune=None))
+
+    defaults = {x.name: x.constant for x in graph.defaults if x.constant is not None and x.name not in request.consts}
+    examples = {name: value for name, value in request.inputs.items() if name not in frozen}
+    model = build(None) if record is None else tuned_model(build, record, request.tune, examples)
+    if defaults:
+        kept = {value.name: value.shape for value in graph.inputs if value.name in defaults}
+        model.defaults = Defaults(defaults, frozen, kept, recompile)
+    return model
+
+
+def _import_onnx(request: Request) -> tuple[Graph, dict[str, Array]]:
+    """Also returns the examples that were frozen: those of inputs that have a default and decide a shape."""
+    shapes, custom = _pinned_shapes(request), custom_importers(request.custom_ops)
+    frozen: dict[str, Array] = {}
+    while True:
+        try:
+            consts = {**request.consts, **frozen}
+            return import_model(request.source, shapes=shapes, dims=request.dims, consts=consts, custom=custom), frozen
+        except TilewrightError as error:
+            names = {name for problem in error.problems if isinstance(problem, RunTimeShape) for name in problem.inputs}
+            if names := (names & request.inputs.keys()) - frozen.keys():
+                names &= {tensor.name for tensor in read_model(request.source)[0].graph.initializer}
+            if not names:
+                raise
+            frozen |= {name: as_array(name, request.inputs[name]).copy() for name in names}
 
 
 def _compile_nest(request: Request) -> CompiledModel:
@@ -146,6 +176,9 @@ def from_graph(
     compilation = compile_graph(graph, options)
     outputs = graph.output_names or tuple(map(Namer(), (value.name or "output" for value in graph.outputs)))
     interface = _interface(compilation, options, name, [*(value.name for value in graph.inputs), *outputs])
+    labels = {x.output: x.names for x in graph.labels}
+    ports = tuple(replace(port, labels=labels.get(number, ())) for number, port in enumerate(interface.outputs))
+    interface = replace(interface, outputs=ports)
     return CompiledModel(compilation, interface, options, cxx, frozen or {})
 
 

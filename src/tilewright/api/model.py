@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import json
+import math
+import numbers
 import os
 import statistics
 import threading
@@ -16,6 +18,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.api.arrays import conform_all
+from tilewright.api.defaults import Defaults
 from tilewright.codegen.interface import Interface
 from tilewright.codegen.project import Project, generate_project
 from tilewright.core.choices import choice
@@ -50,6 +53,7 @@ class CompiledModel:
     ) -> None:
         self.compilation, self.interface, self.options, self._cxx = compilation, interface, options, cxx
         self._frozen = dict(frozen)
+        self.defaults: Defaults | None = None
         self._declared = [(port.name, port.dtype.numpy, port.shape) for port in interface.inputs]
         self._loaded: dict[bool, NativeModel] = {}
         self._toolchain = options.target.toolchain or Toolchain()
@@ -57,21 +61,28 @@ class CompiledModel:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """The outputs by name, computed by the generated C++: natively, or on the target's simulator."""
-        arrays = self.arguments(inputs)
-        return self.results((self._loaded.get(False) or self.simulated or self.native()).run(arrays))
+        model, inputs = self.defaults.resolve(self, inputs) if self.defaults else (self, inputs)
+        arrays = model.arguments(inputs)
+        return model.results((model._loaded.get(False) or model.simulated or model.native()).run(arrays))
 
     def evaluate(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """The outputs from NumPy, without a C++ compiler. For integer models they equal those of `run` bit for bit."""
-        arrays, graph = self.arguments(inputs), self.compilation.graph
-        results = evaluate(graph, arrays) if graph else run_program(self.compilation.program, arrays)
-        return self.results([np.array(result) for result in results])
+        model, inputs = self.defaults.resolve(self, inputs) if self.defaults else (self, inputs)
+        arrays, graph = model.arguments(inputs), model.compilation.graph
+        results = evaluate(graph, arrays) if graph else run_program(model.compilation.program, arrays)
+        return model.results([np.array(result) for result in results])
 
     def profile(self, inputs: Mapping[str, Any], seconds: float = 0.3, layers: bool = False) -> dict[str, Any]:
         """Measures runs for about `seconds`, and gives the median as `seconds`. `layers` adds each layer's median.
 
         A simulator runs once, and gives `packets` and `dma_bytes`, in all and for each of the `layers`.
         """
-        arrays = self.arguments(inputs)
+        if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real) or not 0 <= float(seconds) < math.inf:
+            raise TilewrightError(f"seconds is {seconds!r}", remedy="Give a number, zero or more.")
+        model, inputs = self.defaults.resolve(self, inputs) if self.defaults else (self, inputs)
+        return model._measure(model.arguments(inputs), seconds, layers)
+
+    def _measure(self, arrays: list[Array], seconds: float, layers: bool) -> dict[str, Any]:
         if self.simulated:
             return self._count(self.simulated, arrays)
         native = self.native()
@@ -197,6 +208,8 @@ class CompiledModel:
                 arrays.append(array)
             else:
                 return arrays
+        if self.defaults:
+            inputs = self.defaults.resolve(self, inputs)[1]
         return conform_all(self.interface.inputs, self._without_frozen(inputs))
 
     def _without_frozen(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -226,6 +239,8 @@ class CompiledModel:
             for count in graph.counts:
                 arrays[count.output] = arrays[count.output].take(range(int(arrays[count.count])), count.axis)
             arrays = arrays[: min(count.count for count in graph.counts)]
+        for labels in graph.labels if graph else ():
+            arrays[labels.output] = np.asarray(np.array(labels.names)[arrays[labels.output]])
         return {port.name: array for port, array in zip(self.interface.outputs, arrays, strict=False)}
 
     def __getattr__(self, name: str) -> Any:

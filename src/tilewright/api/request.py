@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +14,10 @@ import numpy as np
 from tilewright.api import mapped
 from tilewright.api.sources import Kind, describe_option, is_given, kind_of, refuse_inapplicable
 from tilewright.choose.scratchpad.options import Slicing, parse_slicing
+from tilewright.codegen.naming import model_name
 from tilewright.core.choices import choice
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Shape
-from tilewright.core.names import identifier
 from tilewright.frontend.custom import CustomOp
 from tilewright.frontend.nest import NestSource, load_nest
 from tilewright.hardware.load import load_target
@@ -30,10 +29,6 @@ from tilewright.toolchain.files import write_atomically
 from tilewright.tree.nodes import FloatMode
 
 MAX_THREADS = 256
-# A model of one of these names would hide a file of its own project, or a system header.
-_TAKEN_FILES = (
-    "main tilewright alloca endian features limits math pthread sched stdarg stddef stdint stdio stdlib string time"
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +66,7 @@ def checked_request(given: Mapping[str, Any]) -> Request:
         kind,
         source,
         options,
-        name=_default_name(source) if given["name"] is None else _checked_name(given["name"]),
+        name=model_name(given["name"], _stem(source)),
         **{key: _mapping(key, given[key]) for key in ("inputs", "consts", "shapes", "dims")},
         **{key: given[key] for key in ("cxx", "custom_ops", "tune", "tuning")},
     )
@@ -144,30 +139,10 @@ def _count(argument: str, value: Any, limit: int) -> int:
     return int(value)
 
 
-def _default_name(source: Any) -> str:
-    stem = Path(source).stem if isinstance(source, str | os.PathLike) else ""
-    stem = (
-        source.name
-        if isinstance(source, NestSource)
-        else getattr(source, "__name__", stem)
-        if callable(source)
-        else stem
-    )
-    name = identifier(stem, "model")
-    return f"{name}_model" if name.lower() in _TAKEN_FILES.split() else name
-
-
-def _checked_name(name: str) -> str:
-    if (
-        not isinstance(name, str)
-        or not re.fullmatch(r"[A-Za-z](_?[A-Za-z0-9])*", name)
-        or name != _default_name(f"{name}.onnx")
-    ):
-        remedy = (
-            f"Use letters, digits and single underscores, such as {_default_name(f'{identifier(str(name))}.onnx')!r}."
-        )
-        raise TilewrightError(f"the name {name!r} cannot name a C++ library", remedy=remedy)
-    return name
+def _stem(source: Any) -> str:
+    if isinstance(source, str | os.PathLike):
+        return Path(source).stem
+    return source.name if isinstance(source, NestSource) else getattr(source, "__name__", "")
 
 
 def _dumper(folder: Path) -> Callable[[str, str], None]:

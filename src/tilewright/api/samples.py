@@ -1,81 +1,106 @@
-"""Reads inputs from `.npz`, `.npy` and ONNX `.pb` files, and makes up inputs where there are none."""
+"""Gathers the runs that the files of `--input` hold."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-import onnx
-from google.protobuf.message import DecodeError
 
 from tilewright.codegen.interface import Port
-from tilewright.core.diagnostics import TilewrightError
+from tilewright.core.diagnostics import TilewrightError, notice, suggest
 from tilewright.core.dtypes import Array, DType
-from tilewright.quantize.samples import READ_ERRORS
-
-Declared = Mapping[str, Sequence[int | None] | None]
-"""The shape of each input, with None for a dimension, or a rank, that is free."""
-
-
-def _read(path: Path) -> dict[str, Array]:
-    """The arrays by name. That of an `.npy` file is the empty name."""
-    try:
-        with path.open("rb") as file:
-            is_numpy = file.read(6).startswith((b"\x93NUMPY", b"PK"))
-            file.seek(0)
-            if not is_numpy:
-                tensor = onnx.TensorProto.FromString(file.read())
-                if not tensor.data_type or tensor.data_location == onnx.TensorProto.EXTERNAL:
-                    raise ValueError("it holds no tensor")
-                return {tensor.name: onnx.numpy_helper.to_array(tensor)}
-            loaded = np.load(file, allow_pickle=False)
-            return (
-                {"": loaded}
-                if isinstance(loaded, np.ndarray)
-                else {name: np.asarray(loaded[name]) for name in loaded.files}
-            )
-    except OSError as error:
-        raise TilewrightError(f"cannot be read: {error.strerror or error}", path, "Check the path.") from None
-    except (*READ_ERRORS, DecodeError) as error:
-        what = f"is not a readable .npz, .npy or ONNX .pb file ({error})"
-        raise TilewrightError(what, path, "Save the inputs with numpy.savez(path, name=array).") from None
+from tilewright.frontend.sample_files import DOCS, Arrays
+from tilewright.frontend.samples import (
+    Arrangement,
+    Column,
+    Declared,
+    by_input,
+    column_of,
+    common_count,
+    read_sets,
+    require_all,
+)
 
 
-def read_inputs(files: Sequence[str], names: Sequence[str]) -> dict[str, Array]:
-    """Each of `files` is a path or `NAME=PATH`. A lone array without a known name is for the next input still open."""
-    found: dict[str, Array] = {}
+@dataclass(frozen=True, slots=True)
+class Runs:
+    samples: list[dict[str, Array]]
+    cut: tuple[str, ...] = ()
+    """The inputs whose arrays were longer along the first axis than the model takes."""
+    stacked: tuple[str, ...] = ()
+    """The inputs whose arrays had one more axis than the model takes."""
+
+    @property
+    def arrangement(self) -> Arrangement:
+        return "joined" if self.cut else "stacked" if self.stacked or len(self.samples) > 1 else "one"
+
+
+def read_runs(files: Sequence[str], declared: Declared) -> Runs:
+    """Each of `files` is a path or `NAME=PATH`. More files for the same input give more samples."""
+    columns: dict[str, list[Column]] = {}
+    turns = dict.fromkeys(declared.required, 0)
+    held: dict[str, None] = {}
     for text in files:
-        name, _, rest = text.partition("=")
-        arrays = _read(Path(rest if name in names else text))
-        still_open = [other for other in names if other not in found]
-        if len(arrays) == 1:
-            ((own, array),) = arrays.items()
-            if name in names:
-                arrays = {name: array}
-            elif own not in names and still_open and (own in ("", "arr_0") or text.lower().endswith(".pb")):
-                arrays = {still_open[0]: array}
-        if twice := sorted(arrays.keys() & found.keys()):
-            raise TilewrightError(f"gives the input {twice[0]!r} a second time", text, "Pass each input once.")
-        found.update(arrays)
-    return found
+        named, path = _name_and_path(text, declared)
+        # A lone array is for the first input that has had the fewest files.
+        lone, fed = named or min(turns, key=turns.__getitem__, default=None), set()
+        for where, arrays in read_sets(path, [named] if named else declared.shapes):
+            found = _only(named, arrays, where) if named else by_input(arrays, declared, lone, where)
+            held |= dict.fromkeys(name for name, array in arrays.items() if array not in found.values())
+            if not found:
+                remedy = suggest(next(iter(arrays), ""), declared.shapes)
+                raise TilewrightError(
+                    f"no array here is for an input: it holds {list(arrays)[:8]}", where, remedy, DOCS
+                )
+            for name, array in found.items():
+                columns.setdefault(name, []).append(_whole(name, column_of(name, array(), declared.shapes[name])))
+            fed |= found.keys()
+        turns = {name: turn + 1 if name in fed else turn for name, turn in turns.items()}
+    require_all(columns, declared, [*columns, *held], ", ".join(files))
+    if held:
+        notice(f"The model has no input named {', '.join(map(repr, held))}, so that is not used.")
+    return _runs(columns, declared, ", ".join(files))
 
 
-def split_samples(arrays: Mapping[str, Array], declared: Declared) -> tuple[list[dict[str, Array]], str]:
-    """The runs that the arrays hold, and how: `one`, `stacked` on a new axis, or `joined` along a fixed batch axis."""
-    shapes = [(array.shape, declared.get(name)) for name, array in arrays.items()]
-    known = [(given, wanted) for given, wanted in shapes if wanted is not None]
-    # A file with no data can still claim billions of empty samples.
-    has_data = any(array.size for array in arrays.values())
-    if not has_data or len(known) < len(shapes) or not all(given and given[0] for given, _ in known):
-        return [dict(arrays)], "one"
-    if all(len(given) == len(wanted) + 1 for given, wanted in known) and len({given[0] for given, _ in known}) == 1:
-        return [{name: np.asarray(x[n]) for name, x in arrays.items()} for n in range(known[0][0][0])], "stacked"
-    runs = {given[0] / wanted[0] if len(given) == len(wanted) and wanted[0] else 0.0 for given, wanted in known}
-    if len(runs) == 1 and (count := runs.pop()) > 1 and count.is_integer():
-        parts = {name: np.split(x, int(count)) for name, x in arrays.items()}
-        return [{name: parts[name][n] for name in parts} for n in range(int(count))], "joined"
-    return [dict(arrays)], "one"
+def _runs(columns: dict[str, list[Column]], declared: Declared, where: str) -> Runs:
+    values = {name: [np.array(x) for column in listed for x in column] for name, listed in columns.items()}
+    # One value in place of a default serves every run.
+    shared = {name: x[0] for name, x in values.items() if name in declared.optional and len(x) == 1}
+    count = common_count({name: len(x) for name, x in values.items() if name not in shared}, where)
+    if not count:
+        raise TilewrightError("there are no samples", where, "Give at least one.", DOCS)
+    cut, stacked = (
+        tuple(name for name, listed in columns.items() if any(column.arrangement == how for column in listed))
+        for how in ("joined", "stacked")
+    )
+    samples = [{name: shared[name] if name in shared else values[name][n] for name in values} for n in range(count)]
+    return Runs(samples, cut, stacked)
+
+
+def _name_and_path(text: str, declared: Declared) -> tuple[str | None, str]:
+    for name in sorted(declared.shapes, key=len, reverse=True):
+        if text.startswith(f"{name}="):
+            return name, text.removeprefix(f"{name}=")
+    name, _, path = text.partition("=")
+    if not os.path.exists(text) and os.path.exists(path):
+        raise TilewrightError(f"the model has no input {name!r}", "--input", suggest(name, declared.shapes), DOCS)
+    return None, text
+
+
+def _only(name: str, arrays: Arrays, where: str) -> Arrays:
+    if name not in arrays and len(arrays) != 1:
+        what = f"it holds {len(arrays)} arrays, and none is named {name!r}"
+        raise TilewrightError(what, where, "Save that array alone, or under the input's name.", DOCS)
+    return {name: arrays.get(name) or next(iter(arrays.values()))}
+
+
+def _whole(name: str, column: Column) -> Column:
+    if column.is_ragged:
+        what = f"{name!r} has {column.stack.shape[0]} along its first axis, and the model takes {column.shape[0]}"
+        raise TilewrightError(what, column.stack.where, "Compile for that length, or give whole batches.", DOCS)
+    return column
 
 
 def random_inputs(ports: Sequence[Port], count: int) -> Iterator[dict[str, Array]]:

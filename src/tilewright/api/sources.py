@@ -54,7 +54,8 @@ def is_given(value: object) -> bool:
 
 
 def describe_option(name: str) -> str:
-    return f"{_LIMITED_OPTIONS[name][0]} ({name}= in Python)"
+    flag = _LIMITED_OPTIONS[name][0]
+    return flag if name == "dtypes" else f"{flag} ({name}= in Python)"
 
 
 def refuse_inapplicable(kind: Kind, options: Mapping[str, object]) -> None:

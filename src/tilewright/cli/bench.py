@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from tilewright.cli.options import InputFiles, Json, ModelOptions, check_destinations, with_options
+from tilewright.core.diagnostics import notice
 
 
 @with_options
@@ -15,7 +16,9 @@ def command(
     options: ModelOptions,
     files: InputFiles = None,
     layers: Annotated[bool, Option("--layers", help="Measure each layer too.")] = False,
-    seconds: Annotated[float, Option(min=0, max=3600, metavar="S", help="How long to measure.")] = 1.0,
+    seconds: Annotated[
+        float, Option(min=0, max=3600, metavar="S", help="How long to measure. A simulator runs once.")
+    ] = 1.0,
     html: Annotated[str | None, Option(metavar="FILE", help="Write the report, with each layer's time.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -25,7 +28,10 @@ def command(
     from tilewright.toolchain.files import write_atomically
 
     check_destinations([html], [*options.sources, *(files or ())])
-    given = options.samples(files)[0][0] if files else None
+    samples = options.runs(files).samples if files else []
+    if len(samples) > 1:
+        notice(f"The time is that of the first of the {len(samples)} samples.")
+    given = samples[0] if samples else None
     model = options.compile(given)
     measured = model.profile(given or next(random_inputs(model.interface.inputs, 1)), seconds, layers or bool(html))
     if html:
@@ -79,5 +85,5 @@ def _counts(measured: dict[str, Any], report: dict[str, Any], layers: bool) -> s
     packets = sum(layer["predicted"]["compute_cycles"] for layer in report["layers"])
     total = row("all", measured, report["macs"], packets, report["predicted"]["dma_bytes"])
     heads = ("layer", "packets", "predicted", "copied bytes", "predicted", "MACs/packet")
-    table = format_table(heads, [*rows * layers, total], (1, 2, 3, 4, 5))
+    table = format_table(heads, [*rows, total] if layers else [total], (1, 2, 3, 4, 5))
     return f"{table}\n\nCounted on the simulator, without stalls or the time of copies."

@@ -9,8 +9,9 @@ import inspect
 import os
 import re
 import typing
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -21,6 +22,7 @@ from tilewright.core.diagnostics import TilewrightError
 if TYPE_CHECKING:
     from tilewright.api.model import CompiledModel
     from tilewright.api.request import Request
+    from tilewright.api.samples import Runs
     from tilewright.core.dtypes import Array
     from tilewright.frontend.custom import CustomOp
 
@@ -44,7 +46,7 @@ FloatModeName = Annotated[
 ]
 InputFiles = Annotated[
     list[str] | None,
-    Option("--input", metavar="[NAME=]FILE", help="Inputs as .npz, .npy or ONNX .pb. A file may hold many samples."),
+    Option("--input", metavar="[NAME=]FILE", help="Samples: an .npz, .npy or ONNX .pb file, or a folder."),
 ]
 
 
@@ -63,18 +65,29 @@ def assignments(flag: str, texts: Sequence[str] | None, example: str, parse: Cal
     return found
 
 
-def check_destinations(destinations: Iterable[FilePath | None], sources: Iterable[FilePath | None]) -> None:
-    """Comes before the long work, and keeps a command from overwriting its own input."""
-    # A source may be written NAME=FILE or FILE:function.
-    named = [
-        x for text in map(str, filter(None, sources)) for x in (text, text.partition("=")[2], text.rpartition(":")[0])
-    ]
-    inputs, taken = [x for x in named if os.path.isfile(x)], set()
+def _files_read(sources: Iterable[FilePath | None]) -> Iterator[FilePath]:
+    """A source may be written NAME=FILE or FILE:function, be a folder, or have its weights in other files."""
+    from tilewright.api.declared import external_files
+    from tilewright.frontend.sample_files import sample_files
+
+    for text in map(str, filter(None, sources)):
+        after_names = (text[sign.end() :] for sign in re.finditer("=", text))
+        for path in filter(os.path.exists, (text, *after_names, text.rpartition(":")[0])):
+            yield from sample_files(Path(path))
+            if os.path.isfile(path) and kind_of(path, otherwise=Kind.WORKLOAD) is Kind.ONNX:
+                yield from filter(os.path.exists, [*external_files(path), Path(path).with_suffix(".tuning.json")])
+
+
+def check_destinations(destinations: Iterable[FilePath | None], sources: Sequence[FilePath | None]) -> None:
+    """Comes before the long work, and keeps a command from overwriting a file that it reads."""
+    taken = set()
     for path in (x for x in destinations if x is not None):
         if os.path.isdir(path or ".") or not os.path.isdir(os.path.dirname(path) or "."):
             raise TilewrightError("is not a file in an existing folder", path, "Give the name of the file to write.")
-        if os.path.exists(path) and any(os.path.samefile(path, source) for source in inputs):
-            raise TilewrightError("this is one of the inputs", path, "Choose another name for the output.")
+        if os.path.exists(path) and any(os.path.samefile(path, source) for source in _files_read(sources)):
+            raise TilewrightError(
+                "this is one of the inputs, or a part of one", path, "Choose another name for the output."
+            )
         if os.path.realpath(path) in taken:
             raise TilewrightError("this is named for two outputs", path, "Choose another name for one.")
         taken.add(os.path.realpath(path))
@@ -138,8 +151,14 @@ class SourceOptions(PinOptions):
 
     @property
     def sources(self) -> list[str | None]:
-        """The options that may name a file to read."""
-        return [self.model, *(self.custom_ops or ())]
+        """The options that may name a file to read, and the files that those bring in."""
+        from tilewright.api.declared import external_files
+
+        files = [*(self.custom_ops or ()), *(op.source for op in self.operators if not isinstance(op.source, str))]
+        # A model need not end in .onnx.
+        if os.path.isfile(self.model) and self.kind is not kind_of(self.model, otherwise=Kind.WORKLOAD):
+            files += external_files(self.model)
+        return [self.model, *map(os.fspath, files)]
 
     @functools.cached_property
     def operators(self) -> list[CustomOp]:
@@ -147,42 +166,20 @@ class SourceOptions(PinOptions):
 
         return [op for path in self.custom_ops or () for op in load_custom_ops(path)]
 
-    def declared_shapes(self) -> dict[str, Sequence[int | None] | None]:
-        """Of the inputs that a run takes, as far as the model and the options settle them."""
-        from tilewright.api.mapped import file_shapes
-        from tilewright.frontend.nest import load_nest
-        from tilewright.frontend.onnx.reader import read_model
+    def runs(self, files: Sequence[str]) -> Runs:
+        """Reads the files of `--input`."""
+        from tilewright.api.declared import declared_inputs
+        from tilewright.api.samples import read_runs
 
-        declared: dict[str, Sequence[int | None] | None]
-        if self.kind is Kind.NEST:
-            declared = dict.fromkeys(load_nest(self.model).parameters)
-        elif self.kind is Kind.WORKLOAD:
-            declared = dict(file_shapes(self.model, self.dims))
-        else:
-            graph, dims = read_model(self.model)[0].graph, self.dims
-            weights = {tensor.name for tensor in graph.initializer}
-            declared = {
-                x.name: [
-                    d.dim_value if d.dim_value > 0 else dims.get(d.dim_param) for d in x.type.tensor_type.shape.dim
-                ]
-                if x.type.tensor_type.HasField("shape")
-                else None
-                for x in graph.input
-                if x.name not in weights
-            }
-        return {name: self.shapes.get(name, shape) for name, shape in declared.items() if name not in self.consts}
+        declared = declared_inputs(self.model, self.shapes, self.dims, self.consts)
+        if not files and (needed := declared.required):
+            remedy = "Pass --input FILE.npz. `validate` and `bench` can make up random inputs."
+            raise TilewrightError(f"there are no values for {', '.join(map(repr, needed))}", remedy=remedy)
+        return read_runs(files, declared)
 
     def samples(self, files: Sequence[str]) -> tuple[list[dict[str, Array]], str]:
-        """The runs that the files hold, and their arrangement. Other arrays, such as labels, are left out."""
-        from tilewright.api.samples import read_inputs, split_samples
-        from tilewright.core.diagnostics import notice
-
-        declared = self.declared_shapes()
-        arrays = read_inputs(files, list(declared))
-        if declared.keys() <= arrays.keys() and (unused := arrays.keys() - declared.keys() - self.consts.keys()):
-            notice(f"The model has no input named {', '.join(map(repr, sorted(unused)))}, so that is not used.")
-            arrays = {name: array for name, array in arrays.items() if name not in unused}
-        return split_samples(arrays, declared)
+        runs = self.runs(files)
+        return runs.samples, runs.arrangement
 
 
 @dataclass(frozen=True)
@@ -192,7 +189,7 @@ class ModelOptions(SourceOptions):
     target: Annotated[str, Option(metavar="NAME|FILE", help="See `tilewright targets`.")] = "host"
     threads: Annotated[int, Option(metavar="N", help="Threads for one run.")] = 1
     quantize: Annotated[str | None, Option(metavar="int8|fx8|fx16|fx32", help="Compute in integers.")] = None
-    calibration: Annotated[str | None, Option(metavar="FILE", help="Samples for --quantize.")] = None
+    calibration: Annotated[str | None, Option(metavar="FILE", help="Samples for --quantize, as for --input.")] = None
     calibration_method: CalibrationMethod = None
     precision: Precisions = None
     min_snr: MinSnr = None
@@ -237,12 +234,22 @@ class ModelOptions(SourceOptions):
 
         return checked_request(self._arguments(None))
 
-    def _arguments(self, inputs: Mapping[str, Any] | None) -> dict[str, Any]:
-        """Returns the arguments of `tilewright.compile`."""
+    def _nest_examples(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         from tilewright.frontend.nest import example_inputs
 
+        examples: dict[str, Any] = example_inputs(
+            {k: v for k, v in self.shapes.items() if k not in inputs}, self.dtypes
+        )
+        for name in self.dtypes.keys() & inputs.keys():
+            if (given := inputs[name].dtype.name) != examples[name].dtype.name:
+                what = f"the values of {name!r} are {given}, not {examples[name].dtype.name}"
+                raise TilewrightError(what, "--dtype", "Leave it out, or save them in that type.")
+        return {**examples, **inputs}
+
+    def _arguments(self, inputs: Mapping[str, Any] | None) -> dict[str, Any]:
+        """Returns the arguments of `tilewright.compile`."""
         if self.kind is Kind.NEST:
-            inputs = {**example_inputs(self.shapes, self.dtypes), **(inputs or {})}
+            inputs = self._nest_examples(inputs or {})
         same = "target consts threads quantize calibration schedule float_mode shapes dims calibration_method"
         return {
             **{name: getattr(self, name) for name in (*same.split(), "tune", "tuning", "name", "cxx", "dump_ir")},

@@ -1,0 +1,65 @@
+"""What each kind of source says of itself before it is compiled: its inputs, and the files that it is made of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import Message
+
+from tilewright.api.mapped import file_shapes
+from tilewright.api.sources import Kind, kind_of
+from tilewright.core.dtypes import Shape
+from tilewright.frontend.nest import load_nest
+from tilewright.frontend.onnx.inputs import declared_shape
+from tilewright.frontend.onnx.reader import read_model
+from tilewright.frontend.samples import Declared
+
+
+def _onnx_inputs(path: str, dims: Mapping[str, int]) -> Declared:
+    graph = read_model(path)[0].graph
+    stored = {tensor.name for tensor in graph.initializer} | {x.values.name for x in graph.sparse_initializer}
+    shapes = {
+        info.name: None if shape is None else [dims.get(x) if isinstance(x, str) else x for x in shape]
+        for info, shape in zip(graph.input, map(declared_shape, graph.input), strict=True)
+    }
+    return Declared(shapes, stored & shapes.keys())
+
+
+_INPUTS: Mapping[Kind, Callable[[str, Mapping[str, int]], Declared]] = {
+    Kind.ONNX: _onnx_inputs,
+    Kind.NEST: lambda path, dims: Declared(dict.fromkeys(load_nest(path).parameters)),
+    Kind.WORKLOAD: lambda path, dims: Declared(file_shapes(path, dims)),
+}
+
+
+def declared_inputs(
+    path: str, shapes: Mapping[str, Shape], dims: Mapping[str, int], frozen: Collection[str]
+) -> Declared:
+    """Returns the inputs that a run takes, with their shapes as far as the source and the options settle them."""
+    declared = _INPUTS[kind_of(path)](path, dims)
+    pinned = {name: None if name in frozen else shapes.get(name, shape) for name, shape in declared.shapes.items()}
+    return Declared(pinned, {*declared.optional, *(name for name in frozen if name in pinned)})
+
+
+def external_files(path: str) -> set[Path]:
+    """Returns the files in which an ONNX model keeps weights: beside it, or beside the file that it links to."""
+    locations = {
+        entry.value.replace("\\", "/")
+        for tensor in _tensors(read_model(path)[0])
+        for entry in tensor.external_data
+        if entry.key == "location"
+    }
+    return {folder / location for folder in (Path(path).parent, Path(path).resolve().parent) for location in locations}
+
+
+def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
+    if isinstance(message, onnx.TensorProto):
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.type == field.TYPE_MESSAGE:
+            for part in [value] if isinstance(value, Message) else value:
+                yield from _tensors(part)
