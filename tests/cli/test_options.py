@@ -126,7 +126,8 @@ def test_the_options_of_compile(printed):
     assert "double" in code(f"nest.py {SHAPES} --dtype A=float64") and "double" not in code(f"nest.py {SHAPES}")
     printed("compile m.onnx -o out --dump-ir passes")
     assert any("Contract" in path.read_text() for path in Path("passes").glob("00-*.txt"))
-    quantized = "m.onnx --quantize INT8 --calibration x.npy --calibration-method"
+    np.save("x.npy", np.concatenate([np.load("x.npy"), np.full((40_000, 16), 0.5, np.float32)]))
+    quantized = "m.onnx --dim N=4096 --quantize INT8 --calibration x.npy --calibration-method"
     assert code(f"{quantized} min-max") != code(f"{quantized} percentile")
 
 
@@ -139,7 +140,7 @@ def test_the_options_of_tuning(cli):
 def test_the_options_of_a_search(cli, printed):
     search = "work.yaml --target small.yaml --effort 0.05"
     fused, apart = printed(f"map {search} -o found.yaml"), printed(f"map {search} --no-fusion")
-    assert "T" not in fused["levels"]["DRAM"]["tensors"] and apart["levels"]["DRAM"]["tensors"]["T"]["reads"]
+    assert [x["levels"]["DRAM"]["tensors"]["T"]["reads"] for x in (fused, apart)] == [0, 64]
     for counting in ("exact", "TIMELOOP"):
         assert printed(f"simulate found.yaml --target small.yaml --counting {counting}")["counting"] == counting.lower()
     assert "changes nothing" in cli("map", "found.yaml", "--target", "small.yaml", "--objective", "energy")[2]

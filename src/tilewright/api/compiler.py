@@ -14,6 +14,7 @@ from tilewright.api import mapped
 from tilewright.api.arrays import as_array, conform
 from tilewright.api.defaults import Defaults
 from tilewright.api.model import CompiledModel
+from tilewright.api.nest_arguments import NestArguments
 from tilewright.api.request import Request, checked_request
 from tilewright.api.sources import Kind
 from tilewright.api.tuning import record_path, tuned_model
@@ -65,7 +66,10 @@ def compile(
 
     Bad input raises `TilewrightError`, and so does an argument that does not apply to the source.
     """
-    request = checked_request(dict(locals()))
+    return compile_request(checked_request(dict(locals())))
+
+
+def compile_request(request: Request) -> CompiledModel:
     return _COMPILERS[request.kind](request)
 
 
@@ -123,7 +127,8 @@ def _compile_nest(request: Request) -> CompiledModel:
     if isinstance(options.schedule, SavedMapping):
         function = mapped.nest_function(function, options.schedule, options.target, options.threads)
         options = replace(options, schedule="none")
-    return from_function(function, options, request.name, request.cxx, request.consts)
+    nest = NestArguments(request.source, examples, request.consts, options.float_mode)
+    return from_function(function, options, request.name, request.cxx, request.consts, nest=nest)
 
 
 def _compile_workload(request: Request) -> CompiledModel:
@@ -189,13 +194,14 @@ def from_function(
     cxx: str | None = None,
     frozen: Mapping[str, Any] | None = None,
     overwritten: Collection[str] = (),
+    nest: NestArguments | None = None,
 ) -> CompiledModel:
     declared = {buffer.name: buffer for buffer in function.parameters}
     constants = {key: np.asarray(x, declared[key].dtype.numpy) for key, x in (frozen or {}).items() if key in declared}
     compilation = compile_function(function, constants, options, overwritten)
     program = compilation.program
     names = [*program.inputs, *(compilation.updates.get(output, output) for output in program.outputs)]
-    return CompiledModel(compilation, _interface(compilation, options, name, names), options, cxx, frozen or {})
+    return CompiledModel(compilation, _interface(compilation, options, name, names), options, cxx, frozen or {}, nest)
 
 
 def _interface(compilation: Compilation, options: Options, name: str, port_names: Sequence[str]) -> Interface:

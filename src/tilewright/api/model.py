@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import json
 import math
 import numbers
@@ -19,6 +18,7 @@ import numpy as np
 
 from tilewright.api.arrays import conform_all
 from tilewright.api.defaults import Defaults
+from tilewright.api.nest_arguments import NestArguments
 from tilewright.codegen.interface import Interface
 from tilewright.codegen.project import Project, generate_project
 from tilewright.core.choices import choice
@@ -50,9 +50,10 @@ class CompiledModel:
         options: Options,
         cxx: str | None,
         frozen: Mapping[str, Any],
+        nest: NestArguments | None = None,
     ) -> None:
         self.compilation, self.interface, self.options, self._cxx = compilation, interface, options, cxx
-        self._frozen = dict(frozen)
+        self._frozen, self.nest = dict(frozen), nest
         self.defaults: Defaults | None = None
         self._declared = [(port.name, port.dtype.numpy, port.shape) for port in interface.inputs]
         self._loaded: dict[bool, NativeModel] = {}
@@ -225,12 +226,8 @@ class CompiledModel:
 
     def _nest_arguments(self, inputs: Mapping[str, Any]) -> list[Array]:
         arrays = conform_all(self.interface.inputs, self._without_frozen(inputs), may_round=False)
-        written = {port.name for port in self.interface.outputs}
-        given = [(name, value) for name, value in inputs.items() if isinstance(value, np.ndarray)]
-        for (first, a), (second, b) in itertools.combinations(given, 2):
-            if written & {first, second} and np.may_share_memory(a, b) and np.shares_memory(a, b):
-                what = f"the inputs {first!r} and {second!r} overlap in memory, and the function writes to one of them"
-                raise TilewrightError(what, remedy="Pass a copy of one.")
+        if self.nest:
+            self.nest.check(inputs, {port.name for port in self.interface.outputs})
         return arrays
 
     def results(self, arrays: list[Array]) -> dict[str, Array]:
