@@ -77,6 +77,12 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
+def sample(items: Sequence[object], most: int = 8) -> str:
+    """The first few of the user's names or values, quoted, and how many more there are."""
+    shown = ", ".join(map(repr, items[:most]))
+    return f"{shown} and {len(items) - most} more" if len(items) > most else shown
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A remedy for a mistyped name: the nearest valid spelling, or else the valid ones."""
     by_lower = {choice.lower(): choice for choice in choices}

@@ -10,10 +10,11 @@ from tilewright.frontend.onnx import limits
 from tilewright.frontend.onnx.counted import Use, import_counted
 from tilewright.frontend.onnx.node import OnnxNode
 from tilewright.frontend.onnx.open_extents import import_open
-from tilewright.frontend.onnx.operands import Counted, Nothing, Operand, TensorList, Widened
+from tilewright.frontend.onnx.operands import Counted, Nothing, Operand, TensorList, Text, Widened
 from tilewright.frontend.onnx.registry import Operator, Results
 from tilewright.frontend.onnx.symbolic import constant_entries
 from tilewright.frontend.onnx.tensors import constant, unsupported_type
+from tilewright.frontend.onnx.text import import_text
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Node, Value, expect
 
@@ -30,7 +31,11 @@ def apply_importer(
             if not entry.widened:
                 raise unsupported_type(operand.element_type)
             given[position] = operand.value
-    results = None if entry.any_operand else _with_counts(Use(builder, node, entry.function), given, is_custom)
+    results: Results | None = None
+    if any(isinstance(operand, Text) for operand in given):
+        results = import_text(entry, builder, node, given)
+    elif not entry.any_operand:
+        results = _with_counts(Use(builder, node, entry.function), given, is_custom)
     if results is None:
         results = entry.function(builder, node, *given)
     outputs = list(results) if isinstance(results, Sequence) else [results]
@@ -61,7 +66,7 @@ def settled(builder: Builder, operand: Operand) -> Operand:
 def name_results(outputs: Sequence[Operand | None], names: Sequence[str], added: Iterable[Node]) -> None:
     fresh = {value for node in added for value in node.outputs}
     for operand, name in zip(outputs, names, strict=False):
-        value = operand.value if isinstance(operand, Counted | Widened) else operand
+        value = operand.value if isinstance(operand, Counted | Widened | Text) else operand
         if isinstance(value, Value):
             limits.check_shape(value.shape)
             if name and value in fresh:

@@ -10,21 +10,22 @@ from typing import Any
 
 import onnx
 
-from tilewright.core.diagnostics import Problem, TilewrightError, notice
+from tilewright.core.diagnostics import Problem, TilewrightError, notice, sample
 from tilewright.core.dtypes import Shape, format_shape
 from tilewright.core.names import Namer
 from tilewright.frontend.onnx import structure
 from tilewright.frontend.onnx.bodies import needed_nodes
 from tilewright.frontend.onnx.counted import filled
 from tilewright.frontend.onnx.inputs import bind_inputs, declared_shape, fits, format_declared
-from tilewright.frontend.onnx.operands import Counted, Operand, Unknown, Widened
+from tilewright.frontend.onnx.operands import Counted, Operand, Text, Unknown, Widened
+from tilewright.frontend.onnx.problems import by_cause
 from tilewright.frontend.onnx.reader import Source, read_model
 from tilewright.frontend.onnx.registry import Operator, OperatorImporter
 from tilewright.frontend.onnx.schemas import NEWEST_OPSET, unsupported_opset
 from tilewright.frontend.onnx.tensors import ELEMENT_TYPES, type_name, unsupported_type
 from tilewright.frontend.onnx.translator import ExhaustedError, Frame, Translator, opsets_of
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Count, Graph, Value
+from tilewright.graph.nodes import Count, Graph, Labels, Value
 
 _NONE: Mapping[str, Any] = MappingProxyType({})
 
@@ -60,13 +61,13 @@ def import_model(
     try:
         results = translator.graph(model.graph, frame, inputs)
     except ExhaustedError as exhausted:
-        raise TilewrightError([*problems, *exhausted.error.problems]) from None
+        raise TilewrightError(by_cause([*problems, *exhausted.error.problems])) from None
     except TilewrightError as error:
-        raise TilewrightError([*problems, *error.problems]) from None
+        raise TilewrightError(by_cause([*problems, *error.problems])) from None
     for info, result in zip(model.graph.output, results, strict=True):
         problems += _output_problems(info, result)
     if problems:
-        raise TilewrightError(problems)
+        raise TilewrightError(by_cause(problems))
     graph = _assemble(frame.builder, translator.inputs, [info.name for info in model.graph.output], results)
     return replace(graph, defaults=tuple(translator.defaults))
 
@@ -79,7 +80,7 @@ def _opset_problems(opsets: Mapping[str, int]) -> list[Problem]:
 
 
 def _output_problems(info: onnx.ValueInfoProto, result: Operand) -> list[Problem]:
-    where, value = f"output {info.name!r}", result.value if isinstance(result, Counted) else result
+    where, value = f"output {info.name!r}", result.value if isinstance(result, Counted | Text) else result
     if isinstance(value, Unknown):
         return []
     if isinstance(value, Widened):
@@ -88,7 +89,8 @@ def _output_problems(info: onnx.ValueInfoProto, result: Operand) -> list[Problem
     if not isinstance(value, Value):
         remedy = "Export the model with tensors as outputs."
         return [Problem("a sequence or an optional cannot be an output", where, remedy, "docs/models.md#sequences")]
-    wanted, given = info.type.tensor_type.elem_type, ELEMENT_TYPES[value.dtype]
+    wanted = info.type.tensor_type.elem_type
+    given = onnx.TensorProto.STRING if isinstance(result, Text) else ELEMENT_TYPES[value.dtype]
     if wanted and wanted != given:
         what = f"it is declared as {type_name(wanted)}, but computed as {type_name(given)}"
         return [Problem(what, where, "Correct the declaration, or add a Cast.", structure.DOCS)]
@@ -100,7 +102,7 @@ def _output_problems(info: onnx.ValueInfoProto, result: Operand) -> list[Problem
 
 def _assemble(builder: Builder, inputs: Sequence[Value], names: list[str], results: Sequence[Operand]) -> Graph:
     outputs = list(results)
-    namer, counts = Namer([*names, *(value.name for value in inputs)]), []
+    namer, counts, labels = Namer([*names, *(value.name for value in inputs)]), [], []
     for position, result in enumerate(results):
         if isinstance(result, Counted):
             builder.name = names[position]
@@ -108,5 +110,10 @@ def _assemble(builder: Builder, inputs: Sequence[Value], names: list[str], resul
             counts.append(Count(position, result.axis, len(outputs)))
             outputs.append(result.count)
             names.append(namer(f"{names[position]}_count"))
+        elif isinstance(result, Text):
+            outputs[position] = result.value
+            labels.append(Labels(position, result.names))
+            notice(f"The output {names[position]!r} is text. In C++ it is an int64 index into {sample(result.names)}.")
     values = tuple(value for value in outputs if isinstance(value, Value))
-    return Graph(tuple(inputs), needed_nodes(builder.nodes, values), values, tuple(names), tuple(counts))
+    nodes = needed_nodes(builder.nodes, values)
+    return Graph(tuple(inputs), nodes, values, tuple(names), tuple(counts), tuple(labels))

@@ -26,6 +26,15 @@ class Widened:
 
 
 @dataclass(frozen=True, slots=True)
+class Text:
+    """A tensor of strings that all come from the model, such as class labels. `value` has their int64 indices."""
+
+    value: Value
+    names: tuple[str, ...]
+    """No name repeats."""
+
+
+@dataclass(frozen=True, slots=True)
 class TensorList:
     """An ONNX sequence, whose length is known at compile time."""
 
@@ -42,4 +51,4 @@ class Unknown:
     """The result of a node that was refused. Nodes that read it are checked as far as they can be without it."""
 
 
-Operand = Value | Counted | Widened | TensorList | Nothing | Unknown
+Operand = Value | Counted | Widened | Text | TensorList | Nothing | Unknown

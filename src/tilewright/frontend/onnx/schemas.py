@@ -16,8 +16,6 @@ from tilewright.frontend.onnx.tensors import type_name
 
 OLDEST_OPSET = 7
 NEWEST_OPSET = 29
-_ADOPTED = {"LayerNormalization": 17, "ThresholdedRelu": 10}
-"""The opset in which ONNX adopted each operator that ONNX Runtime already had in the default domain."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,11 +71,6 @@ def signature_of(domain: str, op_type: str, opset: int) -> Signature | None:
     )
 
 
-def early_signature(domain: str, op_type: str) -> Signature | None:
-    """The first schema of an operator that ONNX Runtime also accepts in the opsets before it, or None for any other."""
-    return signature_of(domain, op_type, _ADOPTED[op_type]) if not domain and op_type in _ADOPTED else None
-
-
 def has_known_form(signature: Signature, opset: int) -> bool:
     """Whether the operator is as it is in a supported opset. Most do not change from one opset to the next."""
     if opset < OLDEST_OPSET:
@@ -88,7 +81,9 @@ def has_known_form(signature: Signature, opset: int) -> bool:
 
 def unsupported_opset(opset: int) -> Problem:
     what = f"opset {opset} is not supported, only {OLDEST_OPSET} to {NEWEST_OPSET}"
-    remedy = "Export the model with one of those, or convert it with onnx.version_converter."
+    remedy = "Export the model with one of those."
+    if 0 < opset < OLDEST_OPSET:
+        remedy = "Export the model with one of those, or convert it with onnx.version_converter.convert_version."
     return Problem(what, "the model", remedy, "docs/models.md#opsets")
 
 

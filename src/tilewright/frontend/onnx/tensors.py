@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from onnx import TensorProto, numpy_helper
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Array, DType
 from tilewright.frontend.onnx.limits import check_shape, check_table
-from tilewright.frontend.onnx.operands import Widened
+from tilewright.frontend.onnx.operands import Operand, Text, Widened
 from tilewright.frontend.onnx.reader import LFS_POINTER, LFS_REMEDY
 from tilewright.graph.nodes import TensorType, Value
 
@@ -30,6 +31,12 @@ def type_name(element_type: int) -> str:
 
 
 def unsupported_type(element_type: int) -> TilewrightError:
+    if element_type == TensorProto.STRING:
+        return TilewrightError(
+            "the element type string is not supported, except for class labels",
+            remedy="Turn the text into numbers outside the model, and export the part that takes those numbers.",
+            docs="docs/models.md#text",
+        )
     return TilewrightError(
         f"the element type {type_name(element_type)} is not supported",
         remedy="Export the model with bool, 8 to 64-bit integers, float16, float32 or float64.",
@@ -47,6 +54,30 @@ def constant(name: str, array: Array) -> Value:
     return Value(name, TensorType.of(array), array)
 
 
+def text_constant(name: str, words: Iterable[str], shape: Sequence[int] = (-1,)) -> Text:
+    numbers: dict[str, int] = {}
+    indices = np.array([numbers.setdefault(word, len(numbers)) for word in words], np.int64).reshape(shape)
+    return Text(constant(name, indices), tuple(numbers))
+
+
+def read_operand(tensor: TensorProto | onnx.SparseTensorProto, model_path: Path | None, name: str) -> Operand:
+    """As `read_tensor`, for a tensor that may also hold text."""
+    if not isinstance(tensor, TensorProto) or tensor.data_type != TensorProto.STRING:
+        return read_tensor(tensor, model_path, name)
+    check_shape(tensor.dims)
+    if len(tensor.string_data) != math.prod(tensor.dims):
+        raise _misfit(tensor.dims, tensor.data_type)
+    return text_constant(name, (word.decode(errors="replace") for word in tensor.string_data), tensor.dims)
+
+
+def _misfit(shape: Sequence[int], element_type: int) -> TilewrightError:
+    return TilewrightError(
+        f"the stored data does not fit its shape {list(shape)} and type {type_name(element_type)}",
+        remedy="Export or download the model again.",
+        docs="docs/models.md#files",
+    )
+
+
 def read_tensor(tensor: TensorProto | onnx.SparseTensorProto, model_path: Path | None, name: str) -> Value | Widened:
     element_type = (tensor if isinstance(tensor, TensorProto) else tensor.values).data_type
     wider = (dtype for prefix, dtype in _WIDER.items() if type_name(element_type).startswith(prefix))
@@ -57,11 +88,7 @@ def read_tensor(tensor: TensorProto | onnx.SparseTensorProto, model_path: Path |
         # C++ allows only 0 and 1 in a bool.
         array = stored.view(np.uint8) != 0 if dtype is DType.BOOL else stored.astype(dtype.numpy, copy=False)
     except (ValueError, TypeError, IndexError, OverflowError):
-        raise TilewrightError(
-            f"the stored data does not fit its shape {list(tensor.dims)} and type {type_name(element_type)}",
-            remedy="Export or download the model again.",
-            docs="docs/models.md#files",
-        ) from None
+        raise _misfit(tensor.dims, element_type) from None
     value = constant(name, np.asarray(array))
     return value if element_type in _DTYPES else Widened(value, element_type)
 

@@ -6,9 +6,8 @@ A refused node's results are `Unknown`, or what the model declares them to be, s
 from __future__ import annotations
 
 import itertools
-import shlex
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -20,13 +19,12 @@ from tilewright.core.diagnostics import Origin, Problem, TilewrightError, sugges
 from tilewright.frontend.onnx import limits, structure
 from tilewright.frontend.onnx.application import apply_importer, name_results, settled
 from tilewright.frontend.onnx.inputs import declared_shape
-from tilewright.frontend.onnx.node import NotConstantError, OnnxNode, RunTimeShape, Subgraph
-from tilewright.frontend.onnx.operands import Counted, Operand, TensorList, Unknown, Widened
+from tilewright.frontend.onnx.node import NotConstantError, OnnxNode, Subgraph
+from tilewright.frontend.onnx.operands import Counted, Operand, TensorList, Text, Unknown, Widened
+from tilewright.frontend.onnx.problems import invalid, located, misfit, run_time_shape, unsupported_operator
 from tilewright.frontend.onnx.registry import Operator, built_in_operators, qualified
-from tilewright.frontend.onnx.runtime_schemas import remedy_for
 from tilewright.frontend.onnx.schemas import (
     Signature,
-    early_signature,
     form_faults,
     function_body,
     has_known_form,
@@ -35,12 +33,9 @@ from tilewright.frontend.onnx.schemas import (
     unsupported_opset,
 )
 from tilewright.frontend.onnx.structure import FunctionKey, domain_of, function_key, origin_of
-from tilewright.frontend.onnx.tensors import ELEMENT_TYPES, dtype_of, read_tensor
+from tilewright.frontend.onnx.tensors import ELEMENT_TYPES, dtype_of, read_operand
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import OperandError, TensorType, Value, expect
-
-_INVALID_DOCS = "docs/models.md#invalid-nodes"
-_INVALID_REMEDY = "Check the shapes that the inputs are pinned to, or export the model again."
 
 
 class ExhaustedError(Exception):
@@ -91,12 +86,10 @@ class Translator:
         stored: list[tuple[str, Any]] = [(tensor.name, tensor) for tensor in graph.initializer]
         for name, tensor in stored + [(sparse.values.name, sparse) for sparse in graph.sparse_initializer]:
             try:
-                names[name] = read_tensor(tensor, self.path, name)
+                names[name] = read_operand(tensor, self.path, name)
             except TilewrightError as error:
                 names[name] = Unknown()
-                # One missing file would otherwise be reported for each of the weights in it.
-                if not problems or problems[-1].what != error.problems[0].what:
-                    problems += _located(error.problems, f"tensor {name!r}")
+                problems += located(error.problems, f"tensor {name!r}")
         if frame.depth == 0:
             self.defaults = [x for info in graph.input if isinstance(x := names.get(info.name), Value)]
         names.update({name: settled(frame.builder, operand) for name, operand in inputs.items()})
@@ -122,7 +115,7 @@ class Translator:
             try:
                 outputs: Sequence[Operand | None] = self._node(node, origin, frame)
             except TilewrightError as error:
-                problems += _located(error.problems, str(origin))
+                problems += located(error.problems, str(origin))
                 outputs = [_stand_in(declared.get(name)) for name in node.output]
             frame.names.update({name: x for name, x in zip(node.output, outputs, strict=False) if name and x})
         for name in results:
@@ -143,10 +136,8 @@ class Translator:
         function = None if custom else self.functions.get(function_key(node))
         signature = None if custom or function else signature_of(domain, node.op_type, opset)
         entry = custom or (None if function else built_in_operators().get(name))
-        if entry and not custom and not signature and onnx.defs.has(node.op_type, domain):
-            # The operator is newer than the model's opset. ONNX Runtime had some of them before ONNX did.
-            signature = early_signature(domain, node.op_type)
-            entry = entry if signature else None
+        if not custom and not signature and onnx.defs.has(node.op_type, domain):
+            entry = None  # The operator is newer than the model's opset.
         attributes = _attributes(node, frame.arguments)
 
         problems = [
@@ -155,11 +146,11 @@ class Translator:
             if x and x not in frame.names
         ]
         if not (entry or function or (signature and signature.has_body)):
-            problems.append(_unsupported_operator(node, domain, opset))
+            problems.append(unsupported_operator(node, opset, frame.blamed))
         elif signature and not domain and not has_known_form(signature, opset):
             problems.append(unsupported_opset(opset))
         elif signature:
-            problems += map(_invalid, form_faults(signature, node, attributes))
+            problems += map(invalid, form_faults(signature, node, attributes))
         operands = [frame.names.get(x, Unknown()) if x else None for x in node.input]
         if problems or frame.blind or any(isinstance(operand, Unknown) for operand in operands):
             problems += self._survey(node, function, attributes, origin, frame)
@@ -169,7 +160,7 @@ class Translator:
 
         element_types = tuple(map(_element_type, operands))
         if signature and (faults := list(type_faults(signature, node.input, element_types))):
-            raise TilewrightError([_invalid(fault) for fault in faults])
+            raise TilewrightError([invalid(x, (name, element_types, p)) for p, x in enumerate(faults)])
         builder, first = frame.builder, len(frame.builder.nodes)
         builder.origin, builder.name = (origin,), f"{next(filter(None, node.output), '')}.part"
         try:
@@ -184,12 +175,14 @@ class Translator:
                 assert signature
                 outputs = self._expand(signature, node, operands, attributes, replace(frame, blamed=origin))
         except NotConstantError as error:
-            raise TilewrightError([*error.causes, self._run_time_shape(error)]) from None
+            problem = run_time_shape(error, self.builder.producers, self.inputs)
+            raise TilewrightError([*error.causes, problem]) from None
         except (ValueError, IndexError, ArithmeticError, MemoryError) as error:
             # Beside the type rules' own refusals, these come from operands of a rank or a length that makes no sense.
             what = str(error) if isinstance(error, OperandError) else f"its inputs and attributes do not fit ({error})"
             shown = [f"{x!r}: {v.type}" for x, v in zip(node.input, operands, strict=True) if isinstance(v, Value)]
-            raise TilewrightError([_invalid(f"{what} (inputs {', '.join(shown[:6])})" if shown else what)]) from None
+            detail = f" (inputs {', '.join(shown[:6])})" if shown else ""
+            raise TilewrightError([misfit(what + detail, (name, what))]) from None
         name_results(outputs, node.output, builder.nodes[first:])
         return [operand and settled(builder, operand) for operand in outputs]
 
@@ -224,7 +217,7 @@ class Translator:
         caller: Frame,
     ) -> list[Operand | None]:
         if len(operands) > len(function.input) or len(node.output) > len(function.output):
-            raise TilewrightError([_invalid("it has more inputs or outputs than its function")])
+            raise TilewrightError([invalid("it has more inputs or outputs than its function")])
         given = {name: operand for name, operand in zip(function.input, operands, strict=False) if operand}
         frame = replace(
             caller,
@@ -260,10 +253,15 @@ class Translator:
             match item:
                 case bytes():
                     return item.decode(errors="replace")
+                case [int() | float(), *_]:
+                    return tuple(item)
+                case [bytes(), *_]:
+                    # A forest has millions of these, and few distinct ones.
+                    return tuple(map({word: decode(word) for word in set(item)}.__getitem__, item))
                 case list():
                     return tuple(map(decode, item))
                 case onnx.TensorProto() | onnx.SparseTensorProto():
-                    return read_tensor(item, self.path, next(iter(node.output), ""))
+                    return read_operand(item, self.path, next(iter(node.output), ""))
                 case GraphProto():
                     return self._subgraph(item, frame, node.op_type == "Loop")
             return item
@@ -291,21 +289,6 @@ class Translator:
             return results
 
         return Subgraph(names, tuple(info.name for info in graph.output), inline)
-
-    def _run_time_shape(self, error: NotConstantError) -> Problem:
-        reached, pending = {error.value}, [error.value]
-        while pending:
-            if producer := self.builder.producers.get(pending.pop()):
-                pending += [value for value in dict.fromkeys(producer.inputs) if value not in reached]
-                reached.update(producer.inputs)
-        sources = tuple(value.name for value in self.inputs if value in reached)
-        what = f"{error.role} ({error.value.name!r}) must be known at compile time, but is computed at run time"
-        remedy = "Export the model with a fixed value there."
-        if sources:
-            what += f" from the input{'s' * (len(sources) > 1)} {', '.join(map(repr, sources))}"
-            flags = " ".join(f"--const {shlex.quote(f'{name}=VALUE')}" for name in sources)
-            remedy = f"Pass {flags}, or export the model with a fixed value there."
-        return RunTimeShape(what, "", remedy, "docs/models.md#shapes-that-depend-on-values", sources)
 
 
 def _attributes(node: NodeProto, arguments: Mapping[str, AttributeProto]) -> dict[str, AttributeProto]:
@@ -338,6 +321,8 @@ def _element_type(operand: Operand | None) -> int:
             return ELEMENT_TYPES[value.dtype]
         case Widened(_, element_type):
             return element_type
+        case Text():
+            return onnx.TensorProto.STRING
     return 0
 
 
@@ -352,23 +337,3 @@ def _stand_in(info: onnx.ValueInfoProto | None) -> Operand:
     except TilewrightError:
         return Unknown()
     return Value(info.name, tensor) if tensor.dtype.is_float and tensor.size > limits.MAX_RANK else Unknown()
-
-
-def _located(problems: Iterable[Problem], where: str) -> list[Problem]:
-    return [replace(problem, where=problem.where or where, docs=problem.docs or _INVALID_DOCS) for problem in problems]
-
-
-def _invalid(what: str) -> Problem:
-    return Problem(what, "", _INVALID_REMEDY, _INVALID_DOCS)
-
-
-def _unsupported_operator(node: NodeProto, domain: str, opset: int) -> Problem:
-    name = qualified(domain, node.op_type)
-    what = f"the operator {name!r} is not supported"
-    remedy = "Replace it with operators from docs/operators.md, or supply it as a custom operator."
-    if not domain and onnx.defs.has(node.op_type) and not signature_of(domain, node.op_type, opset):
-        what, remedy = f"the operator {name!r} is not in opset {opset}", "Export the model with a newer opset."
-    elif special := remedy_for(domain):
-        remedy = special
-    results = ", ".join(repr(output) for output in node.output if output)
-    return Problem(f"{what} (it produces {results})", "", remedy, "docs/models.md#unsupported-operators")

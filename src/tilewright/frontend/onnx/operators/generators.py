@@ -5,15 +5,14 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from onnx import TensorProto
 
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import apply, cast
 from tilewright.frontend.onnx.limits import check_shape, check_table
 from tilewright.frontend.onnx.node import OnnxNode, along, known, known_integers, single
-from tilewright.frontend.onnx.operands import Operand, Widened
+from tilewright.frontend.onnx.operands import Operand, Text, Widened
 from tilewright.frontend.onnx.registry import operator
-from tilewright.frontend.onnx.tensors import dtype_of, unsupported_type
+from tilewright.frontend.onnx.tensors import dtype_of, text_constant, unsupported_type
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
 
@@ -29,10 +28,10 @@ def constant(b: Builder, node: OnnxNode) -> Operand:
     given = [(name, value) for name, value in node.attributes.items() if "value" in name]
     expect(len(given) == 1, "it takes exactly one value")
     ((name, value),) = given
-    if isinstance(value, Value | Widened):
+    if isinstance(value, Value | Widened | Text):
         return value
     if "string" in name:
-        raise unsupported_type(TensorProto.STRING)
+        return text_constant(node.outputs[0], [value], ()) if isinstance(value, str) else text_constant(name, value)
     return b.constant(value, DType.F32 if "float" in name else DType.I64, node.outputs[0])
 
 
@@ -42,6 +41,7 @@ def constant_of_shape(b: Builder, node: OnnxNode, shape: Value) -> Value:
     check_shape(wanted)
     if isinstance(fill, Widened):
         raise unsupported_type(fill.element_type)
+    expect(isinstance(fill, Value), "its value must be a number")
     return b.broadcast(single(b, fill, "the value"), wanted)
 
 

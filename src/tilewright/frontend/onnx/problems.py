@@ -1,0 +1,125 @@
+"""The problems that the importer finds at nodes, and how the many places of one cause become one problem."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import onnx
+from onnx import NodeProto
+
+from tilewright.core.diagnostics import Origin, Problem
+from tilewright.frontend.onnx.limits import MAX_RANK
+from tilewright.frontend.onnx.node import NotConstantError, RunTimeShape
+from tilewright.frontend.onnx.registry import built_in_operators, qualified
+from tilewright.frontend.onnx.runtime_schemas import remedy_for
+from tilewright.frontend.onnx.schemas import NEWEST_OPSET, signature_of
+from tilewright.frontend.onnx.structure import domain_of
+from tilewright.graph.nodes import Node, Value
+
+_INVALID_DOCS = "docs/models.md#invalid-nodes"
+_SHOWN_PLACES = 5
+_NOT_NUMERIC = frozenset(
+    ["CastMap", "DictVectorizer", "RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit", "Tokenizer"]
+)
+"""Custom operators take only tensors of numbers, so they cannot stand in for these."""
+
+
+@dataclass(frozen=True, slots=True)
+class Symptom(Problem):
+    """A problem whose words differ from place to place. Those with an equal `cause` are reported as one."""
+
+    cause: Hashable = None
+
+
+def _cause(problem: Problem) -> Hashable:
+    if isinstance(problem, Symptom) and problem.cause is not None:
+        return problem.cause
+    if isinstance(problem, RunTimeShape) and problem.inputs:
+        return RunTimeShape, problem.inputs
+    return problem.what, problem.remedy
+
+
+def by_cause(problems: Iterable[Problem]) -> list[Problem]:
+    """The first problem of each cause, which also names a few of the other places and counts them."""
+    groups: dict[Hashable, list[Problem]] = {}
+    for problem in problems:
+        groups.setdefault(_cause(problem), []).append(problem)
+    return [_merged(group) for group in groups.values()]
+
+
+def _merged(group: Sequence[Problem]) -> Problem:
+    first, others = group[0], list(dict.fromkeys(problem.where for problem in group))[1:]
+    if not others:
+        return first
+    shown = ", ".join(others[:_SHOWN_PLACES])
+    if len(others) > _SHOWN_PLACES:
+        shown += f" and {len(others) - _SHOWN_PLACES:,} more, {len(others) + 1:,} places in all"
+    return replace(first, what=f"{first.what}. The same cause affects {shown}")
+
+
+def located(problems: Iterable[Problem], where: str) -> list[Problem]:
+    return [replace(problem, where=problem.where or where, docs=problem.docs or _INVALID_DOCS) for problem in problems]
+
+
+def invalid(what: str, cause: Hashable = None) -> Problem:
+    """A node that breaks its schema, whatever the shapes are."""
+    return Symptom(what, "", "Export the model again, or repair the node.", _INVALID_DOCS, cause)
+
+
+def misfit(what: str, cause: Hashable) -> Problem:
+    """A node whose operands do not fit together."""
+    remedy = "Check the shapes that the inputs are pinned to, or export the model again."
+    return Symptom(what, "", remedy, _INVALID_DOCS, cause)
+
+
+def unsupported_operator(node: NodeProto, opset: int, blamed: Origin | None) -> Problem:
+    """`blamed` is the user's node, if this one is only a part of ONNX's definition of it."""
+    domain, docs = domain_of(node.domain), "docs/models.md#unsupported-operators"
+    name = qualified(domain, node.op_type)
+    remedy = "Replace it with operators from docs/operators.md, or supply it as a custom operator."
+    if blamed:
+        what = f"the operator {blamed.operator!r} is not supported, since ONNX defines it with {name!r}"
+        return Symptom(what, "", remedy, docs, blamed.operator)
+    what, cause = f"the operator {name!r} is not supported", name
+    if node.op_type in _NOT_NUMERIC:
+        remedy = "Turn the text or the map into numbers outside the model, and export the part that takes those."
+    elif first := _first_opset(domain, node.op_type, opset):
+        what = f"the operator {name!r} is not in opset {opset}"
+        remedy = f"Export the model with opset {first} or later{f' of {domain}' if domain else ''}."
+    elif special := remedy_for(domain):
+        remedy = special
+        if domain != "com.microsoft":
+            cause = domain
+    results = ", ".join(repr(output) for output in node.output if output)
+    return Symptom(f"{what} (it produces {results})", "", remedy, docs, cause)
+
+
+def _first_opset(domain: str, op_type: str, opset: int) -> int | None:
+    """The first later opset in which the operator can be imported, if the model's own does not have it."""
+    if signature_of(domain, op_type, opset) or not onnx.defs.has(op_type, domain):
+        return None
+    for later in range(opset + 1, NEWEST_OPSET + 1):
+        if signature := signature_of(domain, op_type, later):
+            return later if signature.has_body or qualified(domain, op_type) in built_in_operators() else None
+    return None
+
+
+def run_time_shape(error: NotConstantError, producers: Mapping[Value, Node], inputs: Sequence[Value]) -> Problem:
+    reached, pending = {error.value}, [error.value]
+    while pending:
+        if producer := producers.get(pending.pop()):
+            pending += [value for value in dict.fromkeys(producer.inputs) if value not in reached]
+            reached.update(producer.inputs)
+    sources = [value for value in inputs if value in reached]
+    names = tuple(value.name for value in sources)
+    what = f"{error.role} ({error.value.name!r}) must be known at compile time, but is computed at run time"
+    remedy = "Export the model with a fixed value there."
+    if sources:
+        what += f" from the input{'s' if len(names) > 1 else ''} {', '.join(map(repr, names))}"
+    # Anything longer than a list of pads is the model's data, and freezing that would leave nothing to run.
+    if sources and all(value.type.size <= 2 * MAX_RANK for value in sources):
+        flags = " ".join(f"--const {shlex.quote(f'{name}=VALUE')}" for name in names)
+        remedy = f"Pass {flags}, or export the model with a fixed value there."
+    return RunTimeShape(what, "", remedy, "docs/models.md#shapes-that-depend-on-values", names)
