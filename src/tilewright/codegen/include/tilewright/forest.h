@@ -21,28 +21,21 @@ inline Key ordered_key(T x, bool missing_is_high) {
   return bits < 0 ? -magnitude : magnitude;
 }
 
-// Finds the leaf of each of up to 256 trees. A link is the number of a split, or ~number of a leaf.
-// All trees take one step in turn, so that their loads overlap and no branch depends on a comparison.
-template <int MostTrees, class Key>
+// Finds the leaf of each tree. A link is the number of a split, or ~number of a leaf.
+// The trees take one step in turn, so that their loads overlap and no branch depends on a comparison.
+template <class Key>
 inline void find_leaves(const Key* keys, const Key* splits, const int32_t* roots, int trees, int32_t* links) {
-  uint8_t walking[MostTrees];
-  int count = 0;
-  for (int tree = 0; tree < trees; ++tree) {
-    links[tree] = roots[tree];
-    walking[count] = static_cast<uint8_t>(tree);
-    count += roots[tree] >= 0;
-  }
-  while (count > 0) {
-    int kept = 0;
-    for (int i = 0; i < count; ++i) {
-      const uint8_t tree = walking[i];
-      const Key* split = splits + 4 * links[tree];
-      const int32_t link = static_cast<int32_t>(split[2 + (keys[split[0]] > split[1])]);
-      links[tree] = link;
-      walking[kept] = tree;
-      kept += link >= 0;
+  for (int tree = 0; tree < trees; ++tree) links[tree] = roots[tree];
+  for (int32_t all_links = 0; all_links >= 0;) {
+    all_links = -1;
+    for (int tree = 0; tree < trees; ++tree) {
+      // A tree that has reached its leaf takes split 0, and drops the result.
+      const int32_t link = links[tree], walking = ~link >> 31;
+      const Key* split = splits + 4 * (link & walking);
+      const int32_t next = static_cast<int32_t>(split[2 + (keys[split[0]] > split[1])]);
+      links[tree] = (next & walking) | (link & ~walking);
+      all_links &= links[tree];
     }
-    count = kept;
   }
 }
 
@@ -54,7 +47,7 @@ template <Vote Combine, int Votes, class T, class Key>
 inline void walk_forest(const T* x, const int32_t* columns, const Key* splits, const int32_t* roots,
                         const int32_t* targets, const T* weights, T* scores, Key* keys, int rows, int features,
                         int tested, int trees, int outputs, int block) {
-  constexpr int group = 32;
+  constexpr int group = 16;
   constexpr T infinity = static_cast<T>(__builtin_huge_valf());
   constexpr T no_vote = Combine == Vote::add ? T(0) : Combine == Vote::min ? infinity : -infinity;
   for (int i = 0; i < rows * outputs; ++i) scores[i] = no_vote;
@@ -70,7 +63,7 @@ inline void walk_forest(const T* x, const int32_t* columns, const Key* splits, c
       const int count = trees - first_tree < group ? trees - first_tree : group;
       for (int row = 0; row < height; ++row) {
         int32_t links[group];
-        find_leaves<group>(keys + row * tested, splits, roots + first_tree, count, links);
+        find_leaves(keys + row * tested, splits, roots + first_tree, count, links);
         for (int tree = 0; tree < count; ++tree) {
           for (int v = 0; v < Votes; ++v) {
             const int vote = ~links[tree] * Votes + v;
