@@ -61,15 +61,24 @@ def import_model(
     try:
         results = translator.graph(model.graph, frame, inputs)
     except ExhaustedError as exhausted:
-        raise TilewrightError(by_cause([*problems, *exhausted.error.problems])) from None
+        raise _refusal(model, [*problems, *exhausted.error.problems]) from None
     except TilewrightError as error:
-        raise TilewrightError(by_cause([*problems, *error.problems])) from None
+        raise _refusal(model, [*problems, *error.problems]) from None
     for info, result in zip(model.graph.output, results, strict=True):
         problems += _output_problems(info, result)
     if problems:
-        raise TilewrightError(by_cause(problems))
+        raise _refusal(model, problems)
     graph = _assemble(frame.builder, translator.inputs, [info.name for info in model.graph.output], results)
     return replace(graph, defaults=tuple(translator.defaults))
+
+
+def _refusal(model: onnx.ModelProto, problems: Sequence[Problem]) -> TilewrightError:
+    takes_doubles = any(info.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE for info in model.graph.input)
+    if model.producer_name == "skl2onnx" and takes_doubles:
+        # Most operators of ai.onnx.ml give float32 whatever they read, and this exporter often forgets that.
+        remedy = "Export the model from float32 rows, as in to_onnx(estimator, X[:1].astype(numpy.float32))."
+        problems = [replace(x, remedy=remedy) if "double" in x.what else x for x in problems]
+    return TilewrightError(by_cause(problems))
 
 
 def _opset_problems(opsets: Mapping[str, int]) -> list[Problem]:

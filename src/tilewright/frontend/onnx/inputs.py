@@ -5,17 +5,18 @@ from __future__ import annotations
 import math
 import numbers
 import shlex
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from onnx import GraphProto, ValueInfoProto
 
-from tilewright.core.diagnostics import Problem, TilewrightError, notice, suggest
+from tilewright.core.diagnostics import Problem, TilewrightError, notice, sample, suggest
 from tilewright.core.dtypes import Array, DType, Shape, convert, format_shape
 from tilewright.frontend.onnx.limits import check_shape
 from tilewright.frontend.onnx.operands import Operand, Unknown
+from tilewright.frontend.onnx.problems import Symptom
 from tilewright.frontend.onnx.tensors import constant, dtype_of
 from tilewright.graph.nodes import TensorType, Value
 
@@ -28,6 +29,13 @@ Declared = tuple[int | str, ...]
 @dataclass(frozen=True, slots=True)
 class BadPin(Problem):
     """A fault in what the user pinned, and not in the model."""
+
+
+@dataclass(frozen=True, slots=True)
+class Unpinned(Symptom):
+    """An input whose open dimensions are `symbols`."""
+
+    symbols: tuple[str, ...] = ()
 
 
 def declared_shape(info: ValueInfoProto) -> Declared | None:
@@ -64,8 +72,10 @@ def bind_inputs(
     pinned = {*shapes, *consts}
     infos = {info.name: info for info in graph.input if info.name not in stored or info.name in pinned}
     if frozen := [info.name for info in graph.input if info.name not in infos]:
-        shown = ", ".join(map(repr, frozen[:3])) + (f" and {len(frozen) - 3} more" if len(frozen) > 3 else "")
-        notice(f"Weights that are also listed as inputs are frozen: {shown}. To keep one an input, give its --shape.")
+        notice(
+            f"Inputs that have a default are frozen: {sample(frozen, 3)}. To keep one an input of the generated code, "
+            "give its --shape."
+        )
     problems = _unknown_names(graph, infos, shapes, dims, consts)
     symbols = {name: int(extent) for name, extent in dims.items() if _is_extent(extent)}
     bound: dict[str, Operand] = {}
@@ -75,7 +85,7 @@ def bind_inputs(
             bound[name] = _bind(infos[name], shapes, consts, symbols)
         except TilewrightError as error:
             bound[name] = Unknown()
-            problems.extend(Problem(p.what, f"input {name!r}", p.remedy, p.docs or DOCS) for p in error.problems)
+            problems.extend(replace(p, where=f"input {name!r}", docs=p.docs or DOCS) for p in error.problems)
 
     # Pinned inputs go first, since they settle names that the others share.
     for name in filter(pinned.__contains__, infos):
@@ -84,7 +94,38 @@ def bind_inputs(
     _default_leading(others, symbols)
     for info in others:
         bind(info.name)
+    problems = [*_once_for_each_dimension(problems), *_overridden_dimensions(infos, bound, dims)]
     return {name: bound[name] for name in infos}, problems
+
+
+def _once_for_each_dimension(problems: Sequence[Problem]) -> Iterator[Problem]:
+    """An input with no open dimension but those of earlier ones has the same cause, and their remedies pin it too."""
+    causes: dict[str, str] = {}
+    for problem in problems:
+        if isinstance(problem, Unpinned):
+            is_known = all(symbol and symbol in causes for symbol in problem.symbols)
+            yield replace(problem, cause=causes[problem.symbols[0]] if is_known else problem.where)
+            causes = dict.fromkeys(problem.symbols, problem.where) | causes
+        else:
+            yield problem
+
+
+def _overridden_dimensions(
+    infos: Mapping[str, ValueInfoProto], bound: Mapping[str, Operand], dims: Mapping[str, int]
+) -> Iterator[Problem]:
+    """A size for a named dimension would have no effect if each input that has it was given another."""
+    for symbol, size in dims.items():
+        users = [name for name, info in infos.items() if symbol in (declared_shape(info) or ())]
+        values = {name: value for name in users if isinstance(value := bound[name], Value)}
+        taken = [
+            (name, extent)
+            for name, value in values.items()
+            for declared, extent in zip(declared_shape(infos[name]) or (), value.shape, strict=True)
+            if declared == symbol
+        ]
+        if taken and len(values) == len(users) and _is_extent(size) and all(extent != size for _, extent in taken):
+            what = f"the dimension {symbol!r} is given as {size}, but input {taken[0][0]!r} has {taken[0][1]} there"
+            yield BadPin(what, "", "Make them agree, or leave one of them out.", DOCS)
 
 
 def _is_extent(extent: object) -> bool:
@@ -118,13 +159,17 @@ def _unknown_names(
 
 
 def _default_leading(infos: Sequence[ValueInfoProto], symbols: dict[str, int]) -> None:
+    open_inputs: dict[str, list[str]] = {}
     for info in infos:
         leading = (declared_shape(info) or (0,))[0]
         if isinstance(leading, str) and leading not in symbols:
-            flag = f"--dim {shlex.quote(f'{leading}=N')}" if leading else "--shape"
-            notice(f"The leading dimension of input {info.name!r} is not pinned, so it is 1. Change it with {flag}.")
-            if leading:
-                symbols[leading] = 1
+            open_inputs.setdefault(leading, []).append(info.name)
+    for leading, names in open_inputs.items():
+        flag = f"--dim {shlex.quote(f'{leading}=N')}" if leading else "--shape"
+        inputs = f"input{'s' if len(names) > 1 else ''} {sample(names, 3)}"
+        notice(f"The leading dimension of {inputs} is not pinned, so it is 1. Change it with {flag}.")
+        if leading:
+            symbols[leading] = 1
 
 
 def _bind(
@@ -169,12 +214,22 @@ def _pinned(declared: Declared | None, given: Shape, symbols: dict[str, int]) ->
     shape = tuple(map(int, given))
     if declared is not None and not fits(declared, shape):
         what = f"it is given the shape {format_shape(shape)}, but the model declares {format_declared(declared)}"
-        raise TilewrightError(what, remedy="Keep the fixed dimensions, or export the model with them dynamic.")
+        raise TilewrightError(what, remedy=_shape_remedy(declared, shape))
     # Exporters reuse a name for extents that differ, so a whole shape overrides a name and does not clash with it.
     for symbol, extent in zip(declared or (), shape, strict=False):
         if isinstance(symbol, str) and symbol:
             symbols.setdefault(symbol, extent)
     return shape
+
+
+def _shape_remedy(declared: Declared, shape: Shape) -> str:
+    if len(shape) != len(declared):
+        return f"Give it {len(declared)} axes, not {len(shape)}."
+    first, last = (0, len(shape) - 1, *range(1, len(shape) - 1)), (0, *range(2, len(shape)), 1)
+    for order, given, wanted in ((first, "last (NHWC)", "first (NCHW)"), (last, "first (NCHW)", "last (NHWC)")):
+        if len(shape) > 2 and fits(declared, tuple(shape[axis] for axis in order)):
+            return f"That has its channels {given}, and the model takes them {wanted}: use x.transpose{order}."
+    return "Keep the fixed dimensions, or export the model with them dynamic."
 
 
 def _resolved(name: str, declared: Declared | None, symbols: Mapping[str, int]) -> Shape:
@@ -191,4 +246,5 @@ def _resolved(name: str, declared: Declared | None, symbols: Mapping[str, int]) 
     if all(unpinned):
         flags += " or " + " ".join(f"--dim {shlex.quote(f'{symbol}=N')}" for symbol in dict.fromkeys(unpinned))
     what = f"its shape {format_declared(tuple(extents))} has a dimension that is not pinned"
-    raise TilewrightError(what, remedy=f"Pass {flags}, with the size for N (in Python, an example in `inputs`).")
+    remedy = f"Pass {flags}, with the size for N (in Python, an example in `inputs`)."
+    raise TilewrightError([Unpinned(what, "", remedy, symbols=tuple(unpinned))])

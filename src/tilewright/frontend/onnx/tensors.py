@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -110,6 +110,20 @@ def _sparse(tensor: onnx.SparseTensorProto, model_path: Path | None) -> Array:
     return flat.reshape(tensor.dims)
 
 
+def _blob_stores(model_path: Path) -> Iterator[Path]:
+    """Where a download cache that links to the model keeps its files.
+
+    Hugging Face links a snapshot to `CACHE/REPOSITORY/blobs/FILE`, and large files from there to `CACHE/blobs/XX/FILE`.
+    """
+    while model_path.is_symlink():
+        target = model_path.parent / model_path.readlink()
+        model_path = target.parent.resolve() / target.name
+        if model_path.parent.name == "blobs":
+            yield from (model_path.parent, model_path.parent.parent.parent / "blobs")
+        elif model_path.parent.parent.name == "blobs":
+            yield model_path.parent.parent
+
+
 def _external_bytes(tensor: TensorProto, model_path: Path | None) -> bytes:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
@@ -120,13 +134,17 @@ def _external_bytes(tensor: TensorProto, model_path: Path | None) -> bytes:
     if model_path is None:
         raise refusal("was not loaded with the model", "Pass the model's path, or load it with its external data.")
     try:
-        path = (model_path.parent / location.replace("\\", "/")).resolve()
-        # Download caches link both the model and its data into one folder elsewhere.
-        folders = model_path.parent.resolve(), model_path.resolve().parent
-        if not any(path.is_relative_to(folder) for folder in folders):
-            raise refusal("is outside the model's folder", "Save the model again with its data beside it.")
+        relative = Path(location.replace("\\", "/"))
+        path = (model_path.parent / relative).resolve()
+        is_linked = (
+            (model_path.parent / relative).is_symlink() and not relative.is_absolute() and ".." not in relative.parts
+        )
+        folders = [model_path.parent.resolve(), model_path.resolve().parent]
+        if not any(map(path.is_relative_to, [*folders, *(_blob_stores(model_path) if is_linked else ())])):
+            remedy = "Save the model again with its data beside it."
+            raise refusal("is outside the model's folder", "Replace the link by a copy." if is_linked else remedy)
         if not path.is_file():
-            raise refusal("is missing", f"Put it in {model_path.parent.resolve()}.")
+            raise refusal("is missing", f"Put it at {path}.")
         with path.open("rb") as file:
             if file.read(len(LFS_POINTER)) == LFS_POINTER:
                 raise refusal("is a Git LFS pointer", LFS_REMEDY)

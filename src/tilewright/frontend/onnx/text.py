@@ -17,24 +17,9 @@ from tilewright.graph.nodes import Value
 
 DOCS = "docs/models.md#text"
 
-_MOVES = frozenset(
-    [
-        "ArrayFeatureExtractor",
-        "Concat",
-        "Expand",
-        "Flatten",
-        "Gather",
-        "GatherElements",
-        "GatherND",
-        "Reshape",
-        "Slice",
-        "Split",
-        "Squeeze",
-        "Tile",
-        "Transpose",
-        "Unsqueeze",
-        "Where",
-    ]
+_MOVES = (
+    "ArrayFeatureExtractor Concat Expand Flatten Gather GatherElements GatherND Reshape Slice Split Squeeze Tile "
+    "Transpose Unsqueeze Where"
 )
 """The operators that only move elements, so that they can move indices instead."""
 _INSPECTIONS = frozenset(["Equal", "Shape", "Size"])
@@ -54,7 +39,8 @@ def import_text(entry: Operator, b: Builder, node: OnnxNode, operands: Sequence[
     texts = [x for x in operands if isinstance(x, Text)]
     if node.op_type == "Cast" and node.integer("to") == TensorProto.STRING:
         return texts[0]
-    if node.op_type not in _MOVES | _INSPECTIONS or not all(isinstance(x, Text | Value | None) for x in operands):
+    is_plain = all(isinstance(x, Text | Value | None) for x in operands)
+    if node.op_type not in (*_MOVES.split(), *_INSPECTIONS) or not is_plain:
         raise TilewrightError(
             "computing with text is not supported", remedy="End the model before this node, or use numbers.", docs=DOCS
         )

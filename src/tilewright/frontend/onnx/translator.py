@@ -160,7 +160,7 @@ class Translator:
 
         element_types = tuple(map(_element_type, operands))
         if signature and (faults := list(type_faults(signature, node.input, element_types))):
-            raise TilewrightError([invalid(x, (name, element_types, p)) for p, x in enumerate(faults)])
+            raise TilewrightError([invalid(faults[0], (name, element_types))])
         builder, first = frame.builder, len(frame.builder.nodes)
         builder.origin, builder.name = (origin,), f"{next(filter(None, node.output), '')}.part"
         try:

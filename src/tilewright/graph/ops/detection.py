@@ -104,7 +104,8 @@ class PoolRegions(LibraryOperation):
             rows, row_weights = self._taps(top, height, self.bins[0], images.shape[2])
             columns, column_weights = self._taps(left, width, self.bins[1], images.shape[3])
             if rows.size and columns.size:
-                terms = images[owner][:, rows][..., columns] * np.multiply.outer(row_weights, column_weights)
+                weights = np.multiply.outer(row_weights, column_weights)
+                terms = np.where(weights == 0, 0, images[owner][:, rows][..., columns]) * weights
                 taps = (2, 3, 5, 6)
                 pooled[:] = terms.max(taps) if self.largest else terms.sum(taps) / (rows.shape[1] * columns.shape[1])
         return (result,)

@@ -109,7 +109,11 @@ inline T pool_bin(const T* plane, const SampledSide<T>& down, const SampledSide<
     for (int j = 0; j < across.samples; ++j) {
       const LinearTaps<T> x = across.taps(column, j);
       for (int a = 0; a < 2; ++a) {
-        for (int b = 0; b < 2; ++b) combine(y.weight[a] * x.weight[b] * plane[y.pixel[a] * across.extent + x.pixel[b]]);
+        for (int b = 0; b < 2; ++b) {
+          // A pixel without weight, as for a sample outside the image, is not read: it could be NaN.
+          const T weight = y.weight[a] * x.weight[b];
+          combine(weight == 0 ? 0 : weight * plane[y.pixel[a] * across.extent + x.pixel[b]]);
+        }
       }
     }
   }

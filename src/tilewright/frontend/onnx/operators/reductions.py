@@ -24,8 +24,24 @@ def _real(dtype: DType) -> DType:
 
 def mean_over(b: Builder, x: Value, axes: Sequence[int]) -> Value:
     count = math.prod(x.shape[axis] for axis in axes)
+    if not x.dtype.is_float:
+        return _integer_mean(b, x, axes, max(count, 1))
     total = b.reduce("add", b.cast(x, x.dtype.arithmetic), axes)
     return b.map(lambda total: cast(total / count, x.dtype), total)
+
+
+def _integer_mean(b: Builder, x: Value, axes: Sequence[int], count: int) -> Value:
+    """The exact mean, rounded toward zero. It always fits the type, although the sum may not."""
+    if x.dtype.size < 8:
+        return b.map(lambda total: cast(total / count, x.dtype), b.reduce("add", b.cast(x, DType.I64), axes))
+    wholes = b.reduce("add", b.map(lambda x: apply("floor_div", x, count), x), axes)
+    rests = b.reduce("add", b.map(lambda x: apply("mod", x, count), x), axes)
+
+    def mean(wholes: Expr, rests: Expr) -> Expr:
+        floor = wholes + rests / count
+        return select((floor < 0) & (apply("mod", rests, count) > 0), floor + 1, floor) if x.dtype.is_signed else floor
+
+    return b.map(mean, wholes, rests)
 
 
 def _sum_of(term: Callable[[Expr], Expr], finish: str = "") -> Callable[[Builder, Value, Sequence[int]], Value]:

@@ -123,7 +123,10 @@ def _interpolated(b: Builder, node: OnnxNode, x: Value, stretch: Stretch, at: Va
 
     raw = b.map(weight, taps, at)
     weights = b.map(lambda weight, total: cast(weight / total, x.dtype), raw, b.reduce("add", raw, [0]))
-    cells = b.map(lambda tap: _cell(tap, stretch.old), taps)
+    # A tap without weight reads the nearest cell, which counts anyway. Its own cell could hold a NaN.
+    cells = b.map(
+        lambda tap, at, weight: _cell(select(apply("eq", weight, 0), at + 0.5, tap), stretch.old), taps, at, weights
+    )
     if 2 * radius > _SEPARATE_TAPS:
         spread = b.reshape(weights, (*weights.shape, *[1] * (x.rank - axis - 1)))
         return b.reduce("add", b.apply("mul", b.take(x, cells, axis), spread), [axis], keep=False)

@@ -1,4 +1,4 @@
-"""GridSample and DeformConv: reading images at coordinates that are data."""
+"""GridSample and DeformConv, which read images at coordinates that are data, and AffineGrid, which makes those."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import numpy as np
 
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Expr, apply, cast, clamp, select
-from tilewright.frontend.onnx.limits import check_table
-from tilewright.frontend.onnx.node import OnnxNode
+from tilewright.frontend.onnx.limits import check_shape, check_table
+from tilewright.frontend.onnx.node import OnnxNode, along, known_integers
 from tilewright.frontend.onnx.operators.convolution import add_channel_bias, conv_window
 from tilewright.frontend.onnx.operators.pooling import window_cells
 from tilewright.frontend.onnx.operators.resize import cubic_weight, linear_weight
@@ -94,6 +94,26 @@ def grid_sample(b: Builder, node: OnnxNode, x: Value, grid: Value) -> Value:
     image = b.cast(x, x.dtype.arithmetic if x.dtype.is_float else DType.F64)
     sampled = sample(b, image, [coordinate(axis) for axis in range(rank)], mode, padding, 0 if aligned else 0.5)
     return b.reshape(b.cast(sampled, x.dtype), (*x.shape[:2], *grid.shape[1:-1]))
+
+
+@operator("AffineGrid")
+def affine_grid(b: Builder, node: OnnxNode, theta: Value, size: Value) -> Value:
+    """ONNX's own definition loses the axis of a batch of one, and counts cells with a rounded step."""
+    shape = known_integers(size, "the size")
+    rank, wide = len(shape) - 2, theta.dtype.arithmetic
+    expect(rank in (2, 3) and theta.shape == (shape[0], rank, rank + 1), f"theta does not fit the size {list(shape)}")
+    check_shape(shape)
+
+    def column(p: int) -> Value:
+        return b.reshape(b.slice(b.cast(theta, wide), 2, p, p + 1), (shape[0], *[1] * rank, rank))
+
+    operands = [column(rank)]
+    for axis, extent in enumerate(shape[2:]):
+        check_table(extent)
+        span = extent - 1 if node.flag("align_corners") else extent
+        centres = (2 * np.arange(extent) + 1 - extent) / max(span, 1)
+        operands += [column(rank - 1 - axis), along(b, b.constant(centres, wide, "centres"), 1 + axis, rank + 2)]
+    return b.map(lambda shift, *v: cast(sum(map(Expr.__mul__, v[::2], v[1::2]), shift), theta.dtype), *operands)
 
 
 @operator("DeformConv")
