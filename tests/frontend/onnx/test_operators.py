@@ -46,10 +46,11 @@ def test_conv_transpose():
     assert_all_agree(trials)
 
 
-def test_conv_transpose_is_one_convolution_of_stride_one_with_constant_filters():
+def test_conv_transpose_is_convolutions_of_stride_one_that_share_out_its_taps():
     model, _ = one_node("ConvTranspose", [floats(1, 128, 8, 8), floats(128, 128, 3, 3)], [1], strides=[2, 2])
-    (conv,) = [node for node in import_model(model).nodes if type(node.op).__name__ == "Conv"]
-    assert conv.op.window.strides == (1, 1) and conv.inputs[1].constant.shape == (512, 128, 2, 2)
+    convs = [node for node in import_model(model).nodes if type(node.op).__name__ == "Conv"]
+    assert {conv.op.window.strides for conv in convs} == {(1, 1)}
+    assert [conv.inputs[1].constant.shape[2:] for conv in convs] == [(2, 2), (2, 1), (1, 2), (1, 1)]
 
 
 def test_pooling():

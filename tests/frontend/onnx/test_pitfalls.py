@@ -1,6 +1,8 @@
 """Kinds of fault that users have met in other ONNX compilers, each through the generated C++."""
 
 import logging
+import itertools
+import os
 import shutil
 import subprocess
 
@@ -140,6 +142,32 @@ def test_a_download_cache_may_link_the_model_and_its_weights(tmp_path):
     for name in ("net.onnx", "weights.bin"):
         (snapshot / name).symlink_to((blobs / name).rename(blobs / f"{len(name)}"))
     np.testing.assert_array_equal(import_model(snapshot / "net.onnx").nodes[0].inputs[1].constant, floats(20, 20))
+
+
+@pytest.mark.parametrize(
+    ("model_links", "data_links", "loads"),
+    [
+        (["repo/blobs/m", "blobs/aa/m"], ["repo/blobs/d", "blobs/bb/d"], True),
+        (["repo/blobs/m"], ["repo/blobs/d", "blobs/bb/d"], True),
+        (["repo/blobs/m", "blobs/aa/m"], ["repo/blobs/d"], True),
+        (["blobs/aa/m"], ["blobs/bb/d"], True),
+        (["repo/blobs/m"], ["repo/blobs/d", "private/d"], False),
+        ([], ["blobs/bb/d"], False),
+    ],
+)
+def test_a_download_cache_may_keep_them_in_different_folders_of_blobs(tmp_path, model_links, data_links, loads):
+    path = tmp_path / "repo/snapshots/main/onnx/net.onnx"
+    path.parent.mkdir(parents=True)
+    model = parse("(float[1,20] x) => (float[] y) { y = MatMul (x, w) }", w=floats(20, 20))
+    onnx.save(model, path, save_as_external_data=True, location="weights.bin")
+    for file, links in ((path, model_links), (path.with_name("weights.bin"), data_links)):
+        for link, target in itertools.pairwise([file, *(tmp_path / name for name in links)]):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(os.path.relpath(link.rename(target), link.parent))
+    if loads:
+        np.testing.assert_array_equal(import_model(path).nodes[0].inputs[1].constant, floats(20, 20))
+    else:
+        assert "outside the model's folder" in problems_of(path)[0]
 
 
 @pytest.mark.parametrize(

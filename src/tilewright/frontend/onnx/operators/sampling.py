@@ -111,7 +111,8 @@ def affine_grid(b: Builder, node: OnnxNode, theta: Value, size: Value) -> Value:
     for axis, extent in enumerate(shape[2:]):
         check_table(extent)
         span = extent - 1 if node.flag("align_corners") else extent
-        centres = (2 * np.arange(extent) + 1 - extent) / max(span, 1)
+        # A single cell is at both corners. ONNX Runtime takes the last one.
+        centres = (2 * np.arange(extent) + 1 - extent) / span if span else np.ones(extent)
         operands += [column(rank - 1 - axis), along(b, b.constant(centres, wide, "centres"), 1 + axis, rank + 2)]
     return b.map(lambda shift, *v: cast(sum(map(Expr.__mul__, v[::2], v[1::2]), shift), theta.dtype), *operands)
 
