@@ -16,6 +16,7 @@ def command(
     schema: Annotated[
         str | None, Option(metavar="target|mapping", help="Print that kind of file's JSON Schema.")
     ] = None,
+    measure: Annotated[bool, Option("--measure", help="Measure the host, which takes a few seconds.")] = False,
     as_json: Json = False,
 ) -> None:
     """List the built-in targets, or print one."""
@@ -26,7 +27,15 @@ def command(
 
     if schema is not None and name is not None:
         raise TilewrightError(f"a schema is for every target, not for {name!r}", "--schema", "Give one of the two.")
-    if schema is not None:
+    if measure and (name or "").lower() != "host":
+        remedy = "Run `tilewright targets host --measure` on the machine itself."
+        raise TilewrightError("only the host can be measured", "--measure", remedy)
+    if measure:
+        from tilewright.toolchain.measure import measure_host
+
+        measured = measure_host(load_target("host"))
+        print(format_json(describe_target(measured)) if as_json else target_text(measured).rstrip())
+    elif schema is not None:
         from tilewright.frontend.mapping.file import MappingFile
 
         model = TargetFile if choice("--schema", schema, ("target", "mapping")) == "target" else MappingFile

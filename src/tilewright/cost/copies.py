@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
+from tilewright.hardware.target import MAX_ALIGNMENT as MAX_ALIGNMENT
 from tilewright.hardware.target import Memory, Target
 
-MAX_ALIGNMENT = 128
-"""What the workspace and the scratchpad themselves are aligned to."""
 START_CYCLES = 24
-"""The core's own time to describe a copy, start it and wait for it."""
 
 
 def scratchpad_of(target: Target) -> Memory | None:

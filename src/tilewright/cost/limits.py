@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from tilewright.core.diagnostics import Problem
-from tilewright.cost.outline import Site, divided_level
+from tilewright.cost.outline import Outline, divided_level
 from tilewright.cost.tally import extents
 from tilewright.cost.traffic import Held
 from tilewright.hardware.machine import Machine
@@ -32,13 +32,13 @@ def capacity_problems(held: Sequence[Held], machine: Machine) -> Iterator[Proble
             )
 
 
-def array_problems(root: Site, machine: Machine) -> list[Problem]:
+def array_problems(root: Outline, machine: Machine) -> list[Problem]:
     problems: list[Problem] = []
 
-    def refuse(what: str, site: Site, remedy: str = "Make some of that work temporal.") -> None:
+    def refuse(what: str, site: Outline, remedy: str = "Make some of that work temporal.") -> None:
         problems.append(Problem(what, site.where, remedy, DOCS))
 
-    def occupied(site: Site) -> dict[int, int]:
+    def occupied(site: Outline) -> dict[int, int]:
         """How many units of each level's array the subtree takes."""
         parts = [occupied(child) for child in site.children]
         taken = {level: max(part.get(level, 1) for part in parts) for level in set().union(*parts)}

@@ -18,7 +18,6 @@ from typing import NamedTuple
 
 from tilewright.core.affine import Affine
 from tilewright.cost.subscripts import Subscript, distinct, linear_subscripts
-from tilewright.hardware.machine import SATURATING_CORES
 from tilewright.hardware.target import Memory, Target, Vector
 from tilewright.tree.nodes import CORES
 
@@ -161,12 +160,12 @@ class Nest:
                 read += moved
                 written += moved if self.operands[position].written else 0
             traffic[outer.name] = read + written
-            crowding = max(1, cores / SATURATING_CORES) if outer.instances == 1 else 1
+            crowding = max(1, cores / self.target.saturating_cores) if outer.instances == 1 else 1
             times[outer.name] = _transfer_cycles(outer, read, written) * crowding
         # Prefetching hides a transfer only while it is well short of the work beside it, and hides main memory worst.
         main = self.target.memories[0].name
         on_chip = sum(time**4 for name, time in times.items() if name != main) ** (1 / 4)
-        cycles = math.hypot(on_chip, times.get(main, 0)) + forks * FORK_CYCLES
+        cycles = math.hypot(on_chip, times.get(main, 0)) + forks * self.target.fork
         return Estimate(cycles, compute, traffic, registers, max(times, key=times.__getitem__))
 
     def _footprint(self, position: int, sizes: Mapping[str, int]) -> float:

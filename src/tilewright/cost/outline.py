@@ -11,7 +11,7 @@ from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Apply, Const
 from tilewright.cost.subscripts import linearized
-from tilewright.cost.tally import Range, Ranges
+from tilewright.cost.tally import UnitLoop, UnitLoops
 from tilewright.hardware.machine import Machine, role_of
 from tilewright.tree.formula import identity
 from tilewright.tree.nodes import REGISTERS, Assign, Buffer, Call, Extern, Function, Node, Prefetch, Scope, Tile
@@ -27,7 +27,7 @@ class Use:
     subscripts: tuple[Affine, ...]
     written: bool
     accumulated: bool
-    loops: Ranges
+    loops: UnitLoops
     levels: tuple[int, ...]
     """Those that hold the tensor for it, outermost first. The first is the tensor's home."""
     declared: int
@@ -37,18 +37,18 @@ class Use:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Site:
+class Outline:
     node: Node
     level: int
     """A statement is one past the last level."""
-    loops: Ranges
+    loops: UnitLoops
     """Those outside the node."""
-    children: tuple[Site, ...]
+    children: tuple[Outline, ...]
     uses: tuple[Use, ...]
-    own: Ranges = ()
+    own: UnitLoops = ()
     """A tile's loops."""
 
-    def walk(self) -> Iterator[Site]:
+    def walk(self) -> Iterator[Outline]:
         yield self
         for child in self.children:
             yield from child.walk()
@@ -66,13 +66,13 @@ class _Context:
     tensors: Mapping[str, tuple[Buffer, int, int]]
     """With each one's home and the depth of its declaration."""
     level: int = 0
-    loops: Ranges = ()
+    loops: UnitLoops = ()
     values: Mapping[str, Affine] = field(default_factory=dict)
     bypassed: frozenset[tuple[int, str]] = frozenset()
     shareable: frozenset[str] = frozenset()
 
 
-def outline(function: Function, machine: Machine) -> Site:
+def outline(function: Function, machine: Machine) -> Outline:
     """Statements that only set an accumulator to zero are left out: hardware starts a sum for nothing."""
     if function.symbols:
         raise TilewrightError(
@@ -84,7 +84,7 @@ def outline(function: Function, machine: Machine) -> Site:
         if isinstance(node, Assign) and node.combiner
     }
 
-    def visit(node: Node, context: _Context, names: Namer) -> Site | None:
+    def visit(node: Node, context: _Context, names: Namer) -> Outline | None:
         match node:
             case Tile():
                 return visit_tile(node, context, names)
@@ -96,9 +96,9 @@ def outline(function: Function, machine: Machine) -> Site:
                 return None
             case Assign(target, Const() as value, "") if (target.buffer, value) in starts:
                 return None
-        return Site(node, len(machine.levels), context.loops, (), _uses(node, context, machine))
+        return Outline(node, len(machine.levels), context.loops, (), _uses(node, context, machine))
 
-    def visit_tile(tile: Tile, context: _Context, names: Namer) -> Site | None:
+    def visit_tile(tile: Tile, context: _Context, names: Namer) -> Outline | None:
         level = max(context.level, machine.level(tile.level, tile.note) if tile.level else 0)
         values, own = dict(context.values), []
         for loop in tile.loops:
@@ -110,16 +110,16 @@ def outline(function: Function, machine: Machine) -> Site:
             if loop.step != 1 or all(isinstance(atom, str) for atom, _ in start.terms):
                 values[loop.name] = start + var(name) * loop.step
                 start, stop = affine(0), ((stop - start) * (1 if loop.step > 0 else -1)).ceil_div(abs(loop.step))
-            own.append(Range(name, start, stop, level, loop.binding))
+            own.append(UnitLoop(name, start, stop, level, loop.binding))
         bypassed = context.bypassed | {(level, tensor) for tensor in tile.bypass}
         shares = tile.multicast and machine.levels[level].multicast
         shareable = context.shareable | {loop.name for loop in own if loop.binding and shares}
         body = visit(
             tile.body, _Context(context.tensors, level, (*context.loops, *own), values, bypassed, shareable), names
         )
-        return body and Site(tile, level, context.loops, (body,), body.uses, tuple(own))
+        return body and Outline(tile, level, context.loops, (body,), body.uses, tuple(own))
 
-    def visit_scope(scope: Scope, context: _Context, names: Namer) -> Site | None:
+    def visit_scope(scope: Scope, context: _Context, names: Namer) -> Outline | None:
         level = max(context.level, machine.level(scope.level, scope.note) if scope.level else 0)
         tensors = dict(context.tensors)
         for buffer in scope.buffers:
@@ -129,10 +129,10 @@ def outline(function: Function, machine: Machine) -> Site:
         if len(children) == 1 and not scope.buffers and not scope.level:
             return children[0]
         uses = tuple(use for child in children for use in child.uses)
-        return Site(scope, level, context.loops, children, uses) if children else None
+        return Outline(scope, level, context.loops, children, uses) if children else None
 
     root = visit(function.body, _Context({buffer.name: (buffer, 0, 0) for buffer in function.parameters}), Namer())
-    return root or Site(Scope(()), 0, (), (), ())
+    return root or Outline(Scope(()), 0, (), (), ())
 
 
 def home_of(buffer: Buffer, machine: Machine) -> int:
@@ -182,7 +182,7 @@ def functions_of(node: Node) -> set[str]:
     return {part.function for expr in expressions(node) for part in scalar.walk(expr) if isinstance(part, Apply)}
 
 
-def divided_level(site: Site, machine: Machine) -> int:
+def divided_level(site: Outline, machine: Machine) -> int:
     """The first level of which each child of a parallel or pipelined scope has its own instances."""
     spatial = [loop.level for part in site.walk() for loop in part.own if loop.binding]
     arrays = [level for level in range(site.level, len(machine.levels)) if machine.arrays[level]]

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 
 from tilewright.core.diagnostics import Problem
+from tilewright.cost.blocks import blocks_of
 from tilewright.cost.limits import array_problems, capacity_problems
 from tilewright.cost.outline import outline
+from tilewright.cost.processor import processor_cost
 from tilewright.cost.timing import Group, Timed, access_energy, leakage, level_cycles, time_phases
-from tilewright.cost.traffic import Entry, Rules, Traffic
+from tilewright.cost.traffic import Entry, Held, LevelCounts, Rules
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Memory
-from tilewright.tree.nodes import Assign, Function, Scope
+from tilewright.tree.nodes import REGISTERS, Assign, Function, Scope, Tile
+from tilewright.tree.traversal import declarations, walk
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,11 +88,51 @@ class Simulation:
         return arrays + (() if "mem" in unchecked else self.capacity_problems)
 
 
-def simulate(function: Function, machine: Machine, rules: Rules | None = None) -> Simulation:
-    """A tree that does not fit is costed all the same, with its `problems`."""
+def simulate(
+    function: Function, machine: Machine, rules: Rules | None = None, constants: Collection[str] = ()
+) -> Simulation:
+    """A tree that does not fit is costed all the same, with its `problems`. `constants` is as for `cost`."""
     rules = rules or Rules()
+    if not machine.is_processor or rules.roofline:
+        return _simulate_levels(function, machine, rules)
+    if not any(isinstance(node, Tile) and node.level for node in walk(function.body)):
+        return _simulate_caches(function, machine, rules, constants)
+    # The tiles of a mapping say what each level holds. The time is that of the core's instructions.
+    counted, body = _simulate_levels(function, machine, rules), function.body
+    whole = processor_cost(function, machine, constants)[0]
+    phases = counted.phases
+    if isinstance(body, Scope) and len(body.children) == len(phases) > 1:
+        parts = [
+            processor_cost(replace(function, body=replace(body, children=(x,))), machine)[0] for x in body.children
+        ]
+        phases = tuple(replace(x, cycles=y.cycles, bottleneck=y.bottleneck) for x, y in zip(phases, parts, strict=True))
+    elif len(phases) == 1:
+        phases = (replace(phases[0], cycles=whole.cycles, bottleneck=whole.bottleneck),)
+    utilization = counted.utilization * counted.cycles / max(whole.cycles, 1)
+    return replace(counted, cycles=whole.cycles, utilization=utilization, bottleneck=whole.bottleneck, phases=phases)
+
+
+def _simulate_caches(function: Function, machine: Machine, rules: Rules, constants: Collection[str]) -> Simulation:
+    """For a processor's own loops, which name no levels: its caches decide what they hold."""
+    cost, fetches = processor_cost(function, machine, constants)
+    statements = [x for x in blocks_of(function).all_operations() if isinstance(x.node, Assign)]
+    computes, buffers = round(sum(x.count for x in statements)), declarations(function).values()
+    held = [Held(tuple((x.name, x.bytes) for x in buffers if x.level == y.name != REGISTERS)) for y in machine.levels]
+    levels = []
+    for memory, part in zip(machine.levels, held, strict=True):
+        own = [fetch for fetch in fetches if fetch.level.name == memory.name]
+        moved = sum(x.bytes * (2 if x.access.written else 1) for x in own)
+        moved += cost.dma_bytes if memory.kind in ("main", "scratchpad") else 0
+        levels.append(LevelCost(memory, {}, math.ceil(part.bytes), round(sum(x.cycles for x in own)), moved, None))
+    phase = Phase((function.name,), (), cost.cycles, computes, math.ceil(levels[0].moved_bytes), cost.bottleneck)
+    utilization = computes * machine.statement_cycles / machine.units / max(cost.cycles, 1)
+    figures = cost.cycles, cost.compute_cycles, computes, utilization, None, None, 0, cost.bottleneck
+    return Simulation(machine, rules, *figures, tuple(levels), (phase,), tuple(capacity_problems(held, machine)), ())
+
+
+def _simulate_levels(function: Function, machine: Machine, rules: Rules) -> Simulation:
     root = outline(function, machine)
-    traffic = Traffic(root, machine, rules)
+    traffic = LevelCounts(root, machine, rules)
     is_phased = isinstance(root.node, Scope) and root.node.timing == "sequence" and not root.level
     parts = traffic.stage.children if is_phased and isinstance(traffic.stage, Group) else [traffic.stage]
     timed = time_phases(parts, machine, rules.roofline)

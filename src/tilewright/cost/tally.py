@@ -18,7 +18,7 @@ from tilewright.core.intervals import Interval, interval, simplify
 from tilewright.cost.points import Points
 
 
-class Range(NamedTuple):
+class UnitLoop(NamedTuple):
     """A loop with a step of one. A spatial one has a binding, and feeds an array from `level`."""
 
     name: str
@@ -28,14 +28,14 @@ class Range(NamedTuple):
     binding: str = ""
 
 
-Ranges = tuple[Range, ...]
+UnitLoops = tuple[UnitLoop, ...]
 
 
-class Reach(NamedTuple):
+class Swept(NamedTuple):
     """Subscripts, with the loops that sweep them over one tile."""
 
     subscripts: tuple[Affine, ...]
-    loops: Ranges
+    loops: UnitLoops
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,8 +51,8 @@ class Tally:
 
 
 def tally(
-    outer: Ranges,
-    reaches: Sequence[Reach],
+    outer: UnitLoops,
+    reaches: Sequence[Swept],
     spread: Collection[str] = (),
     merged: Collection[str] = (),
     boxes: bool = False,
@@ -83,13 +83,13 @@ def tally(
 
 
 @functools.lru_cache(maxsize=4096)
-def iterations(loops: Ranges, lockstep: bool = False) -> Tally:
+def iterations(loops: UnitLoops, lockstep: bool = False) -> Tally:
     """`total` is how often the body of `loops` runs, or with `lockstep`, at how many steps any instance runs it."""
     spatial = {loop.name for loop in loops if loop.binding}
-    return tally(loops, [Reach((), ())], spatial, spatial if lockstep else ())
+    return tally(loops, [Swept((), ())], spatial, spatial if lockstep else ())
 
 
-def extents(loops: Iterable[Range]) -> dict[str, Interval]:
+def extents(loops: Iterable[UnitLoop]) -> dict[str, Interval]:
     ranges: dict[str, Interval] = {}
     for loop in loops:
         ranges[loop.name] = interval(loop.start, ranges)[0], interval(loop.stop, ranges)[1] - 1
@@ -97,7 +97,7 @@ def extents(loops: Iterable[Range]) -> dict[str, Interval]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _independent(outer: Ranges, reaches: tuple[Reach, ...]) -> list[tuple[Ranges, tuple[Reach, ...]]]:
+def _independent(outer: UnitLoops, reaches: tuple[Swept, ...]) -> list[tuple[UnitLoops, tuple[Swept, ...]]]:
     """Splits the loops and the axes into groups that share no variable."""
     links: list[set[str | int]] = [
         {loop.name, *loop.start.variables, *loop.stop.variables}
@@ -112,7 +112,7 @@ def _independent(outer: Ranges, reaches: tuple[Reach, ...]) -> list[tuple[Ranges
         (
             tuple(loop for loop in outer if loop.name in group),
             tuple(
-                Reach(
+                Swept(
                     tuple(index for axis, index in enumerate(reach.subscripts) if axis in group),
                     tuple(loop for loop in reach.loops if loop.name in group),
                 )
@@ -140,7 +140,12 @@ class _Sums(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _sum_group(
-    outer: Ranges, reaches: tuple[Reach, ...], spread: frozenset[str], merged: frozenset[str], boxes: bool, whole: bool
+    outer: UnitLoops,
+    reaches: tuple[Swept, ...],
+    spread: frozenset[str],
+    merged: frozenset[str],
+    boxes: bool,
+    whole: bool,
 ) -> _Sums | None:
     every = tuple(dict.fromkeys((*outer, *(loop for reach in reaches for loop in reach.loops))))
     ranges = extents(every)
@@ -148,33 +153,33 @@ def _sum_group(
         # No tile depends on these loops, so merged instances act as one that is busy whenever any of them is.
         spread, outer = spread - merged, tuple(loop for loop in outer if loop.name not in merged)
     # Instances outlive steps, and steps outlive what sweeps a tile. A loop that must move out for that leaves a guard.
-    hoisted, steps, inner, guards = list[Range](), list[Range](), list[Range](), set[str]()
+    hoisted, steps, inner, guards = list[UnitLoop](), list[UnitLoop](), list[UnitLoop](), set[str]()
     for loop in every:
         place = hoisted if loop.name in spread else steps if loop in outer else inner
         passed = [*steps, *inner] if place is hoisted else inner if place is steps else []
         if any(_bounds_use([loop], other.name) for other in [*passed, *(hoisted if place is hoisted else ())]):
             low, high = ranges[loop.name]
             active = minimum(1, loop.stop - var(loop.name), var(loop.name) - loop.start + 1)
-            inner.append(Range(f"{loop.name}?", affine(0), active))
+            inner.append(UnitLoop(f"{loop.name}?", affine(0), active))
             guards.add(f"{loop.name}?")
             loop = loop._replace(start=affine(low), stop=affine(high + 1))
         place.append(loop)
         if place is inner and loop.name in merged:
             guards.add(loop.name)
-    group = _Group(reaches, len(steps), len(inner), guards, boxes, whole)
+    group = _Coupled(reaches, len(steps), len(inner), guards, boxes, whole)
     return group.instances((*hoisted, *steps, *inner), merged)
 
 
-class _Group:
+class _Coupled:
     def __init__(
-        self, reaches: tuple[Reach, ...], steps: int, inner: int, guards: set[str], boxes: bool, whole: bool
+        self, reaches: tuple[Swept, ...], steps: int, inner: int, guards: set[str], boxes: bool, whole: bool
     ) -> None:
         self._reaches, self._steps, self._inner = reaches, steps, inner
         self._guards, self._boxes, self._whole = guards, boxes, whole
-        self._sequences: dict[Ranges, _Sums | None] = {}
-        self._tiles: dict[tuple[int, Ranges], _Tile | None] = {}
+        self._sequences: dict[UnitLoops, _Sums | None] = {}
+        self._tiles: dict[tuple[int, UnitLoops], _Tile | None] = {}
 
-    def instances(self, loops: Ranges, merged: frozenset[str]) -> _Sums | None:
+    def instances(self, loops: UnitLoops, merged: frozenset[str]) -> _Sums | None:
         spatial = len(loops) - self._steps - self._inner
         if not spatial:
             return self._sequence(loops)
@@ -193,12 +198,12 @@ class _Group:
             return None
         return _added(active)._replace(instances=sum(count * sums.instances for count, sums in active))
 
-    def _sequence(self, loops: Ranges) -> _Sums | None:
+    def _sequence(self, loops: UnitLoops) -> _Sums | None:
         if loops not in self._sequences:
             self._sequences[loops] = self._single(loops) if len(loops) == self._inner else self._stepped(loops)
         return self._sequences[loops]
 
-    def _stepped(self, loops: Ranges) -> _Sums | None:
+    def _stepped(self, loops: UnitLoops) -> _Sums | None:
         strides = [index.coefficient(loops[0].name) or 0 for index in self._reaches[0].subscripts]
 
         def moved(tile: _Tile, iteration: int) -> _Tile:
@@ -222,7 +227,7 @@ class _Group:
         common = math.prod(old.common(new) for old, new in zip(before, after, strict=True))
         return common if not self._whole or common == _size(before) == _size(after) else 0
 
-    def _single(self, loops: Ranges) -> _Sums | None:
+    def _single(self, loops: UnitLoops) -> _Sums | None:
         tile = None
         for position, reach in enumerate(self._reaches):
             names = self._guards.union(loop.name for loop in reach.loops)
@@ -232,7 +237,7 @@ class _Group:
         tile = tuple(points.hull() for points in tile) if self._boxes else tile
         return _Sums(tile, tile, (_size(tile),), (), _size(tile))
 
-    def _tile(self, position: int, loops: Ranges) -> _Tile | None:
+    def _tile(self, position: int, loops: UnitLoops) -> _Tile | None:
         subscripts = self._reaches[position].subscripts
         if not loops:
             return tuple(Points.at(index.offset) for index in subscripts)
@@ -265,12 +270,12 @@ def _added(parts: Sequence[tuple[int, _Sums]]) -> _Sums:
     )
 
 
-def _bounds_use(loops: Iterable[Range], name: str) -> bool:
+def _bounds_use(loops: Iterable[UnitLoop], name: str) -> bool:
     return any(name in bound.variables for loop in loops for bound in (loop.start, loop.stop) if bound.terms)
 
 
 @functools.lru_cache(maxsize=16384)
-def _runs(loops: Ranges) -> list[tuple[int, int, Ranges]]:
+def _runs(loops: UnitLoops) -> list[tuple[int, int, UnitLoops]]:
     """The first loop's iterations as `(start, count, inner loops)`, where all of a run have the same inner bounds."""
     loop, rest = loops[0], loops[1:]
     start, stop = loop.start.offset, loop.stop.offset
@@ -279,7 +284,7 @@ def _runs(loops: Ranges) -> list[tuple[int, int, Ranges]]:
     if not _bounds_use(rest, loop.name):
         return [(start, stop - start, rest)]
 
-    def split(first: int, last: int) -> list[tuple[int, int, Ranges]]:
+    def split(first: int, last: int) -> list[tuple[int, int, UnitLoops]]:
         if not _bounds_use(inside := _narrowed(rest, loop.name, (first, last)), loop.name):
             return [(first, last - first + 1, inside)]
         # It is nearly always the last iteration that differs, and then the first.
@@ -289,7 +294,7 @@ def _runs(loops: Ranges) -> list[tuple[int, int, Ranges]]:
     return split(start, stop - 1)
 
 
-def _narrowed(loops: Ranges, name: str, values: Interval) -> Ranges:
+def _narrowed(loops: UnitLoops, name: str, values: Interval) -> UnitLoops:
     """The loops while `name` is within `values`, with every bound that can no longer bind dropped."""
     ranges, narrowed = {name: values}, []
     for loop in loops:

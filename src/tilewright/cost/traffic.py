@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tilewright.cost.outline import Site, Use, divided_level, functions_of, label_of
-from tilewright.cost.tally import Ranges, Reach, extents, iterations, tally
+from tilewright.cost.outline import Outline, Use, divided_level, functions_of, label_of
+from tilewright.cost.tally import Swept, UnitLoops, extents, iterations, tally
 from tilewright.cost.timing import Group, Holder, Loads, Stage, Stream, Work
 from tilewright.hardware.machine import Machine
 from tilewright.tree.nodes import Buffer, Scope
@@ -54,10 +54,10 @@ class Held:
         return Held(self.tiles + other.tiles, self.where or other.where)
 
 
-class Traffic:
+class LevelCounts:
     """The counts of one tree: `entries` by level and tensor, `held` by level, and `stage` to be timed."""
 
-    def __init__(self, root: Site, machine: Machine, rules: Rules) -> None:
+    def __init__(self, root: Outline, machine: Machine, rules: Rules) -> None:
         self._machine, self._rules = machine, rules
         self._boxes = rules.counting == "timeloop"
         self.entries: dict[tuple[int, str], Entry] = {}
@@ -87,7 +87,7 @@ class Traffic:
             port = level, action != "reads"
             loads[port] = loads.get(port, 0) + self._bytes(level, use, words / instances)
 
-    def _visit(self, site: Site, entered: int, scopes: tuple[Site, ...]) -> tuple[Stage, list[Held]]:
+    def _visit(self, site: Outline, entered: int, scopes: tuple[Outline, ...]) -> tuple[Stage, list[Held]]:
         """`entered` is the deepest level whose tiles are already fixed by a node outside this one."""
         depth = len(self._machine.levels)
         if isinstance(site.node, Scope):
@@ -113,13 +113,13 @@ class Traffic:
             stage = Holder(level, streams, _steps(site.loops), stage, restarts) if streams else stage
         return stage, held
 
-    def _work(self, site: Site) -> Work:
+    def _work(self, site: Outline) -> Work:
         self.computes[label_of(site.node)] += iterations(site.loops).total
         streams = []
         for use in site.uses:
             loads: Loads = {}
             spread, merged = _spatial(use.loops), _merged(use, use.loops, use.levels[-1])
-            words = tally(use.loops, [Reach(use.subscripts, ())], spread, merged).total
+            words = tally(use.loops, [Swept(use.subscripts, ())], spread, merged).total
             reason = f"one for each of {iterations(site.loops).total:,} statements"
             self._serve([use], use.levels[-1], words, iterations(site.loops).total, loads, reason)
             streams.append(Stream(loads))
@@ -138,7 +138,7 @@ class Traffic:
         if any(use.written for use in uses):
             self._count(parent, use, "updates", words, loads, reason)
 
-    def _stream(self, uses: Sequence[Use], site: Site, level: int, scopes: Sequence[Site]) -> tuple[Stream, int]:
+    def _stream(self, uses: Sequence[Use], site: Outline, level: int, scopes: Sequence[Outline]) -> tuple[Stream, int]:
         use, outer = uses[0], site.loops
         parent = use.levels[use.levels.index(level) - 1]
         reset = max([use.declared, *(len(scope.loops) for scope in scopes if _empties(scope, use.tensor.name))])
@@ -161,9 +161,11 @@ class Traffic:
         last = max([reset, *(p + 1 for p, loop in enumerate(outer) if loop.name in moving and not loop.binding)])
         return Stream(loads, _steps(outer[:last]), self._machine.levels[parent].latency), largest
 
-    def _arrivals(self, uses: Sequence[Use], outer: Ranges, reset: int, merged: frozenset[str]) -> tuple[int, int, str]:
+    def _arrivals(
+        self, uses: Sequence[Use], outer: UnitLoops, reset: int, merged: frozenset[str]
+    ) -> tuple[int, int, str]:
         """The words that the tiles bring in, the size of the largest tile, and how that comes about."""
-        reaches = [Reach(use.subscripts, use.loops[len(outer) :]) for use in uses]
+        reaches = [Swept(use.subscripts, use.loops[len(outer) :]) for use in uses]
         sums = tally(outer, reaches, _spatial(outer), merged, self._boxes)
         kept = sums.kept
         if self._boxes and len(kept) > 1:
@@ -174,7 +176,7 @@ class Traffic:
         reason += "".join(f", less {words:,} kept as {loop.name} advances" for loop, words in credits if words)
         return sums.total - sum(words for _, words in credits), sums.largest, reason
 
-    def _visit_scope(self, site: Site, scopes: tuple[Site, ...]) -> tuple[Stage, list[Held]]:
+    def _visit_scope(self, site: Outline, scopes: tuple[Outline, ...]) -> tuple[Stage, list[Held]]:
         scope, depth = site.node, len(self._machine.levels)
         assert isinstance(scope, Scope)
         divided = divided_level(site, self._machine) if scope.timing != "sequence" else depth
@@ -208,7 +210,7 @@ class Traffic:
             own = [use for use in uses if use.loops == statement and len(use.subscripts) == len(uses[0].subscripts)]
             outer = statement[: uses[0].declared]
             spread = {loop.name for loop in statement if loop.binding and (loop.level < home or loop in outer)}
-            reaches = [Reach(use.subscripts, statement[len(outer) :]) for use in own]
+            reaches = [Swept(use.subscripts, statement[len(outer) :]) for use in own]
             if reaches:
                 side_by_side = _instances(outer, len(self._machine.levels)) // _instances(outer, home)
                 words = max(words, tally(outer, reaches, spread, boxes=self._boxes).largest * side_by_side)
@@ -232,7 +234,7 @@ def _by_tensor(uses: Sequence[Use]) -> dict[str, list[Use]]:
     return found
 
 
-def _slots(site: Site, level: int) -> list[list[Use]]:
+def _slots(site: Outline, level: int) -> list[list[Use]]:
     """The uses that share each tile: those of one tensor that move alike with the outer loops."""
     slots: dict[object, list[Use]] = {}
     for use in site.uses:
@@ -242,25 +244,25 @@ def _slots(site: Site, level: int) -> list[list[Use]]:
     return list(slots.values())
 
 
-def _spatial(loops: Ranges) -> frozenset[str]:
+def _spatial(loops: UnitLoops) -> frozenset[str]:
     return frozenset(loop.name for loop in loops if loop.binding)
 
 
-def _merged(use: Use, outer: Ranges, parent: int) -> frozenset[str]:
+def _merged(use: Use, outer: UnitLoops, parent: int) -> frozenset[str]:
     return use.shareable.intersection(loop.name for loop in outer if loop.level >= parent)
 
 
-def _steps(loops: Ranges) -> int:
+def _steps(loops: UnitLoops) -> int:
     return max(1, iterations(loops, True).total)
 
 
-def _instances(loops: Ranges, level: int) -> int:
+def _instances(loops: UnitLoops, level: int) -> int:
     """How many instances of `level` the loops keep busy."""
     last = max((p + 1 for p, loop in enumerate(loops) if loop.binding and loop.level < level), default=0)
     return max(1, iterations(loops[:last]).instances)
 
 
-def _empties(scope: Site, tensor: str) -> bool:
+def _empties(scope: Outline, tensor: str) -> bool:
     """Whether a tile under `scope` is lost between its iterations: handed on, or out of date."""
     assert isinstance(scope.node, Scope)
     if len(scope.children) > 1 and scope.node.storage == "handed":
@@ -279,11 +281,11 @@ def _first_touches(use: Use, level: int) -> int:
         counted = tuple(loop for loop in inner if loop.name in moving)
         if all(x.start.variables | x.stop.variables <= moving | {y.name for y in outer} for x in counted):
             rest = tuple(loop for loop in inner if loop.name not in moving)
-            return tally((*outer, *counted), [Reach((), rest)], spread).total
-    return tally(outer, [Reach(use.subscripts, inner)], spread).total
+            return tally((*outer, *counted), [Swept((), rest)], spread).total
+    return tally(outer, [Swept(use.subscripts, inner)], spread).total
 
 
-def _is_injective(use: Use, inner: Ranges) -> bool:
+def _is_injective(use: Use, inner: UnitLoops) -> bool:
     ranges, names = extents(use.loops), {loop.name for loop in inner}
     for index in use.subscripts:
         spanned = 1

@@ -1,7 +1,7 @@
 """Describes the machine that we run on, from what Linux tells about it.
 
-Sizes and features are read. Bandwidths, latencies and issue rates cannot be, so they are those typical of cores with
-the same vector width.
+Sizes and features are read. Bandwidths, latencies and issue rates cannot be. Those by which tiles are chosen are
+typical of the vector width, and those that only predictions use are typical of the processor's family.
 """
 
 from __future__ import annotations
@@ -9,10 +9,10 @@ from __future__ import annotations
 import os
 import platform
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from tilewright.hardware.target import Memory, Target, Toolchain, Vector
+from tilewright.hardware.target import OUT_OF_ORDER, Memory, Target, Toolchain, Vector
 
 _V2 = {"cx16", "lahf_lm", "popcnt", "sse4_1", "sse4_2", "ssse3"}
 _V3 = _V2 | {"avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe", "xsave"}
@@ -20,6 +20,33 @@ _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 
 _USUAL_CACHES = {1: (32 << 10, False), 2: (512 << 10, False), 3: (8 << 20, True)}
 _USUAL_FREQUENCY = 3e9
+_LEAST_SHARE = 8 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class _Family:
+    """What is typical of a line of cores, from their makers' optimization guides and published measurements."""
+
+    slots: int
+    vector_units: float
+    """The vector instructions in a cycle, of a mix of products and others."""
+    unit_bytes: int
+    """The width of those units. A wider vector takes several turns."""
+    streams: tuple[float, float, float]
+    """The bytes a cycle that one core gets from L2, L3 and main memory."""
+    latencies: tuple[int, int, int]
+    misses: float
+    boost: float = 1
+    """The clock of a busy core over its base clock."""
+
+
+_ZEN_2 = _Family(5, 3.3, 32, (28, 17, 5), (12, 40, 380), 8, 1.3)
+_ZEN_3 = _Family(6, 3.3, 32, (28, 17, 5), (13, 48, 400), 10, 1.35)
+_ZEN_5 = _Family(8, 3.3, 64, (48, 24, 7), (14, 50, 450), 12, 1.4)
+_INTEL_RING = _Family(4, 3, 32, (24, 13, 4.5), (14, 45, 280), 8, 1.2)
+# In Intel's large servers, the last cache is a slow mesh, and only two units take 64-byte vectors.
+_INTEL_MESH = _Family(5, 2, 64, (36, 7, 3.8), (15, 90, 360), 10, 1.2)
+_OTHER = _Family(4, 3, 64, (24, 16, 4), (14, 45, 300), 8)
 
 
 def detect_host(root: Path = Path("/"), machine: str = "", cores: int = 0) -> Target:
@@ -36,9 +63,32 @@ def detect_host(root: Path = Path("/"), machine: str = "", cores: int = 0) -> Ta
             vector, toolchain = Vector(), Toolchain()
     cores = cores or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
     processor = root / "sys/devices/system/cpu/cpu0"
-    memories = _memories(_caches(processor) or _USUAL_CACHES, vector, cores)
-    frequency = _frequency(processor, info)
-    return Target("host", memories, vector, cores, frequency, toolchain, description="This machine, as detected.")
+    family = _family(info, vector)
+    memories = _memories(_caches(processor) or _USUAL_CACHES, vector, cores, family)
+    if "hypervisor" in features and (last := memories[1]).instances == 1 and last.size:
+        # The machine's other guests evict lines, too.
+        usable = min(max(_LEAST_SHARE, last.size / 3), 3 * _LEAST_SHARE, last.size) / last.size
+        memories = (memories[0], replace(last, usable=round(usable, 2)), *memories[2:])
+    issue = replace(
+        OUT_OF_ORDER,
+        slots=family.slots,
+        vector=max(family.vector_units, vector.multiply_adds),
+        scalar=min(4, family.slots - 1),
+        flexible_accesses=vector.bytes == 64,
+        turns=max(1, vector.bytes // family.unit_bytes),
+        misses=family.misses,
+    )
+    frequency, description = _frequency(processor, info, family.boost), "This machine, as detected."
+    return Target("host", memories, vector, cores, frequency, toolchain, description=description, issue=issue)
+
+
+def _family(info: str, vector: Vector) -> _Family:
+    number = re.search(r"^cpu family\s*: *(\d+)", info, re.MULTILINE)
+    if "AuthenticAMD" in info and number and int(number[1]) >= 0x17:
+        return _ZEN_2 if int(number[1]) < 0x19 else _ZEN_3 if int(number[1]) == 0x19 else _ZEN_5  # Zen 4 is 0x19 too
+    if "GenuineIntel" in info:
+        return _INTEL_MESH if vector.bytes == 64 else _INTEL_RING
+    return _OTHER
 
 
 def _read(path: Path) -> str:
@@ -89,23 +139,24 @@ def _caches(processor: Path) -> dict[int, tuple[int, bool]]:
     return found if 1 in found else {}
 
 
-def _memories(caches: dict[int, tuple[int, bool]], vector: Vector, cores: int) -> tuple[Memory, ...]:
+def _memories(caches: dict[int, tuple[int, bool]], vector: Vector, cores: int, family: _Family) -> tuple[Memory, ...]:
     width = max(vector.bytes, 8)
-    rates = {1: (vector.loads * width, width, 4), 2: (max(width * 3 // 4, 24), 16, 14), 3: (16, 12, 45)}
-    levels = [Memory("DRAM", "main", None, 4, 4, 300, access_bytes=64)]
+    rates = {1: (vector.loads * width, width), 2: (max(width * 3 // 4, 24), 16), 3: (16, 12)}
+    latencies, streams = (4, *family.latencies), (rates[1][0], *family.streams)
+    levels = [Memory("DRAM", "main", None, 4, 4, latencies[3], access_bytes=64, sustained=streams[3] / 4)]
     for level, (size, shared) in sorted(caches.items(), reverse=True):
-        read, write, latency = rates[level]
-        levels.append(Memory(f"L{level}", "cache", size, read, write, latency, 1 if shared else cores, access_bytes=64))
+        cache = Memory(f"L{level}", "cache", size, *rates[level], latencies[level - 1], 1 if shared else cores)
+        levels.append(replace(cache, access_bytes=64, sustained=round(streams[level - 1] / rates[level][0], 2)))
     return tuple(levels)
 
 
-def _frequency(processor: Path, info: str) -> float:
-    """A rated figure, never the present one, so that two runs describe the machine alike."""
+def _frequency(processor: Path, info: str, boost: float) -> float:
+    """From a rated figure, never the present one, so that two runs describe the machine alike."""
     if (kilohertz := _read(processor / "cpufreq/cpuinfo_max_freq")).isdigit() and int(kilohertz) >= 100_000:
         return round(int(kilohertz) / 1e5) * 1e8
     if rated := re.search(r"^model name.*@ *(\d+\.\d+) *GHz", info, re.MULTILINE):
-        return round(float(rated[1]) * 10) * 1e8 or _USUAL_FREQUENCY
+        return round(float(rated[1]) * boost * 10) * 1e8 or _USUAL_FREQUENCY
     # On x86 this is twice the base clock, in megahertz. Arm spells the key in capitals and gives a timer's rate.
     if bogomips := re.search(r"^bogomips\s*: *(\d{4,})", info, re.MULTILINE):
-        return round(int(bogomips[1]) / 200) * 1e8
+        return round(int(bogomips[1]) * boost / 200) * 1e8
     return _USUAL_FREQUENCY

@@ -13,15 +13,10 @@ from dataclasses import dataclass, replace
 
 from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.core.dtypes import DType
-from tilewright.hardware.target import Memory, Target
+from tilewright.hardware.target import OUT_OF_ORDER, Issue, Memory, Target
 
 BINDINGS = ("x", "y", "cores", "lanes")
 ROLES = ("inputs", "weights", "outputs")
-SATURATING_CORES = 4
-"""A processor's bandwidths are what one core can draw. This many cores saturate a level that they share."""
-
-
-CROSSING_SLOWDOWN = 4
 
 
 @dataclass(frozen=True)
@@ -41,6 +36,10 @@ class Machine:
         """Whether it runs instructions. Otherwise it is an array of arithmetic units."""
         target = self.target
         return target.units == 1 and bool(target.toolchain or target.vector.bytes or target.cores > 1)
+
+    @property
+    def issue(self) -> Issue:
+        return self.target.issue or (OUT_OF_ORDER if self.target.caches else Issue())
 
     @property
     def levels(self) -> tuple[Memory, ...]:
@@ -66,7 +65,7 @@ class Machine:
         if target.cores == 1 and cores > 1:
             shared = max(0, shared - 1)
         for position, level in enumerate(levels):
-            drawing = min(cores, SATURATING_CORES) if position <= shared else 1
+            drawing = min(cores, target.saturating_cores) if position <= shared else 1
             read, write, both = (
                 x and x * drawing for x in (level.read_bandwidth, level.write_bandwidth, level.bandwidth)
             )
@@ -108,7 +107,8 @@ class Machine:
 
     def crossing_cycles(self, size: float) -> float:
         """The time to read bytes that another core has just written, which is slower than a shared cache."""
-        return size * CROSSING_SLOWDOWN / (next(iter(self.target.caches or self.target.memories)).read_bandwidth or 16)
+        shared = next(iter(self.target.caches or self.target.memories))
+        return size * self.target.crossing_slowdown / (shared.read_bandwidth or 16)
 
     def private_cache(self, inner: bool = False) -> int:
         """The size of the last cache that each core has to itself, or with `inner`, of the first."""

@@ -8,6 +8,9 @@ from typing import Literal
 
 from tilewright.core.dtypes import DType
 
+MAX_ALIGNMENT = 128
+"""What the workspace and the scratchpad themselves are aligned to."""
+
 
 @dataclass(frozen=True, slots=True)
 class Memory:
@@ -45,6 +48,10 @@ class Memory:
     """Picojoules a cycle, for one instance."""
     multicast: bool = True
     """Whether its array can send one read to many units, and add up what they send back."""
+    sustained: float = 1
+    """What one core gets from a long stream of reads, as a multiple of `read_bandwidth`. Only predictions use it."""
+    usable: float = 1
+    """The share of a cache that other programs leave to this one. Only predictions use it."""
 
     def word_bytes(self, element_bytes: float) -> float:
         return self.word_bits / 8 if self.word_bits else element_bytes
@@ -74,7 +81,7 @@ class Vector:
     latency: int = 4
     """Cycles from one multiply-add to the next on the same accumulator."""
     loads: float = 2
-    """Load instructions started in a cycle."""
+    """The loads in a cycle that a register tile may count on while its operands stream in."""
     instructions: frozenset[str] = frozenset()
     """Optional instructions that recipes may use, such as `dot_u8_i8`."""
     widest_lane: int = 8
@@ -89,16 +96,16 @@ class Vector:
 
 @dataclass(frozen=True, slots=True)
 class Issue:
-    """How an in-order core issues compiled code. A core that has this is costed by counting its instructions."""
+    """How a core issues compiled code. The defaults describe a simple in-order core."""
 
     slots: float = 1
     """Instructions in a cycle, of all kinds."""
     vector: float = 1
-    """Vector instructions in a cycle, where each needs the result of one before it."""
+    """Vector instructions in a cycle. On an in-order core, where each needs the result of one before it."""
     scalar: float = 1
     """The same, for scalar instructions."""
     vector_accesses: float = 1
-    """Loads and stores of vectors in a cycle."""
+    """Loads and stores of vectors in a cycle. An out-of-order core does that many stores, and `loads` beside them."""
     flexible_accesses: bool = False
     """Whether one load or store moves any part of a vector at any address, and widens or narrows its lanes."""
     loop: float = 2
@@ -107,6 +114,27 @@ class Issue:
     """Cycles that each iteration adds."""
     branch: float = 2
     call: float = 10
+    window: int = 0
+    """How many instructions it looks ahead to find one that is ready. It is 0 for an in-order core."""
+    loads: float = 2
+    """The loads in a cycle of an out-of-order core, from its first cache."""
+    turns: float = 1
+    """How many turns of a unit one whole vector takes: 2 if the units are half as wide as the registers."""
+    mispredict: float = 0
+    """The cycles that are lost on a branch that was not foreseen."""
+    misses: float = 1
+    """How many lines it fetches at a time when no prefetcher foresees them."""
+    pages: int = 2048
+    """How many pages of 4 KiB its largest TLB translates."""
+    page_walk: float = 0
+    """The cycles that an access to any other page adds."""
+
+
+OUT_OF_ORDER = Issue(
+    slots=4, vector=3, scalar=3, loop=2, iteration=1, branch=0.5, call=30, window=128, mispredict=16, misses=8,
+    page_walk=12,
+)  # fmt: skip
+"""A typical out-of-order core."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,6 +200,15 @@ class Target:
     barrier: int = 0
     """Cycles for the children of a parallel or pipelined scope to wait for each other."""
     issue: Issue | None = None
+    """None stands for `OUT_OF_ORDER` if there are caches, and else for a simple in-order core."""
+    fork: float = 2500
+    """The cycles to hand a loop to waiting threads and join them."""
+    saturating_cores: float = 4
+    """The bandwidths are what one core can draw. This many cores saturate a level that they share."""
+    crossing_slowdown: float = 4
+    """How many times slower than from the shared cache a core reads what another core has just written."""
+    copy_start: float = 24
+    """The core's own cycles to describe an asynchronous copy, start it and wait for it."""
 
     @property
     def units(self) -> int:

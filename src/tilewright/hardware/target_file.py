@@ -38,6 +38,8 @@ INSTRUCTIONS = (
 )
 """What `Vector.instructions` may hold. A recipe that needs another one adds it here."""
 
+_OVERHEADS = ("fork", "saturating_cores", "crossing_slowdown", "copy_start")
+
 
 def read_target(document: Table) -> Target:
     check_version(document, "target file", VERSION)
@@ -55,6 +57,7 @@ def read_target(document: Table) -> Target:
         file.description.strip(),
         file.barrier,
         issue=Issue(**file.issue.model_dump()) if file.issue else None,
+        **{key: getattr(file, key) for key in _OVERHEADS},
     )
 
 
@@ -99,6 +102,8 @@ def _memories(file: TargetFile, frequency: float | None, document: Table) -> tup
                 update_energy=_optional(units.parse_energy, level.update_energy),
                 leakage=_optional(units.parse_energy, level.leakage) or 0,
                 multicast=level.multicast,
+                sustained=level.sustained,
+                usable=level.usable,
                 **rates,
             )
         )
@@ -181,6 +186,8 @@ def describe_target(target: Target) -> dict[str, Any]:
     }
     if target.frequency:
         file["frequency"] = units.format_frequency(target.frequency)
+    usual = Target("", ())
+    file |= {key: getattr(target, key) for key in _OVERHEADS if getattr(target, key) != getattr(usual, key)}
     file |= {"cores": target.cores, "memories": levels}
     if arithmetic := _changed(target.arithmetic, Arithmetic()):
         file["arithmetic"] = {k: dict(v) if k == "function_cycles" else v for k, v in arithmetic.items()}

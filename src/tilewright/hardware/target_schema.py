@@ -72,6 +72,10 @@ class MemorySection(Record):
     update_energy: Energy = None
     leakage: Leakage = None
     """Of one instance in one cycle."""
+    sustained: Rate = 1
+    """What one core gets from a long stream of reads, as a multiple of read_bandwidth. Only predictions use it."""
+    usable: Annotated[float, Field(gt=0, le=1, strict=True)] = 1
+    """The share of a cache that other programs leave to this one. Only predictions use it."""
 
 
 class VectorSection(Record):
@@ -82,7 +86,7 @@ class VectorSection(Record):
     latency: Count = 4
     """Cycles from one multiply-add to the next on the same accumulator."""
     loads: Rate = 2
-    """Instructions started in a cycle."""
+    """The loads in a cycle that a register tile may count on while its operands stream in."""
     instructions: list[str] = Field(default=[])
     widest_lane: Literal[1, 2, 4, 8] = 8
     """In bytes."""
@@ -107,11 +111,11 @@ class IssueSection(Record):
     slots: Rate = 1
     """Instructions in a cycle, of all kinds."""
     vector: Rate = 1
-    """Vector instructions in a cycle, where each needs the result of one before it."""
+    """Vector instructions in a cycle. On an in-order core, where each needs the result of one before it."""
     scalar: Rate = 1
     """The same, for scalar instructions."""
     vector_accesses: Rate = 1
-    """Loads and stores of vectors in a cycle."""
+    """Loads and stores of vectors in a cycle. An out-of-order core does that many stores, and its loads beside them."""
     flexible_accesses: bool = False
     """Whether one load or store moves any part of a vector at any address, and widens or narrows its lanes."""
     loop: Overhead = 2
@@ -120,6 +124,20 @@ class IssueSection(Record):
     """Cycles that each iteration adds."""
     branch: Overhead = 2
     call: Overhead = 10
+    window: Annotated[int, Field(ge=0, le=1 << 20, strict=True)] = 0
+    """How many instructions the core looks ahead. It is 0 for an in-order core."""
+    loads: Rate = 2
+    """The loads in a cycle, from the first cache."""
+    turns: Rate = 1
+    """How many turns of a unit one whole vector takes: 2 if the units are half as wide as the registers."""
+    mispredict: Overhead = 0
+    """The cycles that are lost on a branch that was not foreseen."""
+    misses: Rate = 1
+    """How many lines the core fetches at a time when no prefetcher foresees them."""
+    pages: Count = 2048
+    """How many pages of 4 KiB the largest TLB translates."""
+    page_walk: Overhead = 0
+    """The cycles that an access to any other page adds."""
 
 
 class CopiesSection(Record):
@@ -170,6 +188,14 @@ class TargetFile(Record):
     """Cycles from launching a workload until its first request for data."""
     barrier: Cycles = 0
     """Cycles for the children of a parallel or pipelined scope to wait for each other."""
+    fork: Overhead = 2500
+    """The cycles to hand a loop to waiting threads and join them."""
+    saturating_cores: Annotated[float, Field(ge=1, le=4096, strict=True)] = 4
+    """How many cores saturate a level that they share."""
+    crossing_slowdown: Rate = 4
+    """How many times slower than from the shared cache a core reads what another core has just written."""
+    copy_start: Overhead = 24
+    """The core's own cycles to describe an asynchronous copy, start it and wait for it."""
     word_bits: Count | None = None
     """The default of every level's word_bits."""
     memories: list[MemorySection] = Field(min_length=1, max_length=MAX_LEVELS)
@@ -177,6 +203,6 @@ class TargetFile(Record):
     arithmetic: ArithmeticSection | None = None
     vector: VectorSection | None = None
     issue: IssueSection | None = None
-    """For an in-order core, whose cycles are predicted by counting instructions."""
+    """How a core issues instructions. By default it is out of order if there are caches, and else in order."""
     toolchain: ToolchainSection | None = None
     """Omit it for a machine that is only simulated."""

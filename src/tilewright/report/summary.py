@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from tilewright.choose.cpu.dots import DOTS
 from tilewright.codegen.interface import Interface, Port
 from tilewright.codegen.weights import weights_file_bytes
 from tilewright.core import scalar
 from tilewright.core.diagnostics import Origin
 from tilewright.core.dtypes import DType
-from tilewright.cost.copies import START_CYCLES, copy_cycles, scratchpad_of
-from tilewright.cost.packets import count_packets
+from tilewright.cost.copies import scratchpad_of
+from tilewright.cost.model import call_costs
+from tilewright.cost.processor import Cost
+from tilewright.hardware.instructions import offered
+from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Target, Toolchain, Vector
-from tilewright.kernel.kernel import Scheduled
 from tilewright.lower.allocate import workspace_of
 from tilewright.plan.assembly import LayerRecord
-from tilewright.tree.copies import Traffic, copies_by_call
-from tilewright.tree.nodes import Call, Function, Program
-from tilewright.tree.traversal import expressions, leaves, walk
+from tilewright.tree.nodes import Call, Program
+from tilewright.tree.traversal import expressions, leaves
 
 FORMAT_VERSION = 1
 
@@ -39,20 +38,12 @@ def _origin(origin: Origin) -> Report:
     )
 
 
-def _predicted(chosen: Scheduled, traffic: Traffic, target: Target, packets: float | None) -> Report:
-    issuing = traffic.copies * START_CYCLES
-    copying = copy_cycles(target.memories[0], traffic.bytes, traffic.runs, traffic.copies) if traffic.copies else 0
-    compute = chosen.compute_cycles + issuing if packets is None else packets
-    return {
-        "cycles": round(compute + chosen.cycles - chosen.compute_cycles),
-        "compute_cycles": round(compute),
-        "copy_cycles": round(copying),
-        "dma_bytes": traffic.bytes,
-        "bottleneck": chosen.bottleneck,
-    }
+def _predicted(cost: Cost) -> Report:
+    keys = ("cycles", "compute_cycles", "copy_cycles", "dma_bytes", "bottleneck")
+    return {key: getattr(cost, key) for key in keys}
 
 
-def _layer(record: LayerRecord, traffic: Traffic, target: Target, packets: Mapping[str, float]) -> Report:
+def _layer(record: LayerRecord, cost: Cost) -> Report:
     chosen = record.schedule
     return {
         "name": record.name,
@@ -64,41 +55,37 @@ def _layer(record: LayerRecord, traffic: Traffic, target: Target, packets: Mappi
         "executed_macs": record.macs if chosen.executed_macs is None else chosen.executed_macs,
         "weights_bytes": record.weights_bytes,
         "traffic_bytes": record.traffic_bytes,
-        "predicted": _predicted(chosen, traffic, target, packets.get(record.function)),
+        "predicted": _predicted(cost),
     }
 
 
 def _integer_peak(unit: Vector) -> float:
     """Multiply-adds a cycle on 8-bit operands."""
     lanes = unit.lanes(DType.I32)
-    dots = (dot for dot in DOTS if dot.name in unit.instructions)
-    return unit.multiply_adds * max(
-        [lanes, *(x.group * (1 if x.scalar_registers else lanes) / x.instructions for x in dots)]
-    )
+    dots = (x.group * (1 if x.scalar_registers else lanes) / x.slots for x in offered(unit.instructions, "dot"))
+    return unit.multiply_adds * max([lanes, *dots])
 
 
-def float_statements(function: Function) -> int:
-    """How many statements compute in floating point."""
-    parts = (scalar.walk(expr) for node in walk(function.body) for expr in expressions(node)[-1:])
-    return sum(any(isinstance(x, scalar.Apply) and x.args[0].dtype.is_float for x in statement) for statement in parts)
+def _float_statements(program: Program) -> int:
+    """The `float_ops` of a loop nest, whose operations are its statements. A model's are counted in its graph."""
+    operations = (op for function in program.functions for op, _ in leaves(function.body))
+    return sum(any(x.dtype.is_float for expr in expressions(op) for x in scalar.walk(expr)) for op in operations)
 
 
 def summarize(
     program: Program, records: Sequence[LayerRecord], interface: Interface, target: Target, threads: int
 ) -> Report:
     workspace, weights = workspace_of(program), weights_file_bytes(program)
-    packets = {x.name: count_packets(x, target) for x in program.functions if target.issue}
-    layers = [_layer(*pair, target, packets) for pair in zip(records, copies_by_call(program), strict=True)]
+    machine = Machine(target, threads)
+    costs = call_costs(program, machine)
+    layers, total = [_layer(*pair) for pair in zip(records, costs, strict=True)], sum(costs, Cost())
     in_main = workspace.bytes - workspace.scratchpad_bytes
     memories = [{"name": "workspace", "used_bytes": in_main, "size": target.memories[0].size}]
     if scratchpad := scratchpad_of(target):
         memories.append({"name": scratchpad.name, "used_bytes": workspace.scratchpad_bytes, "size": scratchpad.size})
     board = target.toolchain or Toolchain()
     flash = sum(region.size for region in (board.flash, board.external_flash) if region)
-    cycles = sum(layer["predicted"]["cycles"] for layer in layers)
-    limits: Counter[str] = Counter()
-    for layer in layers:
-        limits[layer["predicted"]["bottleneck"]] += layer["predicted"]["cycles"]
+    units = threads / machine.issue.turns
     # Lifetimes count all operations of the entry, of which only the calls are layers.
     calls_before = [0]
     for op, _ in leaves(program.entry.body):
@@ -115,17 +102,12 @@ def summarize(
         "weights_bytes": weights,
         "ram_bytes": workspace.bytes,
         "ram_lower_bound_bytes": workspace.lower_bound,
-        "float_ops": sum(map(float_statements, program.functions)),
-        "predicted": {
-            "cycles": cycles,
-            "seconds": cycles / target.frequency if target.frequency else None,
-            **{key: sum(x["predicted"][key] for x in layers) for key in ("compute_cycles", "copy_cycles", "dma_bytes")},
-            "bottleneck": max(limits, key=limits.__getitem__, default=""),
-        },
+        "float_ops": _float_statements(program),
+        "predicted": {**_predicted(total), "seconds": total.cycles / target.frequency if target.frequency else None},
         "memories": [*memories, {"name": "weights", "used_bytes": weights, "size": flash or None}],
         "roofline": {
-            "macs_per_cycle": threads * target.vector.multiply_adds * target.vector.lanes(DType.F32),
-            "integer_macs_per_cycle": threads * _integer_peak(target.vector),
+            "macs_per_cycle": units * target.vector.multiply_adds * target.vector.lanes(DType.F32),
+            "integer_macs_per_cycle": units * _integer_peak(target.vector),
             "bytes_per_cycle": target.memories[0].read_bandwidth,
         },
         "layers": layers,

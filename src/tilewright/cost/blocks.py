@@ -1,0 +1,246 @@
+"""Cuts a function into blocks, and counts how often each of its operations runs.
+
+A block is the body of a loop that stays a loop in the machine code. Unrolled loops, vector loops and micro-kernels
+belong to the block around them.
+
+The count keeps a set of points: the values of those outer loops on which an inner bound or a guard depends. It is
+exact while there are few of them, and uses an even sample when there are many. So its time does not grow with the
+extents. A branch on data counts as taken, a run-time size as 1, and a loop without a bound as one iteration.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from tilewright.core import scalar
+from tilewright.core.intervals import Interval
+from tilewright.core.scalar import Apply, Expr, Holds, Position
+from tilewright.tree.nodes import CORES, LANES, Assign, Buffer, Function, Loop, Node, Scope, Tile
+from tilewright.tree.regions import loop_interval
+from tilewright.tree.traversal import children, walk
+
+MOST_POINTS = 4096
+UNBOUNDED_TRIPS = 2**31 - 1
+GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+
+
+@dataclass(frozen=True, slots=True)
+class Trips:
+    """A loop as it runs around one operation."""
+
+    loop: Loop
+    mean: float
+    """The iterations for each time that it is entered, without those in which a guard skips the operation."""
+    most: int
+    short: float
+    """The share of its runs that have fewer iterations than `most`."""
+    values: Interval
+    kind: str
+    """`rolled`, `unrolled`, `lanes`, or `group` for a loop that a micro-kernel takes at once."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Executed:
+    """An operation, or a scope for the test of its guard."""
+
+    node: Node
+    loops: tuple[Trips, ...]
+    buffers: Mapping[str, Buffer]
+    instruction: str = ""
+
+    @property
+    def count(self) -> float:
+        return math.prod(x.mean for x in self.loops)
+
+    @property
+    def issued(self) -> float:
+        """How often it runs, if a whole vector or micro-kernel counts as once."""
+        return math.prod(x.mean if x.kind in ("rolled", "unrolled") else min(1, x.mean) for x in self.loops)
+
+
+@dataclass(slots=True, eq=False)
+class CodeBlock:
+    loops: tuple[Trips, ...]
+    """Those around it, of which the last is its own. The function's own block has none."""
+    parts: list[CodeBlock | Executed] = field(default_factory=list)
+    threads: int = 1
+    """How many threads share its loop. The counts are then those of the busiest."""
+
+    @property
+    def entries(self) -> float:
+        return math.prod(x.mean for x in self.loops[:-1])
+
+    @property
+    def iterations(self) -> float:
+        return math.prod(x.mean for x in self.loops)
+
+    @property
+    def operations(self) -> list[Executed]:
+        return [part for part in self.parts if isinstance(part, Executed)]
+
+    def walk(self) -> Iterator[CodeBlock]:
+        yield self
+        for part in self.parts:
+            if isinstance(part, CodeBlock):
+                yield from part.walk()
+
+    def all_operations(self) -> Iterator[Executed]:
+        return (operation for block in self.walk() for operation in block.operations)
+
+
+@dataclass(frozen=True, slots=True)
+class _Points:
+    points: Mapping[str, Any]
+    weights: Any
+    """The share of the executions that each point stands for."""
+    ranges: Mapping[str, Interval]
+    buffers: Mapping[str, Buffer]
+    threads: int
+    loops: tuple[Trips, ...] = ()
+    instruction: str = ""
+
+    def at(self, chosen: Any, weights: Any) -> _Points:
+        points = {name: values[chosen] for name, values in self.points.items()}
+        return replace(self, points=points, weights=weights / weights.sum())
+
+
+def blocks_of(function: Function, threads: int = 1) -> CodeBlock:
+    """With `threads`, only the busiest thread's share of each loop that is bound to cores is counted."""
+    points = {name: np.array([min(max(1, low), high)]) for name, (low, high) in function.symbols}
+    buffers, root = {buffer.name: buffer for buffer in function.parameters}, CodeBlock(())
+    _Walk(function.body).add(function.body, _Points(points, np.ones(1), dict(function.symbols), buffers, threads), root)
+    return root
+
+
+class _Walk:
+    def __init__(self, body: Node) -> None:
+        self.steering: set[int] = set()
+        self._find_steering(body)
+
+    def _find_steering(self, node: Node) -> set[str]:
+        """The variables on which the counts inside `node` depend."""
+        names = set[str]().union(*map(self._find_steering, children(node)))
+        if isinstance(node, Scope) and node.guard is not None and not scalar.loads(node.guard):
+            names |= scalar.variables(node.guard)
+        for loop in reversed(node.loops) if isinstance(node, Tile) else ():
+            if loop.name in names:
+                self.steering.add(id(loop))
+                names = names - {loop.name} | loop.start.variables
+            names |= (loop.stop - loop.start).variables
+        return names
+
+    def add(self, node: Node, place: _Points, block: CodeBlock) -> None:
+        if isinstance(node, Tile):
+            self._add_loops(node, node.loops, replace(place, instruction=node.instruction or place.instruction), block)
+            return
+        if not isinstance(node, Scope) or node.guard is not None:
+            block.parts.append(Executed(node, place.loops, place.buffers, place.instruction))
+        if isinstance(node, Scope) and (inside := _under_guard(node, place)):
+            if node.buffers:
+                inside = replace(inside, buffers={**place.buffers, **{x.name: x for x in node.buffers}})
+            for child in node.children:
+                self.add(child, inside, block)
+
+    def _add_loops(self, tile: Tile, loops: Sequence[Loop], place: _Points, block: CodeBlock) -> None:
+        if not loops:
+            return self.add(tile.body, place, block)
+        loop, kind = loops[0], _kind(tile, loops, place)
+        trips = np.maximum(0, -((loop.start - loop.stop).evaluate(place.points) // loop.step))
+        trips = np.where(trips >= UNBOUNDED_TRIPS, 1, trips) + np.zeros(len(place.weights), np.int64)
+        if not (most := int(trips.max())):
+            return None
+        threads = min(place.threads, most) if loop.binding == CORES else 1
+        share = -(-trips // threads)
+        most = -(-most // threads)
+        values = loop_interval(loop, place.ranges)
+        own = Trips(loop, float(share @ place.weights), most, float((share < most) @ place.weights), values, kind)
+        place = replace(place, loops=(*place.loops, own), ranges={**place.ranges, loop.name: values})
+        if threads > 1:
+            place = replace(place, threads=1)
+        steers, candidates = id(loop) in self.steering, []
+        # In a triangular nest, the first thread or the last has the most work.
+        for first in (0 * trips, trips - share)[: 2 if threads > 1 and steers else 1]:
+            inside = _iterations(loop, first, share, place) if steers else place
+            if own.short and not steers:
+                inside = place.at(share > 0, (share * place.weights)[share > 0])
+            candidates.append(CodeBlock(place.loops, threads=threads) if kind == "rolled" else block)
+            self._add_loops(tile, loops[1:], inside, candidates[-1])
+        if kind == "rolled":
+            block.parts.append(max(candidates, key=_work) if threads > 1 else candidates[0])
+        return None
+
+
+def _work(block: CodeBlock) -> float:
+    return sum(operation.issued for operation in block.all_operations())
+
+
+def _kind(tile: Tile, loops: Sequence[Loop], place: _Points) -> str:
+    loop = loops[0]
+    if loop.binding == LANES and (tile.instruction or (len(loops) == 1 and _is_uniform(tile.body, loop.name))):
+        return "lanes"
+    if place.instruction:
+        return "group"
+    return "unrolled" if loop.unroll and loop.binding != CORES else "rolled"
+
+
+def _is_uniform(body: Node, lane: str) -> bool:
+    """Whether all lanes run the same statements, as they must in vector code."""
+    guards = (x.guard for x in walk(body) if isinstance(x, Scope) and x.guard is not None)
+    return all(isinstance(x, Scope | Assign) for x in walk(body)) and not any(
+        lane in scalar.variables(guard) for guard in guards
+    )
+
+
+def _iterations(loop: Loop, first: Any, trips: Any, place: _Points) -> _Points:
+    """The points inside a loop that runs `trips` iterations at each point outside it, from number `first` on."""
+    if trips.sum(dtype=float) <= MOST_POINTS:
+        parents = np.repeat(np.arange(len(trips)), trips)
+        numbers = np.arange(len(parents)) - (np.cumsum(trips) - trips)[parents]
+        inside = place.at(parents, place.weights[parents])
+    else:
+        # Each sample lies at another place in its stretch, so that they do not fall in step with the tiles.
+        steps, sizes = np.arange(MOST_POINTS), trips * place.weights
+        ends = np.cumsum(sizes)
+        positions = (steps + (steps * GOLDEN_RATIO + 0.5) % 1) * (ends[-1] / MOST_POINTS)
+        parents = np.minimum(np.searchsorted(ends, positions, "right"), len(trips) - 1)
+        numbers = ((positions - (ends - sizes)[parents]) / place.weights[parents]).astype(np.int64)
+        inside = place.at(parents, np.ones(MOST_POINTS))
+    values = loop.start.evaluate(inside.points) + (first[parents] + numbers) * loop.step
+    return replace(inside, points={**inside.points, loop.name: values})
+
+
+def _under_guard(scope: Scope, place: _Points) -> _Points | None:
+    """None if the guard never holds."""
+    if scope.guard is None or scalar.loads(scope.guard):
+        return place
+
+    def leaf(expr: Expr) -> Any:
+        if isinstance(expr, Position):
+            return expr.index.evaluate(place.points)
+        assert isinstance(expr, Holds)
+        return functools.reduce(np.logical_and, (x.evaluate(place.points) >= 0 for x in expr.constraints))
+
+    holds = np.broadcast_to(scalar.evaluate(scope.guard, leaf), place.weights.shape)
+    if holds.all() or not holds.any():
+        return place if holds.any() else None
+    loops, tested = list(place.loops), scalar.variables(scope.guard)
+    last = max(position for position, x in enumerate(loops) if x.loop.name in tested)
+    loops[last] = replace(loops[last], mean=loops[last].mean * float(holds @ place.weights))
+    return replace(place.at(holds, place.weights[holds]), loops=tuple(loops))
+
+
+def count_macs(function: Function) -> int:
+    """The products that the statements of a function add to something."""
+    total = 0.0
+    for executed in blocks_of(function).all_operations():
+        if isinstance(op := executed.node, Assign):
+            sums = [x for x in scalar.walk(op.value) if isinstance(x, Apply) and x.function in ("add", "sub")]
+            terms = [arg for part in sums for arg in part.args] + ([op.value] if op.combiner == "add" else [])
+            total += executed.count * sum(isinstance(term, Apply) and term.function == "mul" for term in terms)
+    return round(total)

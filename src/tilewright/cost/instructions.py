@@ -1,0 +1,348 @@
+"""The machine instructions that the C++ compiler makes of one operation, by the resource that each of them uses."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tilewright.core import scalar
+from tilewright.core.affine import Affine, FloorDiv, Mod, linear, total
+from tilewright.core.dtypes import DType
+from tilewright.core.functions import FUNCTIONS
+from tilewright.core.intervals import interval
+from tilewright.core.scalar import Apply, Cast, Const, Expr, Holds, Load, Select
+from tilewright.cost.blocks import CodeBlock, Executed
+from tilewright.cost.subscripts import distinct, linear_subscripts
+from tilewright.hardware.instructions import INSTRUCTIONS
+from tilewright.hardware.machine import Machine
+from tilewright.tree.nodes import COPY, REGISTERS, Assign, Buffer, Extern, Prefetch, Require, Scope, StartCopy
+
+SATURATING_CAST = 8
+"""The instructions that turn a float into an integer, with its tests."""
+HALF_CAST = 10
+"""The instructions that convert to or from float16."""
+SUBSCRIPT_DIVISION = 14
+"""The instructions for an address whose subscript is divided by other than a power of two, as in a line buffer."""
+ROUTINE_STEP = 12
+"""The instructions that an outside routine is taken to spend on each element of its operands."""
+MISPREDICTED = 0.25
+"""The share of the branches on data that are taken to be mispredicted."""
+WORD = 8
+"""The bytes in the widest scalar register."""
+LINE = 64
+WITHOUT_VECTORS = (DType.BOOL, DType.F16)
+
+
+@dataclass(slots=True)
+class Mix:
+    """Numbers of instructions."""
+
+    multiply_adds: float = 0
+    vector: float = 0
+    """The other instructions of the vector unit, which on an out-of-order core also computes scalar floats."""
+    scalar: float = 0
+    loads: float = 0
+    stores: float = 0
+    vector_accesses: float = 0
+    """Those of the loads and stores that move vectors."""
+    branches: float = 0
+    serial: float = 0
+    """The cycles in which nothing else is issued."""
+
+    @property
+    def total(self) -> float:
+        return self.multiply_adds + self.vector + self.scalar + self.loads + self.stores
+
+
+def address(element: Load, buffers: Mapping[str, Buffer]) -> Affine:
+    """In elements, with each subscript that depends on data taken as zero."""
+    buffer = buffers[element.buffer]
+    if buffer.layout:
+        return buffer.layout.address(element.indices)
+    terms = (x * math.prod(buffer.shape[p + 1 :]) for p, x in enumerate(element.indices) if isinstance(x, Affine))
+    return total(terms)
+
+
+def stride(element: Load, buffers: Mapping[str, Buffer], name: str) -> int | None:
+    """The elements that an access moves when the loop `name` advances, or None if that is not constant."""
+    if any(name in scalar.variables(index) for index in scalar.children(element)):
+        return None
+    return address(element, buffers).coefficient(name)
+
+
+class Translation:
+    """Adds the instructions of all executions of one operation to `mix`.
+
+    `lanes` is more than 1 if the C++ compiler turns the block's own loop into vectors of that many.
+    """
+
+    def __init__(self, executed: Executed, block: CodeBlock, machine: Machine, mix: Mix, lanes: int = 1) -> None:
+        self.executed, self.mix, self.buffers = executed, mix, executed.buffers
+        self.target, self.unit, self.issue = machine.target, machine.target.vector, machine.issue
+        self.slow = dict(machine.target.arithmetic.function_cycles)
+        inside = executed.loops[len(block.loops) :]
+        self.loop = block.loops[-1].loop.name if block.loops else ""
+        self.hoisted = 1 / max(1, block.loops[-1].mean) if block.loops else 1
+        self.unrolled = {x.loop.name: x for x in inside if x.kind == "unrolled"}
+        self.rolled = {x.loop.name for x in executed.loops if x.kind == "rolled"}
+        self.group = math.prod(x.most for x in inside if x.kind == "group")
+        self.count, self.lane, self.lanes, self.ragged = executed.issued, "", 1, 0.0
+        if vector := next((x for x in inside if x.kind == "lanes"), None):
+            self.lane, self.lanes, self.ragged = vector.loop.name, vector.most, vector.short
+        elif lanes > 1:
+            self.count, self.lane, self.lanes = self.count * vector_share(block, lanes), self.loop, lanes
+        self.width = 1 << (self.lanes - 1).bit_length()
+        self.fuses, self.by_lane, self.shares_loads = False, False, True
+        self.seen: dict[Expr, frozenset[str]] = {}
+
+    def add(self) -> None:
+        node, mix, instruction = self.executed.node, self.mix, self.executed.instruction
+        match node:
+            case Assign() if instruction == COPY:
+                pass
+            case Assign(value=Load()) if instruction:
+                self._add_transpose(node)
+            case Assign(value=value) if instruction and not isinstance(value, Apply):  # a sum of bytes
+                words = math.ceil(self.group / WORD)
+                mix.loads += self.count * words
+                mix.scalar += self.count * (words + 1)
+            case Assign():
+                self._add_guarded(node)
+            case Scope(guard=Expr() as condition) | Require(condition):
+                self._add_part(condition)
+                if scalar.loads(condition):
+                    mix.branches += self.count
+                    varies = isinstance(node, Scope) and self.loop in self.seen[condition]
+                    mix.serial += self.count * self.issue.mispredict * MISPREDICTED if varies else 0
+            case Prefetch():
+                mix.loads += self.count
+                mix.scalar += self.count
+            case StartCopy():
+                mix.serial += self.count * self.target.copy_start
+            case Extern(_, sources, targets):
+                elements = sum(math.prod(self.buffers[x.buffer].shape) for x in (*sources, *targets))
+                mix.scalar += self.count * elements * ROUTINE_STEP
+
+    def _add_transpose(self, copy: Assign) -> None:
+        """The long rows are moved, and shuffled once for each bit of their number. Short rows may lie apart."""
+        assert isinstance(copy.value, Load)
+        short, long = self.executed.loops[-2:]
+        bits = (short.most - 1).bit_length()
+        steps = [stride(x, self.buffers, long.loop.name) for x in (copy.target, copy.value)]
+        moves = short.mean if short.most == 1 << bits and short.most in steps else long.mean
+        self.mix.vector += self.count * (2 * bits * 2**bits + 4 * short.mean + 5 * moves)
+
+    def _add_guarded(self, statement: Assign) -> None:
+        """A load that stands in for padding tests its subscripts. Each vector that does so is behind its own branch.
+
+        It shares no load with the other unrolled copies, nor on a VLIW any packet.
+        """
+        constraints = (x for part in scalar.walk(statement.value) if isinstance(part, Holds) for x in part.constraints)
+        share = min(1, sum(self._tests(x)[1] for x in constraints)) if self.lanes > 1 and self.unrolled else 0
+        mix, self.shares_loads = self.mix, not share
+        mix.branches += self.count * share
+        if share and self.issue.slots > 1 and not self.issue.window:
+            self.mix = Mix()
+        self._add_statement(statement)
+        if self.mix is not mix:
+            mix.serial += self.mix.serial + self.mix.total
+            mix.branches += self.mix.branches + self.count * share
+
+    def _add_statement(self, statement: Assign) -> None:
+        value, target, vector = statement.value, statement.target, bool(self.lane)
+        self.fuses = "fma" in self.unit.instructions and statement.float_mode != "exact"
+        self.by_lane = vector and target.dtype in WITHOUT_VECTORS
+        parts: Sequence[Expr] = [value]
+        if statement.combiner == "add" and isinstance(value, Apply) and value.function == "mul":
+            self._add_multiply_add(value)
+            parts = scalar.loads(value) if self.group > 1 else value.args
+        elif statement.combiner:
+            self._add_function(statement.combiner, (target, value), self.count, vector)
+        elif isinstance(value, Const) and self._in_register(target):
+            self._add_simple(self.count / 2, vector, target.dtype)
+        for part in parts:
+            self._add_part(part, vector)
+        names = scalar.variables(target).union(*(self._add_part(index) for index in scalar.children(target)))
+        # What a loop only adds to stays in a register until the loop ends.
+        count = self._times(names, target) if statement.combiner else self.count
+        if statement.combiner:
+            self._add_access(target, count)
+        self._add_access(target, count, stores=True)
+        if vector and self.lane not in names:
+            self._add_simple(2 * math.log2(self.width) * (count if self.lane == self.loop else self.count), True)
+        indices = (index for load in (target, *scalar.loads(value)) for index in load.indices)
+        for atom in {atom for index in indices if isinstance(index, Affine) for atom, _ in index.terms}:
+            if isinstance(atom, FloorDiv | Mod) and self.loop in atom.value.variables and atom.divisor.bit_count() > 1:
+                count = self._times(atom.value.variables if self.issue.window else {self.loop})
+                self.mix.serial += count * SUBSCRIPT_DIVISION / (2 * self.issue.slots if self.issue.window else 1)
+
+    def _times(self, names: frozenset[str] | set[str], load: Load | None = None) -> float:
+        """How often a value is computed that depends on `names`. Unrolled copies share it, and so do iterations."""
+        count = self.count / math.prod(max(1, x.mean) for name, x in self.unrolled.items() if name not in names)
+        if self.loop and self.loop not in names:
+            count *= self.hoisted * (self.lanes if self.lane == self.loop else 1)
+        if load and self.shares_loads and len(used := names & self.unrolled.keys()) > 1:
+            sizes = {name: x.most for name, x in self.unrolled.items()}
+            axes = (tuple(x for x in axis if x[0] in used) for axis in linear_subscripts(load.indices))
+            count *= min(1, math.prod(distinct(axis, sizes) for axis in axes) / math.prod(sizes[x] for x in used))
+        return count
+
+    def _units(self, dtype: DType, vector: bool) -> float:
+        """The turns of a unit that one instruction takes: more than 1 if it is wider than the unit."""
+        return max(1, self.width * dtype.size * self.issue.turns / (self.unit.bytes or math.inf)) if vector else 1
+
+    def _add_simple(self, count: float, vector: bool, dtype: DType = DType.I8) -> None:
+        if vector or (dtype.is_float and self.issue.window):
+            self.mix.vector += count * self._units(dtype, vector)
+        else:
+            self.mix.scalar += count
+
+    def _add_multiply_add(self, product: Apply) -> None:
+        vector, instruction = bool(self.lane), INSTRUCTIONS.get(self.executed.instruction)
+        count, additions = self.count * self._units(product.dtype, vector), 0.0
+        if self.by_lane:
+            count = self.count * self.lanes
+        if product.dtype.is_float:
+            additions = 0 if self.fuses else count
+        elif instruction and instruction.unpacks:
+            count *= instruction.slots - 3
+            operands = sum(self._times(scalar.variables(x), x) for x in scalar.loads(product))
+            self.mix.scalar += instruction.unpacks * operands
+        elif self.issue.window:
+            # The instructions that add products of bytes also add those of pairs in one step.
+            additions = 0 if instruction and {"dot_u8_i8", "dot_i8_i8"} & self.unit.instructions else count
+            count *= 2 if vector and not instruction else 1
+            narrow = [x for x in scalar.loads(product) if self.group * x.dtype.size < 4 and self.group > 1]
+            additions += sum(self._times(scalar.variables(x), x) for x in narrow)
+        elif vector and self.group == 1:
+            # Wide integer lanes need all multipliers, and two vectors an addition of their own.
+            count *= max(self.unit.multiply_adds, sum(self.lane in scalar.variables(x) for x in product.args))
+        self.mix.multiply_adds += count if self.issue.window else count + additions
+        self.mix.vector += additions if self.issue.window else 0
+
+    def _add_function(self, function: str, args: Sequence[Expr], count: float, vector: bool) -> None:
+        row, dtype = FUNCTIONS[function], args[0].dtype
+        size = self.slow.get(function, row.cost)
+        if dtype.is_float and function in ("min", "max") and not any(isinstance(x, Const) for x in args):
+            size = 3  # It must pass a NaN on.
+        if function in ("add", "sub") and dtype.is_float and self.fuses and any(map(_is_product, args)):
+            return
+        in_library = row.header == "libm.h" or (row.header == "activations.h" and dtype is DType.F64)
+        if vector and (self.by_lane or in_library or dtype.numpy.kind not in row.vector or self.unit.lanes(dtype) == 1):
+            count, vector = count * self.lanes, False
+            self.mix.vector += count * bool(self.issue.window)
+        if in_library or (function in self.slow and not vector):
+            self.mix.serial += count * (size if function in self.slow else max(size, 40) / self.issue.scalar**0.75)
+        elif self.issue.window and dtype.is_float and (function == "mul" or size > 3):
+            self.mix.multiply_adds += count * size * self._units(dtype, vector)
+        else:
+            self._add_simple(count * size * (2 if vector and function == "mul" else 1), vector, dtype)
+
+    def _add_part(self, part: Expr, in_vector: bool = False) -> frozenset[str]:
+        """Counts a subexpression once, and gives the loops on which it depends."""
+        if (known := self.seen.get(part)) is not None:
+            return known
+        outer = self.by_lane
+        if isinstance(part, Select) and isinstance(part.condition, Holds):
+            self.by_lane |= self.lane in scalar.variables(part.condition)
+        if isinstance(part, Load) or not scalar.children(part):
+            names = scalar.variables(part).union(*map(self._add_part, scalar.children(part)))
+        else:
+            names = frozenset().union(*(self._add_part(x, in_vector) for x in scalar.children(part)))
+        if isinstance(part, Load) and self.buffers[part.buffer].level == REGISTERS:
+            names |= {self.loop, *self.unrolled}
+        self.seen[part] = names
+        loads = scalar.loads(part)
+        count, vector = self._times(names, loads[0] if len(loads) == 1 else None), self.lane in names and self.lanes > 1
+        match part:
+            case Load():
+                self._add_access(part, count)
+                if in_vector and not vector and self.issue.window and part.dtype.size * self.group < 4:
+                    self.mix.vector += 2 * count  # Only whole words are broadcast as they are loaded.
+            case Apply(function, args):
+                self._add_function(function, args, count, vector)
+            case Cast(value, dtype):
+                self._add_cast(value.dtype, dtype, count, vector)
+            case Select(condition) if not isinstance(condition, Holds):
+                self._add_simple(count, vector, part.dtype)
+            case Holds(constraints):
+                tests = sum(self._tests(x)[0] * (self.lanes if self.lane in x.variables else 1) for x in constraints)
+                self.mix.branches += self._times({self.loop}) * tests
+        self.by_lane = outer
+        return names
+
+    def _add_cast(self, source: DType, target: DType, count: float, vector: bool) -> None:
+        wider = max(source, target, key=lambda dtype: dtype.size)
+        if DType.F16 in (source, target):
+            self.mix.scalar += count * HALF_CAST * (self.lanes if vector else 1)
+        elif vector and self.issue.window:
+            steps = SATURATING_CAST / 2 if source.is_float and target.is_integer else 1
+            self._add_simple(count * (steps + max(0, math.log2(source.size / target.size))), True, wider)
+        elif vector and self.issue.flexible_accesses:
+            self.mix.vector += count if source.is_float != target.is_float else 0
+        elif vector:
+            self.mix.vector += count * max(1, math.log2(target.size / source.size))
+        elif source.is_float or target.is_float:
+            self.mix.scalar += count * (SATURATING_CAST if source.is_float and target.is_integer else 1)
+
+    def _tests(self, constraint: Affine) -> tuple[int, float]:
+        """How many different tests the unrolled copies make at run time, and the share of the copies that make one."""
+        terms = [(c, self.unrolled[str(name)]) for name, c in constraint.terms if name in self.unrolled]
+        ranges = {x.loop.name: x.values for x in self.executed.loops}
+        low, high = interval(constraint - linear((x.loop.name, c) for c, x in terms), ranges)
+        steps = ([c * n for n in range(x.values[0], x.values[1] + 1)] for c, x in terms)
+        offsets = [sum(point) for point in itertools.product(*steps)]
+        undecided = [offset for offset in offsets if low + offset < 0 <= high + offset]
+        return len(set(undecided)), len(undecided) / len(offsets)
+
+    def _in_register(self, element: Load) -> bool:
+        """A small local array is on the stack if a loop of the machine code steps through it."""
+        return self.buffers[element.buffer].level == REGISTERS and self.rolled.isdisjoint(scalar.variables(element))
+
+    def _add_access(self, element: Load, count: float, stores: bool = False) -> None:
+        if self._in_register(element):
+            return
+        moves, shuffles, vector = self._moves(element, stores)
+        self.mix.stores += count * moves if stores else 0
+        self.mix.loads += 0 if stores else count * moves
+        self.mix.vector_accesses += count * moves if vector else 0
+        self.mix.vector += count * shuffles
+
+    def _moves(self, element: Load, stores: bool) -> tuple[float, float, bool]:
+        """The loads or stores of one access, the vector instructions around them, and whether they move vectors."""
+        if self.lane not in scalar.variables(element):
+            return 1, 0, False
+        size = self.width * self.group * element.dtype.size
+        contiguous = stride(element, self.buffers, self.lane) == self.group and element.dtype not in WITHOUT_VECTORS
+        if self.by_lane or not contiguous:
+            return self.lanes, self.lanes if size >= WORD else 0, False
+        start = address(element, self.buffers)
+        others = (c for atom, c in start.terms if abs(c) > self.group or (self.group == 1 and atom != self.lane))
+        aligned = math.gcd(start.offset, *others) * element.dtype.size % size == 0
+        partial = 1 if self.lanes < self.width else self.ragged
+        if self.issue.window:
+            # An access that straddles two lines counts twice. Without masks, part of a vector is stored by lanes.
+            moves = max(1, size * self.issue.turns / (self.unit.bytes or size)) + (0 if aligned else size / LINE)
+            by_lanes = partial * self.lanes / 2 if stores and not self.issue.flexible_accesses else 0
+            return moves + by_lanes, partial + by_lanes + 2 * bool(self.ragged), True
+        if self.issue.flexible_accesses:
+            return 1, 0, False
+        if size < WORD:
+            return self.lanes, 0, False
+        aligned = aligned and bool(self.buffers[element.buffer].level or self.group > 1)
+        # A part of a vector is turned into place, and stored under a mask.
+        partial = 1 if size < self.unit.bytes else partial
+        return 1 if aligned else 2, partial * ((3 if aligned else 5) if stores else 1), True
+
+
+def _is_product(expr: Expr) -> bool:
+    return isinstance(expr, Apply) and expr.function == "mul"
+
+
+def vector_share(block: CodeBlock, lanes: int) -> float:
+    """The share of its iterations that a vectorized loop keeps: whole vectors, and the rest one by one."""
+    trips = block.loops[-1]
+    rest = trips.most % lanes if not trips.short else (lanes - 1) / 2
+    return min(1, ((trips.mean - rest) / lanes + rest) / trips.mean)
