@@ -158,3 +158,11 @@ def test_compiles_into_one_folder_take_turns(tmp_path, monkeypatch):
     written = contents(tmp_path / "new" / "out")
     del written[".tilewright.json"]
     assert written in projects
+
+
+def test_a_write_protected_file_is_not_replaced(tmp_path, monkeypatch):
+    (tmp_path / "result").write_bytes(b"mine")
+    monkeypatch.setattr(os, "access", lambda path, mode: False)  # Modes do not bind root, who may run this test.
+    with pytest.raises(tw.TilewrightError, match="write-protected"):
+        write_atomically(tmp_path / "result", b"new")
+    assert contents(tmp_path) == {"result": b"mine"}

@@ -1,4 +1,4 @@
-"""A program runs with the weights that its code was compiled with, or does not run."""
+"""A program runs with the weights and the float rules that its code was compiled for, or does not run."""
 
 import shutil
 
@@ -70,3 +70,13 @@ def test_cmake_refuses_a_weights_file_of_another_compile(versions, tmp_path):
     shutil.copy(versions / "new" / "net_weights.cpp", tmp_path / "net")
     execute("cmake", "--build", tmp_path / "build")
     assert execute(tmp_path / "build" / "net_example").strip() == "output 0: 5 6 7 8"
+
+
+@pytest.mark.parametrize("flag", ["-Ofast", "-ffinite-math-only"])
+@pytest.mark.parametrize("compiler", C_COMPILERS)
+def test_flags_that_change_float_results_stop_the_build(versions, compiler, flag):
+    require(compiler)
+    command = [compiler, "-std=c++17", "-fsyntax-only", versions / "old" / "net.cpp", flag]
+    with pytest.raises(RuntimeError, match="Add -fno-fast-math"):
+        execute(*command)
+    execute(*command, "-fno-fast-math")

@@ -248,8 +248,8 @@ int run(const float* image, float* probabilities, const tw_context& context) {
       reinterpret_cast<uintptr_t>(context.workspace) % DIGITS_WORKSPACE_ALIGN) return TW_BAD_ARGUMENT;
   const tw::Extent extents[] = {{image, 256}, {probabilities, 40}};
   if (tw::outputs_overlap(extents, 1)) return TW_BAD_ARGUMENT;
-  extern bool has_weights_for_543df1367f043d62();  // in digits_weights.cpp
-  if (!has_weights_for_543df1367f043d62()) return TW_WRONG_WEIGHTS;
+  extern bool has_weights_for_aa9db42a026431c6();  // in digits_weights.cpp
+  if (!has_weights_for_aa9db42a026431c6()) return TW_WRONG_WEIGHTS;
   void* const workspace = context.workspace;
   const auto conv1_out = tw::tensor<float>(workspace, 35840);
   const auto padded = tw::tensor<float>(workspace, 0);
@@ -291,3 +291,7 @@ int digits_run(const void* const* inputs, void* const* outputs, void* workspace)
 }
 
 void digits_stop_threads(void) {}
+
+#if defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__) || __FINITE_MATH_ONLY__
+#error "-ffast-math and -Ofast change the results. Add -fno-fast-math for this file."
+#endif

@@ -25,6 +25,12 @@ LONG_SOURCE = 40_000
 _ONLY_FOR = {"hvx.h": "hexagon"}
 """Headers that the library includes if it finds them, with the architecture that has a use for each."""
 
+_NO_FAST_MATH = """
+#if defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__) || __FINITE_MATH_ONLY__
+#error "-ffast-math and -Ofast change the results. Add -fno-fast-math for this file."
+#endif
+"""
+
 
 @dataclass(frozen=True, slots=True)
 class Project:
@@ -89,6 +95,8 @@ def generate_project(program: Program, interface: Interface, target: Target, pro
     threaded = any(loop.binding == CORES for node in nodes if isinstance(node, Tile) for loop in node.loops)
     interface = replace(interface, has_weights=bool(program.constants), threaded=threaded)
     name, source = interface.name, print_source(program, interface, probes)
+    if any(buffer.dtype.is_float for function in program.functions for buffer in function.parameters):
+        source = replace(source, text=source.text + _NO_FAST_MATH)
     check = f"has_weights_for_{hashlib.sha256(source.text.encode()).hexdigest()[:16]}"
     source = replace(source, text=source.text.replace(UNNAMED_CHECK, check))
     # Integers wrap, and math functions need not set errno, which lets them be single instructions.

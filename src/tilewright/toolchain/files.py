@@ -33,7 +33,8 @@ def write_atomically(path: Path, contents: bytes) -> None:
         if path.exists() and not path.is_file():
             path.write_bytes(contents)
             return
-        replaces = real.exists()
+        if (replaces := real.exists()) and not os.access(real, os.W_OK):
+            raise TilewrightError("is write-protected", path, "Choose another name, or delete the file first.")
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if replaces else 0o666), "wb") as file:
             file.write(contents)
         if replaces:

@@ -34,7 +34,7 @@ def run_locally(points: Mapping[str, Point], jobs: int) -> Results:
         return
     context: Any = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
-    pool = ProcessPool(min(jobs, len(points)), initializer=_quiet, context=context)
+    pool: Any = ProcessPool(min(jobs, len(points)), initializer=_quiet, context=context)
     try:
         keys = {pool.schedule(_evaluate, [pickle.dumps(point)]): key for key, point in points.items()}
         for future in concurrent.futures.as_completed(keys):
