@@ -74,6 +74,9 @@ def printed(cli):
         ("compile work.yaml -o out --tuning record.json", "--tuning"),
         ("map work.yaml --target small.yaml --threads 4", "not a processor"),
         ("explore work.yaml --jobs 2 --scheduler cluster.json", "--jobs or --scheduler"),
+        ("quantize m.onnx -o q.onnx --calibration x.npy --calibration=ab.npz", "--calibration: is given twice"),
+        ("compile m.onnx -o out --mapping a.yaml --schedule none", "--schedule: is given twice"),
+        ("compile m.onnx -o out --schedule BLOCKS", "no scratchpad"),
         ("targets eyeriss --schema target", "one of the two"),
     ],
 )

@@ -62,10 +62,12 @@ def _batch_axes(
         node = error.node.origin[0] if error.node.origin else "an operation"
         reason = "does not treat its entries separately" if error.is_certain else "may not treat its entries separately"
         raise refusal(f"that axis is not a batch: {node} {reason}") from None
+    axes = {}
     for port, place in zip(model.interface.outputs, places, strict=True):
+        axes[port.name] = place.axis if place else None
         if place and port.shape[place.axis] != size * place.step:
             raise refusal(f"the output {port.name!r} interleaves that axis with another")
-    return {port.name: place and place.axis for port, place in zip(model.interface.outputs, places, strict=True)}
+    return axes
 
 
 def _refute_with_two(source: str, shapes: Mapping[str, Shape], consts: Mapping[str, Any]) -> None:

@@ -67,8 +67,14 @@ def checked_request(given: Mapping[str, Any]) -> Request:
         source,
         options,
         name=model_name(given["name"], _stem(source)),
-        **{key: _mapping(key, given[key]) for key in ("inputs", "consts", "shapes", "dims")},
-        **{key: given[key] for key in ("cxx", "custom_ops", "tune", "tuning")},
+        cxx=given["cxx"],
+        inputs=_mapping("inputs", given["inputs"]),
+        consts=_mapping("consts", given["consts"]),
+        shapes=_mapping("shapes", given["shapes"]),
+        dims=_mapping("dims", given["dims"]),
+        custom_ops=given["custom_ops"],
+        tune=given["tune"],
+        tuning=given["tuning"],
     )
 
 
@@ -106,7 +112,7 @@ def _schedule(schedule: Any, kind: Kind) -> Any:
     if kind_of(schedule) is Kind.WORKLOAD:
         schedule = mapped.with_saved_mapping(schedule)
     elif isinstance(schedule, str) and not (kind is Kind.NEST and "(" in schedule):
-        return parse_slicing(schedule) or choice("the schedule", schedule, ("auto", "none", "blocks"))
+        return parse_slicing(schedule.strip().lower()) or choice("the schedule", schedule, ("auto", "none", "blocks"))
     if kind is not Kind.NEST and not isinstance(schedule, SavedMapping | Slicing):
         what = f"the schedule {schedule!r} is not one for {kind.value}"
         raise TilewrightError(what, remedy="Give auto, none, blocks, or a mapping that `tilewright map` saved.")

@@ -45,7 +45,8 @@ def read_runs(files: Sequence[str], declared: Declared) -> Runs:
     for text in files:
         named, path = _name_and_path(text, declared)
         # A lone array is for the first input that has had the fewest files.
-        lone, fed = named or min(turns, key=turns.__getitem__, default=None), set()
+        lone = named or min(turns, key=turns.__getitem__, default=None)
+        fed: set[str] = set()
         for where, arrays in read_sets(path, [named] if named else declared.shapes):
             found = _only(named, arrays, where) if named else by_input(arrays, declared, lone, where)
             held |= dict.fromkeys(name for name, array in arrays.items() if array not in found.values())

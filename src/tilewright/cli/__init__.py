@@ -14,14 +14,21 @@ import pkgutil
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperCommand
 
 import tilewright
 from tilewright.core.diagnostics import TilewrightError, log, printable
 
 _FIRST = ("check", "compile", "run", "validate", "bench", "quantize", "simulate", "map", "explore", "targets")
+_SINGLE_FILES = {
+    "calibration": "Put the files in one folder, and give that.",
+    "target": "Run the command once for each target.",
+    "schedule": "Keep one. --mapping is the same option.",
+    "tuning": "Keep one.",
+}
 
 
 class _Notices(logging.Handler):
@@ -38,6 +45,17 @@ class _Notices(logging.Handler):
         elif text not in self._said:
             self._said.add(text)
             print(f"notice: {text}", file=sys.stderr, flush=True)
+
+
+class _Command(TyperCommand):
+    """Refuses a second file for an option that takes one, since the first would be dropped."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given = self.make_parser(ctx).parse_args(list(args))[2]
+        for option in given:
+            if option.name in _SINGLE_FILES and given.count(option) > 1:
+                raise TilewrightError("is given twice", option.opts[0], _SINGLE_FILES[option.name])
+        return super().parse_args(ctx, args)
 
 
 def _show_version(wanted: bool) -> None:
@@ -60,7 +78,7 @@ def build_app() -> typer.Typer:
     names = sorted(module.name for module in pkgutil.iter_modules(__path__))
     for name in [*(name for name in _FIRST if name in names), *(name for name in names if name not in _FIRST)]:
         if command := getattr(importlib.import_module(f"{__name__}.{name}"), "command", None):
-            app.command(name, short_help=command.__doc__)(command)
+            app.command(name, short_help=command.__doc__, cls=_Command)(command)
     return app
 
 

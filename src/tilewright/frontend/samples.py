@@ -114,7 +114,7 @@ def column_of(name: str, stack: Stack, wanted: Sequence[int | None] | None) -> C
     if wanted and wanted[0] in (1, None) and matches(given, wanted[1:]):
         return Column(stack, (1, *given), 1, "one")
     # A file with no data can still claim billions of empty samples.
-    if given and (math.prod(given) or not given[0]):
+    if given and (0 not in given or not given[0]):
         if matches(given[1:], wanted):
             return Column(stack, given[1:], given[0], "stacked")
         if wanted and (batch := wanted[0]) and given[0] > batch and matches(given[1:], wanted[1:]):

@@ -109,9 +109,9 @@ def read_architecture(document: Any, where: str, energies: Any, variables: Mappi
     table, places = _energies(energies, where)
     _refuse_unused(found, components, table, places, variables)
     for component in components:
-        key, actions = ("energy", "compute") if component is components[-1] else ("vector_access_energy", "read")
+        key, action = ("energy", "compute") if component is components[-1] else ("vector_access_energy", "read")
         if key in component.attributes and component.name not in table:
-            table[component.name] = {actions: number(component.attributes[key], component.where, key, variables)}
+            table[component.name] = {action: number(component.attributes[key], component.where, key, variables)}
     if version != "0.4":
         # Before v4, every access to a level costs as much as the dearest kind.
         for actions in table.values():

@@ -77,7 +77,9 @@ def _has_content(value: Any) -> bool:
 def refuse_switches(value: Any, where: str) -> None:
     """`value` is a `globals` section, whose environment variables can change Timeloop's rules."""
     switches = section(value, where, "'globals'").get("environment_variables")
-    for name, setting in switches.items() if isinstance(switches, Table) else ():
+    if not isinstance(switches, Table):
+        return
+    for name, setting in switches.items():
         is_default = _SWITCH_DEFAULTS.get(name) == str(setting)
         if name.startswith("TIMELOOP_") and not name.startswith(_PRINTING_SWITCHES) and not is_default:
             refuse([unmodelled(name, switches.at(name), "changes the rules of counting")])
