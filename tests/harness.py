@@ -41,21 +41,21 @@ def _inside(memory, port):
 
 def run_guarded(model, inputs):
     """The outputs, as `model.run` gives them. Inputs and outputs have only their natural alignment."""
-    interface, arrays, runs = model._interface, model._arguments(inputs), []
+    interface, arrays, runs = model.interface, model.arguments(inputs), []
     for junk in (0xFF, 0x3C):
         workspace = _guarded(interface.workspace_bytes, junk)
         memories = [_guarded(port.bytes, junk, port.dtype.size) for port in interface.ports]
         tensors = [_inside(memory, port) for memory, port in zip(memories, interface.ports, strict=True)]
         for tensor, array in zip(tensors, arrays, strict=False):
             tensor[...] = array
-        model._load().run_into(tensors[: len(arrays)], tensors[len(arrays) :], workspace.ctypes.data + GUARD)
+        model.native().run_into(tensors[: len(arrays)], tensors[len(arrays) :], workspace.ctypes.data + GUARD)
         for memory in (workspace, *memories):
             assert (memory[:GUARD] == GUARD_BYTE).all() and (memory[-GUARD:] == GUARD_BYTE).all(), "wrote out of bounds"
         assert all(x.tobytes() == y.tobytes() for x, y in zip(tensors, arrays, strict=False)), "changed an input"
         runs.append([tensor.copy() for tensor in tensors[len(arrays) :]])
     for port, first, second in zip(interface.outputs, *runs, strict=True):
         assert first.tobytes() == second.tobytes(), f"{port.name} depends on what was in memory before the run"
-    return model._results(runs[0])
+    return model.results(runs[0])
 
 
 def compile_and_run(source, inputs, target="host", **options):
@@ -65,7 +65,7 @@ def compile_and_run(source, inputs, target="host", **options):
 
 
 def source_of(model):
-    return model._project.source.text
+    return model.project.source.text
 
 
 def assert_close(actual, expected, tolerance=1e-4):

@@ -50,12 +50,12 @@ def _engine():
 
 def run_checked(model, inputs):
     """The outputs. They must be those of the plain entry point, and the bytes copied those that were predicted."""
-    interface, arrays = model._interface, model._arguments(inputs)
+    interface, arrays = model.interface, model.arguments(inputs)
     outputs = [np.empty(port.shape, port.dtype.numpy) for port in interface.outputs]
     workspace = _guarded(interface.workspace_bytes - interface.scratchpad_bytes, 0xFF)
     scratchpad, copied = _guarded(interface.scratchpad_bytes, 0xFF), ctypes.c_uint64()
     status = _engine().run_checked(
-        model._load()._library[f"{interface.name}_run_with"],
+        model.native()._library[f"{interface.name}_run_with"],
         *((ctypes.c_void_p * len(tensors))(*(x.ctypes.data for x in tensors)) for tensors in (arrays, outputs)),
         *(ctypes.c_void_p(memory.ctypes.data + GUARD) for memory in (workspace, scratchpad)),
         ctypes.byref(copied),
@@ -65,6 +65,6 @@ def run_checked(model, inputs):
         assert (memory[:GUARD] == GUARD_BYTE).all() and (memory[-GUARD:] == GUARD_BYTE).all(), "wrote out of bounds"
     assert copied.value == model.report["predicted"]["dma_bytes"]
     assert all(x["used_bytes"] <= (x["size"] or np.inf) for x in model.report["memories"])
-    results, plain = model._results(outputs), run_guarded(model, inputs)
+    results, plain = model.results(outputs), run_guarded(model, inputs)
     assert all(results[name].tobytes() == plain[name].tobytes() for name in plain), "depends on when copies finish"
     return results

@@ -49,5 +49,5 @@ def feeds(model):
         x.name: (random.integers(-128, 128, x.shape) if x.dtype.is_integer else random.normal(size=x.shape)).astype(
             x.dtype.numpy
         )
-        for x in model._interface.inputs
+        for x in model.interface.inputs
     }

@@ -58,7 +58,7 @@ def ours(case, arguments, threads):
     """A call of the generated code, in place like the C, and the seconds from Python source to loaded library."""
     start = time.perf_counter()
     model = tw.compile(case.kernel, inputs=arguments, float_mode="fused", threads=threads)
-    native, interface = model._load(), model._interface
+    native, interface = model.native(), model.interface
     seconds, workspace = time.perf_counter() - start, aligned_bytes(interface.workspace_bytes)
 
     def bind(arguments):

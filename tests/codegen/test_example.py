@@ -16,6 +16,6 @@ def test_the_checked_in_example_is_current():
         path = DIGITS / "generated" / name
         if os.environ.get("TILEWRIGHT_UPDATE"):
             path.parent.mkdir(exist_ok=True)
-            path.write_bytes(model._project.files[name])
-        assert path.read_text() == model._project.files[name].decode()
+            path.write_bytes(model.project.files[name])
+        assert path.read_text() == model.project.files[name].decode()
     assert max(map(len, source_of(model).splitlines())) <= 120

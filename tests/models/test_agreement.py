@@ -42,7 +42,7 @@ def test_a_model_is_right_in_a_tight_workspace_and_has_no_warnings(name, batch, 
     assert report["ram_lower_bound_bytes"] <= report["ram_bytes"] <= 1.1 * report["ram_lower_bound_bytes"]
 
     require("g++")
-    write_files(tmp_path, {file: text for file, text in compiled._project.files.items() if not file.endswith(".bin")})
+    write_files(tmp_path, {file: text for file, text in compiled.project.files.items() if not file.endswith(".bin")})
     execute("g++", "-std=c++17", "-march=native", "-fsyntax-only", *WARNINGS, tmp_path / f"{report['name']}.cpp")
 
 

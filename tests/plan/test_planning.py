@@ -108,7 +108,7 @@ def test_the_interpreter_agrees_on_the_lowered_program():
     x = net.input(1, 3, 5, 5)
     model = build(net.graph([x], [net.pool(net.conv(net.conv(x, 5), 5, groups=5))]))
     values = net.values(x.shape)
-    (interpreted,) = run_program(model._compilation.program, [values])
+    (interpreted,) = run_program(model.compilation.program, [values])
     np.testing.assert_allclose(interpreted, *model.run({"x0": values}).values(), atol=1e-5)
 
 

@@ -46,8 +46,8 @@ def test_tensors_that_fit_never_leave_the_scratchpad():
     agrees(model)
     workspace, scratchpad, _ = model.report["memories"]
     assert (workspace["used_bytes"], scratchpad["name"], scratchpad["size"]) == (0, "SRAM", 1 << 20)
-    assert model.report["ram_bytes"] == scratchpad["used_bytes"] == model._interface.workspace_bytes
-    assert f"#define MODEL_SCRATCHPAD_BYTES {scratchpad['used_bytes']}\n" in model._project.files["model.h"].decode()
+    assert model.report["ram_bytes"] == scratchpad["used_bytes"] == model.interface.workspace_bytes
+    assert f"#define MODEL_SCRATCHPAD_BYTES {scratchpad['used_bytes']}\n" in model.project.files["model.h"].decode()
 
 
 def test_the_next_layers_weights_arrive_during_this_one():
@@ -104,7 +104,7 @@ def test_a_board_s_own_routines_do_the_copies(tmp_path):
     model = build(CHAIN, replace(target, toolchain=toolchain))
     inputs = feeds(model)
     assert_close(model.run(inputs)["y"], model.evaluate(inputs)["y"])
-    counted = ctypes.c_size_t.in_dll(model._load()._library, "board_bytes")
+    counted = ctypes.c_size_t.in_dll(model.native()._library, "board_bytes")
     assert counted.value == model.report["predicted"]["dma_bytes"] > 0
 
 

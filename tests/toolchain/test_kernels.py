@@ -63,7 +63,7 @@ def check(net, outputs, target, run=lambda model, feeds: model.run(feeds), **opt
 @on()
 def test_integer_layers_use_the_devices_instructions(target):
     model = check(net := Net(), network(net), target)
-    assembly = model._built_files("asm")["model.s"].decode()
+    assembly = model.built_files("asm")["model.s"].decode()
     assert [name for name in INSTRUCTIONS[target] if name not in assembly] == []
 
 
@@ -113,7 +113,7 @@ def test_keyword_spotting_gives_the_hosts_bits(data, target):
     for actual, expected in zip(model.run(inputs).values(), model.evaluate(inputs).values(), strict=True):
         assert_close(actual, expected)
     assert model.report["weights_bytes"] < 28_000  # 22,016 weights, and a multiplier and an offset for each channel
-    if model._options.target.issue:
+    if model.options.target.issue:
         assert model.report["predicted"]["compute_cycles"] == pytest.approx(model.profile(inputs)["packets"], rel=0.15)
 
 

@@ -22,7 +22,7 @@ ROOMY = 4 << 20
 def scheduled(source, target, slicing):
     """The model, and its convolutions as the recipe leaves them, in which a double buffer has the size of one half."""
     model = build(source, target, schedule=slicing)
-    return model, [layer.schedule.function for layer in model._compilation.layers if layer.macs]
+    return model, [layer.schedule.function for layer in model.compilation.layers if layer.macs]
 
 
 def elements(function, name):
@@ -84,7 +84,7 @@ def test_integer_weights_are_stored_in_blocks_of_four_inputs():
     kernel = np.frombuffer(next(x for x in source.graph.initializer if x.name == "w0").raw_data, np.int8)
     packed = kernel_layout((64, 64, 3, 3)).pack(kernel.reshape(64, 64, 3, 3))
     # The vector unit takes them unsigned.
-    assert (packed.view(np.uint8) ^ 0x80).tobytes() in model._project.files["model_weights.bin"]
+    assert (packed.view(np.uint8) ^ 0x80).tobytes() in model.project.files["model_weights.bin"]
 
 
 @pytest.mark.parametrize("size", [ROOMY, 180_000])
