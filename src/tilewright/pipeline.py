@@ -6,7 +6,9 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from tilewright.choose.nest import schedule_nest
+from tilewright.choose.candidate import Variant
+from tilewright.choose.nest import nest_steps, schedule_nest
+from tilewright.choose.scratchpad.options import Slicing
 from tilewright.core.diagnostics import progress
 from tilewright.core.dtypes import Array
 from tilewright.cost.copies import alignment_for, scratchpad_of
@@ -15,8 +17,8 @@ from tilewright.graph.ops.control import count_macs
 from tilewright.graph.ops.quantized import Quantize
 from tilewright.graph.printer import format_graph
 from tilewright.graph.verifier import verify_graph
+from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Memory, Target
-from tilewright.kernel.kernel import Variant
 from tilewright.lower.allocate import allocate, workspace_of
 from tilewright.lower.assign_cores import assign_cores
 from tilewright.lower.dead_code import remove_dead_statements
@@ -30,20 +32,23 @@ from tilewright.lower.start_copies import start_copies
 from tilewright.optimize.passes import PASSES
 from tilewright.plan.assembly import LayerRecord, assemble
 from tilewright.plan.chains import fuse_chains
-from tilewright.plan.estimates import estimated
+from tilewright.plan.choosing import choose_schedule, completed, leaves_choices
 from tilewright.plan.fusion import fuse_layers
 from tilewright.plan.groups import group_composites
-from tilewright.plan.in_place import update_in_place
-from tilewright.plan.layers import Plan
+from tilewright.plan.layers import Plan, constant_bytes
 from tilewright.plan.mapped import SavedMapping, mapped_program
+from tilewright.plan.naming import name_layers
+from tilewright.plan.pooling import mark_pooled
 from tilewright.plan.ram import fit_in_ram, share_ram
-from tilewright.plan.scheduler import Scheduler, as_written
-from tilewright.plan.scratchpad import place_in_scratchpad
+from tilewright.plan.replay import Trees, checked_for, replay
+from tilewright.plan.scheduler import Scheduler, Tunable
 from tilewright.plan.statements import graph_workload
 from tilewright.plan.wrapping import record_of, wrap_function
 from tilewright.quantize.options import QuantizeOptions
 from tilewright.quantize.passes import float_ops, lower_quantized, quantize
 from tilewright.quantize.samples import Calibration
+from tilewright.steps.schedule import Schedule, Section
+from tilewright.steps.scheduled import Scheduled
 from tilewright.tree.nodes import FloatMode, Function, Program
 from tilewright.tree.printer import format_program
 from tilewright.tree.simplify import simplify_function
@@ -70,7 +75,7 @@ class Options:
     verify: bool = False
     """Whether to verify the result of every pass."""
     tuned: Mapping[str, Variant] | None = None
-    """From a tuning record."""
+    """The variants of a tuning record, by key."""
 
     def after(self, name: str, result: IR) -> IR:
         if self.dump:
@@ -85,6 +90,8 @@ class Compilation:
     program: Program
     """Lowered, and ready to print."""
     layers: tuple[LayerRecord, ...]
+    schedule: Schedule
+    """The schedule that gives this program again."""
     graph: Graph | None = None
     """What the program computes, after optimization and quantization."""
     findings: Mapping[str, object] = field(default_factory=dict)
@@ -93,6 +100,8 @@ class Compilation:
     """For each output that is an input changed in place, that input."""
     quantized: bool = False
     """Whether it rounds activations to integers, on request or because the model does."""
+    tunable: Mapping[str, Tunable] = field(default_factory=dict)
+    """What tuning may choose from, by layer. It is filled only if there is a tuning record."""
 
 
 def compile_graph(graph: Graph, options: Options) -> Compilation:
@@ -103,7 +112,8 @@ def compile_graph(graph: Graph, options: Options) -> Compilation:
     quantized = bool(options.quantize) or any(isinstance(node.op, Quantize) for node in graph.nodes)
     graph, findings = to_integers(graph, options)
     announce("Scheduling the layers")
-    return Compilation(*plan_and_lower(graph, options), graph, {"macs": macs, **findings}, quantized=quantized)
+    compilation = plan_and_lower(graph, options)
+    return replace(compilation, graph=graph, findings={"macs": macs, **findings}, quantized=quantized)
 
 
 def compile_function(
@@ -111,10 +121,10 @@ def compile_function(
 ) -> Compilation:
     options.after("import", wrap_function(function, constants)[0])
     scheduled = schedule_nest(function, options.target, options.threads, options.schedule, options.float_mode)
-    layer = record_of(function, estimated(function, scheduled, options.target, options.threads))
+    schedule = Schedule.of([Section((function.name,), nest_steps(options.schedule, function))])
     program, updates = wrap_function(scheduled, constants, overwritten)
     program = lower(options.after("schedule", program), options, scratchpad_of(options.target))
-    return Compilation(program, (layer,), updates=updates)
+    return Compilation(program, (record_of(function),), schedule, updates=updates)
 
 
 def optimize(graph: Graph, options: Options | None = None) -> Graph:
@@ -137,34 +147,38 @@ def to_integers(graph: Graph, options: Options) -> tuple[Graph, dict[str, object
     return result, findings | {"float_ops": float_ops(result)}
 
 
-def plan_and_lower(graph: Graph, options: Options) -> tuple[Program, tuple[LayerRecord, ...]]:
-    if isinstance(options.schedule, SavedMapping):
+def plan_and_lower(graph: Graph, options: Options) -> Compilation:
+    """Every build is a replay: the planner only writes the schedule, unless the user has."""
+    target, given = options.target, options.schedule
+    if isinstance(given, SavedMapping):
         workload = graph_workload(graph, float_mode=options.float_mode)
-        program, records = mapped_program(workload, options.schedule, options.target, options.threads)
-        return lower(options.after("schedule", program), options), records
-    layers = group_composites(fuse_layers(graph))
-    scheduler = Scheduler(
-        options.target,
-        options.threads,
-        options.float_mode,
-        layers,
-        options.schedule == "none",
-        options.verify,
-        options.tuned,
-    )
+        program, records = mapped_program(workload, given, target, options.threads)
+        return Compilation(lower(options.after("schedule", program), options), records, Schedule())
+    layers = name_layers(mark_pooled(group_composites(fuse_layers(graph)), graph))
+    machine, trees = Machine(target, options.threads, constant_bytes(layers)), Trees()
+    scheduler = Scheduler(machine, options.float_mode, given == "none", options.tuned)
     if options.dump or options.verify:
-        options.after("fuse_layers", assemble(layers, as_written, options.target, options.float_mode)[0])
+        options.after("fuse_layers", assemble(layers, lambda _, x: Scheduled(x, target), options.float_mode)[0])
 
-    def build(layers: Plan, room: int | None = None) -> tuple[tuple[Program, tuple[LayerRecord, ...]], int]:
-        placement = place_in_scratchpad(update_in_place(layers), scheduler, options.schedule, room)
-        program, records = assemble(placement.plan, placement.schedule, options.target, options.float_mode)
-        program = lower(options.after("schedule", program), options, placement.memory)
-        return (program, records), workspace_of(program).bytes
+    def build(schedule: Schedule) -> Compilation:
+        program, records, schedule = replay(layers, schedule, scheduler, trees)
+        memory = scratchpad_of(target)
+        if memory and schedule.scratchpad_bytes is not None:
+            memory = replace(memory, size=min(schedule.scratchpad_bytes, memory.size or schedule.scratchpad_bytes))
+        return Compilation(lower(options.after("schedule", program), options, memory), records, schedule)
 
-    result, ram = build(fuse_chains(layers, scheduler))
-    if (limit := options.max_ram) is None or ram <= limit:
-        return result
-    return fit_in_ram(layers, limit, scheduler.scratch, lambda plan: share_ram(plan, options.target, limit, build))
+    if isinstance(given, Schedule) and not leaves_choices(given := checked_for(layers, given), layers):
+        return build(given)
+    scheduler = scheduler.for_plan(layers)
+
+    def choose(joined: Plan, room: int | None = None) -> tuple[Compilation, int]:
+        result = build(choose_schedule(joined, scheduler, given if isinstance(given, Slicing) else None, room, trees))
+        return replace(result, tunable=scheduler.tunable(joined)), workspace_of(result.program).bytes
+
+    result, ram = choose(fuse_chains(layers, scheduler))
+    if (limit := options.max_ram) is not None and ram > limit:
+        result = fit_in_ram(layers, limit, scheduler.scratch, lambda plan: share_ram(plan, target, limit, choose))
+    return build(completed(given, result.schedule)) if isinstance(given, Schedule) else result
 
 
 def lower(program: Program, options: Options, scratchpad: Memory | None = None) -> Program:

@@ -73,7 +73,7 @@ def test_wrong_inputs_are_refused(model, inputs, message):
         ({"threads": 10**6}, "limit"),
         ({"float_mode": "fats"}, "Did you mean 'fast'"),
         ({"schedule": "atuo"}, "Did you mean 'auto'"),
-        ({"schedule": 3}, "not one for an ONNX model"),
+        ({"schedule": 3}, "is not a schedule"),
         ({"target": "eyeriss"}, "no toolchain"),
         ({"name": "my model"}, "such as 'my_model'"),
         ({"inputs": [X]}, "not a dict"),
@@ -147,9 +147,9 @@ def test_a_tuning_record_is_made_and_then_followed(tmp_path):
     tw.compile(copy, tune=0.01)
     record = json.loads(copy.with_suffix(".tuning.json").read_text())
     assert record["format_version"] == 1 and record["layers"]
-    built = tw.compile(copy)._compilation.layers
+    built = tw.compile(copy).compilation.tunable.values()
     for key, entry in record["layers"].items():
-        predicted = next(layer.schedule.variants for layer in built if layer.schedule.key == key)
+        predicted = next(layer.variants for layer in built if layer.key == key)
         slowest = max(predicted, key=predicted.get)
         entry.update(rows=slowest.rows, width=slowest.width, winograd=list(slowest.winograd))
     copy.with_suffix(".tuning.json").write_text("\ufeff" + json.dumps(record))

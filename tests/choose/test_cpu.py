@@ -8,13 +8,13 @@ import pytest
 
 from tests.harness import build, run_guarded, source_of
 from tests.layers import Net, host_with, schedules
-from tilewright.choose.cpu.winograd.filtering import Filter, kernel_transform
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Load, evaluate
 from tilewright.graph.evaluator import evaluate as evaluate_graph
 from tilewright.graph.ops.composites import Attention, Normalize, Softmax
 from tilewright.graph.ops.windows import Conv, Window
 from tilewright.hardware.load import load_target
+from tilewright.rewrite.winograd.filtering import Filter, kernel_transform
 
 UNITS = {
     "host": load_target("host"),

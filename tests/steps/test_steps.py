@@ -6,25 +6,19 @@ import pytest
 from tilewright.core.affine import var
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import holds, select
+from tilewright.hardware.load import load_target
+from tilewright.kernel.directive import ScheduleError
+from tilewright.kernel.kernel import Kernel
+from tilewright.steps.binding import Bind, Parallel, SplitAccumulator, Unroll
 from tilewright.steps.guards import SkipPadding
-from tilewright.steps.loops import (
-    Collapse,
-    Distribute,
-    Parallel,
-    Partition,
-    Peel,
-    Reorder,
-    Split,
-    SplitAccumulator,
-    Unroll,
-    Vectorize,
-)
+from tilewright.steps.layouts import Relayout
+from tilewright.steps.loops import Collapse, Distribute, Partition, Peel, Split
+from tilewright.steps.ordering import Reorder
+from tilewright.steps.scheduled import Scheduled
 from tilewright.steps.sliding import Slide
-from tilewright.steps.step import ScheduleError, apply_steps
-from tilewright.steps.storage import ComputeAt, Relayout, StageBuffer
+from tilewright.steps.storage import ComputeAt, Stage
 from tilewright.tree.formula import Formula, Reduction
 from tilewright.tree.interpreter import Interpreter, run_function
-from tilewright.tree.layout import Layout, axis
 from tilewright.tree.nodes import Assign, Buffer, Function, Loop, Scope, Tile
 from tilewright.tree.printer import format_function
 from tilewright.tree.simplify import simplify_function
@@ -58,8 +52,12 @@ def chain():
 def run(function):
     """The last parameter's values, and the interpreter's counts."""
     random, interpreter = np.random.default_rng(0), Interpreter()
-    inputs = {x.name: random.integers(-9, 9, x.shape) for x in function.parameters[:-1]}
+    inputs = {x.name: random.integers(-9, 9, x.shape) for x in function.parameters[:-1] or function.parameters}
     return run_function(function, inputs, interpreter)[function.parameters[-1].name], interpreter
+
+
+def apply_steps(function, steps):
+    return Scheduled(Kernel.of(function), load_target("generic")).then(*steps).function
 
 
 def scheduled(function, *steps):
@@ -71,7 +69,7 @@ def scheduled(function, *steps):
 
 def test_a_ragged_register_tile_has_constant_extents():
     splits = Split("i", 3, "io", "i"), Split("j", 4, "jo", "j"), Reorder(("jo", "io", "i", "j"))
-    tile = Peel("j"), Peel("i"), Distribute("i", jam=True), Unroll("i"), Vectorize("j")
+    tile = Peel("j"), Peel("i"), Distribute("i", jam=True), Unroll("i"), Bind("j", "lanes")
     text = format_function(scheduled(product(), *splits, Parallel("jo"), *tile))
     assert "min(" not in text
     assert all(f"sum: i32[{shape}]" in text for shape in ("3x4", "1x4", "3x2", "1x2"))
@@ -84,15 +82,13 @@ def test_collapsing_and_partitioning_keep_every_iteration():
 
 
 def test_partial_sums_are_combined():
-    steps = Split("k", 2, "ko", "lane"), SplitAccumulator("lane"), Vectorize("lane")
+    steps = Split("k", 2, "ko", "lane"), SplitAccumulator("lane"), Bind("lane", "lanes")
     assert declarations(scheduled(product(), *steps))["partial_sum"].shape == (2,)
 
 
 def test_a_staged_operand_is_read_from_memory_once():
-    steps = Split("j", 4, "jo", "j"), Reorder(("jo", "i", "j")), StageBuffer("b", "jo", "panel", (axis(1), axis(0)))
-    result = scheduled(
-        product(), *steps, StageBuffer("a", "", "rows"), Relayout("rows", Layout.ordered((7, 5), (1, 0)))
-    )
+    steps = Split("j", 4, "jo", "j"), Reorder(("jo", "i", "j")), Stage("b", "jo", name="panel", layout="d1, d0")
+    result = scheduled(product(), *steps, Stage("a", name="rows"), Relayout("rows", "d1, d0"))
     assert declarations(result)["panel"].stored.shape == (4, 5)
     assert (run(result)[1].reads["b"], run(product())[1].reads["b"]) == (50, 350)
 
@@ -110,7 +106,7 @@ def test_sliding_computes_nothing_twice():
 
 
 def test_padding_that_adds_nothing_is_skipped():
-    result = scheduled(chain(), SkipPadding("y", ()))
+    result = scheduled(chain(), SkipPadding((), "y"))
     assert run(chain())[1].writes["sum"] - run(result)[1].writes["sum"] == 4
 
 
@@ -122,7 +118,7 @@ def recurrence(rows, columns):
 
 @pytest.mark.parametrize(
     ("distance", "step"),
-    [((1, 0), Parallel("i")), ((0, 1), Vectorize("j")), ((1, -1), Reorder(("j", "i"))), ((1, 1), Parallel("i"))],
+    [((1, 0), Parallel("i")), ((0, 1), Bind("j", "lanes")), ((1, -1), Reorder(("j", "i"))), ((1, 1), Parallel("i"))],
 )
 def test_a_step_that_breaks_a_dependence_is_refused(distance, step):
     with pytest.raises(ScheduleError, match="same element of a"):
@@ -130,10 +126,10 @@ def test_a_step_that_breaks_a_dependence_is_refused(distance, step):
 
 
 @pytest.mark.parametrize(
-    ("distance", "step"), [((1, 0), Vectorize("j")), ((0, 1), Parallel("i")), ((1, 0), Reorder(("j", "i")))]
+    ("distance", "step"), [((1, 0), Bind("j", "lanes")), ((0, 1), Parallel("i")), ((1, 0), Reorder(("j", "i")))]
 )
 def test_a_dependence_along_another_loop_does_not_stand_in_the_way(distance, step):
-    assert step.conflict(recurrence(*distance)) is None
+    scheduled(recurrence(*distance), step)
 
 
 def test_a_float_sum_is_reordered_only_with_permission():
@@ -151,9 +147,9 @@ def test_a_float_sum_is_reordered_only_with_permission():
     [
         ([Unroll("jj")], "no loop 'jj'.*\n.*Did you mean 'j'"),
         ([Split("i", 2, "j", "i")], "'j' is already in use"),
-        ([Split("i", 3, "io", "i"), Reorder(("i", "io"))], "bounds of i depend on io"),
-        ([Reorder(("i", "k"))], "not distinct loops of one perfect nest"),
-        ([StageBuffer("d", "i", "local")], "no array 'd'"),
+        ([Split("i", 3, "io", "i"), Reorder(("i", "io"))], "whose bounds allow that order"),
+        ([Reorder(("i", "k"))], "holds more than the loop k"),
+        ([Stage("d", "i")], "no array 'd'"),
     ],
 )
 def test_a_step_that_does_not_fit_says_why(steps, message):

@@ -145,7 +145,7 @@ def test_only_fast_mode_reorders_a_sum():
         (triangle, "tyle(i=2)", "Did you mean 'tile'"),
         (triangle, "reverse()", "missing a required argument"),
         (triangle, "reverse(open('x'))", "cannot read"),
-        (triangle, "automatic().reverse('i')", "cannot be combined"),
+        (triangle, "reverse('i').automatic()", "Put it first"),
         (triangle, "automatic('pulto')", "Did you mean 'pluto'"),
         (triangle, "stage('B', layout='d0 // 2, d1')", "place of its own"),
         (triangle, "stage('B', layout='d0 * d1')", "cannot read the layout"),

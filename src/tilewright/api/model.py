@@ -114,6 +114,11 @@ class CompiledModel:
         summary = summarize(compilation.program, compilation.layers, self.interface, options.target, options.threads)
         return {**summary, **compilation.findings}
 
+    @property
+    def schedule(self) -> str:
+        """The steps that made this build, layer by layer, as text. Pass it as `schedule`, as it is or edited."""
+        return str(self.compilation.schedule)
+
     def save(self, folder: str | os.PathLike[str], emit: str = "cpp") -> None:
         """Writes the C++ project. An earlier output of ours in `folder` is replaced, and other files are kept.
 
@@ -140,6 +145,7 @@ class CompiledModel:
 
     def _files(self) -> dict[str, bytes]:
         reports = {"report.json": json.dumps(self.report, indent=1) + "\n", "report.html": self.page()}
+        reports[f"{self.interface.name}.schedule"] = self.schedule
         return {**self.project.files, **{name: text.encode(errors="replace") for name, text in reports.items()}}
 
     @functools.cached_property

@@ -11,9 +11,8 @@ from typing import Any, get_args
 
 import numpy as np
 
-from tilewright.api import mapped
+from tilewright.api.schedules import read_schedule
 from tilewright.api.sources import Kind, describe_option, is_given, kind_of, refuse_inapplicable
-from tilewright.choose.scratchpad.options import Slicing, parse_slicing
 from tilewright.codegen.naming import model_name
 from tilewright.core.choices import choice
 from tilewright.core.diagnostics import TilewrightError
@@ -23,7 +22,6 @@ from tilewright.frontend.nest import NestSource, load_nest
 from tilewright.hardware.load import load_target
 from tilewright.hardware.target import Target
 from tilewright.pipeline import Options
-from tilewright.plan.mapped import SavedMapping
 from tilewright.quantize.options import QuantizeOptions
 from tilewright.toolchain.files import write_atomically
 from tilewright.tree.nodes import FloatMode
@@ -86,7 +84,7 @@ def _options(kind: Kind, given: Mapping[str, Any]) -> Options:
         target=_buildable(given["target"]),
         threads=_count("threads", given["threads"], MAX_THREADS),
         float_mode=choice("the float mode", float_mode, get_args(FloatMode)),
-        schedule=_schedule(given["schedule"], kind),
+        schedule=read_schedule(given["schedule"]),
         quantize=quantize_options(given),
         calibration=given["calibration"],
         max_ram=None if given["max_ram"] is None else _count("max_ram", given["max_ram"], 1 << 62),
@@ -105,18 +103,6 @@ def quantize_options(given: Mapping[str, Any]) -> QuantizeOptions | None:
             remedy = "Add a format, as in --quantize int8, or leave it out."
             raise TilewrightError(f"{describe_option(name)} is not used without --quantize", remedy=remedy)
     return None
-
-
-def _schedule(schedule: Any, kind: Kind) -> Any:
-    """Returns a name, slicing options, a saved mapping, or the steps for a loop nest."""
-    if kind_of(schedule) is Kind.WORKLOAD:
-        schedule = mapped.with_saved_mapping(schedule)
-    elif isinstance(schedule, str) and not (kind is Kind.NEST and "(" in schedule):
-        return parse_slicing(schedule.strip().lower()) or choice("the schedule", schedule, ("auto", "none", "blocks"))
-    if kind is not Kind.NEST and not isinstance(schedule, SavedMapping | Slicing):
-        what = f"the schedule {schedule!r} is not one for {kind.value}"
-        raise TilewrightError(what, remedy="Give auto, none, blocks, or a mapping that `tilewright map` saved.")
-    return schedule
 
 
 def _buildable(target: Any) -> Target:

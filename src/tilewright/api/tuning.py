@@ -19,9 +19,9 @@ import numpy as np
 
 from tilewright.api.model import CompiledModel
 from tilewright.api.samples import random_inputs
+from tilewright.choose.candidate import Variant
 from tilewright.core.diagnostics import TilewrightError, notice, progress
 from tilewright.core.documents import read_text
-from tilewright.kernel.kernel import Variant
 from tilewright.toolchain.files import write_atomically
 from tilewright.toolchain.native import needs_simulator
 
@@ -87,20 +87,25 @@ def tuned_model(build: Build, path: Path, seconds: float | None, inputs: Mapping
         entries |= _tune(build, _variants(entries), seconds, inputs)
         _write_record(path, entries)
     model = build(_variants(entries))
-    layers = model._compilation.layers
-    notice(f"{sum(x.schedule.key in entries for x in layers)} of {len(layers)} layers are as tuned in {path}.")
+    count = sum(layer.key in entries for layer in model.compilation.tunable.values())
+    notice(f"{count} of {len(model.compilation.layers)} layers are as tuned in {path}.")
     return model
 
 
 def _tune(build: Build, known: Mapping[str, Variant], seconds: float, inputs: Mapping[str, Any]) -> dict[str, Any]:
     deadline, base = time.monotonic() + seconds, build(known)
-    if needs_simulator(base._options.target):
+    if needs_simulator(base.options.target):
         raise TilewrightError("tuning times the code on this machine, which cannot run it", remedy="Leave out --tune.")
-    sample = {**next(random_inputs(base._interface.inputs, 1)), **inputs}
-    layers = {layer.schedule.key: layer for layer in base._compilation.layers if len(layer.schedule.variants) > 1}
+    sample = {**next(random_inputs(base.interface.inputs, 1)), **inputs}
+    tunable = base.compilation.tunable
+    layers = {
+        tunable[x.name].key: x
+        for x in base.compilation.layers
+        if x.name in tunable and len(tunable[x.name].variants) > 1
+    }
     pending, winners = {}, {}
     for key, layer in layers.items():
-        predicted = layer.schedule.variants
+        predicted = tunable[layer.name].variants
         ranked = sorted(predicted, key=predicted.__getitem__)
         current = known.get(key, ranked[0])
         pending[key] = [x for x in ranked if x != current and predicted[x] <= PLAUSIBLE * predicted[ranked[0]]]
@@ -127,21 +132,22 @@ def _tune(build: Build, known: Mapping[str, Variant], seconds: float, inputs: Ma
 
 def _ratios(trial: CompiledModel, base: CompiledModel, sample: Mapping[str, Any], seconds: float) -> dict[str, float]:
     """Each layer's time in `trial` over its time in `base`, from interleaved runs."""
-    models, arrays = (trial, base), base._arguments(sample)
+    models, arrays = (trial, base), base.arguments(sample)
     runs: list[list[Any]] = [[], []]
     for model in models:
-        model._layer_seconds(arrays)
+        model.layer_seconds(arrays)
     deadline = time.monotonic() + seconds
     while len(runs[0]) < 5 or time.monotonic() < deadline:
         for model, measured in zip(models, runs, strict=True):
             # The other model's threads fall asleep, and a first run brings this one's weights back.
-            time.sleep(0.005 * (model._options.threads > 1))
-            model._layer_seconds(arrays)
-            measured.append(model._layer_seconds(arrays))
+            time.sleep(0.005 * (model.options.threads > 1))
+            model.layer_seconds(arrays)
+            measured.append(model.layer_seconds(arrays))
     totals: list[dict[str, float]] = [defaultdict(float), defaultdict(float)]
     for model, measured, total in zip(models, runs, totals, strict=True):
-        for layer, median in zip(model._compilation.layers, np.median(measured, axis=0), strict=True):
-            total[layer.schedule.key] += float(median)
+        for layer, median in zip(model.compilation.layers, np.median(measured, axis=0), strict=True):
+            if layer.name in model.compilation.tunable:
+                total[model.compilation.tunable[layer.name].key] += float(median)
     return {
         key: totals[0][key] / time_before for key, time_before in totals[1].items() if time_before and key in totals[0]
     }

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from tilewright.codegen.expressions import Context, as_vector, element, expression, first_lane
 from tilewright.codegen.vectors import lanes_of, stride
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, total
+from tilewright.core.intervals import interval
 from tilewright.core.scalar import Apply, Load
+from tilewright.hardware.instructions import INSTRUCTIONS
 from tilewright.tree.nodes import Assign, Tile
 from tilewright.tree.regions import ranges_inside
 from tilewright.tree.traversal import substitute
@@ -18,38 +19,46 @@ from tilewright.tree.traversal import substitute
 WIDEST_WORD = 8
 
 
-@dataclass(frozen=True, slots=True)
-class _Kernel:
+def instruction_call(tile: Tile, context: Context) -> str | None:
+    """The call for a tensorized subtree, or None where its layouts do not suit it and it is printed as its loops."""
+    instruction = INSTRUCTIONS[tile.instruction]
+    printer = {"dot": _grouped, "sum": _grouped, "widening": _widening, "transpose": _transpose}[instruction.kind]
+    if call := printer(tile, context):
+        context.headers.add(instruction.header)
+    return call
+
+
+def _grouped(tile: Tile, context: Context) -> str | None:
     """`for lane: for q: sum[lane] += x[q] * w[lane, q]`, in which `q` and then `lane` are contiguous.
 
-    A kernel with a scalar accumulator has no loop over lanes.
+    An instruction with a scalar accumulator has no loop over lanes.
     """
-
-    header: str
-    takes_count: bool = False
-    takes_alignment: bool = False
-
-    def __call__(self, tile: Tile, context: Context) -> str | None:
-        *lane, group = tile.loops
-        assert isinstance(tile.body, Assign)
-        ranges = ranges_inside(tile.loops, context.ranges)
-        update = substitute(tile.body, {group.name: Affine()})
-        assert isinstance(update, Assign)
-        loads = (update.target, *scalar.loads(update.value))
-        if any(stride(x, context.buffers[x.buffer], group.name) != 1 for x in scalar.loads(tile.body.value)):
+    *lane, group = tile.loops
+    assert isinstance(tile.body, Assign)
+    instruction, ranges = INSTRUCTIONS[tile.instruction], ranges_inside(tile.loops, context.ranges)
+    sources = scalar.loads(tile.body.value)
+    if any(stride(x, context.buffers[x.buffer], group.name) != 1 for x in sources):
+        return None
+    update = substitute(tile.body, {group.name: Affine()})
+    assert isinstance(update, Assign)
+    loads, inside = (update.target, *scalar.loads(update.value)), replace(context, ranges=ranges)
+    if not lane:
+        operands = [element(load, inside) for load in loads]
+    else:
+        lanes = lanes_of(lane[0], tile.body, context.buffers, ranges)
+        steps = [stride(x, context.buffers[x.buffer], lane[0].name) for x in sources]
+        if not lanes or update.target.buffer not in context.vector_arrays or steps != [0, group.extent]:
             return None
-        inside = replace(context, ranges=ranges)
-        if not lane:
-            operands = [element(load, inside) for load in loads]
-        elif update.target.buffer in context.vector_arrays:
-            lanes = lanes_of(lane[0], tile.body, context.buffers, ranges)
-            operands = [first_lane(load, replace(inside, lanes=lanes)) for load in loads]
-        else:
+        # The instruction reads a whole vector of weights, so a ragged panel must be padded.
+        stored = context.buffers[loads[2].buffer].stored
+        last = interval(stored.address(loads[2].indices).substitute({lane[0].name: Affine()}), ranges)[1]
+        if last + lanes.width * instruction.group > stored.size:
             return None
-        context.headers.add(self.header)
-        given = [group.extent] * self.takes_count + [_alignment(loads[1], context)] * self.takes_alignment
-        template = f"<{', '.join(map(str, given))}>" * bool(given)
-        return f"tw::{tile.instruction}{template}({', '.join(operands)});"
+        operands = [first_lane(load, replace(inside, lanes=lanes)) for load in loads]
+    given = [group.extent] if instruction.kind == "sum" else []
+    given += [_alignment(loads[1], context)] if instruction.aligned else []
+    template = f"<{', '.join(map(str, given))}>" if given else ""
+    return f"tw::{tile.instruction}{template}({', '.join(operands)});"
 
 
 def _widening(tile: Tile, context: Context) -> str | None:
@@ -60,7 +69,6 @@ def _widening(tile: Tile, context: Context) -> str | None:
     in_register = lanes and context.vector_arrays.get(update.target.buffer) == (lanes.width, False)
     if not in_register or not isinstance(update.value, Apply) or update.value.function != "mul":
         return None
-    context.headers.add("dot.h")
     inside = replace(context, ranges=ranges, lanes=lanes)
     factors = ", ".join(as_vector(expression(factor, inside), inside).text for factor in update.value.args)
     return f"tw::multiply_add_i16({first_lane(update.target, inside)}, {factors});"
@@ -82,8 +90,8 @@ def _transpose(tile: Tile, context: Context) -> str | None:
     counts = [context.index(loop.stop - loop.start) for loop in (tile.loops[rows], tile.loops[1 - rows])]
     arguments = [element(first.target, context), target[1 - rows], element(first.value, context), source[rows], *counts]
     low, high = inside.ranges[tile.loops[0].name]
-    context.headers.add("transpose.h")
-    return f"tw::{'de' * rows}interleave<{max(2, 1 << (high - low).bit_length())}>({', '.join(map(str, arguments))});"
+    name = "deinterleave" if rows else "interleave"
+    return f"tw::{name}<{max(2, 1 << (high - low).bit_length())}>({', '.join(map(str, arguments))});"
 
 
 def _alignment(load: Load, context: Context) -> int:
@@ -92,17 +100,3 @@ def _alignment(load: Load, context: Context) -> int:
     pairs = zip(load.indices, buffer.stored.strides, strict=True)
     address = total(index * step * buffer.dtype.size for index, step in pairs if isinstance(index, Affine))
     return math.gcd(WIDEST_WORD, buffer.bytes, address.offset, *(coefficient for _, coefficient in address.terms))
-
-
-INSTRUCTIONS: dict[str, Callable[[Tile, Context], str | None]] = {
-    "dot_u8_i8": _Kernel("dot.h"),
-    "dot_i8_i8": _Kernel("dot.h"),
-    "dot_i16_i16": _Kernel("dot.h"),
-    "dot_i8_u8": _Kernel("dot_hvx.h", takes_alignment=True),
-    "sum_bytes": _Kernel("dot_hvx.h", takes_count=True, takes_alignment=True),
-    "widening_i16": _widening,
-    "transpose_i8": _transpose,
-    "dot_i8_i8_scalar": _Kernel("dot_cortex_m.h"),
-    "dot_i8_i8_across": _Kernel("dot_cortex_m.h"),
-}
-"""Each gives the call, or None where the subtree is to be printed as its loops."""

@@ -11,12 +11,21 @@ from tilewright.codegen.copies import board_routines
 from tilewright.codegen.expressions import Context
 from tilewright.codegen.interface import WORKSPACE_ALIGN, Interface, entry_points, run_signature
 from tilewright.codegen.spelling import RESERVED, comment, cpp_name, cpp_type, wrap_line
-from tilewright.codegen.statements import INDENT, StatementPrinter, can_fail
+from tilewright.codegen.statements import INDENT, StatementPrinter
 from tilewright.codegen.weights import weight_offsets
 from tilewright.core.names import Namer
 from tilewright.tree.copies import uses_copies
 from tilewright.tree.nodes import CORES, Assign, Buffer, Call, Extern, Function, Node, Program, Require, Scope, Tile
-from tilewright.tree.traversal import children, declarations, local_buffers, read_buffers, walk, writes, written_buffers
+from tilewright.tree.traversal import (
+    can_fail,
+    children,
+    declarations,
+    local_buffers,
+    read_buffers,
+    walk,
+    writes,
+    written_buffers,
+)
 
 FIRST_CHECK_STATUS = 2
 STEPS_IN_A_PART = 500
@@ -105,7 +114,8 @@ class _SourcePrinter:
         if aligned := ", ".join(map(name, self.aligned[function.name])):
             promise = f"{INDENT}tw::assume_aligned<{WORKSPACE_ALIGN}>({aligned});"
             body = iter([*wrap_line(promise), *body])
-        head = f"TW_LAYER {'int' if returns_status else 'void'} {self.function_name(function.name)}({', '.join(parameters)}) {{"
+        result = "int" if returns_status else "void"
+        head = f"TW_LAYER {result} {self.function_name(function.name)}({', '.join(parameters)}) {{"
         return "\n".join([*comment(function.note), *wrap_line(head), *body, "}"])
 
     def function_name(self, name: str) -> str:

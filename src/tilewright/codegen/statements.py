@@ -17,7 +17,7 @@ from tilewright.codegen.expressions import (
     expression,
     first_lane,
 )
-from tilewright.codegen.instructions import INSTRUCTIONS
+from tilewright.codegen.instructions import instruction_call
 from tilewright.codegen.spelling import comment, cpp_type, literal, wrap_line
 from tilewright.codegen.variables import name_indices, name_values
 from tilewright.codegen.vectors import lanes_of, stride, vector_arrays
@@ -105,7 +105,7 @@ class StatementPrinter:
         raise TypeError(f"cannot print {node!r}")
 
     def _loops(self, tile: Tile, loops: Sequence[Loop], context: Context, indent: str) -> Iterator[str]:
-        if tile.instruction and loops == tile.loops and (call := INSTRUCTIONS[tile.instruction](tile, context)):
+        if tile.instruction and loops == tile.loops and (call := instruction_call(tile, context)):
             yield from wrap_line(indent + call)
             return
         loop, rest = loops[0], loops[1:]

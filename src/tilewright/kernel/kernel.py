@@ -1,9 +1,9 @@
-"""The unit of scheduling: a group of stages that becomes one function."""
+"""The unit of scheduling: a few stages that become one function."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from tilewright.core import scalar
 from tilewright.core.dtypes import Array
@@ -11,6 +11,7 @@ from tilewright.core.scalar import Load
 from tilewright.graph.nodes import Operation
 from tilewright.tree.formula import Formula
 from tilewright.tree.nodes import Buffer, FloatMode, Function, Scope
+from tilewright.tree.simplify import simplify_function
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,26 +22,50 @@ class KernelStage:
     op: Operation | None = None
     """The reduction that it was built around, for rewrites that need more than the formula."""
     feeds: bool = False
-    """Whether it only stages an operand for a later stage."""
+    """Whether it only prepares an operand for a later stage."""
 
     def loads(self) -> list[Load]:
-        """Of tensors, not of the accumulator."""
+        """The elements of tensors that it reads, without its own accumulator."""
         reduction = self.formula.reduction
         found = [*(scalar.loads(reduction.term) if reduction else ()), *scalar.loads(self.formula.value)]
         return [load for load in found if not reduction or load != reduction.result]
 
 
 @dataclass(frozen=True, slots=True)
+class Derived:
+    """A constant parameter that is computed at compile time from another, such as a Winograd kernel."""
+
+    source: str
+    compute: Callable[[Array], Array]
+
+    def after(self, earlier: Derived | None) -> Derived:
+        """The same constant from the model's own, if its source is itself derived by `earlier`."""
+        return Derived(earlier.source, lambda values: self.compute(earlier.compute(values))) if earlier else self
+
+
+@dataclass(frozen=True, slots=True)
 class Kernel:
-    """Stages in order. Equal groups get the same schedule and share a function."""
+    """Stages in order. Equal kernels with equal schedules share a function."""
 
     parameters: tuple[Buffer, ...]
     stages: tuple[KernelStage, ...]
     intermediates: tuple[Buffer, ...] = ()
-    """Results of stages that nothing outside the group reads."""
+    """Results of stages that nothing outside the kernel reads."""
     float_mode: FloatMode = "fast"
-    frugal: bool = False
-    """Whether to use the least working memory, even at a cost in time."""
+    low_memory: bool = False
+    """Whether a chooser should use the least working memory, even at a cost in time."""
+    written: Function | None = None
+    """The loops of a computation that has no formulas, such as a user's nest or a scatter. It has no stages."""
+    derived: tuple[tuple[str, Derived], ...] = ()
+    """The constant parameters that rewrites have added, by name."""
+    notes: tuple[str, ...] = ()
+    """What rewrites have done, for the comment above the function."""
+    executed_macs: int | None = None
+    """The multiply-adds after a rewrite that changes their number."""
+
+    @staticmethod
+    def of(function: Function, float_mode: FloatMode = "fast") -> Kernel:
+        return Kernel(function.parameters, (), float_mode=float_mode, written=function)
 
     @property
     def buffers(self) -> dict[str, Buffer]:
@@ -50,43 +75,34 @@ class Kernel:
     def constants(self) -> frozenset[str]:
         return frozenset(buffer.name for buffer in self.parameters if buffer.constant)
 
+    def stage(self, label: str) -> KernelStage | None:
+        return next((stage for stage in self.stages if stage.label == label), None)
+
+    def replacing(
+        self,
+        stage: KernelStage,
+        stages: Sequence[KernelStage],
+        intermediates: Sequence[Buffer] = (),
+        constants: Sequence[tuple[Buffer, Derived]] = (),
+    ) -> Kernel:
+        """The kernel with `stages` in place of one, with their new buffers, and without unused constants."""
+        position, known = self.stages.index(stage), dict(self.derived)
+        every = (*self.stages[:position], *stages, *self.stages[position + 1 :])
+        used = {load.buffer for part in every for load in part.loads()}
+        *kept, output = (x for x in self.parameters if x.name in used or not x.constant)
+        added = ((buffer.name, how.after(known.get(how.source))) for buffer, how in constants)
+        return replace(
+            self,
+            parameters=(*kept, *(buffer for buffer, _ in constants), output),
+            stages=every,
+            intermediates=(*self.intermediates, *intermediates),
+            derived=(*self.derived, *added),
+        )
+
     def plain(self) -> Function:
-        """One loop nest after the other."""
-        nests = (stage.formula.nest(self.buffers[stage.output], stage.label, self.float_mode) for stage in self.stages)
-        return Function("layer", self.parameters, Scope(tuple(nests), self.intermediates))
-
-
-@dataclass(frozen=True, slots=True)
-class Derived:
-    """A constant parameter that is computed at compile time from one of the group's, such as a Winograd kernel."""
-
-    source: str
-    compute: Callable[[Array], Array]
-
-
-@dataclass(frozen=True, slots=True)
-class Variant:
-    """The choices for a layer that tuning may overrule. The rest of its schedule follows from them."""
-
-    rows: int
-    width: int
-    """The register tile."""
-    winograd: tuple[int, ...] = ()
-    """The outputs of a patch along each axis. Empty is the direct form."""
-
-
-@dataclass(frozen=True, slots=True)
-class Scheduled:
-    function: Function
-    description: str = ""
-    cycles: float = 0
-    """Predicted."""
-    compute_cycles: float = 0
-    bottleneck: str = ""
-    executed_macs: int | None = None
-    """None if they are those of the model."""
-    derived: Mapping[str, Derived] = field(default_factory=dict)
-    variants: Mapping[Variant, float] = field(default_factory=dict)
-    """The best few candidates, with their predicted cycles."""
-    key: str = ""
-    """Names the computation and the machine in a tuning record."""
+        """The tree of an empty schedule: one loop nest after the other, without loops of one iteration."""
+        if self.written:
+            return self.written
+        buffers = self.buffers
+        nests = (stage.formula.nest(buffers[stage.output], stage.label, self.float_mode) for stage in self.stages)
+        return simplify_function(Function("layer", self.parameters, Scope(tuple(nests), self.intermediates)))

@@ -6,7 +6,6 @@ import itertools
 from dataclasses import replace
 
 from tilewright.graph.ops.windows import Conv, Pool
-from tilewright.hardware.machine import Machine
 from tilewright.plan.groups import join, storage_users
 from tilewright.plan.layers import Item, Layer, Plan, map_blocks
 from tilewright.plan.scheduler import Scheduler
@@ -18,9 +17,9 @@ WORTHWHILE = 1.03
 
 def fuse_chains(plan: Plan, scheduler: Scheduler) -> Plan:
     """Chains grow while that is predicted to be faster: over the largest tensors first, so as to end at small ones."""
-    if scheduler.plain or not scheduler.target.caches:
+    if scheduler.plain or not scheduler.machine.target.caches:
         return plan
-    users, cache, schedule = storage_users(plan), Machine(scheduler.target).private_cache(), scheduler.layer
+    users, cache, schedule = storage_users(plan), scheduler.machine.private_cache(), scheduler.layer
 
     def fused(first: Item, second: Item) -> Layer | None:
         assert isinstance(first, Layer) and isinstance(second, Layer)

@@ -9,13 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tilewright.core import scalar
-from tilewright.core.affine import var
 from tilewright.core.scalar import Apply
-from tilewright.cost.nest import Cut, Nest, Operand
-from tilewright.hardware.target import Target
-from tilewright.kernel.kernel import Scheduled
 from tilewright.steps.loops import trip_count
-from tilewright.tree.nodes import CORES, LANES, Assign, Function
+from tilewright.tree.nodes import Assign, Function
 from tilewright.tree.traversal import leaves
 
 
@@ -37,20 +33,3 @@ def count_macs(function: Function) -> int:
         terms = [*(arg for part in sums for arg in part.args), *[op.value] * (op.combiner == "add")]
         total += count * sum(isinstance(term, Apply) and term.function == "mul" for term in terms)
     return total
-
-
-def estimated(function: Function, scheduled: Function, target: Target, threads: int = 1) -> Scheduled:
-    """`scheduled` says which of the statements of `function` run on vectors and on threads."""
-    bindings: dict[str, set[str]] = {}
-    for op, loops in leaves(scheduled.body):
-        if isinstance(op, Assign):
-            bindings.setdefault(op.label, set()).update(loop.binding for loop in loops)
-    cycles = 0.0
-    for op, count in _executions(function):
-        bound = bindings.get(op.label, set())
-        lanes = target.vector.lanes(op.target.dtype) if LANES in bound else 1
-        loads = dict.fromkeys(scalar.loads(op.value))
-        operands = [Operand.of(x.buffer, [var("i")], x.dtype.size, x is op.target) for x in (*loads, op.target)]
-        nest = Nest(target, {"i": count}, operands, lanes, max(1, scalar.instruction_count(op.value)))
-        cycles += nest.estimate([Cut("i", lanes, CORES * (CORES in bound))], "i", threads).compute_cycles * bool(count)
-    return Scheduled(scheduled, "", cycles, cycles, "arithmetic")

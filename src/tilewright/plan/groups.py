@@ -32,6 +32,7 @@ def join(layers: Sequence[Layer], users: Counter[str]) -> Layer | None:
         layers[-1],
         stages=tuple(stage for layer in layers for stage in layer.stages),
         views=views,
+        names=tuple(name for layer in layers for name in layer.names),
         nodes=tuple(dict.fromkeys(node for layer in layers for node in layer.nodes)),
         roles={name: role for layer in reversed(layers) for name, role in layer.roles.items()},
     )

@@ -38,8 +38,13 @@ class Layer:
     """The composite operation that it is a part of."""
     roles: Mapping[str, str] = field(default_factory=dict)
     """What to call a buffer in the generated function."""
-    frugal: bool = False
+    low_memory: bool = False
     """Whether to use the least working memory, even at a cost in time."""
+
+    names: tuple[str, ...] = ()
+    """What a schedule calls it. A layer that joins several has all their names, and its function has the first."""
+    pooled: bool = False
+    """Whether its result only reaches the outputs through a pool over the whole image: see `plan/pooling.py`."""
 
     def read_storage(self) -> set[str]:
         if self.procedure is not None:
@@ -100,6 +105,13 @@ def map_blocks(items: Sequence[Item], change: Callable[[tuple[Item, ...]], tuple
         return item
 
     return change(tuple(map(inside, items)))
+
+
+def map_layers(plan: Plan, change: Callable[[Layer], Layer]) -> Plan:
+    def in_block(items: tuple[Item, ...]) -> tuple[Item, ...]:
+        return tuple(change(item) if isinstance(item, Layer) else item for item in items)
+
+    return replace(plan, items=map_blocks(plan.items, in_block))
 
 
 def constant_bytes(plan: Plan) -> int:

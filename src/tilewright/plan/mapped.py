@@ -12,7 +12,6 @@ from tilewright.frontend.mapping.nodes import OpSpec, ScopeSpec, Spec, Split, Ti
 from tilewright.frontend.mapping.workload import Workload
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Target
-from tilewright.kernel.kernel import Scheduled
 from tilewright.plan.assembly import LayerRecord
 from tilewright.tree import traversal
 from tilewright.tree.formula import axes_for, loops_over, subscripts
@@ -100,13 +99,13 @@ def mapped_program(
     workload: Workload, saved: SavedMapping, target: Target, threads: int
 ) -> tuple[Program, tuple[LayerRecord, ...]]:
     """For a model: a function for each group of fused statements."""
-    whole, simulation = _tree(workload, saved, target, threads)
+    whole, _ = _tree(workload, saved, target, threads)
     is_list = isinstance(saved.mapping, ScopeSpec) and isinstance(whole.body, Scope)
     root = whole.body if is_list and isinstance(whole.body, Scope) else Scope((whole.body,))
     specs = saved.mapping.children if isinstance(saved.mapping, ScopeSpec) and is_list else (saved.mapping,)
     outer, namer = {buffer.name: buffer for buffer in (*whole.parameters, *root.buffers)}, Namer(("run",))
     functions, calls, records = [], [], []
-    for position, (body, spec) in enumerate(zip(root.children, specs, strict=True)):
+    for body, spec in zip(root.children, specs, strict=True):
         statements = [workload.statement(x.name, x.where) for x in walk(spec) if isinstance(x, OpSpec)]
         read, written = traversal.read_buffers(body), traversal.written_buffers(body)
         names = sorted((name for name in outer if name in read | written), key=written.__contains__)
@@ -116,14 +115,12 @@ def mapped_program(
             Function(name, tuple(outer[x] for x in names), body, note=f"{description}, as mapped", origin=origin)
         )
         calls.append(Call(name, tuple(names), origin))
-        phase = simulation.phases[position] if simulation and len(simulation.phases) == len(specs) else None
-        scheduled = Scheduled(
-            functions[-1], "as mapped", phase.cycles if phase else 0, bottleneck=phase.bottleneck if phase else ""
-        )
         macs = sum(x.points for x in statements if x.combiner == "add" and len(x.loads) > 1)
         weights = sum(outer[x].bytes for x in names if x in workload.constants)
         records.append(
-            LayerRecord(name, name, description, origin, macs, scheduled, weights, sum(outer[x].bytes for x in names))
+            LayerRecord(
+                name, name, description, origin, macs, macs, "as mapped", weights, sum(outer[x].bytes for x in names)
+            )
         )
     entry = Function("run", whole.parameters, Scope(tuple(calls), root.buffers))
     constants = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
 from tilewright.core import scalar
 from tilewright.core.diagnostics import Origin, Origins, merge_origins
@@ -12,7 +13,7 @@ from tilewright.core.scalar import Apply, Load
 from tilewright.graph.nodes import Node
 from tilewright.graph.ops.reductions import Contract, Reduce
 from tilewright.graph.ops.windows import Conv, Pool
-from tilewright.plan.layers import Layer
+from tilewright.plan.layers import Layer, Plan, all_layers, map_layers
 from tilewright.tree.nodes import Tile
 from tilewright.tree.traversal import local_buffers, walk
 
@@ -43,6 +44,13 @@ def layer_name(layer: Layer) -> str:
     if not layer.nodes:
         return "copy" if layer.read_storage() else "fill"
     return _node_name(_main_nodes(layer)[0])
+
+
+def name_layers(plan: Plan) -> Plan:
+    """Gives each layer a name of its own."""
+    namer = Namer()
+    names = {layer: namer(layer_name(layer)) for layer in all_layers(plan.items)}
+    return map_layers(plan, lambda layer: replace(layer, names=(names[layer],)))
 
 
 def part_names(layer: Layer) -> list[str]:

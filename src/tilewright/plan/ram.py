@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from tilewright.core.diagnostics import TilewrightError
-from tilewright.cost.copies import MAX_ALIGNMENT, scratchpad_of
-from tilewright.hardware.target import Target
+from tilewright.cost.copies import scratchpad_of
+from tilewright.hardware.target import MAX_ALIGNMENT, Target
 from tilewright.hardware.units import format_size
 from tilewright.plan import naming
 from tilewright.plan.groups import join, storage_users
@@ -59,15 +59,15 @@ class _Cutter:
         live = {**self.live[start], **self.live[stop - 1]}
         return sum(n for x, n in live.items() if stop - start == 1 or self.first[x] < start or self.last[x] >= stop)
 
-    def _run(self, start: int, stop: int, frugal: bool) -> _Run:
+    def _run(self, start: int, stop: int, low_memory: bool) -> _Run:
         items = self.plan.items[start:stop]
         layers = [item for item in items if isinstance(item, Layer) and item.stages]
         if len(items) == 1 and not layers:
             return _Run(items[0], self.tensors(start, stop), 0)
         if len(layers) < len(items) or not (layer := join(layers, self.users)):
             return _Run(items[0], math.inf, 0)
-        layer = replace(layer, frugal=frugal)
-        return _Run(layer, self.tensors(start, stop) + self.scratch(layer), stop - start - 1 + frugal)
+        layer = replace(layer, low_memory=low_memory)
+        return _Run(layer, self.tensors(start, stop) + self.scratch(layer), stop - start - 1 + low_memory)
 
     def cut(self, budget: float) -> list[_Run] | None:
         """The runs with the fewest joins within `budget`."""
@@ -75,10 +75,10 @@ class _Cutter:
         for stop in range(1, len(self.plan.items) + 1):
             found: tuple[float, list[_Run]] = (math.inf, [])
             starts = range(stop - 1, max(-1, stop - 1 - MAX_RUN), -1)
-            for start, frugal in [(stop - 1, False), *((start, True) for start in starts)]:
+            for start, low_memory in [(stop - 1, False), *((start, True) for start in starts)]:
                 before, runs = best[start]
-                if before + stop - start - 1 + frugal < found[0] and self.tensors(start, stop) <= budget:
-                    run = self.run(start, stop, frugal)
+                if before + stop - start - 1 + low_memory < found[0] and self.tensors(start, stop) <= budget:
+                    run = self.run(start, stop, low_memory)
                     found = (before + run.joins, [*runs, run]) if run.bytes <= budget else found
             best.append(found)
         return best[-1][1] if best[-1][0] < math.inf else None

@@ -6,26 +6,34 @@ without its copies. Layers inside branches and loops run from main memory, so th
 
 from __future__ import annotations
 
+import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from tilewright.choose.scratchpad.blocks import activation_layout, is_activation
-from tilewright.choose.scratchpad.chains import is_chain, schedule_chain
 from tilewright.choose.scratchpad.options import DOCS, Slicing
-from tilewright.choose.scratchpad.recipe import inside_scratchpad, schedule_sliced
-from tilewright.choose.scratchpad.routines import provision
+from tilewright.choose.scratchpad.recipe import (
+    inside_scratchpad,
+    is_chain,
+    schedule_chain,
+    schedule_routine,
+    schedule_sliced,
+)
 from tilewright.choose.scratchpad.search import Search
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.cost.copies import aligned_size, copy_cycles, scratchpad_of
 from tilewright.graph.ops.custom import Custom
-from tilewright.hardware.target import Memory, Target
-from tilewright.kernel.kernel import Kernel, Scheduled
+from tilewright.hardware.target import Target
+from tilewright.kernel.kernel import Kernel
 from tilewright.plan import naming
-from tilewright.plan.assembly import group_of
 from tilewright.plan.groups import join, storage_users
-from tilewright.plan.layers import Item, Layer, Plan, View, all_layers, storage_used
+from tilewright.plan.kernels import kernel_of
+from tilewright.plan.layers import Item, Layer, Plan, View, storage_used
 from tilewright.plan.scheduler import Scheduler
+from tilewright.steps.scheduled import Scheduled
+from tilewright.steps.slicing.blocks import activation_layout, is_activation
+from tilewright.steps.slicing.windows import Uncuttable
 from tilewright.tree.nodes import Buffer, FloatMode
 
 UNLIMITED = 1 << 40
@@ -36,23 +44,11 @@ UNSLICED_CYCLES = 1e15
 @dataclass(frozen=True, slots=True)
 class Placement:
     plan: Plan
-    scheduler: Scheduler
-    memory: Memory | None = None
-    """The scratchpad, as far as the model may use it."""
-    allowances: Mapping[Kernel, tuple[Search, int]] = field(default_factory=dict)
-    """For each group that may be sliced: the ways to, and its bytes of the scratchpad."""
-
-    def schedule(self, group: Kernel) -> Scheduled:
-        """In slices if any fit, and otherwise from main memory."""
-        if group in self.allowances:
-            inside = self.scheduler.on(inside_scratchpad(self.scheduler.target))
-            search, budget = self.allowances[group]
-            if _is_fused(search):
-                assert search.slicing
-                return schedule_chain(group, search.target, search.slicing, budget, inside.group)
-            if sliced := schedule_sliced(group, search, budget, inside.group):
-                return sliced
-        return self.scheduler.group(group)
+    """The plan, with each tensor in its memory and its layout."""
+    sliced: Mapping[Layer, Scheduled] = field(default_factory=dict)
+    """The layers that compute in the scratchpad. The others run from main memory."""
+    scratchpad_bytes: int | None = None
+    """How much of the scratchpad the model may use, if that is not all."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,50 +62,67 @@ class _Sliced:
         return choice.cycles if choice else UNSLICED_CYCLES
 
 
-def place_in_scratchpad(plan: Plan, scheduler: Scheduler, schedule: object, room: int | None = None) -> Placement:
-    """`schedule` is the user's, which may be a `Slicing`. At most `room` bytes of the scratchpad are used."""
-    target, float_mode = scheduler.target, scheduler.float_mode
-    memory, slicing = scratchpad_of(target), schedule if isinstance(schedule, Slicing) else None
+def place_in_scratchpad(plan: Plan, scheduler: Scheduler, slicing: Slicing | None, room: int | None) -> Placement:
+    """At most `room` bytes of the scratchpad are used."""
+    target, float_mode, memory = scheduler.machine.target, scheduler.float_mode, scratchpad_of(scheduler.machine.target)
     if slicing and memory is None:
         what = f"the target {target.name} has no scratchpad to slice for"
         raise TilewrightError(what, remedy="Choose a target that has one, or leave out the slicing.", docs=DOCS)
     if memory is None or scheduler.plain or room == 0:
-        return Placement(plan, scheduler)
+        return Placement(plan)
     capacity = min(memory.size or UNLIMITED, room or UNLIMITED)
     searches: dict[Kernel, Search] = {}
 
     def examine(layer: Layer) -> _Sliced:
-        group, views = group_of(layer, float_mode)
-        if group not in searches:
-            searches[group] = _search(layer, group, target, slicing, capacity, room is None)
-        return _Sliced(searches[group], {name: view.storage for name, view in views.items()})
+        kernel, views = kernel_of(layer, float_mode)
+        if kernel not in searches:
+            searches[kernel] = _search(layer, kernel, target, slicing, capacity, room is None)
+        return _Sliced(searches[kernel], {name: view.storage for name, view in views.items()})
 
     def examine_all(plan: Plan) -> dict[int, _Sliced]:
-        return {n: examine(x) for n, x in enumerate(plan.items) if isinstance(x, Layer) and x.stages and not x.frugal}
+        return {
+            n: examine(x) for n, x in enumerate(plan.items) if isinstance(x, Layer) and x.stages and not x.low_memory
+        }
 
-    plan = _chained(plan, float_mode) if slicing and slicing.fuse else plan
     plan = _blocked(plan, examine_all(plan)) if slicing else plan
     layers = examine_all(plan)
     resident, budgets = _choose_residents(plan, layers, target, capacity)
-    plan = _changed(plan, resident, lambda buffer: replace(buffer, level=memory.name))
-    items = (_provisioned(item, target, budget) for item, budget in zip(plan.items, budgets, strict=True))
-    plan = replace(plan, items=tuple(items))
-    allowances: dict[Kernel, tuple[Search, int]] = {}
-    for position, sliced in layers.items():
-        layer = plan.items[position]
-        assert isinstance(layer, Layer)
-        group = group_of(layer, float_mode)[0]
-        # Equal groups share one function, which must suit the tightest of them.
-        allowances[group] = sliced.search, min(budgets[position], allowances.get(group, (None, capacity))[1])
-    for layer in all_layers([item for item in plan.items if not isinstance(item, Layer)]):
-        allowances.pop(group_of(layer, float_mode)[0], None)
-    return Placement(plan, scheduler, replace(memory, size=capacity), allowances)
+    plan = with_changed_storage(plan, resident, lambda buffer: replace(buffer, level=memory.name))
+    inside = scheduler.on(replace(scheduler.machine, target=inside_scratchpad(target), weights_bytes=math.inf))
+    kernels = {x: kernel_of(x, float_mode)[0] for x in plan.items if isinstance(x, Layer)}
+    # Equal kernels share one function, which must suit the tightest of them.
+    tightest: dict[Kernel, int] = {}
+    for item, budget in zip(plan.items, budgets, strict=True):
+        if isinstance(item, Layer):
+            tightest[kernels[item]] = min(budget, tightest.get(kernels[item], budget))
+
+    @functools.cache
+    def sliced(kernel: Kernel, search: Search | None) -> Scheduled | None:
+        def recipe(part: Kernel) -> Scheduled:
+            return inside.kernel(part).scheduled
+
+        if search is None:
+            return schedule_routine(kernel, target, tightest[kernel])
+        if search.slicing and _is_fused(search):
+            return schedule_chain(kernel, target, search.slicing, tightest[kernel], recipe)
+        try:
+            return schedule_sliced(kernel, search, tightest[kernel], recipe)
+        except Uncuttable:
+            return None
+
+    chosen: dict[Layer, Scheduled] = {}
+    searched = {kernels[x]: layers[n].search for n, x in enumerate(plan.items) if isinstance(x, Layer) and n in layers}
+    for layer, kernel in kernels.items():
+        is_custom = any(isinstance(node.op, Custom) for node in layer.nodes) and layer.procedure is not None
+        if (kernel in searched or is_custom) and (scheduled := sliced(kernel, searched.get(kernel))):
+            chosen[layer] = scheduled
+    return Placement(plan, chosen, capacity if capacity < (memory.size or UNLIMITED) else None)
 
 
 def _search(
-    layer: Layer, group: Kernel, target: Target, slicing: Slicing | None, capacity: int, strict: bool
+    layer: Layer, kernel: Kernel, target: Target, slicing: Slicing | None, capacity: int, strict: bool
 ) -> Search:
-    search = Search(group, target, slicing)
+    search = Search(kernel, target, slicing)
     if not slicing or not search.images or search.best(frozenset(), capacity):
         return search
     if strict and (slicing.h_split or slicing.k_split) and (least := search.least_bytes()):
@@ -117,34 +130,27 @@ def _search(
         raise TilewrightError(
             what, f"layer {naming.layer_name(layer)}", "Lower h_split or k_split, or leave them out.", DOCS
         )
-    return Search(group, target)
+    return Search(kernel, target)
 
 
 def _is_fused(search: Search) -> bool:
-    return bool(search.slicing and search.slicing.fuse) and is_chain(search.group)
+    return bool(search.slicing and search.slicing.fuse) and is_chain(search.kernel)
 
 
-def _chained(plan: Plan, float_mode: FloatMode) -> Plan:
+def chain_for_slicing(plan: Plan, float_mode: FloatMode) -> Plan:
     """Joins each convolution or pool to the next, where the two can be sliced together."""
     users, items = storage_users(plan), list[Item]()
     for item in plan.items:
         pair = [x for x in (*items[-1:], item) if isinstance(x, Layer) and len(x.stages) == 1]
         both = join(pair, users) if len(pair) == 2 else None
-        if both and is_chain(group_of(both, float_mode)[0]):
+        if both and is_chain(kernel_of(both, float_mode)[0]):
             items[-1] = both
         else:
             items.append(item)
     return replace(plan, items=tuple(items))
 
 
-def _provisioned(item: Item, target: Target, budget: int) -> Item:
-    if not isinstance(item, Layer) or item.procedure is None or not any(isinstance(x.op, Custom) for x in item.nodes):
-        return item
-    operands = [view.buffer for view in item.views.values()]
-    return replace(item, procedure=provision(item.procedure, operands, item.outputs, target, budget))
-
-
-def _tensors(plan: Plan) -> dict[str, list[tuple[int, View]]]:
+def own_tensors(plan: Plan) -> dict[str, list[tuple[int, View]]]:
     """The uses of each storage that is the model's own, and that only layers outside branches and loops touch."""
     excluded = {view.storage for view in plan.inputs + plan.outputs}
     uses = defaultdict(list)
@@ -159,23 +165,33 @@ def _tensors(plan: Plan) -> dict[str, list[tuple[int, View]]]:
     return {storage: found for storage, found in uses.items() if storage not in excluded}
 
 
-def _changed(plan: Plan, storages: set[str], change: Callable[[Buffer], Buffer]) -> Plan:
+def with_changed_storage(plan: Plan, storages: set[str], change: Callable[[Buffer], Buffer]) -> Plan:
     def views(layer: Layer) -> dict[str, View]:
         return {n: replace(x, buffer=change(x.buffer)) if x.storage in storages else x for n, x in layer.views.items()}
 
     return replace(plan, items=tuple(replace(x, views=views(x)) if isinstance(x, Layer) else x for x in plan.items))
 
 
+def can_be_blocked(uses: Sequence[tuple[int, View]], plan: Plan) -> bool:
+    """Whether a tensor is an image that formulas use, all in the same way."""
+    layers = (plan.items[position] for position, _ in uses)
+    is_alike = len({(view.buffer.shape, view.buffer.layout) for _, view in uses}) == 1
+    return is_alike and is_activation(uses[0][1].buffer) and all(isinstance(x, Layer) and x.stages for x in layers)
+
+
+def blocked(buffer: Buffer) -> Buffer:
+    return replace(buffer, layout=activation_layout(buffer.shape))
+
+
 def _blocked(plan: Plan, layers: Mapping[int, _Sliced]) -> Plan:
     """Stores the images that only blocked layers use in blocks."""
     storages = {
         storage
-        for storage, uses in _tensors(plan).items()
-        if all(position in layers and layers[position].search.images for position, _ in uses)
-        and len({(view.buffer.shape, view.buffer.layout) for _, view in uses}) == 1
-        and is_activation(uses[0][1].buffer)
+        for storage, uses in own_tensors(plan).items()
+        if can_be_blocked(uses, plan)
+        and all(position in layers and layers[position].search.images for position, _ in uses)
     }
-    return _changed(plan, storages, lambda buffer: replace(buffer, layout=activation_layout(buffer.shape)))
+    return with_changed_storage(plan, storages, blocked)
 
 
 def _choose_residents(
@@ -185,7 +201,7 @@ def _choose_residents(
     resident, budgets = set[str](), [capacity] * len(plan.items)
     fused = {position for position, layer in layers.items() if _is_fused(layer.search)}
     # A tensor that is soon dead stands in the way of few layers, so those come first.
-    for storage, uses in sorted(_tensors(plan).items(), key=lambda item: item[1][-1][0] - item[1][0][0]):
+    for storage, uses in sorted(own_tensors(plan).items(), key=lambda item: item[1][-1][0] - item[1][0][0]):
         size = aligned_size(max(view.buffer.bytes for _, view in uses), target)
         span = range(uses[0][0], uses[-1][0] + 1)
         if size > min(budgets[position] for position in span) or not fused.isdisjoint(span):

@@ -13,7 +13,6 @@ from tilewright.core.affine import affine
 from tilewright.core.dtypes import Array, DType
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Const, Load
-from tilewright.kernel.kernel import Scheduled
 from tilewright.plan.assembly import LayerRecord
 from tilewright.plan.estimates import count_macs
 from tilewright.tree.nodes import Buffer, Call, Extern, Function, Node, Program, Require, Routine, Scope
@@ -65,11 +64,11 @@ def wrap_function(
     return program, {result.name: name for name, result in results.items() if name not in overwritten}
 
 
-def record_of(function: Function, scheduled: Scheduled) -> LayerRecord:
+def record_of(function: Function) -> LayerRecord:
     """For the report. `function` is as it was written."""
     description = "loop nest" + "".join(
         f", counted for {name} = {min(max(1, a), b)}" for name, (a, b) in function.symbols
     )
     traffic = sum(buffer.bytes for buffer in function.parameters)
-    name = function.name
-    return LayerRecord(name, name, description, function.origin, count_macs(function), scheduled, 0, traffic)
+    name, macs = function.name, count_macs(function)
+    return LayerRecord(name, name, description, function.origin, macs, macs, "", 0, traffic)

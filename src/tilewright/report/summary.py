@@ -44,15 +44,14 @@ def _predicted(cost: Cost) -> Report:
 
 
 def _layer(record: LayerRecord, cost: Cost) -> Report:
-    chosen = record.schedule
     return {
         "name": record.name,
         "function": record.function,
         "description": record.description,
-        "schedule": chosen.description,
+        "schedule": record.schedule,
         "nodes": [_origin(origin) for origin in record.origin],
         "macs": record.macs,
-        "executed_macs": record.macs if chosen.executed_macs is None else chosen.executed_macs,
+        "executed_macs": record.executed_macs,
         "weights_bytes": record.weights_bytes,
         "traffic_bytes": record.traffic_bytes,
         "predicted": _predicted(cost),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.core import scalar
 from tilewright.core.scalar import Apply, Expr, Holds, Select, holds
+from tilewright.kernel.directive import Name
 from tilewright.steps.step import Step
 from tilewright.tree.formula import identity
 from tilewright.tree.nodes import Assign, Function, Node, Scope, Tile, may_reorder, nest
@@ -20,8 +21,8 @@ class SkipPadding(Step):
     =>  for r: if h + r >= 1: for s: sum += x[h + r - 1, s] * w[r, s]
     """
 
-    of: str
-    inner: tuple[str, ...]
+    inner: tuple[Name, ...]
+    of: Name = ""
 
     def rewrite(self, function: Function) -> Function:
         return replace(function, body=rewrite(function.body, self._hoist))

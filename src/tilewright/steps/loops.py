@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, Min, affine, maximum, minimum, var
 from tilewright.core.intervals import Ranges, interval, simplify
-from tilewright.core.names import Namer
-from tilewright.core.scalar import Load, holds
+from tilewright.core.scalar import holds
+from tilewright.hardware.target import Target
+from tilewright.kernel.directive import Extent, Name, ScheduleError, Size
 from tilewright.steps.independence import carried_by
-from tilewright.steps.step import ScheduleError, Site, Step, change_loops, find_sites
-from tilewright.tree.formula import identity
+from tilewright.steps.step import Site, Step, change_loops, find_sites
 from tilewright.tree.layout import Layout, axis
-from tilewright.tree.nodes import CORES, LANES, REGISTERS, Assign, Buffer, Function, Loop, Node, Scope, Tile, nest
+from tilewright.tree.nodes import Buffer, Function, Loop, Node, Scope, Tile, nest
 from tilewright.tree.regions import bounds, loop_span, ranges_inside
 from tilewright.tree.traversal import map_loads, substitute, walk
 
@@ -35,7 +36,7 @@ def _replace_variables(site: Site, loops: tuple[Loop, ...], rest: tuple[Loop, ..
     return replace(site.tile, loops=(*site.before, *loops, *moved.loops), body=moved.body)
 
 
-def _first_conflict(
+def first_conflict(
     function: Function, name: str, of: str, reductions: bool = False, inward: bool = False
 ) -> str | None:
     """What the loop may carry. With `inward`, also what the loops inside it in the same tile may."""
@@ -51,11 +52,14 @@ def _first_conflict(
 class Split(Step):
     """`for i in 0..10` by 4 gives `for outer in 0..3: for inner in 0..min(4, 10 - 4 * outer)`."""
 
-    loop: str
-    factor: int
-    outer: str
-    inner: str
-    of: str = ""
+    loop: Name
+    factor: Size
+    outer: Name = ""
+    inner: Name = ""
+    of: Name = ""
+
+    def expand(self, function: Function, target: Target) -> Sequence[Step]:
+        return (replace(self, outer=self.outer or f"{self.loop}_outer", inner=self.inner or f"{self.loop}_inner"),)
 
     def rewrite(self, function: Function) -> Function:
         if self.factor < 1 or self.outer == self.inner:
@@ -79,10 +83,10 @@ class Split(Step):
 class Collapse(Step):
     """`for h in 0..7: for w in 0..5` gives `for name in 0..35`, with `h = name // 5` and `w = name % 5`."""
 
-    outer: str
-    inner: str
-    name: str
-    of: str = ""
+    outer: Name
+    inner: Name
+    name: Name
+    of: Name = ""
 
     def rewrite(self, function: Function) -> Function:
         return change_loops(function, self.outer, self.of, self._collapse)
@@ -102,49 +106,14 @@ class Collapse(Step):
 
 
 @dataclass(frozen=True)
-class Reorder(Step):
-    """Puts perfectly nested loops in this order, outermost first, in the places that they held."""
-
-    loops: tuple[str, ...]
-    of: str = ""
-
-    def rewrite(self, function: Function) -> Function:
-        return change_loops(function, self.loops[0], self.of, lambda site: replace(site.tile, loops=self._order(site)))
-
-    def _order(self, site: Site) -> tuple[Loop, ...]:
-        by_name = {loop.name: loop for loop in site.tile.loops}
-        if len(set(self.loops)) != len(self.loops) or not by_name.keys() >= set(self.loops):
-            raise ScheduleError(f"{', '.join(self.loops)} are not distinct loops of one perfect nest")
-        pending = iter(self.loops)
-        ordered = tuple(by_name[next(pending)] if loop.name in self.loops else loop for loop in site.tile.loops)
-        for position, loop in enumerate(ordered):
-            if later := (loop.start.variables | loop.stop.variables) & {other.name for other in ordered[position:]}:
-                raise ScheduleError(f"the bounds of {loop.name} depend on {min(later)}, which must stay outside it")
-        return ordered
-
-    def conflict(self, function: Function) -> str | None:
-        """Loops that carry nothing can go anywhere. The others must keep their order."""
-        for site in find_sites(function, self.loops[0], self.of):
-            old, new = site.tile.loops, self._order(site)
-            if old != new:
-                carried = {
-                    x.name: carried_by(x.name, old, site.tile.body, site.ranges, site.buffers, True) for x in old
-                }
-                before, after = ([loop.name for loop in loops if carried[loop.name]] for loops in (old, new))
-                if before != after:
-                    return carried[next(a for a, b in zip(before, after, strict=True) if a != b)]
-        return None
-
-
-@dataclass(frozen=True)
 class Peel(Step):
     """Gives the ragged last tile of a split its own code, so that `loop` has a constant extent in both.
 
     for i in 0..min(4, 10 - 4 * o)      =>      if o < 2: for i in 0..4      else: for i in 0..2
     """
 
-    loop: str
-    of: str = ""
+    loop: Name
+    of: Name = ""
 
     def rewrite(self, function: Function) -> Function:
         return change_loops(function, self.loop, self.of, self._peel)
@@ -179,9 +148,9 @@ def _reduced(constraint: Affine) -> Affine:
 class Partition(Step):
     """Runs `loop` as one loop for each stretch between `points`, so that guards on it are decided in each."""
 
-    loop: str
-    points: tuple[int, ...]
-    of: str = ""
+    loop: Name
+    points: tuple[Extent, ...]
+    of: Name = ""
 
     def rewrite(self, function: Function) -> Function:
         return change_loops(function, self.loop, self.of, self._partition)
@@ -207,8 +176,8 @@ class Distribute(Step):
             for c: sum += x[w, c]
     """
 
-    loop: str
-    of: str = ""
+    loop: Name
+    of: Name = ""
     jam: bool = False
 
     def rewrite(self, function: Function) -> Function:
@@ -221,7 +190,7 @@ class Distribute(Step):
         return change_loops(function, self.loop, self.of, distribute)
 
     def conflict(self, function: Function) -> str | None:
-        return _first_conflict(function, self.loop, self.of, inward=True)
+        return first_conflict(function, self.loop, self.of, inward=True)
 
     def _push(self, loops: tuple[Loop, ...], body: Node, ranges: Ranges) -> Node:
         names = {loop.name for loop in loops}
@@ -264,110 +233,16 @@ def _expanded(scope: Scope, loops: tuple[Loop, ...], ranges: Ranges) -> Scope:
 
 
 @dataclass(frozen=True)
-class Unroll(Step):
-    loop: str
-    of: str = ""
+class Sink(Step):
+    """Moves a loop inside all the loops and scopes within it, as far as their bounds and guards allow."""
+
+    loop: Name
 
     def rewrite(self, function: Function) -> Function:
-        return change_loops(function, self.loop, self.of, lambda site: site.with_loops(replace(site.loop, unroll=True)))
+        def alone(site: Site) -> Node:
+            return Tile((*site.before, site.loop), nest(site.after, site.tile.body))
 
-
-@dataclass(frozen=True)
-class Vectorize(Step):
-    """Binds a short innermost loop to the lanes of a vector."""
-
-    loop: str
-    of: str = ""
-
-    def rewrite(self, function: Function) -> Function:
-        return change_loops(
-            function, self.loop, self.of, lambda site: site.with_loops(replace(site.loop, binding=LANES))
-        )
+        return Distribute(self.loop, jam=True).rewrite(change_loops(function, self.loop, "", alone))
 
     def conflict(self, function: Function) -> str | None:
-        return _first_conflict(function, self.loop, self.of, reductions=True)
-
-
-@dataclass(frozen=True)
-class Parallel(Step):
-    """Shares a loop's iterations among the threads."""
-
-    loop: str
-    of: str = ""
-
-    def rewrite(self, function: Function) -> Function:
-        return change_loops(
-            function, self.loop, self.of, lambda site: site.with_loops(replace(site.loop, binding=CORES))
-        )
-
-    def conflict(self, function: Function) -> str | None:
-        return _first_conflict(function, self.loop, self.of)
-
-
-@dataclass(frozen=True)
-class Tensorize(Step):
-    """Moves the loop `group` of an integer sum inside the innermost `loop`, and prints the two as one micro-kernel.
-
-    Without `loop`, the micro-kernel is `group` alone.
-    """
-
-    loop: str
-    group: str
-    instruction: str
-    of: str = ""
-
-    def rewrite(self, function: Function) -> Function:
-        def tensorize(site: Site) -> Node:
-            others = tuple(loop for loop in site.tile.loops if loop is not site.loop)
-            outer, inner = (others[:-1], others[-1:]) if self.loop else (others, ())
-            if "".join(loop.name for loop in inner) != self.loop or not isinstance(site.tile.body, Assign):
-                raise ScheduleError(f"{self.loop or self.group} is not the innermost loop around one statement")
-            return site.around(outer, Tile((*inner, site.loop), site.tile.body, instruction=self.instruction))
-
-        return change_loops(function, self.group, self.of, tensorize)
-
-    def conflict(self, function: Function) -> str | None:
-        return _first_conflict(function, self.group, self.of, reductions=True)
-
-
-@dataclass(frozen=True)
-class SplitAccumulator(Step):
-    """Gives each iteration of the innermost loops of a reduction, from `loop` inward, an accumulator of its own.
-
-    for o: for l: sum += x[16 * o + l]      =>      for o: for l: partial[l] += x[16 * o + l]
-                                                    for l: sum += partial[l]
-    """
-
-    loop: str
-    of: str = ""
-
-    def rewrite(self, function: Function) -> Function:
-        return change_loops(function, self.loop, self.of, self._split)
-
-    def conflict(self, function: Function) -> str | None:
-        return _first_conflict(function, self.loop, self.of, reductions=True)
-
-    def _split(self, site: Site) -> Node:
-        update, spread = site.tile.body, (site.loop, *site.after)
-        names = {loop.name for loop in site.tile.loops}
-        if not isinstance(update, Assign) or not update.combiner or names & scalar.variables(update.target):
-            raise ScheduleError(f"the loops around {self.loop} are not those of a reduction into one element")
-        ranges = ranges_inside(site.tile.loops, site.ranges)
-        loops = [Loop.over(loop.name, ranges[loop.name][1] + 1) for loop in spread]
-        name = Namer(site.buffers)(f"partial_{update.target.buffer}")
-        partial = Buffer(name, update.target.dtype, tuple(loop.extent or 0 for loop in loops), level=REGISTERS)
-        own, first = (
-            partial.at(*(var(loop.name) for loop in loops)),
-            partial.at(*[0] * (len(loops) - 1), var(loops[-1].name)),
-        )
-
-        def step(target: Load, value: scalar.Expr, combiner: str = update.combiner) -> Assign:
-            return replace(update, target=target, value=value, combiner=combiner, instance=())
-
-        nodes = [nest(loops, step(own, identity(update.combiner, own.dtype), ""))]
-        nodes.append(replace(site.tile, body=replace(update, target=own)))
-        if len(loops) > 2:
-            raise ScheduleError(f"at most one loop may be inside {self.loop}")
-        if len(loops) == 2:
-            nodes.append(Tile((replace(loops[0], start=affine(1)), loops[1]), step(first, own)))
-        return Scope((*nodes, Tile((loops[-1],), step(update.target, first))), (partial,))
+        return first_conflict(function, self.loop, "", reductions=True)

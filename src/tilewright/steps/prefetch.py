@@ -9,11 +9,12 @@ from tilewright.core import scalar
 from tilewright.core.affine import Affine, total, var
 from tilewright.core.intervals import Ranges, interval, simplify
 from tilewright.core.scalar import Load
+from tilewright.kernel.directive import Name, Size
 from tilewright.steps.loops import trip_count
-from tilewright.steps.step import Step
+from tilewright.steps.step import Step, declared
 from tilewright.tree.nodes import LANES, Assign, Function, Loop, Node, Prefetch, Scope, Tile, nest
 from tilewright.tree.regions import ranges_inside
-from tilewright.tree.traversal import declarations, leaves, map_children
+from tilewright.tree.traversal import leaves, map_children
 
 LEAST_DISTANCE = 4096
 """Bytes. About what arrives from main memory within its latency, several times over."""
@@ -27,12 +28,12 @@ class PrefetchPanel(Step):
     for an equal share of the next panel, which lies straight after it.
     """
 
-    buffer: str
-    of: str
-    line: int = 64
+    buffer: Name
+    of: Name = ""
+    line: Size = 64
 
     def rewrite(self, function: Function) -> Function:
-        layout = declarations(function)[self.buffer].stored
+        layout = declared(function, self.buffer).stored
 
         def visit(node: Node, outer: tuple[Loop, ...]) -> Node:
             if not isinstance(node, Tile):
@@ -63,7 +64,7 @@ class PrefetchPanel(Step):
         trips = {loop.name: interval(trip_count(loop), ranges)[1] for loop in outer + steps}
         moving = max((p + 1 for p, loop in enumerate(outer) if loop.name in address.variables), default=0)
         width = address.coefficient(steps[-1].name)
-        if not width:
+        if not width or width < 0:
             return []
         passes = [loop for loop in outer[moving:] + steps if trips[loop.name] > 1]
         panel = width * math.prod(trips[loop.name] for loop in steps)
@@ -74,5 +75,5 @@ class PrefetchPanel(Step):
         )
         start = scalar.substitute(load, {loop.name: loop.start for loop in steps + tile})
         assert isinstance(start, Load)
-        distance, line = max(panel, LEAST_DISTANCE // load.dtype.size), self.line // load.dtype.size
+        distance, line = max(panel, LEAST_DISTANCE // load.dtype.size), max(1, self.line // load.dtype.size)
         return [Prefetch(start, clock * share + distance + offset) for offset in range(0, share, line)]

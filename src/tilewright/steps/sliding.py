@@ -9,7 +9,8 @@ from tilewright.core.affine import Affine, affine, maximum, minimum, var
 from tilewright.core.intervals import Ranges, interval
 from tilewright.core.names import Namer
 from tilewright.core.scalar import holds
-from tilewright.steps.step import ScheduleError, Step, find_sites
+from tilewright.kernel.directive import Name, ScheduleError
+from tilewright.steps.step import Step, find_sites
 from tilewright.tree.layout import Layout, axis
 from tilewright.tree.nodes import Buffer, Function, Loop, Node, Scope, Tile, nest
 from tilewright.tree.regions import Span, accesses, footprint, ranges_inside
@@ -27,10 +28,10 @@ class Slide(Step):
     Nothing is computed twice. The loop starts early, to fill the buffers, and must then run in order.
     """
 
-    buffers: tuple[str, ...]
+    buffers: tuple[Name, ...]
     """In the order in which they are made."""
-    at: str
-    of: str = ""
+    at: Name
+    of: Name = ""
 
     def rewrite(self, function: Function) -> Function:
         sites = find_sites(function, self.at, self.of)

@@ -1,4 +1,4 @@
-"""A schedule is a list of steps. Recipes, the search and users all write such lists.
+"""The base of the steps that shape a tree, and how they find their loops.
 
 A step names loops by their variable. Where several nests use one name, `of` picks those around the statements with
 that label. A step that finds several loops of the name, as after `Peel`, changes them all.
@@ -6,23 +6,26 @@ that label. A step that finds several loops of the name, as after `Peel`, change
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.core.diagnostics import TilewrightError, suggest
+from tilewright.core.diagnostics import suggest
 from tilewright.core.intervals import Ranges
+from tilewright.core.names import Namer
+from tilewright.hardware.target import Target
+from tilewright.kernel.directive import Directive, ScheduleError
 from tilewright.tree.nodes import Assign, Buffer, Function, Loop, Node, Scope, Tile
 from tilewright.tree.regions import ranges_inside
-from tilewright.tree.simplify import narrowed
-from tilewright.tree.traversal import children, map_children, walk
-
-
-class ScheduleError(TilewrightError):
-    """A step does not fit the loops, or would change the result."""
+from tilewright.tree.simplify import narrowed, simplify_function
+from tilewright.tree.traversal import children, declarations, map_children, walk
 
 
 @dataclass(frozen=True)
-class Step:
+class Step(Directive):
+    def expand(self, function: Function, target: Target) -> Sequence[Step]:
+        """The steps that carry this one out. A shorthand gives several, and a step may look up its target here."""
+        return (self,)
+
     def rewrite(self, function: Function) -> Function:
         """Carries the step out, without asking whether dependences allow it."""
         raise NotImplementedError
@@ -32,12 +35,24 @@ class Step:
         return None
 
 
-def apply_steps(function: Function, steps: Iterable[Step]) -> Function:
-    for step in steps:
-        if conflict := step.conflict(function):
-            raise ScheduleError(f"{step} may break a dependence: {conflict}")
-        function = step.rewrite(function)
-    return function
+@dataclass(frozen=True)
+class Simplify(Step):
+    """Drops loops of one iteration and guards that are decided, and joins directly nested loops into one tile."""
+
+    def rewrite(self, function: Function) -> Function:
+        return simplify_function(function)
+
+
+def declared(function: Function, name: str) -> Buffer:
+    buffers = declarations(function)
+    if name not in buffers:
+        raise ScheduleError(f"there is no array {name!r}", remedy=suggest(name, buffers))
+    return buffers[name]
+
+
+def fresh_name(function: Function, wanted: str) -> str:
+    loops = (loop.name for node in walk(function.body) if isinstance(node, Tile) for loop in node.loops)
+    return Namer([*loops, *declarations(function)])(wanted)
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,5 +136,6 @@ def change_loops(function: Function, name: str, of: str, change: Callable[[Site]
             raise ScheduleError(f"there is no statement {of!r}", remedy=suggest(of, sorted(labels(body))))
         tiles = (node for node in walk(body) if isinstance(node, Tile) and (not of or of in labels(node)))
         known = dict.fromkeys(loop.name for tile in tiles for loop in tile.loops)
-        raise ScheduleError(f"there is no loop {name!r}{f' around {of!r}' * bool(of)}", remedy=suggest(name, known))
+        around = f" around {of!r}" if of else ""
+        raise ScheduleError(f"there is no loop {name!r}{around}", remedy=suggest(name, known))
     return replace(function, body=body)

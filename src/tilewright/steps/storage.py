@@ -10,12 +10,16 @@ from tilewright.core.diagnostics import suggest
 from tilewright.core.intervals import Ranges, simplify
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Load
-from tilewright.steps.step import ScheduleError, Site, Step, change_loops, labels
+from tilewright.hardware.target import Memory, Target
+from tilewright.kernel.directive import Name, ScheduleError
+from tilewright.steps.layouts import read_layout
+from tilewright.steps.step import Site, Step, change_loops, declared, fresh_name, labels
 from tilewright.tree.layout import Layout
-from tilewright.tree.nodes import Assign, Buffer, Function, Loop, Node, Scope, Tile, nest
+from tilewright.tree.nodes import REGISTERS, Assign, Buffer, Function, Loop, Node, Scope, Tile, nest
 from tilewright.tree.regions import Region, Span, accesses, footprint, ranges_inside
 from tilewright.tree.traversal import (
     declarations,
+    local_buffers,
     map_loads,
     read_buffers,
     rewrite,
@@ -25,12 +29,7 @@ from tilewright.tree.traversal import (
     written_buffers,
 )
 
-
-def _declared(function: Function, name: str) -> Buffer:
-    buffers = declarations(function)
-    if name not in buffers:
-        raise ScheduleError(f"there is no array {name!r}", remedy=suggest(name, buffers))
-    return buffers[name]
+MAX_STAGED_BYTES = 1 << 31
 
 
 def _window(region: Region, buffer: Buffer, ranges: Ranges) -> tuple[Region, tuple[int, ...]]:
@@ -68,63 +67,63 @@ def _prepend(body: Node, first: Sequence[Node], buffer: Buffer, last: Sequence[N
 
 
 @dataclass(frozen=True)
-class Relayout(Step):
-    """Stores a local buffer or a constant in another layout."""
+class Stage(Step):
+    """Copies the part of `array` that an iteration of `loop` touches into the local buffer `name`, and back if changed.
 
-    buffer: str
-    layout: Layout
-
-    def rewrite(self, function: Function) -> Function:
-        _declared(function, self.buffer)
-
-        def changed(buffers: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
-            return tuple(replace(x, layout=self.layout) if x.name == self.buffer else x for x in buffers)
-
-        body = rewrite(function.body, lambda x: replace(x, buffers=changed(x.buffers)) if isinstance(x, Scope) else x)
-        return replace(function, parameters=changed(function.parameters), body=body)
-
-
-@dataclass(frozen=True)
-class StageBuffer(Step):
-    """Copies the part of `buffer` that an iteration of `at` touches into the local buffer `name`, and back if changed.
-
-    With no loop, it is done once around the whole function. The copies are statements labelled `name` and
-    `name_back`, in loops `name_0`, `name_1` and so on, one for each axis. `indices` is the local buffer's index map.
+    With no loop, it is done once around the whole function. `memory` is one of the target's, or `registers`. The copies
+    are statements labelled `name` and `name_back`, in loops `name_0`, `name_1` and so on, one for each axis.
     """
 
-    buffer: str
-    at: str
-    name: str
-    indices: tuple[Affine, ...] | None = None
-    level: str = ""
-    of: str = ""
+    array: Name
+    loop: Name = ""
+    of: Name = ""
+    memory: str = ""
+    layout: str = ""
+    name: Name = ""
+
+    def expand(self, function: Function, target: Target) -> Sequence[Step]:
+        levels = {level.name.lower(): level for level in target.memories}
+        registers = Memory(REGISTERS, "registers", target.vector.registers * max(target.vector.bytes, 8))
+        memory = {**levels, REGISTERS: registers}.get(self.memory.lower())
+        if self.memory and memory is None:
+            remedy = suggest(self.memory, [*(level.name for level in target.memories), REGISTERS])
+            raise ScheduleError(f"the target {target.name} has no memory {self.memory!r}", remedy=remedy)
+        # A cache cannot be addressed: a buffer that is small enough, and in use, stays there.
+        level = memory.name if memory and (memory is registers or memory.kind == "scratchpad") else ""
+        step = replace(self, memory=level, name=self.name or fresh_name(function, f"{self.array}_staged"))
+        size = max(x.bytes for x in local_buffers(step.rewrite(function).body) if x.name == step.name)
+        if size > (limit := (memory and memory.size) or MAX_STAGED_BYTES):
+            what = f"{step.name} takes {size} bytes, over the limit of {limit} for {self.memory or 'a staged buffer'}"
+            raise ScheduleError(what, remedy="Stage it at an inner loop, or make the tiles smaller.")
+        return (step,)
 
     def rewrite(self, function: Function) -> Function:
-        source = _declared(function, self.buffer)
+        source = declared(function, self.array)
         if self.name in declarations(function):
             raise ScheduleError(f"the name {self.name!r} is already in use", remedy="Choose another.")
-        if not self.at:
+        if not self.loop:
             return replace(function, body=self._staged(function.body, source, dict(function.symbols)))
 
         def stage(site: Site) -> Node:
             body, ranges = _inside(site)
             return site.around((*site.before, site.loop), self._staged(body, source, ranges))
 
-        return change_loops(function, self.at, self.of, stage)
+        return change_loops(function, self.loop, self.of, stage)
 
     def _staged(self, body: Node, source: Buffer, ranges: Ranges) -> Node:
         touched = footprint(accesses(body), source, ranges)
         if touched is None:
-            raise ScheduleError(f"{self.buffer} is not used inside {self.at or 'the function'}")
+            raise ScheduleError(f"{self.array} is not used inside {self.loop or 'the function'}")
         region, shape = _window(touched, source, ranges)
-        local = Buffer(
-            self.name, source.dtype, shape, Layout.of(shape, self.indices) if self.indices else None, self.level
-        )
+        local = Buffer(self.name, source.dtype, shape, level=self.memory)
+        local = replace(local, layout=read_layout(self.layout, local)) if self.layout else local
         loops = [_loop_within(f"{self.name}_{p}", span, source.shape[p], ranges) for p, span in enumerate(region)]
         near = local.at(*(var(loop.name) for loop in loops))
         far = source.at(*(var(loop.name) + span.first for loop, span in zip(loops, region, strict=True)))
         fill = nest(loops, Assign(near, far, label=self.name, injective=True))
-        drain = [nest(loops, Assign(far, near, label=f"{self.name}_back"))] * (source.name in written_buffers(body))
+        drain = (
+            [nest(loops, Assign(far, near, label=f"{self.name}_back"))] if source.name in written_buffers(body) else []
+        )
         return _prepend(_redirect(body, source.name, self.name, region), [fill], local, drain)
 
 
@@ -139,12 +138,15 @@ class ComputeAt(Step):
     The buffer shrinks to that part. What neighbouring iterations share is computed again.
     """
 
-    buffer: str
-    at: str
-    of: str = ""
+    array: Name
+    loop: Name
+    of: Name = ""
 
     def rewrite(self, function: Function) -> Function:
-        buffer, producers = _declared(function, self.buffer), list[Node]()
+        buffer, producers = declared(function, self.array), list[Node]()
+        if buffer in function.parameters:
+            remedy = "Make it local, with np.empty inside the function, or use fuse."
+            raise ScheduleError(f"{self.array} is a parameter, so all of it must be stored", remedy=remedy)
 
         def extract(node: Node) -> Node:
             if not isinstance(node, Scope) or buffer not in node.buffers:
@@ -155,13 +157,13 @@ class ComputeAt(Step):
 
         without = replace(function, body=rewrite(function.body, extract))
         if len(producers) != 1:
-            raise ScheduleError(f"{self.buffer} is not a local array that one loop nest writes")
+            raise ScheduleError(f"{self.array} is not a local array that one loop nest writes")
 
         def place(site: Site) -> Node:
             body, ranges = _inside(site)
             needed = footprint(accesses(body), buffer, ranges)
             if needed is None:
-                raise ScheduleError(f"{self.buffer} is not read inside {self.at}")
+                raise ScheduleError(f"{self.array} is not read inside {self.loop}")
             region, shape = _window(needed, buffer, ranges)
             layout = buffer.layout and _shrunk(buffer.layout, buffer.shape, shape)
             producer = _restricted(producers[0], buffer, region, ranges)
@@ -169,22 +171,24 @@ class ComputeAt(Step):
             local = replace(buffer, shape=shape, layout=layout)
             return site.around((*site.before, site.loop), _prepend(next(moved), [next(moved)], local))
 
-        result = change_loops(without, self.at, self.of, place)
+        result = change_loops(without, self.loop, self.of, place)
         if _read_outside(result.body, buffer.name):
-            raise ScheduleError(f"{self.buffer} is also read outside {self.at}")
+            raise ScheduleError(f"{self.array} is also read outside {self.loop}")
         return result
 
     def conflict(self, function: Function) -> str | None:
         """The producer may run later and more than once, if nothing else that it touches is written meanwhile."""
         for scope in walk(function.body):
-            if isinstance(scope, Scope) and any(buffer.name == self.buffer for buffer in scope.buffers):
-                makers = [n for n, child in enumerate(scope.children) if self.buffer in written_buffers(child)]
+            if isinstance(scope, Scope) and any(buffer.name == self.array for buffer in scope.buffers):
+                makers = [n for n, child in enumerate(scope.children) if self.array in written_buffers(child)]
+                if not makers:
+                    continue
                 producer, later = scope.children[makers[0]], Scope(scope.children[makers[0] + 1 :])
                 own = {x.name for node in walk(producer) if isinstance(node, Scope) for x in node.buffers}
-                if others := written_buffers(producer) - own - {self.buffer}:
-                    return f"the nest that makes {self.buffer} also writes {min(others)}"
-                if changed := (read_buffers(producer) - own) & (written_buffers(later) | {self.buffer}):
-                    return f"{min(changed)} is read in making {self.buffer}, and written meanwhile"
+                if others := written_buffers(producer) - own - {self.array}:
+                    return f"the nest that makes {self.array} also writes {min(others)}"
+                if changed := (read_buffers(producer) - own) & (written_buffers(later) | {self.array}):
+                    return f"{min(changed)} is read in making {self.array}, and written meanwhile"
         return None
 
 

@@ -1,17 +1,18 @@
-"""Steps that change the coordinates of loops, and those that need new bounds because a nest is not rectangular."""
+"""Steps that change the coordinates of loops, or join two of them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
 from dataclasses import dataclass, replace
 
 from tilewright.core.affine import Affine, maximum, minimum, var
-from tilewright.core.scalar import Const, Expr, holds
-from tilewright.steps.loops import Distribute, Reorder, trip_count
-from tilewright.steps.step import ScheduleError, Site, Step, change_loops, find_sites, labels
+from tilewright.core.scalar import Const, holds
+from tilewright.kernel.directive import Factor, Multiple, Name, Offset, ScheduleError
+from tilewright.steps.loops import first_conflict, trip_count
+from tilewright.steps.step import Site, Step, change_loops, labels
 from tilewright.tree.nodes import Function, Loop, Node, Scope, Tile, nest, sequence
 from tilewright.tree.regions import ranges_inside
-from tilewright.tree.traversal import local_buffers, rewrite, substitute, walk
+from tilewright.tree.traversal import children, local_buffers, read_buffers, rewrite, substitute, walk, written_buffers
 
 
 def _moved(site: Site, loop: Loop, old: Affine) -> Node:
@@ -24,7 +25,7 @@ def _offset(site: Site, offset: Affine) -> Node:
     return _moved(site, replace(loop, start=loop.start + offset, stop=loop.stop + offset), var(loop.name) - offset)
 
 
-def _loop_names(node: Node) -> list[str]:
+def loop_names(node: Node) -> list[str]:
     return [loop.name for part in walk(node) if isinstance(part, Tile) for loop in part.loops]
 
 
@@ -32,9 +33,9 @@ def _loop_names(node: Node) -> list[str]:
 class Shift(Step):
     """`for i in 0..8: a[i]` by 2 gives `for i in 2..10: a[i - 2]`. It matters to a later `Fuse` or tile."""
 
-    loop: str
-    offset: int
-    of: str = ""
+    loop: Name
+    offset: Offset
+    of: Name = ""
 
     def rewrite(self, function: Function) -> Function:
         return change_loops(function, self.loop, self.of, lambda site: _offset(site, Affine((), self.offset)))
@@ -44,10 +45,10 @@ class Shift(Step):
 class Skew(Step):
     """`for t: for i in 0..8: a[i]` by `t` gives `for t: for i in t..t + 8: a[i - t]`."""
 
-    loop: str
-    by: str
-    factor: int = 1
-    of: str = ""
+    loop: Name
+    by: Name
+    factor: Factor = 1
+    of: Name = ""
 
     def rewrite(self, function: Function) -> Function:
         def skew(site: Site) -> Node:
@@ -62,9 +63,9 @@ class Skew(Step):
 class Scale(Step):
     """`for i in 0..4: a[i]` by 2 gives `for i in 0..8 by 2: a[i // 2]`, to fuse with a loop twice as long."""
 
-    loop: str
-    factor: int
-    of: str = ""
+    loop: Name
+    factor: Multiple
+    of: Name = ""
 
     def rewrite(self, function: Function) -> Function:
         def scale(site: Site) -> Node:
@@ -79,8 +80,8 @@ class Scale(Step):
 class Reverse(Step):
     """`for i in 0..8` gives `for i in 7..-1 by -1`."""
 
-    loop: str
-    of: str = ""
+    loop: Name
+    of: Name = ""
 
     def rewrite(self, function: Function) -> Function:
         def reverse(site: Site) -> Node:
@@ -90,98 +91,8 @@ class Reverse(Step):
 
         return change_loops(function, self.loop, self.of, reverse)
 
-
-@dataclass(frozen=True)
-class StripMine(Step):
-    """`for i in t..10` by 4 gives `for outer in t // 4..3: for i in max(t, 4 * outer)..min(10, 4 * outer + 4)`.
-
-    Unlike those of `Split`, the cuts do not move with the loop's start, so skewed tiles line up.
-    """
-
-    loop: str
-    size: int
-    outer: str
-    of: str = ""
-
-    def rewrite(self, function: Function) -> Function:
-        return change_loops(function, self.loop, self.of, self._cut)
-
-    def _cut(self, site: Site) -> Node:
-        if self.outer in (*site.ranges, *site.buffers, *_loop_names(site.tile)):
-            raise ScheduleError(
-                f"the name {self.outer!r} is already in use", remedy="Tile each loop once, or split it."
-            )
-        loop, sign = site.loop, 1 if site.loop.step > 0 else -1
-        width, origin = self.size * abs(loop.step), loop.start.constant or 0
-        first, stop = ((bound - origin) * sign for bound in (loop.start, loop.stop))
-        tiles = Loop(self.outer, first // width, stop.ceil_div(width), binding=loop.binding)
-        edge = var(self.outer) * width
-        low, high = maximum(first, edge + (first - edge) % abs(loop.step)), minimum(stop, edge + width)
-        return site.with_loops(tiles, Loop(loop.name, low * sign + origin, high * sign + origin, loop.step))
-
-
-@dataclass(frozen=True)
-class Permute(Step):
-    """`Reorder` for any nest: `for i in 0..8: for j in 0..i + 1` becomes `for j in 0..8: for i in j..8`."""
-
-    loops: tuple[str, ...]
-    of: str = ""
-
-    def rewrite(self, function: Function) -> Function:
-        if len(set(self.loops)) != len(self.loops):
-            raise ScheduleError(f"a loop is named twice in {', '.join(self.loops)}")
-        for name in self.loops:
-            change_loops(function, name, self.of, lambda site: site.tile)
-        for name in self.loops:
-            if all(set(self.loops) <= set(_loop_names(_from(site))) for site in find_sites(function, name, self.of)):
-                return change_loops(function, name, self.of, self._permute)
-        remedy = "If other nests use these names too, pick one with of=."
-        raise ScheduleError(f"the loops {', '.join(self.loops)} are not inside one another", remedy=remedy)
-
-    def _permute(self, site: Site) -> Node:
-        from tilewright.steps.polyhedral.scan import rescan
-
-        band, guards, body = _band(_from(site), self.loops)
-        pending = iter(self.loops)
-        by_name = {loop.name: loop for loop in band}
-        order = [by_name[next(pending)] if loop.name in self.loops else loop for loop in band]
-        if not guards and not any((x.start.variables | x.stop.variables) & by_name.keys() for x in band):
-            plain = Reorder(self.loops).rewrite(Function("", (), Tile(tuple(band), body)))
-            return site.around(site.before, plain.body)
-        return site.around(site.before, rescan(ranges_inside(site.before, site.ranges), band, guards, order, body))
-
-
-def _from(site: Site) -> Node:
-    return Tile((site.loop, *site.after), site.tile.body)
-
-
-def _band(node: Node, names: Sequence[str]) -> tuple[list[Loop], list[Expr], Node]:
-    """The loops from `node` down to the last of `names`, the guards between them, and what is inside."""
-    loops: list[Loop] = []
-    guards: list[Expr] = []
-    while missing := [name for name in names if name not in {loop.name for loop in loops}]:
-        match node:
-            case Tile((first, *rest), body):
-                loops, node = [*loops, first], nest(rest, body)
-            case Scope((only,), (), guard):
-                guards, node = guards if guard is None else [*guards, guard], only
-            case _:
-                remedy = f"First distribute {loops[-1].name} over its statements, or fuse the loops inside it."
-                raise ScheduleError(f"{loops[-1].name} holds more than the loop {missing[0]}", remedy=remedy)
-    return loops, guards, node
-
-
-@dataclass(frozen=True)
-class Sink(Step):
-    """Moves a loop inside all the loops and scopes within it, as far as their bounds and guards allow."""
-
-    loop: str
-
-    def rewrite(self, function: Function) -> Function:
-        def alone(site: Site) -> Node:
-            return Tile((*site.before, site.loop), nest(site.after, site.tile.body))
-
-        return Distribute(self.loop, jam=True).rewrite(change_loops(function, self.loop, "", alone))
+    def conflict(self, function: Function) -> str | None:
+        return first_conflict(function, self.loop, self.of, reductions=True)
 
 
 @dataclass(frozen=True)
@@ -191,9 +102,9 @@ class Fuse(Step):
     for i in 0..8: A; for j in 1..9: B      =>      for i in 0..9: if i < 8: A; if i >= 1: B
     """
 
-    loop: str
-    first: str
-    second: str
+    loop: Name
+    first: Name
+    second: Name
 
     def rewrite(self, function: Function) -> Function:
         change_loops(function, self.loop, self.first, lambda site: site.tile)
@@ -211,8 +122,8 @@ class Fuse(Step):
                 return node
             done, (a, first), (b, second) = True, found[0], found[1]
             fused = _fused(first, second, a < b)
-            children = (fused if n == min(a, b) else child for n, child in enumerate(node.children) if n != max(a, b))
-            return replace(node, children=tuple(children))
+            kept = (fused if n == min(a, b) else child for n, child in enumerate(node.children) if n != max(a, b))
+            return replace(node, children=tuple(kept))
 
         body = rewrite(function.body, rule)
         if not done:
@@ -221,6 +132,17 @@ class Fuse(Step):
                 what, remedy=f"Fuse the outer loops first. The statements are {', '.join(sorted(labels(body)))}."
             )
         return replace(function, body=body)
+
+    def conflict(self, function: Function) -> str | None:
+        """Fusing may move the second nest past those between them, so it must be independent of its neighbours."""
+        for scope in walk(function.body):
+            for a, b in itertools.permutations(children(scope), 2):
+                is_moved = any(x in labels(a) and x not in labels(b) for x in (self.first, self.second))
+                touched = read_buffers(b) | written_buffers(b)
+                shared = (written_buffers(a) & touched) | (read_buffers(a) & written_buffers(b))
+                if is_moved and (shared := shared - {x.name for x in local_buffers(a)}):
+                    return f"{min(shared)} passes between the nests, which only compute_at and slide can join"
+        return None
 
 
 def _opened(node: Node, label: str) -> Tile | None:
@@ -237,7 +159,7 @@ def _fused(first: Tile, second: Tile, in_order: bool) -> Node:
     (a,), (b,) = first.loops, second.loops
     if (a.step > 0) != (b.step > 0):
         raise ScheduleError(f"the loops {a.name} and {b.name} run in opposite directions", remedy="Reverse one.")
-    if a.name in (*_loop_names(second.body), *(buffer.name for buffer in local_buffers(second.body))):
+    if a.name in (*loop_names(second.body), *(buffer.name for buffer in local_buffers(second.body))):
         raise ScheduleError(
             f"the name {a.name!r} is in use inside {b.name}", remedy="Rename it, or fuse the other way."
         )

@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from tilewright.core.affine import Affine, var
 from tilewright.core.diagnostics import Origins
 from tilewright.core.dtypes import DType, Shape
+from tilewright.core.intervals import Interval
 from tilewright.core.scalar import Const, Expr, Load
 from tilewright.tree.nodes import REGISTERS, Assign, Buffer, FloatMode, Loop, Node, Scope, nest
 
@@ -67,6 +68,15 @@ class Formula:
     def of(axes: Sequence[tuple[str, int]], value: Expr, reduction: Reduction | None = None) -> Formula:
         """The usual case, with one loop for each axis of the output."""
         return Formula(tuple(axes), subscripts(tuple(axes)), value, reduction)
+
+    @property
+    def all_axes(self) -> Axes:
+        """The loops over the output, and then those of the reduction."""
+        return self.axes + (self.reduction.axes if self.reduction else ())
+
+    @property
+    def ranges(self) -> dict[str, Interval]:
+        return {name: (0, extent - 1) for name, extent in self.all_axes}
 
     def nest(self, output: Buffer, label: str = "", mode: FloatMode = "fast", origin: Origins = ()) -> Node:
         def assign(target: Load, value: Expr, combiner: str = "") -> Assign:

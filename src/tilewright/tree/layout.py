@@ -53,9 +53,13 @@ class Layout:
         """The subscripts in the stored array. An axis with a data-dependent subscript must be stored whole."""
         named = {f"d{position}": index for position, index in enumerate(indices)}
         static = {name: index for name, index in named.items() if isinstance(index, Affine)}
-        if any(not stored.variable and not stored.variables <= static.keys() for stored in self.indices):
+        if len(static) < len(named) and not self.can_locate(indices):
             raise ValueError("a subscript that depends on data selects from a blocked axis")
         return tuple(named[name] if (name := index.variable) else index.substitute(static) for index in self.indices)
+
+    def can_locate(self, indices: Sequence[Affine | Expr]) -> bool:
+        chosen = {f"d{position}" for position, index in enumerate(indices) if not isinstance(index, Affine)}
+        return all(stored.variable or stored.variables.isdisjoint(chosen) for stored in self.indices)
 
     def address(self, indices: Sequence[Affine | Expr]) -> Affine:
         """The offset in elements, with each data-dependent subscript taken as zero."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from tilewright.core import scalar
 from tilewright.core.affine import Affine, Atom, FloorDiv, Min, Mod, affine, atom_variables, maximum, minimum, total
 from tilewright.core.intervals import Interval, Ranges, interval, simplify
 from tilewright.core.scalar import Load
@@ -123,3 +124,10 @@ def footprint(touched: Iterable[Access], buffer: Buffer, ranges: Ranges) -> Regi
         Span(simplify(minimum(*(s.first for s in spans)), ranges), simplify(maximum(*(s.last for s in spans)), ranges))
         for spans in zip(*boxes, strict=True)
     )
+
+
+def stride(load: Load, buffer: Buffer, name: str, ranges: Ranges) -> int | None:
+    """The elements between the accesses of neighbouring iterations of `name`, or None if that is not constant."""
+    if any(name in scalar.variables(index) for index in scalar.children(load)):
+        return None
+    return simplify(buffer.stored.address(load.indices), ranges).coefficient(name)

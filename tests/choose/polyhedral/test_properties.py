@@ -15,9 +15,9 @@ from tests.harness import compile_and_run
 from tilewright.choose.nest import schedule_nest
 from tilewright.choose.polyhedral import automatic, directed, sharing
 from tilewright.frontend.nest import import_nest
+from tilewright.kernel.directive import ScheduleError
 from tilewright.steps.polyhedral.legality import Original
-from tilewright.steps.schedule import Schedule, directives_of
-from tilewright.steps.step import ScheduleError
+from tilewright.steps.schedule import Schedule
 from tilewright.tree.verifier import verify_function
 
 
@@ -31,11 +31,11 @@ def grown(rng, function, count, kinds=None):
     for _ in range(4 * count):
         try:
             longer = nests.random_step(rng, schedule, function, kinds)
-            function = directed.carry_out(function, directives_of(longer)[-1], TARGET)
+            function = directed.carry_out(function, longer.sections[0].steps[-1], TARGET)
         except ScheduleError:
             continue
         yield (schedule := longer), function
-        if len(directives_of(schedule)) == count:
+        if len(schedule.sections[0].steps) == count:
             return
 
 

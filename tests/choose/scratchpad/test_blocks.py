@@ -3,6 +3,7 @@
 import json
 import re
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,8 +12,9 @@ import tilewright as tw
 from tests.harness import assert_close, build
 from tests.scratchpads import run_checked, with_scratchpad
 from tests.slicing_models import Conv, convolutions, feeds
-from tilewright.choose.scratchpad.blocks import activation_layout, kernel_layout
+from tilewright import pipeline
 from tilewright.choose.scratchpad.options import parse_slicing
+from tilewright.steps.slicing.blocks import activation_layout, kernel_layout
 from tilewright.tree.nodes import Tile
 from tilewright.tree.traversal import local_buffers, walk
 
@@ -21,8 +23,10 @@ ROOMY = 4 << 20
 
 def scheduled(source, target, slicing):
     """The model, and its convolutions as the recipe leaves them, in which a double buffer has the size of one half."""
-    model = build(source, target, schedule=slicing)
-    return model, [layer.schedule.function for layer in model.compilation.layers if layer.macs]
+    with mock.patch.object(pipeline, "lower", wraps=pipeline.lower) as lower:
+        model = build(source, target, schedule=slicing)
+    functions = {function.name: function for function in lower.call_args.args[0].functions}
+    return model, [functions[layer.function] for layer in model.compilation.layers if layer.macs]
 
 
 def elements(function, name):
@@ -84,7 +88,9 @@ def test_integer_weights_are_stored_in_blocks_of_four_inputs():
     kernel = np.frombuffer(next(x for x in source.graph.initializer if x.name == "w0").raw_data, np.int8)
     packed = kernel_layout((64, 64, 3, 3)).pack(kernel.reshape(64, 64, 3, 3))
     # The vector unit takes them unsigned.
-    assert (packed.view(np.uint8) ^ 0x80).tobytes() in model.project.files["model_weights.bin"]
+    assert (packed.view(np.uint8) ^ 0x80).tobytes() in next(
+        x for name, x in model.project.files.items() if name.endswith(".bin")
+    )
 
 
 @pytest.mark.parametrize("size", [ROOMY, 180_000])

@@ -1,1 +1,1 @@
-"""Recipes: they choose, with the cost model, the steps that make a group of layers fast on a target."""
+"""The chooser for processors: a recipe for each kind of stage, which ranks its candidates by a quick estimate."""

@@ -1,27 +1,42 @@
-"""Picks the recipe for a group."""
+"""Chooses a kernel's schedule for a processor."""
 
 from __future__ import annotations
 
-from tilewright.choose.cpu.direct import frugal_scratch, schedule_direct
-from tilewright.choose.cpu.sideways import turned_sideways
-from tilewright.choose.cpu.winograd.recipe import schedule_winograd
+from tilewright.choose.candidate import Candidate, Variant
+from tilewright.choose.cpu.direct import schedule_direct
+from tilewright.choose.cpu.fusion import reaches_of
+from tilewright.choose.cpu.winograd import schedule_winograd
+from tilewright.graph.ops.reductions import Contract
 from tilewright.hardware.machine import Machine
-from tilewright.hardware.target import Target
-from tilewright.kernel.kernel import Kernel, Scheduled, Variant
+from tilewright.kernel.kernel import Kernel
+from tilewright.rewrite.operands import StoreAlong
+from tilewright.steps.scheduled import Scheduled
 
 
-def least_scratch(group: Kernel, target: Target, threads: int) -> float:
-    """The bytes of working memory of a frugal group. Infinite if its stages cannot be fused."""
-    return frugal_scratch(group, Machine(target, threads))
-
-
-def schedule_group(
-    group: Kernel, target: Target, threads: int, weights_bytes: float, variant: Variant | None = None
-) -> Scheduled:
-    """`weights_bytes` counts those of the whole model."""
-    machine = Machine(target, threads, weights_bytes)
-    direct = schedule_direct(group, machine, variant)
-    if target.caches and not group.frugal and (turned := turned_sideways(group, machine)):
-        return min(direct, schedule_direct(turned, machine, variant), key=lambda scheduled: scheduled.cycles)
+def choose_for_cpu(kernel: Kernel, machine: Machine, variant: Variant | None = None) -> Candidate:
+    """The tuned `variant` is taken if it is among the candidates."""
+    start = Scheduled(kernel, machine.target)
+    direct = schedule_direct(start, machine, variant)
     # Winograd multiplies the weights, which a core without a cache hierarchy has no room for.
-    return schedule_winograd(group, machine, direct, variant) if target.caches and not group.frugal else direct
+    if not machine.target.caches or kernel.low_memory:
+        return direct
+    if steps := _along_shared_rows(kernel, machine):
+        return min(direct, schedule_direct(start.then(*steps), machine, variant), key=lambda found: found.cycles)
+    return schedule_winograd(start, machine, direct, variant)
+
+
+def _along_shared_rows(kernel: Kernel, machine: Machine) -> list[StoreAlong]:
+    """For a chain of products, as in attention: stores the intermediates along the rows that the stages share.
+
+    Each lane then has a row to itself. No reduction crosses lanes, the keys need no transposed copy, and the width of a
+    head need not be a multiple of the vector's.
+    """
+    last = kernel.stages[-1]
+    dtype, products = kernel.buffers[last.output].dtype, sum(isinstance(x.op, Contract) for x in kernel.stages)
+    if products < 2 or not isinstance(last.op, Contract) or not dtype.is_float or machine.lanes(dtype) == 1:
+        return []
+    for name, extent in reversed(last.formula.axes):
+        reaches = reaches_of(kernel, name)
+        if extent >= machine.lanes(dtype) and reaches and len(reaches) == len(kernel.intermediates):
+            return [StoreAlong(buffer.name, reaches[buffer.name].axis) for buffer in kernel.intermediates]
+    return []

@@ -1,4 +1,4 @@
-"""Schedules a group as its formulas stand: stage operands, share the outer loops, then tile each stage."""
+"""Schedules a kernel as its formulas stand: prepare the operands, share the outer loops, then tile each stage."""
 
 from __future__ import annotations
 
@@ -7,72 +7,64 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tilewright.choose.cpu.anatomy import Cost, Outcome, dissect
+from tilewright.choose.candidate import Candidate, Variant
 from tilewright.choose.cpu.fusion import choose_sharing, intermediate_bytes, sharing_steps
 from tilewright.choose.cpu.horizontal import schedule_horizontal
-from tilewright.choose.cpu.integer import rewrite_for_dot
-from tilewright.choose.cpu.operands import HORIZONTAL, formula_ranges, stage_operands, vector_axis
-from tilewright.choose.cpu.partial_sums import split_deep_sum
-from tilewright.choose.cpu.pixels import with_joined_pixels
+from tilewright.choose.cpu.operands import HORIZONTAL, deep_sum_parts, operand_copies, vector_axis, with_dot_product
 from tilewright.choose.cpu.pointwise import schedule_pointwise
 from tilewright.choose.cpu.register_tile import schedule_tiled
-from tilewright.choose.cpu.transposes import with_transposed_output
-from tilewright.choose.cpu.widening import widening_steps
+from tilewright.choose.cpu.roles import LoopRoles, classify
+from tilewright.choose.cpu.transposes import scatters_bytes
 from tilewright.core import scalar
-from tilewright.core.names import Namer
 from tilewright.cost.nest import FORK_CYCLES
+from tilewright.hardware.instructions import offered
 from tilewright.hardware.machine import Machine
-from tilewright.kernel.kernel import Derived, Kernel, KernelStage, Scheduled, Variant
-from tilewright.steps.step import Step, apply_steps, labels
-from tilewright.tree.nodes import CORES, Buffer, Function, Tile, may_reorder
-from tilewright.tree.simplify import simplify_function
-from tilewright.tree.traversal import walk
+from tilewright.kernel.kernel import Kernel
+from tilewright.rewrite.input_sums import GROUP
+from tilewright.rewrite.operands import TransposeOutput
+from tilewright.rewrite.pixels import JoinPixels
+from tilewright.steps.binding import Tensorize, Unroll
+from tilewright.steps.scheduled import Scheduled
+from tilewright.steps.step import Simplify, Step, labels
+from tilewright.tree.nodes import CORES, LANES, Assign, Function, Tile, may_reorder
+from tilewright.tree.traversal import leaves, walk
+
+UNROLLED_TAPS = 49
 
 
-class _Kernel(NamedTuple):
+class _Vectors(NamedTuple):
+    """How a reduction uses the vector unit."""
+
     along: str = ""
     instruction: str = ""
-    last_steps: Sequence[Step] = ()
 
 
-def _rewritten(group: Kernel, machine: Machine) -> tuple[Kernel, dict[str, _Kernel], dict[str, Derived]]:
-    """The group with its staged operands, each reduction's vector axis and instruction, and the new constants."""
-    stages, buffers, constants, kernels = list[KernelStage](), list(group.intermediates), dict[Buffer, Derived](), {}
-    namer = Namer(group.buffers)
-    for stage in group.stages:
-        if stage.formula.reduction is None:
-            stages.append(stage)
+def _with_operands(start: Scheduled, machine: Machine) -> tuple[Scheduled, dict[str, _Vectors]]:
+    """Applies the rewrites that suit each reduction. Also gives each one's vectors, by its label."""
+    kernel, scheduled, vectors = start.kernel, start, {}
+    reassociate = may_reorder(kernel.float_mode)
+    may_split = len(kernel.stages) == 1 and machine.target.caches and not kernel.low_memory
+    for stage in (stage for stage in kernel.stages if stage.formula.reduction):
+        along, label = vector_axis(stage, kernel.buffers, machine, reassociate), stage.label
+        if grouped := with_dot_product(scheduled, stage, along):
+            scheduled, vectors[label] = grouped[0], _Vectors(grouped[1].loop, grouped[1].instruction)
             continue
-        along = vector_axis(stage, group.buffers, machine, may_reorder(group.float_mode))
-        arguments = stage, along, group.buffers, machine, namer
-        result = rewrite_for_dot(*arguments) or stage_operands(*arguments, group.frugal)
-        last_steps = [] if result.instruction else widening_steps(stage, machine)
-        if len(group.stages) == 1 and may_reorder(group.float_mode) and machine.target.caches and not group.frugal:
-            split_deep_sum(result, along, group.buffers, machine, namer)
-        summing = next(x for x in reversed(result.stages) if x.formula.reduction)
-        kernels[summing.label] = _Kernel(result.along or along, result.instruction, last_steps)
-        kernels.update({label: _Kernel(last_steps=steps) for label, steps in result.steps.items()})
-        stages += result.stages
-        buffers += result.intermediates
-        constants.update(result.constants)
-    used = {load.buffer for stage in stages for load in stage.loads()}
-    kept = [x for x in group.parameters if x.name in used or x.name not in group.constants]
-    derived = {buffer.name: how for buffer, how in constants.items()}
-    parameters = (*kept[:-1], *constants, *kept[-1:])
-    changes = replace(group, parameters=parameters, stages=tuple(stages), intermediates=tuple(buffers))
-    return changes, kernels, derived
+        scheduled = scheduled.then(*operand_copies(scheduled.kernel, stage, along, machine))
+        parts = may_split and deep_sum_parts(scheduled.kernel, scheduled.kernel.stages[-1], along, machine)
+        if parts and (split := scheduled.attempt(parts)):
+            scheduled, label = split, split.kernel.stages[-2].label
+        vectors[label] = _Vectors(along)
+    return scheduled, vectors
 
 
-def _work(stage: KernelStage, machine: Machine) -> float:
-    formula = stage.formula
-    each = formula.reduction.term if formula.reduction else formula.value
-    points = math.prod(high + 1 for _, high in formula_ranges(formula).values())
-    return (
-        points
-        * max(1, scalar.instruction_count(each))
-        / machine.lanes(each.dtype)
-        / machine.target.vector.multiply_adds
-    )
+def _work(kernel: Kernel, machine: Machine) -> float:
+    """Roughly, the cycles of all stages on one thread."""
+    total = 0.0
+    for formula in (stage.formula for stage in kernel.stages):
+        each = formula.reduction.term if formula.reduction else formula.value
+        points = math.prod(extent for _, extent in formula.all_axes)
+        total += points * max(1, scalar.instruction_count(each)) / machine.lanes(each.dtype)
+    return total / machine.target.vector.multiply_adds
 
 
 def _is_threaded(function: Function, label: str) -> bool:
@@ -80,58 +72,85 @@ def _is_threaded(function: Function, label: str) -> bool:
     return any(any(loop.binding == CORES for loop in tile.loops) and label in labels(tile) for tile in tiles)
 
 
-def _is_fused(group: Kernel) -> bool:
-    """Whether the stages share their outer loops. Otherwise a staged operand goes with the blocks of its one reader."""
-    counted = [stage for stage in group.stages if group.frugal or not stage.feeds]
-    return len(counted) > 1 and len(group.intermediates) == len(group.stages) - 1
+def _is_fused(kernel: Kernel) -> bool:
+    """Whether the stages share their outer loops. Otherwise an operand's copy goes with its reader's blocks."""
+    counted = [stage for stage in kernel.stages if kernel.low_memory or not stage.feeds]
+    return len(counted) > 1 and len(kernel.intermediates) == len(kernel.stages) - 1
 
 
-def frugal_scratch(group: Kernel, machine: Machine) -> float:
-    """The bytes of working memory that `schedule_direct` gives a frugal group, found without building its tree."""
-    group, _, _ = _rewritten(group, machine)
-    if not _is_fused(group):
-        return math.inf if group.intermediates else 0
-    sharing = choose_sharing(group, machine, sum(_work(stage, machine) for stage in group.stages))
-    return intermediate_bytes(group, sharing) * (machine.threads if sharing.parallel else 1)
+def least_scratch(kernel: Kernel, machine: Machine) -> float:
+    """The working memory that a `low_memory` kernel gets, found without building its tree.
+
+    It is infinite if the stages cannot be fused.
+    """
+    kernel = _with_operands(Scheduled(kernel, machine.target), machine)[0].kernel
+    if not _is_fused(kernel):
+        return math.inf if kernel.intermediates else 0
+    sharing = choose_sharing(kernel, machine, _work(kernel, machine))
+    return intermediate_bytes(kernel, sharing) * (machine.threads if sharing.parallel else 1)
 
 
-def schedule_direct(group: Kernel, machine: Machine, variant: Variant | None = None) -> Scheduled:
-    whole, (group, kernels, derived) = group, _rewritten(group, machine)
-    along = kernels.get(group.stages[-1].label, _Kernel()).along
-    if scheduled := with_transposed_output(whole, along, machine, lambda part: schedule_direct(part, machine, variant)):
-        return scheduled
-    fused = _is_fused(group)
-    if not fused and machine.target.caches:
-        group = with_joined_pixels(group)
-    function = simplify_function(group.plain())
-    notes, total, tiles = [], Cost(), dict[Variant, float]()
-    if fused:
-        sharing = choose_sharing(group, machine, sum(_work(stage, machine) for stage in group.stages))
-        if steps := sharing_steps(group, sharing):
-            function = simplify_function(apply_steps(function, steps))
-            notes.append(str(sharing))
-            total += Cost(FORK_CYCLES * bool(sharing.parallel))
-    for stage in reversed(group.stages):
-        if not (anatomy := dissect(function, stage.label)):
+def schedule_direct(start: Scheduled, machine: Machine, variant: Variant | None = None) -> Candidate:
+    scheduled, vectors = _with_operands(start, machine)
+    label = start.kernel.stages[-1].label
+    if label in vectors and scatters_bytes(start.kernel, vectors[label].along, machine):
+        scheduled, vectors = _with_operands(start.then(TransposeOutput(vectors[label].along, label)), machine)
+    kernel, cycles, tiles = scheduled.kernel, 0.0, dict[Variant, float]()
+    if fused := _is_fused(kernel):
+        scheduled, cycles = _with_shared_loops(scheduled, machine)
+    elif machine.target.caches:
+        scheduled = scheduled.attempt(JoinPixels()) or scheduled
+    for position, stage in reversed(list(enumerate(kernel.stages))):
+        if not (roles := classify(scheduled, stage.label)):
             continue
-        threaded = _is_threaded(function, stage.label)
+        threaded = _is_threaded(scheduled.function, stage.label)
         local = replace(machine, threads=1) if threaded else machine
-        along, instruction, last_steps = kernels.get(stage.label, _Kernel())
-        outcome: Outcome
-        if anatomy.update is None:
-            outcome = schedule_pointwise(function, anatomy, local)
-        elif any(loop.name == along for loop in anatomy.loops):
-            earlier = group.stages[: group.stages.index(stage)]
-            feeders = [] if fused else [other.output for other in reversed(earlier) if other.feeds]
-            outcome = schedule_tiled(function, anatomy, local, along, feeders, instruction, variant)
-        else:
-            outcome = schedule_horizontal(function, anatomy, local, along == HORIZONTAL and bool(anatomy.steps))
-        function = apply_steps(outcome.function, last_steps)
-        function = simplify_function(function) if stage is not group.stages[0] else function
-        total += outcome.cost * (anatomy.repeats / (machine.threads if threaded else 1))
-        tiles.update({} if fused else outcome.variants)
-        if outcome.description:
-            notes.insert(fused, f"{stage.label} in " * (fused or stage.feeds) + outcome.description)
-    description = f"Schedule: {'; '.join(notes)}." if notes else ""
-    variants = {variant: ratio * total.cycles for variant, ratio in tiles.items()}
-    return Scheduled(function, description, total.cycles, total.compute, total.bottleneck, None, derived, variants)
+        copies = [] if fused else [other.output for other in reversed(kernel.stages[:position]) if other.feeds]
+        found = _schedule_stage(roles, local, vectors.get(stage.label), copies, variant)
+        scheduled = found.scheduled.then(Simplify()) if position else found.scheduled
+        cycles += found.cycles * roles.repeats / (machine.threads if threaded else 1)
+        tiles.update({} if fused else found.variants)
+    return Candidate(scheduled, cycles, {tile: ratio * cycles for tile, ratio in tiles.items()})
+
+
+def _with_shared_loops(scheduled: Scheduled, machine: Machine) -> tuple[Scheduled, float]:
+    """Also gives the cycles of the threads' fork. Stages that cannot slide run in blocks, or else in turn."""
+    kernel = scheduled.kernel
+    best = choose_sharing(kernel, machine, _work(kernel, machine))
+    for sharing in (best, replace(best, slides=False)):
+        if (steps := sharing_steps(kernel, sharing)) and (shared := scheduled.attempt(*steps, Simplify())):
+            return shared, FORK_CYCLES if sharing.parallel else 0
+    return scheduled, 0
+
+
+def _schedule_stage(
+    roles: LoopRoles, machine: Machine, vectors: _Vectors | None, copies: Sequence[str], variant: Variant | None
+) -> Candidate:
+    """Tries the recipes that suit the stage in turn. `vectors` is None for a reduction that a rewrite has added."""
+    along, instruction = vectors or _Vectors()
+    if roles.update is None:
+        return schedule_pointwise(roles, machine)
+    found = None
+    if any(loop.name == along for loop in roles.loops):
+        found = schedule_tiled(roles, machine, along, copies, instruction, variant)
+    found = found or schedule_horizontal(roles, machine, along == HORIZONTAL and bool(roles.steps))
+    steps = _narrow_products(found.scheduled, roles.label) if vectors else _input_sums(roles)
+    return found if instruction else replace(found, scheduled=found.scheduled.attempt(*steps) or found.scheduled)
+
+
+def _narrow_products(scheduled: Scheduled, label: str) -> list[Step]:
+    """For a sum of products without groups, as in a depthwise convolution: one multiply-add of narrow operands."""
+    updates = (x for op, x in leaves(scheduled.function.body) if isinstance(op, Assign) and op.label == label)
+    lanes = next((loops[-1].name for loops in updates if loops and loops[-1].binding == LANES), "")
+    instructions = offered(scheduled.target.vector.instructions, "widening")
+    return [Tensorize(instruction.name, (lanes,), label) for instruction in instructions if lanes]
+
+
+def _input_sums(roles: LoopRoles) -> list[Step]:
+    """For the sums that undo an offset of the weights: over a pixel's bytes, and then over the pixels of a window."""
+    if any(loop.name == GROUP for loop in roles.steps):
+        return [
+            Tensorize(x.name, (GROUP,), roles.label) for x in offered(roles.scheduled.target.vector.instructions, "sum")
+        ]
+    is_short = math.prod(map(roles.extent, roles.steps)) <= UNROLLED_TAPS
+    return [Unroll(loop.name, of=roles.label) for loop in roles.steps if is_short]

@@ -10,8 +10,6 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from tilewright.choose.cpu.anatomy import stride
-from tilewright.choose.cpu.operands import formula_ranges
 from tilewright.core import scalar
 from tilewright.core.affine import Affine
 from tilewright.cost.nest import FORK_CYCLES
@@ -19,21 +17,24 @@ from tilewright.graph.ops.reductions import Contract
 from tilewright.graph.ops.windows import Conv, Pool
 from tilewright.hardware.machine import Machine
 from tilewright.kernel.kernel import Kernel
-from tilewright.steps.loops import Parallel, Reorder, Split
+from tilewright.steps.binding import Parallel
+from tilewright.steps.loops import Split
+from tilewright.steps.ordering import Reorder
 from tilewright.steps.sliding import Slide
 from tilewright.steps.step import Step
 from tilewright.steps.storage import ComputeAt
 from tilewright.tree.layout import axis
+from tilewright.tree.regions import stride
 
 PRODUCT_ROWS = 24
 """A block of a product needs about this many rows to fill a few register tiles."""
-FRUGAL_ROWS = 4
+LOW_MEMORY_ROWS = 4
 CHANNELS = ("g", "k", "c")
 """What convolutions and pools call their loops over channels."""
 
 
 @dataclass(frozen=True, slots=True)
-class Reach:
+class BlockReach:
     """How far a block of iterations of a shared loop reaches along one axis of an intermediate."""
 
     axis: int
@@ -49,31 +50,23 @@ class Reach:
 @dataclass(frozen=True, slots=True)
 class Sharing:
     loops: tuple[str, ...]
-    """Of the last stage. The last of them runs over blocks."""
+    """The loops of the last stage that all stages share. The last of them runs over blocks."""
     block: int
-    reaches: Mapping[str, Mapping[str, Reach]]
-    """By loop, and then by intermediate."""
+    reaches: Mapping[str, Mapping[str, BlockReach]]
+    """The reach of each of those loops in each intermediate."""
     parallel: str = ""
     slides: bool = False
     """Whether each block is run one iteration at a time, through line buffers."""
 
-    def __str__(self) -> str:
-        how = (
-            f"slide along {self.loops[-1]} through line buffers"
-            if self.slides
-            else f"are fused for each {f'{self.block} ' * (self.block > 1)}{self.loops[-1]}"
-        )
-        return f"the stages {how}" + f", with {self.parallel} on threads" * bool(self.parallel)
 
-
-def reaches_of(group: Kernel, name: str) -> dict[str, Reach] | None:
+def reaches_of(kernel: Kernel, name: str) -> dict[str, BlockReach] | None:
     """None if a part of the last stage's loop `name` needs all of some intermediate, other than a staged operand."""
-    found: dict[str, Reach] = {}
+    found: dict[str, BlockReach] = {}
     whole: set[str] = set()
-    local = {stage.output: stage for stage in group.stages[:-1]}
-    for stage in reversed(group.stages):
-        if stage is group.stages[-1]:
-            own, reach = name, Reach(0)
+    local = {stage.output: stage for stage in kernel.stages[:-1]}
+    for stage in reversed(kernel.stages):
+        if stage is kernel.stages[-1]:
+            own, reach = name, BlockReach(0)
         elif stage.output in whole or stage.output not in found:
             if not stage.feeds or any(load.buffer in local for load in stage.loads()):
                 return None
@@ -84,7 +77,7 @@ def reaches_of(group: Kernel, name: str) -> dict[str, Reach] | None:
             own = stage.formula.indices[reach.axis].variable or ""
             if not own:
                 return None
-        ranges = formula_ranges(stage.formula)
+        ranges = stage.formula.ranges
         for load in (load for load in stage.loads() if load.buffer in local):
             moving = [(p, i) for p, i in enumerate(load.indices) if isinstance(i, Affine) and own in i.variables]
             step = moving[0][1].coefficient(own) if len(moving) == 1 and not scalar.children(load) else None
@@ -93,7 +86,9 @@ def reaches_of(group: Kernel, name: str) -> dict[str, Reach] | None:
                 whole.add(load.buffer)
                 continue
             halo = sum(abs(c) * ranges[str(atom)][1] for atom, c in terms if atom != own)
-            new = Reach(moving[0][0], reach.step * step, reach.halo * step + halo, (reach.step - 1) * step + halo + 1)
+            new = BlockReach(
+                moving[0][0], reach.step * step, reach.halo * step + halo, (reach.step - 1) * step + halo + 1
+            )
             old = found.get(load.buffer, new)
             if (old.axis, old.step) != (new.axis, new.step):
                 whole.add(load.buffer)
@@ -103,10 +98,10 @@ def reaches_of(group: Kernel, name: str) -> dict[str, Reach] | None:
     return found
 
 
-def intermediate_bytes(group: Kernel, sharing: Sharing) -> int:
+def intermediate_bytes(kernel: Kernel, sharing: Sharing) -> int:
     """For one thread."""
     total = 0
-    for buffer in group.intermediates:
+    for buffer in kernel.intermediates:
         shape = list(buffer.shape)
         for loop in sharing.loops:
             if reach := sharing.reaches[loop].get(buffer.name):
@@ -117,55 +112,55 @@ def intermediate_bytes(group: Kernel, sharing: Sharing) -> int:
     return total
 
 
-def choose_sharing(group: Kernel, machine: Machine, work: float) -> Sharing:
-    """Cuts the shared loops, outermost first, until the intermediates fit. `work` is roughly the group's cycles."""
-    last = group.stages[-1]
-    output, ranges, extents = group.buffers[last.output], formula_ranges(last.formula), dict(last.formula.axes)
+def choose_sharing(kernel: Kernel, machine: Machine, work: float) -> Sharing:
+    """Cuts the shared loops, outermost first, until the intermediates fit. `work` is roughly the kernel's cycles."""
+    last = kernel.stages[-1]
+    output, ranges, extents = kernel.buffers[last.output], last.formula.ranges, dict(last.formula.axes)
     strides = {x: stride(output.at(*last.formula.indices), output, x, ranges) or 0 for x in extents if extents[x] > 1}
-    reaches = {name: found for name in strides if (found := reaches_of(group, name)) is not None}
+    reaches = {name: found for name in strides if (found := reaches_of(kernel, name)) is not None}
     # Loops that cut the staged operands too go outside, so that those are staged once for all that is inside.
     loops = sorted(reaches, key=lambda name: (strides[name] == 1, -len(reaches[name]), -strides[name]))
-    loops.sort(key=lambda name: _runs_along(group, reaches[name]))
+    loops.sort(key=lambda name: _runs_along(kernel, reaches[name]))
     threads = machine.threads if work > 4 * FORK_CYCLES else 1
-    if any(isinstance(stage.op, Conv | Pool) for stage in group.stages):
+    if any(isinstance(stage.op, Conv | Pool) for stage in kernel.stages):
         loops = [name for name in loops if name not in CHANNELS] or loops
     rows = next((name for name in loops if any(reach.halo for reach in reaches[name].values())), "")
     # Sliding takes one row at a time, so there must be a row to fill register tiles with.
     wide = rows and any(name not in CHANNELS and step < strides[rows] for name, step in strides.items())
-    if wide and len(reaches[rows]) == len(group.intermediates):
+    if wide and len(reaches[rows]) == len(kernel.intermediates):
         outer = tuple(loops[: loops.index(rows)])
         chunks = 1 if any(extents[name] % threads == 0 for name in outer) else threads
         block = math.ceil(extents[rows] / chunks)
         sharing = Sharing((*outer, rows), block, reaches, slides=block > 1)
     else:
-        sharing = _blocks(group, machine, Sharing((), 1, reaches), loops, strides, threads)
+        sharing = _blocks(kernel, machine, Sharing((), 1, reaches), loops, strides, threads)
     trips = {x: math.ceil(extents[x] / (sharing.block if x == sharing.loops[-1] else 1)) for x in sharing.loops}
     waste = {name: round(math.ceil(n / threads) * threads / n, 1) for name, n in trips.items() if n > 1}
     return replace(sharing, parallel=min(waste, key=waste.__getitem__, default="")) if threads > 1 else sharing
 
 
 def _blocks(
-    group: Kernel, machine: Machine, sharing: Sharing, loops: list[str], strides: Mapping[str, int], threads: int
+    kernel: Kernel, machine: Machine, sharing: Sharing, loops: list[str], strides: Mapping[str, int], threads: int
 ) -> Sharing:
-    last = group.stages[-1]
-    output, extents = group.buffers[last.output], dict(last.formula.axes)
-    windows = any(isinstance(stage.op, Conv | Pool) for stage in group.stages)
-    heavy = windows or any(isinstance(stage.op, Contract) for stage in group.stages)
-    budget = 0 if group.frugal else machine.private_cache(inner=not windows) // 2
+    last = kernel.stages[-1]
+    output, extents = kernel.buffers[last.output], dict(last.formula.axes)
+    windows = any(isinstance(stage.op, Conv | Pool) for stage in kernel.stages)
+    heavy = windows or any(isinstance(stage.op, Contract) for stage in kernel.stages)
+    budget = 0 if kernel.low_memory else machine.private_cache(inner=not windows) // 2
     # Rows that several stages read should still be in cache for the last of them.
     streamed = 0 if heavy else 2 * output.bytes
     for depth, name in enumerate(loops, 1):
         unit = machine.lanes(output.dtype) if strides[name] == 1 else 1
         least = 4 * unit if unit > 1 else PRODUCT_ROWS if heavy and depth == len(loops) else 1
-        if _runs_along(group, sharing.reaches[name]):
+        if _runs_along(kernel, sharing.reaches[name]):
             unit = least = 2 * machine.lanes(output.dtype)
-        least = min(least, max(unit, FRUGAL_ROWS)) if group.frugal else least
+        least = min(least, max(unit, LOW_MEMORY_ROWS)) if kernel.low_memory else least
         outer_tasks = math.prod(extents[x] for x in loops[: depth - 1])
         sharing = replace(sharing, loops=tuple(loops[:depth]), block=extents[name])
         counts = range(1, extents[name] + 1)
         for size in dict.fromkeys(math.ceil(extents[name] / count / unit) * unit for count in counts):
             blocks = math.ceil(extents[name] / size)
-            fits = intermediate_bytes(group, replace(sharing, block=size)) + streamed / outer_tasks / blocks <= budget
+            fits = intermediate_bytes(kernel, replace(sharing, block=size)) + streamed / outer_tasks / blocks <= budget
             if (fits and (outer_tasks > 1 or blocks % threads == 0)) or size <= least:
                 size = max(size, least) if not fits else size
                 sharing = replace(sharing, block=min(extents[name], _even(extents[name], size, unit, threads)))
@@ -175,12 +170,12 @@ def _blocks(
     return sharing
 
 
-def _runs_along(group: Kernel, reaches: Mapping[str, Reach]) -> bool:
+def _runs_along(kernel: Kernel, reaches: Mapping[str, BlockReach]) -> bool:
     """Whether the first stage is a product whose results are contiguous along the shared loop."""
-    first = next(stage for stage in group.stages if not stage.feeds)
+    first = next(stage for stage in kernel.stages if not stage.feeds)
     if not isinstance(first.op, Contract) or not (reach := reaches.get(first.output)):
         return False
-    return group.buffers[first.output].stored.indices[-1] == axis(reach.axis)
+    return kernel.buffers[first.output].stored.indices[-1] == axis(reach.axis)
 
 
 def _even(extent: int, size: int, unit: int, threads: int) -> int:
@@ -191,8 +186,8 @@ def _even(extent: int, size: int, unit: int, threads: int) -> int:
     )
 
 
-def sharing_steps(group: Kernel, sharing: Sharing) -> list[Step]:
-    last = group.stages[-1]
+def sharing_steps(kernel: Kernel, sharing: Sharing) -> list[Step]:
+    last = kernel.stages[-1]
     extents, names = dict(last.formula.axes), {name: name for name in sharing.loops}
     blocked = sharing.loops[-1] if sharing.loops else ""
     steps: list[Step] = []
@@ -206,11 +201,11 @@ def sharing_steps(group: Kernel, sharing: Sharing) -> list[Step]:
         return []
     rest = [name for name, extent in last.formula.axes if extent > 1 and name not in names.values()]
     steps.append(Reorder((*names.values(), *sorted(rest, key=lambda name: name != blocked)), last.label))
-    for stage in reversed(group.stages[:-1]):
+    for stage in reversed(kernel.stages[:-1]):
         cutting = [name for name in names if stage.output in sharing.reaches[name]]
         steps += [ComputeAt(stage.output, names[name], last.label) for name in cutting[-1:]]
     steps += [Parallel(names[name], last.label) for name in names if name == sharing.parallel]
     if sharing.slides:
         steps.append(Split(blocked, 1, "row", blocked, last.label))
-        steps.append(Slide(tuple(stage.output for stage in group.stages[:-1]), "row", last.label))
+        steps.append(Slide(tuple(stage.output for stage in kernel.stages[:-1]), "row", last.label))
     return steps

@@ -1,113 +1,56 @@
-"""Chooses the axis that a reduction's vectors run along, and stages the operands that are not stored to suit it.
-
-Staging adds a stage that copies the operand, with its padding, so that no inner loop tests a bound or gathers:
-
-    sum += (x[h + r - 1] if h + r >= 1 else 0) * w[r]      =>      padded[i] = x[i - 1] if i >= 1 else 0
-                                                                   sum += padded[h + r] * w[r]
-"""
+"""Chooses the axis that a reduction's vectors run along, and the rewrites that make its operands suit that axis."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections import Counter
+from collections.abc import Mapping
 
-from tilewright.choose.cpu.anatomy import stride
 from tilewright.core import scalar
 from tilewright.core.affine import Affine
 from tilewright.core.dtypes import DType
-from tilewright.core.intervals import Ranges, interval
+from tilewright.core.intervals import interval
 from tilewright.core.names import Namer
-from tilewright.core.scalar import Const, Expr, Holds, Load, Select, holds, select
+from tilewright.hardware.instructions import offered
 from tilewright.hardware.machine import Machine
-from tilewright.kernel.kernel import Derived, KernelStage
-from tilewright.steps.step import Step
-from tilewright.tree.formula import Axes, Formula, subscripts
-from tilewright.tree.layout import Layout
+from tilewright.kernel.kernel import Kernel, KernelStage
+from tilewright.kernel.reads import Read, axis_along, is_padding, reads_of
+from tilewright.rewrite.dot_products import GroupProducts
+from tilewright.rewrite.operands import CopyOperand
+from tilewright.rewrite.partial_sums import SplitSum
+from tilewright.steps.scheduled import Scheduled
+from tilewright.tree.formula import Formula
 from tilewright.tree.nodes import Buffer
+from tilewright.tree.regions import stride
 
 HORIZONTAL = "<reduction>"
 """In place of an axis: the vectors run along the reduction. The empty name stands for no vectors."""
 
-
-@dataclass(frozen=True, slots=True)
-class Read:
-    """A load in a reduction's term, with the guard and the value that pad it."""
-
-    whole: Expr
-    load: Load
-    guard: Holds | None = None
-    fill: Const | None = None
-
-    @property
-    def is_linear(self) -> bool:
-        indices = self.load.indices
-        return all(isinstance(i, Affine) and all(isinstance(atom, str) for atom, _ in i.terms) for i in indices)
-
-
-@dataclass(slots=True)
-class Rewritten:
-    """What takes the place of one stage."""
-
-    stages: list[KernelStage]
-    intermediates: list[Buffer] = field(default_factory=list)
-    constants: dict[Buffer, Derived] = field(default_factory=dict)
-    instruction: str = ""
-    along: str = ""
-    """The vector axis, if the instruction has chosen it."""
-    steps: dict[str, list[Step]] = field(default_factory=dict)
-    """By label, what completes the schedule of a stage that was added."""
-
-    def add(self, stage: KernelStage, output: Buffer) -> None:
-        self.stages.append(stage)
-        self.intermediates.append(output)
-
-    def derive(self, name: str, dtype: DType, axes: Axes, derived: Derived) -> Load:
-        buffer = Buffer(name, dtype, tuple(extent for _, extent in axes), constant=True)
-        self.constants[buffer] = derived
-        return buffer.at(*subscripts(axes))
-
-
-def reads_of(term: Expr) -> list[Read]:
-    match term:
-        case Select(Holds() as guard, Load() as load, Const() as fill):
-            return [Read(term, load, guard, fill)]
-        case Load():
-            return [Read(term, term)]
-    return list(dict.fromkeys(read for part in scalar.children(term) for read in reads_of(part)))
-
-
-def formula_ranges(formula: Formula) -> Ranges:
-    return {name: (0, n - 1) for name, n in formula.axes + (formula.reduction.axes if formula.reduction else ())}
+MAX_PARTS = 8
+MIN_PANEL_REUSE = 8
+"""With fewer results for each weight, a panel is read only once, and need not stay in cache."""
 
 
 def _reuse(read: Read, formula: Formula) -> float:
     """How many times the term reads each element."""
-    ranges = formula_ranges(formula)
+    ranges = formula.ranges
     box = (high - low + 1 for low, high in (interval(i, ranges) for i in read.load.indices if isinstance(i, Affine)))
     return math.prod(high + 1 for _, high in ranges.values()) / max(1, math.prod(box))
 
 
-def axis_along(read: Read, name: str) -> int | None:
-    """The one axis of the operand that `name` walks in steps of one."""
-    moving = [(p, i.coefficient(name)) for p, i in enumerate(read.load.indices) if isinstance(i, Affine)]
-    moving = [(p, c) for p, c in moving if c != 0]
-    return moving[0][0] if read.is_linear and [c for _, c in moving] == [1] else None
-
-
-def _gathers(read: Read, name: str, formula: Formula, buffers: Mapping[str, Buffer], machine: Machine) -> bool:
+def _gathers(read: Read, name: str, formula: Formula, buffers: Mapping[str, Buffer]) -> bool:
     if read.guard and name in scalar.variables(read.guard):
         return True
     if buffers[read.load.buffer].constant and axis_along(read, name) is not None:
         return False
-    return stride(read.load, buffers[read.load.buffer], name, formula_ranges(formula)) not in (0, 1)
+    return stride(read.load, buffers[read.load.buffer], name, formula.ranges) not in (0, 1)
 
 
 def vector_axis(stage: KernelStage, buffers: Mapping[str, Buffer], machine: Machine, reassociate: bool) -> str:
     """The axis with the fewest instructions for each result."""
     formula, reduction = stage.formula, stage.formula.reduction
     assert reduction
-    dtype, ranges, reads = reduction.term.dtype, formula_ranges(formula), reads_of(reduction.term)
+    dtype, ranges, reads = reduction.term.dtype, formula.ranges, reads_of(reduction.term)
     if dtype is DType.BOOL:
         return ""
     lanes, depth = machine.lanes(dtype), math.prod(extent for _, extent in reduction.axes)
@@ -117,7 +60,7 @@ def vector_axis(stage: KernelStage, buffers: Mapping[str, Buffer], machine: Mach
         if extent > 1:
             step = 1.0
             for read in reads:
-                if _gathers(read, name, formula, buffers, machine):
+                if _gathers(read, name, formula, buffers):
                     step += 2 * lanes / (max(1, _reuse(read, formula)) if axis_along(read, name) is not None else 1)
             scattered = stride(target, buffers[stage.output], name, ranges) != 1
             costs[name] = (depth * step + 1) * math.ceil(extent / lanes) / extent + 2 * scattered
@@ -130,82 +73,61 @@ def vector_axis(stage: KernelStage, buffers: Mapping[str, Buffer], machine: Mach
     return min(costs, key=costs.__getitem__)
 
 
-def feeder(
-    read: Read,
-    formula: Formula,
-    source: Buffer,
-    name: str,
-    last: int | None = None,
-    convert: Callable[[Expr], Expr] = lambda value: value,
-) -> tuple[KernelStage, Buffer, Load]:
-    """A stage that copies the box that `read` covers, its buffer, and the element of it that stands for `read`.
-
-    The copy keeps the order of the source's axes, except that axis `last` becomes the contiguous one.
-    """
-    indices = [index for index in read.load.indices if isinstance(index, Affine)]
-    box = [interval(index, formula_ranges(formula)) for index in indices]
-    stored = [int(variable[1:]) for index in source.stored.indices for variable in index.variables]
-    order = sorted(dict.fromkeys(stored), key=lambda position: position == last)
-    shape = tuple(high - low + 1 for low, high in box)
-    # The loops are named after the reader's, and so are free of theirs wherever the copy is moved.
-    own, namer = dict(formula.axes), Namer()
-    axes = tuple(
-        (namer(min(i.variables, key=lambda x: (x not in own, x), default="i")), n)
-        for i, n in zip(indices, shape, strict=True)
-    )
-    moved = [index + low for index, (low, _) in zip(subscripts(axes), box, strict=True)]
-    inside = [i for i, (low, _) in zip(moved, box, strict=True) if low < 0]
-    inside += [n - 1 - i for i, (_, high), n in zip(moved, box, source.shape, strict=True) if high >= n]
-    value = select(holds(*inside), convert(source.at(*moved)), convert(read.fill or Const(0, source.dtype)))
-    buffer = Buffer(name, value.dtype, shape, Layout.ordered(shape, order))
-    element = buffer.at(*(index - low for index, (low, _) in zip(indices, box, strict=True)))
-    return KernelStage(name, name, Formula.of(axes, value), feeds=True), buffer, element
-
-
-def is_padding(read: Read, buffer: Buffer, ranges: Ranges) -> bool:
-    """Whether the guard says exactly that the load is within its buffer."""
-    edges = [
-        edge
-        for i, n in zip(read.load.indices, buffer.shape, strict=True)
-        if isinstance(i, Affine)
-        for edge in (i, n - 1 - i)
-    ]
-    return read.guard is None or set(read.guard.constraints) == {
-        edge for edge in edges if interval(edge, ranges)[0] < 0
-    }
-
-
-def with_term(stage: KernelStage, term: Expr) -> KernelStage:
+def with_dot_product(scheduled: Scheduled, stage: KernelStage, along: str) -> tuple[Scheduled, GroupProducts] | None:
+    """Groups the stage's sum for the first dot product of the target that fits. `along` is the plain vectors' axis."""
     assert stage.formula.reduction
-    return replace(stage, formula=replace(stage.formula, reduction=replace(stage.formula.reduction, term=term)))
+    constants = scheduled.kernel.constants
+    own = [scalar.variables(x) for x in scalar.loads(stage.formula.reduction.term) if x.buffer in constants]
+    by_weights = [name for name, extent in stage.formula.axes if extent > 1 and any(name in names for names in own)]
+    for dot in offered(scheduled.target.vector.instructions, "dot"):
+        # Scalar accumulators have no lanes to fill, and Hexagon's plain vectors are slow: both want the weights' axis.
+        for name in [*by_weights, along] if dot.scalar_registers or dot.aligned else [along]:
+            step = GroupProducts(dot.name, name, stage.label)
+            if grouped := scheduled.attempt(step):
+                return grouped, step
+    return None
 
 
-def replaced(expr: Expr, old: Expr, new: Expr) -> Expr:
-    return new if expr == old else scalar.map_children(expr, lambda part: replaced(part, old, new))
-
-
-def stage_operands(
-    stage: KernelStage, along: str, buffers: Mapping[str, Buffer], machine: Machine, namer: Namer, frugal: bool
-) -> Rewritten:
-    formula = stage.formula
+def operand_copies(kernel: Kernel, stage: KernelStage, along: str, machine: Machine) -> list[CopyOperand]:
+    """Copies the operands for which an inner loop would otherwise test a bound, or gather its vector."""
+    formula, buffers, namer, steps = stage.formula, kernel.buffers, Namer(kernel.buffers), []
     assert formula.reduction
-    result, term = Rewritten([]), formula.reduction.term
     # On a scalar core a padded copy gains a few percent, which is not worth its RAM.
-    may_pad = not frugal and (machine.target.caches or machine.lanes(term.dtype) > 1)
-    for read in reads_of(term) if along not in ("", HORIZONTAL) else ():
-        source = buffers[read.load.buffer]
-        if not read.is_linear or not is_padding(read, source, formula_ranges(formula)):
-            continue
-        gathers = _gathers(read, along, formula, buffers, machine)
-        transposes = gathers and axis_along(read, along) is not None and _reuse(read, formula) > 2
+    may_pad = not kernel.low_memory and (machine.target.caches or machine.lanes(formula.reduction.term.dtype) > 1)
+    left: Counter[str] = Counter()
+    for read in reads_of(formula.reduction.term) if along not in ("", HORIZONTAL) else ():
+        source, innermost = buffers[read.load.buffer], axis_along(read, along)
+        transposes = innermost is not None and _gathers(read, along, formula, buffers) and _reuse(read, formula) > 2
         # A guard costs little on a whole vector, and much on each scalar that is broadcast.
         broadcast = along not in scalar.variables(read.load)
         # Padding with a zero point cannot be skipped, so its guard would stay in the innermost loop.
         counted = formula.reduction.combiner == "add" and read.fill and read.fill.value
-        if transposes or (read.guard and (broadcast or (counted and may_pad))):
+        pays = transposes or (read.guard and (broadcast or (counted and may_pad)))
+        if pays and read.is_linear and is_padding(read, source, formula.ranges):
             name = namer("padded" if read.guard else f"{source.name}_transposed")
-            copy, buffer, element = feeder(read, formula, source, name, axis_along(read, along))
-            result.add(copy, buffer)
-            term = replaced(term, read.whole, element)
-    result.stages.append(with_term(stage, term))
-    return result
+            steps.append(CopyOperand(source.name, name, stage.label, innermost, left[source.name]))
+        else:
+            left[source.name] += 1
+    return steps
+
+
+def deep_sum_parts(kernel: Kernel, stage: KernelStage, along: str, machine: Machine) -> SplitSum | None:
+    """Cuts a float sum whose panel of weights, with the next one that is prefetched, would crowd the cache."""
+    formula, reduction = stage.formula, stage.formula.reduction
+    assert reduction
+    dtype, extents = reduction.term.dtype, dict(formula.axes)
+    constants = [load for load in scalar.loads(reduction.term) if load.buffer in kernel.constants]
+    if not dtype.is_float or len(constants) != 1 or along not in extents:
+        return None
+    used = scalar.variables(constants[0])
+    # The narrowest panel whose tiles keep the multipliers busy.
+    width = machine.lanes(dtype) * (3 if machine.target.vector.registers >= 32 else 2)
+    panel = width * math.prod(extent for _, extent in reduction.axes) * dtype.size
+    reuse = math.prod(extent for name, extent in formula.axes if name not in used)
+    if along not in used or reuse < MIN_PANEL_REUSE or extents[along] <= width or machine.holds_two_panels(panel):
+        return None
+    most = min(MAX_PARTS, machine.private_cache() // (math.prod(extents.values()) * dtype.size))
+    counts = [count for count in range(2, most + 1) if machine.holds_two_panels(panel // count)]
+    longest, depth = max(reduction.axes, key=lambda pair: pair[1])
+    cuts = [*(pair for pair in reduction.axes if pair[1] in counts), *((longest, n) for n in counts if depth % n == 0)]
+    return SplitSum(*cuts[0], along, stage.label) if cuts else None

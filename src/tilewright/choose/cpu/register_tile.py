@@ -13,23 +13,26 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.choose.cpu.anatomy import LANE, Anatomy, Cost, Outcome, apply, collapsing, storage_order
-from tilewright.choose.cpu.dots import GROUP, dot_named, machine_for
+from tilewright.choose.candidate import Candidate, Variant
 from tilewright.choose.cpu.pointwise import constants_in_order
+from tilewright.choose.cpu.roles import LANE, LoopRoles, collapsing, ordering, storage_order
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, Min
-from tilewright.core.scalar import Load
+from tilewright.core.scalar import Holds, Load
 from tilewright.cost.nest import Cut, Estimate, Nest, Operand
+from tilewright.hardware.instructions import INSTRUCTIONS
 from tilewright.hardware.machine import Machine
-from tilewright.kernel.kernel import Variant
+from tilewright.rewrite.input_sums import GROUP
+from tilewright.steps.binding import Bind, Parallel, Tensorize, Unroll
 from tilewright.steps.guards import SkipPadding
-from tilewright.steps.loops import Distribute, Parallel, Peel, Reorder, Split, Tensorize, Unroll, Vectorize
+from tilewright.steps.layouts import Relayout
+from tilewright.steps.loops import Distribute, Peel, Split
+from tilewright.steps.ordering import Reorder
 from tilewright.steps.prefetch import PrefetchPanel
-from tilewright.steps.step import Step, apply_steps
-from tilewright.steps.storage import ComputeAt, Relayout
+from tilewright.steps.step import Simplify, Step
+from tilewright.steps.storage import ComputeAt
 from tilewright.tree.layout import Layout, axis
-from tilewright.tree.nodes import CORES, Function, may_reorder
-from tilewright.tree.simplify import simplify_function
+from tilewright.tree.nodes import CORES, LANES, may_reorder
 
 MAX_TAPS = 7
 """The widest row of a window that is unrolled, so that neighbouring results share their loads."""
@@ -40,7 +43,7 @@ RAGGED_PENALTY = 1.01
 
 
 @dataclass(frozen=True, slots=True)
-class Tiling:
+class RegisterTiling:
     vector: str
     width: int
     """Elements of the vector axis in one register tile."""
@@ -68,75 +71,85 @@ class Tiling:
 
 
 def schedule_tiled(
-    function: Function,
-    anatomy: Anatomy,
+    roles: LoopRoles,
     machine: Machine,
     along: str,
-    feeders: Sequence[str] = (),
+    copies: Sequence[str] = (),
     instruction: str = "",
     variant: Variant | None = None,
-) -> Outcome:
-    """`feeders` are staged operands, which are computed for one block at a time."""
-    machine = machine_for(instruction, machine)
-    function, anatomy = prepare(function, anatomy, machine, along)
-    if feeders:
+) -> Candidate | None:
+    """`copies` are the stages that prepare operands, to be computed for one block at a time.
+
+    The tuned `variant` goes first if it is among the candidates. The result is None if the steps of all are refused.
+    """
+    machine = _with_accumulators_of(instruction, machine)
+    roles = prepare(roles, along)
+    if copies:
         # The digits of a collapsed loop must cancel, or a block would seem to read whole rows.
-        function, anatomy = apply(simplify_function(function), anatomy.label, [])
-    nest = cost_nest(anatomy, machine, instruction)
-    reduction = [loop.name for loop in anatomy.steps if loop.name != GROUP]
-    tiles = register_tiles(anatomy, machine, along, nest)
-    tiles = (x for x in tiles if not instruction or dot_named(instruction).allows(x[0].height, x[0].width))
+        roles = roles.then(Simplify())
+    nest = cost_nest(roles, machine, instruction)
+    reduction = [loop.name for loop in roles.steps if loop.name != GROUP]
+    tiles = register_tiles(roles, machine, along, nest)
+    tiles = (x for x in tiles if not instruction or INSTRUCTIONS[instruction].allows(x[0].height, x[0].width))
     # Without caches, the order of the loops around a tile has no bearing on which tile is best.
     best = sorted(tiles, key=lambda pair: pair[1])[: CANDIDATES if machine.target.caches else 1]
     ranked = [replace(tile, instruction=instruction) for tile, _ in best]
-    activations = sum(anatomy.buffers[operand.name].bytes for operand in nest.operands if not operand.packed)
+    activations = sum(roles.buffers[operand.name].bytes for operand in nest.operands if not operand.packed)
 
-    def cycles(tiling: Tiling) -> float:
+    def cycles(tiling: RegisterTiling) -> float:
         estimate = nest.estimate(tiling.cuts(reduction), along, machine.threads)
         # Layers that all share out rows leave each row with one core. Sharing out channels passes data to and fro.
-        crossing = machine.crossing_cycles(activations / machine.threads / 2) * (tiling.parallel == along)
-        staging = sum(_staging_cycles(anatomy, tiling, name, machine) for name in feeders)
-        return estimate.cycles + crossing + staging + _refetch_cycles(anatomy, tiling, machine)
+        crossing = machine.crossing_cycles(activations / machine.threads / 2) if tiling.parallel == along else 0
+        staging = sum(_staging_cycles(roles, tiling, name, machine) for name in copies)
+        return estimate.cycles + crossing + staging + _refetch_cycles(roles, tiling, machine)
 
-    ordered = [min(_loop_orders(anatomy, tile, machine), key=cycles) for tile in ranked]
-    times = {x: cycles(x) * _awkwardness(anatomy, x, nest.lanes) for x in ordered}
+    ordered = [min(_loop_orders(roles, tile, machine), key=cycles) for tile in ranked]
+    times = {x: cycles(x) * _remainder_penalty(roles, x, nest.lanes) for x in ordered}
     ordered.sort(key=times.__getitem__)
     variants = {Variant(x.height, x.width): times[x] / (times[ordered[0]] or 1) for x in reversed(ordered)}
-    tiling = next((x for x in ordered if Variant(x.height, x.width) == variant), ordered[0])
-    estimate = nest.estimate(tiling.cuts(reduction), along, machine.threads)
-    function = apply_steps(function, tiling_steps(anatomy, tiling, machine, feeders))
-    return Outcome(function, Cost.of(estimate), describe(anatomy, tiling, machine), variants)
+    ordered.sort(key=lambda x: Variant(x.height, x.width) != variant)
+    for tiling, moved in itertools.product(ordered, dict.fromkeys([tuple(copies), ()])):
+        if scheduled := roles.scheduled.attempt(*tiling_steps(roles, tiling, machine, moved)):
+            return Candidate(scheduled, nest.estimate(tiling.cuts(reduction), along, machine.threads).cycles, variants)
+    return None
 
 
-def prepare(function: Function, anatomy: Anatomy, machine: Machine, along: str) -> tuple[Function, Anatomy]:
+def _with_accumulators_of(instruction: str, machine: Machine) -> Machine:
+    """The machine with the registers that the instruction's accumulators are in."""
+    if not instruction or not (registers := INSTRUCTIONS[instruction].scalar_registers):
+        return machine
+    unit = replace(machine.target.vector, bytes=0, registers=registers)
+    return replace(machine, target=replace(machine.target, vector=unit))
+
+
+def prepare(roles: LoopRoles, along: str) -> LoopRoles:
     """Orders the loops as the data is stored, and joins those that run on contiguously."""
-    assert anatomy.update
-    label, store, term = anatomy.label, anatomy.store, anatomy.update.value
-    is_free = may_reorder(anatomy.update.float_mode) or not term.dtype.is_float
-    loops = sorted(storage_order(anatomy, store.target, anatomy.loops), key=lambda loop: loop.name == along)
-    ordering = Reorder(tuple(loop.name for loop in loops), label)
-    function, anatomy = apply(function, label, [ordering, *constants_in_order(anatomy, loops, machine)])
-    operands = anatomy.tensor_loads(term)
-    loads = [store.target, *operands, *anatomy.tensor_loads(store.value)]
-    steps = collapsing(anatomy, loops[:-1], loads, [term, store.value], ragged=False)
-    data = [load for load in operands if not anatomy.is_constant(load)]
-    if data and len(anatomy.steps) > 1 and is_free:
-        steps.append(Reorder(tuple(loop.name for loop in storage_order(anatomy, data[0], anatomy.steps)), label))
-    return apply(function, label, steps)
+    assert roles.update
+    store, term = roles.store, roles.update.value
+    is_free = may_reorder(roles.update.float_mode) or not term.dtype.is_float
+    loops = sorted(storage_order(roles, store.target, roles.loops), key=lambda loop: loop.name == along)
+    roles = roles.then(*ordering(roles, [loop.name for loop in loops]), *constants_in_order(roles, loops))
+    operands = roles.tensor_loads(term)
+    loads = [store.target, *operands, *roles.tensor_loads(store.value)]
+    steps = collapsing(roles, loops[:-1], loads, [term, store.value], ragged=False)
+    data = [load for load in operands if not roles.is_constant(load)]
+    if data and len(roles.steps) > 1 and is_free:
+        steps += ordering(roles, [loop.name for loop in storage_order(roles, data[0], roles.steps)])
+    return roles.then(*steps)
 
 
-def cost_nest(anatomy: Anatomy, machine: Machine, instruction: str = "") -> Nest:
-    assert anatomy.update
-    term, store = anatomy.update.value, anatomy.store
-    operands = [anatomy.operand(load, machine) for load in anatomy.tensor_loads(term)]
-    operands.append(anatomy.operand(store.target, machine, written=True))
-    fused = "fma" in machine.target.vector.instructions and term.dtype.is_float and anatomy.update.float_mode != "exact"
+def cost_nest(roles: LoopRoles, machine: Machine, instruction: str = "") -> Nest:
+    assert roles.update
+    term, store = roles.update.value, roles.store
+    operands = [roles.operand(load, machine) for load in roles.tensor_loads(term)]
+    operands.append(roles.operand(store.target, machine, written=True))
+    fused = "fma" in machine.target.vector.instructions and term.dtype.is_float and roles.update.float_mode != "exact"
     instructions = 1 if fused or not isinstance(term, scalar.Apply) else 2
-    ending, extents = scalar.instruction_count(store.value), anatomy.extents
+    ending, extents = scalar.instruction_count(store.value), roles.extents
     if instruction:
         # To the cost model, a group is one wide element.
-        dot = dot_named(instruction)
-        instructions, extents = dot.instructions, {name: n for name, n in extents.items() if name != GROUP}
+        dot = INSTRUCTIONS[instruction]
+        instructions, extents = dot.slots, {name: n for name, n in extents.items() if name != GROUP}
         operands[:-1] = [_by_groups(operand, dot.group) for operand in operands[:-1]]
     return Nest(
         machine.target, extents, operands, machine.lanes(term.dtype), instructions, ending, term.dtype.is_integer
@@ -148,9 +161,9 @@ def _by_groups(operand: Operand, group: int) -> Operand:
     return replace(operand, subscripts=tuple(filter(None, axes)), element_bytes=operand.element_bytes * group)
 
 
-def _heights(anatomy: Anatomy, name: str) -> list[int]:
-    loop = next(loop for loop in anatomy.loops if loop.name == name)
-    extent = anatomy.extent(loop)
+def _heights(roles: LoopRoles, name: str) -> list[int]:
+    loop = next(loop for loop in roles.loops if loop.name == name)
+    extent = roles.extent(loop)
     if loop.extent is not None:
         return list(range(1, min(extent, MAX_ROWS) + 1))
     # In a ragged block, only the last tile of the last block may be short.
@@ -158,38 +171,40 @@ def _heights(anatomy: Anatomy, name: str) -> list[int]:
     return [height for height in range(1, MAX_ROWS + 1) if extent % height == 0] if clipped else [1]
 
 
-def register_tiles(anatomy: Anatomy, machine: Machine, along: str, nest: Nest) -> Iterator[tuple[Tiling, float]]:
+def register_tiles(
+    roles: LoopRoles, machine: Machine, along: str, nest: Nest
+) -> Iterator[tuple[RegisterTiling, float]]:
     """Each tile that fits the registers, with its cycles when all data is in the first cache."""
-    assert anatomy.update
-    extents, lanes, unit = anatomy.extents, nest.lanes, machine.target.vector
-    others = [loop.name for loop in anatomy.loops if loop.name != along]
-    reduction, vectors = [loop.name for loop in anatomy.steps if loop.name != GROUP], math.ceil(extents[along] / lanes)
-    sliding = [x for x in anatomy.tensor_loads(anatomy.update.value) if along in scalar.variables(x)]
+    assert roles.update
+    extents, lanes, unit = roles.extents, nest.lanes, machine.target.vector
+    others = [loop.name for loop in roles.loops if loop.name != along]
+    reduction, vectors = [loop.name for loop in roles.steps if loop.name != GROUP], math.ceil(extents[along] / lanes)
+    sliding = [x for x in roles.tensor_loads(roles.update.value) if along in scalar.variables(x)]
     # A ragged last panel is padded, which takes room in a scratchpad. In-order cores need every tile to choose from.
     whole = lanes > 1 and not machine.target.caches and not machine.target.issue and math.gcd(vectors, 6) > 1
     widths = [count for count in range(1, min(vectors, 8) + 1) if not whole or vectors % count == 0]
-    for rows in [name for name in others[-2:] if len(_heights(anatomy, name)) > 1] or [""]:
+    for rows in [name for name in others[-2:] if len(_heights(roles, name)) > 1] or [""]:
         overlapping = (i for load in sliding for i in load.indices if isinstance(i, Affine) and rows in i.variables)
         taps = next(
             (name for i in overlapping for name in reduction[-1:] if name in i.variables and extents[name] <= MAX_TAPS),
             "",
         )
-        for count, height in itertools.product(widths, _heights(anatomy, rows) if rows else [1]):
+        for count, height in itertools.product(widths, _heights(roles, rows) if rows else [1]):
             # The inputs that an unrolled window shares stay in registers beside the accumulators.
             held = count * (2 * height + extents[taps]) if taps else count * height
             if held >= unit.registers and (count, height) != (1, 1):
                 continue
-            tiling = Tiling(along, count * lanes, rows, height, taps, inner=(along, *others))
+            tiling = RegisterTiling(along, count * lanes, rows, height, taps, inner=(along, *others))
             estimate = nest.estimate(tiling.cuts(reduction), along)
             if estimate.registers <= machine.tile_registers or (count, height) == (1, 1):
-                yield tiling, _tile_cycles(estimate) * _awkwardness(anatomy, tiling, lanes)
+                yield tiling, _tile_cycles(estimate) * _remainder_penalty(roles, tiling, lanes)
 
 
-def _awkwardness(anatomy: Anatomy, tiling: Tiling, lanes: int) -> float:
-    extents, others = anatomy.extents, [loop.name for loop in anatomy.loops if loop.name != tiling.vector]
+def _remainder_penalty(roles: LoopRoles, tiling: RegisterTiling, lanes: int) -> float:
+    extents, others = roles.extents, [loop.name for loop in roles.loops if loop.name != tiling.vector]
     vectors = math.ceil(extents[tiling.vector] / lanes)
     ragged = bool(extents.get(tiling.rows, 1) % tiling.height) + bool(vectors % (tiling.width // lanes))
-    ragged += 3 * (tiling.rows not in others[-1:])  # rows that lie apart touch more cache lines and pages
+    ragged += 0 if tiling.rows in others[-1:] else 3  # rows that lie apart touch more cache lines and pages
     return RAGGED_PENALTY**ragged
 
 
@@ -205,16 +220,16 @@ def block_sizes(extent: int, multiple: int = 1) -> list[int]:
     return sorted({math.ceil(tiles / count) * multiple for count in counts}, reverse=True)
 
 
-def _loop_orders(anatomy: Anatomy, tile: Tiling, machine: Machine) -> Iterator[Tiling]:
-    extents, others = anatomy.extents, tile.inner[1:]
-    constant = {loop.name for loop in anatomy.loops if loop.extent is not None}
+def _loop_orders(roles: LoopRoles, tile: RegisterTiling, machine: Machine) -> Iterator[RegisterTiling]:
+    extents, others = roles.extents, tile.inner[1:]
+    constant = {loop.name for loop in roles.loops if loop.extent is not None}
     shapes = [((), 1, others)]
     for position, name in enumerate(others):
         unit = tile.height if name == tile.rows else 1
         for size in block_sizes(extents[name], unit)[1:] if name in constant else [unit]:
             shapes.append((others[: position + 1], size, others[position + (size == unit) :]))  # type: ignore[arg-type]
-    assert anatomy.update
-    data = (load for load in anatomy.tensor_loads(anatomy.update.value) if not anatomy.is_constant(load))
+    assert roles.update
+    data = (load for load in roles.tensor_loads(roles.update.value) if not roles.is_constant(load))
     # Where the data too runs along the vectors, as in a pool, it is best walked as it is stored.
     streams = all(tile.vector in scalar.variables(load) for load in data)
     for outer, block, rest in shapes:
@@ -224,12 +239,12 @@ def _loop_orders(anatomy: Anatomy, tile: Tiling, machine: Machine) -> Iterator[T
                 yield replace(tile, outer=outer, block=block, inner=inner, parallel=parallel)
 
 
-def _staging_cycles(anatomy: Anatomy, tiling: Tiling, name: str, machine: Machine) -> float:
-    """Of copying a staged operand block by block: small blocks repeat their halos, and large ones leave the cache."""
-    assert anatomy.update
-    if not (load := next((load for load in scalar.loads(anatomy.update.value) if load.buffer == name), None)):
+def _staging_cycles(roles: LoopRoles, tiling: RegisterTiling, name: str, machine: Machine) -> float:
+    """The time to copy an operand block by block: small blocks repeat their halos, and large ones leave the cache."""
+    assert roles.update
+    if not (load := next((load for load in scalar.loads(roles.update.value) if load.buffer == name), None)):
         return 0
-    sizes, blocks = anatomy.extents, 1
+    sizes, blocks = roles.extents, 1
     for cut in tiling.cuts(())[: len(tiling.outer)]:
         blocks *= math.ceil(sizes[cut.dimension] / cut.size)
         sizes[cut.dimension] = cut.size
@@ -241,26 +256,26 @@ def _staging_cycles(anatomy: Anatomy, tiling: Tiling, name: str, machine: Machin
     level = next((memory for memory in reversed(memories) if 2 * size <= (memory.size or math.inf)), memories[0])
     shared = machine.threads if tiling.parallel in tiling.outer else 1
     # A few channels fill little of a vector.
-    rate = min(level.write_bandwidth or 16, anatomy.buffers[name].stored.shape[-1] * load.dtype.size / 2)
+    rate = min(level.write_bandwidth or 16, roles.buffers[name].stored.shape[-1] * load.dtype.size / 2)
     # Of blocks that cost about the same, the smaller needs less memory.
     return blocks * size / rate / shared + size / 32
 
 
-def _refetch_cycles(anatomy: Anatomy, tiling: Tiling, machine: Machine) -> float:
-    """Of reading weights a second time, where a panel and the prefetched one after it push each other out."""
-    assert anatomy.update
-    cycles, depth = 0.0, math.prod(anatomy.extent(loop) for loop in anatomy.steps)
-    for load in anatomy.tensor_loads(anatomy.update.value):
+def _refetch_cycles(roles: LoopRoles, tiling: RegisterTiling, machine: Machine) -> float:
+    """The time to read weights again, where a panel and the prefetched one after it push each other out."""
+    assert roles.update
+    cycles, depth = 0.0, math.prod(roles.extent(loop) for loop in roles.steps)
+    for load in roles.tensor_loads(roles.update.value):
         crowded = not machine.holds_two_panels(depth * tiling.width * load.dtype.size)
-        if crowded and tiling.rows and _is_cold(anatomy, load, tiling, machine):
-            size = anatomy.buffers[load.buffer].bytes / (machine.threads if tiling.parallel == tiling.vector else 1)
+        if crowded and tiling.rows and _is_cold(roles, load, tiling, machine):
+            size = roles.buffers[load.buffer].bytes / (machine.threads if tiling.parallel == tiling.vector else 1)
             cycles += size / (machine.target.caches[0].read_bandwidth or 16)
     return cycles
 
 
-def packed_layout(anatomy: Anatomy, load: Load, tiling: Tiling, lanes: int) -> Layout | None:
+def packed_layout(roles: LoopRoles, load: Load, tiling: RegisterTiling, lanes: int) -> Layout | None:
     """Panels of the tile's width, each holding its reduction in the order of the loops."""
-    shape, order = anatomy.buffers[load.buffer].shape, [loop.name for loop in anatomy.steps]
+    shape, order = roles.buffers[load.buffer].shape, [loop.name for loop in roles.steps]
     if not all(isinstance(index, Affine) for index in load.indices):
         return None
     uses = [index.variables for index in load.indices if isinstance(index, Affine)]
@@ -271,7 +286,7 @@ def packed_layout(anatomy: Anatomy, load: Load, tiling: Tiling, lanes: int) -> L
     group = [axis(reduced.pop())] if tiling.instruction and along and reduced else []
     if len(along) != 1:
         return Layout.ordered(shape, rest + along + reduced)
-    (position,), extent = along, anatomy.extents[tiling.vector]
+    (position,), extent = along, roles.extents[tiling.vector]
     index = load.indices[position]
     assert isinstance(index, Affine)
     if index.coefficient(tiling.vector) != 1 or not uses[position].isdisjoint(order):
@@ -291,15 +306,15 @@ def packed_layout(anatomy: Anatomy, load: Load, tiling: Tiling, lanes: int) -> L
     return replace(layout, shape=(*layout.shape[:lanes_axis], width, *layout.shape[lanes_axis + 1 :]))
 
 
-def tiling_steps(anatomy: Anatomy, tiling: Tiling, machine: Machine, feeders: Sequence[str] = ()) -> list[Step]:
-    assert anatomy.update
-    label, sizes, lanes = anatomy.label, anatomy.extents, machine.lanes(anatomy.update.value.dtype)
+def tiling_steps(roles: LoopRoles, tiling: RegisterTiling, machine: Machine, copies: Sequence[str] = ()) -> list[Step]:
+    assert roles.update
+    label, sizes, lanes = roles.label, roles.extents, machine.lanes(roles.update.value.dtype)
     steps: list[Step] = []
-    loads = anatomy.tensor_loads(anatomy.update.value)
+    loads = roles.tensor_loads(roles.update.value)
     for load in loads:
         alone = sum(other.buffer == load.buffer for other in loads) == 1
-        if anatomy.is_constant(load) and alone and (layout := packed_layout(anatomy, load, tiling, lanes)):
-            steps.append(Relayout(load.buffer, layout))
+        if roles.is_constant(load) and alone and (layout := packed_layout(roles, load, tiling, lanes)):
+            steps.append(Relayout.to(roles.buffers[load.buffer], layout))
     order, shared, block = [], "", ""
     final = {tiling.vector: tiling.width, tiling.rows: tiling.height}
     for position, (name, size, binding) in enumerate(tiling.cuts(())):
@@ -311,9 +326,12 @@ def tiling_steps(anatomy: Anatomy, tiling: Tiling, machine: Machine, feeders: Se
             shared, block = loop if binding else shared, loop if position < len(tiling.outer) else block
     tile = [name for name in (tiling.rows, tiling.vector) if name and name not in order]
     steps.append(Reorder((*order, *tile), label))
-    steps += [ComputeAt(name, block, label) for name in feeders if block]
+    steps += [ComputeAt(name, block, label) for name in copies if block]
     steps += [Parallel(shared, label)] if shared else []
-    steps += [SkipPadding(label, (*tile, tiling.taps)), *(Peel(name, label) for name in reversed(tile))]
+    if any(isinstance(part, Holds) for part in scalar.walk(roles.update.value)):
+        steps.append(SkipPadding(tuple(filter(None, (*tile, tiling.taps))), label))
+    constant = {loop.name: loop.extent for loop in roles.loops}
+    steps += [Peel(x, label) for x in reversed(tile) if not constant[x] or (constant[x] or 0) % sizes[x]]
     if lanes > 1:
         steps.append(Split(tiling.vector, lanes, tiling.vector, LANE, label))
     # The operand of the inner loop stays in registers, so that is the one with fewer values.
@@ -321,44 +339,31 @@ def tiling_steps(anatomy: Anatomy, tiling: Tiling, machine: Machine, feeders: Se
         tile.reverse()
         steps.append(Reorder(tuple(tile), label))
     steps += [Distribute(name, label, jam=True) for name in tile[:1]]
-    steps += [Unroll(name, label) for name in (*tile, tiling.taps) if name]
-    steps += [*_unrolled_groups(anatomy, tiling), *[Vectorize(LANE, label)] * (lanes > 1)]
-    steps += [Tensorize(LANE * (lanes > 1), GROUP, tiling.instruction, label)] * _is_tensorized(tiling, lanes)
-    return steps + [PrefetchPanel(load.buffer, label) for load in loads if _is_cold(anatomy, load, tiling, machine)]
+    steps += [Unroll(name, of=label) for name in (*tile, tiling.taps) if name]
+    steps += _unrolled_groups(roles, tiling)
+    steps += [Bind(LANE, LANES, label)] if lanes > 1 else []
+    if tiling.instruction and (lanes == 1) == bool(INSTRUCTIONS[tiling.instruction].scalar_registers):
+        steps.append(Tensorize(tiling.instruction, (LANE, GROUP) if lanes > 1 else (GROUP,), label))
+    return steps + [PrefetchPanel(load.buffer, label) for load in loads if _is_cold(roles, load, tiling, machine)]
 
 
-def _unrolled_groups(anatomy: Anatomy, tiling: Tiling) -> list[Step]:
-    runs = [loop for loop in anatomy.steps if loop.name != GROUP]
+def _unrolled_groups(roles: LoopRoles, tiling: RegisterTiling) -> list[Step]:
+    runs = [loop for loop in roles.steps if loop.name != GROUP]
     if not tiling.instruction or not runs or not (extent := runs[-1].extent):
         return []
-    name, label = runs[-1].name, anatomy.label
-    size = max(n for n in range(1, dot_named(tiling.instruction).unroll + 1) if extent % n == 0)
+    name, label = runs[-1].name, roles.label
+    size = max(n for n in range(1, INSTRUCTIONS[tiling.instruction].unroll + 1) if extent % n == 0)
     if size in (1, extent):
-        return [Unroll(name, label)] * (size > 1)
-    return [Split(name, size, name, f"{name}_group", label), Unroll(f"{name}_group", label)]
+        return [Unroll(name, of=label)] if size > 1 else []
+    return [Split(name, size, name, f"{name}_group", label), Unroll(f"{name}_group", of=label)]
 
 
-def _is_tensorized(tiling: Tiling, lanes: int) -> bool:
-    return bool(tiling.instruction) and (lanes == 1) == bool(dot_named(tiling.instruction).scalar_registers)
-
-
-def _is_cold(anatomy: Anatomy, load: Load, tiling: Tiling, machine: Machine) -> bool:
+def _is_cold(roles: LoopRoles, load: Load, tiling: RegisterTiling, machine: Machine) -> bool:
     """Whether these are weights that stream in, panel by panel, from beyond the core's own caches."""
-    if not anatomy.is_constant(load) or not machine.target.caches or tiling.vector not in scalar.variables(load):
+    if not roles.is_constant(load) or not machine.target.caches or tiling.vector not in scalar.variables(load):
         return False
     far = machine.weights_level() in (memory.name for memory in machine.target.memories if memory.instances == 1)
     streamed = not tiling.rows or tiling.inner[-1] != tiling.vector
     # A stage of a fused group finds its weights in cache from its second block on.
-    least = machine.private_cache(inner=True) if anatomy.repeats == 1 else machine.private_cache() // 4
-    return far and streamed and anatomy.buffers[load.buffer].bytes > least
-
-
-def describe(anatomy: Anatomy, tiling: Tiling, machine: Machine) -> str:
-    width = min(tiling.width, anatomy.extents[tiling.vector])
-    shape = f"{tiling.height} {tiling.rows} x " * (tiling.height > 1) + f"{width} {tiling.vector}"
-    parts = [f"tiles of {shape} in registers" + f" by {tiling.instruction}" * bool(tiling.instruction)]
-    if tiling.outer and tiling.block > (tiling.height if tiling.outer[-1] == tiling.rows else 1):
-        parts.append(f"blocks of {tiling.block} {tiling.outer[-1]}")
-    if tiling.parallel:
-        parts.append(f"{tiling.parallel} on {machine.threads} threads")
-    return ", ".join(parts)
+    least = machine.private_cache(inner=True) if roles.repeats == 1 else machine.private_cache() // 4
+    return far and streamed and roles.buffers[load.buffer].bytes > least

@@ -1,18 +1,26 @@
-"""The recipe for a target with a scratchpad: cut a group into slices, and hand one slice to the other recipes."""
+"""The recipe for a target with a scratchpad: cut a kernel into slices, and hand one slice to the other recipes."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from dataclasses import replace
 
-from tilewright.choose.scratchpad import blocks
-from tilewright.choose.scratchpad.nesting import Cache, Recipe, in_turn, nest_slices
-from tilewright.choose.scratchpad.search import Choice, Search, windows_in_place
-from tilewright.choose.scratchpad.windows import Slice, all_axes, cut_group
-from tilewright.cost.copies import scratchpad_of
+from tilewright.choose.cpu.register_tile import block_sizes
+from tilewright.choose.scratchpad.options import Slicing
+from tilewright.choose.scratchpad.search import Search
+from tilewright.core.diagnostics import TilewrightError
+from tilewright.cost.copies import aligned_size, scratchpad_of
 from tilewright.hardware.target import Target
-from tilewright.kernel.kernel import Kernel, Scheduled
+from tilewright.kernel.kernel import Kernel
+from tilewright.steps.schedule import DOCS
+from tilewright.steps.scheduled import Scheduled
+from tilewright.steps.slices import InRows, InSlices, InTurn, StageOperands
+from tilewright.steps.slicing.nesting import Recipe
+from tilewright.steps.slicing.windows import SMALLEST_CACHED, Uncuttable
+from tilewright.tree.nodes import REGISTERS
+from tilewright.tree.traversal import local_buffers
 
 
 def inside_scratchpad(target: Target) -> Target:
@@ -22,64 +30,76 @@ def inside_scratchpad(target: Target) -> Target:
     return replace(target, memories=(replace(near, kind="main"),))
 
 
-def resident_parameters(group: Kernel) -> frozenset[str]:
-    return frozenset(buffer.name for buffer in group.parameters if buffer.level)
+def resident_parameters(kernel: Kernel) -> frozenset[str]:
+    return frozenset(buffer.name for buffer in kernel.parameters if buffer.level)
 
 
-def schedule_sliced(group: Kernel, search: Search, budget: int, recipe: Recipe) -> Scheduled | None:
-    """None if no slice fits in `budget` bytes. `recipe` schedules a group whose operands are all in the scratchpad."""
-    if choice := search.best(resident_parameters(group), budget):
-        return build(group, choice, search.target, recipe)
-    if len(group.stages) == 1:
-        return None
-    # The caches of all stages are arguments of one call, so each stage gets only its share.
-    share = budget // len(group.stages)
-    return in_turn(group, lambda alone: schedule_sliced(alone, Search(alone, search.target), share, recipe))
-
-
-def build(group: Kernel, choice: Choice, target: Target, recipe: Recipe) -> Scheduled:
+def schedule_sliced(kernel: Kernel, search: Search, budget: int, recipe: Recipe) -> Scheduled:
+    """Raises `Uncuttable` if no slice fits in `budget` bytes. `recipe` schedules a kernel inside the scratchpad."""
+    target = search.target
     near = scratchpad_of(target)
     assert near
-    piece = cut_group(group, choice.cuts, compact=not choice.blocked)
-    caches = _caches(group, piece, choice, near.name)
-    formula = group.stages[-1].formula
-    reduced = dict(all_axes(formula)[len(formula.axes) :])
-    parts = sum(size < reduced.get(name, 0) for name, size in choice.cuts)
-    if choice.blocked:
-        names = blocks.image_axes(group) or ()
-        recipe = functools.partial(blocks.block_by_block, names=names, vector=target.vector, recipe=recipe)
-    scheduled = nest_slices(group, piece, caches, recipe, target.vector.bytes, near.name, parts)
-    return replace(
-        scheduled,
-        description="\n".join(filter(None, [_describe(group, piece, choice, near.name), scheduled.description])),
-        cycles=choice.exposed + max(scheduled.cycles, choice.hidden),
-        bottleneck="copies" if choice.exposed + choice.hidden > scheduled.cycles else scheduled.bottleneck,
-    )
+    if choice := search.best(resident_parameters(kernel), budget):
+        loops, sizes = tuple(name for name, _ in choice.cuts), tuple(size for _, size in choice.cuts)
+        step = InSlices(loops, sizes, near.name, choice.doubled, choice.blocked)
+        return step.chosen(kernel, target, recipe)
+    if len(kernel.stages) == 1:
+        raise Uncuttable
+    # The caches of all stages are arguments of one call, so each stage gets only its share.
+    share = budget // len(kernel.stages)
+    return InTurn().chosen(kernel, target, lambda alone: schedule_sliced(alone, Search(alone, target), share, recipe))
 
 
-def _caches(group: Kernel, piece: Slice, choice: Choice, level: str) -> dict[str, Cache]:
-    in_place, caches = windows_in_place(group, piece), {}
-    doubled = {loop.name for loop in piece.loops[len(piece.loops) - choice.doubled :]}
-    needed = (
-        {x.name: x.shape for x in cut_group(group, choice.cuts[:-1], compact=False).windows} if choice.blocked else {}
-    )
-    for window in piece.windows:
-        constant = window.source.name in group.constants
-        blocked = choice.blocked and not constant and blocks.is_activation(window.source)
-        usable = not (blocked and blocks.must_be_blocked(window.source))
-        if (window.name in in_place or (window.source.level and usable)) and (
-            constant or not window.leaves_source(piece.ranges)
-        ):
-            continue
-        layout, filled = blocks.cache_layout(window.shape, needed[window.name]) if blocked else (None, None)
-        caches[window.name] = Cache(level, 2 if window.loops & doubled else 1, layout, filled)
-    return caches
+def is_chain(kernel: Kernel) -> bool:
+    """Whether it is two convolutions or pools that can be cut into the same rows."""
+    try:
+        return bool(InRows(1, "").cut(kernel))
+    except Uncuttable:
+        return False
 
 
-def _describe(group: Kernel, piece: Slice, choice: Choice, level: str) -> str:
-    extents = dict(all_axes(group.stages[-1].formula))
-    sizes = " x ".join(f"{size} {name}" for name, size in choice.cuts if size < extents[name])
-    count = math.prod(loop.extent or 0 for loop in piece.loops)
-    parts = [f"{count} slices of {sizes} in {level}" if count > 1 else f"One slice in {level}"]
-    parts += ["in blocks of 8 x 8 x 32"] * choice.blocked + ["with double buffers"] * bool(choice.doubled)
-    return f"{', '.join(parts)}."
+def schedule_chain(kernel: Kernel, target: Target, slicing: Slicing, budget: int, recipe: Recipe) -> Scheduled:
+    near, height = scratchpad_of(target), kernel.buffers[kernel.stages[-1].output].shape[2]
+    assert near
+    for rows in [min(8 * slicing.h_split, height)] if slicing.h_split else block_sizes(height):
+        step = InRows(rows, near.name)
+        piece, caches = step.cut(kernel)
+        held = (*piece.intermediates, *(x for x in piece.windows if x.name in caches and not caches[x.name].over))
+        room = budget - sum(aligned_size(math.prod(x.shape) * x.source.dtype.size, target) for x in held)
+        inner = functools.partial(_stage_by_stage, target=target, k_split=slicing.k_split, room=room, recipe=recipe)
+        with contextlib.suppress(Uncuttable):
+            return step.chosen(kernel, target, inner)
+    what = f"fused slices do not fit the limit of {budget} bytes of scratchpad"
+    raise TilewrightError(what, remedy="Lower h_split or k_split, or leave out fuse.", docs=DOCS)
+
+
+def _stage_by_stage(kernel: Kernel, target: Target, k_split: int | None, room: int, recipe: Recipe) -> Scheduled:
+    """Each stage has its own caches of weights in `room` bytes. If that is too tight, equal ones are shared."""
+
+    def by_channels(alone: Kernel, share: int) -> Scheduled:
+        (stage,) = alone.stages
+        channels, depth = stage.formula.indices[1].variable, alone.buffers[stage.output].shape[1]
+        # The rows are held once, so a slice of channels must end where they do.
+        only = ((channels, math.gcd(min(32 * k_split, depth), depth)),) if channels and k_split else None
+        return schedule_sliced(alone, Search(alone, target, only=only), share, recipe)
+
+    with contextlib.suppress(Uncuttable):
+        return InTurn().chosen(kernel, target, lambda alone: by_channels(alone, room // len(kernel.stages)))
+    together = InTurn(shared=True).chosen(kernel, target, lambda alone: by_channels(alone, room))
+    caches = {x for x in local_buffers(together.function.body) if x.level not in ("", REGISTERS)}
+    if sum(aligned_size(buffer.bytes, target) for buffer in caches - set(kernel.intermediates)) > room:
+        raise Uncuttable
+    return together
+
+
+def schedule_routine(kernel: Kernel, target: Target, budget: int) -> Scheduled:
+    """Stages the operands of a custom operator as far as they fit, the small ones first."""
+    near = scratchpad_of(target)
+    assert near
+    staged = []
+    for buffer in sorted(kernel.parameters, key=lambda buffer: buffer.bytes):
+        if not buffer.level and buffer.bytes >= SMALLEST_CACHED and aligned_size(buffer.bytes, target) <= budget:
+            budget -= aligned_size(buffer.bytes, target)
+            staged.append(buffer.name)
+    start = Scheduled(kernel, target)
+    return start.then(StageOperands(tuple(staged), near.name)) if staged else start

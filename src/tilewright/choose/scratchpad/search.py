@@ -1,4 +1,4 @@
-"""Chooses the slices of a group: their sizes, the order of their loops, and which caches are doubled.
+"""Chooses the slices of a kernel: their sizes, the order of their loops, and which caches are doubled.
 
 A window grows linearly with its slice, so one cut at the smallest sizes gives the size of every other.
 """
@@ -13,30 +13,29 @@ from dataclasses import dataclass
 
 from tilewright.choose.cpu.operands import vector_axis
 from tilewright.choose.cpu.register_tile import block_sizes
-from tilewright.choose.scratchpad import blocks
 from tilewright.choose.scratchpad.options import Slicing
-from tilewright.choose.scratchpad.windows import (
-    Cuts,
-    Slice,
-    Uncuttable,
-    Window,
-    all_axes,
-    cut_group,
-    may_be_ragged,
-    stored_order,
-)
 from tilewright.core import scalar
 from tilewright.core.affine import FloorDiv, Mod
-from tilewright.core.dtypes import DType, Shape
+from tilewright.core.dtypes import Shape
 from tilewright.cost.copies import START_CYCLES, aligned_size, copy_cycles, scratchpad_of
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Target
 from tilewright.kernel.kernel import Kernel, KernelStage
+from tilewright.steps.slices import may_cut_reduction
+from tilewright.steps.slicing import blocks
+from tilewright.steps.slicing.windows import (
+    MAX_SLICES,
+    Cuts,
+    SlicedKernel,
+    Uncuttable,
+    Window,
+    cut_kernel,
+    may_be_ragged,
+    stored_order,
+    windows_in_place,
+)
 from tilewright.tree.nodes import may_reorder
 
-MAX_SLICES = 1 << 15
-SMALLEST_CACHED = 16
-"""Bytes. A copy of a smaller operand costs more than reading it where it is."""
 SLICE_CYCLES = 40
 """To enter a slice's loops and leave them."""
 CONTENTION = 0.1
@@ -46,7 +45,7 @@ PIXEL_REUSE, CHANNEL_REUSE = 1.0, 0.2
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
+class SliceChoice:
     cuts: Cuts
     doubled: int
     """How many of the loops, from the innermost, have double buffers."""
@@ -78,7 +77,7 @@ class _Held:
 
 
 @dataclass(frozen=True, slots=True)
-class _Candidate:
+class _Cutting:
     cuts: Cuts
     counts: tuple[int, ...]
     windows: tuple[_Held, ...]
@@ -87,16 +86,18 @@ class _Candidate:
 
 
 class Search:
-    """The ways to slice one group. With `slicing` they are blocked and have its splits; with `only`, those cuts."""
+    """The ways to slice one kernel. With `slicing` they are blocked and have its splits; with `only`, those cuts."""
 
-    def __init__(self, group: Kernel, target: Target, slicing: Slicing | None = None, only: Cuts | None = None) -> None:
-        self.group, self.target, self.slicing, self.only = group, target, slicing, only
-        self.stage = group.stages[-1]
-        self.extents = dict(all_axes(self.stage.formula))
-        self.images = blocks.image_axes(group) if slicing and len(group.stages) == 1 else None
-        self._chosen: dict[tuple[frozenset[str], int], Choice | None] = {}
+    def __init__(
+        self, kernel: Kernel, target: Target, slicing: Slicing | None = None, only: Cuts | None = None
+    ) -> None:
+        self.kernel, self.target, self.slicing, self.only = kernel, target, slicing, only
+        self.stage = kernel.stages[-1]
+        self.extents = dict(self.stage.formula.all_axes)
+        self.images = blocks.image_axes(kernel) if slicing and len(kernel.stages) == 1 else None
+        self._chosen: dict[tuple[frozenset[str], int], SliceChoice | None] = {}
 
-    def best(self, resident: frozenset[str], budget: int) -> Choice | None:
+    def best(self, resident: frozenset[str], budget: int) -> SliceChoice | None:
         """The fastest that fits in `budget` bytes. The parameters in `resident` are in the scratchpad already."""
         if (resident, budget) not in self._chosen:
             found = self._fastest(self._plain, resident, budget)
@@ -110,8 +111,8 @@ class Search:
         return min((x.bytes for candidate in self._plain for x in self._choices(candidate, frozenset())), default=None)
 
     def _fastest(
-        self, candidates: Sequence[_Candidate], resident: frozenset[str], budget: int, best: Choice | None = None
-    ) -> Choice | None:
+        self, candidates: Sequence[_Cutting], resident: frozenset[str], budget: int, best: SliceChoice | None = None
+    ) -> SliceChoice | None:
         for candidate in candidates:
             if best and candidate.compute >= best.cycles:
                 break
@@ -120,7 +121,7 @@ class Search:
                     best = choice
         return best
 
-    def _choices(self, candidate: _Candidate, resident: frozenset[str]) -> Iterator[Choice]:
+    def _choices(self, candidate: _Cutting, resident: frozenset[str]) -> Iterator[SliceChoice]:
         main, near, loops = self.target.memories[0], scratchpad_of(self.target), len(candidate.counts)
         assert near
         sizes, times, compute = [0] * (loops + 1), [0.0] * (loops + 1), candidate.compute
@@ -136,46 +137,44 @@ class Search:
             # The first copy of each run of a loop has nothing to overlap with.
             hidden = sum(times[depth] * (1 - 1 / candidate.counts[depth - 1]) for depth in depths)
             size = candidate.own_bytes + sum(sizes) + sum(sizes[depth] for depth in depths)
-            yield Choice(candidate.cuts, doubled, bool(self.images), size, compute, hidden, sum(times) - hidden)
+            yield SliceChoice(candidate.cuts, doubled, bool(self.images), size, compute, hidden, sum(times) - hidden)
 
     @functools.cached_property
     def _units(self) -> dict[str, int]:
         """The axes that can be cut, each with the size that its slices must be a multiple of."""
         if self.images:
             return dict(zip(self.images[:3], blocks.BLOCK, strict=False))
-        formula, reduction = self.stage.formula, self.stage.formula.reduction
-        ordered = reduction and (not may_reorder(self.group.float_mode) and reduction.term.dtype.is_float)
-        in_parts = reduction and not ordered and len(self.group.stages) == 1 and reduction.term.dtype is not DType.BOOL
-        indices = (i for stage in self.group.stages for x in stage.loads() for i in scalar.indices_of(x))
+        formula = self.stage.formula
+        indices = (i for stage in self.kernel.stages for x in stage.loads() for i in scalar.indices_of(x))
         divisors = {atom.divisor for index in indices for atom, _ in index.terms if isinstance(atom, FloorDiv | Mod)}
         sizes = sorted({1, *divisors, math.lcm(*divisors)})
         units: dict[str, int] = {}
-        for name, extent in all_axes(formula) if in_parts else formula.axes:
+        for name, extent in formula.all_axes if may_cut_reduction(self.kernel) else formula.axes:
             possible = (n for n in sizes if n < extent and self._cut((*units.items(), (name, n))))
             if unit := next(possible, 0):
                 units[name] = unit
         return units
 
-    def _cut(self, cuts: Cuts) -> Slice | None:
+    def _cut(self, cuts: Cuts) -> SlicedKernel | None:
         try:
-            return cut_group(self.group, cuts, compact=not self.images)
+            return cut_kernel(self.kernel, cuts, compact=not self.images)
         except Uncuttable:
             return None
 
     @functools.cached_property
-    def _smallest(self) -> Slice | None:
+    def _smallest(self) -> SlicedKernel | None:
         return self._cut(tuple(self._units.items()))
 
     @functools.cached_property
     def _classes(self) -> tuple[list[str], list[str]]:
         """The output's axes, outermost first: those that select weights or lanes, and those that select pixels."""
-        formula, buffers = self.stage.formula, self.group.buffers
+        formula, buffers = self.stage.formula, self.kernel.buffers
         order = stored_order(buffers[self.stage.output])
         subscripts = [sorted(formula.indices[p].variables & {x for x, n in formula.axes if n > 1}) for p in order]
         subscripts = [names for names in subscripts if names]
         machine = Machine(self.target)
         along = (
-            vector_axis(self.stage, buffers, machine, may_reorder(self.group.float_mode)) if formula.reduction else ""
+            vector_axis(self.stage, buffers, machine, may_reorder(self.kernel.float_mode)) if formula.reduction else ""
         )
         channels = next((names for names in subscripts if along in names), subscripts[-1] if subscripts else [])
         return channels, list(dict.fromkeys(name for names in subscripts for name in names if name not in channels))
@@ -192,7 +191,7 @@ class Search:
         sizes = set(block_sizes(extent, math.lcm(unit, multiple))) | {
             n for n in block_sizes(extent, unit) if n < multiple
         }
-        if not may_be_ragged(self.group, name):
+        if not may_be_ragged(self.kernel, name):
             small = [n for n in range(1, math.isqrt(extent) + 1) if extent % n == 0]
             divisors = [n for n in (*small, *(extent // n for n in small)) if n % unit == 0]
             sizes = {max((n for n in divisors if n <= size), default=unit) for size in sizes}
@@ -227,11 +226,11 @@ class Search:
                 yield (batch, 1), h, k, whole
 
     @functools.cached_property
-    def _plain(self) -> list[_Candidate]:
+    def _plain(self) -> list[_Cutting]:
         return self._candidates([self.only] if self.only else self._output_cuts())
 
     @functools.cached_property
-    def _with_reductions(self) -> list[_Candidate]:
+    def _with_reductions(self) -> list[_Cutting]:
         reduction = self.stage.formula.reduction
         names = [name for name, _ in reduction.axes if name in self._units] if reduction else []
         # Only the longest axis is cut, into few parts, unless the scratchpad is very small for the layer.
@@ -242,7 +241,7 @@ class Search:
             cuts + part for cuts in {*outputs, *(x.cuts for x in self._plain[-1:])} for part in parts
         )
 
-    def _candidates(self, all_cuts: Iterable[Cuts]) -> list[_Candidate]:
+    def _candidates(self, all_cuts: Iterable[Cuts]) -> list[_Cutting]:
         """Those with the least computation first."""
         found = filter(None, map(self._candidate, all_cuts)) if self._smallest else ()
         return sorted(found, key=lambda candidate: (candidate.compute, candidate.cuts))
@@ -274,7 +273,7 @@ class Search:
             leaves |= low < 0 or high >= extent
         return tuple(shape), leaves
 
-    def _candidate(self, cuts: Cuts) -> _Candidate | None:
+    def _candidate(self, cuts: Cuts) -> _Cutting | None:
         piece, sizes = self._smallest, self.extents | dict(cuts)
         assert piece
         counts = {name: -(-self.extents[name] // size) for name, size in cuts if size < self.extents[name]}
@@ -284,7 +283,7 @@ class Search:
         depths, held = {f"{name}_slice": depth for depth, name in enumerate(counts, 1)}, []
         for window in piece.windows:
             shape, leaves = self._grown(window, sizes, reached)
-            constant = window.source.name in self.group.constants
+            constant = window.source.name in self.kernel.constants
             if self.images and not constant:
                 leaves |= bool(self.extents[self.images[3]] % 8) or blocks.must_be_blocked(window.source)
             if window.name in self._in_place and (constant or not leaves):
@@ -306,11 +305,11 @@ class Search:
             points = math.prod(sizes[name] for name, _ in formula.axes)
             own += self._aligned(points * formula.reduction.term.dtype.size)
             each += 4 * points / self._lanes
-        return _Candidate(cuts, tuple(counts.values()), tuple(held), own, each * math.prod(counts.values()))
+        return _Cutting(cuts, tuple(counts.values()), tuple(held), own, each * math.prod(counts.values()))
 
     @functools.cached_property
     def _in_place(self) -> Collection[str]:
-        return windows_in_place(self.group, self._smallest) if self._smallest else ()
+        return windows_in_place(self.kernel, self._smallest) if self._smallest else ()
 
     def _aligned(self, size: int) -> int:
         return aligned_size(size, self.target)
@@ -318,7 +317,7 @@ class Search:
     @functools.cached_property
     def _rates(self) -> dict[str, float]:
         """Roughly, the cycles for one result of each stage."""
-        return {stage.label: _result_cycles(stage, self.target) for stage in self.group.stages}
+        return {stage.label: _result_cycles(stage, self.target) for stage in self.kernel.stages}
 
     def _slice_cycles(self, sizes: Mapping[str, int]) -> float:
         channels, pixels = self._classes
@@ -329,18 +328,6 @@ class Search:
             cycles *= math.prod(sizes[name] / extent for name, extent in formula.reduction.axes if extent)
             cycles *= 1 + PIXEL_REUSE / across + CHANNEL_REUSE / min(vectors, 4)
         return cycles + SLICE_CYCLES
-
-
-def windows_in_place(group: Kernel, piece: Slice) -> set[str]:
-    """Those that cannot be copied or are not worth it: tiny operands, and tables of which the layer reads little."""
-    points = max(math.prod(extent for _, extent in all_axes(stage.formula)) for stage in group.stages)
-    return {
-        window.name
-        for window in piece.windows
-        if not window.movable
-        or window.source.bytes < SMALLEST_CACHED
-        or (window.gathered and math.prod(window.source.shape) > points)
-    }
 
 
 def _runs(window: Window, shape: Shape) -> int:
@@ -358,6 +345,6 @@ def _result_cycles(stage: KernelStage, target: Target) -> float:
     if reduction := formula.reduction:
         widest = max((load.dtype.size for load in scalar.loads(reduction.term)), default=4)
         dots = isinstance(reduction.term, scalar.Apply) and any(name.startswith("dot") for name in unit.instructions)
-        group = 4 // widest if dots and widest < 4 else 1
-        cycles += math.prod(extent for _, extent in reduction.axes) / unit.lanes(reduction.term.dtype) / group
+        kernel = 4 // widest if dots and widest < 4 else 1
+        cycles += math.prod(extent for _, extent in reduction.axes) / unit.lanes(reduction.term.dtype) / kernel
     return cycles / unit.multiply_adds

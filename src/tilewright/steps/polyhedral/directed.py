@@ -9,52 +9,66 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tilewright.core.diagnostics import Problem
 from tilewright.hardware.target import Target
-from tilewright.steps.directives import CHANGE_STORAGE, steps_of
+from tilewright.kernel.directive import Directive, ScheduleError
+from tilewright.steps.binding import Parallel, SplitAccumulator, Tensorize, Vectorize
+from tilewright.steps.guards import SkipPadding
+from tilewright.steps.layouts import Relayout
+from tilewright.steps.ordering import Reorder, TileLoops
 from tilewright.steps.polyhedral.legality import Original
 from tilewright.steps.polyhedral.model import pairs_where, shared_loops
 from tilewright.steps.polyhedral.tighten import tighten
-from tilewright.steps.schedule import DOCS, Directive
-from tilewright.steps.step import ScheduleError
+from tilewright.steps.schedule import DOCS
+from tilewright.steps.scheduled import misplaced
+from tilewright.steps.sliding import Slide
+from tilewright.steps.step import Step
+from tilewright.steps.storage import ComputeAt, Stage
+from tilewright.steps.transforms import Fuse, Shift, Skew
 from tilewright.tree import traversal
 from tilewright.tree.labels import label_statements
 from tilewright.tree.nodes import Function, Node, Scope, Tile
 
 MAX_SUGGESTED = 4
 """The largest factor of a skew, or offset of a shift, that is tried."""
+MAX_STEPS = 200
 MAX_LOOP_DEPTH = 24
 MAX_STATEMENTS = 4000
 
 
 def apply_directives(function: Function, directives: Sequence[Directive], target: Target) -> Function:
-    numbered = list(enumerate(directives, 1))
-    for changes_storage, group in itertools.groupby(numbered, lambda item: item[1].method in CHANGE_STORAGE):
-        steps = list(group)
-        if not changes_storage:
-            function = _checked(function, steps, target)
+    if len(directives) > MAX_STEPS:
+        raise ScheduleError(f"the schedule is longer than the limit of {MAX_STEPS} steps", directives[MAX_STEPS].where)
+    for only_reorders, group in itertools.groupby(directives, keeps_statements):
+        if only_reorders:
+            function = _checked(function, list(group), target)
             continue
-        for number, directive in steps:
-            function = label_statements(carry_out(function, directive, target, number))
+        for directive in group:
+            function = label_statements(carry_out(function, directive, target))
             if violation := Original(function).race():
-                raise ScheduleError([Problem(f"is illegal: {violation.what}", _where(number, directive), docs=DOCS)])
+                raise directive.blamed(ScheduleError(f"is illegal: {violation.what}", docs=DOCS))
     return replace(tighten(function), note="\n".join(["Schedule:", *(f"  {directive}" for directive in directives)]))
 
 
-def _where(number: int, directive: Directive) -> str:
-    return f"step {number}, {directive}"
+def keeps_statements(directive: Directive) -> bool:
+    """Whether it only reorders iterations. After any other, later steps are checked against its result instead."""
+    return not isinstance(directive, Stage | ComputeAt | Slide | Relayout | SplitAccumulator | SkipPadding | Tensorize)
 
 
-def carry_out(function: Function, directive: Directive, target: Target, number: int = 0) -> Function:
+def carry_out(function: Function, directive: Directive, target: Target) -> Function:
     try:
-        for step in steps_of(directive, function, target):
+        if not isinstance(directive, Step):
+            raise misplaced(directive)
+        for step in directive.expand(function, target):
+            conflict = None if keeps_statements(step) else step.conflict(function)
             function = step.rewrite(function)
+            if conflict:
+                raise ScheduleError(f"is illegal: {conflict}")
             function = replace(function, body=traversal.rewrite(function.body, _joined))
         depths = [len(loops) for _, loops in traversal.leaves(function.body)]
         if max(depths, default=0) > MAX_LOOP_DEPTH or len(depths) > MAX_STATEMENTS:
             raise ScheduleError(f"it passes the limit of {MAX_LOOP_DEPTH} nested loops or {MAX_STATEMENTS} statements")
     except ScheduleError as error:
-        raise ScheduleError([replace(problem, where=_where(number, directive)) for problem in error.problems]) from None
+        raise directive.blamed(error) from None
     return function
 
 
@@ -72,16 +86,16 @@ def _joined(node: Node) -> Node:
     return node.children[0] if len(node.children) == 1 and node == Scope(node.children) else node
 
 
-def _checked(function: Function, steps: Sequence[tuple[int, Directive]], target: Target) -> Function:
+def _checked(function: Function, steps: Sequence[Directive], target: Target) -> Function:
     original, history = Original(function), [function]
-    for number, directive in steps:
-        history.append(carry_out(history[-1], directive, target, number))
+    for directive in steps:
+        history.append(carry_out(history[-1], directive, target))
     if (violation := original.violation(history[-1])) is None:
         return history[-1]
     blamed = len(steps) - 1
     while blamed and (sooner := original.violation(history[blamed])):
         blamed, violation = blamed - 1, sooner
-    (number, directive), before, remedy = steps[blamed], history[blamed], ""
+    directive, before, remedy = steps[blamed], history[blamed], ""
     for repair in _repairs(original, before, directive):
         try:
             mended = before
@@ -92,43 +106,35 @@ def _checked(function: Function, steps: Sequence[tuple[int, Directive]], target:
         if original.violation(mended) is None:
             remedy = f"It is legal after {'.'.join(map(str, repair))}."
             break
-    raise ScheduleError([Problem(f"is illegal: {violation.what}", _where(number, directive), remedy, DOCS)])
+    raise directive.blamed(ScheduleError(f"is illegal: {violation.what}", remedy=remedy, docs=DOCS))
 
 
 def _repairs(original: Original, function: Function, directive: Directive) -> Iterator[list[Directive]]:
     """Steps that might make the directive legal if they came before it."""
-    options = dict(directive.options)
-    of = options.pop("of", "")
-    scoped = (("of", of),) if of else ()
+    of = getattr(directive, "of", "")
     nests = [loops for op, loops in traversal.leaves(function.body) if not of or getattr(op, "label", "") == of]
-    match directive.method, directive.arguments:
-        case "fuse", (loop, first, second):
+    match directive:
+        case Fuse(loop, first, second):
             around = {getattr(op, "label", ""): loops for op, loops in traversal.leaves(function.body)}
             level = [x.name for x in around[first]].index(loop)
             later = max((first, second), key=list(around).index)
             moved = around[later][level]
             for offset in range(1, 2 * MAX_SUGGESTED + 1):
-                yield [Directive("shift", (moved.name, offset if moved.step > 0 else -offset), (("of", later),))]
-        case (("tile" | "reorder"), given):
-            named = set((given[0] if given else options) if directive.method == "tile" else given)
+                yield [Shift(moved.name, offset if moved.step > 0 else -offset, later)]
+        case TileLoops(named) | Reorder(named):
             for loops in nests:
                 if len(levels := [level for level, loop in enumerate(loops) if loop.name in named]) == len(named):
-                    yield from _skews(original, function, [x.name for x in loops], levels[0], levels[-1], scoped)
+                    yield from _skews(original, function, [x.name for x in loops], levels[0], levels[-1], of)
                     break
-        case (("parallel" | "vectorize"), (name, *_)):
+        case Parallel(name) | Vectorize(name):
             # A wavefront: skewed until the inner loop carries every dependence, and then moved outside.
             pairs = {(a.name, b.name): None for loops in nests for a, b in itertools.pairwise(loops) if a.name == name}
             for (outer, inner), factor in itertools.product(pairs, (1, 2, 3, 4, -1, -2)):
-                yield [Directive("skew", (inner, outer, factor), scoped), Directive("reorder", (inner, outer), scoped)]
+                yield [Skew(inner, outer, factor, of), Reorder((inner, outer), of)]
 
 
 def _skews(
-    original: Original,
-    function: Function,
-    names: Sequence[str],
-    first: int,
-    last: int,
-    scoped: tuple[tuple[str, str], ...],
+    original: Original, function: Function, names: Sequence[str], first: int, last: int, of: str
 ) -> Iterator[list[Directive]]:
     """The least skews after which no dependence goes backwards in any of the loops from `first` to `last`."""
     inside = [
@@ -153,6 +159,6 @@ def _skews(
         if (factors := next((x for x in ordered if not goes_back(level, x)), None)) is None:
             return
         # Inner loops are skewed first, while the outer ones still have the values that the factors refer to.
-        skews[:0] = [Directive("skew", (names[level], names[n], c), scoped) for n, c in enumerate(factors, first) if c]
+        skews[:0] = [Skew(names[level], names[n], c, of) for n, c in enumerate(factors, first) if c]
     if skews:
         yield skews

@@ -7,26 +7,26 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tilewright.choose.cpu.dots import Dot, dot_named
-from tilewright.choose.cpu.operands import reads_of
-from tilewright.choose.cpu.winograd.filtering import MAX_POINTS, Filter, is_exact
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, total, var
 from tilewright.core.dtypes import DType, Shape
 from tilewright.core.intervals import simplify
 from tilewright.core.scalar import Const, cast
 from tilewright.graph.ops.windows import Conv
-from tilewright.hardware.machine import Machine
+from tilewright.hardware.instructions import INSTRUCTIONS, Instruction
+from tilewright.hardware.target import Target
 from tilewright.kernel.kernel import Kernel
+from tilewright.kernel.reads import reads_of
+from tilewright.rewrite.winograd.filtering import MAX_POINTS, Filter, is_exact
 from tilewright.tree.nodes import Buffer, may_reorder
 
 MIN_CHANNELS = 8
-_PAIRS = dot_named("dot_i16_i16")
+_PAIRS = INSTRUCTIONS["dot_i16_i16"]
 
 
 @dataclass(frozen=True, slots=True)
-class Problem:
-    group: Kernel
+class WinogradProblem:
+    layer: Kernel
     input: Buffer
     kernel: Buffer
     output: Buffer
@@ -34,7 +34,7 @@ class Problem:
     """For each spatial axis."""
     pads: Shape
     fill: Const
-    dot: Dot | None
+    dot: Instruction | None
     """The instruction that multiplies integers."""
 
     @property
@@ -44,6 +44,10 @@ class Problem:
     @property
     def sum_type(self) -> DType:
         return DType.I32 if self.dot else DType.F32
+
+    @property
+    def outputs(self) -> Shape:
+        return tuple(x.outputs for x in self.filters)
 
     @property
     def points(self) -> Shape:
@@ -76,19 +80,25 @@ class Problem:
         return total(i * math.prod(self.points[n + 1 :]) for n, i in enumerate(index))
 
 
-def problems(group: Kernel, machine: Machine) -> Iterator[Problem]:
-    stage = group.stages[0]
+def winograd_problems(layer: Kernel, target: Target) -> Iterator[WinogradProblem]:
+    stage = layer.stages[0]
     op, reduction = stage.op, stage.formula.reduction
-    if len(group.stages) > 1 or not isinstance(op, Conv) or not may_reorder(group.float_mode) or not reduction:
+    if (
+        len(layer.stages) > 1
+        or not isinstance(op, Conv)
+        or not may_reorder(layer.float_mode)
+        or not reduction
+        or layer.derived
+    ):
         return
-    window, buffers, reads = op.window, group.buffers, reads_of(reduction.term)
+    window, buffers, reads = op.window, layer.buffers, reads_of(reduction.term)
     if op.groups > 1 or max(window.strides + window.dilations) > 1 or len(window.kernel) > 2 or len(reads) != 2:
         return
     data, kernel = (buffers[read.load.buffer] for read in reads)
     dtype, channels = reduction.term.dtype, kernel.shape[1]
     whole = dtype is DType.I32
     if whole:
-        suits = _PAIRS.name in machine.target.vector.instructions and channels % _PAIRS.group == 0
+        suits = _PAIRS.name in target.vector.instructions and channels % _PAIRS.group == 0
     else:
         suits = {data.dtype, kernel.dtype} == {DType.F32}
     if (
@@ -101,12 +111,15 @@ def problems(group: Kernel, machine: Machine) -> Iterator[Problem]:
     ):
         return
     output, pads = buffers[stage.output], tuple(before for before, _ in window.pads)
+    # With two outputs along an axis, neither uses a point that holds the other's outermost input. With more, inputs
+    # outside an output's window are added and cancelled, which in float leaves their rounding error, or their NaN.
+    most = MAX_POINTS if whole or layer.float_mode == "fastest" else 2
     sizes = [
-        range(2, min(MAX_POINTS - taps + 1, max(extent, 2)) + 1) if taps > 1 else [1]
+        range(2, min(MAX_POINTS - taps + 1, max(extent, 2), most) + 1) if taps > 1 else [1]
         for taps, extent in zip(window.kernel, output.shape[2:], strict=True)
     ]
     fill = reads[0].fill or Const(0, data.dtype)
     for outputs in itertools.product(*sizes):
         filters = tuple(Filter(count, taps, whole) for count, taps in zip(outputs, window.kernel, strict=True))
         if not whole or is_exact(filters, data.dtype, kernel.dtype, channels):
-            yield Problem(group, data, kernel, output, filters, pads, fill, _PAIRS if whole else None)
+            yield WinogradProblem(layer, data, kernel, output, filters, pads, fill, _PAIRS if whole else None)

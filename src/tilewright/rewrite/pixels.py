@@ -9,50 +9,61 @@ The reader's loops over them become one, and any block of that loop is then a bo
 from __future__ import annotations
 
 import itertools
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from tilewright.choose.cpu.anatomy import position_variables, stride
-from tilewright.choose.cpu.operands import formula_ranges, replaced, with_term
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, var
 from tilewright.core.intervals import simplify
 from tilewright.core.scalar import Load
+from tilewright.hardware.target import Target
+from tilewright.kernel.directive import Rewrite, ScheduleError
 from tilewright.kernel.kernel import Kernel, KernelStage
+from tilewright.kernel.reads import position_variables, replaced, with_term
 from tilewright.tree.formula import Formula
 from tilewright.tree.layout import Layout
 from tilewright.tree.nodes import Buffer
+from tilewright.tree.regions import stride
 
 
-def with_joined_pixels(group: Kernel) -> Kernel:
-    """For a group of one reduction and the stages that feed it."""
-    *feeders, reader = group.stages
-    if len(feeders) != 1 or feeders[0].formula.reduction or not reader.formula.reduction:
-        return group
-    (copy,) = feeders
-    buffer, loads = group.buffers[copy.output], {load for load in reader.loads() if load.buffer == copy.output}
+@dataclass(frozen=True)
+class JoinPixels(Rewrite):
+    """Applies to a kernel of one reduction and one copy of an operand."""
+
+    def apply(self, kernel: Kernel, target: Target) -> Kernel:
+        if (joined := _with_joined_pixels(kernel)) is kernel:
+            raise ScheduleError("no reduction here walks straight through two axes of an operand's copy")
+        return joined
+
+
+def _with_joined_pixels(kernel: Kernel) -> Kernel:
+    *copies, reader = kernel.stages
+    if len(copies) != 1 or copies[0].formula.reduction or not copies[0].feeds or not reader.formula.reduction:
+        return kernel
+    (copy,) = copies
+    buffer, loads = kernel.buffers[copy.output], {load for load in reader.loads() if load.buffer == copy.output}
     order = [int(name[1:]) for index in buffer.stored.indices if (name := index.variable)]
     if len(loads) != 1 or len(order) != len(buffer.stored.indices):
-        return group
+        return kernel
     (load,) = loads
-    ranges = formula_ranges(reader.formula)
+    ranges = reader.formula.ranges
     walked = [simplify(i, ranges).variable or "" if isinstance(i, Affine) else "" for i in load.indices]
     for outer, inner in itertools.pairwise(p for p in order[:-1] if buffer.shape[p] > 1):
         own = copy.formula.axes[outer][0], copy.formula.axes[inner][0]
-        if _runs_on(group, copy, *own) and _runs_on(group, reader, walked[outer], walked[inner]):
+        if _runs_on(kernel, copy, *own) and _runs_on(kernel, reader, walked[outer], walked[inner]):
             copy, buffer, element = _joined(copy, buffer, load, order, outer, inner)
             reader = with_term(reader, replaced(reader.formula.reduction.term, load, element))
-            return with_joined_pixels(replace(group, stages=(copy, reader), intermediates=(buffer,)))
-    return group
+            return _with_joined_pixels(replace(kernel, stages=(copy, reader), intermediates=(buffer,)))
+    return kernel
 
 
-def _runs_on(group: Kernel, stage: KernelStage, outer: str, inner: str) -> bool:
+def _runs_on(kernel: Kernel, stage: KernelStage, outer: str, inner: str) -> bool:
     """Whether every access of the stage goes on from the end of its loop `inner` into the next `outer`."""
-    formula, extents, ranges = stage.formula, dict(stage.formula.axes), formula_ranges(stage.formula)
+    formula, extents, ranges = stage.formula, dict(stage.formula.axes), stage.formula.ranges
     exprs = [formula.value, *([formula.reduction.term] if formula.reduction else [])]
     if not {outer, inner} <= extents.keys() or {outer, inner} & position_variables(exprs):
         return False
-    accesses = [group.buffers[stage.output].at(*formula.indices), *stage.loads()]
-    steps = ([stride(x, group.buffers[x.buffer], name, ranges) for name in (outer, inner)] for x in accesses)
+    accesses = [kernel.buffers[stage.output].at(*formula.indices), *stage.loads()]
+    steps = ([stride(x, kernel.buffers[x.buffer], name, ranges) for name in (outer, inner)] for x in accesses)
     return all(near is not None and far == near * extents[inner] for far, near in steps)
 
 

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tilewright.choose.cpu.dots import GROUP
-from tilewright.choose.cpu.operands import replaced
-from tilewright.choose.cpu.winograd.filtering import divide_gain
-from tilewright.choose.cpu.winograd.problem import Problem
 from tilewright.core import scalar
 from tilewright.core.affine import affine, var
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Expr, Load, cast, holds, select
+from tilewright.kernel.reads import replaced
+from tilewright.rewrite.input_sums import GROUP
+from tilewright.rewrite.winograd.filtering import divide_gain
+from tilewright.rewrite.winograd.problem import WinogradProblem
 from tilewright.tree.formula import Formula, Reduction
 from tilewright.tree.layout import Layout
 from tilewright.tree.nodes import REGISTERS, Assign, Buffer, Function, Loop, Node, Scope, Tile, nest
 
 
-def _passes(name: str, problem: Problem, source: Expr, inverse: bool, sink: Assign, guard: Expr | None = None) -> Scope:
+def _passes(
+    name: str, problem: WinogradProblem, source: Expr, inverse: bool, sink: Assign, guard: Expr | None = None
+) -> Scope:
     """Transforms one patch, an axis at a time. `source` and `sink` are in terms of the loops `i` and `j`."""
     loops, label = "ij"[: len(problem.filters)], sink.label
     before = [x.points for x in problem.filters]
@@ -64,8 +66,8 @@ def _result(dtype: DType) -> Load:
     return Load("transformed", (), dtype)
 
 
-def plain_nests(problem: Problem) -> Function:
-    extents, stage = problem.extents, problem.group.stages[0]
+def plain_nests(problem: WinogradProblem) -> Function:
+    extents, stage = problem.extents, problem.layer.stages[0]
     patches, points, filters, channels = (extents[name] for name in "pekc")
     # Rows that are a multiple of 512 bytes apart would share a few cache sets.
     narrow, wide = problem.spectrum_type, problem.sum_type
@@ -109,6 +111,6 @@ def plain_nests(problem: Problem) -> Function:
     body = _passes("patch", problem, products.at(p, problem.point(within), k), True, sink, inside)
     backward = Tile((Loop.over("p", patches), Loop.over("k", filters)), body)
 
-    parameters = tuple(kernel if x.name == kernel.name else x for x in problem.group.parameters)
+    parameters = tuple(kernel if x.name == kernel.name else x for x in problem.layer.parameters)
     nests = (forward, replace(product, note="Multiply point by point, summing over the channels."), backward)
     return Function("layer", parameters, Scope(nests, (spectrum, products)))

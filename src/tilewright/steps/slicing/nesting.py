@@ -15,20 +15,24 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.choose.cpu.operands import replaced
-from tilewright.choose.scratchpad import transfers
-from tilewright.choose.scratchpad.constants import stacked
-from tilewright.choose.scratchpad.windows import Slice, Window, all_axes, dense_like, stored_order
+import numpy as np
+
 from tilewright.core import scalar
 from tilewright.core.affine import var
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Load
 from tilewright.graph.ops.reductions import Contract
 from tilewright.graph.ops.windows import Conv
-from tilewright.kernel.kernel import Derived, Kernel, KernelStage, Scheduled
+from tilewright.kernel.kernel import Derived, Kernel, KernelStage
+from tilewright.kernel.reads import replaced
+from tilewright.steps.describe import describe_schedule
+from tilewright.steps.scheduled import Scheduled
+from tilewright.steps.slicing import transfers
+from tilewright.steps.slicing.constants import stacked
+from tilewright.steps.slicing.windows import SlicedKernel, Window, dense_like, stored_order
 from tilewright.tree.formula import Formula, identity, subscripts
 from tilewright.tree.layout import Layout, axis
-from tilewright.tree.nodes import Buffer, Function, Loop, Node, Scope, nest
+from tilewright.tree.nodes import Buffer, Function, Node, Scope, nest
 from tilewright.tree.traversal import declarations, local_buffers, map_loads, rename_buffers
 
 Recipe = Callable[[Kernel], Scheduled]
@@ -49,84 +53,83 @@ class Cache:
 
 
 def nest_slices(
-    group: Kernel,
-    piece: Slice,
+    kernel: Kernel,
+    piece: SlicedKernel,
     caches: Mapping[str, Cache],
     recipe: Recipe,
     vector_bytes: int = 0,
     level: str = "",
     reduction_loops: int = 0,
-) -> Scheduled:
+) -> Kernel:
     """A window without a cache is used where it is. What only the slice itself needs is kept at `level`.
 
     The last `reduction_loops` of the slice's loops run over parts of the reduction.
     """
-    nester = _Nester(group, piece, caches, vector_bytes)
+    nester = _Nester(kernel, piece, caches, vector_bytes)
     outer = piece.loops[: len(piece.loops) - reduction_loops]
     if not reduction_loops:
         local = tuple(Buffer(x.name, x.source.dtype, x.shape, _kept_layout(x), level) for x in piece.intermediates)
-        body = nester.with_transfers([(piece.stages, local, outer)], recipe)
+        body = nester.with_transfers([(piece.stages, local)], recipe)
     else:
         partial, (start, step, finish) = _in_parts(piece, nester.namer("partial"), level)
         nester.given[partial.name] = partial
-        inner = nest(piece.loops[len(outer) :], nester.with_transfers([((step,), (), piece.loops)], recipe))
-        body = nester.with_transfers([((start,), (), outer), inner, ((finish,), (), outer)], recipe)
+        inner = nest(piece.loops[len(outer) :], nester.with_transfers([((step,), ())], recipe))
+        body = nester.with_transfers([((start,), ()), inner, ((finish,), ())], recipe)
         body = replace(body, buffers=(*body.buffers, partial))
-    tensors = [buffer for buffer in group.parameters if buffer.name not in group.constants]
-    function = Function("layer", (*tensors[:-1], *nester.constants, *tensors[-1:]), nest(outer, body))
-    derived = {buffer.name: how for buffer, how in nester.constants.items()}
     macs = _macs(piece.stages) * math.prod(loop.extent or 0 for loop in piece.loops)
-    executed = None if macs == _macs(group.stages) else macs
-    return replace(_combined(nester.parts), function=function, derived=derived, executed_macs=executed)
+    sliced = _joined(kernel, nest(outer, body), nester.constants, nester.parts)
+    return replace(sliced, executed_macs=None if macs == _macs(kernel.stages) else macs)
 
 
 def _macs(stages: Sequence[KernelStage]) -> int:
     products = (stage.formula for stage in stages if isinstance(stage.op, Conv | Contract))
-    return sum(math.prod(extent for _, extent in all_axes(formula)) for formula in products)
+    return sum(math.prod(extent for _, extent in formula.all_axes) for formula in products)
 
 
-def stage_group(group: Kernel, stage: KernelStage) -> Kernel:
+def stage_kernel(kernel: Kernel, stage: KernelStage) -> Kernel:
     """One stage by itself, with the intermediates that it uses as parameters."""
     read = dict.fromkeys(load.buffer for load in stage.loads() if load.buffer != stage.output)
-    parameters = tuple(group.buffers[name] for name in (*read, stage.output))
-    return Kernel(parameters, (stage,), (), group.float_mode)
+    parameters = tuple(kernel.buffers[name] for name in (*read, stage.output))
+    return Kernel(parameters, (stage,), (), kernel.float_mode)
 
 
-def in_turn(group: Kernel, sliced: Callable[[Kernel], Scheduled | None]) -> Scheduled | None:
-    """One stage after the other, each as `sliced` makes it. None if that fails for any."""
-    parts, nodes, constants = [], list[Node](), dict[Buffer, Derived]()
-    tensors = [buffer for buffer in group.parameters if buffer.name not in group.constants]
-    schedules = [sliced(stage_group(group, stage)) for stage in group.stages]
-    local = {buffer.name for x in schedules if x for buffer in local_buffers(x.function.body)}
-    shared = {buffer.name for buffer in (*tensors, *group.intermediates)}
-    namer = Namer(local | shared)
-    for scheduled in schedules:
-        if scheduled is None:
-            return None
-        function = scheduled.function
+def in_turn(kernel: Kernel, build: Recipe) -> Kernel:
+    """One stage after the other, each as `build` makes it."""
+    nodes, constants = list[Node](), dict[Buffer, Derived]()
+    tensors = [buffer for buffer in kernel.parameters if not buffer.constant]
+    parts = [build(stage_kernel(kernel, stage)) for stage in kernel.stages]
+    shared = {buffer.name for buffer in (*tensors, *kernel.intermediates)}
+    namer = Namer(shared | {buffer.name for x in parts for buffer in local_buffers(x.function.body)})
+    for part in parts:
+        function, derived = part.function, dict(part.kernel.derived)
         hiding = shared.intersection(buffer.name for buffer in local_buffers(function.body))
-        names = {name: namer(name) for name in (*scheduled.derived, *sorted(hiding))}
-        for buffer in function.parameters:
-            if buffer.name in scheduled.derived:
-                constants[replace(buffer, name=names[buffer.name])] = scheduled.derived[buffer.name]
-        parts.append((scheduled, 1))
+        own = [buffer for buffer in function.parameters if buffer.constant]
+        names = {name: namer(name) for name in (*(buffer.name for buffer in own), *sorted(hiding))}
+        for buffer in own:
+            constants[replace(buffer, name=names[buffer.name])] = derived.get(
+                buffer.name, Derived(buffer.name, np.asarray)
+            )
         nodes.append(rename_buffers(function.body, names))
-    function = Function("layer", (*tensors[:-1], *constants, *tensors[-1:]), Scope(tuple(nodes), group.intermediates))
-    return replace(_combined(parts), function=function, derived={x.name: how for x, how in constants.items()})
+    return _joined(kernel, Scope(tuple(nodes), kernel.intermediates), constants, parts)
 
 
-def _combined(parts: Sequence[tuple[Scheduled, int]]) -> Scheduled:
-    """The figures of these schedules, each run so many times, with the function of the slowest."""
-    slowest = max(parts, key=lambda part: part[0].cycles * part[1])[0]
-    cycles, compute = (sum(getattr(x, key) * times for x, times in parts) for key in ("cycles", "compute_cycles"))
-    return Scheduled(slowest.function, slowest.description, cycles, compute, slowest.bottleneck)
+def _joined(kernel: Kernel, body: Node, constants: Mapping[Buffer, Derived], parts: Sequence[Scheduled]) -> Kernel:
+    *tensors, output = (buffer for buffer in kernel.parameters if not buffer.constant)
+    earlier = dict(kernel.derived)
+    return replace(
+        Kernel.of(Function("layer", (*tensors, *constants, output), body)),
+        derived=tuple((buffer.name, how.after(earlier.get(how.source))) for buffer, how in constants.items()),
+        notes=tuple(dict.fromkeys(filter(None, map(describe_schedule, parts)))),
+    )
 
 
 def _kept_layout(window: Window) -> Layout:
     return dense_like(window.source, window.shape)
 
 
-def _in_parts(piece: Slice, name: str, level: str) -> tuple[Buffer, tuple[KernelStage, KernelStage, KernelStage]]:
+def _in_parts(
+    piece: SlicedKernel, name: str, level: str
+) -> tuple[Buffer, tuple[KernelStage, KernelStage, KernelStage]]:
     """A buffer of partial results, and the stages that start them, take one part of the reduction, and finish."""
     (stage,) = piece.stages
     formula, reduction = stage.formula, stage.formula.reduction
@@ -146,18 +149,18 @@ def _in_parts(piece: Slice, name: str, level: str) -> tuple[Buffer, tuple[Kernel
     )
 
 
-_Work = tuple[tuple[KernelStage, ...], tuple[Buffer, ...], tuple[Loop, ...]]
-"""Stages, their intermediates, and the loops around them."""
+_Work = tuple[tuple[KernelStage, ...], tuple[Buffer, ...]]
+"""Stages and their intermediates."""
 
 
 class _Nester:
-    def __init__(self, group: Kernel, piece: Slice, caches: Mapping[str, Cache], vector_bytes: int) -> None:
-        self.group, self.piece, self.caches, self.vector_bytes = group, piece, caches, vector_bytes
+    def __init__(self, kernel: Kernel, piece: SlicedKernel, caches: Mapping[str, Cache], vector_bytes: int) -> None:
+        self.kernel, self.piece, self.caches, self.vector_bytes = kernel, piece, caches, vector_bytes
         self.windows = {window.name: window for window in piece.windows}
-        self.namer = Namer([*self.windows, *group.buffers])
+        self.namer = Namer([*self.windows, *kernel.buffers])
         self.given: dict[str, Buffer] = {}
         self.constants: dict[Buffer, Derived] = {}
-        self.parts: list[tuple[Scheduled, int]] = []
+        self.parts: list[Scheduled] = []
 
     def with_transfers(self, steps: Sequence[_Work | Node], recipe: Recipe) -> Scope:
         staging = _Staging({}, [], [], [])
@@ -165,7 +168,7 @@ class _Nester:
         return Scope((*staging.fills, *staging.reads, *nodes, *staging.writes), tuple(staging.buffers.values()))
 
     def _is_constant(self, window: Window) -> bool:
-        return window.source.name in self.group.constants
+        return window.source.name in self.kernel.constants
 
     def _as_seen(self, window: Window) -> Buffer:
         """The buffer that the slice is scheduled for. It has the strides of whatever will stand for it."""
@@ -184,7 +187,6 @@ class _Nester:
         self,
         stages: tuple[KernelStage, ...],
         local: tuple[Buffer, ...],
-        loops: tuple[Loop, ...],
         recipe: Recipe,
         staging: _Staging,
     ) -> Node:
@@ -193,14 +195,14 @@ class _Nester:
         buffers = [*map(self._as_seen, windows), *self.given.values()]
         buffers.sort(key=lambda buffer: buffer.name == stages[-1].output)
         constants = frozenset(window.name for window in windows if self._is_constant(window))
-        scheduled = recipe(Kernel(tuple(buffers), stages, local, self.group.float_mode))
-        self.parts.append((scheduled, math.prod(loop.extent or 0 for loop in loops)))
+        scheduled = recipe(Kernel(tuple(buffers), stages, local, self.kernel.float_mode))
+        self.parts.append(scheduled)
         function = scheduled.function
         for name in declarations(function):
             self.namer(name)
         moves: dict[str, Callable[[Load], Load]] = {}
         for parameter in function.parameters:
-            derived = scheduled.derived.get(parameter.name)
+            derived = dict(scheduled.kernel.derived).get(parameter.name)
             if derived or parameter.name in constants:
                 window = self.windows[derived.source if derived else parameter.name]
                 moves[parameter.name] = self._constant(parameter, window, derived, staging)

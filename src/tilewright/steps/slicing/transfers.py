@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from tilewright.choose.cpu.anatomy import LANE
-from tilewright.choose.scratchpad.windows import Window, stored_order
 from tilewright.core.affine import Affine, affine, maximum, minimum, var
 from tilewright.core.dtypes import DType
 from tilewright.core.intervals import Ranges, interval, simplify
 from tilewright.core.scalar import Const, Load
+from tilewright.steps.slicing.windows import Window, stored_order
 from tilewright.tree.formula import axes_for, loops_over
 from tilewright.tree.nodes import COPY, LANES, Assign, Buffer, Loop, Node, Tile
 
@@ -66,7 +65,7 @@ def fills(window: Window, cache: Buffer, ranges: Ranges, lanes: int) -> list[Nod
 
 def _fill(loops: list[Loop], target: Load, value: Const, lanes: int) -> Node:
     *outer, inner = loops
-    count, lane = inner.stop - inner.start, LANE
+    count, lane = inner.stop - inner.start, "lane"
     if lanes > 1 and target.dtype not in (DType.BOOL, DType.F16):
         element = inner.start + var(inner.name) * lanes + var(lane)
         loops = [*outer, Loop.over(inner.name, count.ceil_div(lanes))]

@@ -9,15 +9,16 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from tilewright.choose.scratchpad.nesting import Recipe, nest_slices
-from tilewright.choose.scratchpad.windows import cut_group, may_be_ragged
 from tilewright.core import scalar
 from tilewright.core.affine import var
 from tilewright.core.dtypes import Shape
 from tilewright.graph.ops.windows import Conv, Pool
-from tilewright.hardware.target import Vector
-from tilewright.kernel.kernel import Kernel, KernelStage, Scheduled
-from tilewright.steps.loops import Unroll
+from tilewright.hardware.target import Target
+from tilewright.kernel.kernel import Kernel, KernelStage
+from tilewright.steps.binding import Unroll
+from tilewright.steps.scheduled import Scheduled
+from tilewright.steps.slicing.nesting import Recipe, nest_slices
+from tilewright.steps.slicing.windows import cut_kernel, may_be_ragged
 from tilewright.steps.step import find_sites
 from tilewright.tree.layout import Layout, axis
 from tilewright.tree.nodes import Buffer, Function
@@ -43,13 +44,13 @@ def kernel_layout(shape: Shape) -> Layout:
     return Layout(indices, (math.ceil(shape[0] / 32), math.ceil(shape[1] / 32), *shape[2:], 8, 32, 4))
 
 
-def image_axes(group: Kernel) -> tuple[str, ...] | None:
+def image_axes(kernel: Kernel) -> tuple[str, ...] | None:
     """The last stage's loops over the batch, channels, height and width, if it is a convolution or pool of images."""
-    stage = group.stages[-1]
+    stage = kernel.stages[-1]
     names = tuple(index.variable or "" for index in stage.formula.indices)
     if not isinstance(stage.op, Conv | Pool) or len(names) != 4 or len(stage.formula.axes) != 4:
         return None
-    return names if all(may_be_ragged(group, name) for name in names) else None
+    return names if all(may_be_ragged(kernel, name) for name in names) else None
 
 
 def is_activation(tensor: Buffer) -> bool:
@@ -76,21 +77,21 @@ def cache_layout(shape: Shape, needed: Shape) -> tuple[Layout, Shape]:
     return Layout(tuple(indices), tuple(stored)), (*shape[:3], 8 * kept)
 
 
-def block_by_block(group: Kernel, names: tuple[str, ...], vector: Vector, recipe: Recipe) -> Scheduled:
+def block_by_block(kernel: Kernel, names: tuple[str, ...], target: Target, recipe: Recipe) -> Scheduled:
     """Schedules a slice of whole blocks."""
-    (stage,), (_, channels, height, width) = group.stages, names
+    (stage,), (_, channels, height, width) = kernel.stages, names
     assert stage.formula.reduction
     # Where a block's sums are one vector, two blocks are computed together, so that each input serves twice.
-    is_narrow = _is_dense(stage) and vector.lanes(stage.formula.reduction.term.dtype) == 32
+    is_narrow = _is_dense(stage) and target.vector.lanes(stage.formula.reduction.term.dtype) == 32
     depth = 64 if is_narrow and dict(stage.formula.axes)[channels] % 64 == 0 else 32
-    piece = cut_group(group, ((height, 8), (width, 8), (channels, depth)), "block", compact=False)
+    piece = cut_kernel(kernel, ((height, 8), (width, 8), (channels, depth)), "block", compact=False)
 
     def one_block(block: Kernel) -> Scheduled:
         scheduled = recipe(_with_channel_blocks(block))
         function = _with_fixed_columns(scheduled.function, block)
-        return replace(scheduled, function=replace(function, parameters=tuple(map(_in_blocks, function.parameters))))
+        return replace(scheduled, tree=replace(function, parameters=tuple(map(_in_blocks, function.parameters))))
 
-    return nest_slices(group, piece, {}, one_block)
+    return Scheduled(nest_slices(kernel, piece, {}, one_block), target)
 
 
 def _is_dense(stage: KernelStage) -> bool:
@@ -111,20 +112,20 @@ def _with_fixed_columns(function: Function, block: Kernel) -> Function:
     assert stage.formula.reduction
     name, extent = stage.formula.reduction.axes[1]
     is_short = 1 < extent <= UNROLLED_TAPS and find_sites(function, name, stage.label)
-    return Unroll(name, stage.label).rewrite(function) if is_short else function
+    return Unroll(name, of=stage.label).rewrite(function) if is_short else function
 
 
-def _with_channel_blocks(group: Kernel) -> Kernel:
+def _with_channel_blocks(kernel: Kernel) -> Kernel:
     """With the sum over channels as one over blocks and one inside them, so that both have constant strides."""
-    (stage,) = group.stages
+    (stage,) = kernel.stages
     reduction = stage.formula.reduction
     if not reduction or not _is_dense(stage):
-        return group
+        return kernel
     *taps, (name, depth) = reduction.axes
     if depth > 32 and depth % 32 == 0:
         term = scalar.substitute(reduction.term, {name: var(f"{name}o") * 32 + var(name)})
         reduction = replace(reduction, axes=((f"{name}o", depth // 32), *taps, (name, 32)), term=term)
-    kernels = {load.buffer for load in scalar.loads(reduction.term)} & group.constants
-    parameters = (replace(x, layout=kernel_layout(x.shape)) if x.name in kernels else x for x in group.parameters)
+    kernels = {load.buffer for load in scalar.loads(reduction.term)} & kernel.constants
+    parameters = (replace(x, layout=kernel_layout(x.shape)) if x.name in kernels else x for x in kernel.parameters)
     stages = (replace(stage, formula=replace(stage.formula, reduction=reduction)),)
-    return replace(group, parameters=tuple(parameters), stages=stages)
+    return replace(kernel, parameters=tuple(parameters), stages=stages)

@@ -9,31 +9,47 @@ Neighbouring windows overlap, so each pixel's channels are summed once, and then
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass, field
 
-from tilewright.choose.cpu.dots import GROUP
-from tilewright.choose.cpu.operands import Rewritten, formula_ranges
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, var
 from tilewright.core.dtypes import DType
 from tilewright.core.intervals import interval
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Load, cast
-from tilewright.kernel.kernel import KernelStage
-from tilewright.steps.loops import Tensorize, Unroll
-from tilewright.steps.step import Step
-from tilewright.tree.formula import Axes, Formula, Reduction
+from tilewright.kernel.kernel import Derived, KernelStage
+from tilewright.tree.formula import Axes, Formula, Reduction, subscripts
 from tilewright.tree.nodes import Buffer
 
-SUM_BYTES = "sum_bytes"
+GROUP = "part"
+"""The loop over one group of a sum."""
 LONGEST_GROUP = 64
-UNROLLED_TAPS = 49
 
 
-def sum_inputs(element: Load, source: Buffer, formula: Formula, result: Rewritten, namer: Namer) -> Load:
+@dataclass(slots=True)
+class Additions:
+    """The stages, buffers and constants that a rewrite puts before a stage."""
+
+    namer: Namer
+    stages: list[KernelStage] = field(default_factory=list)
+    intermediates: list[Buffer] = field(default_factory=list)
+    constants: list[tuple[Buffer, Derived]] = field(default_factory=list)
+
+    def add(self, stage: KernelStage, output: Buffer) -> None:
+        self.stages.append(stage)
+        self.intermediates.append(output)
+
+    def derive(self, name: str, dtype: DType, axes: Axes, derived: Derived) -> Load:
+        buffer = Buffer(self.namer(name), dtype, tuple(extent for _, extent in axes), constant=True)
+        self.constants.append((buffer, derived))
+        return buffer.at(*subscripts(axes))
+
+
+def sum_inputs(element: Load, source: Buffer, formula: Formula, result: Additions) -> Load:
     """Adds the stages to `result`. `formula` has been cut into groups, and `element` is the input of its term."""
     assert formula.reduction
     *taps, (run, runs), (_, group) = formula.reduction.axes
-    ranges, along = formula_ranges(formula), var(run) * group + var(GROUP)
+    ranges, along = formula.ranges, var(run) * group + var(GROUP)
     # Only a dense run of groups can be summed at once.
     joined = source.stored.indices[-1].variable is not None
     size = math.gcd(runs * group, LONGEST_GROUP if joined else group * 8)
@@ -44,25 +60,22 @@ def sum_inputs(element: Load, source: Buffer, formula: Formula, result: Rewritte
         rest = index - along if GROUP in index.variables else index
         low, high = interval(rest, ranges)
         step = math.gcd(*(coefficient for _, coefficient in rest.terms))
-        inside.append(Affine((), low) + (var(run) * size + var(GROUP)) * int(GROUP in index.variables))
+        inside.append(var(run) * size + var(GROUP) + low if GROUP in index.variables else Affine((), low))
         if high > low:
             axes.append((names(min(rest.variables, key=lambda x: (x in dict(taps), x))), (high - low) // step + 1))
             inside[-1] += var(axes[-1][0]) * step
             outside.append(Affine(tuple((x, c // step) for x, c in rest.terms), (rest.offset - low) // step))
-    name = namer("pixel_sum")
     pieces = ((run, runs * group // size), (GROUP, size))
-    pixel = _add_sum(result, name, tuple(axes), pieces, source.at(*inside), [Tensorize("", GROUP, SUM_BYTES, name)])
+    pixel = _add_sum(result, "pixel_sum", tuple(axes), pieces, source.at(*inside))
     if not (taps := [(x, n) for x, n in taps if n > 1]):
         return pixel.at(*outside)
     own = tuple(pair for pair in formula.axes if pair[0] in scalar.variables(element))
-    name = namer("window_sum")
-    unrolled: list[Step] = [Unroll(x, name) for x, _ in taps if math.prod(n for _, n in taps) <= UNROLLED_TAPS]
-    return _add_sum(result, name, own, tuple(taps), pixel.at(*outside), unrolled).at(*(var(x) for x, _ in own))
+    return _add_sum(result, "window_sum", own, tuple(taps), pixel.at(*outside)).at(*(var(x) for x, _ in own))
 
 
-def _add_sum(result: Rewritten, name: str, axes: Axes, summed: Axes, element: Load, steps: list[Step]) -> Buffer:
+def _add_sum(result: Additions, name: str, axes: Axes, summed: Axes, element: Load) -> Buffer:
+    name = result.namer(name)
     reduction = Reduction("add", summed, cast(element, DType.I32))
     buffer = Buffer(name, DType.I32, tuple(extent for _, extent in axes))
     result.add(KernelStage(name, name, Formula.of(axes, reduction.result, reduction), feeds=True), buffer)
-    result.steps[name] = steps
     return buffer

@@ -1,4 +1,4 @@
-"""Cuts a group into equal slices. One slice is a smaller group, over windows of the original's operands.
+"""Cuts a kernel into equal slices. One slice is a smaller kernel, over windows of the original's operands.
 
     for h in 0..56: y[h] = sum(x[h + r - 1] if 0 <= h + r - 1 < 56 else 0)
 
@@ -14,25 +14,32 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from tilewright.choose.cpu.operands import Read, formula_ranges, is_padding
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, atom_variables, linear, var
 from tilewright.core.dtypes import Shape
 from tilewright.core.intervals import Interval, Ranges, interval, simplify
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Const, Expr, Holds, Load, Position, Select
+from tilewright.kernel.directive import ScheduleError
 from tilewright.kernel.kernel import Kernel, KernelStage
+from tilewright.kernel.reads import Read, is_padding
 from tilewright.tree.formula import Axes, Formula
 from tilewright.tree.layout import Layout
 from tilewright.tree.nodes import Buffer, Loop
 from tilewright.tree.regions import ranges_inside
 
+MAX_SLICES = 1 << 15
+SMALLEST_CACHED = 16
+"""Bytes. A copy of a smaller operand costs more than reading it where it is."""
+
 Cuts = tuple[tuple[str, int], ...]
 """Axes of the last stage with the size of a slice along each, in the order of their loops."""
 
 
-class Uncuttable(Exception):
-    """The slices would not all be the same computation."""
+class Uncuttable(ScheduleError):
+    def __init__(self) -> None:
+        what = "the slices would not all be the same computation"
+        super().__init__(what, remedy="Cut other loops, or choose sizes that divide them.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,21 +76,17 @@ class Window:
 
 
 @dataclass(frozen=True, slots=True)
-class Slice:
+class SlicedKernel:
     loops: tuple[Loop, ...]
     """Over the slices."""
     stages: tuple[KernelStage, ...]
     windows: tuple[Window, ...]
-    """Those of the group's parameters, the written one last."""
+    """Those of the kernel's parameters, the written one last."""
     intermediates: tuple[Window, ...]
 
     @property
     def ranges(self) -> Ranges:
         return ranges_inside(self.loops)
-
-
-def all_axes(formula: Formula) -> Axes:
-    return formula.axes + (formula.reduction.axes if formula.reduction else ())
 
 
 def stored_order(buffer: Buffer) -> list[int]:
@@ -96,34 +99,36 @@ def dense_like(source: Buffer, shape: Shape) -> Layout:
     return Layout.ordered(shape, stored_order(source))
 
 
-def may_be_ragged(group: Kernel, name: str) -> bool:
+def may_be_ragged(kernel: Kernel, name: str) -> bool:
     """Whether results past the end of this axis fall outside the output, and are harmless to compute."""
-    last = group.stages[-1]
-    if any(scalar.children(load) for stage in group.stages for load in stage.loads()):
+    last = kernel.stages[-1]
+    if any(scalar.children(load) for stage in kernel.stages for load in stage.loads()):
         return False
     extent = dict(last.formula.axes).get(name, 0)
-    return (var(name), extent) in zip(last.formula.indices, group.buffers[last.output].shape, strict=True)
+    return (var(name), extent) in zip(last.formula.indices, kernel.buffers[last.output].shape, strict=True)
 
 
-def cut_group(group: Kernel, cuts: Cuts, suffix: str = "slice", compact: bool = True) -> Slice:
+def cut_kernel(kernel: Kernel, cuts: Cuts, suffix: str = "slice", compact: bool = True) -> SlicedKernel:
     """The loops over slices are called `axis_suffix`. With `compact`, a window skips what a stride skips."""
-    last = group.stages[-1]
-    extents = dict(all_axes(last.formula))
-    if any(extents[name] % size and not may_be_ragged(group, name) for name, size in cuts):
+    last = kernel.stages[-1]
+    extents = dict(last.formula.all_axes)
+    if any(extents[name] % size and not may_be_ragged(kernel, name) for name, size in cuts):
         raise Uncuttable
     counts = {name: math.ceil(extents[name] / size) for name, size in cuts}
     loops = {name: Loop.over(f"{name}_{suffix}", count) for name, count in counts.items() if count > 1}
-    cutter = _Cutter(group, frozenset(loop.name for loop in loops.values()))
+    cutter = _Slicer(kernel, frozenset(loop.name for loop in loops.values()))
     parts = {name: (var(loops[name].name) * size if name in loops else Affine(), size) for name, size in cuts}
     stages = [cutter.stage(last, parts)]
-    stages += [cutter.stage(stage, cutter.needed_of(stage)) for stage in reversed(group.stages[:-1])]
+    stages += [cutter.stage(stage, cutter.needed_of(stage)) for stage in reversed(kernel.stages[:-1])]
     windows = {use.name: use.window(compact and use.source.name not in cutter.local) for use in cutter.uses.values()}
     outer = sorted((x for x in windows.values() if x.source.name not in cutter.local), key=lambda x: x.written)
     result = outer[-1]
     if any(x.source == result.source and (x.origin, x.shape) != (result.origin, result.shape) for x in outer):
         raise Uncuttable
     inner = tuple(x for x in windows.values() if x.source.name in cutter.local)
-    return Slice(tuple(loops.values()), tuple(_rebased(x, windows) for x in reversed(stages)), tuple(outer), inner)
+    return SlicedKernel(
+        tuple(loops.values()), tuple(_rebased(x, windows) for x in reversed(stages)), tuple(outer), inner
+    )
 
 
 @dataclass(slots=True)
@@ -162,12 +167,12 @@ class _Use:
         )
 
 
-class _Cutter:
+class _Slicer:
     """Takes the stages last to first, so that it knows what is needed of each."""
 
-    def __init__(self, group: Kernel, loops: frozenset[str]) -> None:
-        self.buffers, self.loops = group.buffers, loops
-        self.local = {buffer.name for buffer in group.intermediates}
+    def __init__(self, kernel: Kernel, loops: frozenset[str]) -> None:
+        self.buffers, self.loops = kernel.buffers, loops
+        self.local = {buffer.name for buffer in kernel.intermediates}
         self.uses: dict[object, _Use] = {}
         self.namer = Namer(self.buffers)
 
@@ -191,8 +196,8 @@ class _Cutter:
         def resized(axes: Axes) -> Axes:
             return tuple((name, parts[name][1] if name in parts else extent) for name, extent in axes)
 
-        before = formula_ranges(formula)
-        ranges = {name: (0, extent - 1) for name, extent in resized(all_axes(formula))}
+        before = formula.ranges
+        ranges = {name: (0, extent - 1) for name, extent in resized(formula.all_axes)}
         moved = {name: first + var(name) for name, (first, _) in parts.items()}
 
         def place(index: Affine) -> Affine:
@@ -269,3 +274,15 @@ def _rebased(stage: KernelStage, windows: Mapping[str, Window]) -> KernelStage:
     indices = tuple(i for i in counted(stage.output, formula.indices) if isinstance(i, Affine))
     reduction = formula.reduction and replace(formula.reduction, term=scalar.rewrite(formula.reduction.term, rule))
     return replace(stage, formula=Formula(formula.axes, indices, scalar.rewrite(formula.value, rule), reduction))
+
+
+def windows_in_place(kernel: Kernel, piece: SlicedKernel) -> set[str]:
+    """Those that cannot be copied or are not worth it: tiny operands, and tables of which the layer reads little."""
+    points = max(math.prod(extent for _, extent in stage.formula.all_axes) for stage in kernel.stages)
+    return {
+        window.name
+        for window in piece.windows
+        if not window.movable
+        or window.source.bytes < SMALLEST_CACHED
+        or (window.gathered and math.prod(window.source.shape) > points)
+    }

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilewright.choose.scratchpad.windows import Window
 from tilewright.core.dtypes import Array
 from tilewright.kernel.kernel import Derived
+from tilewright.steps.slicing.windows import Window
 from tilewright.tree.nodes import Buffer, Loop
 
 

@@ -1,78 +1,50 @@
-"""What recipes need to know about the machine, and about one stage's nest as it now stands in the tree."""
+"""The role of each loop in one stage's nest, as the steps so far have left it."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, var
 from tilewright.core.intervals import Ranges, interval, simplify
-from tilewright.core.scalar import Expr, Holds, Load, Position
-from tilewright.cost.nest import Estimate, Operand
+from tilewright.core.scalar import Expr, Load
+from tilewright.cost.nest import Operand
 from tilewright.hardware.machine import Machine
-from tilewright.kernel.kernel import Variant
-from tilewright.steps.loops import Collapse, Reorder, trip_count
-from tilewright.steps.step import Step, apply_steps, labels
-from tilewright.tree.nodes import REGISTERS, Assign, Buffer, Function, Loop, Node, Scope, Tile
-from tilewright.tree.regions import ranges_inside
+from tilewright.kernel.reads import position_variables
+from tilewright.steps.binding import Bind
+from tilewright.steps.loops import Collapse, Split, trip_count
+from tilewright.steps.ordering import Reorder
+from tilewright.steps.scheduled import Scheduled
+from tilewright.steps.step import Step, labels
+from tilewright.tree.nodes import LANES, REGISTERS, Assign, Buffer, Loop, Node, Scope, Tile
+from tilewright.tree.regions import ranges_inside, stride
 from tilewright.tree.traversal import children, declarations, leaves
 
 LANE = "lane"
 
 
 @dataclass(frozen=True, slots=True)
-class Cost:
-    """Predicted cycles."""
-
-    cycles: float = 0
-    compute: float = 0
-    limits: Mapping[str, float] = field(default_factory=dict)
-
-    @staticmethod
-    def of(estimate: Estimate) -> Cost:
-        return Cost(estimate.cycles, estimate.compute_cycles, {estimate.bottleneck: estimate.cycles})
-
-    def __add__(self, other: Cost) -> Cost:
-        limits = {
-            name: self.limits.get(name, 0) + other.limits.get(name, 0) for name in {**self.limits, **other.limits}
-        }
-        return Cost(self.cycles + other.cycles, self.compute + other.compute, limits)
-
-    def __mul__(self, times: float) -> Cost:
-        return Cost(self.cycles * times, self.compute * times, {name: x * times for name, x in self.limits.items()})
-
-    @property
-    def bottleneck(self) -> str:
-        return max(self.limits, key=self.limits.__getitem__, default="")
-
-
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    """A function after a recipe, with the cost of one execution of the stage's own loops."""
-
-    function: Function
-    cost: Cost
-    description: str = ""
-    variants: Mapping[Variant, float] = field(default_factory=dict)
-    """The best few register tiles, with their cycles relative to the best."""
-
-
-@dataclass(frozen=True, slots=True)
-class Anatomy:
+class LoopRoles:
+    scheduled: Scheduled
     label: str
     loops: tuple[Loop, ...]
     """The stage's own loops over its output."""
     steps: tuple[Loop, ...]
-    """Those of its reduction."""
+    """The loops of its reduction."""
     update: Assign | None
     store: Assign
     ranges: Ranges
     buffers: Mapping[str, Buffer]
     repeats: int
     """The iterations of the loops around it, which it shares with other stages."""
+
+    def then(self, *steps: Step) -> LoopRoles:
+        roles = classify(self.scheduled.then(*steps), self.label) if steps else self
+        assert roles
+        return roles
 
     def extent(self, loop: Loop) -> int:
         return max(0, interval(trip_count(loop), self.ranges)[1])
@@ -105,21 +77,9 @@ class Anatomy:
         return Operand.of(load.buffer, indices or [Affine()], buffer.dtype.size, written, constant, level)
 
 
-def stride(load: Load, buffer: Buffer, name: str, ranges: Ranges) -> int | None:
-    """The elements between the accesses of neighbouring iterations, or None if that is not constant."""
-    if any(name in scalar.variables(index) for index in scalar.children(load)):
-        return None
-    return simplify(buffer.stored.address(load.indices), ranges).coefficient(name)
-
-
-def position_variables(exprs: Iterable[Expr]) -> frozenset[str]:
-    """The loops whose values the expressions test or compute with."""
-    parts = (part for expr in exprs for part in scalar.walk(expr) if isinstance(part, Holds | Position))
-    return frozenset().union(*map(scalar.variables, parts))
-
-
-def dissect(function: Function, label: str) -> Anatomy | None:
+def classify(scheduled: Scheduled, label: str) -> LoopRoles | None:
     """None if the stage has no iterations."""
+    function = scheduled.function
     node: Node = function.body
     outer: list[Loop] = []
     if label not in labels(node):
@@ -132,45 +92,48 @@ def dissect(function: Function, label: str) -> Anatomy | None:
     update, steps = next(((op, loops) for op, loops in statements if op.combiner), (None, ()))
     ranges = ranges_inside((*outer, *own, *steps), dict(function.symbols))
     repeats = math.prod(interval(trip_count(loop), ranges)[1] for loop in outer)
-    return Anatomy(label, own, steps, update, statements[-1][0], ranges, declarations(function), repeats)
+    return LoopRoles(scheduled, label, own, steps, update, statements[-1][0], ranges, declarations(function), repeats)
 
 
-def can_collapse(anatomy: Anatomy, outer: Loop, inner: Loop, loads: Iterable[Load], exprs: Iterable[Expr]) -> bool:
+def can_collapse(roles: LoopRoles, outer: Loop, inner: Loop, loads: Iterable[Load], exprs: Iterable[Expr]) -> bool:
     """Whether every access walks straight on from the end of `inner` into the next iteration of `outer`."""
     if not inner.extent or outer.start.terms or {outer.name, inner.name} & position_variables(exprs):
         return False
-    strides = ((anatomy.stride(load, outer.name), anatomy.stride(load, inner.name)) for load in loads)
+    strides = ((roles.stride(load, outer.name), roles.stride(load, inner.name)) for load in loads)
     return all(near is not None and far == near * inner.extent for far, near in strides)
 
 
-def storage_order(anatomy: Anatomy, load: Load, loops: Iterable[Loop]) -> list[Loop]:
+def storage_order(roles: LoopRoles, load: Load, loops: Iterable[Loop]) -> list[Loop]:
     """`loops`, with the one that walks `load` in the smallest steps last."""
-    located = anatomy.buffers[load.buffer].stored.locate(load.indices)
-    uses = [simplify(i, anatomy.ranges).variables if isinstance(i, Affine) else scalar.variables(i) for i in located]
+    located = roles.buffers[load.buffer].stored.locate(load.indices)
+    uses = [simplify(i, roles.ranges).variables if isinstance(i, Affine) else scalar.variables(i) for i in located]
 
     def depth(loop: Loop) -> tuple[int, int]:
         axis = max((position for position, names in enumerate(uses) if loop.name in names), default=len(uses))
-        return axis, -abs(anatomy.stride(load, loop.name) or 0)
+        return axis, -abs(roles.stride(load, loop.name) or 0)
 
     return sorted(loops, key=depth)
 
 
-def apply(function: Function, label: str, steps: Iterable[Step]) -> tuple[Function, Anatomy]:
-    function = apply_steps(function, steps)
-    anatomy = dissect(function, label)
-    assert anatomy
-    return function, anatomy
+def ordering(roles: LoopRoles, names: Sequence[str]) -> list[Step]:
+    """The step that puts these loops in this order, unless they are in it."""
+    present = [loop.name for loop in roles.loops + roles.steps if loop.name in names]
+    return [] if present == list(names) else [Reorder(tuple(names), roles.label)]
+
+
+def on_lanes(loop: str, lanes: int, label: str) -> list[Step]:
+    return [Split(loop, lanes, loop, LANE, label), Bind(LANE, LANES, label)] if lanes > 1 else []
 
 
 def collapsing(
-    anatomy: Anatomy, loops: list[Loop], loads: list[Load], exprs: list[Expr], ragged: bool = True
+    roles: LoopRoles, loops: list[Loop], loads: list[Load], exprs: list[Expr], ragged: bool = True
 ) -> list[Step]:
     """Orders `loops` as given, and joins the neighbours that can be joined. Without `ragged`, only constant ones."""
-    steps: list[Step] = [Reorder(tuple(loop.name for loop in loops), anatomy.label)] if len(loops) > 1 else []
+    steps = ordering(roles, [loop.name for loop in loops])
     name = loops[-1].name if loops else ""
     for outer, inner in reversed(list(itertools.pairwise(loops))):
-        if (ragged or outer.extent) and can_collapse(anatomy, outer, inner, loads, exprs):
-            steps.append(Collapse(outer.name, name, outer.name + name, anatomy.label))
+        if (ragged or outer.extent) and can_collapse(roles, outer, inner, loads, exprs):
+            steps.append(Collapse(outer.name, name, outer.name + name, roles.label))
             name = outer.name + name
         else:
             name = outer.name

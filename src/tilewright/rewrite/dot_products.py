@@ -18,34 +18,32 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tilewright.choose.cpu.anatomy import stride
-from tilewright.choose.cpu.dots import DOTS, GROUP, Dot
-from tilewright.choose.cpu.input_sums import sum_inputs
-from tilewright.choose.cpu.operands import (
-    Read,
-    Rewritten,
-    axis_along,
-    feeder,
-    formula_ranges,
-    is_padding,
-    reads_of,
-    replaced,
-)
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, var
 from tilewright.core.dtypes import Array, DType
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Apply, Cast, Expr, Load, cast
-from tilewright.hardware.machine import Machine
-from tilewright.kernel.kernel import Derived, KernelStage
+from tilewright.hardware.instructions import NARROW, Instruction
+from tilewright.hardware.target import Target
+from tilewright.kernel.directive import Name, Rewrite, ScheduleError, reduction_stage, target_instruction
+from tilewright.kernel.kernel import Derived, Kernel, KernelStage
+from tilewright.kernel.reads import Read, axis_along, is_padding, reads_of, replaced
+from tilewright.rewrite.input_sums import GROUP, Additions, sum_inputs
+from tilewright.rewrite.operands import operand_copy
 from tilewright.tree.formula import Axes, Formula, Reduction
 from tilewright.tree.layout import Layout, axis
 from tilewright.tree.nodes import Buffer
+from tilewright.tree.regions import stride
 
 MIN_REUSE = 4
 """Weights that must be regrouped in each run have to be used this many times for that to pay."""
 MAX_PADDING = 2
 """Groups are refused if they would make the weights this many times as large."""
+
+
+def _staged_from(dtype: DType) -> tuple[DType, ...]:
+    """The types from which an operand of this type can be made, by widening or with an offset."""
+    return {DType.I16: NARROW, DType.U8: (DType.U8, DType.I8)}.get(dtype, (dtype,))
 
 
 def _factors(term: Expr, along: str) -> tuple[Read, Read] | None:
@@ -70,7 +68,7 @@ def _grouped(
 ) -> tuple[Axes, dict[str, Affine], int, int] | None:
     """The new reduction axes, the old ones in their terms, the count of real terms, and the grouped axis of `data`."""
     assert formula.reduction
-    ranges, indices = formula_ranges(formula), data.load.indices
+    ranges, indices = formula.ranges, data.load.indices
     runs = [(x, n, p) for x, n in formula.reduction.axes if n > 1 and (p := axis_along(data, x)) is not None]
     if not runs:
         return None
@@ -104,29 +102,27 @@ def _regrouping(weights: Read, axes: Axes, real: Affine) -> Callable[[Array], Ar
     return regroup
 
 
-def rewrite_for_dot(
-    stage: KernelStage, along: str, buffers: Mapping[str, Buffer], machine: Machine, namer: Namer
-) -> Rewritten | None:
-    """`along` is the axis that plain vectors would run along."""
-    formula, reduction = stage.formula, stage.formula.reduction
-    assert reduction
-    if reduction.combiner != "add":
-        return None
-    # Scalar accumulators have no lanes to fill, and Hexagon's plain vectors are slow: both want the weights' axis.
-    own = [scalar.variables(x) for x in scalar.loads(reduction.term) if buffers[x.buffer].constant]
-    by_weights = [name for name, extent in formula.axes if extent > 1 and any(name in names for names in own)]
-    for dot in (dot for dot in DOTS if dot.name in machine.target.vector.instructions):
-        for name in [*by_weights * bool(dot.scalar_registers or dot.aligned), along]:
-            if product := _match(formula, name, dot, buffers, machine):
-                return _rewrite(stage, product, buffers, machine, namer)
-    return None
+@dataclass(frozen=True)
+class GroupProducts(Rewrite):
+    """Cuts a sum into the groups that `instruction` takes at once, for vectors along `loop`. A group is loop `part`."""
+
+    instruction: Name
+    loop: Name
+    of: Name = ""
+
+    def apply(self, kernel: Kernel, target: Target) -> Kernel:
+        stage, dot = reduction_stage(kernel, self.of), target_instruction(self.instruction, target)
+        product = _match(stage.formula, self.loop, dot, kernel.buffers) if dot.kind == "dot" else None
+        if product is None:
+            raise ScheduleError(f"{self.of} is not a sum of products that suits {dot.name} along {self.loop}")
+        return _rewrite(kernel, stage, product, target)
 
 
 @dataclass(frozen=True, slots=True)
 class _Product:
     """A formula whose reduction has been cut into groups."""
 
-    dot: Dot
+    dot: Instruction
     along: str
     formula: Formula
     axes: Axes
@@ -138,17 +134,29 @@ class _Product:
     position: int
     """The axis of the data that the groups run along."""
 
+    @property
+    def offset(self) -> int:
+        """What is added to the inputs, to make them unsigned."""
+        return 128 if (self.data.load.dtype, self.dot.input) == (DType.I8, DType.U8) else 0
 
-def _match(formula: Formula, along: str, dot: Dot, buffers: Mapping[str, Buffer], machine: Machine) -> _Product | None:
+    @property
+    def weights_offset(self) -> int:
+        return 0 if self.weights.load.dtype in self.dot.weights else 128
+
+
+def _match(formula: Formula, along: str, dot: Instruction, buffers: Mapping[str, Buffer]) -> _Product | None:
     assert formula.reduction
-    factors = _factors(formula.reduction.term, along)
-    if factors is None or not is_padding(factors[0], buffers[factors[0].load.buffer], formula_ranges(formula)):
+    factors = _factors(formula.reduction.term, along) if formula.reduction.combiner == "add" else None
+    if factors is None or not is_padding(factors[0], buffers[factors[0].load.buffer], formula.ranges):
         return None
     data, weights = factors
     constant = buffers[weights.load.buffer].constant
-    if data.load.dtype not in dot.takes or weights.load.dtype not in dot.weights:
+    if data.load.dtype not in _staged_from(dot.input) or not any(
+        weights.load.dtype in _staged_from(x) for x in dot.weights
+    ):
         return None
-    if not constant and (dot.offset or dot.aligned or dot.scalar_registers):
+    is_offset = dot.input is DType.U8 and data.load.dtype is DType.I8
+    if not constant and (is_offset or dot.aligned or dot.scalar_registers):
         return None
     reuse = math.prod(extent for name, extent in formula.axes if name not in scalar.variables(weights.load))
     if not constant and reuse < MIN_REUSE:
@@ -169,73 +177,80 @@ def _match(formula: Formula, along: str, dot: Dot, buffers: Mapping[str, Buffer]
     return _Product(dot, along, cut, axes, data, weights, count, position)
 
 
-def _rewrite(
-    stage: KernelStage, product: _Product, buffers: Mapping[str, Buffer], machine: Machine, namer: Namer
-) -> Rewritten:
-    dot, formula = product.dot, product.formula
+def _rewrite(kernel: Kernel, stage: KernelStage, product: _Product, target: Target) -> Kernel:
+    formula, buffers, result = product.formula, kernel.buffers, Additions(Namer(kernel.buffers))
     assert formula.reduction
-    result, total = Rewritten([], instruction=dot.name, along=product.along), formula.reduction.result
-    source, element = _staged_data(product, buffers[product.data.load.buffer], result, namer)
+    source, element = _staged_data(product, buffers[product.data.load.buffer], result)
+    total = formula.reduction.result
     corrected: Expr = total
-    if buffers[product.weights.load.buffer].constant:
-        packed, excess = _packed_constant(product, result, namer)
+    if (weights := buffers[product.weights.load.buffer]).constant:
+        packed, excess = _packed_constant(product, result)
         corrected = total if excess is None else total - excess
     else:
-        packed = _staged_weights(product, buffers[product.weights.load.buffer], machine, result, namer)
-    if dot.weights_offset:
-        corrected -= sum_inputs(element, source, formula, result, namer) * dot.weights_offset
+        packed = _staged_weights(product, weights, target, result)
+    if product.weights_offset:
+        corrected -= sum_inputs(element, source, formula, result) * product.weights_offset
     reduction = Reduction("add", product.axes, cast(element, DType.I32) * cast(packed, DType.I32))
-    formula = replace(formula, value=replaced(formula.value, total, corrected), reduction=reduction)
-    result.stages.append(replace(stage, formula=formula))
-    return result
+    grouped = replace(
+        stage, formula=replace(formula, value=replaced(formula.value, total, corrected), reduction=reduction)
+    )
+    return kernel.replacing(stage, [*result.stages, grouped], result.intermediates, result.constants)
 
 
-def _staged_data(product: _Product, source: Buffer, result: Rewritten, namer: Namer) -> tuple[Buffer, Load]:
+def _staged_data(product: _Product, source: Buffer, result: Additions) -> tuple[Buffer, Load]:
     dot, data = product.dot, product.data
 
     def convert(element: Expr) -> Expr:
-        return scalar.apply("bit_xor", cast(element, dot.input), dot.offset) if dot.offset else cast(element, dot.input)
+        return (
+            scalar.apply("bit_xor", cast(element, dot.input), product.offset)
+            if product.offset
+            else cast(element, dot.input)
+        )
 
-    contiguous = stride(data.load, source, GROUP, formula_ranges(product.formula)) == 1
+    contiguous = stride(data.load, source, GROUP, product.formula.ranges) == 1
     # A tensor in main memory may be an input of the model, which has no alignment.
     usable = source.dtype is dot.input and (source.level or not dot.aligned)
     if usable and contiguous and product.count % dot.group == 0 and not data.guard:
         return source, data.load
-    name = namer("padded" if data.guard else "staged")
-    copy, buffer, element = feeder(data, product.formula, source, name, product.position, convert)
+    name = result.namer("padded" if data.guard else "staged")
+    copy, buffer, element = operand_copy(data, product.formula, source, name, product.position, convert)
     result.add(copy, buffer)
     return buffer, element
 
 
-def _packed_constant(product: _Product, result: Rewritten, namer: Namer) -> tuple[Load, Load | None]:
+def _packed_constant(product: _Product, result: Additions) -> tuple[Load, Load | None]:
     """The weights in groups, and what an offset of the inputs adds to each sum."""
     dot, weights, run = product.dot, product.weights.load, product.axes[-2][0]
     used = scalar.variables(weights) | {run, GROUP}
     outer, inner = (tuple(pair for pair in some if pair[0] in used) for some in (product.formula.axes, product.axes))
     regroup = _regrouping(product.weights, outer + inner, product.count - 1 - var(run) * dot.group - var(GROUP))
-    dtype = DType.U8 if dot.weights_offset else weights.dtype
+    dtype = DType.U8 if product.weights_offset else weights.dtype
 
     def stored(constant: Array) -> Array:
         groups = regroup(constant)
-        return groups.astype(np.uint8) ^ np.uint8(dot.weights_offset) if dot.weights_offset else groups
+        return groups.astype(np.uint8) ^ np.uint8(product.weights_offset) if product.weights_offset else groups
 
     def excess(constant: Array) -> Array:
         sums: Array = regroup(constant).sum(tuple(range(len(outer), len(outer + inner))), np.int64)
-        return np.asarray(sums * dot.offset * math.prod(n for x, n in product.axes if x not in used)).astype(np.int32)
+        return np.asarray(sums * product.offset * math.prod(n for x, n in product.axes if x not in used)).astype(
+            np.int32
+        )
 
-    packed = result.derive(namer(f"{weights.buffer}_groups"), dtype, outer + inner, Derived(weights.buffer, stored))
-    if not dot.offset:
+    packed = result.derive(f"{weights.buffer}_groups", dtype, outer + inner, Derived(weights.buffer, stored))
+    if not product.offset:
         return packed, None
-    return packed, result.derive(namer("excess"), DType.I32, outer, Derived(weights.buffer, excess))
+    return packed, result.derive("excess", DType.I32, outer, Derived(weights.buffer, excess))
 
 
-def _staged_weights(product: _Product, source: Buffer, machine: Machine, result: Rewritten, namer: Namer) -> Load:
+def _staged_weights(product: _Product, source: Buffer, target: Target, result: Additions) -> Load:
     """For weights that are computed in the run, as in attention."""
-    size, lanes = product.dot.group, machine.lanes(DType.I32)
+    size, lanes = product.dot.group, target.vector.lanes(DType.I32)
     indices = product.weights.load.indices
     grouped = next(p for p, index in enumerate(indices) if isinstance(index, Affine) and GROUP in index.variables)
     across = axis_along(product.weights, product.along) or 0
-    copy, buffer, element = feeder(product.weights, product.formula, source, namer(f"{source.name}_groups"), across)
+    copy, buffer, element = operand_copy(
+        product.weights, product.formula, source, result.namer(f"{source.name}_groups"), across
+    )
     rest = (axis(p) for p in range(len(buffer.shape)) if p not in (grouped, across))
     layout = Layout.of(buffer.shape, [*rest, axis(grouped) // size, axis(across), axis(grouped) % size])
     whole = (*layout.shape[:-2], math.ceil(layout.shape[-2] / lanes) * lanes, size)
