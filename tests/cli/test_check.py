@@ -38,7 +38,8 @@ def test_compile_refuses_with_the_same_list(cli, saved, tmp_path):
     assert (listed[0], refused[0]) == (1, 2) and "3 problems" in listed[1] and not (tmp_path / "out").exists()
     for problem in problems:
         assert problem["remedy"] and problem["docs"]
-        assert all(part in listed[1] and part in refused[2] for part in problem.values())
+        assert all(problem[key] in listed[1] and problem[key] in refused[2] for key in ("where", "what", "remedy"))
+        assert problem["docs"].partition("#")[2] in listed[1]
 
 
 def test_faults_in_quantization(cli, saved):
@@ -70,6 +71,7 @@ def test_bad_input_and_usage_have_the_status_2(cli, saved, tmp_path):
         [path, "--target", "no"],
         [path, "--quantize", "int3"],
         [path, "--max-ram", "much"],
+        [path, "--tune", "1"],
     ):
         status, out, err = cli("check", *arguments)
         assert (status, out) == (2, "") and err.startswith("error: ")
@@ -79,6 +81,17 @@ def test_the_nodes_that_would_stay_in_floating_point_are_named(cli, saved):
     path = saved("(float[N,3,3] x) => (float[] y) { a = MatMul (x, w)  [volume] y = Det (a) }", w=floats(3, 3))
     status, out, err = cli("check", path, "--quantize", "int8")
     assert status == 0 and "node 'volume': the operation has no integer form" in out and err.count("--dim N=N") == 1
+
+
+def test_a_workload_file(cli, tmp_path):
+    path = tmp_path / "product.yaml"
+    path.write_text("version: 1\nworkload:\n  dimensions: {m: 4, k: 3}\n  statements:\n    - Y[m] += A[m, k] * X[k]\n")
+    status, out, _ = cli("check", path, "--dim", "m=6")
+    assert status == 0 and "input 'A': float32 6x3" in out and "No problems" in out
+    path.write_text(path.read_text().replace("X[k]", "X[j]"))
+    (status, out, _), refused = cli("check", path), cli("compile", path, "-o", tmp_path / "out")
+    assert status == 1 and out.splitlines()[0] in refused[2]
+    assert cli("check", tmp_path / "absent.yaml")[0] == 2
 
 
 def test_the_example_in_the_manual(cli, saved, monkeypatch):

@@ -44,7 +44,9 @@ class Problem:
 
     def __str__(self) -> str:
         head = f"{self.where}: {self.what}" if self.where else self.what
-        tail = " ".join(part for part in (self.remedy, f"See {self.docs}." if self.docs else "") if part)
+        # An installed package has no docs folder, so the reader is given the command that prints the section.
+        section = self.docs.removeprefix("docs/").replace(".md", "")
+        tail = " ".join(part for part in (self.remedy, f"See `tilewright docs {section}`." if section else "") if part)
         return f"{head}\n  {tail}" if tail else head
 
 

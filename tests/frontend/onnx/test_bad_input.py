@@ -75,7 +75,7 @@ def test_a_path_that_is_no_file(tmp_path):
 )
 def test_a_bad_node(statements, words):
     (problem,) = problems_of(parse(f"(float[2,3] x) => (float[] y) {{ {statements} }}", w=floats(4), five=[5]))
-    assert problem.startswith("node 'y' (") and words in problem and "See docs/models.md#" in problem
+    assert problem.startswith("node 'y' (") and words in problem and "See `tilewright docs models#" in problem
 
 
 def test_every_problem_is_listed_at_once():

@@ -98,9 +98,21 @@ def test_the_tree_ensemble_of_opset_5():
     trials = [
         ml_node("TreeEnsemble", [x.astype(dtype)], version=5, **indexed_trees(dtype, **changes))
         for dtype in (np.float32, np.float64)
-        for changes in ({}, {"aggregate_function": 0, "post_transform": 1}, {"aggregate_function": 2})
+        for changes in ({}, {"aggregate_function": 0}, {"aggregate_function": 2})
     ]
     assert_all_agree(trials)
+
+
+def test_transforms_follow_the_specification_where_onnx_runtime_does_not():
+    """It exchanges the numbers of SOFTMAX and LOGISTIC, and leaves a single target as it is."""
+    x = floats(4, 3).round()
+    for targets, transform in ((2, 1), (2, 2), (1, 2)):
+        trees = indexed_trees(np.float32, n_targets=targets, leaf_targetids=[0, targets - 1] * 5)
+        model, inputs = ml_node("TreeEnsemble", [x], version=5, **trees)
+        powers = np.exp(session(model).run(None, inputs)[0])
+        model, _ = ml_node("TreeEnsemble", [x], version=5, post_transform=transform, **trees)
+        expected = powers / (powers.sum(1, keepdims=True) if transform == 1 else 1 + powers)
+        np.testing.assert_allclose(evaluate(import_model(model), [x])[0], expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Kinds of fault that users have met in other ONNX compilers, each through the generated C++."""
 
-import logging
 import itertools
+import logging
 import os
 import shutil
 import subprocess

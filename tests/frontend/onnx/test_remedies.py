@@ -90,7 +90,7 @@ def test_a_part_of_a_definition_is_blamed_on_the_operator_that_can_be_supplied()
 
 def test_the_transpose_that_a_remedy_gives_fits():
     model = chain("Relu ({})", 1, "float[n,3,8,6] t0")
-    assert "x.transpose(0, 3, 1, 2)" in problems_of(model, shapes={"t0": (1, 8, 6, 3)})[0]
+    assert ".transpose(0, 3, 1, 2)" in problems_of(model, shapes={"t0": (1, 8, 6, 3)})[0]
     assert import_model(model, shapes={"t0": np.zeros((1, 8, 6, 3)).transpose(0, 3, 1, 2).shape})
 
 

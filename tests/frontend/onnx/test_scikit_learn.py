@@ -120,3 +120,11 @@ def test_the_exporters_own_operator_for_distances():
     model = exported(neighbors.KNeighborsRegressor(), X, AMOUNT, options={"optim": "cdist"})
     (y,) = evaluate(import_model(model, shapes={"X": X.shape}), [X])
     assert_close(y, onnx_runtime(model).run(None, {"X": X})[0])
+
+
+def test_run_gives_text_labels_and_the_header_lists_them(results, tmp_path):
+    model, _, inputs, _ = results["random forest"]
+    compiled = tw.compile(model, inputs=inputs, name="net")
+    assert compiled.run(inputs)["output_label"].tolist() == onnx_runtime(model).run(None, inputs)[0].tolist()
+    compiled.save(tmp_path)
+    assert "#define NET_OUTPUT_0_LABEL_COUNT 3" in (tmp_path / "net.h").read_text()

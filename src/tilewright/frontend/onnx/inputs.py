@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, ValueInfoProto
 
+from tilewright.core.axis_order import axis_order_remedy, matches
 from tilewright.core.diagnostics import Problem, TilewrightError, notice, sample, suggest
 from tilewright.core.dtypes import Array, DType, Shape, convert, format_shape
 from tilewright.frontend.onnx.limits import check_shape
@@ -54,11 +55,7 @@ def format_declared(shape: Declared) -> str:
 
 
 def fits(declared: Declared | None, shape: Shape) -> bool:
-    if declared is None:
-        return True
-    return len(declared) == len(shape) and all(
-        isinstance(wanted, str) or wanted == extent for wanted, extent in zip(declared, shape, strict=True)
-    )
+    return declared is None or matches(shape, declared)
 
 
 def bind_inputs(
@@ -225,11 +222,7 @@ def _pinned(declared: Declared | None, given: Shape, symbols: dict[str, int]) ->
 def _shape_remedy(declared: Declared, shape: Shape) -> str:
     if len(shape) != len(declared):
         return f"Give it {len(declared)} axes, not {len(shape)}."
-    first, last = (0, len(shape) - 1, *range(1, len(shape) - 1)), (0, *range(2, len(shape)), 1)
-    for order, given, wanted in ((first, "last (NHWC)", "first (NCHW)"), (last, "first (NCHW)", "last (NHWC)")):
-        if len(shape) > 2 and fits(declared, tuple(shape[axis] for axis in order)):
-            return f"That has its channels {given}, and the model takes them {wanted}: use x.transpose{order}."
-    return "Keep the fixed dimensions, or export the model with them dynamic."
+    return axis_order_remedy(shape, declared) or "Keep the fixed dimensions, or export the model with them dynamic."
 
 
 def _resolved(name: str, declared: Declared | None, symbols: Mapping[str, int]) -> Shape:

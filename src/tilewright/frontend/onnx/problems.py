@@ -78,7 +78,7 @@ def unsupported_operator(node: NodeProto, opset: int, blamed: Origin | None) -> 
     """`blamed` is the user's node, if this one is only a part of ONNX's definition of it."""
     domain, docs = domain_of(node.domain), "docs/models.md#unsupported-operators"
     name = qualified(domain, node.op_type)
-    remedy = "Replace it with operators from docs/operators.md, or supply it as a custom operator."
+    remedy = "Replace it with operators that `tilewright docs operators` lists, or supply it as a custom operator."
     if blamed:
         what = f"the operator {blamed.operator!r} is not supported, since ONNX defines it with {name!r}"
         return Symptom(what, "", remedy, docs, blamed.operator)

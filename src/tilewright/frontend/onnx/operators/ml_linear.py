@@ -18,7 +18,6 @@ from tilewright.frontend.onnx.operators.ml_scores import (
     feature_rows,
     label_of,
     numbers,
-    regression,
     second_class_above,
     table,
     transformed,
@@ -45,7 +44,7 @@ def _linear_scores(b: Builder, node: OnnxNode, x: Value, outputs: int, bias: str
 def linear_regressor(b: Builder, node: OnnxNode, x: Value) -> Value:
     targets = node.integer("targets")
     scores = _linear_scores(b, node, feature_rows(b, x), targets, "intercepts", targets)
-    return regression(b, scores, node.choice("post_transform", *TRANSFORMS))
+    return transformed(b, scores, node.choice("post_transform", *TRANSFORMS))
 
 
 @operator("ai.onnx.ml::LinearClassifier")
@@ -56,7 +55,7 @@ def linear_classifier(b: Builder, node: OnnxNode, x: Value) -> list[Operand]:
     expect(outputs == classes or (outputs, classes) == (1, 2), f"{outputs} scores do not fit {classes} classes")
     scores = _linear_scores(b, node, x, outputs, "intercepts", outputs)
     if outputs == classes:
-        return [label_of(b, labels, best_class(b, scores)), regression(b, scores, transform)]
+        return [label_of(b, labels, best_class(b, scores)), transformed(b, scores, transform)]
     pair = both_classes(b, scores, 1 if transform in ("NONE", "PROBIT") else 0)
     return [label_of(b, labels, second_class_above(b, scores, 0)), transformed(b, pair, transform)]
 
@@ -97,7 +96,7 @@ def svm_regressor(b: Builder, node: OnnxNode, x: Value) -> Value:
     scores = _linear_scores(b, node, _kernel(b, node, x, count) if count else x, 1, "rho", 1)
     if node.flag("one_class"):
         return b.map(lambda x: cast(x > 0, x.dtype) * 2 - 1, scores)
-    return regression(b, scores, node.choice("post_transform", *TRANSFORMS))
+    return transformed(b, scores, node.choice("post_transform", *TRANSFORMS))
 
 
 def _pair_decisions(b: Builder, node: OnnxNode, x: Value, counts: tuple[int, ...]) -> Value:

@@ -71,11 +71,6 @@ def transformed(b: Builder, scores: Value, transform: str) -> Value:
     return scores
 
 
-def regression(b: Builder, scores: Value, transform: str) -> Value:
-    """As `transformed`, except that ONNX Runtime applies only PROBIT to a single target, and exporters rely on it."""
-    return transformed(b, scores, transform) if scores.shape[1] > 1 or transform == "PROBIT" else scores
-
-
 def both_classes(b: Builder, score: Value, total: int) -> Value:
     """`[total - score, score]` from the score of the second class. Probabilities have a total of 1, and margins 0."""
     return b.concat([b.map(lambda x: total - x if total else -x, score), score], 1)

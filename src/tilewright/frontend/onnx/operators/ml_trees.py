@@ -18,8 +18,8 @@ from tilewright.frontend.onnx.operators.ml_scores import (
     feature_rows,
     label_of,
     numbers,
-    regression,
     second_class_above,
+    transformed,
 )
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
@@ -131,7 +131,7 @@ def tree_ensemble(b: Builder, node: OnnxNode, x: Value) -> Value:
     expect(aggregate in range(len(_AGGREGATES)), f"there is no aggregate function {aggregate}")
     expect(transform in range(len(TRANSFORMS)), f"there is no transform {transform}")
     scores = _aggregated(b, x, _indexed_forest(node), _AGGREGATES[aggregate])
-    return b.cast(regression(b, scores, TRANSFORMS[transform]), x.dtype)
+    return b.cast(transformed(b, scores, TRANSFORMS[transform]), x.dtype)
 
 
 @operator("ai.onnx.ml::TreeEnsembleRegressor")
@@ -139,7 +139,7 @@ def tree_regressor(b: Builder, node: OnnxNode, x: Value) -> Value:
     forest = _listed_forest(node, "target", node.integer("n_targets", 1))
     scores = _aggregated(b, x, forest, node.choice("aggregate_function", *_AGGREGATES))
     scores = _with_base(b, node, scores, numbers(node, "base_values", DType.F64))
-    return b.cast(regression(b, scores, node.choice("post_transform", *TRANSFORMS)), DType.F32)
+    return b.cast(transformed(b, scores, node.choice("post_transform", *TRANSFORMS)), DType.F32)
 
 
 @operator("ai.onnx.ml::TreeEnsembleClassifier")
@@ -149,11 +149,12 @@ def tree_classifier(b: Builder, node: OnnxNode, x: Value) -> list[Operand]:
     scores, voted = _aggregated(b, x, forest, "SUM"), forest.votes.targets
     if forest.outputs == 2 and voted.size and (voted == voted[0]).all():
         # Exporters give a binary classifier only the score of its second class, under either number.
-        score = _with_base(b, node, b.slice(scores, 1, int(voted[0]), int(voted[0]) + 1), base[-1:])
+        column = int(voted[0])
+        score = _with_base(b, node, b.slice(scores, 1, column, column + 1), base[[column]] if base.size == 2 else base)
         is_probability = transform in ("NONE", "PROBIT") and bool((forest.votes.weights >= 0).all())
         winner = second_class_above(b, score, 0.5 if is_probability else 0)
         scores = both_classes(b, score, 1 if is_probability else 0)
     else:
         scores = _with_base(b, node, scores, base)
         winner = best_class(b, scores)
-    return [label_of(b, labels, winner), b.cast(regression(b, scores, transform), DType.F32)]
+    return [label_of(b, labels, winner), b.cast(transformed(b, scores, transform), DType.F32)]

@@ -1,0 +1,86 @@
+"""Lists everything that keeps a source from compiling, without building or running anything."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tilewright.api.compiler import compile_request, from_graph
+from tilewright.api.request import Request
+from tilewright.api.samples import random_inputs
+from tilewright.api.sources import Kind
+from tilewright.codegen.interface import Port
+from tilewright.core.diagnostics import Problem, TilewrightError
+from tilewright.core.dtypes import format_shape
+from tilewright.frontend.custom import custom_importers
+from tilewright.frontend.onnx.importer import import_model
+from tilewright.frontend.onnx.inputs import BadPin
+from tilewright.frontend.onnx.reader import read_model
+from tilewright.graph.nodes import Value
+from tilewright.graph.ops.control import count_macs
+from tilewright.graph.ops.quantized import Conversion
+from tilewright.hardware.load import load_target
+
+TRIAL_SAMPLES = 2
+
+
+@dataclass(slots=True)
+class Findings:
+    problems: list[Problem] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)
+    """What was learned before the problems stopped the compiler, under the keys of `check --json`."""
+
+
+def check(request: Request) -> Findings:
+    """Raises `TilewrightError` only for a wrong option or a file that is no model, which are not problems of one."""
+    _refuse_bad_usage(request)
+    findings = Findings()
+    try:
+        (_examine_model if request.kind is Kind.ONNX else _examine_loops)(request, findings.facts)
+    except TilewrightError as error:
+        if any(isinstance(problem, BadPin) for problem in error.problems):
+            raise
+        findings.problems += error.problems
+    return findings
+
+
+def _refuse_bad_usage(request: Request) -> None:
+    if request.tune is not None:
+        raise TilewrightError("--tune measures layers, and `check` runs nothing", remedy="Give it to `compile`.")
+    if request.kind is Kind.ONNX:
+        read_model(request.source)
+    for path in (request.source, request.options.calibration):
+        if isinstance(path, str | os.PathLike) and not os.path.exists(path):
+            raise TilewrightError("there is no such file", path, "Check the path.")
+
+
+def _described(tensor: Value | Port) -> str:
+    return f"{tensor.dtype.value} {format_shape(tensor.shape)}"
+
+
+def _examine_loops(request: Request, facts: dict[str, Any]) -> None:
+    interface = compile_request(request).interface
+    facts["inputs"] = {port.name: _described(port) for port in interface.inputs}
+    facts["outputs"] = {port.name: _described(port) for port in interface.outputs}
+
+
+def _examine_model(request: Request, facts: dict[str, Any]) -> None:
+    """Goes as far through the compiler as problems can still appear."""
+    options, custom = request.options, custom_importers(request.custom_ops)
+    graph = import_model(request.source, shapes=request.shapes, dims=request.dims, consts=request.consts, custom=custom)
+    facts["inputs"] = {value.name: _described(value) for value in graph.inputs}
+    facts["outputs"] = {name: _described(value) for name, value in zip(graph.output_names, graph.outputs, strict=True)}
+    facts["macs"] = count_macs(graph)
+
+    if options.quantize and options.calibration is None:
+        # Any samples will do to find the operations that have no integer form.
+        plain = from_graph(graph, replace(options, quantize=None, max_ram=None, schedule="none", dump=None))
+        options = replace(options, calibration=list(random_inputs(plain.interface.inputs, TRIAL_SAMPLES)))
+    is_quantized = options.quantize or any(isinstance(node.op, Conversion) for node in graph.nodes)
+    is_planned = options.max_ram or options.dump or request.tuning or options.schedule != "auto"
+    if is_quantized or is_planned or options.target != load_target("host"):
+        report: Any = compile_request(replace(request, options=options)).report
+        if is_quantized:
+            facts["float_ops"] = report["float_ops"]
+            facts["left_in_float"] = report.get("quantization", {}).get("left_in_float", [])
