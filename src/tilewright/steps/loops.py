@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, Min, affine, maximum, minimum, var
+from tilewright.core.affine import Affine, Max, Min, affine, maximum, minimum, var
 from tilewright.core.intervals import Ranges, interval, simplify
 from tilewright.core.scalar import holds
 from tilewright.hardware.target import Target
@@ -69,12 +69,20 @@ class Split(Step):
     def _split(self, site: Site) -> Node:
         _check_unused(site, self.outer, self.inner)
         loop, ranges = site.loop, ranges_inside(site.before, site.ranges)
+        skipped = affine(0)
+        match loop.start.terms:
+            # A loop that padding clips is cut as if it started at 0, so that subscripts stay linear.
+            case ((Max((Affine((), 0), *_)), 1),) if loop.step == 1 and not loop.start.offset:
+                skipped, loop = loop.start, replace(loop, start=affine(0))
         count = trip_count(loop)
-        outer = Loop.over(self.outer, simplify(count.ceil_div(self.factor), ranges), loop.binding)
+        ends = (simplify(end, ranges) for end in (skipped // self.factor, count.ceil_div(self.factor)))
+        outer = Loop(self.outer, next(ends), next(ends), binding=loop.binding)
         # Blocks that divide the count are never ragged, which intervals cannot show when the count itself varies.
         divides = count % self.factor == Affine()
         left = affine(self.factor) if divides else minimum(self.factor, count - var(self.outer) * self.factor)
-        inner = Loop.over(self.inner, simplify(left, ranges_inside([outer], ranges)))
+        first = maximum(0, skipped - var(self.outer) * self.factor) if skipped.terms else skipped
+        ends = (simplify(end, ranges_inside([outer], ranges)) for end in (first, left))
+        inner = Loop(self.inner, next(ends), next(ends))
         value = loop.start + (var(self.outer) * self.factor + var(self.inner)) * loop.step
         return _replace_variables(site, (outer, inner), site.after, {loop.name: value})
 

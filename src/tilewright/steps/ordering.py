@@ -59,9 +59,9 @@ class Reorder(Step):
                 self.rewrite(function)
                 return f"{', '.join(self.loops)} are not loops of one nest whose bounds allow that order"
             if old != (new := self._order(old)):
-                carried = {
-                    x.name: carried_by(x.name, old, site.tile.body, site.ranges, site.buffers, True) for x in old
-                }
+                fixed = next(p for p, (a, b) in enumerate(zip(old, new, strict=True)) if a != b)
+                ranges, old, new = ranges_inside(old[:fixed], site.ranges), old[fixed:], new[fixed:]
+                carried = {x.name: carried_by(x.name, old, site.tile.body, ranges, site.buffers, True) for x in old}
                 before, after = ([loop.name for loop in loops if carried[loop.name]] for loops in (old, new))
                 if before != after:
                     return carried[next(a for a, b in zip(before, after, strict=True) if a != b)]

@@ -11,12 +11,12 @@ from tilewright.core.intervals import Ranges, simplify
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Load
 from tilewright.hardware.target import Memory, Target
-from tilewright.kernel.directive import Name, ScheduleError
+from tilewright.kernel.directive import Extent, Name, ScheduleError
 from tilewright.steps.layouts import read_layout
 from tilewright.steps.step import Site, Step, change_loops, declared, fresh_name, labels
 from tilewright.tree.layout import Layout
 from tilewright.tree.nodes import REGISTERS, Assign, Buffer, Function, Loop, Node, Scope, Tile, nest
-from tilewright.tree.regions import Region, Span, accesses, footprint, ranges_inside
+from tilewright.tree.regions import Access, Region, Span, accesses, footprint, ranges_inside
 from tilewright.tree.traversal import (
     declarations,
     local_buffers,
@@ -32,17 +32,35 @@ from tilewright.tree.traversal import (
 MAX_STAGED_BYTES = 1 << 31
 
 
-def _window(region: Region, buffer: Buffer, ranges: Ranges) -> tuple[Region, tuple[int, ...]]:
-    """The part to keep and its largest shape. An axis is kept whole unless a part of it is smaller."""
-    whole = (Span(affine(0), affine(extent - 1)) for extent in buffer.shape)
-    spans = tuple(x if x.size(ranges) < full.size({}) else full for x, full in zip(region, whole, strict=True))
+def _window(
+    region: Region, buffer: Buffer, ranges: Ranges, axes: Sequence[int] | None = None
+) -> tuple[Region, tuple[int, ...]]:
+    """The part to keep and its largest shape. An axis is kept whole unless it is in `axes` and a part is smaller."""
+    spans = tuple(
+        span if span.size(ranges) < extent and (axes is None or p in axes) else Span(affine(0), affine(extent - 1))
+        for p, (span, extent) in enumerate(zip(region, buffer.shape, strict=True))
+    )
     return spans, tuple(span.size(ranges) for span in spans)
 
 
-def _loop_within(name: str, span: Span, extent: int, ranges: Ranges) -> Loop:
-    """Over the span's offsets that lie inside the axis."""
-    start, stop = maximum(0, -span.first), minimum(span.last + 1 - span.first, extent - span.first)
-    return Loop(name, simplify(start, ranges), simplify(stop, ranges))
+def _loop_within(loop: Loop, span: Span, origin: Affine, ranges: Ranges) -> Loop:
+    """Runs over the loop's values that lie in the span, counted from `origin`."""
+    start, stop = maximum(loop.start, span.first) - origin, minimum(loop.stop, span.last + 1) - origin
+    return replace(loop, start=simplify(maximum(start), ranges), stop=simplify(minimum(stop), ranges))
+
+
+def _unclipped(region: Region, touched: Sequence[Access], buffer: Buffer, ranges: Ranges) -> Region:
+    """Where clipped loops make the start of an axis a `max`, a span of the same size with a linear start."""
+    if all(isinstance(atom, str) for span in region for atom, _ in span.first.terms):
+        return region
+
+    def widest(access: Access) -> Access:
+        inside = ranges_inside(access.loops, ranges)
+        loops = (Loop(x.name, affine(inside[x.name][0]), affine(inside[x.name][1] + 1)) for x in access.loops)
+        return replace(access, loops=tuple(loops))
+
+    spans = zip(footprint(map(widest, touched), buffer, ranges) or region, region, strict=True)
+    return tuple(wide if wide.first != x.first and wide.size(ranges) <= x.size(ranges) else x for wide, x in spans)
 
 
 def _redirect(node: Node, source: str, target: str, region: Region) -> Node:
@@ -61,7 +79,7 @@ def _inside(site: Site) -> tuple[Node, Ranges]:
 
 
 def _prepend(body: Node, first: Sequence[Node], buffer: Buffer, last: Sequence[Node] = ()) -> Scope:
-    if isinstance(body, Scope) and body.guard is None and not body.note and len(labels(body)) > 1:
+    if isinstance(body, Scope) and body == Scope(body.children, body.buffers) and len(labels(body)) > 1:
         return replace(body, children=(*first, *body.children, *last), buffers=(buffer, *body.buffers))
     return Scope((*first, body, *last), (buffer,))
 
@@ -117,7 +135,8 @@ class Stage(Step):
         region, shape = _window(touched, source, ranges)
         local = Buffer(self.name, source.dtype, shape, level=self.memory)
         local = replace(local, layout=read_layout(self.layout, local)) if self.layout else local
-        loops = [_loop_within(f"{self.name}_{p}", span, source.shape[p], ranges) for p, span in enumerate(region)]
+        whole = (Loop.over(f"{self.name}_{p}", extent) for p, extent in enumerate(source.shape))
+        loops = [_loop_within(loop, span, span.first, ranges) for loop, span in zip(whole, region, strict=True)]
         near = local.at(*(var(loop.name) for loop in loops))
         far = source.at(*(var(loop.name) + span.first for loop, span in zip(loops, region, strict=True)))
         fill = nest(loops, Assign(near, far, label=self.name, injective=True))
@@ -135,12 +154,13 @@ class ComputeAt(Step):
         for o in 0..2:                    =>          for h in 0..4: t[h] = ... (at 4 * o + h)
             for i in 0..4: ... t[4 * o + i]           for i in 0..4: ... t[i]
 
-    The buffer shrinks to that part. What neighbouring iterations share is computed again.
+    The buffer shrinks to that part, along all axes or only `axes`. What iterations share is computed again.
     """
 
     array: Name
     loop: Name
     of: Name = ""
+    axes: tuple[Extent, ...] | None = None
 
     def rewrite(self, function: Function) -> Function:
         buffer, producers = declared(function, self.array), list[Node]()
@@ -161,12 +181,13 @@ class ComputeAt(Step):
 
         def place(site: Site) -> Node:
             body, ranges = _inside(site)
-            needed = footprint(accesses(body), buffer, ranges)
+            touched = [access for access in accesses(body) if access.element.buffer == buffer.name]
+            needed = footprint(touched, buffer, ranges)
             if needed is None:
                 raise ScheduleError(f"{self.array} is not read inside {self.loop}")
-            region, shape = _window(needed, buffer, ranges)
+            region, shape = _window(_unclipped(needed, touched, buffer, ranges), buffer, ranges, self.axes)
             layout = buffer.layout and _shrunk(buffer.layout, buffer.shape, shape)
-            producer = _restricted(producers[0], buffer, region, ranges)
+            producer = _restricted(producers[0], buffer, region, needed, ranges)
             moved = (_redirect(node, buffer.name, buffer.name, region) for node in (body, producer))
             local = replace(buffer, shape=shape, layout=layout)
             return site.around((*site.before, site.loop), _prepend(next(moved), [next(moved)], local))
@@ -205,34 +226,30 @@ def _read_outside(node: Node, name: str) -> bool:
     return name in read_buffers(rewrite(node, without_owners))
 
 
-def _restricted(producer: Node, buffer: Buffer, region: Region, ranges: Ranges) -> Node:
-    """The producer for one region, with none of its loops named like those that it moves into."""
+def _restricted(producer: Node, buffer: Buffer, region: Region, needed: Region, ranges: Ranges) -> Node:
+    """The producer for the `needed` part of a region, with none of its loops named like those that it moves into."""
     stores = {store.indices for node in walk(producer) for store in writes(node) if store.buffer == buffer.name}
     band = producer.loops if isinstance(producer, Tile) else ()
-    limited: dict[str, tuple[Span, int]] = {}
+    own = {loop.name for loop in band}
+    limited: dict[str, tuple[Loop, Span, Affine]] = {}
     for position, (span, extent) in enumerate(zip(region, buffer.shape, strict=True)):
         if span != Span(affine(0), affine(extent - 1)):
             names = {index.variable if isinstance(index := store[position], Affine) else None for store in stores}
             loop = next((loop for loop in band if {loop.name} == names), None)
-            if loop is None or (loop.start, loop.stop, loop.step) != (affine(0), affine(extent), 1):
+            if loop is None or loop.step != 1 or own & (loop.start.variables | loop.stop.variables):
                 raise ScheduleError(
                     f"no outer loop of the nest that makes {buffer.name} runs along its axis {position}"
                 )
-            limited[loop.name] = span, extent
+            limited[loop.name] = loop, needed[position], span.first
     inner = [loop.name for node in walk(producer) if isinstance(node, Tile) for loop in node.loops]
     namer = Namer([*ranges, *inner])
     names_now = {name: namer(name) if name in ranges else name for name in dict.fromkeys(inner)}
-    values = {old: var(new) + (limited[old][0].first if old in limited else 0) for old, new in names_now.items()}
+    values = {old: var(new) + (limited[old][2] if old in limited else 0) for old, new in names_now.items()}
 
     def renamed(node: Node) -> Node:
         if not isinstance(node, Tile):
             return node
-        loops = (
-            _loop_within(names_now[x.name], *limited[x.name], ranges)
-            if x.name in limited
-            else replace(x, name=names_now[x.name])
-            for x in node.loops
-        )
-        return replace(node, loops=tuple(loops))
+        loops = (_loop_within(*limited[x.name], ranges) if x.name in limited else x for x in node.loops)
+        return replace(node, loops=tuple(replace(x, name=names_now[x.name]) for x in loops))
 
     return rewrite(substitute(producer, values), renamed)
