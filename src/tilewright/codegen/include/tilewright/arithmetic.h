@@ -114,15 +114,17 @@ TW_INLINE V shift_right(V x, V amount) {
 template <class T, class V>
 TW_INLINE Like<T, V> truncate(V x) {
   using Result = Like<T, V>;
-  const auto above = x >= static_cast<Lane<V>>(highest<T>), below = x <= static_cast<Lane<V>>(lowest<T>);
-  const V safe = select(above, V{}, select(below, V{}, select(x == x, x, V{})));
-  Result inside;
-  if constexpr (sizeof(T) < 4) {
-    inside = convert<T>(convert<int32_t>(safe));
+  const V high = spread<V>(static_cast<Lane<V>>(highest<T>)), low = spread<V>(static_cast<Lane<V>>(lowest<T>));
+  const V number = select(x == x, x, V{});
+  if constexpr (sizeof(T) < 4 && sizeof(Lane<V>) >= 4) {
+    // The limits of a narrow type are exact as floats, and clamping there needs no masks of another width.
+    const V raised = select(number > low, number, low);
+    return convert<T>(convert<int32_t>(select(raised < high, raised, high)));
   } else {
-    inside = convert<T>(safe);
+    const auto above = x >= high, below = x <= low;
+    const Result inside = convert<T>(select(above, V{}, select(below, V{}, number)));
+    return select(above, spread<Result>(highest<T>), select(below, spread<Result>(lowest<T>), inside));
   }
-  return select(above, spread<Result>(highest<T>), select(below, spread<Result>(lowest<T>), inside));
 }
 
 #if defined(__clang__) && __clang_major__ >= 17
