@@ -6,7 +6,7 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from tilewright.frontend.onnx.importer import import_model
-from tilewright.optimize.passes import optimize
+from tilewright.pipeline import optimize
 
 
 def parse(text, opset=21, **weights):

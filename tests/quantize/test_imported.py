@@ -23,7 +23,7 @@ from tilewright.core.dtypes import DType
 from tilewright.graph.evaluator import evaluate
 from tilewright.graph.ops.reductions import Contract
 from tilewright.graph.ops.windows import Conv
-from tilewright.optimize.passes import optimize
+from tilewright.pipeline import optimize
 from tilewright.quantize.passes import float_ops, lower_quantized
 
 TINY = ["resnet8_int8", "kws_dscnn_int8", "vww_mobilenet_int8", "ad_autoencoder_int8"]

@@ -16,7 +16,7 @@ from tests.random_graphs.case import model_of
 from tests.random_graphs.generator import generate
 from tilewright.graph.evaluator import evaluate
 from tilewright.graph.verifier import verify_graph
-from tilewright.optimize.passes import optimize
+from tilewright.pipeline import optimize
 from tilewright.quantize import ranges
 from tilewright.quantize.functions import TABLE_ERROR
 from tilewright.quantize.options import QuantizeOptions
@@ -237,7 +237,7 @@ def test_uneven_channels_are_balanced_against_the_weights(monkeypatch):
     )
     report = quantized(model, "int8", SAMPLES)[2]
     monkeypatch.setattr(ranges, "_QUIET", 1)  # Every channel counts as loud.
-    unbalanced = quantized(model, "int8", SAMPLES)[2]
+    unbalanced = quantized(model, "int8", SAMPLES, overrides={"*": "int8"})[2]
     assert [x["layers"][1]["format"] for x in (report, unbalanced)] == ["int8 per channel", "int8"]
     assert report["outputs"][0]["snr_db"] > unbalanced["outputs"][0]["snr_db"] + 10
 

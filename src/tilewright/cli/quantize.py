@@ -19,7 +19,7 @@ from tilewright.cli.options import (
     check_destinations,
     with_options,
 )
-from tilewright.core.diagnostics import TilewrightError, log
+from tilewright.core.diagnostics import log
 
 if TYPE_CHECKING:
     from tilewright.frontend.onnx.reader import Source
@@ -41,18 +41,18 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Write a model as a standard int8 QDQ model, and report the error."""
+    from tilewright.api.sources import refuse_inapplicable
     from tilewright.frontend.custom import custom_importers
-    from tilewright.frontend.nest import is_nest_path
     from tilewright.frontend.onnx.importer import import_model
     from tilewright.frontend.onnx.limits import MAX_FILE_BYTES, over_limit
+    from tilewright.pipeline import optimize
     from tilewright.quantize.options import QuantizeOptions
     from tilewright.quantize.qdq.export import export_qdq
     from tilewright.quantize.qdq.ports import to_integer_ports
     from tilewright.report.terminal import format_json
     from tilewright.toolchain.files import write_atomically
 
-    if is_nest_path(options.model):
-        raise TilewrightError("a loop nest cannot be quantized", remedy="Write it with integer arrays instead.")
+    refuse_inapplicable(options.kind, {"quantize": "int8"})
     overrides = assignments("--precision", precision, "conv1=fx16", str)
     chosen = QuantizeOptions.checked("int8", calibration_method, overrides, min_snr)
     check_destinations([output, report], [*options.sources, calibration])
@@ -67,7 +67,7 @@ def command(
         finally:
             log.setLevel(level)
 
-    model, errors = export_qdq(options.model, chosen, calibration, load)
+    model, errors = export_qdq(options.model, chosen, calibration, load, optimize)
     errors["integer_io"] = to_integer_ports(model) if integer_io else []
     if (size := model.ByteSize()) > MAX_FILE_BYTES:
         raise over_limit(f"a quantized model of {size:,} bytes", MAX_FILE_BYTES, "bytes")
@@ -86,9 +86,15 @@ def _format_errors(errors: Mapping[str, Any]) -> str:
         for x in errors["layers"]
     ]
     lines = [format_table(("layer", "format", "SNR dB", "rounding alone", "saturated"), rows, (2, 3, 4)), ""]
-    lines += ["The worst rounding is after:", *(f"  {name!r}" for name in errors["worst"])] * bool(errors["worst"])
+    if errors["worst"]:
+        lines += ["The worst rounding is after:", *(f"  {name!r}" for name in errors["worst"])]
+    lines += [f"Left {name!r} in float, since one scale would lose its small values" for name in errors["unrounded"]]
     lines += [f"Widened {name!r} to {precision}" for name, precision in errors["widened"].items()]
-    lines += [f"Output {x['name']!r}: {x['snr_db']:.1f} dB" for x in errors["outputs"]]
+    for output in errors["outputs"]:
+        parts = output.get("parts", ())
+        lines.append(f"Output {output['name']!r}: {output['snr_db']:.1f} dB{' in its worst part' if parts else ''}")
+        for part in parts:
+            lines.append(f"  {part['elements']:,} of its values, up to {part['largest']:.3g}: {part['snr_db']:.1f} dB")
     lines += [
         f"{x['name']!r} is {x['dtype']}: value = (integer - zero point) * scale, "
         f"with zero point {x['zero_point']} and scale {x['scale']:.9g}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,38 +14,12 @@ from tilewright.core.diagnostics import notice
 from tilewright.core.dtypes import Array
 from tilewright.graph.evaluator import evaluate
 from tilewright.graph.nodes import Graph, Value
+from tilewright.quantize.noise import Noise, noise_by_part
 from tilewright.quantize.probes import evaluate_watched
 from tilewright.quantize.scaled import Grid
 
-EXACT_DB = 200.0
-"""Stands for no noise at all, since JSON has no infinity."""
 _WORST = 5
 _POOR_DB = 15
-
-
-@dataclass(slots=True)
-class Noise:
-    """Sums over samples."""
-
-    signal: float = 0.0
-    noise: float = 0.0
-
-    def add(self, exact: Array, approximate: Array) -> None:
-        reference = np.asarray(exact, np.float64)
-        finite = np.isfinite(reference)
-        if not finite.all():
-            reference, approximate = reference[finite], np.broadcast_to(approximate, finite.shape)[finite]
-        error = reference - approximate
-        self.signal += float(np.vdot(reference, reference))
-        self.noise += float(np.vdot(error, error))
-
-    @property
-    def snr_db(self) -> float:
-        if self.noise == 0:
-            return EXACT_DB
-        if self.signal == 0 or not math.isfinite(self.noise):
-            return -EXACT_DB
-        return min(max(10 * math.log10(self.signal / self.noise), -EXACT_DB), EXACT_DB)
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,16 +41,14 @@ def describe(grid: Grid) -> str:
 
 
 def output_snr_db(expected: Sequence[Sequence[Array]], quantized: Graph, samples: Sequence[Sequence[Array]]) -> float:
-    """Of the worst float output, given the float model's outputs for each sample."""
-    noises = [Noise() for _ in quantized.outputs]
-    for sample, wanted in zip(samples, expected, strict=True):
-        for noise, exact, result in zip(noises, wanted, evaluate(quantized, sample), strict=False):
-            noise.add(exact, result)
-    floats = [noise for noise, value in zip(noises, quantized.outputs, strict=True) if value.dtype.is_float]
-    return min(noise.snr_db for noise in floats or noises)
+    """The ratio of the worst part of any float output, given the float model's outputs for each sample."""
+    results = [evaluate(quantized, sample) for sample in samples]
+    outputs = list(zip(zip(*expected, strict=True), zip(*results, strict=True), strict=False))
+    floats = [(exact, result) for exact, result in outputs if exact[0].dtype.kind == "f"]
+    return min(part.snr_db for exact, result in floats or outputs for part in noise_by_part(exact, result))
 
 
-def _watched(
+def watched(
     graph: Graph, sample: Sequence[Array], values: Iterable[Value]
 ) -> tuple[list[Array], dict[Value, list[Array]]]:
     seen: dict[Value, list[Array]] = {value: [] for value in values}
@@ -87,21 +59,27 @@ def error_report(
     exact: Graph, quantized: Graph, tensors: Sequence[Rounded], samples: Sequence[Sequence[Array]]
 ) -> dict[str, Any]:
     """`snr_db` counts all the error up to a tensor, and `rounding_snr_db` only that of its own grid."""
-    outputs = [Noise() for _ in exact.output_names or exact.outputs]
+    outputs: list[tuple[list[Array], list[Array]]] = [([], []) for _ in exact.output_names or exact.outputs]
     total: dict[Rounded, Noise] = defaultdict(Noise)
     own: dict[Rounded, Noise] = defaultdict(Noise)
     counts = {tensor: np.zeros(2) for tensor in tensors}
     for sample in samples:
-        wanted, reals = _watched(exact, sample, (tensor.exact for tensor in tensors))
-        results, steps = _watched(quantized, sample, (tensor.integers for tensor in tensors))
-        for noise, reference, result in zip(outputs, wanted, results, strict=False):
-            noise.add(reference, result)
+        wanted, reals = watched(exact, sample, (tensor.exact for tensor in tensors))
+        results, steps = watched(quantized, sample, (tensor.integers for tensor in tensors))
+        for (references, approximations), reference, result in zip(outputs, wanted, results, strict=False):
+            references.append(reference)
+            approximations.append(result)
         for tensor in tensors:
             for real, integers in zip(reals[tensor.exact], steps[tensor.integers], strict=False):
                 nearest = tensor.grid.reals(tensor.grid.nearest(np.nan_to_num(real)))
                 total[tensor].add(real, tensor.grid.reals(integers))
                 own[tensor].add(real, nearest)
                 counts[tensor] += np.array([(np.abs(nearest - real) > np.abs(tensor.grid.scale)).sum(), real.size])
+    parts = [noise_by_part(references, approximations) for references, approximations in outputs]
+    for value, (references, _), noises in zip(exact.outputs, outputs, parts, strict=False):
+        for tensor in (x for x in tensors if x.exact is value and len(noises) > 1):
+            nearest_values = [tensor.grid.reals(tensor.grid.nearest(np.nan_to_num(x))) for x in references]
+            total[tensor], own[tensor] = _worst(noises), _worst(noise_by_part(references, nearest_values))
     layers: list[dict[str, Any]] = [
         {
             "name": tensor.layer,
@@ -116,13 +94,34 @@ def error_report(
         if counts[tensor][1]
     ]
     names = exact.output_names or [value.name for value in exact.outputs]
-    for name, noise, value in zip(names, outputs, exact.outputs, strict=False):
-        if value.dtype.is_float and noise.snr_db < _POOR_DB:
-            ratio = f"a signal-to-noise ratio of only {noise.snr_db:.1f} dB"
-            notice(f"The quantized output {name!r} has {ratio}. See the error report, or set a budget with --min-snr.")
     return {
         "measured_samples": len(samples),
-        "outputs": [{"name": name, "snr_db": round(x.snr_db, 2)} for name, x in zip(names, outputs, strict=True)],
+        "outputs": [_output_entry(name, noises) for name, noises in zip(names, parts, strict=True)],
         "layers": layers,
         "worst": [layer["name"] for layer in sorted(layers, key=lambda layer: layer["rounding_snr_db"])[:_WORST]],
     }
+
+
+def _worst(parts: Sequence[Noise]) -> Noise:
+    return min(parts, key=lambda part: part.snr_db)
+
+
+def _output_entry(name: str, parts: Sequence[Noise]) -> dict[str, Any]:
+    entry: dict[str, Any] = {"name": name, "snr_db": round(_worst(parts).snr_db, 2)}
+    if len(parts) > 1:
+        entry["parts"] = [{"largest": x.largest, "elements": x.elements, "snr_db": round(x.snr_db, 2)} for x in parts]
+    return entry
+
+
+def worst_output_db(report: Mapping[str, Any], exact: Graph) -> float:
+    """The ratio of the worst float output in an error report, or of the worst output if none is a float."""
+    pairs = list(zip(report["outputs"], exact.outputs, strict=False))
+    return float(min(x["snr_db"] for x, _ in [pair for pair in pairs if pair[1].dtype.is_float] or pairs))
+
+
+def announce_poor_outputs(report: Mapping[str, Any], exact: Graph) -> None:
+    for output, value in zip(report["outputs"], exact.outputs, strict=False):
+        if value.dtype.is_float and output["snr_db"] < _POOR_DB:
+            ratio = f"a signal-to-noise ratio of only {output['snr_db']:.1f} dB"
+            remedy = "See the error report, or set a budget with --min-snr."
+            notice(f"The quantized output {output['name']!r} has {ratio}. {remedy}")

@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from onnx import ModelProto
+from onnx import GraphProto, ModelProto
 
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.frontend.onnx.reader import Source, read_model
 from tilewright.frontend.onnx.structure import names_read
 from tilewright.graph.evaluator import evaluate
-from tilewright.graph.nodes import Graph
+from tilewright.graph.nodes import Graph, Value
 from tilewright.graph.ops.quantized import Conversion
 from tilewright.optimize.composites import expand_composites
 from tilewright.optimize.constants import fold_constants
-from tilewright.optimize.passes import optimize
+from tilewright.quantize import small_values
 from tilewright.quantize.budget import SENSITIVITY_SAMPLES, widen
 from tilewright.quantize.calibrate import calibrate
-from tilewright.quantize.errors import Rounded, error_report, output_snr_db
+from tilewright.quantize.errors import Rounded, announce_poor_outputs, error_report, output_snr_db, worst_output_db
 from tilewright.quantize.options import QuantizeOptions
 from tilewright.quantize.passes import lower_quantized
 from tilewright.quantize.precisions import DOCS, Precision
 from tilewright.quantize.qdq.editing import self_contained, with_outputs
-from tilewright.quantize.qdq.layers import Layer, find_layers, is_activation, tensors_of_interest
+from tilewright.quantize.qdq.layers import Layer, find_layers, is_activation, moved_together, tensors_of_interest
 from tilewright.quantize.qdq.writer import Quantized, write_qdq
 from tilewright.quantize.ranges import activation_grid
 from tilewright.quantize.samples import Calibration
@@ -35,7 +35,11 @@ _PER_CHANNEL_OPSET, _INT16_OPSET = 13, 21
 
 
 def export_qdq(
-    source: Source, options: QuantizeOptions, calibration: Calibration, load: Callable[[Source], Graph]
+    source: Source,
+    options: QuantizeOptions,
+    calibration: Calibration,
+    load: Callable[[Source], Graph],
+    optimize: Callable[[Graph], Graph],
 ) -> tuple[ModelProto, dict[str, Any]]:
     """The QDQ model and its error report. `load` imports a model with the user's shapes and constants."""
     original, path = read_model(source)
@@ -63,45 +67,70 @@ def export_qdq(
     def grid_of(name: str, precision: Precision) -> Grid:
         return activation_grid(calibrated.statistics[values[name]], precision, options.method)
 
-    def written(changes: Mapping[Layer, Precision]) -> tuple[ModelProto, Quantized]:
-        return write_qdq(
-            model, values, precisions | dict(changes), grid_of, lambda x: calibrated.statistics[values[x]].mean
-        )
+    def written(changes: Mapping[Layer, Precision], spared: Collection[str]) -> tuple[ModelProto, Quantized]:
+        chosen = precisions | dict(changes)
+        return write_qdq(model, values, chosen, spared, grid_of, lambda x: calibrated.statistics[values[x]].mean)
 
     def as_compiled(quantized: ModelProto) -> Graph:
         return lower_quantized(optimize(load(quantized)))
 
-    widened: dict[Layer, Precision] = {}
+    def snr_db(changes: Mapping[Layer, Precision], spared: Collection[str], count: int | None = None) -> float:
+        return output_snr_db(expected()[:count], as_compiled(written(changes, spared)[0]), samples[:count])
+
+    def build(
+        changes: Mapping[Layer, Precision], spared: Collection[str]
+    ) -> tuple[ModelProto, dict[Rounded, str], dict[str, Any]]:
+        result, quantized = written(changes, spared)
+        graph = as_compiled(with_outputs(result, (integers for integers, _ in quantized.values())))
+        tensors = _rounded(model.graph, layers, values, quantized, graph)
+        return result, tensors, error_report(exact, graph, list(tensors), samples)
+
+    def without_grids(lossy: Sequence[Rounded]) -> tuple[dict[Layer, Precision], set[str]]:
+        """The layers and the tensors that stay in float if these do. Weights with one scale lose small results too."""
+        spared = moved_together(model.graph, values, [tensors[x] for x in lossy])
+        around = (x for x in layers if spared & {*x.operands} or (x.axis is None and x.finished in spared))
+        return {layer: Precision.FX32 for layer in around if layer not in fixed}, spared
+
+    samples = calibrated.samples
+    expected = functools.cache(lambda: [evaluate(exact, sample) for sample in samples])
+    widened, spared = dict[Layer, Precision](), set[str]()
+    result, tensors, errors = build(widened, spared)
+    if worst_output_db(errors, exact) < small_values.POOR_DB:
+        remedies = [lambda lossy: snr_db(*without_grids(lossy), small_values.SAMPLES)]
+        _, lossy = small_values.choose_spared(small_values.lossy_tensors(exact, list(tensors), samples), remedies)
+        widened, spared = without_grids(lossy)
     if options.min_snr_db is not None:
-        expected = [evaluate(exact, sample) for sample in calibrated.samples]
-
-        def snr_db(changes: Mapping[Layer, Precision], count: int | None = None) -> float:
-            return output_snr_db(expected[:count], as_compiled(written(changes)[0]), calibrated.samples[:count])
-
-        widened = widen(
-            {layer: precisions[layer] for layer in layers if layer not in fixed},
-            lambda layer: snr_db({x: Precision.FLOAT for x in layers if x is not layer}, SENSITIVITY_SAMPLES),
-            snr_db,
+        kept = widened
+        widened = kept | widen(
+            {layer: precisions[layer] for layer in layers if layer not in fixed and layer not in kept},
+            lambda layer: snr_db({x: Precision.FLOAT for x in layers if x is not layer}, spared, SENSITIVITY_SAMPLES),
+            lambda changes: snr_db(kept | dict(changes), spared),
             options.min_snr_db,
         )
-    result, quantized = written(widened)
-    graph = as_compiled(with_outputs(result, (integers for integers, _ in quantized.values())))
-    outputs = dict(zip(graph.output_names, graph.outputs, strict=True))
-    makers = {name: node.name for node in model.graph.node for name in node.output} | {
-        x.finished: x.name for x in layers
-    }
-    readers: dict[str, list[str]] = {}
-    for node in model.graph.node:
-        for name in dict.fromkeys(names_read(node)):
-            readers.setdefault(name, []).append(node.name)
-    tensors = [
-        Rounded(makers.get(name, name), values[name], outputs[integers], grid, tuple(readers.get(name, ())))
-        for name, (integers, grid) in quantized.items()
-    ]
+    if widened or spared:
+        result, _, errors = build(widened, spared)
+    announce_poor_outputs(errors, exact)
     return result, {
         "precision": options.precision.value,
         "method": options.method,
         "calibration_samples": calibrated.count,
-        **error_report(exact, graph, tensors, calibrated.samples),
+        **errors,
         "widened": {layer.name: "float" if x is Precision.FX32 else x.value for layer, x in widened.items()},
+        "unrounded": sorted(spared),
+    }
+
+
+def _rounded(
+    source: GraphProto, layers: Sequence[Layer], values: Mapping[str, Value], quantized: Quantized, graph: Graph
+) -> dict[Rounded, str]:
+    """Each tensor that is quantized, with its name in the float model. `graph` has their integers as outputs."""
+    outputs = dict(zip(graph.output_names, graph.outputs, strict=True))
+    makers = {name: node.name for node in source.node for name in node.output} | {x.finished: x.name for x in layers}
+    readers: dict[str, list[str]] = {}
+    for node in source.node:
+        for name in dict.fromkeys(names_read(node)):
+            readers.setdefault(name, []).append(node.name)
+    return {
+        Rounded(makers.get(name, name), values[name], outputs[integers], grid, tuple(readers.get(name, ()))): name
+        for name, (integers, grid) in quantized.items()
     }

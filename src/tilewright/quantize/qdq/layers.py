@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -126,16 +126,30 @@ def find_layers(graph: GraphProto, values: Mapping[str, Value]) -> list[Layer]:
     return layers
 
 
+def _sources(graph: GraphProto, values: Mapping[str, Value]) -> dict[str, str]:
+    """For each tensor that only holds the moved elements of another, the first of those others."""
+    sources: dict[str, str] = {}
+    for node in graph.node:
+        if _kind(node) in _MOVES and is_activation(values.get(node.input[0])):
+            sources[node.output[0]] = sources.get(node.input[0], node.input[0])
+    return sources
+
+
+def moved_together(graph: GraphProto, values: Mapping[str, Value], names: Collection[str]) -> set[str]:
+    """These tensors, and all that share a grid with one of them."""
+    sources = _sources(graph, values)
+    roots = {sources.get(name, name) for name in names}
+    return roots | {name for name, source in sources.items() if source in roots}
+
+
 def shared_tensors(
-    graph: GraphProto, values: Mapping[str, Value], precisions: Mapping[Layer, Precision]
+    graph: GraphProto, values: Mapping[str, Value], precisions: Mapping[Layer, Precision], spared: Collection[str]
 ) -> dict[str, tuple[str, Precision]]:
     """The tensors that all their readers get quantized, each with its precision and the tensor whose grid it has."""
-    sources: dict[str, str] = {}
+    sources = _sources(graph, values)
     upstream: dict[str, Precision] = {}
     own = {layer.nodes[0]: precision for layer, precision in precisions.items()}
     for place, node in enumerate(graph.node):
-        if _kind(node) in _MOVES and is_activation(values.get(node.input[0])):
-            sources[node.output[0]] = sources.get(node.input[0], node.input[0])
         before = [own[place]] if place in own else [upstream[name] for name in node.input if name in upstream]
         upstream.update(dict.fromkeys(node.output, max(before, key=lambda x: x.rank)) if before else {})
     sensitive: set[str] = set()
@@ -143,6 +157,7 @@ def shared_tensors(
         passes = _kind(node) in (*_ARITHMETIC, *_MOVES) and node.output[0] in sensitive
         if passes or _kind(node) in _SENSITIVE:
             sensitive.update(node.input)
+    sensitive.update(spared)
 
     asked: dict[str, list[Precision]] = defaultdict(list)
     for layer, precision in precisions.items():

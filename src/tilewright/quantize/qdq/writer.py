@@ -5,7 +5,7 @@ y = Relu(BatchNormalization(Conv(x, w)))    ->    y = DQ(Q(Relu(Conv(DQ(Q(x)), D
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 import onnx
@@ -118,13 +118,14 @@ def write_qdq(
     source: ModelProto,
     values: Mapping[str, Value],
     precisions: Mapping[Layer, Precision],
+    spared: Collection[str],
     grid_of: Callable[[str, Precision], Grid],
     mean_of: Callable[[str], Array | None],
 ) -> tuple[ModelProto, Quantized]:
-    """QDQ has no 32-bit activations, so a layer that is wider than 16 bits stays in float."""
+    """QDQ has no 32-bit activations, so a layer that is wider than 16 bits stays in float, like `spared`."""
     model = ModelProto()
     model.CopyFrom(source)
-    writer, shared = _Writer(model), shared_tensors(model.graph, values, precisions)
+    writer, shared = _Writer(model), shared_tensors(model.graph, values, precisions, spared)
     layers = {layer.nodes[0]: layer for layer, precision in precisions.items() if precision.dtype.bits <= 16}
     absorbed = {place for layer in layers.values() for place in layer.nodes[1:]}
     renamed: dict[str, str] = {}
