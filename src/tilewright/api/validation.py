@@ -1,10 +1,12 @@
-"""Compares compiled code with a reference that we did not write."""
+"""Compares compiled code with a reference: what `tilewright validate` does."""
 
 from __future__ import annotations
 
-import copy
-import importlib.util
+import functools
+import itertools
+import math
 import os
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,144 +14,156 @@ from typing import Any
 import numpy as np
 import onnx
 
+from tilewright.api import mapped
+from tilewright.api.comparison import Comparison, Rounding, compare
+from tilewright.api.layer_results import layer_results, layer_tensors
 from tilewright.api.model import CompiledModel
-from tilewright.core.diagnostics import TilewrightError, notice
-from tilewright.core.dtypes import Array
-from tilewright.frontend.custom import CustomOp, reference_operators
-from tilewright.frontend.nest import NestSource
-from tilewright.toolchain.native import aligned_bytes
-from tilewright.toolchain.simulator import Dump
+from tilewright.api.references import Reference, nest_reference, onnx_reference, quantized_tensors
+from tilewright.api.request import Request
+from tilewright.api.sources import Kind
+from tilewright.api.trial_inputs import Sample, trial_inputs
+from tilewright.core.choices import choice
+from tilewright.core.diagnostics import TilewrightError
+from tilewright.core.dtypes import Array, DType
+from tilewright.quantize.samples import Calibration, read_samples
 
-Reference = Callable[[Mapping[str, Any]], Mapping[str, Any]]
+REFERENCES = ("auto", "onnx", "onnxruntime")
+DEFAULT_SAMPLES = 3
+_SURVEY_RUNS = 9
+_SURVEY_NOISE = 0.25
+"""The share by which the survey changes each float input, at most."""
 
 
 @dataclass(frozen=True, slots=True)
-class Comparison:
-    name: str
-    error: float
-    """The largest difference, as a share of the reference's largest magnitude. Infinite if shapes or NaNs differ."""
-    largest_difference: float
+class Settings:
+    reference: str = "auto"
+    tolerance: float | None = None
+    layers: bool = False
+
+    @staticmethod
+    def checked(kind: Kind, reference: str, tolerance: float | None, layers: bool) -> Settings:
+        reference = choice("--reference", reference, REFERENCES)
+        if tolerance is not None and not 0 <= tolerance < math.inf:
+            raise TilewrightError(f"--tolerance cannot be {tolerance}", remedy="Give a share, such as 0.001.")
+        for flag, is_given in (("--reference", reference != "auto"), ("--layers", layers)):
+            if is_given and kind is not Kind.ONNX:
+                raise TilewrightError(f"{flag} does not apply to {kind.value}", remedy="Leave it out.")
+        return Settings(reference, tolerance, layers)
 
 
-def compare(name: str, actual: Array, expected: Any) -> Comparison:
-    got, wanted = np.asarray(actual), np.asarray(expected)
-    if got.shape != wanted.shape:
-        return Comparison(name, np.inf, np.inf)
-    if np.array_equal(got, wanted):
-        return Comparison(name, 0.0, 0.0)
-    got, wanted = got.astype(np.float64), wanted.astype(np.float64)
-    finite = np.isfinite(got) & np.isfinite(wanted)
-    if not np.array_equal(got[~finite], wanted[~finite], equal_nan=True):
-        return Comparison(name, np.inf, np.inf)
-    difference = float(np.abs(got[finite] - wanted[finite]).max(initial=0))
-    return Comparison(name, difference / max(float(np.abs(wanted[finite]).max(initial=0)), 1e-30), difference)
+@dataclass(frozen=True, slots=True)
+class Validation:
+    reference: str
+    samples: int
+    origin: str
+    """Where the samples came from: `random`, `calibration`, or the empty string for the user's own."""
+    outputs: list[Comparison]
+    layers: list[Comparison]
+
+    @property
+    def differs(self) -> bool:
+        return any(output.error > output.tolerance for output in self.outputs)
+
+    @property
+    def passed(self) -> bool:
+        return all(output.passed for output in self.outputs) and any(output.compared for output in self.outputs)
+
+    @property
+    def tolerance(self) -> float:
+        return max((output.tolerance for output in self.outputs), default=0.0)
 
 
-def nest_reference(source: NestSource) -> Reference:
-    function = source.reference()
+def validate(
+    request: Request,
+    model: CompiledModel,
+    samples: Sequence[Sample],
+    settings: Settings,
+    calibration: Calibration | None = None,
+) -> Validation:
+    """Without `samples`, it takes the first of `calibration`, or else draws some."""
+    title, reference, rounding_of = _reference(request, model, settings)
+    names = [port.name for port in model.interface.outputs]
 
-    def run(inputs: Mapping[str, Any]) -> Mapping[str, Any]:
-        arguments = {
-            name: x.item() if np.ndim(x) == 0 and hasattr(x, "item") else copy.copy(x) for name, x in inputs.items()
-        }
-        function(**arguments)
-        return arguments
+    def expect(sample: Sample) -> dict[str, Array]:
+        return {name: np.asarray(x) for name, x in reference({**_as_run(model, sample), **request.consts}).items()}
 
-    return run
+    origin = ""
+    if not samples and calibration is not None and (graph := model.compilation.graph):
+        # Random inputs would lie outside the calibrated ranges.
+        first = itertools.islice(read_samples(calibration, graph.inputs), DEFAULT_SAMPLES)
+        ports = [port.name for port in model.interface.inputs]
+        samples, origin = [dict(zip(ports, sample, strict=True)) for sample in first], "calibration"
+    elif not samples:
+        samples = trial_inputs(model, DEFAULT_SAMPLES, lambda x: {k: v for k, v in expect(x).items() if k in names})
+        origin = "random"
+    outputs: dict[tuple[str, str], list[tuple[Array, Array]]] = defaultdict(list)
+    layers: dict[tuple[str, str], list[tuple[Array, Array]]] = defaultdict(list)
+    for sample in samples:
+        results, expected = model.run(sample), expect(sample)
+        for name, array in results.items():
+            outputs[name, name].append((array, expected[name]))
+        for layer, tensor, array in layer_results(model, sample) if settings.layers else ():
+            if tensor in expected and (array.shape, array.dtype) == (expected[tensor].shape, expected[tensor].dtype):
+                layers[layer, tensor].append((array, expected[tensor]))
+    survey = functools.cache(lambda: _survey(expect, samples))
 
+    def judged(name: str, tensor: str, pairs: Sequence[tuple[Array, Array]]) -> Comparison:
+        rounding = rounding_of(tensor, pairs[0][0].dtype)
+        return compare(name, pairs, rounding, settings.tolerance, lambda: [x[tensor] for x in survey()])
 
-def onnx_reference(
-    path: str, kind: str = "auto", custom_ops: Sequence[CustomOp] = (), tensors: Sequence[str] = ()
-) -> tuple[str, Reference]:
-    """The reference's name, and a function that gives the model's outputs and those of `tensors` that it has."""
-    installed = importlib.util.find_spec("onnxruntime") is not None
-    if kind == "onnxruntime" and not installed:
-        raise TilewrightError("ONNX Runtime is not installed", remedy="Install onnxruntime, or pass --reference onnx.")
-    model = onnx.load(path, format="protobuf")
-    inner = {name for node in model.graph.node for name in node.output} - {x.name for x in model.graph.output}
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(tensors) if name in inner)
-    names = [output.name for output in model.graph.output]
-    types = {x.name: x.type.tensor_type for x in model.graph.input}
-
-    def typed(name: str, value: Any) -> Array:
-        array = np.asarray(value, onnx.helper.tensor_dtype_to_np_dtype(types[name].elem_type))
-        shape = [dim.dim_value or -1 for dim in types[name].shape.dim]
-        return array.reshape(shape) if array.ndim != len(shape) and types[name].HasField("shape") else array
-
-    def wrapped(title: str, session: Any) -> tuple[str, Reference]:
-        def run(inputs: Mapping[str, Any]) -> Mapping[str, Any]:
-            try:
-                return dict(zip(names, session.run(None, {k: typed(k, v) for k, v in inputs.items()}), strict=True))
-            except Exception as error:  # a reference may raise anything
-                raise TilewrightError(
-                    f"{title} cannot run the model: {error}", remedy="Try another --reference."
-                ) from None
-
-        return title, run
-
-    try:
-        if kind == "onnxruntime" or (kind == "auto" and installed and not custom_ops):
-            return wrapped("ONNX Runtime", _onnxruntime_session(model))
-    except Exception as error:
-        if kind != "auto":
-            raise TilewrightError(
-                f"ONNX Runtime cannot load the model: {error}", remedy="Pass --reference onnx."
-            ) from None
-        notice("ONNX Runtime cannot load this model, so the reference is onnx.reference.")
-    from onnx.reference import ReferenceEvaluator
-
-    try:
-        return wrapped("onnx.reference", ReferenceEvaluator(model, new_ops=reference_operators(custom_ops)))
-    except TilewrightError:
-        raise
-    except Exception as error:
-        raise TilewrightError(f"onnx.reference cannot load the model: {error}", remedy="Install onnxruntime.") from None
+    by_output, by_layer = ([judged(*key, pairs) for key, pairs in table.items()] for table in (outputs, layers))
+    return Validation(title, len(samples), origin, by_output, by_layer)
 
 
-def _onnxruntime_session(model: onnx.ModelProto) -> Any:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    # Its fused kernels round quantized models differently from the specification.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 4
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+def _as_run(model: CompiledModel, sample: Sample) -> Sample:
+    """A nest's scalars get the types that it was compiled for, where a file gave them as arrays."""
+    types = model.nest.scalar_types if model.nest else {}
+    return {name: types[name](value) if name in types else value for name, value in sample.items()}
 
 
-def layer_tensors(model: CompiledModel) -> list[str]:
-    return [view.tensor for layer in model._compilation.layers for view in layer.results]
+def _reference(
+    request: Request, model: CompiledModel, settings: Settings
+) -> tuple[str, Reference, Callable[[str, np.dtype[Any]], Rounding]]:
+    """The reference's name, the reference, and a function that says how a tensor of some type was rounded."""
+    steps, quantized = set[str](), set[str]()
+    if request.kind is Kind.NEST:
+        assert model.nest
+        title, reference = "Python", nest_reference(model.nest.source)
+    elif request.kind is Kind.WORKLOAD:
+        title, reference = "NumPy", mapped.file_reference(request.source, request.dims)
+    else:
+        source = onnx.load(os.fspath(request.source), format="protobuf")
+        tensors = layer_tensors(model) if settings.layers else []
+        title, reference = onnx_reference(source, settings.reference, request.custom_ops, tensors)
+        steps, quantized = quantized_tensors(source.graph)
+    graph = model.compilation.graph
+    has_halves = graph and any(x.dtype is DType.F16 for node in graph.nodes for x in node.outputs)
+
+    def rounding_of(tensor: str, dtype: np.dtype[Any]) -> Rounding:
+        if dtype.kind != "f":
+            return Rounding.QUANTIZED if tensor in steps and dtype.kind in "iu" else Rounding.NONE
+        if request.options.quantize or tensor in quantized:
+            return Rounding.QUANTIZED
+        return Rounding.HALF if dtype == np.float16 or has_halves else Rounding.FLOAT
+
+    return title, reference, rounding_of
 
 
-def layer_results(model: CompiledModel, inputs: Mapping[str, Any]) -> list[tuple[str, str, Array]]:
-    """Each layer's name, its tensor's name and its values, as the running code left them in memory."""
-    views = [(number, layer, view) for number, layer in enumerate(model._compilation.layers) for view in layer.results]
-    ports = model._interface.ports
-    places = {port.buffer: (number, 0) for number, port in enumerate(ports)}
-    for entry in model.report["buffers"]:
-        places[entry["name"]] = len(ports) + (entry["memory"] != "workspace"), entry["offset"]
-    dumps = [Dump(number, *places[view.storage], view.buffer.bytes) for number, _, view in views]
-    arrays = model._arguments(inputs)
-    contents = model._simulated.simulate(arrays, dumps).dumps if model._simulated else _dump(model, arrays, dumps)
-    return [
-        (layer.name, view.tensor, x.stored.unpack(np.frombuffer(contents[dump], x.dtype.numpy), x.shape))
-        for (_, layer, view), dump in zip(views, dumps, strict=True)
-        if dump in contents and (x := view.buffer)
-    ]
+def _survey(expect: Callable[[Sample], Mapping[str, Array]], samples: Sequence[Sample]) -> list[Mapping[str, Array]]:
+    """The reference's results for inputs near the samples: floats are scaled a little, and integers are shuffled."""
+    generator, results = np.random.default_rng(0), []
 
+    def near(value: Any) -> Any:
+        if not isinstance(value, np.ndarray) or not value.ndim:
+            return value
+        if value.dtype.kind != "f":
+            return generator.permuted(value, axis=int(np.argmax(value.shape)))
+        with np.errstate(over="ignore"):
+            return (value * generator.uniform(1 - _SURVEY_NOISE, 1 + _SURVEY_NOISE, value.shape)).astype(value.dtype)
 
-def _dump(model: CompiledModel, arrays: list[Array], dumps: Sequence[Dump]) -> dict[Dump, bytes]:
-    outputs = [np.empty(port.shape, port.dtype.numpy) for port in model._interface.outputs]
-    workspace = aligned_bytes(model._interface.workspace_bytes)
-    memories, found = [x.reshape(-1).view(np.uint8) for x in (*arrays, *outputs, workspace)], {}
-
-    def inspect(number: int) -> None:
-        for dump in dumps:
-            if dump.layer == number and dump.memory < len(memories):
-                found[dump] = memories[dump.memory][dump.offset : dump.offset + dump.bytes].tobytes()
-
-    with model._lock:
-        native = model._load(probes=True)
-        native.probe(inspect=inspect)
-        native.run_into(arrays, outputs, workspace.ctypes.data)
-    return found
+    for sample in itertools.islice(itertools.cycle(samples), _SURVEY_RUNS):
+        try:
+            results.append(expect({name: near(value) for name, value in sample.items()}))
+        except TilewrightError:
+            continue  # The model need not accept inputs that the user did not give.
+    return results

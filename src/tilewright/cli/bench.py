@@ -23,7 +23,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Measure a model's latency, or count its packets on a simulator."""
-    from tilewright.api.samples import random_inputs
+    from tilewright.api.trial_inputs import trial_inputs
     from tilewright.report.terminal import format_json
     from tilewright.toolchain.files import write_atomically
 
@@ -33,7 +33,7 @@ def command(
         notice(f"The time is that of the first of the {len(samples)} samples.")
     given = samples[0] if samples else None
     model = options.compile(given)
-    measured = model.profile(given or next(random_inputs(model.interface.inputs, 1)), seconds, layers or bool(html))
+    measured = model.profile(given or trial_inputs(model, 1)[0], seconds, layers or bool(html))
     if html:
         write_atomically(Path(html), model.page(measured).encode(errors="replace"))
     if as_json:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tilewright.core.diagnostics import TilewrightError
-from tilewright.frontend.nest import example_inputs, import_nest, is_nest_path, load_nest
+from tilewright.frontend.nest import example_inputs, import_nest, load_nest
 from tilewright.tree.interpreter import run_function
 
 A = np.zeros((8, 8), np.float32)
@@ -88,7 +88,6 @@ def test_a_file_is_read_and_not_run(tmp_path):
         "  A[N, M] = sqrt(gain)",
     ]
     path.write_bytes(b"\xef\xbb\xbf" + "\r\n".join(lines).encode())
-    assert is_nest_path(f"{path}:f") and not is_nest_path("model.onnx")
     function = import_nest(load_nest(f"{path}:f"), example_inputs({"A": (5, 5)}, {"A": "Float64"}))
     assert run_function(function, {"A": np.zeros((5, 5)), "gain": 9.0})["A"][4, 3] == 3
     with pytest.raises(TilewrightError, match="no function 'g'"):

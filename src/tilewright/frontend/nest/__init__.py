@@ -2,6 +2,6 @@
 
 from tilewright.frontend.nest.arguments import example_inputs, scalar_types
 from tilewright.frontend.nest.importer import import_nest
-from tilewright.frontend.nest.source import NestSource, is_nest_path, load_nest
+from tilewright.frontend.nest.source import NestSource, load_nest
 
-__all__ = ["NestSource", "example_inputs", "import_nest", "is_nest_path", "load_nest", "scalar_types"]
+__all__ = ["NestSource", "example_inputs", "import_nest", "load_nest", "scalar_types"]

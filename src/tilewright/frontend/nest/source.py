@@ -10,7 +10,6 @@ import contextlib
 import copy
 import dis
 import inspect
-import re
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -118,11 +117,6 @@ def _is_compiled_from(code: CodeType, definition: ast.FunctionDef) -> bool:
             return True  # It has `nonlocal`, which the translation refuses with a better message.
     fresh = next(x for x in alone.co_consts if isinstance(x, CodeType) and x.co_name == code.co_name)
     return words(fresh) == words(code)
-
-
-def is_nest_path(text: str) -> bool:
-    """Whether a model's path names a Python file, with or without `:function`."""
-    return re.search(r"\.py(:[^:/\\]*)?$", text, re.IGNORECASE) is not None
 
 
 def load_nest(text: str) -> NestSource:
