@@ -199,8 +199,8 @@ class ModelOptions(SourceOptions):
         Option(
             "--schedule",
             "--mapping",
-            metavar="auto|none|blocks|STEPS|FILE",
-            help="How to order the loops: steps, or a saved mapping.",
+            metavar="auto|none|blocks|FILE|STEPS",
+            help="How to order the loops: a .schedule file that compile wrote, a saved mapping, or steps.",
         ),
     ] = "auto"
     float_mode: FloatModeName = None
