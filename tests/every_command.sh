@@ -43,6 +43,7 @@ expect 0 --help
 expect 0 compile --help
 expect 2 compile --no-such-option
 expect 2 compile missing.onnx -o out
+expect 0 docs models#opsets
 expect 0 targets cortex-m4
 expect 0 check "$model"
 expect 0 run "$model" --input "$samples" --output results.npz

@@ -64,7 +64,7 @@ def format_table(header: Sequence[str], rows: Iterable[Sequence[str]], numbers: 
 
 
 def _size(size: int) -> str:
-    return format_bytes(size) + f" ({size:,} bytes)" * (size >= 1024)
+    return f"{format_bytes(size)} ({size:,} bytes)" if size >= 1024 else format_bytes(size)
 
 
 def format_summary(report: Mapping[str, Any]) -> str:
@@ -77,7 +77,7 @@ def format_summary(report: Mapping[str, Any]) -> str:
     ports = sum(math.prod(x["shape"]) * DType(x["dtype"]).size for x in (*report["inputs"], *report["outputs"]))
     functions = len({layer["function"] for layer in report["layers"]})
     rows += [
-        ("layers", f"{len(report['layers'])}, in {functions} function{'s' * (functions != 1)}"),
+        ("layers", f"{len(report['layers'])}, in {functions} function{'' if functions == 1 else 's'}"),
         (
             "multiply-adds",
             f"{format_count(report['macs'])} as written, {format_count(report['executed_macs'])} executed",
@@ -92,5 +92,6 @@ def format_summary(report: Mapping[str, Any]) -> str:
     if predicted["cycles"]:
         time = f", {format_seconds(predicted['seconds'])}" if predicted["seconds"] else ""
         rows.append(("predicted", f"{format_count(predicted['cycles'])} cycles{time}"))
-    title = f"{report['name']} for {_cell(report['target'])}, {report['threads']} thread{'s' * (report['threads'] > 1)}"
+    threads = f"{report['threads']} threads" if report["threads"] > 1 else "1 thread"
+    title = f"{report['name']} for {_cell(report['target'])}, {threads}"
     return "\n".join([title, *(f"  {label:<14} {text}" for label, text in rows)])

@@ -2,44 +2,22 @@
 
 from __future__ import annotations
 
-import html
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import htpy
+from markupsafe import Markup
 
-@dataclass(frozen=True, slots=True)
-class Markup:
-    text: str
+__all__ = ["Cell", "Content", "Markup", "Section", "element", "meter", "table"]
 
-
-Content: TypeAlias = "Markup | str | Iterable[Content] | None"
-
-
-def join(content: Content) -> Markup:
-    match content:
-        case Markup():
-            return content
-        case str():
-            return Markup(html.escape(content, quote=False))
-        case None:
-            return Markup("")
-        case _:
-            return Markup("".join(join(part).text for part in content))
+Content: TypeAlias = "str | Iterable[Content] | None"
 
 
 def element(tag: str, *content: Content, **attributes: str | float | None) -> Markup:
     """`class_` stands for `class`, and `data_value` for `data-value`. An attribute that is None is left out."""
-    written = "".join(
-        f' {name.rstrip("_").replace("_", "-")}="{_attribute(value)}"'
-        for name, value in attributes.items()
-        if value is not None
-    )
-    return Markup(f"<{tag}{written}>{join(content).text}</{tag}>")
-
-
-def _attribute(value: str | float) -> str:
-    return f"{round(value, 2):g}" if isinstance(value, float) else html.escape(str(value))
+    written = {name: f"{round(x, 2):g}" if isinstance(x, float) else x for name, x in attributes.items()}
+    return Markup(htpy.Element(tag)(**written)[content])
 
 
 @dataclass(frozen=True, slots=True)

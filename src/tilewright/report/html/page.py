@@ -54,7 +54,7 @@ def render_page(
         element("main", map(_render_section, sections)),
         element("script", _asset("script.js")),
     )
-    return f"<!DOCTYPE html>\n{element('html', head, body, lang='en').text}\n"
+    return f"<!DOCTYPE html>\n{element('html', head, body, lang='en')}\n"
 
 
 def _with_measurements(report: Record, measured: Record) -> Record:

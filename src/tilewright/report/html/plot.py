@@ -29,15 +29,38 @@ class Axis:
         return (value - self.low) / (self.high - self.low)
 
 
+def _round_step(least: float) -> float:
+    """The first of 1, 2 and 5 times a power of ten that is at least `least`."""
+    decade = 10.0 ** math.floor(math.log10(least))
+    return next(decade * factor for factor in (1, 2, 5, 10) if decade * factor >= least)
+
+
 def linear(title: str, high: float, write: Format = count, binary: bool = False) -> Axis:
-    """From zero, with at most 8 steps of a round whole number; of a power of two if `binary`."""
+    """An axis from zero, with at most 8 steps of a round whole number, or of a power of two if `binary`."""
     high = max(high, 1)
-    if binary:
-        step = 2 ** max(0, math.ceil(math.log2(high / 8)))
-    else:
-        decade = 10 ** max(0, math.floor(math.log10(high / 8)))
-        step = next(decade * factor for factor in (1, 2, 5, 10) if 8 * decade * factor >= high)
+    least = max(high / 8, 1)
+    step = 2 ** math.ceil(math.log2(least)) if binary else round(_round_step(least))
     return Axis(title, 0, high, [(tick, write(tick)) for tick in range(0, int(high) + 1, step)])
+
+
+def fitted(title: str, values: Sequence[float]) -> Axis:
+    """An axis that just holds the values. It is logarithmic where they span a wide range."""
+    low, high = min(values), max(values)
+    is_wide = low > 0 and high > 12 * low
+    if is_wide:
+        margin = (high / low) ** 0.07
+        low, high = low / margin, high * margin
+        powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)))
+        ticks = [digit * 10.0**power for power in powers for digit in ((1, 2, 5) if high < 1000 * low else (1,))]
+    else:
+        margin = 0.07 * (high - low) or 0.1 * abs(high) or 1
+        low, high = low - margin, high + margin
+        step = _round_step((high - low) / 6)
+        ticks = [step * n for n in range(max(0, math.ceil(low / step)), math.floor(high / step) + 1)]
+    ticks = [tick for tick in ticks if low <= tick <= high]
+    are_distinct = len(set(map(count, ticks))) == len(ticks)
+    labelled = [(tick, count(tick) if are_distinct else f"{tick:.9g}") for tick in ticks]
+    return Axis(f"{title} (logarithmic)" if is_wide else title, low, high, labelled, is_wide)
 
 
 def logarithmic(title: str, values: Sequence[float]) -> Axis:
@@ -52,12 +75,15 @@ class Plot:
     across: Axis
     up: Axis
     height: int = 380
+    right: int = WIDTH - RIGHT
+    top: int = TOP
+    """`right` and `top` are where the axes end, in pixels."""
 
     def x(self, value: float) -> float:
-        return LEFT + self.across.share(value) * (WIDTH - LEFT - RIGHT)
+        return LEFT + self.across.share(value) * (self.right - LEFT)
 
     def y(self, value: float) -> float:
-        return TOP + (1 - self.up.share(value)) * (self.height - TOP - BOTTOM)
+        return self.top + (1 - self.up.share(value)) * (self.height - self.top - BOTTOM)
 
     def box(self, left: float, right: float, bottom: float, top: float, hint: str, style: str) -> Markup:
         """A rectangle in the axes' units, never too thin to see."""
@@ -85,18 +111,25 @@ class Plot:
             "line", x1=self.x(start[0]), y1=self.y(start[1]), x2=self.x(end[0]), y2=self.y(end[1]), class_=style
         )
 
-    def draw(self, description: str, *marks: Content) -> Markup:
+    def frame(self) -> list[Markup]:
+        """The grid, the ticks and the titles of the axes."""
         across, up = self.across, self.up
-        middle, base = (LEFT + WIDTH - RIGHT) / 2, self.height - BOTTOM
-        frame = [
+        middle, base = (LEFT + self.right) / 2, self.height - BOTTOM
+        return [
             *(self.line((tick, up.low), (tick, up.high), "grid") for tick, _ in across.ticks),
             *(self.line((across.low, tick), (across.high, tick), "grid") for tick, _ in up.ticks),
             *(element("text", text, x=self.x(tick), y=base + 16, text_anchor="middle") for tick, text in across.ticks),
             *(element("text", text, x=LEFT - 6, y=self.y(tick) + 4, text_anchor="end") for tick, text in up.ticks),
             element("text", across.title, x=middle, y=self.height - 6, text_anchor="middle"),
-            element("text", up.title, transform=f"translate(12 {(TOP + base) / 2}) rotate(-90)", text_anchor="middle"),
+            element(
+                "text", up.title, transform=f"translate(12 {(self.top + base) / 2}) rotate(-90)", text_anchor="middle"
+            ),
         ]
-        return element("svg", frame, marks, viewBox=f"0 0 {WIDTH} {self.height}", role="group", aria_label=description)
+
+    def draw(self, description: str, *marks: Content) -> Markup:
+        return element(
+            "svg", self.frame(), marks, viewBox=f"0 0 {WIDTH} {self.height}", role="group", aria_label=description
+        )
 
 
 def to_layer(index: int, *content: Content) -> Markup:

@@ -23,7 +23,7 @@ struct VecOf {
 #if defined(TW_GCC_MVE) && !defined(TW_TRUST_GCC_MVE)
   static_assert(T(0.5) == T(0) || T(0.5) == T(1),
                 "GCC 12 compares only the first lane of Helium's float vectors. Build with Clang, or compile the model "
-                "for a target file that has 'floats: false' under 'vector'. See docs/devices.md#gcc.");
+                "for a target file that has 'floats: false' under 'vector'. See `tilewright docs devices#gcc`.");
 #endif
   typedef T Type __attribute__((vector_size(Lanes * sizeof(T))));
 };
