@@ -8,12 +8,12 @@ import pytest
 
 import tilewright as tw
 from benchmarks.nests.orders import ORDERS, ikj
+from tilewright.choose.cpu.estimate import Cut, Nest, Operand
 from tilewright.core.affine import affine, maximum, minimum, var
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import apply, holds
 from tilewright.cost.blocks import blocks_of, count_macs
 from tilewright.cost.model import cost
-from tilewright.cost.nest import Cut, Nest, Operand
 from tilewright.cost.simulate import simulate
 from tilewright.hardware.load import load_target
 from tilewright.hardware.machine import Machine

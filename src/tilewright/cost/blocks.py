@@ -13,25 +13,25 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewright.core import scalar
+from tilewright.core.affine import Affine, linear
 from tilewright.core.intervals import Interval
-from tilewright.core.scalar import Apply, Expr, Holds, Position
-from tilewright.tree.nodes import CORES, LANES, Assign, Buffer, Function, Loop, Node, Scope, Tile
+from tilewright.core.scalar import Apply, Expr, Holds, Load, Position
+from tilewright.tree.nodes import CORES, LANES, Assign, Buffer, Function, Loop, Node, Prefetch, Scope, StartCopy, Tile
 from tilewright.tree.regions import loop_interval
-from tilewright.tree.traversal import children, walk
+from tilewright.tree.traversal import children, expressions, walk
 
 MOST_POINTS = 4096
 UNBOUNDED_TRIPS = 2**31 - 1
 GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
-@dataclass(frozen=True, slots=True)
-class Trips:
+class Trips(NamedTuple):
     """A loop as it runs around one operation."""
 
     loop: Loop
@@ -45,18 +45,46 @@ class Trips:
     """`rolled`, `unrolled`, `lanes`, or `group` for a loop that a micro-kernel takes at once."""
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+class Element:
+    """An element of a buffer, with the facts about its subscripts that every part of the cost needs."""
+
+    def __init__(self, load: Load, buffer: Buffer) -> None:
+        self.load, self.buffer = load, buffer
+        self.indirect = frozenset[str]().union(*map(scalar.variables, scalar.children(load)))
+        """The loops that move a subscript that depends on data."""
+        self.names = self.indirect.union(*(x.variables for x in load.indices if isinstance(x, Affine)))
+
+    @functools.cached_property
+    def address(self) -> Affine:
+        """The offset in elements, with each subscript that depends on data taken as zero."""
+        if self.buffer.layout:
+            return self.buffer.layout.address(self.load.indices)
+        shape = self.buffer.shape
+        axes = [(x, math.prod(shape[p + 1 :])) for p, x in enumerate(self.load.indices) if isinstance(x, Affine)]
+        terms = ((atom, c * step) for index, step in axes for atom, c in index.terms)
+        return linear(terms, sum(index.offset * step for index, step in axes))
+
+    def stride(self, name: str) -> int | None:
+        """The elements that it moves when the loop `name` advances, or None if that is not constant."""
+        return 0 if name not in self.names else None if name in self.indirect else self.address.coefficient(name)
+
+    def distance(self, other: Element) -> int | None:
+        """How many elements it lies after `other`, or None if that is not constant."""
+        return self.address.offset - other.address.offset if self.address.terms == other.address.terms else None
+
+
 class Executed:
     """An operation, or a scope for the test of its guard."""
 
-    node: Node
-    loops: tuple[Trips, ...]
-    buffers: Mapping[str, Buffer]
-    instruction: str = ""
+    def __init__(self, node: Node, loops: tuple[Trips, ...], buffers: Mapping[str, Buffer], instruction: str) -> None:
+        self.node, self.loops, self.buffers, self.instruction = node, loops, buffers, instruction
+        self.count = math.prod([x.mean for x in loops])
+        held = [] if isinstance(node, Prefetch | StartCopy) else expressions(node)
+        self.parts = [part for expr in held for part in scalar.walk(expr)]
+        self.elements = {id(x): Element(x, buffers[x.buffer]) for x in self.parts if isinstance(x, Load)}
 
-    @property
-    def count(self) -> float:
-        return math.prod(x.mean for x in self.loops)
+    def element(self, load: Load) -> Element:
+        return self.elements[id(load)]
 
     @property
     def issued(self) -> float:
@@ -94,8 +122,7 @@ class CodeBlock:
         return (operation for block in self.walk() for operation in block.operations)
 
 
-@dataclass(frozen=True, slots=True)
-class _Points:
+class _Points(NamedTuple):
     points: Mapping[str, Any]
     weights: Any
     """The share of the executions that each point stands for."""
@@ -107,7 +134,7 @@ class _Points:
 
     def at(self, chosen: Any, weights: Any) -> _Points:
         points = {name: values[chosen] for name, values in self.points.items()}
-        return replace(self, points=points, weights=weights / weights.sum())
+        return self._replace(points=points, weights=weights / weights.sum())
 
 
 def blocks_of(function: Function, threads: int = 1) -> CodeBlock:
@@ -120,7 +147,7 @@ def blocks_of(function: Function, threads: int = 1) -> CodeBlock:
 
 class _Walk:
     def __init__(self, body: Node) -> None:
-        self.steering: set[int] = set()
+        self.steering: set[tuple[int, str]] = set()
         self._find_steering(body)
 
     def _find_steering(self, node: Node) -> set[str]:
@@ -130,50 +157,64 @@ class _Walk:
             names |= scalar.variables(node.guard)
         for loop in reversed(node.loops) if isinstance(node, Tile) else ():
             if loop.name in names:
-                self.steering.add(id(loop))
+                self.steering.add((id(node), loop.name))
                 names = names - {loop.name} | loop.start.variables
-            names |= (loop.stop - loop.start).variables
+            names |= _span(loop).variables
         return names
 
     def add(self, node: Node, place: _Points, block: CodeBlock) -> None:
         if isinstance(node, Tile):
-            self._add_loops(node, node.loops, replace(place, instruction=node.instruction or place.instruction), block)
+            inside = place._replace(instruction=node.instruction) if node.instruction else place
+            self._add_loops(node, node.loops, inside, block)
             return
         if not isinstance(node, Scope) or node.guard is not None:
             block.parts.append(Executed(node, place.loops, place.buffers, place.instruction))
-        if isinstance(node, Scope) and (inside := _under_guard(node, place)):
+        if isinstance(node, Scope) and (guarded := _under_guard(node, place)):
             if node.buffers:
-                inside = replace(inside, buffers={**place.buffers, **{x.name: x for x in node.buffers}})
+                guarded = guarded._replace(buffers={**place.buffers, **{x.name: x for x in node.buffers}})
             for child in node.children:
-                self.add(child, inside, block)
+                self.add(child, guarded, block)
 
     def _add_loops(self, tile: Tile, loops: Sequence[Loop], place: _Points, block: CodeBlock) -> None:
         if not loops:
             return self.add(tile.body, place, block)
-        loop, kind = loops[0], _kind(tile, loops, place)
-        trips = np.maximum(0, -((loop.start - loop.stop).evaluate(place.points) // loop.step))
-        trips = np.where(trips >= UNBOUNDED_TRIPS, 1, trips) + np.zeros(len(place.weights), np.int64)
-        if not (most := int(trips.max())):
+        loop, span = loops[0], _span(loops[0])
+        trips = -(-span.evaluate(place.points) // loop.step)
+        if (most := int(np.max(trips)) if span.terms else trips) <= 0:
             return None
+        if most == UNBOUNDED_TRIPS:
+            trips = most = 1
         threads = min(place.threads, most) if loop.binding == CORES else 1
-        share = -(-trips // threads)
-        most = -(-most // threads)
-        values = loop_interval(loop, place.ranges)
-        own = Trips(loop, float(share @ place.weights), most, float((share < most) @ place.weights), values, kind)
-        place = replace(place, loops=(*place.loops, own), ranges={**place.ranges, loop.name: values})
-        if threads > 1:
-            place = replace(place, threads=1)
-        steers, candidates = id(loop) in self.steering, []
-        # In a triangular nest, the first thread or the last has the most work.
-        for first in (0 * trips, trips - share)[: 2 if threads > 1 and steers else 1]:
-            inside = _iterations(loop, first, share, place) if steers else place
-            if own.short and not steers:
-                inside = place.at(share > 0, (share * place.weights)[share > 0])
-            candidates.append(CodeBlock(place.loops, threads=threads) if kind == "rolled" else block)
-            self._add_loops(tile, loops[1:], inside, candidates[-1])
-        if kind == "rolled":
-            block.parts.append(max(candidates, key=_work) if threads > 1 else candidates[0])
+        steers, most = (id(tile), loop.name) in self.steering, -(-most // threads)
+        own = Trips(loop, most, most, 0, _values(loop, place), _kind(tile, loops, place))
+        variants = [place]
+        if span.terms or steers:
+            trips = np.maximum(0, trips) + np.zeros(len(place.weights), np.int64)
+            share = -(-trips // threads)
+            own = own._replace(mean=float(share @ place.weights), short=float((share < most) @ place.weights))
+            if steers:
+                # In a triangular nest, the first thread or the last has the most work.
+                firsts = [0 * trips, trips - share] if threads > 1 else [0 * trips]
+                variants = [_iterations(loop, first, share, place) for first in firsts]
+            elif own.short:
+                variants = [place.at(share > 0, (share * place.weights)[share > 0])]
+        around, ranges = (*place.loops, own), {**place.ranges, loop.name: own.values}
+        bodies = [CodeBlock(around, threads=threads) if own.kind == "rolled" else block for _ in variants]
+        for variant, body in zip(variants, bodies, strict=True):
+            inside = variant._replace(loops=around, ranges=ranges, threads=1 if threads > 1 else place.threads)
+            self._add_loops(tile, loops[1:], inside, body)
+        if own.kind == "rolled":
+            block.parts.append(max(bodies, key=_work) if threads > 1 else bodies[0])
         return None
+
+
+def _values(loop: Loop, place: _Points) -> Interval:
+    is_plain = not (loop.start.terms or loop.stop.terms) and loop.step == 1
+    return (loop.start.offset, loop.stop.offset - 1) if is_plain else loop_interval(loop, place.ranges)
+
+
+def _span(loop: Loop) -> Affine:
+    return loop.stop - loop.start if loop.start.terms or loop.start.offset else loop.stop
 
 
 def _work(block: CodeBlock) -> float:
@@ -191,6 +232,8 @@ def _kind(tile: Tile, loops: Sequence[Loop], place: _Points) -> str:
 
 def _is_uniform(body: Node, lane: str) -> bool:
     """Whether all lanes run the same statements, as they must in vector code."""
+    if isinstance(body, Assign):
+        return True
     guards = (x.guard for x in walk(body) if isinstance(x, Scope) and x.guard is not None)
     return all(isinstance(x, Scope | Assign) for x in walk(body)) and not any(
         lane in scalar.variables(guard) for guard in guards
@@ -212,7 +255,7 @@ def _iterations(loop: Loop, first: Any, trips: Any, place: _Points) -> _Points:
         numbers = ((positions - (ends - sizes)[parents]) / place.weights[parents]).astype(np.int64)
         inside = place.at(parents, np.ones(MOST_POINTS))
     values = loop.start.evaluate(inside.points) + (first[parents] + numbers) * loop.step
-    return replace(inside, points={**inside.points, loop.name: values})
+    return inside._replace(points={**inside.points, loop.name: values})
 
 
 def _under_guard(scope: Scope, place: _Points) -> _Points | None:
@@ -231,8 +274,8 @@ def _under_guard(scope: Scope, place: _Points) -> _Points | None:
         return place if holds.any() else None
     loops, tested = list(place.loops), scalar.variables(scope.guard)
     last = max(position for position, x in enumerate(loops) if x.loop.name in tested)
-    loops[last] = replace(loops[last], mean=loops[last].mean * float(holds @ place.weights))
-    return replace(place.at(holds, place.weights[holds]), loops=tuple(loops))
+    loops[last] = loops[last]._replace(mean=loops[last].mean * float(holds @ place.weights))
+    return place.at(holds, place.weights[holds])._replace(loops=tuple(loops))
 
 
 def count_macs(function: Function) -> int:

@@ -16,14 +16,12 @@ from typing import NamedTuple
 
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, FloorDiv, Mod
-from tilewright.core.scalar import Load
-from tilewright.cost.blocks import CodeBlock, Executed
-from tilewright.cost.instructions import address
+from tilewright.cost.blocks import CodeBlock, Element, Executed
 from tilewright.cost.issue import norm
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Memory
-from tilewright.tree.nodes import REGISTERS, Extern, Loop, Prefetch, StartCopy
-from tilewright.tree.traversal import reads, writes
+from tilewright.tree.nodes import REGISTERS, Extern, Loop, Prefetch
+from tilewright.tree.traversal import writes
 
 PAGE = 4096
 """Addresses that are a multiple of this apart compete for the same sets of a cache."""
@@ -62,17 +60,17 @@ class Extent(NamedTuple):
 class Reference:
     """One element of a buffer, as an operation reads or writes it."""
 
-    def __init__(self, element: Load, executed: Executed, blocks: Sequence[CodeBlock], written: bool) -> None:
-        self.buffer, self.blocks, self.written = executed.buffers[element.buffer], blocks, written
-        start, size = address(element, executed.buffers), element.dtype.size
+    def __init__(self, element: Element, executed: Executed, blocks: Sequence[CodeBlock], written: bool) -> None:
+        self.buffer, self.blocks, self.written = element.buffer, blocks, written
+        start, size = element.address, element.load.dtype.size
         loops = {x.loop.name: x.loop for x in executed.loops}
         self.offset, self.moves = start.offset * size, defaultdict(list)
         for name, term in _terms(start, _Term(size), loops):
             self.moves[name].append(term)
-        for index, step in zip(element.indices, self.buffer.stored.strides, strict=False):
+        for axis, index in enumerate(element.load.indices):
             if not isinstance(index, Affine):  # It is taken to pick another row each time.
                 for name in scalar.variables(index) or list(loops)[-1:]:
-                    self.moves[name].append(_Term(step * size))
+                    self.moves[name].append(_Term(math.prod(self.buffer.shape[axis + 1 :]) * size))
         # Entry 0 is for one iteration of the innermost block. The others are for the whole loop of each block.
         depths = [len(blocks[-1].loops), *(max(0, len(block.loops) - 1) for block in reversed(blocks))]
         self.extents, self.repeats = list[Extent](), list[float]()
@@ -101,7 +99,8 @@ def _terms(index: Affine, outer: _Term, loops: Mapping[str, Loop]) -> Iterator[t
         term = outer._replace(stride=outer.stride * abs(coefficient))
         if isinstance(atom, str) and atom in loops:
             yield atom, term._replace(stride=term.stride * abs(loops[atom].step))
-            yield from _terms(loops[atom].start, term, {name: x for name, x in loops.items() if name != atom})
+            if loops[atom].start.terms:
+                yield from _terms(loops[atom].start, term, {name: x for name, x in loops.items() if name != atom})
         elif isinstance(atom, FloorDiv):
             for name, (step, rate, most) in _terms(atom.value, _Term(1 / atom.divisor), loops):
                 yield name, _Term(term.stride * max(1, step), rate * min(1, step), most)
@@ -132,7 +131,7 @@ def _extent(steps: Sequence[tuple[_Term, float]], run: float, limit: int) -> Ext
 class Fetch:
     """The bytes that one access brings from a level into the cache inside it."""
 
-    access: Reference
+    reference: Reference
     level: Memory
     bytes: float
     cycles: float
@@ -144,63 +143,70 @@ def fetches(root: CodeBlock, machine: Machine, constants: Collection[str]) -> li
     memories, issue = machine.target.memories, machine.issue
     if not machine.target.caches:
         return []
-    line, found = memories[-1].access_bytes or 64, []
     scratchpads = {memory.name for memory in memories if memory.kind == "scratchpad"}
-    accesses = [access for access in _accesses(root, ()) if access.buffer.level not in scratchpads]
-    lines = _Footprints(accesses, line)
+    references = [x for x in _references(root, ()) if x.buffer.level not in scratchpads]
+    line, found = machine.target.caches[-1].access_bytes or 64, []
+    lines = _Footprints(references, line)
     prefetched = {x.node.element.buffer for x in root.all_operations() if isinstance(x.node, Prefetch)}
-    for access in accesses:
-        threads = max(block.threads for block in access.blocks)
-        elsewhere = max(0, machine.weights_bytes - access.buffer.bytes) if access.buffer.name in constants else 0
-        demand = 0 if access.buffer.name in prefetched else access.demand_share(line)
-        most = access.repeats[1] * access.extents[1].bytes(line)
+    for reference in references:
+        threads, name = max(block.threads for block in reference.blocks), reference.buffer.name
+        elsewhere = max(0, machine.weights_bytes - reference.buffer.bytes) if name in constants else 0
+        demand = 0 if name in prefetched else reference.demand_share(line)
+        most = reference.repeats[1] * lines.sizes[reference][1]
         for level, cache in itertools.pairwise(memories):
-            if cache.kind != "cache":
-                continue
             size = (cache.size or math.inf) * cache.usable / (threads if cache.instances == 1 else 1)
-            moved = lines.missed(access, size, elsewhere)
-            crowd = max(1, threads / machine.target.saturating_cores) if level.instances == 1 else 1
-            streamed = crowd / (level.read_bandwidth or level.bandwidth or math.inf) / level.sustained
-            each = streamed + demand * max(0, level.latency / issue.misses / line - streamed)
-            if access.written:
-                each += max(demand * each, streamed / 2)
-                # Stores commit in order. In a crowded set, each finds its line evicted, and waits for it alone.
-                if cache is memories[-1] and access.extents[1].runs * access.extents[1].pitch > 4 * size:
-                    each += demand * level.latency / line
-            during = 1 if access.buffer.name in prefetched else min(1, moved / most)
-            found += [Fetch(access, level, moved, moved * each, during)] if moved else []
-    scattered = [access for access in accesses if access.demand_share(PAGE / WARM_UP / 8) == 1]
-    if sum(access.extents[-1].span for access in scattered) > issue.pages * PAGE / 2:
-        pages = _Footprints(accesses, PAGE)
-        for access in scattered:
-            walks = pages.missed(access, issue.pages * PAGE, 0) / PAGE
-            found += [Fetch(access, memories[0], 0, walks * issue.page_walk, 1)] if walks else []
+            if cache.kind == "cache" and (moved := lines.missed(reference, size, elsewhere)):
+                cycles = moved / line * _line_cycles(reference, level, cache, demand, machine)
+                during = 1 if name in prefetched else min(1, moved / most)
+                found.append(Fetch(reference, level, moved, cycles, during))
+    scattered = [x for x in references if x.demand_share(PAGE / 16) == 1]
+    if sum(x.extents[-1].span for x in scattered) > COMFORTABLE * issue.pages * PAGE:
+        pages = _Footprints(references, PAGE)
+        walks = ((x, pages.missed(x, issue.pages * PAGE, 0) / PAGE) for x in scattered)
+        found += [Fetch(x, memories[0], 0, count * issue.page_walk, 1) for x, count in walks if count]
     return found
 
 
-def _accesses(block: CodeBlock, outer: tuple[CodeBlock, ...]) -> Iterator[Reference]:
+def _line_cycles(reference: Reference, level: Memory, cache: Memory, demand: float, machine: Machine) -> float:
+    """The mean time to bring a line from `level` into `cache`, if a share of them is fetched on `demand`."""
+    threads, extent = max(block.threads for block in reference.blocks), reference.extents[1]
+    rate = (level.read_bandwidth or level.bandwidth or math.inf) * level.sustained
+    if level.instances == 1:
+        rate /= max(1, threads / machine.target.saturating_cores)
+    streamed, parallel = (cache.access_bytes or 64) / rate, machine.issue.misses
+    crowded = cache is machine.target.caches[-1] and extent.runs * extent.pitch > 4 * (cache.size or math.inf)
+    if crowded:  # Misses to a few sets of the first cache wait for each other.
+        parallel = max(1, parallel * min(1, PAGE / extent.pitch / 6))
+    cycles = streamed + demand * max(0, level.latency / parallel - streamed)
+    if not reference.written:
+        return cycles
+    # The line also goes back. Stores commit in order, so one whose line a crowded set has evicted waits alone.
+    return 1.5 * cycles + (demand * level.latency if crowded and extent.pitch >= PAGE / 4 else 0)
+
+
+def _references(block: CodeBlock, outer: tuple[CodeBlock, ...]) -> Iterator[Reference]:
     for part in block.parts:
         if isinstance(part, CodeBlock):
-            yield from _accesses(part, (*outer, block))
-        elif not isinstance(part.node, StartCopy):
-            written = writes(part.node)
-            for element in dict.fromkeys((*reads(part.node), *written)):
-                buffer = part.buffers[element.buffer]
-                if buffer.bytes > (PAGE if buffer.level == REGISTERS else 0):
-                    yield Reference(element, part, (*outer, block), element in written)
+            yield from _references(part, (*outer, block))
+        else:
+            stored = (
+                x for x in part.elements.values() if x.buffer.bytes > (PAGE if x.buffer.level == REGISTERS else 0)
+            )
+            for load, element in {x.load: x for x in stored}.items():
+                yield Reference(element, part, (*outer, block), load in writes(part.node))
 
 
 class _Footprints:
     """What each block touches in one iteration and in its whole loop, in lines or in pages."""
 
-    def __init__(self, accesses: Sequence[Reference], line: float) -> None:
-        self.line, self.sizes = line, {x: [extent.bytes(line) for extent in x.extents] for x in accesses}
+    def __init__(self, references: Sequence[Reference], line: float) -> None:
+        self.line, self.sizes = line, {x: [extent.bytes(line) for extent in x.extents] for x in references}
         self.working: dict[CodeBlock, float] = defaultdict(float)
         self.own = {x: list(sizes) for x, sizes in self.sizes.items()}
         under: dict[tuple[CodeBlock, str], list[tuple[Reference, int]]] = defaultdict(list)
-        for access in accesses:
-            for position, block in enumerate(reversed(access.blocks)):
-                under[block, access.buffer.name].append((access, position))
+        for reference in references:
+            for position, block in enumerate(reversed(reference.blocks)):
+                under[block, reference.buffer.name].append((reference, position))
         for (block, _), members in under.items():
             for overlapping in _overlapping(members):
                 self.working[block] += max(self.sizes[x][position] for x, position in overlapping)
@@ -210,26 +216,26 @@ class _Footprints:
                 for x, position in overlapping:
                     self.own[x][position] *= max(totals) / sum(totals)
 
-    def missed(self, access: Reference, capacity: float, elsewhere: float) -> float:
+    def missed(self, reference: Reference, capacity: float, elsewhere: float) -> float:
         """The bytes that a cache fetches for an access. `elsewhere` are touched between two calls of the function."""
-        moved = access.repeats[0] * self.own[access][0]
-        for position, block in enumerate(reversed(access.blocks)):
-            extent, size = access.extents[position], self.sizes[access][position]
+        moved = reference.repeats[0] * self.own[reference][0]
+        for position, block in enumerate(reversed(reference.blocks)):
+            extent, size = reference.extents[position], self.sizes[reference][position]
             crowding = min(max(1, extent.pitch / max(extent.run, self.line)), extent.runs)
             kept = _kept((self.working[block] + size * (crowding - 1)) / capacity)
-            moved -= kept * max(0, moved - access.repeats[position + 1] * self.own[access][position + 1])
-        return moved * (1 - _kept((self.working[access.blocks[0]] + elsewhere) / capacity))
+            moved -= kept * max(0, moved - reference.repeats[position + 1] * self.own[reference][position + 1])
+        return moved * (1 - _kept((self.working[reference.blocks[0]] + elsewhere) / capacity))
 
 
 def _overlapping(members: Sequence[tuple[Reference, int]]) -> Iterator[list[tuple[Reference, int]]]:
     """Groups the accesses of one buffer whose ranges of addresses meet."""
     group, end = list[tuple[Reference, int]](), -math.inf
-    for access, position in sorted(members, key=lambda member: member[0].offset):
-        if group and access.offset >= end + 64:
+    for reference, position in sorted(members, key=lambda member: member[0].offset):
+        if group and reference.offset >= end + 64:
             yield group
             group = []
-        group.append((access, position))
-        end = max(end, access.offset + access.extents[position].span)
+        group.append((reference, position))
+        end = max(end, reference.offset + reference.extents[position].span)
     yield group
 
 
@@ -247,7 +253,7 @@ def stalls(
     """
     bursts: dict[tuple[CodeBlock, int], dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for fetch in found:
-        bursts[fetch.access.blocks[-1], round(math.log2(fetch.during))][fetch.level.name] += fetch.cycles
+        bursts[fetch.reference.blocks[-1], round(math.log2(fetch.during))][fetch.level.name] += fetch.cycles
     waits: dict[CodeBlock, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for (block, rarity), times in bursts.items():
         beside = busy[block] * 2**rarity if machine.issue.window else 0

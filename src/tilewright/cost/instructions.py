@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, FloorDiv, Mod, linear, total
+from tilewright.core.affine import Affine, FloorDiv, Mod, linear
 from tilewright.core.dtypes import DType
 from tilewright.core.functions import FUNCTIONS
 from tilewright.core.intervals import interval
 from tilewright.core.scalar import Apply, Cast, Const, Expr, Holds, Load, Select
-from tilewright.cost.blocks import CodeBlock, Executed
+from tilewright.cost.blocks import CodeBlock, Element, Executed
 from tilewright.cost.subscripts import distinct, linear_subscripts
 from tilewright.hardware.instructions import INSTRUCTIONS
 from tilewright.hardware.machine import Machine
-from tilewright.tree.nodes import COPY, REGISTERS, Assign, Buffer, Extern, Prefetch, Require, Scope, StartCopy
+from tilewright.tree.nodes import COPY, REGISTERS, Assign, Extern, Prefetch, Require, Scope, StartCopy
 
 SATURATING_CAST = 8
 """The instructions that turn a float into an integer, with its tests."""
 HALF_CAST = 10
-"""The instructions that convert to or from float16."""
+"""The cycles to convert to or from float16."""
 SUBSCRIPT_DIVISION = 14
 """The instructions for an address whose subscript is divided by other than a power of two, as in a line buffer."""
 ROUTINE_STEP = 12
@@ -56,20 +57,14 @@ class Mix:
         return self.multiply_adds + self.vector + self.scalar + self.loads + self.stores
 
 
-def address(element: Load, buffers: Mapping[str, Buffer]) -> Affine:
-    """In elements, with each subscript that depends on data taken as zero."""
-    buffer = buffers[element.buffer]
-    if buffer.layout:
-        return buffer.layout.address(element.indices)
-    terms = (x * math.prod(buffer.shape[p + 1 :]) for p, x in enumerate(element.indices) if isinstance(x, Affine))
-    return total(terms)
+class _Value(NamedTuple):
+    """A subexpression that has been counted."""
 
-
-def stride(element: Load, buffers: Mapping[str, Buffer], name: str) -> int | None:
-    """The elements that an access moves when the loop `name` advances, or None if that is not constant."""
-    if any(name in scalar.variables(index) for index in scalar.children(element)):
-        return None
-    return address(element, buffers).coefficient(name)
+    number: int
+    names: frozenset[str]
+    """The loops on which it depends."""
+    loads: tuple[Load, ...]
+    """The first two elements that it reads."""
 
 
 class Translation:
@@ -79,7 +74,7 @@ class Translation:
     """
 
     def __init__(self, executed: Executed, block: CodeBlock, machine: Machine, mix: Mix, lanes: int = 1) -> None:
-        self.executed, self.mix, self.buffers = executed, mix, executed.buffers
+        self.executed, self.mix, self.element = executed, mix, executed.element
         self.target, self.unit, self.issue = machine.target, machine.target.vector, machine.issue
         self.slow = dict(machine.target.arithmetic.function_cycles)
         inside = executed.loops[len(block.loops) :]
@@ -95,7 +90,7 @@ class Translation:
             self.count, self.lane, self.lanes = self.count * vector_share(block, lanes), self.loop, lanes
         self.width = 1 << (self.lanes - 1).bit_length()
         self.fuses, self.by_lane, self.shares_loads = False, False, True
-        self.seen: dict[Expr, frozenset[str]] = {}
+        self.seen: dict[object, _Value] = {}
 
     def add(self) -> None:
         node, mix, instruction = self.executed.node, self.mix, self.executed.instruction
@@ -111,10 +106,10 @@ class Translation:
             case Assign():
                 self._add_guarded(node)
             case Scope(guard=Expr() as condition) | Require(condition):
-                self._add_part(condition)
-                if scalar.loads(condition):
+                tested = self._add_part(condition)
+                if tested.loads:
                     mix.branches += self.count
-                    varies = isinstance(node, Scope) and self.loop in self.seen[condition]
+                    varies = isinstance(node, Scope) and self.loop in tested.names
                     mix.serial += self.count * self.issue.mispredict * MISPREDICTED if varies else 0
             case Prefetch():
                 mix.loads += self.count
@@ -122,7 +117,7 @@ class Translation:
             case StartCopy():
                 mix.serial += self.count * self.target.copy_start
             case Extern(_, sources, targets):
-                elements = sum(math.prod(self.buffers[x.buffer].shape) for x in (*sources, *targets))
+                elements = sum(math.prod(self.element(x).buffer.shape) for x in (*sources, *targets))
                 mix.scalar += self.count * elements * ROUTINE_STEP
 
     def _add_transpose(self, copy: Assign) -> None:
@@ -130,7 +125,7 @@ class Translation:
         assert isinstance(copy.value, Load)
         short, long = self.executed.loops[-2:]
         bits = (short.most - 1).bit_length()
-        steps = [stride(x, self.buffers, long.loop.name) for x in (copy.target, copy.value)]
+        steps = [self.element(x).stride(long.loop.name) for x in (copy.target, copy.value)]
         moves = short.mean if short.most == 1 << bits and short.most in steps else long.mean
         self.mix.vector += self.count * (2 * bits * 2**bits + 4 * short.mean + 5 * moves)
 
@@ -139,7 +134,7 @@ class Translation:
 
         It shares no load with the other unrolled copies, nor on a VLIW any packet.
         """
-        constraints = (x for part in scalar.walk(statement.value) if isinstance(part, Holds) for x in part.constraints)
+        constraints = (x for part in self.executed.parts if isinstance(part, Holds) for x in part.constraints)
         share = min(1, sum(self._tests(x)[1] for x in constraints)) if self.lanes > 1 and self.unrolled else 0
         mix, self.shares_loads = self.mix, not share
         mix.branches += self.count * share
@@ -160,11 +155,11 @@ class Translation:
             parts = scalar.loads(value) if self.group > 1 else value.args
         elif statement.combiner:
             self._add_function(statement.combiner, (target, value), self.count, vector)
-        elif isinstance(value, Const) and self._in_register(target):
+        elif isinstance(value, Const) and self._in_register(self.element(target)):
             self._add_simple(self.count / 2, vector, target.dtype)
         for part in parts:
             self._add_part(part, vector)
-        names = scalar.variables(target).union(*(self._add_part(index) for index in scalar.children(target)))
+        names = self.element(target).names.union(*(self._add_part(index).names for index in scalar.children(target)))
         # What a loop only adds to stays in a register until the loop ends.
         count = self._times(names, target) if statement.combiner else self.count
         if statement.combiner:
@@ -172,7 +167,7 @@ class Translation:
         self._add_access(target, count, stores=True)
         if vector and self.lane not in names:
             self._add_simple(2 * math.log2(self.width) * (count if self.lane == self.loop else self.count), True)
-        indices = (index for load in (target, *scalar.loads(value)) for index in load.indices)
+        indices = (index for element in self.executed.elements.values() for index in element.load.indices)
         for atom in {atom for index in indices if isinstance(index, Affine) for atom, _ in index.terms}:
             if isinstance(atom, FloorDiv | Mod) and self.loop in atom.value.variables and atom.divisor.bit_count() > 1:
                 count = self._times(atom.value.variables if self.issue.window else {self.loop})
@@ -207,15 +202,15 @@ class Translation:
         if product.dtype.is_float:
             additions = 0 if self.fuses else count
         elif instruction and instruction.unpacks:
-            count *= instruction.slots - 3
-            operands = sum(self._times(scalar.variables(x), x) for x in scalar.loads(product))
+            count *= instruction.unpacks
+            operands = sum(self._times(self.element(x).names, x) for x in scalar.loads(product))
             self.mix.scalar += instruction.unpacks * operands
         elif self.issue.window:
             # The instructions that add products of bytes also add those of pairs in one step.
             additions = 0 if instruction and {"dot_u8_i8", "dot_i8_i8"} & self.unit.instructions else count
             count *= 2 if vector and not instruction else 1
             narrow = [x for x in scalar.loads(product) if self.group * x.dtype.size < 4 and self.group > 1]
-            additions += sum(self._times(scalar.variables(x), x) for x in narrow)
+            additions += sum(self._times(self.element(x).names, x) for x in narrow)
         elif vector and self.group == 1:
             # Wide integer lanes need all multipliers, and two vectors an addition of their own.
             count *= max(self.unit.multiply_adds, sum(self.lane in scalar.variables(x) for x in product.args))
@@ -232,30 +227,39 @@ class Translation:
         in_library = row.header == "libm.h" or (row.header == "activations.h" and dtype is DType.F64)
         if vector and (self.by_lane or in_library or dtype.numpy.kind not in row.vector or self.unit.lanes(dtype) == 1):
             count, vector = count * self.lanes, False
-            self.mix.vector += count * bool(self.issue.window)
+            self.mix.vector += count if self.issue.window else 0
         if in_library or (function in self.slow and not vector):
-            self.mix.serial += count * (size if function in self.slow else max(size, 40) / self.issue.scalar**0.75)
+            self.mix.serial += count * (size if function in self.slow else max(size, 40) / min(self.issue.scalar, 3))
         elif self.issue.window and dtype.is_float and (function == "mul" or size > 3):
             self.mix.multiply_adds += count * size * self._units(dtype, vector)
         else:
             self._add_simple(count * size * (2 if vector and function == "mul" else 1), vector, dtype)
 
-    def _add_part(self, part: Expr, in_vector: bool = False) -> frozenset[str]:
-        """Counts a subexpression once, and gives the loops on which it depends."""
-        if (known := self.seen.get(part)) is not None:
-            return known
+    def _add_part(self, part: Expr, in_vector: bool = False) -> _Value:
+        """Counts a subexpression, unless an equal one has been counted."""
         outer = self.by_lane
         if isinstance(part, Select) and isinstance(part.condition, Holds):
             self.by_lane |= self.lane in scalar.variables(part.condition)
-        if isinstance(part, Load) or not scalar.children(part):
-            names = scalar.variables(part).union(*map(self._add_part, scalar.children(part)))
+        inner = [self._add_part(x, in_vector and not isinstance(part, Load)) for x in scalar.children(part)]
+        key: object = part
+        if isinstance(part, Load):
+            names, loads = self.element(part).names, (part, *(load for x in inner for load in x.loads))
+            if self.element(part).buffer.level == REGISTERS:
+                names |= {self.loop, *self.unrolled}
+        elif inner:
+            key = part.function if isinstance(part, Apply) else part.dtype, *[x.number for x in inner]
+            names, loads = frozenset().union(*[x.names for x in inner]), sum([x.loads for x in inner], ())
         else:
-            names = frozenset().union(*(self._add_part(x, in_vector) for x in scalar.children(part)))
-        if isinstance(part, Load) and self.buffers[part.buffer].level == REGISTERS:
-            names |= {self.loop, *self.unrolled}
-        self.seen[part] = names
-        loads = scalar.loads(part)
-        count, vector = self._times(names, loads[0] if len(loads) == 1 else None), self.lane in names and self.lanes > 1
+            names, loads = frozenset() if isinstance(part, Const) else scalar.variables(part), ()
+        fresh = _Value(len(self.seen), names, loads[:2])
+        if (value := self.seen.setdefault(key, fresh)) is fresh and not isinstance(part, Const):
+            self._add_value(part, value, in_vector)
+        self.by_lane = outer
+        return value
+
+    def _add_value(self, part: Expr, value: _Value, in_vector: bool) -> None:
+        count = self._times(value.names, value.loads[0] if len(value.loads) == 1 else None)
+        vector = self.lane in value.names and self.lanes > 1
         match part:
             case Load():
                 self._add_access(part, count)
@@ -263,22 +267,21 @@ class Translation:
                     self.mix.vector += 2 * count  # Only whole words are broadcast as they are loaded.
             case Apply(function, args):
                 self._add_function(function, args, count, vector)
-            case Cast(value, dtype):
-                self._add_cast(value.dtype, dtype, count, vector)
+            case Cast(source, dtype):
+                self._add_cast(source.dtype, dtype, count, vector)
             case Select(condition) if not isinstance(condition, Holds):
                 self._add_simple(count, vector, part.dtype)
             case Holds(constraints):
                 tests = sum(self._tests(x)[0] * (self.lanes if self.lane in x.variables else 1) for x in constraints)
                 self.mix.branches += self._times({self.loop}) * tests
-        self.by_lane = outer
-        return names
 
     def _add_cast(self, source: DType, target: DType, count: float, vector: bool) -> None:
         wider = max(source, target, key=lambda dtype: dtype.size)
         if DType.F16 in (source, target):
-            self.mix.scalar += count * HALF_CAST * (self.lanes if vector else 1)
+            # Its branches keep unrolled copies from sharing it.
+            self.mix.serial += self.count * HALF_CAST * (self.lanes if vector else 1)
         elif vector and self.issue.window:
-            steps = SATURATING_CAST / 2 if source.is_float and target.is_integer else 1
+            steps = SATURATING_CAST if source.is_float and target.is_integer else 1
             self._add_simple(count * (steps + max(0, math.log2(source.size / target.size))), True, wider)
         elif vector and self.issue.flexible_accesses:
             self.mix.vector += count if source.is_float != target.is_float else 0
@@ -297,12 +300,12 @@ class Translation:
         undecided = [offset for offset in offsets if low + offset < 0 <= high + offset]
         return len(set(undecided)), len(undecided) / len(offsets)
 
-    def _in_register(self, element: Load) -> bool:
+    def _in_register(self, element: Element) -> bool:
         """A small local array is on the stack if a loop of the machine code steps through it."""
-        return self.buffers[element.buffer].level == REGISTERS and self.rolled.isdisjoint(scalar.variables(element))
+        return element.buffer.level == REGISTERS and self.rolled.isdisjoint(element.names)
 
-    def _add_access(self, element: Load, count: float, stores: bool = False) -> None:
-        if self._in_register(element):
+    def _add_access(self, load: Load, count: float, stores: bool = False) -> None:
+        if self._in_register(element := self.element(load)):
             return
         moves, shuffles, vector = self._moves(element, stores)
         self.mix.stores += count * moves if stores else 0
@@ -310,28 +313,29 @@ class Translation:
         self.mix.vector_accesses += count * moves if vector else 0
         self.mix.vector += count * shuffles
 
-    def _moves(self, element: Load, stores: bool) -> tuple[float, float, bool]:
+    def _moves(self, element: Element, stores: bool) -> tuple[float, float, bool]:
         """The loads or stores of one access, the vector instructions around them, and whether they move vectors."""
-        if self.lane not in scalar.variables(element):
+        if self.lane not in element.names:
             return 1, 0, False
-        size = self.width * self.group * element.dtype.size
-        contiguous = stride(element, self.buffers, self.lane) == self.group and element.dtype not in WITHOUT_VECTORS
+        dtype = element.load.dtype
+        size = self.width * self.group * dtype.size
+        contiguous = element.stride(self.lane) == self.group and dtype not in WITHOUT_VECTORS
         if self.by_lane or not contiguous:
             return self.lanes, self.lanes if size >= WORD else 0, False
-        start = address(element, self.buffers)
+        start = element.address
         others = (c for atom, c in start.terms if abs(c) > self.group or (self.group == 1 and atom != self.lane))
-        aligned = math.gcd(start.offset, *others) * element.dtype.size % size == 0
+        aligned = math.gcd(start.offset, *others) * dtype.size % size == 0
         partial = 1 if self.lanes < self.width else self.ragged
         if self.issue.window:
             # An access that straddles two lines counts twice. Without masks, part of a vector is stored by lanes.
             moves = max(1, size * self.issue.turns / (self.unit.bytes or size)) + (0 if aligned else size / LINE)
             by_lanes = partial * self.lanes / 2 if stores and not self.issue.flexible_accesses else 0
-            return moves + by_lanes, partial + by_lanes + 2 * bool(self.ragged), True
+            return moves + by_lanes, partial + by_lanes + (2 if self.ragged else 0), True
         if self.issue.flexible_accesses:
             return 1, 0, False
         if size < WORD:
             return self.lanes, 0, False
-        aligned = aligned and bool(self.buffers[element.buffer].level or self.group > 1)
+        aligned = aligned and bool(element.buffer.level or self.group > 1)
         # A part of a vector is turned into place, and stored under a mask.
         partial = 1 if size < self.unit.bytes else partial
         return 1 if aligned else 2, partial * ((3 if aligned else 5) if stores else 1), True

@@ -13,8 +13,8 @@ from collections.abc import Mapping, Sequence
 from tilewright.core import scalar
 from tilewright.core.functions import FUNCTIONS
 from tilewright.core.scalar import Apply, Expr, Holds, Load, Select
-from tilewright.cost.blocks import CodeBlock, Executed
-from tilewright.cost.instructions import Mix, Translation, address, stride, vector_share
+from tilewright.cost.blocks import CodeBlock, Element, Executed
+from tilewright.cost.instructions import Mix, Translation, vector_share
 from tilewright.hardware.machine import Machine
 from tilewright.tree.nodes import REGISTERS, Assign, Scope
 
@@ -79,46 +79,41 @@ def _automatic_lanes(block: CodeBlock, machine: Machine) -> int:
     if any(len(x.loops) > len(block.loops) or not isinstance(x.node, Assign | Scope) for x in block.operations):
         return 1
     name, lanes = block.loops[-1].loop.name, machine.target.vector.bytes
-    for statement, executed in statements:
-        for part in (statement.target, *scalar.walk(statement.value)):
-            if isinstance(part, Apply) and part.args[0].dtype.numpy.kind not in FUNCTIONS[part.function].vector:
-                return 1
-            if isinstance(part, Load):
-                lanes = min(lanes, machine.lanes(part.dtype))
-                if stride(part, executed.buffers, name) not in (-1, 0, 1):
-                    return 1
-                # It cannot tell whether two rows of one array overlap.
-                others = (x.target for x, _ in statements if x.target.buffer == part.buffer)
-                if any((address(x, executed.buffers) - address(part, executed.buffers)).terms for x in others):
-                    return 1
-            if isinstance(part, Holds) and name in scalar.variables(part):
-                return 1
-    carried = _carried(block)
-    if any(x in carried and (x.dtype.is_float or not y.combiner) for y, _ in statements for x in _inputs(y)):
+    targets = [executed.element(statement.target) for statement, executed in statements]
+    for part in (part for _, executed in statements for part in executed.parts):
+        if isinstance(part, Apply) and part.args[0].dtype.numpy.kind not in FUNCTIONS[part.function].vector:
+            return 1
+        if isinstance(part, Holds) and name in scalar.variables(part):
+            return 1
+    for element in (element for _, executed in statements for element in executed.elements.values()):
+        lanes = min(lanes, machine.lanes(element.load.dtype))
+        # It cannot tell whether two rows of one array overlap.
+        overlaps = any(x.buffer is element.buffer and x.distance(element) is None for x in targets)
+        if overlaps or element.stride(name) not in (-1, 0, 1):
+            return 1
+    sums = {statement.target for statement, _ in statements if statement.combiner and statement.target.dtype.is_integer}
+    if _carried(block).keys() - sums:
         return 1
     return lanes if 1 < lanes <= block.loops[-1].mean and abs(block.loops[-1].loop.step) == 1 else 1
 
 
-def _inputs(statement: Assign) -> list[Load]:
-    return [*scalar.loads(statement.value), *([statement.target] if statement.combiner else [])]
-
-
 def _carried(block: CodeBlock) -> dict[Load, int]:
     """The elements that an iteration reads from an earlier one, each with the distance in iterations."""
-    loop, statements = block.loops[-1].loop, _statements(block)
-    carried: dict[Load, int] = {}
-    fresh: set[str] = set()
+    loop, statements, carried = block.loops[-1].loop, _statements(block), dict[Load, int]()
+    targets: dict[str, list[Element]] = {}
     for statement, executed in statements:
-        for read in _inputs(statement):
-            for written in (x.target for x, _ in statements if x.target.buffer == read.buffer not in fresh):
-                step = stride(written, executed.buffers, loop.name)
-                gap = (address(written, executed.buffers) - address(read, executed.buffers)).constant
+        targets.setdefault(statement.target.buffer, []).append(executed.element(statement.target))
+    for statement, executed in statements:
+        target = executed.element(statement.target)
+        for read in (x for x in executed.elements.values() if x is not target or statement.combiner):
+            for written in targets.get(read.buffer.name, ()):
+                step, gap = written.stride(loop.name), written.distance(read)
                 if step == 0 and gap == 0:
-                    carried[read] = 0
+                    carried[read.load] = 0
                 elif step and gap and gap % (step * loop.step) == 0 and 0 < gap // (step * loop.step) <= 4:
-                    carried[read] = gap // (step * loop.step)
-        if not statement.combiner and loop.name not in scalar.variables(statement.target):
-            fresh.add(statement.target.buffer)
+                    carried[read.load] = gap // (step * loop.step)
+        if not statement.combiner and loop.name not in target.names:  # Later statements read this iteration's value.
+            targets.pop(target.buffer.name, None)
     return carried
 
 
@@ -137,7 +132,7 @@ def _chain_cycles(block: CodeBlock, machine: Machine, instructions: float) -> fl
         distances = [distance for x, distance in carried.items() if x.buffer == statement.target.buffer]
         if not distances:
             continue
-        moving = scalar.variables(statement.target)
+        moving = executed.element(statement.target).names
         inner, outer = executed.loops[len(block.loops) :], executed.loops[: len(block.loops)]
         delay *= math.prod(x.mean for x in inner if x.kind == "unrolled" and x.loop.name not in moving)
         # The core starts on the next chain before this one ends, if this one is short.
@@ -175,7 +170,7 @@ def _spills(block: CodeBlock, machine: Machine) -> float:
     unit, needed, updates = machine.target.vector, 0.0, 0.0
     for statement, executed in _statements(block):
         if statement.combiner and executed.buffers[statement.target.buffer].level == REGISTERS:
-            moving = scalar.variables(statement.target)
+            moving = executed.element(statement.target).names
             sums = math.prod(x.most for x in executed.loops if x.kind != "rolled" and x.loop.name in moving)
             lanes = next((x.most for x in executed.loops if x.kind == "lanes"), 1)
             needed = max(needed, sums / lanes * math.ceil(lanes / machine.lanes(statement.target.dtype)))

@@ -121,7 +121,7 @@ def _simulate_caches(function: Function, machine: Machine, rules: Rules, constan
     levels = []
     for memory, part in zip(machine.levels, held, strict=True):
         own = [fetch for fetch in fetches if fetch.level.name == memory.name]
-        moved = sum(x.bytes * (2 if x.access.written else 1) for x in own)
+        moved = sum(x.bytes * (2 if x.reference.written else 1) for x in own)
         moved += cost.dma_bytes if memory.kind in ("main", "scratchpad") else 0
         levels.append(LevelCost(memory, {}, math.ceil(part.bytes), round(sum(x.cycles for x in own)), moved, None))
     phase = Phase((function.name,), (), cost.cycles, computes, math.ceil(levels[0].moved_bytes), cost.bottleneck)

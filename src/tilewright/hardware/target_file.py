@@ -12,6 +12,7 @@ from tilewright.core.documents import Table
 from tilewright.core.functions import FUNCTIONS
 from tilewright.core.records import check_version, place, validate
 from tilewright.hardware import units
+from tilewright.hardware.instructions import INSTRUCTIONS
 from tilewright.hardware.target import Arithmetic, CopyRoutines, Issue, Memory, Region, Target, Toolchain, Vector
 from tilewright.hardware.target_schema import (
     ArithmeticSection,
@@ -24,19 +25,6 @@ from tilewright.hardware.target_schema import (
 
 VERSION = 1
 DOCS = "docs/targets.md"
-
-INSTRUCTIONS = (
-    "fma",
-    "dot_u8_i8",
-    "dot_i8_i8",
-    "dot_i16_i16",
-    "dot_i8_u8",
-    "dot_i8_i8_scalar",
-    "dot_i8_i8_across",
-    "widening_i16",
-    "transpose_i8",
-)
-"""What `Vector.instructions` may hold. A recipe that needs another one adds it here."""
 
 _OVERHEADS = ("fork", "saturating_cores", "crossing_slowdown", "copy_start")
 

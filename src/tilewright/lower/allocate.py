@@ -9,8 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.cost.copies import MAX_ALIGNMENT
-from tilewright.hardware.target import Memory
+from tilewright.hardware.target import MAX_ALIGNMENT, Memory
 from tilewright.tree.copies import uses_copies
 from tilewright.tree.liveness import Lifetime, lifetimes
 from tilewright.tree.nodes import Buffer, Call, Node, Program, Scope

@@ -13,8 +13,8 @@ from tilewright.core.affine import affine
 from tilewright.core.dtypes import Array, DType
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Const, Load
+from tilewright.cost.blocks import count_macs
 from tilewright.plan.assembly import LayerRecord
-from tilewright.plan.estimates import count_macs
 from tilewright.tree.nodes import Buffer, Call, Extern, Function, Node, Program, Require, Routine, Scope
 from tilewright.tree.traversal import written_buffers
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.choose.candidate import Candidate, Variant
+from tilewright.choose.cpu.estimate import FORK_CYCLES
 from tilewright.choose.cpu.fusion import choose_sharing, intermediate_bytes, sharing_steps
 from tilewright.choose.cpu.horizontal import schedule_horizontal
 from tilewright.choose.cpu.operands import HORIZONTAL, deep_sum_parts, operand_copies, vector_axis, with_dot_product
@@ -16,7 +17,6 @@ from tilewright.choose.cpu.register_tile import schedule_tiled
 from tilewright.choose.cpu.roles import LoopRoles, classify
 from tilewright.choose.cpu.transposes import scatters_bytes
 from tilewright.core import scalar
-from tilewright.cost.nest import FORK_CYCLES
 from tilewright.hardware.instructions import offered
 from tilewright.hardware.machine import Machine
 from tilewright.kernel.kernel import Kernel

@@ -10,9 +10,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from tilewright.choose.cpu.estimate import FORK_CYCLES
 from tilewright.core import scalar
 from tilewright.core.affine import Affine
-from tilewright.cost.nest import FORK_CYCLES
 from tilewright.graph.ops.reductions import Contract
 from tilewright.graph.ops.windows import Conv, Pool
 from tilewright.hardware.machine import Machine

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from tilewright.choose.candidate import Candidate
+from tilewright.choose.cpu.estimate import Cut, Nest
 from tilewright.choose.cpu.roles import LANE, LoopRoles, collapsing, ordering, storage_order
 from tilewright.core import scalar
-from tilewright.cost.nest import Cut, Nest
 from tilewright.hardware.machine import Machine
 from tilewright.steps.binding import Bind, Parallel, SplitAccumulator, Unroll
 from tilewright.steps.loops import Split

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from tilewright.choose.candidate import Candidate
+from tilewright.choose.cpu.estimate import Cut, Nest
 from tilewright.choose.cpu.roles import LoopRoles, collapsing, on_lanes, storage_order
 from tilewright.choose.cpu.transposes import schedule_transpose
 from tilewright.core import scalar
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Holds
-from tilewright.cost.nest import Cut, Nest
 from tilewright.hardware.machine import Machine
 from tilewright.steps.binding import Parallel
 from tilewright.steps.layouts import Relayout

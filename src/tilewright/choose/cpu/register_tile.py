@@ -14,12 +14,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.choose.candidate import Candidate, Variant
+from tilewright.choose.cpu.estimate import Cut, Estimate, Nest, Operand
 from tilewright.choose.cpu.pointwise import constants_in_order
 from tilewright.choose.cpu.roles import LANE, LoopRoles, collapsing, ordering, storage_order
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, Min
 from tilewright.core.scalar import Holds, Load
-from tilewright.cost.nest import Cut, Estimate, Nest, Operand
 from tilewright.hardware.instructions import INSTRUCTIONS
 from tilewright.hardware.machine import Machine
 from tilewright.rewrite.input_sums import GROUP

@@ -7,11 +7,11 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from tilewright.choose.cpu.estimate import Operand
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, var
 from tilewright.core.intervals import Ranges, interval, simplify
 from tilewright.core.scalar import Expr, Load
-from tilewright.cost.nest import Operand
 from tilewright.hardware.machine import Machine
 from tilewright.kernel.reads import position_variables
 from tilewright.steps.binding import Bind

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tilewright.choose.candidate import Candidate, Variant
+from tilewright.choose.cpu.estimate import FORK_CYCLES, Cut, Nest, Operand
 from tilewright.choose.cpu.register_tile import MAX_ROWS, RAGGED_PENALTY, RegisterTiling, block_sizes, tiling_steps
 from tilewright.choose.cpu.roles import LANE, classify
 from tilewright.core import scalar
 from tilewright.core.affine import var
-from tilewright.cost.nest import FORK_CYCLES, Cut, Nest, Operand
 from tilewright.hardware.machine import Machine
 from tilewright.kernel.directive import Directive
 from tilewright.rewrite.winograd import Winograd

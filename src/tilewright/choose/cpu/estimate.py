@@ -1,4 +1,6 @@
-"""The cost of one perfect loop nest on cores with caches and a vector unit, without building its tree.
+"""A quick estimate for one perfect loop nest on cores with caches and a vector unit, without building its tree.
+
+It only ranks candidates. Reports show `cost` of the tree that was built.
 
 Each loop cuts what is left of a dimension into tiles, which need not divide it. What is left after the last loop is
 the register tile. A product in panels of 32 columns, with 6 x 32 accumulators, is
@@ -18,6 +20,7 @@ from typing import NamedTuple
 
 from tilewright.core.affine import Affine
 from tilewright.cost.subscripts import Subscript, distinct, linear_subscripts
+from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Memory, Target, Vector
 from tilewright.tree.nodes import CORES
 
@@ -71,12 +74,6 @@ class Estimate:
     """`arithmetic`, `loads`, `latency`, `issue`, or the name of a level."""
 
 
-def resident_level(target: Target, size: float) -> str:
-    """Where `size` bytes are found when they are used again, with room for as much again beside them."""
-    fitting = [cache for cache in target.caches if 2 * size <= (cache.size or 0)]
-    return (fitting[-1] if fitting else target.memories[0]).name
-
-
 class Nest:
     """A statement over a box of iterations. Make one for a layer, and call `estimate` for each candidate.
 
@@ -111,7 +108,7 @@ class Nest:
         self._whole = [self._footprint(p, self.extents) for p in range(len(self.operands))]
         names = [memory.name for memory in target.memories]
         self._homes = [
-            names.index(operand.level or resident_level(target, size))
+            names.index(operand.level or Machine(target).resident_level(size))
             for operand, size in zip(self.operands, self._whole, strict=True)
         ]
 

@@ -2,8 +2,8 @@ import itertools
 
 import pytest
 
+from tilewright.choose.cpu.estimate import Cut, Nest, Operand
 from tilewright.core.affine import var
-from tilewright.cost.nest import Cut, Nest, Operand
 from tilewright.cost.subscripts import distinct
 from tilewright.hardware.load import load_target
 from tilewright.tree.nodes import CORES
