@@ -246,13 +246,6 @@ class CompiledModel:
             arrays[labels.output] = np.asarray(np.array(labels.names)[arrays[labels.output]])
         return {port.name: array for port, array in zip(self.interface.outputs, arrays, strict=False)}
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "_load":
-            return self.native
-        if name[0] == "_" and name[1:2] != "_":
-            return object.__getattribute__(self, name[1:])
-        raise AttributeError(name)
-
     def __repr__(self) -> str:
         return f"<CompiledModel {self.interface.name} for {self.options.target.name}>"
 

@@ -177,10 +177,6 @@ class SourceOptions(PinOptions):
             raise TilewrightError(f"there are no values for {', '.join(map(repr, needed))}", remedy=remedy)
         return read_runs(files, declared)
 
-    def samples(self, files: Sequence[str]) -> tuple[list[dict[str, Array]], str]:
-        runs = self.runs(files)
-        return runs.samples, runs.arrangement
-
 
 @dataclass(frozen=True)
 class ModelOptions(SourceOptions):
