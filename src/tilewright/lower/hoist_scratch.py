@@ -11,8 +11,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilewright.core.names import Namer
-from tilewright.tree.nodes import REGISTERS, Buffer, Call, Function, Node, Program, Scope
-from tilewright.tree.traversal import declarations, rename_buffers, rewrite
+from tilewright.tree.nodes import REGISTERS, Buffer, Call, Function, Node, Program, Scope, Tile
+from tilewright.tree.traversal import declarations, rename_buffers, rewrite, walk
 
 STACK_LIMIT = 4096
 """The most bytes of one buffer that may be a C++ local."""
@@ -39,7 +39,8 @@ def hoist_scratch(program: Program) -> Program:
 
 
 def _hoist(function: Function) -> Function:
-    namer = Namer(declarations(function))
+    loops = (loop.name for node in walk(function.body) if isinstance(node, Tile) for loop in node.loops)
+    namer = Namer([*declarations(function), *loops])
     scratch: dict[str, Buffer] = {}
 
     def rule(node: Node) -> Node:

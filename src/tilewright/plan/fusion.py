@@ -21,12 +21,13 @@ from tilewright.graph.ops.index_maps import Concat, Reshape, Transpose
 from tilewright.graph.ops.reductions import Contract
 from tilewright.graph.ops.windows import Conv, Pool
 from tilewright.kernel.kernel import KernelStage
+from tilewright.kernel.rows import append_row
 from tilewright.plan import layouts
 from tilewright.plan.inlining import attach_epilogue, can_inline, inline, is_index_map
 from tilewright.plan.layers import Conditional, Item, Layer, Plan, Repetition, View
 from tilewright.plan.layouts import Order
-from tilewright.tree.formula import Formula, axes_for, loops_over, subscripts
-from tilewright.tree.nodes import Assign, Buffer, nest
+from tilewright.tree.formula import Formula, axes_for, subscripts
+from tilewright.tree.nodes import Buffer
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +67,7 @@ class _Model:
 def fuse_layers(graph: Graph) -> Plan:
     model = _Model()
     inputs, outputs = tuple(map(model.like, graph.inputs)), tuple(map(model.like, graph.outputs))
-    return Plan(inputs, outputs, _Block(model, graph, inputs, outputs).items())
+    return Plan(inputs, outputs, _BlockPlanner(model, graph, inputs, outputs).items())
 
 
 def _expand(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
@@ -91,7 +92,7 @@ def _expand(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
     return replace(graph, nodes=tuple(nodes), outputs=tuple(same.get(x, x) for x in graph.outputs)), groups
 
 
-class _Block:
+class _BlockPlanner:
     """Plans one graph, whose inputs are in `inputs` and whose outputs must end up in `results`."""
 
     def __init__(self, model: _Model, graph: Graph, inputs: Sequence[View], results: Sequence[View]) -> None:
@@ -266,7 +267,7 @@ class _Block:
         flag, inputs = self._writable(node.inputs[0]), [self._store(value) for value in node.inputs[1:]]
         results = [self._new(value, None) for value in node.outputs]
         self.stored.update(zip(node.outputs, results, strict=True))
-        then, otherwise = (_Block(self.model, body, inputs, results).items() for body in op.bodies())
+        then, otherwise = (_BlockPlanner(self.model, body, inputs, results).items() for body in op.bodies())
         self.emitted.append(Conditional(flag, then, otherwise))
 
     def _repeat(self, node: Node, op: Repeat) -> None:
@@ -279,7 +280,7 @@ class _Block:
         self.stored.update(zip(node.outputs, (count, *state[1:], *stacks), strict=True))
         # An iteration reads the old state throughout, so its results are moved into place at its end.
         results = [self.model.like(value) for value in op.body.outputs]
-        body = _Block(self.model, op.body, [count, *state[1:], *invariant], results)
+        body = _BlockPlanner(self.model, op.body, [count, *state[1:], *invariant], results)
         body.items()
         for result, view in zip(results, state, strict=False):
             body._copy(result, view)
@@ -289,9 +290,8 @@ class _Block:
         self.emitted.append(Repetition(state[0], op.bound, tuple(body.emitted)))
 
     def _append_row(self, row: View, stack: View, count: View) -> None:
-        axes = axes_for(row.buffer.shape)
-        copy = Assign(stack.buffer.at(count.buffer.at(), *subscripts(axes)), row.buffer.at(*subscripts(axes)))
         views = {view.buffer.name: view for view in (row, count, stack)}
         roles = {row.buffer.name: "row", count.buffer.name: "iteration"}
         if stack.buffer.bytes:
-            self.emitted.append(Layer((), views, (stack.buffer.name,), (), nest(loops_over(axes), copy), None, roles))
+            body = append_row(row.buffer, stack.buffer, count.buffer)
+            self.emitted.append(Layer((), views, (stack.buffer.name,), (), body, None, roles))
