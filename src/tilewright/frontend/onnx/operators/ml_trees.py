@@ -65,7 +65,7 @@ def _listed_forest(node: OnnxNode, prefix: str, outputs: int) -> Forest:
         wanted = key(trees, ids)
         found = np.minimum(np.searchsorted(keys, wanted), count - 1)
         expect(bool((keys[found] == wanted).all()), "a tree refers to a node that does not exist")
-        return links[places[found]]
+        return np.asarray(links[places[found]])
 
     splits = Splits(
         modes[is_split],
