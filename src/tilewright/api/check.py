@@ -8,8 +8,8 @@ from typing import Any
 
 from tilewright.api.compiler import compile_request, from_graph
 from tilewright.api.request import Request
-from tilewright.api.samples import random_inputs
 from tilewright.api.sources import Kind
+from tilewright.api.trial_inputs import trial_inputs
 from tilewright.codegen.interface import Port
 from tilewright.core.diagnostics import Problem, TilewrightError
 from tilewright.core.dtypes import format_shape
@@ -76,7 +76,7 @@ def _examine_model(request: Request, facts: dict[str, Any]) -> None:
     if options.quantize and options.calibration is None:
         # Any samples will do to find the operations that have no integer form.
         plain = from_graph(graph, replace(options, quantize=None, max_ram=None, schedule="none", dump=None))
-        options = replace(options, calibration=list(random_inputs(plain.interface.inputs, TRIAL_SAMPLES)))
+        options = replace(options, calibration=trial_inputs(plain, TRIAL_SAMPLES))
     is_quantized = options.quantize or any(isinstance(node.op, Conversion) for node in graph.nodes)
     is_planned = options.max_ram or options.dump or request.tuning or options.schedule != "auto"
     if is_quantized or is_planned or options.target != load_target("host"):
