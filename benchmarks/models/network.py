@@ -44,7 +44,9 @@ class Network:
         assert self._nodes[-1].output[0] == result.name
         self._nodes[-1].output[0] = "output"
         ends = [
-            helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *tensor.shape[1:]])
+            helper.make_tensor_value_info(
+                name, helper.np_dtype_to_tensor_dtype(tensor.sample.dtype), ["batch", *tensor.shape[1:]]
+            )
             for name, tensor in (("input", self.input), ("output", result))
         ]
         model = _model(helper.make_graph(self._nodes, self.name, ends[:1], ends[1:], self._initializers))

@@ -36,17 +36,34 @@ TW_INLINE V with_sign_of(V magnitude, V sign) {
   return bits<V>(bits<Bits>(magnitude) | (bits<Bits>(sign) & 0x80000000u));
 }
 
-// Relative error 2e-7. Results under the least normal float are zero, since subnormals are slow.
+// `e^x * 2^lift` for floats, or zero where `x` is under `least`. From there on the result must be a normal number.
+template <class V>
+TW_INLINE V lifted_exp(V x, V lift, float least) {
+  const V shifted = x * 1.44269504f + rounding_shift;
+  const V n = shifted - rounding_shift;
+  const V r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts, the first of which multiplies exactly
+  const V power = polynomial(r, 0.0013814613f, 0.00836871f, 0.04166839f, 0.16666521f, 0.49999994f, 1.0f, 1.0f);
+  return x < least ? V{} : x <= 88.72283f ? scale_by_power_of_two(power, shifted + lift) : x * infinity;
+}
+
+// Relative error 2e-7, before a subnormal result is rounded. A logarithm or a quotient that follows needs those.
 template <class V>
 TW_INLINE V exp(V x) {
   if constexpr (sizeof(Lane<V>) == 8) {
     return each_lane([](double v) { return __builtin_exp(v); }, x);
   } else {
-    const V shifted = x * 1.44269504f + rounding_shift;
-    const V n = shifted - rounding_shift;
-    const V r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts, the first of which multiplies exactly
-    const V power = polynomial(r, 0.0013814613f, 0.00836871f, 0.04166839f, 0.16666521f, 0.49999994f, 1.0f, 1.0f);
-    return x < -87.33f ? V{} : x <= 88.72283f ? scale_by_power_of_two(power, shifted) : x * infinity;
+    const auto tiny = x < -87.0f;
+    return lifted_exp(x, tiny ? spread<V>(32.0f) : V{}, -104.0f) * (tiny ? spread<V>(0x1p-32f) : spread<V>(1.0f));
+  }
+}
+
+// exp for a result that is added to one, where a subnormal would be lost anyway. This gives zero instead, and is faster.
+template <class V>
+TW_INLINE V exp_beside_one(V x) {
+  if constexpr (sizeof(Lane<V>) == 8) {
+    return exp(x);
+  } else {
+    return lifted_exp(x, -V{}, -87.33f);  // Adding minus zero takes no instruction.
   }
 }
 
@@ -58,7 +75,7 @@ TW_INLINE V tanh(V x) {
   } else {
     const V a = abs(x), square = x * x;
     const V near = a * polynomial(square, -0.0057170447f, 0.020650586f, -0.053743497f, 0.13331491f, -0.33333284f, 1.0f);
-    return with_sign_of(a < 0.625f ? near : 1.0f - 2.0f / (exp(a + a) + 1.0f), x);
+    return with_sign_of(a < 0.625f ? near : 1.0f - 2.0f / (exp_beside_one(a + a) + 1.0f), x);
   }
 }
 
@@ -73,20 +90,21 @@ TW_INLINE V erf(V x) {
                                   -0.37612626f, 1.1283791f);
     const V log_complement = polynomial(a, 1.5423461e-4f, -0.0026390336f, 0.020630995f, -0.10064288f, -0.6409159f,
                                         -1.1254593f, -7.336008e-4f);
-    return with_sign_of(a < 1.0f ? near : 1.0f - exp(log_complement), x);
+    return with_sign_of(a < 1.0f ? near : 1.0f - exp_beside_one(log_complement), x);
   }
 }
 
-// Relative error 3e-7, down to results of 1e-37.
+// Relative error 3e-7, before a subnormal result is rounded.
 template <class V>
 TW_INLINE V sigmoid(V x) {
-  return Lane<V>(1) / (exp(-x) + Lane<V>(1));
+  const V power = exp(-abs(x)), one = spread<V>(Lane<V>(1));
+  return (x < Lane<V>(0) ? power : one) / (power + one);
 }
 
 // Relative error 3e-7, down to results of 1e-35.
 template <class V>
 TW_INLINE V silu(V x) {
-  return x / (exp(-x) + Lane<V>(1));
+  return x / (exp_beside_one(-x) + Lane<V>(1));
 }
 
 // x * P(X < x) for a standard normal X. Absolute error 5e-7 * max(1, |x|).
@@ -110,7 +128,7 @@ TW_INLINE V gelu(V x) {
 template <class V>
 TW_INLINE V gelu_tanh(V x) {
   using T = Lane<V>;
-  return x / (exp(x * (x * x * T(-0.071354816272600250) - T(1.5957691216057308))) + T(1));
+  return x / (exp_beside_one(x * (x * x * T(-0.071354816272600250) - T(1.5957691216057308))) + T(1));
 }
 
 template <class V>
