@@ -22,7 +22,7 @@ from tilewright.optimize.common import share_common_subexpressions
 from tilewright.optimize.constants import fold_constants
 from tilewright.optimize.dead_code import remove_dead_code
 from tilewright.optimize.identities import simplify_expression
-from tilewright.optimize.passes import optimize
+from tilewright.pipeline import optimize
 
 SPECIAL = np.array([0.0, -0.0, 1, -1, 2.5, -300.5, 70000, 3e9, 2**53 + 2, 1e-42, np.inf, -np.inf, np.nan])
 

@@ -5,7 +5,7 @@ import pytest
 
 from tests.optimize.graphs import kinds, run
 from tilewright.frontend.onnx.importer import import_model
-from tilewright.optimize.passes import optimize
+from tilewright.pipeline import optimize
 
 LAYERS = {
     "Keras's layer normalization, as a batch normalization in training": (

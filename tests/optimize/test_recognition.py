@@ -173,7 +173,8 @@ def attention(s, score, mask=None, scale=1, axis=3, guard=False, key_heads=2):
 def test_attention(score, scale):
     s = Sketch()
     graph = run(s.finish(attention(s, score, scale=scale)[0]))
-    assert kinds(graph) == "Attention" and graph.nodes[0].op.scale == pytest.approx(0.5)
+    assert kinds(graph) == ("Attention" if scale == 1 else "Elementwise Elementwise Attention")
+    assert graph.nodes[-1].op.scale * scale**2 == pytest.approx(0.5)
 
 
 def test_attention_with_a_guard_gives_zeros_for_masked_rows_and_keeps_other_nans():

@@ -10,7 +10,7 @@ from tilewright.graph.ops.composites import Attention, Normalize, Softmax
 from tilewright.graph.ops.control import count_macs
 from tilewright.optimize.contractions import fold_transposes
 from tilewright.optimize.narrowing import narrow_to_slices
-from tilewright.optimize.ordering import order_for_memory, peak_bytes
+from tilewright.optimize.ordering import order_for_memory
 from tilewright.optimize.sinking import sink_views
 from tilewright.optimize.views import merge_views
 
@@ -104,7 +104,7 @@ def test_each_wide_result_is_narrowed_before_the_next_is_made():
     x = s.input(4)
     wide = [s.matmul(x, s.weights(4, 100)) for _ in range(5)]
     graph = s.finish(s.concat([s.matmul(y, s.weights(100, 1)) for y in wide], 0))
-    assert (peak_bytes(graph), peak_bytes(run(graph, order_for_memory))) == (4 * 501, 4 * 105)
+    assert [node.output.type.size for node in run(graph, order_for_memory).nodes] == [100, 1] * 5 + [5]
 
 
 def test_an_order_that_is_as_good_as_any_is_kept():

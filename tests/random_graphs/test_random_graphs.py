@@ -8,7 +8,7 @@ from tests.random_graphs.check import fault_in, minimize, mismatch, second_opini
 from tests.random_graphs.generator import BATCH, generate
 from tilewright.frontend.onnx.importer import import_model
 from tilewright.graph.evaluator import evaluate
-from tilewright.optimize.passes import optimize
+from tilewright.pipeline import optimize
 
 
 @pytest.mark.parametrize("first", range(0, 6 * BATCH, BATCH))

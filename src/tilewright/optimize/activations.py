@@ -15,7 +15,7 @@ from tilewright.core import scalar
 from tilewright.core.scalar import Apply, Const, Expr, apply
 from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.elementwise import Elementwise
-from tilewright.optimize.expressions import exchange
+from tilewright.optimize.expressions import exchange, keeps_precision
 from tilewright.optimize.polynomials import ONE, Polynomial, expand, factors, is_close, monomial, power
 from tilewright.optimize.rewriter import Rewriter, everywhere, rewrite
 
@@ -61,7 +61,8 @@ def _product(expr: Expr) -> Expr:
                         scale *= other.value
                     else:
                         result *= other
-                return result if math.isclose(scale, 1, rel_tol=1e-6) else result * scale
+                if keeps_precision(scale, x.dtype):
+                    return result if is_close({ONE: scale}, {ONE: 1}, x.dtype) else result * scale
     return expr
 
 
@@ -70,7 +71,9 @@ def _operands(expr: Expr) -> tuple[Expr, ...]:
     match expr:
         case Apply("mul", args):
             return args
-        case Apply("div", (left, Const(value, dtype))) if 1e-30 < abs(value) < 1e30:
+        case Apply("div", (left, Const(value, dtype))) if 1e-30 < abs(value) < 1e30 and keeps_precision(
+            1 / value, dtype
+        ):
             return left, Const(1 / value, dtype)
     return ()
 
@@ -98,17 +101,17 @@ def _gate(gate: Expr, x: Expr) -> tuple[str, float] | None:
             pass
         case _:
             return None
-    if function in ("erf", "tanh") and is_close(terms, {ONE: scale, monomial(call): scale}):
+    if function in ("erf", "tanh") and is_close(terms, {ONE: scale, monomial(call): scale}, x.dtype):
         inner, slope = expand(args[0], [x]), math.sqrt(2 / math.pi)
-        if function == "erf" and is_close(inner, {monomial(x): math.sqrt(0.5)}):
+        if function == "erf" and is_close(inner, {monomial(x): math.sqrt(0.5)}, x.dtype):
             return "gelu", 2 * scale
-        if function == "tanh" and is_close(inner, {monomial(x): slope, power(x, 3): slope * 0.044715}):
+        if function == "tanh" and is_close(inner, {monomial(x): slope, power(x, 3): slope * 0.044715}, x.dtype):
             return "gelu_tanh", 2 * scale
     if len(terms) == 1 and function == "sigmoid" and args[0] == x:
         return "silu", scale
     if len(terms) == 1 and (clamp := _clamp(call, x)):
         inner, top = clamp
-        if is_close(inner, {monomial(x): top / 6, ONE: top / 2}):
+        if is_close(inner, {monomial(x): top / 6, ONE: top / 2}, x.dtype):
             return "hard_swish", scale * top
     return None
 

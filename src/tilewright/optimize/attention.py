@@ -5,13 +5,11 @@
     %p = Softmax<3>(%t)
     %y = Contract<bhmn, bhne -> bhme>(%p, %v)
 
-The scale may be on the scores, the queries or the keys. A mask that selects rather than adds also hides NaN and
-infinite scores, which `Attention` would not, so that form is left alone.
+A scale on the queries or the keys stays there, since it may be what keeps their product from overflowing. A mask that
+selects rather than adds also hides NaN and infinite scores, which `Attention` would not, so that form is left alone.
 """
 
 from __future__ import annotations
-
-import math
 
 from tilewright.core import scalar
 from tilewright.core.dtypes import DType
@@ -20,7 +18,7 @@ from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.composites import Attention, Softmax
 from tilewright.graph.ops.elementwise import Elementwise, broadcast_shapes
 from tilewright.graph.ops.reductions import Contract
-from tilewright.optimize.expressions import Operands
+from tilewright.optimize.expressions import Operands, keeps_precision
 from tilewright.optimize.polynomials import divide, expand, factors, monomial, spell_out, to_expression, unrelated
 from tilewright.optimize.rewriter import Rewriter, everywhere, rewrite
 
@@ -51,17 +49,13 @@ def _attention(rewriter: Rewriter, node: Node) -> Value | None:
     if (sides := _queries_and_keys(product)) is None:
         return None
     rewriter.absorb(product, softmax, *guard)
-    inputs = []
-    for value, order in sides:
-        unscaled, factor = _unscaled(rewriter, value)
-        inputs.append(rewriter.transpose(unscaled, order))
-        scale *= factor
+    inputs = [rewriter.transpose(value, order) for value, order in sides]
     values = rewriter.transpose(node.inputs[1], map(node.op.right.index, heads + n + e))
     result = rewriter.add(Attention(scale), *inputs, values, *bias)
     if guard:
         # A row of weights is NaN as a whole. With zeros in its place the result is zero, unless a value is not finite.
-        totals = rewriter.reduce("add", values, [values.rank - 2])
-        result = rewriter.map(lambda y, total: select(apply("ne", y, y), total * 0, y), result, totals)
+        totals = rewriter.reduce("add", rewriter.map(lambda x: x * 0, values), [values.rank - 2])
+        result = rewriter.map(lambda y, total: select(apply("ne", y, y), total, y), result, totals)
     return rewriter.transpose(result, map((heads + m + e).index, node.op.result))
 
 
@@ -97,6 +91,8 @@ def _scores(rewriter: Rewriter, scores: Value) -> tuple[Node, float, list[Value]
     scale, rest = divide(expand(expr, unrelated(expr, [raw])), monomial(raw))
     bias = to_expression(rest, scores.dtype)
     if factors(scale) or not scale or bias is None or raw in scalar.walk(bias):
+        return None
+    if not keeps_precision(sum(scale.values()), scores.dtype):
         return None
     rewriter.absorb(*reversed(steps))
     mask = _computed(rewriter, bias, operands)
@@ -134,14 +130,3 @@ def _queries_and_keys(product: Node) -> list[tuple[Value, list[int]]] | None:
             return None
         found.append((value, [labels.index(label) for label in heads + row + depth]))
     return found
-
-
-def _unscaled(rewriter: Rewriter, value: Value) -> tuple[Value, float]:
-    node = rewriter.private_producer(value)
-    if node and isinstance(node.op, Elementwise) and len(node.inputs) == 1:
-        terms = expand(node.op.expr)
-        factor = terms.get(monomial(Operand(0, value.dtype)))
-        if len(terms) == 1 and factor and math.isfinite(factor):
-            rewriter.absorb(node)
-            return node.inputs[0], factor
-    return value, 1.0

@@ -5,7 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
+import numpy.typing as npt
+
 from tilewright.core import scalar
+from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Expr, Operand
 from tilewright.graph.nodes import Value
 
@@ -15,6 +19,15 @@ MAX_EXPRESSION_SIZE = 100
 
 def size(expr: Expr) -> int:
     return sum(1 for _ in scalar.walk(expr))
+
+
+def keeps_precision(numbers: npt.ArrayLike, dtype: DType) -> bool:
+    """Whether constants that a rewrite derived can be rounded to a float type without overflow or underflow.
+
+    Those that are zero, infinite or NaN already stay what they are.
+    """
+    sizes, limits = np.abs(np.asarray(numbers, np.float64)), np.finfo(dtype.numpy)
+    return not (((sizes > 0) & (sizes < float(limits.tiny))) | ((sizes > float(limits.max)) & (sizes < np.inf))).any()
 
 
 def operand_uses(expr: Expr) -> Counter[int]:

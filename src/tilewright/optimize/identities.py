@@ -16,7 +16,7 @@ import numpy as np
 from tilewright.core import scalar
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Apply, Cast, Const, Expr, Select, apply, cast, select
-from tilewright.optimize.expressions import size
+from tilewright.optimize.expressions import keeps_precision, size
 
 _COMMUTATIVE = frozenset({"add", "mul", "min", "max", "and", "or", "bit_and", "bit_or", "bit_xor"})
 _REPEATED_SIZE = 8
@@ -65,7 +65,7 @@ def _with_constant(function: str, x: Expr, constant: Const) -> Expr | None:
             return x
         case "mul" | "bit_and", _ if number == 0 and dtype.is_integer:
             return constant
-        case "div", _ if dtype.is_float and abs(math.frexp(number)[0]) == 0.5 and 2**-100 < abs(number) < 2**100:
+        case "div", _ if dtype.is_float and abs(math.frexp(number)[0]) == 0.5 and _has_reciprocal(number, dtype):
             return x * (1 / number)
         case "pow", _ if number in (2, 3) and size(x) <= _REPEATED_SIZE:
             return x * x if number == 2 else x * x * x
@@ -82,6 +82,10 @@ def _with_constant(function: str, x: Expr, constant: Const) -> Expr | None:
         case "add" | "mul", Apply(inner, (value, Const() as other)) if inner == function and dtype.is_integer:
             return _simplify(apply(function, value, _simplify(apply(function, other, constant))))
     return None
+
+
+def _has_reciprocal(number: float, dtype: DType) -> bool:
+    return math.isfinite(1 / number) and keeps_precision(1 / number, dtype)
 
 
 def _is_transparent(source: DType, middle: DType, target: DType) -> bool:

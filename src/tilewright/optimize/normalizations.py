@@ -131,18 +131,18 @@ def _normalize(rewriter: Rewriter, candidate: _Candidate) -> Value | None:
     count = math.prod(candidate.x.shape[axis] for axis in candidate.axes)
     first = _statistic(rewriter, candidate, "add")
     centered = x - first / count if first else x
-    if not is_close(expand(candidate.summand), expand(centered * centered)):
+    if not is_close(expand(candidate.summand), expand(centered * centered), x.dtype):
         return None
     for variance in factors(candidate.result):
         terms = expand(variance)
         epsilon = terms.pop(ONE, 0.0)
-        if not is_close(terms, {monomial(candidate.total): 1 / count}):
+        if not is_close(terms, {monomial(candidate.total): 1 / count}, x.dtype):
             continue
         scaled, shift = divide(candidate.result, power(variance, -0.5))
         gain, remainder = divide(scaled, monomial(x))
         wanted = {term | monomial(first): -c / count for term, c in gain.items()} if first else {}
         others = [part for factor in factors(gain | shift) for part in scalar.walk(factor)]
-        if len(gain) != 1 or not is_close(remainder, wanted) or candidate.total in others:
+        if len(gain) != 1 or not is_close(remainder, wanted, x.dtype) or candidate.total in others:
             continue
         gain_expr, shift_expr = to_expression(gain, x.dtype), to_expression(shift, x.dtype)
         if gain_expr and shift_expr:

@@ -35,11 +35,6 @@ def order_for_memory(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(node for step in best for node in step.nodes))
 
 
-def peak_bytes(graph: Graph) -> int:
-    """The most bytes of intermediate results that are alive at once, in the graph's order."""
-    return _peak(_steps(graph))
-
-
 def _steps(graph: Graph) -> list[_Step]:
     consumers, outputs = graph.consumers(), set(graph.outputs)
     layers: dict[Node, Node] = {}

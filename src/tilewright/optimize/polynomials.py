@@ -19,7 +19,7 @@ from tilewright.core.scalar import Apply, Const, Expr, apply, children, walk
 from tilewright.graph.nodes import Node, Value
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.index_maps import Reshape
-from tilewright.optimize.expressions import MAX_EXPRESSION_SIZE, Operands, map_operands, size
+from tilewright.optimize.expressions import MAX_EXPRESSION_SIZE, Operands, keeps_precision, map_operands, size
 from tilewright.optimize.rewriter import Rewriter
 
 Monomial = frozenset[tuple[Expr, float]]
@@ -63,9 +63,10 @@ def expand(expr: Expr, whole: Container[Expr] = ()) -> Polynomial:
     return result if len(result) <= _MAX_TERMS else {power(expr, 1): 1.0}
 
 
-def is_close(found: Polynomial, wanted: Polynomial) -> bool:
-    """Equal but for the rounding of constants to float32, or to the seven digits that are usual in source code."""
-    return found.keys() == wanted.keys() and all(math.isclose(found[m], wanted[m], rel_tol=1e-6) for m in wanted)
+def is_close(found: Polynomial, wanted: Polynomial, dtype: DType) -> bool:
+    """Whether they are equal but for the rounding of constants: to 7 digits as in source code, or 15 in float64."""
+    tolerance = 1e-14 if dtype is DType.F64 else 1e-6
+    return found.keys() == wanted.keys() and all(math.isclose(found[m], wanted[m], rel_tol=tolerance) for m in wanted)
 
 
 def divide(terms: Polynomial, divisor: Monomial) -> tuple[Polynomial, Polynomial]:
@@ -80,10 +81,10 @@ def factors(terms: Polynomial) -> list[Expr]:
 
 
 def to_expression(terms: Polynomial, dtype: DType) -> Expr | None:
-    """None if a factor has a power other than one."""
+    """None if a factor has a power other than one, or if `dtype` cannot hold a coefficient."""
     parts: list[Expr] = []
     for term, coefficient in terms.items():
-        if any(exponent != 1 for _, exponent in term):
+        if any(exponent != 1 for _, exponent in term) or not keeps_precision(coefficient, dtype):
             return None
         number = [Const(coefficient, dtype)] if coefficient != 1 or not term else []
         parts.append(functools.reduce(operator.mul, [*factors({term: 1}), *number]))

@@ -3,7 +3,8 @@
     %a = Conv(%x, @w)                                                     %a = Conv(%x, @w')
     %y = Elementwise<max((x0 + x1) * x2 + x3, 0)>(%a, @b, @s, @t)   ->    %y = Elementwise<max(x0 + x1, 0)>(%a, @b')
 
-This is batch normalization and every chain like it. Only floats are folded, where rounding may move.
+This is batch normalization and every chain like it. Only floats are folded, where rounding may move, and only if no
+constant overflows, underflows or cancels.
 """
 
 from __future__ import annotations
@@ -21,11 +22,14 @@ from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.reductions import Contract
 from tilewright.graph.ops.windows import Conv
-from tilewright.optimize.expressions import Operands, exchange, operand_uses
+from tilewright.optimize.expressions import Operands, exchange, keeps_precision, operand_uses
 from tilewright.optimize.rewriter import Rewriter, everywhere, rewrite
 
+_CANCELLATION = 1 << 10
+"""How many times larger than the final shift one on the way may be."""
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(frozen=True, slots=True, eq=False)
 class _Line:
     """`expr` is `scale * operand + shift`."""
 
@@ -48,7 +52,7 @@ def _into_layer(rewriter: Rewriter, node: Node) -> Value | None:
             continue
         lines = _lines(node.op.expr, Operand(position, value.dtype), node.inputs) if value.type.size else []
         for line in reversed(lines) if value.shape == node.output.shape else ():
-            if result := _fold(rewriter, node, layer, line):
+            if not _cancels(lines[: lines.index(line) + 1]) and (result := _fold(rewriter, node, layer, line)):
                 return result
     return None
 
@@ -80,6 +84,13 @@ def _lines(expr: Expr, operand: Operand, inputs: Sequence[Value]) -> list[_Line]
                     lines.append(_Line(parent, last.scale / other, last.shift / other))
                 case _:
                     return lines[1:]
+
+
+def _cancels(lines: Sequence[_Line]) -> bool:
+    """Whether a huge shift is added and then taken away, which is a way to round: `(x + 12582912) - 12582912`."""
+    with np.errstate(all="ignore"):
+        offsets = [np.abs(line.shift / line.scale) for line in lines]
+    return any((offset > _CANCELLATION * np.maximum(offsets[-1], 1)).any() for offset in offsets[:-1])
 
 
 def _constant(expr: Expr, inputs: Sequence[Value]) -> Array | None:
@@ -121,6 +132,15 @@ def _fold(rewriter: Rewriter, node: Node, layer: Node, line: _Line) -> Value | N
     return rewriter.elementwise(exchange(node.op.expr, line.expr, folded), operands.values, node.output.shape)
 
 
+def _in_range(weights: Array, factors: Array, scaled: Array) -> bool:
+    """Whether no weight overflows or underflows when it is scaled."""
+    if not np.isfinite(scaled).all():
+        return False
+    tiny = float(np.finfo(scaled.dtype).tiny)
+    lost = (np.abs(scaled) < tiny) & (np.abs(factors) < 1) & (factors != 0) & (weights != 0)
+    return not lost.any()
+
+
 def _scaled_inputs(rewriter: Rewriter, layer: Node, scale: Array) -> list[Value] | None:
     """The layer's inputs with `scale` in the weights, if it varies only along axes that they have."""
     scale = np.reshape(scale, (1,) * (layer.output.rank - scale.ndim) + scale.shape)
@@ -141,6 +161,6 @@ def _scaled_inputs(rewriter: Rewriter, layer: Node, scale: Array) -> list[Value]
         )
         with np.errstate(all="ignore"):
             scaled = weights.constant * factors.astype(weights.dtype.numpy)
-        if np.isfinite(scaled).all():
+        if keeps_precision(factors, weights.dtype) and _in_range(weights.constant, factors, scaled):
             return [rewriter.constant(scaled, name=x.name) if p == side else x for p, x in enumerate(layer.inputs)]
     return None

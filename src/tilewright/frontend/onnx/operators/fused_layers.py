@@ -10,6 +10,7 @@ from tilewright.core.scalar import Expr, apply, cast, clamp
 from tilewright.frontend.onnx.delegation import on_channels_first, standard
 from tilewright.frontend.onnx.node import OnnxNode, unsupported
 from tilewright.frontend.onnx.operators.activations import ACTIVATIONS, softplus
+from tilewright.frontend.onnx.operators.products import accumulator_before
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
@@ -130,8 +131,9 @@ def fused_matmul(b: Builder, node: OnnxNode, left: Value, right: Value) -> Value
             order[-2:] = reversed(order[-2:])
         return b.transpose(x, order)
 
-    product, alpha = b.matmul(arranged(left, "A"), arranged(right, "B")), node.number("alpha")
-    return product if alpha == 1 else b.map(lambda x: x * alpha, product)
+    alpha = node.number("alpha")
+    product = b.matmul(arranged(left, "A"), arranged(right, "B"), accumulator_before(alpha, left.dtype))
+    return product if alpha == 1 else b.map(lambda x: cast(x * alpha, left.dtype), product)
 
 
 @operator("com.microsoft::GemmFastGelu")

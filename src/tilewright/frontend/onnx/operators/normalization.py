@@ -52,8 +52,10 @@ def batch_normalization(b: Builder, node: OnnxNode, x: Value, *parameters: Value
             blend = b.map(lambda old, new: old * momentum + new * (1 - momentum), old, new)
             running.append(b.cast(b.reshape(blend, parameters[2].shape), parameters[2].dtype))
     factor = b.map(lambda scale, variance: scale / apply("sqrt", variance + node.number("epsilon")), scale, variance)
-    shift = b.map(lambda bias, mean, factor: bias - mean * factor, bias, mean, factor)
-    return [_scaled(b, x, factor, shift, x.dtype), *running]
+    # The mean is taken off first. Merged into the bias, it would cancel the digits of an input that lies close to it.
+    centered = b.map(lambda x, mean: cast(x, wide) - mean, x, mean)
+    expect(centered.shape == x.shape, f"the mean does not broadcast to {x.type}")
+    return [_scaled(b, centered, factor, bias, x.dtype), *running]
 
 
 def normalized(
@@ -137,7 +139,8 @@ def local_response_normalization(b: Builder, node: OnnxNode, x: Value) -> Value:
     def damped(value: Expr, total: Expr) -> Expr:
         base = total * (node.number("alpha") / size) + node.number("bias")
         # The usual exponent has a form that runs as vectors.
-        power = apply("sqrt", base * apply("sqrt", base)) if beta == 0.75 else apply("pow", base, beta)
+        root = apply("sqrt", base)
+        power = root * apply("sqrt", root) if beta == 0.75 else apply("pow", base, beta)
         return cast(value / power, x.dtype)
 
     return b.map(damped, wide, b.reshape(b.add(Pool(window, "add"), squares), x.shape))

@@ -20,6 +20,11 @@ def matmul(b: Builder, node: OnnxNode, left: Value, right: Value) -> Value:
     return b.matmul(left, right)
 
 
+def accumulator_before(factor: float, dtype: DType) -> DType | None:
+    """A float16 product that is scaled afterwards stays in float32 until then, since it may not fit before."""
+    return DType.F32 if dtype is DType.F16 and factor != 1 else None
+
+
 @operator("Gemm")
 def gemm(b: Builder, node: OnnxNode, left: Value, right: Value, bias: Value | None = None) -> Value:
     expect(right.rank == 2 and (left.rank == 2 or (left.rank > 0 and node.opset >= 29)), "it multiplies matrices")
@@ -28,15 +33,15 @@ def gemm(b: Builder, node: OnnxNode, left: Value, right: Value, bias: Value | No
     second = "nk" if node.flag("transB") else "kn"
     depths = left.shape[first.index("k")], right.shape[second.index("k")]
     expect(depths[0] == depths[1], f"the matrices cannot be multiplied: {depths[0]} is not {depths[1]}")
-    product = b.contract(f"{first},{second}->{rows}n", left, right)
     alpha, beta = node.number("alpha"), node.number("beta")
+    product = b.contract(f"{first},{second}->{rows}n", left, right, accumulator_before(alpha, left.dtype))
     working = product.dtype if product.dtype.is_float or alpha == beta == 1 else DType.F64
 
     def scaled(x: Expr, factor: float) -> Expr:
         return cast(x, working) if factor == 1 else cast(x, working) * factor
 
     terms = [b.map(lambda x: scaled(x, beta), bias)] if bias and beta != 0 else []
-    result = b.map(lambda x, *terms: cast(sum(terms, scaled(x, alpha)), product.dtype), product, *terms)
+    result = b.map(lambda x, *terms: cast(sum(terms, scaled(x, alpha)), left.dtype), product, *terms)
     expect(result.shape == product.shape, f"the bias does not broadcast to {product.type}")
     return result
 
@@ -49,6 +54,10 @@ def determinant(b: Builder, node: OnnxNode, x: Value) -> Value:
 @operator("Einsum")
 def einsum(b: Builder, node: OnnxNode, *operands: Value) -> Value:
     terms, result = _einsum_labels(node.text("equation"), [operand.rank for operand in operands])
+    dtype, letters = operands[0].dtype, result + "".join("".join(set(term)) for term in terms)
+    if len(terms) > 2 or any(letters.count(letter) == 1 for letter in letters):
+        # There are sums on the way to the result, which float16 may not hold.
+        operands = tuple(b.cast(operand, dtype.arithmetic) for operand in operands)
     pending = [_without_repeats(b, labels, operand) for labels, operand in zip(terms, operands, strict=True)]
     labels, value = pending.pop(0)
     while pending:
@@ -59,7 +68,7 @@ def einsum(b: Builder, node: OnnxNode, *operands: Value) -> Value:
         kept = "".join(label for label in dict.fromkeys(later) if label in labels + other_labels)
         labels, value = kept, b.contract(f"{labels},{other_labels}->{kept}", value, other)
     labels, value = _summed(b, labels, value, result)
-    return b.transpose(value, map(labels.index, result))
+    return b.transpose(b.cast(value, dtype), map(labels.index, result))
 
 
 def _einsum_labels(equation: str, ranks: list[int]) -> tuple[list[str], str]:
