@@ -71,7 +71,7 @@ def _operands(expr: Expr) -> tuple[Expr, ...]:
     match expr:
         case Apply("mul", args):
             return args
-        case Apply("div", (left, Const(value, dtype))) if 1e-30 < abs(value) < 1e30 and keeps_precision(
+        case Apply("div", (left, Const(value, dtype))) if 0 < abs(value) < math.inf and keeps_precision(
             1 / value, dtype
         ):
             return left, Const(1 / value, dtype)

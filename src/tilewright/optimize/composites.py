@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tilewright.graph.nodes import Composite, Graph, Node, Value
+from tilewright.graph.nodes import Graph, Node, Value
+from tilewright.graph.ops.composites import Composite
 from tilewright.optimize.rewriter import Rewriter, everywhere, rewrite
 
 

@@ -9,6 +9,7 @@ import onnx
 from tilewright.frontend.onnx.counted import counted_operators
 from tilewright.frontend.onnx.open_extents import RULES
 from tilewright.frontend.onnx.registry import built_in_operators
+from tilewright.frontend.onnx.runtime_schemas import DOMAIN, ENTRIES
 from tilewright.frontend.onnx.schemas import NEWEST_OPSET, OLDEST_OPSET, signature_of
 
 _PAGE = """\
@@ -34,10 +35,22 @@ ONNX defines these in terms of other operators, and they are imported from that 
 |---|---|
 {restricted}
 
-## Operators of other domains
+## ONNX Runtime's operators
 
+ONNX Runtime writes these when it saves a model at its basic or extended level, and so do its transformers optimizer
+and its quantizers. Each is taken apart into the operations of the plain model. An attribute or an input that is not
+modelled is refused by name. In the domain `com.microsoft`:
+
+{runtime}
+
+In the default domain, in every opset:
+
+{early}
+
+The operators for 4-bit weights and for decoding with a cache, such as MatMulNBits and GroupQueryAttention, are not
+supported. Nor is `com.microsoft.nchwc`, which ONNX Runtime writes at the level `ORT_ENABLE_ALL` for the processor that
+it runs on: save the model at `ORT_ENABLE_EXTENDED` instead.
 {foreign}
-
 ## Not supported
 
 Each is refused by name, and can be supplied as a [custom operator](custom-operators.md).
@@ -59,12 +72,17 @@ def softsign(b: Builder, node: OnnxNode, x: Value) -> Value:
     return b.map(lambda x: x / (1 + apply("abs", x)), x)
 ```
 
-Then generate this page again, and take the operator's cases out of `tests/frontend/onnx/node_exceptions.toml`.
+Then generate this page again, and take the operator's cases out of `tests/frontend/onnx/node_exceptions.toml`. One of
+ONNX Runtime's operators also needs its schema in `runtime_schemas.py`.
 """
 
 
 def _paragraph(names: list[str]) -> str:
     return textwrap.fill(", ".join(sorted(names, key=str.lower)), 120)
+
+
+def _in_domain(domain: str) -> list[str]:
+    return [name.removeprefix(f"{domain}::") for name in built_in_operators() if name.startswith(f"{domain}::")]
 
 
 def _expands(name: str) -> bool:
@@ -77,13 +95,16 @@ def operators_page() -> str:
     schemas = onnx.defs.get_all_schemas_with_history()
     standard = {schema.name for schema in schemas if not schema.domain and schema.since_version <= NEWEST_OPSET}
     rest = standard - table.keys()
+    domains = sorted({name.partition("::")[0] for name in table if "::" in name} - {DOMAIN})
     return _PAGE.format(
         oldest=OLDEST_OPSET,
         newest=NEWEST_OPSET,
         supported=_paragraph([name for name in standard & table.keys() if not table[name].note]),
         expanded=_paragraph([name for name in rest if _expands(name)]),
         restricted="\n".join(f"| {name} | {table[name].note} |" for name in sorted(table) if table[name].note),
-        foreign=_paragraph([name for name in table if "::" in name]),
+        runtime=_paragraph(_in_domain(DOMAIN)),
+        early=_paragraph(list(ENTRIES[""])),
+        foreign="".join(f"\n## The domain `{domain}`\n\n{_paragraph(_in_domain(domain))}\n" for domain in domains),
         missing=_paragraph([name for name in rest if not _expands(name)]),
         counted=_paragraph(list({*counted_operators(), *RULES})),
     )
