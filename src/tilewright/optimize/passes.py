@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from tilewright.graph.nodes import Graph
 from tilewright.optimize.activations import recognize_activations
 from tilewright.optimize.algebra import simplify_algebra
 from tilewright.optimize.attention import recognize_attention
@@ -44,9 +43,3 @@ PASSES: tuple[Pass, ...] = (
     remove_dead_code,
     order_for_memory,
 )
-
-
-def optimize(graph: Graph) -> Graph:
-    for run in PASSES:
-        graph = run(graph)
-    return graph
