@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.api.model import CompiledModel
-from tilewright.api.samples import random_inputs
+from tilewright.api.trial_inputs import trial_inputs
 from tilewright.choose.candidate import Variant
 from tilewright.core.diagnostics import TilewrightError, notice, progress
 from tilewright.core.documents import read_text
@@ -96,7 +96,7 @@ def _tune(build: Build, known: Mapping[str, Variant], seconds: float, inputs: Ma
     deadline, base = time.monotonic() + seconds, build(known)
     if needs_simulator(base.options.target):
         raise TilewrightError("tuning times the code on this machine, which cannot run it", remedy="Leave out --tune.")
-    sample = {**next(random_inputs(base.interface.inputs, 1)), **inputs}
+    sample = {**trial_inputs(base, 1)[0], **inputs}
     tunable = base.compilation.tunable
     layers = {
         tunable[x.name].key: x
