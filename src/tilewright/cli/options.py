@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from tilewright.api.model import CompiledModel
     from tilewright.api.request import Request
     from tilewright.api.samples import Runs
-    from tilewright.core.dtypes import Array
     from tilewright.frontend.custom import CustomOp
 
 FilePath = str | os.PathLike[str]
