@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.codegen.interface import Port
 from tilewright.core.diagnostics import TilewrightError, notice, suggest
-from tilewright.core.dtypes import Array, DType
+from tilewright.core.dtypes import Array
 from tilewright.frontend.sample_files import DOCS, Arrays
 from tilewright.frontend.samples import (
     Arrangement,
@@ -102,16 +101,3 @@ def _whole(name: str, column: Column) -> Column:
         what = f"{name!r} has {column.stack.shape[0]} along its first axis, and the model takes {column.shape[0]}"
         raise TilewrightError(what, column.stack.where, "Compile for that length, or give whole batches.", DOCS)
     return column
-
-
-def random_inputs(ports: Sequence[Port], count: int) -> Iterator[dict[str, Array]]:
-    """Seeded. Integers other than bytes are 0 or 1, which suits indices and masks."""
-    generator = np.random.default_rng(0)
-
-    def values(port: Port) -> Array:
-        if port.dtype.is_float:
-            return np.asarray(generator.standard_normal(port.shape), port.dtype.numpy)
-        low, high = (int(port.dtype.lowest), int(port.dtype.highest)) if port.dtype in (DType.I8, DType.U8) else (0, 1)
-        return np.asarray(generator.integers(low, high, port.shape, endpoint=True), port.dtype.numpy)
-
-    return ({port.name: values(port) for port in ports} for _ in range(count))
