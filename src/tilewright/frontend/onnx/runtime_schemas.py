@@ -53,6 +53,7 @@ _OWN_DOMAIN = {
     "BiasSplitGelu": "X:T bias:T -> Y:T |",
     "BiasAdd": "X:T bias:T skip:T -> Y:T |",
     "BiasSoftmax": "data:T bias:T -> output:T | axis=1 is_inner_broadcast:int!",
+    "CDist": "A:T B:T -> C:T | metric='sqeuclidean'",
     "FusedConv": _FUSED_CONV,
     "NhwcFusedConv": _FUSED_CONV,
     "NhwcConv": f"X:T W:T B?:T -> Y:T | {_CONV}",

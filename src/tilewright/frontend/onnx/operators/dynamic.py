@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 from tilewright.core.scalar import select
 from tilewright.frontend.onnx.bodies import row_at
 from tilewright.frontend.onnx.node import OnnxNode
@@ -37,8 +35,11 @@ def dynamic_quantize_matmul(
     return add_bias(b, scaled_product(b, *quantize_dynamically(b, x), weights, scale, zero_point), bias)
 
 
-def _dynamic_product(scale: Value, zero_point: Value, b: Builder, x: Value, weights: Value) -> Value:
-    return scaled_product(b, *quantize_dynamically(b, x), b.transpose(weights, (1, 0)), scale, zero_point)
+def _dynamic_product(scale: Value, zero_point: Value) -> Product:
+    def product(b: Builder, x: Value, weights: Value) -> Value:
+        return scaled_product(b, *quantize_dynamically(b, x), b.transpose(weights, (1, 0)), scale, zero_point)
+
+    return product
 
 
 @operator("com.microsoft::DynamicQuantizeLSTM")
@@ -58,7 +59,7 @@ def dynamic_quantize_lstm(
 
     def products(direction: Value) -> tuple[Product, Product]:
         own = [row_at(b, parameter, direction) for parameter in parameters]
-        return functools.partial(_dynamic_product, *own[:2]), functools.partial(_dynamic_product, *own[2:])
+        return _dynamic_product(*own[:2]), _dynamic_product(*own[2:])
 
     transposed = [b.transpose(matrices, (0, 2, 1)) for matrices in (weights, recurrence)]
     return recurrent_layer(b, node, "LSTM", [x, *transposed, *others[:5]], products)

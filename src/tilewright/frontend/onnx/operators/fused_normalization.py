@@ -132,7 +132,9 @@ def embed_layer_normalization(b: Builder, node: OnnxNode, *operands: Value | Non
     def table(entries: Value) -> Table:
         return entries, lambda rows: b.cast(rows, rows.dtype.arithmetic)
 
-    total = _embedded(b, ids, segment_ids, position_ids, table(words), table(places), segments and table(segments))
+    total = _embedded(
+        b, ids, segment_ids, position_ids, table(words), table(places), table(segments) if segments else None
+    )
     return [_over_features(b, node, total, gamma, beta), _mask_index(b, ids, mask), b.cast(total, words.dtype)]
 
 
@@ -141,7 +143,7 @@ def quantized_embed_layer_normalization(b: Builder, node: OnnxNode, *operands: V
     ids, segment_ids, mask = operands[0], operands[1], operands[7]
 
     def table(entries: Value | None, scale: Value | None, zero_point: Value | None) -> Table | None:
-        return entries and (entries, lambda rows: real_values(b, rows, scale, zero_point))
+        return (entries, lambda rows: real_values(b, rows, scale, zero_point)) if entries else None
 
     words, places, segments = map(table, operands[2:5], operands[8:11], operands[13:16])
     gamma, beta = (real_values(b, operands[p], operands[p + 6], operands[p + 11]) for p in (5, 6))
