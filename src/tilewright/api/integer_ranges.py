@@ -17,7 +17,7 @@ from tilewright.api.model import CompiledModel
 from tilewright.core import scalar
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Array, DType, Shape
-from tilewright.core.scalar import Apply, Cast, Expr, Operand
+from tilewright.core.scalar import Apply, Cast, Const, Expr, Operand
 from tilewright.graph.evaluator import evaluate
 from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.control import Control, Repeat
@@ -51,7 +51,7 @@ def integer_ranges(model: CompiledModel) -> dict[str, Bounds]:
     ports, graph = model.interface.inputs, model.compilation.graph
     ranges = {x.name: (int(x.dtype.lowest), int(x.dtype.highest)) for x in ports if not x.dtype.is_float}
     if graph:
-        found = _of_graph(graph)
+        found = _of_graph(graph, model.compilation.quantized)
         return {port.name: found[x] for port, x in zip(ports, graph.inputs, strict=True) if x in found}
     longest = max((extent for port in ports for extent in port.shape), default=0)
     for name, (low, high) in (
@@ -63,11 +63,13 @@ def integer_ranges(model: CompiledModel) -> dict[str, Bounds]:
     return ranges
 
 
-def _of_graph(graph: Graph) -> dict[Value, Bounds]:
+def _of_graph(graph: Graph, is_quantized: bool) -> dict[Value, Bounds]:
     integers = [value for value in graph.inputs if not value.dtype.is_float]
     counts = [node.inputs[0] for node in graph.nodes if isinstance(node.op, Repeat)]
     counting = {*counts, *(value for node in live_nodes(graph.nodes, counts) for value in node.inputs)}
-    tested = _only(graph, [node for node in _fed_by(graph, integers) if _can_object(node)])
+    # Quantized arithmetic is proven not to overflow, and evaluating it would take the whole model.
+    doubtful = [x for x in _fed_by(graph, integers) if (isinstance(x.op, Check) if is_quantized else _can_object(x))]
+    tested = _only(graph, doubtful)
     # While one input is widened, the others hold a value that is known to pass.
     start = next((n for n in (1, 0, 2) if _accepts(tested, dict.fromkeys(integers, (n, n)))), None)
     if start is None:
@@ -140,6 +142,8 @@ def _is_partial(expr: Expr) -> bool:
             return value.dtype.is_float and dtype.is_integer
         case Apply("sin" | "cos" | "tan" | "mod" | "fmod"):
             return True
+        case Apply("div" | "floor_div" | "shift_left" | "shift_right", (_, Const(value))) if value > 0:
+            return False
         case Apply("div" | "floor_div" | "pow" | "shift_left" | "shift_right", _, dtype):
             return dtype.is_integer
     return False

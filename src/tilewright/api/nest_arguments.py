@@ -52,7 +52,7 @@ class NestArguments:
             except (TilewrightError, OverflowError, ValueError):
                 return None
 
-        self._tree = tree
+        self._tree: Callable[[_Scalars, bool], Function | None] = tree
 
     def check(self, inputs: Mapping[str, Any], written: Collection[str]) -> None:
         """`inputs` have the right names and shapes, and values that the compiled types can hold."""

@@ -128,8 +128,8 @@ _ROWS = (
     ScalarFunction("round", 1, "f", np.rint, vector="f", cost=2),  # ties go to even
     ScalarFunction("sqrt", 1, "f", np.sqrt, vector="f", cost=10),
     _activation("exp", np.exp, 14),
-    _activation("tanh", np.tanh, 22),
-    _activation("erf", _erf, 22),
+    _activation("tanh", np.tanh, 38),
+    _activation("erf", _erf, 42),
     _activation("sigmoid", _sigmoid, 22),
     _activation("silu", lambda x: x * _sigmoid(x), 23),
     _activation("gelu", lambda x: 0.5 * x * _erfc(-x / math.sqrt(2)), 25),

@@ -43,7 +43,7 @@ def probability_floor(samples: Sequence[Array], scales: Array) -> Array:
     """Gives all parts that could be probabilities about the scale of the largest: a rare class needs no digits."""
     stack = _finite(samples)
     is_share = ((stack >= 0) & (stack <= 1)).all(0) & (scales <= 1)
-    floor = min(2 * stack[:, is_share].max(initial=0), np.abs(stack).max(initial=0) / 2, 0.5)
+    floor = min(2 * stack[:, is_share].max(initial=0), np.abs(stack).max(initial=0), 1)
     return np.where(is_share, np.maximum(scales, floor), scales)
 
 

@@ -101,10 +101,10 @@ def quantize_after_training(
     if worst_output_db(errors, graph) < small_values.POOR_DB:
         wider = (Precision.FX16, Precision.FX32)
 
-        def remedy(precision: Precision, spared: Sequence[Rounded]) -> float:
+        def snr_db_at(precision: Precision, spared: Sequence[Rounded]) -> float:
             return snr_db(raised(precision, spared), small_values.SAMPLES)
 
-        remedies = [functools.partial(remedy, precision) for precision in wider]
+        remedies = [functools.partial(snr_db_at, precision) for precision in wider]
         chosen, spared = small_values.choose_spared(small_values.lossy_tensors(graph, tensors, samples), remedies)
         widened = raised(wider[chosen], spared)
     if options.min_snr_db is not None:

@@ -65,6 +65,7 @@ def on_pairs(tmp_path, statement, numbers, dtype, out, allowed="$^"):
         *(f"int(x) {operator} int(y)" for operator in ("+", "-", "*", "//", "%", ">>")),
         *("-int(x)", "abs(int(x))", "int(x) ** 3", "int(x) << (int(y) % 99 - 9)", "x // y", "x % y", "x * y"),
         *("x ** (y % 5 - 1)", "np.int8(x) + int(y)", "np.int8(int(x))", "np.int8(x)", "int(np.uint64(x))"),
+        *("math.floor(x)", "math.ceil(int(x))", "round(x)"),
         *("int(y) and int(x) % int(y)", "int(x) % int(y) if y != 0 else 7", "(int(x) * int(y) + 1) & 0xFFFF"),
     ],
 )

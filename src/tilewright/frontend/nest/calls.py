@@ -111,6 +111,19 @@ def call(function: object, name: str, operands: Sequence[Value]) -> Value:
     return build(*operands)
 
 
+def as_taken(function: object, operand: Value) -> Value:
+    """NumPy's integers have no floor or ceiling of their own, so `math` first makes them floats."""
+    if (function is not math.floor and function is not math.ceil) or operand.index is not None:
+        return operand
+
+    def taken(case: Case) -> Case:
+        is_rounded = not case.weak and case.expr.dtype in (DType.I64, DType.U64) and not hasattr(np.int64, "__floor__")
+        return Case(cast(case.expr, DType.F64), when=case.when) if is_rounded else case
+
+    cases = tuple(map(taken, operand.cases))
+    return operand if cases == operand.cases else Value(cases)
+
+
 def scalar_type(function: object) -> DType | None:
     """The type that `function` converts to, if it is one of NumPy's."""
     is_type = isinstance(function, type) and issubclass(function, np.number | np.bool_)

@@ -17,7 +17,7 @@ from tilewright.core.diagnostics import Origin, Problem, TilewrightError, sugges
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Expr, Load
 from tilewright.frontend.nest import failures, values, variables
-from tilewright.frontend.nest.calls import call
+from tilewright.frontend.nest.calls import as_taken, call
 from tilewright.frontend.nest.module_names import Unknown
 from tilewright.frontend.nest.operators import OPERATORS, operate
 from tilewright.frontend.nest.pending import PendingChecks
@@ -293,7 +293,7 @@ class Evaluator:
                 return values.number(float(text))
             case [tuple(items)] if callee.value is min or callee.value is max:
                 return call(callee.value, name, [self.as_value(item, node.args[0]) for item in items])
-        operands = [self.as_value(*pair) for pair in zip(arguments, node.args, strict=True)]
+        operands = [as_taken(callee.value, self.as_value(*x)) for x in zip(arguments, node.args, strict=True)]
         result = call(callee.value, name, operands)
         self.demand(node, failures.of_call(callee.value, operands, result))
         return result
