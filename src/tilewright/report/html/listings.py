@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -66,11 +67,16 @@ def _origins(index: int, layer: Record) -> Markup:
     return element("div", element("h4", f"Layer {index}: {layer.get('name')}"), nodes, id=f"layer-{index}")
 
 
+@functools.cache
+def _keyword(word: str) -> Markup:
+    return element("b", word)
+
+
 def _highlight(text: str, pattern: re.Pattern[str]) -> Content:
     parts: list[Content] = []
     position = 0
     for found in pattern.finditer(text):
         group = 1 if found[1] else 2
-        parts += [text[position : found.start(group)], element("i" if group == 1 else "b", found[group])]
+        parts += [text[position : found.start(group)], element("i", found[1]) if group == 1 else _keyword(found[2])]
         position = found.end()
     return [parts, text[position:]]
