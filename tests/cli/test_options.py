@@ -59,6 +59,7 @@ def printed(cli):
     [
         ("compile m.onnx -o out --dtype x=float64", "--dtype does not apply to an ONNX model"),
         ("quantize m.onnx -o q.onnx --calibration x.npy --dtype x=int8", "--dtype"),
+        ("compile m.onnx -o out --cxx g++", "nothing is built"),
         ("map m.onnx --dtype x=int8", "--dtype"),
         ("compile m.onnx -o out --calibration x.npy", "not used without --quantize"),
         ("map m.onnx --calibration x.npy", "not used without --quantize"),

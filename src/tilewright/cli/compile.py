@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from tilewright.cli.options import Json, ModelOptions, with_options
+from tilewright.core.diagnostics import TilewrightError
 
 
 @with_options
@@ -19,6 +20,9 @@ def command(
     """Write a model as a C++ project, and on request as assembly and a program."""
     from tilewright.report.terminal import format_json, format_summary
 
+    if options.cxx and emit.lower() == "cpp" and options.tune is None and options.tuning is None:
+        remedy = "Add --emit asm or --emit bin, or set CXX for CMake."
+        raise TilewrightError("nothing is built, so no compiler is used", "--cxx", remedy)
     model = options.compile()
     model.save(output, emit.lower())
     print(format_json(model.report) if as_json else f"{format_summary(model.report)}\nWritten to {output}")

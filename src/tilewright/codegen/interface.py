@@ -48,7 +48,7 @@ class Interface:
     exact: bool
     """Whether multiply-adds must not be fused."""
     scratchpad_bytes: int = 0
-    """Of `workspace_bytes`, the last so many, unless the caller has a scratchpad."""
+    """The part of `workspace_bytes`, at its end, that is not needed if the caller has a scratchpad."""
     copies: CopyRoutines | None = None
     has_weights: bool = False
     threaded: bool = False

@@ -122,7 +122,7 @@ def format_simulation(report: Mapping[str, Any]) -> str:
         "size",
         "bytes moved",
         "busy cycles",
-        "energy" * (report["energy_pj"] is not None),
+        "" if report["energy_pj"] is None else "energy",
     )
     parts = ["\n".join(lines), format_table(header, rows, range(1, 7))]
     counts = [(level, name, cost) for level, x in levels.items() for name, cost in x["tensors"].items()]

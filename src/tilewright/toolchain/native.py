@@ -143,7 +143,7 @@ class NativeModel:
             self._check_status(status)
 
     def copied_bytes(self, inputs: Sequence[Array]) -> int:
-        """Of one run, to and from the scratchpad."""
+        """The bytes that one run copies to and from the scratchpad."""
         outputs, workspace = [np.empty(*result) for result in self._results], aligned_bytes(self._workspace_bytes)
         copied = ctypes.c_uint64()
         context = _Context(workspace=workspace.ctypes.data, copied_bytes=ctypes.addressof(copied))

@@ -54,9 +54,9 @@ class Simulation:
     layers: dict[int, Count]
     """By number, for those that ran."""
     dumps: dict[Dump, bytes]
-    """Those whose layers ran."""
+    """The contents of each dump whose layer ran."""
     seconds: float
-    """That the simulator took, which says nothing about the device."""
+    """The time that the simulator took, which says nothing about the device."""
 
 
 def missing_simulator(toolchain: Toolchain) -> str:

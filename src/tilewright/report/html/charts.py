@@ -47,7 +47,7 @@ def _memory_chart(memory: str, buffers: Sequence[Record], layers: int) -> Markup
 
 
 def _peaks(report: Record) -> dict[str, float]:
-    """Those of the types that the model computes in."""
+    """The peak rates of the types that the model computes in."""
     wide, narrow = (figure(report, "roofline", key) for key in ("macs_per_cycle", "integer_macs_per_cycle"))
     floats = figure(report, "float_ops")
     if narrow and (floats == 0 or (report.get("quantization") and narrow != wide)):
