@@ -113,7 +113,8 @@ def compile_graph(graph: Graph, options: Options) -> Compilation:
     graph, findings = to_integers(graph, options)
     announce("Scheduling the layers")
     compilation = plan_and_lower(graph, options)
-    return replace(compilation, graph=graph, findings={"macs": macs, **findings}, quantized=quantized)
+    findings |= {"macs": macs, "float_ops": float_ops(graph)}
+    return replace(compilation, graph=graph, findings=findings, quantized=quantized)
 
 
 def compile_function(
@@ -143,8 +144,7 @@ def to_integers(graph: Graph, options: Options) -> tuple[Graph, dict[str, object
         result, findings["quantization"] = quantize(graph, options.quantize, options.calibration)
     elif (result := lower_quantized(graph)) is graph:
         return graph, findings
-    result = optimize(options.after("quantize", result), options)
-    return result, findings | {"float_ops": float_ops(result)}
+    return optimize(options.after("quantize", result), options), findings
 
 
 def plan_and_lower(graph: Graph, options: Options) -> Compilation:

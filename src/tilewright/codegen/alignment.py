@@ -5,7 +5,7 @@ A processor whose vector memory operations are aligned can then move a short vec
 
 from __future__ import annotations
 
-from tilewright.cost.copies import MAX_ALIGNMENT
+from tilewright.hardware.target import MAX_ALIGNMENT
 from tilewright.tree.nodes import Call, Program
 from tilewright.tree.traversal import local_buffers, walk
 

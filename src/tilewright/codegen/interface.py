@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from tilewright.codegen.naming import hides_system_header, namespace_name
 from tilewright.codegen.spelling import WIDTH, comment_text, cpp_type, string_literal, wrap_line
 from tilewright.core.dtypes import DType, Shape, format_shape
-from tilewright.cost.copies import MAX_ALIGNMENT
-from tilewright.hardware.target import CopyRoutines
+from tilewright.hardware.target import MAX_ALIGNMENT, CopyRoutines
 
 WORKSPACE_ALIGN = MAX_ALIGNMENT
 UNNAMED_CHECK = "has_weights_for_this_code"

@@ -57,7 +57,7 @@ class Extent(NamedTuple):
         return min(self.runs * max(run, line), math.ceil(self.span / line) * line)
 
 
-class Reference:
+class MemoryReference:
     """One element of a buffer, as an operation reads or writes it."""
 
     def __init__(self, element: Element, executed: Executed, blocks: Sequence[CodeBlock], written: bool) -> None:
@@ -71,6 +71,9 @@ class Reference:
             if not isinstance(index, Affine):  # It is taken to pick another row each time.
                 for name in scalar.variables(index) or list(loops)[-1:]:
                     self.moves[name].append(_Term(math.prod(self.buffer.shape[axis + 1 :]) * size))
+        whole = size
+        if isinstance(executed.node, Extern):  # It may touch any element, but no more than one an instruction.
+            whole = min(self.buffer.bytes, size * executed.node.routine.instructions or self.buffer.bytes)
         # Entry 0 is for one iteration of the innermost block. The others are for the whole loop of each block.
         depths = [len(blocks[-1].loops), *(max(0, len(block.loops) - 1) for block in reversed(blocks))]
         self.extents, self.repeats = list[Extent](), list[float]()
@@ -80,7 +83,6 @@ class Reference:
                 self.extents.append(self.extents[-1])
             else:
                 steps = [(term, x.mean) for x in inner for term in self.moves.get(x.loop.name, ())]
-                whole = self.buffer.bytes if isinstance(executed.node, Extern) else size
                 self.extents.append(_extent(steps, whole, self.buffer.bytes))
             self.repeats.append(executed.count / math.prod(max(1, x.mean) for x in inner))
 
@@ -131,7 +133,7 @@ def _extent(steps: Sequence[tuple[_Term, float]], run: float, limit: int) -> Ext
 class Fetch:
     """The bytes that one access brings from a level into the cache inside it."""
 
-    reference: Reference
+    reference: MemoryReference
     level: Memory
     bytes: float
     cycles: float
@@ -148,17 +150,26 @@ def fetches(root: CodeBlock, machine: Machine, constants: Collection[str]) -> li
     line, found = machine.target.caches[-1].access_bytes or 64, []
     lines = _Footprints(references, line)
     prefetched = {x.node.element.buffer for x in root.all_operations() if isinstance(x.node, Prefetch)}
+    written = {x.buffer.name for x in references if x.written}
     for reference in references:
         threads, name = max(block.threads for block in reference.blocks), reference.buffer.name
         elsewhere = max(0, machine.weights_bytes - reference.buffer.bytes) if name in constants else 0
         demand = 0 if name in prefetched else reference.demand_share(line)
         most = reference.repeats[1] * lines.sizes[reference][1]
-        for level, cache in itertools.pairwise(memories):
+        # A level's figures cover the whole way to the core, so it adds only what it takes beyond the level inside it.
+        inner = 0.0
+        for level, cache in reversed(list(itertools.pairwise(memories))):
             size = (cache.size or math.inf) * cache.usable / (threads if cache.instances == 1 else 1)
             if cache.kind == "cache" and (moved := lines.missed(reference, size, elsewhere)):
-                cycles = moved / line * _line_cycles(reference, level, cache, demand, machine)
-                during = 1 if name in prefetched else min(1, moved / most)
-                found.append(Fetch(reference, level, moved, cycles, during))
+                each = max(inner, _line_cycles(reference, level, cache, demand, machine))
+                during = 1 if name in prefetched else moved / most
+                found.append(Fetch(reference, level, moved, moved / line * (each - inner), during))
+                inner = each
+        # Where the threads do not share a tensor out, each reads what the others wrote in the layer before.
+        shared_out = any(x.loops[-1].loop.name in reference.moves for x in reference.blocks if x.threads > 1)
+        if threads > 1 and not shared_out and name not in constants and name not in written:
+            size = lines.own[reference][-1] * (threads - 1) / threads
+            found.append(Fetch(reference, machine.target.caches[0], 0, machine.crossing_cycles(size), size / most))
     scattered = [x for x in references if x.demand_share(PAGE / 16) == 1]
     if sum(x.extents[-1].span for x in scattered) > COMFORTABLE * issue.pages * PAGE:
         pages = _Footprints(references, PAGE)
@@ -167,7 +178,7 @@ def fetches(root: CodeBlock, machine: Machine, constants: Collection[str]) -> li
     return found
 
 
-def _line_cycles(reference: Reference, level: Memory, cache: Memory, demand: float, machine: Machine) -> float:
+def _line_cycles(reference: MemoryReference, level: Memory, cache: Memory, demand: float, machine: Machine) -> float:
     """The mean time to bring a line from `level` into `cache`, if a share of them is fetched on `demand`."""
     threads, extent = max(block.threads for block in reference.blocks), reference.extents[1]
     rate = (level.read_bandwidth or level.bandwidth or math.inf) * level.sustained
@@ -184,7 +195,7 @@ def _line_cycles(reference: Reference, level: Memory, cache: Memory, demand: flo
     return 1.5 * cycles + (demand * level.latency if crowded and extent.pitch >= PAGE / 4 else 0)
 
 
-def _references(block: CodeBlock, outer: tuple[CodeBlock, ...]) -> Iterator[Reference]:
+def _references(block: CodeBlock, outer: tuple[CodeBlock, ...]) -> Iterator[MemoryReference]:
     for part in block.parts:
         if isinstance(part, CodeBlock):
             yield from _references(part, (*outer, block))
@@ -193,17 +204,17 @@ def _references(block: CodeBlock, outer: tuple[CodeBlock, ...]) -> Iterator[Refe
                 x for x in part.elements.values() if x.buffer.bytes > (PAGE if x.buffer.level == REGISTERS else 0)
             )
             for load, element in {x.load: x for x in stored}.items():
-                yield Reference(element, part, (*outer, block), load in writes(part.node))
+                yield MemoryReference(element, part, (*outer, block), load in writes(part.node))
 
 
 class _Footprints:
     """What each block touches in one iteration and in its whole loop, in lines or in pages."""
 
-    def __init__(self, references: Sequence[Reference], line: float) -> None:
+    def __init__(self, references: Sequence[MemoryReference], line: float) -> None:
         self.line, self.sizes = line, {x: [extent.bytes(line) for extent in x.extents] for x in references}
         self.working: dict[CodeBlock, float] = defaultdict(float)
         self.own = {x: list(sizes) for x, sizes in self.sizes.items()}
-        under: dict[tuple[CodeBlock, str], list[tuple[Reference, int]]] = defaultdict(list)
+        under: dict[tuple[CodeBlock, str], list[tuple[MemoryReference, int]]] = defaultdict(list)
         for reference in references:
             for position, block in enumerate(reversed(reference.blocks)):
                 under[block, reference.buffer.name].append((reference, position))
@@ -216,7 +227,7 @@ class _Footprints:
                 for x, position in overlapping:
                     self.own[x][position] *= max(totals) / sum(totals)
 
-    def missed(self, reference: Reference, capacity: float, elsewhere: float) -> float:
+    def missed(self, reference: MemoryReference, capacity: float, elsewhere: float) -> float:
         """The bytes that a cache fetches for an access. `elsewhere` are touched between two calls of the function."""
         moved = reference.repeats[0] * self.own[reference][0]
         for position, block in enumerate(reversed(reference.blocks)):
@@ -227,9 +238,9 @@ class _Footprints:
         return moved * (1 - _kept((self.working[reference.blocks[0]] + elsewhere) / capacity))
 
 
-def _overlapping(members: Sequence[tuple[Reference, int]]) -> Iterator[list[tuple[Reference, int]]]:
+def _overlapping(members: Sequence[tuple[MemoryReference, int]]) -> Iterator[list[tuple[MemoryReference, int]]]:
     """Groups the accesses of one buffer whose ranges of addresses meet."""
-    group, end = list[tuple[Reference, int]](), -math.inf
+    group, end = list[tuple[MemoryReference, int]](), -math.inf
     for reference, position in sorted(members, key=lambda member: member[0].offset):
         if group and reference.offset >= end + 64:
             yield group
@@ -252,13 +263,14 @@ def stalls(
     An out-of-order core fetches while it computes, but only in those iterations that miss.
     """
     bursts: dict[tuple[CodeBlock, int], dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    for fetch in found:
-        bursts[fetch.reference.blocks[-1], round(math.log2(fetch.during))][fetch.level.name] += fetch.cycles
+    for fetch in (fetch for fetch in found if fetch.cycles):
+        bursts[fetch.reference.blocks[-1], min(0, round(math.log2(fetch.during)))][fetch.level.name] += fetch.cycles
     waits: dict[CodeBlock, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for (block, rarity), times in bursts.items():
         beside = busy[block] * 2**rarity if machine.issue.window else 0
         # Prefetch instructions run further ahead than the hardware's prefetchers, so they hide more.
         hinted = any(isinstance(x.node, Prefetch) for x in block.operations)
-        stall = norm([beside, *times.values()], 4 if hinted else 2.5) - beside
-        waits[block][max(times, key=times.__getitem__)] += stall
+        stall = norm([beside, sum(times.values())], 6 if hinted else 2.5) - beside
+        for name, time in times.items():
+            waits[block][name] += stall * time / sum(times.values())
     return waits

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from tilewright.hardware.target import MAX_ALIGNMENT as MAX_ALIGNMENT
-from tilewright.hardware.target import Memory, Target
-
-START_CYCLES = 24
+from tilewright.hardware.target import MAX_ALIGNMENT, Memory, Target
 
 
 def scratchpad_of(target: Target) -> Memory | None:

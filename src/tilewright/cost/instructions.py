@@ -88,6 +88,7 @@ class Translation:
             self.lane, self.lanes, self.ragged = vector.loop.name, vector.most, vector.short
         elif lanes > 1:
             self.count, self.lane, self.lanes = self.count * vector_share(block, lanes), self.loop, lanes
+        self.counts_at_run_time = bool(vector and vector.short and self.rolled & vector.loop.stop.variables)
         self.width = 1 << (self.lanes - 1).bit_length()
         self.fuses, self.by_lane, self.shares_loads = False, False, True
         self.seen: dict[object, _Value] = {}
@@ -116,9 +117,9 @@ class Translation:
                 mix.scalar += self.count
             case StartCopy():
                 mix.serial += self.count * self.target.copy_start
-            case Extern(_, sources, targets):
+            case Extern(routine, sources, targets):
                 elements = sum(math.prod(self.element(x).buffer.shape) for x in (*sources, *targets))
-                mix.scalar += self.count * elements * ROUTINE_STEP
+                mix.scalar += self.count * (routine.instructions or elements * ROUTINE_STEP)
 
     def _add_transpose(self, copy: Assign) -> None:
         """The long rows are moved, and shuffled once for each bit of their number. Short rows may lie apart."""
@@ -161,7 +162,8 @@ class Translation:
             self._add_part(part, vector)
         names = self.element(target).names.union(*(self._add_part(index).names for index in scalar.children(target)))
         # What a loop only adds to stays in a register until the loop ends.
-        count = self._times(names, target) if statement.combiner else self.count
+        is_local = self.element(target).buffer.level == REGISTERS
+        count = self._times(names, target) if statement.combiner and not is_local else self.count
         if statement.combiner:
             self._add_access(target, count)
         self._add_access(target, count, stores=True)
@@ -306,12 +308,18 @@ class Translation:
 
     def _add_access(self, load: Load, count: float, stores: bool = False) -> None:
         if self._in_register(element := self.element(load)):
+            # What the registers cannot hold of a local array is on the stack. The compiler needs two for itself.
+            size = element.buffer.bytes / max(self.unit.bytes, load.dtype.size) if self.issue.window else 0
+            spilled = count * max(0, 1 - (self.unit.registers - 2) / size) if size else 0
+            self.mix.stores += spilled if stores else 0
+            self.mix.loads += 0 if stores else spilled
             return
         moves, shuffles, vector = self._moves(element, stores)
         self.mix.stores += count * moves if stores else 0
         self.mix.loads += 0 if stores else count * moves
         self.mix.vector_accesses += count * moves if vector else 0
         self.mix.vector += count * shuffles
+        self.mix.branches += count if vector and self.counts_at_run_time and self.issue.window else 0
 
     def _moves(self, element: Element, stores: bool) -> tuple[float, float, bool]:
         """The loads or stores of one access, the vector instructions around them, and whether they move vectors."""
@@ -327,10 +335,12 @@ class Translation:
         aligned = math.gcd(start.offset, *others) * dtype.size % size == 0
         partial = 1 if self.lanes < self.width else self.ragged
         if self.issue.window:
-            # An access that straddles two lines counts twice. Without masks, part of a vector is stored by lanes.
-            moves = max(1, size * self.issue.turns / (self.unit.bytes or size)) + (0 if aligned else size / LINE)
+            # A load that straddles two lines counts twice, and a store four times.
+            straddles = 0 if aligned else min(1, size / LINE) * (3 if stores else 1)
+            moves = max(1, size * self.issue.turns / (self.unit.bytes or size)) + straddles
+            # Without masks, part of a vector is stored lane by lane.
             by_lanes = partial * self.lanes / 2 if stores and not self.issue.flexible_accesses else 0
-            return moves + by_lanes, partial + by_lanes + (2 if self.ragged else 0), True
+            return moves + by_lanes, by_lanes + (partial if self.counts_at_run_time else 0), True
         if self.issue.flexible_accesses:
             return 1, 0, False
         if size < WORD:

@@ -16,7 +16,7 @@ from tilewright.core.scalar import Apply, Expr, Holds, Load, Select
 from tilewright.cost.blocks import CodeBlock, Element, Executed
 from tilewright.cost.instructions import Mix, Translation, vector_share
 from tilewright.hardware.machine import Machine
-from tilewright.tree.nodes import REGISTERS, Assign, Scope
+from tilewright.tree.nodes import Assign, Scope
 
 PREDICTED_TRIPS = 64
 """The branch predictor foresees the end of a loop that always has the same number of iterations, up to this many."""
@@ -42,12 +42,11 @@ def issue_cycles(block: CodeBlock, machine: Machine) -> dict[str, float]:
         overhead += mix.branches * issue.branch
         cycles = max(*limits.values(), iterations - overhead) + iterations * issue.iteration + overhead
         return {max(limits, key=limits.__getitem__): cycles}
-    spills = _spills(block, machine)
     arithmetic = max(mix.multiply_adds / unit.multiply_adds, (mix.multiply_adds + mix.vector) / issue.vector)
     limits = {
         "arithmetic": arithmetic,
-        "loads": max((mix.loads + spills) / issue.loads, (mix.stores + spills) / issue.vector_accesses),
-        "issue": max(mix.scalar / issue.scalar, (mix.total + 2 * (spills + iterations + mix.branches)) / issue.slots),
+        "loads": max(mix.loads / issue.loads, mix.stores / issue.vector_accesses),
+        "issue": max(mix.scalar / issue.scalar, (mix.total + 2 * (iterations + mix.branches)) / issue.slots),
         "latency": _chain_cycles(block, machine, mix.total / block.iterations) * iterations / lanes**0.5,
     }
     if block.loops and ((trips := block.loops[-1]).mean > PREDICTED_TRIPS * lanes or trips.short > 0.5):
@@ -163,16 +162,3 @@ def _delay(expr: Expr, ready: Mapping[Load, float], machine: Machine) -> float:
     if expr.args[0].dtype.is_float:
         return start + (machine.target.vector.latency if size == 1 else 2 * size)
     return start + (3 if expr.function == "mul" else size)
-
-
-def _spills(block: CodeBlock, machine: Machine) -> float:
-    """How many updates of accumulators go through the stack, because the registers cannot hold them all."""
-    unit, needed, updates = machine.target.vector, 0.0, 0.0
-    for statement, executed in _statements(block):
-        if statement.combiner and executed.buffers[statement.target.buffer].level == REGISTERS:
-            moving = executed.element(statement.target).names
-            sums = math.prod(x.most for x in executed.loops if x.kind != "rolled" and x.loop.name in moving)
-            lanes = next((x.most for x in executed.loops if x.kind == "lanes"), 1)
-            needed = max(needed, sums / lanes * math.ceil(lanes / machine.lanes(statement.target.dtype)))
-            updates += executed.issued
-    return updates * max(0, 1 - (unit.registers - 2) / needed) if needed else 0

@@ -57,10 +57,10 @@ def processor_cost(function: Function, machine: Machine, constants: Collection[s
     waits, total = stalls(found, busy, machine), dict[str, float]()
     for block in blocks:
         forks = {"threads": block.entries * target.fork} if block.threads > 1 else {}
-        parts = {**limits[block], **waits.get(block, {}), **forks}
-        own[block] = sum(parts.values())
-        # A block that waits longer than it computes is limited by memory alone.
-        name = max(parts, key=parts.__getitem__)
+        parts = {**limits[block], **waits[block], **forks}
+        own[block], waiting = sum(parts.values()), sum(waits[block].values())
+        name = max(waits[block], key=waits[block].__getitem__) if waiting > own[block] / 2 else ""
+        name = name or max({**limits[block], **forks}, key=parts.__getitem__)
         total[name] = total.get(name, 0) + own[block]
     copies, cycles, copying = count_copies(function.body), sum(own.values()), 0.0
     if copies.copies:

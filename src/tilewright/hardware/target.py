@@ -149,7 +149,7 @@ class CopyRoutines:
 
 
 @dataclass(frozen=True, slots=True)
-class Region:
+class AddressRange:
     """A range of addresses on a board without an operating system."""
 
     origin: int
@@ -175,10 +175,10 @@ class Toolchain:
     simulator: tuple[str, ...] = ()
     """The command that runs a binary, whose path is appended. Empty runs it natively."""
     copies: CopyRoutines | None = None
-    flash: Region | None = None
+    flash: AddressRange | None = None
     """Where a microcontroller's program starts. None if an operating system loads it."""
-    ram: Region | None = None
-    external_flash: Region | None = None
+    ram: AddressRange | None = None
+    external_flash: AddressRange | None = None
     """For weights that do not fit `flash`."""
 
 

@@ -13,7 +13,7 @@ from tilewright.core.functions import FUNCTIONS
 from tilewright.core.records import check_version, place, validate
 from tilewright.hardware import units
 from tilewright.hardware.instructions import INSTRUCTIONS
-from tilewright.hardware.target import Arithmetic, CopyRoutines, Issue, Memory, Region, Target, Toolchain, Vector
+from tilewright.hardware.target import AddressRange, Arithmetic, CopyRoutines, Issue, Memory, Target, Toolchain, Vector
 from tilewright.hardware.target_schema import (
     ArithmeticSection,
     FanoutSection,
@@ -144,7 +144,7 @@ def _toolchain(section: ToolchainSection, document: Table) -> Toolchain:
         folder = os.path.join(os.path.dirname(document.where.rpartition(":")[0]), copies.folder)
         fields["copies"] = CopyRoutines(copies.header, copies.start, copies.wait, os.path.abspath(folder))
     regions = {key: value for key, value in section if isinstance(value, RegionSection)}
-    fields |= {key: Region(x.origin, _optional(units.parse_size, x.size) or 0) for key, x in regions.items()}
+    fields |= {key: AddressRange(x.origin, _optional(units.parse_size, x.size) or 0) for key, x in regions.items()}
     return Toolchain(**fields)
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import io
 
-from tilewright.hardware.target import Region
+from tilewright.hardware.target import AddressRange
 
 _ERASED = b"\xff"
 
 
-def raw_image(elf: bytes, region: Region) -> bytes:
+def raw_image(elf: bytes, region: AddressRange) -> bytes:
     """What a programmer writes at the start of `region`. Empty if the program keeps nothing there."""
     from elftools.elf.elffile import ELFFile
 

@@ -7,7 +7,7 @@ from importlib import resources
 
 from tilewright.codegen.project import Project
 from tilewright.core.diagnostics import TilewrightError
-from tilewright.hardware.target import Region, Toolchain
+from tilewright.hardware.target import AddressRange, Toolchain
 from tilewright.hardware.units import format_size
 from tilewright.toolchain.compilers import DOCS
 
@@ -90,7 +90,7 @@ def _memory_map(project: Project, toolchain: Toolchain) -> str:
     return f'MEMORY {{\n{listed}}}\nREGION_ALIAS("WEIGHTS", {home})\ntw_stack_bytes = {STACK_BYTES};\n'
 
 
-def _check_room(what: str, needed: int, name: str, region: Region) -> None:
+def _check_room(what: str, needed: int, name: str, region: AddressRange) -> None:
     if needed > region.size:
         raise TilewrightError(
             f"{what} take {needed:,} bytes, over the limit of {format_size(region.size)} that the board's {name} sets",

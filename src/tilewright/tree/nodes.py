@@ -158,6 +158,8 @@ class Routine:
     """Or C++ text that defines it."""
     reference: object = field(default=None, compare=False)
     """For the interpreter: a callable that takes the arguments as flat arrays and numbers, and fills the outputs."""
+    instructions: int = 0
+    """Roughly how many a call takes. With 0, the cost model assumes a few for each element of its operands."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.choose.candidate import Candidate, Variant
-from tilewright.choose.cpu.estimate import FORK_CYCLES
 from tilewright.choose.cpu.fusion import choose_sharing, intermediate_bytes, sharing_steps
 from tilewright.choose.cpu.horizontal import schedule_horizontal
 from tilewright.choose.cpu.operands import HORIZONTAL, deep_sum_parts, operand_copies, vector_axis, with_dot_product
@@ -119,7 +118,7 @@ def _with_shared_loops(scheduled: Scheduled, machine: Machine) -> tuple[Schedule
     best = choose_sharing(kernel, machine, _work(kernel, machine))
     for sharing in (best, replace(best, slides=False)):
         if (steps := sharing_steps(kernel, sharing)) and (shared := scheduled.attempt(*steps, Simplify())):
-            return shared, FORK_CYCLES if sharing.parallel else 0
+            return shared, machine.target.fork if sharing.parallel else 0
     return scheduled, 0
 
 

@@ -24,9 +24,6 @@ from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Memory, Target, Vector
 from tilewright.tree.nodes import CORES
 
-FORK_CYCLES = 2500
-"""To hand a loop to waiting threads and join them."""
-
 
 @dataclass(frozen=True, slots=True)
 class Operand:

@@ -10,7 +10,6 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from tilewright.choose.cpu.estimate import FORK_CYCLES
 from tilewright.core import scalar
 from tilewright.core.affine import Affine
 from tilewright.graph.ops.reductions import Contract
@@ -121,7 +120,7 @@ def choose_sharing(kernel: Kernel, machine: Machine, work: float) -> Sharing:
     # Loops that cut the staged operands too go outside, so that those are staged once for all that is inside.
     loops = sorted(reaches, key=lambda name: (strides[name] == 1, -len(reaches[name]), -strides[name]))
     loops.sort(key=lambda name: _runs_along(kernel, reaches[name]))
-    threads = machine.threads if work > 4 * FORK_CYCLES else 1
+    threads = machine.threads if work > 4 * machine.target.fork else 1
     if any(isinstance(stage.op, Conv | Pool) for stage in kernel.stages):
         loops = [name for name in loops if name not in CHANNELS] or loops
     rows = next((name for name in loops if any(reach.halo for reach in reaches[name].values())), "")

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tilewright.choose.candidate import Candidate, Variant
-from tilewright.choose.cpu.estimate import FORK_CYCLES, Cut, Nest, Operand
+from tilewright.choose.cpu.estimate import Cut, Nest, Operand
 from tilewright.choose.cpu.register_tile import MAX_ROWS, RAGGED_PENALTY, RegisterTiling, block_sizes, tiling_steps
 from tilewright.choose.cpu.roles import LANE, classify
 from tilewright.core import scalar
@@ -98,7 +98,7 @@ def _choices(problem: WinogradProblem, machine: Machine) -> Iterator[_Choice]:
                 if parallel == "k":
                     # Each thread transforms some of the block's patches, and then reads them all.
                     spectrum = 4 * extents["p"] * extents["e"] * extents["c"]
-                    cycles += blocks * FORK_CYCLES + machine.crossing_cycles(
+                    cycles += blocks * machine.target.fork + machine.crossing_cycles(
                         (spectrum + problem.output.bytes) / machine.threads / 2
                     )
                 # Of blocks that cost about the same, the smaller needs less memory.

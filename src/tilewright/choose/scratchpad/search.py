@@ -17,7 +17,7 @@ from tilewright.choose.scratchpad.options import Slicing
 from tilewright.core import scalar
 from tilewright.core.affine import FloorDiv, Mod
 from tilewright.core.dtypes import Shape
-from tilewright.cost.copies import START_CYCLES, aligned_size, copy_cycles, scratchpad_of
+from tilewright.cost.copies import aligned_size, copy_cycles, scratchpad_of
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Target
 from tilewright.kernel.kernel import Kernel, KernelStage
@@ -131,7 +131,7 @@ class Search:
                 memory = near if window.source in resident else main
                 sizes[window.depth] += window.bytes
                 times[window.depth] += moves * copy_cycles(memory, window.bytes, window.runs)
-                compute += moves * START_CYCLES
+                compute += moves * self.target.copy_start
         for doubled in range(loops + 1):
             depths = range(loops + 1 - doubled, loops + 1)
             # The first copy of each run of a loop has nothing to overlap with.
