@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -73,11 +74,14 @@ class WalkForest(LibraryOperation):
         x, columns, splits, roots, targets, _ = inputs
         tested = columns.shape[0]
         block = max(min(x.shape[0], _KEY_BYTES // (tested * splits.dtype.size)), 1)
+        # A step takes about 14 instructions, and a group's longest path is about twice that of a balanced tree.
+        steps = 2 * roots.size * math.log2(1 + splits.shape[0] / roots.size)
         return RoutineCall(
             f"tw::walk_forest<tw::Vote::{self.combiner}, {targets.shape[1]}>",
             "forest.h",
             (*x.shape, tested, roots.size, self.outputs, block),
             (TensorType(splits.dtype, (block, tested)),),
+            x.shape[0] * (8 * tested + 14 * steps + 6 * roots.size * targets.shape[1]),
         )
 
 

@@ -22,6 +22,8 @@ class RoutineCall:
     header: str
     numbers: tuple[int, ...]
     scratch: tuple[TensorType, ...] = ()
+    instructions: float = 0
+    """An estimate for the cost model, for a routine that does more than pass over its tensors."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ class LibraryOperation(Procedural):
 
         reads, writes = (tuple(x.at(*[0] * len(x.shape)) for x in group) for group in (inputs, (*outputs, *scratch)))
         numbers = tuple(Const(int(number), DType.I32) for number in call.numbers)
-        return Scope((Extern(Routine(call.symbol, call.header, reference=reference), reads, writes, numbers),), scratch)
+        routine = Routine(call.symbol, call.header, reference=reference, instructions=round(call.instructions))
+        return Scope((Extern(routine, reads, writes, numbers),), scratch)
 
 
 @dataclass(frozen=True)

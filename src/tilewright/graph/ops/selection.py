@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -42,7 +43,11 @@ class Rank(LibraryOperation):
 
     def call(self, *inputs: TensorType) -> RoutineCall:
         symbol = "tw::rank_descending" if self.descending else "tw::rank_ascending"
-        return RoutineCall(symbol, "sort.h", (*inputs[0].shape, self.count))
+        (lists, items, _), count = inputs[0].shape, max(self.count, 1)
+        # An item that enters the heap sinks through it, and each comparison is a branch on data.
+        entering = count * (1 + math.log(max(items / count, 1)))
+        instructions = lists * (16 * items + 120 * entering * math.log2(count + 1))
+        return RoutineCall(symbol, "sort.h", (*inputs[0].shape, self.count), instructions=instructions)
 
 
 @dataclass(frozen=True)

@@ -67,10 +67,8 @@ def _squared_distances(b: Builder, x: Value, points: Value) -> Value:
 
 
 @operator("com.microsoft::CDist")
-def distances(b: Builder, node: OnnxNode, x: Value | None = None, points: Value | None = None, *rest: Value) -> Value:
+def distances(b: Builder, node: OnnxNode, x: Value, points: Value) -> Value:
     """The exporter of scikit-learn writes this for nearest neighbours, if it is asked to."""
-    expect(x is not None and points is not None and not rest, "it takes 2 inputs")
-    assert x and points
     expect(x.rank == points.rank == 2 and x.shape[1] == points.shape[1], "it takes two matrices of the same width")
     squares = _squared_distances(b, x, points)
     return squares if node.choice("metric", "sqeuclidean", "euclidean") == "sqeuclidean" else b.apply("sqrt", squares)
