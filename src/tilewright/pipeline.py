@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from tilewright.choose.candidate import Variant
-from tilewright.choose.nest import nest_steps, schedule_nest
+from tilewright.choose.nest import schedule_nest
 from tilewright.choose.scratchpad.options import Slicing
 from tilewright.core.diagnostics import progress
 from tilewright.core.dtypes import Array
@@ -122,8 +122,8 @@ def compile_function(
 ) -> Compilation:
     options.after("import", wrap_function(function, constants)[0])
     scheduled = schedule_nest(function, options.target, options.threads, options.schedule, options.float_mode)
-    schedule = Schedule.of([Section((function.name,), nest_steps(options.schedule, function))])
-    program, updates = wrap_function(scheduled, constants, overwritten)
+    schedule = Schedule.of([Section((function.name,), scheduled.steps)])
+    program, updates = wrap_function(scheduled.function, constants, overwritten)
     program = lower(options.after("schedule", program), options, scratchpad_of(options.target))
     return Compilation(program, (record_of(function),), schedule, updates=updates)
 

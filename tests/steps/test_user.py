@@ -67,7 +67,7 @@ def arguments():
 def scheduled(kernel, steps, mode="exact"):
     """The loops as text, once they are seen to compute what Python does."""
     expected = arguments()
-    function = schedule_nest(import_nest(kernel, expected), TARGET, 2, steps, mode)
+    function = schedule_nest(import_nest(kernel, expected), TARGET, 2, steps, mode).function
     verify_function(function)
     actual = run_function(function, expected)
     kernel(**expected)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tilewright.choose.nest import in_scheduled_coordinates, nest_steps
+from tilewright.choose.nest import nest_steps, with_steps
 from tilewright.choose.polyhedral.slices import take_slice
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.frontend.nest import import_nest, load_nest
@@ -16,7 +16,8 @@ from tilewright.report.terminal import format_table
 from tilewright.steps.polyhedral.dependences import direct_dependences
 from tilewright.steps.polyhedral.directed import keeps_statements
 from tilewright.steps.polyhedral.model import statements_of
-from tilewright.steps.schedule import Schedule
+from tilewright.steps.reschedule import Reschedule
+from tilewright.steps.schedule import Automatic, Schedule
 from tilewright.tree.polyhedra import limited_effort
 from tilewright.tree.printer import format_tree
 
@@ -77,8 +78,12 @@ class LoopNest:
         """
         if not isinstance(at, Mapping | None) or not all(type(x) is int for x in (threads, *(at or {}).values())):
             raise TilewrightError("threads, and the values in `at`, must be whole numbers")
-        steps = tuple(filter(keeps_statements, nest_steps(schedule, self._function)))
-        scheduled = in_scheduled_coordinates(self._function, load_target(target), max(threads, 1), steps)
+        steps = [
+            x
+            for x in nest_steps(schedule, self._function)
+            if keeps_statements(x) or isinstance(x, Automatic | Reschedule)
+        ]
+        scheduled = with_steps(self._function, load_target(target), max(threads, 1), steps).function
         return draw_slice(
             take_slice(self._function, scheduled, axes, at or {}),
             self._function.name,

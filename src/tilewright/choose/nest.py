@@ -8,60 +8,59 @@ from dataclasses import replace
 from tilewright.core.diagnostics import notice
 from tilewright.hardware.target import Target
 from tilewright.kernel.directive import Directive, ScheduleError
-from tilewright.steps.schedule import DOCS, Automatic, Schedule
+from tilewright.kernel.kernel import Kernel
+from tilewright.steps.reschedule import HoldSums, Reschedule
+from tilewright.steps.schedule import DOCS, Automatic, Schedule, format_steps
+from tilewright.steps.scheduled import Scheduled
 from tilewright.steps.transforms import Shift, Skew
-from tilewright.tree.labels import label_statements
 from tilewright.tree.nodes import Assign, FloatMode, Function
 from tilewright.tree.traversal import rewrite
 
 AUTOMATIC_OPERATIONS = 12_000_000
+MAX_STEPS = 200
 
 
 def schedule_nest(
     function: Function, target: Target, threads: int, schedule: object, float_mode: FloatMode
-) -> Function:
-    """`schedule` is `auto`, `none`, a `Schedule` or the text of one. The statements must have been labelled."""
-    body = rewrite(
-        function.body, lambda node: replace(node, float_mode=float_mode) if isinstance(node, Assign) else node
-    )
-    function, steps = replace(function, body=body), nest_steps(schedule, function)
-    scheduled = in_scheduled_coordinates(function, target, threads, steps)
-    if not any(isinstance(step, Skew | Shift) for step in steps) or isinstance(steps[0], Automatic):
+) -> Scheduled:
+    """`schedule` is `auto`, `none`, a `Schedule` or the text of one. The steps of the result hold no `automatic()`."""
+    body = rewrite(function.body, lambda x: replace(x, float_mode=float_mode) if isinstance(x, Assign) else x)
+    scheduled = with_steps(replace(function, body=body), target, threads, nest_steps(schedule, function))
+    if not scheduled.steps:
         return scheduled
     from tilewright.steps.polyhedral.unskew import unskew
 
-    return unskew(scheduled, function)
+    is_skewed = any(isinstance(step, Skew | Shift) for step in scheduled.steps)
+    tree = unskew(scheduled.function, function) if is_skewed else scheduled.function
+    return replace(scheduled, tree=replace(tree, note="\n".join(["Schedule:", *format_steps(scheduled.steps, "  ")])))
 
 
-def in_scheduled_coordinates(function: Function, target: Target, threads: int, steps: Sequence[Directive]) -> Function:
+def with_steps(function: Function, target: Target, threads: int, steps: Sequence[Directive]) -> Scheduled:
     """The scheduled nest, with the variables of its loops still skewed and shifted as the user's steps left them."""
     if not steps:
-        return function
+        return Scheduled(Kernel.of(function), target)
+    from tilewright.choose.polyhedral.automatic import choose_steps
     from tilewright.steps.polyhedral.dead_stores import without_dead_clearing
-    from tilewright.steps.polyhedral.directed import apply_directives
-    from tilewright.tree.polyhedra import limited_effort
-
-    if isinstance(steps[0], Automatic):
-        function, steps = _automatic(function, target, threads, steps[0]), steps[1:]
-        if not steps:
-            return function
-        function = label_statements(function)
-    with limited_effort(f"checking the schedule of {function.name}"):
-        return apply_directives(without_dead_clearing(function), steps, target)
-
-
-def _automatic(function: Function, target: Target, threads: int, how: Automatic) -> Function:
-    from tilewright.choose.polyhedral.automatic import schedule_automatically
-    from tilewright.steps.polyhedral.dead_stores import without_dead_clearing
+    from tilewright.steps.polyhedral.directed import settled
+    from tilewright.steps.polyhedral.tighten import tighten
     from tilewright.tree.polyhedra import TooIntricate, limited_effort
 
-    try:
-        with limited_effort(f"scheduling {function.name}", AUTOMATIC_OPERATIONS):
-            feautrier, parallelism = how.algorithm == "feautrier", how.objective == "parallelism"
-            return schedule_automatically(without_dead_clearing(function), target, threads, feautrier, parallelism)
-    except TooIntricate as error:
-        notice(f"{error.problems[0].what}; keeping the loops' order")
-        return function
+    scheduled = None
+    if isinstance(how := steps[0], Automatic):
+        steps = steps[1:]
+        try:
+            with limited_effort(f"scheduling {function.name}", AUTOMATIC_OPERATIONS):
+                start = Scheduled(Kernel.of(without_dead_clearing(function)), target)
+                chosen = choose_steps(start.function, target, threads, how)
+                scheduled = settled(start, chosen) if chosen else None
+        except (TooIntricate, ScheduleError) as error:
+            notice(f"{error.problems[0].what}; keeping the loops' order")
+        if not steps:
+            return scheduled or Scheduled(Kernel.of(function), target)
+    with limited_effort(f"checking the schedule of {function.name}"):
+        scheduled = settled(scheduled or Scheduled(Kernel.of(without_dead_clearing(function)), target), steps)
+        is_tight = all(isinstance(step, Reschedule | HoldSums) for step in scheduled.steps)
+        return scheduled if is_tight else replace(scheduled, tree=tighten(scheduled.function))
 
 
 def nest_steps(schedule: object, function: Function) -> tuple[Directive, ...]:
@@ -75,4 +74,7 @@ def nest_steps(schedule: object, function: Function) -> tuple[Directive, ...]:
         if section.layers not in ((), (function.name,)):
             what = f"the layer {' + '.join(section.layers)} is not the function {function.name}"
             raise ScheduleError(what, section.where, "The schedule is for another source. Correct or remove this line.")
-    return tuple(step for section in schedule.sections for step in section.steps)
+    steps = tuple(step for section in schedule.sections for step in section.steps)
+    if len(steps) > MAX_STEPS:
+        raise ScheduleError(f"the schedule is longer than the limit of {MAX_STEPS} steps", steps[MAX_STEPS].where)
+    return steps

@@ -10,7 +10,7 @@ from html import escape
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tilewright.choose.polyhedral.slices import Slice
+    from tilewright.choose.polyhedral.slices import IterationSlice
 
 CELL, MARGIN, LINE = 30, 48, 18
 """In pixels: between neighbouring iterations, left of the first, and between lines of text."""
@@ -25,7 +25,7 @@ _TILES = ("#d6e6fa", "#fde6c8", "#d5f0dc", "#f3dcef", "#faf3c0", "#e2e2ea", "#d2
 Position = tuple[float, float]
 
 
-def draw_slice(view: Slice, name: str, schedule: str) -> str:
+def draw_slice(view: IterationSlice, name: str, schedule: str) -> str:
     held = ", ".join(f"{variable} = {value}" for variable, value in view.fixed.items())
     parts, width, top = [], 560.0, 0.0
     panels = (
@@ -47,7 +47,7 @@ def draw_slice(view: Slice, name: str, schedule: str) -> str:
     return "\n".join([head, title, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])
 
 
-def _panel(view: Slice, coordinates: Sequence[tuple[int, int]], tiled: bool, top: float) -> tuple[list[str], Position]:
+def _panel(view: IterationSlice, coordinates: Sequence[tuple[int, int]], tiled: bool, top: float) -> tuple[list[str], Position]:
     """The drawing, and its lower right corner."""
     labels = _labels(view)
     rows, columns = (range(min(values), max(values) + 1) for values in zip(*coordinates, strict=True))
@@ -81,7 +81,7 @@ def _panel(view: Slice, coordinates: Sequence[tuple[int, int]], tiled: bool, top
     return parts + numbers, (MARGIN + len(columns) * across, top + len(rows) * down - band / 2)
 
 
-def _labels(view: Slice) -> list[str]:
+def _labels(view: IterationSlice) -> list[str]:
     return list(dict.fromkeys(point.label for point in view.points))
 
 
@@ -89,7 +89,7 @@ def _colour(labels: Sequence[str], label: str) -> str:
     return _STATEMENTS[labels.index(label) % len(_STATEMENTS)]
 
 
-def _arrows(view: Slice) -> list[tuple[str, int, int]]:
+def _arrows(view: IterationSlice) -> list[tuple[str, int, int]]:
     """One between two points at most, and none that a pair of others implies."""
     first = {(source, sink): kind for kind, source, sink in reversed(view.arrows)}
     following = {
@@ -113,7 +113,7 @@ def _arrow(start: Position, end: Position, kind: str) -> str:
     return f'<path d="{path}" fill="none" stroke="{_ARROWS[kind]}" stroke-width="0.9"/>'
 
 
-def _legend(view: Slice, y: float) -> Iterator[str]:
+def _legend(view: IterationSlice, y: float) -> Iterator[str]:
     x, labels = 16.0, _labels(view)
     for label in labels:
         yield f'<circle cx="{x:g}" cy="{y - 4:g}" r="3" fill="{_colour(labels, label)}"/>'

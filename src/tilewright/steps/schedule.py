@@ -136,7 +136,7 @@ class Schedule:
                 lines.append(
                     f"layer {' + '.join(section.layers)}{f' ({section.computes})' if section.computes else ''}:"
                 )
-            lines += _lines(section.steps, "  ")
+            lines += format_steps(section.steps, "  ")
         return "\n".join(lines) + "\n"
 
     def __repr__(self) -> str:
@@ -156,11 +156,11 @@ class Schedule:
         return hash(self.sections)
 
 
-def _lines(steps: Sequence[Directive], indent: str) -> Iterator[str]:
+def format_steps(steps: Sequence[Directive], indent: str) -> Iterator[str]:
     for step in steps:
         body = getattr(step, "body", ())
         yield f"{indent}{step}:" if body else f"{indent}{step}"
-        yield from _lines(body, f"{indent}  ")
+        yield from format_steps(body, f"{indent}  ")
 
 
 class _Line(NamedTuple):

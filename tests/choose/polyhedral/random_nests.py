@@ -15,7 +15,6 @@ from tilewright.steps.polyhedral.legality import Original
 from tilewright.steps.schedule import Schedule
 from tilewright.tree import traversal
 from tilewright.tree.interpreter import Interpreter, run_function
-from tilewright.tree.labels import label_statements
 from tilewright.tree.nodes import Assign, Scope, Tile
 
 TARGET = load_target("x86-64-v3")
@@ -235,4 +234,4 @@ def interpreted(function, arguments):
 
 def races(function):
     """What is wrong with the function's own spatial loops, if anything is."""
-    return Original(label_statements(function)).race()
+    return Original(function).race()

@@ -9,6 +9,7 @@ from benchmarks.nests import kernels
 from benchmarks.nests.cases import CASES
 from tests.choose.polyhedral.random_nests import TINY, races
 from tests.harness import compile_and_run
+from tilewright.choose import nest
 from tilewright.choose.nest import schedule_nest
 from tilewright.choose.polyhedral import automatic, sharing, solver
 from tilewright.frontend.nest import import_nest
@@ -16,7 +17,7 @@ from tilewright.hardware.load import load_target
 from tilewright.steps.schedule import Schedule
 from tilewright.tree import traversal
 from tilewright.tree.interpreter import run_function
-from tilewright.tree.nodes import CORES, LANES, Scope, nest
+from tilewright.tree.nodes import CORES, LANES, Scope
 from tilewright.tree.printer import format_function
 from tilewright.tree.verifier import verify_function
 
@@ -111,17 +112,19 @@ def assert_as_python(kernel, arguments, actual):
 
 
 @pytest.fixture
-def eager(monkeypatch):
-    """Every plan is taken, however small the nest."""
+def eager(monkeypatch, caplog):
+    """Every plan is taken, however small the nest, and none may be refused."""
     monkeypatch.setattr(automatic, "MIN_GAIN", 0)
     monkeypatch.setattr(automatic, "MIN_CYCLES", 0)
     monkeypatch.setattr(sharing, "MIN_PARALLEL_CYCLES", 0)
+    yield
+    assert not any("keeping the loops" in record.getMessage() for record in caplog.get_records("call"))
 
 
 @pytest.mark.parametrize("kernel", [*(case.kernel for case in CASES), *OTHERS])
 def test_small_tiles_on_two_threads_give_pythons_bits(kernel, eager):
     arguments = small_arguments(kernel, 19)
-    scheduled = schedule_nest(import_nest(kernel, arguments), TINY, 2, "auto", "exact")
+    scheduled = schedule_nest(import_nest(kernel, arguments), TINY, 2, "auto", "exact").function
     verify_function(scheduled)
     assert races(scheduled) is None
     assert_as_python(kernel, arguments, run_function(scheduled, arguments))
@@ -143,13 +146,15 @@ def test_a_register_tile_stops_at_the_last_row_that_has_a_term(eager):
                     out[i, j] += B[j, k]
 
     arguments = small_arguments(suffix_sums, 40)
-    scheduled = schedule_nest(import_nest(suffix_sums, arguments), TINY, 1, "auto", "exact")
+    scheduled = schedule_nest(import_nest(suffix_sums, arguments), TINY, 1, "auto", "exact").function
     assert_as_python(suffix_sums, arguments, run_function(scheduled, arguments))
 
 
 def full_size(name, threads=1, schedule="auto"):
     case = BY_NAME[name]
-    return schedule_nest(import_nest(case.kernel, case.arguments(case.size)), TARGET, threads, schedule, "fused")
+    return schedule_nest(
+        import_nest(case.kernel, case.arguments(case.size)), TARGET, threads, schedule, "fused"
+    ).function
 
 
 def loops_of(function):
@@ -180,7 +185,7 @@ def test_products_get_register_tiles(name, threads):
 
 def scheduled_loops(kernel, *shapes, dtype=np.float32):
     arguments = dict(zip(kernel.__code__.co_varnames, (np.zeros(shape, dtype) for shape in shapes), strict=False))
-    return loops_of(schedule_nest(import_nest(kernel, arguments), TARGET, 1, "auto", "exact"))
+    return loops_of(schedule_nest(import_nest(kernel, arguments), TARGET, 1, "auto", "exact").function)
 
 
 def wide_filter(out, image, taps):
@@ -214,7 +219,7 @@ def test_a_wavefront_over_rows_of_a_power_of_two_spreads_over_the_cache(eager):
                 u[i, j] = 0.5 * (u[i - 1, j] + u[i, j - 1])
 
     arguments = {"u": np.random.default_rng(0).random((17, 512))}
-    scheduled = schedule_nest(import_nest(relax, arguments), TARGET, 1, "auto", "exact")
+    scheduled = schedule_nest(import_nest(relax, arguments), TARGET, 1, "auto", "exact").function
     assert "u[i, wave - 9 * i] = " in format_function(scheduled)
     assert_as_python(relax, arguments, run_function(scheduled, arguments))
 
@@ -225,7 +230,7 @@ def test_a_dynamic_program_keeps_its_fronts_in_vectors():
 
 def test_a_front_is_not_a_sliver_of_a_wide_vector(eager):
     function = import_nest(kernels.alignment, small_arguments(kernels.alignment, 40))
-    scheduled = schedule_nest(function, load_target("hexagon-v66"), 1, "auto", "exact")
+    scheduled = schedule_nest(function, load_target("hexagon-v66"), 1, "auto", "exact").function
     assert ["i_tile", "wave", f"lane@{LANES}"] not in loops_of(scheduled)
 
 
@@ -241,7 +246,7 @@ def test_an_element_stays_in_a_scalar_unless_the_loop_reads_it_by_another_name(s
                 a[i] += a[j]
 
     function = import_nest(accumulate, {"a": np.zeros(9)}, {"first": start})
-    assert ("sum += a[j]" in format_function(schedule_nest(function, TARGET, 1, "auto", "exact"))) == is_held
+    assert ("sum += a[j]" in format_function(schedule_nest(function, TARGET, 1, "auto", "exact").function)) == is_held
 
 
 def test_clamps_leave_the_inner_loop():
@@ -255,7 +260,7 @@ def test_without_a_gain_the_order_is_kept():
                 a[i, j] += b[i, j]
 
     function = import_nest(add, {"a": np.zeros((1000, 1000)), "b": np.zeros((1000, 1000))})
-    assert schedule_nest(function, TARGET, 1, "auto", "exact") == function
+    assert schedule_nest(function, TARGET, 1, "auto", "exact").function == function
 
 
 def test_the_objective_and_the_algorithm_can_be_chosen():
@@ -265,11 +270,10 @@ def test_the_objective_and_the_algorithm_can_be_chosen():
                 a[i, j] = a[i - 1, j + 1] * 0.5
 
     function = import_nest(sweep, {"a": np.zeros((400, 400))})
-    for options, outer in ((("pluto", "parallelism"), "i + j"), (("feautrier",), "i")):
+    for options, outer in ((("pluto", "parallelism"), "j = i + j"), (("feautrier",), "loops('i, j'")):
         scheduled = schedule_nest(function, TARGET, 2, Schedule().automatic(*options), "exact")
-        notes = [node.note for node in traversal.walk(scheduled.body) if isinstance(node, Scope)]
-        assert outer in notes[0].partition("(")[2].partition(")")[0].split(", ")
-        assert loops_of(scheduled)[0][0].endswith(CORES) == ("parallelism" in options)
+        assert outer in scheduled.function.note
+        assert loops_of(scheduled.function)[0][0].endswith(CORES) == ("parallelism" in options)
 
 
 @pytest.mark.parametrize(("module", "limit"), [(solver, "TIME_LIMIT"), (nest, "AUTOMATIC_OPERATIONS")])

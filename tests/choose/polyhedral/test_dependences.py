@@ -58,25 +58,27 @@ def scale(a):
 
 
 def test_every_iteration_must_run_once():
-    function = import_nest(scale, {"a": np.zeros(9)})
+    original = Original(import_nest(scale, {"a": np.zeros(9)}))
+    function = original.marked
     (loop,) = function.body.loops
 
     def over(*ranges):
         loops = (dataclasses.replace(loop, start=loop.start + a, stop=loop.start + b) for a, b in ranges)
         return dataclasses.replace(function, body=Scope(tuple(Tile((x,), function.body.body) for x in loops)))
 
-    assert Original(function).violation(over((4, 8), (0, 4))) is None
+    assert original.violation(over((4, 8), (0, 4))) is None
     for ranges, message in [
         (((0, 5), (4, 8)), r"S0\(i=4\) runs more than once"),
         (((0, 3), (4, 8)), r"S0\(i=3\) runs in the original, but not"),
         (((0, 9),), r"S0\(i=8\) runs although the original does not"),
     ]:
-        assert re.search(message, Original(function).violation(over(*ranges)).what)
+        assert re.search(message, original.violation(over(*ranges)).what)
 
 
 def test_a_private_scalar_must_keep_its_value():
-    function = import_nest(scale, {"a": np.zeros(9)})
+    original = Original(import_nest(scale, {"a": np.zeros(9)}))
+    function = original.marked
     tile = function.body
     shared = Scope(tuple(Tile(tile.loops, statement) for statement in tile.body.children), tile.body.buffers)
-    violation = Original(function).violation(dataclasses.replace(function, body=shared))
+    violation = original.violation(dataclasses.replace(function, body=shared))
     assert re.search(r"S0\(i=0\) writes twice.*gone by then", violation.what)

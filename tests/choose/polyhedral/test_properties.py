@@ -6,6 +6,7 @@ TILEWRIGHT_NEST_SEEDS=first:stop runs a longer batch.
 import itertools
 import os
 import random
+import re
 
 import pytest
 
@@ -13,11 +14,12 @@ from tests.choose.polyhedral import random_nests as nests
 from tests.choose.polyhedral.random_nests import TARGET, TINY
 from tests.harness import compile_and_run
 from tilewright.choose.nest import schedule_nest
-from tilewright.choose.polyhedral import automatic, directed, sharing
+from tilewright.choose.polyhedral import automatic, sharing
 from tilewright.frontend.nest import import_nest
 from tilewright.kernel.directive import ScheduleError
+from tilewright.steps.polyhedral import directed
 from tilewright.steps.polyhedral.legality import Original
-from tilewright.steps.schedule import Schedule
+from tilewright.steps.schedule import Schedule, Section
 from tilewright.tree.verifier import verify_function
 
 
@@ -43,7 +45,7 @@ def accepted(rng, function, count):
     best = Schedule(), function
     for schedule, _ in grown(rng, function, count):
         try:
-            best = schedule, schedule_nest(function, TARGET, 2, schedule, "exact")
+            best = schedule, schedule_nest(function, TARGET, 2, schedule, "exact").function
         except ScheduleError:
             continue
     return best
@@ -66,7 +68,7 @@ def test_the_cpp_gives_pythons_bits(seed, tmp_path):
     rng = random.Random(1_000_000 + seed)
     source, arguments = nests.random_nest(rng, tmp_path / "nest.py", extent=11)
     schedule, _ = accepted(rng, import_nest(source, arguments), 4)
-    results = compile_and_run(source, arguments, schedule=schedule, threads=2)
+    results = compile_and_run(f"{tmp_path}/nest.py:nest", arguments, schedule=schedule, threads=2)
     nests.assert_same_bits(results, nests.python_results(source, arguments), schedule)
 
 
@@ -91,8 +93,8 @@ def test_a_schedule_is_refused_exactly_when_enumeration_finds_a_broken_dependenc
         "vectorize",
         "unroll",
     ]
-    for schedule, scheduled in grown(rng, function, 3, kinds):
-        broken, violation = nests.broken_pairs(function, scheduled, 5), original.violation(scheduled)
+    for schedule, scheduled in grown(rng, original.marked, 3, kinds):
+        broken, violation = nests.broken_pairs(function, original.unmarked(scheduled), 5), original.violation(scheduled)
         assert bool(violation) == bool(broken), schedule
         if violation and violation.sink:
             ends = [(end.label, end.values) for end in (violation.source, violation.sink)]
@@ -108,7 +110,7 @@ def test_a_schedule_is_refused_exactly_when_enumeration_finds_a_broken_dependenc
         (nests.random_product, 140),  # a product in skewed tiles
     ],
 )
-def test_automatic_schedules_give_pythons_bits(seed, writer, tmp_path, monkeypatch):
+def test_automatic_schedules_and_their_accepted_edits_give_pythons_bits(seed, writer, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(automatic, "MIN_GAIN", 0)
     monkeypatch.setattr(automatic, "MIN_CYCLES", 0)
     monkeypatch.setattr(sharing, "MIN_PARALLEL_CYCLES", 0)
@@ -117,7 +119,34 @@ def test_automatic_schedules_give_pythons_bits(seed, writer, tmp_path, monkeypat
     options = [(), (), (), (), ("feautrier",), ("pluto", "parallelism")][seed % 6]
     function = import_nest(source, arguments)
     target = TARGET if writer is nests.random_recurrence else TINY
-    scheduled = schedule_nest(function, target, 1 + seed // 6 % 2, Schedule().automatic(*options), "exact")
-    verify_function(scheduled)
-    nests.assert_same_bits(nests.interpreted(scheduled, arguments), nests.python_results(source, arguments))
-    assert nests.races(scheduled) is None
+    chosen = schedule_nest(function, target, 1 + seed // 6 % 2, Schedule().automatic(*options), "exact")
+    assert "illegal" not in caplog.text and "keeping the loops" not in caplog.text
+    text, expected = str(Schedule.of([Section(steps=chosen.steps)])), nests.python_results(source, arguments)
+    assert schedule_nest(function, target, 1, text, "exact").function == chosen.function
+    for schedule in (text, edited(rng, text)):
+        try:
+            scheduled = schedule_nest(function, target, 2, schedule, "exact").function
+        except ScheduleError:
+            continue
+        verify_function(scheduled)
+        nests.assert_same_bits(nests.interpreted(scheduled, arguments), expected, schedule)
+        assert nests.races(scheduled) is None
+
+
+def edited(rng, text):
+    """The schedule with one change that a person might make."""
+    head, marker, body = text.partition("reschedule")
+    changes = {
+        r"(?<![\w'])\d+": lambda x: str(max(1, int(x[0]) + rng.choice([-2, -1, 1, 3]))),
+        r" \+ ": lambda x: " - ",
+        r"(\w+), (\w+)(?=[,'])": lambda x: f"{x[2]}, {x[1]}",
+        r"(?<=')\w+, ": lambda x: "",
+        r"loops\('(\w+)[^']*'": lambda x: f"{x[0]}, {rng.choice([f'threads={x[1]!r}', 'lanes=4', 'peel=True'])}",
+        r"(?m)^.*\)\n": lambda x: "",
+        r"(?m)^( *loops.*\)\n)( *loops.*\)\n)": lambda x: x[2] + x[1],
+    }
+    places = [(x, change) for pattern, change in changes.items() for x in re.finditer(pattern, body)]
+    if not places:
+        return text
+    place, change = rng.choice(places)
+    return head + marker + body[: place.start()] + change(place) + body[place.end() :]

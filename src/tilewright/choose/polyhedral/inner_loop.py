@@ -9,18 +9,16 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tilewright.choose.polyhedral.fronts import as_stores
-from tilewright.choose.polyhedral.units import Unit
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, Max, Min, atom_variables, var
 from tilewright.core.functions import FUNCTIONS
 from tilewright.core.scalar import Apply, Expr, Holds, Load
 from tilewright.hardware.target import Target
+from tilewright.steps.polyhedral.fronts import as_stores
+from tilewright.steps.polyhedral.subnest import Direction, slope
+from tilewright.steps.polyhedral.units import Unit
 from tilewright.tree import traversal
 from tilewright.tree.nodes import Assign, Buffer, Loop, Node
-
-Direction = Mapping[str, int]
-"""How far each of a unit's own loops moves in one iteration of a new loop."""
 
 CACHE_LINE = 64
 _CACHE_WAY = 4096
@@ -34,43 +32,8 @@ _LOOP_START = 6
 """Cycles to enter and leave a loop."""
 
 
-def null_space(rows: Sequence[Affine], names: Sequence[str]) -> list[Direction]:
-    """A basis of the moves that change none of `rows`. Rows that divide, such as those of tiles, are ignored."""
-    basis = [{other: int(other == name) for other in names} for name in names]
-    for row in rows:
-        if all(isinstance(atom, str) for atom, _ in row.terms):
-            slopes = [slope(row, move) or 0 for move in basis]
-            if (pivot := next((n for n, value in enumerate(slopes) if value), None)) is not None:
-                chosen, scale = basis.pop(pivot), slopes.pop(pivot)
-                basis = [
-                    {x: move[x] * scale - chosen[x] * s for x in names} for move, s in zip(basis, slopes, strict=True)
-                ]
-    return [{name: step // math.gcd(*move.values()) for name, step in move.items()} for move in basis]
-
-
-def direction(row: Affine, fixed: Sequence[Affine], names: Sequence[str]) -> Direction | None:
-    """Of the loop over `row` inside the loops over `fixed`. None if it runs once, or has more loops inside."""
-    match null_space(fixed, names):
-        case [move] if step := slope(row, move):
-            return {name: value if step > 0 else -value for name, value in move.items()}
-    return None
-
-
-def slope(index: Affine, move: Direction) -> int | None:
-    """How much an index changes. A clamped one is taken away from its limits. None if that is not constant."""
-    found = 0
-    for atom, c in index.terms:
-        if isinstance(atom, str):
-            found += c * move.get(atom, 0)
-        elif isinstance(atom, Min | Max):
-            found += c * max((slope(part, move) or 0 for part in atom.values), key=abs)
-        elif any(move.get(name) for name in atom.value.variables):
-            return None
-    return found
-
-
 def stride(element: Load, buffer: Buffer, move: Direction) -> int:
-    """In elements. An irregular one counts as 2."""
+    """How many elements one move passes. An irregular stride counts as 2."""
     slopes = [slope(index, move) if isinstance(index, Affine) else None for index in element.indices]
     steps = buffer.stored.strides
     return 2 if None in slopes else sum((value or 0) * step for value, step in zip(slopes, steps, strict=True))
@@ -82,7 +45,7 @@ class Estimator:
     buffers: Mapping[str, Buffer]
 
     def cycles(self, unit: Unit, move: Direction | None, carried: bool, trips: float, vector: bool = True) -> float:
-        """For one iteration of a loop of `trips`, with the data in cache."""
+        """The cycles of one iteration of a loop of `trips`, with the data in cache."""
         touched = {(a.element, a.is_write): _repeats(a.loops) for a in unit.accesses}
         strides = {key: abs(stride(key[0], self.buffers[key[0].buffer], move or {})) for key in touched}
         moving = sum(count for key, count in touched.items() if strides[key])
@@ -123,7 +86,7 @@ class Estimator:
         elsewhere too: then they test for overlap at run time, or give up. They also unroll a stencil's row further
         than pays if it is short.
         """
-        if not isinstance(node, Assign) or any(isinstance(part, Holds) for part in scalar.walk(node.value)):
+        if not isinstance(node, Assign):
             return 1
         loads = scalar.loads(node.value)
         steps = [stride(element, self.buffers[element.buffer], move) for element in (node.target, *loads)]
@@ -173,7 +136,7 @@ class Estimator:
 
 
 def _operands(expr: Expr, function: str) -> list[Expr]:
-    """Of nested applications of one function."""
+    """The operands of nested applications of one function."""
     if not isinstance(expr, Apply) or expr.function != function:
         return [expr]
     return [operand for argument in expr.args for operand in _operands(argument, function)]

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import islpy as isl
 
-from tilewright.choose.polyhedral.units import typical_symbols
 from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.steps.polyhedral.dependences import direct_dependences
 from tilewright.steps.polyhedral.model import Statement, statements_of
+from tilewright.steps.polyhedral.units import typical_symbols
 from tilewright.tree.nodes import Function
 from tilewright.tree.polyhedra import IslSet
 
@@ -22,7 +22,7 @@ Key = tuple[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True, slots=True)
-class Point:
+class IterationPoint:
     label: str
     before: tuple[int, int]
     after: tuple[int, int]
@@ -32,16 +32,16 @@ class Point:
 
 
 @dataclass(frozen=True, slots=True)
-class Slice:
+class IterationSlice:
     axes: tuple[str, str]
     fixed: Mapping[str, int]
     """The other loops, and the symbols."""
-    points: tuple[Point, ...]
+    points: tuple[IterationPoint, ...]
     arrows: tuple[tuple[str, int, int], ...]
     """The kind of each direct dependence, and its two ends in `points`."""
 
 
-def take_slice(original: Function, scheduled: Function, axes: Sequence[str], at: Mapping[str, int]) -> Slice:
+def take_slice(original: Function, scheduled: Function, axes: Sequence[str], at: Mapping[str, int]) -> IterationSlice:
     """`axes` defaults to the two outer loops of the deepest statement, and `at` to the middle of each other loop."""
     statements = [statement for statement in statements_of(original) if not statement.domain.is_empty()]
     names = list(dict.fromkeys(name for statement in statements for name in statement.space.variables))
@@ -54,12 +54,12 @@ def take_slice(original: Function, scheduled: Function, axes: Sequence[str], at:
         raise TilewrightError("a picture needs two loops, one inside the other", original.name)
     fixed, windows = _windows(shown, axes, at)
     places = _places(scheduled, shown, windows, axes)
-    points: dict[Key, Point] = {}
+    points: dict[Key, IterationPoint] = {}
     for statement, window in windows.items():
         for values in _enumerate(window):
             row, column = (values[statement.space.variables.index(axis)] for axis in axes)
             if (key := (statement.node.label, values)) in places:
-                points[key] = Point(key[0], (row, column), *places[key])
+                points[key] = IterationPoint(key[0], (row, column), *places[key])
     if not points:
         raise TilewrightError("no iteration falls in the slice", original.name, "Choose other values to hold fixed.")
     numbers, arrows = {key: number for number, key in enumerate(points)}, []
@@ -72,7 +72,7 @@ def take_slice(original: Function, scheduled: Function, axes: Sequence[str], at:
                 source, sink = (d.source.node.label, values[:depth]), (d.sink.node.label, values[depth:])
                 if source in numbers and sink in numbers:
                     arrows.append((d.kind, numbers[source], numbers[sink]))
-    return Slice((axes[0], axes[1]), fixed, tuple(points.values()), tuple(dict.fromkeys(arrows)))
+    return IterationSlice((axes[0], axes[1]), fixed, tuple(points.values()), tuple(dict.fromkeys(arrows)))
 
 
 def _windows(

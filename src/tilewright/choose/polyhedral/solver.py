@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
 import json
 import os
 import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import islpy as isl
 
-from tilewright.choose.polyhedral.units import Row, Unit, between
-from tilewright.core.affine import var
 from tilewright.core.diagnostics import notice
 from tilewright.steps.polyhedral.model import union
-from tilewright.tree.polyhedra import IslMap
+from tilewright.steps.polyhedral.subnest import Subnest
+from tilewright.steps.polyhedral.units import Band, Row, Unit
+from tilewright.steps.schedule import Automatic
 
 TIME_LIMIT = 3.0
 """Seconds of processor time, for all the nests of one function."""
@@ -27,34 +25,12 @@ _PATIENCE = 8
 """How many times as long that may take by the clock."""
 
 
-@dataclass(frozen=True, slots=True)
-class Band:
-    """Loops that can be permuted and tiled: no dependence that the loops outside leave goes backwards in any."""
-
-    units: tuple[Unit, ...]
-    rows: tuple[Row, ...]
-    inner: tuple[Band, ...] = ()
-    """In order. The innermost ones have no rows."""
-
-    def goes_deeper(self, unit: Unit) -> bool:
-        """Whether the unit has loops inside this band's."""
-        return any(unit in band.units and (band.rows or band.goes_deeper(unit)) for band in self.inner)
-
-    def with_innermost(self, row: Row) -> Band:
-        """With one more loop around each statement, which must carry no dependence."""
-        if any(map(self.goes_deeper, self.units)):
-            return replace(self, inner=tuple(band.with_innermost(row) for band in self.inner))
-        return Band(self.units, (*self.rows, row), self.inner or (self,))
-
-
-def solve(
-    groups: Sequence[Sequence[Unit]], dependences: IslMap, feautrier: bool, parallelism: bool
-) -> list[tuple[Band, ...] | None]:
-    """A schedule for each group of units, or None where isl finds none in time."""
+def solve(groups: Sequence[Subnest], how: Automatic) -> list[tuple[Band, ...] | None]:
+    """A schedule for each group, or None where isl finds none in time."""
     request = {
-        "feautrier": feautrier,
-        "parallelism": parallelism,
-        "problems": [_problem(g, dependences) for g in groups],
+        "feautrier": how.algorithm == "feautrier",
+        "parallelism": how.objective == "parallelism",
+        "problems": list(map(_problem, groups)),
     }
     answers, trouble = _ask({**request, "seconds": TIME_LIMIT})
     if trouble:
@@ -62,7 +38,7 @@ def solve(
             "using the best schedule that it had found" if len(answers) == len(groups) else "keeping the loops' order"
         )
         notice(f"the polyhedral scheduler {trouble}; {outcome}")
-    return [_read(isl.Schedule(answers[n]).get_root(), g) if n in answers else None for n, g in enumerate(groups)]
+    return [_read(isl.Schedule(answers[n]).get_root(), g.units) if n in answers else None for n, g in enumerate(groups)]
 
 
 def _ask(request: Mapping[str, object]) -> tuple[dict[int, str], str]:
@@ -82,10 +58,9 @@ def _ask(request: Mapping[str, object]) -> tuple[dict[int, str], str]:
     return dict(json.loads(line) for line in output.splitlines(keepends=True) if line.endswith(b"\n")), trouble
 
 
-def _problem(units: Sequence[Unit], dependences: IslMap) -> dict[str, object]:
+def _problem(group: Subnest) -> dict[str, object]:
     """Large constant bounds can keep isl busy for ever, so the first attempts leave them out of the dependences."""
-    exact = between(dependences, {unit: unit.domain for unit in units})
-    domain = union(unit.domain.identity() for unit in units).domain()
+    units, domain, exact = group.units, group.points, group.dependences
     boxes = union(_box(unit).identity() for unit in units).domain()
     attempts = [exact.gist_domain(known).gist_range(known) for known in (boxes, domain)] + [exact]
     depth = max(sum(unit.extent(loop.name) > 1 for loop in unit.loops) for unit in units)
@@ -128,16 +103,3 @@ def _row(values: Any, units: Sequence[Unit]) -> Row:
     values.foreach_pw_aff(pieces.append)
     by_name = {piece.get_domain_space().get_tuple_name(isl.dim_type.set): piece for piece in pieces}
     return {unit: unit.space.from_isl(by_name[unit.name].get_pieces()[0][1]) for unit in units}
-
-
-def original_order(units: Sequence[Unit], level: int = 0) -> tuple[Band, ...]:
-    """The loops as they were written, each a band of its own."""
-    bands = []
-    for place, sharing in itertools.groupby(units, lambda unit: unit.path[level : level + 1]):
-        members = tuple(sharing)
-        if place:
-            row = {unit: var(unit.loops[level].name) * (1 if unit.loops[level].step > 0 else -1) for unit in members}
-            bands.append(Band(members, (row,), original_order(members, level + 1)))
-        else:
-            bands.append(Band(members, ()))
-    return tuple(bands)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.choose.polyhedral.contraction import Contraction
-from tilewright.choose.polyhedral.register_tile import RegisterTile
-from tilewright.choose.polyhedral.units import Row, Unit
 from tilewright.core import scalar
 from tilewright.hardware.target import Target
+from tilewright.steps.affine_loops import Product
+from tilewright.steps.polyhedral.contraction import Contraction
+from tilewright.steps.polyhedral.units import Unit
 
 Sizes = dict[str, int | None]
-"""By the name of the loop that a row stands for."""
+"""Tile sizes, by the name of the loop that a row stands for."""
 
 TIME_STEPS = 16
 """A tile of this many steps cuts the traffic from outside the cache to where it no longer shows."""
@@ -40,32 +40,35 @@ class Caches:
         return Caches(levels[0].size or 0, levels[-1].size or 0, beyond.read_bandwidth or beyond.bandwidth or 8)
 
 
-def loops_for(unit: Unit, rows: Sequence[Row]) -> list[str | None]:
-    """Which of the unit's loops each row stands for: the innermost that it brings in. A tile's stands for none."""
-    names: list[str | None] = []
-    for row in rows:
-        new = [name for name in unit.space.variables if row[unit].coefficient(name) and name not in names]
-        names.append(new[-1] if new else None)
-    return names
-
-
-def footprint(
-    units: Sequence[Unit], rows: Sequence[Row], spans: Sequence[int | None], without: int | None = None
+def tile_bytes(
+    units: Sequence[Unit],
+    lengths: Callable[[Unit], Mapping[str, int | None]] = lambda unit: {},
+    still: Callable[[Unit], str] = lambda unit: "",
 ) -> int:
-    """The bytes touched while each row takes `spans` values. With `without`, only what that row does not move."""
+    """The bytes touched while each loop runs for its length, or whole. An array that `still` moves is left out."""
     arrays: dict[str, int] = {}
     for unit in units:
-        names = loops_for(unit, rows)
+        sizes, moving = lengths(unit), still(unit)
         for element in (access.element for access in unit.accesses):
-            used = scalar.variables(element)
-            if without is None or names[without] not in used:
-                lengths = (
-                    min(n or math.inf, unit.extent(x)) for x, n in zip(names, spans, strict=True) if x and x in used
-                )
-                inner = (unit.extent(name) for name in unit.space.variables if name in used and name not in names)
-                size = int(math.prod(lengths) * math.prod(inner)) * element.dtype.size
-                arrays[element.buffer] = max(arrays.get(element.buffer, 0), size)
+            if moving not in (used := scalar.variables(element)):
+                count = math.prod(min(sizes.get(x) or unit.extent(x), unit.extent(x)) for x in used if x in unit.box)
+                arrays[element.buffer] = max(arrays.get(element.buffer, 0), count * element.dtype.size)
     return sum(arrays.values())
+
+
+def register_tile(contraction: Contraction, target: Target) -> Product:
+    """The line that says how many running sums stay in registers."""
+    vector, label = target.vector, contraction.statement.label
+    chains = max(2, min(round(vector.latency * vector.multiply_adds), vector.registers // 2))
+    if not contraction.columns:
+        return Product(label, rows=chains)
+    lanes, extent = vector.lanes(contraction.statement.target.dtype), contraction.unit.extent(contraction.columns)
+    if not contraction.rows:
+        lanes = min(lanes, *(vector.lanes(part.dtype) for part in scalar.walk(contraction.statement.value)))
+        return Product(label, 1, max(1, min(chains, extent // lanes)), lanes)
+    vectors = min(4 if vector.registers >= 32 else 2, -(-extent // lanes))
+    # Besides the sums: a row of one operand, an element of the other, and a product where nothing may fuse.
+    return Product(label, max(1, min(8, (vector.registers - vectors - 2) // vectors)), vectors, lanes)
 
 
 def even(extent: int, wanted: int, multiple: int = 1) -> int | None:
@@ -75,11 +78,12 @@ def even(extent: int, wanted: int, multiple: int = 1) -> int | None:
 
 
 def for_product(
-    contraction: Contraction, shape: RegisterTile, caches: Caches | None, has_rest: bool
+    contraction: Contraction, shape: Product, caches: Caches | None, has_rest: bool
 ) -> Mapping[str, int | None]:
     """A panel of columns stays in the nearest cache, and the packed rows stream from the next."""
     unit, size = contraction.unit, contraction.statement.target.dtype.size
     sizes: Sizes = dict.fromkeys(unit.space.variables, 1)
+    width = shape.vectors * shape.lanes
     if not contraction.columns:
         return sizes | {contraction.rows: shape.rows, contraction.depth: None}
     # Without a cache, the packed operands only cost memory.
@@ -89,16 +93,16 @@ def for_product(
         crosses = any(contraction.depth in scalar.variables(replace(x, indices=x.indices[:-1])) for x in loads)
         depth = _STREAMS if crosses else caches.near // 4 // size
         return sizes | {
-            contraction.columns: shape.columns,
+            contraction.columns: width,
             contraction.depth: even(unit.extent(contraction.depth), depth),
         }
-    depth = max(4, caches.near // 2 // (shape.columns * size))
+    depth = max(4, caches.near // 2 // (width * size))
     side = max(1, min(_WIDEST, caches.far // (depth * size)))
     sizes[contraction.depth] = even(unit.extent(contraction.depth), depth)
-    for name, width in ((contraction.rows, shape.rows), (contraction.columns, shape.columns)):
-        sizes[name] = even(unit.extent(name), side, width)
+    for name, multiple in ((contraction.rows, shape.rows), (contraction.columns, width)):
+        sizes[name] = even(unit.extent(name), side, multiple)
         if has_rest:
             # The work that is left to ordinary loops grows with the tile, and the packing shrinks with it.
             balanced = (1.4 if contraction.is_transposed else 2) * math.sqrt(unit.extent(name))
-            sizes[name] = width * max(1, round(min(side, balanced) / width))
+            sizes[name] = multiple * max(1, round(min(side, balanced) / multiple))
     return sizes

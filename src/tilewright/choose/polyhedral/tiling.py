@@ -1,4 +1,4 @@
-"""Decides how a band is tiled, and which of its tiles threads share."""
+"""Decides how a band is tiled, and the order of its loops."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.choose.polyhedral.contraction import Contraction, find_contraction
 from tilewright.choose.polyhedral.inner_loop import CACHE_LINE, WAVE, Estimator, stride
-from tilewright.choose.polyhedral.register_tile import register_tile
-from tilewright.choose.polyhedral.tile_sizes import TIME_STEPS, Caches, even, footprint, for_product, loops_for
-from tilewright.choose.polyhedral.units import Row, Unit
-from tilewright.choose.polyhedral.work import Work
+from tilewright.choose.polyhedral.tile_sizes import TIME_STEPS, Caches, even, for_product, register_tile, tile_bytes
+from tilewright.core.names import Namer
+from tilewright.steps.polyhedral.contraction import Contraction, find_contraction
+from tilewright.steps.polyhedral.subnest import Subnest
+from tilewright.steps.polyhedral.units import Row, Unit
 
 _TILE_ROWS = 16
 """The rows in a tile of a stencil, below which its edges show."""
@@ -21,15 +21,17 @@ _LONG_ROW = 512
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Dimension:
+class BandRow:
     """A row of a band."""
 
     row: Row
+    axis: str
+    """Its name in the schedule."""
     name: str
-    """Of the main unit's loop that it stands for. Empty if there is none."""
+    """The main unit's loop that it stands for. It is empty if there is none."""
     extent: int
     size: int | None = None
-    """Of a tile. 1 leaves the loop outside the tiles, and None leaves it whole."""
+    """The length of a tile. 1 leaves the loop outside the tiles, and None leaves it whole."""
     multiple: int = 1
 
     @property
@@ -37,24 +39,40 @@ class Dimension:
         return min(self.size or self.extent, self.extent)
 
     @property
+    def tile_name(self) -> str:
+        return self.axis if self.size == 1 else f"{self.axis}_tile"
+
+    @property
     def tiles(self) -> Row:
         return {unit: value // (self.size or 1) for unit, value in self.row.items()}
 
 
 @dataclass(frozen=True, slots=True)
-class Tiling:
-    dimensions: tuple[Dimension, ...]
-    """Outermost first."""
+class BandTiling:
+    rows: tuple[BandRow, ...]
+    """The outermost comes first."""
     traffic: float = 1
     """The share of the traffic from beyond the caches that is left."""
 
 
-def dimensions_of(work: Work, rows: Sequence[Row]) -> list[Dimension]:
-    names = loops_for(work.main, [*work.outer, *rows])[len(work.outer) :]
-    return [Dimension(row, x or "", work.main.extent(x) if x else 1) for row, x in zip(rows, names, strict=True)]
+def _loops_for(unit: Unit, rows: Sequence[Row]) -> list[str]:
+    """The unit's loop that each row stands for: the innermost that it brings in. A tile's row stands for none."""
+    names: list[str] = []
+    for row in rows:
+        new = [name for name in unit.space.variables if row[unit].coefficient(name) and name not in names]
+        names.append(new[-1] if new else "")
+    return names
 
 
-def cost_inside(work: Work, dimensions: Sequence[Dimension], last: Dimension, estimator: Estimator) -> float:
+def rows_of(work: Subnest, rows: Sequence[Row]) -> list[BandRow]:
+    names, fresh = _loops_for(work.main, [*work.outer, *rows])[len(work.outer) :], Namer()
+    axes = [fresh(f"{name}s" if name.endswith("_tile") else name or "step") for name in names]
+    return [
+        BandRow(row, axis, x, work.main.extent(x) if x else 1) for row, axis, x in zip(rows, axes, names, strict=True)
+    ]
+
+
+def cost_inside(work: Subnest, dimensions: Sequence[BandRow], last: BandRow, estimator: Estimator) -> float:
     """Cycles for an iteration of the main unit, with `last` innermost."""
     main, inner = work.main, work.inside(*(other.row for other in dimensions if other is not last))
     if (move := inner.direction(main, last.row)) is None:
@@ -64,13 +82,13 @@ def cost_inside(work: Work, dimensions: Sequence[Dimension], last: Dimension, es
     return cycles + (2 * estimator.target.vector.latency if len(cycle.units) > 1 else 0)
 
 
-def ordered(work: Work, dimensions: Sequence[Dimension], estimator: Estimator) -> list[Dimension]:
+def ordered(work: Subnest, dimensions: Sequence[BandRow], estimator: Estimator) -> list[BandRow]:
     """The cheapest loop innermost. Outside it, first those that repeat a write, then by the strides of the write."""
     if len(dimensions) < 2:
         return list(dimensions)
     written = [access.element for access in work.main.accesses if access.is_write]
 
-    def step(dimension: Dimension) -> float:
+    def step(dimension: BandRow) -> float:
         steps = (abs(stride(x, estimator.buffers[x.buffer], {dimension.name: 1})) for x in written)
         return max(steps, default=0) or math.inf
 
@@ -84,8 +102,8 @@ def ordered(work: Work, dimensions: Sequence[Dimension], estimator: Estimator) -
     return [*(dimension for dimension in by_step if dimension is not last), last]
 
 
-def sinkable(work: Work, dimensions: Sequence[Dimension], estimator: Estimator) -> Dimension | None:
-    """Of a band with more loops inside, the one that is best moved into those: it must carry no dependence."""
+def sinkable(work: Subnest, dimensions: Sequence[BandRow], estimator: Estimator) -> BandRow | None:
+    """The row that is best moved into the loops inside its band. It must carry no dependence."""
     free = [
         d
         for d in dimensions
@@ -103,7 +121,7 @@ def wavefront_row(outer: Row, inner: Row, lag: int = 1) -> Row:
     return {unit: outer[unit] * lag + inner[unit] for unit in outer if unit in inner}
 
 
-def lag_for(work: Work, outer: Row, inner: Row, estimator: Estimator) -> int:
+def lag_for(work: Subnest, outer: Row, inner: Row, estimator: Estimator) -> int:
     """The least at which the rows of a wavefront do not compete for one set of the cache."""
     for lag in (1, 3, 5, 9, 17, 33):
         move = work.inside(wavefront_row(outer, inner, lag)).direction(work.main, outer)
@@ -112,38 +130,38 @@ def lag_for(work: Work, outer: Row, inner: Row, estimator: Estimator) -> int:
     return 1
 
 
-def wavefront_pays(work: Work, dimensions: Sequence[Dimension], estimator: Estimator) -> bool:
+def wavefront_pays(work: Subnest, dimensions: Sequence[BandRow], estimator: Estimator) -> bool:
     """Whether the last two loops run faster along diagonals, whose iterations do not wait for each other."""
     if len(dimensions) < 2:
         return False
     return 1.3 * _wavefront_cost(work, dimensions, estimator) < cost_inside(work, dimensions, dimensions[-1], estimator)
 
 
-def _wavefront_cost(work: Work, dimensions: Sequence[Dimension], estimator: Estimator) -> float:
+def _wavefront_cost(work: Subnest, dimensions: Sequence[BandRow], estimator: Estimator) -> float:
     *others, outer, inner = dimensions
     wave = [*others, replace(inner, row=wavefront_row(outer.row, inner.row)), replace(outer, size=WAVE)]
     return cost_inside(work, wave, wave[-1], estimator)
 
 
-def choose_tiling(work: Work, rows: Sequence[Row], estimator: Estimator) -> Tiling:
-    """For a band that holds all the remaining loops of the main unit."""
-    dimensions = dimensions_of(work, rows)
+def choose_tiling(work: Subnest, rows: Sequence[Row], estimator: Estimator) -> BandTiling:
+    """The band must hold all the remaining loops of the main unit."""
+    dimensions = rows_of(work, rows)
     caches = Caches.of(estimator.target)
-    if contraction := find_contraction(work.main, work.outer):
+    if contraction := find_contraction(work, work.main):
         return _for_contraction(work, dimensions, contraction, estimator, caches)
     dimensions = ordered(work, dimensions, estimator)
     if _interleaves(work, dimensions, estimator):
         *others, along, across = dimensions
-        return Tiling((*(replace(other, size=1) for other in others), along, replace(across, size=WAVE)))
-    tiling = _for_locality(work, dimensions, estimator, caches) if caches else Tiling(tuple(dimensions))
+        return BandTiling((*(replace(other, size=1) for other in others), along, replace(across, size=WAVE)))
+    tiling = _for_locality(work, dimensions, estimator, caches) if caches else BandTiling(tuple(dimensions))
     if wavefront_pays(work, dimensions, estimator):
-        *others, outer, inner = tiling.dimensions
+        *others, outer, inner = tiling.rows
         others = [replace(other, size=other.size or 1) for other in others]
-        tiling = replace(tiling, dimensions=(*others, replace(outer, size=WAVE), inner))
+        tiling = replace(tiling, rows=(*others, replace(outer, size=WAVE), inner))
     return tiling
 
 
-def _interleaves(work: Work, dimensions: Sequence[Dimension], estimator: Estimator) -> bool:
+def _interleaves(work: Subnest, dimensions: Sequence[BandRow], estimator: Estimator) -> bool:
     """Whether the last loop is there only to run several recurrences side by side, each along a row of its own."""
     if len(dimensions) < 2 or not work.is_parallel(dimensions[-1].row):
         return False
@@ -153,29 +171,34 @@ def _interleaves(work: Work, dimensions: Sequence[Dimension], estimator: Estimat
 
 
 def _for_contraction(
-    work: Work, dimensions: list[Dimension], contraction: Contraction, estimator: Estimator, caches: Caches | None
-) -> Tiling:
+    work: Subnest, dimensions: list[BandRow], contraction: Contraction, estimator: Estimator, caches: Caches | None
+) -> BandTiling:
     shape = register_tile(contraction, estimator.target)
     has_rest = not all(work.is_parallel(d.row) for d in dimensions if d.name in contraction.axes)
     sizes = for_product(contraction, shape, caches, has_rest)
-    multiples = {contraction.rows: shape.rows, contraction.columns: shape.columns}
+    multiples = {contraction.rows: shape.rows, contraction.columns: shape.vectors * shape.lanes}
     sized = [replace(d, size=sizes.get(d.name), multiple=multiples.get(d.name, 1) if d.name else 1) for d in dimensions]
     order = [*contraction.axes, contraction.depth] if contraction.rows else [contraction.depth, contraction.columns]
     sized.sort(key=lambda d: order.index(d.name) if d.name and d.name in order else -1)
-    return Tiling(tuple(sized), 1 / TIME_STEPS if contraction.is_matrix else 1)
+    return BandTiling(tuple(sized), 1 / TIME_STEPS if contraction.is_matrix else 1)
 
 
-def _for_locality(work: Work, dimensions: list[Dimension], estimator: Estimator, caches: Caches) -> Tiling:
+def _for_locality(work: Subnest, dimensions: list[BandRow], estimator: Estimator, caches: Caches) -> BandTiling:
     *outer, inner = dimensions
     rows = [*work.outer, *(dimension.row for dimension in dimensions)]
 
     def touched(sizes: Sequence[int | None], without: int | None = None, units: Sequence[Unit] = work.units) -> int:
-        level = None if without is None else len(work.outer) + without
-        return footprint(units, rows, [*(1 for _ in work.outer), *sizes], level)
+        def lengths(unit: Unit) -> dict[str, int | None]:
+            return dict(zip(_loops_for(unit, rows), [*(1 for _ in work.outer), *sizes], strict=True))
 
-    def sized(sizes: Sequence[int | None], traffic: float) -> Tiling:
+        def still(unit: Unit) -> str:
+            return "" if without is None else _loops_for(unit, rows)[len(work.outer) + without]
+
+        return tile_bytes(units, lengths, still)
+
+    def sized(sizes: Sequence[int | None], traffic: float) -> BandTiling:
         tiles = (replace(d, size=n if n and n < d.extent else None) for d, n in zip(dimensions, sizes, strict=True))
-        return Tiling(tuple(tiles), traffic)
+        return BandTiling(tuple(tiles), traffic)
 
     whole: list[int | None] = [None] * len(dimensions)
     budget = caches.far // 2
@@ -201,7 +224,7 @@ def _for_locality(work: Work, dimensions: list[Dimension], estimator: Estimator,
             side *= 2
         return sized(sizes(side, length), 1 / steps)
     if touched(whole) <= caches.near:
-        return Tiling(tuple(dimensions))
+        return BandTiling(tuple(dimensions))
     # An array that the inner loop crosses, and another loop runs along: a transposition.
     for position, dimension in enumerate(outer):
         for element in (access.element for access in work.main.accesses):
@@ -217,4 +240,4 @@ def _for_locality(work: Work, dimensions: list[Dimension], estimator: Estimator,
         while length > 16 and touched([*[1] * len(outer), length]) > caches.near // 2:
             length = -(-length // 2)
         return sized([*[1] * len(outer), even(inner.extent, length, 16)], touched(whole) / separate)
-    return Tiling(tuple(dimensions))
+    return BandTiling(tuple(dimensions))

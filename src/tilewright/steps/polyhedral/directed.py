@@ -5,57 +5,61 @@ Only the result has to be legal, so a step may pass through an order that a late
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tilewright.hardware.target import Target
-from tilewright.kernel.directive import Directive, ScheduleError
-from tilewright.steps.binding import Parallel, SplitAccumulator, Tensorize, Vectorize
-from tilewright.steps.guards import SkipPadding
-from tilewright.steps.layouts import Relayout
-from tilewright.steps.ordering import Reorder, TileLoops
+from tilewright.kernel.directive import Directive, Rewrite, ScheduleError
+from tilewright.steps.affine_loops import Loops, Product, Transform
+from tilewright.steps.binding import Bind, Parallel, Unroll, Vectorize
+from tilewright.steps.loops import Collapse, Distribute, Partition, Peel, Sink, Split
+from tilewright.steps.ordering import Reorder, StripMine, TileLoops
 from tilewright.steps.polyhedral.legality import Original
 from tilewright.steps.polyhedral.model import pairs_where, shared_loops
-from tilewright.steps.polyhedral.tighten import tighten
+from tilewright.steps.reschedule import HoldSums, Reschedule
 from tilewright.steps.schedule import DOCS
-from tilewright.steps.scheduled import misplaced
-from tilewright.steps.sliding import Slide
-from tilewright.steps.step import Step
-from tilewright.steps.storage import ComputeAt, Stage
-from tilewright.steps.transforms import Fuse, Shift, Skew
+from tilewright.steps.scheduled import Scheduled, misplaced
+from tilewright.steps.step import Simplify, Step
+from tilewright.steps.transforms import Fuse, Reverse, Scale, Shift, Skew
 from tilewright.tree import traversal
-from tilewright.tree.labels import label_statements
 from tilewright.tree.nodes import Function, Node, Scope, Tile
 
 MAX_SUGGESTED = 4
 """The largest factor of a skew, or offset of a shift, that is tried."""
-MAX_STEPS = 200
 MAX_LOOP_DEPTH = 24
 MAX_STATEMENTS = 4000
+_KEEP_ORDER = (Partition, Peel, Scale, Shift, Simplify, Skew, Split, StripMine, Unroll)
+_CHANGE_ORDER = (Bind, Collapse, Distribute, Fuse, Parallel, Reorder, Reverse, Sink, TileLoops, Vectorize)
 
 
-def apply_directives(function: Function, directives: Sequence[Directive], target: Target) -> Function:
-    if len(directives) > MAX_STEPS:
-        raise ScheduleError(f"the schedule is longer than the limit of {MAX_STEPS} steps", directives[MAX_STEPS].where)
-    for only_reorders, group in itertools.groupby(directives, keeps_statements):
+def settled(start: Scheduled, directives: Sequence[Directive]) -> Scheduled:
+    """Like `start.then`, but with isl's exact test, which also names two iterations if it refuses a step."""
+    scheduled = start.then(*itertools.takewhile(lambda directive: isinstance(directive, Rewrite), directives))
+    function, target = scheduled.function, start.target
+    for only_reorders, group in itertools.groupby(
+        directives[len(scheduled.steps) - len(start.steps) :], keeps_statements
+    ):
         if only_reorders:
             function = _checked(function, list(group), target)
             continue
         for directive in group:
-            function = label_statements(carry_out(function, directive, target))
-            if violation := Original(function).race():
+            function = carry_out(function, directive, target)
+            if not isinstance(directive, Reschedule | HoldSums) and (violation := Original(function).race()):
                 raise directive.blamed(ScheduleError(f"is illegal: {violation.what}", docs=DOCS))
-    return replace(tighten(function), note="\n".join(["Schedule:", *(f"  {directive}" for directive in directives)]))
+    return replace(scheduled, steps=(*start.steps, *directives), tree=function)
 
 
 def keeps_statements(directive: Directive) -> bool:
     """Whether it only reorders iterations. After any other, later steps are checked against its result instead."""
-    return not isinstance(directive, Stage | ComputeAt | Slide | Relayout | SplitAccumulator | SkipPadding | Tensorize)
+    return isinstance(directive, _KEEP_ORDER + _CHANGE_ORDER)
 
 
 def carry_out(function: Function, directive: Directive, target: Target) -> Function:
     try:
+        if isinstance(directive, Transform | Loops | Product):
+            raise ScheduleError("can only stand inside reschedule()", remedy="Indent it under a line `reschedule():`.")
         if not isinstance(directive, Step):
             raise misplaced(directive)
         for step in directive.expand(function, target):
@@ -74,7 +78,7 @@ def carry_out(function: Function, directive: Directive, target: Target) -> Funct
 
 def _joined(node: Node) -> Node:
     """Steps see directly nested loops as one tile, and the parts of a distributed loop as its neighbours."""
-    if isinstance(node, Tile) and isinstance(node.body, Tile):
+    if isinstance(node, Tile) and isinstance(node.body, Tile) and not (node.body.instruction or node.body.note):
         return replace(node, loops=node.loops + node.body.loops, body=node.body.body)
     if not isinstance(node, Scope):
         return node
@@ -87,11 +91,14 @@ def _joined(node: Node) -> Node:
 
 
 def _checked(function: Function, steps: Sequence[Directive], target: Target) -> Function:
-    original, history = Original(function), [function]
+    if all(isinstance(directive, _KEEP_ORDER) for directive in steps):
+        return functools.reduce(lambda tree, directive: carry_out(tree, directive, target), steps, function)
+    original = Original(function)
+    history = [original.marked]
     for directive in steps:
         history.append(carry_out(history[-1], directive, target))
     if (violation := original.violation(history[-1])) is None:
-        return history[-1]
+        return original.unmarked(history[-1])
     blamed = len(steps) - 1
     while blamed and (sooner := original.violation(history[blamed])):
         blamed, violation = blamed - 1, sooner

@@ -1,9 +1,8 @@
 """Decides whether one tree is a legal schedule of another, whatever steps made it.
 
-Each statement carries its label and the original iteration that it executes. The new tree must run every original
-iteration once, keep every dependence in order, carry none across a spatial loop, and pass the same values through
-buffers that are declared inside loops. Statements whose labels the original lacks, such as the copies of a staged
-buffer, are checked only for races.
+Each statement is marked with its number and the original iteration that it executes. The new tree must run every
+original iteration once, keep every dependence in order, carry none across a spatial loop, and pass the same values
+through buffers that are declared inside loops.
 """
 
 from __future__ import annotations
@@ -16,8 +15,7 @@ from dataclasses import dataclass, replace
 import islpy as isl
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine
-from tilewright.core.diagnostics import TilewrightError
+from tilewright.core.affine import Affine, affine, var
 from tilewright.steps.polyhedral.dependences import (
     Dependence,
     all_dependences,
@@ -35,9 +33,9 @@ from tilewright.steps.polyhedral.model import (
     statements_of,
     union,
 )
-from tilewright.tree.nodes import CORES, LANES, Assign, Function, Scope
+from tilewright.tree.nodes import CORES, LANES, Assign, Function, Node, Scope, Tile
 from tilewright.tree.polyhedra import IslMap, IslSet, first_point, format_point
-from tilewright.tree.traversal import leaves, walk
+from tilewright.tree.traversal import leaves, map_children, rewrite, walk
 
 MANY_PIECES = 16
 """Bounds with `min` and `max` split a dependence into pieces. Past this many, it is quicker to ask first whether the
@@ -61,25 +59,45 @@ class Violation:
     what: str
     source: Iteration
     sink: Iteration | None = None
-    """With `array`, for a broken dependence."""
+    """A broken dependence has a sink and an array."""
     array: str = ""
     symbols: tuple[int, ...] = ()
 
 
 class Original:
-    """The original tree, analysed once for any number of schedules. Its labels must be distinct."""
+    """The original tree, analysed once for any number of schedules. Steps must start from its `marked` tree.
+
+    A mark is added to the end of a statement's `instance`. Labels are not used, since copies of a statement share one.
+    """
 
     def __init__(self, function: Function) -> None:
-        self.statements = {statement.node.label: statement for statement in statements_of(function)}
+        numbers = itertools.count()
+
+        def mark(node: Node, loops: tuple[Affine, ...]) -> Node:
+            if isinstance(node, Assign):
+                return replace(node, instance=(*node.instance, *loops, affine(next(numbers))))
+            inside = (*loops, *(var(loop.name) for loop in node.loops)) if isinstance(node, Tile) else loops
+            return map_children(node, lambda child: mark(child, inside))
+
+        self.marked = replace(function, body=mark(function.body, ()))
+        self.statements = statements_of(self.marked)
+
+    def unmarked(self, scheduled: Function) -> Function:
+        def rule(node: Node) -> Node:
+            if not isinstance(node, Assign):
+                return node
+            return replace(node, instance=node.instance[: -1 - len(self.statements[_number(node)].loops)])
+
+        return replace(scheduled, body=rewrite(scheduled.body, rule))
 
     @functools.cached_property
     def dependences(self) -> list[Dependence]:
-        return [d for d in all_dependences(list(self.statements.values())) if not is_free_reduction(d)]
+        return [d for d in all_dependences(self.statements) if not is_free_reduction(d)]
 
     def violation(self, scheduled: Function) -> Violation | None:
         """The first thing that is wrong with `scheduled`, if anything is."""
         statements = statements_of(scheduled, "T")
-        traced = {s: self._trace(s) for s in statements if s.node.label in self.statements}
+        traced = {statement: self._trace(statement) for statement in statements}
         checks = (
             self._coverage(traced),
             self._order(traced),
@@ -91,11 +109,11 @@ class Original:
 
     def race(self) -> Violation | None:
         """A dependence that one of the original's own spatial loops carries, if there is one."""
-        return next(self._races(list(self.statements.values()), {}), None)
+        return next(self._races(self.statements, {}), None)
 
     def moved(self, scheduled: Function) -> Iterator[Dependence]:
         """The dependences, between the statements and in the loops of `scheduled`."""
-        traced = {s: self._trace(s) for s in statements_of(scheduled, "T") if s.node.label in self.statements}
+        traced = {s: self._trace(s) for s in statements_of(scheduled, "T")}
         return (moved for dependence in self.dependences for moved in _moved(dependence, traced))
 
     def _trace(self, statement: Statement) -> IslMap:
@@ -103,15 +121,15 @@ class Original:
 
     def _origin(self, statement: Statement) -> IslMap:
         """From values of a scheduled statement's loops, within their bounds or not, to the original's."""
-        original = self.statements[statement.node.label]
-        if len(statement.node.instance) != len(original.loops):
-            raise TilewrightError(f"{statement} does not say which iteration of the original it runs")
-        return statement.space.mapping(statement.node.instance, statement.name, original.name)
+        original = self.statements[_number(statement.node)]
+        return statement.space.mapping(
+            statement.node.instance[-1 - len(original.loops) : -1], statement.name, original.name
+        )
 
     def _coverage(self, traced: dict[Statement, IslMap]) -> Iterator[Violation]:
-        for label, original in self.statements.items():
+        for number, original in enumerate(self.statements):
             covered = isl.Set.empty(original.domain.get_space())
-            for trace in (trace for statement, trace in traced.items() if statement.node.label == label):
+            for trace in (trace for statement, trace in traced.items() if _number(statement.node) == number):
                 reached = trace.range()
                 if not trace.is_injective():
                     inverse = trace.reverse()
@@ -128,7 +146,7 @@ class Original:
                 if next(_reversed(every_pair, traced), None) is None:
                     continue
             for pairs in _reversed(dependence, traced):
-                yield _broken(dependence, pairs, "the schedule runs them the other way round")
+                yield broken(dependence, pairs, "the schedule runs them the other way round")
 
     def _races(self, statements: Sequence[Statement], traced: dict[Statement, IslMap]) -> Iterator[Violation]:
         for a, b in itertools.product(statements, repeat=2):
@@ -141,15 +159,15 @@ class Original:
                     continue
                 if (pairs := conflict.pairs & carried_by(a, b, level)).is_empty():
                     continue
-                if a in traced and b in traced:
+                if traced:
                     pairs = pairs.apply_domain(traced[a]).apply_range(traced[b])
-                    ends = self.statements[a.node.label], self.statements[b.node.label]
+                    ends = self.statements[_number(a.node)], self.statements[_number(b.node)]
                     conflict = Dependence(conflict.kind, *ends, conflict.array, pairs)
-                yield _broken(conflict, pairs, f"loop {loop.name} runs them at the same time, on {loop.binding}")
+                yield broken(conflict, pairs, f"loop {loop.name} runs them at the same time, on {loop.binding}")
 
     def _storage(self, traced: dict[Statement, IslMap]) -> Iterator[Violation]:
         """A value in a buffer that is declared inside loops must still be there when it is read."""
-        before, after = list(self.statements.values()), list(traced)
+        before, after = self.statements, list(traced)
         private = {r.element.buffer for s in (*before, *after) for r in s.references if r.private}
         private &= {s.node.target.buffer for s in before} & {s.node.target.buffer for s in after}
 
@@ -157,7 +175,7 @@ class Original:
             return union(d.pairs for d in dependences if d.kind == "flow" and d.array == array)
 
         def shares_as_before(a: Statement, b: Statement, array: str) -> bool:
-            first, second = self.statements[a.node.label], self.statements[b.node.label]
+            first, second = self.statements[_number(a.node)], self.statements[_number(b.node)]
             was = _same_copy(first, second, array).apply_domain(self._origin(a).reverse())
             was, now = was.apply_range(self._origin(b).reverse()), _same_copy(a, b, array)
             if ((was - now) | (now - was)).intersect_domain(a.domain).intersect_range(b.domain).is_empty():
@@ -174,7 +192,11 @@ class Original:
             kept = flows(direct_dependences(after, [array]), array).apply_domain(back).apply_range(back)
             for dependence in direct_dependences(before, [array]):
                 for _, _, lost in maps_of(flows([dependence], array).subtract(kept)):
-                    yield _broken(dependence, lost, "under the schedule the value is gone by then")
+                    yield broken(dependence, lost, "under the schedule the value is gone by then")
+
+
+def _number(statement: Assign) -> int:
+    return statement.instance[-1].offset
 
 
 def _same_copy(a: Statement, b: Statement, array: str) -> IslMap:
@@ -186,7 +208,7 @@ def _same_copy(a: Statement, b: Statement, array: str) -> IslMap:
 
 
 def _moved(dependence: Dependence, traced: dict[Statement, IslMap]) -> Iterator[Dependence]:
-    ends = ([s for s in traced if s.node.label == end.node.label] for end in (dependence.source, dependence.sink))
+    ends = ([s for s in traced if _number(s.node) == _number(end.node)] for end in (dependence.source, dependence.sink))
     for a, b in itertools.product(*ends):
         pairs = traced[a].apply_range(dependence.pairs).apply_range(traced[b].reverse())
         yield Dependence(dependence.kind, a, b, dependence.array, pairs)
@@ -196,8 +218,8 @@ def _reversed(dependence: Dependence, traced: dict[Statement, IslMap]) -> Iterat
     """The pairs of the original's iterations that the schedule runs the other way round."""
     for moved in _moved(dependence, traced):
         a, b = moved.source, moved.sink
-        if not (broken := moved.pairs & earlier(b, a).reverse()).is_empty():
-            yield broken.apply_domain(traced[a]).apply_range(traced[b])
+        if not (pairs := moved.pairs & earlier(b, a).reverse()).is_empty():
+            yield pairs.apply_domain(traced[a]).apply_range(traced[b])
 
 
 def _guards(function: Function) -> Iterator[Violation]:
@@ -229,7 +251,7 @@ def _uncovered(statement: Statement, points: IslSet, how: str) -> Iterator[Viola
         yield Violation(f"{at} runs {how}{_with_symbols(statement, symbols)}\n  {statement}", at, symbols=symbols)
 
 
-def _broken(dependence: Dependence, pairs: IslMap, how: str) -> Violation:
+def broken(dependence: Dependence, pairs: IslMap, how: str) -> Violation:
     a, b = dependence.source, dependence.sink
     symbols, values = first_point(pairs.wrap())
     source, sink = _iteration(a, values[: len(a.loops)]), _iteration(b, values[len(a.loops) :])

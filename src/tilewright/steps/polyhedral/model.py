@@ -22,7 +22,7 @@ from tilewright.tree.printer import format_tree
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Reference:
+class AccessRelation:
     element: Load
     is_write: bool
     relation: IslMap
@@ -47,7 +47,7 @@ class Statement:
     """The place of each enclosing loop, and then of the statement, in a numbering of the whole tree."""
     space: Space
     domain: IslSet
-    references: tuple[Reference, ...]
+    references: tuple[AccessRelation, ...]
 
     @property
     def may_reorder(self) -> bool:
@@ -107,7 +107,7 @@ def statements_of(function: Function, prefix: str = "S") -> list[Statement]:
 
 def _references(
     node: Assign, guards: Sequence[Expr], name: str, space: Space, arrays: Mapping[str, tuple[str, int]]
-) -> Iterator[Reference]:
+) -> Iterator[AccessRelation]:
     sources = [node.value, *guards, *((node.target,) if node.combiner else scalar.children(node.target))]
     read = dict.fromkeys(found for source in sources for found in _loads(source, space))
     domains = functools.cache(lambda where: where.points(name))
@@ -118,7 +118,7 @@ def _references(
         for position, index in enumerate(indices):
             if not isinstance(index, Affine):
                 relation = relation.eliminate(isl.dim_type.out, position, 1)
-        yield Reference(element, is_write, relation.intersect_domain(domains(where)), private)
+        yield AccessRelation(element, is_write, relation.intersect_domain(domains(where)), private)
 
 
 def _loads(expr: Expr, space: Space) -> Iterator[tuple[Load, Space]]:

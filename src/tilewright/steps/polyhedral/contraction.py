@@ -11,15 +11,14 @@ from dataclasses import dataclass, replace
 
 import islpy as isl
 
-from tilewright.choose.polyhedral.inner_loop import null_space
-from tilewright.choose.polyhedral.units import Row, Unit
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, FloorDiv, Max, Min, affine, maximum, minimum, var
 from tilewright.core.dtypes import DType
-from tilewright.core.intervals import interval
 from tilewright.core.scalar import Expr, Load, holds
 from tilewright.steps.polyhedral.scan import extent, limits, shadow
+from tilewright.steps.polyhedral.subnest import Subnest
 from tilewright.steps.polyhedral.tighten import parts_of
+from tilewright.steps.polyhedral.units import Unit
 from tilewright.tree import traversal
 from tilewright.tree.nodes import Assign, Loop
 from tilewright.tree.polyhedra import IslMap, IslSet, Space
@@ -27,6 +26,8 @@ from tilewright.tree.regions import span
 
 MIN_EXTENT = 8
 MAX_MARGIN = 2
+MAX_OVERSIZE = 4
+"""A tile that is this many times as long as its loop counts as no tile, so that its buffers stay small."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +57,7 @@ class Contraction:
 
 
 @dataclass(frozen=True, slots=True)
-class Axis:
+class TileSide:
     """The values of one loop in a tile, in terms of the loops outside."""
 
     origin: Affine
@@ -67,26 +68,26 @@ class Axis:
 
 
 @dataclass(frozen=True, slots=True)
-class Product:
+class TileProduct:
     contraction: Contraction
     space: Space
-    """Of the loops outside."""
+    """The loops outside the tile."""
     tiles: IslSet
     statement: Assign
-    """In terms of those loops and the contraction's own."""
-    axes: Mapping[str, Axis]
+    """The statement, written in those loops and in the contraction's own."""
+    sides: Mapping[str, TileSide]
     faces: tuple[Affine, ...]
     """What is at least zero for the elements that are updated, whatever the depth."""
     iterations: IslSet
-    """Of the unit."""
+    """The iterations of the unit that the product runs."""
     is_first: bool
     """Whether it runs before the rest of its tile, or after."""
 
 
-def find_contraction(unit: Unit, outer: Sequence[Row]) -> Contraction | None:
+def find_contraction(work: Subnest, unit: Unit) -> Contraction | None:
     if not isinstance(statement := unit.node, Assign) or statement.target.dtype in (DType.BOOL, DType.F16):
         return None
-    moves = null_space([row[unit] for row in outer], unit.space.variables)
+    moves = work.moves(unit)
     free = [name for name in unit.space.variables if any(move[name] for move in moves) and unit.extent(name) > 1]
     target = statement.target
     along = [
@@ -149,11 +150,11 @@ def _runs_along(load: Load, depth: str, rows: str) -> bool:
     return rows in scalar.variables(load) - last.variables or abs(last.coefficient(rows) or 0) > 1
 
 
-def find_product(contraction: Contraction, outer: Sequence[Row], dependences: IslMap) -> Product | None:
-    """`dependences` are those within one tile, among the units that share a cycle with this one."""
-    unit, depth = contraction.unit, contraction.depth
+def find_product(contraction: Contraction, work: Subnest) -> TileProduct | None:
+    """`work` is one tile of the units that share a cycle of dependences with the contraction."""
+    unit, depth, outer = contraction.unit, contraction.depth, work.outer
     pieces = unit.domain.get_basic_sets()
-    if len(pieces) != 1 or pieces[0].dim(isl.dim_type.div):
+    if len(pieces) != 1 or pieces[0].dim(isl.dim_type.div) or not work.domains[unit].is_equal(unit.domain):
         return None
     outside = Space(unit.space.symbols, tuple(f"#tile{level}" for level in range(len(outer))))
     space = replace(outside, variables=outside.variables + unit.space.variables)
@@ -164,7 +165,7 @@ def find_product(contraction: Contraction, outer: Sequence[Row], dependences: Is
     tile, points = space.where(holds(*sides)).points(), space.where(holds(*in_tile, *faces)).points()
     context = shadow(points, range(len(outer)))
     fixed: dict[str, Affine] = {}
-    axes: dict[str, Axis] = {}
+    axes: dict[str, TileSide] = {}
     for position, name in enumerate(unit.space.variables, len(outer)):
         kept = [*range(len(outer)), position]
         taken = extent(space, shadow(points, kept), name, context)
@@ -176,16 +177,16 @@ def find_product(contraction: Contraction, outer: Sequence[Row], dependences: Is
                 return None
             fixed[name] = taken[0]
             continue
-        if whole is None or (whole[1] - whole[0]).constant is None:
+        if whole is None or (gap := whole[1] - whole[0]).terms or gap.offset > MAX_OVERSIZE * unit.extent(name):
             low, high = (f(position).to_python() for f in (points.dim_min_val, points.dim_max_val))
             whole = affine(low), affine(high)
-        axes[name] = Axis(whole[0], interval(whole[1] - whole[0], {})[1] + 1, taken[0], taken[1] + 1)
+        axes[name] = TileSide(whole[0], (whole[1] - whole[0]).offset + 1, taken[0], taken[1] + 1)
     faces = [face.substitute(fixed) for face in faces]
     box = [Loop(name, axes[name].origin, axes[name].origin + axes[name].size) for name in contraction.axes]
     own = axes[depth]
     for common in _depth_limits(contraction, faces, box):
         clean = points & space.where(holds(*common)).points()
-        if (is_first := _runs_first(contraction, clean, len(outer), dependences)) is not None:
+        if (is_first := _runs_first(contraction, clean, len(outer), work.dependences)) is not None:
             break
     lows, highs = limits(common, depth)
     axes[depth] = replace(own, first=maximum(own.origin, *lows), stop=minimum(own.origin + own.size - 1, *highs) + 1)
@@ -203,7 +204,7 @@ def find_product(contraction: Contraction, outer: Sequence[Row], dependences: Is
     for cuts in (edges, [*edges, *bounds]) if contraction.is_matrix else (bounds,):
         if (space.where(holds(*block, *cuts)).points() & shadow(clean, range(len(outer)))).is_subset(clean):
             iterations = _iterations(unit, clean, len(outer))
-            return Product(contraction, outside, tiles, statement, axes, tuple(cuts), iterations, is_first)
+            return TileProduct(contraction, outside, tiles, statement, axes, tuple(cuts), iterations, is_first)
     return None
 
 
@@ -265,7 +266,7 @@ def _runs_first(contraction: Contraction, clean: IslSet, levels: int, dependence
 
 
 def _reads_only_operands(
-    contraction: Contraction, space: Space, axes: Mapping[str, Axis], clean: IslSet, levels: int
+    contraction: Contraction, space: Space, axes: Mapping[str, TileSide], clean: IslSet, levels: int
 ) -> bool:
     """Whether everything within the axes' bounds is read by some iteration, and so lies within its array."""
     tiles = shadow(clean, range(levels))

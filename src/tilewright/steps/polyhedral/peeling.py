@@ -1,4 +1,4 @@
-"""Cuts a loop's iterations into ranges, so that each range has no condition and carries no dependence.
+"""Cuts a loop's iterations into ranges in which its tests and clamps are decided.
 
 for x in 0..n:                            out[0] = a[0]
     out[x] = a[max(x - 1, 0)]      =>     for x in 1..n: out[x] = a[x - 1]
@@ -8,19 +8,24 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from tilewright.choose.polyhedral.generate import Leaf
-from tilewright.choose.polyhedral.inner_loop import Direction
-from tilewright.choose.polyhedral.units import Row, Unit, between, is_parallel, typical_symbols
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, Max, Min, Mod, affine, atom_variables, total
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Const, Expr, Holds, holds
+from tilewright.steps.polyhedral.generate import Leaf
+from tilewright.steps.polyhedral.subnest import Direction
+from tilewright.steps.polyhedral.units import Unit, typical_symbols
 from tilewright.tree import traversal
 from tilewright.tree.nodes import Assign, Loop, Node, Tile
-from tilewright.tree.polyhedra import IslMap, IslSet, first_point
+from tilewright.tree.polyhedra import IslSet, first_point
 from tilewright.tree.regions import span
 
 MAX_PIECES = 4
+
+
+def has_vector_form(node: Node) -> bool:
+    """Whether it is one store that tests no index."""
+    return isinstance(node, Assign) and not any(isinstance(part, Holds) for part in scalar.walk(node.value))
 
 
 def without_conditions(unit: Unit, domain: IslSet, move: Direction) -> list[Leaf]:
@@ -80,30 +85,3 @@ def _resolved(
     )
     inside = loops + node.loops if isinstance(node, Tile) else loops
     return traversal.map_children(node, lambda child: _resolved(child, inside, point, moving, assumed))
-
-
-def around_pivot(unit: Unit, domain: IslSet, row: Row, dependences: IslMap) -> list[IslSet] | None:
-    """If one iteration of `row` writes what all the others read: those before it, that one, and those after it.
-
-    In `d[i, j] = min(d[i, j], d[i, k] + d[k, j])` the loop over `j` carries dependences only to and from `j = k`.
-    """
-    if not isinstance(statement := unit.node, Assign):
-        return None
-    for load in scalar.loads(statement.value):
-        if load.buffer != statement.target.buffer:
-            continue
-        for written, read in zip(statement.target.indices, load.indices, strict=True):
-            if not isinstance(written, Affine) or not isinstance(read, Affine) or not (written - read).terms:
-                continue
-            for ahead in (written - read, read - written):
-                conditions = (holds(-ahead - 1), holds(ahead, -ahead), holds(ahead - 1))
-                parts = [domain & unit.space.where(condition).points(unit.name) for condition in conditions]
-                backwards = (
-                    dependences.intersect_domain(parts[late]).intersect_range(parts[early])
-                    for early, late in ((0, 1), (0, 2), (1, 2))
-                )
-                if all(pairs.is_empty() for pairs in backwards) and all(
-                    is_parallel(between(dependences, {unit: part}), row, [unit]) for part in parts
-                ):
-                    return parts
-    return None

@@ -1,21 +1,24 @@
-"""What the automatic scheduler moves: a statement, or a few that cannot be parted, with their short loops."""
+"""What `reschedule` moves: a statement, or a few that cannot be parted, with their short loops."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import islpy as isl
 
-from tilewright.choose.polyhedral.expansion import is_straight
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, var
 from tilewright.core.scalar import Expr, Holds
-from tilewright.steps.polyhedral.dependences import direct_dependences
-from tilewright.steps.polyhedral.model import maps_of, statements_of, union
+from tilewright.kernel.directive import ScheduleError
+from tilewright.steps.polyhedral.dependences import Dependence, direct_dependences
+from tilewright.steps.polyhedral.expansion import hoist_buffers, is_straight
+from tilewright.steps.polyhedral.model import statements_of, union
 from tilewright.tree import traversal
-from tilewright.tree.nodes import Assign, Function, Loop, Node, Scope, Tile, nest
+from tilewright.tree.nodes import Assign, Buffer, Function, Loop, Node, Require, Scope, Tile, nest
 from tilewright.tree.polyhedra import IslMap, IslSet, Space, is_affine
 from tilewright.tree.regions import Access, accesses
 
@@ -24,27 +27,31 @@ TYPICAL_SYMBOL = 100
 _UNBOUNDED = 1 << 24
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Unit:
     name: str
     node: Node
     loops: tuple[Loop, ...]
     path: tuple[int, ...]
-    """The same for two units as far as they share loops."""
+    """Two units have the same path as far as they share loops."""
     space: Space
     domain: IslSet
     box: Mapping[str, tuple[int, int]]
     """The range of each loop, for typical values of the symbols."""
     count: float
-    """Roughly, its iterations."""
+    """An estimate of its iterations."""
+
+    @functools.cached_property
+    def labels(self) -> list[str]:
+        return [node.label for node in traversal.walk(self.node) if isinstance(node, Assign)]
 
     @property
     def label(self) -> str:
-        return "+".join(node.label for node in traversal.walk(self.node) if isinstance(node, Assign))
+        return "+".join(self.labels)
 
-    @property
+    @functools.cached_property
     def accesses(self) -> list[Access]:
-        """To arrays outside it."""
+        """Its accesses to arrays that are declared outside it."""
         local = {buffer.name for buffer in traversal.local_buffers(self.node)}
         return [access for access in accesses(self.node) if access.element.buffer not in local]
 
@@ -56,17 +63,67 @@ Row = Mapping[Unit, Affine]
 """One level of a schedule: the value of a new loop's variable for each iteration of each unit."""
 
 
+@dataclass(frozen=True, slots=True)
+class Band:
+    """Loops that can be permuted and tiled: no dependence that the loops outside leave goes backwards in any."""
+
+    units: tuple[Unit, ...]
+    rows: tuple[Row, ...]
+    inner: tuple[Band, ...] = ()
+    """The bands inside this one, in order. The innermost bands have no rows."""
+
+    def goes_deeper(self, unit: Unit) -> bool:
+        """Whether the unit has loops inside this band's."""
+        return any(unit in band.units and (band.rows or band.goes_deeper(unit)) for band in self.inner)
+
+    def with_innermost(self, row: Row) -> Band:
+        """The band with one more loop around each statement, which must carry no dependence."""
+        if any(map(self.goes_deeper, self.units)):
+            return replace(self, inner=tuple(band.with_innermost(row) for band in self.inner))
+        return Band(self.units, (*self.rows, row), self.inner or (self,))
+
+
+@dataclass(frozen=True, slots=True)
+class OpenNest:
+    """A function as units that are free to move, because the buffers that tied them to their loops are outside."""
+
+    units: list[Unit]
+    """The units in program order."""
+    dependences: IslMap
+    direct: list[Dependence]
+    """The dependences between statements that `dependences` comes from."""
+    onto: IslMap
+    """It maps the iterations of statements to those of their units."""
+    hoisted: tuple[Buffer, ...]
+    buffers: Mapping[str, Buffer]
+    requirements: tuple[Require, ...]
+
+
 def typical_symbols(space: Space) -> dict[str, int]:
     return {name: max(low, TYPICAL_SYMBOL) if high >= _UNBOUNDED else high for name, (low, high) in space.symbols}
 
 
-def units_of(function: Function) -> tuple[list[Unit], IslMap]:
-    """The units in program order, and the direct dependences between their iterations."""
-    units: list[Unit] = []
-    projections = []
-    statements = statements_of(function)
+def open_nest(function: Function) -> OpenNest:
+    """The chooser and then its step ask about the same function, so the last analysis is kept.
+
+    isl reorders a set's constraints in place when it works on it. Each caller gets new sets, so that the code does not
+    depend on what was asked before, and a replay gives the same bytes.
+    """
+    nest, dependences = _analysed(function, id(function))  # equal functions may still come from different lines
+    units = [replace(unit, domain=unit.space.points(unit.name)) for unit in nest.units]
+    return replace(nest, units=units, dependences=isl.UnionMap(dependences))
+
+
+@functools.lru_cache(maxsize=1)
+def _analysed(function: Function, identity: int) -> tuple[OpenNest, str]:
+    requirements = tuple(node for node in traversal.walk(function.body) if isinstance(node, Require))
+    if any(traversal.free_variables(node) - dict(function.symbols).keys() for node in requirements):
+        raise ScheduleError("loops that check their data cannot be rescheduled")
+    body, hoisted = hoist_buffers(function)
+    opened = replace(function, parameters=(*function.parameters, *hoisted), body=body)
+    units, projections, statements = list[Unit](), list[IslMap](), statements_of(opened)
     remaining = iter(statements)
-    for node, loops, space in _split(function.body, (), Space(function.symbols), ()):
+    for node, loops, space in _split(body, (), Space(function.symbols), ()):
         members = [next(remaining) for part in traversal.walk(node) if isinstance(part, Assign)]
         name = f"U{len(units)}"
         if members and not (domain := space.points(name)).is_empty():
@@ -75,9 +132,12 @@ def units_of(function: Function) -> tuple[list[Unit], IslMap]:
             )
             outer = [var(loop.name) for loop in loops]
             projections += [member.space.mapping(outer, member.name, name) for member in members]
-    onto = union(projections)
-    pairs = union(d.pairs for d in direct_dependences(statements)).apply_domain(onto).apply_range(onto)
-    return units, pairs.subtract(union(unit.domain.identity() for unit in units)).coalesce()
+    onto, direct = union(projections), direct_dependences(statements)
+    pairs = union(dependence.pairs for dependence in direct).apply_domain(onto).apply_range(onto)
+    pairs = pairs.subtract(union(unit.domain.identity() for unit in units)).coalesce()
+    return OpenNest(units, pairs, direct, onto, tuple(hoisted), traversal.declarations(opened), requirements), str(
+        pairs
+    )
 
 
 def _split(
@@ -134,39 +194,14 @@ def _measure(space: Space, domain: IslSet) -> tuple[dict[str, tuple[int, int]], 
     return box, math.prod(high - low + 1 for low, high in box.values()) / (1 + slanted)
 
 
-def values_of(row: Row, units: Sequence[Unit]) -> IslMap:
-    return union(unit.space.mapping([row[unit]], unit.name) for unit in units)
-
-
-def between(dependences: IslMap, domains: Mapping[Unit, IslSet]) -> IslMap:
-    """The part with both ends in `domains`."""
-    points = union(domain.identity() for domain in domains.values()).domain()
-    return dependences.intersect_domain(points).intersect_range(points)
-
-
-def not_carried(dependences: IslMap, row: Row, units: Sequence[Unit]) -> IslMap:
-    """The part that is left to loops inside `row`. Both ends of every dependence must be among `units`."""
-    values = values_of(row, units)
-    return dependences.intersect(values.apply_range(values.reverse()))
-
-
-def is_parallel(dependences: IslMap, row: Row, units: Sequence[Unit]) -> bool:
-    return bool(dependences.is_subset(not_carried(dependences, row, units)))
-
-
-def components(units: Sequence[Unit], dependences: IslMap) -> list[list[Unit]]:
-    """The groups that dependences tie into cycles, in an order in which they can run, and else in program order."""
-    reach = {unit.name: {unit.name} for unit in units}
-    for source, sink, _ in maps_of(dependences):
-        reach[source].add(sink)
-    for middle in reach:
-        for reached in reach.values():
-            if middle in reached:
-                reached |= reach[middle]
-    ordered: list[list[Unit]] = []
-    left = list(units)
-    while left:
-        head = next(u for u in left if all(v.name in reach[u.name] for v in left if u.name in reach[v.name]))
-        ordered.append([unit for unit in left if head.name in reach[unit.name]])
-        left = [unit for unit in left if unit not in ordered[-1]]
-    return ordered
+def original_order(units: Sequence[Unit], level: int = 0) -> tuple[Band, ...]:
+    """The loops as they were written, each a band of its own."""
+    bands = []
+    for place, sharing in itertools.groupby(units, lambda unit: unit.path[level : level + 1]):
+        members = tuple(sharing)
+        if place:
+            row = {unit: var(unit.loops[level].name) * (1 if unit.loops[level].step > 0 else -1) for unit in members}
+            bands.append(Band(members, (row,), original_order(members, level + 1)))
+        else:
+            bands.append(Band(members, ()))
+    return tuple(bands)

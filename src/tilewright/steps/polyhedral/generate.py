@@ -16,13 +16,13 @@ from typing import Any
 
 import islpy as isl
 
-from tilewright.choose.polyhedral.fronts import with_fronts
-from tilewright.choose.polyhedral.steady_state import in_vectors, negated, unrolled_when_full, with_steady_state
-from tilewright.choose.polyhedral.units import Row, Unit
 from tilewright.core.affine import Affine, affine, maximum, minimum, var
 from tilewright.core.dtypes import DType
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Const, Expr, Holds, holds
+from tilewright.steps.polyhedral.fronts import with_fronts
+from tilewright.steps.polyhedral.steady_state import in_vectors, negated, unrolled_when_full, with_steady_state
+from tilewright.steps.polyhedral.units import Row, Unit
 from tilewright.tree import traversal
 from tilewright.tree.nodes import Assign, Loop, Node, Scope, Tile, sequence
 from tilewright.tree.polyhedra import IslSet, Space
@@ -35,22 +35,14 @@ class Leaf:
     unit: Unit
     domain: IslSet
     node: Node
+    tiles: Space | None = None
+    """If this is set, `node` runs a whole tile, and `domain` holds values of the new loops around it."""
 
 
 @dataclass(frozen=True, slots=True)
-class Block:
-    """Runs `node`, which has loops of its own, at each point of `domain`: the values of the levels around it."""
-
-    unit: Unit
-    space: Space
-    domain: IslSet
-    node: Node
-
-
-@dataclass(frozen=True, slots=True)
-class Level:
+class NewLoop:
     row: Row
-    inner: Plan
+    inner: LoopPlan
     name: str = ""
     """Empty for a loop that stands for one of the user's, and takes its name."""
     binding: str = ""
@@ -62,7 +54,7 @@ class Level:
     """For the loop over wavefronts: whether each is a vector."""
 
 
-Plan = Level | Leaf | Block | tuple["Plan", ...]
+LoopPlan = NewLoop | Leaf | tuple["LoopPlan", ...]
 
 _OP = isl.ast_expr_op_type
 _TRUE: Expr = Const(True, DType.BOOL)
@@ -85,7 +77,7 @@ _COMPARISONS: dict[Any, Callable[[Affine], Expr]] = {
 }
 
 
-def generate(plan: Plan, outside: Space, reserved: Sequence[str]) -> Node:
+def generate(plan: LoopPlan, outside: Space, reserved: Sequence[str]) -> Node:
     """`reserved` has the names that a loop may not take."""
     generator = _Generator(outside, reserved)
     if (schedule := generator.schedule(plan, ())) is None:
@@ -99,28 +91,28 @@ class _Generator:
         self.reserved = reserved
         self.leaves: dict[str, tuple[Space, Node]] = {}
         self.rows: dict[str, list[Affine]] = {}
-        self.levels: list[Level] = []
+        self.levels: list[NewLoop] = []
         self.loops_of: dict[str, tuple[str, ...]] = {}
 
-    def schedule(self, plan: Plan, outer: tuple[Row, ...]) -> Any:
+    def schedule(self, plan: LoopPlan, outer: tuple[Row, ...]) -> Any:
         match plan:
             case tuple():
                 parts = [part for child in plan if (part := self.schedule(child, outer)) is not None]
                 return functools.reduce(lambda a, b: a.sequence(b), parts) if parts else None
-            case Level():
+            case NewLoop():
                 return self._band(plan, outer)
         if plan.domain.is_empty():
             return None
         name = f"L{len(self.leaves)}"
-        if isinstance(plan, Leaf):
+        if plan.tiles is None:
             self.leaves[name], self.rows[name] = (plan.unit.space, plan.node), [row[plan.unit] for row in outer]
         else:
-            self.leaves[name], self.rows[name] = (plan.space, plan.node), list(map(var, plan.space.variables))
+            self.leaves[name], self.rows[name] = (plan.tiles, plan.node), list(map(var, plan.tiles.variables))
         statements = (node for node in traversal.walk(plan.unit.node) if isinstance(node, Assign))
         self.loops_of |= {node.label: plan.unit.space.variables for node in statements}
         return isl.Schedule.from_domain(isl.UnionSet.from_set(plan.domain.set_tuple_name(name)))
 
-    def _band(self, level: Level, outer: tuple[Row, ...]) -> Any:
+    def _band(self, level: NewLoop, outer: tuple[Row, ...]) -> Any:
         before = len(self.leaves)
         if (inner := self.schedule(level.inner, (*outer, level.row))) is None:
             return None
@@ -134,7 +126,7 @@ class _Generator:
         self.levels.append(level)
         return band.insert_mark(isl.Id(str(len(self.levels) - 1))).get_schedule()
 
-    def node(self, node: Any, level: Level | None) -> Node:
+    def node(self, node: Any, level: NewLoop | None) -> Node:
         kind = isl.ast_node_type
         if node.get_type() == kind.mark:
             return self.node(node.mark_get_node(), self.levels[int(node.mark_get_id().get_name())])
@@ -157,7 +149,7 @@ class _Generator:
             arguments, lambda *xs: traversal.substitute(body, dict(zip(space.variables, xs, strict=True)))
         )
 
-    def _for(self, node: Any, level: Level) -> Node:
+    def _for(self, node: Any, level: NewLoop) -> Node:
         name, body = self._variable(node.for_get_iterator()), self.node(node.for_get_body(), level)
         if node.for_is_degenerate():
             return self._cases([node.for_get_init()], lambda value: traversal.substitute(body, {name: value}))
@@ -169,7 +161,7 @@ class _Generator:
 
         return self._cases([node.for_get_init(), test.get_op_arg(1)], build)
 
-    def _named(self, loop: Loop, body: Node, level: Level) -> Node:
+    def _named(self, loop: Loop, body: Node, level: NewLoop) -> Node:
         inner = {x.name for part in traversal.walk(body) if isinstance(part, Tile) for x in part.loops}
         wanted, sign, rest = level.name or "step", 1, affine(0)
         statements = (node for node in traversal.walk(body) if isinstance(node, Assign) and not level.name)
@@ -234,8 +226,8 @@ class _Generator:
         return functools.reduce(lambda a, b: a | b, tests)
 
 
-def _has_loops(plan: Plan) -> bool:
-    return any(map(_has_loops, plan)) if isinstance(plan, tuple) else not isinstance(plan, Leaf)
+def _has_loops(plan: LoopPlan) -> bool:
+    return any(map(_has_loops, plan)) if isinstance(plan, tuple) else isinstance(plan, NewLoop) or bool(plan.tiles)
 
 
 def _both(a: Expr, b: Expr) -> Expr:

@@ -1,0 +1,42 @@
+"""Reads the index expressions that a schedule holds as text, such as `2 * t + i` or `d1 // 16`."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Mapping
+
+from tilewright.core.affine import Affine, affine, maximum, minimum
+from tilewright.core.diagnostics import suggest
+from tilewright.kernel.directive import MAX_SIZE, ScheduleError
+
+
+def parse_index(text: str, names: Mapping[str, Affine], where: str) -> Affine:
+    """`names` has the value of each name that may be used. `where` ends the message about any other, as "for S0"."""
+
+    def index(node: ast.expr) -> Affine:
+        match node:
+            case ast.Name(name) if name not in names:
+                raise ScheduleError(f"there is no {name!r} {where}", remedy=suggest(name, names))
+            case ast.Name(name):
+                return names[name]
+            case ast.Constant(int(value)) if value <= MAX_SIZE:
+                return affine(value)
+            case ast.Call(ast.Name("min" | "max" as function), [_, _, *_] as parts, []):
+                return (minimum if function == "min" else maximum)(*map(index, parts))
+            case ast.UnaryOp(ast.USub(), operand):
+                return -index(operand)
+            case ast.BinOp(left, op, right):
+                match op, (a := index(left)).constant, (b := index(right)).constant:
+                    case ast.Add() | ast.Sub(), _, _:
+                        return a + b if isinstance(op, ast.Add) else a - b
+                    case (ast.Mult(), int(), _) | (ast.Mult(), _, int()):
+                        return b * a.offset if b.terms else a * b.offset
+                    case ast.FloorDiv() | ast.Mod(), _, int(divisor):
+                        return a % divisor if isinstance(op, ast.Mod) else a // divisor
+        raise ValueError
+
+    try:
+        return index(ast.parse(text.strip(), mode="eval").body)
+    except (MemoryError, RecursionError, SyntaxError, ValueError):
+        remedy = f"Write a sum of names and whole numbers up to {MAX_SIZE}, with *, // or % by a number."
+        raise ScheduleError(f"cannot read {text.strip()!r:.200} {where}", remedy=remedy) from None
