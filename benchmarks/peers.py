@@ -17,15 +17,15 @@ Inference = Callable[[], list[np.ndarray]]
 
 
 def onnx_runtime(model: Model, inputs: Inputs, threads: int) -> Inference:
-    return _onnx_runtime(model.path(), model.with_consts(inputs), threads, optimize=True)
+    return onnx_runtime_of(model.path(), model.with_consts(inputs), threads)
 
 
 def reference(path: Path, inputs: Inputs) -> list[np.ndarray]:
     """ONNX Runtime's results for the model as written: its fused int8 kernels saturate on some processors."""
-    return _onnx_runtime(path, inputs, threads=1, optimize=False)()
+    return onnx_runtime_of(path, inputs, optimize=False)()
 
 
-def _onnx_runtime(path: Path, inputs: Inputs, threads: int, optimize: bool) -> Inference:
+def onnx_runtime_of(path: Path | bytes, inputs: Inputs, threads: int = 1, optimize: bool = True) -> Inference:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

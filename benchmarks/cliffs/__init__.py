@@ -1,0 +1,1 @@
+"""A hunt for slow layers among seeded cases of every operator family."""
