@@ -231,3 +231,14 @@ def test_floats_count_without_any_arithmetic_between_two_of_them(text):
     assert tw.compile(model(text)).report["float_ops"] > 0
     if "MaxPool" not in text:
         assert tw.compile(model(text.replace("float", "int32"))).report["float_ops"] == 0
+
+
+def test_a_sort_costs_more_than_a_search_for_the_largest_few():
+    def cycles(count):
+        text = f"""g (float[4000] x) => (float[{count}] y, int64[{count}] at) {{
+            k = Constant<value_ints = [{count}]>()
+            y, at = TopK(x, k)
+        }}"""
+        return tw.compile(model(text), "x86-64-v3").report["predicted"]["cycles"]
+
+    assert cycles(4000) > 20 * cycles(4) > 20 * 4000

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, linear
+from tilewright.core.affine import Affine, Max, Min, linear
 from tilewright.core.intervals import Interval
 from tilewright.core.scalar import Apply, Expr, Holds, Load, Position
 from tilewright.tree.nodes import CORES, LANES, Assign, Buffer, Function, Loop, Node, Prefetch, Scope, StartCopy, Tile
@@ -186,7 +186,7 @@ class _Walk:
             trips = most = 1
         threads = min(place.threads, most) if loop.binding == CORES else 1
         steers, most = (id(tile), loop.name) in self.steering, -(-most // threads)
-        own = Trips(loop, most, most, 0, _values(loop, place), _kind(tile, loops, place))
+        own = Trips(loop, most, most, 0, _values(loop, place), _kind(tile, loops, place, most))
         variants = [place]
         if span.terms or steers:
             trips = np.maximum(0, trips) + np.zeros(len(place.weights), np.int64)
@@ -221,13 +221,15 @@ def _work(block: CodeBlock) -> float:
     return sum(operation.issued for operation in block.all_operations())
 
 
-def _kind(tile: Tile, loops: Sequence[Loop], place: _Points) -> str:
+def _kind(tile: Tile, loops: Sequence[Loop], place: _Points, most: int) -> str:
     loop = loops[0]
     if loop.binding == LANES and (tile.instruction or (len(loops) == 1 and _is_uniform(tile.body, loop.name))):
         return "lanes"
     if place.instruction:
         return "group"
-    return "unrolled" if loop.unroll and loop.binding != CORES else "rolled"
+    # The compiler sees that a loop has one iteration at most, unless both of its bounds are clamped.
+    is_clamped = all(any(isinstance(atom, Min | Max) for atom, _ in x.terms) for x in (loop.start, loop.stop))
+    return "unrolled" if (loop.unroll or (most == 1 and not is_clamped)) and loop.binding != CORES else "rolled"
 
 
 def _is_uniform(body: Node, lane: str) -> bool:

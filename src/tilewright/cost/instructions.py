@@ -77,7 +77,8 @@ class Translation:
         self.executed, self.mix, self.element = executed, mix, executed.element
         self.target, self.unit, self.issue = machine.target, machine.target.vector, machine.issue
         self.slow = dict(machine.target.arithmetic.function_cycles)
-        inside = executed.loops[len(block.loops) :]
+        self.depth = len(block.loops)
+        inside = executed.loops[self.depth :]
         self.loop = block.loops[-1].loop.name if block.loops else ""
         self.hoisted = 1 / max(1, block.loops[-1].mean) if block.loops else 1
         self.unrolled = {x.loop.name: x for x in inside if x.kind == "unrolled"}
@@ -89,6 +90,10 @@ class Translation:
         elif lanes > 1:
             self.count, self.lane, self.lanes = self.count * vector_share(block, lanes), self.loop, lanes
         self.counts_at_run_time = bool(vector and vector.short and self.rolled & vector.loop.stop.variables)
+        # An out-of-order core divides beside its other work. Copies of a loop of one iteration share a quotient.
+        self.division = SUBSCRIPT_DIVISION / (2 * self.issue.slots) if self.issue.window else SUBSCRIPT_DIVISION
+        if not self.issue.window and block.loops and block.loops[-1].most == 1:
+            self.division /= math.prod(x.most for x in block.loops if x.kind == "unrolled")
         self.width = 1 << (self.lanes - 1).bit_length()
         self.fuses, self.by_lane, self.shares_loads = False, False, True
         self.seen: dict[object, _Value] = {}
@@ -138,7 +143,9 @@ class Translation:
         constraints = (x for part in self.executed.parts if isinstance(part, Holds) for x in part.constraints)
         share = min(1, sum(self._tests(x)[1] for x in constraints)) if self.lanes > 1 and self.unrolled else 0
         mix, self.shares_loads = self.mix, not share
-        mix.branches += self.count * share
+        # A loop that runs once or not at all is a test, which unrolled copies share.
+        optional = sum(x.most == 1 and x.loop.extent is None for x in self.executed.loops[self.depth :])
+        mix.branches += self.count * share + optional * self._times({self.loop})
         if share and self.issue.slots > 1 and not self.issue.window:
             self.mix = Mix()
         self._add_statement(statement)
@@ -172,8 +179,7 @@ class Translation:
         indices = (index for element in self.executed.elements.values() for index in element.load.indices)
         for atom in {atom for index in indices if isinstance(index, Affine) for atom, _ in index.terms}:
             if isinstance(atom, FloorDiv | Mod) and self.loop in atom.value.variables and atom.divisor.bit_count() > 1:
-                count = self._times(atom.value.variables if self.issue.window else {self.loop})
-                self.mix.serial += count * SUBSCRIPT_DIVISION / (2 * self.issue.slots if self.issue.window else 1)
+                self.mix.serial += self._times({self.loop}) * self.division
 
     def _times(self, names: frozenset[str] | set[str], load: Load | None = None) -> float:
         """How often a value is computed that depends on `names`. Unrolled copies share it, and so do iterations."""

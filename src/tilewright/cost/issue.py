@@ -39,6 +39,8 @@ def issue_cycles(block: CodeBlock, machine: Machine) -> dict[str, float]:
             "loads": max((mix.loads + mix.stores) / unit.loads, mix.vector_accesses / issue.vector_accesses),
             "issue": max(mix.scalar / issue.scalar, mix.total / issue.slots),
         }
+        if block.loops and block.loops[-1].most == 1:  # It needs only a test.
+            overhead, iterations = mix.serial + block.entries * issue.branch, 0
         overhead += mix.branches * issue.branch
         cycles = max(*limits.values(), iterations - overhead) + iterations * issue.iteration + overhead
         return {max(limits, key=limits.__getitem__): cycles}
