@@ -47,7 +47,9 @@ def draw_slice(view: IterationSlice, name: str, schedule: str) -> str:
     return "\n".join([head, title, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])
 
 
-def _panel(view: IterationSlice, coordinates: Sequence[tuple[int, int]], tiled: bool, top: float) -> tuple[list[str], Position]:
+def _panel(
+    view: IterationSlice, coordinates: Sequence[tuple[int, int]], tiled: bool, top: float
+) -> tuple[list[str], Position]:
     """The drawing, and its lower right corner."""
     labels = _labels(view)
     rows, columns = (range(min(values), max(values) + 1) for values in zip(*coordinates, strict=True))

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from tilewright.choose.cpu.estimate import Cut, Nest, Operand
 from tilewright.core import scalar
+from tilewright.core.affine import var
+from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Target
 from tilewright.steps.affine_loops import Product
 from tilewright.steps.polyhedral.contraction import Contraction
@@ -66,9 +70,20 @@ def register_tile(contraction: Contraction, target: Target) -> Product:
     if not contraction.rows:
         lanes = min(lanes, *(vector.lanes(part.dtype) for part in scalar.walk(contraction.statement.value)))
         return Product(label, 1, max(1, min(chains, extent // lanes)), lanes)
-    vectors = min(4 if vector.registers >= 32 else 2, -(-extent // lanes))
-    # Besides the sums: a row of one operand, an element of the other, and a product where nothing may fuse.
-    return Product(label, max(1, min(8, (vector.registers - vectors - 2) // vectors)), vectors, lanes)
+    rows, vectors = _matrix_tile(target, contraction.statement.target.dtype.size, lanes, -(-extent // lanes))
+    return Product(label, rows, vectors, lanes)
+
+
+def _matrix_tile(target: Target, size: int, lanes: int, most_vectors: int) -> tuple[int, int]:
+    """The rows and vectors that the models' estimate ranks best, for packed operands and no ragged edge."""
+    i, j, k = map(var, "ijk")
+    packed = [Operand.of(name, axes, size, packed=True) for name, axes in (("rows", (i, k)), ("columns", (k, j)))]
+    nest = Nest(
+        target, {"i": 840, "j": 840 * lanes, "k": 256}, [*packed, Operand.of("sums", (i, j), size, True)], lanes
+    )
+    tiles = itertools.product(range(8, 0, -1), sorted({min(vectors, most_vectors) for vectors in (1, 2, 4)}))
+    found = {x: nest.estimate([Cut("j", x[1] * lanes), Cut("i", x[0]), Cut("k", 1)], "j") for x in tiles}
+    return min(found, key=lambda x: (max(found[x].registers, Machine(target).tile_registers), found[x].compute_cycles))
 
 
 def even(extent: int, wanted: int, multiple: int = 1) -> int | None:
