@@ -25,8 +25,11 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_the_manual():
-    assert run_examples("loop-nests.md")["C"].shape == (70, 70)
+def test_the_manual(capsys):
+    assert run_examples("loop-nests.md")["x"].shape == (300,)
+    assert run_examples("nest-schedules.md")["C"].shape == (70, 70)
+    printed = capsys.readouterr().out
+    assert all(block in printed for block in blocks("nest-schedules.md", "text"))
 
 
 def test_the_tutorial(capsys):

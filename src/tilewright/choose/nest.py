@@ -53,8 +53,10 @@ def with_steps(function: Function, target: Target, threads: int, steps: Sequence
                 start = Scheduled(Kernel.of(without_dead_clearing(function)), target)
                 chosen = choose_steps(start.function, target, threads, how)
                 scheduled = settled(start, chosen) if chosen else None
-        except (TooIntricate, ScheduleError) as error:
+        except TooIntricate as error:
             notice(f"{error.problems[0].what}; keeping the loops' order")
+        except ScheduleError as error:
+            notice(f"the automatic schedule of {function.name} is refused, so the loops keep their order: {error}")
         if not steps:
             return scheduled or Scheduled(Kernel.of(function), target)
     with limited_effort(f"checking the schedule of {function.name}"):

@@ -10,8 +10,8 @@ from tilewright.core.diagnostics import suggest
 from tilewright.kernel.directive import MAX_SIZE, ScheduleError
 
 
-def parse_index(text: str, names: Mapping[str, Affine], where: str) -> Affine:
-    """`names` has the value of each name that may be used. `where` ends the message about any other, as "for S0"."""
+def parse_indices(text: str, names: Mapping[str, Affine], where: str) -> tuple[Affine, ...]:
+    """Reads a list with commas. `names` has the value of each name, and `where` ends a message, as in "for S0"."""
 
     def index(node: ast.expr) -> Affine:
         match node:
@@ -36,7 +36,8 @@ def parse_index(text: str, names: Mapping[str, Affine], where: str) -> Affine:
         raise ValueError
 
     try:
-        return index(ast.parse(text.strip(), mode="eval").body)
+        whole = ast.parse(text.strip(), mode="eval").body
+        return tuple(map(index, whole.elts if isinstance(whole, ast.Tuple) else [whole]))
     except (MemoryError, RecursionError, SyntaxError, ValueError):
         remedy = f"Write a sum of names and whole numbers up to {MAX_SIZE}, with *, // or % by a number."
         raise ScheduleError(f"cannot read {text.strip()!r:.200} {where}", remedy=remedy) from None

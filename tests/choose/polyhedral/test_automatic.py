@@ -118,7 +118,7 @@ def eager(monkeypatch, caplog):
     monkeypatch.setattr(automatic, "MIN_CYCLES", 0)
     monkeypatch.setattr(sharing, "MIN_PARALLEL_CYCLES", 0)
     yield
-    assert not any("keeping the loops" in record.getMessage() for record in caplog.get_records("call"))
+    assert not any("refused" in record.getMessage() for record in caplog.get_records("call"))
 
 
 @pytest.mark.parametrize("kernel", [*(case.kernel for case in CASES), *OTHERS])

@@ -120,7 +120,7 @@ def test_automatic_schedules_and_their_accepted_edits_give_pythons_bits(seed, wr
     function = import_nest(source, arguments)
     target = TARGET if writer is nests.random_recurrence else TINY
     chosen = schedule_nest(function, target, 1 + seed // 6 % 2, Schedule().automatic(*options), "exact")
-    assert "illegal" not in caplog.text and "keeping the loops" not in caplog.text
+    assert "refused" not in caplog.text
     text, expected = str(Schedule.of([Section(steps=chosen.steps)])), nests.python_results(source, arguments)
     assert schedule_nest(function, target, 1, text, "exact").function == chosen.function
     for schedule in (text, edited(rng, text)):

@@ -2,6 +2,7 @@
 
 A buffer that is declared inside loops is a new one in each iteration, so those loops lead its subscripts. A subscript
 that depends on data touches its whole axis. What a guard reads is counted as read by each statement under it.
+Elements are told apart by where they are stored, since the rows of a line buffer share their places.
 """
 
 from __future__ import annotations
@@ -14,11 +15,15 @@ import islpy as isl
 
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, affine, var
-from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.scalar import Expr, Load, Select
-from tilewright.tree.nodes import Assign, Call, Extern, Function, Loop, Node, Scope, Tile, may_reorder
+from tilewright.kernel.directive import ScheduleError
+from tilewright.tree.layout import Layout
+from tilewright.tree.nodes import Assign, Call, Extern, Function, Loop, Node, Require, Scope, Tile, may_reorder
 from tilewright.tree.polyhedra import IslMap, IslSet, Space
 from tilewright.tree.printer import format_tree
+
+_Arrays = Mapping[str, tuple[str, int, Layout | None]]
+"""For each buffer: its name in isl, how many loops are outside its declaration, and its layout if it is local."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -26,20 +31,20 @@ class AccessRelation:
     element: Load
     is_write: bool
     relation: IslMap
-    """From iterations to elements."""
+    """It maps iterations to elements."""
     private: int
     """How many loops are outside the buffer's declaration."""
 
     @property
     def array(self) -> str:
-        """In isl. Two declarations of one name are two arrays."""
+        """The array's name in isl. Two declarations of one name are two arrays."""
         return str(self.relation.get_tuple_name(isl.dim_type.out))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Statement:
     name: str
-    """In isl."""
+    """Its name in isl."""
     node: Assign
     loops: tuple[Loop, ...]
     guards: tuple[Expr, ...]
@@ -56,7 +61,7 @@ class Statement:
         return bool(node.combiner) and (may_reorder(node.float_mode) or not node.target.dtype.is_float)
 
     def times(self, depth: int) -> IslMap:
-        """From iterations to times, which run in lexicographic order. `depth` is the most loops around a statement."""
+        """Maps iterations to times, which run in lexicographic order. `depth` is the most loops around a statement."""
         times = [affine(self.path[0])]
         for loop, number in zip(self.loops, self.path[1:], strict=True):
             times += [var(loop.name) * (1 if loop.step > 0 else -1), affine(number)]
@@ -68,9 +73,9 @@ class Statement:
 
 
 def statements_of(function: Function, prefix: str = "S") -> list[Statement]:
-    """In program order."""
+    """The statements in program order."""
     found: list[Statement] = []
-    arrays = {buffer.name: (f"A{position}", 0) for position, buffer in enumerate(function.parameters)}
+    arrays: _Arrays = {buffer.name: (f"A{position}", 0, None) for position, buffer in enumerate(function.parameters)}
     numbers = iter(range(len(arrays), 1 << 62))
 
     def visit(
@@ -79,7 +84,7 @@ def statements_of(function: Function, prefix: str = "S") -> list[Statement]:
         guards: tuple[Expr, ...],
         path: tuple[int, ...],
         space: Space,
-        arrays: Mapping[str, tuple[str, int]],
+        arrays: _Arrays,
     ) -> None:
         match node:
             case Tile(inner, body):
@@ -87,7 +92,10 @@ def statements_of(function: Function, prefix: str = "S") -> list[Statement]:
                     body, loops + inner, guards, (*path, *(next(numbers) for _ in inner)), space.inside(*inner), arrays
                 )
             case Scope(children, buffers, guard):
-                arrays = {**arrays, **{buffer.name: (f"A{next(numbers)}", len(loops)) for buffer in buffers}}
+                arrays = {
+                    **arrays,
+                    **{buffer.name: (f"A{next(numbers)}", len(loops), buffer.layout) for buffer in buffers},
+                }
                 if guard is not None:
                     guards, space = (*guards, guard), space.where(guard)
                 for child in children:
@@ -97,23 +105,26 @@ def statements_of(function: Function, prefix: str = "S") -> list[Statement]:
                 references = tuple(_references(node, guards, name, space, arrays))
                 place = (*path, next(numbers))
                 found.append(Statement(name, node, loops, guards, place, space, space.points(name), references))
-            case Call() | Extern():
-                where = node.origin[0] if node.origin else function.name
-                raise TilewrightError("loops around outside code or a call cannot be rescheduled", where)
+            case Call() | Extern() | Require() if loops or not isinstance(node, Require):
+                what = "loops around outside code, a call or a check of data cannot be rescheduled"
+                raise ScheduleError(what, node.origin[0] if node.origin else function.name)
 
     visit(function.body, (), (), (), Space(function.symbols), arrays)
     return found
 
 
 def _references(
-    node: Assign, guards: Sequence[Expr], name: str, space: Space, arrays: Mapping[str, tuple[str, int]]
+    node: Assign, guards: Sequence[Expr], name: str, space: Space, arrays: _Arrays
 ) -> Iterator[AccessRelation]:
     sources = [node.value, *guards, *((node.target,) if node.combiner else scalar.children(node.target))]
     read = dict.fromkeys(found for source in sources for found in _loads(source, space))
     domains = functools.cache(lambda where: where.points(name))
     for element, where, is_write in (*((*found, False) for found in read), (node.target, space, True)):
-        array, private = arrays[element.buffer]
-        indices = [*map(var, space.variables[:private]), *element.indices]
+        array, private, layout = arrays[element.buffer]
+        indices = [
+            *map(var, space.variables[:private]),
+            *(layout.locate(element.indices) if layout else element.indices),
+        ]
         relation = space.mapping([index if isinstance(index, Affine) else affine(0) for index in indices], name, array)
         for position, index in enumerate(indices):
             if not isinstance(index, Affine):
@@ -162,7 +173,7 @@ def earlier(a: Statement, b: Statement) -> IslMap:
 
 
 def union(relations: Iterable[IslMap]) -> IslMap:
-    """As an `isl.UnionMap`."""
+    """The relations as one `isl.UnionMap`."""
     return functools.reduce(lambda a, b: a.union(b), relations, isl.UnionMap("{ }"))
 
 

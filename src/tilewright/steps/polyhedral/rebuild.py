@@ -13,7 +13,7 @@ from tilewright.core.names import Namer
 from tilewright.core.scalar import Expr, holds
 from tilewright.kernel.directive import MAX_UNROLL, Directive, ScheduleError
 from tilewright.steps.affine_loops import Loops, Product, Transform
-from tilewright.steps.indices import parse_index
+from tilewright.steps.indices import parse_indices
 from tilewright.steps.ordering import TileLoops
 from tilewright.steps.polyhedral.contraction import find_contraction, find_product
 from tilewright.steps.polyhedral.generate import Leaf, LoopPlan, NewLoop, generate
@@ -62,7 +62,9 @@ def _own_names(unit: Unit) -> dict[str, Affine]:
 
 
 def _value(text: str, names: Mapping[str, Affine], unit: Unit) -> Affine:
-    value = parse_index(text, names, f"for {unit.label}")
+    if len(values := parse_indices(text, names, f"for {unit.label}")) != 1:
+        raise ScheduleError(f"{text.strip()!r} is not one value")
+    (value,) = values
     if max(map(abs, interval(value, ranges_inside(unit.loops, dict(unit.space.symbols))))) >= 1 << 31:
         raise ScheduleError(f"{text.strip()} can pass the limit of 32 bits", remedy="Use smaller factors.")
     return value

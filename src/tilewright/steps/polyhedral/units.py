@@ -13,7 +13,6 @@ import islpy as isl
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, var
 from tilewright.core.scalar import Expr, Holds
-from tilewright.kernel.directive import ScheduleError
 from tilewright.steps.polyhedral.dependences import Dependence, direct_dependences
 from tilewright.steps.polyhedral.expansion import hoist_buffers, is_straight
 from tilewright.steps.polyhedral.model import statements_of, union
@@ -117,8 +116,6 @@ def open_nest(function: Function) -> OpenNest:
 @functools.lru_cache(maxsize=1)
 def _analysed(function: Function, identity: int) -> tuple[OpenNest, str]:
     requirements = tuple(node for node in traversal.walk(function.body) if isinstance(node, Require))
-    if any(traversal.free_variables(node) - dict(function.symbols).keys() for node in requirements):
-        raise ScheduleError("loops that check their data cannot be rescheduled")
     body, hoisted = hoist_buffers(function)
     opened = replace(function, parameters=(*function.parameters, *hoisted), body=body)
     units, projections, statements = list[Unit](), list[IslMap](), statements_of(opened)
