@@ -145,7 +145,7 @@ def smooth_some(A, B, n):
             B[i, j] = A[i - 1, j]
 
 
-@pytest.mark.parametrize(("function", "extra", "copied"), [(smooth, {}, 38 * 3 * 50 * 4), (smooth_some, {"n": 9}, 0)])
+@pytest.mark.parametrize(("function", "extra", "copied"), [(smooth, {}, 38 * 2 * 50 * 4), (smooth_some, {"n": 9}, 0)])
 def test_what_a_loop_nest_stages_in_the_scratchpad_is_copied_if_the_count_is_known(function, extra, copied):
     inputs = {"A": np.arange(2000, dtype=np.float32).reshape(40, 50), "B": np.zeros((40, 50), np.float32), **extra}
     schedule = tw.Schedule().stage("A", "i", memory="SRAM")

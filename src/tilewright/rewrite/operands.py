@@ -63,8 +63,7 @@ def operand_copy(
     """
     indices = [index for index in read.load.indices if isinstance(index, Affine)]
     box = [interval(index, formula.ranges) for index in indices]
-    stored = [int(variable[1:]) for index in source.stored.indices for variable in index.variables]
-    order = sorted(dict.fromkeys(stored), key=lambda position: position == last)
+    order = sorted(source.order, key=lambda position: position == last)
     shape = tuple(high - low + 1 for low, high in box)
     # The loops are named after the reader's, and so are free of theirs wherever the copy is moved.
     own, namer = dict(formula.axes), Namer()

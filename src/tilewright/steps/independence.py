@@ -34,7 +34,7 @@ def is_reduction(touched: Sequence[Access]) -> bool:
     return may_reorder(node.float_mode) or not node.target.dtype.is_float or node.combiner in ("min", "max")
 
 
-def _is_elementwise(touched: Sequence[Access]) -> bool:
+def is_elementwise(touched: Sequence[Access]) -> bool:
     """Whether one injective statement, or copies of it, touches only the element that it writes."""
     owners = {
         x.node.label if isinstance(x.node, Assign) and x.node.injective and x.element == x.node.target else None
@@ -60,7 +60,7 @@ def carried_by(
     if next(loop for loop in loops if loop.name == name).extent == 1:
         return None
     for buffer, touched in shared_writes(body, loops).items():
-        if _is_elementwise(touched) or (reductions and is_reduction(touched)):
+        if is_elementwise(touched) or (reductions and is_reduction(touched)):
             continue
         if not _separates(name, touched, buffers[buffer], ranges):
             return f"iterations of {name} may touch the same element of {buffer}"

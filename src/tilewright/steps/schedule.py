@@ -64,7 +64,7 @@ def directives() -> dict[str, type[Directive]]:
     kinds: list[type[Directive]] = [Directive]
     for kind in kinds:
         kinds += kind.__subclasses__()
-    return {kind.word(): kind for kind in kinds if not kind.__subclasses__()}
+    return {kind.word(): kind for kind in kinds if not kind.__subclasses__() and kind.__name__[0] != "_"}
 
 
 @dataclass(frozen=True, slots=True)

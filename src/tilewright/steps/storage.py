@@ -5,22 +5,24 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.core.affine import Affine, affine, maximum, minimum, var
+from tilewright.core.affine import Affine, maximum, minimum, var
 from tilewright.core.diagnostics import suggest
 from tilewright.core.intervals import Ranges, simplify
 from tilewright.core.names import Namer
-from tilewright.core.scalar import Load
 from tilewright.hardware.target import Memory, Target
-from tilewright.kernel.directive import Extent, Name, ScheduleError
+from tilewright.kernel.directive import Count, Extent, Name, ScheduleError
+from tilewright.kernel.window import Window, window
+from tilewright.steps.independence import is_elementwise
 from tilewright.steps.layouts import read_layout
 from tilewright.steps.step import Site, Step, change_loops, declared, fresh_name, labels
+from tilewright.steps.transfers import padding, transfer
 from tilewright.tree.layout import Layout
-from tilewright.tree.nodes import REGISTERS, Assign, Buffer, Function, Loop, Node, Scope, Tile, nest
-from tilewright.tree.regions import Access, Region, Span, accesses, footprint, ranges_inside
+from tilewright.tree.nodes import REGISTERS, Assign, Buffer, Function, Loop, Node, Prefetch, Scope, Tile, nest
+from tilewright.tree.regions import Span, accesses, ranges_inside
 from tilewright.tree.traversal import (
     declarations,
     local_buffers,
-    map_loads,
+    map_own_expressions,
     read_buffers,
     rewrite,
     substitute,
@@ -32,45 +34,14 @@ from tilewright.tree.traversal import (
 MAX_STAGED_BYTES = 1 << 31
 
 
-def _window(
-    region: Region, buffer: Buffer, ranges: Ranges, axes: Sequence[int] | None = None
-) -> tuple[Region, tuple[int, ...]]:
-    """The part to keep and its largest shape. An axis is kept whole unless it is in `axes` and a part is smaller."""
-    spans = tuple(
-        span if span.size(ranges) < extent and (axes is None or p in axes) else Span(affine(0), affine(extent - 1))
-        for p, (span, extent) in enumerate(zip(region, buffer.shape, strict=True))
-    )
-    return spans, tuple(span.size(ranges) for span in spans)
-
-
 def _loop_within(loop: Loop, span: Span, origin: Affine, ranges: Ranges) -> Loop:
     """Runs over the loop's values that lie in the span, counted from `origin`."""
     start, stop = maximum(loop.start, span.first) - origin, minimum(loop.stop, span.last + 1) - origin
     return replace(loop, start=simplify(maximum(start), ranges), stop=simplify(minimum(stop), ranges))
 
 
-def _unclipped(region: Region, touched: Sequence[Access], buffer: Buffer, ranges: Ranges) -> Region:
-    """Where clipped loops make the start of an axis a `max`, a span of the same size with a linear start."""
-    if all(isinstance(atom, str) for span in region for atom, _ in span.first.terms):
-        return region
-
-    def widest(access: Access) -> Access:
-        inside = ranges_inside(access.loops, ranges)
-        loops = (Loop(x.name, affine(inside[x.name][0]), affine(inside[x.name][1] + 1)) for x in access.loops)
-        return replace(access, loops=tuple(loops))
-
-    spans = zip(footprint(map(widest, touched), buffer, ranges) or region, region, strict=True)
-    return tuple(wide if wide.first != x.first and wide.size(ranges) <= x.size(ranges) else x for wide, x in spans)
-
-
-def _redirect(node: Node, source: str, target: str, region: Region) -> Node:
-    def shifted(load: Load) -> Load:
-        if load.buffer != source:
-            return load
-        indices = (i - span.first if isinstance(i, Affine) else i for i, span in zip(load.indices, region, strict=True))
-        return Load(target, tuple(indices), load.dtype)
-
-    return map_loads(node, shifted)
+def _redirect(node: Node, part: Window, name: str) -> Node:
+    return rewrite(node, lambda x: map_own_expressions(x, lambda expr: part.inside(expr, name)))
 
 
 def _inside(site: Site) -> tuple[Node, Ranges]:
@@ -78,10 +49,10 @@ def _inside(site: Site) -> tuple[Node, Ranges]:
     return nest(site.after, site.tile.body), ranges_inside((*site.before, site.loop), site.ranges)
 
 
-def _prepend(body: Node, first: Sequence[Node], buffer: Buffer, last: Sequence[Node] = ()) -> Scope:
+def _prepend(body: Node, first: Sequence[Node], buffers: tuple[Buffer, ...], last: Sequence[Node] = ()) -> Scope:
     if isinstance(body, Scope) and body == Scope(body.children, body.buffers) and len(labels(body)) > 1:
-        return replace(body, children=(*first, *body.children, *last), buffers=(buffer, *body.buffers))
-    return Scope((*first, body, *last), (buffer,))
+        return replace(body, children=(*first, *body.children, *last), buffers=(*buffers, *body.buffers))
+    return Scope((*first, body, *last), buffers)
 
 
 @dataclass(frozen=True)
@@ -90,6 +61,10 @@ class Stage(Step):
 
     With no loop, it is done once around the whole function. `memory` is one of the target's, or `registers`. The copies
     are statements labelled `name` and `name_back`, in loops `name_0`, `name_1` and so on, one for each axis.
+
+    With `fill`, the buffer holds the array's padding too, and its readers test no bounds. With `copies`, the copy
+    engine fills the buffer, and 2 makes it a double buffer. Without a `layout`, it keeps the order of the array's
+    axes, and leaves out the rows that a stride skips.
     """
 
     array: Name
@@ -98,6 +73,8 @@ class Stage(Step):
     memory: str = ""
     layout: str = ""
     name: Name = ""
+    fill: bool = False
+    copies: Count | None = None
 
     def expand(self, function: Function, target: Target) -> Sequence[Step]:
         levels = {level.name.lower(): level for level in target.memories}
@@ -108,42 +85,71 @@ class Stage(Step):
             raise ScheduleError(f"the target {target.name} has no memory {self.memory!r}", remedy=remedy)
         # A cache cannot be addressed: a buffer that is small enough, and in use, stays there.
         level = memory.name if memory and (memory is registers or memory.kind == "scratchpad") else ""
-        step = replace(self, memory=level, name=self.name or fresh_name(function, f"{self.array}_staged"))
-        size = max(x.bytes for x in local_buffers(step.rewrite(function).body) if x.name == step.name)
-        if size > (limit := (memory and memory.size) or MAX_STAGED_BYTES):
-            what = f"{step.name} takes {size} bytes, over the limit of {limit} for {self.memory or 'a staged buffer'}"
-            raise ScheduleError(what, remedy="Stage it at an inner loop, or make the tiles smaller.")
-        return (step,)
+        if self.copies and (self.copies > 2 or level in ("", REGISTERS)):
+            raise ScheduleError("the copy engine fills 1 or 2 copies in a scratchpad", remedy="Leave out copies.")
+        name, limit = self.name or fresh_name(function, f"{self.array}_staged"), memory and memory.size
+        return (_Staging(replace(self, memory=level, name=name), limit or MAX_STAGED_BYTES, target.vector.bytes),)
+
+
+@dataclass(frozen=True)
+class _Staging(Step):
+    """A `Stage` with what it needs to know of the target."""
+
+    step: Stage
+    limit: int
+    vector_bytes: int
 
     def rewrite(self, function: Function) -> Function:
-        source = declared(function, self.array)
-        if self.name in declarations(function):
-            raise ScheduleError(f"the name {self.name!r} is already in use", remedy="Choose another.")
-        if not self.loop:
-            return replace(function, body=self._staged(function.body, source, dict(function.symbols)))
+        step, source = self.step, declared(function, self.step.array)
+        if step.name in declarations(function):
+            raise ScheduleError(f"the name {step.name!r} is already in use", remedy="Choose another.")
 
         def stage(site: Site) -> Node:
             body, ranges = _inside(site)
-            return site.around((*site.before, site.loop), self._staged(body, source, ranges))
+            return site.around((*site.before, site.loop), self._staged(body, source, ranges, function))
 
-        return change_loops(function, self.loop, self.of, stage)
+        if step.loop:
+            return change_loops(function, step.loop, step.of, stage)
+        return replace(function, body=self._staged(function.body, source, dict(function.symbols), function))
 
-    def _staged(self, body: Node, source: Buffer, ranges: Ranges) -> Node:
-        touched = footprint(accesses(body), source, ranges)
-        if touched is None:
-            raise ScheduleError(f"{self.array} is not used inside {self.loop or 'the function'}")
-        region, shape = _window(touched, source, ranges)
-        local = Buffer(self.name, source.dtype, shape, level=self.memory)
-        local = replace(local, layout=read_layout(self.layout, local)) if self.layout else local
-        whole = (Loop.over(f"{self.name}_{p}", extent) for p, extent in enumerate(source.shape))
-        loops = [_loop_within(loop, span, span.first, ranges) for loop, span in zip(whole, region, strict=True)]
-        near = local.at(*(var(loop.name) for loop in loops))
-        far = source.at(*(var(loop.name) + span.first for loop, span in zip(loops, region, strict=True)))
-        fill = nest(loops, Assign(near, far, label=self.name, injective=True))
-        drain = (
-            [nest(loops, Assign(far, near, label=f"{self.name}_back"))] if source.name in written_buffers(body) else []
+    def _staged(self, body: Node, source: Buffer, ranges: Ranges, function: Function) -> Node:
+        step, touched = self.step, [x for x in accesses(body) if x.element.buffer == source.name]
+        part = window(touched, source, ranges, fill=step.fill, compact=not step.layout)
+        if part is None or source in local_buffers(body):
+            where = step.loop or "the function"
+            raise ScheduleError(f"{step.array} is {'declared' if part else 'not used'} inside {where}")
+        layout = source.layout and Layout.ordered(part.shape, source.order)
+        local = Buffer(
+            step.name, source.dtype, part.shape, layout, step.memory, step.copies or 1, None, source.constant
         )
-        return _prepend(_redirect(body, source.name, self.name, region), [fill], local, drain)
+        if step.layout and not all(isinstance(x.node, Assign | Prefetch) for x in touched):
+            raise ScheduleError(f"{step.array} is given to outside code, which needs it row-major")
+        local = replace(local, layout=read_layout(step.layout, local)) if step.layout else local
+        if not all(local.stored.can_locate(x.element.indices) for x in touched):
+            raise ScheduleError(f"an axis of {step.array} is chosen by data, so it cannot be cut into blocks")
+        if local.bytes > self.limit:
+            what = f"{step.name} takes {local.bytes} bytes, over the limit of {self.limit} for "
+            remedy = "Stage it at an inner loop, or make the tiles smaller."
+            raise ScheduleError(what + (step.memory or "a staged buffer"), remedy=remedy)
+        guarded = (x for x in walk(body) if isinstance(x, Scope) and x.guard is not None)
+        overwritten = part.overwritten and not any(source.name in written_buffers(x) for x in guarded)
+        body, result, by_engine = _redirect(body, part, local.name), local, bool(step.copies)
+        first = padding(part, local, ranges, self.vector_bytes)
+        if not overwritten or len(touched) > 1:
+            first.append(transfer(part, local, ranges, False, by_engine))
+        # An array that is updated in place can arrive and leave at the same time only in separate buffers.
+        adds = any(isinstance(x.node, Assign) and x.node.combiner for x in touched)
+        if step.copies == 2 and overwritten and len(touched) > 1 and is_elementwise(touched) and not adds:
+            result = replace(local, name=fresh_name(function, f"{local.name}_out"))
+            body = rewrite(body, lambda x: _with_target(x, local.name, result.name))
+        last = [transfer(part, result, ranges, True, by_engine)] if part.written else []
+        return _prepend(body, first, tuple(dict.fromkeys([local, result])), last)
+
+
+def _with_target(node: Node, old: str, new: str) -> Node:
+    if isinstance(node, Assign) and node.target.buffer == old:
+        return replace(node, target=replace(node.target, buffer=new))
+    return node
 
 
 @dataclass(frozen=True)
@@ -181,16 +187,12 @@ class ComputeAt(Step):
 
         def place(site: Site) -> Node:
             body, ranges = _inside(site)
-            touched = [access for access in accesses(body) if access.element.buffer == buffer.name]
-            needed = footprint(touched, buffer, ranges)
-            if needed is None:
+            if (part := window(accesses(body), buffer, ranges, axes=self.axes)) is None:
                 raise ScheduleError(f"{self.array} is not read inside {self.loop}")
-            region, shape = _window(_unclipped(needed, touched, buffer, ranges), buffer, ranges, self.axes)
-            layout = buffer.layout and _shrunk(buffer.layout, buffer.shape, shape)
-            producer = _restricted(producers[0], buffer, region, needed, ranges)
-            moved = (_redirect(node, buffer.name, buffer.name, region) for node in (body, producer))
-            local = replace(buffer, shape=shape, layout=layout)
-            return site.around((*site.before, site.loop), _prepend(next(moved), [next(moved)], local))
+            layout = buffer.layout and _shrunk(buffer.layout, buffer.shape, part.shape)
+            moved = (_redirect(node, part, buffer.name) for node in (body, _restricted(producers[0], part, ranges)))
+            local = replace(buffer, shape=part.shape, layout=layout)
+            return site.around((*site.before, site.loop), _prepend(next(moved), [next(moved)], (local,)))
 
         result = change_loops(without, self.loop, self.of, place)
         if _read_outside(result.body, buffer.name):
@@ -226,21 +228,22 @@ def _read_outside(node: Node, name: str) -> bool:
     return name in read_buffers(rewrite(node, without_owners))
 
 
-def _restricted(producer: Node, buffer: Buffer, region: Region, needed: Region, ranges: Ranges) -> Node:
-    """The producer for the `needed` part of a region, with none of its loops named like those that it moves into."""
+def _restricted(producer: Node, part: Window, ranges: Ranges) -> Node:
+    """The producer for what is needed of a window, with none of its loops named like those that it moves into."""
+    buffer = part.source
     stores = {store.indices for node in walk(producer) for store in writes(node) if store.buffer == buffer.name}
     band = producer.loops if isinstance(producer, Tile) else ()
     own = {loop.name for loop in band}
     limited: dict[str, tuple[Loop, Span, Affine]] = {}
-    for position, (span, extent) in enumerate(zip(region, buffer.shape, strict=True)):
-        if span != Span(affine(0), affine(extent - 1)):
+    for position in range(len(buffer.shape)):
+        if not part.is_whole(position):
             names = {index.variable if isinstance(index := store[position], Affine) else None for store in stores}
             loop = next((loop for loop in band if {loop.name} == names), None)
             if loop is None or loop.step != 1 or own & (loop.start.variables | loop.stop.variables):
                 raise ScheduleError(
                     f"no outer loop of the nest that makes {buffer.name} runs along its axis {position}"
                 )
-            limited[loop.name] = loop, needed[position], span.first
+            limited[loop.name] = loop, part.needed[position], part.origin[position]
     inner = [loop.name for node in walk(producer) if isinstance(node, Tile) for loop in node.loops]
     namer = Namer([*ranges, *inner])
     names_now = {name: namer(name) if name in ranges else name for name in dict.fromkeys(inner)}

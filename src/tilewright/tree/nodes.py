@@ -54,6 +54,12 @@ class Buffer:
         return self.layout or Layout.ordered(self.shape)
 
     @property
+    def order(self) -> list[int]:
+        """Its axes as they are stored, outermost first. A blocked axis counts where its last part is."""
+        parts = [int(name[1:]) for index in self.stored.indices for name in sorted(index.variables)]
+        return list(dict.fromkeys(reversed([*range(len(self.shape)), *parts])))[::-1]
+
+    @property
     def bytes(self) -> int:
         return math.prod(self.layout.shape if self.layout else self.shape) * self.dtype.size * self.copies
 

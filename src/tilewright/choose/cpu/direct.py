@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -31,14 +31,14 @@ from tilewright.tree.traversal import leaves, walk
 UNROLLED_TAPS = 49
 
 
-class _Vectors(NamedTuple):
+class Vectors(NamedTuple):
     """How a reduction uses the vector unit."""
 
     along: str = ""
     instruction: str = ""
 
 
-def _with_operands(start: Scheduled, machine: Machine) -> tuple[Scheduled, dict[str, _Vectors]]:
+def with_operands(start: Scheduled, machine: Machine) -> tuple[Scheduled, dict[str, Vectors]]:
     """Applies the rewrites that suit each reduction. Also gives each one's vectors, by its label."""
     kernel, scheduled, vectors = start.kernel, start, {}
     reassociate = may_reorder(kernel.float_mode)
@@ -46,13 +46,13 @@ def _with_operands(start: Scheduled, machine: Machine) -> tuple[Scheduled, dict[
     for stage in (stage for stage in kernel.stages if stage.formula.reduction):
         along, label = vector_axis(stage, kernel.buffers, machine, reassociate), stage.label
         if grouped := with_dot_product(scheduled, stage, along):
-            scheduled, vectors[label] = grouped[0], _Vectors(grouped[1].loop, grouped[1].instruction)
+            scheduled, vectors[label] = grouped[0], Vectors(grouped[1].loop, grouped[1].instruction)
             continue
         scheduled = scheduled.then(*operand_copies(scheduled.kernel, stage, along, machine))
         parts = may_split and deep_sum_parts(scheduled.kernel, scheduled.kernel.stages[-1], along, machine)
         if parts and (split := scheduled.attempt(parts)):
             scheduled, label = split, split.kernel.stages[-2].label
-        vectors[label] = _Vectors(along)
+        vectors[label] = Vectors(along)
     return scheduled, vectors
 
 
@@ -82,7 +82,7 @@ def least_scratch(kernel: Kernel, machine: Machine) -> float:
 
     It is infinite if the stages cannot be fused.
     """
-    kernel = _with_operands(Scheduled(kernel, machine.target), machine)[0].kernel
+    kernel = with_operands(Scheduled(kernel, machine.target), machine)[0].kernel
     if not _is_fused(kernel):
         return math.inf if kernel.intermediates else 0
     sharing = choose_sharing(kernel, machine, _work(kernel, machine))
@@ -90,17 +90,30 @@ def least_scratch(kernel: Kernel, machine: Machine) -> float:
 
 
 def schedule_direct(start: Scheduled, machine: Machine, variant: Variant | None = None) -> Candidate:
-    scheduled, vectors = _with_operands(start, machine)
+    scheduled, vectors = with_operands(start, machine)
     label = start.kernel.stages[-1].label
     if label in vectors and scatters_bytes(start.kernel, vectors[label].along, machine):
-        scheduled, vectors = _with_operands(start.then(TransposeOutput(vectors[label].along, label)), machine)
-    kernel, cycles, tiles = scheduled.kernel, 0.0, dict[Variant, float]()
-    if fused := _is_fused(kernel):
+        scheduled, vectors = with_operands(start.then(TransposeOutput(vectors[label].along, label)), machine)
+    cycles = 0.0
+    if fused := _is_fused(scheduled.kernel):
         scheduled, cycles = _with_shared_loops(scheduled, machine)
     elif machine.target.caches:
         scheduled = scheduled.attempt(JoinPixels()) or scheduled
+    return schedule_stages(Candidate(scheduled, cycles), machine, vectors, fused, variant)
+
+
+def schedule_stages(
+    start: Candidate,
+    machine: Machine,
+    vectors: Mapping[str, Vectors],
+    fused: bool = True,
+    variant: Variant | None = None,
+    fixed: tuple[str, ...] = (),
+) -> Candidate:
+    """Tiles each stage where it stands, inside the loops `fixed`. Unless `fused`, operands are copied by blocks."""
+    scheduled, kernel, cycles, tiles = start.scheduled, start.scheduled.kernel, start.cycles, dict[Variant, float]()
     for position, stage in reversed(list(enumerate(kernel.stages))):
-        if not (roles := classify(scheduled, stage.label)):
+        if not (roles := classify(scheduled, stage.label, fixed)):
             continue
         threaded = _is_threaded(scheduled.function, stage.label)
         local = replace(machine, threads=1) if threaded else machine
@@ -123,10 +136,10 @@ def _with_shared_loops(scheduled: Scheduled, machine: Machine) -> tuple[Schedule
 
 
 def _schedule_stage(
-    roles: LoopRoles, machine: Machine, vectors: _Vectors | None, copies: Sequence[str], variant: Variant | None
+    roles: LoopRoles, machine: Machine, vectors: Vectors | None, copies: Sequence[str], variant: Variant | None
 ) -> Candidate:
     """Tries the recipes that suit the stage in turn. `vectors` is None for a reduction that a rewrite has added."""
-    along, instruction = vectors or _Vectors()
+    along, instruction = vectors or Vectors()
     if roles.update is None:
         return schedule_pointwise(roles, machine)
     found = None

@@ -40,9 +40,11 @@ class LoopRoles:
     buffers: Mapping[str, Buffer]
     repeats: int
     """The iterations of the loops around it, which it shares with other stages."""
+    fixed: tuple[str, ...] = ()
+    """The loops that count as around it, even if it has them to itself."""
 
     def then(self, *steps: Step) -> LoopRoles:
-        roles = classify(self.scheduled.then(*steps), self.label) if steps else self
+        roles = classify(self.scheduled.then(*steps), self.label, self.fixed) if steps else self
         assert roles
         return roles
 
@@ -77,7 +79,7 @@ class LoopRoles:
         return Operand.of(load.buffer, indices or [Affine()], buffer.dtype.size, written, constant, level)
 
 
-def classify(scheduled: Scheduled, label: str) -> LoopRoles | None:
+def classify(scheduled: Scheduled, label: str, fixed: tuple[str, ...] = ()) -> LoopRoles | None:
     """None if the stage has no iterations."""
     function = scheduled.function
     node: Node = function.body
@@ -90,9 +92,11 @@ def classify(scheduled: Scheduled, label: str) -> LoopRoles | None:
     own = node.loops if isinstance(node, Tile) else ()
     statements = [(op, loops[len(own) :]) for op, loops in leaves(node) if isinstance(op, Assign)]
     update, steps = next(((op, loops) for op, loops in statements if op.combiner), (None, ()))
+    outer += (loop for loop in own if loop.name in fixed)
+    own, store = tuple(loop for loop in own if loop.name not in fixed), statements[-1][0]
     ranges = ranges_inside((*outer, *own, *steps), dict(function.symbols))
     repeats = math.prod(interval(trip_count(loop), ranges)[1] for loop in outer)
-    return LoopRoles(scheduled, label, own, steps, update, statements[-1][0], ranges, declarations(function), repeats)
+    return LoopRoles(scheduled, label, own, steps, update, store, ranges, declarations(function), repeats, fixed)
 
 
 def can_collapse(roles: LoopRoles, outer: Loop, inner: Loop, loads: Iterable[Load], exprs: Iterable[Expr]) -> bool:
