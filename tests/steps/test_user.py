@@ -125,6 +125,18 @@ def test_the_suggested_repair_works(kernel, step, repair):
     scheduled(kernel, f"{repair}.{step}")
 
 
+def test_a_refusal_finds_its_two_iterations_where_a_part_of_the_dependence_is_empty():
+    def sweeps(x, A, n: int):
+        for j in range(1, n):
+            for i in range(j):
+                for k in range(1, n):
+                    x[i] += A[i, k + 1] * x[k]
+
+    function = import_nest(sweeps, {"x": np.zeros(64), "A": np.zeros((64, 64)), "n": 9})
+    with pytest.raises(tw.TilewrightError, match=r"S0\(j=1, i=0, k=1\) writes x\[0\].*with n=3"):
+        schedule_nest(function, TARGET, 2, "parallel('j')", "exact")
+
+
 def test_only_fast_mode_reorders_a_sum():
     for step in ("reverse('j')", "vectorize('j')"):
         with pytest.raises(tw.TilewrightError, match="dependence on total"):

@@ -60,7 +60,7 @@ class Space:
     variables: tuple[str, ...] = ()
     constraints: tuple[str, ...] = ()
     exact: bool = True
-    """False under a guard that depends on data: then only some of these iterations run."""
+    """It is false under a guard that depends on data: then only some of these iterations run."""
 
     def inside(self, *loops: Loop) -> Space:
         space = self
@@ -135,14 +135,14 @@ class Space:
         return isl.Set(f"{self._head(name)} : {' and '.join([*ranges, *self.constraints]) or 'true'} }}").coalesce()
 
     def mapping(self, values: Iterable[Affine], source: str = "", target: str = "") -> IslMap:
-        """From every point, inside the bounds or not, to `values`."""
+        """The map from every point, inside the bounds or not, to `values`."""
         texts = [self.text(value) for value in values]
         outputs = [f"o{position}" for position in range(len(texts))]
         equations = " and ".join(f"{output} = {text}" for output, text in zip(outputs, texts, strict=True))
         return isl.Map(f"{self._head(source)} -> {target}[{', '.join(outputs)}] : {equations or 'true'} }}")
 
     def from_isl(self, value: Any) -> Affine:
-        """An `isl.Aff` over these variables. A rational one is rounded down."""
+        """Converts an `isl.Aff` over these variables. A rational one is rounded down."""
         denominator: int = value.get_denominator_val().to_python()
         value = value.scale_val(denominator)
         kind = isl.dim_type
@@ -181,6 +181,13 @@ def is_affine(guard: Expr) -> bool:
     return isinstance(guard, Holds | Const)
 
 
+def axis_range(points: IslSet, axis: int) -> Interval:
+    """The least and the greatest value along an axis of a set that is bounded and not empty."""
+    # isl counts an empty piece of a union as the value 0, so each piece is asked by itself.
+    pieces = [isl.Set.from_basic_set(piece) for piece in points.get_basic_sets() if not piece.is_empty()]
+    return min(x.dim_min_val(axis).to_python() for x in pieces), max(x.dim_max_val(axis).to_python() for x in pieces)
+
+
 def first_point(points: IslSet) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The symbols and the coordinates of one point of a set, as small and as early as can be."""
     kind = isl.dim_type
@@ -190,7 +197,7 @@ def first_point(points: IslSet) -> tuple[tuple[int, ...], tuple[int, ...]]:
     for position in range(flat.dim(kind.set)):
         if position < count and not (natural := flat.lower_bound_val(kind.set, position, 0)).is_empty():
             flat = natural
-        values.append(flat.dim_min_val(position).to_python())
+        values.append(axis_range(flat, position)[0])
         flat = flat.fix_val(kind.set, position, values[-1])
     return tuple(values[:count]), tuple(values[count:])
 

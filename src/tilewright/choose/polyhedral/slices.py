@@ -12,7 +12,7 @@ from tilewright.steps.polyhedral.dependences import direct_dependences
 from tilewright.steps.polyhedral.model import Statement, statements_of
 from tilewright.steps.polyhedral.units import typical_symbols
 from tilewright.tree.nodes import Function
-from tilewright.tree.polyhedra import IslSet
+from tilewright.tree.polyhedra import IslSet, axis_range
 
 ROWS, COLUMNS = 10, 24
 """The slice is cut off after so many iterations."""
@@ -89,8 +89,8 @@ def _windows(
             for s, x in windows.items()
             if name in s.space.variables and not x.is_empty()
         }
-        low = min((windows[s].dim_min_val(axis).to_python() for s, axis in holders.items()), default=0)
-        high = max((windows[s].dim_max_val(axis).to_python() for s, axis in holders.items()), default=0)
+        ends = [end for s, axis in holders.items() for end in axis_range(windows[s], axis)]
+        low, high = min(ends, default=0), max(ends, default=0)
         if name in axes:
             low = at.get(name, low)
             high = low + (ROWS if name == axes[0] else COLUMNS) - 1

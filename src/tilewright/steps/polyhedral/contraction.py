@@ -21,7 +21,7 @@ from tilewright.steps.polyhedral.tighten import parts_of
 from tilewright.steps.polyhedral.units import Unit
 from tilewright.tree import traversal
 from tilewright.tree.nodes import Assign, Loop
-from tilewright.tree.polyhedra import IslMap, IslSet, Space
+from tilewright.tree.polyhedra import IslMap, IslSet, Space, axis_range
 from tilewright.tree.regions import span
 
 MIN_EXTENT = 8
@@ -178,7 +178,7 @@ def find_product(contraction: Contraction, work: Subnest) -> TileProduct | None:
             fixed[name] = taken[0]
             continue
         if whole is None or (gap := whole[1] - whole[0]).terms or gap.offset > MAX_OVERSIZE * unit.extent(name):
-            low, high = (f(position).to_python() for f in (points.dim_min_val, points.dim_max_val))
+            low, high = axis_range(points, position)
             whole = affine(low), affine(high)
         axes[name] = TileSide(whole[0], (whole[1] - whole[0]).offset + 1, taken[0], taken[1] + 1)
     faces = [face.substitute(fixed) for face in faces]

@@ -11,7 +11,7 @@ import islpy as isl
 
 from tilewright.core import scalar
 from tilewright.steps.polyhedral.model import Statement, earlier, maps_of, union
-from tilewright.tree.polyhedra import IslMap, IslSet
+from tilewright.tree.polyhedra import IslMap, IslSet, axis_range
 
 Kind = Literal["flow", "anti", "output"]
 """A write and then a read, a read and then a write, or two writes."""
@@ -54,7 +54,7 @@ class Dependence:
 
 
 def _direction(differences: IslSet, axis: int) -> int | str:
-    low, high = int(differences.dim_min_val(axis).to_python()), int(differences.dim_max_val(axis).to_python())
+    low, high = axis_range(differences, axis)
     if low == high:
         return low
     return "+" if low > 0 else "0+" if low == 0 else "-" if high < 0 else "0-" if high == 0 else "*"
@@ -83,7 +83,7 @@ def is_free_reduction(dependence: Dependence) -> bool:
 
 
 def all_dependences(statements: Sequence[Statement]) -> Iterator[Dependence]:
-    """Between every two accesses to an element, however many others come between."""
+    """The dependences between every two accesses to an element, however many others come between."""
     for a, b in itertools.product(statements, repeat=2):
         for conflict in conflicts(a, b):
             if not (pairs := conflict.pairs & earlier(a, b)).is_empty():
@@ -91,7 +91,7 @@ def all_dependences(statements: Sequence[Statement]) -> Iterator[Dependence]:
 
 
 def direct_dependences(statements: Sequence[Statement], arrays: Sequence[str] = ()) -> list[Dependence]:
-    """From the last write to each access, and from each read to the next write. These imply the others."""
+    """The dependences that imply all others: from the last write to each access, and from a read to the next write."""
     depth = max((len(statement.loops) for statement in statements), default=0)
     times = union(statement.times(depth) for statement in statements)
     by_name = {statement.name: statement for statement in statements}

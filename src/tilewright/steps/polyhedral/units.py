@@ -18,7 +18,7 @@ from tilewright.steps.polyhedral.expansion import hoist_buffers, is_straight
 from tilewright.steps.polyhedral.model import statements_of, union
 from tilewright.tree import traversal
 from tilewright.tree.nodes import Assign, Buffer, Function, Loop, Node, Require, Scope, Tile, nest
-from tilewright.tree.polyhedra import IslMap, IslSet, Space, is_affine
+from tilewright.tree.polyhedra import IslMap, IslSet, Space, axis_range, is_affine
 from tilewright.tree.regions import Access, accesses
 
 TYPICAL_SYMBOL = 100
@@ -181,10 +181,7 @@ def _measure(space: Space, domain: IslSet) -> tuple[dict[str, tuple[int, int]], 
     for position, value in enumerate(typical_symbols(space).values()):
         typical = typical.fix_val(isl.dim_type.param, position, value)
     points = domain if typical.is_empty() else typical
-    box = {
-        name: (points.dim_min_val(axis).to_python(), points.dim_max_val(axis).to_python())
-        for axis, name in enumerate(space.variables)
-    }
+    box = {name: axis_range(points, axis) for axis, name in enumerate(space.variables)}
     # Each slanted face cuts off about half.
     faces = space.inequalities(points.remove_divs().simple_hull().remove_redundancies())
     slanted = sum(len(face.variables & box.keys()) > 1 for face in faces)
