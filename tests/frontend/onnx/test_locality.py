@@ -15,7 +15,7 @@ def planted(x, *place):
     return x
 
 
-@pytest.mark.parametrize("float_mode", ["exact"])
+@pytest.mark.parametrize("float_mode", ["exact", "fast"])
 def test_one_nan_reaches_only_its_own_window_of_a_transposed_convolution(float_mode):
     x = planted(floats(1, 32, 8, 8), 0, 3, 4, 4)
     model, inputs = one_node("ConvTranspose", [x, floats(32, 8, 3, 3), floats(8)], [1, 2], strides=[2, 2])
