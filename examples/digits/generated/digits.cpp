@@ -15,14 +15,20 @@ namespace digits {
 
 // The contents of digits_weights.bin, each array in the order that its layer reads it.
 struct Weights {
-  alignas(128) float conv1_kernel[3][3][16];
-  alignas(64) float conv1_bias[16];
-  alignas(128) float conv2_kernel[36][16][32];
-  alignas(128) float conv2_bias[32];
-  alignas(128) float fc_weight[512][16];
-  alignas(32) float fc_bias[10];
+  struct {
+    alignas(128) float kernel[3][3][16];
+    alignas(64) float bias[16];
+  } conv1;
+  struct {
+    alignas(128) float kernel[2][16][16][16];
+    alignas(128) float bias[32];
+  } conv2;
+  struct {
+    alignas(128) float weight[512][16];
+    alignas(32) float bias[10];
+  } fc;
 };
-static_assert(sizeof(Weights) == 107392);
+static_assert(sizeof(Weights) == 66432);
 extern "C" const Weights digits_weights;
 static constexpr const Weights& weights = digits_weights;
 
@@ -32,7 +38,7 @@ using tw::In, tw::InOut, tw::Out, tw::Scratch, tw::Vec;
 
 // conv1 (Conv) + relu1 (Relu)
 // convolution 3x3 pads 1,1 1,1: 1x1x8x8 -> 1x16x8x8
-// Schedule: tiles of 4 w x 16 k in registers, blocks of 4 h.
+// Schedule: padded computed for each hb; tiles of 4 w x 16 k in registers.
 TW_LAYER void conv1(In<float, 8, 8> input, In<float, 3, 3, 16> kernel, In<float, 16> bias, Out<float, 8, 8, 16> output,
     Scratch<float, 6, 10> padded) {
   for (int hb = 0; hb < 2; ++hb) {
@@ -69,79 +75,87 @@ TW_LAYER void conv1(In<float, 8, 8> input, In<float, 3, 3, 16> kernel, In<float,
 
 // conv2 (Conv) + relu2 (Relu)
 // convolution 3x3 pads 1,1 1,1: 1x16x8x8 -> 1x32x8x8
-// Schedule: Winograd F(4x4, 3x3) on 4 patches in blocks of 4, tiles of 2 patches x 32 filters in registers.
-TW_LAYER void conv2(In<float, 8, 8, 16> input, In<float, 36, 16, 32> kernel, In<float, 32> bias,
-    Out<float, 8, 8, 32> output, Scratch<float, 4, 36, 32> products, Scratch<float, 4, 36, 16> spectrum) {
+// Schedule: Winograd F(2x2, 3x3); products computed for each ks; spectrum computed for each ps; products in tiles of 6
+//   p x 16 k in registers.
+TW_LAYER void conv2(In<float, 8, 8, 16> input, In<float, 2, 16, 16, 16> kernel, In<float, 32> bias,
+    Out<float, 8, 8, 32> output, Scratch<float, 16, 16, 16> products, Scratch<float, 16, 16, 16> spectrum) {
   // Transform each patch of the input.
-  for (int p = 0; p < 4; ++p) {
-    const int p_div_2 = p / 2;
-    const int p_mod_2 = p % 2;
+  for (int p = 0; p < 16; ++p) {
+    const int p_div_4 = p / 4;
+    const int p_mod_4 = p % 4;
     for (int c = 0; c < 2; ++c) {
-      Vec<float, 8> patch[6][6];
-      TW_UNROLL for (int j = 0; j < 6; ++j) {
-        Vec<float, 8> line[6];
-        TW_UNROLL for (int i = 0; i < 6; ++i) {
-          const auto inside = 4 * p_div_2 + i >= 1 && 4 * p_div_2 + i < 9 && 4 * p_mod_2 + j >= 1 && 4 * p_mod_2 +
-              j < 9;
-          line[i] = inside ? tw::load<8>(input[4 * p_div_2 + i - 1][4 * p_mod_2 + j - 1][8 * c]) : tw::splat<8>(0.0f);
+      Vec<float, 8> patch[4][4];
+      TW_UNROLL for (int j = 0; j < 4; ++j) {
+        Vec<float, 8> line[4];
+        TW_UNROLL for (int i = 0; i < 4; ++i) {
+          const auto inside = 2 * p_div_4 + i >= 1 && 2 * p_div_4 + i < 9 && 2 * p_mod_4 + j >= 1 &&
+              2 * p_mod_4 + j < 9;
+          line[i] = inside ? tw::load<8>(input[2 * p_div_4 + i - 1][2 * p_mod_4 + j - 1][8 * c]) : tw::splat<8>(0.0f);
         }
-        patch[0][j] = line[4] + 4.0f * line[0] - 5.0f * line[2];
-        patch[1][j] = line[4] - 4.0f * line[2] + (line[3] - 4.0f * line[1]);
-        patch[2][j] = line[4] - 4.0f * line[2] - (line[3] - 4.0f * line[1]);
-        patch[3][j] = line[4] - line[2] + 2.0f * (line[3] - line[1]);
-        patch[4][j] = line[4] - line[2] - 2.0f * (line[3] - line[1]);
-        patch[5][j] = line[5] + 4.0f * line[1] - 5.0f * line[3];
-      }
-      TW_UNROLL for (int i = 0; i < 6; ++i) {
-        Vec<float, 8> row[6];
-        row[0] = patch[i][4] + 4.0f * patch[i][0] - 5.0f * patch[i][2];
-        row[1] = patch[i][4] - 4.0f * patch[i][2] + (patch[i][3] - 4.0f * patch[i][1]);
-        row[2] = patch[i][4] - 4.0f * patch[i][2] - (patch[i][3] - 4.0f * patch[i][1]);
-        row[3] = patch[i][4] - patch[i][2] + 2.0f * (patch[i][3] - patch[i][1]);
-        row[4] = patch[i][4] - patch[i][2] - 2.0f * (patch[i][3] - patch[i][1]);
-        row[5] = patch[i][5] + 4.0f * patch[i][1] - 5.0f * patch[i][3];
-        TW_UNROLL for (int j = 0; j < 6; ++j) tw::store(spectrum[p][6 * i + j][8 * c], row[j]);
-      }
-    }
-  }
-  // Multiply point by point, summing over the channels.
-  for (int e = 0; e < 36; ++e) {
-    for (int po = 0; po < 2; ++po) {
-      Vec<float, 8> sum[4][2];
-      TW_UNROLL for (int k = 0; k < 4; ++k) {
-        TW_UNROLL for (int p = 0; p < 2; ++p) sum[k][p] = Vec<float, 8>{};
-      }
-      TW_ROLLED for (int c = 0; c < 16; ++c) {
-        TW_UNROLL for (int k = 0; k < 4; ++k) {
-          TW_UNROLL for (int p = 0; p < 2; ++p) {
-            sum[k][p] += spectrum[2 * po + p][e][c] * tw::load<8>(kernel[e][c][8 * k]);
-          }
-        }
-      }
-      TW_UNROLL for (int k = 0; k < 4; ++k) {
-        TW_UNROLL for (int p = 0; p < 2; ++p) tw::store(products[2 * po + p][e][8 * k], sum[k][p]);
-      }
-    }
-  }
-  for (int p = 0; p < 4; ++p) {
-    for (int k = 0; k < 4; ++k) {
-      Vec<float, 8> patch[4][6];
-      TW_UNROLL for (int j = 0; j < 6; ++j) {
-        Vec<float, 8> line[6];
-        TW_UNROLL for (int i = 0; i < 6; ++i) line[i] = tw::load<8>(products[p][6 * i + j][8 * k]);
-        patch[0][j] = line[0] + (line[1] + line[2]) + (line[3] + line[4]);
-        patch[1][j] = line[1] - line[2] + 2.0f * (line[3] - line[4]);
-        patch[2][j] = line[1] + line[2] + 4.0f * (line[3] + line[4]);
-        patch[3][j] = line[5] + (line[1] - line[2]) + 8.0f * (line[3] - line[4]);
+        patch[0][j] = line[2] - line[0];
+        patch[1][j] = line[2] + line[1];
+        patch[2][j] = line[2] - line[1];
+        patch[3][j] = line[3] - line[1];
       }
       TW_UNROLL for (int i = 0; i < 4; ++i) {
         Vec<float, 8> row[4];
-        row[0] = patch[i][0] + (patch[i][1] + patch[i][2]) + (patch[i][3] + patch[i][4]);
-        row[1] = patch[i][1] - patch[i][2] + 2.0f * (patch[i][3] - patch[i][4]);
-        row[2] = patch[i][1] + patch[i][2] + 4.0f * (patch[i][3] + patch[i][4]);
-        row[3] = patch[i][5] + (patch[i][1] - patch[i][2]) + 8.0f * (patch[i][3] - patch[i][4]);
+        row[0] = patch[i][2] - patch[i][0];
+        row[1] = patch[i][2] + patch[i][1];
+        row[2] = patch[i][2] - patch[i][1];
+        row[3] = patch[i][3] - patch[i][1];
+        TW_UNROLL for (int j = 0; j < 4; ++j) tw::store(spectrum[p][4 * i + j][8 * c], row[j]);
+      }
+    }
+  }
+  for (int ks = 0; ks < 2; ++ks) {
+    // Multiply point by point, summing over the channels.
+    for (int e = 0; e < 16; ++e) {
+      for (int po = 0; po < 3; ++po) {
+        const auto tile = [&](auto size) TW_TILE {
+          constexpr int p_count = size[0];
+          Vec<float, 8> sum[6][2];
+          TW_UNROLL for (int p = 0; p < p_count; ++p) {
+            TW_UNROLL for (int k = 0; k < 2; ++k) sum[p][k] = Vec<float, 8>{};
+          }
+          TW_ROLLED for (int c = 0; c < 16; ++c) {
+            TW_UNROLL for (int p = 0; p < p_count; ++p) {
+              TW_UNROLL for (int k = 0; k < 2; ++k) {
+                sum[p][k] += spectrum[6 * po + p][e][c] * tw::load<8>(kernel[ks][e][c][8 * k]);
+              }
+            }
+          }
+          TW_UNROLL for (int p = 0; p < p_count; ++p) {
+            TW_UNROLL for (int k = 0; k < 2; ++k) {
+              tw::store(products[6 * po + p][e][8 * k], sum[p][k]);
+            }
+          }
+        };
+        if (po < 2) {
+          tile(tw::size<6>);
+        } else {
+          tile(tw::size<4>);
+        }
+      }
+    }
+    for (int p = 0; p < 16; ++p) {
+      for (int k = 0; k < 2; ++k) {
+        Vec<float, 8> patch[2][4];
         TW_UNROLL for (int j = 0; j < 4; ++j) {
-          tw::store(output[4 * (p / 2) + i][4 * (p % 2) + j][8 * k], tw::max(row[j] + tw::load<8>(bias[8 * k]), 0.0f));
+          Vec<float, 8> line[4];
+          TW_UNROLL for (int i = 0; i < 4; ++i) {
+            line[i] = tw::load<8>(products[p][4 * i + j][8 * k]);
+          }
+          patch[0][j] = line[0] + (line[1] + line[2]);
+          patch[1][j] = line[3] + (line[1] - line[2]);
+        }
+        TW_UNROLL for (int i = 0; i < 2; ++i) {
+          Vec<float, 8> row[2];
+          row[0] = patch[i][0] + (patch[i][1] + patch[i][2]);
+          row[1] = patch[i][3] + (patch[i][1] - patch[i][2]);
+          TW_UNROLL for (int j = 0; j < 2; ++j) {
+            tw::store(output[2 * (p / 4) + i][2 * (p % 4) + j][16 * ks + 8 * k],
+                tw::max(row[j] + tw::load<8>(bias[16 * ks + 8 * k]), 0.0f));
+          }
         }
       }
     }
@@ -186,7 +200,7 @@ TW_LAYER void flatten(In<float, 16, 32> input, Out<float, 512> output) {
 
 // fc (Gemm)
 // product mk,nk->mn: 1x512 -> 1x10
-// Schedule: tiles of 10 n in registers.
+// Schedule: tiles of 16 n in registers.
 TW_LAYER void fc(In<float, 512> input, In<float, 512, 16> weight, In<float, 10> bias, Out<float, 10> output) {
   Vec<float, 8> sum[2];
   TW_UNROLL for (int n = 0; n < 2; ++n) sum[n] = Vec<float, 8>{};
@@ -248,22 +262,22 @@ int run(const float* image, float* probabilities, const tw_context& context) {
       reinterpret_cast<uintptr_t>(context.workspace) % DIGITS_WORKSPACE_ALIGN) return TW_BAD_ARGUMENT;
   const tw::Extent extents[] = {{image, 256}, {probabilities, 40}};
   if (tw::outputs_overlap(extents, 1)) return TW_BAD_ARGUMENT;
-  extern bool has_weights_for_aa9db42a026431c6();  // in digits_weights.cpp
-  if (!has_weights_for_aa9db42a026431c6()) return TW_WRONG_WEIGHTS;
+  extern bool has_weights_for_c805b348a78d02f6();  // in digits_weights.cpp
+  if (!has_weights_for_c805b348a78d02f6()) return TW_WRONG_WEIGHTS;
   void* const workspace = context.workspace;
-  const auto conv1_out = tw::tensor<float>(workspace, 35840);
+  const auto conv1_out = tw::tensor<float>(workspace, 40960);
   const auto padded = tw::tensor<float>(workspace, 0);
-  conv1(tw::tensor(image), weights.conv1_kernel, weights.conv1_bias, conv1_out, padded);
-  const auto conv2_out = tw::tensor<float>(workspace, 27648);
+  conv1(tw::tensor(image), weights.conv1.kernel, weights.conv1.bias, conv1_out, padded);
+  const auto conv2_out = tw::tensor<float>(workspace, 32768);
   const auto products = tw::tensor<float>(workspace, 0);
-  const auto spectrum = tw::tensor<float>(workspace, 18432);
-  conv2(conv1_out, weights.conv2_kernel, weights.conv2_bias, conv2_out, products, spectrum);
+  const auto spectrum = tw::tensor<float>(workspace, 16384);
+  conv2(conv1_out, weights.conv2.kernel, weights.conv2.bias, conv2_out, products, spectrum);
   const auto pool_out = tw::tensor<float>(workspace, 0);
   pool(conv2_out, pool_out);
   const auto flatten_out = tw::tensor<float>(workspace, 2048);
   flatten(pool_out, flatten_out);
   const auto fc_out = tw::tensor<float>(workspace, 0);
-  fc(flatten_out, weights.fc_weight, weights.fc_bias, fc_out);
+  fc(flatten_out, weights.fc.weight, weights.fc.bias, fc_out);
   const auto peak = tw::tensor<float>(workspace, 80);
   const auto powers = tw::tensor<float>(workspace, 40);
   const auto scale = tw::tensor<float>(workspace, 84);

@@ -7,7 +7,7 @@
 #include "tilewright/context.h"
 
 /* The caller owns the workspace. Its contents do not matter, and runs at the same time need one each. */
-#define DIGITS_WORKSPACE_BYTES 39936
+#define DIGITS_WORKSPACE_BYTES 45056
 #define DIGITS_WORKSPACE_ALIGN 128
 
 /* Tensors are dense and row-major. No output may overlap another tensor. */

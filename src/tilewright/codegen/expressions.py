@@ -5,6 +5,7 @@ Whatever has no vector form is computed lane by lane, so every expression can be
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -48,13 +49,30 @@ class Context:
     read_only: frozenset[str] = frozenset()
     handles: bool = False
     """Whether buffers are flat `tw::Tensor`s, as in the entry function."""
-    vector_arrays: Mapping[str, tuple[int, bool]] = field(default_factory=dict)
+    vector_arrays: Mapping[str, tuple[Lanes, bool]] = field(default_factory=dict)
     lanes: Lanes | None = None
     named_count: str = ""
     """The variable that holds the number of lanes in use, if one does."""
     named: Mapping[Expr, Code] = field(default_factory=dict)
     """Subexpressions that are already in variables."""
     named_indices: Mapping[Atom, str] = field(default_factory=dict)
+    named_settings: Mapping[tuple[str, Expr], str] = field(default_factory=dict)
+    """Constant arguments that have a name, by what they are to their function and by their value."""
+
+    named_widths: Mapping[Affine, str] = field(default_factory=dict)
+    """In a tile whose versions have vectors of several widths: the width that goes with a count of lanes."""
+
+    def width(self, lanes: Lanes | None = None) -> str:
+        lanes = lanes or self.lanes
+        assert lanes
+        return self.named_widths.get(lanes.count) or str(lanes.width)
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether this is vector code that may leave some lanes unused."""
+        if self.lanes is None or self.lanes.full:
+            return False
+        return self.lanes.count not in self.named_widths or self.width() != self.index(self.lanes.count)
 
     def index(self, index: Affine) -> str:
         return index_text(index, self.ranges, self.name, self.named_indices)
@@ -64,7 +82,7 @@ class Context:
 
     def count(self) -> str:
         """The last argument of a vector function that may touch only some lanes."""
-        return "" if self.lanes is None or self.lanes.full else f", {self.named_count or self.index(self.lanes.count)}"
+        return f", {self.named_count or self.index(self.lanes.count)}" if self.lanes and self.is_partial else ""
 
 
 def element(load: Load, context: Context) -> str:
@@ -89,7 +107,7 @@ def first_lane(load: Load, context: Context) -> str:
 
 def as_vector(code: Code, context: Context) -> Code:
     assert context.lanes
-    return code if code.is_vector else Code(f"tw::splat<{context.lanes.width}>({code.text})", True)
+    return code if code.is_vector else Code(f"tw::splat<{context.width()}>({code.text})", True)
 
 
 def expression(expr: Expr, context: Context) -> Code:
@@ -158,7 +176,7 @@ def _lane_by_lane(expr: Expr, context: Context) -> Code:
     value = f"{inner.within(ATOM)} ? -1 : 0" if expr.dtype is DType.BOOL else inner.text
     result = cpp_type(DType.I32 if expr.dtype is DType.BOOL else expr.dtype)
     function = f"[&](int {lane}) -> {result} {{ return {value}; }}"
-    return Code(f"tw::gather<{context.lanes.width}>({function}{context.count()})", True)
+    return Code(f"tw::gather<{context.width()}>({function}{context.count()})", True)
 
 
 def _vector_load(load: Load, context: Context) -> Code:
@@ -167,7 +185,7 @@ def _vector_load(load: Load, context: Context) -> Code:
     if load.buffer in context.vector_arrays:
         return Code(first, True)
     count = "" if _reads_padding(load, context) else context.count()
-    return Code(f"tw::load<{context.lanes.width}>({first}{count})", True)
+    return Code(f"tw::load<{context.width()}>({first}{count})", True)
 
 
 def _reads_padding(load: Load, context: Context) -> bool:
@@ -193,7 +211,10 @@ def _apply(expr: Apply, context: Context) -> Code:
     match expr:
         case Apply("add", (first, Const(value))) if dtype.lowest < value < 0:
             return _apply(replace(expr, function="sub", args=(first, Const(-value, dtype))), context)
-    args = [expression(arg, context) for arg in expr.args]
+    args = [
+        Code(name) if (name := context.named_settings.get((role, arg))) else expression(arg, context)
+        for role, arg in zip(function.settings or itertools.repeat(""), expr.args, strict=False)
+    ]
     is_vector = any(arg.is_vector for arg in args)
     context.headers.add(function.header)
     if is_vector and dtype is DType.BOOL:
@@ -204,8 +225,10 @@ def _apply(expr: Apply, context: Context) -> Code:
     if expr.function == "shift_right" and isinstance(amount := expr.args[1], Const) and 0 <= amount.value < dtype.bits:
         function = replace(function, symbol=">>")
     if not function.symbol or (expr.function == "div" and dtype.is_integer):
-        if is_vector and expr.function not in ("min", "max"):
+        if is_vector and expr.function not in ("min", "max", "requantize"):
             args = [as_vector(arg, context) for arg in args]
+        elif is_vector and expr.function == "requantize":
+            args[0] = as_vector(args[0], context)
         # A literal is an int, and GCC for microcontrollers makes int32_t a long, so no one type could be deduced.
         ambiguous = dtype is DType.I32 and len(args) > 1 and not is_vector and expr.function not in _MIXING
         name = f"{function.name}<int32_t>" if ambiguous else function.name

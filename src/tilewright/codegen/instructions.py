@@ -66,7 +66,8 @@ def _widening(tile: Tile, context: Context) -> str | None:
     update, ranges = tile.body, ranges_inside(tile.loops, context.ranges)
     assert isinstance(update, Assign)
     lanes = lanes_of(tile.loops[0], update, context.buffers, ranges)
-    in_register = lanes and context.vector_arrays.get(update.target.buffer) == (lanes.width, False)
+    held, blended = context.vector_arrays.get(update.target.buffer, (None, True))
+    in_register = lanes and held and held.width == lanes.width and not blended
     if not in_register or not isinstance(update.value, Apply) or update.value.function != "mul":
         return None
     inside = replace(context, ranges=ranges, lanes=lanes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -12,7 +13,7 @@ from tilewright.codegen.expressions import Context
 from tilewright.codegen.interface import WORKSPACE_ALIGN, Interface, entry_points, run_signature
 from tilewright.codegen.spelling import RESERVED, comment, cpp_name, cpp_type, wrap_line
 from tilewright.codegen.statements import INDENT, StatementPrinter
-from tilewright.codegen.weights import weight_offsets
+from tilewright.codegen.weights import weight_groups, weight_offsets
 from tilewright.core.names import Namer
 from tilewright.tree.copies import uses_copies
 from tilewright.tree.nodes import CORES, Assign, Buffer, Call, Extern, Function, Node, Program, Require, Scope, Tile
@@ -64,6 +65,17 @@ def _names(reserved: Iterable[str]) -> tuple[Callable[[str], str], Namer]:
     return functools.cache(lambda name: namer(cpp_name(name))), namer
 
 
+def _weight_paths(program: Program) -> dict[str, tuple[str, ...]]:
+    """The members of `weights` that lead to each constant."""
+    paths: dict[str, tuple[str, ...]] = {}
+    group_name, _ = _names(())
+    for group, members in weight_groups(program).items():
+        member_name, _ = _names(())
+        for member, constant in members.items():
+            paths[constant] = (group_name(group), member_name(member)) if member else (group_name(group),)
+    return paths
+
+
 def _needs_context(function: Function) -> bool:
     loops = (loop for node in walk(function.body) if isinstance(node, Tile) for loop in node.loops)
     return any(loop.binding == CORES for loop in loops) or uses_copies(function.body)
@@ -76,7 +88,7 @@ def _extents(buffer: Buffer) -> list[int]:
 class _SourcePrinter:
     def __init__(self, program: Program, interface: Interface, probes: bool) -> None:
         self.program, self.interface, self.probes = program, interface, probes
-        self.headers = {"arithmetic.h", *["probe.h"] * probes}
+        self.headers = {"arithmetic.h", "probe.h"} if probes else {"arithmetic.h"}
         self.checks: dict[str, int] = {}
         self.functions = {function.name: function for function in program.functions}
         self.traits = {name: (_needs_context(f), can_fail(f.body)) for name, f in self.functions.items()}
@@ -84,7 +96,7 @@ class _SourcePrinter:
         self.routines = list(dict.fromkeys(node.routine for node in nodes if isinstance(node, Extern)))
         self.reserved = [routine.symbol.split("<")[0] for routine in self.routines]
         self.global_name, self.global_namer = _names([*self.reserved, *(port.symbol for port in interface.ports)])
-        self.weight_name, _ = _names(())
+        self.weight_paths = _weight_paths(program)
         self.entry_buffers = declarations(program.entry)
         self.undeclared = {buffer.name for buffer in local_buffers(program.entry.body)}
         self.aligned = aligned_parameters(program)
@@ -106,7 +118,8 @@ class _SourcePrinter:
             shape = ", ".join([cpp_type(buffer.dtype), *map(str, _extents(buffer))])
             parameters.append(f"{unused}{kind}<{shape}> {name(buffer.name)}")
         takes_context, returns_status = self.traits[function.name]
-        parameters += ["const tw_context& context"] * takes_context
+        if takes_context:
+            parameters.append("const tw_context& context")
         buffers = {buffer.name: buffer for buffer in function.parameters}
         computed = {x.buffer for node in walk(function.body) if isinstance(node, Assign | Extern) for x in writes(node)}
         context = Context(name, self.headers, buffers, symbols, frozenset(buffers.keys() - computed))
@@ -165,7 +178,7 @@ class _SourcePrinter:
 
         def name(buffer: str) -> str:
             if buffer in self.program.constants:
-                return f"weights.{self.weight_name(buffer)}"
+                return ".".join(["weights", *self.weight_paths[buffer]])
             return f"tw::tensor({ports[buffer].symbol})" if buffer in ports else self.global_name(buffer)
 
         # What a branch, a loop or a statement uses is declared ahead, where all of them can see it.
@@ -194,11 +207,18 @@ class _SourcePrinter:
             f"// The contents of {self.interface.name}_weights.bin, each array in the order that its layer reads it."
         ]
         lines.append("struct Weights {")
-        for name, (_, alignment) in offsets.items():
-            buffer = self.entry_buffers[name]
+
+        def member(name: str) -> str:
+            buffer, alignment = self.entry_buffers[name], offsets[name][1]
             extents = "".join(f"[{extent}]" for extent in _extents(buffer))
-            aligned = f"alignas({alignment}) " * (alignment > buffer.dtype.size)
-            lines.append(f"{INDENT}{aligned}{cpp_type(buffer.dtype)} {self.weight_name(name)}{extents};")
+            aligned = f"alignas({alignment}) " if alignment > buffer.dtype.size else ""
+            return f"{aligned}{cpp_type(buffer.dtype)} {self.weight_paths[name][-1]}{extents};"
+
+        for group, names in itertools.groupby(offsets, lambda name: self.weight_paths[name][:-1]):
+            members = [INDENT + member(name) for name in names]
+            if group:
+                members = [f"{INDENT}struct {{", *(INDENT + line for line in members), f"{INDENT}}} {group[0]};"]
+            lines += members
         symbol = f"{self.interface.name}_weights"
         lines += ["};", f"static_assert(sizeof(Weights) == {size});", f'extern "C" const Weights {symbol};']
         return [*lines, f"static constexpr const Weights& weights = {symbol};", ""]

@@ -75,13 +75,19 @@ def comment_text(text: str) -> str:
     return escaped.replace("*/", "* /").replace("/*", "/ *").replace("??", "? ?")
 
 
+class _CommentWrapper(textwrap.TextWrapper):
+    """Breaks at spaces, and in a node's long name after its `/` and `;`."""
+
+    wordsep_re = re.compile(r"(\s+|(?<=[/;])(?=\w))")
+
+
 def comment(text: str, indent: str = "") -> list[str]:
     """Line comments, one paragraph for each line of `text`."""
     width = WIDTH - len(indent) - 3
     lines = (
         line
         for paragraph in text.split("\n")
-        for line in textwrap.wrap(comment_text(paragraph), width, subsequent_indent="  ", break_on_hyphens=False)
+        for line in _CommentWrapper(width, subsequent_indent="  ").wrap(comment_text(paragraph))
     )
     return [f"{indent}// {line}" for line in lines]
 
@@ -127,7 +133,8 @@ def wrap_line(line: str) -> list[str]:
             after_operator = re.search(r"(,| [-+*/?:=]| [-+*]=| &&| \|\|)$", line[max(0, position - 3) : position])
             in_template = re.search(r"\w<[\w ,:]*$", line[:position])
             if character == " " and after_operator and not brackets and not in_template and position > len(indent):
-                breaks.append((level * 24 - position, position, level))
+                in_sum = after_operator[0].strip() in ("+", "-", "*", "/")
+                breaks.append((level * 24 + (16 if in_sum else 0) - position, position, level))
         if not breaks:
             break
         _, position, depth = min(breaks)

@@ -3,32 +3,27 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from tilewright.codegen.assignments import scalar_assign, vector_assign
 from tilewright.codegen.copies import copy_statement
 from tilewright.codegen.expressions import (
     ATOM,
-    Code,
     Context,
-    as_vector,
     element,
     expression,
-    first_lane,
 )
 from tilewright.codegen.instructions import instruction_call
-from tilewright.codegen.spelling import comment, cpp_type, literal, wrap_line
-from tilewright.codegen.variables import name_indices, name_values
-from tilewright.codegen.vectors import lanes_of, stride, vector_arrays
+from tilewright.codegen.spelling import comment, cpp_type, wrap_line
+from tilewright.codegen.templates import share_bodies
+from tilewright.codegen.variables import is_used, name_indices, name_values, used_definitions
+from tilewright.codegen.vectors import lanes_of, vector_arrays
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, Max, Min
 from tilewright.core.checks import checks_of, has_checks, without_checks
-from tilewright.core.dtypes import DType
-from tilewright.core.functions import FUNCTIONS
 from tilewright.core.names import Namer
-from tilewright.core.scalar import Const, Expr, Holds, Load
-from tilewright.tree.formula import identity
+from tilewright.core.scalar import Holds, Load
 from tilewright.tree.nodes import (
     CORES,
     LANES,
@@ -65,6 +60,8 @@ class StatementPrinter:
     namer: Namer
     call: Callable[[Call, Context], list[str]]
     status: Callable[[Require], int]
+    shares_bodies: bool = True
+    """Whether the versions of a tile are printed as calls of one body."""
 
     def function_body(self, body: Node, context: Context) -> Iterator[str]:
         """The lines between a function's braces, with the return of its status if it can fail."""
@@ -90,8 +87,10 @@ class StatementPrinter:
         match node:
             case Assign():
                 return self._assign(node, context)
-            case Call():
+            case Call() if context.handles:
                 return self.call(node, context)
+            case Call(tile, arguments):  # Within a layer, only the shared body of a tile is called.
+                return [f"{tile}({', '.join(arguments)});"]
             case Extern(routine, sources, targets, scalars):
                 context.headers.update(filter(None, [routine.header]))
                 pointers = [f"&{element(load, context)}" for load in (*sources, *targets)]
@@ -116,7 +115,7 @@ class StatementPrinter:
                 inside = replace(inside, named_count=(name := self.namer.local("count")))
             body = list(self.lines(tile.body, replace(inside, lanes=lanes), indent))
             # A statement that touches only registers does not use the count.
-            if name and any(re.search(rf"\b{name}\b", line) for line in body):
+            if name and is_used(name, body):
                 yield from wrap_line(f"{indent}const int {name} = {count};")
             yield from body
             return
@@ -156,12 +155,12 @@ class StatementPrinter:
 
     def _body(self, tile: Tile, rest: Sequence[Loop], context: Context, indent: str) -> Iterator[str]:
         with self.namer.block():
-            lines, context = name_indices(tile.loops[-len(rest) - 1].name, rest, tile.body, context, self.namer.local)
-            yield from (indent + line for line in lines)
-            if rest:
-                yield from self._loops(tile, rest, context, indent)
-            else:
-                yield from self.lines(tile.body, context, indent, True)
+            named, context = name_indices(tile.loops[-len(rest) - 1].name, rest, tile.body, context, self.namer.local)
+            body = list(
+                self._loops(tile, rest, context, indent) if rest else self.lines(tile.body, context, indent, True)
+            )
+        yield from (indent + line for line in used_definitions(named, body))
+        yield from body
 
     def _scope(self, scope: Scope, context: Context, indent: str, own_block: bool) -> Iterator[str]:
         yield from comment(scope.note, indent)
@@ -186,16 +185,25 @@ class StatementPrinter:
                 yield f"{indent}{unused}{_declaration(buffer, scope, context)};"
         previous: Node | None = None
         pending: list[str] = []
-        for child in scope.children:
-            if pending and isinstance(child, Scope) and _is_else(previous, child):
+        definitions: dict[int, list[str]] = {}
+        children = scope.children
+        if self.shares_bodies and not context.handles:
+            definitions, children = share_bodies(children, context, indent, self.namer, self._block)
+        for position, child in enumerate(children):
+            if pending and isinstance(child, Scope) and _is_else(previous, child) and position not in definitions:
                 pending[-1] += " else {"
                 pending += [*self._contents(child, context, indent + INDENT), f"{indent}}}"]
                 previous = None  # An `else` cannot have one of its own.
             else:
-                yield from pending
+                yield from (*pending, *definitions.get(position, ()))
                 pending = list(self.lines(child, context, indent, len(scope.children) == 1 and not scope.buffers))
                 previous = child
         yield from pending
+
+    def _block(self, scope: Scope, context: Context, indent: str, shares_bodies: bool) -> list[str]:
+        """The lines of a scope that stands between braces at `indent`."""
+        with self.namer.block():
+            return list(replace(self, shares_bodies=shares_bodies)._contents(scope, context, indent + INDENT))
 
     def _assign(self, node: Assign, context: Context) -> list[str]:
         checks = list(dict.fromkeys(checks_of(node.value)))
@@ -208,7 +216,7 @@ class StatementPrinter:
             status = self.status(Require(check.valid, check.message, (check.origin,)))
             lines += comment(f"{check.origin}: {check.message}")
             lines.append(f"{CHECKS}.require({expression(check.valid, context).text}, {status}{context.count()});")
-        return [*lines, _vector_assign(node, context) if context.lanes else _scalar_assign(node, context)]
+        return [*lines, vector_assign(node, context) if context.lanes else scalar_assign(node, context)]
 
 
 def _while_flag(loop: Loop, body: Node) -> Load | None:
@@ -239,8 +247,8 @@ def _is_else(previous: Node | None, scope: Scope) -> bool:
 def _declaration(buffer: Buffer, scope: Scope, context: Context) -> str:
     kind, shape = cpp_type(buffer.dtype), buffer.shape
     if buffer.name in context.vector_arrays:
-        width, blended = context.vector_arrays[buffer.name]
-        kind, shape, zeroed = f"Vec<{kind}, {width}>", shape[:-1], blended
+        lanes, blended = context.vector_arrays[buffer.name]
+        kind, shape, zeroed = f"Vec<{kind}, {context.width(lanes)}>", shape[:-1], blended
     else:
         # Compilers cannot always see that a value set under a condition is only read under it.
         first = scope.children[0]
@@ -249,44 +257,3 @@ def _declaration(buffer: Buffer, scope: Scope, context: Context) -> str:
         if shape and any(buffer.name in read_buffers(op) | written_buffers(op) for op in in_lanes):
             kind = f"TW_FOR_VECTORS {kind}"
     return f"{kind} {context.name(buffer.name)}{''.join(f'[{max(n, 1)}]' for n in shape)}{'{}' * zeroed}"
-
-
-def _update(target: str, node: Assign, value: Code, current: Expr, context: Context) -> str:
-    """`target = value`, combined with what the target holds if the statement is a step of a reduction."""
-    if not node.combiner:
-        return f"{target} = {value.text};"
-    if node.combiner in ("add", "mul") and node.target.dtype is not DType.F16:
-        return f"{target} {FUNCTIONS[node.combiner].symbol}= {value.text};"
-    known = replace(context, named={**context.named, node.value: value})
-    return f"{target} = {expression(scalar.apply(node.combiner, current, node.value), known).text};"
-
-
-def _scalar_assign(node: Assign, context: Context) -> str:
-    return _update(element(node.target, context), node, expression(node.value, context), node.target, context)
-
-
-def _vector_assign(node: Assign, context: Context) -> str:
-    assert context.lanes
-    target, lanes = node.target, context.lanes
-    first, step = first_lane(target, context), stride(target, context.buffers[target.buffer], lanes.name)
-    in_register = target.buffer in context.vector_arrays
-    if step == 0:
-        value = as_vector(expression(node.value, context), context).text
-        if not lanes.full:
-            neutral = as_vector(Code(literal(identity(node.combiner, target.dtype))), context).text
-            value = f"tw::blend({value}, {neutral}{context.count()})"
-        reduced = Code(f"tw::reduce_{node.combiner}({value})")
-        stand_in = replace(node, value=Load("", (), target.dtype))
-        return _update(first, stand_in, reduced, target, replace(context, lanes=None))
-    blended = in_register and context.vector_arrays[target.buffer][1] and not lanes.full
-    if in_register and not blended:
-        if node.value == Const(0, target.dtype) and not node.combiner:
-            return f"{first} = Vec<{cpp_type(target.dtype)}, {lanes.width}>{{}};"
-        return _update(first, node, as_vector(expression(node.value, context), context), target, context)
-    combined = scalar.apply(node.combiner, target, node.value) if node.combiner else node.value
-    value = as_vector(expression(combined, context), context).text
-    if blended:
-        return f"{first} = tw::blend({value}, {first}{context.count()});"
-    if step == 1:
-        return f"tw::store({first}, {value}{context.count()});"
-    return f"tw::store_strided({first}, {step}, {value}{context.count()});"

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tilewright.codegen.expressions import Code, Context, expression
+from tilewright.codegen.spelling import literal
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, Atom, FloorDiv, Min, Mod, affine, atom_variables
 from tilewright.core.dtypes import DType
-from tilewright.core.scalar import Apply, Cast, Expr, Holds, Select
+from tilewright.core.functions import FUNCTIONS
+from tilewright.core.scalar import Apply, Cast, Const, Expr, Holds, Select
 from tilewright.tree.nodes import LANES, Loop, Node, Tile
 from tilewright.tree.traversal import expressions, walk
 
@@ -29,7 +32,7 @@ def _atoms(index: Affine) -> Iterator[Atom]:
 
 def name_indices(
     name: str, loops: Iterable[Loop], body: Node, context: Context, fresh: Fresh
-) -> tuple[list[str], Context]:
+) -> tuple[dict[str, str], Context]:
     """Variables, at the top of the loop `name`, for the divisions and lane counts that become known there."""
     nodes = list(walk(body))
     inner = [*loops, *(loop for node in nodes if isinstance(node, Tile) for loop in node.loops)]
@@ -41,16 +44,30 @@ def name_indices(
         )
         accesses = sum(len(scalar.loads(expr)) for node in nodes for expr in expressions(node))
         uses.update(dict.fromkeys(counts, accesses - 2))
-    lines = []
+    lines = {}
     for atom, count in uses.items():
         known = name in atom_variables(atom) and atom_variables(atom) <= context.ranges.keys()
         if known and (count > 1 or (inner and not isinstance(atom, Min) and len(str(atom)) > 12)):
             kind = "div" if isinstance(atom, FloorDiv) else "mod"
             wanted = f"{context.name(name)}_{kind}_{atom.divisor}" if isinstance(atom, FloorDiv | Mod) else "lanes"
             variable = fresh(wanted)
-            lines.append(f"const int {variable} = {context.index(affine(atom))};")
+            lines[variable] = f"const int {variable} = {context.index(affine(atom))};"
             context = replace(context, named_indices={**context.named_indices, atom: variable})
     return lines, context
+
+
+def is_used(variable: str, lines: Iterable[str]) -> bool:
+    word = re.compile(rf"\b{variable}\b")
+    return any(word.search(line.partition("//")[0]) for line in lines if variable in line)
+
+
+def used_definitions(definitions: Mapping[str, str], body: Sequence[str]) -> list[str]:
+    """Leaves out the variables that the printed body turned out not to need, about which a compiler would warn."""
+    kept: list[str] = []
+    for variable, line in reversed(list(definitions.items())):
+        if is_used(variable, [*kept, *body]):
+            kept.insert(0, line)
+    return kept
 
 
 def name_values(expr: Expr, context: Context, fresh: Fresh) -> tuple[list[str], Context]:
@@ -66,8 +83,9 @@ def name_values(expr: Expr, context: Context, fresh: Fresh) -> tuple[list[str], 
             order.append(part)
 
     visit(expr)
-    safe, lines, named = set(_unconditional(expr)), [], dict(context.named)
-    context = replace(context, named=named)
+    safe, named = set(_unconditional(expr)), dict(context.named)
+    lines, settings = _name_settings(order, fresh)
+    context = replace(context, named=named, named_settings=settings)
 
     def can_name(part: Expr) -> bool:
         movable = part in safe or all(load in safe for load in scalar.loads(part))
@@ -93,6 +111,15 @@ def name_values(expr: Expr, context: Context, fresh: Fresh) -> tuple[list[str], 
         if uses[part] > 1 and can_name(part):
             define(part)
     return lines, context
+
+
+def _name_settings(parts: Iterable[Expr], fresh: Fresh) -> tuple[list[str], dict[tuple[str, Expr], str]]:
+    """Names the constants that say how a function works, such as the shift of `requantize`. All are int32."""
+    calls = (part for part in parts if isinstance(part, Apply))
+    pairs = (pair for call in calls for pair in zip(FUNCTIONS[call.function].settings, call.args, strict=False))
+    names = {(role, x): fresh(role) for role, x in dict.fromkeys(pairs) if role and isinstance(x, Const)}
+    definitions = ", ".join(f"{name} = {literal(x)}" for (_, x), name in names.items())
+    return [f"constexpr int32_t {definitions};"] if names else [], dict(names.items())
 
 
 def _unconditional(expr: Expr) -> Iterator[Expr]:

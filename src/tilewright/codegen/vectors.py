@@ -47,7 +47,12 @@ def lanes_of(loop: Loop, body: Node, buffers: Mapping[str, Buffer], ranges: Rang
         return None
     if not _has_vector_form(body, loop.name, buffers):
         return None
-    return Lanes(loop.name, 1 << (bound - 1).bit_length(), loop.stop)
+    return Lanes(loop.name, width_for(bound), loop.stop)
+
+
+def width_for(count: int) -> int:
+    """The narrowest vector that has `count` lanes."""
+    return 1 << (count - 1).bit_length()
 
 
 def _has_vector_form(node: Node, name: str, buffers: Mapping[str, Buffer]) -> bool:
@@ -61,10 +66,10 @@ def _has_vector_form(node: Node, name: str, buffers: Mapping[str, Buffer]) -> bo
     return False
 
 
-def vector_arrays(scope: Scope, buffers: Mapping[str, Buffer], ranges: Ranges) -> dict[str, tuple[int, bool]]:
+def vector_arrays(scope: Scope, buffers: Mapping[str, Buffer], ranges: Ranges) -> dict[str, tuple[Lanes, bool]]:
     """The buffers of `scope` whose last axis is only ever indexed by lanes of one width.
 
-    Each comes with that width, and with whether its loops differ in their counts, so that unused lanes must be kept.
+    Each comes with such lanes, and with whether its loops differ in their counts, so that unused lanes must be kept.
     """
     uses: dict[str, list[Lanes | None]] = {buffer.name: [] for buffer in scope.buffers}
     for element, lanes in _elements(scope, buffers, ranges, None):
@@ -76,7 +81,7 @@ def vector_arrays(scope: Scope, buffers: Mapping[str, Buffer], ranges: Ranges) -
     for name, used in uses.items():
         widths = {lanes.width if lanes else 0 for lanes in used}
         if len(widths) == 1 and 0 not in widths:
-            found[name] = widths.pop(), len({lanes.count for lanes in used if lanes}) > 1
+            found[name] = next(filter(None, used)), len({lanes.count for lanes in used if lanes}) > 1
     return found
 
 

@@ -11,21 +11,50 @@ import hashlib
 
 import numpy as np
 
+from tilewright.core.dtypes import Array
 from tilewright.tree.nodes import Program
 
 VECTOR_ALIGNMENT = 128
 DIGEST_BYTES = 8
 
 
+def weight_groups(program: Program) -> dict[str, dict[str, str]]:
+    """The constants of each layer, by the layer's name for them: `conv1_bias` is `bias` of `conv1`.
+
+    A constant that is named otherwise is a group of its own, whose one member has the empty name.
+    """
+    roles = {buffer.name for function in program.functions for buffer in function.parameters}
+    groups: dict[str, dict[str, str]] = {}
+    for name in program.constants:
+        cuts = (p for p, letter in enumerate(name) if letter == "_" and name[p + 1 :] in roles)
+        cut = next((p for p in cuts if name[:p] not in program.constants), len(name))
+        groups.setdefault(name[:cut], {})[name[cut + 1 :]] = name
+    # With the most aligned members first, only the end of a group is padded.
+    return {
+        group: dict(sorted(members.items(), key=lambda member: -_alignment(program.constants[member[1]])))
+        for group, members in groups.items()
+    }
+
+
+def _alignment(values: Array) -> int:
+    return max(values.itemsize, min(VECTOR_ALIGNMENT, 1 << max(values.nbytes, 1).bit_length() - 1))
+
+
+def _rounded_up(size: int, alignment: int) -> int:
+    return -(-size // alignment) * alignment
+
+
 def weight_offsets(program: Program) -> tuple[dict[str, tuple[int, int]], int]:
-    """Each constant's offset and alignment, and the size, as C++ lays out a struct of them."""
+    """Each constant's offset and alignment, and the size, as C++ lays out a struct with a struct for each group."""
     offsets, end, widest = {}, 0, 1
-    for name, values in program.constants.items():
-        alignment = max(values.itemsize, min(VECTOR_ALIGNMENT, 1 << max(values.nbytes, 1).bit_length() - 1))
-        start = -(-end // alignment) * alignment
-        offsets[name] = start, alignment
-        end, widest = start + max(values.nbytes, values.itemsize), max(widest, alignment)
-    return offsets, -(-end // widest) * widest
+    for members in weight_groups(program).values():
+        strictest = max(_alignment(program.constants[name]) for name in members.values())
+        for name in members.values():
+            values = program.constants[name]
+            offsets[name] = start, _ = _rounded_up(end, _alignment(values)), _alignment(values)
+            end = start + max(values.nbytes, values.itemsize)
+        end, widest = end if "" in members else _rounded_up(end, strictest), max(widest, strictest)
+    return offsets, _rounded_up(end, widest)
 
 
 def weights_file_bytes(program: Program) -> int:

@@ -32,6 +32,8 @@ class ScalarFunction:
     cost: int = 1
     """Roughly, the instructions that it takes."""
     header: str = "arithmetic.h"
+    settings: tuple[str, ...] = ()
+    """By position, the names under which constant arguments are printed. The others have the empty name."""
 
 
 def _divide(a: Any, b: Any) -> Any:
@@ -86,6 +88,13 @@ def _fits(name: str, exact: Callable[[int, int], int], cost: int = 1) -> ScalarF
 
     return ScalarFunction(f"{name}_fits", 2, "i", evaluate, predicate=True, cost=cost, header="checks.h")
 
+
+_SETTINGS = {
+    "requantize": ("", "lift", "multiplier", "offset", "shift"),
+    "fixed_divide": ("", "", "fraction_bits"),
+    "fixed_rsqrt": ("", "fraction_bits"),
+    "fixed_sqrt": ("", "fraction_bits"),
+}
 
 _ROWS = (
     # Integers wrap. Division by zero gives zero, and a shift by the width or more shifts everything out.
@@ -156,7 +165,9 @@ _ROWS = (
     _libm("copysign", np.copysign, 2),
     _libm("python_pow", _python_power, 2),
     *(
-        ScalarFunction(name, arity, "i", evaluate, vector="i", cost=cost, header="fixed_point.h")
+        ScalarFunction(
+            name, arity, "i", evaluate, vector="i", cost=cost, header="fixed_point.h", settings=_SETTINGS.get(name, ())
+        )
         for name, arity, evaluate, cost in ROUTINES
     ),
 )

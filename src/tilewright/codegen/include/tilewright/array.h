@@ -7,6 +7,8 @@
 // A layer stays a function of its own, so that it shows in profiles and layers that reuse memory are not interleaved.
 #define TW_LAYER __attribute__((noinline))
 #define TW_INLINE inline __attribute__((always_inline))
+// The body of a tile that comes in several sizes is written once, as a lambda, and compiled in place for each size.
+#define TW_TILE __attribute__((always_inline))
 // Register tiles stay in registers only if their own loops are unrolled, and those around them are not.
 #if defined(__clang__)
 #define TW_UNROLL _Pragma("clang loop unroll(full)")
@@ -37,8 +39,10 @@
 #endif
 #if defined(TW_SANITIZED) || defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 #undef TW_INLINE
+#undef TW_TILE
 #undef TW_UNROLL
 #define TW_INLINE inline
+#define TW_TILE
 #define TW_UNROLL
 #endif
 
@@ -97,6 +101,17 @@ template <size_t Alignment, class... Arrays>
 TW_INLINE void assume_aligned(const Arrays&... arrays) {
   ((void)__builtin_assume_aligned(&arrays, Alignment), ...);
 }
+
+// The extents of a tile, as an argument that is known at compile time: `tile(tw::size<4, 2>)`.
+template <int... Extents>
+struct Size {
+  constexpr int operator[](int axis) const {
+    const int extents[] = {Extents...};
+    return extents[axis];
+  }
+};
+template <int... Extents>
+constexpr Size<Extents...> size{};
 
 // Division of subscripts that may be negative rounds down, unlike that of C++.
 template <class T>

@@ -64,10 +64,12 @@ inline int32_t requantize(int32_t x, int32_t lift, int32_t multiplier, int32_t o
   return static_cast<int32_t>(static_cast<uint32_t>(product) + static_cast<uint32_t>(offset)) >> (shift & 31);
 }
 
-template <class T, IfVector<T> = 0>
-__attribute__((always_inline)) inline T requantize(T x, T lift, T multiplier, T offset, T shift) {
+// Every operand after the first may be a vector or a scalar.
+template <class T, class Lift, class Multiplier, class Offset, class Shift, IfVector<T> = 0>
+__attribute__((always_inline)) inline T requantize(T x, Lift lift, Multiplier multiplier, Offset offset, Shift shift) {
   typedef uint32_t Unsigned __attribute__((vector_size(sizeof(T))));
-  return (T)((Unsigned)mul_high(x << (lift & 31), multiplier) + (Unsigned)offset) >> (shift & 31);
+  const T product = mul_high(x << (spread<T>(lift) & 31), spread<T>(multiplier));
+  return (T)((Unsigned)product + (Unsigned)spread<T>(offset)) >> (spread<T>(shift) & 31);
 }
 
 namespace fixed {
