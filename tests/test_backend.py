@@ -20,7 +20,15 @@ def native_runs(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["add_bcast", "loop11", "unique_not_sorted_without_axis", "reduce_sum_empty_set", "top_k"]
+    "name",
+    [
+        "add_bcast",
+        "loop11",
+        "unique_not_sorted_without_axis",
+        "reduce_sum_empty_set",
+        "top_k",
+        "resize_upsample_scales_nearest",
+    ],
 )
 def test_node_cases(name):
     case = numeric_cases()[name]
@@ -42,6 +50,12 @@ def test_data_is_never_frozen():
     text = "(float[2,3] x) => (float[] y) { shape = ArgMax <keepdims = 0> (x)  y = ConstantOfShape (shape) }"
     with pytest.raises(tw.TilewrightError, match="must be known at compile time"):
         backend.run_model(parse(text), floats(2, 3))
+
+
+def test_a_short_list_of_floats_is_data():
+    text = "(float[3] x) => (float[] y) { shape = ArgMax (x)  y = ConstantOfShape (shape) }"
+    with pytest.raises(tw.TilewrightError, match="must be known at compile time"):
+        backend.run_model(parse(text), floats(3))
 
 
 def test_run_node():

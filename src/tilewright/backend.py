@@ -3,7 +3,8 @@
     outputs = tilewright.backend.prepare(model).run(inputs)
 
 A model is compiled for the shapes that it is run with. An input whose values decide a shape, such as the shape of a
-Reshape, is frozen to them. Every other input is an argument of the compiled code.
+Reshape, is frozen to them, if it is a scalar, a short list of integers, or the scales of a Resize. Every other input is
+an argument of the compiled code.
 """
 
 from __future__ import annotations
@@ -34,7 +35,17 @@ _RUNNER_OPTIONS = ("rtol", "atol", "opset_version")
 """ONNX's test runner and `run_node` pass these to `prepare` too."""
 
 
-def _specialized(arrays: Mapping[str, Array], attempt: Callable[[dict[str, Array]], T]) -> tuple[T, tuple[str, ...]]:
+def _is_setting(name: str, array: Array, graph: onnx.GraphProto) -> bool:
+    """Whether an input may be frozen. Floats and long lists are data, even where a shape is computed from them."""
+    if array.ndim > 1 or array.size > 2 * MAX_RANK:
+        return False
+    scales = (node.input[1:] for node in graph.node if node.op_type in ("Resize", "Upsample"))
+    return array.size == 1 or array.dtype.kind != "f" or any(name in operands for operands in scales)
+
+
+def _specialized(
+    graph: onnx.GraphProto, arrays: Mapping[str, Array], attempt: Callable[[dict[str, Array]], T]
+) -> tuple[T, tuple[str, ...]]:
     """Calls `attempt` with more and more inputs frozen until no shape is open, and names those inputs."""
     frozen: dict[str, Array] = {}
     while True:
@@ -42,8 +53,7 @@ def _specialized(arrays: Mapping[str, Array], attempt: Callable[[dict[str, Array
             return attempt(frozen), tuple(frozen)
         except TilewrightError as error:
             names = [name for problem in error.problems if isinstance(problem, RunTimeShape) for name in problem.inputs]
-            # Anything larger than a list of pads is data, even where a shape is computed from it.
-            if not names or any(arrays[name].ndim > 1 or arrays[name].size > 2 * MAX_RANK for name in names):
+            if not names or not all(_is_setting(name, arrays[name], graph) for name in names):
                 raise
             frozen.update({name: arrays[name].copy() for name in names})
 
@@ -69,7 +79,7 @@ class PreparedModel(BackendRep):
             if pinned == shapes and all(_contents(arrays[name]) == contents for name, contents in frozen.items()):
                 break
         else:
-            compiled, names = _specialized(arrays, lambda consts: self._compile(arrays, consts))
+            compiled, names = _specialized(self._model.graph, arrays, lambda consts: self._compile(arrays, consts))
             variant = shapes, {name: _contents(arrays[name]) for name in names}, compiled
             self._variants = [variant, *self._variants[: _KEPT_VARIANTS - 1]]
         results = compiled.run(arrays)
