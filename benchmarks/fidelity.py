@@ -9,8 +9,8 @@ import os
 from pathlib import Path
 
 from tilewright.api.studies import rules_for
+from tilewright.choose.mapper.build import build
 from tilewright.cost.simulate import simulate
-from tilewright.frontend.mapping.build import build
 from tilewright.frontend.study import read_study
 from tilewright.hardware.machine import Machine
 

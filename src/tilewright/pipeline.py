@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ from tilewright.graph.printer import format_graph
 from tilewright.graph.verifier import verify_graph
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Memory, Target
+from tilewright.kernel.workload import Workload
 from tilewright.lower.allocate import allocate, workspace_of
 from tilewright.lower.assign_cores import assign_cores
 from tilewright.lower.dead_code import remove_dead_statements
@@ -26,6 +27,7 @@ from tilewright.lower.find_transfers import find_transfers
 from tilewright.lower.flatten_layouts import flatten_layouts
 from tilewright.lower.hoist_copies import hoist_copies
 from tilewright.lower.hoist_scratch import hoist_scratch
+from tilewright.lower.overlap_stages import overlap_stages
 from tilewright.lower.pipeline_copies import pipeline_copies
 from tilewright.lower.prefetch_weights import prefetch_weights
 from tilewright.lower.start_copies import start_copies
@@ -36,7 +38,7 @@ from tilewright.plan.choosing import choose_schedule, completed, leaves_choices
 from tilewright.plan.fusion import fuse_layers
 from tilewright.plan.groups import group_composites
 from tilewright.plan.layers import Plan, constant_bytes
-from tilewright.plan.mapped import SavedMapping, mapped_program
+from tilewright.plan.mapped import is_mapped, mapped_program, schedule_groups, schedule_of
 from tilewright.plan.naming import name_layers
 from tilewright.plan.pooling import mark_pooled
 from tilewright.plan.ram import fit_in_ram, share_ram
@@ -49,7 +51,7 @@ from tilewright.quantize.passes import float_ops, lower_quantized, quantize
 from tilewright.quantize.samples import Calibration
 from tilewright.steps.schedule import Schedule, Section
 from tilewright.steps.scheduled import Scheduled
-from tilewright.tree.nodes import FloatMode, Function, Program
+from tilewright.tree.nodes import Buffer, FloatMode, Function, Program
 from tilewright.tree.printer import format_program
 from tilewright.tree.simplify import simplify_function
 from tilewright.tree.verifier import verify_program
@@ -128,6 +130,22 @@ def compile_function(
     return Compilation(program, (record_of(function),), schedule, updates=updates)
 
 
+def compile_workload(
+    workload: Workload,
+    parameters: Sequence[Buffer],
+    constants: Mapping[str, Array],
+    options: Options,
+    overwritten: Collection[str] = (),
+) -> Compilation:
+    """For a model, a nest or a workload file whose schedule is a mapping, or the steps that one was written as."""
+    fixed = {name: values for name, values in constants.items() if name not in workload.writers}
+    workload = replace(workload, constants=fixed)
+    groups = schedule_groups(workload, options.schedule, options.target, options.threads)
+    program, records, updates = mapped_program(workload, groups, parameters, constants, overwritten, options.float_mode)
+    program = lower(options.after("schedule", program), options, scratchpad_of(options.target))
+    return Compilation(program, records, schedule_of(groups), updates=updates)
+
+
 def optimize(graph: Graph, options: Options | None = None) -> Graph:
     for run in PASSES:
         graph = run(graph)
@@ -150,10 +168,9 @@ def to_integers(graph: Graph, options: Options) -> tuple[Graph, dict[str, object
 def plan_and_lower(graph: Graph, options: Options) -> Compilation:
     """Every build is a replay: the planner only writes the schedule, unless the user has."""
     target, given = options.target, options.schedule
-    if isinstance(given, SavedMapping):
-        workload = graph_workload(graph, float_mode=options.float_mode)
-        program, records = mapped_program(workload, given, target, options.threads)
-        return Compilation(lower(options.after("schedule", program), options), records, Schedule())
+    if is_mapped(given):
+        workload = graph_workload(graph)
+        return compile_workload(workload, workload.kernel.parameters, workload.constants, options, workload.outputs)
     layers = name_layers(mark_pooled(group_composites(fuse_layers(graph)), graph))
     machine, trees = Machine(target, options.threads, constant_bytes(layers)), Trees()
     scheduler = Scheduler(machine, options.float_mode, given == "none", options.tuned)
@@ -186,6 +203,7 @@ def lower(program: Program, options: Options, scratchpad: Memory | None = None) 
         return options.after(name, replace(program, functions=tuple(map(change, program.functions))))
 
     program = each("simplify", simplify_function)
+    program = each("overlap_stages", lambda function: overlap_stages(function, options.threads))
     program = each("find_transfers", lambda function: find_transfers(function, scratchpad))
     program = each("hoist_copies", hoist_copies)
     program = each("pipeline_copies", pipeline_copies)

@@ -7,16 +7,16 @@ from collections import Counter, defaultdict
 import numpy as np
 import pytest
 
+from tilewright.choose.mapper.build import build
 from tilewright.core.affine import var
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Const, Load, holds, select, walk
 from tilewright.cost.points import Points
 from tilewright.cost.simulate import simulate
-from tilewright.frontend.mapping.build import build
-from tilewright.frontend.mapping.nodes import OpSpec, ScopeSpec, Split, TileSpec
-from tilewright.frontend.mapping.workload import Statement, Workload
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Memory, Target
+from tilewright.kernel.mapping import LoopSpec, OpSpec, ScopeSpec, TileSpec
+from tilewright.kernel.workload import Workload, WorkloadStatement
 from tilewright.tree.interpreter import Interpreter, run_function
 from tilewright.tree.nodes import Assign, Buffer, Scope, Tile
 from tilewright.tree.traversal import declarations
@@ -47,7 +47,7 @@ def random_chain(rng):
         pixel = select(holds(at, length - 1 - at), pixel, 0) if pad else pixel
         value = pixel * tensors[weights].at(var("k"), var("c"), var("r"))
         axes = (("k", filters), ("p", count), ("c", channels), ("r", taps))
-        statements.append(Statement(result, axes, tensors[result].at(var("k"), var("p")), value, "add"))
+        statements.append(WorkloadStatement(result, axes, tensors[result].at(var("k"), var("p")), value, "add"))
         padded = np.pad(current, ((0, 0), (pad, pad)))
         current = sum(arrays[weights][:, :, r] @ padded[:, r * dilation :: stride][:, :count] for r in range(taps))
         length, channels = count, filters
@@ -60,11 +60,13 @@ def random_mapping(rng, workload):
         for level in reversed(levels):
             # The window's taps stay temporal: diagonals have a test of their own.
             spread = [
-                Split(x, size=rng.randint(1, 4), binding="x") for x in dimensions if x != "r" and rng.random() < 0.3
+                LoopSpec(x, size=rng.randint(1, 4), binding="x") for x in dimensions if x != "r" and rng.random() < 0.3
             ]
-            sizes = [Split(x, size=rng.randint(1, 6)) for x in rng.sample(dimensions, len(dimensions))]
+            sizes = [LoopSpec(x, size=rng.randint(1, 6)) for x in rng.sample(dimensions, len(dimensions))]
             if finish and level == LEVELS[-1]:
-                spec = TileSpec(level, tuple(Split(x, size=1) for x in rng.sample(dimensions, len(dimensions))), spec)
+                spec = TileSpec(
+                    level, tuple(LoopSpec(x, size=1) for x in rng.sample(dimensions, len(dimensions))), spec
+                )
             bypass = tuple(x for x in tensors if level != "DRAM" and rng.random() < 0.2)
             spec = TileSpec(level, tuple(sizes), TileSpec(level, tuple(spread), spec, True), bypass=bypass)
         return spec

@@ -4,13 +4,13 @@ import sys
 
 import pytest
 
+from tilewright.choose.mapper.build import build
 from tilewright.cost.simulate import simulate
 from tilewright.cost.traffic import Rules
-from tilewright.frontend.mapping.build import build
 from tilewright.frontend.mapping.einsum import Line, read_einsum
-from tilewright.frontend.mapping.nodes import OpSpec, ScopeSpec, Split, TileSpec
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Arithmetic, Memory, Target
+from tilewright.kernel.mapping import LoopSpec, OpSpec, ScopeSpec, TileSpec
 
 COPY = "B[i] = A[i]"
 
@@ -26,11 +26,11 @@ def cost(lines, dimensions, mapping, main=None, buffer=None, rules=None, **more)
 
 
 def tile(level, body, **sizes):
-    return TileSpec(level, tuple(Split(name, size=size) for name, size in sizes.items()), body)
+    return TileSpec(level, tuple(LoopSpec(name, size=size) for name, size in sizes.items()), body)
 
 
 def array(body, multicast=True, **axes):
-    splits = tuple(Split(name, size=1, binding=axis) for name, axis in axes.items())
+    splits = tuple(LoopSpec(name, size=1, binding=axis) for name, axis in axes.items())
     return TileSpec("DRAM", splits, body, True, multicast=multicast)
 
 
@@ -57,7 +57,7 @@ def test_a_stencil_shares_one_tile():
 def test_the_work_of_counting_does_not_grow_with_the_extents():
     def calls(extent):
         counted = []
-        inner = TileSpec("DRAM", (Split("p", size=7, binding="x"),), tile("L1", OpSpec("O"), p=1, r=1), True)
+        inner = TileSpec("DRAM", (LoopSpec("p", size=7, binding="x"),), tile("L1", OpSpec("O"), p=1, r=1), True)
         sys.setprofile(lambda *event: counted.append(1))
         try:
             result = cost(

@@ -16,11 +16,11 @@ from tilewright.api.studies import Pins, goal_for, load_study, machine_for, solv
 from tilewright.api.sweep.points import parse_settings, variants
 from tilewright.choose.scratchpad.options import parse_slicing
 from tilewright.cli.options import SourceOptions
-from tilewright.frontend.mapping.nodes import has_unknowns
 from tilewright.frontend.nest import import_nest, load_nest
 from tilewright.hardware.load import builtin_names, load_target, target_text
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.units import parse_bandwidth, parse_size
+from tilewright.kernel.mapping import has_unknowns
 from tilewright.tree.verifier import verify_function
 
 ROOT = Path(__file__).parents[2]

@@ -24,6 +24,7 @@ from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.core.dtypes import Array, Shape, format_shape
 from tilewright.core.names import Namer
 from tilewright.frontend.custom import CustomOp, custom_importers
+from tilewright.frontend.mapping.from_nest import nest_workload
 from tilewright.frontend.nest import example_inputs, import_nest
 from tilewright.frontend.onnx.importer import import_model
 from tilewright.frontend.onnx.node import RunTimeShape
@@ -31,9 +32,10 @@ from tilewright.frontend.onnx.reader import read_model
 from tilewright.graph.nodes import Graph
 from tilewright.hardware.target import Target
 from tilewright.hardware.units import format_size
+from tilewright.kernel.workload import Workload
 from tilewright.lower.allocate import workspace_of
-from tilewright.pipeline import Compilation, Options, compile_function, compile_graph
-from tilewright.plan.mapped import SavedMapping
+from tilewright.pipeline import Compilation, Options, compile_function, compile_graph, compile_workload
+from tilewright.plan.mapped import is_mapped
 from tilewright.quantize.samples import Calibration
 from tilewright.tree.nodes import FloatMode, Function
 
@@ -124,18 +126,14 @@ def _compile_nest(request: Request) -> CompiledModel:
     without_example = {name: shape for name, shape in _pinned_shapes(request).items() if name not in request.inputs}
     examples = {**example_inputs(without_example), **request.inputs}
     function = import_nest(request.source, examples, request.consts, options.float_mode)
-    if isinstance(options.schedule, SavedMapping):
-        function = mapped.nest_function(function, options.schedule, options.target, options.threads)
-        options = replace(options, schedule="none")
+    workload = nest_workload(function) if is_mapped(options.schedule) else None
     nest = NestArguments(request.source, examples, request.consts, options.float_mode)
-    return from_function(function, options, request.name, request.cxx, request.consts, nest=nest)
+    return from_function(function, options, request.name, request.cxx, request.consts, nest=nest, workload=workload)
 
 
 def _compile_workload(request: Request) -> CompiledModel:
-    options = request.options
-    function, overwritten = mapped.file_function(
-        request.source, request.dims, options.schedule, options.target, options.threads, options.float_mode
-    )
+    workload, schedule = mapped.file_workload(request.source, request.dims, request.options.schedule)
+    function, overwritten = mapped.file_signature(workload), set(workload.outputs) - workload.updated.keys()
     # The file settles every shape and type, so the arrays that are given must agree with it.
     ports = {
         x.name: Port(x.name, x.name, x.name, x.dtype, x.shape, "")
@@ -146,8 +144,8 @@ def _compile_workload(request: Request) -> CompiledModel:
         if name not in ports:
             raise TilewrightError(f"the workload has no input {name!r}", remedy=suggest(name, ports))
         conform(ports[name], value)
-    plain = replace(options, schedule="none")
-    return from_function(function, plain, request.name, request.cxx, request.consts, overwritten)
+    options = replace(request.options, schedule=schedule)
+    return from_function(function, options, request.name, request.cxx, request.consts, overwritten, workload=workload)
 
 
 _COMPILERS: Mapping[Kind, Callable[[Request], CompiledModel]] = {
@@ -195,10 +193,15 @@ def from_function(
     frozen: Mapping[str, Any] | None = None,
     overwritten: Collection[str] = (),
     nest: NestArguments | None = None,
+    workload: Workload | None = None,
 ) -> CompiledModel:
+    """With a `workload`, that is compiled, and `function` only gives the parameters."""
     declared = {buffer.name: buffer for buffer in function.parameters}
     constants = {key: np.asarray(x, declared[key].dtype.numpy) for key, x in (frozen or {}).items() if key in declared}
-    compilation = compile_function(function, constants, options, overwritten)
+    if workload:
+        compilation = compile_workload(workload, function.parameters, constants, options, overwritten)
+    else:
+        compilation = compile_function(function, constants, options, overwritten)
     program = compilation.program
     names = [*program.inputs, *(compilation.updates.get(output, output) for output in program.outputs)]
     return CompiledModel(compilation, _interface(compilation, options, name, names), options, cxx, frozen or {}, nest)

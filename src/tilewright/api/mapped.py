@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Shape
-from tilewright.frontend.mapping.workload import Workload
 from tilewright.hardware.target import Memory, Target
-from tilewright.plan.mapped import SavedMapping, mapped_function, plain_mapping
-from tilewright.tree.nodes import FloatMode, Function
+from tilewright.kernel.workload import Workload
+from tilewright.plan.mapped import SavedMapping
+from tilewright.steps.schedule import Schedule
+from tilewright.tree.nodes import Function
 
 if TYPE_CHECKING:
     from tilewright.frontend.study import Study
@@ -22,14 +24,8 @@ _UNKNOWN = Target("", (Memory("", "main"),))
 """Stands for the target of a file that names none."""
 
 
-def is_yaml(source: Any) -> bool:
-    return isinstance(source, str | os.PathLike) and os.fspath(source).lower().endswith((".yaml", ".yml"))
-
-
 def with_saved_mapping(schedule: Any) -> Any:
-    """The mapping, if `schedule` is the path of a mapping file, and otherwise `schedule` itself."""
-    if not is_yaml(schedule):
-        return schedule
+    """The mapping, if the file `schedule` holds one, and otherwise `schedule` itself."""
     # Imported here so that other compilations do not wait for pydantic.
     from tilewright.core.documents import read_document
     from tilewright.frontend.mapping.file import read_contents
@@ -52,23 +48,24 @@ def read_workload_file(path: str | os.PathLike[str], dims: Mapping[str, int]) ->
     return read_study([path], dimensions=dims, fallback=_UNKNOWN)
 
 
-def file_function(
-    path: str | os.PathLike[str], dims: Mapping[str, int], schedule: Any, target: Target, threads: int, mode: FloatMode
-) -> tuple[Function, set[str]]:
-    """The function for a file's workload, and the parameters whose earlier contents do not matter."""
+def file_workload(
+    path: str | os.PathLike[str], dims: Mapping[str, int], schedule: Any
+) -> tuple[Workload, SavedMapping | Schedule]:
+    """The file's workload, and its schedule: the one given, or else the file's own mapping."""
     study = read_workload_file(path, dims)
-    workload = study.workload.with_float_mode(mode)
-    if isinstance(schedule, SavedMapping):
-        saved = schedule
-    elif schedule not in ("auto", "none"):
-        raise TilewrightError("a workload in a file is scheduled by a mapping", "--schedule", docs=DOCS)
-    elif study.mapping is None or schedule == "none":
-        saved = SavedMapping(plain_mapping(workload))
-    else:
-        saved = SavedMapping(study.mapping, None if study.target is _UNKNOWN else study.target)
-    parameters = tuple(workload.tensors[name] for name in (*_given_inputs(workload), *workload.outputs))
-    function = mapped_function(workload, tuple(dict.fromkeys(parameters)), saved, target, threads)
-    return function, set(workload.outputs) - workload.updated.keys()
+    if isinstance(schedule, SavedMapping | Schedule):
+        return study.workload, schedule
+    if schedule not in ("auto", "none"):
+        raise TilewrightError("a workload in a file is scheduled by a mapping or by steps", "--schedule", docs=DOCS)
+    if study.mapping is None or schedule == "none":
+        return study.workload, Schedule()
+    return study.workload, SavedMapping(study.mapping, None if study.target is _UNKNOWN else study.target)
+
+
+def file_signature(workload: Workload) -> Function:
+    """The workload as a function of the arrays that its caller passes."""
+    names = dict.fromkeys((*_given_inputs(workload), *workload.outputs))
+    return replace(workload.kernel.plain(), parameters=tuple(workload.tensors[name] for name in names))
 
 
 def file_reference(path: str, dims: Mapping[str, int]) -> Callable[[Mapping[str, Any]], Mapping[str, Any]]:
@@ -87,9 +84,3 @@ def _given_inputs(workload: Workload) -> list[str]:
     """By the names under which the caller passes them."""
     names = {before: output for output, before in workload.updated.items()}
     return [names.get(name, name) for name in workload.inputs]
-
-
-def nest_function(function: Function, saved: SavedMapping, target: Target, threads: int) -> Function:
-    from tilewright.frontend.mapping.from_nest import nest_workload
-
-    return mapped_function(nest_workload(function), function.parameters, saved, target, threads)

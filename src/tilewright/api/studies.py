@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,14 +13,16 @@ from tilewright.choose.mapper.search import Goal, Objective
 from tilewright.core.choices import choice
 from tilewright.core.diagnostics import TilewrightError, notice
 from tilewright.core.dtypes import Shape
+from tilewright.cost.model import call_costs
+from tilewright.cost.processor import Cost
 from tilewright.cost.traffic import Rules
-from tilewright.frontend.mapping.nodes import has_unknowns
-from tilewright.frontend.mapping.workload import Workload
 from tilewright.frontend.study import Study, read_study
 from tilewright.hardware.load import load_target
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Target
-from tilewright.plan.mapping import Mapped, cost_mapping, find_mapping
+from tilewright.kernel.mapping import Spec, has_unknowns
+from tilewright.kernel.workload import Workload
+from tilewright.plan.mapping import CostedMapping, cost_mapping, find_mapping
 
 OBJECTIVES: tuple[Objective, ...] = ("latency", "energy", "edp")
 MAX_EFFORT = 1000
@@ -129,8 +131,18 @@ def check_threads(targets: Sequence[Target], threads: int) -> None:
         raise TilewrightError(what, "--threads", "Leave it out: the mapping says how its arrays are used.")
 
 
-def solve(study: Study, machine: Machine, goal: Goal, fuse: bool = True) -> Mapped:
+def _code_costs(workload: Workload, mapping: Spec, machine: Machine) -> list[Cost]:
+    from tilewright.pipeline import Options, compile_workload
+    from tilewright.plan.mapped import SavedMapping
+
+    options = Options(machine.target, machine.threads, schedule=SavedMapping(mapping, is_checked=True))
+    compiled = compile_workload(workload, workload.kernel.parameters, workload.constants, options, workload.outputs)
+    return call_costs(compiled.program, machine)
+
+
+def solve(study: Study, machine: Machine, goal: Goal, fuse: bool = True) -> CostedMapping:
     """Costs the study's mapping, after a search for whatever it leaves open."""
+    goal = replace(goal, code_costs=_code_costs)
     if study.mapping is not None and not has_unknowns(study.mapping):
         mapped = cost_mapping(study.workload, study.mapping, machine, goal)
     elif study.search_problems:

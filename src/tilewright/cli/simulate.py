@@ -21,7 +21,7 @@ def command(
 ) -> None:
     """Predict the traffic, cycles and energy of a given mapping."""
     from tilewright.api.studies import check_threads, goal_for, load_study, machine_for, solve
-    from tilewright.frontend.mapping.nodes import has_unknowns
+    from tilewright.kernel.mapping import has_unknowns
     from tilewright.report.simulation import format_simulation
     from tilewright.report.terminal import format_json
     from tilewright.tree.printer import format_function

@@ -14,7 +14,7 @@ from tilewright.core.diagnostics import TilewrightError
 if TYPE_CHECKING:
     from tilewright.api.studies import Pins
     from tilewright.frontend.study import Study
-    from tilewright.plan.mapping import Mapped
+    from tilewright.plan.mapping import CostedMapping
 
 Explain = Annotated[bool, Option("--explain", help="Show how each count comes about.")]
 Html = Annotated[str | None, Option(metavar="FILE", help="Also write the result as a web page.")]
@@ -71,7 +71,7 @@ class StudyOptions(PinOptions):
         return None if self.counting is None else choice("--counting", self.counting, ("exact", "timeloop"))
 
 
-def report_of(study: Study, mapped: Mapped, explain: bool, html: str | None, **more: Any) -> dict[str, Any]:
+def report_of(study: Study, mapped: CostedMapping, explain: bool, html: str | None, **more: Any) -> dict[str, Any]:
     from pathlib import Path
 
     from tilewright.choose.mapper.bounds import lower_bound

@@ -31,7 +31,7 @@ class Stream:
 
 
 @dataclass(frozen=True, slots=True)
-class Work:
+class Computation:
     """A statement on the arithmetic units."""
 
     cycles: Amount
@@ -62,7 +62,7 @@ class Group:
     """From this level inward, children that run at the same time have instances of their own."""
 
 
-Stage = Work | Holder | Group
+Stage = Computation | Holder | Group
 
 
 class Timed(NamedTuple):
@@ -113,7 +113,7 @@ def time_phases(parts: Sequence[Stage], machine: Machine, roofline: bool) -> lis
 
 def _time(stage: Stage, machine: Machine, roofline: bool) -> Timed:
     match stage:
-        case Work(cycles, streams):
+        case Computation(cycles, streams):
             timed = Timed(cycles, cycles, _summed(stream.loads for stream in streams), 0)
         case Holder():
             inner = _time(stage.body, machine, roofline)

@@ -13,7 +13,7 @@ from typing import Literal
 
 from tilewright.cost.outline import Outline, Use, divided_level, functions_of, label_of
 from tilewright.cost.tally import Swept, UnitLoops, extents, iterations, tally
-from tilewright.cost.timing import Group, Holder, Loads, Stage, Stream, Work
+from tilewright.cost.timing import Computation, Group, Holder, Loads, Stage, Stream
 from tilewright.hardware.machine import Machine
 from tilewright.tree.nodes import Buffer, Scope
 
@@ -113,7 +113,7 @@ class LevelCounts:
             stage = Holder(level, streams, _steps(site.loops), stage, restarts) if streams else stage
         return stage, held
 
-    def _work(self, site: Outline) -> Work:
+    def _work(self, site: Outline) -> Computation:
         self.computes[label_of(site.node)] += iterations(site.loops).total
         streams = []
         for use in site.uses:
@@ -123,7 +123,9 @@ class LevelCounts:
             reason = f"one for each of {iterations(site.loops).total:,} statements"
             self._serve([use], use.levels[-1], words, iterations(site.loops).total, loads, reason)
             streams.append(Stream(loads))
-        return Work(iterations(site.loops, True).total * self._machine.cycles_of(functions_of(site.node)), streams)
+        return Computation(
+            iterations(site.loops, True).total * self._machine.cycles_of(functions_of(site.node)), streams
+        )
 
     def _serve(self, uses: Sequence[Use], parent: int, words: int, wanted: int, loads: Loads, reason: str) -> None:
         """Counts at `parent` the `words` that carry the `wanted` ones to the instances inside it."""

@@ -12,8 +12,6 @@ from tilewright.core.diagnostics import Problem, TilewrightError, notice, sugges
 from tilewright.core.documents import Table, as_typed, parse_document, read_document, read_text
 from tilewright.core.records import normal
 from tilewright.frontend.mapping.file import Contents, read_contents
-from tilewright.frontend.mapping.nodes import Constraint, Spec
-from tilewright.frontend.mapping.workload import Workload
 from tilewright.frontend.timeloop import directives, keys, mapper, unmodelled
 from tilewright.frontend.timeloop.architecture import read_architecture
 from tilewright.frontend.timeloop.printed import is_printed, read_printed
@@ -25,6 +23,8 @@ from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Target
 from tilewright.hardware.target_file import read_target
 from tilewright.hardware.target_schema import TargetFile
+from tilewright.kernel.mapping import Constraint, Spec
+from tilewright.kernel.workload import Workload
 
 Dialect = Literal["tilewright", "timeloop-v3", "timeloop-v4", "tileflow"]
 FilePath = str | os.PathLike[str]

@@ -1,21 +1,36 @@
-"""Turns a saved mapping into code: the same tree that is simulated, less what only an accelerator could obey."""
+"""Makes a program of a workload and a mapping, or of the steps that a mapping was once written as."""
 
 from __future__ import annotations
 
+import difflib
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from tilewright.choose.mapper.build import build, groups_of
+from tilewright.choose.mapper.fusion import DOCS, respelled
+from tilewright.choose.mapper.processor import ProcessorTranslator
+from tilewright.choose.mapper.translate import Translator
 from tilewright.core.diagnostics import TilewrightError, merge_origins, notice
+from tilewright.core.dtypes import Array
 from tilewright.core.names import Namer, identifier
-from tilewright.cost.simulate import Simulation, simulate
-from tilewright.frontend.mapping.build import build
-from tilewright.frontend.mapping.nodes import OpSpec, ScopeSpec, Spec, Split, TileSpec, has_unknowns, walk
-from tilewright.frontend.mapping.workload import Workload
+from tilewright.cost.simulate import simulate
+from tilewright.cost.traffic import Rules
+from tilewright.hardware.keeps import check_keeps
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Target
+from tilewright.kernel.directive import ScheduleError
+from tilewright.kernel.mapping import OpSpec, ScopeSpec, Spec, TileSpec, has_unknowns, walk
+from tilewright.kernel.workload import Workload
 from tilewright.plan.assembly import LayerRecord
-from tilewright.tree import traversal
-from tilewright.tree.formula import axes_for, loops_over, subscripts
-from tilewright.tree.nodes import CORES, LANES, Assign, Buffer, Call, Function, Node, Program, Scope, Tile, nest
+from tilewright.plan.wrapping import wrap_function
+from tilewright.steps.describe import describe_schedule
+from tilewright.steps.levels import Mapped
+from tilewright.steps.schedule import Schedule, Section
+from tilewright.steps.scheduled import Scheduled
+from tilewright.tree.nodes import Assign, Buffer, Call, FloatMode, Function, Node, Program, Scope, Tile
+from tilewright.tree.traversal import rewrite
+
+Groups = Sequence[tuple[Workload, Scheduled]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,108 +38,158 @@ class SavedMapping:
     mapping: Spec
     target: Target | None = None
     """The machine that it is for, if its file says."""
+    is_checked: bool = False
+    """Whether it is already in its plain form, and known to fit the target."""
 
 
-def plain_mapping(workload: Workload) -> Spec:
-    """One loop nest after the other."""
-    nests = [
-        TileSpec("", tuple(Split(name, size=1) for name, _ in x.axes), OpSpec(x.name)) for x in workload.statements
-    ]
-    return ScopeSpec(tuple(nests))
+def is_mapped(schedule: object) -> bool:
+    """Whether a schedule is for the statements of a workload, and not for a model's layers or a nest's own loops."""
+    sections = schedule.sections if isinstance(schedule, Schedule) else ()
+    return isinstance(schedule, SavedMapping) or any(x.steps[:1] == (Mapped(),) for x in sections)
 
 
-def _tree(workload: Workload, saved: SavedMapping, target: Target, threads: int) -> tuple[Function, Simulation | None]:
-    """The checked tree, with its cost if the mapping is for `target`."""
+def schedule_groups(workload: Workload, given: SavedMapping | Schedule, target: Target, threads: int) -> Groups:
+    """Each group of fused statements, with its steps."""
+    names = Namer()
+    workload = replace(
+        workload, statements=tuple(replace(x, name=names(_writable(x.name))) for x in workload.statements)
+    )
+    return (
+        _replayed(workload, given, target) if isinstance(given, Schedule) else _chosen(workload, given, target, threads)
+    )
+
+
+def _writable(name: str) -> str:
+    return name if name.isidentifier() else identifier(name)
+
+
+def _chosen(workload: Workload, saved: SavedMapping, target: Target, threads: int) -> Groups:
+    mapping = respelled(saved.mapping, workload)
+    native = mapping if saved.is_checked else _native(workload, replace(saved, mapping=mapping), target, threads)
+    groups = []
+    for group, spec in groups_of(workload, native or mapping):
+        machine = Machine.of(target, threads) if native else None
+        translator = (ProcessorTranslator if native else Translator)(group, target, machine)
+        translator.translate(spec)
+        groups.append((group, translator.scheduled))
+    return groups
+
+
+def _native(workload: Workload, saved: SavedMapping, target: Target, threads: int) -> Spec | None:
+    """Checks the mapping on its own machine. Gives its plain form if that is `target`, and otherwise None."""
     if has_unknowns(saved.mapping):
         remedy = "Find them with `tilewright map FILE -o mapping.yaml`, and compile that."
         raise TilewrightError("the mapping has unknown factors", saved.mapping.where, remedy, "docs/search.md")
     meant = saved.target or target
     machine = Machine.of(meant, max(threads, meant.cores))
-    levels = [spec.level for spec in walk(saved.mapping) if isinstance(spec, TileSpec)]
-    if foreign := [name for name in levels if machine.find(name) is None and saved.target is None]:
-        if foreign[0]:
-            notice(
-                f"{target.name} has no level named {foreign[0]!r}: the mapping's loops are built without its levels."
-            )
-        return _portable(build(workload, saved.mapping, None).function, native=False), None
-    function = build(workload, saved.mapping, machine).function
-    simulation = simulate(function, machine)
+    if saved.target is None and (level := _foreign_level(saved.mapping, machine)):
+        notice(f"{target.name} has no level named {level!r}: the mapping's loops are built without its levels.")
+        return None
+    check_keeps(meant, workload.tensors)
+    built = build(workload, saved.mapping, machine)
+    if problems := simulate(built.function, machine, Rules(roofline=True)).problems:
+        raise TilewrightError(problems)
     if meant != target:
         notice(f"The mapping is for {meant.name}. Its loops are built for {target.name}, to check their results.")
-    if simulation.problems:
-        raise TilewrightError(simulation.problems)
-    return _portable(function, native=meant == target), simulation if meant == target else None
+    return built.mapping if meant == target else None
 
 
-def _portable(function: Function, native: bool) -> Function:
-    """Arrays become plain loops and every tile stays where it is. With `native`, cores and lanes keep their loops."""
-
-    def rule(node: Node) -> Node:
-        if isinstance(node, Scope):
-            buffers = tuple(replace(buffer, level="", copies=1) for buffer in node.buffers)
-            note = {"sequence": "", "parallel": "in parallel", "pipeline": "stages of a pipeline"}[node.timing]
-            return Scope(node.children, buffers, node.guard, note=note and f"{note}, run in turn")
-        if not isinstance(node, Tile):
-            return node
-        loops = []
-        for loop in node.loops:
-            is_vector = loop is node.loops[-1] and isinstance(node.body, Assign) and loop.start.constant == 0
-            kept = native and (loop.binding == CORES or (loop.binding == LANES and is_vector))
-            loops.append(loop if kept else replace(loop, binding=""))
-        axes = ", ".join(dict.fromkeys(loop.binding for loop in node.loops if loop.binding))
-        note = f"spread over {axes}" if axes else node.level and f"walks the tile in {node.level}"
-        return Tile(tuple(loops), node.body, note=note) if loops else node.body
-
-    return replace(function, body=traversal.rewrite(function.body, rule))
+def _foreign_level(mapping: Spec, machine: Machine) -> str | None:
+    """A level that shows the mapping to be for another machine. One that seems mistyped is left to be refused."""
+    found = {spec.level: machine.find(spec.level) for spec in walk(mapping) if isinstance(spec, TileSpec)}
+    unknown = [name for name, level in found.items() if level is None]
+    unused = [x.name.lower() for level, x in enumerate(machine.levels) if level not in found.values()]
+    # Machines of all kinds have a main memory and registers of the same names.
+    is_own = any(level in found.values() for level in range(1, len(machine.levels) - 1))
+    is_near = any(difflib.get_close_matches(name.lower(), unused, cutoff=0.75) for name in unknown)
+    return None if len(unknown) == 1 and (is_own or is_near) else next(iter(unknown), None)
 
 
-def mapped_function(
-    workload: Workload, parameters: tuple[Buffer, ...], saved: SavedMapping, target: Target, threads: int
-) -> Function:
-    """For a loop nest or a file's workload: one function, which changes its `parameters` in place."""
-    function, _ = _tree(workload, saved, target, threads)
-    copies = []
-    for output, before in workload.updated.items():
-        names = Namer(workload.tensors)
-        axes = tuple((names(name), extent) for name, extent in axes_for(workload.tensors[output].shape))
-        source, copy = (workload.tensors[name].at(*subscripts(axes)) for name in (output, before))
-        copies.append(nest(loops_over(axes), Assign(copy, source)))
-    earlier = tuple(workload.tensors[name] for name in workload.updated.values())
-    return replace(
-        function, parameters=parameters, body=Scope((*copies, function.body), earlier) if copies else function.body
-    )
+def _replayed(workload: Workload, schedule: Schedule, target: Target) -> Groups:
+    every = Section(tuple(workload.by_name))
+    sections = [replace(x, layers=x.layers or every.layers) for x in schedule.sections or [every]]
+    nests = (ScopeSpec(tuple(OpSpec(name, x.where) for name in x.layers), where=x.where) for x in sections)
+    order = respelled(ScopeSpec(tuple(nests), where=sections[0].where), workload)
+    groups = []
+    for section, (group, _) in zip(sections, groups_of(workload, order), strict=True):
+        if section.computes not in ("", found := _dimensions(group)):
+            what = f"{' + '.join(section.layers)} has the dimensions ({found}) here, not ({section.computes})"
+            raise ScheduleError(what, section.where, "Compile with the mapping to get a new schedule.", DOCS)
+        steps = section.steps[1:] if section.steps[:1] == (Mapped(),) else section.steps
+        groups.append((group, Scheduled(group.kernel, target).then(*steps)))
+    return groups
+
+
+def _dimensions(group: Workload) -> str:
+    return "; ".join(" ".join(f"{group.loop_names[x]}={n}" for x, n in y.axes) or "none" for y in group.statements)
+
+
+def schedule_of(groups: Groups) -> Schedule:
+    return Schedule.of(Section(tuple(x.by_name), (Mapped(), *y.steps), _dimensions(x)) for x, y in groups)
 
 
 def mapped_program(
-    workload: Workload, saved: SavedMapping, target: Target, threads: int
-) -> tuple[Program, tuple[LayerRecord, ...]]:
-    """For a model: a function for each group of fused statements."""
-    whole, _ = _tree(workload, saved, target, threads)
-    is_list = isinstance(saved.mapping, ScopeSpec) and isinstance(whole.body, Scope)
-    root = whole.body if is_list and isinstance(whole.body, Scope) else Scope((whole.body,))
-    specs = saved.mapping.children if isinstance(saved.mapping, ScopeSpec) and is_list else (saved.mapping,)
-    outer, namer = {buffer.name: buffer for buffer in (*whole.parameters, *root.buffers)}, Namer(("run",))
-    functions, calls, records = [], [], []
-    for body, spec in zip(root.children, specs, strict=True):
-        statements = [workload.statement(x.name, x.where) for x in walk(spec) if isinstance(x, OpSpec)]
-        read, written = traversal.read_buffers(body), traversal.written_buffers(body)
-        names = sorted((name for name in outer if name in read | written), key=written.__contains__)
-        origin, description = merge_origins(*(x.origin for x in statements)), ", then ".join(x.name for x in statements)
-        name = namer(identifier(statements[0].name))
-        functions.append(
-            Function(name, tuple(outer[x] for x in names), body, note=f"{description}, as mapped", origin=origin)
-        )
-        calls.append(Call(name, tuple(names), origin))
-        macs = sum(x.points for x in statements if x.combiner == "add" and len(x.loads) > 1)
-        weights = sum(outer[x].bytes for x in names if x in workload.constants)
+    workload: Workload,
+    groups: Groups,
+    parameters: Sequence[Buffer],
+    constants: Mapping[str, Array],
+    overwritten: Collection[str],
+    float_mode: FloatMode,
+) -> tuple[Program, tuple[LayerRecord, ...], dict[str, str]]:
+    """A function for each group. The last three are as for `wrap_function`, whose updates are returned too."""
+    whole = replace(workload.kernel.plain(), parameters=tuple(parameters))
+    program, updates = wrap_function(whole, constants, overwritten)
+    body = program.entry.body
+    assert isinstance(body, Scope)
+    call = body.children[-1]
+    assert isinstance(call, Call)
+    arguments = dict(zip((x.name for x in parameters), call.arguments, strict=True))
+    namer = Namer(("run", *(x.name for x in program.entry.parameters)))
+    tensors = {x: replace(buffer, name=namer(x)) for x, buffer in workload.tensors.items() if x not in arguments}
+    arguments |= {name: buffer.name for name, buffer in tensors.items()}
+    weights: dict[Buffer, tuple[Buffer, Array]] = {}
+
+    def argument(parameter: Buffer) -> str:
+        if parameter.name not in workload.constants:
+            return arguments[parameter.name]
+        if parameter not in weights:
+            stored = parameter.stored.pack(workload.constants[parameter.name])
+            name = namer(parameter.name) if any(x.name == parameter.name for x in weights) else parameter.name
+            weights[parameter] = Buffer(name, parameter.dtype, stored.shape), stored
+        return weights[parameter][0].name
+
+    names, functions, calls, records = Namer(("run",)), [], [], []
+    saving = [(x, Scheduled(x.kernel, groups[0][1].target)) for x in workload.saving()]
+    for group, scheduled in (*saving, *groups):
+        name, steps = names(identifier(group.statements[0].name)), describe_schedule(scheduled)
+        what, origin = ", then ".join(group.by_name), merge_origins(*(x.origin for x in group.statements))
+        note = f"{what}, as mapped" + (f"\nSchedule: {steps}." if steps else "")
+        function = _for_printing(replace(scheduled.function, name=name, note=note, origin=origin), float_mode)
+        functions.append(function)
+        calls.append(replace(call, function=name, arguments=tuple(map(argument, function.parameters)), origin=origin))
+        macs = sum(x.points for x in group.statements if x.combiner == "add" and len(x.loads) > 1)
+        sizes = (sum(x.bytes for x in function.parameters if x.constant or every) for every in (False, True))
         records.append(
-            LayerRecord(
-                name, name, description, origin, macs, macs, "as mapped", weights, sum(outer[x].bytes for x in names)
-            )
+            LayerRecord(name, name, what, origin, macs, macs, steps or "as mapped", next(sizes), next(sizes))
         )
-    entry = Function("run", whole.parameters, Scope(tuple(calls), root.buffers))
-    constants = {
-        name: values.copy(order="C") if not values.flags.c_contiguous else values
-        for name, values in workload.constants.items()
-    }
-    return Program(entry, tuple(functions), workload.inputs, workload.outputs, constants), tuple(records)
+    given = (x for x in program.entry.parameters if x.name not in workload.constants)
+    used = {name for each in calls for name in each.arguments}
+    body = replace(
+        body, children=(*body.children[:-1], *calls), buffers=tuple(x for x in tensors.values() if x.name in used)
+    )
+    entry = replace(program.entry, parameters=(*given, *(buffer for buffer, _ in weights.values())), body=body)
+    values = {name: x for name, x in constants.items() if name not in workload.constants}
+    values |= {buffer.name: stored for buffer, stored in weights.values()}
+    return replace(program, entry=entry, functions=tuple(functions), constants=values), tuple(records), updates
+
+
+def _for_printing(function: Function, float_mode: FloatMode) -> Function:
+    """The steps were free to reorder sums. From here on, statements have the float mode that was asked for."""
+
+    def rule(node: Node) -> Node:
+        if isinstance(node, Tile) and node.level and node.loops:
+            axes = ", ".join(dict.fromkeys(loop.binding for loop in node.loops if loop.binding))
+            return replace(node, note=f"spread over {axes}" if axes else f"walks the tile in {node.level}")
+        return replace(node, float_mode=float_mode) if isinstance(node, Assign) else node
+
+    return replace(function, body=rewrite(function.body, rule))

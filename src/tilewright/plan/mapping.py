@@ -11,17 +11,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.choose.mapper.bounds import lower_bound
+from tilewright.choose.mapper.build import Built, build, joined, simulate_mapping
+from tilewright.choose.mapper.fusion import respelled
 from tilewright.choose.mapper.search import Found, Goal, Outcome, search, settle
-from tilewright.choose.mapper.space import Space
+from tilewright.choose.mapper.space import SearchSpace
 from tilewright.choose.mapper.templates import checked_constraints, is_fusable, templates
 from tilewright.core import scalar
 from tilewright.core.diagnostics import Problem, TilewrightError, progress
-from tilewright.cost.simulate import Simulation, simulate
-from tilewright.frontend.mapping.build import build
-from tilewright.frontend.mapping.fusion import respelled
-from tilewright.frontend.mapping.nodes import Constraint, OpSpec, ScopeSpec, Spec
-from tilewright.frontend.mapping.workload import Workload
+from tilewright.cost.simulate import Simulation
 from tilewright.hardware.machine import Machine
+from tilewright.kernel.mapping import Constraint, OpSpec, Spec
+from tilewright.kernel.workload import Workload
 from tilewright.tree.nodes import Function
 
 MAX_GROUP = 8
@@ -37,20 +37,23 @@ Run = tuple[int, int]
 
 
 @dataclass(frozen=True, slots=True)
-class Mapped:
+class CostedMapping:
     mapping: Spec
     function: Function
     simulation: Simulation
     candidates: int = 0
 
 
-def cost_mapping(workload: Workload, mapping: Spec, machine: Machine, goal: Goal) -> Mapped:
+def cost_mapping(workload: Workload, mapping: Spec, machine: Machine, goal: Goal) -> CostedMapping:
     """Raises if the mapping is not legal."""
-    built = build(workload, mapping, machine)
-    simulation = simulate(built.function, machine, goal.rules)
+    return _costed(workload, build(workload, mapping, machine), machine, goal)
+
+
+def _costed(workload: Workload, built: Built, machine: Machine, goal: Goal) -> CostedMapping:
+    simulation = simulate_mapping(workload, built, machine, goal.rules, goal.code_costs)
     if problems := simulation.enforced(goal.unchecked):
         raise TilewrightError(problems)
-    return Mapped(built.mapping, built.function, simulation)
+    return CostedMapping(built.mapping, built.function, simulation)
 
 
 def find_mapping(
@@ -60,7 +63,7 @@ def find_mapping(
     template: Spec | None = None,
     constraints: Sequence[Constraint] = (),
     fuse: bool = True,
-) -> Mapped:
+) -> CostedMapping:
     """With a `template`, only its unknown factors are searched."""
     if goal.objective != "latency" and not machine.has_energy:
         remedy = "Add read_energy to its levels, or give Timeloop's ERT file."
@@ -68,16 +71,15 @@ def find_mapping(
     constraints = checked_constraints(constraints, workload, machine)
     if template is None:
         planner = _Planner(workload, machine, goal, constraints)
-        groups = planner.groups(fuse)
-        mapping, candidates = groups[0] if len(groups) == 1 else ScopeSpec(tuple(groups)), planner.candidates
+        built, candidates = joined(workload, planner.groups(fuse)), planner.candidates
     else:
-        space = Space(workload, respelled(template, workload), machine, constraints, open_ended=False)
+        space = SearchSpace(workload, respelled(template, workload), machine, constraints, open_ended=False)
         outcome = search(space, goal)
         found = settle(space, outcome.finalists, goal)
         if not isinstance(found, Found):
             raise _nothing_fits("with any values of its unknowns", template.where, found)
-        mapping, candidates = found.mapping, outcome.candidates
-    return replace(cost_mapping(workload, mapping, machine, goal), candidates=candidates)
+        built, candidates = found.built, outcome.candidates
+    return replace(_costed(workload, built, machine, goal), candidates=candidates)
 
 
 def _nothing_fits(what: str, where: object, problems: Sequence[Problem]) -> TilewrightError:
@@ -100,7 +102,7 @@ class _Planner:
     def _cost(self, cycles: float, energy: float | None) -> float:
         return self._prices[0] * cycles + self._prices[1] * (energy or 0)
 
-    def groups(self, fuse: bool) -> list[Spec]:
+    def groups(self, fuse: bool) -> list[Built]:
         count, singles = len(self._workload.statements), []
         for position, statement in enumerate(self._workload.statements):
             if not isinstance(found := self._search((position, position + 1)), Found):
@@ -121,7 +123,7 @@ class _Planner:
                 (wider if is_wider else hopes)[run] = self._hope(group, singles[run[0] : run[1]]) + margin
         self._try(costs, hopes, math.inf)
         self._try(costs, wider, self.candidates + _WIDER_FUSIONS * self._goal.effort)
-        return [x.mapping for run in _cheapest(costs, count) if isinstance(x := self._found[run], Found)]
+        return [x.built for run in _cheapest(costs, count) if isinstance(x := self._found[run], Found)]
 
     def _try(self, costs: dict[Run, float], hopes: dict[Run, float], budget: float) -> None:
         """Adds to `costs` the true cost of each run in `hopes` that could be part of the best plan."""
@@ -165,12 +167,12 @@ class _Planner:
         group, machine, goal = self._group(run), self._machine, self._goal
         if group.statements[0].fixed is not None:
             mapped = cost_mapping(group, OpSpec(group.statements[0].name), machine, goal)
-            self._found[run] = Found(mapped.mapping, mapped.simulation)
+            self._found[run] = Found(Built(mapped.function, mapped.mapping), mapped.simulation)
             return self._found[run]
         tried = []
         for position, template in enumerate(templates(group, machine, self._constraints)):
             space, key = (
-                Space(group, template, machine, self._constraints, open_ended=True),
+                SearchSpace(group, template, machine, self._constraints, open_ended=True),
                 (self._shape(group), position),
             )
             if key not in self._outcomes:

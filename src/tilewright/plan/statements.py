@@ -18,19 +18,19 @@ from tilewright.core.dtypes import Array
 from tilewright.core.intervals import simplify
 from tilewright.core.names import Namer, identifier
 from tilewright.core.scalar import Expr, Load
-from tilewright.frontend.mapping.workload import Statement, Workload
 from tilewright.graph.nodes import Composite, Formulaic, Graph, Node, Procedural, Value
 from tilewright.graph.ops.index_maps import Concat
+from tilewright.kernel.workload import Workload, WorkloadStatement
 from tilewright.optimize.composites import expand_composites
 from tilewright.tree.formula import Formula, axes_for, subscripts
-from tilewright.tree.nodes import Buffer, Extern, FloatMode
+from tilewright.tree.nodes import Buffer, Extern
 from tilewright.tree.traversal import walk
 
 _LARGEST_EXPRESSION = 200
 _LOOP_NAMES = (*"abcdefghijklmnopqrstuvwxyz", *(f"i{p}" for p in range(32)), "running", "sum")
 
 
-def graph_workload(graph: Graph, name: str = "model", float_mode: FloatMode = "fast") -> Workload:
+def graph_workload(graph: Graph, name: str = "model") -> Workload:
     while any(isinstance(node.op, Composite) for node in graph.nodes):
         graph = expand_composites(graph)
     namer, labels, tensors, constants = Namer(_LOOP_NAMES), Namer(), dict[str, Buffer](), dict[str, Array]()
@@ -46,11 +46,11 @@ def graph_workload(graph: Graph, name: str = "model", float_mode: FloatMode = "f
             constants.update({} if value.constant is None else {buffers[value].name: value.constant})
         return buffers[value]
 
-    def lowered(node: Node) -> Iterator[Statement]:
+    def lowered(node: Node) -> Iterator[WorkloadStatement]:
         inputs, output = [buffer_of(value) for value in node.inputs], buffer_of(node.output)
         label = identifier((node.origin[0].name if node.origin else "") or output.name, "layer")
-        plain = Statement(
-            label, (), output.at(*[0] * len(output.shape)), scalar.Const(0, output.dtype), "", float_mode, node.origin
+        plain = WorkloadStatement(
+            label, (), output.at(*[0] * len(output.shape)), scalar.Const(0, output.dtype), "", node.origin
         )
         formulas: Sequence[Formula] = ()
         if isinstance(node.op, Formulaic | Concat):
@@ -92,7 +92,7 @@ def graph_workload(graph: Graph, name: str = "model", float_mode: FloatMode = "f
         source = buffer_of(value)
         if source.name in (*outputs, *inputs, *constants):
             axes, copy = axes_for(source.shape), declare(f"{source.name}_out", source)
-            statements.append(Statement("copy", axes, copy.at(*subscripts(axes)), source.at(*subscripts(axes))))
+            statements.append(WorkloadStatement("copy", axes, copy.at(*subscripts(axes)), source.at(*subscripts(axes))))
             source = copy
         outputs.append(source.name)
     statements = [
@@ -131,7 +131,7 @@ def _replaced(expr: Expr, old: Expr, new: Expr) -> Expr:
     return scalar.rewrite(expr, lambda part: new if part == old else part)
 
 
-def _tidied(statement: Statement) -> Statement:
+def _tidied(statement: WorkloadStatement) -> WorkloadStatement:
     """Without dimensions of one, and with its subscripts simplified."""
     ranges = {name: (0, extent - 1) for name, extent in statement.axes}
     target, value = (scalar.map_indices(x, lambda i: simplify(i, ranges)) for x in (statement.target, statement.value))
@@ -139,7 +139,9 @@ def _tidied(statement: Statement) -> Statement:
     return replace(statement, axes=tuple(axis for axis in statement.axes if axis[1] > 1), target=target, value=value)
 
 
-def _inlined(statements: list[Statement], tensors: Mapping[str, Buffer], outputs: Sequence[str]) -> list[Statement]:
+def _inlined(
+    statements: list[WorkloadStatement], tensors: Mapping[str, Buffer], outputs: Sequence[str]
+) -> list[WorkloadStatement]:
     """Puts an index map into all its readers, and an elementwise statement into an elementwise one that follows it."""
     whole = Workload("", tuple(statements), tensors, (), ())
     current, readers = {statement: statement for statement in statements}, whole.readers
@@ -161,7 +163,7 @@ def _inlined(statements: list[Statement], tensors: Mapping[str, Buffer], outputs
     return list(current.values())
 
 
-def _absorbed(reader: Statement, source: Statement) -> Statement:
+def _absorbed(reader: WorkloadStatement, source: WorkloadStatement) -> WorkloadStatement:
     def rule(part: Expr) -> Expr:
         if not isinstance(part, Load) or part.buffer != source.target.buffer:
             return part

@@ -210,7 +210,10 @@ class ComputeAt(Step):
                 own = {x.name for node in walk(producer) if isinstance(node, Scope) for x in node.buffers}
                 if others := written_buffers(producer) - own - {self.array}:
                     return f"the nest that makes {self.array} also writes {min(others)}"
-                if changed := (read_buffers(producer) - own) & (written_buffers(later) | {self.array}):
+                # A sum may read the elements that it writes, and no others of its array.
+                uses = [x for x in accesses(producer) if x.element.buffer == self.array]
+                strays = {x.element for x in uses} - {x.element for x in uses if x.is_write}
+                if changed := (read_buffers(producer) - own) & (written_buffers(later) | {x.buffer for x in strays}):
                     return f"{min(changed)} is read in making {self.array}, and written meanwhile"
         return None
 

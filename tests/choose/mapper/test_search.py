@@ -6,19 +6,19 @@ import pytest
 
 from tilewright.choose.mapper.batch import evaluate
 from tilewright.choose.mapper.bounds import lower_bound
+from tilewright.choose.mapper.build import build
 from tilewright.choose.mapper.search import Goal, search
-from tilewright.choose.mapper.space import Space
+from tilewright.choose.mapper.space import SearchSpace
 from tilewright.choose.mapper.templates import templates
 from tilewright.choose.mapper.variation import Breeder, size_of
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.cost.simulate import simulate
 from tilewright.cost.traffic import Rules
-from tilewright.frontend.mapping.build import build
 from tilewright.frontend.mapping.einsum import Line, read_einsum
-from tilewright.frontend.mapping.nodes import Constraint, OpSpec, ScopeSpec, Split, TileSpec, walk
 from tilewright.hardware.load import load_target
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Arithmetic, Memory, Target
+from tilewright.kernel.mapping import Constraint, LoopSpec, OpSpec, ScopeSpec, TileSpec, walk
 from tilewright.plan.mapping import find_mapping
 
 PRODUCT = "C[m, n] += A[m, k] * B[k, n]"
@@ -55,7 +55,7 @@ DEEP = Machine.of(
 def test_a_batch_agrees_with_the_simulator_where_tiles_divide(lines, counting):
     work, rules, checked = workload(*lines, m=16, n=8, k=8, c=4, p=16, r=4), Rules(counting), 0
     for template in templates(work, DEEP, ()):
-        space = Space(work, template, DEEP, (), open_ended=True)
+        space = SearchSpace(work, template, DEEP, (), open_ended=True)
         genes = Breeder(space, 1).random(200)
         costs = evaluate(space, genes, rules)
         for column in np.flatnonzero(costs.even)[:12]:
@@ -82,10 +82,12 @@ def every_mapping(work):
         for name, n in statement.axes
     ]
     for choice in itertools.product(*options):
-        inner = TileSpec("buffer", tuple(Split(name, last) for name, _, _, last in choice), OpSpec(statement.name))
-        array = TileSpec("DRAM", tuple(Split(name, spread, binding="x") for name, _, spread, _ in choice), inner, True)
+        inner = TileSpec("buffer", tuple(LoopSpec(name, last) for name, _, _, last in choice), OpSpec(statement.name))
+        array = TileSpec(
+            "DRAM", tuple(LoopSpec(name, spread, binding="x") for name, _, spread, _ in choice), inner, True
+        )
         if math.prod(spread for _, _, spread, _ in choice) <= 2:
-            for order in itertools.permutations(Split(name, outer) for name, outer, _, _ in choice if outer > 1):
+            for order in itertools.permutations(LoopSpec(name, outer) for name, outer, _, _ in choice if outer > 1):
                 yield TileSpec("DRAM", order, array)
 
 
@@ -109,7 +111,7 @@ def test_the_search_equals_brute_force(line, sizes):
 @pytest.mark.parametrize("line", [PRODUCT, "O[n, m] += I[m + k] * W[n, k]"])
 def test_evolution_finds_what_enumeration_does(line, objective):
     work, machine = workload(line, m=8, n=6, k=5), small_machine(16, (3, 1), keeps=None)
-    space = Space(work, next(templates(work, machine, ())), machine, (), open_ended=True)
+    space = SearchSpace(work, next(templates(work, machine, ())), machine, (), open_ended=True)
     evolved, listed = (search(space, Goal(objective), limit) for limit in (0, size_of(space)))
     assert evolved.candidates < listed.candidates / 10
     assert evolved.estimate == listed.estimate
@@ -134,7 +136,7 @@ def test_constraints_are_kept():
     ]
     mapping = find_mapping(workload(PRODUCT, m=32, n=32, k=32), DEEP, Goal(), None, constraints).mapping
     tiles = {(x.level, x.spatial): x for x in walk(mapping) if isinstance(x, TileSpec)}
-    assert tiles["L1", False].splits[-1] == Split("k", 2)
+    assert tiles["L1", False].splits[-1] == LoopSpec("k", 2)
     assert "B" in tiles["L1", False].bypass
     assert {(x.binding, x.dimension) for x in tiles["L1", True].splits} == {("x", "m"), ("y", "n")}
     assert not tiles["L0", False].bypass
@@ -142,8 +144,8 @@ def test_constraints_are_kept():
 
 
 def test_an_unknown_has_one_value_everywhere():
-    inner = TileSpec("buffer", (Split("m", "T"), Split("n", "T"), Split("k", "?")), OpSpec("C"))
-    template = TileSpec("DRAM", tuple(Split(name, "?") for name in "mnk"), inner)
+    inner = TileSpec("buffer", (LoopSpec("m", "T"), LoopSpec("n", "T"), LoopSpec("k", "?")), OpSpec("C"))
+    template = TileSpec("DRAM", tuple(LoopSpec(name, "?") for name in "mnk"), inner)
     mapping = find_mapping(workload(PRODUCT, m=12, n=24, k=4), small_machine(30), Goal(), template).mapping
     factors = {split.dimension: split.factor for split in mapping.body.splits}
     assert factors["m"] == factors["n"] > 1

@@ -4,8 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tilewright.choose.mapper.build import build
 from tilewright.core.documents import parse_document
-from tilewright.frontend.mapping.build import build
 from tilewright.frontend.mapping.file import format_mapping, read_contents
 from tilewright.frontend.study import read_study
 from tilewright.hardware.machine import Machine

@@ -21,7 +21,6 @@ from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.core.documents import as_typed, parse_document, parse_scalar, read_text
 from tilewright.core.records import normal
 from tilewright.frontend.mapping.file import format_mapping
-from tilewright.frontend.mapping.workload import Workload, spelled
 from tilewright.frontend.study import Study
 from tilewright.frontend.timeloop.printed import is_printed
 from tilewright.hardware.load import builtin_names, target_text
@@ -29,6 +28,7 @@ from tilewright.hardware.target import Target
 from tilewright.hardware.target_file import describe_target, read_target
 from tilewright.hardware.target_schema import TargetFile
 from tilewright.hardware.units import SIZES, number_and_unit
+from tilewright.kernel.workload import Workload, spelled
 from tilewright.report.simulation import describe_simulation
 
 MAX_POINTS = 100_000

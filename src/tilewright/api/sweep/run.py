@@ -12,8 +12,8 @@ from tilewright.api.sweep.folder import FIGURES, Folder
 from tilewright.api.sweep.points import DOCS, Point, Result
 from tilewright.api.sweep.runners import run_locally, run_on_cluster
 from tilewright.core.diagnostics import TilewrightError, progress
-from tilewright.frontend.mapping.workload import spelled
 from tilewright.hardware import units
+from tilewright.kernel.workload import spelled
 from tilewright.report.pareto import Dot, draw_fronts, front
 
 Row = dict[str, Any]

@@ -13,14 +13,15 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tilewright.choose.mapper.space import RANKS, Genes, Part, Space
+from tilewright.choose.mapper.fusion import demands, follows_readers
+from tilewright.choose.mapper.space import RANKS, Genes, SearchSpace, TemplateNode
 from tilewright.choose.mapper.tiles import (
-    Access,
-    Axis,
+    AccessAxes,
+    AccessAxis,
     Steps,
     Stretch,
     Stretches,
-    Tile,
+    TileShape,
     Values,
     accesses,
     sharing,
@@ -30,21 +31,20 @@ from tilewright.choose.mapper.tiles import (
 from tilewright.core import scalar
 from tilewright.core.scalar import Apply
 from tilewright.cost.timing import (
+    Computation,
     Group,
     Holder,
     Loads,
     Stage,
     Stream,
-    Work,
     access_energy,
     largest,
     leakage,
     time_phases,
 )
 from tilewright.cost.traffic import Rules
-from tilewright.frontend.mapping.fusion import demands, follows_readers
-from tilewright.frontend.mapping.nodes import ScopeSpec, TileSpec
-from tilewright.frontend.mapping.workload import Statement, Workload
+from tilewright.kernel.mapping import ScopeSpec, TileSpec
+from tilewright.kernel.workload import Workload, WorkloadStatement
 from tilewright.tree.nodes import CORES, LANES
 
 _TILE_POSITIONS = 4 * RANKS * RANKS
@@ -64,14 +64,14 @@ class Costs:
 
 
 @dataclass(frozen=True, slots=True)
-class _Place:
+class _Around:
     stretches: Mapping[str, Stretches]
     temporal: tuple[int, ...] = ()
     spatial: tuple[int, ...] = ()
     level: int = 0
     holders: Mapping[int, _Holder] = field(default_factory=dict)
     kept: Mapping[tuple[int, str], Values] = field(default_factory=dict)
-    declared: Mapping[str, tuple[int, _Place]] = field(default_factory=dict)
+    declared: Mapping[str, tuple[int, _Around]] = field(default_factory=dict)
     """Each local tensor's home, and the place of its scope."""
     reset: Values = 0.0
     """The position of the innermost loop outside a scope that hands the memory on."""
@@ -80,7 +80,7 @@ class _Place:
 
 @dataclass(slots=True)
 class _Holder:
-    place: _Place
+    place: _Around
     steps: Steps
     streams: list[Stream] = field(default_factory=list)
     bytes: Values = 0.0
@@ -88,27 +88,29 @@ class _Holder:
 
 
 @functools.lru_cache(maxsize=256)
-def _accesses(statement: Statement) -> list[tuple[str, Access, int]]:
+def _accesses(statement: WorkloadStatement) -> list[tuple[str, AccessAxes, int]]:
     return accesses(statement.loads, statement.extents) + accesses([statement.target], statement.extents)
 
 
 @functools.lru_cache(maxsize=256)
-def _links(statement: Statement, workload: Workload) -> list[tuple[str, list[tuple[Statement, Axis]]]]:
+def _links(
+    statement: WorkloadStatement, workload: Workload
+) -> list[tuple[str, list[tuple[WorkloadStatement, AccessAxis]]]]:
     links = []
     for name, _, read in demands(statement, workload):
         offsets = [index.offset for _, index in read]
         terms = dict.fromkeys((reader, tuple((str(x), c) for x, c in index.terms)) for reader, index in read)
-        links.append((name, [(reader, Axis(own, max(offsets) - min(offsets))) for reader, own in terms]))
+        links.append((name, [(reader, AccessAxis(own, max(offsets) - min(offsets))) for reader, own in terms]))
     return links
 
 
-def evaluate(space: Space, genes: Genes, rules: Rules) -> Costs:
+def evaluate(space: SearchSpace, genes: Genes, rules: Rules) -> Costs:
     """Also rewrites the factors in `genes` to those that the candidates really have."""
     return _Batch(space, genes, rules).costs()
 
 
 class _Batch:
-    def __init__(self, space: Space, genes: Genes, rules: Rules) -> None:
+    def __init__(self, space: SearchSpace, genes: Genes, rules: Rules) -> None:
         self._space, self._machine, self._workload, self._rules = space, space.machine, space.workload, rules
         self._genes, self._boxes, count = genes, rules.counting == "timeloop", len(space.slots)
         self._steps = np.ones((count, genes.shape[1]))
@@ -125,7 +127,7 @@ class _Batch:
         for first, *others in space.ties.values():
             genes[others] = genes[first]
         leading = {x.name: _whole(x) for x in workload.statements if not follows_readers(x, workload)}
-        stage, held, _ = self._visit(space.root, _Place(leading))
+        stage, held, _ = self._visit(space.root, _Around(leading))
         for memory, needed in zip(machine.levels[1:], held[1:], strict=True):
             if memory.size is not None:
                 self._fault(f"the capacity of {memory.name}", needed / memory.size)
@@ -153,7 +155,7 @@ class _Batch:
     def _fault(self, what: str, ratio: Values) -> None:
         self._faults[what] = np.maximum(self._faults.get(what, 1.0), ratio)
 
-    def _stretches(self, statement: Statement, place: _Place) -> Stretches:
+    def _stretches(self, statement: WorkloadStatement, place: _Around) -> Stretches:
         if statement.name in place.stretches:
             return place.stretches[statement.name]
         stretches = _whole(statement)
@@ -172,7 +174,7 @@ class _Batch:
         chosen = [loop for loop in loops if below is None or self._space.slots[loop].level < below]
         return self._genes[chosen].prod(0) if chosen else 1.0
 
-    def _visit(self, part: Part, place: _Place) -> tuple[Stage, list[Values], dict[int, Values]]:
+    def _visit(self, part: TemplateNode, place: _Around) -> tuple[Stage, list[Values], dict[int, Values]]:
         """The stage, the bytes held at each level, and the units taken of each array."""
         levels, entered = range(place.level + 1, min(part.level + 1, len(self._machine.levels))), {}
         if levels:
@@ -195,7 +197,7 @@ class _Batch:
             )
         return stage, held, units
 
-    def _cut(self, part: Part, place: _Place) -> _Place:
+    def _cut(self, part: TemplateNode, place: _Around) -> _Around:
         assert isinstance(part.spec, TileSpec)
         genes, stretches = (
             self._genes,
@@ -210,6 +212,7 @@ class _Batch:
             elif slot.fixed:
                 genes[loop] = slot.fixed
             step = np.minimum(length, slot.step) if slot.step else np.ceil(length / genes[loop])
+            step = np.minimum(length, np.ceil(step / slot.multiple) * slot.multiple) if slot.multiple > 1 else step
             self._steps[loop] = step if slot.statements else 2**62
             genes[loop] = trips = np.ceil(length / step)
             self._even &= trips * step == length
@@ -237,11 +240,13 @@ class _Batch:
         shares = part.spec.multicast and self._machine.levels[part.level].multicast
         return replace(place, spatial=spatial, unshared=place.unshared.union(() if shares else part.slots))
 
-    def _innermost(self, place: _Place) -> float:
+    def _innermost(self, place: _Around) -> float:
         """A position inside every loop around the place, and outside all others."""
         return (self._space.slots[place.temporal[-1]].tile + 1) * _TILE_POSITIONS - 1 if place.temporal else 0
 
-    def _scope(self, part: Part, spec: ScopeSpec, place: _Place) -> tuple[Stage, list[Values], dict[int, Values]]:
+    def _scope(
+        self, part: TemplateNode, spec: ScopeSpec, place: _Around
+    ) -> tuple[Stage, list[Values], dict[int, Values]]:
         workload, depth = self._workload, len(self._machine.levels)
         for tensor in reversed(part.homes):
             writer = workload.writers[tensor][0]
@@ -278,7 +283,7 @@ class _Batch:
         ]
         return Group(spec.timing, stages, self._product(place.temporal), spec.synchronized, divided), held, units
 
-    def _work(self, part: Part, place: _Place) -> Work:
+    def _work(self, part: TemplateNode, place: _Around) -> Computation:
         statement = self._workload.by_name[part.statements[0]]
         stretches = place.stretches[statement.name]
         for name, stretch in stretches.items():
@@ -291,27 +296,27 @@ class _Batch:
         streams = [self._follow(statement, *access, False, computes, outer, place) for access in read]
         streams.append(self._follow(statement, *written, True, computes, outer, place))
         functions = (x.function for x in scalar.walk(statement.value) if isinstance(x, Apply))
-        return Work(steps * self._machine.cycles_of(functions), streams)
+        return Computation(steps * self._machine.cycles_of(functions), streams)
 
     def _follow(
         self,
-        statement: Statement,
+        statement: WorkloadStatement,
         tensor: str,
-        access: Access,
+        access: AccessAxes,
         loads: int,
         written: bool,
         computes: Values,
         outer: Mapping[int, Stretches],
-        place: _Place,
+        place: _Around,
     ) -> Stream:
         """Counts one access at every level, from the arithmetic outward. Gives the arithmetic's own stream."""
         machine, slots, element = self._machine, self._space.slots, self._workload.tensors[tensor].dtype.size
-        home, scope = place.declared.get(tensor, (0, _Place({statement.name: _whole(statement)})))
+        home, scope = place.declared.get(tensor, (0, _Around({statement.name: _whole(statement)})))
         point, summed = tile_of(access, place.stretches[statement.name], False), written and bool(statement.combiner)
         spatial = place.spatial[len(scope.spatial) :]
         arrays = {level: [x for x in spatial if slots[x].level == level] for level in range(len(machine.levels))}
         alike = {level: sharing(point, loops, self._genes) for level, loops in arrays.items()}
-        whole: Tile | None = None
+        whole: TileShape | None = None
         if summed or tensor in place.declared:
             whole = tile_of(access, self._stretches(statement, scope), False)
         if whole and tensor in place.declared:
@@ -367,7 +372,7 @@ class _Batch:
             waiting = [*passed, (stream.loads, arrivals, keeps)]
         return first
 
-    def _latency(self, statement: Statement, tensor: str, level: int, home: int, place: _Place) -> Values:
+    def _latency(self, statement: WorkloadStatement, tensor: str, level: int, home: int, place: _Around) -> Values:
         """That of the next level out that holds the tensor."""
         latency: Values = self._machine.levels[home].latency
         for outer in range(home + 1, level):
@@ -376,7 +381,7 @@ class _Batch:
         return latency
 
 
-def _whole(statement: Statement) -> dict[str, Stretch]:
+def _whole(statement: WorkloadStatement) -> dict[str, Stretch]:
     return {name: Stretch(float(extent), float(extent), {}) for name, extent in statement.axes}
 
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from tilewright.choose.mapper.fusion import demands, follows_readers
 from tilewright.choose.mapper.tiles import accesses
 from tilewright.core import scalar
 from tilewright.core.scalar import Apply
 from tilewright.cost.subscripts import distinct
 from tilewright.cost.timing import access_energy, largest, leakage, level_cycles
-from tilewright.frontend.mapping.fusion import demands, follows_readers
-from tilewright.frontend.mapping.workload import Statement, Workload
 from tilewright.hardware.machine import Machine
+from tilewright.kernel.workload import Workload, WorkloadStatement
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +28,7 @@ class Bound:
 
 
 def lower_bound(workload: Workload, machine: Machine) -> Bound:
-    needed: dict[Statement, dict[str, int]] = {}
+    needed: dict[WorkloadStatement, dict[str, int]] = {}
     words: dict[tuple[str, bool], int] = {}
     work = computes = 0.0
     for statement in (x for x in reversed(workload.statements) if x.fixed is None):

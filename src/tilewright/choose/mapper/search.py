@@ -17,14 +17,13 @@ import numpy as np
 
 from tilewright.choose.mapper.batch import Costs, evaluate
 from tilewright.choose.mapper.bounds import lower_bound
-from tilewright.choose.mapper.space import Genes, Space
+from tilewright.choose.mapper.build import Built, CodeCosts, build, simulate_mapping
+from tilewright.choose.mapper.space import Genes, SearchSpace
 from tilewright.choose.mapper.tiles import Values
 from tilewright.choose.mapper.variation import Breeder, enumerated, size_of
 from tilewright.core.diagnostics import Problem, TilewrightError
-from tilewright.cost.simulate import Simulation, simulate
+from tilewright.cost.simulate import Simulation
 from tilewright.cost.traffic import Rules
-from tilewright.frontend.mapping.build import build
-from tilewright.frontend.mapping.nodes import Spec
 from tilewright.hardware.machine import Machine
 
 Objective = Literal["latency", "energy", "edp"]
@@ -49,6 +48,7 @@ class Goal:
     effort: float = 1
     """Scales the number of candidates."""
     unchecked: frozenset[str] = frozenset()
+    code_costs: CodeCosts | None = None
 
     def value(self, cycles: Values, energy: Values) -> Values:
         return cycles if self.objective == "latency" else energy if self.objective == "energy" else cycles * energy
@@ -56,7 +56,7 @@ class Goal:
 
 @dataclass(frozen=True, slots=True)
 class Found:
-    mapping: Spec
+    built: Built
     simulation: Simulation
 
 
@@ -94,7 +94,7 @@ class _Scored:
 
 
 def _enforced_faults(costs: Costs, goal: Goal) -> Iterator[tuple[str, Values]]:
-    waived = ("the capacity",) * ("mem" in goal.unchecked)
+    waived = ("the capacity",) if "mem" in goal.unchecked else ()
     return ((what, ratio) for what, ratio in costs.faults.items() if not what.startswith(waived))
 
 
@@ -105,7 +105,7 @@ def _tie_breaker(goal: Goal, machine: Machine, cycles: Values, energy: Values, t
     return sum(np.log1p(moved) / 4**level for level, moved in enumerate(traffic))
 
 
-def _score(space: Space, genes: Genes, goal: Goal) -> _Scored:
+def _score(space: SearchSpace, genes: Genes, goal: Goal) -> _Scored:
     costs = evaluate(space, genes, goal.rules)
     excess = sum((np.log(ratio) for _, ratio in _enforced_faults(costs, goal)), np.zeros(genes.shape[1]))
     main = np.log(np.maximum(goal.value(costs.cycles, costs.energy), 1e-9))
@@ -115,7 +115,7 @@ def _score(space: Space, genes: Genes, goal: Goal) -> _Scored:
     return _Scored(genes, main, minor.round(6), costs.even)
 
 
-def _guide(space: Space) -> float:
+def _guide(space: SearchSpace) -> float:
     """The weight of the tie-breaker."""
     steps = sum(statement.points for statement in space.workload.statements) / space.machine.units
     return _NEAR_TIE if space.open_ended and steps >= _LONG_RUN else 1e-9
@@ -126,7 +126,7 @@ def _finalists(scored: _Scored, guide: float) -> _Scored:
     return scored.best(_FINALISTS, guide) + scored.take(scored.even).best(1, guide)
 
 
-def search(space: Space, goal: Goal, exhaustive: int = EXHAUSTIVE) -> Outcome:
+def search(space: SearchSpace, goal: Goal, exhaustive: int = EXHAUSTIVE) -> Outcome:
     guide = _guide(space)
     if (candidates := size_of(space)) <= max(exhaustive, 1):
         batches = (_finalists(_score(space, genes, goal), guide) for genes in enumerated(space, 4096))
@@ -136,7 +136,7 @@ def search(space: Space, goal: Goal, exhaustive: int = EXHAUSTIVE) -> Outcome:
     return Outcome(best.genes, float(np.exp(best.main[0])) if best.main[0] < _ILLEGAL else np.inf, candidates)
 
 
-def _evolve(space: Space, goal: Goal, guide: float) -> tuple[_Scored, int]:
+def _evolve(space: SearchSpace, goal: Goal, guide: float) -> tuple[_Scored, int]:
     breeder, islands, share = Breeder(space, 0), len(_SLOPES), _BATCH // len(_SLOPES)
     start = _score(space, breeder.random(2 * _BATCH), goal)
     pools = [start.take(slice(p, None, islands)).best(_PARENTS, guide + slope) for p, slope in enumerate(_SLOPES)]
@@ -162,7 +162,7 @@ def _rank(simulation: Simulation, goal: Goal, guide: float) -> float:
     return math.log(max(goal.value(simulation.cycles, simulation.energy), 1e-9)) + guide * float(minor)
 
 
-def settle(space: Space, finalists: Genes, goal: Goal) -> Found | tuple[Problem, ...]:
+def settle(space: SearchSpace, finalists: Genes, goal: Goal) -> Found | tuple[Problem, ...]:
     """The finalist that the simulator likes best, or what is wrong with the first."""
     genes = finalists.copy()
     costs, legal, reasons = evaluate(space, genes, goal.rules), [], []
@@ -177,11 +177,11 @@ def settle(space: Space, finalists: Genes, goal: Goal) -> Found | tuple[Problem,
         except TilewrightError as error:
             reasons.append(error.problems)
             continue
-        simulation = simulate(built.function, space.machine, goal.rules)
+        simulation = simulate_mapping(space.workload, built, space.machine, goal.rules, goal.code_costs)
         if problems := (*simulation.enforced(goal.unchecked), *(Problem(f"{what} cannot be met") for what in asked)):
             reasons.append(problems)
         else:
-            legal.append(Found(built.mapping, simulation))
+            legal.append(Found(built, simulation))
             # The finalists come best first, so one that lives up to its estimate will not be beaten by much.
             if goal.value(simulation.cycles, simulation.energy) <= estimates[column] * (1 + 1e-9):
                 break

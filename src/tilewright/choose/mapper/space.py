@@ -12,10 +12,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import numpy.typing as npt
 
-from tilewright.frontend.mapping.fusion import declared_tensors, follows_readers, home_level
-from tilewright.frontend.mapping.nodes import FREE, Constraint, OpSpec, ScopeSpec, Spec, Split, operations
-from tilewright.frontend.mapping.workload import Workload
+from tilewright.choose.mapper.fusion import declared_tensors, follows_readers, home_level
 from tilewright.hardware.machine import Machine
+from tilewright.kernel.mapping import FREE, Constraint, LoopSpec, OpSpec, ScopeSpec, Spec, operations
+from tilewright.kernel.workload import Workload
 
 Genes = npt.NDArray[np.float64]
 RANKS = 64
@@ -25,7 +25,7 @@ RANKS = 64
 class Slot:
     """One loop of the template."""
 
-    split: Split
+    split: LoopSpec
     level: int
     tile: int
     extent: int
@@ -37,16 +37,18 @@ class Slot:
     """If it takes whatever the other loops over its dimension leave: those of them that are inside it."""
     step: int | None = None
     """The size of its parts, if the template settles that."""
+    multiple: int = 1
+    """What the size of its parts is rounded up to: the size that the template gives the next loop inside it."""
 
 
 @dataclass(slots=True)
-class Part:
+class TemplateNode:
     """A node of the template."""
 
     spec: Spec
     level: int
     statements: tuple[str, ...]
-    children: list[Part] = field(default_factory=list)
+    children: list[TemplateNode] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)
     keeps: dict[str, int] = field(default_factory=dict)
     """The row that says whether a tile's level holds each tensor."""
@@ -56,7 +58,7 @@ class Part:
     homes: dict[str, int] = field(default_factory=dict)
 
 
-class Space:
+class SearchSpace:
     """With `open_ended`, the order of the loops, the bypassing and the storage of scopes are searched too."""
 
     def __init__(
@@ -91,14 +93,14 @@ class Space:
 
     def _part(
         self, spec: Spec, outer: int | None, leading: set[str], homes: Mapping[str, int], entered: set[int]
-    ) -> Part:
+    ) -> TemplateNode:
         workload, inside = self.workload, tuple(operations(spec))
         if isinstance(spec, OpSpec):
             for name in workload.by_name[spec.name].extents:
                 self.chains.setdefault((spec.name, name), [])
-            return Part(spec, len(self.machine.levels), inside)
+            return TemplateNode(spec, len(self.machine.levels), inside)
         if isinstance(spec, ScopeSpec):
-            part = Part(spec, outer or 0, inside, handed=self._flag() if self.open_ended else None)
+            part = TemplateNode(spec, outer or 0, inside, handed=self._flag() if self.open_ended else None)
             part.homes = {
                 x: home_level(spec, x, outer, workload, self.machine) for x in declared_tensors(spec, workload)
             }
@@ -106,7 +108,7 @@ class Space:
             part.children = [self._part(x, outer, leading, {**homes, **part.homes}, entered) for x in spec.children]
             return part
         level = self.machine.level(spec.level, spec.where)
-        part, memory = Part(spec, level, inside), self.machine.levels[level]
+        part, memory = TemplateNode(spec, level, inside), self.machine.levels[level]
         own = [constraint for constraint in self._constraints if constraint.level == memory.name]
         pinned = [name for constraint in own for name in constraint.innermost] if not spec.spatial else []
         self._tiles += 1
@@ -176,11 +178,16 @@ class Space:
                     slot.split.size or slot.step or (math.prod(later) if later and slot.fixed is None else 0) or None
                 )
             free = [p for p, slot in zip(chain, slots, strict=True) if slot.fixed is None and slot.split.size is None]
-            if free:
+            sized = [slot.split.size for slot in slots[chain.index(free[-1]) + 1 :]] if free else []
+            if sized and all(sized) and sized[-1] == 1:
+                # Loops with sizes take whatever the others leave.
+                for position in free:
+                    self.slots[position].multiple = sized[0] or 1
+            elif free:
                 chosen = min(free, key=lambda p: (self.slots[p].most < self.slots[p].extent, below[p], p in tied))
                 self.slots[chosen].later = tuple(chain[chain.index(chosen) + 1 :])
 
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[TemplateNode]:
         found = [self.root]
         for part in found:
             found += part.children
@@ -196,7 +203,7 @@ class Space:
     def mapping(self, genes: Genes, steps: Genes) -> Spec:
         """One candidate, given the size of each loop's parts."""
 
-        def spec_of(part: Part) -> Spec:
+        def spec_of(part: TemplateNode) -> Spec:
             spec = part.spec
             if isinstance(spec, ScopeSpec):
                 storage = spec.storage if part.handed is None else "handed" if genes[part.handed] else "shared"

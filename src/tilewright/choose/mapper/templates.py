@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from tilewright.choose.mapper.fusion import demands, follows_readers
+from tilewright.choose.mapper.processor import best_register_tile
 from tilewright.core import scalar
 from tilewright.core.affine import Affine
 from tilewright.core.diagnostics import TilewrightError
-from tilewright.frontend.mapping.fusion import follows_readers
-from tilewright.frontend.mapping.nodes import FREE, Constraint, OpSpec, ScopeSpec, Spec, Split, TileSpec
-from tilewright.frontend.mapping.workload import Statement, Workload, spelled
 from tilewright.hardware.machine import BINDINGS, Machine
+from tilewright.kernel.mapping import FREE, Constraint, LoopSpec, OpSpec, ScopeSpec, Spec, TileSpec
+from tilewright.kernel.workload import Workload, WorkloadStatement, spelled
 from tilewright.tree.nodes import CORES, LANES
 
 
@@ -54,8 +56,16 @@ def is_fusable(group: Workload) -> bool:
 def templates(group: Workload, machine: Machine, constraints: Sequence[Constraint]) -> Iterator[Spec]:
     """For one statement, its nest. For several, a fusion at each level that can hold what passes between them."""
     depth, last = len(machine.levels), group.statements[-1]
+    is_free = all(machine.level(constraint.level) < depth - 2 for constraint in constraints)
+    tiles = _register_tiles(group, machine) if machine.is_processor and is_free else {}
+
+    def own_nest(statement: WorkloadStatement, first: int) -> Spec:
+        if first == depth - 1 or not tiles.get(statement.name):
+            return _nest(statement, range(first, depth), OpSpec(statement.name), machine, constraints)
+        return _processor_nest(statement, first, tiles[statement.name], machine, constraints)
+
     if len(group.statements) == 1:
-        yield _nest(last, range(depth), OpSpec(last.name), machine, constraints)
+        yield own_nest(last, 0)
         return
     passed = [statement.target.buffer for statement in group.statements[:-1]]
     for home in range(1, depth):
@@ -63,26 +73,77 @@ def templates(group: Workload, machine: Machine, constraints: Sequence[Constrain
         barred = {tensor for constraint in constraints if constraint.level == name for tensor in constraint.bypass}
         users = ((tensor, user) for tensor in passed for user in (*group.writers[tensor], *group.readers[tensor]))
         if barred.isdisjoint(passed) and all(machine.can_keep(home, x, user.role(x)) for x, user in users):
-            children = tuple(
-                _temporal(
-                    x,
-                    home - 1,
-                    _nest(x, range(home, depth), OpSpec(x.name), machine, constraints),
-                    machine,
-                    constraints,
-                )
-                for x in group.statements
-            )
+            children = tuple(_temporal(x, home - 1, own_nest(x, home), machine, constraints) for x in group.statements)
             scope = ScopeSpec(children, holds=tuple((tensor, name) for tensor in passed))
             yield _nest(last, range(home), scope, machine, constraints)
 
 
-def _nest(statement: Statement, levels: range, body: Spec, machine: Machine, constraints: Sequence[Constraint]) -> Spec:
+def _register_tiles(group: Workload, machine: Machine) -> dict[str, dict[str, int]]:
+    """For each statement, the sizes of a processor's register tile. Its last dimension is that of the vectors."""
+    tiles: dict[str, dict[str, int]] = {}
+    for statement in group.statements:
+        tile = tiles[statement.name] = {}
+        for along in _spreadable(statement, LANES)[:1]:
+            if statement.reduced:
+                tile |= best_register_tile(group.part((statement,)), along, machine)
+                continue
+            # Loops that it shares with a producer should not cut that one's tiles.
+            for writer in (x for x in group.statements if any(y.buffer == x.target.buffer for y in statement.loads)):
+                for name, _, read in demands(writer, group):
+                    own = next(index.variable for reader, index in read if reader is statement)
+                    if own and name in tiles[writer.name]:
+                        tile[own] = tiles[writer.name][name]
+            tile[along] = tile.pop(along, machine.arrays[-1].get(LANES, 1))
+    return tiles
+
+
+def _tile_bytes(statement: WorkloadStatement, sizes: Mapping[str, int]) -> Iterator[tuple[str, int]]:
+    for load in (statement.target, *statement.loads):
+        yield load.buffer, load.dtype.size * math.prod(sizes.get(name, 1) for name in scalar.variables(load))
+
+
+def _processor_nest(
+    statement: WorkloadStatement,
+    first: int,
+    tile: Mapping[str, int],
+    machine: Machine,
+    constraints: Sequence[Constraint],
+) -> Spec:
+    """The loops from the level `first` inward, with those of the reduction directly around the register tile."""
+    levels, last, (*rows, along) = machine.levels, len(machine.levels) - 2, tile
+    lanes = min(machine.lanes(statement.target.dtype), machine.arrays[-1].get(LANES, 1))
+    # An operand that does not fit beside the results is read from the level outside, one vector at a time.
+    free, bypass = levels[-1].size or 0, dict[str, None]()
+    for tensor, size in _tile_bytes(statement, tile):
+        bypass |= {tensor: None} if size > free else {}
+        free -= 0 if size > free else size
+    spec: Spec = OpSpec(statement.name)
+    spec = TileSpec(levels[-1].name, (LoopSpec(along, size=1, binding=LANES),), spec, True) if lanes > 1 else spec
+    splits = (*(LoopSpec(name, size=1) for name in rows), LoopSpec(along, size=lanes))
+    spec = TileSpec(levels[-1].name, splits, spec, bypass=tuple(bypass))
+    summed = {name: extent for name, extent in statement.axes if name in statement.reduced}
+    kept = [name for name, extent in statement.axes if extent > 1 and name not in summed]
+    spec = TileSpec(levels[last].name, tuple(LoopSpec(name, size=1) for name in summed), spec)
+    # Sums leave their registers only once, if one of the two first caches has room for all that they read.
+    needed = 2 * sum(size for _, size in _tile_bytes(statement, {**tile, **summed}))
+    caches = (x for x in (last, last - 1) if x >= first and levels[x].kind == "cache")
+    holder = next((x for x in caches if needed <= (levels[x].size or 0)), None)
+    level, dimensions = (last, [*kept, *summed]) if holder is None else (holder, kept)
+    if level < last:
+        spec = TileSpec(levels[level].name, tuple(LoopSpec(name, FREE) for name in summed), spec)
+    spec = TileSpec(levels[level].name, tuple(LoopSpec(name, size=tile.get(name, 1)) for name in kept), spec)
+    outer = replace(statement, axes=tuple((name, n if name in dimensions else 1) for name, n in statement.axes))
+    return _nest(outer, range(first, level + 1 if machine.arrays[level] else level), spec, machine, constraints)
+
+
+def _nest(
+    statement: WorkloadStatement, levels: range, body: Spec, machine: Machine, constraints: Sequence[Constraint]
+) -> Spec:
     for level in reversed(levels):
         name = machine.levels[level].name
         own = [constraint for constraint in constraints if constraint.level == name]
         splits = tuple(
-            Split(dimension, FREE, binding=axis)
+            LoopSpec(dimension, FREE, binding=axis)
             for axis in BINDINGS
             if axis in machine.arrays[level]
             for dimension in _spreadable(statement, axis)
@@ -93,17 +154,17 @@ def _nest(statement: Statement, levels: range, body: Spec, machine: Machine, con
 
 
 def _temporal(
-    statement: Statement, level: int, body: Spec, machine: Machine, constraints: Sequence[Constraint]
+    statement: WorkloadStatement, level: int, body: Spec, machine: Machine, constraints: Sequence[Constraint]
 ) -> Spec:
     memory = machine.levels[level]
     if memory.keeps == ():
         return body
     own = [constraint for constraint in constraints if constraint.level == memory.name]
     free = (name for name, extent in statement.axes if extent > 1 and all(x.temporal.get(name) != (1, 1) for x in own))
-    return TileSpec(memory.name, tuple(Split(name, FREE) for name in free), body)
+    return TileSpec(memory.name, tuple(LoopSpec(name, FREE) for name in free), body)
 
 
-def _spreadable(statement: Statement, axis: str) -> list[str]:
+def _spreadable(statement: WorkloadStatement, axis: str) -> list[str]:
     names = [name for name, extent in statement.axes if extent > 1]
     if axis not in (CORES, LANES):
         return names

@@ -32,17 +32,17 @@ class Stretch(NamedTuple):
     """Whether it has a halo."""
 
 
-class Axis(NamedTuple):
+class AccessAxis(NamedTuple):
     subscript: Subscript
     spread: int
     """How far apart the constant offsets of a stencil are."""
 
 
-Access = tuple[Axis, ...]
+AccessAxes = tuple[AccessAxis, ...]
 Stretches = Mapping[str, Stretch]
 
 
-def accesses(loads: Iterable[Load], extents: Mapping[str, int]) -> list[tuple[str, Access, int]]:
+def accesses(loads: Iterable[Load], extents: Mapping[str, int]) -> list[tuple[str, AccessAxes, int]]:
     """The loads that share a tile, as their tensor, its axes and their number."""
     groups: dict[tuple[str, tuple[Subscript, ...]], list[list[int]]] = {}
     for load in loads:
@@ -51,12 +51,12 @@ def accesses(loads: Iterable[Load], extents: Mapping[str, int]) -> list[tuple[st
         groups.setdefault((load.buffer, terms), []).append([index.offset for index in indices])
     found = []
     for (tensor, terms), offsets in groups.items():
-        axes = (Axis(axis, max(own) - min(own)) for axis, *own in zip(terms, *offsets, strict=True))
+        axes = (AccessAxis(axis, max(own) - min(own)) for axis, *own in zip(terms, *offsets, strict=True))
         found.append((tensor, tuple(axis for axis in axes if axis.subscript or axis.spread), len(offsets)))
     return found
 
 
-def spanned(axis: Axis, stretches: Stretches) -> Stretch:
+def spanned(axis: AccessAxis, stretches: Stretches) -> Stretch:
     """The range of the axis, gaps included."""
     if len(axis.subscript) == 1 and axis.subscript[0][1] == 1 and not axis.spread:
         return stretches[axis.subscript[0][0]]
@@ -69,14 +69,14 @@ def spanned(axis: Axis, stretches: Stretches) -> Stretch:
     return Stretch(length, mean + axis.spread, moves, True)
 
 
-class Tile(NamedTuple):
+class TileShape(NamedTuple):
     size: Values
     mean: Values
     axes: list[tuple[Stretch, Values]]
     """With the distance between the points of each axis that has gaps, and 1 for the others."""
 
 
-def tile_of(access: Access, stretches: Stretches, boxes: bool) -> Tile:
+def tile_of(access: AccessAxes, stretches: Stretches, boxes: bool) -> TileShape:
     size, mean, axes = 1.0, 1.0, []
     for axis in access:
         span = spanned(axis, stretches)
@@ -88,7 +88,7 @@ def tile_of(access: Access, stretches: Stretches, boxes: bool) -> Tile:
             pitch = np.where(points < span.length, stride, 1)
         size, mean = size * points, mean * (span.mean if points is span.length else span.mean * points / span.length)
         axes.append((span, pitch))
-    return Tile(size, mean, axes)
+    return TileShape(size, mean, axes)
 
 
 @dataclass
@@ -124,7 +124,7 @@ class Steps:
     def _through(self, position: Values) -> Values:
         return np.where(self.position <= position, self.trips, 1.0).prod(0)
 
-    def reloads(self, tile: Tile, reset: Values, boxes: bool) -> tuple[Values, Values]:
+    def reloads(self, tile: TileShape, reset: Values, boxes: bool) -> tuple[Values, Values]:
         """How many whole tiles' worth arrive at one instance, and in how many transfers.
 
         Nothing is kept when a loop at `reset` or further out advances.
@@ -156,7 +156,7 @@ class Steps:
         return self.count - kept.sum(0), transfers
 
 
-def sharing(tile: Tile, loops: Sequence[int], trips: Values) -> Values:
+def sharing(tile: TileShape, loops: Sequence[int], trips: Values) -> Values:
     """How many of the instances that `loops` tell apart want each tile."""
     if not loops:
         return 1.0

@@ -10,25 +10,25 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from tilewright.choose.mapper.space import RANKS, Genes, Space
+from tilewright.choose.mapper.space import RANKS, Genes, SearchSpace
 
 Indices = npt.NDArray[np.int64]
 _LARGEST_PRIME = 4096
 
 
-def _orders(space: Space) -> list[list[int]]:
+def _orders(space: SearchSpace) -> list[list[int]]:
     tiles: dict[int, list[int]] = {}
     for loop in space.ordered:
         tiles.setdefault(space.slots[loop].tile, []).append(len(space.slots) + loop)
     return [rows for rows in tiles.values() if len(rows) > 1]
 
 
-def size_of(space: Space) -> int:
+def size_of(space: SearchSpace) -> int:
     factors = math.prod(space.slots[loop].most for loop in space.free)
     return factors * math.prod(math.factorial(len(rows)) for rows in _orders(space)) << space.flags
 
 
-def enumerated(space: Space, batch: int) -> Iterator[Genes]:
+def enumerated(space: SearchSpace, batch: int) -> Iterator[Genes]:
     choices = [([loop], np.arange(1, space.slots[loop].most + 1)[None]) for loop in space.free]
     choices += [(rows, np.array(list(itertools.permutations(range(len(rows))))).T) for rows in _orders(space)]
     choices += [([-1 - flag], np.array([[1, 0]])) for flag in range(space.flags)]
@@ -65,7 +65,7 @@ class _Table:
 class Breeder:
     """Draws only uniform numbers from its generator, whose stream NumPy keeps the same between releases."""
 
-    def __init__(self, space: Space, seed: int) -> None:
+    def __init__(self, space: SearchSpace, seed: int) -> None:
         self._space, self._bits, slots = space, np.random.PCG64(seed), space.slots
         self._count, free = len(slots), set(space.free)
         chain_of = {loop: chain for chain in space.chains.values() for loop in chain}

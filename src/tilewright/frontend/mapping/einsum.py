@@ -15,7 +15,7 @@ from tilewright.core.functions import FUNCTIONS
 from tilewright.core.intervals import interval
 from tilewright.core.scalar import Const, Expr, Load
 from tilewright.frontend.mapping.versions import assemble
-from tilewright.frontend.mapping.workload import Statement, Workload, spelled
+from tilewright.kernel.workload import Workload, WorkloadStatement, spelled
 from tilewright.tree.nodes import Buffer
 
 MAX_LINE = 2000
@@ -61,7 +61,7 @@ def read_einsum(
     return replace(workload, outputs=tuple(dict.fromkeys((*workload.outputs, *workload.updated))))
 
 
-def infer_tensors(statements: Sequence[Statement]) -> dict[str, Buffer]:
+def infer_tensors(statements: Sequence[WorkloadStatement]) -> dict[str, Buffer]:
     tensors: dict[str, Buffer] = {}
     for statement in statements:
         where, ranges = statement.origin[0], {name: (0, extent - 1) for name, extent in statement.axes}
@@ -102,7 +102,7 @@ class _Parser:
     def _error(self, what: str, remedy: str = "") -> TilewrightError:
         return TilewrightError(what, self._line.where, remedy, DOCS)
 
-    def statement(self) -> Statement:
+    def statement(self) -> WorkloadStatement:
         if not (match := _LINE.fullmatch(self._line.text)):
             raise self._error(f"cannot read {self._line.text[:80]!r}", "Write it like 'C[m, n] += A[m, k] * B[k, n]'.")
         target = self._load(parse_expression(match[2], self._line.where))
@@ -111,7 +111,7 @@ class _Parser:
         except (TypeError, OverflowError) as error:
             raise self._error(str(error)) from None
         name, origin = self._line.name or match[1] or "", (Origin(file=self._line.where),)
-        return Statement(name, tuple(self._used.items()), target, value, _COMBINERS[match[3]], origin=origin)
+        return WorkloadStatement(name, tuple(self._used.items()), target, value, _COMBINERS[match[3]], origin=origin)
 
     def _load(self, node: ast.expr) -> Load:
         if not isinstance(node, ast.Subscript) or not isinstance(node.value, ast.Name):

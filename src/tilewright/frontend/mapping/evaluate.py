@@ -13,8 +13,8 @@ from tilewright.core import scalar
 from tilewright.core.affine import Affine
 from tilewright.core.dtypes import Array
 from tilewright.core.scalar import Expr, Load
-from tilewright.frontend.mapping.workload import Statement, Workload
 from tilewright.graph.ops.reductions import COMBINERS
+from tilewright.kernel.workload import Workload, WorkloadStatement
 from tilewright.tree.formula import identity
 
 _AT_ONCE = 1 << 20
@@ -36,7 +36,9 @@ def evaluate_workload(workload: Workload, inputs: Mapping[str, Any]) -> dict[str
     return {name: arrays[name] for name in workload.outputs}
 
 
-def _run(statement: Statement, values: Mapping[str, Any], shape: list[int], arrays: Mapping[str, Array]) -> None:
+def _run(
+    statement: WorkloadStatement, values: Mapping[str, Any], shape: list[int], arrays: Mapping[str, Array]
+) -> None:
     def subscripts(load: Expr) -> tuple[Any, ...]:
         assert isinstance(load, Load)
         return tuple(index.evaluate(values) for index in load.indices if isinstance(index, Affine))

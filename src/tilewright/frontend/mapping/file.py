@@ -15,9 +15,9 @@ from tilewright.core.documents import Table, format_document
 from tilewright.core.dtypes import DType
 from tilewright.core.records import Record, check_version, checked, place, validate
 from tilewright.frontend.mapping.einsum import Line, read_einsum
-from tilewright.frontend.mapping.nodes import FREE, MAX_NESTING, Constraint, OpSpec, ScopeSpec, Spec, Split, TileSpec
-from tilewright.frontend.mapping.workload import Workload, spelled
 from tilewright.hardware.machine import BINDINGS
+from tilewright.kernel.mapping import FREE, MAX_NESTING, Constraint, LoopSpec, OpSpec, ScopeSpec, Spec, TileSpec
+from tilewright.kernel.workload import Workload, spelled
 
 VERSION = 1
 DOCS = "docs/mappings.md"
@@ -235,10 +235,10 @@ def _nest(nodes: list[NodeSection], document: Table, path: _Path, depth: int) ->
     return spec
 
 
-def _splits(node: NodeSection, where: str) -> tuple[Split, ...]:
+def _splits(node: NodeSection, where: str) -> tuple[LoopSpec, ...]:
     groups = {"": node.loops} | {axis: getattr(node, axis) for axis in BINDINGS}
     splits = [
-        Split(name, *_cut(value), axis) for axis, loops in groups.items() for name, value in (loops or {}).items()
+        LoopSpec(name, *_cut(value), axis) for axis, loops in groups.items() for name, value in (loops or {}).items()
     ]
     if node.permutation is not None:
         names = {split.dimension: None for split in splits}

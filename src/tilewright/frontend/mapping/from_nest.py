@@ -18,7 +18,7 @@ from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Load
 from tilewright.frontend.mapping.versions import assemble
-from tilewright.frontend.mapping.workload import Statement, Workload
+from tilewright.kernel.workload import Workload, WorkloadStatement
 from tilewright.tree.formula import Axes
 from tilewright.tree.nodes import Assign, Buffer, Function, Node, Scope, Tile
 from tilewright.tree.traversal import map_loads, substitute, walk, written_buffers
@@ -31,20 +31,23 @@ def nest_workload(function: Function) -> Workload:
     tensors = {buffer.name: buffer for buffer in function.parameters}
     namer, numbers = Namer(tensors), itertools.count()
 
-    def refuse(what: str, node: Node, remedy: str = "") -> TilewrightError:
-        origins = [origin for part in walk(node) for origin in getattr(part, "origin", ())]
+    def refuse(what: str, node: Node | WorkloadStatement, remedy: str = "") -> TilewrightError:
+        parts = [node] if isinstance(node, WorkloadStatement) else walk(node)
+        origins = [origin for part in parts for origin in getattr(part, "origin", ())]
         remedy = remedy or "Compile it without a mapping, which takes any affine nest."
         return TilewrightError(
             f"this cannot be mapped: {what}", origins[0] if origins else function.name, remedy, "docs/mappings.md"
         )
 
-    def visit(node: Node, loops: _Loops) -> Iterator[tuple[Statement, _Loops]]:
+    def visit(node: Node, loops: _Loops) -> Iterator[tuple[WorkloadStatement, _Loops]]:
         match node:
             case Tile((loop, *rest), body):
                 if loop.start.terms or loop.extent is None:
                     remedy = "Pin it with --const." if loop.stop.variables & dict(function.symbols).keys() else ""
                     raise refuse(f"the bounds of {loop.name} are not constant", node, remedy)
-                inner = substitute(Tile(tuple(rest), body), {loop.name: loop.start + var(loop.name) * loop.step})
+                inner = substitute(
+                    replace(node, loops=tuple(rest)), {loop.name: loop.start + var(loop.name) * loop.step}
+                )
                 yield from visit(inner, (*loops, (loop.name, loop.extent, next(numbers)))) if loop.extent else ()
             case Tile(body=body):
                 yield from visit(body, loops)
@@ -65,7 +68,7 @@ def nest_workload(function: Function) -> Workload:
                 axes: Axes = tuple((name, extent) for name, extent, _ in loops)
                 if not linear or not scalar.variables(value) | scalar.variables(target) <= dict(axes).keys():
                     raise refuse("a subscript is not a sum of the loops' variables", node)
-                statement = Statement("", axes, target, value, combiner, node.float_mode, node.origin)
+                statement = WorkloadStatement("", axes, target, value, combiner, node.origin)
                 if combiner and not statement.reduced:
                     statement = replace(statement, value=scalar.apply(combiner, target, value), combiner="")
                 if any(x.buffer == target.buffer and (x != target or statement.reduced) for x in statement.loads):
@@ -78,8 +81,7 @@ def nest_workload(function: Function) -> Workload:
     for (first, outer), (second, inner) in itertools.combinations(found, 2):
         for name, extent, _ in (loop for loop in outer if loop in inner):
             if extent > 1 and (tensor := _carried(first, second, name)):
-                node = Assign(second.target, second.value, origin=second.origin)
-                raise refuse(f"the loop over {name} carries {tensor} from one statement to another", node)
+                raise refuse(f"the loop over {name} carries {tensor} from one statement to another", second)
     if not found:
         raise refuse("it has no statement", function.body)
     parameters = [buffer.name for buffer in function.parameters]
@@ -91,7 +93,7 @@ def _widened(load: Load, names: Mapping[str, str], outer: tuple[Affine, ...]) ->
     return Load(names[load.buffer], (*outer, *load.indices), load.dtype) if load.buffer in names else load
 
 
-def _carried(first: Statement, second: Statement, loop: str) -> str:
+def _carried(first: WorkloadStatement, second: WorkloadStatement, loop: str) -> str:
     """A tensor that the two might share between different iterations of a loop around both."""
     pairs = [(first.target, x) for x in (*second.loads, second.target)] + [(second.target, x) for x in first.loads]
     for written, other in pairs:

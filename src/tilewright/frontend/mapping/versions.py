@@ -15,14 +15,14 @@ from tilewright.core.affine import Affine
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Const, Expr, Load
-from tilewright.frontend.mapping.workload import Statement, Workload
+from tilewright.kernel.workload import Workload, WorkloadStatement
 from tilewright.tree.formula import identity
 from tilewright.tree.nodes import Buffer
 
 
 def assemble(
     name: str,
-    statements: Sequence[Statement],
+    statements: Sequence[WorkloadStatement],
     tensors: Mapping[str, Buffer],
     outputs: Collection[str],
     filled: Collection[str] = (),
@@ -69,10 +69,10 @@ def assemble(
 
 
 def _separated(
-    statements: Sequence[Statement], tensors: dict[str, Buffer], namer: Namer, filled: set[str]
-) -> list[Statement]:
+    statements: Sequence[WorkloadStatement], tensors: dict[str, Buffer], namer: Namer, filled: set[str]
+) -> list[WorkloadStatement]:
     """The statements, with every reduction starting from its identity."""
-    steps: list[Statement] = []
+    steps: list[WorkloadStatement] = []
     for statement in statements:
         tensor = statement.target.buffer
         touching = [x for x in steps if tensor in (x.target.buffer, *(load.buffer for load in x.loads))]
@@ -94,13 +94,13 @@ def _separated(
     return steps
 
 
-def _clears(earlier: Statement, reduction: Statement, tensor: Buffer) -> bool:
+def _clears(earlier: WorkloadStatement, reduction: WorkloadStatement, tensor: Buffer) -> bool:
     start = identity(reduction.combiner, reduction.target.dtype)
     is_start = isinstance(earlier.value, Const) and earlier.value == start and not earlier.combiner
     return is_start and earlier.target.buffer == tensor.name and _covers(earlier, tensor) and _covers(reduction, tensor)
 
 
-def _covers(statement: Statement, tensor: Buffer) -> bool:
+def _covers(statement: WorkloadStatement, tensor: Buffer) -> bool:
     indices = [index for index in statement.target.indices if isinstance(index, Affine)]
     if sum(len(index.terms) for index in indices) != len(scalar.variables(statement.target)):
         return math.prod(tensor.shape) == 1

@@ -8,8 +8,6 @@ from typing import Any
 from tilewright.core import scalar
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.documents import Table
-from tilewright.frontend.mapping.nodes import Constraint, OpSpec, Spec, Split, TileSpec
-from tilewright.frontend.mapping.workload import Workload, spelled
 from tilewright.frontend.timeloop.architecture import spatial_level
 from tilewright.frontend.timeloop.keys import (
     DOCS,
@@ -25,6 +23,8 @@ from tilewright.frontend.timeloop.keys import (
 from tilewright.frontend.timeloop.mapper import SEARCH_TYPES
 from tilewright.frontend.timeloop.unmodelled import refuse, unmodelled
 from tilewright.hardware.machine import Machine
+from tilewright.kernel.mapping import Constraint, LoopSpec, OpSpec, Spec, TileSpec
+from tilewright.kernel.workload import Workload, spelled
 
 _KINDS = {"temporal": "temporal", "spatial": "spatial", "bypass": "bypass", "datatype": "bypass", "dataspace": "bypass"}
 _OTHER_KINDS = (*SEARCH_TYPES, "max_overbooked_proportion", "skew")
@@ -105,12 +105,14 @@ def _kept(directive: Table, workload: Workload) -> dict[str, bool]:
 
 def ordered_splits(
     counts: Mapping[str, int | str], order: Sequence[str], array: Mapping[str, int] | None, split: int | None
-) -> tuple[Split, ...]:
+) -> tuple[LoopSpec, ...]:
     """The loops, outermost first. In a spatial tile, the first `split` of `order` go along x and the rest along y."""
     if split is None:
         split = 0 if array is not None and set(array) == {"y"} else len(order)
     bindings = ["" if array is None else "x" if position < split else "y" for position in range(len(order))]
-    splits = (Split(name, counts.get(name, 1), binding=binding) for name, binding in zip(order, bindings, strict=True))
+    splits = (
+        LoopSpec(name, counts.get(name, 1), binding=binding) for name, binding in zip(order, bindings, strict=True)
+    )
     return tuple(reversed([x for x in splits if x.factor != 1]))
 
 

@@ -13,7 +13,7 @@ from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.core.documents import Items, Table
 from tilewright.core.records import normal
 from tilewright.frontend.mapping.einsum import parse_expression
-from tilewright.frontend.mapping.workload import spelled
+from tilewright.kernel.workload import spelled
 
 DOCS = "docs/timeloop.md"
 LARGEST = 2**48

@@ -6,11 +6,11 @@ import re
 from dataclasses import replace
 
 from tilewright.core.diagnostics import TilewrightError
-from tilewright.frontend.mapping.nodes import MAX_NESTING, OpSpec, ScopeSpec, Spec, Split, TileSpec
-from tilewright.frontend.mapping.workload import Workload, spelled
 from tilewright.frontend.timeloop.keys import DOCS
 from tilewright.frontend.timeloop.tileflow import SCOPES
 from tilewright.hardware.machine import Machine
+from tilewright.kernel.mapping import MAX_NESTING, LoopSpec, OpSpec, ScopeSpec, Spec, TileSpec
+from tilewright.kernel.workload import Workload, spelled
 
 _LOOP = re.compile(
     r"for (\w+) in \[0:(?:\w+\((\d{1,15})\)|(\d{1,15}))(?:,\d+)?\)(?: \(Spatial-([XY])\))?(?:, *(\S+))?", re.ASCII
@@ -35,14 +35,14 @@ def read_printed(text: str, file: str, workload: Workload, machine: Machine) -> 
     return spec
 
 
-def _loop(text: str, where: str) -> tuple[Split, str]:
+def _loop(text: str, where: str) -> tuple[LoopSpec, str]:
     match = _LOOP.fullmatch(text)
     if not match or not (factor := int(match[2] or match[3])):
         raise TilewrightError(f"cannot read the loop {text[:60]!r}", where, docs=DOCS)
-    return Split(match[1], factor, binding=(match[4] or "").lower()), match[5] or ""
+    return LoopSpec(match[1], factor, binding=(match[4] or "").lower()), match[5] or ""
 
 
-def _inside(split: Split, level: str, body: Spec, where: str) -> TileSpec:
+def _inside(split: LoopSpec, level: str, body: Spec, where: str) -> TileSpec:
     """The loop around `body`, as part of the same tile if it can be."""
     splits = (split,) if split.factor != 1 else ()
     if isinstance(body, TileSpec) and (body.level, body.spatial) == (level, bool(split.binding)):
@@ -52,7 +52,7 @@ def _inside(split: Split, level: str, body: Spec, where: str) -> TileSpec:
 
 def _timeloop(lines: list[_Line], file: str, workload: Workload, machine: Machine) -> Spec:
     spec: Spec = OpSpec(workload.statements[0].name, file)
-    loops: list[tuple[Split, str]] = []
+    loops: list[tuple[LoopSpec, str]] = []
     for _, line, where in reversed(lines):
         text = line.lstrip("| ")
         if match := _LEVEL.fullmatch(line):
@@ -60,7 +60,7 @@ def _timeloop(lines: list[_Line], file: str, workload: Workload, machine: Machin
             kept = {spelled(x, workload.tensors, "data space", where) for x in re.findall(r"([^\s:]+):", match[2])}
             for split, place in loops:
                 spec = _inside(split, level, spec, place)
-            loops, spec = [], _inside(Split("", 1), level, spec, where)
+            loops, spec = [], _inside(LoopSpec("", 1), level, spec, where)
             spec = replace(spec, bypass=tuple(name for name in workload.tensors if name not in kept))
         elif text.strip("-") and not text.startswith("<<"):
             loops.append((_loop(text, where)[0], where))

@@ -18,8 +18,8 @@ from tilewright.core.documents import Table
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Const, Expr, Load
 from tilewright.frontend.mapping.einsum import infer_tensors
-from tilewright.frontend.mapping.workload import Statement, Workload, spelled
 from tilewright.frontend.timeloop.keys import DOCS, count, entries, names, required, section
+from tilewright.kernel.workload import Workload, WorkloadStatement, spelled
 
 _PROBLEM_KEYS = ("version", "shape", "instance", "io", "dimensions", "ops", "name")
 _SHAPE_KEYS = ("name", "dimensions", "data_spaces", "coefficients")
@@ -99,7 +99,9 @@ def _subscript(terms: Any, where: str, extents: Mapping[str, int], coefficients:
     return total(parts) if parts else affine(0)
 
 
-def _statement(shape: Table, name: str, extents: Mapping[str, int], coefficients: Mapping[str, int]) -> Statement:
+def _statement(
+    shape: Table, name: str, extents: Mapping[str, int], coefficients: Mapping[str, int]
+) -> WorkloadStatement:
     loads: dict[str, Load] = {}
     written = []
     for item, where in entries(required(shape, "data_spaces", name), shape.at("data_spaces"), "the data spaces"):
@@ -119,13 +121,15 @@ def _statement(shape: Table, name: str, extents: Mapping[str, int], coefficients
     value = functools.reduce(operator.mul, operands) if operands else Const(1, DType.F32)
     if str(shape.get("type")).lower() == "exp":
         value = scalar.apply("exp", value)
-    statement = Statement(name, tuple(extents.items()), loads[outputs[0]], value, origin=(Origin(file=shape.where),))
+    statement = WorkloadStatement(
+        name, tuple(extents.items()), loads[outputs[0]], value, origin=(Origin(file=shape.where),)
+    )
     return replace(statement, combiner="add") if outputs[0] in written or statement.reduced else statement
 
 
 def _read_operations(problem: Table, variables: Mapping[str, Any], given: Mapping[str, int]) -> Workload:
     instance = _table(problem, "instance")
-    statements: list[Statement] = []
+    statements: list[WorkloadStatement] = []
     for item, where in entries(problem["ops"], problem.at("ops"), "'ops'"):
         op = section(item, where, "an op", _OP_KEYS)
         name = str(required(op, "name", "this op"))
@@ -155,7 +159,7 @@ def _read_operations(problem: Table, variables: Mapping[str, Any], given: Mappin
     )
 
 
-def _with_halo(statement: Statement) -> Statement:
+def _with_halo(statement: WorkloadStatement) -> WorkloadStatement:
     """A producer that writes `A[H + U]` and reads nothing by `U` is TileFlow's way to say that `A` has a halo."""
     extents, read = dict(statement.axes), scalar.variables(statement.value)
     target = statement.target
@@ -170,7 +174,7 @@ def _with_halo(statement: Statement) -> Statement:
     return replace(statement, axes=tuple(extents.items()), target=target)
 
 
-def _workload(name: str, statements: Sequence[Statement], outputs: Sequence[str]) -> Workload:
+def _workload(name: str, statements: Sequence[WorkloadStatement], outputs: Sequence[str]) -> Workload:
     tensors = infer_tensors(statements)
     for statement in statements:
         tensor = statement.target.buffer

@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.documents import Table
-from tilewright.frontend.mapping.nodes import FREE, MAX_NESTING, OpSpec, ScopeSpec, Spec, TileSpec, operations
-from tilewright.frontend.mapping.workload import Workload, spelled
 from tilewright.frontend.timeloop.directives import ordered_splits
 from tilewright.frontend.timeloop.keys import DOCS, count, entries, factors, names, permutation, required, section
 from tilewright.hardware.machine import Machine
+from tilewright.kernel.mapping import FREE, MAX_NESTING, OpSpec, ScopeSpec, Spec, TileSpec, operations
+from tilewright.kernel.workload import Workload, spelled
 
 SCOPES: Mapping[str, tuple[Literal["sequence", "parallel", "pipeline"], Literal["handed", "shared"]]] = {
     "Sequential": ("sequence", "handed"),

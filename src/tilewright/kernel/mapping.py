@@ -1,6 +1,6 @@
 """A mapping as it is written: how loops cut each dimension, before their bounds are worked out.
 
-Every reader produces this and the search fills it in. `build` turns it into the tree.
+Every reader produces this and the search fills it in. `choose.mapper.translate` writes it as steps.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ MAX_NESTING = 64
 
 
 @dataclass(frozen=True, slots=True)
-class Split:
+class LoopSpec:
     """A loop that cuts what is left of `dimension` into `factor` parts, or into parts of `size`."""
 
     dimension: str
@@ -28,7 +28,7 @@ class Split:
 @dataclass(frozen=True, slots=True)
 class TileSpec:
     level: str
-    splits: tuple[Split, ...]
+    splits: tuple[LoopSpec, ...]
     """Outermost first."""
     body: Spec
     spatial: bool = False

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from tilewright.core.affine import Affine
 from tilewright.core.diagnostics import TilewrightError
-from tilewright.frontend.mapping.nodes import OpSpec, ScopeSpec, Spec, TileSpec, operations, tiles_to
-from tilewright.frontend.mapping.workload import Statement, Workload, spelled
 from tilewright.hardware.machine import Machine
+from tilewright.kernel.mapping import OpSpec, ScopeSpec, Spec, TileSpec, operations, tiles_to
+from tilewright.kernel.workload import Workload, WorkloadStatement, spelled
 
 DOCS = "docs/mappings.md"
 
 
 def respelled(root: Spec, workload: Workload) -> Spec:
-    """The mapping with the workload's own spelling of every name. Each statement must be in it once."""
+    """The mapping with the workload's own spelling of every name. Each statement must be in it once, and in order."""
     seen: dict[str, str] = {}
 
     def visit(spec: Spec) -> Spec:
@@ -28,7 +28,7 @@ def respelled(root: Spec, workload: Workload) -> Spec:
                 return replace(spec, name=name)
             case ScopeSpec():
                 holds = tuple((spelled(name, workload.tensors, "tensor", spec.where), x) for name, x in spec.holds)
-                return replace(spec, children=tuple(map(visit, spec.children)), holds=holds)
+                return _in_order(replace(spec, children=tuple(map(visit, spec.children)), holds=holds), workload)
         body = visit(spec.body)
         known = {name: n for below in operations(body) for name, n in workload.by_name[below].axes}
         splits = tuple(
@@ -40,9 +40,24 @@ def respelled(root: Spec, workload: Workload) -> Spec:
 
     result = visit(root)
     if missing := [statement.name for statement in workload.statements if statement.name not in seen]:
-        listed = ", ".join(missing[:6]) + ", ..." * (len(missing) > 6)
+        listed = ", ".join(missing[:6]) + (", ..." if len(missing) > 6 else "")
         raise TilewrightError(f"the mapping does not cover {listed}", root.where, "Give each an op node.", DOCS)
     return result
+
+
+def _in_order(scope: ScopeSpec, workload: Workload) -> ScopeSpec:
+    child_of = {name: position for position, child in enumerate(scope.children) for name in operations(child)}
+    for name, position in child_of.items():
+        tensor = workload.by_name[name].target.buffer
+        for reader in (x.name for x in workload.readers[tensor] if child_of.get(x.name, position) != position):
+            broken = f"this scope breaks the dependence of {reader} on {tensor}"
+            if scope.timing == "parallel":
+                what = f"{broken}: it runs at the same time as {name}, which writes that"
+                raise TilewrightError(what, scope.where, "Make the scope sequential or pipelined.", DOCS)
+            if child_of[reader] < position:
+                what = f"{broken}: it runs before {name}, which writes that"
+                raise TilewrightError(what, scope.where, f"Put {name} first.", DOCS)
+    return scope
 
 
 def declared_tensors(scope: ScopeSpec, workload: Workload) -> list[str]:
@@ -56,18 +71,18 @@ def declared_tensors(scope: ScopeSpec, workload: Workload) -> list[str]:
     return found
 
 
-def follows_readers(statement: Statement, workload: Workload) -> bool:
+def follows_readers(statement: WorkloadStatement, workload: Workload) -> bool:
     """Whether it computes just what the readers of its target need, inside the loops that it shares with them."""
     tensor = statement.target.buffer
     return workload.is_internal(tensor) and len(workload.writers[tensor]) == 1 and bool(workload.readers[tensor])
 
 
 def demands(
-    statement: Statement, workload: Workload, readers: Collection[Statement] | None = None
-) -> Iterator[tuple[str, int, list[tuple[Statement, Affine]]]]:
+    statement: WorkloadStatement, workload: Workload
+) -> Iterator[tuple[str, int, list[tuple[WorkloadStatement, Affine]]]]:
     """Each dimension that is an axis of the target, with the axis and the linear subscripts at which it is read."""
     tensor, indices = statement.target.buffer, statement.target.indices
-    users = workload.readers[tensor] if readers is None else readers
+    users = workload.readers[tensor]
     for axis, index in enumerate(indices):
         name = index.variable if isinstance(index, Affine) else None
         if name and sum(isinstance(other, Affine) and name in other.variables for other in indices) == 1:
