@@ -109,7 +109,7 @@ class Compilation:
 def compile_graph(graph: Graph, options: Options) -> Compilation:
     announce = progress if len(graph.nodes) >= MANY_NODES else lambda message: None
     announce(f"Optimizing {len(graph.nodes):,} operations")
-    macs = count_macs(graph)
+    macs = count_macs(graph.nodes)
     graph = optimize(options.after("import", graph), options)
     quantized = bool(options.quantize) or any(isinstance(node.op, Quantize) for node in graph.nodes)
     graph, findings = to_integers(graph, options)

@@ -69,7 +69,7 @@ def test_every_pass_keeps_the_results_and_can_run_again(seed, dtype):
     for _ in range(16):
         values.append(_step(s, values))
     graph = s.finish(values[-1], values[s.random.integers(len(values))])
-    assert count_macs(run(run(graph))) <= count_macs(graph)
+    assert count_macs(run(run(graph)).nodes) <= count_macs(graph.nodes)
 
 
 def test_outputs_may_be_inputs_constants_and_repeats():

@@ -131,7 +131,7 @@ def test_a_block_is_computed_only_for_the_token_that_is_read(mask):
     x = s.apply("add", x, s.reshape(s.transpose(mixed, (1, 0, 2)), (6, 8)))
     y = s.apply("add", x, s.matmul(s.add(Normalize((1,), 0.1), x), s.weights(8, 8)))
     keys_and_values, one_token = 2 * 6 * 64, 2 * 64 + 2 * 6 * 8
-    assert count_macs(run(s.finish(s.slice(y, 0, 4, 5)))) == keys_and_values + one_token
+    assert count_macs(run(s.finish(s.slice(y, 0, 4, 5))).nodes) == keys_and_values + one_token
 
 
 def test_a_result_stays_whole_if_more_than_one_part_of_it_is_needed():

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from tilewright.codegen.interface import Port
-from tilewright.core.axis_order import axis_order_remedy
+from tilewright.core.axis_order import axis_order_remedy, matches
 from tilewright.core.diagnostics import Problem, TilewrightError, suggest
 from tilewright.core.dtypes import Array, format_shape
+from tilewright.core.sizes import open_shape
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -29,10 +30,12 @@ def as_array(name: str, value: Any) -> Array:
 def conform(port: Port, value: Any, may_round: bool = True) -> Array:
     """A dense array of the port's type and shape. Floats may be rounded to the model's; no other value may change."""
     array, where = as_array(port.name, value), f"input {port.name!r}"
-    if array.shape != port.shape:
+    if array.shape != port.shape and not matches(array.shape, open_shape(port.shape)):
         what = f"has the shape {format_shape(array.shape)}, and the model was compiled for {format_shape(port.shape)}"
         raise TilewrightError(
-            what, where, axis_order_remedy(array.shape, port.shape) or "Reshape it, or compile for this shape."
+            what,
+            where,
+            axis_order_remedy(array.shape, open_shape(port.shape)) or "Reshape it, or compile for this shape.",
         )
     if array.dtype == port.dtype.numpy:
         return np.require(array, requirements=["C", "A"])

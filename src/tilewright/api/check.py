@@ -71,7 +71,7 @@ def _examine_model(request: Request, facts: dict[str, Any]) -> None:
     graph = import_model(request.source, shapes=request.shapes, dims=request.dims, consts=request.consts, custom=custom)
     facts["inputs"] = {value.name: _described(value) for value in graph.inputs}
     facts["outputs"] = {name: _described(value) for name, value in zip(graph.output_names, graph.outputs, strict=True)}
-    facts["macs"] = count_macs(graph)
+    facts["macs"] = count_macs(graph.nodes)
 
     if options.quantize and options.calibration is None:
         # Any samples will do to find the operations that have no integer form.

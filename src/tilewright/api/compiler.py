@@ -16,17 +16,19 @@ from tilewright.api.defaults import Defaults
 from tilewright.api.model import CompiledModel
 from tilewright.api.nest_arguments import NestArguments
 from tilewright.api.request import Request, checked_request
+from tilewright.api.sizes import sizing_of
 from tilewright.api.sources import Kind
 from tilewright.api.tuning import record_path, tuned_model
 from tilewright.codegen.interface import Interface, Port
 from tilewright.codegen.spelling import RESERVED, cpp_name
 from tilewright.core.diagnostics import TilewrightError, suggest
-from tilewright.core.dtypes import Array, Shape, format_shape
+from tilewright.core.dtypes import Array, format_shape
 from tilewright.core.names import Namer
 from tilewright.frontend.custom import CustomOp, custom_importers
 from tilewright.frontend.mapping.from_nest import nest_workload
 from tilewright.frontend.nest import example_inputs, import_nest
 from tilewright.frontend.onnx.importer import import_model
+from tilewright.frontend.onnx.inputs import Pin, declared_shape, format_pins, is_range
 from tilewright.frontend.onnx.node import RunTimeShape
 from tilewright.frontend.onnx.reader import read_model
 from tilewright.graph.nodes import Graph
@@ -52,8 +54,9 @@ def compile(
     schedule: Any = "auto",
     float_mode: FloatMode | None = None,
     *,
-    shapes: Mapping[str, Shape] | None = None,
-    dims: Mapping[str, int] | None = None,
+    shapes: Mapping[str, Sequence[Pin]] | None = None,
+    dims: Mapping[str, Pin] | None = None,
+    typical: Mapping[str, int] | None = None,
     custom_ops: Sequence[CustomOp] = (),
     calibration_method: str | None = None,
     precisions: Mapping[str, str] | None = None,
@@ -111,7 +114,10 @@ def _import_onnx(request: Request) -> tuple[Graph, dict[str, Array]]:
     while True:
         try:
             consts = {**request.consts, **frozen}
-            return import_model(request.source, shapes=shapes, dims=request.dims, consts=consts, custom=custom), frozen
+            graph = import_model(
+                request.source, shapes=shapes, dims=request.dims, typical=request.typical, consts=consts, custom=custom
+            )
+            return graph, frozen
         except TilewrightError as error:
             names = {name for problem in error.problems if isinstance(problem, RunTimeShape) for name in problem.inputs}
             if names := (names & request.inputs.keys()) - frozen.keys():
@@ -155,21 +161,25 @@ _COMPILERS: Mapping[Kind, Callable[[Request], CompiledModel]] = {
 }
 
 
-def _pinned_shapes(request: Request) -> dict[str, Shape]:
-    """Gathers the shapes from `shapes` and from the example inputs, which must not contradict each other."""
-    shapes = {}
-    for name, shape in request.shapes.items():
-        if not isinstance(shape, list | tuple | np.ndarray) or not all(isinstance(n, int | np.integer) for n in shape):
-            raise TilewrightError(f"{shape!r:.80} is not a shape", f"input {name!r}", "Give a tuple of whole numbers.")
-        shapes[name] = tuple(map(int, shape))
+def _pinned_shapes(request: Request) -> dict[str, tuple[Any, ...]]:
+    """Gathers the shapes from `shapes` and from the example inputs, which must not contradict each other.
+
+    An example leaves open the axes that have a range.
+    """
+    shapes, declared = dict(request.shapes), {}
+    if request.kind is Kind.ONNX and request.inputs and any(map(is_range, request.dims.values())):
+        declared = {info.name: declared_shape(info) for info in read_model(request.source)[0].graph.input}
     for name, value in {**request.inputs, **request.consts}.items():
         is_pinned_by_example = request.kind is Kind.ONNX and name not in request.consts
         if name not in shapes and not is_pinned_by_example:
             continue
-        shape = as_array(name, value).shape
-        if shapes.setdefault(name, shape) != shape:
-            what = f"has the shape {format_shape(shape)}, but is pinned to {format_shape(shapes[name])}"
-            raise TilewrightError(what, f"input {name!r}", "Leave out --shape, or give values of that shape.")
+        shape, axes = as_array(name, value).shape, declared.get(name) or ()
+        ranges = {axis: pin for axis, x in enumerate(axes) if is_range(pin := request.dims.get(str(x)))}
+        pins = shapes.setdefault(name, tuple(ranges.get(axis, extent) for axis, extent in enumerate(shape)))
+        limits = [pin if is_range(pin) else (pin, pin) for pin in pins]
+        if len(pins) != len(shape) or not all(low <= n <= high for n, (low, high) in zip(shape, limits, strict=True)):
+            what = f"has the shape {format_shape(shape)}, but is pinned to {format_pins(pins)}"
+            raise TilewrightError(what, f"input {name!r}", "Leave out --shape or --dim, or give values of that shape.")
     return shapes
 
 
@@ -179,9 +189,17 @@ def from_graph(
     compilation = compile_graph(graph, options)
     outputs = graph.output_names or tuple(map(Namer(), (value.name or "output" for value in graph.outputs)))
     interface = _interface(compilation, options, name, [*(value.name for value in graph.inputs), *outputs])
+    assert compilation.graph
     labels = {x.output: x.names for x in graph.labels}
-    ports = tuple(replace(port, labels=labels.get(number, ())) for number, port in enumerate(interface.outputs))
-    interface = replace(interface, outputs=ports)
+    interface = replace(
+        interface,
+        inputs=tuple(replace(port, shape=x.shape) for port, x in zip(interface.inputs, graph.inputs, strict=True)),
+        outputs=tuple(
+            replace(port, shape=x.shape, labels=labels.get(number, ()))
+            for number, (port, x) in enumerate(zip(interface.outputs, graph.outputs, strict=True))
+        ),
+        sizes=sizing_of(compilation.graph, interface.workspace_bytes),
+    )
     return CompiledModel(compilation, interface, options, cxx, frozen or {})
 
 
@@ -209,7 +227,7 @@ def from_function(
 
 def _interface(compilation: Compilation, options: Options, name: str, port_names: Sequence[str]) -> Interface:
     program = compilation.program
-    buffers, namer = {buffer.name: buffer for buffer in program.entry.parameters}, Namer(RESERVED)
+    buffers, namer = {buffer.name: buffer for buffer in program.entry.parameters}, Namer([*RESERVED, "sizes", "Sizes"])
     ports = [
         Port(text, x, namer(cpp_name(x)), buffers[x].dtype, buffers[x].shape, compilation.updates.get(x, ""))
         for text, x in zip(port_names, program.inputs + program.outputs, strict=True)

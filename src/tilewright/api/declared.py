@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,6 @@ from google.protobuf.message import Message
 
 from tilewright.api.mapped import file_shapes
 from tilewright.api.sources import Kind, kind_of
-from tilewright.core.dtypes import Shape
 from tilewright.frontend.nest import load_nest
 from tilewright.frontend.onnx.inputs import declared_shape
 from tilewright.frontend.onnx.reader import read_model
@@ -36,11 +35,12 @@ _INPUTS: Mapping[Kind, Callable[[str, Mapping[str, int]], Declared]] = {
 
 
 def declared_inputs(
-    path: str, shapes: Mapping[str, Shape], dims: Mapping[str, int], frozen: Collection[str]
+    path: str, shapes: Mapping[str, Sequence[Any]], dims: Mapping[str, Any], frozen: Collection[str]
 ) -> Declared:
     """Returns the inputs that a run takes, with their shapes as far as the source and the options settle them."""
     declared = _INPUTS[kind_of(path)](path, dims)
     pinned = {name: None if name in frozen else shapes.get(name, shape) for name, shape in declared.shapes.items()}
+    pinned = {name: shape and [None if isinstance(n, tuple) else n for n in shape] for name, shape in pinned.items()}
     return Declared(pinned, {*declared.optional, *(name for name in frozen if name in pinned)})
 
 

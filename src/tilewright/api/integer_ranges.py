@@ -19,12 +19,11 @@ from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Array, DType, Shape
 from tilewright.core.scalar import Apply, Cast, Const, Expr, Operand
 from tilewright.graph.evaluator import evaluate
-from tilewright.graph.nodes import Graph, Node, Value
+from tilewright.graph.nodes import Graph, Node, Value, live_nodes
 from tilewright.graph.ops.control import Control, Repeat
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.indexing import Check
 from tilewright.graph.ops.reductions import Reduce
-from tilewright.optimize.rewriter import live_nodes
 
 Bounds = tuple[int, int]
 

@@ -19,6 +19,7 @@ import numpy as np
 from tilewright.api.arrays import conform_all
 from tilewright.api.defaults import Defaults
 from tilewright.api.nest_arguments import NestArguments
+from tilewright.api.sizes import check_sizes
 from tilewright.codegen.interface import Interface
 from tilewright.codegen.project import Project, generate_project
 from tilewright.core.choices import choice
@@ -217,7 +218,10 @@ class CompiledModel:
                 return arrays
         if self.defaults:
             inputs = self.defaults.resolve(self, inputs)[1]
-        return conform_all(self.interface.inputs, self._without_frozen(inputs))
+        arrays = conform_all(self.interface.inputs, self._without_frozen(inputs))
+        if self.interface.sizes:
+            check_sizes(self.interface, arrays)
+        return arrays
 
     def _without_frozen(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         """An input that was frozen may still be passed, with the value that it was frozen to."""
@@ -240,7 +244,7 @@ class CompiledModel:
         graph = self.compilation.graph
         if graph and graph.counts:
             for count in graph.counts:
-                arrays[count.output] = arrays[count.output].take(range(int(arrays[count.count])), count.axis)
+                arrays[count.output] = arrays[count.output].take(np.arange(int(arrays[count.count])), count.axis)
             arrays = arrays[: min(count.count for count in graph.counts)]
         for labels in graph.labels if graph else ():
             arrays[labels.output] = np.asarray(np.array(labels.names)[arrays[labels.output]])

@@ -16,7 +16,6 @@ from tilewright.api.sources import Kind, describe_option, is_given, kind_of, ref
 from tilewright.codegen.naming import model_name
 from tilewright.core.choices import choice
 from tilewright.core.diagnostics import TilewrightError
-from tilewright.core.dtypes import Shape
 from tilewright.frontend.custom import CustomOp
 from tilewright.frontend.nest import NestSource, load_nest
 from tilewright.hardware.load import load_target
@@ -41,8 +40,10 @@ class Request:
     cxx: str | None
     inputs: Mapping[str, Any]
     consts: Mapping[str, Any]
-    shapes: Mapping[str, Shape]
-    dims: Mapping[str, int]
+    shapes: Mapping[str, tuple[Any, ...]]
+    dims: Mapping[str, Any]
+    """For an ONNX model, an extent here or in `shapes` may be a range: a pair of the least and the most."""
+    typical: Mapping[str, int]
     custom_ops: Sequence[CustomOp]
     tune: float | None
     tuning: str | os.PathLike[str] | None
@@ -68,8 +69,12 @@ def checked_request(given: Mapping[str, Any]) -> Request:
         cxx=given["cxx"],
         inputs=_mapping("inputs", given["inputs"]),
         consts=_mapping("consts", given["consts"]),
-        shapes=_mapping("shapes", given["shapes"]),
-        dims=_mapping("dims", given["dims"]),
+        shapes={name: _shape(name, x, kind) for name, x in _mapping("shapes", given["shapes"]).items()},
+        dims={name: _pin(x, kind) for name, x in _mapping("dims", given["dims"]).items()},
+        typical={
+            name: _count(f"the typical size of {name!r}", x, 1 << 31)
+            for name, x in _mapping("typical", given["typical"]).items()
+        },
         custom_ops=given["custom_ops"],
         tune=given["tune"],
         tuning=given["tuning"],
@@ -121,6 +126,22 @@ def _mapping(argument: str, value: Any) -> Mapping[str, Any]:
     if value is not None and not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
         raise TilewrightError(f"{argument} is not a dict with names as its keys", remedy='Pass {"name": value}.')
     return value or {}
+
+
+def _pin(extent: Any, kind: Kind) -> Any:
+    """A range as a tuple, and numbers as Python's own. The reader of the source refuses anything else."""
+    if not isinstance(extent, list | tuple):
+        return int(extent) if isinstance(extent, np.integer) else extent
+    if kind is not Kind.ONNX:
+        raise TilewrightError(f"a range of sizes does not apply to {kind.value}", remedy="Give one size.")
+    return tuple(int(end) if isinstance(end, np.integer) else end for end in extent)
+
+
+def _shape(name: str, shape: Any, kind: Kind) -> tuple[Any, ...]:
+    pins = tuple(_pin(extent, kind) for extent in shape) if isinstance(shape, list | tuple | np.ndarray) else (None,)
+    if not all(isinstance(pin, int | tuple) for pin in pins):
+        raise TilewrightError(f"{shape!r:.80} is not a shape", f"input {name!r}", "Give a tuple of whole numbers.")
+    return pins
 
 
 def _count(argument: str, value: Any, limit: int) -> int:

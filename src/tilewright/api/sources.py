@@ -27,6 +27,7 @@ _TUNED = "Only an ONNX model can be tuned."
 _LIMITED_OPTIONS = {
     "shapes": ("--shape", {Kind.ONNX, Kind.NEST}, "Set a file's extents with --dim."),
     "dims": ("--dim", {Kind.ONNX, Kind.WORKLOAD}, "Give an array's shape with --shape, and a number with --const."),
+    "typical": ("--typical", {Kind.ONNX}, "Only an ONNX model can have a range of sizes."),
     "dtypes": ("--dtype", {Kind.NEST}, "The file itself gives the element types."),
     "custom_ops": ("--custom-ops", {Kind.ONNX}, "Leave it out."),
     "quantize": ("--quantize", {Kind.ONNX}, _IN_INTEGERS),

@@ -92,12 +92,19 @@ def check_destinations(destinations: Iterable[FilePath | None], sources: Sequenc
         taken.add(os.path.realpath(path))
 
 
-def _shape(text: str) -> tuple[int, ...]:
-    bare = text.strip("[]() ").lower()
-    extents = () if bare in ("", "scalar") else tuple(map(int, re.split(r"[x,\u00d7]", bare.rstrip(","))))
-    if any(extent < 0 for extent in extents):
+def _pin(text: str) -> Any:
+    """A number, or a range such as 1..512 as a pair."""
+    ends = tuple(map(int, re.split(r"\.{2,3}|\u2026", text)))
+    if len(ends) > 2:
         raise ValueError
-    return extents
+    return ends if len(ends) == 2 else ends[0]
+
+
+def _shape(text: str) -> tuple[Any, ...]:
+    bare = text.strip("[]() ").lower()
+    if "-" in bare:
+        raise ValueError
+    return () if bare in ("", "scalar") else tuple(map(_pin, re.split(r"[x,\u00d7]", bare.rstrip(","))))
 
 
 def _value(text: str) -> Any:
@@ -113,12 +120,12 @@ class PinOptions:
     dtype: list[str] | None
 
     @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
+    def shapes(self) -> dict[str, tuple[Any, ...]]:
         return assignments("--shape", self.shape, "input=1x3x224x224", _shape)
 
     @property
-    def dims(self) -> dict[str, int]:
-        return assignments("--dim", self.dim, "batch=1", int)
+    def dims(self) -> dict[str, Any]:
+        return assignments("--dim", self.dim, "batch=1 or --dim tokens=1..512", _pin)
 
     @property
     def consts(self) -> dict[str, Any]:
@@ -134,8 +141,13 @@ class SourceOptions(PinOptions):
     """What to read."""
 
     model: Annotated[str, Argument(metavar="MODEL", help="An .onnx file, file.py:function, or a .yaml workload.")]
-    shape: Annotated[list[str] | None, Option(metavar="NAME=1x3x224x224", help="Pin an input's shape.")] = None
-    dim: Annotated[list[str] | None, Option(metavar="NAME=N", help="Pin a named dimension.")] = None
+    shape: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=1x3x224x224", help="Pin an input's shape. An extent may be a range: 32..960."),
+    ] = None
+    dim: Annotated[
+        list[str] | None, Option(metavar="NAME=N|LOW..HIGH", help="Pin a named dimension, or give it a range.")
+    ] = None
     const: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Freeze an input to a value.")] = None
     dtype: Annotated[list[str] | None, Option(metavar="NAME=TYPE", help="An argument's type in a loop nest.")] = None
     custom_ops: Annotated[list[str] | None, Option(metavar="FILE.py", help="Run this file for its operators.")] = None
@@ -182,6 +194,9 @@ class ModelOptions(SourceOptions):
     """What to read, and how to compile it."""
 
     target: Annotated[str, Option(metavar="NAME|FILE", help="See `tilewright targets`.")] = "host"
+    typical: Annotated[list[str] | None, Option(metavar="NAME=N", help="The size within a range to be fastest at.")] = (
+        None
+    )
     threads: Annotated[int, Option(metavar="N", help="Threads for one run.")] = 1
     quantize: Annotated[str | None, Option(metavar="int8|fx8|fx16|fx32", help="Compute in integers.")] = None
     calibration: Annotated[str | None, Option(metavar="FILE", help="Samples for --quantize, as for --input.")] = None
@@ -250,6 +265,7 @@ class ModelOptions(SourceOptions):
             **{name: getattr(self, name) for name in (*same.split(), "tune", "tuning", "name", "cxx", "dump_ir")},
             "source": self.model,
             "inputs": inputs,
+            "typical": assignments("--typical", self.typical, "tokens=32", int),
             "max_ram": self.ram_bytes,
             "custom_ops": self.operators,
             "precisions": assignments("--precision", self.precision, "conv1=fx16", str),

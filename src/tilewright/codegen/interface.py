@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from tilewright.codegen.naming import hides_system_header, namespace_name
+from tilewright.codegen.sizes import Sizing
 from tilewright.codegen.spelling import WIDTH, comment_text, cpp_type, string_literal, wrap_line
-from tilewright.core.dtypes import DType, Shape, format_shape
+from tilewright.core.dtypes import Array, DType, Shape, format_shape
+from tilewright.core.sizes import Size, at_sizes, is_fixed, largest_shape, surely
 from tilewright.hardware.target import MAX_ALIGNMENT, CopyRoutines
 
 WORKSPACE_ALIGN = MAX_ALIGNMENT
@@ -27,6 +31,7 @@ class Port:
     """Its name in C++."""
     dtype: DType
     shape: Shape
+    """An extent may be a run-time size."""
     updates: str = ""
     """For an array that a loop nest changes in place: the buffer of the input that may be the same memory."""
     labels: tuple[str, ...] = ()
@@ -34,7 +39,8 @@ class Port:
 
     @property
     def bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.size
+        """At the largest sizes."""
+        return math.prod(largest_shape(self.shape)) * self.dtype.size
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +57,7 @@ class Interface:
     copies: CopyRoutines | None = None
     has_weights: bool = False
     threaded: bool = False
+    sizes: Sizing = field(default_factory=Sizing)
 
     @property
     def ports(self) -> tuple[Port, ...]:
@@ -64,8 +71,25 @@ class Interface:
     def namespace(self) -> str:
         return namespace_name(self.name)
 
+    def size_values(self, inputs: Sequence[Array]) -> dict[str, int]:
+        """Those of a run whose inputs have been checked."""
+        pairs = (
+            pair
+            for x, array in zip(self.inputs, inputs, strict=True)
+            for pair in zip(x.shape, array.shape, strict=True)
+        )
+        return {str(extent.affine.variable): given for extent, given in pairs if isinstance(extent, Size)}
+
+    def call_shapes(self, inputs: Sequence[Array]) -> tuple[list[Array], list[Shape]]:
+        """What the C function takes as its inputs, and the shapes of its outputs."""
+        if not self.sizes:
+            return list(inputs), [port.shape for port in self.outputs]
+        sizes = self.size_values(inputs)
+        packed = np.array([sizes[name] for name in self.sizes.dimensions], np.int32)
+        return [*inputs, packed], [at_sizes(port.shape, sizes) for port in self.outputs]
+
     def argument_checks(self) -> list[str]:
-        faults = [f"!{port.symbol}" for port in self.ports if port.bytes]
+        faults = [self._is_missing(port) for port in self.ports if port.bytes]
         if self.workspace_bytes:
             in_main = self.workspace_bytes > self.scratchpad_bytes
             faults.append("!context.workspace" if in_main else "(!context.workspace && !context.scratchpad)")
@@ -73,7 +97,8 @@ class Interface:
             faults += [f"reinterpret_cast<uintptr_t>(context.{x}) % {self.macro}_WORKSPACE_ALIGN" for x in pointers]
         if self.scratchpad_bytes:
             faults.append("!context.copy_start != !context.copy_wait")
-        lines = wrap_line(f"  if ({' || '.join(faults)}) return TW_BAD_ARGUMENT;") if faults else []
+        lines = self.sizes.opening(self.name)
+        lines += wrap_line(f"  if ({' || '.join(faults)}) return TW_BAD_ARGUMENT;") if faults else []
         lines += [f"  (void){port.symbol};" for port in self.ports if not port.bytes]
         if not self.workspace_bytes:
             lines.append("  (void)context;")
@@ -96,7 +121,14 @@ class Interface:
             lines += wrap_line(f"  void* const scratchpad = context.scratchpad ? context.scratchpad : {inside};")
         return lines
 
+    def _is_missing(self, port: Port) -> str:
+        if surely(math.prod(port.shape) > 0):
+            return f"!{port.symbol}"
+        return f"(!{port.symbol} && {self._checked_bytes(port)})"
+
     def _checked_bytes(self, port: Port) -> str:
+        if not is_fixed(port.shape):
+            return self.sizes.product(port.dtype.size, port.shape)
         twin = next((output for output in self.outputs if output.updates == port.buffer), None)
         return f"{port.symbol} == {twin.symbol} ? 0 : size_t{{{port.bytes}}}" if twin else str(port.bytes)
 
@@ -104,7 +136,8 @@ class Interface:
 def run_signature(interface: Interface, last: str) -> str:
     inputs = [f"const {cpp_type(port.dtype)}* {port.symbol}" for port in interface.inputs]
     outputs = [f"{cpp_type(port.dtype)}* {port.symbol}" for port in interface.outputs]
-    return f"int run({', '.join([*inputs, *outputs, last])})"
+    sizes = ["const Sizes& sizes"] if interface.sizes else []
+    return f"int run({', '.join([*inputs, *sizes, *outputs, last])})"
 
 
 def _c_signatures(name: str) -> tuple[str, str]:
@@ -118,20 +151,25 @@ def entry_points(interface: Interface) -> list[str]:
     """What follows the typed `run` that takes a context, from inside the model's namespace."""
     plain, with_context = _c_signatures(interface.name)
     arguments = [f"static_cast<const {cpp_type(x.dtype)}*>(inputs[{n}])" for n, x in enumerate(interface.inputs)]
+    symbols, needed = [port.symbol for port in interface.ports], ["!context"]
+    if interface.sizes:
+        arguments.append(f"*static_cast<const {interface.name}_sizes*>(inputs[{len(arguments)}])")
+        symbols.insert(len(interface.inputs), "sizes")
+        needed.append(f"!inputs[{len(interface.inputs)}]")
     arguments += [f"static_cast<{cpp_type(x.dtype)}*>(outputs[{n}])" for n, x in enumerate(interface.outputs)]
     lists = [("inputs", interface.inputs), ("outputs", interface.outputs)]
     lend = ["  tw_context context{};", "  context.workspace = workspace;"]
     return [
         *wrap_line(f"{run_signature(interface, 'void* workspace')} {{"),
         *lend,
-        *wrap_line(f"  return run({', '.join([*(port.symbol for port in interface.ports), 'context'])});"),
+        *wrap_line(f"  return run({', '.join([*symbols, 'context'])});"),
         "}",
         "",
         f"}}  // namespace {interface.namespace}",
         "",
         f"{with_context} {{",
         *(f"  (void){name};" for name, ports in lists if not ports),
-        f"  if ({' || '.join([*(f'!{name}' for name, ports in lists if ports), '!context'])}) return TW_BAD_ARGUMENT;",
+        f"  if ({' || '.join([*(f'!{name}' for name, ports in lists if ports), *needed])}) return TW_BAD_ARGUMENT;",
         *wrap_line(f"  return ::{interface.namespace}::run({', '.join([*arguments, '*context'])});"),
         "}",
         "",
@@ -141,6 +179,7 @@ def entry_points(interface: Interface) -> list[str]:
         "}",
         "",
         f"void {interface.name}_stop_threads(void) {{{' tw::stop_threads(); ' if interface.threaded else ''}}}",
+        *interface.sizes.functions(interface.name, [port.shape for port in interface.outputs]),
     ]
 
 
@@ -174,19 +213,22 @@ def print_header(interface: Interface, checks: Sequence[tuple[int, str]]) -> str
             f"#define {macro}_SCRATCHPAD_BYTES {interface.scratchpad_bytes}",
             "",
         ]
+    lines += interface.sizes.declarations(interface.name, len(interface.inputs), [x.shape for x in interface.outputs])
     lines.append("/* Tensors are dense and row-major. No output may overlap another tensor. */")
     for kind, ports in (("INPUT", interface.inputs), ("OUTPUT", interface.outputs)):
-        lines.append(f"#define {macro}_{kind}S {len(ports)}")
+        lines.append(f"#define {macro}_{kind}S {len(ports) + (kind == 'INPUT' and bool(interface.sizes))}")
         for number, port in enumerate(ports):
-            about = f"{comment_text(port.name)}: {port.dtype.value} {format_shape(port.shape)}"
+            about = f"{comment_text(port.name)}: {port.dtype.value} {comment_text(format_shape(port.shape))}"
             if port.updates:
                 about += "; may be the same array as its input"
             lines.append(f"#define {macro}_{kind}_{number}_BYTES {port.bytes} /* {about} */")
-            lines.append(f"#define {macro}_{kind}_{number}_ELEMENTS {math.prod(port.shape)}")
+            lines.append(f"#define {macro}_{kind}_{number}_ELEMENTS {port.bytes // port.dtype.size}")
             lines += _labels(f"{macro}_{kind}_{number}", port.labels)
     lines += ["", "#ifdef __cplusplus", 'extern "C" {', "#endif", ""]
+    lines += interface.sizes.prototypes(interface.name)
+    refusals = f"TW_BAD_ARGUMENT{', TW_BAD_SIZE' if interface.sizes else ''}"
     lines.append(
-        f"/* Both return TW_OK (0), TW_BAD_ARGUMENT or TW_WRONG_WEIGHTS{', or one of these:' if checks else '. */'}"
+        f"/* Both return TW_OK (0), {refusals} or TW_WRONG_WEIGHTS{', or one of these:' if checks else '. */'}"
     )
     if checks:
         lines += [*(f" *   {status}: {comment_text(message)}" for status, message in checks), " */"]
@@ -204,6 +246,7 @@ def print_header(interface: Interface, checks: Sequence[tuple[int, str]]) -> str
         *(['extern "C++"'] if hides_system_header(interface.name) else []),
         f"namespace {interface.namespace} {{",
         "",
+        *([f"using Sizes = ::{interface.name}_sizes;", ""] if interface.sizes else []),
         "/* Of the right size and alignment, also from `new` in C++17. Pass its address as `workspace`. */",
         f"struct alignas({macro}_WORKSPACE_ALIGN) Workspace {{",
         f"  unsigned char bytes[{f'{macro}_WORKSPACE_BYTES' if interface.workspace_bytes else 1}];",

@@ -15,10 +15,12 @@ from tilewright.codegen.source import FIRST_CHECK_STATUS, Source, print_source
 from tilewright.codegen.spelling import comment, cpp_type
 from tilewright.codegen.weights import weights_file, weights_unit
 from tilewright.core.diagnostics import TilewrightError, progress
+from tilewright.core.sizes import is_fixed
 from tilewright.hardware.target import Target
 from tilewright.tree.nodes import CORES, Extern, Program, Tile
 from tilewright.tree.traversal import walk
 
+BAD_SIZE = -2
 LONG_SOURCE = 40_000
 """Characters of C++ from which a build takes long enough to be announced."""
 
@@ -66,6 +68,8 @@ class Project:
         if status >= FIRST_CHECK_STATUS:
             message = self.source.checks[status - FIRST_CHECK_STATUS]
             raise TilewrightError(message, remedy="Check the values of the inputs.")
+        if status == BAD_SIZE:
+            raise TilewrightError("the model refused the sizes of its inputs")
         if status < 0:
             remedy = "Take the folders of other generated projects off the compiler's include path."
             raise TilewrightError("the model was built with the weights file of another compile", remedy=remedy)
@@ -148,9 +152,18 @@ def _example(interface: Interface) -> str:
             "}",
         ]
     lines += ["", "}  // namespace", "", f"int main({'int argc, char** argv' if arrays else ''}) {{"]
-    for n, (name, _) in enumerate(arrays):
-        lines.append(f"  if (argc > {n + 1} && !read_file(argv[{n + 1}], {name}, {macro}_INPUT_{n}_BYTES)) return 2;")
-    arguments = ", ".join([*(name for name, _ in arrays + results), "&workspace"])
+    if interface.sizes:
+        usual = ", ".join(str(dimension.typical) for dimension in interface.sizes.dimensions)
+        lines.append(
+            f"  const ::{interface.namespace}::Sizes sizes{{{usual}}};  // {', '.join(interface.sizes.fields.values())}"
+        )
+    for n, (name, port) in enumerate(arrays):
+        length = (
+            f"{macro}_INPUT_{n}_BYTES" if is_fixed(port.shape) else interface.sizes.product(port.dtype.size, port.shape)
+        )
+        lines.append(f"  if (argc > {n + 1} && !read_file(argv[{n + 1}], {name}, {length})) return 2;")
+    names = [name for name, _ in arrays] + ["sizes"] * bool(interface.sizes) + [name for name, _ in results]
+    arguments = ", ".join([*names, "&workspace"])
     lines += [
         f"  if (const int status = ::{interface.namespace}::run({arguments})) {{",
         '    fprintf(stderr, "the run failed with status %d\\n", status);',

@@ -11,18 +11,35 @@ from tilewright.codegen.alignment import aligned_parameters
 from tilewright.codegen.copies import board_routines
 from tilewright.codegen.expressions import Context
 from tilewright.codegen.interface import WORKSPACE_ALIGN, Interface, entry_points, run_signature
+from tilewright.codegen.sizes import size_text
 from tilewright.codegen.spelling import RESERVED, comment, cpp_name, cpp_type, wrap_line
 from tilewright.codegen.statements import INDENT, StatementPrinter
 from tilewright.codegen.weights import weight_groups, weight_offsets
+from tilewright.core.affine import Symbol, affine
 from tilewright.core.names import Namer
+from tilewright.core.sizes import Dimension, dimensions_of
 from tilewright.tree.copies import uses_copies
-from tilewright.tree.nodes import CORES, Assign, Buffer, Call, Extern, Function, Node, Program, Require, Scope, Tile
+from tilewright.tree.nodes import (
+    CORES,
+    Assign,
+    Buffer,
+    Call,
+    Extern,
+    Function,
+    Node,
+    Program,
+    Require,
+    Scope,
+    SetSize,
+    Tile,
+)
 from tilewright.tree.traversal import (
     can_fail,
     children,
     declarations,
     local_buffers,
     read_buffers,
+    size_symbols,
     walk,
     writes,
     written_buffers,
@@ -62,7 +79,13 @@ class Source:
 
 def _names(reserved: Iterable[str]) -> tuple[Callable[[str], str], Namer]:
     namer = Namer([*RESERVED, *reserved])
-    return functools.cache(lambda name: namer(cpp_name(name))), namer
+    own = functools.cache(lambda name: namer(cpp_name(name.label if isinstance(name, Symbol) else name)))
+    return lambda name: size_text(name, own), namer
+
+
+def _dimensions(function: Function) -> list[Dimension]:
+    """The run-time sizes that a function takes, after its buffers."""
+    return dimensions_of(map(affine, size_symbols(function.body)))
 
 
 def _weight_paths(program: Program) -> dict[str, tuple[str, ...]]:
@@ -91,6 +114,7 @@ class _SourcePrinter:
         self.headers = {"arithmetic.h", "probe.h"} if probes else {"arithmetic.h"}
         self.checks: dict[str, int] = {}
         self.functions = {function.name: function for function in program.functions}
+        self.dimensions = {name: _dimensions(function) for name, function in self.functions.items()}
         self.traits = {name: (_needs_context(f), can_fail(f.body)) for name, f in self.functions.items()}
         nodes = (node for function in (*program.functions, program.entry) for node in walk(function.body))
         self.routines = list(dict.fromkeys(node.routine for node in nodes if isinstance(node, Extern)))
@@ -109,7 +133,8 @@ class _SourcePrinter:
     def function(self, function: Function) -> str:
         name, namer = _names(self.reserved)
         written, read = written_buffers(function.body), read_buffers(function.body)
-        symbols = dict(function.symbols)
+        symbols = dict(function.symbols) | {x: (x.low, x.high) for x in size_symbols(function.body)}
+        sizes = [f"int {name(x)}" for x in self.dimensions[function.name]]
         parameters = []
         for position, buffer in enumerate(function.parameters):
             kind = "In" if buffer.name not in written else "InOut" if buffer.name in read else "Out"
@@ -118,6 +143,7 @@ class _SourcePrinter:
             shape = ", ".join([cpp_type(buffer.dtype), *map(str, _extents(buffer))])
             parameters.append(f"{unused}{kind}<{shape}> {name(buffer.name)}")
         takes_context, returns_status = self.traits[function.name]
+        parameters += sizes
         if takes_context:
             parameters.append("const tw_context& context")
         buffers = {buffer.name: buffer for buffer in function.parameters}
@@ -152,6 +178,7 @@ class _SourcePrinter:
             if argument in self.program.constants and _extents(context.buffers[argument]) != _extents(parameter):
                 text = f"tw::tensor(&{text})"
             arguments.append(text)
+        arguments += map(context.name, self.dimensions[call.function])
         text = f"{self.function_name(call.function)}({', '.join(arguments + ['context'] * takes_context)})"
         self.calls += 1
         return [
@@ -175,8 +202,11 @@ class _SourcePrinter:
 
     def entry(self) -> list[str]:
         entry, ports = self.program.entry, {port.buffer: port for port in self.interface.ports}
+        fields = self.interface.sizes.fields
 
         def name(buffer: str) -> str:
+            if isinstance(buffer, Symbol):
+                return size_text(buffer, lambda x: f"sizes.{fields[x]}" if x in fields else self.global_name(x))
             if buffer in self.program.constants:
                 return ".".join(["weights", *self.weight_paths[buffer]])
             return f"tw::tensor({ports[buffer].symbol})" if buffer in ports else self.global_name(buffer)
@@ -184,6 +214,8 @@ class _SourcePrinter:
         # What a branch, a loop or a statement uses is declared ahead, where all of them can see it.
         early = [*_enclosed_arguments(entry.body), *sorted(read_buffers(entry.body) | written_buffers(entry.body))]
         lines = [INDENT + line for line in self.declare(early)]
+        measured = dict.fromkeys(node.size for node in walk(entry.body) if isinstance(node, SetSize))
+        lines += [f"{INDENT}[[maybe_unused]] int {name(x)} = 0;  // depends on data" for x in measured]
         context = Context(name, self.headers, self.entry_buffers, {}, handles=True)
         lines += [f"{INDENT}tw::probe(-1);"] * self.probes
         lines += self.steps(entry.body, context)

@@ -36,6 +36,7 @@ from tilewright.tree.nodes import (
     Prefetch,
     Require,
     Scope,
+    SetSize,
     StartCopy,
     Tile,
     WaitForCopies,
@@ -97,6 +98,8 @@ class StatementPrinter:
                 return [f"{routine.symbol}({', '.join(pointers + [expression(x, context).text for x in scalars])});"]
             case Require(condition):
                 return [f"if (!{expression(condition, context).within(ATOM)}) return {self.status(node)};"]
+            case SetSize(size, value):
+                return [f"{context.name(size)} = {expression(value, context).text};"]
             case Prefetch(load, ahead):
                 return [f"tw::prefetch({element(load, context)}, {context.index(ahead)});"]
             case StartCopy() | WaitForCopies():

@@ -9,9 +9,31 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+
+
+class Symbol(str):
+    """The name of a run-time size, which carries its range. No loop or buffer can have the same name."""
+
+    MARK = "$"
+    label: str
+    """What people and the generated code call it."""
+    low: int
+    high: int
+    typical: int
+
+    def __new__(cls, name: str, label: str, low: int, high: int, typical: int) -> Self:
+        self = super().__new__(cls, cls.MARK + name)
+        self.label, self.low, self.high, self.typical = label, low, high, typical
+        return self
+
+
+class Symbolic:
+    """A number that is an expression over symbols, and can be a term of an `Affine`."""
+
+    affine: Affine
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +82,7 @@ class Affine:
 
     def __add__(self, other: Affine | int) -> Affine:
         if not isinstance(other, Affine):
-            return Affine(self.terms, self.offset + int(other))
+            return self + other.affine if isinstance(other, Symbolic) else Affine(self.terms, self.offset + int(other))
         if not (self.terms and other.terms):
             return Affine(self.terms or other.terms, self.offset + other.offset)
         return linear(self.terms + other.terms, self.offset + other.offset)
@@ -168,6 +190,8 @@ def var(name: str) -> Affine:
 def affine(value: Affine | Atom | int) -> Affine:
     if isinstance(value, Affine):
         return value
+    if isinstance(value, Symbolic):
+        return value.affine
     return Affine(((value, 1),)) if isinstance(value, Atom) else Affine((), int(value))
 
 

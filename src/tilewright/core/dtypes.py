@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from tilewright.core.affine import Symbolic
+
 Array = npt.NDArray[Any]
 Shape = tuple[int, ...]
 Number = bool | int | float
@@ -82,4 +84,4 @@ def convert(values: Any, dtype: DType) -> Array:
 
 
 def format_shape(shape: Shape) -> str:
-    return "x".join(map(str, shape)) if shape else "scalar"
+    return (" x " if any(isinstance(extent, Symbolic) for extent in shape) else "x").join(map(str, shape)) or "scalar"

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from tilewright.core.affine import Affine, Atom, FloorDiv, Max, Min, Mod, affine, maximum, minimum, total, var
+from tilewright.core.affine import Affine, Atom, FloorDiv, Max, Min, Mod, Symbol, affine, maximum, minimum, total, var
 
 Interval = tuple[int, int]
 """The least and the greatest value, both included."""
@@ -36,7 +36,7 @@ def interval(value: Affine, ranges: Ranges) -> Interval:
 
 def _atom_interval(atom: str | FloorDiv | Mod, ranges: Ranges) -> Interval:
     if isinstance(atom, str):
-        return ranges.get(atom, (-UNBOUNDED, UNBOUNDED))
+        return ranges.get(atom) or ((atom.low, atom.high) if isinstance(atom, Symbol) else (-UNBOUNDED, UNBOUNDED))
     low, high = interval(atom.value, ranges)
     if isinstance(atom, FloorDiv):
         return low // atom.divisor, high // atom.divisor

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.core.affine import Affine
+from tilewright.core.affine import Affine, Symbolic
 from tilewright.core.diagnostics import Origin, TilewrightError
 from tilewright.core.dtypes import DType, Number, convert
 from tilewright.core.functions import FUNCTIONS
@@ -167,7 +167,12 @@ def _typed(values: tuple[Expr | Number, ...], what: str) -> tuple[Expr, ...]:
     if len(dtypes) != 1:
         raise TypeError(f"{what} needs operands of one type, not {' and '.join(sorted(map(str, dtypes))) or 'numbers'}")
     (dtype,) = dtypes
-    return tuple(value if isinstance(value, Expr) else Const(value, dtype) for value in values)
+    return tuple(value if isinstance(value, Expr) else number(value, dtype) for value in values)
+
+
+def number(value: Number, dtype: DType) -> Expr:
+    """A constant, or the value of a run-time size."""
+    return cast(Position(value.affine), dtype) if isinstance(value, Symbolic) else Const(value, dtype)
 
 
 def apply(name: str, *values: Expr | Number) -> Expr:

@@ -9,21 +9,43 @@ import numpy as np
 
 from tilewright.core import scalar
 from tilewright.core.diagnostics import Origins
-from tilewright.core.dtypes import DType, Number, format_shape
-from tilewright.core.scalar import Const, Expr, Operand
+from tilewright.core.dtypes import Array, DType, Number, format_shape
+from tilewright.core.scalar import Const, Expr, Operand, Position
+from tilewright.core.sizes import Condition, Size, is_fixed, larger, possibly, same, size, sizes_in, smaller, whole
 from tilewright.graph.evaluator import evaluate_node
 from tilewright.graph.nodes import Graph, Node, OperandError, Operation, TensorType, Value, expect
 from tilewright.graph.ops.elementwise import Elementwise, broadcast_shapes
 from tilewright.graph.ops.index_maps import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from tilewright.graph.ops.indexing import Check, Gather
 from tilewright.graph.ops.reductions import Contract, Reduce
+from tilewright.graph.ops.sizes import Expect, Positions, Sizes
+from tilewright.graph.shape_arithmetic import as_numbers, known_result
 
 FOLDING_ALLOWANCE = 1 << 16
 """A result of up to this many elements is always folded. A larger one is only if it is no larger than its inputs."""
 
 
-def worth_folding(inputs: Iterable[TensorType], outputs: Iterable[TensorType]) -> bool:
-    return sum(x.size for x in outputs) <= max(FOLDING_ALLOWANCE, sum(x.size for x in inputs))
+def worth_folding(node: Node) -> bool:
+    """For a node whose inputs are constants."""
+    if not node.op.folds or node.op.has_effect or any(sizes_in((node.op, *(x.shape for x in node.outputs)))):
+        return False
+    return sum(x.type.size for x in node.outputs) <= max(FOLDING_ALLOWANCE, sum(x.type.size for x in node.inputs))
+
+
+def is_empty(tensor: TensorType) -> bool:
+    """Whether it can be a constant without elements."""
+    return 0 in tensor.shape and is_fixed(tensor.shape)
+
+
+def sliced(extent: int, start: int | None, stop: int | None, step: int) -> tuple[int, int]:
+    """The first entry and the length of `range(extent)[start:stop:step]`."""
+    lowest, highest = (0, extent) if step > 0 else (-1, extent - 1)
+
+    def place(end: int | None, default: int) -> int:
+        return default if end is None else smaller(larger(end + extent if end < 0 else end, lowest), highest)
+
+    first, last = (place(start, lowest), place(stop, highest)) if step > 0 else (place(start, highest), place(stop, -1))
+    return first, larger(-((first - last) // step), 0)
 
 
 class Builder:
@@ -33,26 +55,56 @@ class Builder:
         self.nodes: list[Node] = []
         self.origin: Origins = ()
         self.name = ""
+        self.required: frozenset[Condition] = frozenset()
 
     def constant(self, values: Any, dtype: DType | None = None, name: str = "") -> Value:
+        """A tensor that is known when the model starts: of numbers, or of run-time sizes."""
+        if isinstance(values, Size | tuple | list) and any(sizes_in(tuple(values) if type(values) is list else values)):
+            return self._of_sizes(np.array(values, object), dtype or DType.I64)
         array = np.asarray(values, dtype.numpy if dtype else None)
         return Value(name or self.name, TensorType.of(array), array)
 
+    def _of_sizes(self, entries: Array, dtype: DType) -> Value:
+        value = self.add(Sizes(tuple(entries.flat), entries.shape, dtype))
+        object.__setattr__(value, "sizes", entries if dtype.is_integer else None)
+        return value
+
+    def positions(self, extent: int, axis: int = 0, rank: int = 1, dtype: DType = DType.I64) -> Value:
+        """0, 1, 2, ... along `axis` of a tensor with `rank` axes."""
+        shape = (extent, *[1] * (rank - axis - 1))
+        if isinstance(extent, Size):
+            return self.add(Positions(shape, 0, dtype))
+        return self.constant(np.arange(extent).reshape(shape), dtype, "positions")
+
     def add_many(self, op: Operation, *inputs: Value) -> tuple[Value, ...]:
-        types = op.infer(*(value.type for value in inputs))
-        if all(result.size == 0 for result in types):
+        return self.add_typed(op, inputs, op.infer(*(value.type for value in inputs)))
+
+    def add_typed(self, op: Operation, inputs: tuple[Value, ...], types: Sequence[TensorType]) -> tuple[Value, ...]:
+        if all(map(is_empty, types)):
             return tuple(self.constant(np.zeros(result.shape), result.dtype) for result in types)
         node = Node(op, inputs, tuple(Value(self.name, result) for result in types), self.origin)
         constants = [value.constant for value in inputs if value.constant is not None]
-        if op.folds and len(constants) == len(inputs) and worth_folding((x.type for x in inputs), types):
+        if len(constants) == len(inputs) and worth_folding(node):
             largest = max(inputs, key=lambda value: value.type.size).name if inputs else ""
             return tuple(self.constant(result, name=largest) for result in evaluate_node(node, constants))
+        if any(value.sizes is not None for value in inputs) and (known := known_result(node)) is not None:
+            if (numbers := as_numbers(known, node.output.dtype)) is not None:
+                return (self.constant(numbers),)
+            if node.output.dtype.is_integer:
+                return (self._of_sizes(known, node.output.dtype),)
+            object.__setattr__(node.output, "sizes", known)
         self.nodes.append(node)
         return node.outputs
 
     def add(self, op: Operation, *inputs: Value) -> Value:
         (result,) = self.add_many(op, *inputs)
         return result
+
+    def require(self, condition: Condition, message: str) -> None:
+        """Ends a run whose sizes do not meet the condition."""
+        if condition not in self.required:
+            self.required = self.required | {condition}
+            self.add(Expect(condition, message))
 
     def named(self, value: Value, name: str) -> Value:
         """Names the result of the node that was added last. Any other value is returned as it is."""
@@ -81,6 +133,12 @@ class Builder:
             expr = function(*operands)
         except TypeError as error:
             raise OperandError(str(error)) from error
+        sizes = {part: size(part.index) for part in scalar.walk(expr) if isinstance(part, Position)}
+        if sizes:
+            # A size that the function computes with becomes an operand, so that expressions hold only numbers.
+            places = {part: Operand(len(kept) + p, part.dtype) for p, part in enumerate(sizes)}
+            kept += [self.constant(extent, DType.I64) for extent in sizes.values()]
+            expr = scalar.rewrite(expr, lambda part: places.get(part, part) if isinstance(part, Position) else part)
         if isinstance(expr, Operand):
             return self.broadcast(kept[expr.position], shape)
         return self.add(Elementwise(expr), *kept)
@@ -92,7 +150,7 @@ class Builder:
         return self.map(lambda x: scalar.cast(x, dtype), value)
 
     def reshape(self, value: Value, shape: Iterable[int]) -> Value:
-        wanted = tuple(map(int, shape))
+        wanted = tuple(map(whole, shape))
         return value if wanted == value.shape else self.add(Reshape(wanted), value)
 
     def transpose(self, value: Value, permutation: Iterable[int]) -> Value:
@@ -100,20 +158,25 @@ class Builder:
         return value if order == tuple(range(value.rank)) else self.add(Transpose(order), value)
 
     def broadcast(self, value: Value, shape: Iterable[int]) -> Value:
-        wanted = tuple(map(int, shape))
+        wanted = tuple(map(whole, shape))
         return value if wanted == value.shape else self.add(Broadcast(wanted), value)
 
     def slice(self, value: Value, axis: int, start: int | None, stop: int | None, step: int = 1) -> Value:
         """`value[..., start:stop:step]` on one axis, with Python's meaning."""
-        taken = range(value.shape[axis])[start:stop:step]
-        if taken == range(value.shape[axis]):
+        first, count = sliced(value.shape[axis], start, stop, step)
+        return self.part(value, axis, first, count, step)
+
+    def part(self, value: Value, axis: int, first: int, count: int, step: int = 1) -> Value:
+        """`count` entries along an axis from `first` on, which are known to be within it."""
+        step = step if possibly(count > 1) else 1
+        if (count, step) == (value.shape[axis], 1) and (first == 0 or count == 0):
             return value
         starts, steps, shape = [0] * value.rank, [1] * value.rank, list(value.shape)
-        starts[axis], steps[axis], shape[axis] = taken.start, taken.step if len(taken) > 1 else 1, len(taken)
+        starts[axis], steps[axis], shape[axis] = first, step, count
         return self.add(Slice(tuple(starts), tuple(steps), tuple(shape)), value)
 
     def pad(self, value: Value, pads: Iterable[tuple[int, int]], fill: Number = 0) -> Value:
-        pairs = tuple((int(before), int(after)) for before, after in pads)
+        pairs = tuple((whole(before), whole(after)) for before, after in pads)
         return self.add(Pad(pairs, fill), value) if any(map(any, pairs)) else value
 
     def concat(self, values: Sequence[Value], axis: int) -> Value:
@@ -144,7 +207,8 @@ class Builder:
         expect(left.rank > 0 and right.rank > 0, "a scalar cannot be multiplied as a matrix")
         depth = right.shape[max(right.rank - 2, 0)]
         shapes = f"{format_shape(left.shape)} and {format_shape(right.shape)}"
-        expect(left.shape[-1] == depth, f"the shapes {shapes} cannot be multiplied: {left.shape[-1]} is not {depth}")
+        mismatch = f"the shapes {shapes} cannot be multiplied: {left.shape[-1]} is not {depth}"
+        expect(same(left.shape[-1], depth), mismatch)
         batch = "bdefghijlpqrstuvwxyz"[: max(left.rank, right.rank, 2) - 2]
         rows, columns = "m" * (left.rank > 1), "n" * (right.rank > 1)
         first, second = (batch[len(batch) - max(value.rank - 2, 0) :] for value in (left, right))

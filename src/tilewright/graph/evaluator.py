@@ -8,12 +8,15 @@ import numpy as np
 
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Array
+from tilewright.core.sizes import Dimension, Size, at_sizes
 from tilewright.graph.nodes import Graph, Node, Value
+from tilewright.graph.ops.sizes import actual_sizes
 
 
 def evaluate_node(node: Node, inputs: Sequence[Array]) -> list[Array]:
     try:
-        return [np.asarray(result) for result in node.op.evaluate(*inputs)]
+        op = at_sizes(node.op, sizes) if (sizes := actual_sizes.get(None)) else node.op
+        return [np.asarray(result) for result in op.evaluate(*inputs)]
     except TilewrightError as error:
         problem = error.problems[0]
         if problem.where or not node.origin:
@@ -25,6 +28,19 @@ def evaluate(
     graph: Graph, inputs: Sequence[Array], observe: Callable[[Value, Array], None] | None = None
 ) -> list[Array]:
     """The outputs, in order. `observe` sees each result of a node. Arrays may be read-only views."""
+    sizes = actual_sizes.get({})
+    for value, array in zip(graph.inputs, inputs, strict=True):
+        for extent, given in zip(value.shape, np.shape(array), strict=False):
+            if isinstance(extent, Size) and isinstance(name := extent.affine.variable, Dimension):
+                sizes[name] = given
+    token = actual_sizes.set(sizes)
+    try:
+        return _run(graph, inputs, observe)
+    finally:
+        actual_sizes.reset(token)
+
+
+def _run(graph: Graph, inputs: Sequence[Array], observe: Callable[[Value, Array], None] | None) -> list[Array]:
     known: dict[Value, Array] = dict(zip(graph.inputs, inputs, strict=True))
     last_use: dict[Value, Node | None] = {value: node for node in graph.nodes for value in node.inputs}
     last_use.update(dict.fromkeys(graph.outputs))

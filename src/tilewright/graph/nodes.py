@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, ClassVar
 
 from tilewright.core.diagnostics import Origins
 from tilewright.core.dtypes import Array, DType, Shape, format_shape
+from tilewright.core.sizes import Condition, Dimension, dimensions_of, largest_shape, same, sizes_in
 from tilewright.tree import nodes as tree
 from tilewright.tree.formula import Formula
 from tilewright.tree.nodes import Buffer
@@ -21,9 +24,31 @@ class OperandError(ValueError):
     """An operation's type rule refuses its operands. The importer reports it at the user's node."""
 
 
-def expect(condition: bool, message: str) -> None:
-    if not condition:
+_run_time_check: ContextVar[Callable[[Condition, str], None] | None] = ContextVar("run_time_check", default=None)
+
+
+@contextlib.contextmanager
+def checked_at_run_time(check: Callable[[Condition, str], None]) -> Iterator[None]:
+    """Lets a front end take each expectation that holds for some sizes only. Later passes can rely on its checks."""
+    token = _run_time_check.set(check)
+    try:
+        yield
+    finally:
+        _run_time_check.reset(token)
+
+
+def expect(condition: bool | Condition, message: str) -> None:
+    if isinstance(condition, Condition):
+        if check := _run_time_check.get():
+            check(condition, message)
+    elif not condition:
         raise OperandError(message)
+
+
+def expect_same(first: Shape, second: Shape, message: str) -> None:
+    expect(len(first) == len(second), message)
+    for pair in zip(first, second, strict=True):
+        expect(same(*pair), message)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +65,7 @@ class Quantization:
 class TensorType:
     dtype: DType
     shape: Shape
+    """An extent may be a `Size`."""
     quantization: Quantization | None = field(default=None, compare=False)
     """What the integers mean. Operations compute on the integers alone."""
 
@@ -52,8 +78,13 @@ class TensorType:
         return math.prod(self.shape)
 
     @property
+    def room(self) -> int:
+        """The elements at the largest sizes."""
+        return math.prod(largest_shape(self.shape))
+
+    @property
     def bytes(self) -> int:
-        return self.size * self.dtype.size
+        return self.room * self.dtype.size
 
     def __str__(self) -> str:
         return f"{self.dtype}[{format_shape(self.shape)}]"
@@ -66,6 +97,12 @@ class Value:
     name: str
     type: TensorType
     constant: Array | None = field(default=None, repr=False)
+    sizes: Array | None = field(default=None, repr=False)
+    """The contents as Python objects, if they follow from run-time sizes, as those of a shape do."""
+
+    @property
+    def known(self) -> Array | None:
+        return self.sizes if self.constant is None else self.constant
 
     @property
     def shape(self) -> Shape:
@@ -86,6 +123,10 @@ class Operation:
 
     folds: ClassVar[bool] = True
     """Whether it is evaluated at compile time when its inputs are constants."""
+    has_effect: ClassVar[bool] = False
+    """Whether it must run, and in its place, even if nothing reads its results."""
+    holds_sizes: ClassVar[bool] = True
+    """Whether a field may be a run-time size, which `evaluate` is given as a number."""
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         """The types of the results. Raises `OperandError`."""
@@ -144,6 +185,16 @@ class Node:
         return only
 
 
+def live_nodes(nodes: Sequence[Node], outputs: Iterable[Value]) -> tuple[Node, ...]:
+    """The nodes on which `outputs` depend, and those that have an effect."""
+    needed, kept = set(outputs), []
+    for node in reversed(nodes):
+        if node.op.has_effect or not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
+            kept.append(node)
+    return tuple(reversed(kept))
+
+
 @dataclass(frozen=True, slots=True)
 class Count:
     """Only the first entries of output number `output` along `axis` are valid. Output number `count` says how many."""
@@ -176,6 +227,12 @@ class Graph:
     labels: tuple[Labels, ...] = ()
     defaults: tuple[Value, ...] = ()
     """A constant for each input of the model that has a default, under its name, whether it is in `inputs` or not."""
+
+    @property
+    def dimensions(self) -> list[Dimension]:
+        """The run-time sizes of the inputs, in the order in which their shapes name them."""
+        sizes = sizes_in(tuple(value.shape for value in self.inputs))
+        return list(dict.fromkeys(x for size in sizes for x in dimensions_of([size.affine])))
 
     def producers(self) -> dict[Value, Node]:
         return {value: node for node in self.nodes for value in node.outputs}

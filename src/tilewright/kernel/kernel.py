@@ -12,6 +12,7 @@ from tilewright.graph.nodes import Operation
 from tilewright.tree.formula import Formula
 from tilewright.tree.nodes import Buffer, FloatMode, Function, Scope
 from tilewright.tree.simplify import simplify_function
+from tilewright.tree.traversal import with_bounded_buffers
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +103,8 @@ class Kernel:
     def plain(self) -> Function:
         """The tree of an empty schedule: one loop nest after the other, without loops of one iteration."""
         if self.written:
-            return self.written
+            return with_bounded_buffers(self.written)
         buffers = self.buffers
         nests = (stage.formula.nest(buffers[stage.output], stage.label, self.float_mode) for stage in self.stages)
-        return simplify_function(Function("layer", self.parameters, Scope(tuple(nests), self.intermediates)))
+        function = Function("layer", self.parameters, Scope(tuple(nests), self.intermediates))
+        return simplify_function(with_bounded_buffers(function))

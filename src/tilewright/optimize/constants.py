@@ -14,7 +14,7 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright.core.diagnostics import TilewrightError
-from tilewright.graph.builder import worth_folding
+from tilewright.graph.builder import is_empty, worth_folding
 from tilewright.graph.evaluator import evaluate_node
 from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.control import Branch, Control
@@ -27,13 +27,13 @@ def fold_constants(graph: Graph) -> Graph:
 
 
 def _evaluate(_: Rewriter, node: Node) -> Sequence[Value] | None:
-    if all(value.type.size == 0 for value in node.outputs):
+    if all(is_empty(value.type) for value in node.outputs):
         return [replace(value, constant=np.zeros(value.shape, value.dtype.numpy)) for value in node.outputs]
     constants = [value.constant for value in node.inputs if value.constant is not None]
     # A loop may never end, and a body may hold what must not be folded.
-    if len(constants) < len(node.inputs) or not node.op.folds or isinstance(node.op, Control):
+    if len(constants) < len(node.inputs) or isinstance(node.op, Control):
         return None
-    if not worth_folding((value.type for value in node.inputs), (value.type for value in node.outputs)):
+    if not worth_folding(node):
         return None
     try:
         results = evaluate_node(node, constants)

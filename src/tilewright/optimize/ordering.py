@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.graph.ops.sizes import Expect
 from tilewright.optimize.fusion import takes_epilogue
 from tilewright.optimize.rewriter import everywhere
 
@@ -30,9 +31,12 @@ class _Step:
 
 @everywhere
 def order_for_memory(graph: Graph) -> Graph:
-    steps = _steps(graph)
+    checks = tuple(node for node in graph.nodes if node.op.has_effect)
+    if not all(isinstance(node.op, Expect) and node.op.is_known_at_entry for node in checks):
+        return graph  # What uses a measured size must stay after the node that measures it.
+    steps = _steps(replace(graph, nodes=tuple(node for node in graph.nodes if not node.op.has_effect)))
     best = min((steps, _depth_first(steps), _greedy(steps)), key=_peak)
-    return replace(graph, nodes=tuple(node for step in best for node in step.nodes))
+    return replace(graph, nodes=(*checks, *(node for step in best for node in step.nodes)))
 
 
 def _steps(graph: Graph) -> list[_Step]:

@@ -9,14 +9,15 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tilewright.core.diagnostics import merge_origins
 from tilewright.core.dtypes import Shape
 from tilewright.core.scalar import Const, Expr, Operand
+from tilewright.core.sizes import Undecided
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Graph, Node, Value
+from tilewright.graph.nodes import Graph, Node, Value, live_nodes
 from tilewright.graph.ops.control import Control
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.optimize.expressions import Operands
@@ -37,16 +38,6 @@ def everywhere(change: Pass) -> Pass:
         return change(replace(graph, nodes=tuple(nodes)))
 
     return nested
-
-
-def live_nodes(nodes: Sequence[Node], outputs: Iterable[Value]) -> tuple[Node, ...]:
-    """The nodes on which `outputs` depend."""
-    needed, kept = set(outputs), []
-    for node in reversed(nodes):
-        if not needed.isdisjoint(node.outputs):
-            needed.update(node.inputs)
-            kept.append(node)
-    return tuple(reversed(kept))
 
 
 def rewrite(graph: Graph, *rules: Rule) -> Graph:
@@ -121,7 +112,10 @@ class Rewriter(Builder):
     def _try(self, rule: Rule, node: Node) -> bool:
         # The prime tells a step on the way from the user's tensor of that name, which holds other numbers.
         self.nodes, self.origin, self.name = [], node.origin, node.outputs[0].name.rstrip("'") + "'"
-        found = rule(self, node)
+        try:
+            found = None if node.op.has_effect else rule(self, node)
+        except Undecided:
+            return False  # The rule holds for some sizes only, or needs a number.
         if found is None:
             return False
         results = [found] if isinstance(found, Value) else found
@@ -146,5 +140,5 @@ class Rewriter(Builder):
         while unused:
             self._uses[value := unused.pop()] -= 1
             producer = self.producer(value)
-            if producer and not any(self._uses[result] for result in producer.outputs):
+            if producer and not producer.op.has_effect and not any(self._uses[result] for result in producer.outputs):
                 unused += producer.inputs

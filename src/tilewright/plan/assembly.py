@@ -6,15 +6,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.core.diagnostics import Origins
-from tilewright.core.dtypes import Array
+from tilewright.core.dtypes import Array, DType
 from tilewright.core.names import Namer, identifier
+from tilewright.core.scalar import cast, holds
+from tilewright.core.sizes import typical
+from tilewright.graph.ops.sizes import Expect, Measure
 from tilewright.kernel.kernel import Kernel
 from tilewright.plan import naming
 from tilewright.plan.kernels import kernel_of, layer_macs
-from tilewright.plan.layers import Conditional, Item, Layer, Plan, View
+from tilewright.plan.layers import Conditional, Item, Layer, Plan, SizeStep, View
 from tilewright.steps.describe import describe_schedule
 from tilewright.steps.scheduled import Scheduled
-from tilewright.tree.nodes import Buffer, Call, FloatMode, Function, Loop, Node, Program, Scope, Tile
+from tilewright.tree.nodes import Buffer, Call, FloatMode, Function, Loop, Node, Program, Require, Scope, SetSize, Tile
+from tilewright.tree.traversal import with_bounded_buffers
 
 UNBOUNDED_ITERATIONS = 2**31 - 1
 LISTED_USERS = 8
@@ -61,6 +65,9 @@ class _Assembler:
             if isinstance(item, Layer):
                 nodes.append(self.call(item, times))
                 continue
+            if isinstance(item, SizeStep):
+                nodes += self.size_step(item)
+                continue
             # The flag may have taken over the storage of a tensor with axes of one.
             stored = self.storage[item.flag.storage]
             flag = stored.at(*[0] * len(stored.shape))
@@ -71,8 +78,19 @@ class _Assembler:
                 ]
             else:
                 loop = Loop.over(self.namer("step"), UNBOUNDED_ITERATIONS if item.bound is None else item.bound)
-                nodes.append(Tile((loop,), Scope(self.block(item.body, times * (item.bound or 1)), guard=flag)))
+                nodes.append(Tile((loop,), Scope(self.block(item.body, times * typical(item.bound or 1)), guard=flag)))
         return tuple(nodes)
+
+    def size_step(self, step: SizeStep) -> list[Node]:
+        op, origin = step.node.op, step.node.origin
+        if isinstance(op, Expect):
+            value = op.condition.value
+            return [Require(holds(value, *[-value] * op.condition.is_equality), op.message, origin)]
+        assert isinstance(op, Measure) and step.source
+        stored = self.storage[step.source.storage]
+        count, name = stored.at(*[0] * len(stored.shape)), op.dimension
+        fits = Require((count >= name.low) & (count <= name.high), op.message, origin)
+        return [fits, SetSize(name, cast(count, DType.I32))]
 
     def call(self, layer: Layer, times: int) -> Call:
         name, (kernel, views) = layer.names[0], kernel_of(layer, self.float_mode)
@@ -103,7 +121,7 @@ class _Assembler:
             naming.describe(layer),
             naming.origins(layer),
             layer_macs(layer) * times,
-            (scheduled.kernel.executed_macs or layer_macs(layer)) * times,
+            typical(scheduled.kernel.executed_macs or layer_macs(layer)) * times,
             description,
             weights,
             sum(parameter.bytes for parameter in scheduled.function.parameters),
@@ -129,6 +147,7 @@ def assemble(plan: Plan, build: Build, float_mode: FloatMode) -> tuple[Program, 
     calls = assembler.block(plan.items)
     tensors = tuple(assembler.storage.values())[len(inputs) + len(outputs) :]
     entry = Function("run", (*inputs, *outputs, *assembler.weights.values()), Scope(calls, tensors))
+    entry = with_bounded_buffers(entry)
     functions = tuple(_documented(*shared) for shared in assembler.functions.values())
     names = tuple(buffer.name for buffer in inputs), tuple(buffer.name for buffer in outputs)
     return Program(entry, functions, *names, assembler.constants), tuple(assembler.records)

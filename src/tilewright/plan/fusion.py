@@ -7,6 +7,7 @@ is one layer that stores `b`, and `c` is a view of it.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -19,13 +20,15 @@ from tilewright.graph.ops.control import Branch, Repeat
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.index_maps import Concat, Reshape, Transpose
 from tilewright.graph.ops.reductions import Contract
+from tilewright.graph.ops.sizes import Expect, Measure
 from tilewright.graph.ops.windows import Conv, Pool
 from tilewright.kernel.kernel import KernelStage
-from tilewright.kernel.rows import append_row
+from tilewright.kernel.rows import append_row, is_dense, pack, unpack
 from tilewright.plan import layouts
 from tilewright.plan.inlining import attach_epilogue, can_inline, inline, is_index_map
-from tilewright.plan.layers import Conditional, Item, Layer, Plan, Repetition, View
+from tilewright.plan.layers import Conditional, Item, Layer, Plan, Repetition, SizeStep, View
 from tilewright.plan.layouts import Order
+from tilewright.tree import nodes as tree
 from tilewright.tree.formula import Formula, axes_for, subscripts
 from tilewright.tree.nodes import Buffer
 
@@ -63,11 +66,39 @@ class _Model:
             self.constants[value] = self.views[view.buffer.name] = view
         return self.constants[value]
 
+    def packing(self, source: View, target: View, nodes: tuple[Node, ...] = ()) -> Layer:
+        """Leaves the elements without gaps at the start of the target's storage."""
+        flat = self.view(source.buffer.dtype, (math.prod(source.buffer.shape),), None, target.storage)
+        return _procedure_layer(pack(source.buffer, flat.buffer), source, flat, nodes)
+
+    def unpacking(self, source: View, target: View, nodes: tuple[Node, ...] = ()) -> Layer:
+        flat = self.view(source.buffer.dtype, (math.prod(source.buffer.shape),), None, source.storage)
+        return _procedure_layer(unpack(flat.buffer, target.buffer), flat, target, nodes)
+
+
+def _procedure_layer(body: tree.Node, source: View, target: View, nodes: tuple[Node, ...]) -> Layer:
+    views = {view.buffer.name: view for view in (source, target)}
+    return Layer((), views, (target.buffer.name,), nodes, body, None, {source.buffer.name: "input"})
+
 
 def fuse_layers(graph: Graph) -> Plan:
     model = _Model()
     inputs, outputs = tuple(map(model.like, graph.inputs)), tuple(map(model.like, graph.outputs))
-    return Plan(inputs, outputs, _BlockPlanner(model, graph, inputs, outputs).items())
+    # The caller's tensors are dense, and ours have room for the largest sizes in each row.
+    read, written = (
+        [x if is_dense(x.buffer.shape) else model.like(value) for x, value in zip(views, values, strict=True)]
+        for views, values in ((inputs, graph.inputs), (outputs, graph.outputs))
+    )
+    used = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
+    first = [
+        model.unpacking(a, b) for a, b, x in zip(inputs, read, graph.inputs, strict=True) if a is not b and x in used
+    ]
+    last = [model.packing(a, b) for a, b in zip(written, outputs, strict=True) if a is not b]
+    # The sizes that the caller gives are checked before the run starts.
+    body = replace(
+        graph, nodes=tuple(x for x in graph.nodes if not (isinstance(x.op, Expect) and x.op.is_known_at_entry))
+    )
+    return Plan(inputs, outputs, (*first, *_BlockPlanner(model, body, read, written).items(), *last))
 
 
 def _expand(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
@@ -115,6 +146,10 @@ class _BlockPlanner:
                     self._repeat(node, node.op)
                 case Concat():
                     self._concat(node, node.op)
+                case Expect() | Measure():
+                    self.emitted.append(SizeStep(node, *map(self._writable, node.inputs)))
+                case Reshape() if not node.op.is_affine(node.inputs[0].shape):
+                    self._regroup(node)
                 case Procedural():
                     self._procedure(node, node.op)
                 case Formulaic():
@@ -209,7 +244,7 @@ class _BlockPlanner:
             op, order = deferred.op, wanted or layouts.row_major(value.rank)
             node = next(node for node in deferred.nodes if node.op is op)
             weights, other = (op.left, op.right) if node.inputs[0].constant is not None else (op.right, op.left)
-            own = [p for p in order if op.result[p] in weights and op.result[p] not in other and value.shape[p] > 1]
+            own = [p for p in order if op.result[p] in weights and op.result[p] not in other and value.shape[p] != 1]
             return (*(p for p in order if p not in own[-1:]), *own[-1:])
         if wanted and is_index_map(deferred.formula):
             return wanted
@@ -251,12 +286,39 @@ class _BlockPlanner:
 
     def _procedure(self, node: Node, op: Procedural) -> None:
         sources = [self._store(x, layouts.row_major(x.rank) if op.needs_row_major() else None) for x in node.inputs]
-        targets = [self._new(value, None) for value in node.outputs]
+        targets = results = [self._new(value, None) for value in node.outputs]
         self.stored.update(zip(node.outputs, targets, strict=True))
+        if op.needs_row_major():
+            sources = list(map(self._packed, sources))
+            targets = [x if is_dense(x.buffer.shape) else self._sibling(x) for x in results]
         views = {view.buffer.name: view for view in (*sources, *targets)}
         roles = dict(zip((view.buffer.name for view in sources), op.roles(len(sources)), strict=False))
         body = op.statements([view.buffer for view in sources], [view.buffer for view in targets])
         self.emitted.append(Layer((), views, tuple(view.buffer.name for view in targets), (node,), body, None, roles))
+        self.emitted += [self.model.unpacking(a, b) for a, b in zip(targets, results, strict=True) if a is not b]
+
+    def _sibling(self, view: View) -> View:
+        return self.model.view(view.buffer.dtype, view.buffer.shape)
+
+    def _packed(self, view: View) -> View:
+        """A row-major tensor without gaps, as outside code takes it."""
+        if is_dense(view.buffer.shape):
+            return view
+        self.emitted.append(self.model.packing(view, packed := self._sibling(view)))
+        return packed
+
+    def _regroup(self, node: Node) -> None:
+        """A reshape in which a run-time size is a stride goes by way of the packed elements."""
+        (value,), result = node.inputs, self._new(node.output, None)
+        self.stored[node.output] = result
+        if is_dense(value.shape):
+            self.emitted.append(
+                self.model.unpacking(self._store(value, layouts.row_major(value.rank)), result, (node,))
+            )
+        elif is_dense(result.buffer.shape) and result.buffer.bytes >= value.type.bytes and not result.buffer.layout:
+            self.emitted.append(self.model.packing(self._store(value), result, (node,)))
+        else:
+            self.emitted.append(self.model.unpacking(self._packed(self._store(value)), result, (node,)))
 
     def _writable(self, value: Value) -> View:
         view = self.model.like(value)

@@ -12,17 +12,17 @@ from tilewright.core import scalar
 from tilewright.core.intervals import simplify
 from tilewright.core.scalar import Expr, Load
 from tilewright.plan.layers import (
-    Conditional,
     Item,
     Layer,
     Plan,
-    Repetition,
+    SizeStep,
     View,
     all_layers,
     map_blocks,
     storage_used,
 )
 from tilewright.plan.layouts import same_storage_order
+from tilewright.tree.formula import ranges_of
 
 
 def update_in_place(plan: Plan) -> Plan:
@@ -50,15 +50,14 @@ def update_in_place(plan: Plan) -> Plan:
     def relocate(view: View) -> View:
         return replace(view, storage=moved[view.storage]) if view.storage in moved else view
 
-    def relocate_all(items: tuple[Item, ...]) -> tuple[Item, ...]:
-        return tuple(
-            replace(item, flag=relocate(item.flag))
-            if isinstance(item, Conditional | Repetition)
-            else replace(item, views={name: relocate(view) for name, view in item.views.items()})
-            for item in items
-        )
+    def relocated(item: Item) -> Item:
+        if isinstance(item, Layer):
+            return replace(item, views={name: relocate(view) for name, view in item.views.items()})
+        if isinstance(item, SizeStep):
+            return replace(item, source=item.source and relocate(item.source))
+        return replace(item, flag=relocate(item.flag))
 
-    return replace(plan, items=map_blocks(map_blocks(plan.items, in_block), relocate_all))
+    return replace(plan, items=map_blocks(map_blocks(plan.items, in_block), lambda items: tuple(map(relocated, items))))
 
 
 def _overwritable(layer: Layer, dying: set[str]) -> View | None:
@@ -66,7 +65,7 @@ def _overwritable(layer: Layer, dying: set[str]) -> View | None:
         return None
     (stage,) = layer.stages
     formula, output = stage.formula, layer.views[stage.output].buffer
-    ranges = {name: (0, extent - 1) for name, extent in formula.axes}
+    ranges = ranges_of(formula.axes)
     own_element = tuple(simplify(index, ranges) for index in formula.indices)
     reduced = {load.buffer for load in scalar.loads(formula.reduction.term)} if formula.reduction else set()
     aliases = Counter(view.storage for view in layer.views.values())

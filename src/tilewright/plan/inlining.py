@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tilewright.core import scalar
 from tilewright.core.affine import Affine
-from tilewright.core.scalar import Cast, Expr, Load
+from tilewright.core.scalar import Cast, Expr, Load, Position
 from tilewright.graph.nodes import Node, Value
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.index_maps import Broadcast, Concat, Pad, Reshape, Slice, Transpose
@@ -30,6 +30,11 @@ def is_index_map(formula: Formula) -> bool:
     return not formula.reduction and isinstance(formula.value, Load) and not scalar.children(formula.value)
 
 
+def _is_position(formula: Formula) -> bool:
+    """Whether it is only an index or a run-time size, which costs less to compute than to load."""
+    return isinstance(formula.value.value if isinstance(formula.value, Cast) else formula.value, Position)
+
+
 def is_strided(formula: Formula) -> bool:
     atoms = (atom for index in scalar.indices_of(formula.value) for atom, _ in index.terms)
     return is_index_map(formula) and all(isinstance(atom, str) for atom in atoms)
@@ -44,12 +49,12 @@ def can_inline(formula: Formula, value: Value, consumer: Node) -> bool:
         return False
     match op:
         case Elementwise() | Broadcast():
-            return result.type.size == value.type.size or is_index_map(formula)
+            return result.type.size == value.type.size or is_index_map(formula) or _is_position(formula)
         case Reduce() | Transpose() | Slice() | Pad():
             return True
         case Reshape():
             # Joined axes come back as divisions, which have no vector form and are only worth it to save a copy.
-            return is_index_map(formula)
+            return op.is_affine(value.shape) and (is_index_map(formula) or _is_position(formula))
         case Contract():
             return is_strided(formula)
         case Pool():
@@ -62,8 +67,7 @@ def can_inline(formula: Formula, value: Value, consumer: Node) -> bool:
 
 
 def _simplified(formula: Formula) -> Formula:
-    reduction = formula.reduction
-    ranges = {name: (0, extent - 1) for name, extent in (*formula.axes, *(reduction.axes if reduction else ()))}
+    reduction, ranges = formula.reduction, formula.ranges
     if reduction:
         reduction = replace(reduction, term=simplify_expression(reduction.term, ranges))
     return replace(formula, value=simplify_expression(formula.value, ranges), reduction=reduction)

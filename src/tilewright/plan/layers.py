@@ -68,7 +68,15 @@ class Repetition:
     body: tuple[Item, ...]
 
 
-Item = Layer | Conditional | Repetition
+@dataclass(frozen=True, slots=True, eq=False)
+class SizeStep:
+    """Checks the run-time sizes, or reads one from `source`."""
+
+    node: Node
+    source: View | None = None
+
+
+Item = Layer | Conditional | Repetition | SizeStep
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,13 +90,15 @@ def all_layers(items: Sequence[Item]) -> Iterator[Layer]:
     for item in items:
         if isinstance(item, Layer):
             yield item
-        else:
+        elif not isinstance(item, SizeStep):
             yield from all_layers(item.body if isinstance(item, Repetition) else item.then + item.otherwise)
 
 
 def storage_used(item: Item) -> set[str]:
     if isinstance(item, Layer):
         return {view.storage for view in item.views.values()}
+    if isinstance(item, SizeStep):
+        return {item.source.storage} if item.source else set()
     inner = item.body if isinstance(item, Repetition) else item.then + item.otherwise
     return {item.flag.storage}.union(*map(storage_used, inner))
 

@@ -7,18 +7,20 @@ that are stored apart.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 from tilewright.core import scalar
 from tilewright.core.affine import Affine
 from tilewright.core.dtypes import Shape
 from tilewright.core.intervals import simplify
+from tilewright.core.sizes import is_fixed, largest_shape
 from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.index_maps import Concat, Pad, Reshape, Slice, Transpose, reshape_groups
 from tilewright.graph.ops.indexing import Gather
 from tilewright.graph.ops.windows import Conv, Pool
-from tilewright.tree.formula import Formula, axes_for, subscripts
+from tilewright.tree.formula import Formula, axes_for, ranges_of, subscripts
 from tilewright.tree.layout import Layout
 from tilewright.tree.nodes import Buffer
 
@@ -57,6 +59,11 @@ def reshaped_order(old: Shape, order: Order, new: Shape) -> Order | None:
         start = stored.index(sources[0])
         if stored[start : start + len(sources)] != sources:
             return None
+        if not is_fixed(old + new):
+            before, after = tuple(old[p] for p in sources), tuple(new[p] for p in targets)
+            has_same_room = math.prod(largest_shape(before)) == math.prod(largest_shape(after))
+            if not (is_fixed(before[1:] + after[1:]) and has_same_room):
+                return None
         runs.append((start, targets))
     return (*(p for p, n in enumerate(new) if n == 1), *(axis for _, targets in sorted(runs) for axis in targets))
 
@@ -93,11 +100,11 @@ def demands(graph: Graph) -> dict[Value, Order]:
 def following(formula: Formula, shape: Shape, buffers: Mapping[str, Buffer], constants: frozenset[str]) -> Order | None:
     """The order of the output that walks the formula's largest operand as that is stored."""
     term = formula.reduction.term if formula.reduction else formula.value
-    ranges = {name: (0, extent - 1) for name, extent in formula.axes}
+    ranges = ranges_of(formula.axes)
     candidates = [load for load in scalar.loads(term) if load.buffer in buffers and load.buffer not in constants]
     if not candidates:
         return None
-    largest = max(candidates, key=lambda load: len(scalar.variables(load) & {n for n, e in formula.axes if e > 1}))
+    largest = max(candidates, key=lambda load: len(scalar.variables(load) & {n for n, e in formula.axes if e != 1}))
     buffer = buffers[largest.buffer]
     stored = buffer.stored.locate(largest.indices)
     depth: dict[str, int] = {}
@@ -114,7 +121,7 @@ def following(formula: Formula, shape: Shape, buffers: Mapping[str, Buffer], con
 def same_storage_order(first: Buffer, second: Buffer) -> bool:
     """Whether each element is at the same offset in both."""
     index = subscripts(axes_for(first.shape))
-    ranges = {name: (0, extent - 1) for name, extent in axes_for(first.shape)}
+    ranges = ranges_of(axes_for(first.shape))
     return (
         first.shape == second.shape
         and simplify(first.stored.address(index) - second.stored.address(index), ranges) == Affine()

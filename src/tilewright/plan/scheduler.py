@@ -13,6 +13,7 @@ from tilewright.choose.candidate import Candidate, Variant
 from tilewright.choose.cpu.choice import choose_for_cpu
 from tilewright.choose.cpu.direct import least_scratch
 from tilewright.core.dtypes import DType
+from tilewright.core.sizes import bound, is_fixed, typical
 from tilewright.hardware.machine import Machine
 from tilewright.kernel.kernel import Kernel
 from tilewright.plan.in_place import update_in_place
@@ -33,10 +34,7 @@ def tuning_key(kernel: Kernel, machine: Machine) -> str:
     facts = [
         [threads, unit.bytes, unit.registers, sorted(unit.instructions), [cache.size for cache in target.caches]],
         sorted([x.dtype.value, x.stored.shape, x.name in kernel.constants] for x in kernel.parameters),
-        [
-            [n for _, n in x.formula.axes + (x.formula.reduction.axes if x.formula.reduction else ())]
-            for x in kernel.stages
-        ],
+        [[n if is_fixed([n]) else [bound(n), typical(n)] for _, n in x.formula.all_axes] for x in kernel.stages],
     ]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
 

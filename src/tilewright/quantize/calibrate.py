@@ -39,7 +39,7 @@ def calibrate(graph: Graph, calibration: Calibration, detailed: Mapping[Value, i
             statistics[value].add(array)
 
     affordable = (
-        _MEASURING_MACS // (count_macs(graph) + 1),
+        _MEASURING_MACS // (count_macs(graph.nodes) + 1),
         _MEASURING_BYTES // (sum(x.type.bytes for x in graph.inputs) + 1),
     )
     kept: list[list[Array]] = []

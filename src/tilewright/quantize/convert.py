@@ -19,7 +19,7 @@ import numpy as np
 from tilewright.core.diagnostics import Origins, merge_origins
 from tilewright.core.scalar import Const, Operand, children
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Graph, Node, TensorType, Value
+from tilewright.graph.nodes import Graph, Node, TensorType, Value, live_nodes
 from tilewright.graph.ops.composites import Normalize, Softmax
 from tilewright.graph.ops.control import Branch, Control, Repeat
 from tilewright.graph.ops.elementwise import Elementwise
@@ -28,7 +28,6 @@ from tilewright.graph.ops.quantized import Dequantize, Quantize
 from tilewright.graph.ops.reductions import Accumulate, Contract, Reduce
 from tilewright.graph.ops.selection import Rank
 from tilewright.graph.ops.windows import Conv, Pool
-from tilewright.optimize.rewriter import live_nodes
 from tilewright.quantize import reductions
 from tilewright.quantize.elements import convert_element, tabulate
 from tilewright.quantize.moves import move, moved_inputs

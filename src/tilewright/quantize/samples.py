@@ -8,6 +8,7 @@ import numpy as np
 
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Array, convert
+from tilewright.core.sizes import open_shape
 from tilewright.frontend.samples import Declared, Samples, by_input, column_of, common_count, read_sets, require_all
 from tilewright.graph.nodes import Value
 
@@ -22,12 +23,12 @@ def _refusal(what: str, where: str, remedy: str = "") -> TilewrightError:
 
 def read_samples(calibration: Calibration, inputs: Sequence[Value]) -> Iterator[list[Array]]:
     """Yields each sample as an array for each of `inputs`. Raises `TilewrightError` if there is none."""
-    declared, total = Declared({value.name: value.shape for value in inputs}), 0
+    declared, total = Declared({value.name: open_shape(value.shape) for value in inputs}), 0
     lone = inputs[0].name if len(inputs) == 1 else None
     for where, arrays in read_sets(calibration, declared.shapes):
         found = by_input(arrays, declared, lone, where)
         require_all(found, declared, arrays, where)
-        columns = {value.name: column_of(value.name, found[value.name](), value.shape) for value in inputs}
+        columns = {value.name: column_of(value.name, found[value.name](), open_shape(value.shape)) for value in inputs}
         total += common_count({name: column.count for name, column in columns.items()}, where)
         for sample in zip(*columns.values(), strict=True) if inputs else [()]:
             yield [_checked(array, value, where) for array, value in zip(sample, inputs, strict=True)]

@@ -10,6 +10,7 @@ from tilewright.codegen.weights import weights_file_bytes
 from tilewright.core import scalar
 from tilewright.core.diagnostics import Origin
 from tilewright.core.dtypes import DType
+from tilewright.core.sizes import is_fixed, largest_shape
 from tilewright.cost.copies import scratchpad_of
 from tilewright.cost.model import call_costs
 from tilewright.cost.processor import Cost
@@ -27,7 +28,8 @@ Report = dict[str, Any]
 
 
 def _port(port: Port) -> Report:
-    return {"name": port.name, "dtype": port.dtype.value, "shape": list(port.shape)}
+    extents = {} if is_fixed(port.shape) else {"extents": list(map(str, port.shape))}
+    return {"name": port.name, "dtype": port.dtype.value, "shape": list(largest_shape(port.shape)), **extents}
 
 
 def _origin(origin: Origin) -> Report:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass, replace
 
+from tilewright.core.sizes import Undecided
 from tilewright.hardware.target import Target
 from tilewright.kernel.directive import Directive, Rewrite, ScheduleError
 from tilewright.kernel.kernel import Kernel
@@ -35,6 +36,8 @@ class Scheduled:
                 scheduled = scheduled._after(step)
             except ScheduleError as error:
                 raise step.blamed(error) from None
+            except Undecided as error:
+                raise step.blamed(ScheduleError(f"needs a fixed extent, and {error}")) from None
         return scheduled
 
     def attempt(self, *steps: Directive) -> Scheduled | None:

@@ -119,13 +119,22 @@ class NativeModel:
         self._entry.argtypes = (ctypes.c_void_p,) * 3
         self._check_status = project.check_status
         self._results = [(port.shape, port.dtype.numpy) for port in interface.outputs]
-        self._inputs, self._outputs = (ctypes.c_void_p * len(ports) for ports in (interface.inputs, interface.outputs))
+        self._call_shapes = interface.call_shapes if interface.sizes else None
+        self._inputs = ctypes.c_void_p * (len(interface.inputs) + bool(interface.sizes))
+        self._outputs = ctypes.c_void_p * len(interface.outputs)
         self._workspace_bytes = interface.workspace_bytes
         self._idle: list[tuple[Array, int]] = []
 
+    def tensors(self, inputs: Sequence[Array]) -> tuple[Sequence[Array], list[Array]]:
+        """The inputs as `run_into` takes them, which is with any run-time sizes, and new outputs for them."""
+        if self._call_shapes is None:
+            return inputs, [np.empty(shape, dtype) for shape, dtype in self._results]
+        inputs, shapes = self._call_shapes(inputs)
+        return inputs, [np.empty(shape, dtype) for shape, (_, dtype) in zip(shapes, self._results, strict=True)]
+
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """The inputs must be dense, and of the declared types and shapes."""
-        outputs = [np.empty(shape, dtype) for shape, dtype in self._results]
+        inputs, outputs = self.tensors(inputs)
         try:
             workspace = self._idle.pop()
         except IndexError:
@@ -144,7 +153,7 @@ class NativeModel:
 
     def copied_bytes(self, inputs: Sequence[Array]) -> int:
         """The bytes that one run copies to and from the scratchpad."""
-        outputs, workspace = [np.empty(*result) for result in self._results], aligned_bytes(self._workspace_bytes)
+        (inputs, outputs), workspace = self.tensors(inputs), aligned_bytes(self._workspace_bytes)
         copied = ctypes.c_uint64()
         context = _Context(workspace=workspace.ctypes.data, copied_bytes=ctypes.addressof(copied))
         tensors = self._inputs(*map(_address, inputs)), self._outputs(*map(_address, outputs))

@@ -45,8 +45,9 @@ def runner_files(project: Project, toolchain: Toolchain, freestanding: bool) -> 
 
 def _describe_model(project: Project, toolchain: Toolchain) -> str:
     interface, macro = project.interface, project.interface.macro
-    sizes = [*(port.bytes for port in interface.ports), interface.workspace_bytes]
-    names = [*(f"tensor_{number}" for number in range(len(interface.ports))), "workspace"]
+    inputs = [port.bytes for port in interface.inputs] + [4 * len(interface.sizes.dimensions)] * bool(interface.sizes)
+    sizes = [*inputs, *(port.bytes for port in interface.outputs), interface.workspace_bytes]
+    names = [*(f"tensor_{number}" for number in range(len(sizes) - 1)), "workspace"]
     arrays = (f"alignas({MEMORY_ALIGNMENT}) char {name}[{max(n, 1)}];" for name, n in zip(names, sizes, strict=True))
     lines = [
         "// The model, as the runner sees it.",
@@ -63,7 +64,7 @@ def _describe_model(project: Project, toolchain: Toolchain) -> str:
         "#endif",
         f"void* const memories[] = {{{', '.join(names)}, scratchpad}};",
         f"constexpr size_t sizes[] = {{{', '.join(map(str, sizes))}}};",
-        f"constexpr int input_count = {len(interface.inputs)}, output_count = {len(interface.outputs)};",
+        f"constexpr int input_count = {len(inputs)}, output_count = {len(interface.outputs)};",
         f"constexpr bool has_probes = {str(project.has_probes).lower()};",
         f"constexpr bool has_own_copies = {str(toolchain.copies is not None).lower()};",
         f"constexpr auto run = ::{interface.name}_run_with;",

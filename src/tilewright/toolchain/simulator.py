@@ -104,7 +104,12 @@ class SimulatedModel:
 
     def simulate(self, inputs: Sequence[Array], dumps: Sequence[Dump] = ()) -> Simulation:
         """`dumps` are in the order of their layers. A layer in a loop is read after its first turn."""
-        given = b"".join([*(array.tobytes() for array in inputs), *(struct.pack("<iIII", *dump) for dump in dumps)])
+        interface = self.project.interface
+        inputs, shapes = interface.call_shapes(inputs)
+        # The program reads and writes each tensor with the room that it has for the largest sizes.
+        rooms = [*(port.bytes for port in interface.inputs), 0]
+        tensors = (array.tobytes().ljust(room, b"\0") for array, room in zip(inputs, rooms, strict=False))
+        given = b"".join([*tensors, *(struct.pack("<iIII", *dump) for dump in dumps)])
         start = time.perf_counter()
         status, written, log = _execute([*self.command, str(self.program)], given)
         seconds, total, layers = time.perf_counter() - start, None, dict[int, Count]()
@@ -115,13 +120,13 @@ class SimulatedModel:
             else:
                 before = layers.get(int(number), Count(0, 0))
                 layers[int(number)] = Count(before.packets + int(packets), before.dma_bytes + int(copied))
-        ports = self.project.interface.outputs
+        ports = interface.outputs
         if total is None or status or len(written) < sum(port.bytes for port in ports):
             raise _failure(self.command[0], status, log)
         outputs, end = [], len(written)
-        for port in reversed(ports):
+        for port, shape in zip(ports[::-1], shapes[::-1], strict=True):
             end -= port.bytes
-            outputs.append(np.frombuffer(written[end : end + port.bytes], port.dtype.numpy).reshape(port.shape).copy())
+            outputs.append(np.ndarray(shape, port.dtype.numpy, written[end : end + port.bytes]).copy())
         dumped, stream = {}, io.BytesIO(written[:end])
         for dump in dumps:
             if dump.layer in layers:

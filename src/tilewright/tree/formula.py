@@ -17,10 +17,11 @@ from tilewright.core.diagnostics import Origins
 from tilewright.core.dtypes import DType, Shape
 from tilewright.core.intervals import Interval
 from tilewright.core.scalar import Const, Expr, Load
+from tilewright.core.sizes import bound
 from tilewright.tree.nodes import REGISTERS, Assign, Buffer, FloatMode, Loop, Node, Scope, nest
 
 Axes = tuple[tuple[str, int], ...]
-"""Loop names with their extents."""
+"""Loop names with their extents, which may be run-time sizes."""
 
 _ACCUMULATORS = {"add": "sum", "mul": "product", "max": "largest", "min": "least"}
 
@@ -36,6 +37,10 @@ def axes_for(shape: Shape) -> Axes:
 
 def subscripts(axes: Axes) -> tuple[Affine, ...]:
     return tuple(var(name) for name, _ in axes)
+
+
+def ranges_of(axes: Axes) -> dict[str, Interval]:
+    return {name: (0, bound(extent) - 1) for name, extent in axes}
 
 
 def loops_over(axes: Axes) -> tuple[Loop, ...]:
@@ -76,7 +81,7 @@ class Formula:
 
     @property
     def ranges(self) -> dict[str, Interval]:
-        return {name: (0, extent - 1) for name, extent in self.all_axes}
+        return ranges_of(self.all_axes)
 
     def nest(self, output: Buffer, label: str = "", mode: FloatMode = "fast", origin: Origins = ()) -> Node:
         def assign(target: Load, value: Expr, combiner: str = "") -> Assign:

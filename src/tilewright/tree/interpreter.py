@@ -17,6 +17,7 @@ from tilewright.core.affine import Affine
 from tilewright.core.diagnostics import TilewrightError, VerificationError
 from tilewright.core.dtypes import Array
 from tilewright.core.scalar import Expr, Holds, Load, Position
+from tilewright.core.sizes import Derived
 from tilewright.tree.nodes import (
     Assign,
     Buffer,
@@ -28,6 +29,7 @@ from tilewright.tree.nodes import (
     Program,
     Require,
     Scope,
+    SetSize,
     StartCopy,
     Tile,
     WaitForCopies,
@@ -45,6 +47,8 @@ class Interpreter:
         self.reads: Counter[str] = Counter()
         self.writes: Counter[str] = Counter()
         self.copied_bytes = 0
+        self.sizes: dict[str, int] = {}
+        """The value of each run-time dimension."""
         self._copies: defaultdict[int, list[tuple[Array, Array, Array, Array]]] = defaultdict(list)
         self._functions = {function.name: function for function in functions}
         self._observer = observer
@@ -71,12 +75,22 @@ class Interpreter:
         return self._arenas[buffer.level][buffer.offset :]
 
 
+class _Variables(dict[str, int]):
+    """Loop variables, and behind them the run-time sizes."""
+
+    def __init__(self, sizes: Mapping[str, int]) -> None:
+        self.sizes = sizes
+
+    def __missing__(self, name: str) -> int:
+        return int(name.evaluate(self.sizes)) if isinstance(name, Derived) else self.sizes[name]
+
+
 class _Frame:
     def __init__(self, interpreter: Interpreter) -> None:
         self.interpreter = interpreter
         self.buffers: dict[str, tuple[Buffer, Affine]] = {}
         self.memory: dict[str, Array] = {}
-        self.variables: dict[str, int] = {}
+        self.variables = _Variables(interpreter.sizes)
 
     def bind(self, buffer: Buffer, raw: Array) -> None:
         if raw.size < buffer.bytes:
@@ -107,6 +121,8 @@ class _Frame:
                 routine.reference(*arrays, *(self._value(value, node) for value in scalars))
             case Require(condition, message) if not self._value(condition, node):
                 raise TilewrightError(message, node.origin[0] if node.origin else "")
+            case SetSize(size, value):
+                self.interpreter.sizes[size] = int(self._value(value, node))
             case StartCopy():
                 self._start_copy(node)
             case WaitForCopies(channel):
@@ -187,7 +203,10 @@ def run_function(
     return {b.name: b.stored.unpack(stored, b.shape) for b, stored in zip(function.parameters, memory, strict=True)}
 
 
-def run_program(program: Program, inputs: Sequence[Array]) -> list[Array]:
+def run_program(program: Program, inputs: Sequence[Array], sizes: Mapping[str, int] | None = None) -> list[Array]:
+    """With run-time `sizes`, the elements of each tensor are at the start of an array of its largest shape."""
     arrays = {**program.constants, **dict(zip(program.inputs, inputs, strict=True))}
-    results = run_function(program.entry, arrays, Interpreter(program.functions))
+    interpreter = Interpreter(program.functions)
+    interpreter.sizes.update(sizes or {})
+    results = run_function(program.entry, arrays, interpreter)
     return [results[name] for name in program.outputs]

@@ -16,6 +16,7 @@ from tilewright.core.affine import Affine, total, var
 from tilewright.core.dtypes import Array, Shape
 from tilewright.core.intervals import interval
 from tilewright.core.scalar import Expr
+from tilewright.core.sizes import bound, largest_shape
 
 
 def axis(position: int) -> Affine:
@@ -26,20 +27,23 @@ def axis(position: int) -> Affine:
 class Layout:
     indices: tuple[Affine, ...]
     shape: Shape
-    """Of the stored array. It may be larger than the elements need, for whole blocks or to skew cache sets."""
+    """Of the stored array. It may be larger than the elements need, for whole blocks or to skew cache sets.
+
+    It has room for the largest run-time sizes, so strides are constants.
+    """
 
     @staticmethod
     def of(shape: Shape, indices: Sequence[Affine]) -> Layout:
         """The smallest array that holds a buffer of `shape` under the index map."""
-        ranges = {f"d{position}": (0, max(extent, 1) - 1) for position, extent in enumerate(shape)}
-        stored = tuple(interval(index, ranges)[1] + 1 if math.prod(shape) else 0 for index in indices)
+        ranges = {f"d{position}": (0, max(extent, 1) - 1) for position, extent in enumerate(largest_shape(shape))}
+        stored = tuple(interval(index, ranges)[1] + 1 if 0 not in shape else 0 for index in indices)
         return Layout(tuple(indices), stored)
 
     @staticmethod
     def ordered(shape: Shape, order: Sequence[int] | None = None) -> Layout:
         """Dense, with the axes stored in `order`, outermost first. The default is row-major."""
         positions = range(len(shape)) if order is None else order
-        return Layout(tuple(map(axis, positions)), tuple(shape[position] for position in positions))
+        return Layout(tuple(map(axis, positions)), tuple(bound(shape[position]) for position in positions))
 
     @property
     def size(self) -> int:

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tilewright.core.affine import Affine, affine
+from tilewright.core.affine import Affine, Symbol, affine
 from tilewright.core.diagnostics import Origins
 from tilewright.core.dtypes import Array, DType, Shape
 from tilewright.core.intervals import Interval
 from tilewright.core.scalar import Expr, Load
+from tilewright.core.sizes import largest_shape
 from tilewright.tree.layout import Layout
 
 REGISTERS = "registers"
@@ -39,6 +40,7 @@ class Buffer:
     name: str
     dtype: DType
     shape: Shape
+    """In a kernel an extent may be a run-time size. In a function it is that size's bound."""
     layout: Layout | None = None
     """None is row-major."""
     level: str = ""
@@ -61,7 +63,9 @@ class Buffer:
 
     @property
     def bytes(self) -> int:
-        return math.prod(self.layout.shape if self.layout else self.shape) * self.dtype.size * self.copies
+        return (
+            math.prod(self.layout.shape if self.layout else largest_shape(self.shape)) * self.dtype.size * self.copies
+        )
 
     def at(self, *indices: Affine | Expr | int) -> Load:
         return Load(self.name, tuple(i if isinstance(i, Expr) else affine(i) for i in indices), self.dtype)
@@ -189,6 +193,17 @@ class Require:
 
 
 @dataclass(frozen=True, slots=True)
+class SetSize:
+    """In the entry: gives a size that depends on data its value, which is known to be in its range.
+
+    Run-time sizes are not passed like buffers: any function may name one, in any affine expression.
+    """
+
+    size: Symbol
+    value: Expr
+
+
+@dataclass(frozen=True, slots=True)
 class Prefetch:
     """A hint that what is stored `ahead` elements after `element` will be read soon. It may be out of bounds."""
 
@@ -230,7 +245,7 @@ class WaitForCopies:
 COPY_CHANNELS = 8
 COPY_STRIDES = 2
 
-Op = Assign | Call | Extern | Require | Prefetch | StartCopy | WaitForCopies
+Op = Assign | Call | Extern | Require | SetSize | Prefetch | StartCopy | WaitForCopies
 Node = Scope | Tile | Op
 
 

@@ -17,6 +17,7 @@ from tilewright.tree.nodes import (
     Program,
     Require,
     Scope,
+    SetSize,
     StartCopy,
     Tile,
     WaitForCopies,
@@ -63,6 +64,8 @@ def _lines(node: Node, depth: int) -> Iterator[str]:
             yield f"{indent}call {function}({', '.join(arguments)})"
         case Extern(routine, sources, targets, scalars):
             yield f"{indent}{', '.join(map(str, targets))} = {routine.symbol}({', '.join(map(str, sources + scalars))})"
+        case SetSize(size, value):
+            yield f"{indent}{size} = {value}"
         case Require(condition, message):
             yield f"{indent}require {condition} else {message!r}"
         case Prefetch(element, ahead):

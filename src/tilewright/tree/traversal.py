@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine
+from tilewright.core.affine import Affine, Symbol
 from tilewright.core.checks import has_checks
 from tilewright.core.scalar import Expr, Load, Position
+from tilewright.core.sizes import is_fixed, largest_shape
 from tilewright.tree.nodes import (
     Assign,
     Buffer,
@@ -21,6 +22,7 @@ from tilewright.tree.nodes import (
     Prefetch,
     Require,
     Scope,
+    SetSize,
     StartCopy,
     Tile,
 )
@@ -71,6 +73,8 @@ def expressions(node: Node) -> tuple[Expr, ...]:
             return *node.reads, *node.writes, *node.scalars
         case Require():
             return (node.condition,)
+        case SetSize():
+            return (node.value,)
         case Prefetch():
             return (node.element,)
         case StartCopy():
@@ -121,6 +125,23 @@ def free_variables(node: Node) -> set[str]:
     return used
 
 
+def size_symbols(node: Node) -> list[Symbol]:
+    """The run-time sizes that the subtree names."""
+    return sorted(name for name in free_variables(node) if isinstance(name, Symbol))
+
+
+def with_bounded_buffers(function: Function) -> Function:
+    """The function with room for the largest sizes in each buffer. Only its loops then follow the actual sizes."""
+
+    def bounded(buffers: tuple[Buffer, ...]) -> tuple[Buffer, ...]:
+        return tuple(x if is_fixed(x.shape) else replace(x, shape=largest_shape(x.shape)) for x in buffers)
+
+    def rule(node: Node) -> Node:
+        return replace(node, buffers=bounded(node.buffers)) if isinstance(node, Scope) and node.buffers else node
+
+    return replace(function, parameters=bounded(function.parameters), body=rewrite(function.body, rule))
+
+
 def local_buffers(node: Node) -> list[Buffer]:
     return [buffer for part in walk(node) if isinstance(part, Scope) for buffer in part.buffers]
 
@@ -151,6 +172,8 @@ def map_own_expressions(node: Node, change: Callable[[Expr], Expr]) -> Node:
             return replace(node, reads=sources, writes=targets, scalars=tuple(map(change, node.scalars)))
         case Require():
             return replace(node, condition=change(node.condition))
+        case SetSize():
+            return replace(node, value=change(node.value))
         case Prefetch():
             return Prefetch(element(node.element), count(node.ahead))
         case StartCopy():

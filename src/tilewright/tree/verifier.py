@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine
+from tilewright.core.affine import Affine, Symbol
 from tilewright.core.diagnostics import VerificationError
 from tilewright.core.dtypes import DType
 from tilewright.core.intervals import Ranges, interval
@@ -118,7 +118,7 @@ def _verify(node: Node, buffers: Mapping[str, Buffer], ranges: Ranges, functions
 
 
 def _verify_index(index: Affine, ranges: Ranges) -> None:
-    if not index.variables <= ranges.keys():
+    if not all(isinstance(name, Symbol) for name in index.variables - ranges.keys()):
         raise VerificationError(f"{index} uses a variable that no loop binds")
 
 

@@ -7,20 +7,18 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from tilewright.frontend.onnx import limits
-from tilewright.frontend.onnx.counted import Use, import_counted
 from tilewright.frontend.onnx.node import OnnxNode
-from tilewright.frontend.onnx.open_extents import import_open
-from tilewright.frontend.onnx.operands import Counted, Nothing, Operand, TensorList, Text, Widened
-from tilewright.frontend.onnx.registry import Operator, Results
-from tilewright.frontend.onnx.symbolic import constant_entries
+from tilewright.frontend.onnx.operands import Nothing, Operand, TensorList, Text, Widened
+from tilewright.frontend.onnx.registry import Operator
+from tilewright.frontend.onnx.symbolic import known_entries
 from tilewright.frontend.onnx.tensors import constant, unsupported_type
 from tilewright.frontend.onnx.text import import_text
-from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Node, Value, expect
+from tilewright.graph.builder import Builder, is_empty
+from tilewright.graph.nodes import Node, Value, checked_at_run_time, expect
 
 
 def apply_importer(
-    entry: Operator, builder: Builder, node: OnnxNode, operands: Sequence[Operand | None], is_custom: bool
+    entry: Operator, builder: Builder, node: OnnxNode, operands: Sequence[Operand | None]
 ) -> Sequence[Operand | None]:
     given = list(operands)
     while given and given[-1] is None:
@@ -31,42 +29,35 @@ def apply_importer(
             if not entry.widened:
                 raise unsupported_type(operand.element_type)
             given[position] = operand.value
-    results: Results | None = None
-    if any(isinstance(operand, Text) for operand in given):
-        results = import_text(entry, builder, node, given)
-    elif not entry.any_operand:
-        results = _with_counts(Use(builder, node, entry.function), given, is_custom)
-    if results is None:
-        results = entry.function(builder, node, *given)
+    with checked_at_run_time(builder.require):
+        has_text = any(isinstance(operand, Text) for operand in given)
+        results = import_text(entry, builder, node, given) if has_text else None
+        if results is None:
+            results = entry.function(builder, node, *given)
     outputs = list(results) if isinstance(results, Sequence) else [results]
     for position, name in enumerate(node.outputs):
         expect(not name or any(outputs[position : position + 1]), f"it has no result for the output {name!r}")
     return outputs
 
 
-def _with_counts(use: Use, operands: Sequence[Operand | None], is_custom: bool) -> Results | None:
-    """The results of a node that meets a size that depends on data, or None for any other."""
-    tensors = [operand for operand in operands if isinstance(operand, Value | Counted | None)]
-    if not is_custom and (results := import_open(use, tensors)) is not None:
-        return results
-    return import_counted(use, tensors, is_custom) if any(isinstance(x, Counted) for x in tensors) else None
-
-
 def settled(builder: Builder, operand: Operand) -> Operand:
     """As a constant, if the tensor is empty or holds only the known extents of a shape that is partly unknown."""
-    if isinstance(operand, Counted) and operand.value.shape[operand.axis] == 0:
-        operand = operand.value
-    if not isinstance(operand, Value) or operand.constant is not None:
+    if not isinstance(operand, Value) or operand.known is not None:
         return operand
-    empty = operand.type.size == 0
-    contents = np.zeros(operand.shape, operand.dtype.numpy) if empty else constant_entries(builder, operand)
-    return operand if contents is None else constant(operand.name, contents)
+    if is_empty(operand.type):
+        return constant(operand.name, np.zeros(operand.shape, operand.dtype.numpy))
+    entries = known_entries(builder, operand)
+    if entries is None:
+        return operand
+    return builder.named(
+        builder.reshape(builder.constant(entries, operand.dtype, operand.name), operand.shape), operand.name
+    )
 
 
 def name_results(outputs: Sequence[Operand | None], names: Sequence[str], added: Iterable[Node]) -> None:
     fresh = {value for node in added for value in node.outputs}
     for operand, name in zip(outputs, names, strict=False):
-        value = operand.value if isinstance(operand, Counted | Widened | Text) else operand
+        value = operand.value if isinstance(operand, Widened | Text) else operand
         if isinstance(value, Value):
             limits.check_shape(value.shape)
             if name and value in fresh:

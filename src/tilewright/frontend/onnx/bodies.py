@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tilewright.core.sizes import sizes_in
 from tilewright.frontend.onnx.limits import MAX_RANK
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Graph, Node, Value
+from tilewright.graph.nodes import Graph, Node, Value, live_nodes
 from tilewright.graph.ops.control import COUNTER, Branch, Control, Repeat
 
 
@@ -20,14 +21,10 @@ def nested(outer: Builder) -> Builder:
     return inner
 
 
-def needed_nodes(nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[Node, ...]:
-    """Without the nodes whose results were wanted only for their shapes."""
-    live, kept = set(outputs), []
-    for node in reversed(nodes):
-        if not live.isdisjoint(node.outputs):
-            live.update(node.inputs)
-            kept.append(node)
-    return tuple(reversed(kept))
+def adopt(outer: Builder, inner: Builder) -> None:
+    """Makes the nodes of a nested builder the outer one's own, with what it has checked and measured."""
+    vars(outer).update(vars(inner), nodes=outer.nodes)
+    outer.nodes += inner.nodes
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +37,7 @@ class OpenBody:
 
     @staticmethod
     def of(builder: Builder, inputs: Sequence[Value], outputs: Sequence[Value]) -> OpenBody:
-        return OpenBody(tuple(inputs), needed_nodes(builder.nodes, outputs), tuple(outputs))
+        return OpenBody(tuple(inputs), live_nodes(builder.nodes, outputs), tuple(outputs))
 
     def captured(self) -> list[Value]:
         own = {*self.inputs, *(value for node in self.nodes for value in node.outputs)}
@@ -76,13 +73,15 @@ def static_trips(body: OpenBody, carried: Sequence[Value], most: int) -> int | N
     while True:
         wanted = [body.outputs[0], *(body.outputs[1 + slot] for slot in slots)]
         inputs = (body.inputs[0], *(body.inputs[1 + slot] for slot in slots))
-        control = OpenBody(inputs, needed_nodes(body.nodes, wanted), tuple(wanted))
+        control = OpenBody(inputs, live_nodes([x for x in body.nodes if not x.op.has_effect], wanted), tuple(wanted))
         if not (missing := control.captured()):
             break
         if any(x not in body.inputs or carried[body.inputs.index(x) - 1].constant is None for x in missing):
             return None
         slots += [body.inputs.index(x) - 1 for x in missing]
-    if any(isinstance(node.op, Control) or node.outputs[0].type.size > MAX_RANK for node in control.nodes):
+    if any(
+        isinstance(x.op, Control) or any(sizes_in(x.op)) or x.outputs[0].type.room > MAX_RANK for x in control.nodes
+    ):
         return None
     start = [x for slot in slots if (x := carried[slot].constant) is not None]
     trips = int(Repeat(control.closed([]), len(slots), most + 1).evaluate(np.array(True), *start)[0])

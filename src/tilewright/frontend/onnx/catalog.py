@@ -6,8 +6,6 @@ import textwrap
 
 import onnx
 
-from tilewright.frontend.onnx.counted import counted_operators
-from tilewright.frontend.onnx.open_extents import RULES
 from tilewright.frontend.onnx.registry import built_in_operators
 from tilewright.frontend.onnx.runtime_schemas import DOMAIN, ENTRIES
 from tilewright.frontend.onnx.schemas import NEWEST_OPSET, OLDEST_OPSET, signature_of
@@ -57,10 +55,6 @@ Each is refused by name, and can be supplied as a [custom operator](custom-opera
 
 {missing}
 
-## Operators that take a result whose size depends on data
-
-{counted}
-
 ## Adding an operator
 
 Write a function in the family's file under `src/tilewright/frontend/onnx/operators/`. The node's operands, types and
@@ -106,7 +100,6 @@ def operators_page() -> str:
         early=_paragraph(list(ENTRIES[""])),
         foreign="".join(f"\n## The domain `{domain}`\n\n{_paragraph(_in_domain(domain))}\n" for domain in domains),
         missing=_paragraph([name for name in rest if not _expands(name)]),
-        counted=_paragraph(list({*counted_operators(), *RULES})),
     )
 
 

@@ -1,4 +1,4 @@
-"""Turns an ONNX model into a graph with static shapes, or lists everything that stands in the way."""
+"""Turns an ONNX model into a graph, or lists everything that stands in the way."""
 
 from __future__ import annotations
 
@@ -11,13 +11,22 @@ from typing import Any
 import onnx
 
 from tilewright.core.diagnostics import Problem, TilewrightError, notice, sample
-from tilewright.core.dtypes import Shape, format_shape
+from tilewright.core.dtypes import format_shape
 from tilewright.core.names import Namer
+from tilewright.core.sizes import bound, is_fixed
 from tilewright.frontend.onnx import structure
-from tilewright.frontend.onnx.bodies import needed_nodes
-from tilewright.frontend.onnx.counted import filled
-from tilewright.frontend.onnx.inputs import bind_inputs, declared_shape, fits, format_declared
-from tilewright.frontend.onnx.operands import Counted, Operand, Text, Unknown, Widened
+from tilewright.frontend.onnx.inputs import (
+    Pin,
+    bind_inputs,
+    declared_shape,
+    fits,
+    format_declared,
+    is_range,
+    unused_sizes,
+)
+from tilewright.frontend.onnx.limits import SizeNames
+from tilewright.frontend.onnx.measuring import is_measured, with_counts
+from tilewright.frontend.onnx.operands import Operand, Text, Unknown, Widened
 from tilewright.frontend.onnx.problems import by_cause
 from tilewright.frontend.onnx.reader import Source, read_model
 from tilewright.frontend.onnx.registry import Operator, OperatorImporter
@@ -25,7 +34,7 @@ from tilewright.frontend.onnx.schemas import NEWEST_OPSET, unsupported_opset
 from tilewright.frontend.onnx.tensors import ELEMENT_TYPES, type_name, unsupported_type
 from tilewright.frontend.onnx.translator import ExhaustedError, Frame, Translator, opsets_of
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Count, Graph, Labels, Value
+from tilewright.graph.nodes import Count, Graph, Labels, Value, live_nodes
 
 _NONE: Mapping[str, Any] = MappingProxyType({})
 
@@ -33,18 +42,21 @@ _NONE: Mapping[str, Any] = MappingProxyType({})
 def import_model(
     source: Source,
     *,
-    shapes: Mapping[str, Shape] = _NONE,
-    dims: Mapping[str, int] = _NONE,
+    shapes: Mapping[str, Sequence[Pin]] = _NONE,
+    dims: Mapping[str, Pin] = _NONE,
+    typical: Mapping[str, int] = _NONE,
     consts: Mapping[str, Any] = _NONE,
     custom: Mapping[str, OperatorImporter] = _NONE,
 ) -> Graph:
     """The graph, whose inputs are the model's own without its weights and `consts`.
 
-    `shapes` pins inputs and `dims` named dimensions. `custom` has importers (see `registry`) by `op_type` or
+    `shapes` pins inputs and `dims` named dimensions, each extent to a number or a range.
+    `custom` has importers (see `registry`) by `op_type` or
     `domain::op_type`, which go before the built-in ones. Raises one `TilewrightError` with every problem.
     """
     model, path = read_model(source)
-    translator = Translator(model, path, {name: Operator(function) for name, function in custom.items()})
+    names = SizeNames({name: pin for name, pin in dims.items() if is_range(pin)}, typical)
+    translator = Translator(model, path, {name: Operator(function) for name, function in custom.items()}, names)
     structure.check_expansion(model.graph, translator.functions)
     opsets = opsets_of(model)
     problems = _opset_problems(opsets)
@@ -55,7 +67,7 @@ def import_model(
         problems.append(Problem("the model has no outputs", "", "Export the model again.", structure.DOCS))
     stored = {tensor.name for tensor in model.graph.initializer}
     stored |= {sparse.values.name for sparse in model.graph.sparse_initializer}
-    inputs, unpinned = bind_inputs(model.graph, stored, shapes, dims, consts)
+    inputs, unpinned = bind_inputs(model.graph, stored, shapes, dims, consts, names)
     problems += unpinned
     translator.inputs = [value for value in inputs.values() if isinstance(value, Value) and value.constant is None]
     try:
@@ -63,9 +75,11 @@ def import_model(
     except ExhaustedError as exhausted:
         raise _refusal(model, [*problems, *exhausted.error.problems]) from None
     except TilewrightError as error:
-        raise _refusal(model, [*problems, *error.problems]) from None
+        mistyped = unused_sizes(model.graph, names) if problems else []
+        raise _refusal(model, [*mistyped, *problems, *error.problems]) from None
     for info, result in zip(model.graph.output, results, strict=True):
         problems += _output_problems(info, result)
+    problems += unused_sizes(model.graph, names)
     if problems:
         raise _refusal(model, problems)
     graph = _assemble(frame.builder, translator.inputs, [info.name for info in model.graph.output], results)
@@ -89,7 +103,7 @@ def _opset_problems(opsets: Mapping[str, int]) -> list[Problem]:
 
 
 def _output_problems(info: onnx.ValueInfoProto, result: Operand) -> list[Problem]:
-    where, value = f"output {info.name!r}", result.value if isinstance(result, Counted | Text) else result
+    where, value = f"output {info.name!r}", result.value if isinstance(result, Text) else result
     if isinstance(value, Unknown):
         return []
     if isinstance(value, Widened):
@@ -104,7 +118,12 @@ def _output_problems(info: onnx.ValueInfoProto, result: Operand) -> list[Problem
         what = f"it is declared as {type_name(wanted)}, but computed as {type_name(given)}"
         return [Problem(what, where, "Correct the declaration, or add a Cast.", structure.DOCS)]
     # Edited models often keep a stale declaration, which runtimes accept.
-    if (declared := declared_shape(info)) and value is result and not fits(declared, value.shape):
+    if (
+        (declared := declared_shape(info))
+        and value is result
+        and is_fixed(value.shape)
+        and not fits(declared, value.shape)
+    ):
         notice(f"The {where} is declared as {format_declared(declared)}, but is {format_shape(value.shape)}.")
     return []
 
@@ -113,16 +132,18 @@ def _assemble(builder: Builder, inputs: Sequence[Value], names: list[str], resul
     outputs = list(results)
     namer, counts, labels = Namer([*names, *(value.name for value in inputs)]), [], []
     for position, result in enumerate(results):
-        if isinstance(result, Counted):
+        outputs[position] = value = result.value if isinstance(result, Text) else result
+        if isinstance(value, Value) and any(map(is_measured, value.shape)):
             builder.name = names[position]
-            outputs[position] = filled(builder, result, 0)
-            counts.append(Count(position, result.axis, len(outputs)))
-            outputs.append(result.count)
-            names.append(namer(f"{names[position]}_count"))
-        elif isinstance(result, Text):
-            outputs[position] = result.value
+            rooms = {(0, axis): bound(n) for axis, n in enumerate(value.shape) if is_measured(n)}
+            outputs[position], *extents = with_counts(builder, [value], rooms)
+            for (_, axis), count in zip(rooms, extents, strict=True):
+                counts.append(Count(position, axis, len(outputs)))
+                outputs.append(count)
+                names.append(namer(f"{names[position]}_count"))
+        if isinstance(result, Text):
             labels.append(Labels(position, result.names))
             notice(f"The output {names[position]!r} is text. In C++ it is an int64 index into {sample(result.names)}.")
     values = tuple(value for value in outputs if isinstance(value, Value))
-    nodes = needed_nodes(builder.nodes, values)
+    nodes = live_nodes(builder.nodes, values)
     return Graph(tuple(inputs), nodes, values, tuple(names), tuple(counts), tuple(labels))

@@ -1,4 +1,4 @@
-"""Gives each input of a model a static shape or a constant value, from `--shape`, `--dim` and `--const`."""
+"""Gives each input of a model a shape or a constant value, from `--shape`, `--dim` and `--const`."""
 
 from __future__ import annotations
 
@@ -7,24 +7,32 @@ import numbers
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from onnx import GraphProto, ValueInfoProto
 
 from tilewright.core.axis_order import axis_order_remedy, matches
 from tilewright.core.diagnostics import Problem, TilewrightError, notice, sample, suggest
-from tilewright.core.dtypes import Array, DType, Shape, convert, format_shape
-from tilewright.frontend.onnx.limits import check_shape
+from tilewright.core.dtypes import Array, DType, Shape, convert
+from tilewright.core.intervals import Interval
+from tilewright.core.sizes import Size, size, whole
+from tilewright.frontend.onnx.limits import MAX_ELEMENTS, SizeNames, check_shape
 from tilewright.frontend.onnx.operands import Operand, Unknown
 from tilewright.frontend.onnx.problems import Symptom
 from tilewright.frontend.onnx.tensors import constant, dtype_of
 from tilewright.graph.nodes import TensorType, Value
 
 DOCS = "docs/models.md#pinning-shapes"
+_PIN_REMEDY = (
+    "Give a whole number that is not negative, or a range from the least to the most, such as 1..512 or (1, 512)."
+)
+_USE_SHAPE = "The inputs have no named dimensions: use --shape."
 
 Declared = tuple[int | str, ...]
 """Extents, or names for them. A dimension with neither is the empty name."""
+Pin = int | Interval
+"""An extent, or the least and the most that it can be."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,16 +62,39 @@ def format_declared(shape: Declared) -> str:
     return "x".join(str(extent) or "?" for extent in shape) or "scalar"
 
 
-def fits(declared: Declared | None, shape: Shape) -> bool:
-    return declared is None or matches(shape, declared)
+def fits(declared: Declared | None, shape: Sequence[Any]) -> bool:
+    return declared is None or matches(tuple(shape), declared)
+
+
+def is_range(pin: object) -> TypeGuard[Interval]:
+    return isinstance(pin, tuple) and len(pin) == 2 and all(map(_is_extent, pin)) and pin[0] <= pin[1] <= MAX_ELEMENTS
+
+
+def unused_sizes(graph: GraphProto, names: SizeNames) -> list[Problem]:
+    """A range may be for a size that depends on data, so its name can be judged only once the model has been read."""
+    declared = [x for info in graph.input for x in declared_shape(info) or () if isinstance(x, str) and x]
+    unknown = [name for name in names.ranges if name not in names.used and name not in declared]
+    known = [*declared, *sorted(names.used)]
+    return [
+        *(
+            BadPin(f"the model has no dimension named {x!r}", "", suggest(x, known) or _USE_SHAPE, DOCS)
+            for x in unknown
+        ),
+        *(
+            BadPin(f"{x!r} has a typical size, but is not a dimension with a range", "", suggest(x, names.used), DOCS)
+            for x in names.typical
+            if x not in names.used
+        ),
+    ]
 
 
 def bind_inputs(
     graph: GraphProto,
     stored: Collection[str],
-    shapes: Mapping[str, Shape],
-    dims: Mapping[str, int],
+    shapes: Mapping[str, Sequence[Pin]],
+    dims: Mapping[str, Pin],
     consts: Mapping[str, Any],
+    names: SizeNames,
 ) -> tuple[dict[str, Operand], list[Problem]]:
     """What each input stands for, in the model's order. One that has a `stored` value is left out unless pinned."""
     pinned = {*shapes, *consts}
@@ -74,12 +105,14 @@ def bind_inputs(
             "give its --shape."
         )
     problems = _unknown_names(graph, infos, shapes, dims, consts)
-    symbols = {name: int(extent) for name, extent in dims.items() if _is_extent(extent)}
+    symbols = {name: extent for name, extent in dims.items() if isinstance(extent, int) and _is_extent(extent)}
+    for name in dict.fromkeys(x for info in infos.values() for x in declared_shape(info) or () if x in names.ranges):
+        symbols[str(name)] = size(names.new(str(name), *names.ranges[str(name)]))
     bound: dict[str, Operand] = {}
 
     def bind(name: str) -> None:
         try:
-            bound[name] = _bind(infos[name], shapes, consts, symbols)
+            bound[name] = _bind(infos[name], shapes, consts, symbols, names)
         except TilewrightError as error:
             bound[name] = Unknown()
             problems.extend(replace(p, where=f"input {name!r}", docs=p.docs or DOCS) for p in error.problems)
@@ -108,10 +141,10 @@ def _once_for_each_dimension(problems: Sequence[Problem]) -> Iterator[Problem]:
 
 
 def _overridden_dimensions(
-    infos: Mapping[str, ValueInfoProto], bound: Mapping[str, Operand], dims: Mapping[str, int]
+    infos: Mapping[str, ValueInfoProto], bound: Mapping[str, Operand], dims: Mapping[str, Pin]
 ) -> Iterator[Problem]:
     """A size for a named dimension would have no effect if each input that has it was given another."""
-    for symbol, size in dims.items():
+    for symbol, pin in dims.items():
         users = [name for name, info in infos.items() if symbol in (declared_shape(info) or ())]
         values = {name: value for name in users if isinstance(value := bound[name], Value)}
         taken = [
@@ -120,9 +153,29 @@ def _overridden_dimensions(
             for declared, extent in zip(declared_shape(infos[name]) or (), value.shape, strict=True)
             if declared == symbol
         ]
-        if taken and len(values) == len(users) and _is_extent(size) and all(extent != size for _, extent in taken):
-            what = f"the dimension {symbol!r} is given as {size}, but input {taken[0][0]!r} has {taken[0][1]} there"
+        if (
+            taken
+            and len(values) == len(users)
+            and (_is_extent(pin) or is_range(pin))
+            and all(_as_pin(n) != _as_pin(pin) for _, n in taken)
+        ):
+            other = f"input {taken[0][0]!r} has {_format_pin(taken[0][1])} there"
+            what = f"the dimension {symbol!r} is given as {_format_pin(pin)}, but {other}"
             yield BadPin(what, "", "Make them agree, or leave one of them out.", DOCS)
+
+
+def _as_pin(extent: Pin) -> Pin:
+    if isinstance(extent, Size):
+        return extent.low, extent.high
+    return extent[0] if is_range(extent) and extent[0] == extent[1] else extent
+
+
+def format_pins(pins: Sequence[Pin]) -> str:
+    return "x".join(map(_format_pin, pins)) or "scalar"
+
+
+def _format_pin(extent: Pin) -> str:
+    return "..".join(map(str, pin)) if isinstance(pin := _as_pin(extent), tuple) else str(pin)
 
 
 def _is_extent(extent: object) -> bool:
@@ -132,8 +185,8 @@ def _is_extent(extent: object) -> bool:
 def _unknown_names(
     graph: GraphProto,
     infos: Mapping[str, ValueInfoProto],
-    shapes: Mapping[str, Shape],
-    dims: Mapping[str, int],
+    shapes: Mapping[str, Sequence[Pin]],
+    dims: Mapping[str, Pin],
     consts: Mapping[str, Any],
 ) -> list[Problem]:
     symbols = dict.fromkeys(
@@ -145,11 +198,13 @@ def _unknown_names(
         if name not in infos
     ]
     for name, extent in dims.items():
+        if is_range(extent):
+            continue
         if name not in symbols:
-            remedy = suggest(str(name), symbols) or "The inputs have no named dimensions: use --shape."
+            remedy = suggest(str(name), symbols) or _USE_SHAPE
             problems.append(BadPin(f"no input has a dimension named {name!r}", "", remedy, DOCS))
         elif not _is_extent(extent):
-            problems.append(BadPin(f"the dimension {name!r} cannot be {extent!r}", "", "Give a whole number.", DOCS))
+            problems.append(BadPin(f"the dimension {name!r} cannot be {extent!r}", "", _PIN_REMEDY, DOCS))
     if len({info.name for info in graph.input}) != len(graph.input):
         problems.append(Problem("two inputs have one name", "", "Rename one.", "docs/models.md#graph-structure"))
     return problems
@@ -170,7 +225,11 @@ def _default_leading(infos: Sequence[ValueInfoProto], symbols: dict[str, int]) -
 
 
 def _bind(
-    info: ValueInfoProto, shapes: Mapping[str, Shape], consts: Mapping[str, Any], symbols: dict[str, int]
+    info: ValueInfoProto,
+    shapes: Mapping[str, Sequence[Pin]],
+    consts: Mapping[str, Any],
+    symbols: dict[str, int],
+    names: SizeNames,
 ) -> Value:
     if not info.type.HasField("tensor_type"):
         kind = (info.type.WhichOneof("value") or "").removesuffix("_type").replace("_", " ")
@@ -179,7 +238,7 @@ def _bind(
     dtype, declared = dtype_of(info.type.tensor_type.elem_type), declared_shape(info)
     array = _frozen(consts[info.name], dtype, declared) if info.name in consts else None
     if array is not None or info.name in shapes:
-        shape = _pinned(declared, shapes[info.name] if array is None else array.shape, symbols)
+        shape = _pinned(info.name, declared, shapes[info.name] if array is None else array.shape, symbols, names)
     else:
         shape = _resolved(info.name, declared, symbols)
     check_shape(shape)
@@ -205,18 +264,32 @@ def _frozen(given: Any, dtype: DType, declared: Declared | None) -> Array:
     return converted
 
 
-def _pinned(declared: Declared | None, given: Shape, symbols: dict[str, int]) -> Shape:
-    if not all(map(_is_extent, given)):
-        raise TilewrightError(f"{list(given)} is not a shape", remedy="Give whole numbers, none of them negative.")
-    shape = tuple(map(int, given))
-    if declared is not None and not fits(declared, shape):
-        what = f"it is given the shape {format_shape(shape)}, but the model declares {format_declared(declared)}"
-        raise TilewrightError(what, remedy=_shape_remedy(declared, shape))
-    # Exporters reuse a name for extents that differ, so a whole shape overrides a name and does not clash with it.
-    for symbol, extent in zip(declared or (), shape, strict=False):
-        if isinstance(symbol, str) and symbol:
-            symbols.setdefault(symbol, extent)
-    return shape
+def _pinned(
+    name: str, declared: Declared | None, given: Sequence[Pin], symbols: dict[str, int], names: SizeNames
+) -> Shape:
+    if not all(_is_extent(pin) or is_range(pin) for pin in given):
+        raise TilewrightError(f"{list(given)} is not a shape", remedy=f"For each axis: {_PIN_REMEDY.lower()}")
+    pins = tuple(map(_as_pin, given))
+    if declared is not None and not fits(declared, pins):
+        what = f"it is given the shape {format_pins(pins)}, but the model declares {format_declared(declared)}"
+        raise TilewrightError(what, remedy=_shape_remedy(declared, tuple(x[1] if is_range(x) else x for x in pins)))  # type: ignore[misc]
+    shape: list[int] = []
+    for axis, pin in enumerate(pins):
+        symbol = str(declared[axis]) if declared and isinstance(declared[axis], str) else ""
+        # Exporters reuse a name for extents that differ, so a whole shape overrides a name and does not clash with it.
+        if not isinstance(pin, tuple):
+            shape.append(int(pin))
+        elif (
+            symbol in symbols
+            and _as_pin(symbols[symbol]) == pin
+            and (symbol in names.ranges or symbols[symbol] not in shape)
+        ):
+            shape.append(symbols[symbol])
+        else:
+            shape.append(size(names.new(symbol if symbol and symbol not in symbols else f"{name}_{axis}", *pin)))
+        if symbol:
+            symbols.setdefault(symbol, shape[-1])
+    return tuple(shape)
 
 
 def _shape_remedy(declared: Declared, shape: Shape) -> str:
@@ -233,11 +306,13 @@ def _resolved(name: str, declared: Declared | None, symbols: Mapping[str, int]) 
     if extents[:1] == [""]:
         extents[0] = 1
     if not (unpinned := [extent for extent in extents if isinstance(extent, str)]):
-        return tuple(map(int, extents))
-    pattern = "x".join("N" if isinstance(extent, str) else str(extent) for extent in extents)
+        return tuple(map(whole, extents))
+    pattern = "x".join("N" if isinstance(extent, str) else _format_pin(extent) for extent in extents)
     flags = f"--shape {shlex.quote(f'{name}={pattern}')}"
     if all(unpinned):
         flags += " or " + " ".join(f"--dim {shlex.quote(f'{symbol}=N')}" for symbol in dict.fromkeys(unpinned))
     what = f"its shape {format_declared(tuple(extents))} has a dimension that is not pinned"
-    remedy = f"Pass {flags}, with the size for N (in Python, an example in `inputs`)."
+    remedy = (
+        f"Pass {flags}, with a size for N, or a range such as 1..512 (in Python, `dims` or an example in `inputs`)."
+    )
     raise TilewrightError([Unpinned(what, "", remedy, symbols=tuple(unpinned))])

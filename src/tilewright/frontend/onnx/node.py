@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from tilewright.core.diagnostics import Problem, TilewrightError
 from tilewright.core.dtypes import Array
+from tilewright.core.sizes import Undecided, sizes_in
 from tilewright.frontend.onnx.operands import Operand
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import OperandError, Value, expect
@@ -91,9 +92,10 @@ class RunTimeShape(Problem):
 class NotConstantError(Exception):
     """A value that decides a shape is known only at run time. The importer names the inputs that it comes from."""
 
-    def __init__(self, value: Value, role: str, causes: Sequence[Problem] = ()) -> None:
+    def __init__(self, value: Value, role: str, causes: Sequence[Problem] = (), dimension: str = "") -> None:
+        """With `dimension`, a range under that name would do as well."""
         super().__init__(role)
-        self.value, self.role, self.causes = value, role, causes
+        self.value, self.role, self.causes, self.dimension = value, role, causes, dimension
 
 
 def unsupported(what: str, remedy: str = "") -> TilewrightError:
@@ -104,6 +106,8 @@ def unsupported(what: str, remedy: str = "") -> TilewrightError:
 
 def known(value: Value, role: str) -> Array:
     """The contents of an operand that decides a shape."""
+    if value.sizes is not None:
+        raise Undecided(*(size.affine for size in sizes_in(tuple(value.sizes.flat))))
     if value.constant is None:
         raise NotConstantError(value, role)
     return value.constant

@@ -8,15 +8,6 @@ from tilewright.graph.nodes import Value
 
 
 @dataclass(frozen=True, slots=True)
-class Counted:
-    """A tensor whose extent along `axis` depends on data. `value` has room for the most, and `count` are valid."""
-
-    value: Value
-    axis: int
-    count: Value
-
-
-@dataclass(frozen=True, slots=True)
 class Widened:
     """A tensor of a type that the graph lacks, such as int4 or bfloat16, held exactly in a wider one."""
 
@@ -51,4 +42,4 @@ class Unknown:
     """The result of a node that was refused. Nodes that read it are checked as far as they can be without it."""
 
 
-Operand = Value | Counted | Widened | Text | TensorList | Nothing | Unknown
+Operand = Value | Widened | Text | TensorList | Nothing | Unknown

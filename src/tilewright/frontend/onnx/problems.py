@@ -10,6 +10,7 @@ import onnx
 from onnx import NodeProto
 
 from tilewright.core.diagnostics import Origin, Problem
+from tilewright.core.sizes import Undecided
 from tilewright.frontend.onnx.limits import MAX_RANK
 from tilewright.frontend.onnx.node import NotConstantError, RunTimeShape
 from tilewright.frontend.onnx.registry import built_in_operators, qualified
@@ -74,6 +75,16 @@ def misfit(what: str, cause: Hashable) -> Problem:
     return Symptom(what, "", remedy, _INVALID_DOCS, cause)
 
 
+def needs_fixed_size(error: Undecided, operator: str) -> Problem:
+    names = [x.label for x in error.symbols]
+    what = f"this use of {operator} needs a fixed extent, and {error}"
+    if any(x.measured for x in error.symbols):
+        remedy = "End the model before this node, or use a mask or a fixed number of results."
+    else:
+        remedy = f"Give {' and '.join(names)} one size, or compile once for each size that you need."
+    return Symptom(what, "", remedy, "docs/sizes.md#limits", (operator, *names))
+
+
 def unsupported_operator(node: NodeProto, opset: int, blamed: Origin | None) -> Problem:
     """`blamed` is the user's node, if this one is only a part of ONNX's definition of it."""
     domain, docs = domain_of(node.domain), "docs/models.md#unsupported-operators"
@@ -119,7 +130,12 @@ def run_time_shape(error: NotConstantError, producers: Mapping[Value, Node], inp
     if sources:
         what += f" from the input{'s' if len(names) > 1 else ''} {', '.join(map(repr, names))}"
     # Anything longer than a list of pads is the model's data, and freezing that would leave nothing to run.
-    if sources and all(value.type.size <= 2 * MAX_RANK for value in sources):
+    if sources and all(value.type.room <= 2 * MAX_RANK for value in sources):
         flags = " ".join(f"--const {shlex.quote(f'{name}=VALUE')}" for name in names)
         remedy = f"Pass {flags}, or export the model with a fixed value there."
+    if error.dimension:
+        flag = shlex.quote(f"{error.dimension}=0..N")
+        what = f"{error.role} depends on data, and the model does not show how large it can be"
+        others = remedy.removeprefix("Pass").partition(", or")[0] if remedy.startswith("Pass") else ""
+        remedy = f"Pass --dim {flag}, with the most that it can be for N{others and f', or freeze it with{others}'}."
     return RunTimeShape(what, "", remedy, "docs/models.md#shapes-that-depend-on-values", names)

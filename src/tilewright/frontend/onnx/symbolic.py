@@ -12,19 +12,17 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tilewright.core.affine import Affine, affine, var
+from tilewright.core.affine import Affine, Symbol, affine, var
 from tilewright.core.dtypes import Array, DType
-from tilewright.core.scalar import Apply, Cast, Const, Expr, Operand
+from tilewright.core.scalar import Apply, Cast, Const, Expr, Operand, Select
+from tilewright.core.sizes import Size, is_fixed, size, sizes_in, surely
 from tilewright.frontend.onnx.limits import MAX_RANK, BoundedBuilder
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value
-from tilewright.graph.ops.control import Repeat
-from tilewright.graph.ops.detection import SuppressBoxes
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.index_maps import Broadcast, Concat, Reshape, Slice, Transpose
 from tilewright.graph.ops.indexing import Check
 from tilewright.graph.ops.reductions import Reduce
-from tilewright.graph.ops.selection import Compact
 
 _DEPTH = 32
 """How many nodes back to look."""
@@ -43,7 +41,7 @@ _ANY = -(2**63), 2**63 - 1
 
 
 def is_short_list(value: Value) -> bool:
-    return value.dtype in (DType.I32, DType.I64) and value.type.size <= 2 * MAX_RANK
+    return value.dtype in (DType.I32, DType.I64) and is_fixed(value.shape) and value.type.size <= 2 * MAX_RANK
 
 
 def entries(b: Builder, value: Value, depth: int = _DEPTH) -> list[Affine]:
@@ -53,11 +51,11 @@ def entries(b: Builder, value: Value, depth: int = _DEPTH) -> list[Affine]:
 
     def traced(value: Value, depth: int) -> list[Affine] | None:
         node = producers.get(value)
-        if value.constant is not None:
-            return [affine(int(number)) for number in value.constant.flat]
+        if value.known is not None:
+            return [affine(number) for number in value.known.flat]
         if node and depth and isinstance(node.op, Check):
             return list(array(node.inputs[0], depth - 1).flat)
-        if node is None or depth == 0 or not all(map(is_short_list, node.inputs)):
+        if node is None or depth == 0 or not all(map(is_short_list, node.inputs)) or any(sizes_in(node.op)):
             return None
         if isinstance(node.op, _MOVES):
             return list(np.asarray(node.op.evaluate(*(array(x, depth - 1) for x in node.inputs))[0]).flat)
@@ -95,14 +93,18 @@ def _linear(expr: Expr, operands: tuple[Affine, ...]) -> Affine | None:
     return None
 
 
-def constant_entries(b: Builder, value: Value) -> Array | None:
-    """The contents, if the elements that are only known at run time have all been sliced or cancelled away."""
+def known_entry(entry: Affine) -> int | None:
+    """The number or the run-time size, unless it depends on data."""
+    return size(entry) if all(isinstance(name, Symbol) for name in entry.variables) else None
+
+
+def known_entries(b: Builder, value: Value) -> list[int] | None:
+    """The contents, if the elements that depend on data have all been sliced or cancelled away."""
     if not is_short_list(value):
         return None
-    numbers = [entry.constant for entry in entries(b, value, _QUICK_DEPTH)]
-    if any(number is None or not value.dtype.lowest <= number <= value.dtype.highest for number in numbers):
-        return None
-    return np.array(numbers, value.dtype.numpy).reshape(value.shape)
+    numbers = [number for entry in entries(b, value, _QUICK_DEPTH) if (number := known_entry(entry)) is not None]
+    fit = all(surely(number >= value.dtype.lowest) and surely(number <= value.dtype.highest) for number in numbers)
+    return numbers if fit and len(numbers) == value.type.size else None
 
 
 def bounds(b: Builder, value: Value) -> tuple[Array, Array]:
@@ -114,19 +116,17 @@ def bounds(b: Builder, value: Value) -> tuple[Array, Array]:
 
     @functools.cache
     def of(value: Value, depth: int) -> tuple[Array, Array]:
-        if value.constant is not None:
-            return value.constant.astype(object), value.constant.astype(object)
+        if value.known is not None and value.dtype.is_integer:
+            ends = np.frompyfunc(lambda n: (n.low, n.high) if isinstance(n, Size) else (int(n), int(n)), 1, 2)
+            low, high = (np.asarray(side, object) for side in ends(value.known))
+            return low, high
         node = producers.get(value)
         if node is None or depth == 0:
             return everywhere(value, *_ANY)
-        op, short = node.op, all(map(is_short_list, node.inputs))
+        op, short = node.op, all(map(is_short_list, node.inputs)) and not any(sizes_in(node.op))
         match op:
-            case Compact() | SuppressBoxes() if value is node.outputs[1]:
-                return everywhere(value, 0, node.outputs[0].shape[0])
-            case Repeat(bound=int(most)) if value is node.outputs[0]:
-                return everywhere(value, 0, most)
             case Reduce("add") if is_mask(node.inputs[0]):
-                return everywhere(value, 0, node.inputs[0].type.size // value.type.size)
+                return everywhere(value, 0, node.inputs[0].type.room // value.type.size)
             case Check():
                 return of(node.inputs[0], depth - 1)
             case Reduce("min" | "max" as combiner, axes) if short:
@@ -162,6 +162,9 @@ def _interval(expr: Expr, operands: list[tuple[int, int]]) -> tuple[int, int]:
             low = high = int(number)
         case Cast(inner) if inner.dtype.is_integer:
             low, high = _interval(inner, operands)
+        case Select(_, then, otherwise):
+            lows, highs = zip(_interval(then, operands), _interval(otherwise, operands), strict=True)
+            low, high = min(lows), max(highs)
         case Apply("add" | "sub" | "mul" | "min" | "max" as function, args, dtype) if dtype.is_integer:
             corners = [_EXACT[function](*pair) for pair in itertools.product(*(_interval(x, operands) for x in args))]
             low, high = min(corners), max(corners)

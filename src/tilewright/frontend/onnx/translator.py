@@ -16,12 +16,20 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from tilewright.core.diagnostics import Origin, Problem, TilewrightError, suggest
+from tilewright.core.sizes import Undecided, is_fixed
 from tilewright.frontend.onnx import limits, structure
 from tilewright.frontend.onnx.application import apply_importer, name_results, settled
 from tilewright.frontend.onnx.inputs import declared_shape
 from tilewright.frontend.onnx.node import NotConstantError, OnnxNode, Subgraph
-from tilewright.frontend.onnx.operands import Counted, Operand, TensorList, Text, Unknown, Widened
-from tilewright.frontend.onnx.problems import invalid, located, misfit, run_time_shape, unsupported_operator
+from tilewright.frontend.onnx.operands import Operand, TensorList, Text, Unknown, Widened
+from tilewright.frontend.onnx.problems import (
+    invalid,
+    located,
+    misfit,
+    needs_fixed_size,
+    run_time_shape,
+    unsupported_operator,
+)
 from tilewright.frontend.onnx.registry import Operator, built_in_operators, qualified
 from tilewright.frontend.onnx.schemas import (
     Signature,
@@ -68,7 +76,9 @@ def opsets_of(owner: onnx.ModelProto | FunctionProto) -> dict[str, int]:
 
 
 class Translator:
-    def __init__(self, model: onnx.ModelProto, path: Path | None, custom: Mapping[str, Operator]) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, path: Path | None, custom: Mapping[str, Operator], sizes: limits.SizeNames
+    ) -> None:
         self.path = path
         self.custom = custom
         self.functions: dict[FunctionKey, FunctionProto] = {
@@ -76,7 +86,7 @@ class Translator:
         }
         self.inputs: list[Value] = []
         self.defaults: list[Value] = []
-        self.builder = limits.BoundedBuilder()
+        self.builder = limits.BoundedBuilder(sizes)
         self._visited = self._unrolled = 0
 
     def graph(self, graph: GraphProto, frame: Frame, inputs: Mapping[str, Operand]) -> list[Operand]:
@@ -168,7 +178,7 @@ class Translator:
                 given = {**(signature.defaults if signature else {}), **attributes}
                 decoded = {key: self._decode(value, node, frame) for key, value in given.items()}
                 view = OnnxNode(origin.name, node.op_type, domain, opset, decoded, tuple(node.output), element_types)
-                outputs = apply_importer(entry, builder, view, operands, bool(custom))
+                outputs = apply_importer(entry, builder, view, operands)
             elif function:
                 outputs = self._call(function, node, operands, attributes, replace(frame, prefix=f"{origin.name}/"))
             else:
@@ -177,6 +187,8 @@ class Translator:
         except NotConstantError as error:
             problem = run_time_shape(error, self.builder.producers, self.inputs)
             raise TilewrightError([*error.causes, problem]) from None
+        except Undecided as error:
+            raise TilewrightError([needs_fixed_size(error, name)]) from None
         except (ValueError, IndexError, ArithmeticError, MemoryError) as error:
             # Beside the type rules' own refusals, these come from operands of a rank or a length that makes no sense.
             what = str(error) if isinstance(error, OperandError) else f"its inputs and attributes do not fit ({error})"
@@ -309,7 +321,8 @@ def _type_proto(operand: Operand | None) -> onnx.TypeProto:
         item = onnx.helper.make_tensor_type_proto(_element_type(next(iter(operand.items), None)) or 1, None)
         return onnx.helper.make_sequence_type_proto(item)
     if element_type := _element_type(operand):
-        return onnx.helper.make_tensor_type_proto(element_type, operand.shape if isinstance(operand, Value) else None)
+        shape = [n if is_fixed([n]) else str(n) for n in operand.shape] if isinstance(operand, Value) else None
+        return onnx.helper.make_tensor_type_proto(element_type, shape)
     return onnx.TypeProto()
 
 
@@ -317,8 +330,6 @@ def _element_type(operand: Operand | None) -> int:
     match operand:
         case Value():
             return ELEMENT_TYPES[operand.dtype]
-        case Counted(value):
-            return ELEMENT_TYPES[value.dtype]
         case Widened(_, element_type):
             return element_type
         case Text():

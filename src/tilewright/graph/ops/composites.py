@@ -11,8 +11,8 @@ from tilewright.core.dtypes import Array, DType
 from tilewright.core.scalar import apply, cast, select
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Composite as Composite
-from tilewright.graph.nodes import TensorType, Value, expect
-from tilewright.graph.ops.elementwise import broadcast_shapes
+from tilewright.graph.nodes import TensorType, Value, expect, expect_same
+from tilewright.graph.ops.elementwise import expect_broadcast
 
 
 def _widened(values: Array) -> Array:
@@ -107,13 +107,14 @@ class Attention(Composite):
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         queries, keys, values = (tensor.shape for tensor in inputs[:3])
         expect(min(len(queries), len(keys), len(values)) >= 2, "attention takes matrices")
-        fits = queries[:-2] == keys[:-2] and keys[:-1] == values[:-1] and queries[-1] == keys[-1]
-        expect(fits, f"the queries {inputs[0]}, keys {inputs[1]} and values {inputs[2]} do not fit together")
+        mismatch = f"the queries {inputs[0]}, keys {inputs[1]} and values {inputs[2]} do not fit together"
+        expect_same((*queries[:-2], *values[-2:-1], queries[-1]), keys, mismatch)
+        expect_same(keys[:-1], values[:-1], mismatch)
         expect(
             len({tensor.dtype for tensor in inputs}) == 1 and inputs[0].dtype.is_float, "attention takes one float type"
         )
         scores = (*queries[:-1], keys[-2])
-        expect(broadcast_shapes([scores, *(x.shape for x in inputs[3:])]) == scores, "the bias does not fit the scores")
+        expect_broadcast((x.shape for x in inputs[3:]), scores, "the bias does not fit the scores")
         return (TensorType(inputs[0].dtype, (*queries[:-1], values[-1])),)
 
     def evaluate(self, *inputs: Array) -> tuple[Array, ...]:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tilewright.core.dtypes import Array, DType
+from tilewright.core.sizes import at_sizes, typical
 from tilewright.graph.evaluator import evaluate
-from tilewright.graph.nodes import Graph, Operation, TensorType, Value, expect
+from tilewright.graph.nodes import Graph, Node, Operation, TensorType, Value, expect
+from tilewright.graph.ops.sizes import actual_sizes
 
 FLAG = TensorType(DType.BOOL, ())
 COUNTER = TensorType(DType.I64, ())
@@ -19,8 +21,9 @@ def _types(values: tuple[Value, ...]) -> tuple[TensorType, ...]:
     return tuple(value.type for value in values)
 
 
-def count_macs(graph: Graph) -> int:
-    return sum(node.op.macs(*_types(node.inputs)) for node in graph.nodes)
+def count_macs(nodes: Iterable[Node]) -> int:
+    """At the typical sizes."""
+    return sum(typical(node.op.macs(*_types(node.inputs))) for node in nodes)
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Branch(Control):
         return tuple(evaluate(self.then if inputs[0] else self.otherwise, inputs[1:]))
 
     def macs(self, *inputs: TensorType) -> int:
-        return max(map(count_macs, self.bodies()))
+        return max(count_macs(body.nodes) for body in self.bodies())
 
     def bodies(self) -> tuple[Graph, ...]:
         return self.then, self.otherwise
@@ -91,9 +94,10 @@ class Repeat(Control):
 
     def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
         flag, state, invariant = inputs[0], inputs[1 : 1 + self.carried], inputs[1 + self.carried :]
-        stacks = [np.zeros((self.bound or 0, *x.shape), x.dtype.numpy) for x in self.body.outputs[1 + self.carried :]]
+        rows, sizes = self.body.outputs[1 + self.carried :], actual_sizes.get({})
+        stacks = [np.zeros((self.bound or 0, *at_sizes(x.shape, sizes)), x.dtype.numpy) for x in rows]
         count = 0
-        while flag and count != self.bound:
+        while flag and (self.bound is None or count < self.bound):
             flag, *results = evaluate(self.body, [np.array(count, np.int64), *state, *invariant])
             state = tuple(results[: self.carried])
             for stack, row in zip(stacks, results[self.carried :], strict=True):
@@ -102,7 +106,7 @@ class Repeat(Control):
         return np.array(count, np.int64), *state, *stacks
 
     def macs(self, *inputs: TensorType) -> int:
-        return count_macs(self.body) * (1 if self.bound is None else self.bound)
+        return count_macs(self.body.nodes) * (1 if self.bound is None else self.bound)
 
     def bodies(self) -> tuple[Graph, ...]:
         return (self.body,)

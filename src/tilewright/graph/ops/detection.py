@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.core.dtypes import Array, DType
-from tilewright.graph.nodes import TensorType, expect
+from tilewright.graph.nodes import TensorType, expect, expect_same
 from tilewright.graph.ops.routines import LibraryOperation, RoutineCall
 
 
@@ -25,9 +25,8 @@ class SuppressBoxes(LibraryOperation):
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         corners, scores = inputs[0].shape, inputs[1].shape
-        expect(
-            len(scores) == 3 and corners == (scores[0], scores[2], 4), "the boxes and the scores do not fit together"
-        )
+        expect(len(scores) == 3, "the scores must have the shape [batch, classes, boxes]")
+        expect_same(corners, (scores[0], scores[2], 4), "the boxes and the scores do not fit together")
         types = [tensor.dtype for tensor in inputs]
         expect(types == [DType.F32, DType.F32, DType.I64, DType.F32, DType.F32], "boxes and scores must be float32")
         return TensorType(DType.I64, (scores[0] * scores[1] * self.most, 3)), TensorType(DType.I64, ())

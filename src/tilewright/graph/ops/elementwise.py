@@ -11,17 +11,31 @@ from tilewright.core import scalar
 from tilewright.core.affine import Affine, affine
 from tilewright.core.dtypes import Array, Shape, format_shape
 from tilewright.core.scalar import Expr, Load, Operand
-from tilewright.graph.nodes import Formulaic, OperandError, TensorType, expect
+from tilewright.core.sizes import Size, same
+from tilewright.graph.nodes import Formulaic, TensorType, expect, expect_same
 from tilewright.tree.formula import Formula, axes_for, subscripts
 from tilewright.tree.nodes import Buffer
 
 
 def broadcast_shapes(shapes: Iterable[Shape]) -> Shape:
     listed = list(shapes)
-    try:
-        return tuple(np.broadcast_shapes(*listed))
-    except ValueError:
-        raise OperandError(f"the shapes {' and '.join(map(format_shape, listed))} do not broadcast") from None
+    result = [1] * max(map(len, listed), default=0)
+    for shape in listed:
+        for axis, extent in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = extent
+            elif extent not in (1, result[axis]):
+                # A run-time size is not stretched when it happens to be 1, so it must equal the other extent.
+                expect(
+                    same(extent, result[axis]), f"the shapes {' and '.join(map(format_shape, listed))} do not broadcast"
+                )
+                result[axis] = result[axis] if isinstance(extent, Size) else extent
+    return tuple(result)
+
+
+def expect_broadcast(shapes: Iterable[Shape], shape: Shape, message: str) -> None:
+    """That each of `shapes` broadcasts to `shape`."""
+    expect_same(broadcast_shapes([shape, *shapes]), shape, message)
 
 
 def broadcast_load(buffer: Buffer, index: Sequence[Affine]) -> Load:

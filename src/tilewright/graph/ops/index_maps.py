@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -12,9 +14,10 @@ from tilewright.core.affine import Affine, affine, total
 from tilewright.core.dtypes import Array, Number, Shape, format_shape
 from tilewright.core.intervals import simplify
 from tilewright.core.scalar import Const, Expr, holds, select
-from tilewright.graph.nodes import Formulaic, Procedural, TensorType, expect
-from tilewright.graph.ops.elementwise import broadcast_load, broadcast_shapes
-from tilewright.tree.formula import Formula, axes_for, subscripts
+from tilewright.core.sizes import is_fixed, possibly, same, surely
+from tilewright.graph.nodes import Formulaic, Procedural, TensorType, expect, expect_same
+from tilewright.graph.ops.elementwise import broadcast_load, expect_broadcast
+from tilewright.tree.formula import Formula, axes_for, ranges_of, subscripts
 from tilewright.tree.nodes import Buffer, Node, Scope
 
 Pads = tuple[tuple[int, int], ...]
@@ -32,6 +35,8 @@ def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     """The shortest runs of old and of new axes that hold the same elements, leaving out axes of one."""
     sources = [position for position, extent in enumerate(old) if extent != 1]
     targets = [position for position, extent in enumerate(new) if extent != 1]
+    if not is_fixed(old + new):
+        return _sized_groups(old, new, sources, targets)
     groups = []
     while sources and targets:
         left, right = [sources.pop(0)], [targets.pop(0)]
@@ -41,26 +46,46 @@ def reshape_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     return groups
 
 
+def _sized_groups(old: Shape, new: Shape, sources: list[int], targets: list[int]) -> list[tuple[list[int], list[int]]]:
+    """Runs are cut off at both ends while their products are the same expression. What is left is one run."""
+    for side in (1, -1):
+        lefts = itertools.accumulate((old[p] for p in sources[::side][:-1]), operator.mul)
+        rights = list(itertools.accumulate((new[p] for p in targets[::side][:-1]), operator.mul))
+        for count, product in enumerate(lefts, 1):
+            if product in rights:
+                a, b = side * count, side * (rights.index(product) + 1)
+                return _sized_groups(old, new, sources[:a], targets[:b]) + _sized_groups(
+                    old, new, sources[a:], targets[b:]
+                )
+    return [(sources, targets)] if sources and targets else []
+
+
 @dataclass(frozen=True)
 class Reshape(Formulaic):
     shape: Shape
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
-        fits = math.prod(self.shape) == inputs[0].size and all(extent >= 0 for extent in self.shape)
-        expect(fits, f"{format_shape(inputs[0].shape)} cannot be reshaped to {format_shape(self.shape)}")
+        for fits in (*(extent >= 0 for extent in self.shape), same(math.prod(self.shape), inputs[0].size)):
+            if fits is not True:
+                expect(fits, f"{format_shape(inputs[0].shape)} cannot be reshaped to {format_shape(self.shape)}")
         return (TensorType(inputs[0].dtype, self.shape),)
 
     def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
         return (inputs[0].reshape(self.shape),)
 
+    def is_affine(self, old: Shape) -> bool:
+        """Whether it has a formula, which takes that no run-time size is a stride among the axes that it regroups."""
+        groups = reshape_groups(old, self.shape) if 0 not in old + self.shape else []
+        return all(is_fixed([*(old[p] for p in a[1:]), *(self.shape[p] for p in b[1:])]) for a, b in groups)
+
     def formula(self, inputs: Sequence[Buffer], output: TensorType) -> Formula:
         axes, old = axes_for(self.shape), inputs[0].shape
-        new_index, index = subscripts(axes), [affine(0)] * len(old)
-        ranges = {name: (0, extent - 1) for name, extent in axes}
+        new_index, index, ranges = subscripts(axes), [affine(0)] * len(old), ranges_of(axes)
         for sources, targets in reshape_groups(old, self.shape) if output.size else []:
             flat = total(new_index[p] * math.prod(self.shape[q] for q in targets if q > p) for p in targets)
             for p in sources:
-                index[p] = simplify(flat // math.prod(old[q] for q in sources if q > p) % old[p], ranges)
+                digit = flat // math.prod(old[q] for q in sources if q > p)
+                index[p] = simplify(digit if p == sources[0] else digit % old[p], ranges)
         return Formula.of(axes, inputs[0].at(*index))
 
 
@@ -92,7 +117,8 @@ class Slice(Formulaic):
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         for start, step, count, extent in zip(self.starts, self.steps, self.shape, inputs[0].shape, strict=True):
-            inside = count == 0 or (0 <= start < extent and 0 <= start + step * (count - 1) < extent)
+            ends = (start, start + step * (count - 1)) if surely(count > 0) else ()
+            inside = all(possibly(end >= 0) and possibly(end < extent) for end in ends)
             expect(inside and step != 0, f"the slice leaves {format_shape(inputs[0].shape)}")
         return (TensorType(inputs[0].dtype, self.shape),)
 
@@ -111,8 +137,8 @@ class Broadcast(Formulaic):
     shape: Shape
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
-        fits = broadcast_shapes([inputs[0].shape, self.shape]) == self.shape
-        expect(fits, f"{format_shape(inputs[0].shape)} does not broadcast to {format_shape(self.shape)}")
+        mismatch = f"{format_shape(inputs[0].shape)} does not broadcast to {format_shape(self.shape)}"
+        expect_broadcast([inputs[0].shape], self.shape, mismatch)
         return (TensorType(inputs[0].dtype, self.shape),)
 
     def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
@@ -132,7 +158,8 @@ class Pad(Formulaic):
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         expect(len(self.pads) == len(inputs[0].shape), f"{len(self.pads)} pairs of pads do not fit {inputs[0]}")
-        expect(all(min(pair) >= 0 for pair in self.pads), "a pad is negative")
+        for amount in itertools.chain(*self.pads):
+            expect(amount >= 0, "a pad is negative")
         return (
             TensorType(inputs[0].dtype, tuple(n + sum(p) for n, p in zip(inputs[0].shape, self.pads, strict=True))),
         )
@@ -145,7 +172,7 @@ class Pad(Formulaic):
         if 0 in inputs[0].shape:
             return Formula.of(axes, Const(self.value, output.dtype))
         index = [i - before for i, (before, _) in zip(subscripts(axes), self.pads, strict=True)]
-        return Formula.of(axes, padded_load(inputs[0], index, [(a > 0, b > 0) for a, b in self.pads], self.value))
+        return Formula.of(axes, padded_load(inputs[0], index, [(a != 0, b != 0) for a, b in self.pads], self.value))
 
 
 @dataclass(frozen=True)
@@ -154,10 +181,13 @@ class Concat(Procedural):
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         expect(all(0 <= self.axis < len(x.shape) for x in inputs), f"an input has no axis {self.axis}")
-        others = {(x.dtype, x.shape[: self.axis], x.shape[self.axis + 1 :]) for x in inputs}
-        expect(len(others) == 1, f"{' and '.join(map(str, inputs))} cannot be joined along axis {self.axis}")
-        ((dtype, before, after),) = others
-        return (TensorType(dtype, (*before, sum(x.shape[self.axis] for x in inputs), *after)),)
+        first, *others = dict.fromkeys((x.dtype, x.shape[: self.axis] + x.shape[self.axis + 1 :]) for x in inputs)
+        for dtype, shape in others:
+            mismatch = f"{' and '.join(map(str, inputs))} cannot be joined along axis {self.axis}"
+            expect(dtype is first[0], mismatch)
+            expect_same(shape, first[1], mismatch)
+        joined = sum(x.shape[self.axis] for x in inputs)
+        return (TensorType(first[0], (*first[1][: self.axis], joined, *first[1][self.axis :])),)
 
     def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
         return (np.concatenate(inputs, self.axis),)
@@ -168,7 +198,7 @@ class Concat(Procedural):
         for buffer in inputs:
             axes = axes_for(buffer.shape)
             target = tuple(i + start if p == self.axis else i for p, i in enumerate(subscripts(axes)))
-            if math.prod(buffer.shape):
+            if 0 not in buffer.shape:
                 copies.append(replace(Formula.of(axes, buffer.at(*subscripts(axes))), indices=target))
             start += buffer.shape[self.axis]
         return copies

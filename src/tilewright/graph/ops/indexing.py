@@ -16,7 +16,7 @@ from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Array, DType, Shape
 from tilewright.core.scalar import Load
 from tilewright.graph.nodes import Formulaic, Procedural, TensorType, expect
-from tilewright.graph.ops.elementwise import broadcast_load, broadcast_shapes
+from tilewright.graph.ops.elementwise import broadcast_load, expect_broadcast
 from tilewright.graph.ops.reductions import COMBINERS
 from tilewright.tree.formula import Formula, axes_for, loops_over, subscripts
 from tilewright.tree.nodes import Assign, Buffer, Node, Require, Scope, nest
@@ -27,9 +27,9 @@ AxisSources = tuple[int | None, ...]
 def _check(axes: AxisSources, shape: Shape, data: TensorType, indices: Sequence[TensorType]) -> None:
     expect(len(axes) == len(data.shape) and axes.count(None) == len(indices), f"the subscripts do not fit {data}")
     expect(all(index.dtype.is_integer for index in indices), "indices must be integers")
-    expect(broadcast_shapes([shape, *(x.shape for x in indices)]) == shape, f"the indices do not fit {list(shape)}")
-    inside = all(axis is None or shape[axis] <= extent for axis, extent in zip(axes, data.shape, strict=True))
-    expect(inside, f"{list(shape)} reaches beyond {data}")
+    expect_broadcast((x.shape for x in indices), shape, f"the indices do not fit {list(shape)}")
+    for axis, extent in zip(axes, data.shape, strict=True):
+        expect(axis is None or shape[axis] <= extent, f"{list(shape)} reaches beyond {data}")
 
 
 def _numpy_subscripts(axes: AxisSources, shape: Shape, indices: Sequence[Array]) -> tuple[Array, ...]:

@@ -11,6 +11,7 @@ import numpy as np
 from tilewright.core.affine import affine, var
 from tilewright.core.dtypes import Array, DType
 from tilewright.core.scalar import cast
+from tilewright.core.sizes import same
 from tilewright.graph.nodes import Formulaic, Procedural, TensorType, expect
 from tilewright.tree.formula import Formula, Reduction, axes_for, identity, loops_over, subscripts
 from tilewright.tree.nodes import REGISTERS, Assign, Buffer, Node, Scope, nest
@@ -107,7 +108,7 @@ class Contract(Formulaic):
         for labels, shape in zip((self.left, self.right), shapes, strict=True):
             expect(len(labels) == len(shape), f"{labels!r} does not name the {len(shape)} axes of its operand")
             for label, extent in zip(labels, shape, strict=True):
-                agrees = found.setdefault(label, extent) == extent
+                agrees = same(found.setdefault(label, extent), extent)
                 expect(agrees, f"the shapes {list(shapes[0])} and {list(shapes[1])} cannot be multiplied")
         return found
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.core.dtypes import Array, DType
-from tilewright.core.scalar import Const
+from tilewright.core.scalar import number
+from tilewright.core.sizes import whole
 from tilewright.graph.nodes import Procedural, TensorType, expect
 from tilewright.tree.nodes import Buffer, Extern, Node, Routine, Scope
 
@@ -44,7 +45,7 @@ class LibraryOperation(Procedural):
                 array[: result.size] = result.reshape(-1)
 
         reads, writes = (tuple(x.at(*[0] * len(x.shape)) for x in group) for group in (inputs, (*outputs, *scratch)))
-        numbers = tuple(Const(int(number), DType.I32) for number in call.numbers)
+        numbers = tuple(number(whole(extent), DType.I32) for extent in call.numbers)
         routine = Routine(call.symbol, call.header, reference=reference, instructions=round(call.instructions))
         return Scope((Extern(routine, reads, writes, numbers),), scratch)
 

@@ -11,6 +11,7 @@ import numpy as np
 from tilewright.core.affine import var
 from tilewright.core.dtypes import Array, DType
 from tilewright.core.scalar import Const, Position
+from tilewright.core.sizes import typical
 from tilewright.graph.nodes import Procedural, TensorType, expect
 from tilewright.graph.ops.routines import LibraryOperation, RoutineCall
 from tilewright.tree.nodes import Assign, Buffer, Loop, Node, Scope, nest
@@ -29,7 +30,8 @@ class Rank(LibraryOperation):
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         shape = inputs[0].shape
         expect(len(shape) == 3 and inputs[0].dtype not in (DType.F16, DType.BOOL), f"{inputs[0]} cannot be sorted")
-        expect(0 <= self.count <= shape[1], f"{self.count} entries cannot be taken from {shape[1]}")
+        for fits in (self.count >= 0, self.count <= shape[1]):
+            expect(fits, f"{self.count} entries cannot be taken from {shape[1]}")
         return (TensorType(DType.I64, (shape[0], self.count)),)
 
     def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
@@ -43,7 +45,7 @@ class Rank(LibraryOperation):
 
     def call(self, *inputs: TensorType) -> RoutineCall:
         symbol = "tw::rank_descending" if self.descending else "tw::rank_ascending"
-        (lists, items, _), count = inputs[0].shape, max(self.count, 1)
+        (lists, items, _), count = map(typical, inputs[0].shape), max(typical(self.count), 1)
         # An item that enters the heap sinks through it, and each comparison is a branch on data.
         entering = count * (1 + math.log(max(items / count, 1)))
         instructions = lists * (16 * items + 120 * entering * math.log2(count + 1))

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
 from tilewright.core.affine import Affine, affine, var
 from tilewright.core.dtypes import Array, DType, Number, Shape, format_shape
 from tilewright.core.scalar import Expr, cast
+from tilewright.core.sizes import possibly
 from tilewright.graph.nodes import Formulaic, TensorType, expect
 from tilewright.graph.ops.index_maps import Pads, padded_load
 from tilewright.graph.ops.reductions import COMBINERS, product_type, sum_of_products
@@ -28,6 +30,7 @@ def _named(letters: str, extents: Shape) -> Axes:
 class Window:
     """How a kernel slides over the spatial axes."""
 
+    holds_sizes: ClassVar[bool] = True
     kernel: Shape
     strides: Shape
     dilations: Shape
@@ -41,9 +44,10 @@ class Window:
         ranks = {len(shape) - 2, len(self.kernel), len(self.strides), len(self.dilations), len(self.pads)}
         expect(len(ranks) == 1 and len(shape) > 2, f"the kernel, strides or pads do not fit {format_shape(shape)}")
         expect(min(self.kernel + self.strides + self.dilations) > 0, "kernel, strides and dilations must be positive")
-        expect(all(min(pair) >= 0 for pair in self.pads), "a pad is negative")
+        expect(all(possibly(amount >= 0) for pair in self.pads for amount in pair), "a pad is negative")
         room = [n + sum(pad) - reach for n, pad, reach in zip(shape[2:], self.pads, self.reach(), strict=True)]
-        expect(min(room) >= 0, f"a {format_shape(self.reach())} window is larger than {format_shape(shape[2:])}")
+        for spare in room:
+            expect(spare >= 0, f"a {format_shape(self.reach())} window is larger than {format_shape(shape[2:])}")
         return tuple(n // stride + 1 for n, stride in zip(room, self.strides, strict=True))
 
     def patches(self, values: Array, fill: Number) -> Array:
@@ -61,7 +65,8 @@ class Window:
         for p, ((position, count), (tap, _)) in enumerate(zip(*self.axes(buffer.shape), strict=True)):
             before = self.pads[p][0]
             index.append(var(position) * self.strides[p] + var(tap) * self.dilations[p] - before)
-            edges.append((before > 0, (count - 1) * self.strides[p] + self.reach()[p] - before > buffer.shape[2 + p]))
+            end = (count - 1) * self.strides[p] + self.reach()[p] - before
+            edges.append((before != 0, possibly(end > buffer.shape[2 + p])))
         return padded_load(buffer, index, edges, fill)
 
     def __str__(self) -> str:

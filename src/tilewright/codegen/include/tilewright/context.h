@@ -7,6 +7,7 @@
 
 /* What a run returns. From TW_FAILED_CHECK on, the model's header lists the meanings. */
 enum {
+  TW_BAD_SIZE = -2,      /* a run-time size is outside its range, or the sizes do not fit together */
   TW_WRONG_WEIGHTS = -1, /* the program was built with the weights file of another compile */
   TW_OK = 0,
   TW_BAD_ARGUMENT = 1, /* a null pointer, misaligned memory, or an output that overlaps another tensor */

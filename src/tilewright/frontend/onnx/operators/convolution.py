@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tilewright.core.dtypes import Shape, format_shape
+from tilewright.core.sizes import larger
 from tilewright.frontend.onnx.limits import check_size
 from tilewright.frontend.onnx.node import OnnxNode, along
 from tilewright.frontend.onnx.registry import operator
@@ -38,7 +39,9 @@ def window_of(node: OnnxNode, shape: Shape, kernel: Shape) -> Window:
     window, mode = written_window(node, kernel), auto_pad(node)
     if mode != "NOTSET":
         axes = zip(shape[2:], window.strides, window.reach(), strict=True)
-        totals = [0 if mode == "VALID" else max((-(-n // step) - 1) * step + reach - n, 0) for n, step, reach in axes]
+        totals = [
+            0 if mode == "VALID" else larger((-(-n // step) - 1) * step + reach - n, 0) for n, step, reach in axes
+        ]
         window = Window(kernel, window.strides, window.dilations, halved(totals, mode == "SAME_UPPER"))
     check_size([*shape[:2], *(n + sum(pad) for n, pad in zip(shape[2:], window.pads, strict=True))])
     return window

@@ -6,9 +6,10 @@ import math
 
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import apply
+from tilewright.core.sizes import smaller
+from tilewright.frontend.onnx.measuring import trimmed
 from tilewright.frontend.onnx.node import OnnxNode, single
-from tilewright.frontend.onnx.operands import Counted
-from tilewright.frontend.onnx.operators.selection import COUNTED_NOTE, trimmed
+from tilewright.frontend.onnx.operators.selection import COUNTED_NOTE
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
@@ -28,7 +29,7 @@ def non_max_suppression(
     most: Value | None = None,
     overlap: Value | None = None,
     least_score: Value | None = None,
-) -> Value | Counted:
+) -> Value:
     expect(boxes.rank == 3 and boxes.shape[2] == 4, "the boxes must have the shape [batch, boxes, 4]")
     first, second = b.slice(boxes, 2, 0, 2), b.slice(boxes, 2, 2, 4)
     if node.flag("center_point_box"):
@@ -46,11 +47,11 @@ def non_max_suppression(
             (least_score, -math.inf, DType.F32),
         )
     ]
-    bound = boxes.shape[1] if limits[0].constant is None else min(max(int(limits[0].constant), 0), boxes.shape[1])
+    bound = boxes.shape[1] if limits[0].constant is None else smaller(max(int(limits[0].constant), 0), boxes.shape[1])
     if bound == 0 or scores.type.size == 0:
         return b.broadcast(b.constant(0, DType.I64), (0, 3))
     rows, count = b.add_many(SuppressBoxes(bound), b.concat(ends, 2), scores, *limits)
-    return trimmed(b, rows, 0, count)
+    return trimmed(b, rows, 0, count, node.outputs[0])
 
 
 @operator("RoiAlign", note=f"A region is at most {_WIDEST_REGION:,} pixels wide and high.")

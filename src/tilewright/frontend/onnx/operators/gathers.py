@@ -6,11 +6,13 @@ import numpy as np
 
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Expr, apply, cast, select
-from tilewright.frontend.onnx.node import OnnxNode, along, known_integer, normal_axis, single
+from tilewright.core.sizes import is_fixed, possibly, surely, whole
+from tilewright.frontend.onnx.measuring import one_extent
+from tilewright.frontend.onnx.node import OnnxNode, along, normal_axis, single
 from tilewright.frontend.onnx.operators.generators import positions
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Value, expect
+from tilewright.graph.nodes import Value, expect, expect_same
 from tilewright.graph.ops.indexing import AxisSources, Check, Gather, Scatter
 
 _COMBINERS = {"none": "", "add": "add", "mul": "mul", "max": "max", "min": "min", "mean": "mean"}
@@ -18,7 +20,17 @@ _COMBINERS = {"none": "", "add": "add", "mul": "mul", "max": "max", "min": "min"
 
 def take(b: Builder, data: Value, indices: Value, axis: int) -> Value:
     """As `numpy.take`, with the indices checked. Evenly spaced constant indices are a slice."""
-    checked = b.checked_indices(indices, data.shape[axis])
+    extent = data.shape[axis]
+    if not is_fixed([extent]) and indices.known is not None and indices.type.size == 1:
+        index = whole(indices.known.item())
+        if surely(index < 0) or surely(index >= 0):
+            place = index + extent if index < 0 else index
+            for fits in (place >= 0, place < extent):
+                expect(fits, f"the index {index} is outside an axis of {extent}")
+            return b.reshape(
+                b.part(data, axis, place, 1), (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :])
+            )
+    checked = b.checked_indices(indices, extent)
     if checked.constant is not None and checked.type.size:
         flat = checked.constant.reshape(-1)
         step = int(flat[1] - flat[0]) if flat.size > 1 else 1
@@ -63,7 +75,7 @@ def _coordinates(
 @operator("GatherND")
 def gather_nd(b: Builder, node: OnnxNode, data: Value, indices: Value) -> Value:
     batch = node.integer("batch_dims", 0)
-    expect(data.shape[:batch] == indices.shape[:batch], "the data and the indices differ in their batch axes")
+    expect_same(data.shape[:batch], indices.shape[:batch], "the data and the indices differ in their batch axes")
     axes, shape, columns = _coordinates(b, data, indices, batch)
     return b.add(Gather(axes, shape), data, *columns)
 
@@ -87,14 +99,15 @@ def _scatter(b: Builder, node: OnnxNode, axes: AxisSources, data: Value, updates
 @operator("ScatterElements", "Scatter")
 def scatter_elements(b: Builder, node: OnnxNode, data: Value, indices: Value, updates: Value) -> Value:
     axis = node.axis(data.rank)
-    expect(indices.shape == updates.shape and indices.rank == data.rank, "the indices and updates do not fit the data")
+    expect(indices.rank == data.rank, "the indices do not fit the data")
+    expect_same(indices.shape, updates.shape, "the indices and updates differ in shape")
     return _scatter(b, node, all_but(axis, data.rank), data, updates, b.checked_indices(indices, data.shape[axis]))
 
 
 @operator("ScatterND")
 def scatter_nd(b: Builder, node: OnnxNode, data: Value, indices: Value, updates: Value) -> Value:
     axes, shape, columns = _coordinates(b, data, indices, 0)
-    expect(updates.shape == shape, f"the updates must have the shape {list(shape)}")
+    expect_same(updates.shape, shape, f"the updates must have the shape {list(shape)}")
     return _scatter(b, node, axes, data, updates, *columns)
 
 
@@ -112,8 +125,8 @@ def tensor_scatter(b: Builder, node: OnnxNode, cache: Value, update: Value, star
 
 @operator("OneHot")
 def one_hot(b: Builder, node: OnnxNode, indices: Value, depth: Value, values: Value) -> Value:
-    axis, count = node.axis(indices.rank + 1), known_integer(depth, "the depth")
-    expect(values.shape == (2,) and count >= 0, "it takes two values and a depth that is not negative")
+    axis, count = node.axis(indices.rank + 1), one_extent(b, depth, "the depth")
+    expect(values.shape == (2,) and possibly(count >= 0), "it takes two values and a depth that is not negative")
 
     def chosen(index: Expr, position: Expr, off: Expr, on: Expr) -> Expr:
         index = cast(index, DType.I64)
@@ -141,7 +154,7 @@ def reverse_prefixes(b: Builder, x: Value, lengths: Value, time_axis: int, batch
 
 
 def checked_lengths(b: Builder, lengths: Value, batch: int, steps: int) -> Value:
-    expect(lengths.shape == (batch,), f"there must be {batch} sequence lengths")
+    expect_same(lengths.shape, (batch,), f"there must be {batch} sequence lengths")
     valid = b.map(lambda n: (n >= 0) & (n <= steps), lengths)
     return b.add(Check(f"a sequence length is outside the range 0 to {steps}"), lengths, valid)
 

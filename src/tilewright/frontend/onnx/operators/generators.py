@@ -8,19 +8,22 @@ import numpy as np
 
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import apply, cast
+from tilewright.core.sizes import larger
 from tilewright.frontend.onnx.limits import check_shape, check_table
-from tilewright.frontend.onnx.node import OnnxNode, along, known, known_integers, single
+from tilewright.frontend.onnx.measuring import extents, measure
+from tilewright.frontend.onnx.node import OnnxNode, known, single
 from tilewright.frontend.onnx.operands import Operand, Text, Widened
 from tilewright.frontend.onnx.registry import operator
 from tilewright.frontend.onnx.tensors import dtype_of, text_constant, unsupported_type
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
+from tilewright.graph.ops.indexing import Check
 
 
 def positions(b: Builder, extent: int, axis: int = 0, rank: int = 1, dtype: DType = DType.I64) -> Value:
     """0, 1, 2, ... along `axis` of a tensor with `rank` axes."""
     check_table(extent)
-    return along(b, b.constant(np.arange(extent), dtype, "positions"), axis, rank)
+    return b.positions(extent, axis, rank, dtype)
 
 
 @operator("Constant")
@@ -37,7 +40,7 @@ def constant(b: Builder, node: OnnxNode) -> Operand:
 
 @operator("ConstantOfShape")
 def constant_of_shape(b: Builder, node: OnnxNode, shape: Value) -> Value:
-    wanted, fill = known_integers(shape, "the shape"), node.attributes.get("value") or b.constant(0, DType.F32)
+    wanted, fill = extents(b, shape, "the shape"), node.attributes.get("value") or b.constant(0, DType.F32)
     check_shape(wanted)
     if isinstance(fill, Widened):
         raise unsupported_type(fill.element_type)
@@ -45,9 +48,29 @@ def constant_of_shape(b: Builder, node: OnnxNode, shape: Value) -> Value:
     return b.broadcast(single(b, fill, "the value"), wanted)
 
 
+def _run_time_range(b: Builder, node: OnnxNode, start: Value, limit: Value, delta: Value) -> Value:
+    if start.dtype.is_float:
+        steps = b.map(lambda a, z, step: cast(apply("ceil", (z - a) / step), DType.I64), start, limit, delta)
+        count = measure(b, steps, node.outputs[0], role="the length of the range")
+    elif delta.constant is not None and delta.constant != 0:
+        from_zero = start.constant is not None and start.constant == 0
+        span = limit if from_zero else b.apply("sub", limit, start)
+        name = limit.name if from_zero else node.outputs[0]
+        count = -(-measure(b, span, name, role="the length of the range") // int(delta.constant))
+    else:
+        delta = b.add(Check("the step of a range is 0"), delta, b.map(lambda step: apply("ne", step, 0), delta))
+        steps = b.map(lambda a, z, step: -apply("floor_div", a - z, step), start, limit, delta)
+        count = measure(b, steps, node.outputs[0], role="the length of the range")
+    index = positions(b, larger(count, 0), dtype=start.dtype)
+    return b.map(lambda i, first, step: first + i * step, index, start, delta)
+
+
 @operator("Range")
 def arange(b: Builder, node: OnnxNode, start: Value, limit: Value, delta: Value) -> Value:
-    first, last, step = (known(single(b, x, "a bound"), "the range").item() for x in (start, limit, delta))
+    ends = [single(b, x, "a bound") for x in (start, limit, delta)]
+    if any(x.constant is None for x in ends):
+        return _run_time_range(b, node, *ends)
+    first, last, step = (known(x, "the range").item() for x in ends)
     expect(step != 0 and math.isfinite((last - first) / step), f"there is no range from {first} to {last} by {step}")
     count = max(math.ceil((last - first) / step), 0) if start.dtype.is_float else max(-((first - last) // step), 0)
     check_table(count)

@@ -9,9 +9,11 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright.core.dtypes import Array, DType, Shape
-from tilewright.core.scalar import Expr, apply, cast, select
+from tilewright.core.scalar import Expr, apply, cast, clamp, select
+from tilewright.core.sizes import larger, possibly, smaller, surely
 from tilewright.frontend.onnx.limits import check_table
-from tilewright.frontend.onnx.node import OnnxNode, known_integers, unsupported
+from tilewright.frontend.onnx.measuring import extents
+from tilewright.frontend.onnx.node import OnnxNode, along, unsupported
 from tilewright.frontend.onnx.operators.convolution import auto_pad, window_of, written_window
 from tilewright.frontend.onnx.operators.generators import positions
 from tilewright.frontend.onnx.operators.reductions import mean_over
@@ -32,9 +34,8 @@ def _windows(node: OnnxNode, x: Value) -> tuple[Window, Window]:
         x.shape[2:], written.pads, written.strides, written.reach(), strict=True
     ):
         last = -(-(before + extent + after - reach) // step)
-        if last * step >= before + extent:  # No window starts past the input.
-            last -= 1
-        pads.append((before, max(last * step + reach - before - extent, 0)))
+        last = larger(smaller(last, (before + extent - 1) // step), last - 1)  # No window starts past the input.
+        pads.append((before, larger(last * step + reach - before - extent, 0)))
     return written, replace(written, pads=tuple(pads))
 
 
@@ -63,18 +64,27 @@ def max_pool(b: Builder, node: OnnxNode, x: Value) -> list[Value]:
     return [largest, _places(b, node, x, window, largest)] if node.wants(1) else [largest]
 
 
+def _cells(b: Builder, window: Window, shape: Shape, axis: int) -> Value:
+    """The coordinate that each tap of each window reads along a spatial axis: `[windows, taps]`."""
+    starts, taps = positions(b, window.output_shape(shape)[axis], 0, 2), positions(b, window.kernel[axis])
+    check_table(starts.shape[0] * window.kernel[axis])
+    step, dilation, before = window.strides[axis], window.dilations[axis], window.pads[axis][0]
+    return b.map(lambda start, tap: start * step + tap * dilation - before, starts, taps)
+
+
 def _places(b: Builder, node: OnnxNode, x: Value, window: Window, largest: Value) -> Value:
     """The flat index of the first cell in each window that holds its largest value."""
     rank, spatial = x.rank - 2, x.shape[2:]
-    coordinates = []
-    for axis, cells in enumerate(window_cells(window, x.shape)):
-        shape = [1] * 2 * rank
+
+    def coordinate(axis: int, extent: int) -> Value:
+        cells, shape = _cells(b, window, x.shape, axis), [1] * 2 * rank
         shape[axis], shape[rank + axis] = cells.shape
         # A tap in the padding reads its nearest neighbour in the window instead.
-        inside = (cells >= 0) & (cells < spatial[axis])
-        low = np.where(inside, cells, spatial[axis] - 1).min(1, keepdims=True)
-        high = np.where(inside, cells, 0).max(1, keepdims=True)
-        coordinates.append(b.constant(np.clip(cells, low, high).reshape(shape), DType.I64))
+        low = b.reduce("min", b.map(lambda i: select((i >= 0) & (i < extent), i, extent - 1), cells), [1])
+        high = b.reduce("max", b.map(lambda i: select((i >= 0) & (i < extent), i, 0), cells), [1])
+        return b.reshape(b.map(clamp, cells, low, high), shape)
+
+    coordinates = list(map(coordinate, range(rank), spatial))
     patches = b.add(Gather((0, 1, *[None] * rank), largest.shape + window.kernel), x, *coordinates)
     plane = math.prod(spatial)
     strides = [math.prod(spatial[axis + 1 :]) for axis in range(rank)]
@@ -98,18 +108,28 @@ def _places(b: Builder, node: OnnxNode, x: Value, window: Window, largest: Value
 @operator("AveragePool", note="Not with dilations, count_include_pad and an overhang from ceil_mode all at once.")
 def average_pool(b: Builder, node: OnnxNode, x: Value) -> Value:
     written, window = _windows(node, x)
-    overhang = any(new[1] > old[1] for old, new in zip(written.pads, window.pads, strict=True))
+    overhang = any(possibly(new[1] > old[1]) for old, new in zip(written.pads, window.pads, strict=True))
     if overhang and node.flag("count_include_pad") and max(window.dilations) > 1:
         what = "count_include_pad with dilated windows that pass the padding, where runtimes disagree on the divisor,"
         raise unsupported(what, "Write the padding out in `pads`, and drop ceil_mode.")
     wide = x.dtype.arithmetic
     totals = _pool(b, b.cast(x, wide), window, "add")
     counted = written.pads if node.flag("count_include_pad") else [(0, 0)] * len(written.pads)
-    divisor = np.ones(())
-    for cells, extent, (before, after) in zip(window_cells(window, x.shape), x.shape[2:], counted, strict=True):
-        counts = ((cells >= -before) & (cells < extent + after)).sum(1)
-        divisor = np.multiply.outer(divisor, counts[:1] if (counts == counts[0]).all() else counts)
-    scale = b.constant(1 / np.maximum(divisor, 1), wide, "window_scale")
+
+    def count(axis: int, before: int, after: int) -> Value:
+        """The cells of each window that are counted, along one axis."""
+        extent, cells = x.shape[2 + axis], _cells(b, window, x.shape, axis)
+        if all(surely(a <= z) for a, z in zip(window.pads[axis], (before, after), strict=True)):
+            return b.constant(window.kernel[axis], DType.I64)
+        counts = b.reduce("add", b.map(lambda i: cast((i >= -before) & (i < extent + after), i.dtype), cells), [1])
+        if counts.constant is not None and len(np.unique(counts.constant)) == 1:
+            return b.constant(counts.constant.flat[0], DType.I64)
+        return along(b, counts, axis, x.rank - 2)
+
+    def reciprocal(*counts: Expr) -> Expr:
+        return cast(1 / cast(apply("max", functools.reduce(Expr.__mul__, counts), 1), DType.F64), wide)
+
+    scale = b.map(reciprocal, *(count(axis, *pair) for axis, pair in enumerate(counted)))
     return b.map(lambda total, scale: cast(total * scale, x.dtype), totals, scale)
 
 
@@ -141,7 +161,7 @@ def max_unpool(b: Builder, node: OnnxNode, x: Value, indices: Value, output_shap
     expect(x.shape == indices.shape and x.rank == len(window.kernel) + 2, "the input, indices and kernel do not fit")
     axes = zip(x.shape[2:], window.strides, window.kernel, window.pads, strict=True)
     natural = (*x.shape[:2], *((n - 1) * step + taps - sum(pad) for n, step, taps, pad in axes))
-    shape = known_integers(output_shape, "the output shape") if output_shape else natural
+    shape = extents(b, output_shape, "the output shape") if output_shape else natural
     size = math.prod(shape)
     zeros = b.broadcast(b.constant(0, x.dtype), [size])
     return b.reshape(b.add(Scatter((None,)), zeros, x, b.checked_indices(indices, size)), shape)

@@ -14,7 +14,7 @@ from tilewright.frontend.onnx.operators.activations import ACTIVATIONS
 from tilewright.frontend.onnx.operators.gathers import checked_lengths, reverse_prefixes
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Value, expect
+from tilewright.graph.nodes import Value, expect, expect_same
 
 _FUNCTIONS: dict[str, Callable[..., Expr]] = {name.lower(): function for name, function in ACTIVATIONS.items()} | {
     "tanh": lambda x: apply("tanh", x),
@@ -148,9 +148,9 @@ def recurrent_layer(
         ("initial_c", memory, (count, batch, size)),
         ("P", peepholes, (count, 3 * size)),
     ):
-        expect(value is None or value.shape == shape, f"{name} must have the shape {list(shape)}")
+        expect_same(value.shape if value else shape, shape, f"{name} must have the shape {list(shape)}")
     lengths = lengths and checked_lengths(b, lengths, batch, steps)
-    if lengths and lengths.constant is not None and (lengths.constant == steps).all():
+    if lengths and lengths.constant is not None and all(n == steps for n in lengths.constant.tolist()):
         lengths = None
     functions, zero, results = _activations(node, defaults * count), b.constant(0, x.dtype), []
     for p, back in enumerate(backward):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Expr, apply, cast, select
+from tilewright.core.sizes import bound, larger
 from tilewright.frontend.onnx.node import OnnxNode, listed, normal_axis, single
 from tilewright.frontend.onnx.operators.generators import positions
 from tilewright.frontend.onnx.registry import operator
@@ -25,7 +26,7 @@ def _real(dtype: DType) -> DType:
 def mean_over(b: Builder, x: Value, axes: Sequence[int]) -> Value:
     count = math.prod(x.shape[axis] for axis in axes)
     if not x.dtype.is_float:
-        return _integer_mean(b, x, axes, max(count, 1))
+        return _integer_mean(b, x, axes, larger(count, 1))
     total = b.reduce("add", b.cast(x, x.dtype.arithmetic), axes)
     return b.map(lambda total: cast(total / count, x.dtype), total)
 
@@ -121,7 +122,7 @@ def softmax(b: Builder, node: OnnxNode, x: Value) -> Value:
     if node.op_type == "Hardmax" and x.type.size:
         indices = positions(b, rows.shape[axis], axis, rows.rank)
         result = b.map(lambda i, j: cast(apply("eq", i, j), x.dtype), place_of_extreme(b, rows, axis, "max"), indices)
-    elif node.op_type == "Softmax" and x.dtype is DType.F16 and rows.shape[axis] <= _LARGEST_HALF:
+    elif node.op_type == "Softmax" and x.dtype is DType.F16 and bound(rows.shape[axis]) <= _LARGEST_HALF:
         # ONNX defines it by steps that each round to float16, and its test data shows that in the last bit.
         powers = b.map(lambda x, peak: apply("exp", x - peak), rows, b.reduce("max", rows, [axis]))
         result = b.apply("div", powers, b.reduce("add", powers, [axis]))
@@ -138,7 +139,7 @@ def cumulative(b: Builder, node: OnnxNode, x: Value, axis: Value) -> Value:
     def running(axis: int) -> Value:
         terms = b.slice(x, axis, None, None, step)
         if node.flag("exclusive") and x.shape[axis]:
-            terms = b.pad(b.slice(terms, axis, 0, -1), [(int(p == axis), 0) for p in range(x.rank)], start)
+            terms = b.part(b.pad(terms, [(int(p == axis), 0) for p in range(x.rank)], start), axis, 0, x.shape[axis])
         return b.slice(b.add(Accumulate(combiner, axis), terms), axis, None, None, step)
 
     axis = single(b, axis, "the axis")

@@ -6,14 +6,17 @@ The tables of sources and weights are built from graph operations, so they fold 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fractions import Fraction
 
 import numpy as np
 
 from tilewright.core.dtypes import DType
-from tilewright.core.scalar import Expr, apply, cast, clamp, select
+from tilewright.core.scalar import Expr, apply, cast, clamp, number, select
+from tilewright.core.sizes import Size, bound, is_fixed, typical
 from tilewright.frontend.onnx.limits import check_shape, check_table
-from tilewright.frontend.onnx.node import OnnxNode, along, known, known_integers, normal_axes
+from tilewright.frontend.onnx.measuring import extents, measure
+from tilewright.frontend.onnx.node import OnnxNode, along, known, normal_axes
 from tilewright.frontend.onnx.operators.gathers import take
 from tilewright.frontend.onnx.operators.generators import positions
 from tilewright.frontend.onnx.registry import operator
@@ -21,6 +24,7 @@ from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
 
 _TRANSFORMS = "half_pixel half_pixel_symmetric pytorch_half_pixel align_corners asymmetric"
+_LARGEST_DENOMINATOR = 1024
 _SEPARATE_TAPS = 4
 """Up to this many taps are each a gather in one sum. More are an axis that is reduced."""
 
@@ -35,6 +39,10 @@ class Stretch:
     numerator: float
     denominator: float
 
+    @property
+    def grows(self) -> bool:
+        return typical(self.new) > typical(self.old)
+
 
 def linear_weight(distance: Expr) -> Expr:
     return apply("max", 1 - apply("abs", distance), 0)
@@ -46,13 +54,33 @@ def cubic_weight(distance: Expr, a: float) -> Expr:
     return select(x <= 1, ((a + 2) * x - (a + 3)) * x * x + 1, select(x < 2, (((x - 5) * x + 8) * x - 4) * a, 0))
 
 
-def _stretches(node: OnnxNode, x: Value, scales: Value | None, sizes: Value | None) -> list[Stretch]:
+def _scale(new: int, old: int) -> tuple[float, float]:
+    """As a numerator and a denominator. They are numbers wherever the scale is the same at all sizes."""
+    if not is_fixed([old]) and is_fixed([factor := new // old]) and factor * old == new != 0:
+        return factor, 1
+    return new or 1, old or 1
+
+
+def _scaled(b: Builder, extent: int, factor: float, name: str) -> int:
+    """The extent times a scale, rounded as in float32."""
+    if not isinstance(extent, Size):
+        return int(np.float32(extent) * np.float32(factor))
+    every = np.arange(max(extent.low, 0), extent.high + 1)
+    results = (every.astype(np.float32) * np.float32(factor)).astype(np.int64)
+    simple = Fraction(factor).limit_denominator(_LARGEST_DENOMINATOR)
+    if np.array_equal(results, every * simple.numerator // simple.denominator):
+        return extent * simple.numerator // simple.denominator
+    product = b.map(lambda n: cast(cast(n, DType.F32) * factor, DType.I64), b.constant(extent))
+    return measure(b, product, name, (int(results[0]), int(results[-1])))
+
+
+def _stretches(b: Builder, node: OnnxNode, x: Value, scales: Value | None, sizes: Value | None) -> list[Stretch]:
     axes = normal_axes(node.integers("axes", range(x.rank)), x.rank)
     old = [x.shape[axis] for axis in axes]
     if sizes and sizes.type.size:
-        new = known_integers(sizes, "the sizes")
+        new = extents(b, sizes, "the sizes")
         expect(len(new) == len(axes) and not (scales and scales.type.size), "it takes a size or a scale for each axis")
-        fractions: list[tuple[float, float]] = [(size or 1, extent or 1) for size, extent in zip(new, old, strict=True)]
+        fractions: list[tuple[float, float]] = list(map(_scale, new, old))
         if choose := node.lookup("keep_aspect_ratio_policy", {"stretch": None, "not_larger": min, "not_smaller": max}):
             fractions = [choose(fractions, key=lambda pair: pair[0] / pair[1])] * len(axes)
             new = tuple(int(extent * fractions[0][0] / fractions[0][1] + 0.5) for extent in old)
@@ -61,13 +89,16 @@ def _stretches(node: OnnxNode, x: Value, scales: Value | None, sizes: Value | No
         expect(factors.shape == (len(axes),), "it takes a size or a scale for each axis")
         expect(bool(((factors > 0) & np.isfinite(factors)).all()), "the scales must be positive")
         fractions = [(float(factor), 1) for factor in factors]
-        new = tuple(int(np.float32(extent) * factor) for extent, factor in zip(old, factors, strict=True))
+        new = tuple(
+            _scaled(b, extent, float(factor), node.outputs[0]) for extent, factor in zip(old, factors, strict=True)
+        )
     return [Stretch(axis, a, z, *fraction) for axis, a, z, fraction in zip(axes, old, new, fractions, strict=True)]
 
 
 def _coordinates(b: Builder, transform: str, stretch: Stretch, region: list[Value]) -> Value:
     """Where each new cell lies on the old axis."""
-    old, new, numerator, denominator = stretch.old, stretch.new, stretch.numerator, stretch.denominator
+    numbers = stretch.old, stretch.new, stretch.numerator, stretch.denominator
+    old, new, numerator, denominator = (number(n, DType.F64) for n in numbers)
 
     def source(i: Expr, *ends: Expr) -> Expr:
         centre = (i + 0.5) * denominator / numerator
@@ -75,34 +106,55 @@ def _coordinates(b: Builder, transform: str, stretch: Stretch, region: list[Valu
             case "asymmetric":
                 return i * denominator / numerator
             case "align_corners":
-                return i * (old - 1) / max(new - 1, 1)
-            case "pytorch_half_pixel" if new == 1:
-                return i
+                return i * (old - 1) / apply("max", new - 1, 1)
+            case "pytorch_half_pixel":
+                return select(new > 1, centre - 0.5, i)
             case "half_pixel_symmetric":
                 return centre + (old - new * denominator / numerator - 1) / 2
             case "tf_half_pixel_for_nn":
                 return centre
             case "tf_crop_and_resize":
                 start, stop = (cast(end, DType.F64) for end in ends)
-                return (start + ((stop - start) * i / (new - 1) if new > 1 else (stop - start) / 2)) * (old - 1)
+                return (start + select(new > 1, (stop - start) * i / (new - 1), (stop - start) / 2)) * (old - 1)
         return centre - 0.5
 
+    index = positions(b, stretch.new, dtype=DType.F64)
     # The scales are float32, and so is the precision that their author had in mind: 3 / 0.6 is 5.
-    return b.map(lambda *x: cast(cast(source(*x), DType.F32), DType.F64), positions(b, new, dtype=DType.F64), *region)
+    return b.map(lambda *x: cast(cast(source(*x), DType.F32), DType.F64), index, *region)
 
 
 def _cell(position: Expr, extent: int) -> Expr:
     return clamp(cast(position, DType.I32), 0, extent - 1)
 
 
-def _nearest(b: Builder, node: OnnxNode, x: Value, stretch: Stretch, at: Value) -> Value:
+def _nearest_cells(b: Builder, node: OnnxNode, stretch: Stretch, at: Value) -> Value:
     modes = {"round_prefer_floor": ("ceil", -0.5), "round_prefer_ceil": ("floor", 0.5), "floor": ("floor", 0.0)}
     function, shift = node.lookup("nearest_mode", modes | {"ceil": ("ceil", 0.0)})
     if node.opset < 11:
-        function, shift = "ceil" if stretch.new < stretch.old else "floor", 0.0
-    cells = b.map(lambda at: _cell(apply(function, at + shift), stretch.old), at)
-    axis, (factor, rest) = stretch.axis, divmod(stretch.new, stretch.old)
-    if rest or cells.constant is None or not np.array_equal(cells.constant, np.arange(stretch.new) // factor):
+        function, shift = "ceil" if stretch.numerator < stretch.denominator else "floor", 0.0
+    return b.map(lambda at: _cell(apply(function, at + shift), stretch.old), at)
+
+
+def _repeats(b: Builder, node: OnnxNode, transform: str, stretch: Stretch) -> int:
+    """How often `nearest` takes each cell, if that is the same for all of them at every size, or else 0."""
+    factor = stretch.new // stretch.old
+    is_whole = is_fixed([factor]) and factor * stretch.old == stretch.new
+    if (
+        not is_whole
+        or transform == "tf_crop_and_resize"
+        or (transform == "align_corners" and not is_fixed([stretch.old]))
+    ):
+        return 0
+    old = bound(stretch.old)
+    longest = replace(stretch, old=old, new=old * factor)
+    cells = _nearest_cells(b, node, longest, _coordinates(b, transform, longest, [])).constant
+    return factor if cells is not None and np.array_equal(cells, np.arange(longest.new) // factor) else 0
+
+
+def _nearest(b: Builder, node: OnnxNode, x: Value, transform: str, stretch: Stretch, at: Value) -> Value:
+    axis, factor = stretch.axis, _repeats(b, node, transform, stretch)
+    if not factor:
+        cells = _nearest_cells(b, node, stretch, at)
         return b.take(x, cells, axis) if cells.constant is None else take(b, x, cells, axis)
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     repeated = b.broadcast(b.reshape(x, (*before, stretch.old, 1, *after)), (*before, stretch.old, factor, *after))
@@ -143,7 +195,7 @@ def resize(b: Builder, node: OnnxNode, x: Value, *operands: Value | None) -> Val
     mode, dtype = node.choice("mode", "nearest", "linear", "cubic", "bilinear"), x.dtype
     choices = *_TRANSFORMS.split(), "tf_half_pixel_for_nn", "tf_crop_and_resize"
     transform = node.choice("coordinate_transformation_mode", *choices) if node.opset >= 11 else "asymmetric"
-    stretches = _stretches(node, x, scales, sizes)
+    stretches = _stretches(b, node, x, scales, sizes)
     shape = tuple(({s.axis: s.new for s in stretches}).get(axis, extent) for axis, extent in enumerate(x.shape))
     check_shape(shape)
     if 0 in shape:
@@ -160,12 +212,14 @@ def resize(b: Builder, node: OnnxNode, x: Value, *operands: Value | None) -> Val
         x = b.cast(x, dtype.arithmetic if dtype.is_float else DType.F32 if dtype.size <= 2 else DType.F64)
     inside = []
     # Gathers along the last axis do not run as vectors, so they are done while the tensor is smallest.
-    for stretch in sorted(stretches, key=lambda s: (s.new > s.old, -s.axis if s.new > s.old else s.axis)):
+    for stretch in sorted(stretches, key=lambda s: (s.grows, -s.axis if s.grows else s.axis)):
+        if stretch.new == stretch.old and stretch.numerator == stretch.denominator and transform in _TRANSFORMS.split():
+            continue
         at = _coordinates(b, transform, stretch, regions.get(stretch.axis, []))
         if at.constant is not None and stretch.new == stretch.old and (at.constant == np.arange(stretch.old)).all():
             continue
         x = (
-            _nearest(b, node, x, stretch, at)
+            _nearest(b, node, x, transform, stretch, at)
             if mode == "nearest"
             else _interpolated(b, node, x, stretch, at, mode == "cubic")
         )

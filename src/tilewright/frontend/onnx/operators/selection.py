@@ -8,8 +8,9 @@ import numpy as np
 
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import apply, cast, select
-from tilewright.frontend.onnx.node import OnnxNode, known_integer
-from tilewright.frontend.onnx.operands import Counted
+from tilewright.core.sizes import smaller
+from tilewright.frontend.onnx.measuring import one_extent, trimmed
+from tilewright.frontend.onnx.node import OnnxNode
 from tilewright.frontend.onnx.operators.gathers import all_but
 from tilewright.frontend.onnx.operators.generators import positions
 from tilewright.frontend.onnx.registry import operator
@@ -19,28 +20,25 @@ from tilewright.graph.ops.indexing import Check, Gather, Scatter
 from tilewright.graph.ops.reductions import Accumulate
 from tilewright.graph.ops.selection import Compact, Rank
 
-COUNTED_NOTE = "The result has room for the most entries, and a count."
-
-
-def trimmed(b: Builder, value: Value, axis: int, count: Value) -> Value | Counted:
-    """The first `count` entries along `axis`: a plain tensor if the count is known at compile time."""
-    return Counted(value, axis, count) if count.constant is None else b.slice(value, axis, 0, int(count.constant))
+COUNTED_NOTE = "The size of the result depends on data."
 
 
 def _keys(b: Builder, x: Value, shape: tuple[int, int, int]) -> Value:
     return b.reshape(b.cast(x, DType.U8 if x.dtype is DType.BOOL else x.dtype.arithmetic), shape)
 
 
-def _true_places(b: Builder, mask: Value) -> tuple[Value, ...]:
+def _true_places(b: Builder, mask: Value, name: str) -> Value:
     if mask.constant is not None:
-        found = np.flatnonzero(mask.constant)
-        return b.constant(found, DType.I64), b.constant(found.size, DType.I64)
-    return b.add_many(Compact(), b.reshape(mask, [mask.type.size]))
+        return b.constant(np.flatnonzero(mask.constant), DType.I64)
+    # Two results of one mask have one size.
+    earlier = (x.outputs for x in reversed(b.nodes) if isinstance(x.op, Compact) and x.inputs == (mask,))
+    places, count = next(earlier, None) or b.add_many(Compact(), b.reshape(mask, [mask.type.size]))
+    return trimmed(b, places, 0, count, name)
 
 
 @operator("TopK")
 def top_k(b: Builder, node: OnnxNode, x: Value, k: Value | None = None) -> list[Value]:
-    axis, count = node.axis(x.rank), known_integer(k, "k") if k else node.integer("k")
+    axis, count = node.axis(x.rank), one_extent(b, k, "k") if k else node.integer("k")
     order = [*(p for p in range(x.rank) if p != axis), axis]
     lists = b.transpose(x, order)
     keys = _keys(b, lists, (math.prod(lists.shape[:-1]), x.shape[axis], 1))
@@ -50,17 +48,17 @@ def top_k(b: Builder, node: OnnxNode, x: Value, k: Value | None = None) -> list[
 
 
 @operator("NonZero", note=COUNTED_NOTE)
-def non_zero(b: Builder, node: OnnxNode, x: Value) -> Value | Counted:
-    places, count = _true_places(b, b.cast(x, DType.BOOL))
+def non_zero(b: Builder, node: OnnxNode, x: Value) -> Value:
+    places = _true_places(b, b.cast(x, DType.BOOL), node.outputs[0])
     if x.rank <= 1:
-        return trimmed(b, b.broadcast(b.reshape(places, (1, *places.shape)), (x.rank, *places.shape)), 1, count)
-    strides = b.constant([[math.prod(x.shape[p + 1 :])] for p in range(x.rank)], DType.I64, "strides")
-    extents = b.constant([[extent] for extent in x.shape], DType.I64, "extents")
-    return trimmed(b, b.map(lambda i, stride, n: apply("fmod", i / stride, n), places, strides, extents), 1, count)
+        return b.broadcast(b.reshape(places, (1, *places.shape)), (x.rank, *places.shape))
+    columns = ([math.prod(x.shape[p + 1 :]) for p in range(x.rank)], x.shape)
+    strides, extents = (b.reshape(b.constant(numbers, DType.I64), (x.rank, 1)) for numbers in columns)
+    return b.map(lambda i, stride, n: apply("fmod", i / stride, n), places, strides, extents)
 
 
 @operator("Compress", note=COUNTED_NOTE)
-def compress(b: Builder, node: OnnxNode, x: Value, condition: Value) -> Value | Counted:
+def compress(b: Builder, node: OnnxNode, x: Value, condition: Value) -> Value:
     expect(condition.rank == 1, "the condition must be a vector")
     x = x if "axis" in node.attributes else b.reshape(x, [x.type.size])
     axis = node.axis(x.rank, 0)
@@ -68,18 +66,17 @@ def compress(b: Builder, node: OnnxNode, x: Value, condition: Value) -> Value | 
     if mask is not condition:
         unset = b.apply("not", b.slice(condition, 0, x.shape[axis], None))
         mask = b.add(Check("the condition selects an entry past the end"), mask, unset)
-    places, count = _true_places(b, mask)
-    return trimmed(b, b.take(x, places, axis), axis, count)
+    return b.take(x, _true_places(b, mask, node.outputs[0]), axis)
 
 
 @operator("Unique", note=COUNTED_NOTE)
-def unique(b: Builder, node: OnnxNode, x: Value) -> list[Value | Counted]:
+def unique(b: Builder, node: OnnxNode, x: Value) -> list[Value]:
     x = x if "axis" in node.attributes else b.reshape(x, [x.type.size])
     axis = node.axis(x.rank, 0)
     extent, zeros = x.shape[axis], b.broadcast(b.constant(0, DType.I64), [x.shape[axis]])
     if extent == 0:
         return [x, zeros, zeros, zeros]
-    expect(x.type.size > 0, "the entries along the axis are empty")
+    expect(x.type.size != 0, "the entries along the axis are empty")
     rows = _keys(
         b, b.transpose(x, [axis, *(p for p in range(x.rank) if p != axis)]), (1, extent, x.type.size // extent)
     )
@@ -91,8 +88,8 @@ def unique(b: Builder, node: OnnxNode, x: Value) -> list[Value | Counted]:
         b.slice(ordered, 1, 1, None),
         b.slice(ordered, 1, 0, -1),
     )
-    starts = b.pad(b.reduce("max", differs, [0, 2], keep=False), [(1, 0)], True)
-    places, count = b.add_many(Compact(), starts)
+    starts = b.pad(b.reduce("max", differs, [0, 2], keep=False), [(smaller(extent, 1), 0)], True)
+    places, count = b.add_many(Compact(), b.part(starts, 0, 0, extent))
     firsts = b.take(order, places, 0)
     groups = b.map(lambda seen: seen - 1, b.add(Accumulate("add", 0), b.cast(starts, DType.I64)))
     if not node.flag("sorted"):
@@ -103,8 +100,8 @@ def unique(b: Builder, node: OnnxNode, x: Value) -> list[Value | Counted]:
         groups = b.take(b.add(Scatter((None,)), zeros, index, by_arrival), groups, 0)
     inverse = b.add(Scatter((None,)), zeros, groups, order)
     sizes = b.add(Scatter((None,), "add"), zeros, b.broadcast(b.constant(1, DType.I64), [extent]), groups)
-    values = trimmed(b, b.take(x, firsts, axis), axis, count)
-    return [values, trimmed(b, firsts, 0, count), inverse, trimmed(b, sizes, 0, count)]
+    firsts = trimmed(b, firsts, 0, count, node.outputs[0])
+    return [b.take(x, firsts, axis), firsts, inverse, b.part(sizes, 0, 0, firsts.shape[0])]
 
 
 @operator("TfIdfVectorizer", note="For integer tokens.")

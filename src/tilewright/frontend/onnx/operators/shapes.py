@@ -6,8 +6,10 @@ import math
 
 from tilewright.core.dtypes import DType, format_shape
 from tilewright.core.scalar import apply
+from tilewright.core.sizes import possibly, same
 from tilewright.frontend.onnx.limits import check_shape
-from tilewright.frontend.onnx.node import OnnxNode, known_integers, listed, normal_axes, single
+from tilewright.frontend.onnx.measuring import extents
+from tilewright.frontend.onnx.node import OnnxNode, listed, normal_axes, single
 from tilewright.frontend.onnx.operands import Operand
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
@@ -48,17 +50,18 @@ def size_of(b: Builder, node: OnnxNode, x: Value) -> Value:
 
 @operator("Reshape")
 def reshape(b: Builder, node: OnnxNode, x: Value, shape: Value) -> Value:
-    wanted = known_integers(shape, "the new shape")
+    wanted = extents(b, shape, "the new shape")
     mismatch = f"{format_shape(x.shape)} cannot be reshaped to {list(wanted)}"
-    extents = list(wanted)
+    new = list(wanted)
     if not node.flag("allowzero"):
         expect(0 not in wanted[x.rank :], mismatch)
-        extents = [extent or x.shape[axis] for axis, extent in enumerate(wanted)]
-    if -1 in extents:
-        rest = -math.prod(extents)
-        expect(extents.count(-1) == 1 and rest > 0 and x.type.size % rest == 0, mismatch)
-        extents[extents.index(-1)] = x.type.size // rest
-    return b.reshape(x, extents)
+        new = [extent or x.shape[axis] for axis, extent in enumerate(wanted)]
+    if -1 in new:
+        rest = -math.prod(new)
+        expect(new.count(-1) == 1 and possibly(rest > 0), mismatch)
+        new[new.index(-1)] = x.type.size // rest
+        expect(same(math.prod(new), x.type.size), mismatch)
+    return b.reshape(x, new)
 
 
 @operator("Flatten")
@@ -70,16 +73,19 @@ def flatten(b: Builder, node: OnnxNode, x: Value) -> Value:
 
 @operator("Squeeze")
 def squeeze(b: Builder, node: OnnxNode, x: Value, axes: Value | None = None) -> Value:
-    dropped = normal_axes(listed(node, "axes", axes) or [p for p, n in enumerate(x.shape) if n == 1], x.rank)
-    expect(all(x.shape[axis] == 1 for axis in dropped), f"the axes {list(dropped)} do not all have an extent of one")
+    # Without axes, a run-time size that can be 1 leaves the rank undecided.
+    dropped = normal_axes(listed(node, "axes", axes) or [p for p, n in enumerate(x.shape) if same(n, 1)], x.rank)
+    for axis in dropped:
+        expect(same(x.shape[axis], 1), f"the axes {list(dropped)} do not all have an extent of one")
+        x = b.part(x, axis, 0, 1)
     return b.reshape(x, (extent for axis, extent in enumerate(x.shape) if axis not in dropped))
 
 
 @operator("Unsqueeze")
 def unsqueeze(b: Builder, node: OnnxNode, x: Value, axes: Value | None = None) -> Value:
     given = listed(node, "axes", axes) or ()
-    added, extents = normal_axes(given, x.rank + len(given)), iter(x.shape)
-    return b.reshape(x, [1 if axis in added else next(extents) for axis in range(x.rank + len(added))])
+    added, kept = normal_axes(given, x.rank + len(given)), iter(x.shape)
+    return b.reshape(x, [1 if axis in added else next(kept) for axis in range(x.rank + len(added))])
 
 
 @operator("Transpose")
@@ -89,15 +95,15 @@ def transpose(b: Builder, node: OnnxNode, x: Value) -> Value:
 
 @operator("Expand")
 def expand(b: Builder, node: OnnxNode, x: Value, shape: Value) -> Value:
-    wanted = known_integers(shape, "the new shape")
+    wanted = extents(b, shape, "the new shape")
     check_shape(wanted)
     return b.broadcast(x, broadcast_shapes([x.shape, wanted]))
 
 
 @operator("Tile")
 def tile(b: Builder, node: OnnxNode, x: Value, repeats: Value) -> Value:
-    counts = known_integers(repeats, "the repeats")
-    expect(len(counts) == x.rank and min(counts, default=0) >= 0, f"the repeats {list(counts)} do not fit")
+    counts = extents(b, repeats, "the repeats")
+    expect(len(counts) == x.rank and all(possibly(n >= 0) for n in counts), f"the repeats {list(counts)} do not fit")
     pairs = list(zip(counts, x.shape, strict=True))
     if all(1 in pair for pair in pairs):
         return b.broadcast(x, map(math.prod, pairs))

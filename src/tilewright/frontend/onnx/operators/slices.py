@@ -4,31 +4,43 @@ from __future__ import annotations
 
 import itertools
 
-import numpy as np
-
 from tilewright.core.dtypes import DType
-from tilewright.core.scalar import select
-from tilewright.frontend.onnx.limits import check_table
-from tilewright.frontend.onnx.node import OnnxNode, known_integers, listed, normal_axes, single
+from tilewright.core.scalar import Expr, apply, clamp, select
+from tilewright.core.sizes import bound, larger, possibly, same, smaller, surely
+from tilewright.frontend.onnx.limits import MAX_ELEMENTS
+from tilewright.frontend.onnx.measuring import listed_extents, measure
+from tilewright.frontend.onnx.node import NotConstantError, OnnxNode, known_integers, listed, normal_axes, single
 from tilewright.frontend.onnx.operators.generators import positions
 from tilewright.frontend.onnx.registry import operator
-from tilewright.frontend.onnx.symbolic import entries, is_short_list
+from tilewright.frontend.onnx.symbolic import bounds, entries, is_short_list, known_entry
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
 from tilewright.graph.ops.index_maps import Slice
 from tilewright.graph.ops.indexing import Check
 
 
-def sliced_range(extent: int, start: int, stop: int, step: int) -> range:
-    """The entries that ONNX's Slice takes. Unlike in Python, a backward slice that starts too low takes entry 0."""
+def _place(b: Builder, end: Value, extent: int, lowest: int, highest: int, name: str) -> int:
+    """Where an end of a slice lies, counted from the start and kept between `lowest` and `highest`."""
+    known = known_entry(entries(b, end)[0])
+    if known is None and 0 <= (limits := [int(side.item()) for side in bounds(b, end)])[0] <= limits[1] <= MAX_ELEMENTS:
+        known = measure(b, end, name)
+    if known is not None and (surely(known < 0) or surely(known >= 0)):
+        return smaller(larger(known + extent if known < 0 else known, lowest), highest)
+    place = b.map(lambda i: clamp(select(i < 0, i + extent, i), lowest, highest), end)
+    return measure(b, place, name, (lowest, bound(highest)))
+
+
+def _sliced(b: Builder, x: Value, axis: int, start: Value, stop: Value, step: int, name: str) -> tuple[int, int]:
+    """The first entry and the length. Unlike in Python, a backward slice that starts too low takes entry 0."""
     expect(step != 0, "a step is 0")
-    start, stop = (bound + extent if bound < 0 else bound for bound in (start, stop))
-    if step > 0:
-        return range(min(max(start, 0), extent), min(max(stop, 0), extent), step)
-    return range(min(max(start, 0), extent - 1), min(max(stop, -1), extent - 1), step)
+    extent = x.shape[axis]
+    highest = extent if step > 0 else extent - 1
+    first = _place(b, start, extent, 0, highest, f"{name}_start")
+    last = _place(b, stop, extent, 0 if step > 0 else -1, highest, name)
+    return first, larger(-((first - last) // step), 0)
 
 
-@operator("Slice", note="Starts that arrive at run time need ends at a fixed distance from them, and steps of 1.")
+@operator("Slice", note="Axes and steps must be known at compile time.")
 def slice_(
     b: Builder,
     node: OnnxNode,
@@ -38,20 +50,27 @@ def slice_(
     axes: Value | None = None,
     steps: Value | None = None,
 ) -> Value:
-    if starts and ends and starts.constant is None and (window := _sliding(b, x, starts, ends, axes, steps)):
+    if starts and ends and starts.known is None and (window := _sliding(b, x, starts, ends, axes, steps)):
         return window
-    firsts, lasts = listed(node, "starts", starts) or (), listed(node, "ends", ends) or ()
-    which = normal_axes(listed(node, "axes", axes) or range(len(firsts)), x.rank)
-    strides = listed(node, "steps", steps) or (1,) * len(firsts)
-    expect(len(firsts) == len(lasts) == len(which) == len(strides), "starts, ends, axes and steps differ in length")
-    whole = [range(extent) for extent in x.shape]
-    taken = list(whole)
-    for axis, first, last, stride in zip(which, firsts, lasts, strides, strict=True):
-        taken[axis] = sliced_range(x.shape[axis], first, last, stride)
-    if taken == whole:
+    firsts, lasts = (
+        b.cast(given or b.constant(node.integers(name, ()), DType.I64), DType.I64)
+        for name, given in (("starts", starts), ("ends", ends))
+    )
+    if not is_short_list(firsts):
+        raise NotConstantError(firsts, "the starts")
+    count = firsts.type.size
+    which = normal_axes(listed(node, "axes", axes) or range(count), x.rank)
+    strides = listed(node, "steps", steps) or (1,) * count
+    fits = firsts.rank <= 1 and count == lasts.type.size == len(which) == len(strides)
+    expect(fits, "starts, ends, axes and steps differ in length")
+    origin, moves, shape = [0] * x.rank, [1] * x.rank, list(x.shape)
+    for p, (axis, stride) in enumerate(zip(which, strides, strict=True)):
+        start, stop = (b.slice(b.reshape(ends, [count]), 0, p, p + 1) for ends in (firsts, lasts))
+        origin[axis], shape[axis] = _sliced(b, x, axis, start, stop, stride, node.outputs[0])
+        moves[axis] = stride if possibly(shape[axis] > 1) else 1
+    if tuple(shape) == x.shape and set(moves) <= {1}:
         return x
-    moves = tuple(part.step if len(part) > 1 else 1 for part in taken)
-    return b.add(Slice(tuple(part.start for part in taken), moves, tuple(map(len, taken))), x)
+    return b.add(Slice(tuple(origin), tuple(moves), tuple(shape)), x)
 
 
 def _sliding(b: Builder, x: Value, starts: Value, ends: Value, axes: Value | None, steps: Value | None) -> Value | None:
@@ -60,11 +79,11 @@ def _sliding(b: Builder, x: Value, starts: Value, ends: Value, axes: Value | Non
         steps and set(known_integers(steps, "the steps")) != {1}
     ):
         return None
-    bounds = list(zip(entries(b, starts), entries(b, ends), strict=True))
-    which = normal_axes(known_integers(axes, "the axes") if axes else range(len(bounds)), x.rank)
+    pairs = list(zip(entries(b, starts), entries(b, ends), strict=True))
+    which = normal_axes(known_integers(axes, "the axes") if axes else range(len(pairs)), x.rank)
     if any(
-        (last - first).constant not in range(1, x.shape[p] + 1)
-        for p, (first, last) in zip(which, bounds, strict=True)
+        (last - first).constant not in range(1, bound(x.shape[p]) + 1)
+        for p, (first, last) in zip(which, pairs, strict=True)
         if first.terms or last.terms
     ):
         return None
@@ -75,7 +94,7 @@ def _sliding(b: Builder, x: Value, starts: Value, ends: Value, axes: Value | Non
         first = b.add(Check(f"a slice of {size} entries reaches outside an axis of {extent}"), start, whole)
         return b.take(x, b.map(lambda i, k: select(i < 0, i + extent, i) + k, first, positions(b, size)), axis)
 
-    for p, (axis, (first, last)) in enumerate(zip(which, bounds, strict=True)):
+    for p, (axis, (first, last)) in enumerate(zip(which, pairs, strict=True)):
         if first.terms:
             x = window(x, axis, b.cast(b.slice(starts, 0, p, p + 1), DType.I64), (last - first).offset)
         else:
@@ -84,16 +103,17 @@ def _sliding(b: Builder, x: Value, starts: Value, ends: Value, axes: Value | Non
 
 
 def split_by(b: Builder, x: Value, axis: int, sizes: tuple[int, ...]) -> list[Value]:
-    fits = sum(sizes) == x.shape[axis] and min(sizes, default=0) >= 0
-    expect(fits, f"the parts {list(sizes)} do not add up to {x.shape[axis]}")
-    return [b.slice(x, axis, *ends) for ends in itertools.pairwise(itertools.accumulate(sizes, initial=0))]
+    for fits in (same(sum(sizes), x.shape[axis]), *(part >= 0 for part in sizes)):
+        expect(fits, f"the parts {list(sizes)} do not add up to {x.shape[axis]}")
+    return [b.part(x, axis, *part) for part in zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)]
 
 
 @operator("Split")
 def split(b: Builder, node: OnnxNode, x: Value, sizes: Value | None = None) -> list[Value]:
     axis, count = node.axis(x.rank), len(node.outputs)
     each = -(-x.shape[axis] // count)
-    parts = listed(node, "split", sizes) or tuple(min(each, max(x.shape[axis] - each * p, 0)) for p in range(count))
+    even = (smaller(each, larger(x.shape[axis] - each * p, 0)) for p in range(count))
+    parts = listed_extents(b, node, "split", sizes) or tuple(even)
     expect(len(parts) == count == node.integer("num_outputs", count), f"it has {count} outputs, not one for each part")
     return split_by(b, x, axis, parts)
 
@@ -114,17 +134,20 @@ def pad(
     fill: Value | None = None,
     axes: Value | None = None,
 ) -> Value:
-    amounts = listed(node, "pads", pads) or ()
+    amounts = listed_extents(b, node, "pads", pads) or ()
     which = normal_axes(known_integers(axes, "the axes") if axes else range(x.rank), x.rank)
     expect(len(amounts) == 2 * len(which), f"{len(amounts)} pads do not fit {len(which)} axes")
     widths = [(0, 0)] * x.rank
     for axis, before, after in zip(which, amounts, amounts[len(which) :], strict=False):
         extent = x.shape[axis]
         expect(extent + before + after >= 0, f"the pads remove more than all of axis {axis}")
-        x = b.slice(x, axis, max(-before, 0), max(extent + min(after, 0), 0))
+        if surely(before >= 0) and surely(after >= 0):
+            widths[axis] = before, after
+            continue
+        x = b.slice(x, axis, larger(-before, 0), larger(extent + smaller(after, 0), 0))
         # A cut that is longer than the axis goes on into the padding at the other end.
         added = extent + before + after - x.shape[axis]
-        widths[axis] = min(max(before, 0), added), added - min(max(before, 0), added)
+        widths[axis] = smaller(larger(before, 0), added), added - smaller(larger(before, 0), added)
     mode = node.choice("mode", "constant", "reflect", "edge", "wrap")
     if mode != "constant":
         for axis, width in enumerate(widths):
@@ -141,11 +164,15 @@ def _extended(b: Builder, x: Value, axis: int, width: tuple[int, int], mode: str
     (before, after), extent = width, x.shape[axis]
     expect(extent > 0, f"axis {axis} is empty, so it cannot be padded in the mode {mode!r}")
     # Copies of slices run as vectors, which a gather does not.
-    if mode == "reflect" and max(width) < extent:
-        backward = b.slice(b.slice(x, axis, extent - 1 - after, extent - 1), axis, None, None, -1)
-        return b.concat([b.slice(x, axis, before, 0, -1), x, backward], axis)
-    if mode == "wrap" and max(width) <= extent:
-        return b.concat([b.slice(x, axis, extent - before, None), x, b.slice(x, axis, 0, after)], axis)
-    check_table(extent + before + after)
-    sources = np.pad(np.arange(extent), width, mode)  # type: ignore[call-overload]
-    return b.take(x, b.constant(sources, DType.I32, "sources"), axis)
+    if mode == "reflect" and all(surely(amount < extent) for amount in width):
+        return b.concat([b.part(x, axis, before, before, -1), x, b.part(x, axis, extent - 2, after, -1)], axis)
+    if mode == "wrap" and all(surely(amount <= extent) for amount in width):
+        return b.concat([b.part(x, axis, extent - before, before), x, b.part(x, axis, 0, after)], axis)
+
+    def source(place: Expr) -> Expr:
+        if mode != "reflect":
+            return clamp(place - before, 0, extent - 1) if mode == "edge" else apply("mod", place - before, extent)
+        turn = apply("mod", place - before, larger(2 * extent - 2, 1))
+        return apply("min", turn, 2 * extent - 2 - turn)
+
+    return b.take(x, b.map(source, positions(b, extent + before + after, dtype=DType.I32)), axis)

@@ -14,11 +14,13 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.core.dtypes import Array, DType, Shape
 from tilewright.core.scalar import select
+from tilewright.core.sizes import larger, smaller, surely
 from tilewright.frontend.onnx.limits import check_node_count, check_shape, check_size, check_table
 from tilewright.frontend.onnx.node import OnnxNode, known_integers
 from tilewright.frontend.onnx.operators.convolution import add_channel_bias, auto_pad, halved, written_window
@@ -31,7 +33,18 @@ from tilewright.graph.ops.quantized import Dequantize
 from tilewright.graph.ops.windows import Conv, Window
 
 
-def _output_range(node: OnnxNode, window: Window, extents: Shape) -> list[range]:
+class Cells(NamedTuple):
+    """A range whose ends may be run-time sizes."""
+
+    start: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+
+def _output_range(node: OnnxNode, window: Window, extents: Shape) -> list[Cells]:
     """For each axis, the cells of the full result that are wanted. They may reach past it."""
     extra = node.integers("output_padding", ()) or (0,) * len(extents)
     full = [
@@ -42,9 +55,9 @@ def _output_range(node: OnnxNode, window: Window, extents: Shape) -> list[range]
         wanted = tuple(n * stride for n, stride in zip(extents, window.strides, strict=True))
     if not wanted:
         pads = window.pads if mode == "NOTSET" else ((0, 0),) * len(extents)
-        return [range(before, n - after) for n, (before, after) in zip(full, pads, strict=True)]
-    pads = halved([max(n - size, 0) for n, size in zip(full, wanted, strict=True)], mode == "SAME_UPPER")
-    return [range(before, before + size) for (before, _), size in zip(pads, wanted, strict=True)]
+        return [Cells(before, n - after) for n, (before, after) in zip(full, pads, strict=True)]
+    pads = halved([larger(n - size, 0) for n, size in zip(full, wanted, strict=True)], mode == "SAME_UPPER")
+    return [Cells(before, before + size) for (before, _), size in zip(pads, wanted, strict=True)]
 
 
 def _zero_padded(b: Builder, kernel: Value, axis: int, after: int) -> Value:
@@ -72,10 +85,10 @@ class Phases:
     taps: range
     spacing: int
 
-    def cells_read(self, outputs: range) -> range:
+    def cells_read(self, outputs: Cells) -> Cells:
         if not self.taps:
-            return range(0)
-        return range(outputs.start - self.taps[-1] * self.spacing, outputs.stop - self.taps[0] * self.spacing)
+            return Cells(0, 0)
+        return Cells(outputs.start - self.taps[-1] * self.spacing, outputs.stop - self.taps[0] * self.spacing)
 
 
 def _phase_runs(size: int, stride: int, dilation: int) -> list[Phases]:
@@ -105,18 +118,18 @@ def _taps_by_phase(b: Builder, kernel: Value, window: Window, groups: int) -> Va
 
 
 def _convolve_phases(
-    b: Builder, x: Value, table: Value, bias: Value | None, runs: Sequence[Phases], coarse: Sequence[range]
+    b: Builder, x: Value, table: Value, bias: Value | None, runs: Sequence[Phases], coarse: Sequence[Cells]
 ) -> Value:
     """`[batch, channels, *phases, *coarse]`, for one run of phases along each axis."""
     rank, (groups, depth, filters) = len(runs), table.shape[:3]
-    shape = (x.shape[0], groups * filters, *(len(run.members) for run in runs), *map(len, coarse))
+    shape = (x.shape[0], groups * filters, *(len(run.members) for run in runs), *(cells.length for cells in coarse))
     pads = []
     for axis, (run, cells) in enumerate(zip(runs, coarse, strict=True)):
         read = run.cells_read(cells)
-        if max(read.start, 0) >= min(read.stop, x.shape[2 + axis]):
+        if surely(larger(read.start, 0) >= smaller(read.stop, x.shape[2 + axis])):
             return b.broadcast(b.reshape(bias, (shape[1], *[1] * 2 * rank)) if bias else b.constant(0, x.dtype), shape)
-        pads.append((max(-read.start, 0), max(read.stop - x.shape[2 + axis], 0)))
-        x = b.slice(x, 2 + axis, max(read.start, 0), read.stop)
+        pads.append((larger(-read.start, 0), larger(read.stop - x.shape[2 + axis], 0)))
+        x = b.slice(x, 2 + axis, larger(read.start, 0), larger(read.stop, 0))
         table = b.slice(table, 3 + 2 * axis, run.taps[-1], run.taps[0] - 1 if run.taps[0] else None, -run.taps.step)
         table = b.slice(table, 4 + 2 * axis, run.members.start, run.members.stop)
     kernel, phases = tuple(len(run.taps) for run in runs), math.prod(shape[2 : 2 + rank])
@@ -130,10 +143,10 @@ def _convolve_phases(
 
 
 def _by_phases(
-    b: Builder, x: Value, kernel: Value, bias: Value | None, window: Window, groups: int, wanted: Sequence[range]
+    b: Builder, x: Value, kernel: Value, bias: Value | None, window: Window, groups: int, wanted: Sequence[Cells]
 ) -> Value:
     rank, strides, table = x.rank - 2, window.strides, _taps_by_phase(b, kernel, window, groups)
-    coarse = [range(cells.start // s, -(-cells.stop // s)) for cells, s in zip(wanted, strides, strict=True)]
+    coarse = [Cells(cells.start // s, -(-cells.stop // s)) for cells, s in zip(wanted, strides, strict=True)]
     runs = list(map(_phase_runs, window.kernel, strides, window.dilations))
     check_node_count(math.prod(map(len, runs)))
 
@@ -143,13 +156,15 @@ def _by_phases(
         return b.concat([joined((*chosen, run)) for run in runs[len(chosen)]], 2 + len(chosen))
 
     result = b.transpose(joined(()), (0, 1, *_interleaved(range(2 + rank, 2 + 2 * rank), range(2, 2 + rank))))
-    result = b.reshape(result, (*result.shape[:2], *(len(cells) * s for cells, s in zip(coarse, strides, strict=True))))
+    result = b.reshape(
+        result, (*result.shape[:2], *(cells.length * s for cells, s in zip(coarse, strides, strict=True)))
+    )
     for axis, cells, stride in zip(range(2, x.rank), wanted, strides, strict=True):
-        result = b.slice(result, axis, cells.start % stride, cells.start % stride + len(cells))
+        result = b.part(result, axis, cells.start % stride, cells.length)
     return result
 
 
-def _by_scattering(b: Builder, x: Value, kernel: Value, window: Window, groups: int, wanted: Sequence[range]) -> Value:
+def _by_scattering(b: Builder, x: Value, kernel: Value, window: Window, groups: int, wanted: Sequence[Cells]) -> Value:
     """Adds each product to its output. This is slower, but never multiplies a weight by padding."""
     batch, depth, wide = x.shape[0], x.shape[1] // groups, x.dtype.arithmetic
     products = b.contract(
@@ -160,7 +175,7 @@ def _by_scattering(b: Builder, x: Value, kernel: Value, window: Window, groups: 
     axes = zip(x.shape[2:], window.strides, window.kernel, window.dilations, wanted, strict=True)
     cells = [np.add.outer(np.arange(n) * s - kept.start, np.arange(k) * d) for n, s, k, d, kept in axes]
     updates = b.reshape(products, (batch, groups * kernel.shape[1], *window.kernel, *x.shape[2:]))
-    return b.cast(_scattered(b, updates, cells, tuple(map(len, wanted))), x.dtype)
+    return b.cast(_scattered(b, updates, cells, tuple(cells.length for cells in wanted)), x.dtype)
 
 
 def _is_finite(b: Builder, kernel: Value) -> bool:
@@ -176,9 +191,10 @@ def conv_transpose(b: Builder, node: OnnxNode, x: Value, kernel: Value, bias: Va
     fits = kernel.rank == x.rank and groups > 0 and x.shape[1] == kernel.shape[0] and x.shape[1] % groups == 0
     expect(fits and node.integers("kernel_shape", ()) in ((), window.kernel), "the kernel does not fit the input")
     wanted, channels = _output_range(node, window, x.shape[2:]), kernel.shape[1] * groups
-    expect(all(wanted), "the pads leave no output")
+    for cells in wanted:
+        expect(cells.length > 0, "the pads leave no output")
     expect(not bias or bias.shape == (channels,), f"the bias {bias and bias.type} does not fit {channels} channels")
-    check_shape([x.shape[0], channels, *map(len, wanted)])
+    check_shape([x.shape[0], channels, *(cells.length for cells in wanted)])
     if _is_finite(b, kernel):
         return _by_phases(b, x, kernel, bias, window, groups, wanted)
     return add_channel_bias(b, _by_scattering(b, x, kernel, window, groups, wanted), bias)

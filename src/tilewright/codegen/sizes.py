@@ -1,0 +1,113 @@
+"""What a model with run-time sizes adds to its header and its entry points."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tilewright.codegen.spelling import RESERVED, comment, comment_text, cpp_name, index_text, wrap_line
+from tilewright.core.affine import Affine, affine
+from tilewright.core.dtypes import Shape
+from tilewright.core.names import Namer
+from tilewright.core.sizes import Condition, Derived, Dimension, Size
+
+
+def size_text(symbol: str, name: Callable[[str], str]) -> str:
+    """A product or a quotient of sizes is written out wherever it is used. `name` gives that of a dimension."""
+    if not isinstance(symbol, Derived):
+        return name(symbol)
+    parts = [index_text(part, {}, lambda x: size_text(x, name), {}) for part in symbol.parts]
+    parts = [part if part.replace(".", "").isidentifier() else f"({part})" for part in parts]
+    return f"({parts[0]} / tw::max({parts[1]}, 1))" if symbol.is_quotient else f"({' * '.join(parts)})"
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """The sizes that the caller gives. It is false for a model that has none."""
+
+    dimensions: tuple[Dimension, ...] = ()
+    conditions: tuple[tuple[Condition, str], ...] = ()
+    """What they must meet besides their ranges, each with its reason."""
+    workspace: Affine = Affine()  # noqa: RUF009
+    """The bytes of the workspace that a run uses."""
+
+    def __bool__(self) -> bool:
+        return bool(self.dimensions)
+
+    @functools.cached_property
+    def fields(self) -> dict[str, str]:
+        namer = Namer(RESERVED)
+        return {dimension: namer(cpp_name(dimension.label, "size")) for dimension in self.dimensions}
+
+    def text(self, value: Affine | int) -> str:
+        """In terms of a variable `sizes`."""
+        return index_text(affine(value), {}, lambda x: size_text(x, lambda name: f"sizes.{self.fields[name]}"), {})
+
+    def product(self, factor: int, shape: Shape) -> str:
+        sizes = [extent for extent in shape if isinstance(extent, Size)]
+        for extent in shape:
+            factor *= 1 if isinstance(extent, Size) else extent
+        return " * ".join([f"size_t{{{factor}}}", *(f"size_t({self.text(extent)})" for extent in sizes)])
+
+    def opening(self, name: str) -> list[str]:
+        return [f"  if (const int status = {name}_check_sizes(&sizes)) return status;"] if self else []
+
+    def declarations(self, name: str, position: int, outputs: Sequence[Shape]) -> list[str]:
+        if not self:
+            return []
+        return [
+            f"/* The sizes of one run. A pointer to them follows the model's own inputs, as inputs[{position}].",
+            " * The macros of this header are for the largest sizes. */",
+            f"typedef struct {name}_sizes {{",
+            *(f"  int32_t {self.fields[x]}; /* {x.low} to {x.high} */" for x in self.dimensions),
+            f"}} {name}_sizes;",
+            *(f"#define {name.upper()}_OUTPUT_{number}_RANK {len(shape)}" for number, shape in enumerate(outputs)),
+            "",
+        ]
+
+    def _signatures(self, name: str) -> tuple[str, str, str]:
+        return (
+            f"int {name}_check_sizes(const {name}_sizes* given)",
+            f"size_t {name}_workspace_bytes(const {name}_sizes* given)",
+            f"int {name}_output_shape(const {name}_sizes* given, int output, int32_t* shape)",
+        )
+
+    def prototypes(self, name: str) -> list[str]:
+        if not self:
+            return []
+        check, workspace, shape = self._signatures(name)
+        needs = [f" *   {comment_text(str(condition))}" for condition, _ in self.conditions]
+        return [
+            f"/* Returns TW_OK, or TW_BAD_SIZE unless each size is in its range{' and' if needs else '. */'}",
+            *needs,
+            *[" */"] * bool(needs),
+            f"{check};",
+            "/* The part of the workspace that a run with these sizes needs, or 0 if they are refused. */",
+            f"{workspace};",
+            "/* Writes the extents of output number `output`, one for each of its axes, and returns a status. */",
+            f"{shape};",
+            "",
+        ]
+
+    def functions(self, name: str, outputs: Sequence[Shape]) -> list[str]:
+        if not self:
+            return []
+        check, workspace, shape = self._signatures(name)
+        alias = f"  [[maybe_unused]] const {name}_sizes& sizes = *given;"
+        lines = ["", f"{check} {{", "  if (!given) return TW_BAD_ARGUMENT;", alias]
+        lines += [
+            f"  if ({self.text(affine(x))} < {x.low} || {self.text(affine(x))} > {x.high}) return TW_BAD_SIZE;"
+            for x in self.dimensions
+        ]
+        for condition, reason in self.conditions:
+            test = f" {'!=' if condition.is_equality else '<'} ".join(map(self.text, condition.sides()))
+            lines += [*comment(f"Or else {reason}.", "  "), *wrap_line(f"  if ({test}) return TW_BAD_SIZE;")]
+        lines += ["  return TW_OK;", "}", "", f"{workspace} {{", f"  if ({name}_check_sizes(given)) return 0;", alias]
+        lines += [*wrap_line(f"  return size_t({self.text(self.workspace)});"), "}", "", f"{shape} {{"]
+        lines += [f"  if (const int status = {name}_check_sizes(given)) return status;", alias]
+        lines += [f"  if (!shape || output < 0 || output >= {len(outputs)}) return TW_BAD_ARGUMENT;"]
+        for number, extents in enumerate(outputs):
+            stores = " ".join(f"shape[{axis}] = {self.text(extent)};" for axis, extent in enumerate(extents))
+            lines += wrap_line(f"  if (output == {number}) {{ {stores} }}") if extents else []
+        return [*lines, "  return TW_OK;", "}"]
