@@ -35,17 +35,18 @@ def _guarded(size, junk, shift=0):
     return memory
 
 
-def _inside(memory, port):
-    return memory[GUARD:-GUARD].view(port.dtype.numpy).reshape(port.shape)
+def _inside(memory, like):
+    return memory[GUARD:-GUARD].view(like.dtype).reshape(like.shape)
 
 
 def run_guarded(model, inputs):
     """The outputs, as `model.run` gives them. Inputs and outputs have only their natural alignment."""
-    interface, arrays, runs = model.interface, model.arguments(inputs), []
+    interface, runs = model.interface, []
+    arrays, outputs = model.native().tensors(model.arguments(inputs))
     for junk in (0xFF, 0x3C):
         workspace = _guarded(interface.workspace_bytes, junk)
-        memories = [_guarded(port.bytes, junk, port.dtype.size) for port in interface.ports]
-        tensors = [_inside(memory, port) for memory, port in zip(memories, interface.ports, strict=True)]
+        memories = [_guarded(x.nbytes, junk, x.itemsize) for x in (*arrays, *outputs)]
+        tensors = list(map(_inside, memories, (*arrays, *outputs)))
         for tensor, array in zip(tensors, arrays, strict=False):
             tensor[...] = array
         model.native().run_into(tensors[: len(arrays)], tensors[len(arrays) :], workspace.ctypes.data + GUARD)

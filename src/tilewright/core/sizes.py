@@ -280,6 +280,18 @@ def _product(left: Affine, right: Affine) -> Affine:
     return total(_term(a + b, c * d) for a, c in _monomials(left).items() for b, d in _monomials(right).items())
 
 
+def factors_of(extent: int) -> list[int]:
+    """A number and sizes whose product it is."""
+    if not isinstance(extent, Size):
+        return [extent]
+    terms = _monomials(extent.affine)
+    if len(terms) == 1:
+        ((factors, coefficient),) = terms.items()
+        return [coefficient, *map(size, factors)]
+    common = math.gcd(*terms.values())
+    return [common, extent // common]
+
+
 def _quotient(value: int, divisor: int) -> int:
     """The floor, in one form for all ways to write it: `(n - 1) // 2 + 1` and `-(-n // 2)` are `(n + 1) // 2`."""
     if isinstance(divisor, Size):

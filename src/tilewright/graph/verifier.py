@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tilewright.core.diagnostics import VerificationError
+from tilewright.core.sizes import possibly, same
 from tilewright.graph.nodes import Graph, OperandError, TensorType, Value
 from tilewright.graph.ops.control import Control
 from tilewright.graph.printer import format_operation
@@ -26,7 +27,7 @@ def verify_graph(graph: Graph) -> None:
             types = node.op.infer(*(value.type for value in node.inputs))
         except OperandError as error:
             raise VerificationError(f"{format_operation(node.op)}: {error}") from error
-        if types != tuple(value.type for value in node.outputs):
+        if len(types) != len(node.outputs) or not all(map(_may_agree, types, node.outputs)):
             raise VerificationError(f"{format_operation(node.op)} gives {', '.join(map(str, types))}")
         for value in node.outputs:
             if value in defined or value.constant is not None:
@@ -38,3 +39,9 @@ def verify_graph(graph: Graph) -> None:
         check_use(value)
     if graph.output_names and len(graph.output_names) != len(graph.outputs):
         raise VerificationError("the outputs and their names differ in number")
+
+
+def _may_agree(tensor: TensorType, value: Value) -> bool:
+    """Two run-time sizes may be written differently and yet be checked to be equal."""
+    alike = tensor.dtype is value.dtype and len(tensor.shape) == value.rank
+    return alike and all(possibly(same(*pair)) for pair in zip(tensor.shape, value.shape, strict=True))

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 
 from tilewright.core import scalar
 from tilewright.core.affine import Affine
-from tilewright.core.intervals import Ranges, interval
 from tilewright.core.scalar import Const, Expr, Holds, Load, Position, Select
+from tilewright.core.sizes import possibly
 from tilewright.kernel.kernel import KernelStage
+from tilewright.tree.formula import Formula
 from tilewright.tree.nodes import Buffer
 
 
@@ -44,17 +45,13 @@ def axis_along(read: Read, name: str) -> int | None:
     return moving[0][0] if read.is_linear and [c for _, c in moving] == [1] else None
 
 
-def is_padding(read: Read, buffer: Buffer, ranges: Ranges) -> bool:
+def is_padding(read: Read, buffer: Buffer, formula: Formula) -> bool:
     """Whether the guard says exactly that the load is within its buffer."""
-    edges = [
-        edge
-        for i, n in zip(read.load.indices, buffer.shape, strict=True)
-        if isinstance(i, Affine)
-        for edge in (i, n - 1 - i)
-    ]
-    return read.guard is None or set(read.guard.constraints) == {
-        edge for edge in edges if interval(edge, ranges)[0] < 0
-    }
+    if read.guard is None:
+        return True
+    indices = zip(read.load.indices, buffer.shape, strict=True)
+    edges = {edge for i, n in indices if isinstance(i, Affine) for edge in (i, n - 1 - i)}
+    return {edge for edge in edges if possibly(formula.reach(edge)[0] < 0)} <= set(read.guard.constraints) <= edges
 
 
 def with_term(stage: KernelStage, term: Expr) -> KernelStage:

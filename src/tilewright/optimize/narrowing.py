@@ -12,6 +12,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tilewright.core.dtypes import Shape
+from tilewright.core.sizes import is_fixed, largest_shape
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.composites import Attention, Normalize, Softmax
@@ -20,8 +22,8 @@ from tilewright.graph.ops.index_maps import Reshape, Slice, Transpose, reshape_g
 from tilewright.graph.ops.reductions import Contract, Reduce
 from tilewright.optimize.rewriter import everywhere
 
-Region = tuple[range, ...]
-"""For each axis, the positions that are read."""
+Region = tuple[range | None, ...]
+"""For each axis, the positions that are read. None is all of an axis whose extent is a run-time size."""
 
 
 @everywhere
@@ -33,14 +35,14 @@ def narrow_to_slices(graph: Graph) -> Graph:
     def part(value: Value, region: Region) -> Value:
         if value in narrowed or region == _whole(value):
             return narrowed.get(value, value)
-        starts, steps = tuple(taken.start for taken in region), tuple(taken.step for taken in region)
-        return builder.add(Slice(starts, steps, tuple(map(len, region))), value)
+        starts, steps = tuple(x.start if x else 0 for x in region), tuple(x.step if x else 1 for x in region)
+        return builder.add(Slice(starts, steps, _shape(region, value)), value)
 
     for node in graph.nodes:
         if node in plans:
             region, regions = plans[node]
             builder.origin, builder.name = node.origin, f"{node.output.name}'"
-            op = Reshape(tuple(map(len, region))) if isinstance(node.op, Reshape) else node.op
+            op = Reshape(_shape(region, node.output)) if isinstance(node.op, Reshape) else node.op
             inputs = (part(value, own) for value, own in zip(node.inputs, regions, strict=True))
             narrowed[node.output] = builder.add(op, *inputs)
         elif isinstance(node.op, Slice) and node.inputs[0] in narrowed:
@@ -52,7 +54,21 @@ def narrow_to_slices(graph: Graph) -> Graph:
 
 
 def _whole(value: Value) -> Region:
-    return tuple(map(range, value.shape))
+    return tuple(range(extent) if is_fixed([extent]) else None for extent in value.shape)
+
+
+def _shape(region: Region, value: Value) -> Shape:
+    return tuple(extent if taken is None else len(taken) for taken, extent in zip(region, value.shape, strict=True))
+
+
+def _sliced(op: Slice, source: Value) -> Region:
+    """All of the source, unless each axis is taken whole or at fixed positions."""
+    region: list[range | None] = []
+    for start, step, count, extent in zip(op.starts, op.steps, op.shape, source.shape, strict=True):
+        if not is_fixed([start, count]) and (start, step, count) != (0, 1, extent):
+            return _whole(source)
+        region.append(range(start, start + step * count, step) if is_fixed([count]) else None)
+    return tuple(region)
 
 
 def _plans(graph: Graph) -> dict[Node, tuple[Region, Sequence[Region]]]:
@@ -63,9 +79,8 @@ def _plans(graph: Graph) -> dict[Node, tuple[Region, Sequence[Region]]]:
         regions: Sequence[Region] | None = None
         region = demands.get(node.outputs[0])
         if isinstance(node.op, Slice):
-            spans = zip(node.op.starts, node.op.steps, node.op.shape, strict=True)
-            regions = [tuple(range(start, start + step * count, step) for start, step, count in spans)]
-        elif region and 0 < math.prod(map(len, region)) < node.outputs[0].type.size:
+            regions = [_sliced(node.op, node.inputs[0])]
+        elif region and 0 < math.prod(largest_shape(_shape(region, node.outputs[0]))) < node.outputs[0].type.room:
             regions = _operand_regions(node, region)
             plans.update({node: (region, regions)} if regions else {})
         for value, read in zip(node.inputs, regions or map(_whole, node.inputs), strict=True):
@@ -75,14 +90,14 @@ def _plans(graph: Graph) -> dict[Node, tuple[Region, Sequence[Region]]]:
 
 
 def _operand_regions(node: Node, region: Region) -> list[Region] | None:
-    cut = {axis: taken for axis, taken in enumerate(region) if taken != range(node.outputs[0].shape[axis])}
+    cut = {axis: taken for axis, taken in enumerate(region) if taken != _whole(node.outputs[0])[axis]}
 
     def along(value: Value, sources: Sequence[int | None]) -> Region:
         """`sources` has the axis of the result that runs along each axis of `value`."""
-        return tuple(range(n) if axis not in cut else cut[axis] for axis, n in zip(sources, value.shape, strict=True))
+        return tuple(cut.get(axis, whole) for axis, whole in zip(sources, _whole(value), strict=True))
 
     def broadcast(value: Value) -> Region:
-        return along(value, [axis if n > 1 else None for axis, n in enumerate(value.shape, len(region) - value.rank)])
+        return along(value, [axis if n != 1 else None for axis, n in enumerate(value.shape, len(region) - value.rank)])
 
     last = len(region) - 1
     match node.op:

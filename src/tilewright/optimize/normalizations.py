@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from tilewright.core import scalar
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Apply, Expr, Operand, apply
+from tilewright.core.sizes import is_fixed
 from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.composites import Normalize, Softmax
 from tilewright.graph.ops.elementwise import Elementwise
@@ -129,6 +130,8 @@ def _credit(rewriter: Rewriter, candidate: _Candidate) -> None:
 def _normalize(rewriter: Rewriter, candidate: _Candidate) -> Value | None:
     operands, x = candidate.operands, candidate.operands(candidate.x)
     count = math.prod(candidate.x.shape[axis] for axis in candidate.axes)
+    if not is_fixed([count]):
+        return None  # The divisor is then a tensor, and the stages stay as they are written.
     first = _statistic(rewriter, candidate, "add")
     centered = x - first / count if first else x
     if not is_close(expand(candidate.summand), expand(centered * centered), x.dtype):
@@ -147,7 +150,7 @@ def _normalize(rewriter: Rewriter, candidate: _Candidate) -> Value | None:
         gain_expr, shift_expr = to_expression(gain, x.dtype), to_expression(shift, x.dtype)
         if gain_expr and shift_expr:
             _credit(rewriter, candidate)
-            axes = tuple(axis for axis in candidate.axes if candidate.x.shape[axis] > 1) or candidate.axes
+            axes = tuple(axis for axis in candidate.axes if candidate.x.shape[axis] != 1) or candidate.axes
             normal = operands(rewriter.add(Normalize(axes, epsilon, first is not None), candidate.x))
             expr = normal if gain == {ONE: 1} else normal * gain_expr
             return rewriter.elementwise(expr + shift_expr if shift else expr, operands.values, candidate.x.shape)

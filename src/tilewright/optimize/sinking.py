@@ -17,6 +17,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from tilewright.core.dtypes import Shape
+from tilewright.core.sizes import is_fixed, largest_shape
 from tilewright.graph.nodes import Graph, Node, Operation, Value
 from tilewright.graph.ops.composites import Normalize, Softmax
 from tilewright.graph.ops.elementwise import Elementwise
@@ -106,10 +107,10 @@ def _before_view(rewriter: Rewriter, value: Value, view: Node) -> Value | None:
     # A constant can be repeated along the rest of an axis that the reshape splits, if it stays small.
     filled = list(shape)
     for _, targets in reshape_groups(source.shape, view.output.shape):
-        if any(shape[axis] > 1 for axis in targets):
+        if any(shape[axis] != 1 for axis in targets):
             for axis in targets:
                 filled[axis] = view.output.shape[axis]
-    if math.prod(filled) > max(source.shape):
+    if not is_fixed(filled) or math.prod(filled) > max(largest_shape(source.shape)):
         return None
     return _before_view(rewriter, rewriter.broadcast(value, filled), view) if tuple(filled) != shape else None
 
@@ -118,7 +119,7 @@ def _before_reshape(shape: Shape, reshaped: Shape, source: Shape) -> Shape | Non
     """The shape that broadcasts to `source` as `shape` does to `reshaped`, if there is one."""
     result = [1] * len(source)
     for sources, targets in reshape_groups(source, reshaped):
-        varies = {shape[axis] > 1 for axis in targets}
+        varies = {shape[axis] != 1 for axis in targets}
         if len(varies) > 1:
             return None
         for axis in sources if True in varies else ():

@@ -15,6 +15,7 @@ from itertools import accumulate, pairwise, takewhile
 from operator import mul
 
 from tilewright.core.dtypes import Shape
+from tilewright.core.sizes import Size, Undecided, factors_of
 from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.index_maps import Reshape, Transpose
 from tilewright.optimize.rewriter import Rewriter, everywhere, rewrite
@@ -23,6 +24,8 @@ Walk = list[tuple[int, int]]
 """Loops as `(extent, stride)`, outermost first, that read a row-major source in the order of a view's elements."""
 
 _LONGEST_RUN = 6
+_PRIMES = tuple(2**32 + n for n in (15, 61, 75, 81, 91, 93, 163, 181))
+"""Each is larger than any extent."""
 
 
 @everywhere
@@ -48,25 +51,53 @@ def merge_run(rewriter: Rewriter, node: Node) -> Value | None:
     run = run_ending_at(rewriter, node)
     freed = 1 + sum(1 for _ in takewhile(lambda view: rewriter.is_private(view.output), run[1:]))
     for length in range(len(run), 0, -1):
-        source, walk = run[length - 1].inputs[0], _walk(run[:length][::-1])
-        if walk is None:
+        source, code = run[length - 1].inputs[0], _SizeCode()
+        if (walk := _walk(run[:length][::-1], code)) is None:
             continue
-        steps = _shortest(source.shape, walk, node.output.shape)
+        steps = _shortest(code.encode(source.shape), walk, code.encode(node.output.shape))
         only_units = len(walk) < 2 and isinstance(node.op, Transpose)
         if (len(steps) < length or only_units) and len(steps) <= freed:
             rewriter.absorb(*run[: min(length, freed)][::-1])
             for step in steps:
-                source = rewriter.add(step, source)
+                source = rewriter.add(Reshape(code.decode(step.shape)) if isinstance(step, Reshape) else step, source)
             return source
     return None
 
 
-def _walk(views: Sequence[Node]) -> Walk | None:
+class _SizeCode:
+    """Stands a large prime in for each factor of a run-time size. What holds for the primes holds for any sizes."""
+
+    def __init__(self) -> None:
+        self.primes: dict[int, int] = {}
+
+    def encode(self, shape: Shape) -> Shape:
+        return tuple(math.prod(map(self._prime, factors_of(extent))) for extent in shape)
+
+    def _prime(self, factor: int) -> int:
+        if not isinstance(factor, Size):
+            return factor
+        if factor not in self.primes and len(self.primes) == len(_PRIMES):
+            raise Undecided(factor.affine)
+        return self.primes.setdefault(factor, _PRIMES[len(self.primes) % len(_PRIMES)])
+
+    def decode(self, shape: Shape) -> Shape:
+        def decoded(number: int) -> int:
+            found = ((factor, prime) for factor, prime in self.primes.items() if number % prime == 0)
+            factor, prime = next(found, (1, 1))
+            return number if prime == 1 else factor * decoded(number // prime)
+
+        return tuple(map(decoded, shape))
+
+
+def _walk(views: Sequence[Node], code: _SizeCode) -> Walk | None:
     """None if a transpose cuts across the axes that an earlier one made."""
-    walk = _coalesced([(views[0].output.type.size, 1)])
+    elements, *others = {math.prod(code.encode(x.shape)) for view in views for x in (*view.inputs, view.output)}
+    if others:
+        return None  # The shapes agree only through a check at run time.
+    walk = _coalesced([(elements, 1)])
     for view in views:
         if isinstance(view.op, Transpose):
-            axes = _by_axis(walk, view.inputs[0].shape)
+            axes = _by_axis(walk, code.encode(view.inputs[0].shape))
             if axes is None:
                 return None
             walk = _coalesced([loop for axis in view.op.permutation for loop in axes[axis]])

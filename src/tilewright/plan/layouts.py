@@ -55,6 +55,8 @@ def reshaped_order(old: Shape, order: Order, new: Shape) -> Order | None:
         return row_major(len(new))
     stored = [axis for axis in order if old[axis] != 1]
     runs = []
+    if not stored and any(extent != 1 for extent in new):
+        return None  # A run-time size that must be 1.
     for sources, targets in reshape_groups(old, new):
         start = stored.index(sources[0])
         if stored[start : start + len(sources)] != sources:

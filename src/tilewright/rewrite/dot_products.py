@@ -23,6 +23,7 @@ from tilewright.core.affine import Affine, var
 from tilewright.core.dtypes import Array, DType
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Apply, Cast, Expr, Load, cast
+from tilewright.core.sizes import bound, is_fixed
 from tilewright.hardware.instructions import NARROW, Instruction
 from tilewright.hardware.target import Target
 from tilewright.kernel.directive import Name, Rewrite, ScheduleError, reduction_stage, target_instruction
@@ -69,12 +70,12 @@ def _grouped(
     """The new reduction axes, the old ones in their terms, the count of real terms, and the grouped axis of `data`."""
     assert formula.reduction
     ranges, indices = formula.ranges, data.load.indices
-    runs = [(x, n, p) for x, n in formula.reduction.axes if n > 1 and (p := axis_along(data, x)) is not None]
+    runs = [(x, n, p) for x, n in formula.reduction.axes if n != 1 and (p := axis_along(data, x)) is not None]
     if not runs:
         return None
     # A staged copy can make any axis contiguous. Channels are best, as no window slides along them.
     name, extent, position = min(
-        runs, key=lambda x: (indices[x[2]] != var(x[0]), stride(data.load, source, x[0], ranges) != 1, -x[1])
+        runs, key=lambda x: (indices[x[2]] != var(x[0]), stride(data.load, source, x[0], ranges) != 1, -bound(x[1]))
     )
     term = var(name) * size + var(GROUP)
     values, count = {name: term}, extent
@@ -84,7 +85,7 @@ def _grouped(
     if joinable and row and extent % size and indices[position] == var(name) and source.shape[position] == extent:
         values, count = {row[0]: term // extent, name: term % extent}, extent * row[1]
     kept = tuple(pair for pair in formula.reduction.axes if pair[0] not in values)
-    return (*kept, (name, math.ceil(count / size)), (GROUP, size)), values, count, position
+    return (*kept, (name, -(-count // size)), (GROUP, size)), values, count, position
 
 
 def _regrouping(weights: Read, axes: Axes, real: Affine) -> Callable[[Array], Array]:
@@ -147,7 +148,7 @@ class _Product:
 def _match(formula: Formula, along: str, dot: Instruction, buffers: Mapping[str, Buffer]) -> _Product | None:
     assert formula.reduction
     factors = _factors(formula.reduction.term, along) if formula.reduction.combiner == "add" else None
-    if factors is None or not is_padding(factors[0], buffers[factors[0].load.buffer], formula.ranges):
+    if factors is None or not is_padding(factors[0], buffers[factors[0].load.buffer], formula):
         return None
     data, weights = factors
     constant = buffers[weights.load.buffer].constant
@@ -158,7 +159,9 @@ def _match(formula: Formula, along: str, dot: Instruction, buffers: Mapping[str,
     is_offset = dot.input is DType.U8 and data.load.dtype is DType.I8
     if not constant and (is_offset or dot.aligned or dot.scalar_registers):
         return None
-    reuse = math.prod(extent for name, extent in formula.axes if name not in scalar.variables(weights.load))
+    if constant and not is_fixed(extent for _, extent in formula.reduction.axes):
+        return None
+    reuse = math.prod(extent for name, extent in formula.extents.items() if name not in scalar.variables(weights.load))
     if not constant and reuse < MIN_REUSE:
         return None
     if not (grouped := _grouped(formula, data, buffers[data.load.buffer], dot.group, constant and not dot.aligned)):

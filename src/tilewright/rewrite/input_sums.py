@@ -12,9 +12,8 @@ import math
 from dataclasses import dataclass, field
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, var
+from tilewright.core.affine import Affine, affine, var
 from tilewright.core.dtypes import DType
-from tilewright.core.intervals import interval
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Load, cast
 from tilewright.kernel.kernel import Derived, KernelStage
@@ -49,7 +48,7 @@ def sum_inputs(element: Load, source: Buffer, formula: Formula, result: Addition
     """Adds the stages to `result`. `formula` has been cut into groups, and `element` is the input of its term."""
     assert formula.reduction
     *taps, (run, runs), (_, group) = formula.reduction.axes
-    ranges, along = formula.ranges, var(run) * group + var(GROUP)
+    along = var(run) * group + var(GROUP)
     # Only a dense run of groups can be summed at once.
     joined = source.stored.indices[-1].variable is not None
     size = math.gcd(runs * group, LONGEST_GROUP if joined else group * 8)
@@ -58,10 +57,10 @@ def sum_inputs(element: Load, source: Buffer, formula: Formula, result: Addition
     for index in element.indices:
         assert isinstance(index, Affine)
         rest = index - along if GROUP in index.variables else index
-        low, high = interval(rest, ranges)
+        low, high = formula.reach(rest)
         step = math.gcd(*(coefficient for _, coefficient in rest.terms))
-        inside.append(var(run) * size + var(GROUP) + low if GROUP in index.variables else Affine((), low))
-        if high > low:
+        inside.append(var(run) * size + var(GROUP) + low if GROUP in index.variables else affine(low))
+        if high != low:
             axes.append((names(min(rest.variables, key=lambda x: (x in dict(taps), x))), (high - low) // step + 1))
             inside[-1] += var(axes[-1][0]) * step
             outside.append(Affine(tuple((x, c // step) for x, c in rest.terms), (rest.offset - low) // step))

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tilewright.core.affine import Affine
-from tilewright.core.intervals import interval
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Const, Expr, Load, holds, select
+from tilewright.core.sizes import possibly
 from tilewright.hardware.target import Target
 from tilewright.kernel.directive import Extent, Name, Rewrite, ScheduleError, check_axis, reduction_stage
 from tilewright.kernel.kernel import Kernel, KernelStage
@@ -40,7 +40,7 @@ class CopyOperand(Rewrite):
         formula, reduction = stage.formula, stage.formula.reduction
         assert reduction
         reads = [read for read in reads_of(reduction.term) if read.load.buffer == self.array][self.read :]
-        if not reads or not reads[0].is_linear or not is_padding(reads[0], buffers[self.array], formula.ranges):
+        if not reads or not reads[0].is_linear or not is_padding(reads[0], buffers[self.array], formula):
             raise ScheduleError(f"{self.of} does not read a box of {self.array}")
         if self.name in (*buffers, *formula.ranges, *(x.label for x in kernel.stages), reduction.result.buffer):
             raise ScheduleError(f"the name {self.name!r} is already in use", remedy="Choose another.")
@@ -62,7 +62,7 @@ def operand_copy(
     The copy keeps the order of the source's axes, except that axis `last` becomes the contiguous one.
     """
     indices = [index for index in read.load.indices if isinstance(index, Affine)]
-    box = [interval(index, formula.ranges) for index in indices]
+    box = [formula.reach(index) for index in indices]
     order = sorted(source.order, key=lambda position: position == last)
     shape = tuple(high - low + 1 for low, high in box)
     # The loops are named after the reader's, and so are free of theirs wherever the copy is moved.
@@ -72,8 +72,8 @@ def operand_copy(
         for i, n in zip(indices, shape, strict=True)
     )
     moved = [index + low for index, (low, _) in zip(subscripts(axes), box, strict=True)]
-    inside = [i for i, (low, _) in zip(moved, box, strict=True) if low < 0]
-    inside += [n - 1 - i for i, (_, high), n in zip(moved, box, source.shape, strict=True) if high >= n]
+    inside = [i for i, (low, _) in zip(moved, box, strict=True) if possibly(low < 0)]
+    inside += [n - 1 - i for i, (_, high), n in zip(moved, box, source.shape, strict=True) if possibly(high >= n)]
     value = select(holds(*inside), convert(source.at(*moved)), convert(read.fill or Const(0, source.dtype)))
     buffer = Buffer(name, value.dtype, shape, Layout.ordered(shape, order))
     element = buffer.at(*(index - low for index, (low, _) in zip(indices, box, strict=True)))
@@ -113,7 +113,7 @@ class TransposeOutput(Rewrite):
         formula, output, name = stage.formula, kernel.buffers[stage.output], Namer(kernel.buffers)("result")
         check_axis(self.loop, formula.axes)
         element, (names, shape) = output.at(*formula.indices), zip(*formula.axes, strict=True)
-        strides = [stride(element, output, x, formula.ranges) or 0 if n > 1 else 0 for x, n in formula.axes]
+        strides = [stride(element, output, x, formula.ranges) or 0 if n != 1 else 0 for x, n in formula.axes]
         order = sorted(range(len(names)), key=lambda p: (names[p] == self.loop, -strides[p]))
         result = Buffer(name, output.dtype, shape, Layout.ordered(shape, order))
         dense = Formula.of(formula.axes, formula.value, formula.reduction)

@@ -15,6 +15,7 @@ from tilewright.core import scalar
 from tilewright.core.affine import Affine, var
 from tilewright.core.intervals import simplify
 from tilewright.core.scalar import Load
+from tilewright.core.sizes import is_fixed
 from tilewright.hardware.target import Target
 from tilewright.kernel.directive import Rewrite, ScheduleError
 from tilewright.kernel.kernel import Kernel, KernelStage
@@ -47,7 +48,7 @@ def _with_joined_pixels(kernel: Kernel) -> Kernel:
     (load,) = loads
     ranges = reader.formula.ranges
     walked = [simplify(i, ranges).variable or "" if isinstance(i, Affine) else "" for i in load.indices]
-    for outer, inner in itertools.pairwise(p for p in order[:-1] if buffer.shape[p] > 1):
+    for outer, inner in itertools.pairwise(p for p in order[:-1] if buffer.shape[p] != 1):
         own = copy.formula.axes[outer][0], copy.formula.axes[inner][0]
         if _runs_on(kernel, copy, *own) and _runs_on(kernel, reader, walked[outer], walked[inner]):
             copy, buffer, element = _joined(copy, buffer, load, order, outer, inner)
@@ -60,7 +61,11 @@ def _runs_on(kernel: Kernel, stage: KernelStage, outer: str, inner: str) -> bool
     """Whether every access of the stage goes on from the end of its loop `inner` into the next `outer`."""
     formula, extents, ranges = stage.formula, dict(stage.formula.axes), stage.formula.ranges
     exprs = [formula.value, *([formula.reduction.term] if formula.reduction else [])]
-    if not {outer, inner} <= extents.keys() or {outer, inner} & position_variables(exprs):
+    if (
+        not {outer, inner} <= extents.keys()
+        or not is_fixed([extents[inner]])
+        or {outer, inner} & position_variables(exprs)
+    ):
         return False
     accesses = [kernel.buffers[stage.output].at(*formula.indices), *stage.loads()]
     steps = ([stride(x, kernel.buffers[x.buffer], name, ranges) for name in (outer, inner)] for x in accesses)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -118,15 +119,21 @@ class Peel(Step):
     """Gives the ragged last tile of a split its own code, so that `loop` has a constant extent in both.
 
     for i in 0..min(4, 10 - 4 * o)      =>      if o < 2: for i in 0..4      else: for i in 0..2
+
+    What a run-time size leaves has no one extent. It runs in `pieces`, each a multiple of the next, and the first at
+    least half a tile. The last repeats, and may be cut short: `(4, 2, 1)` runs 7 rows as three tiles.
     """
 
     loop: Name
     of: Name = ""
+    pieces: tuple[Size, ...] = ()
 
     def rewrite(self, function: Function) -> Function:
         return change_loops(function, self.loop, self.of, self._peel)
 
     def _peel(self, site: Site) -> Node:
+        if self.pieces and site.loop.extent is None:
+            return self._in_pieces(site)
         match site.loop.stop.terms:
             case ((Min((Affine((), full), left)), 1),) if not site.loop.stop.offset and site.loop.start == Affine():
                 pass
@@ -144,6 +151,44 @@ class Peel(Step):
 
         enough = _reduced(left - full)
         return site.around(site.before[:depth], Scope((version(affine(full), enough), version(remainder, -1 - enough))))
+
+    def _in_pieces(self, site: Site) -> Node:
+        loop, ranges = site.loop, ranges_inside(site.before, site.ranges)
+        full = interval(loop.stop, ranges)[1]
+        steps = itertools.pairwise(self.pieces)
+        if loop.start != Affine() or loop.step != 1 or any(size % following for size, following in steps):
+            raise ScheduleError(f"{loop.name} must count from 0, and each piece be a multiple of the next")
+        if any(loop.name in x.start.variables | x.stop.variables for x in site.after):
+            raise ScheduleError(f"a loop inside {loop.name} depends on it")
+        if len(self.pieces) > 1 and full > 2 * self.pieces[0]:
+            raise ScheduleError(f"the first piece must be at least half of the {full} iterations of {loop.name}")
+        left = loop.stop
+        match left.terms:
+            case ((Min((Affine((), most), *others)), 1),) if most == full and not left.offset:
+                left = minimum(*others)
+        depth = max((p + 1 for p, x in enumerate(site.before) if x.name in left.variables), default=0)
+
+        def version(first: Affine, count: Affine) -> Node:
+            tile = Tile(site.with_loops(replace(loop, stop=count)).loops[depth:], site.tile.body)
+            return substitute(tile, {loop.name: var(loop.name) + first})
+
+        parts, done = list[Node](), affine(0)
+        for size in (size for size in self.pieces[:-1] if size < full):
+            parts.append(Scope((version(done, affine(size)),), guard=holds(left - done - size)))
+            done = left // size * size
+        if (last := self.pieces[-1]) == 1 and self.pieces[-2:-1] == (2,):
+            parts.append(Scope((version(done, affine(1)),), guard=holds(left - done - 1)))
+        else:
+            _check_unused(site, name := f"{loop.name}_piece")
+            count = minimum(last, left - done - var(name) * last) if last > 1 else affine(1)
+            parts.append(
+                Tile((Loop.over(name, (left - done).ceil_div(last)),), version(done + var(name) * last, count))
+            )
+        enough = _reduced(left - full)
+        rest = Scope(tuple(parts), guard=holds(-1 - enough))
+        return site.around(
+            site.before[:depth], Scope((Scope((version(affine(0), affine(full)),), guard=holds(enough)), rest))
+        )
 
 
 def _reduced(constraint: Affine) -> Affine:

@@ -15,10 +15,11 @@ from dataclasses import dataclass, replace
 from tilewright.core.affine import Affine, var
 from tilewright.core.diagnostics import Origins
 from tilewright.core.dtypes import DType, Shape
-from tilewright.core.intervals import Interval
+from tilewright.core.intervals import Interval, interval
 from tilewright.core.scalar import Const, Expr, Load
-from tilewright.core.sizes import bound
+from tilewright.core.sizes import bound, is_fixed, size, symbols_of
 from tilewright.tree.nodes import REGISTERS, Assign, Buffer, FloatMode, Loop, Node, Scope, nest
+from tilewright.tree.regions import span
 
 Axes = tuple[tuple[str, int], ...]
 """Loop names with their extents, which may be run-time sizes."""
@@ -82,6 +83,19 @@ class Formula:
     @property
     def ranges(self) -> dict[str, Interval]:
         return ranges_of(self.all_axes)
+
+    @property
+    def extents(self) -> dict[str, int]:
+        """Of the loops over the output, at the largest sizes."""
+        return {name: bound(extent) for name, extent in self.axes}
+
+    def reach(self, index: Affine) -> Interval:
+        """The least and the greatest value of a subscript. Unlike with `ranges`, they follow run-time sizes."""
+        moving = tuple(axis for axis in self.all_axes if axis[0] in index.variables)
+        if is_fixed(extent for _, extent in moving) and not symbols_of([index]):
+            return interval(index, self.ranges)
+        ends = span(index, loops_over(moving))
+        return size(ends.first), size(ends.last)
 
     def nest(self, output: Buffer, label: str = "", mode: FloatMode = "fast", origin: Origins = ()) -> Node:
         def assign(target: Load, value: Expr, combiner: str = "") -> Assign:

@@ -35,7 +35,7 @@ def _along_shared_rows(kernel: Kernel, machine: Machine) -> list[StoreAlong]:
     dtype, products = kernel.buffers[last.output].dtype, sum(isinstance(x.op, Contract) for x in kernel.stages)
     if products < 2 or not isinstance(last.op, Contract) or not dtype.is_float or machine.lanes(dtype) == 1:
         return []
-    for name, extent in reversed(last.formula.axes):
+    for name, extent in reversed(last.formula.extents.items()):
         reaches = reaches_of(kernel, name)
         if extent >= machine.lanes(dtype) and reaches and len(reaches) == len(kernel.intermediates):
             return [StoreAlong(buffer.name, reaches[buffer.name].axis) for buffer in kernel.intermediates]

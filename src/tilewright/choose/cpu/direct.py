@@ -16,6 +16,7 @@ from tilewright.choose.cpu.register_tile import schedule_tiled
 from tilewright.choose.cpu.roles import LoopRoles, classify
 from tilewright.choose.cpu.transposes import scatters_bytes
 from tilewright.core import scalar
+from tilewright.core.sizes import typical
 from tilewright.hardware.instructions import offered
 from tilewright.hardware.machine import Machine
 from tilewright.kernel.kernel import Kernel
@@ -61,7 +62,7 @@ def _work(kernel: Kernel, machine: Machine) -> float:
     total = 0.0
     for formula in (stage.formula for stage in kernel.stages):
         each = formula.reduction.term if formula.reduction else formula.value
-        points = math.prod(extent for _, extent in formula.all_axes)
+        points = math.prod(typical(extent) for _, extent in formula.all_axes)
         total += points * max(1, scalar.instruction_count(each)) / machine.lanes(each.dtype)
     return total / machine.target.vector.multiply_adds
 

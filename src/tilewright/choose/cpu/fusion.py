@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.core import scalar
 from tilewright.core.affine import Affine
+from tilewright.core.sizes import largest_shape
 from tilewright.graph.ops.reductions import Contract
 from tilewright.graph.ops.windows import Conv, Pool
 from tilewright.hardware.machine import Machine
@@ -101,7 +102,7 @@ def intermediate_bytes(kernel: Kernel, sharing: Sharing) -> int:
     """For one thread."""
     total = 0
     for buffer in kernel.intermediates:
-        shape = list(buffer.shape)
+        shape = list(largest_shape(buffer.shape))
         for loop in sharing.loops:
             if reach := sharing.reaches[loop].get(buffer.name):
                 last = loop == sharing.loops[-1]
@@ -114,7 +115,7 @@ def intermediate_bytes(kernel: Kernel, sharing: Sharing) -> int:
 def choose_sharing(kernel: Kernel, machine: Machine, work: float) -> Sharing:
     """Cuts the shared loops, outermost first, until the intermediates fit. `work` is roughly the kernel's cycles."""
     last = kernel.stages[-1]
-    output, ranges, extents = kernel.buffers[last.output], last.formula.ranges, dict(last.formula.axes)
+    output, ranges, extents = kernel.buffers[last.output], last.formula.ranges, last.formula.extents
     strides = {x: stride(output.at(*last.formula.indices), output, x, ranges) or 0 for x in extents if extents[x] > 1}
     reaches = {name: found for name in strides if (found := reaches_of(kernel, name)) is not None}
     # Loops that cut the staged operands too go outside, so that those are staged once for all that is inside.
@@ -142,7 +143,7 @@ def _blocks(
     kernel: Kernel, machine: Machine, sharing: Sharing, loops: list[str], strides: Mapping[str, int], threads: int
 ) -> Sharing:
     last = kernel.stages[-1]
-    output, extents = kernel.buffers[last.output], dict(last.formula.axes)
+    output, extents = kernel.buffers[last.output], last.formula.extents
     windows = any(isinstance(stage.op, Conv | Pool) for stage in kernel.stages)
     heavy = windows or any(isinstance(stage.op, Contract) for stage in kernel.stages)
     budget = 0 if kernel.low_memory else machine.private_cache(inner=not windows) // 2
@@ -187,7 +188,7 @@ def _even(extent: int, size: int, unit: int, threads: int) -> int:
 
 def sharing_steps(kernel: Kernel, sharing: Sharing) -> list[Step]:
     last = kernel.stages[-1]
-    extents, names = dict(last.formula.axes), {name: name for name in sharing.loops}
+    extents, names = last.formula.extents, {name: name for name in sharing.loops}
     blocked = sharing.loops[-1] if sharing.loops else ""
     steps: list[Step] = []
     if blocked and (sharing.block > 1 or sharing.slides):
@@ -198,7 +199,7 @@ def sharing_steps(kernel: Kernel, sharing: Sharing) -> list[Step]:
             del names[blocked]
     if not names and not sharing.slides:
         return []
-    rest = [name for name, extent in last.formula.axes if extent > 1 and name not in names.values()]
+    rest = [name for name, extent in last.formula.axes if extent != 1 and name not in names.values()]
     steps.append(Reorder((*names.values(), *sorted(rest, key=lambda name: name != blocked)), last.label))
     for stage in reversed(kernel.stages[:-1]):
         cutting = [name for name in names if stage.output in sharing.reaches[name]]

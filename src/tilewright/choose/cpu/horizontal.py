@@ -8,6 +8,7 @@ from tilewright.choose.candidate import Candidate
 from tilewright.choose.cpu.estimate import Cut, Nest
 from tilewright.choose.cpu.roles import LANE, LoopRoles, collapsing, ordering, storage_order
 from tilewright.core import scalar
+from tilewright.core.sizes import symbols_of
 from tilewright.hardware.machine import Machine
 from tilewright.steps.binding import Bind, Parallel, SplitAccumulator, Unroll
 from tilewright.steps.loops import Split
@@ -30,7 +31,8 @@ def schedule_horizontal(roles: LoopRoles, machine: Machine, vectorized: bool) ->
     extents, store = roles.extents, roles.store
     inner = roles.steps[-1].name if vectorized else ""
     lanes = machine.lanes(term.dtype) if vectorized else 1
-    chains = CHAINS if vectorized and extents[inner] % (CHAINS * lanes) == 0 else 1
+    is_sized = vectorized and symbols_of([roles.steps[-1].stop])
+    chains = CHAINS if vectorized and not is_sized and extents[inner] % (CHAINS * lanes) == 0 else 1
     outer = [loop.name for loop in storage_order(roles, store.target, roles.loops)]
     operands = [roles.operand(load, machine) for load in roles.tensor_loads(roles.update.value)]
     operands.append(roles.operand(store.target, machine, written=True))

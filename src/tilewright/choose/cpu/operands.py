@@ -11,6 +11,7 @@ from tilewright.core.affine import Affine
 from tilewright.core.dtypes import DType
 from tilewright.core.intervals import interval
 from tilewright.core.names import Namer
+from tilewright.core.sizes import bound, is_fixed
 from tilewright.hardware.instructions import offered
 from tilewright.hardware.machine import Machine
 from tilewright.kernel.kernel import Kernel, KernelStage
@@ -53,10 +54,10 @@ def vector_axis(stage: KernelStage, buffers: Mapping[str, Buffer], machine: Mach
     dtype, ranges, reads = reduction.term.dtype, formula.ranges, reads_of(reduction.term)
     if dtype is DType.BOOL:
         return ""
-    lanes, depth = machine.lanes(dtype), math.prod(extent for _, extent in reduction.axes)
+    lanes, depth = machine.lanes(dtype), math.prod(bound(extent) for _, extent in reduction.axes)
     target = buffers[stage.output].at(*formula.indices)
     costs = {"": 4.0 * depth + 2}
-    for name, extent in formula.axes:
+    for name, extent in formula.extents.items():
         if extent > 1:
             step = 1.0
             for read in reads:
@@ -65,7 +66,7 @@ def vector_axis(stage: KernelStage, buffers: Mapping[str, Buffer], machine: Mach
             scattered = stride(target, buffers[stage.output], name, ranges) != 1
             costs[name] = (depth * step + 1) * math.ceil(extent / lanes) / extent + 2 * scattered
     if lanes > 1 and (reassociate or not dtype.is_float or reduction.combiner in ("min", "max")):
-        for name, extent in reduction.axes:
+        for name, extent in ((name, bound(extent)) for name, extent in reduction.axes):
             steps = {stride(read.load, buffers[read.load.buffer], name, ranges) for read in reads}
             if extent > 1 and steps <= {0, 1} and 1 in steps and not any(read.guard for read in reads):
                 cost = len(reads) * math.ceil(extent / lanes) * depth / extent + 8
@@ -78,7 +79,9 @@ def with_dot_product(scheduled: Scheduled, stage: KernelStage, along: str) -> tu
     assert stage.formula.reduction
     constants = scheduled.kernel.constants
     own = [scalar.variables(x) for x in scalar.loads(stage.formula.reduction.term) if x.buffer in constants]
-    by_weights = [name for name, extent in stage.formula.axes if extent > 1 and any(name in names for names in own)]
+    by_weights = [
+        name for name, extent in stage.formula.extents.items() if extent > 1 and any(name in names for names in own)
+    ]
     for dot in offered(scheduled.target.vector.instructions, "dot"):
         # Scalar accumulators have no lanes to fill, and Hexagon's plain vectors are slow: both want the weights' axis.
         for name in [*by_weights, along] if dot.scalar_registers or dot.aligned else [along]:
@@ -103,7 +106,7 @@ def operand_copies(kernel: Kernel, stage: KernelStage, along: str, machine: Mach
         # Padding with a zero point cannot be skipped, so its guard would stay in the innermost loop.
         counted = formula.reduction.combiner == "add" and read.fill and read.fill.value
         pays = transposes or (read.guard and (broadcast or (counted and may_pad)))
-        if pays and read.is_linear and is_padding(read, source, formula.ranges):
+        if pays and read.is_linear and is_padding(read, source, formula):
             name = namer("padded" if read.guard else f"{source.name}_transposed")
             steps.append(CopyOperand(source.name, name, stage.label, innermost, left[source.name]))
         else:
@@ -115,15 +118,15 @@ def deep_sum_parts(kernel: Kernel, stage: KernelStage, along: str, machine: Mach
     """Cuts a float sum whose panel of weights, with the next one that is prefetched, would crowd the cache."""
     formula, reduction = stage.formula, stage.formula.reduction
     assert reduction
-    dtype, extents = reduction.term.dtype, dict(formula.axes)
+    dtype, extents = reduction.term.dtype, formula.extents
     constants = [load for load in scalar.loads(reduction.term) if load.buffer in kernel.constants]
-    if not dtype.is_float or len(constants) != 1 or along not in extents:
+    if not dtype.is_float or len(constants) != 1 or along not in extents or not is_fixed(n for _, n in reduction.axes):
         return None
     used = scalar.variables(constants[0])
     # The narrowest panel whose tiles keep the multipliers busy.
     width = machine.lanes(dtype) * (3 if machine.target.vector.registers >= 32 else 2)
     panel = width * math.prod(extent for _, extent in reduction.axes) * dtype.size
-    reuse = math.prod(extent for name, extent in formula.axes if name not in used)
+    reuse = math.prod(extent for name, extent in extents.items() if name not in used)
     if along not in used or reuse < MIN_PANEL_REUSE or extents[along] <= width or machine.holds_two_panels(panel):
         return None
     most = min(MAX_PARTS, machine.private_cache() // (math.prod(extents.values()) * dtype.size))

@@ -20,6 +20,7 @@ from tilewright.choose.cpu.roles import LANE, LoopRoles, collapsing, ordering, s
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, Min
 from tilewright.core.scalar import Holds, Load
+from tilewright.core.sizes import symbols_of
 from tilewright.hardware.instructions import INSTRUCTIONS
 from tilewright.hardware.machine import Machine
 from tilewright.rewrite.input_sums import GROUP
@@ -32,7 +33,7 @@ from tilewright.steps.prefetch import PrefetchPanel
 from tilewright.steps.step import Simplify, Step
 from tilewright.steps.storage import ComputeAt
 from tilewright.tree.layout import Layout, axis
-from tilewright.tree.nodes import CORES, LANES, may_reorder
+from tilewright.tree.nodes import CORES, LANES, Loop, may_reorder
 
 MAX_TAPS = 7
 """The widest row of a window that is unrolled, so that neighbouring results share their loads."""
@@ -161,10 +162,15 @@ def _by_groups(operand: Operand, group: int) -> Operand:
     return replace(operand, subscripts=tuple(filter(None, axes)), element_bytes=operand.element_bytes * group)
 
 
+def _follows_size(loop: Loop) -> bool:
+    """Whether a run-time size decides what is left for the last tile."""
+    return not loop.start.terms and bool(symbols_of([loop.stop]))
+
+
 def _heights(roles: LoopRoles, name: str) -> list[int]:
     loop = next(loop for loop in roles.loops if loop.name == name)
     extent = roles.extent(loop)
-    if loop.extent is not None:
+    if loop.extent is not None or _follows_size(loop):
         return list(range(1, min(extent, MAX_ROWS) + 1))
     # In a ragged block, only the last tile of the last block may be short.
     clipped = not loop.start.terms and len(loop.stop.terms) == 1 and isinstance(loop.stop.terms[0][0], Min)
@@ -222,7 +228,7 @@ def block_sizes(extent: int, multiple: int = 1) -> list[int]:
 
 def _loop_orders(roles: LoopRoles, tile: RegisterTiling, machine: Machine) -> Iterator[RegisterTiling]:
     extents, others = roles.extents, tile.inner[1:]
-    constant = {loop.name for loop in roles.loops if loop.extent is not None}
+    constant = {loop.name for loop in roles.loops if loop.extent is not None or _follows_size(loop)}
     shapes = [((), 1, others)]
     for position, name in enumerate(others):
         unit = tile.height if name == tile.rows else 1
@@ -330,8 +336,12 @@ def tiling_steps(roles: LoopRoles, tiling: RegisterTiling, machine: Machine, cop
     steps += [Parallel(shared, label)] if shared else []
     if any(isinstance(part, Holds) for part in scalar.walk(roles.update.value)):
         steps.append(SkipPadding(tuple(filter(None, (*tile, tiling.taps))), label))
-    constant = {loop.name: loop.extent for loop in roles.loops}
-    steps += [Peel(x, label) for x in reversed(tile) if not constant[x] or (constant[x] or 0) % sizes[x]]
+    for loop in (loop for name in reversed(tile) for loop in roles.loops if loop.name == name):
+        if _follows_size(loop):
+            halves = tuple(1 << power for power in reversed(range((sizes[loop.name] - 1).bit_length())))
+            steps.append(Peel(loop.name, label, (lanes,) if loop.name == tiling.vector else halves or (1,)))
+        elif not loop.extent or loop.extent % sizes[loop.name]:
+            steps.append(Peel(loop.name, label))
     if lanes > 1:
         steps.append(Split(tiling.vector, lanes, tiling.vector, LANE, label))
     # The operand of the inner loop stays in registers, so that is the one with fewer values.

@@ -49,7 +49,7 @@ def scatters_bytes(kernel: Kernel, along: str, machine: Machine) -> bool:
     formula, output = kernel.stages[-1].formula, kernel.buffers[kernel.stages[-1].output]
     if TRANSPOSE not in machine.target.vector.instructions or output.dtype.size > 1 or kernel.low_memory:
         return False
-    element, extents = output.at(*formula.indices), dict(formula.axes)
+    element, extents = output.at(*formula.indices), formula.extents
     strides = {x: stride(element, output, x, formula.ranges) for x in extents if extents[x] > 1}
     scattered = extents.get(along, 0) >= LEAST_SIDE and (strides[along] or 0) >= LEAST_SIDE
     return scattered and len(kernel.stages) == 1 and None not in strides.values()

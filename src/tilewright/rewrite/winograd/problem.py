@@ -12,6 +12,7 @@ from tilewright.core.affine import Affine, total, var
 from tilewright.core.dtypes import DType, Shape
 from tilewright.core.intervals import simplify
 from tilewright.core.scalar import Const, cast
+from tilewright.core.sizes import is_fixed
 from tilewright.graph.ops.windows import Conv
 from tilewright.hardware.instructions import INSTRUCTIONS, Instruction
 from tilewright.hardware.target import Target
@@ -103,6 +104,7 @@ def winograd_problems(layer: Kernel, target: Target) -> Iterator[WinogradProblem
         suits = {data.dtype, kernel.dtype} == {DType.F32}
     if (
         not suits
+        or not is_fixed(data.shape + buffers[stage.output].shape)
         or reduction.term != cast(reads[0].whole, dtype) * cast(reads[1].whole, dtype)
         or not kernel.constant
         or any(load.buffer == kernel.name for load in scalar.loads(stage.formula.value))

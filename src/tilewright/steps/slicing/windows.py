@@ -211,7 +211,7 @@ class _Slicer:
             match expr:
                 case Select(Holds() as guard, Load() as load, Const() as fill) if (
                     load.buffer not in self.local
-                    and is_padding(Read(expr, load, guard, fill), self.buffers[load.buffer], before)
+                    and is_padding(Read(expr, load, guard, fill), self.buffers[load.buffer], formula)
                 ):
                     return access(load, fill)
                 case Load() if expr.buffer in self.buffers:
