@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from tilewright.core.diagnostics import Origins
 from tilewright.core.dtypes import Array, DType, Shape, format_shape
@@ -15,9 +15,6 @@ from tilewright.core.sizes import Condition, Dimension, dimensions_of, largest_s
 from tilewright.tree import nodes as tree
 from tilewright.tree.formula import Formula
 from tilewright.tree.nodes import Buffer
-
-if TYPE_CHECKING:
-    from tilewright.graph.builder import Builder
 
 
 class OperandError(ValueError):
@@ -162,14 +159,6 @@ class Procedural(Operation):
     def needs_row_major(self) -> bool:
         """Whether the statements hand their buffers to outside code."""
         return False
-
-
-@dataclass(frozen=True)
-class Composite(Operation):
-    """Stays whole for rewrites and quantization, and is then expanded into a group that is scheduled as one."""
-
-    def expand(self, builder: Builder, *inputs: Value) -> tuple[Value, ...]:
-        raise NotImplementedError
 
 
 @dataclass(frozen=True, slots=True, eq=False)

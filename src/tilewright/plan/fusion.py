@@ -15,7 +15,8 @@ from tilewright.core.dtypes import DType, Shape
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Const, Expr
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Composite, Formulaic, Graph, Node, Operation, Procedural, Value
+from tilewright.graph.nodes import Formulaic, Graph, Node, Operation, Procedural, Value
+from tilewright.graph.ops.composites import Composite
 from tilewright.graph.ops.control import Branch, Repeat
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.index_maps import Concat, Reshape, Transpose

@@ -18,7 +18,8 @@ from tilewright.core.dtypes import Array
 from tilewright.core.intervals import simplify
 from tilewright.core.names import Namer, identifier
 from tilewright.core.scalar import Expr, Load
-from tilewright.graph.nodes import Composite, Formulaic, Graph, Node, Procedural, Value
+from tilewright.graph.nodes import Formulaic, Graph, Node, Procedural, Value
+from tilewright.graph.ops.composites import Composite
 from tilewright.graph.ops.index_maps import Concat
 from tilewright.kernel.workload import Workload, WorkloadStatement
 from tilewright.optimize.composites import expand_composites

@@ -10,9 +10,16 @@ import numpy as np
 from tilewright.core.dtypes import Array, DType
 from tilewright.core.scalar import apply, cast, select
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Composite as Composite
-from tilewright.graph.nodes import TensorType, Value, expect, expect_same
+from tilewright.graph.nodes import Operation, TensorType, Value, expect, expect_same
 from tilewright.graph.ops.elementwise import expect_broadcast
+
+
+@dataclass(frozen=True)
+class Composite(Operation):
+    """Stays whole for rewrites and quantization, and is then expanded into a group that is scheduled as one."""
+
+    def expand(self, builder: Builder, *inputs: Value) -> tuple[Value, ...]:
+        raise NotImplementedError
 
 
 def _widened(values: Array) -> Array:

@@ -9,7 +9,8 @@ from tilewright.core import scalar
 from tilewright.core.dtypes import Array, DType
 from tilewright.core.scalar import Expr, Operand, apply, cast
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Composite, TensorType, Value, expect
+from tilewright.graph.nodes import TensorType, Value, expect
+from tilewright.graph.ops.composites import Composite
 from tilewright.graph.ops.elementwise import Elementwise, broadcast_shapes
 
 
