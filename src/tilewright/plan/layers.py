@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tilewright.core.dtypes import Array
+from tilewright.core.sizes import sizes_in
 from tilewright.graph.nodes import Node
 from tilewright.kernel.kernel import KernelStage
 from tilewright.tree import nodes as tree
@@ -45,6 +46,11 @@ class Layer:
     """What a schedule calls it. A layer that joins several has all their names, and its function has the first."""
     pooled: bool = False
     """Whether its result only reaches the outputs through a pool over the whole image: see `plan/pooling.py`."""
+
+    @property
+    def has_sizes(self) -> bool:
+        """Whether it depends on a run-time size."""
+        return any(sizes_in((*(x.buffer.shape for x in self.views.values()), *(node.op for node in self.nodes))))
 
     def read_storage(self) -> set[str]:
         if self.procedure is not None:

@@ -80,9 +80,8 @@ def place_in_scratchpad(plan: Plan, scheduler: Scheduler, slicing: Slicing | Non
         return _Sliced(searches[kernel], {name: view.storage for name, view in views.items()})
 
     def examine_all(plan: Plan) -> dict[int, _Sliced]:
-        return {
-            n: examine(x) for n, x in enumerate(plan.items) if isinstance(x, Layer) and x.stages and not x.low_memory
-        }
+        layers = ((n, x) for n, x in enumerate(plan.items) if isinstance(x, Layer) and not x.has_sizes)
+        return {n: examine(x) for n, x in layers if x.stages and not x.low_memory}
 
     plan = _blocked(plan, examine_all(plan)) if slicing else plan
     layers = examine_all(plan)

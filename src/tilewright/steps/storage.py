@@ -25,6 +25,7 @@ from tilewright.tree.traversal import (
     map_own_expressions,
     read_buffers,
     rewrite,
+    size_symbols,
     substitute,
     walk,
     writes,
@@ -118,6 +119,9 @@ class _Staging(Step):
         if part is None or source in local_buffers(body):
             where = step.loop or "the function"
             raise ScheduleError(f"{step.array} is {'declared' if part else 'not used'} inside {where}")
+        if size_symbols(body) and source in function.parameters and not source.constant:
+            # A window may reach past the actual size, and the caller's tensor ends there.
+            raise ScheduleError(f"{step.array} cannot be staged in a layer that has run-time sizes")
         layout = source.layout and Layout.ordered(part.shape, source.order)
         local = Buffer(
             step.name, source.dtype, part.shape, layout, step.memory, step.copies or 1, None, source.constant

@@ -15,6 +15,7 @@ from tilewright.backend import _specialized
 from tilewright.frontend.onnx.importer import import_model
 from tilewright.frontend.onnx.tensors import ELEMENT_TYPES
 from tilewright.graph.nodes import Graph
+from tilewright.graph.ops.sizes import Measure
 
 EXCEPTIONS = tomllib.loads(Path(__file__).with_name("node_exceptions.toml").read_text())
 RANDOM = ("Bernoulli", "Multinomial", "Random", "ImageDecoder")
@@ -51,8 +52,19 @@ def trimmed(graph, results):
     return outputs
 
 
+def _run_alone(graph, inputs):
+    return list(run_guarded(build(graph), {value.name: inputs[value.name] for value in graph.inputs}).values())
+
+
 def run_together(runs):
     """The outputs for pairs of a graph and its inputs, compiled as one: starting the compiler costs more than each."""
+    # Two graphs may give one name to different sizes, so those that measure any are compiled apart.
+    apart = [any(isinstance(node.op, Measure) for node in graph.nodes) for graph, _ in runs]
+    if any(apart):
+        together = iter(run_together([run for run, alone in zip(runs, apart, strict=True) if not alone]))
+        return [_run_alone(*run) if alone else next(together) for run, alone in zip(runs, apart, strict=True)]
+    if not runs:
+        return []
     graphs = [graph for graph, _ in runs]
     feeds = {value: inputs[value.name] for graph, inputs in runs for value in graph.inputs}
     inputs = {value: replace(value, name=f"x{p}") for p, value in enumerate(feeds)}

@@ -35,9 +35,9 @@ def test_a_known_condition_leaves_only_its_branch():
     assert kinds(graph) == ["Elementwise", "Elementwise"]
 
 
-def test_branches_of_two_shapes_need_a_known_condition():
-    (problem,) = problems_of(parse(BRANCH % "Concat <axis = 0> (x, x)"))
-    assert "differ in shape" in problem and "--const flag=VALUE" in problem
+@pytest.mark.parametrize("flag", [False, True])
+def test_branches_may_give_two_shapes(flag):
+    assert_agrees(parse(BRANCH % "Concat <axis = 0> (x, x)"), {"x": floats(3), "flag": flag}, compiled=True)
 
 
 def test_a_loop_that_ends_early_counts_its_rows():

@@ -1,4 +1,4 @@
-"""Results whose size depends on data are right where they are consumed, or else refused."""
+"""Results whose size depends on data are right."""
 
 import numpy as np
 import pytest
@@ -101,24 +101,29 @@ def test_the_count_is_carried_in_compiled_code():
     assert_all_agree([(selecting(statements), inputs) for statements in CARRIED], compiled=len(CARRIED))
 
 
-@pytest.mark.parametrize(
-    "statements",
-    [
+def test_any_operator_takes_a_size_that_depends_on_data():
+    uses = [
         "y = Softmax <axis = 0> (rows)",
-        "y = Add (rows, x)",
         "y = CumSum <reverse = 1> (rows, s0)",
-        "y = Squeeze (rows)",
         "y = Slice (rows, flat, i3, i0)",
         "a = Transpose (rows)  y = Reshape (a, flat)",
         "a = Transpose (rows)  y = MatMul (a, rows)",
-        "a = Transpose (rows)  y = Add (a, rows)",
-        "a = Shape (rows)  y = Expand (x, a)",
         "n = Shape <end = 1> (rows)  a = Concat <axis = 0> (n, n)  y = ConstantOfShape (a)",
-    ],
-)
-def test_other_uses_are_refused(statements):
-    (problem,) = problems_of(selecting(statements))
-    assert "node 'y'" in problem and ("depends on data" in problem or "computed at run time" in problem)
+    ]
+    inputs = {"x": floats(6, 4), "score": np.float32([1, -1, 1, -1, -1, 1])}
+    assert_all_agree([(selecting(statements), inputs) for statements in uses])
+
+
+def test_sizes_that_must_agree_are_checked_in_the_run():
+    model, x = tw.compile(selecting("y = Add (rows, x)")), floats(6, 4)
+    assert_close(model.run({"x": x, "score": np.ones(6, np.float32)})["y"], x + x)
+    with pytest.raises(tw.TilewrightError, match="do not broadcast"):
+        model.run({"x": x, "score": np.float32([1, 1, 1, -1, 1, 1])})
+
+
+def test_a_rank_cannot_depend_on_data():
+    (problem,) = problems_of(selecting("y = Squeeze (rows)"))
+    assert "node 'y'" in problem and "needs a fixed extent" in problem
 
 
 def test_nothing_selected():
@@ -127,7 +132,7 @@ def test_nothing_selected():
     for statements in CARRIED:
         if not any(word in statements for word in needing_a_row):
             assert_agrees(selecting(statements), inputs)
-    with pytest.raises(tw.TilewrightError, match="past the end"):
+    with pytest.raises(tw.TilewrightError, match="index 0 is outside"):
         evaluated(selecting("y = Gather (rows, s0)"), inputs)
 
 

@@ -49,6 +49,11 @@ class LoopParts:
     names: Sequence[str]
     """One for each result, by which the user can bound it."""
 
+    @property
+    def open_end(self) -> Value:
+        """What to blame for a loop without a bound."""
+        return self.limit if self.limit and self.limit.constant is None else self.flag
+
 
 def _scalar(b: Builder, operand: Operand, role: str, dtype: DType) -> Value:
     value = single(b, tensors([operand], role)[0], role)
@@ -101,7 +106,7 @@ def _growing(b: Builder, parts: LoopParts) -> Sequence[Operand] | None:
             most = bound(old.shape[axis]) + max(trips, 0) * max(bound(new.shape[axis] - old.shape[axis]), 0)
             rooms[slot, axis] = min(most, (given_range(b, parts.names[slot]) or (0, most))[1])
             if rooms[slot, axis] >= MAX_ELEMENTS:
-                raise NotConstantError(parts.flag, "the size of a result that grows", dimension=parts.names[slot])
+                raise NotConstantError(parts.open_end, "the size of a result that grows", dimension=parts.names[slot])
     return _rolled(b, parts, rooms) if rooms else None
 
 
@@ -138,7 +143,7 @@ def _rolled(b: Builder, parts: LoopParts, rooms: Rooms | None = None) -> Sequenc
         # One more iteration than the bound allows shows that the result would outgrow it.
         most = min(given) + 1 if most is None else smaller(most, min(given) + 1)
     if most is None and rows:
-        raise NotConstantError(parts.flag, "the number of rows that the loop stacks", dimension=names[0])
+        raise NotConstantError(parts.open_end, "the number of rows that the loop stacks", dimension=names[0])
     if most == 0:
         return [*state, *(b.broadcast(b.constant(0, row.dtype), (0, *row.shape)) for row in rows)]
     count, *finals = add_repeat(b, flag, carried, OpenBody.of(inner, inputs, [again, *kept, *rows]), most)
