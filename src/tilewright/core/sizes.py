@@ -104,7 +104,7 @@ def dimensions_of(values: Iterable[Affine]) -> list[Dimension]:
 
 def evaluate(value: Affine, values: Mapping[str, Any]) -> Any:
     """The value for those of the dimensions, which may be arrays."""
-    derived = {x: x.evaluate(values) for x in value.variables if isinstance(x, Derived)}
+    derived: dict[str, Any] = {x: x.evaluate(values) for x in value.variables if isinstance(x, Derived)}
     return value.evaluate({**values, **derived} if derived else values)
 
 
