@@ -38,6 +38,7 @@ using tw::In, tw::InOut, tw::Out, tw::Scratch, tw::Vec;
 
 // conv1 (Conv) + relu1 (Relu)
 // convolution 3x3 pads 1,1 1,1: 1x1x8x8 -> 1x16x8x8
+// Stored as input[h: 8][w: 8], kernel[r: 3][s: 3][k: 16], output[h: 8][w: 8][k: 16].
 // Schedule: padded computed for each hb; tiles of 4 w x 16 k in registers.
 TW_LAYER void conv1(In<float, 8, 8> input, In<float, 3, 3, 16> kernel, In<float, 16> bias, Out<float, 8, 8, 16> output,
     Scratch<float, 6, 10> padded) {
@@ -75,6 +76,7 @@ TW_LAYER void conv1(In<float, 8, 8> input, In<float, 3, 3, 16> kernel, In<float,
 
 // conv2 (Conv) + relu2 (Relu)
 // convolution 3x3 pads 1,1 1,1: 1x16x8x8 -> 1x32x8x8
+// Stored as input[h: 8][w: 8][c: 16], kernel[k / 16: 2][e: 16][c: 16][k % 16: 16], output[h: 8][w: 8][k: 32].
 // Schedule: Winograd F(2x2, 3x3); products computed for each ks; spectrum computed for each ps; products in tiles of 6
 //   p x 16 k in registers.
 TW_LAYER void conv2(In<float, 8, 8, 16> input, In<float, 2, 16, 16, 16> kernel, In<float, 32> bias,
@@ -164,6 +166,7 @@ TW_LAYER void conv2(In<float, 8, 8, 16> input, In<float, 2, 16, 16, 16> kernel, 
 
 // pool (MaxPool)
 // maximum over windows 2x2 stride 2x2: 1x32x8x8 -> 1x32x4x4
+// Stored as input[h: 8][w: 8][c: 32], output[h: 4][w: 4][c: 32].
 // Schedule: tiles of 4 h x 16 c in registers.
 TW_LAYER void pool(In<float, 8, 8, 32> input, Out<float, 4, 4, 32> output) {
   for (int w = 0; w < 4; ++w) {
@@ -192,6 +195,7 @@ TW_LAYER void pool(In<float, 8, 8, 32> input, Out<float, 4, 4, 32> output) {
 
 // flatten (Flatten)
 // reshape: 1x32x4x4 -> 1x512
+// Stored as input[axis2: 4][axis3: 4][axis1: 32].
 TW_LAYER void flatten(In<float, 16, 32> input, Out<float, 512> output) {
   for (int j = 0; j < 64; ++j) {
     tw::store(output[8 * j], tw::gather<8>([&](int lane) -> float { return input[8 * (j % 2) + lane][j / 2]; }));
@@ -200,6 +204,7 @@ TW_LAYER void flatten(In<float, 16, 32> input, Out<float, 512> output) {
 
 // fc (Gemm)
 // product mk,nk->mn: 1x512 -> 1x10
+// Stored as weight[k: 512][n: 16].
 // Schedule: tiles of 16 n in registers.
 TW_LAYER void fc(In<float, 512> input, In<float, 512, 16> weight, In<float, 10> bias, Out<float, 10> output) {
   Vec<float, 8> sum[2];
@@ -262,8 +267,8 @@ int run(const float* image, float* probabilities, const tw_context& context) {
       reinterpret_cast<uintptr_t>(context.workspace) % DIGITS_WORKSPACE_ALIGN) return TW_BAD_ARGUMENT;
   const tw::Extent extents[] = {{image, 256}, {probabilities, 40}};
   if (tw::outputs_overlap(extents, 1)) return TW_BAD_ARGUMENT;
-  extern bool has_weights_for_c805b348a78d02f6();  // in digits_weights.cpp
-  if (!has_weights_for_c805b348a78d02f6()) return TW_WRONG_WEIGHTS;
+  extern bool has_weights_for_1590f4dd2b5ba6f9();  // in digits_weights.cpp
+  if (!has_weights_for_1590f4dd2b5ba6f9()) return TW_WRONG_WEIGHTS;
   void* const workspace = context.workspace;
   const auto conv1_out = tw::tensor<float>(workspace, 40960);
   const auto padded = tw::tensor<float>(workspace, 0);

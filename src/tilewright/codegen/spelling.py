@@ -76,9 +76,9 @@ def comment_text(text: str) -> str:
 
 
 class _CommentWrapper(textwrap.TextWrapper):
-    """Breaks at spaces, and in a node's long name after its `/` and `;`."""
+    """Breaks at the spaces that are outside brackets, and in a node's long name after its `/` and `;`."""
 
-    wordsep_re = re.compile(r"(\s+|(?<=[/;])(?=\w))")
+    wordsep_re = re.compile(r"(\s+(?![^\[\]]{0,40}\])|(?<=[/;])(?=\w))")
 
 
 def comment(text: str, indent: str = "") -> list[str]:

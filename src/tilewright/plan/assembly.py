@@ -15,6 +15,7 @@ from tilewright.kernel.kernel import Kernel
 from tilewright.plan import naming
 from tilewright.plan.kernels import kernel_of, layer_macs
 from tilewright.plan.layers import Conditional, Item, Layer, Plan, SizeStep, View
+from tilewright.plan.stored_shapes import describe_storage
 from tilewright.steps.describe import describe_schedule
 from tilewright.steps.scheduled import Scheduled
 from tilewright.tree.nodes import Buffer, Call, FloatMode, Function, Loop, Node, Program, Require, Scope, SetSize, Tile
@@ -55,7 +56,7 @@ class _Assembler:
         }
         self.weights: dict[object, Buffer] = {}
         self.constants: dict[str, Array] = {}
-        self.functions: dict[object, tuple[Scheduled, str, list[LayerRecord]]] = {}
+        self.functions: dict[tuple[Kernel, object], tuple[Scheduled, str, list[LayerRecord]]] = {}
         self.records: list[LayerRecord] = []
 
     def block(self, items: Sequence[Item], times: int = 1) -> tuple[Node, ...]:
@@ -132,9 +133,11 @@ class _Assembler:
         return Call(record.function, tuple(arguments), record.origin)
 
 
-def _documented(scheduled: Scheduled, description: str, users: Sequence[LayerRecord]) -> Function:
+def _documented(kernel: Kernel, scheduled: Scheduled, description: str, users: Sequence[LayerRecord]) -> Function:
     first, others = users[0], [record.name for record in users[1:]]
-    lines = [naming.describe_origins(first.origin), first.description, description and f"Schedule: {description}."]
+    storage = describe_storage(scheduled.function.parameters, kernel, scheduled.kernel)
+    lines = [naming.describe_origins(first.origin), first.description, storage and f"Stored as {storage}."]
+    lines.append(description and f"Schedule: {description}.")
     if others:
         more = f" and {len(others) - LISTED_USERS} more" if len(others) > LISTED_USERS else ""
         lines.append(f"Also runs {', '.join(others[:LISTED_USERS])}{more}.")
@@ -148,6 +151,6 @@ def assemble(plan: Plan, build: Build, float_mode: FloatMode) -> tuple[Program, 
     tensors = tuple(assembler.storage.values())[len(inputs) + len(outputs) :]
     entry = Function("run", (*inputs, *outputs, *assembler.weights.values()), Scope(calls, tensors))
     entry = with_bounded_buffers(entry)
-    functions = tuple(_documented(*shared) for shared in assembler.functions.values())
+    functions = tuple(_documented(kernel, *shared) for (kernel, _), shared in assembler.functions.items())
     names = tuple(buffer.name for buffer in inputs), tuple(buffer.name for buffer in outputs)
     return Program(entry, functions, *names, assembler.constants), tuple(assembler.records)

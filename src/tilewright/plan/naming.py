@@ -18,6 +18,8 @@ from tilewright.tree.nodes import Tile
 from tilewright.tree.traversal import local_buffers, walk
 
 _COMBINED = {"add": "sum", "mul": "product", "max": "maximum", "min": "minimum"}
+_KERAS_MODEL = re.compile(r"(model|functional|sequential|StatefulPartitionedCall)(_\d+)?")
+_TENSORFLOW_OPERATION = re.compile(r"(Conv2D|depthwise|BiasAdd|AvgPool|MaxPool|FusedBatchNormV3)\d*(_prequant)?")
 
 
 def origins(layer: Layer) -> Origins:
@@ -31,9 +33,17 @@ def _main_nodes(layer: Layer) -> list[Node]:
     return own or list(layer.nodes[-1:])
 
 
+def _own_name(origin: Origin) -> str:
+    """TensorFlow puts the names of the nodes that it has fused into this one ahead of its own, each with a `;`."""
+    return origin.name.split(";")[-1]
+
+
 def _short_name(origin: Origin) -> str:
-    """`/layer1/layer1.0/conv2/Conv` gives `layer1_0_conv2`. TensorFlow joins the names of fused nodes with `;`."""
-    parts = [part for part in origin.name.split(";")[-1].split("/") if part]
+    """`/layer1/layer1.0/conv2/Conv` gives `layer1_0_conv2`, and `model/conv2d_5/BiasAdd/resource` gives `conv2d_5`."""
+    parts = [part for part in _own_name(origin).split("/") if part]
+    while len(parts) > 2 and _KERAS_MODEL.fullmatch(parts[0]):
+        parts.pop(0)
+    parts = parts[: next((p for p, x in enumerate(parts) if p and _TENSORFLOW_OPERATION.fullmatch(x)), len(parts))]
     parts = [part for part, after in zip(parts, [*parts[1:], ""], strict=False) if not after.startswith(f"{part}.")]
     if len(parts) > 1 and origin.operator in ("Conv", "Gemm", "MatMul") and parts[-1] == origin.operator:
         parts.pop()
@@ -48,8 +58,10 @@ def layer_name(layer: Layer) -> str:
 
 def name_layers(plan: Plan) -> Plan:
     """Gives each layer a name of its own."""
-    namer = Namer()
-    names = {layer: namer(layer_name(layer)) for layer in all_layers(plan.items)}
+    wanted = {layer: layer_name(layer) for layer in all_layers(plan.items)}
+    # The second layer of the node `conv` must not take the name of the node `conv_2`.
+    namer, first = Namer(wanted.values()), {name: layer for layer, name in reversed(wanted.items())}
+    names = {layer: name if first[name] is layer else namer(name) for layer, name in wanted.items()}
     return map_layers(plan, lambda layer: replace(layer, names=(names[layer],)))
 
 
@@ -91,7 +103,7 @@ def describe(layer: Layer) -> str:
 
 
 def describe_origins(sources: Origins) -> str:
-    shown = [(source.file and str(source)) or f"{source.name} ({source.operator})".strip() for source in sources[:12]]
+    shown = [(x.file and str(x)) or f"{_own_name(x)} ({x.operator})".strip() for x in sources[:12]]
     return " + ".join(shown) + f" + {len(sources) - 12} more" * (len(sources) > 12)
 
 
