@@ -49,7 +49,7 @@ def check_sizes(interface: Interface, arrays: Sequence[Array]) -> None:
             if not name.low <= given <= name.high:
                 what = f"has {given} for the dimension {name.label!r}, which is outside its range of {limits}"
                 raise TilewrightError(what, f"input {port.name!r}", "Resize it, or compile for a wider range.", DOCS)
-    sizes = {name: found[name][0] for name in interface.sizes.dimensions}
+    sizes: dict[str, int] = {name: found[name][0] for name in interface.sizes.dimensions}
     for condition, reason in interface.sizes.conditions:
         if not condition.holds(sizes):
             given_sizes = " and ".join(
@@ -69,7 +69,7 @@ def named_sizes(sizing: Sizing, given: Mapping[str, int], option: str) -> dict[s
             raise TilewrightError(
                 f"{label!r} is {value}, outside its range of {name.low} to {name.high}", option, "", DOCS
             )
-    wanted = {x: given.get(x.label, x.typical) for x in sizing.dimensions}
+    wanted: dict[str, int] = {x: given.get(x.label, x.typical) for x in sizing.dimensions}
     return nearest_valid(sizing, wanted, [by_label[label] for label in given]) or wanted
 
 
@@ -105,8 +105,8 @@ def trial_sizes(sizing: Sizing, count: int) -> list[dict[str, int]]:
         drawn = round(math.exp(generator.uniform(math.log(name.low + 1), math.log(name.high + 1))) - 1)
         return min(max(drawn | 1 if turn % 2 else (1 << max(drawn.bit_length() - 1, 0)) + 1, name.low), name.high)
 
-    ends = [{x: x.low for x in dimensions}, {x: x.high for x in dimensions}]
-    between = ({x: awkward(x, turn) for x in dimensions} for turn in range(4 * count))
+    ends: list[dict[str, int]] = [{x: x.low for x in dimensions}, {x: x.high for x in dimensions}]
+    between = (dict[str, int]((x, awkward(x, turn)) for x in dimensions) for turn in range(4 * count))
     valid = (nearest_valid(sizing, wanted) for wanted in itertools.chain(ends, between))
     distinct = {tuple(sizes.values()): sizes for sizes in valid if sizes is not None}
     if not distinct:

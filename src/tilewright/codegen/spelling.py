@@ -7,7 +7,7 @@ import re
 import textwrap
 from collections.abc import Callable, Mapping
 
-from tilewright.core.affine import Affine, Atom, FloorDiv, Max, Min, Mod, format_sum
+from tilewright.core.affine import Affine, Atom, FloorDiv, Max, Min, Mod, affine, format_sum
 from tilewright.core.dtypes import DType
 from tilewright.core.intervals import Ranges, interval
 from tilewright.core.names import identifier
@@ -105,7 +105,9 @@ def index_text(index: Affine, ranges: Ranges, name: Callable[[str], str], named:
         match atom:
             case str():
                 return name(atom)
-            case FloorDiv(value, divisor) | Mod(value, divisor):
+            case FloorDiv(value, number) | Mod(value, number):
+                divisor = whole(affine(number))
+                divisor = divisor if divisor.isidentifier() or divisor.isdigit() else f"({divisor})"
                 if interval(value, ranges)[0] < 0:
                     return f"tw::{'div_down' if isinstance(atom, FloorDiv) else 'wrap'}({whole(value)}, {divisor})"
                 operand = whole(value) if whole(value).isidentifier() else f"({whole(value)})"

@@ -14,6 +14,7 @@ from tilewright.core.affine import Affine, Atom, FloorDiv, Min, Mod, affine, ato
 from tilewright.core.dtypes import DType
 from tilewright.core.functions import FUNCTIONS
 from tilewright.core.scalar import Apply, Cast, Const, Expr, Holds, Select
+from tilewright.core.sizes import is_fixed
 from tilewright.tree.nodes import LANES, Loop, Node, Tile
 from tilewright.tree.traversal import expressions, walk
 
@@ -49,7 +50,9 @@ def name_indices(
         known = name in atom_variables(atom) and atom_variables(atom) <= context.ranges.keys()
         if known and (count > 1 or (inner and not isinstance(atom, Min) and len(str(atom)) > 12)):
             kind = "div" if isinstance(atom, FloorDiv) else "mod"
-            wanted = f"{context.name(name)}_{kind}_{atom.divisor}" if isinstance(atom, FloorDiv | Mod) else "lanes"
+            wanted = "lanes"
+            if isinstance(atom, FloorDiv | Mod):
+                wanted = f"{context.name(name)}_{kind}" + (f"_{atom.divisor}" if is_fixed([atom.divisor]) else "")
             variable = fresh(wanted)
             lines[variable] = f"const int {variable} = {context.index(affine(atom))};"
             context = replace(context, named_indices={**context.named_indices, atom: variable})

@@ -40,6 +40,7 @@ class Symbolic:
 class FloorDiv:
     value: Affine
     divisor: int
+    """It may be a run-time size, as it may in `Mod`. The atom is then never simplified."""
 
     def __str__(self) -> str:
         return f"({_operand(self.value)} // {self.divisor})"
@@ -106,6 +107,8 @@ class Affine:
     __rmul__ = __mul__
 
     def __floordiv__(self, divisor: int) -> Affine:
+        if isinstance(divisor, Symbolic):
+            return self if self == Affine() else affine(FloorDiv(self, divisor))
         whole, rest = self.separate(divisor)
         if not rest.terms:
             return whole + rest.offset // divisor
@@ -118,6 +121,8 @@ class Affine:
         return whole + affine(FloorDiv(rest, divisor))
 
     def __mod__(self, divisor: int) -> Affine:
+        if isinstance(divisor, Symbolic):
+            return self if self == Affine() else affine(Mod(self, divisor))
         _, rest = self.separate(divisor)
         if not rest.terms:
             return affine(rest.offset % divisor)
@@ -246,7 +251,11 @@ def atom_variables(atom: Atom) -> frozenset[str]:
     if isinstance(atom, str):
         return frozenset((atom,))
     if isinstance(atom, FloorDiv | Mod):
-        return atom.value.variables
+        return (
+            atom.value.variables | atom.divisor.affine.variables
+            if isinstance(atom.divisor, Symbolic)
+            else atom.value.variables
+        )
     return frozenset().union(*(value.variables for value in atom.values))
 
 
@@ -264,6 +273,8 @@ def _substitute(atom: Atom, values: Mapping[str, Affine]) -> Affine:
 
 def _evaluate(atom: FloorDiv | Mod | Min | Max, values: Mapping[str, Any]) -> Any:
     match atom:
+        case FloorDiv(value, Symbolic() as size) | Mod(value, Symbolic() as size):
+            return divmod(value.evaluate(values), np.maximum(size.affine.evaluate(values), 1))[isinstance(atom, Mod)]
         case FloorDiv(value, divisor):
             return value.evaluate(values) // divisor
         case Mod(value, divisor):

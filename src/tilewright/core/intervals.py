@@ -8,7 +8,21 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from tilewright.core.affine import Affine, Atom, FloorDiv, Max, Min, Mod, Symbol, affine, maximum, minimum, total, var
+from tilewright.core.affine import (
+    Affine,
+    Atom,
+    FloorDiv,
+    Max,
+    Min,
+    Mod,
+    Symbol,
+    Symbolic,
+    affine,
+    maximum,
+    minimum,
+    total,
+    var,
+)
 
 Interval = tuple[int, int]
 """The least and the greatest value, both included."""
@@ -38,6 +52,10 @@ def _atom_interval(atom: str | FloorDiv | Mod, ranges: Ranges) -> Interval:
     if isinstance(atom, str):
         return ranges.get(atom) or ((atom.low, atom.high) if isinstance(atom, Symbol) else (-UNBOUNDED, UNBOUNDED))
     low, high = interval(atom.value, ranges)
+    if isinstance(atom.divisor, Symbolic):
+        least, most = (max(end, 1) for end in interval(atom.divisor.affine, ranges))
+        quotients = [end // divisor for end in (low, high) for divisor in (least, most)]
+        return (min(quotients), max(quotients)) if isinstance(atom, FloorDiv) else (0, most - 1)
     if isinstance(atom, FloorDiv):
         return low // atom.divisor, high // atom.divisor
     if low // atom.divisor == high // atom.divisor:
@@ -63,7 +81,7 @@ def divisions(value: Affine) -> int:
 
 def _without_remainders(value: Affine) -> Affine:
     def rewritten(atom: Atom) -> Affine:
-        if not isinstance(atom, FloorDiv | Mod):
+        if not isinstance(atom, FloorDiv | Mod) or isinstance(atom.divisor, Symbolic):
             return affine(atom)
         inner = _without_remainders(atom.value)
         return inner // atom.divisor if isinstance(atom, FloorDiv) else inner - inner // atom.divisor * atom.divisor
@@ -96,6 +114,8 @@ def _simplify_atom(atom: Atom, ranges: Ranges) -> Affine:
 
 def _divide(value: Affine, divisor: int, ranges: Ranges) -> tuple[Affine, Affine]:
     """The quotient and the remainder."""
+    if isinstance(divisor, Symbolic):
+        return value // divisor, value % divisor
     whole, rest = value.separate(divisor)
     low, high = interval(rest, ranges)
     if low // divisor == high // divisor:

@@ -118,7 +118,8 @@ def _range(value: Affine) -> Interval:
         return low, high
     if math.prod(x.high - x.low + 1 for x in dimensions) > _MOST_POINTS:
         return low, high
-    return _tried_range(value, tuple((x, x.low, x.high) for x in dimensions))
+    low, high = _tried_range(value - value.offset, tuple((x, x.low, x.high) for x in dimensions))
+    return low + value.offset, high + value.offset
 
 
 @functools.lru_cache(maxsize=1024)
@@ -371,6 +372,13 @@ def typical(extent: int) -> int:
     if not isinstance(extent, Size):
         return extent
     return max(int(evaluate(extent.affine, {x: x.typical for x in dimensions_of([extent.affine])})), 1)
+
+
+def usual(extent: int | Symbol) -> int:
+    """What it is at the typical sizes, or, for those whose typical size is the largest, well within their ranges."""
+    value = affine(extent)
+    sizes = {x: x.typical if x.typical < x.high else math.isqrt(max(x.low, 1) * x.high) for x in dimensions_of([value])}
+    return max(int(evaluate(value, dict[str, int](sizes.items()))), 1)
 
 
 def is_fixed(shape: Iterable[int]) -> bool:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, FloorDiv, Mod
+from tilewright.core.sizes import typical
 from tilewright.cost.blocks import CodeBlock, Element, Executed
 from tilewright.cost.issue import norm
 from tilewright.hardware.machine import Machine
@@ -104,12 +105,12 @@ def _terms(index: Affine, outer: _Term, loops: Mapping[str, Loop]) -> Iterator[t
             if loops[atom].start.terms:
                 yield from _terms(loops[atom].start, term, {name: x for name, x in loops.items() if name != atom})
         elif isinstance(atom, FloorDiv):
-            for name, (step, rate, most) in _terms(atom.value, _Term(1 / atom.divisor), loops):
+            for name, (step, rate, most) in _terms(atom.value, _Term(1 / typical(atom.divisor)), loops):
                 yield name, _Term(term.stride * max(1, step), rate * min(1, step), most)
         elif isinstance(atom, Mod):
             for name, (step, rate, most) in _terms(atom.value, _Term(1), loops):
-                common = math.gcd(round(step), atom.divisor)
-                yield name, _Term(term.stride * common, rate, min(most, atom.divisor / common))
+                common = math.gcd(round(step), divisor := typical(atom.divisor))
+                yield name, _Term(term.stride * common, rate, min(most, divisor / common))
         elif not isinstance(atom, str):
             yield from _terms(atom.values[-1], term, loops)
 

@@ -14,6 +14,7 @@ from tilewright.core.dtypes import DType
 from tilewright.core.functions import FUNCTIONS
 from tilewright.core.intervals import interval
 from tilewright.core.scalar import Apply, Cast, Const, Expr, Holds, Load, Select
+from tilewright.core.sizes import is_fixed
 from tilewright.cost.blocks import CodeBlock, Element, Executed
 from tilewright.cost.subscripts import distinct, linear_subscripts
 from tilewright.hardware.instructions import INSTRUCTIONS
@@ -178,7 +179,9 @@ class Translation:
             self._add_simple(2 * math.log2(self.width) * (count if self.lane == self.loop else self.count), True)
         indices = (index for element in self.executed.elements.values() for index in element.load.indices)
         for atom in {atom for index in indices if isinstance(index, Affine) for atom, _ in index.terms}:
-            if isinstance(atom, FloorDiv | Mod) and self.loop in atom.value.variables and atom.divisor.bit_count() > 1:
+            if not isinstance(atom, FloorDiv | Mod) or self.loop not in atom.value.variables:
+                continue
+            if not is_fixed([atom.divisor]) or atom.divisor.bit_count() > 1:
                 self.mix.serial += self._times({self.loop}) * self.division
 
     def _times(self, names: frozenset[str] | set[str], load: Load | None = None) -> float:

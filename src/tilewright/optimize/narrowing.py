@@ -90,7 +90,9 @@ def _plans(graph: Graph) -> dict[Node, tuple[Region, Sequence[Region]]]:
 
 
 def _operand_regions(node: Node, region: Region) -> list[Region] | None:
-    cut = {axis: taken for axis, taken in enumerate(region) if taken != _whole(node.outputs[0])[axis]}
+    cut: dict[int | None, range | None] = {
+        axis: taken for axis, taken in enumerate(region) if taken != _whole(node.outputs[0])[axis]
+    }
 
     def along(value: Value, sources: Sequence[int | None]) -> Region:
         """`sources` has the axis of the result that runs along each axis of `value`."""

@@ -79,6 +79,7 @@ class Nest:
     instruction consumes several steps of a reduction at once: divide that extent, and widen the elements to match.
     With `integers`, a product and its sum that are two instructions share their units with the broadcast or widening
     of each load, and have half as many again of them as floats have.
+    Where extents follow run-time sizes, `extents` has the largest and `usual` those that most runs have.
     """
 
     def __init__(
@@ -90,7 +91,12 @@ class Nest:
         instructions: float = 1,
         epilogue: float = 0,
         integers: bool = False,
+        usual: Mapping[str, int] | None = None,
     ) -> None:
+        smaller = {name: min((usual or extents).get(name, extent), extent) for name, extent in extents.items()}
+        self._usual = (
+            Nest(target, smaller, operands, lanes, instructions, epilogue, integers) if smaller != extents else None
+        )
         self.target, self.operands = target, tuple(operands)
         self.extents = {name: max(extent, 1) for name, extent in extents.items()}
         self.lanes, self.instructions, self.epilogue = lanes, instructions, epilogue
@@ -108,6 +114,15 @@ class Nest:
             names.index(operand.level or Machine(target).resident_level(size))
             for operand, size in zip(self.operands, self._whole, strict=True)
         ]
+
+    def cycles(self, cuts: Sequence[Cut], along: str, threads: int = 1) -> float:
+        """At the largest extents. The time for each iteration at the usual extents counts as much as it does there."""
+        cycles = self.estimate(cuts, along, threads).cycles
+        if (usual := self._usual) is None:
+            return cycles
+        clipped = [cut._replace(size=min(cut.size, usual.extents[cut.dimension])) for cut in cuts]
+        share = math.prod(usual.extents.values()) / math.prod(self.extents.values())
+        return (cycles + usual.estimate(clipped, along, threads).cycles / share) / 2
 
     def estimate(self, loops: Sequence[Cut], vector: str = "", threads: int = 1) -> Estimate:
         """`loops` is outermost first. `vector` is the dimension along the lanes; `threads` share the `CORES` loops."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.core import scalar
 from tilewright.core.affine import Affine
-from tilewright.core.sizes import largest_shape
+from tilewright.core.sizes import is_fixed, largest_shape, usual
 from tilewright.graph.ops.reductions import Contract
 from tilewright.graph.ops.windows import Conv, Pool
 from tilewright.hardware.machine import Machine
@@ -29,6 +29,8 @@ from tilewright.tree.regions import stride
 PRODUCT_ROWS = 24
 """A block of a product needs about this many rows to fill a few register tiles."""
 LOW_MEMORY_ROWS = 4
+LEAST_SLIDE = 16
+"""Threads take turns at blocks of a run-time number of rows. A shorter block would mostly compute its halo."""
 CHANNELS = ("g", "k", "c")
 """What convolutions and pools call their loops over channels."""
 
@@ -129,11 +131,15 @@ def choose_sharing(kernel: Kernel, machine: Machine, work: float) -> Sharing:
     wide = rows and any(name not in CHANNELS and step < strides[rows] for name, step in strides.items())
     if wide and len(reaches[rows]) == len(kernel.intermediates):
         outer = tuple(loops[: loops.index(rows)])
-        chunks = 1 if any(extents[name] % threads == 0 for name in outer) else threads
+        actual = dict(last.formula.axes)
+        chunks = 1 if any(actual[name] % threads == 0 for name in outer) else threads
         block = math.ceil(extents[rows] / chunks)
+        if chunks > 1 and not is_fixed([actual[rows]]):
+            block = min(block, max(usual(actual[rows]) // (2 * chunks), LEAST_SLIDE))
         sharing = Sharing((*outer, rows), block, reaches, slides=block > 1)
     else:
         sharing = _blocks(kernel, machine, Sharing((), 1, reaches), loops, strides, threads)
+    extents = {name: usual(extent) for name, extent in last.formula.axes}
     trips = {x: math.ceil(extents[x] / (sharing.block if x == sharing.loops[-1] else 1)) for x in sharing.loops}
     waste = {name: round(math.ceil(n / threads) * threads / n, 1) for name, n in trips.items() if n > 1}
     return replace(sharing, parallel=min(waste, key=waste.__getitem__, default="")) if threads > 1 else sharing

@@ -37,14 +37,22 @@ def schedule_horizontal(roles: LoopRoles, machine: Machine, vectorized: bool) ->
     operands = [roles.operand(load, machine) for load in roles.tensor_loads(roles.update.value)]
     operands.append(roles.operand(store.target, machine, written=True))
     ending = scalar.instruction_count(store.value) + 4 * math.log2(lanes)
-    nest = Nest(machine.target, extents, operands, lanes, max(1, scalar.instruction_count(term)), ending)
+    nest = Nest(
+        machine.target,
+        extents,
+        operands,
+        lanes,
+        max(1, scalar.instruction_count(term)),
+        ending,
+        usual=roles.usual_extents,
+    )
 
     def cuts(shared: str) -> list[Cut]:
         reduction = (Cut(x.name, lanes * chains if x.name == inner else 1) for x in roles.steps)
         return [*(Cut(name, 1, CORES if name == shared else "") for name in outer), *reduction]
 
-    estimates = {name: nest.estimate(cuts(name), inner, machine.threads) for name in ["", *outer]}
-    shared = min(estimates, key=lambda name: estimates[name].cycles)
+    estimates = {name: nest.cycles(cuts(name), inner, machine.threads) for name in ["", *outer]}
+    shared = min(estimates, key=estimates.__getitem__)
     steps = ordering(roles, outer)
     if chains > 1:
         steps += [Split(inner, lanes * chains, f"{inner}o", inner, label), Split(inner, lanes, inner, LANE, label)]
@@ -55,4 +63,4 @@ def schedule_horizontal(roles: LoopRoles, machine: Machine, vectorized: bool) ->
         steps += [SplitAccumulator(inner, label)] if len(roles.steps) > 1 else []
         steps.append(Bind(inner, LANES, label))
     steps += [Parallel(shared, label)] if shared else []
-    return Candidate(roles.scheduled.then(*steps), estimates[shared].cycles)
+    return Candidate(roles.scheduled.then(*steps), estimates[shared])

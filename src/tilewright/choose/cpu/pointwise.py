@@ -37,13 +37,20 @@ def schedule_pointwise(roles: LoopRoles, machine: Machine) -> Candidate:
     lanes = 1 if store.target.dtype in (DType.BOOL, DType.F16) else lanes
     operands = [roles.operand(load, machine) for load in roles.tensor_loads(store.value)]
     operands.append(roles.operand(store.target, machine, written=True))
-    nest = Nest(machine.target, extents, operands, lanes, max(1, scalar.instruction_count(store.value)))
+    nest = Nest(
+        machine.target,
+        extents,
+        operands,
+        lanes,
+        max(1, scalar.instruction_count(store.value)),
+        usual=roles.usual_extents,
+    )
 
     def cuts(shared: str) -> list[Cut]:
         return [Cut(x.name, lanes if x is inner else 1, CORES if x.name == shared else "") for x in roles.loops]
 
-    estimates = {name: nest.estimate(cuts(name), inner.name, machine.threads) for name in ["", *extents]}
-    shared = min(estimates, key=lambda name: estimates[name].cycles)
+    estimates = {name: nest.cycles(cuts(name), inner.name, machine.threads) for name in ["", *extents]}
+    shared = min(estimates, key=estimates.__getitem__)
     steps: list[Step] = []
     if lanes > 1 and (edges := _guard_edges(roles, inner)):
         steps.append(Partition(inner.name, edges, label))
@@ -51,7 +58,7 @@ def schedule_pointwise(roles: LoopRoles, machine: Machine) -> Candidate:
         steps.append(Peel(inner.name, label))
     steps += on_lanes(inner.name, lanes, label)
     steps += [Parallel(shared, label)] if shared else []
-    return Candidate(roles.scheduled.then(*steps), estimates[shared].cycles)
+    return Candidate(roles.scheduled.then(*steps), estimates[shared])
 
 
 def constants_in_order(roles: LoopRoles, loops: list[Loop]) -> list[Step]:

@@ -98,11 +98,11 @@ def schedule_tiled(
     activations = sum(roles.buffers[operand.name].bytes for operand in nest.operands if not operand.packed)
 
     def cycles(tiling: RegisterTiling) -> float:
-        estimate = nest.estimate(tiling.cuts(reduction), along, machine.threads)
+        estimate = nest.cycles(tiling.cuts(reduction), along, machine.threads)
         # Layers that all share out rows leave each row with one core. Sharing out channels passes data to and fro.
         crossing = machine.crossing_cycles(activations / machine.threads / 2) if tiling.parallel == along else 0
         staging = sum(_staging_cycles(roles, tiling, name, machine) for name in copies)
-        return estimate.cycles + crossing + staging + _refetch_cycles(roles, tiling, machine)
+        return estimate + crossing + staging + _refetch_cycles(roles, tiling, machine)
 
     ordered = [min(_loop_orders(roles, tile, machine), key=cycles) for tile in ranked]
     times = {x: cycles(x) * _remainder_penalty(roles, x, nest.lanes) for x in ordered}
@@ -153,7 +153,14 @@ def cost_nest(roles: LoopRoles, machine: Machine, instruction: str = "") -> Nest
         instructions, extents = dot.slots, {name: n for name, n in extents.items() if name != GROUP}
         operands[:-1] = [_by_groups(operand, dot.group) for operand in operands[:-1]]
     return Nest(
-        machine.target, extents, operands, machine.lanes(term.dtype), instructions, ending, term.dtype.is_integer
+        machine.target,
+        extents,
+        operands,
+        machine.lanes(term.dtype),
+        instructions,
+        ending,
+        term.dtype.is_integer,
+        roles.usual_extents,
     )
 
 
@@ -336,12 +343,12 @@ def tiling_steps(roles: LoopRoles, tiling: RegisterTiling, machine: Machine, cop
     steps += [Parallel(shared, label)] if shared else []
     if any(isinstance(part, Holds) for part in scalar.walk(roles.update.value)):
         steps.append(SkipPadding(tuple(filter(None, (*tile, tiling.taps))), label))
-    for loop in (loop for name in reversed(tile) for loop in roles.loops if loop.name == name):
-        if _follows_size(loop):
-            halves = tuple(1 << power for power in reversed(range((sizes[loop.name] - 1).bit_length())))
-            steps.append(Peel(loop.name, label, (lanes,) if loop.name == tiling.vector else halves or (1,)))
-        elif not loop.extent or loop.extent % sizes[loop.name]:
-            steps.append(Peel(loop.name, label))
+    for own in (x for name in reversed(tile) for x in roles.loops if x.name == name):
+        if _follows_size(own):
+            halves = tuple(1 << power for power in reversed(range((sizes[own.name] - 1).bit_length())))
+            steps.append(Peel(own.name, label, (lanes,) if own.name == tiling.vector else halves or (1,)))
+        elif not own.extent or own.extent % sizes[own.name]:
+            steps.append(Peel(own.name, label))
     if lanes > 1:
         steps.append(Split(tiling.vector, lanes, tiling.vector, LANE, label))
     # The operand of the inner loop stays in registers, so that is the one with fewer values.

@@ -12,6 +12,7 @@ from tilewright.core import scalar
 from tilewright.core.affine import Affine, var
 from tilewright.core.intervals import Ranges, interval, simplify
 from tilewright.core.scalar import Expr, Load
+from tilewright.core.sizes import symbols_of, usual
 from tilewright.hardware.machine import Machine
 from tilewright.kernel.reads import position_variables
 from tilewright.steps.binding import Bind
@@ -54,6 +55,13 @@ class LoopRoles:
     @property
     def extents(self) -> dict[str, int]:
         return {loop.name: self.extent(loop) for loop in self.loops + self.steps}
+
+    @property
+    def usual_extents(self) -> dict[str, int]:
+        """Those that follow run-time sizes, at the usual sizes, which are often far below the largest."""
+        loops = [loop for loop in self.loops + self.steps if symbols_of([loop.stop])]
+        ranges = {**self.ranges, **{x: (usual(x), usual(x)) for x in symbols_of(loop.stop for loop in loops)}}
+        return {loop.name: max(1, interval(trip_count(loop), ranges)[1]) for loop in loops}
 
     def tensor_loads(self, expr: Expr) -> list[Load]:
         return [load for load in dict.fromkeys(scalar.loads(expr)) if self.buffers[load.buffer].level != REGISTERS]

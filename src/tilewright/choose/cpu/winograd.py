@@ -13,6 +13,7 @@ from tilewright.choose.cpu.register_tile import MAX_ROWS, RAGGED_PENALTY, Regist
 from tilewright.choose.cpu.roles import LANE, classify
 from tilewright.core import scalar
 from tilewright.core.affine import var
+from tilewright.core.sizes import bound, usual
 from tilewright.hardware.machine import Machine
 from tilewright.kernel.directive import Directive
 from tilewright.rewrite.winograd import Winograd
@@ -35,9 +36,13 @@ class _Choice:
     cycles: float
 
 
+def _largest(problem: WinogradProblem) -> dict[str, int]:
+    return {name: bound(extent) for name, extent in problem.extents.items()}
+
+
 def _transform_cycles(problem: WinogradProblem, machine: Machine, inverse: bool) -> float:
     """The time of one transform over the whole layer, on one thread. Each statement stands for a point of a patch."""
-    extents, channel = problem.extents, "k" if inverse else "c"
+    extents, channel = _largest(problem), "k" if inverse else "c"
     adds = sum(x.operations(inverse) / x.points for x in problem.filters) + 1
     tensor = problem.output if inverse else problem.input
     dtype = problem.sum_type if inverse else problem.spectrum_type
@@ -58,7 +63,7 @@ def _transform_cycles(problem: WinogradProblem, machine: Machine, inverse: bool)
 
 
 def _choices(problem: WinogradProblem, machine: Machine) -> Iterator[_Choice]:
-    extents, target, lanes = problem.extents, machine.target, machine.lanes(problem.sum_type)
+    extents, target, lanes = _largest(problem), machine.target, machine.lanes(problem.sum_type)
     instructions, instruction = 1 if "fma" in target.vector.instructions else 2, ""
     if dot := problem.dot:
         # To the cost model, a group is one wide element.
@@ -71,7 +76,9 @@ def _choices(problem: WinogradProblem, machine: Machine) -> Iterator[_Choice]:
         Operand.of("kernel", (e, c, k), 4, packed=True, level=weights),
         Operand.of("products", (p, e, k), 4, written=True, level=nearest),
     ]
-    nest = Nest(target, extents, operands, lanes, instructions, integers=bool(dot))
+    nest = Nest(
+        target, extents, operands, lanes, instructions, integers=bool(dot), usual={"p": usual(problem.extents["p"])}
+    )
     forward, inverse = (_transform_cycles(problem, machine, backward) for backward in (False, True))
 
     def cuts(tiling: RegisterTiling, block: int, parallel: str = "") -> list[Cut]:
@@ -93,7 +100,7 @@ def _choices(problem: WinogradProblem, machine: Machine) -> Iterator[_Choice]:
             for parallel in ("", "p", "k") if machine.threads > 1 else ("",):
                 tasks = {"": 1, "p": blocks, "k": math.ceil(extents["k"] / tiling.width)}[parallel]
                 share = math.ceil(tasks / machine.threads) / tasks
-                cycles = nest.estimate(cuts(tiling, block, parallel), "k", machine.threads).cycles
+                cycles = nest.cycles(cuts(tiling, block, parallel), "k", machine.threads)
                 cycles += (forward + inverse) * share
                 if parallel == "k":
                     # Each thread transforms some of the block's patches, and then reads them all.

@@ -8,6 +8,7 @@ from tilewright.core import scalar
 from tilewright.core.affine import affine, var
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Expr, Load, cast, holds, select
+from tilewright.core.sizes import bound
 from tilewright.kernel.reads import replaced
 from tilewright.rewrite.input_sums import GROUP
 from tilewright.rewrite.winograd.filtering import divide_gain
@@ -73,7 +74,7 @@ def plain_nests(problem: WinogradProblem) -> Function:
     narrow, wide = problem.spectrum_type, problem.sum_type
     pitch = channels + 64 // narrow.size * (channels * narrow.size % 512 == 0)
     shape = (patches, points, channels)
-    spectrum = Buffer("spectrum", narrow, shape, replace(Layout.ordered(shape), shape=(patches, points, pitch)))
+    spectrum = Buffer("spectrum", narrow, shape, replace(Layout.ordered(shape), shape=(bound(patches), points, pitch)))
     products = Buffer("products", wide, (patches, points, filters))
     p, e, k, c = map(var, "pekc")
     batch, *corner = problem.corner()

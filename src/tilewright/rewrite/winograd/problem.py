@@ -8,17 +8,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, total, var
+from tilewright.core.affine import Affine, affine, total, var
 from tilewright.core.dtypes import DType, Shape
 from tilewright.core.intervals import simplify
 from tilewright.core.scalar import Const, cast
-from tilewright.core.sizes import is_fixed
+from tilewright.core.sizes import bound
 from tilewright.graph.ops.windows import Conv
 from tilewright.hardware.instructions import INSTRUCTIONS, Instruction
 from tilewright.hardware.target import Target
 from tilewright.kernel.kernel import Kernel
 from tilewright.kernel.reads import reads_of
 from tilewright.rewrite.winograd.filtering import MAX_POINTS, Filter, is_exact
+from tilewright.tree.formula import ranges_of
 from tilewright.tree.nodes import Buffer, may_reorder
 
 MIN_CHANNELS = 8
@@ -73,8 +74,11 @@ class WinogradProblem:
     def corner(self) -> list[Affine]:
         """The batch entry of patch `p`, and its first output along each axis."""
         grid = self.grid
-        ranges = {"p": (0, math.prod(grid) - 1)}
-        digits = [simplify(var("p") // math.prod(grid[n + 1 :]) % extent, ranges) for n, extent in enumerate(grid)]
+        digits, rest = list[Affine](), var("p")
+        for extent in grid[:0:-1]:
+            digits, rest = [rest % extent, *digits], rest // extent
+        ranges = ranges_of((("p", math.prod(grid)),))
+        digits = [simplify(digit, ranges) for digit in (affine(0) if grid[0] == 1 else rest, *digits)]
         return [digits[0], *(digit * x.outputs for digit, x in zip(digits[1:], self.filters, strict=True))]
 
     def point(self, index: Sequence[Affine]) -> Affine:
@@ -104,7 +108,6 @@ def winograd_problems(layer: Kernel, target: Target) -> Iterator[WinogradProblem
         suits = {data.dtype, kernel.dtype} == {DType.F32}
     if (
         not suits
-        or not is_fixed(data.shape + buffers[stage.output].shape)
         or reduction.term != cast(reads[0].whole, dtype) * cast(reads[1].whole, dtype)
         or not kernel.constant
         or any(load.buffer == kernel.name for load in scalar.loads(stage.formula.value))
@@ -117,7 +120,7 @@ def winograd_problems(layer: Kernel, target: Target) -> Iterator[WinogradProblem
     # outside an output's window are added and cancelled, which in float leaves their rounding error, or their NaN.
     most = MAX_POINTS if whole or layer.float_mode == "fastest" else 2
     sizes = [
-        range(2, min(MAX_POINTS - taps + 1, max(extent, 2), most) + 1) if taps > 1 else [1]
+        range(2, min(MAX_POINTS - taps + 1, max(bound(extent), 2), most) + 1) if taps > 1 else [1]
         for taps, extent in zip(window.kernel, output.shape[2:], strict=True)
     ]
     fill = reads[0].fill or Const(0, data.dtype)

@@ -13,7 +13,7 @@ import numpy as np
 
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Expr, apply, cast, clamp, number, select
-from tilewright.core.sizes import Size, bound, is_fixed, typical
+from tilewright.core.sizes import Size, bound, is_fixed, typical, whole
 from tilewright.frontend.onnx.limits import check_shape, check_table
 from tilewright.frontend.onnx.measuring import extents, measure
 from tilewright.frontend.onnx.node import OnnxNode, along, known, normal_axes
@@ -69,7 +69,7 @@ def _scaled(b: Builder, extent: int, factor: float, name: str) -> int:
     results = (every.astype(np.float32) * np.float32(factor)).astype(np.int64)
     simple = Fraction(factor).limit_denominator(_LARGEST_DENOMINATOR)
     if np.array_equal(results, every * simple.numerator // simple.denominator):
-        return extent * simple.numerator // simple.denominator
+        return whole(extent * simple.numerator // simple.denominator)
     product = b.map(lambda n: cast(cast(n, DType.F32) * factor, DType.I64), b.constant(extent))
     return measure(b, product, name, (int(results[0]), int(results[-1])))
 
