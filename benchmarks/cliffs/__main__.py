@@ -19,6 +19,7 @@ from benchmarks.agreement import FLOAT_TOLERANCE, relative_error
 from benchmarks.cliffs.case import Case, model_of, number_in
 from benchmarks.cliffs.families import FAMILIES, draw
 from benchmarks.peers import Inference, onnx_runtime_of
+from tilewright.toolchain.native import aligned_bytes
 from tilewright.tree.nodes import LANES, Tile
 from tilewright.tree.traversal import walk
 
@@ -72,10 +73,18 @@ def measure(cases: Sequence[Case], target: str, rounds: int) -> list[Result]:
     feeds = {name: values for case in cases for name, values in case.feeds.items()}
     model = tw.compile(model_of(cases), target)
     arrays = model.arguments(feeds)
-    outputs = model.results(model.native(probes=True).run(arrays))
+    native, workspace = model.native(probes=True), aligned_bytes(model.interface.workspace_bytes)
+    outputs = model.results(buffers := native.run(arrays))
+
+    def layer_seconds() -> np.ndarray:
+        """The outputs stay where they are, as ONNX Runtime's do. New ones would have to be paged in."""
+        native.probe(seconds := np.zeros(len(model.compilation.layers)))
+        native.run_into(arrays, buffers, workspace.ctypes.data)
+        return seconds
+
     peers = [onnx_runtime_of(model_of([case]).SerializeToString(), case.feeds) for case in cases]
     errors = [relative_error(map(outputs.get, x.outputs), peer()) for x, peer in zip(cases, peers, strict=True)]
-    ours, theirs = zip(*((model.layer_seconds(arrays), list(map(_seconds, peers))) for _ in range(rounds)), strict=True)
+    ours, theirs = zip(*((layer_seconds(), list(map(_seconds, peers))) for _ in range(rounds)), strict=True)
     results = {x.number: Result(x, *rest) for x, *rest in zip(cases, errors, np.min(theirs, axis=0), strict=True)}
     vectorized = {
         function.name

@@ -35,6 +35,7 @@ from tilewright.optimize.passes import PASSES
 from tilewright.plan.assembly import LayerRecord, assemble
 from tilewright.plan.chains import fuse_chains
 from tilewright.plan.choosing import choose_schedule, completed, leaves_choices
+from tilewright.plan.forms import choose_forms
 from tilewright.plan.fusion import fuse_layers
 from tilewright.plan.groups import group_composites
 from tilewright.plan.layers import Plan, constant_bytes
@@ -171,7 +172,10 @@ def plan_and_lower(graph: Graph, options: Options) -> Compilation:
     if is_mapped(given):
         workload = graph_workload(graph)
         return compile_workload(workload, workload.kernel.parameters, workload.constants, options, workload.outputs)
-    layers = name_layers(mark_pooled(group_composites(fuse_layers(graph)), graph))
+    # Arrays that several layers fill live longer, and cannot be sliced or kept in a scratchpad one by one.
+    is_roomy = bool(target.caches) and not scratchpad_of(target) and options.max_ram is None
+    graph = options.after("choose_forms", choose_forms(graph)) if is_roomy else graph
+    layers = name_layers(mark_pooled(group_composites(fuse_layers(graph, is_roomy)), graph))
     machine, trees = Machine(target, options.threads, constant_bytes(layers)), Trees()
     scheduler = Scheduler(machine, options.float_mode, given == "none", options.tuned)
     if options.dump or options.verify:

@@ -4,7 +4,7 @@
     %b = Transpose<0, 2, 1>(%a)                        ->       %y = Transpose<0, 1, 3, 2>(%k)
     %y = Reshape<1x12x32x64>(%b)
 
-A transpose that only moves axes of one becomes a reshape.
+A transpose that only moves axes of one becomes a reshape. Slices that are joined again in their order become one slice.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from operator import mul
 from tilewright.core.dtypes import Shape
 from tilewright.core.sizes import Size, Undecided, factors_of
 from tilewright.graph.nodes import Graph, Node, Value
-from tilewright.graph.ops.index_maps import Reshape, Transpose
+from tilewright.graph.ops.index_maps import Concat, Reshape, Slice, Transpose
 from tilewright.optimize.rewriter import Rewriter, everywhere, rewrite
 
 Walk = list[tuple[int, int]]
@@ -30,7 +30,7 @@ _PRIMES = tuple(2**32 + n for n in (15, 61, 75, 81, 91, 93, 163, 181))
 
 @everywhere
 def merge_views(graph: Graph) -> Graph:
-    return rewrite(graph, merge_run)
+    return rewrite(graph, merge_run, _rejoin_slices)
 
 
 def is_view(node: Node) -> bool:
@@ -62,6 +62,34 @@ def merge_run(rewriter: Rewriter, node: Node) -> Value | None:
                 source = rewriter.add(Reshape(code.decode(step.shape)) if isinstance(step, Reshape) else step, source)
             return source
     return None
+
+
+def _rejoin_slices(rewriter: Rewriter, node: Node) -> Value | None:
+    if not isinstance(node.op, Concat):
+        return None
+    axis, runs = node.op.axis, list[tuple[Value, int, int]]()
+    parts: list[Value | None] = []
+    for value in node.inputs:
+        source, start, stop = _slice_along(rewriter, value, axis)
+        if runs and runs[-1][0] is source and runs[-1][2] == start:
+            runs[-1], parts[-1] = (source, runs[-1][1], stop), None
+        else:
+            runs.append((source, start, stop))
+            parts.append(value)
+    if len(runs) == len(node.inputs):
+        return None
+    joined = [x or rewriter.slice(source, axis, *ends) for x, (source, *ends) in zip(parts, runs, strict=True)]
+    return rewriter.concat(joined, axis)
+
+
+def _slice_along(rewriter: Rewriter, value: Value, axis: int) -> tuple[Value, int, int]:
+    """The tensor and the stretch of `axis` that `value` is. If it is no such slice, that is all of itself."""
+    node = rewriter.producer(value)
+    if node and isinstance(node.op, Slice) and set(node.op.steps) == {1}:
+        source, start = node.inputs[0], node.op.starts[axis]
+        if all(p == axis or a == b for p, (a, b) in enumerate(zip(source.shape, value.shape, strict=True))):
+            return source, start, start + value.shape[axis]
+    return value, 0, value.shape[axis]
 
 
 class _SizeCode:

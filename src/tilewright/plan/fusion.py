@@ -8,30 +8,34 @@ is one layer that stores `b`, and `c` is a view of it.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tilewright.core.dtypes import DType, Shape
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Const, Expr
+from tilewright.core.sizes import bound, is_fixed
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Formulaic, Graph, Node, Operation, Procedural, Value
 from tilewright.graph.ops.composites import Composite
 from tilewright.graph.ops.control import Branch, Repeat
 from tilewright.graph.ops.elementwise import Elementwise
-from tilewright.graph.ops.index_maps import Concat, Reshape, Transpose
+from tilewright.graph.ops.index_maps import Concat, Reshape, Slice, Transpose
 from tilewright.graph.ops.reductions import Contract
 from tilewright.graph.ops.sizes import Expect, Measure
 from tilewright.graph.ops.windows import Conv, Pool
 from tilewright.kernel.kernel import KernelStage
 from tilewright.kernel.rows import append_row, is_dense, pack, unpack
-from tilewright.plan import layouts
+from tilewright.plan import addressing, layouts
 from tilewright.plan.inlining import attach_epilogue, can_inline, inline, is_index_map
 from tilewright.plan.layers import Conditional, Item, Layer, Plan, Repetition, SizeStep, View
 from tilewright.plan.layouts import Order
 from tilewright.tree import nodes as tree
 from tilewright.tree.formula import Formula, axes_for, subscripts
 from tilewright.tree.nodes import Buffer
+
+MOST_PARTS = 16
+"""A concatenation of more parts becomes several layers, since each step of a schedule visits its whole layer."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +53,7 @@ class _Deferred:
 class _Model:
     """What the blocks of one model share."""
 
+    shares_arrays: bool = False
     namer: Namer = field(default_factory=Namer)
     views: dict[str, View] = field(default_factory=dict)
     constants: dict[Value, View] = field(default_factory=dict)
@@ -60,6 +65,11 @@ class _Model:
 
     def like(self, value: Value, order: Order | None = None, storage: str = "") -> View:
         return self.view(value.dtype, value.shape, order, storage, value.name)
+
+    def box(self, buffer: Buffer, storage: str, tensor: str = "") -> View:
+        view = View(replace(buffer, name=self.namer("t")), storage, tensor=tensor)
+        self.views[view.buffer.name] = view
+        return view
 
     def constant(self, value: Value) -> View:
         if value not in self.constants:
@@ -82,8 +92,9 @@ def _procedure_layer(body: tree.Node, source: View, target: View, nodes: tuple[N
     return Layer((), views, (target.buffer.name,), nodes, body, None, {source.buffer.name: "input"})
 
 
-def fuse_layers(graph: Graph) -> Plan:
-    model = _Model()
+def fuse_layers(graph: Graph, shares_arrays: bool = False) -> Plan:
+    """With `shares_arrays`, the parts of a concatenation and slices may be boxes within a larger array."""
+    model = _Model(shares_arrays)
     inputs, outputs = tuple(map(model.like, graph.inputs)), tuple(map(model.like, graph.outputs))
     # The caller's tensors are dense, and ours have room for the largest sizes in each row.
     read, written = (
@@ -136,6 +147,10 @@ class _BlockPlanner:
         self.deferred: dict[Value, _Deferred] = {}
         self.results = list(zip(self.graph.outputs, results, strict=True))
         self.destination = dict(reversed(self.results))
+        self.homes = addressing.find_homes(self.graph, self.consumers, self.destination)
+        self.parts = addressing.find_parts(self.graph, self.consumers) if model.shares_arrays else {}
+        self.in_place: dict[Value, addressing.Part] = {}
+        self.wholes: dict[Value, View] = {}
         self.emitted: list[Item] = []
 
     def items(self) -> tuple[Item, ...]:
@@ -167,13 +182,15 @@ class _BlockPlanner:
         reductions = [x for x, deferred in inlined.items() if deferred.formula.reduction]
         for other in reductions[:-1]:
             del inlined[other]
-        if not inlined and value not in self.destination and (view := self._as_view(node)):
-            self.stored[value] = view
-            return
+        if not inlined and (view := self._as_view(node)):
+            result = self.destination.get(value, view)
+            if (result.storage, result.buffer.layout) == (view.storage, view.buffer.layout):
+                self.stored[value] = result
+                return
         buffers = [
             Buffer(f"inlined_{node.inputs.index(x)}", x.dtype, x.shape)
             if x in inlined
-            else self._store(x, layouts.wanted_by(node, x)).buffer
+            else self._operand(node, x).buffer
             for x in node.inputs
         ]
         names = {x: buffer.name for x, buffer in zip(node.inputs, buffers, strict=True)}
@@ -195,6 +212,15 @@ class _BlockPlanner:
         if value in self.destination or shared or not any(self._inlines(value, reader) for reader in readers):
             self._store(value)
 
+    def _operand(self, node: Node, value: Value) -> View:
+        order = layouts.wanted_by(node, value)
+        if order and value in self.stored and not layouts.is_worth_a_copy(node):
+            # Its rows serve as well as its channels, if they are contiguous.
+            stored = self.stored[value]
+            if layouts.has_order(stored.buffer, layouts.row_major(value.rank)) and (value, order) not in self.reordered:
+                return stored
+        return self._store(value, order)
+
     def _inlines(self, value: Value, consumer: Node) -> bool:
         deferred = self.deferred[value]
         if deferred.group is not self.groups.get(consumer) and (deferred.group or consumer in self.groups):
@@ -205,9 +231,13 @@ class _BlockPlanner:
         return can_inline(deferred.formula, value, consumer)
 
     def _as_view(self, node: Node) -> View | None:
-        if not isinstance(node.op, Reshape | Transpose) or node.inputs[0].constant is not None:
+        if not isinstance(node.op, Reshape | Transpose | Slice) or node.inputs[0].constant is not None:
             return None
+        if isinstance(node.op, Slice):
+            return self._as_box(node, node.op)
         source = self._store(node.inputs[0])
+        if not addressing.is_whole(source.buffer):
+            return None
         order: Order | None = layouts.order_of(source.buffer)
         assert order is not None
         if isinstance(node.op, Transpose):
@@ -216,30 +246,70 @@ class _BlockPlanner:
             order = layouts.reshaped_order(source.buffer.shape, order, node.op.shape)
         return None if order is None else self.model.like(node.output, order, source.storage)
 
+    def _as_box(self, node: Node, op: Slice) -> View | None:
+        """Other readers than windows take a slice into their formulas."""
+        readers = self.consumers[node.output]
+        has_window = any(isinstance(x.op, Conv | Pool) for x in readers)
+        if not (self.model.shares_arrays and has_window and addressing.reads_boxes(readers) and set(op.steps) == {1}):
+            return None
+        if not is_fixed(node.inputs[0].shape + op.starts + op.shape):
+            return None
+        source = self._store(node.inputs[0])
+        box = addressing.box_of(source.buffer, op.starts, op.shape)
+        return box and self.model.box(box, source.storage, node.output.name)
+
     def _store(self, value: Value, order: Order | None = None) -> View:
         """The value in memory, in `order` if that is given."""
         if value.constant is not None:
             return self.model.constant(value)
         if value not in self.stored:
             deferred = self.deferred.pop(value)
-            self.stored[value] = view = self._new(value, order or self._order(value, deferred))
+            read = self._storage_read(deferred.formula)
+            self.stored[value] = view = self._place(value, order or self._order(value, deferred), read)
             stage = KernelStage("", view.buffer.name, deferred.formula, deferred.op)
             self._emit([stage], deferred.nodes, deferred.group, deferred.roles)
         view = self.stored[value]
-        if order is None or layouts.layout_for(value.shape, order) == view.buffer.layout:
+        if order is None or layouts.has_order(view.buffer, order):
             return view
         if (value, order) not in self.reordered:
             self.reordered[value, order] = self.model.like(value, order)
             self._copy(view, self.reordered[value, order])
         return self.reordered[value, order]
 
+    def _storage_read(self, formula: Formula) -> set[str]:
+        return {self.model.views[load.buffer].storage for load in KernelStage("", "", formula).loads()}
+
     def _new(self, value: Value, order: Order | None) -> View:
-        return self.destination.get(value) or self.model.like(value, order)
+        if value in self.destination:
+            return self.destination[value]
+        storage, needed = self.homes.get(value, ("", ()))
+        fits = layouts.layout_for(value.shape, order or ()) == layouts.layout_for(value.shape, needed)
+        return self.model.like(value, order, storage if fits else "")
+
+    def _place(self, value: Value, order: Order | None, read: Collection[str] = ()) -> View:
+        """A new view for the value: within a concatenation of which it is a part, if that has the same order.
+
+        `read` is the storage that its layer reads. A function never writes an array that it has under another name too.
+        """
+        order = order or layouts.row_major(value.rank)
+        if value in self.parts and value not in self.destination and self.parts[value].whole not in self.stored:
+            whole = self._whole(self.parts[value].whole, order)
+            box = addressing.box_of(whole.buffer, self.parts[value].starts, value.shape)
+            if box and layouts.has_order(box, order) and whole.storage not in read:
+                self.in_place[value] = self.parts[value]
+                return self.model.box(box, whole.storage, value.name)
+        return self._new(value, order)
+
+    def _whole(self, joined: Value, order: Order) -> View:
+        """The place of a concatenation. The first of its parts to be stored gives the order, unless a reader does."""
+        if joined not in self.wholes:
+            self.wholes[joined] = self._place(joined, self.wanted.get(joined, order))
+        return self.wholes[joined]
 
     def _order(self, value: Value, deferred: _Deferred) -> Order | None:
         wanted = self.wanted.get(value)
         if isinstance(deferred.op, Conv | Pool):
-            return layouts.channels_last(value.rank)
+            return wanted if layouts.is_planar(value) else layouts.channels_last(value.rank)
         if isinstance(deferred.op, Contract):
             # Vectors run along the weights' own axis, which therefore stays contiguous.
             op, order = deferred.op, wanted or layouts.row_major(value.rank)
@@ -273,17 +343,26 @@ class _BlockPlanner:
         self._assign(target, source.buffer.at(*subscripts(axes_for(source.buffer.shape))))
 
     def _concat(self, node: Node, op: Concat) -> None:
-        inlined = {
-            x: self.deferred[x] for x in node.inputs if x in self.deferred and is_index_map(self.deferred[x].formula)
-        }
-        buffers = [
-            Buffer(f"inlined_{node.inputs.index(x)}", x.dtype, x.shape) if x in inlined else self._store(x).buffer
-            for x in node.inputs
-        ]
-        producers = {f"inlined_{node.inputs.index(x)}": deferred.formula for x, deferred in inlined.items()}
-        order = self.wanted.get(node.output) or layouts.order_of(max(buffers, key=lambda buffer: buffer.bytes))
-        self.stored[node.output] = view = self._new(node.output, order)
-        self._emit([KernelStage("", view.buffer.name, inline(part, producers)) for part in op.parts(buffers)], (node,))
+        maps = {x: self.deferred[x].formula for x in node.inputs if x in self.deferred}
+        maps = {x: formula for x, formula in maps.items() if is_index_map(formula)}
+        views = {x: self._store(x) for x in node.inputs if x not in maps}
+        largest = views.get(max(node.inputs, key=lambda x: bound(x.type.size)))
+        order = layouts.order_of(largest.buffer) if largest else layouts.row_major(node.output.rank)
+        self.stored[node.output] = view = self._whole(node.output, order)
+        parts, buffers, producers = addressing.parts_of(node), list[Buffer](), dict[str, Formula]()
+        for position, (x, part) in enumerate(parts):
+            if x in maps and view.storage not in self._storage_read(maps[x]):
+                buffers.append(Buffer(f"inlined_{position}", x.dtype, x.shape))
+                producers[buffers[-1].name] = maps[x]
+            else:
+                is_in_the_way = self._store(x).storage == view.storage and self.in_place.get(x) != part
+                buffers.append((self._writable(x) if is_in_the_way else self._store(x)).buffer)
+        pairs = zip((pair for pair in parts if 0 not in pair[0].shape), op.parts(buffers), strict=True)
+        copies = [inline(copy, producers) for (x, part), copy in pairs if self.in_place.get(x) != part]
+        for first in range(0, len(copies), MOST_PARTS):
+            # Only after the last of these layers does the array hold the user's tensor.
+            target = view if first + MOST_PARTS >= len(copies) else self.model.box(view.buffer, view.storage)
+            self._emit([KernelStage("", target.buffer.name, x) for x in copies[first : first + MOST_PARTS]], (node,))
 
     def _procedure(self, node: Node, op: Procedural) -> None:
         sources = [self._store(x, layouts.row_major(x.rank) if op.needs_row_major() else None) for x in node.inputs]

@@ -24,6 +24,9 @@ def join(layers: Sequence[Layer], users: Counter[str]) -> Layer | None:
     views = {name: view for layer in layers for name, view in layer.views.items()}
     inside = Counter(storage for layer in layers for storage in {view.storage for view in layer.views.values()})
     aliases = Counter(view.storage for view in views.values())
+    # One part of a concatenation may be computed from another, but not within one function.
+    if aliases[layers[-1].views[layers[-1].outputs[0]].storage] > 1:
+        return None
     for layer in layers[:-1]:
         storage = layer.views[layer.outputs[0]].storage
         if inside[storage] != users[storage] or aliases[storage] > 1:

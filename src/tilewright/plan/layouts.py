@@ -14,7 +14,7 @@ from tilewright.core import scalar
 from tilewright.core.affine import Affine
 from tilewright.core.dtypes import Shape
 from tilewright.core.intervals import simplify
-from tilewright.core.sizes import is_fixed, largest_shape
+from tilewright.core.sizes import bound, is_fixed, largest_shape
 from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.index_maps import Concat, Pad, Reshape, Slice, Transpose, reshape_groups
@@ -29,6 +29,7 @@ Order = tuple[int, ...]
 
 FEW_CHANNELS = 8
 """A dense convolution reads so few channels as fast from planes, so an image is not transposed first."""
+COLOURS = 3
 
 
 def row_major(rank: int) -> Order:
@@ -40,7 +41,11 @@ def channels_last(rank: int) -> Order:
 
 
 def order_of(buffer: Buffer) -> Order:
-    return tuple(int((index.variable or "")[1:]) for index in buffer.stored.indices)
+    return tuple(int(min(index.variables)[1:]) for index in buffer.stored.indices)
+
+
+def has_order(buffer: Buffer, order: Order) -> bool:
+    return layout_for(buffer.shape, order_of(buffer)) == layout_for(buffer.shape, order)
 
 
 def layout_for(shape: Shape, order: Order) -> Layout | None:
@@ -70,12 +75,36 @@ def reshaped_order(old: Shape, order: Order, new: Shape) -> Order | None:
     return (*(p for p, n in enumerate(new) if n == 1), *(axis for _, targets in sorted(runs) for axis in targets))
 
 
+def order_before(view: Node, after: Order) -> Order | None:
+    """The order of its input under which a transpose or a reshape gives the order `after`, and moves nothing."""
+    if isinstance(view.op, Transpose):
+        return tuple(view.op.permutation[axis] for axis in after)
+    return reshaped_order(view.output.shape, after, view.inputs[0].shape)
+
+
 def wanted_by(node: Node, value: Value) -> Order | None:
     """The order that `node` needs for this input in order to run at speed."""
     if not isinstance(node.op, Conv | Pool) or value is not node.inputs[0]:
         return None
     planar = isinstance(node.op, Conv) and node.op.groups == 1 and value.shape[1] <= FEW_CHANNELS
-    return None if planar else channels_last(value.rank)
+    return None if planar or is_planar(value) else channels_last(value.rank)
+
+
+def is_planar(image: Value) -> bool:
+    """Whether it has too few channels to fill a vector, so that windows over it run along its rows."""
+    return image.dtype.is_float and bound(image.shape[1]) <= COLOURS
+
+
+def is_worth_a_copy(node: Node) -> bool:
+    """Whether `node` gains more from the order that it wants than it takes to copy its input into that order.
+
+    A convolution with few filters reads each input only a few times, and so does one without a window.
+    """
+    if not isinstance(node.op, Conv) or node.op.groups > 1 or not node.output.dtype.is_float:
+        return True
+    return max(node.op.window.strides) > 1 or (
+        bound(node.output.shape[1]) >= FEW_CHANNELS and max(node.op.window.kernel) > 1
+    )
 
 
 def demands(graph: Graph) -> dict[Value, Order]:
@@ -88,10 +117,10 @@ def demands(graph: Graph) -> dict[Value, Order]:
             match node.op:
                 case Conv() | Pool():
                     before = wanted_by(node, value)
-                case Transpose(permutation) if after:
-                    before = tuple(permutation[axis] for axis in after)
+                case Transpose() if after:
+                    before = order_before(node, after)
                 case Reshape(shape):
-                    before = reshaped_order(shape, after or row_major(len(shape)), value.shape)
+                    before = order_before(node, after or row_major(len(shape)))
                 case Elementwise() | Slice() | Pad() | Concat() | Gather() if value.rank == node.output.rank:
                     before = after
             if before:

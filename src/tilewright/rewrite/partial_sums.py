@@ -1,4 +1,4 @@
-"""Cuts a deep sum into parts, so that a panel of weights and the next one, which is prefetched, both stay in cache."""
+"""Cuts a sum into parts: so that a deep panel of weights stays in cache, or so that each lane of a vector has one."""
 
 from __future__ import annotations
 
@@ -23,11 +23,13 @@ class SplitSum(Rewrite):
 
     for k in 0..3072: sum += x[m, k] * w[k, n]     =>     for k in 0..1024: sum += x[m, 1024 * kp + k] * w'[kp, k, n]
                                                           partial_sums[kp, m, n] = sum
+
+    Without `along`, the parts are interleaved, as in `x[m, 3 * k + kp]`, and the buffer is contiguous along them.
     """
 
     loop: Name
     parts: Count
-    along: Name
+    along: Name = ""
     of: Name = ""
 
     def apply(self, kernel: Kernel, target: Target) -> Kernel:
@@ -46,7 +48,7 @@ class SplitSum(Rewrite):
             constants.append(weights)
         axes = (parts, *formula.axes)
         shape = tuple(extent for _, extent in axes)
-        order = sorted(range(len(axes)), key=lambda position: axes[position][0] == self.along)
+        order = sorted(range(len(axes)), key=lambda position: axes[position][0] == (self.along or parts[0]))
         partial = Buffer(namer("partial_sums"), one.term.dtype, shape, Layout.ordered(shape, order))
         first, *others = (partial.at(n, *subscripts(formula.axes)) for n in range(self.parts))
         total = replace(formula, value=replaced(formula.value, one.result, sum(others, first)), reduction=None)
@@ -62,12 +64,14 @@ class SplitSum(Rewrite):
         if depth % count or len(loads) != 1:
             raise ScheduleError(f"{name} is not an axis of the weights that {count} equal parts make up")
         source, position, size = kernel.buffers[loads[0].buffer], loads[0].indices.index(var(name)), depth // count
-        shape = (*source.shape[:position], count, size, *source.shape[position + 1 :])
+        digits = [(part, count), (name, size)] if self.along else [(name, size), (part, count)]
+        (high, _), (low, base) = digits
+        shape = (*source.shape[:position], *(extent for _, extent in digits), *source.shape[position + 1 :])
         cut = Buffer(namer(f"{source.name}_parts"), source.dtype, shape, constant=True)
-        values = {name: var(part) * size + var(name)}
+        values = {name: var(high) * base + var(low)}
         moved = scalar.substitute(loads[0], values)
         assert isinstance(moved, Load)
-        element = cut.at(*moved.indices[:position], var(part), var(name), *moved.indices[position + 1 :])
+        element = cut.at(*moved.indices[:position], var(high), var(low), *moved.indices[position + 1 :])
         term = replaced(scalar.substitute(reduction.term, values), moved, element)
         one = Reduction("add", tuple((x, size if x == name else n) for x, n in reduction.axes), term)
         return one, (cut, Derived(source.name, lambda x: x.take(range(depth), position).reshape(shape)))

@@ -25,6 +25,13 @@ def trip_count(loop: Loop) -> Affine:
     return ((loop.stop - loop.start) * (1 if loop.step > 0 else -1)).ceil_div(abs(loop.step))
 
 
+def _is_multiple(value: Affine, factor: int) -> bool:
+    match value.terms:
+        case ((Min(choices), 1),):
+            return all(_is_multiple(choice + value.offset, factor) for choice in choices)
+    return value % factor == Affine()
+
+
 def _check_unused(site: Site, *names: str) -> None:
     inner = (loop.name for node in walk(site.tile) if isinstance(node, Tile) for loop in node.loops)
     if taken := ({*site.ranges, *site.buffers, *inner} - {site.loop.name}) & set(names):
@@ -79,7 +86,7 @@ class Split(Step):
         ends = (simplify(end, ranges) for end in (skipped // self.factor, count.ceil_div(self.factor)))
         outer = Loop(self.outer, next(ends), next(ends), binding=loop.binding)
         # Blocks that divide the count are never ragged, which intervals cannot show when the count itself varies.
-        divides = count % self.factor == Affine()
+        divides = _is_multiple(count, self.factor)
         left = affine(self.factor) if divides else minimum(self.factor, count - var(self.outer) * self.factor)
         first = maximum(0, skipped - var(self.outer) * self.factor) if skipped.terms else skipped
         ends = (simplify(end, ranges_inside([outer], ranges)) for end in (first, left))

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from tilewright.choose.candidate import Candidate, Variant
 from tilewright.choose.cpu.direct import schedule_direct
+from tilewright.choose.cpu.finalists import LEAST_CYCLES, cheapest
 from tilewright.choose.cpu.fusion import reaches_of
+from tilewright.choose.cpu.operands import rival_axes
 from tilewright.choose.cpu.winograd import schedule_winograd
 from tilewright.graph.ops.reductions import Contract
 from tilewright.hardware.machine import Machine
@@ -20,6 +22,8 @@ def choose_for_cpu(kernel: Kernel, machine: Machine, variant: Variant | None = N
     # Winograd multiplies the weights, which a core without a cache hierarchy has no room for.
     if not machine.target.caches or kernel.low_memory:
         return direct
+    if direct.cycles >= LEAST_CYCLES and (rivals := rival_axes(kernel, machine)):
+        direct = cheapest([direct, *(schedule_direct(start, machine, variant, axis) for axis in rivals)], machine)
     if steps := _along_shared_rows(kernel, machine):
         return min(direct, schedule_direct(start.then(*steps), machine, variant), key=lambda found: found.cycles)
     return schedule_winograd(start, machine, direct, variant)

@@ -22,6 +22,7 @@ from tilewright.hardware.machine import Machine
 from tilewright.kernel.kernel import Kernel
 from tilewright.rewrite.input_sums import GROUP
 from tilewright.rewrite.operands import TransposeOutput
+from tilewright.rewrite.partial_sums import SplitSum
 from tilewright.rewrite.pixels import JoinPixels
 from tilewright.steps.binding import Tensorize, Unroll
 from tilewright.steps.scheduled import Scheduled
@@ -39,13 +40,16 @@ class Vectors(NamedTuple):
     instruction: str = ""
 
 
-def with_operands(start: Scheduled, machine: Machine) -> tuple[Scheduled, dict[str, Vectors]]:
-    """Applies the rewrites that suit each reduction. Also gives each one's vectors, by its label."""
+def with_operands(start: Scheduled, machine: Machine, axis: str = "") -> tuple[Scheduled, dict[str, Vectors]]:
+    """Applies the rewrites that suit each reduction. Also gives each one's vectors, by its label.
+
+    `axis` overrules the choice of the loop that the vectors run along.
+    """
     kernel, scheduled, vectors = start.kernel, start, {}
     reassociate = may_reorder(kernel.float_mode)
     may_split = len(kernel.stages) == 1 and machine.target.caches and not kernel.low_memory
     for stage in (stage for stage in kernel.stages if stage.formula.reduction):
-        along, label = vector_axis(stage, kernel.buffers, machine, reassociate), stage.label
+        along, label = axis or vector_axis(stage, kernel.buffers, machine, reassociate), stage.label
         if grouped := with_dot_product(scheduled, stage, along):
             scheduled, vectors[label] = grouped[0], Vectors(grouped[1].loop, grouped[1].instruction)
             continue
@@ -90,11 +94,18 @@ def least_scratch(kernel: Kernel, machine: Machine) -> float:
     return intermediate_bytes(kernel, sharing) * (machine.threads if sharing.parallel else 1)
 
 
-def schedule_direct(start: Scheduled, machine: Machine, variant: Variant | None = None) -> Candidate:
-    scheduled, vectors = with_operands(start, machine)
-    label = start.kernel.stages[-1].label
+def schedule_direct(start: Scheduled, machine: Machine, variant: Variant | None = None, axis: str = "") -> Candidate:
+    """`axis` is one of `rival_axes`, in place of the usual choice."""
+    last = start.kernel.stages[-1]
+    if last.formula.reduction and axis in dict(last.formula.reduction.axes):
+        if split := start.attempt(SplitSum(axis, machine.lanes(last.formula.reduction.term.dtype), of=last.label)):
+            start, axis = split, split.kernel.stages[0].formula.axes[0][0]
+        else:
+            axis = ""
+    scheduled, vectors = with_operands(start, machine, axis)
+    label = last.label
     if label in vectors and scatters_bytes(start.kernel, vectors[label].along, machine):
-        scheduled, vectors = with_operands(start.then(TransposeOutput(vectors[label].along, label)), machine)
+        scheduled, vectors = with_operands(start.then(TransposeOutput(vectors[label].along, label)), machine, axis)
     cycles = 0.0
     if fused := _is_fused(scheduled.kernel):
         scheduled, cycles = _with_shared_loops(scheduled, machine)

@@ -105,6 +105,8 @@ class Nest:
         self._users = {name: [p for p, uses in enumerate(self._uses) if name in uses] for name in extents}
         self._kept = frozenset().union(*(uses for x, uses in zip(operands, self._uses, strict=True) if x.written))
         self._line = target.memories[-1].access_bytes or 1
+        # A vector that starts anywhere takes a second load where it crosses into the next cache line.
+        self._unaligned = 1 + min(1, target.vector.bytes / self._line) if target.caches else 1
         self._ordered = [sorted(uses) for uses in self._uses]
         self._known: dict[tuple[float, ...], float] = {}
         self._steps: dict[tuple[object, ...], tuple[float, float, int, str]] = {}
@@ -222,6 +224,10 @@ class Nest:
             full = max(full, (registers, bottleneck))
         return cycles, *full
 
+    def _slides(self, subscript: Subscript, vector: str) -> bool:
+        """Whether a loop of the reduction moves the vectors along it by less than a whole one."""
+        return any(name not in self._kept and name != vector and step % self.lanes for name, step in subscript)
+
     def _step(self, tile: Mapping[str, int], vector: str) -> tuple[float, float, int, str]:
         """The cycles, accumulators, registers and bottleneck of one execution of a register tile."""
         unit: Vector = self.target.vector
@@ -230,18 +236,22 @@ class Nest:
         vectors = {**sizes, vector: -(-width // self.lanes)} if vector else sizes
         statements = math.prod(vectors.values())
         accumulators = math.prod(vectors[name] for name in self._kept)
-        loads, held = 0.0, []
+        loads, held, broadcasts = 0.0, [], 0
         for operand, uses in zip(self.operands, self._uses, strict=True):
             if not operand.written:
                 count = math.prod(distinct(axis, vectors) for axis in operand.subscripts)
                 gathered = vector in uses and not operand.packed and (vector, 1) not in operand.subscripts[-1]
-                loads += count * (min(width, self.lanes) if gathered else 1)
+                slides = (vector, 1) in operand.subscripts[-1] and self._slides(operand.subscripts[-1], vector)
+                loads += count * (min(width, self.lanes) if gathered else self._unaligned if slides else 1)
                 if count < statements:
                     held.append(count)
+                elif vector not in uses and self.target.caches:
+                    broadcasts = 1
         # Of the operands that are used more than once, the largest streams through one register.
         reduces = self._kept != {name for name, extent in self.extents.items() if extent > 1 or name in self._kept}
         registers = (accumulators if reduces else 1) + sum(held) - max(held, default=0) + 1
-        registers += self.instructions > 1
+        # A scalar that is used once still needs a register to be broadcast into.
+        registers += max(broadcasts, self.instructions > 1)
         spills = max(0, registers - unit.registers)
         arithmetic = statements * self.instructions
         limits = {

@@ -21,12 +21,15 @@ from tilewright.rewrite.operands import CopyOperand
 from tilewright.rewrite.partial_sums import SplitSum
 from tilewright.steps.scheduled import Scheduled
 from tilewright.tree.formula import Formula
-from tilewright.tree.nodes import Buffer
+from tilewright.tree.nodes import Buffer, may_reorder
 from tilewright.tree.regions import stride
 
 HORIZONTAL = "<reduction>"
 """In place of an axis: the vectors run along the reduction. The empty name stands for no vectors."""
 
+WASTE = 1.2
+"""An axis whose instructions are within this factor of the least possible needs no rival."""
+RIVAL_FACTOR = 4
 MAX_PARTS = 8
 MIN_PANEL_REUSE = 8
 """With fewer results for each weight, a panel is read only once, and need not stay in cache."""
@@ -49,11 +52,45 @@ def _gathers(read: Read, name: str, formula: Formula, buffers: Mapping[str, Buff
 
 def vector_axis(stage: KernelStage, buffers: Mapping[str, Buffer], machine: Machine, reassociate: bool) -> str:
     """The axis with the fewest instructions for each result."""
+    costs = _instructions(stage, buffers, machine, reassociate)
+    return min(costs, key=costs.__getitem__)
+
+
+def rival_axes(kernel: Kernel, machine: Machine) -> list[str]:
+    """Other axes for the vectors of a kernel's only reduction, where the first choice wastes lanes or moves them apart.
+
+    Counting instructions cannot tell which is best then. A loop of the reduction stands for a partial sum in each lane.
+    """
+    stage, buffers, reassociate = kernel.stages[-1], kernel.buffers, may_reorder(kernel.float_mode)
+    formula, reduction = stage.formula, stage.formula.reduction
+    if len(kernel.stages) > 1 or not reduction or not reduction.term.dtype.is_float:
+        return []
+    if not is_fixed(extent for _, extent in formula.all_axes):
+        return []
+    lanes, costs = machine.lanes(reduction.term.dtype), _instructions(stage, buffers, machine, reassociate)
+    best, *others = sorted(costs, key=costs.__getitem__)
+    ideal = (math.prod(extent for _, extent in reduction.axes) + 1) / lanes
+    scatters = stride(buffers[stage.output].at(*formula.indices), buffers[stage.output], best, formula.ranges) != 1
+    moves = scatters or any(_gathers(read, best, formula, buffers) for read in reads_of(reduction.term))
+    if costs[best] <= WASTE * ideal and not moves:
+        return []
+    rivals = [name for name in others if name and costs[name] <= RIVAL_FACTOR * costs[best]][:2]
+    data = [read.load for read in reads_of(reduction.term) if read.load.buffer not in kernel.constants]
+    if reassociate and reduction.combiner == "add" and len(data) == 1:
+        whole = (name for name, extent in reduction.axes if extent % lanes == 0)
+        rivals += [name for name in whole if stride(data[0], buffers[data[0].buffer], name, formula.ranges) == 1]
+    return rivals
+
+
+def _instructions(
+    stage: KernelStage, buffers: Mapping[str, Buffer], machine: Machine, reassociate: bool
+) -> dict[str, float]:
+    """Roughly, the instructions for each result, by the axis that the vectors run along."""
     formula, reduction = stage.formula, stage.formula.reduction
     assert reduction
     dtype, ranges, reads = reduction.term.dtype, formula.ranges, reads_of(reduction.term)
     if dtype is DType.BOOL:
-        return ""
+        return {"": 0}
     lanes, depth = machine.lanes(dtype), math.prod(bound(extent) for _, extent in reduction.axes)
     target = buffers[stage.output].at(*formula.indices)
     costs = {"": 4.0 * depth + 2}
@@ -71,7 +108,7 @@ def vector_axis(stage: KernelStage, buffers: Mapping[str, Buffer], machine: Mach
             if extent > 1 and steps <= {0, 1} and 1 in steps and not any(read.guard for read in reads):
                 cost = len(reads) * math.ceil(extent / lanes) * depth / extent + 8
                 costs[HORIZONTAL] = min(cost, costs.get(HORIZONTAL, cost))
-    return min(costs, key=costs.__getitem__)
+    return costs
 
 
 def with_dot_product(scheduled: Scheduled, stage: KernelStage, along: str) -> tuple[Scheduled, GroupProducts] | None:
@@ -105,7 +142,9 @@ def operand_copies(kernel: Kernel, stage: KernelStage, along: str, machine: Mach
         broadcast = along not in scalar.variables(read.load)
         # Padding with a zero point cannot be skipped, so its guard would stay in the innermost loop.
         counted = formula.reduction.combiner == "add" and read.fill and read.fill.value
-        pays = transposes or (read.guard and (broadcast or (counted and may_pad)))
+        # A guard on the lanes would have each vector gathered.
+        on_lanes = read.guard and along in scalar.variables(read.guard)
+        pays = transposes or (read.guard and (broadcast or ((counted or on_lanes) and may_pad)))
         if pays and read.is_linear and is_padding(read, source, formula):
             name = namer("padded" if read.guard else f"{source.name}_transposed")
             steps.append(CopyOperand(source.name, name, stage.label, innermost, left[source.name]))

@@ -10,65 +10,32 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from tilewright.choose.candidate import Candidate, Variant
-from tilewright.choose.cpu.estimate import Cut, Estimate, Nest, Operand
+from tilewright.choose.cpu.estimate import Estimate, Nest, Operand
+from tilewright.choose.cpu.finalists import LEAST_CYCLES, cheapest
 from tilewright.choose.cpu.pointwise import constants_in_order
-from tilewright.choose.cpu.roles import LANE, LoopRoles, collapsing, ordering, storage_order
+from tilewright.choose.cpu.roles import LoopRoles, collapsing, ordering, storage_order
+from tilewright.choose.cpu.tiling import RegisterTiling, follows_size, is_cold, tiling_steps
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, Min
-from tilewright.core.scalar import Holds, Load
-from tilewright.core.sizes import symbols_of
+from tilewright.core.affine import Affine, FloorDiv, Min, Mod
+from tilewright.core.scalar import Load
 from tilewright.hardware.instructions import INSTRUCTIONS
 from tilewright.hardware.machine import Machine
 from tilewright.rewrite.input_sums import GROUP
-from tilewright.steps.binding import Bind, Parallel, Tensorize, Unroll
-from tilewright.steps.guards import SkipPadding
-from tilewright.steps.layouts import Relayout
-from tilewright.steps.loops import Distribute, Peel, Split
-from tilewright.steps.ordering import Reorder
-from tilewright.steps.prefetch import PrefetchPanel
-from tilewright.steps.step import Simplify, Step
-from tilewright.steps.storage import ComputeAt
-from tilewright.tree.layout import Layout, axis
-from tilewright.tree.nodes import CORES, LANES, Loop, may_reorder
+from tilewright.steps.step import Simplify
+from tilewright.tree.nodes import may_reorder
 
 MAX_TAPS = 7
 """The widest row of a window that is unrolled, so that neighbouring results share their loads."""
 CANDIDATES = 4
+STREAMING_WIDTHS = (1, 2, 4)
+"""In vectors."""
 MAX_ROWS = 16
 RAGGED_PENALTY = 1.01
 """A remainder needs its own copy of the code, which is worth a little time."""
-
-
-@dataclass(frozen=True, slots=True)
-class RegisterTiling:
-    vector: str
-    width: int
-    """Elements of the vector axis in one register tile."""
-    rows: str = ""
-    height: int = 1
-    taps: str = ""
-    """A loop of the reduction that is unrolled."""
-    outer: tuple[str, ...] = ()
-    """The loops outside the panels. The last of them runs over blocks."""
-    block: int = 1
-    inner: tuple[str, ...] = ()
-    """The loops between the blocks and the reduction."""
-    parallel: str = ""
-    instruction: str = ""
-    """A dot product, which takes the reduction's loop `GROUP` at once."""
-
-    def cuts(self, reduction: Sequence[str]) -> list[Cut]:
-        sizes = {self.vector: self.width, self.rows: self.height}
-        cuts = [Cut(name, sizes.get(name, 1)) for name in self.outer[:-1]]
-        cuts += [Cut(name, self.block) for name in self.outer[-1:]]
-        cuts += [Cut(name, sizes.get(name, 1)) for name in self.inner]
-        shared = next((n for n, cut in enumerate(cuts) if cut.dimension == self.parallel), None)
-        cuts = [cut._replace(binding=CORES) if n == shared else cut for n, cut in enumerate(cuts)]
-        return cuts + [Cut(name, 1) for name in reduction if name != self.taps]
 
 
 def schedule_tiled(
@@ -93,7 +60,15 @@ def schedule_tiled(
     tiles = register_tiles(roles, machine, along, nest)
     tiles = (x for x in tiles if not instruction or INSTRUCTIONS[instruction].allows(x[0].height, x[0].width))
     # Without caches, the order of the loops around a tile has no bearing on which tile is best.
-    best = sorted(tiles, key=lambda pair: pair[1])[: CANDIDATES if machine.target.caches else 1]
+    best = sorted(tiles, key=lambda pair: pair[1])
+    # Tiles that load a vector for each operation all reach about the same estimate. What tells them apart is whether
+    # their rows share cache sets, which only the cost of their trees shows. So the best of a few widths are built.
+    is_open = _only_streams(roles, machine) and any(cycles >= LEAST_CYCLES for _, cycles in best[:1])
+    if is_open:
+        by_shape = {(tile.rows, tile.width): (tile, cycles) for tile, cycles in reversed(best)}
+        best = [pair for (_, width), pair in by_shape.items() if width // nest.lanes in STREAMING_WIDTHS]
+    else:
+        best = best[: CANDIDATES if machine.target.caches else 1]
     ranked = [replace(tile, instruction=instruction) for tile, _ in best]
     activations = sum(roles.buffers[operand.name].bytes for operand in nest.operands if not operand.packed)
 
@@ -109,10 +84,25 @@ def schedule_tiled(
     ordered.sort(key=times.__getitem__)
     variants = {Variant(x.height, x.width): times[x] / (times[ordered[0]] or 1) for x in reversed(ordered)}
     ordered.sort(key=lambda x: Variant(x.height, x.width) != variant)
-    for tiling, moved in itertools.product(ordered, dict.fromkeys([tuple(copies), ()])):
-        if scheduled := roles.scheduled.attempt(*tiling_steps(roles, tiling, machine, moved)):
-            return Candidate(scheduled, nest.estimate(tiling.cuts(reduction), along, machine.threads).cycles, variants)
-    return None
+
+    def built(tiling: RegisterTiling) -> Candidate | None:
+        for moved in dict.fromkeys([tuple(copies), ()]):
+            if done := roles.scheduled.attempt(*tiling_steps(roles, tiling, machine, moved)):
+                return Candidate(done, nest.estimate(tiling.cuts(reduction), along, machine.threads).cycles, variants)
+        return None
+
+    count = None if is_open and variant not in variants else 1
+    finalists = list(itertools.islice(filter(None, map(built, ordered)), count))
+    return cheapest(finalists, machine) if finalists else None
+
+
+def _only_streams(roles: LoopRoles, machine: Machine) -> bool:
+    """Whether every loop over the results moves through the data, as in a pool or a depthwise convolution."""
+    assert roles.update
+    data = [load for load in roles.tensor_loads(roles.update.value) if not roles.is_constant(load)]
+    loops = {loop.name for loop in roles.loops}
+    is_alone = bool(machine.target.caches) and roles.repeats == 1 and roles.update.value.dtype.is_float
+    return is_alone and len(data) == 1 and loops <= scalar.variables(data[0])
 
 
 def _with_accumulators_of(instruction: str, machine: Machine) -> Machine:
@@ -169,19 +159,22 @@ def _by_groups(operand: Operand, group: int) -> Operand:
     return replace(operand, subscripts=tuple(filter(None, axes)), element_bytes=operand.element_bytes * group)
 
 
-def _follows_size(loop: Loop) -> bool:
-    """Whether a run-time size decides what is left for the last tile."""
-    return not loop.start.terms and bool(symbols_of([loop.stop]))
-
-
 def _heights(roles: LoopRoles, name: str) -> list[int]:
     loop = next(loop for loop in roles.loops if loop.name == name)
     extent = roles.extent(loop)
-    if loop.extent is not None or _follows_size(loop):
+    if loop.extent is not None or follows_size(loop):
         return list(range(1, min(extent, MAX_ROWS) + 1))
     # In a ragged block, only the last tile of the last block may be short.
     clipped = not loop.start.terms and len(loop.stop.terms) == 1 and isinstance(loop.stop.terms[0][0], Min)
     return [height for height in range(1, MAX_ROWS + 1) if extent % height == 0] if clipped else [1]
+
+
+def _row_loops(roles: LoopRoles, others: Sequence[str], vectors: Sequence[Load], machine: Machine) -> list[str]:
+    """The last two loops, and one further out if its iterations share their vectors of data, as filters do."""
+    if not machine.target.caches or all(map(roles.is_constant, vectors)):
+        return list(others[-2:])
+    sharing = [name for name in others[:-2] if all(name not in scalar.variables(load) for load in vectors)]
+    return [*sharing[-1:], *others[-2:]]
 
 
 def register_tiles(
@@ -194,9 +187,12 @@ def register_tiles(
     reduction, vectors = [loop.name for loop in roles.steps if loop.name != GROUP], math.ceil(extents[along] / lanes)
     sliding = [x for x in roles.tensor_loads(roles.update.value) if along in scalar.variables(x)]
     # A ragged last panel is padded, which takes room in a scratchpad. In-order cores need every tile to choose from.
+    may_roll = _only_streams(roles, machine)
     whole = lanes > 1 and not machine.target.caches and not machine.target.issue and math.gcd(vectors, 6) > 1
     widths = [count for count in range(1, min(vectors, 8) + 1) if not whole or vectors % count == 0]
-    for rows in [name for name in others[-2:] if len(_heights(roles, name)) > 1] or [""]:
+    for rows in [name for name in _row_loops(roles, others, sliding, machine) if len(_heights(roles, name)) > 1] or [
+        ""
+    ]:
         overlapping = (i for load in sliding for i in load.indices if isinstance(i, Affine) and rows in i.variables)
         taps = next(
             (name for i in overlapping for name in reduction[-1:] if name in i.variables and extents[name] <= MAX_TAPS),
@@ -204,10 +200,11 @@ def register_tiles(
         )
         for count, height in itertools.product(widths, _heights(roles, rows) if rows else [1]):
             # The inputs that an unrolled window shares stay in registers beside the accumulators.
-            held = count * (2 * height + extents[taps]) if taps else count * height
-            if held >= unit.registers and (count, height) != (1, 1):
+            fits = not taps or count * (2 * height + extents[taps]) < unit.registers
+            if (count * height >= unit.registers or not (fits or may_roll)) and (count, height) != (1, 1):
                 continue
-            tiling = RegisterTiling(along, count * lanes, rows, height, taps, inner=(along, *others))
+            unrolled = taps if fits or not may_roll else ""
+            tiling = RegisterTiling(along, count * lanes, rows, height, unrolled, inner=(along, *others))
             estimate = nest.estimate(tiling.cuts(reduction), along)
             if estimate.registers <= machine.tile_registers or (count, height) == (1, 1):
                 yield tiling, _tile_cycles(estimate) * _remainder_penalty(roles, tiling, lanes)
@@ -235,7 +232,7 @@ def block_sizes(extent: int, multiple: int = 1) -> list[int]:
 
 def _loop_orders(roles: LoopRoles, tile: RegisterTiling, machine: Machine) -> Iterator[RegisterTiling]:
     extents, others = roles.extents, tile.inner[1:]
-    constant = {loop.name for loop in roles.loops if loop.extent is not None or _follows_size(loop)}
+    constant = {loop.name for loop in roles.loops if loop.extent is not None or follows_size(loop)}
     shapes = [((), 1, others)]
     for position, name in enumerate(others):
         unit = tile.height if name == tile.rows else 1
@@ -243,8 +240,9 @@ def _loop_orders(roles: LoopRoles, tile: RegisterTiling, machine: Machine) -> It
             shapes.append((others[: position + 1], size, others[position + (size == unit) :]))  # type: ignore[arg-type]
     assert roles.update
     data = (load for load in roles.tensor_loads(roles.update.value) if not roles.is_constant(load))
-    # Where the data too runs along the vectors, as in a pool, it is best walked as it is stored.
-    streams = all(tile.vector in scalar.variables(load) for load in data)
+    # Where the data too runs along the vectors and every other loop, as in a pool, it is best walked as it is stored.
+    walked = {tile.vector, *(name for name in others if extents[name] > (tile.height if name == tile.rows else 1))}
+    streams = all(walked <= scalar.variables(load) for load in data)
     for outer, block, rest in shapes:
         for inner in dict.fromkeys([(*rest, tile.vector), (tile.vector, *rest)][: 1 if streams else 2]):
             shared = dict.fromkeys([*outer, *inner[:2]]) if machine.threads > 1 else {}
@@ -261,9 +259,7 @@ def _staging_cycles(roles: LoopRoles, tiling: RegisterTiling, name: str, machine
     for cut in tiling.cuts(())[: len(tiling.outer)]:
         blocks *= math.ceil(sizes[cut.dimension] / cut.size)
         sizes[cut.dimension] = cut.size
-    spans = (
-        sum(abs(c) * (sizes.get(str(x), 1) - 1) for x, c in i.terms) + 1 for i in load.indices if isinstance(i, Affine)
-    )
+    spans = (_span(index, sizes, roles) for index in load.indices if isinstance(index, Affine))
     size = math.prod(spans) * load.dtype.size
     memories = machine.target.memories
     level = next((memory for memory in reversed(memories) if 2 * size <= (memory.size or math.inf)), memories[0])
@@ -274,113 +270,26 @@ def _staging_cycles(roles: LoopRoles, tiling: RegisterTiling, name: str, machine
     return blocks * size / rate / shared + size / 32
 
 
+def _span(index: Affine, sizes: Mapping[str, int], roles: LoopRoles) -> int:
+    """How far a block of `sizes` reaches along a subscript. It covers every value of a collapsed loop's lower digit."""
+    span = 1
+    for atom, factor in index.terms:
+        if isinstance(atom, str):
+            span += abs(factor) * (sizes.get(atom, 1) - 1)
+        elif isinstance(atom, FloorDiv):
+            span += abs(factor) * math.ceil((_span(atom.value, sizes, roles) - 1) / atom.divisor)
+        elif isinstance(atom, Mod) and _span(atom.value, sizes, roles) > 1:
+            span += abs(factor) * (atom.divisor - 1)
+    return span
+
+
 def _refetch_cycles(roles: LoopRoles, tiling: RegisterTiling, machine: Machine) -> float:
     """The time to read weights again, where a panel and the prefetched one after it push each other out."""
     assert roles.update
     cycles, depth = 0.0, math.prod(roles.extent(loop) for loop in roles.steps)
     for load in roles.tensor_loads(roles.update.value):
         crowded = not machine.holds_two_panels(depth * tiling.width * load.dtype.size)
-        if crowded and tiling.rows and _is_cold(roles, load, tiling, machine):
+        if crowded and tiling.rows and is_cold(roles, load, tiling, machine):
             size = roles.buffers[load.buffer].bytes / (machine.threads if tiling.parallel == tiling.vector else 1)
             cycles += size / (machine.target.caches[0].read_bandwidth or 16)
     return cycles
-
-
-def packed_layout(roles: LoopRoles, load: Load, tiling: RegisterTiling, lanes: int) -> Layout | None:
-    """Panels of the tile's width, each holding its reduction in the order of the loops."""
-    shape, order = roles.buffers[load.buffer].shape, [loop.name for loop in roles.steps]
-    if not all(isinstance(index, Affine) for index in load.indices):
-        return None
-    uses = [index.variables for index in load.indices if isinstance(index, Affine)]
-    along = [position for position, names in enumerate(uses) if tiling.vector in names]
-    reduced = [position for position, names in enumerate(uses) if position not in along and not names.isdisjoint(order)]
-    reduced.sort(key=lambda position: max(order.index(name) for name in uses[position] if name in order))
-    rest = [position for position in range(len(shape)) if position not in along + reduced]
-    group = [axis(reduced.pop())] if tiling.instruction and along and reduced else []
-    if len(along) != 1:
-        return Layout.ordered(shape, rest + along + reduced)
-    (position,), extent = along, roles.extents[tiling.vector]
-    index = load.indices[position]
-    assert isinstance(index, Affine)
-    if index.coefficient(tiling.vector) != 1 or not uses[position].isdisjoint(order):
-        return Layout.ordered(shape, rest + reduced + along)
-    # In a grouped convolution, each group's filters have panels of their own.
-    grouped = extent < shape[position] and all(x == tiling.vector or c % extent == 0 for x, c in index.terms)
-    groups, member = ([axis(position) // extent], axis(position) % extent) if grouped else ([], axis(position))
-    width = min(tiling.width, math.ceil(extent / lanes) * lanes if extent > lanes else 1 << (extent - 1).bit_length())
-    # Axes that are walked inside a panel's loop are stored inside the panel, so that prefetches run straight on.
-    walked = list(dict.fromkeys(cut.dimension for cut in tiling.cuts(())))
-    inside = [p for p in rest if not uses[p].isdisjoint(walked[walked.index(tiling.vector) :])]
-    outside = [axis(p) for p in rest if p not in inside]
-    layout = Layout.of(
-        shape, [*outside, *groups, member // width, *map(axis, inside + reduced), member % width, *group]
-    )
-    lanes_axis = len(layout.shape) - 1 - len(group)
-    return replace(layout, shape=(*layout.shape[:lanes_axis], width, *layout.shape[lanes_axis + 1 :]))
-
-
-def tiling_steps(roles: LoopRoles, tiling: RegisterTiling, machine: Machine, copies: Sequence[str] = ()) -> list[Step]:
-    assert roles.update
-    label, sizes, lanes = roles.label, roles.extents, machine.lanes(roles.update.value.dtype)
-    steps: list[Step] = []
-    loads = roles.tensor_loads(roles.update.value)
-    for load in loads:
-        alone = sum(other.buffer == load.buffer for other in loads) == 1
-        if roles.is_constant(load) and alone and (layout := packed_layout(roles, load, tiling, lanes)):
-            steps.append(Relayout.to(roles.buffers[load.buffer], layout))
-    order, shared, block = [], "", ""
-    final = {tiling.vector: tiling.width, tiling.rows: tiling.height}
-    for position, (name, size, binding) in enumerate(tiling.cuts(())):
-        if size < sizes[name]:
-            loop = name if size == 1 else name + ("o" if size == final.get(name) else "b")
-            steps += [Split(name, size, loop, name, label)] if size > 1 else []
-            order.append(loop)
-            sizes[name] = size
-            shared, block = loop if binding else shared, loop if position < len(tiling.outer) else block
-    tile = [name for name in (tiling.rows, tiling.vector) if name and name not in order]
-    steps.append(Reorder((*order, *tile), label))
-    steps += [ComputeAt(name, block, label) for name in copies if block]
-    steps += [Parallel(shared, label)] if shared else []
-    if any(isinstance(part, Holds) for part in scalar.walk(roles.update.value)):
-        steps.append(SkipPadding(tuple(filter(None, (*tile, tiling.taps))), label))
-    for own in (x for name in reversed(tile) for x in roles.loops if x.name == name):
-        if _follows_size(own):
-            halves = tuple(1 << power for power in reversed(range((sizes[own.name] - 1).bit_length())))
-            steps.append(Peel(own.name, label, (lanes,) if own.name == tiling.vector else halves or (1,)))
-        elif not own.extent or own.extent % sizes[own.name]:
-            steps.append(Peel(own.name, label))
-    if lanes > 1:
-        steps.append(Split(tiling.vector, lanes, tiling.vector, LANE, label))
-    # The operand of the inner loop stays in registers, so that is the one with fewer values.
-    if len(tile) == 2 and 1 < tiling.height < tiling.width // lanes and not tiling.taps:
-        tile.reverse()
-        steps.append(Reorder(tuple(tile), label))
-    steps += [Distribute(name, label, jam=True) for name in tile[:1]]
-    steps += [Unroll(name, of=label) for name in (*tile, tiling.taps) if name]
-    steps += _unrolled_groups(roles, tiling)
-    steps += [Bind(LANE, LANES, label)] if lanes > 1 else []
-    if tiling.instruction and (lanes == 1) == bool(INSTRUCTIONS[tiling.instruction].scalar_registers):
-        steps.append(Tensorize(tiling.instruction, (LANE, GROUP) if lanes > 1 else (GROUP,), label))
-    return steps + [PrefetchPanel(load.buffer, label) for load in loads if _is_cold(roles, load, tiling, machine)]
-
-
-def _unrolled_groups(roles: LoopRoles, tiling: RegisterTiling) -> list[Step]:
-    runs = [loop for loop in roles.steps if loop.name != GROUP]
-    if not tiling.instruction or not runs or not (extent := runs[-1].extent):
-        return []
-    name, label = runs[-1].name, roles.label
-    size = max(n for n in range(1, INSTRUCTIONS[tiling.instruction].unroll + 1) if extent % n == 0)
-    if size in (1, extent):
-        return [Unroll(name, of=label)] if size > 1 else []
-    return [Split(name, size, name, f"{name}_group", label), Unroll(f"{name}_group", of=label)]
-
-
-def _is_cold(roles: LoopRoles, load: Load, tiling: RegisterTiling, machine: Machine) -> bool:
-    """Whether these are weights that stream in, panel by panel, from beyond the core's own caches."""
-    if not roles.is_constant(load) or not machine.target.caches or tiling.vector not in scalar.variables(load):
-        return False
-    far = machine.weights_level() in (memory.name for memory in machine.target.memories if memory.instances == 1)
-    streamed = not tiling.rows or tiling.inner[-1] != tiling.vector
-    # A stage of a fused group finds its weights in cache from its second block on.
-    least = machine.private_cache(inner=True) if roles.repeats == 1 else machine.private_cache() // 4
-    return far and streamed and roles.buffers[load.buffer].bytes > least

@@ -116,11 +116,13 @@ def can_collapse(roles: LoopRoles, outer: Loop, inner: Loop, loads: Iterable[Loa
 
 
 def storage_order(roles: LoopRoles, load: Load, loops: Iterable[Loop]) -> list[Loop]:
-    """`loops`, with the one that walks `load` in the smallest steps last."""
+    """`loops`, with the one that walks `load` in the smallest steps last. A loop of at most one iteration is first."""
     located = roles.buffers[load.buffer].stored.locate(load.indices)
     uses = [simplify(i, roles.ranges).variables if isinstance(i, Affine) else scalar.variables(i) for i in located]
 
     def depth(loop: Loop) -> tuple[int, int]:
+        if roles.extent(loop) <= 1:
+            return -1, 0
         axis = max((position for position, names in enumerate(uses) if loop.name in names), default=len(uses))
         return axis, -abs(roles.stride(load, loop.name) or 0)
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 
 from tilewright.choose.candidate import Candidate, Variant
 from tilewright.choose.cpu.estimate import Cut, Nest, Operand
-from tilewright.choose.cpu.register_tile import MAX_ROWS, RAGGED_PENALTY, RegisterTiling, block_sizes, tiling_steps
+from tilewright.choose.cpu.register_tile import MAX_ROWS, RAGGED_PENALTY, block_sizes
 from tilewright.choose.cpu.roles import LANE, classify
+from tilewright.choose.cpu.tiling import RegisterTiling, tiling_steps
 from tilewright.core import scalar
 from tilewright.core.affine import var
 from tilewright.core.sizes import bound, usual

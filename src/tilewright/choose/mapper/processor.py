@@ -14,8 +14,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.choose.cpu.register_tile import RegisterTiling, cost_nest, register_tiles, tiling_steps
+from tilewright.choose.cpu.register_tile import cost_nest, register_tiles
 from tilewright.choose.cpu.roles import LoopRoles
+from tilewright.choose.cpu.tiling import RegisterTiling, tiling_steps
 from tilewright.choose.mapper.translate import Placed, Surroundings, Translator
 from tilewright.core import scalar
 from tilewright.core.affine import Affine

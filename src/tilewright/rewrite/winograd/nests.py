@@ -79,8 +79,9 @@ def plain_nests(problem: WinogradProblem) -> Function:
     p, e, k, c = map(var, "pekc")
     batch, *corner = problem.corner()
     within = [var(name) for name in "ij"[: len(corner)]]
+    place = [first + i * gap for first, i, gap in zip(corner, within, problem.dilations, strict=True)]
 
-    pixel = [first + i - pad for first, i, pad in zip(corner, within, problem.pads, strict=True)]
+    pixel = [i - pad for i, pad in zip(place, problem.pads, strict=True)]
     inside = holds(*(edge for i, n in zip(pixel, problem.input.shape[2:], strict=True) for edge in (i, n - 1 - i)))
     source = select(inside, cast(problem.input.at(batch, c, *pixel), narrow), cast(problem.fill, narrow))
     sink = Assign(spectrum.at(p, problem.point(within), c), _result(narrow), label="spectrum", injective=True)
@@ -103,12 +104,11 @@ def plain_nests(problem: WinogradProblem) -> Function:
     )
     assert isinstance(product, Tile)
 
-    pixel = [first + i for first, i in zip(corner, within, strict=True)]
     names = [name for name, _ in stage.formula.axes]
     epilogue = replaced(stage.formula.value, reduction.result, divide_gain(_result(wide), problem.filters))
-    epilogue = scalar.substitute(epilogue, dict(zip(names, (batch, k, *pixel), strict=True)))
-    sink = Assign(problem.output.at(batch, k, *pixel), epilogue, label="output", injective=True)
-    inside = holds(*(n - 1 - i for i, n in zip(pixel, problem.output.shape[2:], strict=True)))
+    epilogue = scalar.substitute(epilogue, dict(zip(names, (batch, k, *place), strict=True)))
+    sink = Assign(problem.output.at(batch, k, *place), epilogue, label="output", injective=True)
+    inside = holds(*(n - 1 - i for i, n in zip(place, problem.output.shape[2:], strict=True)))
     body = _passes("patch", problem, products.at(p, problem.point(within), k), True, sink, inside)
     backward = Tile((Loop.over("p", patches), Loop.over("k", filters)), body)
 

@@ -12,7 +12,7 @@ from tilewright.core.affine import Affine, affine, total, var
 from tilewright.core.dtypes import DType, Shape
 from tilewright.core.intervals import simplify
 from tilewright.core.scalar import Const, cast
-from tilewright.core.sizes import bound
+from tilewright.core.sizes import bound, smaller
 from tilewright.graph.ops.windows import Conv
 from tilewright.hardware.instructions import INSTRUCTIONS, Instruction
 from tilewright.hardware.target import Target
@@ -35,6 +35,8 @@ class WinogradProblem:
     filters: tuple[Filter, ...]
     """For each spatial axis."""
     pads: Shape
+    dilations: Shape
+    """A patch's outputs and inputs lie this far apart, so that as many patches are interleaved."""
     fill: Const
     dot: Instruction | None
     """The instruction that multiplies integers."""
@@ -58,9 +60,8 @@ class WinogradProblem:
     @property
     def grid(self) -> Shape:
         """Patches along the batch and each spatial axis."""
-        return self.output.shape[0], *(
-            -(-n // x.outputs) for n, x in zip(self.output.shape[2:], self.filters, strict=True)
-        )
+        axes = zip(self.output.shape[2:], self.outputs, self.dilations, strict=True)
+        return self.output.shape[0], *itertools.starmap(_patches, axes)
 
     @property
     def extents(self) -> dict[str, int]:
@@ -79,10 +80,18 @@ class WinogradProblem:
             digits, rest = [rest % extent, *digits], rest // extent
         ranges = ranges_of((("p", math.prod(grid)),))
         digits = [simplify(digit, ranges) for digit in (affine(0) if grid[0] == 1 else rest, *digits)]
-        return [digits[0], *(digit * x.outputs for digit, x in zip(digits[1:], self.filters, strict=True))]
+        axes = zip(digits[1:], self.outputs, self.dilations, strict=True)
+        return [digits[0], *(digit + digit // gap * gap * (size - 1) for digit, size, gap in axes)]
 
     def point(self, index: Sequence[Affine]) -> Affine:
         return total(i * math.prod(self.points[n + 1 :]) for n, i in enumerate(index))
+
+
+def _patches(extent: int, size: int, gap: int) -> int:
+    """How many patches of `size` outputs that lie `gap` apart cover an axis."""
+    if gap == 1:
+        return -(-extent // size)
+    return extent // (size * gap) * gap + smaller(extent % (size * gap), gap)
 
 
 def winograd_problems(layer: Kernel, target: Target) -> Iterator[WinogradProblem]:
@@ -97,7 +106,7 @@ def winograd_problems(layer: Kernel, target: Target) -> Iterator[WinogradProblem
     ):
         return
     window, buffers, reads = op.window, layer.buffers, reads_of(reduction.term)
-    if op.groups > 1 or max(window.strides + window.dilations) > 1 or len(window.kernel) > 2 or len(reads) != 2:
+    if op.groups > 1 or max(window.strides) > 1 or len(window.kernel) > 2 or len(reads) != 2:
         return
     data, kernel = (buffers[read.load.buffer] for read in reads)
     dtype, channels = reduction.term.dtype, kernel.shape[1]
@@ -123,8 +132,9 @@ def winograd_problems(layer: Kernel, target: Target) -> Iterator[WinogradProblem
         range(2, min(MAX_POINTS - taps + 1, max(bound(extent), 2), most) + 1) if taps > 1 else [1]
         for taps, extent in zip(window.kernel, output.shape[2:], strict=True)
     ]
-    fill = reads[0].fill or Const(0, data.dtype)
+    fill, dot = reads[0].fill or Const(0, data.dtype), _PAIRS if whole else None
+    gaps = tuple(gap if taps > 1 else 1 for gap, taps in zip(window.dilations, window.kernel, strict=True))
     for outputs in itertools.product(*sizes):
         filters = tuple(Filter(count, taps, whole) for count, taps in zip(outputs, window.kernel, strict=True))
         if not whole or is_exact(filters, data.dtype, kernel.dtype, channels):
-            yield WinogradProblem(layer, data, kernel, output, filters, pads, fill, _PAIRS if whole else None)
+            yield WinogradProblem(layer, data, kernel, output, filters, pads, gaps, fill, dot)

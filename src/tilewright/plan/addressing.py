@@ -1,0 +1,104 @@
+"""Lets tensors share storage, so that joining, cutting and reshaping them moves nothing.
+
+    %a = Conv(%x, @v);  %b = Conv(%x, @w);  %c = Concat<1>(%a, %b)
+
+Each convolution writes its own channels of `c`: `b` has the layout `(d0, d2, d3, d1 + 64)` in the array of `c`. A slice
+that a window reads is such a box too. And where a result is only a view of a tensor, that tensor is written there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tilewright.core.dtypes import Shape
+from tilewright.core.sizes import is_fixed, largest_shape
+from tilewright.graph.nodes import Graph, Node, Value
+from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.graph.ops.index_maps import Concat, Pad, Reshape, Slice, Transpose
+from tilewright.graph.ops.reductions import Contract, Reduce
+from tilewright.graph.ops.windows import Conv, Pool
+from tilewright.plan import layouts
+from tilewright.plan.layers import View
+from tilewright.plan.layouts import Order
+from tilewright.tree.layout import axis
+from tilewright.tree.nodes import Buffer
+
+LEAST_RUN = 8
+"""A box with fewer contiguous elements would waste most of each vector and cache line."""
+_READERS = Conv | Pool | Contract | Reduce | Elementwise | Concat | Slice | Pad
+"""The operations that read a box as well as they read a whole array."""
+
+
+class Part(NamedTuple):
+    """Where a value lies in the result of a concatenation."""
+
+    whole: Value
+    starts: Shape
+
+
+def parts_of(node: Node) -> list[tuple[Value, Part]]:
+    assert isinstance(node.op, Concat)
+    found, start = [], 0
+    for value in node.inputs:
+        found.append((value, Part(node.output, tuple(start if p == node.op.axis else 0 for p in range(value.rank)))))
+        start += value.shape[node.op.axis]
+    return found
+
+
+def find_parts(graph: Graph, consumers: Mapping[Value, Sequence[Node]]) -> dict[Value, Part]:
+    """The values that can be written straight into a concatenation. Of several, it is the first."""
+    found: dict[Value, Part] = {}
+    for node in graph.nodes:
+        is_joined = isinstance(node.op, Concat) and is_fixed(node.output.shape) and node.output.type.size
+        for value, part in parts_of(node) if is_joined else ():
+            if (
+                value not in found
+                and value.constant is None
+                and is_fixed(value.shape)
+                and reads_boxes(consumers[value])
+            ):
+                found[value] = part
+    return found
+
+
+def reads_boxes(readers: Sequence[Node]) -> bool:
+    return all(isinstance(node.op, _READERS) for node in readers)
+
+
+def box_of(whole: Buffer, starts: Shape, shape: Shape) -> Buffer | None:
+    """The box as a buffer over the same array. None if its contiguous runs would be too short."""
+    stored = whole.stored
+    run = 1
+    for position, extent in reversed(list(zip(layouts.order_of(whole), stored.shape, strict=True))):
+        run *= shape[position]
+        if shape[position] != extent:
+            break
+    if run < LEAST_RUN:
+        return None
+    moved = {f"d{position}": axis(position) + start for position, start in enumerate(starts)}
+    return replace(
+        whole, shape=shape, layout=replace(stored, indices=tuple(x.substitute(moved) for x in stored.indices))
+    )
+
+
+def is_whole(buffer: Buffer) -> bool:
+    return sorted(buffer.stored.shape) == sorted(largest_shape(buffer.shape))
+
+
+def find_homes(
+    graph: Graph, consumers: Mapping[Value, Sequence[Node]], results: Mapping[Value, View]
+) -> dict[Value, tuple[str, Order]]:
+    """For each value that a result is a view of: the result's storage, and the order that the value has there."""
+    homes = {value: (view.storage, layouts.order_of(view.buffer)) for value, view in results.items()}
+    for node in reversed(graph.nodes):
+        if (
+            isinstance(node.op, Reshape | Transpose)
+            and node.output in homes
+            and is_fixed(node.inputs[0].shape + node.output.shape)
+        ):
+            storage, after = homes[node.output]
+            if (before := layouts.order_before(node, after)) and list(consumers[node.inputs[0]]) == [node]:
+                homes.setdefault(node.inputs[0], (storage, before))
+    return homes
