@@ -24,11 +24,11 @@ struct Weights {
     alignas(128) float bias[32];
   } conv2;
   struct {
-    alignas(128) float weight[512][16];
+    alignas(128) float weight[10][512];
     alignas(32) float bias[10];
   } fc;
 };
-static_assert(sizeof(Weights) == 66432);
+static_assert(sizeof(Weights) == 54144);
 extern "C" const Weights digits_weights;
 static constexpr const Weights& weights = digits_weights;
 
@@ -167,26 +167,26 @@ TW_LAYER void conv2(In<float, 8, 8, 16> input, In<float, 2, 16, 16, 16> kernel, 
 // pool (MaxPool)
 // maximum over windows 2x2 stride 2x2: 1x32x8x8 -> 1x32x4x4
 // Stored as input[h: 8][w: 8][c: 32], output[h: 4][w: 4][c: 32].
-// Schedule: tiles of 4 h x 16 c in registers.
+// Schedule: tiles of 4 w x 16 c in registers.
 TW_LAYER void pool(In<float, 8, 8, 32> input, Out<float, 4, 4, 32> output) {
-  for (int w = 0; w < 4; ++w) {
+  for (int h = 0; h < 4; ++h) {
     for (int co = 0; co < 2; ++co) {
       Vec<float, 8> largest[4][2];
-      TW_UNROLL for (int h = 0; h < 4; ++h) {
-        TW_UNROLL for (int c = 0; c < 2; ++c) largest[h][c] = tw::splat<8>(-tw::infinity);
+      TW_UNROLL for (int w = 0; w < 4; ++w) {
+        TW_UNROLL for (int c = 0; c < 2; ++c) largest[w][c] = tw::splat<8>(-tw::infinity);
       }
       for (int r = 0; r < 2; ++r) {
         TW_ROLLED for (int s = 0; s < 2; ++s) {
-          TW_UNROLL for (int h = 0; h < 4; ++h) {
+          TW_UNROLL for (int w = 0; w < 4; ++w) {
             TW_UNROLL for (int c = 0; c < 2; ++c) {
-              largest[h][c] = tw::max(largest[h][c], tw::load<8>(input[2 * h + r][2 * w + s][16 * co + 8 * c]));
+              largest[w][c] = tw::max(largest[w][c], tw::load<8>(input[2 * h + r][2 * w + s][16 * co + 8 * c]));
             }
           }
         }
       }
-      TW_UNROLL for (int h = 0; h < 4; ++h) {
+      TW_UNROLL for (int w = 0; w < 4; ++w) {
         TW_UNROLL for (int c = 0; c < 2; ++c) {
-          tw::store(output[h][w][16 * co + 8 * c], largest[h][c]);
+          tw::store(output[h][w][16 * co + 8 * c], largest[w][c]);
         }
       }
     }
@@ -204,17 +204,23 @@ TW_LAYER void flatten(In<float, 16, 32> input, Out<float, 512> output) {
 
 // fc (Gemm)
 // product mk,nk->mn: 1x512 -> 1x10
-// Stored as weight[k: 512][n: 16].
-// Schedule: tiles of 16 n in registers.
-TW_LAYER void fc(In<float, 512> input, In<float, 512, 16> weight, In<float, 10> bias, Out<float, 10> output) {
-  Vec<float, 8> sum[2];
-  TW_UNROLL for (int n = 0; n < 2; ++n) sum[n] = Vec<float, 8>{};
-  for (int k = 0; k < 512; ++k) {
-    TW_UNROLL for (int n = 0; n < 2; ++n) sum[n] += input[k] * tw::load<8>(weight[k][8 * n]);
-  }
-  TW_UNROLL for (int n = 0; n < 2; ++n) {
-    const int count = tw::min(8, 10 - 8 * n);
-    tw::store(output[8 * n], sum[n] + tw::load<8>(bias[8 * n], count), count);
+// Stored as weight[n: 10][k: 512].
+TW_LAYER void fc(In<float, 512> input, In<float, 10, 512> weight, In<float, 10> bias, Out<float, 10> output) {
+  for (int n = 0; n < 10; ++n) {
+    float sum;
+    sum = 0.0f;
+    {
+      Vec<float, 8> partial_sum[4];
+      TW_UNROLL for (int k = 0; k < 4; ++k) partial_sum[k] = Vec<float, 8>{};
+      TW_ROLLED for (int ko = 0; ko < 16; ++ko) {
+        TW_UNROLL for (int k = 0; k < 4; ++k) {
+          partial_sum[k] += tw::load<8>(input[32 * ko + 8 * k]) * tw::load<8>(weight[n][32 * ko + 8 * k]);
+        }
+      }
+      TW_UNROLL for (int k = 1; k < 4; ++k) partial_sum[0] += partial_sum[k];
+      sum += tw::reduce_add(partial_sum[0]);
+    }
+    output[n] = sum + bias[n];
   }
 }
 
@@ -267,8 +273,8 @@ int run(const float* image, float* probabilities, const tw_context& context) {
       reinterpret_cast<uintptr_t>(context.workspace) % DIGITS_WORKSPACE_ALIGN) return TW_BAD_ARGUMENT;
   const tw::Extent extents[] = {{image, 256}, {probabilities, 40}};
   if (tw::outputs_overlap(extents, 1)) return TW_BAD_ARGUMENT;
-  extern bool has_weights_for_1590f4dd2b5ba6f9();  // in digits_weights.cpp
-  if (!has_weights_for_1590f4dd2b5ba6f9()) return TW_WRONG_WEIGHTS;
+  extern bool has_weights_for_d7bbf8f0201da822();  // in digits_weights.cpp
+  if (!has_weights_for_d7bbf8f0201da822()) return TW_WRONG_WEIGHTS;
   void* const workspace = context.workspace;
   const auto conv1_out = tw::tensor<float>(workspace, 40960);
   const auto padded = tw::tensor<float>(workspace, 0);
