@@ -22,9 +22,12 @@ from tilewright.graph.batches import NotABatchError, batch_places
 from tilewright.optimize.composites import expand_composites
 
 
-def run_all(model: CompiledModel, source: str, runs: Runs, consts: Mapping[str, Any]) -> dict[str, Array]:
+def run_all(
+    model: CompiledModel, source: str, runs: Runs, consts: Mapping[str, Any], seed: int = 0
+) -> dict[str, Array]:
+    """The first run has `seed`, and each later one the next number."""
     axes = _batch_axes(model, source, runs, consts) if runs.cut else None
-    outputs = [model.run(sample) for sample in runs.samples]
+    outputs = [model.run(sample, (seed + number) % (1 << 64)) for number, sample in enumerate(runs.samples)]
     if runs.arrangement == "one":
         return outputs[0]
     if any(output[name].shape != first.shape for output in outputs for name, first in outputs[0].items()):

@@ -26,6 +26,7 @@ from tilewright.core.choices import choice
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Array
 from tilewright.graph.evaluator import evaluate
+from tilewright.graph.ops.random import seeded
 from tilewright.hardware.target import Toolchain
 from tilewright.pipeline import Compilation, Options
 from tilewright.report.summary import Report, summarize
@@ -61,17 +62,23 @@ class CompiledModel:
         self._toolchain = options.target.toolchain or Toolchain()
         self.lock = threading.RLock()
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """The outputs by name, computed by the generated C++: natively, or on the target's simulator."""
+    def run(self, inputs: Mapping[str, Any], seed: int = 0) -> dict[str, Array]:
+        """The outputs by name, computed by the generated C++: natively, or on the target's simulator.
+
+        `seed` decides the random numbers that a model draws.
+        """
         model, inputs = self.defaults.resolve(self, inputs) if self.defaults else (self, inputs)
         arrays = model.arguments(inputs)
-        return model.results((model._loaded.get(False) or model.simulated or model.native()).run(arrays))
+        return model.results(
+            (model._loaded.get(False) or model.simulated or model.native()).run(arrays, _checked_seed(seed))
+        )
 
-    def evaluate(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+    def evaluate(self, inputs: Mapping[str, Any], seed: int = 0) -> dict[str, Array]:
         """The outputs from NumPy, without a C++ compiler. For integer models they equal those of `run` bit for bit."""
         model, inputs = self.defaults.resolve(self, inputs) if self.defaults else (self, inputs)
         arrays, graph = model.arguments(inputs), model.compilation.graph
-        results = evaluate(graph, arrays) if graph else run_program(model.compilation.program, arrays)
+        with seeded(_checked_seed(seed)):
+            results = evaluate(graph, arrays) if graph else run_program(model.compilation.program, arrays)
         return model.results([np.array(result) for result in results])
 
     def profile(self, inputs: Mapping[str, Any], seconds: float = 0.3, layers: bool = False) -> dict[str, Any]:
@@ -252,6 +259,12 @@ class CompiledModel:
 
     def __repr__(self) -> str:
         return f"<CompiledModel {self.interface.name} for {self.options.target.name}>"
+
+
+def _checked_seed(seed: Any) -> int:
+    if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= int(seed) < 1 << 64:
+        raise TilewrightError(f"the seed is {seed!r:.60}", remedy="Give a whole number from 0 to 2**64 - 1.")
+    return int(seed)
 
 
 def _repeat(measure: Callable[[], Any], seconds: float) -> list[Any]:

@@ -25,6 +25,7 @@ def command(
             "--output", "-o", metavar="FILE", help="Save the outputs as .npz, or the only one as .npy, .csv or .pb."
         ),
     ] = None,
+    seed: Annotated[int, Option(min=0, max=2**64 - 1, metavar="N", help="Decides a model's random numbers.")] = 0,
     as_json: Json = False,
 ) -> None:
     """Build a model and run it on your inputs."""
@@ -39,7 +40,7 @@ def command(
         check_format(output)
     runs = options.runs(files or ())
     model = options.compile(runs.samples[0])
-    results = run_all(model, options.model, runs, options.consts)
+    results = run_all(model, options.model, runs, options.consts, seed)
     if output:
         write_atomically(Path(output), encode_outputs(output, results))
     if as_json:

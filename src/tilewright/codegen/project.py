@@ -56,6 +56,10 @@ class Project:
         return "probe.h" in self.source.headers
 
     @property
+    def is_random(self) -> bool:
+        return "random.h" in self.source.headers
+
+    @property
     def weights_bytes(self) -> int:
         return len(self.files.get(f"{self.interface.name}_weights.bin", b""))
 

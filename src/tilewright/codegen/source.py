@@ -101,7 +101,8 @@ def _weight_paths(program: Program) -> dict[str, tuple[str, ...]]:
 
 def _needs_context(function: Function) -> bool:
     loops = (loop for node in walk(function.body) if isinstance(node, Tile) for loop in node.loops)
-    return any(loop.binding == CORES for loop in loops) or uses_copies(function.body)
+    in_routine = any(isinstance(node, Extern) and node.routine.takes_context for node in walk(function.body))
+    return in_routine or any(loop.binding == CORES for loop in loops) or uses_copies(function.body)
 
 
 def _extents(buffer: Buffer) -> list[int]:

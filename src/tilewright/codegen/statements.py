@@ -95,7 +95,11 @@ class StatementPrinter:
             case Extern(routine, sources, targets, scalars):
                 context.headers.update(filter(None, [routine.header]))
                 pointers = [f"&{element(load, context)}" for load in (*sources, *targets)]
-                return [f"{routine.symbol}({', '.join(pointers + [expression(x, context).text for x in scalars])});"]
+                rest = [
+                    *(expression(x, context).text for x in scalars),
+                    *(["context"] if routine.takes_context else []),
+                ]
+                return [f"{routine.symbol}({', '.join(pointers + rest)});"]
             case Require(condition):
                 return [f"if (!{expression(condition, context).within(ATOM)}) return {self.status(node)};"]
             case SetSize(size, value):

@@ -23,7 +23,7 @@ _LOG2_OF_TAIL = (84346918, -172302097, 31895753, -75866388, -721056250, -6357693
 _LOG2_OF_E = 1549082005
 
 
-def _mul_high(a: Any, b: Any) -> Any:
+def mul_high(a: Any, b: Any) -> Any:
     return a * b >> 32
 
 
@@ -32,14 +32,14 @@ def _wrapped(x: Array) -> Any:
 
 
 def _requantize(x: Array, lift: Array, multiplier: Array, offset: Array, shift: Array) -> Any:
-    return _wrapped(_mul_high(_wrapped(x << (lift & 31)), multiplier) + offset) >> (shift & 31)
+    return _wrapped(mul_high(_wrapped(x << (lift & 31)), multiplier) + offset) >> (shift & 31)
 
 
-def _polynomial(t: Array, coefficients: Sequence[int]) -> Any:
+def polynomial(t: Array, coefficients: Sequence[int]) -> Any:
     """`t` is Q32, so the result has the format of the coefficients."""
     total: Any = coefficients[0]
     for coefficient in coefficients[1:]:
-        total = _mul_high(total, t) + coefficient
+        total = mul_high(total, t) + coefficient
     return total
 
 
@@ -60,41 +60,41 @@ def _scale(x: Array, exponent: Array) -> Any:
 
 def _reciprocal(m: Array) -> Any:
     """Of a Q30 number from 1 to 2, by Newton's iteration."""
-    estimate = 1515870810 - _mul_high(m, 2021161080)
+    estimate = 1515870810 - mul_high(m, 2021161080)
     for _ in range(3):
-        estimate = estimate + _mul_high(estimate, ((1 << 28) - _mul_high(m, estimate)) * 16)
+        estimate = estimate + mul_high(estimate, ((1 << 28) - mul_high(m, estimate)) * 16)
     return estimate
 
 
 def _inverse_root(m: Array) -> Any:
     """Of a Q30 number from 1/2 to 2, by Newton's iteration."""
-    estimate = 1619416950 - _mul_high(m, 1850848416)
+    estimate = 1619416950 - mul_high(m, 1850848416)
     for _ in range(4):
-        error = (1 << 28) - _mul_high(_mul_high(m, estimate) * 4, estimate)
-        estimate = estimate + _mul_high(estimate, error * 8)
+        error = (1 << 28) - mul_high(mul_high(m, estimate) * 4, estimate)
+        estimate = estimate + mul_high(estimate, error * 8)
     return estimate
 
 
 def _exp2(x: Array) -> Any:
     x = np.clip(x, -31 << 26, 0)
     whole = x + (1 << 25) >> 26
-    return _polynomial((x - (whole << 26)) * 64, _EXP2) >> -whole
+    return polynomial((x - (whole << 26)) * 64, _EXP2) >> -whole
 
 
-def _log2(x: Array) -> Any:
+def log2(x: Array) -> Any:
     x = np.maximum(x, 1)
     shift = _headroom(x)
-    return (30 - shift << 26) + (_polynomial(((x << shift) - (3 << 29)) * 4, _LOG2) + 8 >> 4)
+    return (30 - shift << 26) + (polynomial(((x << shift) - (3 << 29)) * 4, _LOG2) + 8 >> 4)
 
 
 def _sigmoid(x: Array) -> Any:
-    power = _exp2(_mul_high(np.minimum(_magnitude(x), 21 << 26), _LOG2_OF_E) * -4)
+    power = _exp2(mul_high(np.minimum(_magnitude(x), 21 << 26), _LOG2_OF_E) * -4)
     upper = np.minimum(_reciprocal(ONE + np.minimum(power, ONE - 1)), ONE)
     return np.where(x < 0, ONE - upper, upper)
 
 
 def _normal_cdf(x: Array) -> Any:
-    exponent = _polynomial((np.minimum(_magnitude(x), 6 << 26) - (3 << 26)) * 8, _LOG2_OF_TAIL)
+    exponent = polynomial((np.minimum(_magnitude(x), 6 << 26) - (3 << 26)) * 8, _LOG2_OF_TAIL)
     tail = _exp2(np.maximum(exponent, -31 << 24) * 4)
     return np.where(x < 0, tail, ONE - tail)
 
@@ -102,7 +102,7 @@ def _normal_cdf(x: Array) -> Any:
 def _divide(a: Array, b: Array, bits: Array) -> Any:
     dividend, divisor = _magnitude(a), np.maximum(_magnitude(b), 1)
     above, below = _headroom(np.maximum(dividend, 1)), _headroom(divisor)
-    quotient = _mul_high(dividend << above, _reciprocal(divisor << below))
+    quotient = mul_high(dividend << above, _reciprocal(divisor << below))
     size = _scale(quotient, np.clip(bits, -128, 128) + below - above - 28)
     return np.where((a < 0) != (b < 0), -size, size)
 
@@ -113,14 +113,14 @@ def _rsqrt(x: Array, bits: Array) -> Any:
     return _scale(_inverse_root(x << 2 * half) >> 1, np.clip(bits, -128, 128) + half - 44)
 
 
-def _sqrt(x: Array, bits: Array) -> Any:
+def square_root(x: Array, bits: Array) -> Any:
     positive = np.maximum(x, 1)
     half = _headroom(positive) >> 1
-    root = _mul_high(np.maximum(x, 0) << 2 * half, _inverse_root(positive << 2 * half))
+    root = mul_high(np.maximum(x, 0) << 2 * half, _inverse_root(positive << 2 * half))
     return _scale(root, np.clip(bits, -128, 128) - half - 13)
 
 
-def _on_int32(function: Callable[..., Any]) -> Callable[..., Any]:
+def on_int32(function: Callable[..., Any]) -> Callable[..., Any]:
     def evaluate(*args: Any) -> Any:
         assert all(np.asarray(arg).dtype == np.int32 for arg in args), "fixed-point routines take int32"
         return function(*(np.asarray(arg, np.int64) for arg in args))
@@ -129,14 +129,14 @@ def _on_int32(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 ROUTINES: tuple[tuple[str, int, Callable[..., Any], int], ...] = (
-    ("mul_high", 2, _on_int32(_mul_high), 4),  # floor(a * b / 2**32)
-    ("requantize", 5, _on_int32(_requantize), 7),  # (mul_high(x << lift, multiplier) + offset) >> shift
-    ("fixed_exp2", 1, _on_int32(_exp2), 36),  # Q26, at most 0 -> Q30
-    ("fixed_log2", 1, _on_int32(_log2), 65),  # an integer, at least 1 -> Q26
-    ("fixed_sigmoid", 1, _on_int32(_sigmoid), 85),  # Q26 -> Q30
-    ("fixed_normal_cdf", 1, _on_int32(_normal_cdf), 75),  # Q26 -> Q30
-    ("fixed_divide", 3, _on_int32(_divide), 100),  # a / b * 2**bits
-    ("fixed_rsqrt", 2, _on_int32(_rsqrt), 100),  # 2**bits / sqrt(x)
-    ("fixed_sqrt", 2, _on_int32(_sqrt), 105),  # sqrt(x) * 2**bits
+    ("mul_high", 2, on_int32(mul_high), 4),  # floor(a * b / 2**32)
+    ("requantize", 5, on_int32(_requantize), 7),  # (mul_high(x << lift, multiplier) + offset) >> shift
+    ("fixed_exp2", 1, on_int32(_exp2), 36),  # Q26, at most 0 -> Q30
+    ("fixed_log2", 1, on_int32(log2), 65),  # an integer, at least 1 -> Q26
+    ("fixed_sigmoid", 1, on_int32(_sigmoid), 85),  # Q26 -> Q30
+    ("fixed_normal_cdf", 1, on_int32(_normal_cdf), 75),  # Q26 -> Q30
+    ("fixed_divide", 3, on_int32(_divide), 100),  # a / b * 2**bits
+    ("fixed_rsqrt", 2, on_int32(_rsqrt), 100),  # 2**bits / sqrt(x)
+    ("fixed_sqrt", 2, on_int32(square_root), 105),  # sqrt(x) * 2**bits
 )
 """The name, arity, evaluation and cost of each, for the table of scalar functions."""

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.core import random
 from tilewright.core.fixed_point import ROUTINES
 
 
@@ -169,6 +170,10 @@ _ROWS = (
             name, arity, "i", evaluate, vector="i", cost=cost, header="fixed_point.h", settings=_SETTINGS.get(name, ())
         )
         for name, arity, evaluate, cost in ROUTINES
+    ),
+    *(
+        ScalarFunction(name, arity, "i", evaluate, vector="i", cost=cost, header="random.h")
+        for name, arity, evaluate, cost in random.ROUTINES
     ),
 )
 

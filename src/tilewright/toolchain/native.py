@@ -34,10 +34,8 @@ class _Probe(ctypes.Structure):
 class _Context(ctypes.Structure):
     """`tw_context`."""
 
-    _fields_ = tuple(
-        (name, ctypes.c_void_p)
-        for name in ("workspace", "scratchpad", "parallel_for", "copy_start", "copy_wait", "user", "copied_bytes")
-    )
+    _POINTERS = ("workspace", "scratchpad", "parallel_for", "copy_start", "copy_wait", "user", "copied_bytes")
+    _fields_ = (*((name, ctypes.c_void_p) for name in _POINTERS), ("seed", ctypes.c_uint64))
 
 
 def runs_here(target: Target) -> bool:
@@ -132,7 +130,7 @@ class NativeModel:
         inputs, shapes = self._call_shapes(inputs)
         return inputs, [np.empty(shape, dtype) for shape, (_, dtype) in zip(shapes, self._results, strict=True)]
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
+    def run(self, inputs: Sequence[Array], seed: int = 0) -> list[Array]:
         """The inputs must be dense, and of the declared types and shapes."""
         inputs, outputs = self.tensors(inputs)
         try:
@@ -141,13 +139,17 @@ class NativeModel:
             memory = aligned_bytes(self._workspace_bytes)
             workspace = memory, memory.ctypes.data
         try:
-            self.run_into(inputs, outputs, workspace[1])
+            self.run_into(inputs, outputs, workspace[1], seed)
         finally:
             self._idle.append(workspace)
         return outputs
 
-    def run_into(self, inputs: Sequence[Array], outputs: Sequence[Array], workspace: int) -> None:
-        status = self._entry(self._inputs(*map(_address, inputs)), self._outputs(*map(_address, outputs)), workspace)
+    def run_into(self, inputs: Sequence[Array], outputs: Sequence[Array], workspace: int, seed: int = 0) -> None:
+        given, results = self._inputs(*map(_address, inputs)), self._outputs(*map(_address, outputs))
+        if seed:
+            status = self._entry_with(given, results, ctypes.byref(_Context(workspace=workspace, seed=seed)))
+        else:
+            status = self._entry(given, results, workspace)
         if status:
             self._check_status(status)
 

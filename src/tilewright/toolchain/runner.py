@@ -66,6 +66,7 @@ def _describe_model(project: Project, toolchain: Toolchain) -> str:
         f"constexpr size_t sizes[] = {{{', '.join(map(str, sizes))}}};",
         f"constexpr int input_count = {len(inputs)}, output_count = {len(interface.outputs)};",
         f"constexpr bool has_probes = {str(project.has_probes).lower()};",
+        f"constexpr bool is_random = {str(project.is_random).lower()};",
         f"constexpr bool has_own_copies = {str(toolchain.copies is not None).lower()};",
         f"constexpr auto run = ::{interface.name}_run_with;",
         "",

@@ -99,17 +99,18 @@ class SimulatedModel:
     program: Path
     command: tuple[str, ...]
 
-    def run(self, inputs: Sequence[Array]) -> list[Array]:
-        return self.simulate(inputs).outputs
+    def run(self, inputs: Sequence[Array], seed: int = 0) -> list[Array]:
+        return self.simulate(inputs, seed=seed).outputs
 
-    def simulate(self, inputs: Sequence[Array], dumps: Sequence[Dump] = ()) -> Simulation:
+    def simulate(self, inputs: Sequence[Array], dumps: Sequence[Dump] = (), seed: int = 0) -> Simulation:
         """`dumps` are in the order of their layers. A layer in a loop is read after its first turn."""
         interface = self.project.interface
         inputs, shapes = interface.call_shapes(inputs)
         # The program reads and writes each tensor with the room that it has for the largest sizes.
         rooms = [*(port.bytes for port in interface.inputs), 0]
         tensors = (array.tobytes().ljust(room, b"\0") for array, room in zip(inputs, rooms, strict=False))
-        given = b"".join([*tensors, *(struct.pack("<iIII", *dump) for dump in dumps)])
+        key = struct.pack("<Q", seed) if self.project.is_random else b""
+        given = b"".join([*tensors, key, *(struct.pack("<iIII", *dump) for dump in dumps)])
         start = time.perf_counter()
         status, written, log = _execute([*self.command, str(self.program)], given)
         seconds, total, layers = time.perf_counter() - start, None, dict[int, Count]()

@@ -170,6 +170,8 @@ class Routine:
     """For the interpreter: a callable that takes the arguments as flat arrays and numbers, and fills the outputs."""
     instructions: int = 0
     """Roughly how many a call takes. With 0, the cost model assumes a few for each element of its operands."""
+    takes_context: bool = False
+    """Whether its last argument is the run's `tw_context`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -67,7 +67,7 @@ def test_a_path_that_is_no_file(tmp_path):
         ("y = Concat (x, x)", "'axis' is missing"),
         ("y = Gather (x, five)", "outside the range"),
         ("y = Cast <to = 16> (x)", "bfloat16 is not supported"),
-        ("y = RandomNormalLike (x)", "'RandomNormalLike' is not supported"),
+        ("y = ImageDecoder (x)", "'ImageDecoder' is not supported"),
         ("y = Swish (x)", "not in opset 21"),
         ("y = Add (x, a)  a = Relu (y)", "cycle: 'y' -> 'a' -> 'y'"),
         ("y = Relu (x)  y = Neg (x)", "defined twice"),

@@ -10,6 +10,7 @@ import pytest
 
 from tests.frontend.onnx.models import assert_agrees, floats, parse, problems_of
 from tilewright.frontend.onnx.importer import import_model
+from tilewright.frontend.onnx.registry import built_in_operators
 
 
 def chain(call, count, inputs="float[2] t0"):
@@ -73,7 +74,7 @@ def test_const_is_offered_for_a_setting_and_not_for_the_data(cli, tmp_path):
 def test_the_opset_that_a_remedy_names_has_the_operator():
     text = "(float[2] x) => (float[] y) { y = Mish (x) }"
     assert "opset 18 or later" in problems_of(parse(text, 13))[0] and import_model(parse(text, 18))
-    assert "custom operator" in problems_of(parse("(float[2] x) => (float[] y) { y = Bernoulli (x) }"))[0]
+    assert "custom operator" in problems_of(parse("(float[2] x) => (float[] y) { y = ImageDecoder (x) }"))[0]
 
 
 def test_an_old_opset_can_be_converted():
@@ -82,7 +83,9 @@ def test_an_old_opset_can_be_converted():
     assert import_model(onnx.version_converter.convert_version(model, 13))
 
 
-def test_a_part_of_a_definition_is_blamed_on_the_operator_that_can_be_supplied():
+def test_a_part_of_a_definition_is_blamed_on_the_operator_that_can_be_supplied(monkeypatch):
+    for name in ("Bernoulli", "RandomUniformLike"):
+        monkeypatch.delitem(built_in_operators(), name)
     model = parse("(float[2] x) => (float[] y) { y = Bernoulli (x) }")
     assert "the operator 'Bernoulli' is not supported" in problems_of(model)[0]
     assert import_model(model, custom={"Bernoulli": lambda b, node, x: x})

@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tilewright.core.sizes import sizes_in
-from tilewright.frontend.onnx.limits import MAX_RANK
+from tilewright.frontend.onnx.limits import MAX_RANK, BoundedBuilder
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Graph, Node, Value, live_nodes
 from tilewright.graph.ops.control import COUNTER, Branch, Control, Repeat
+from tilewright.graph.ops.random import Seed
 
 
 def nested(outer: Builder) -> Builder:
@@ -55,9 +56,12 @@ def add_branch(b: Builder, condition: Value, then: OpenBody, otherwise: OpenBody
     return b.add_many(Branch(then.closed(captured), otherwise.closed(captured)), condition, *captured)
 
 
-def loop_inputs(carried: Sequence[Value]) -> tuple[Value, ...]:
-    """The iteration and the state, as a loop's body sees them."""
-    return Value("iteration", COUNTER), *(Value(value.name, value.type) for value in carried)
+def loop_body(outer: Builder, carried: Sequence[Value]) -> tuple[Builder, tuple[Value, ...]]:
+    """A builder for a loop's body, and the iteration and the state as the body sees them."""
+    inner, iteration = nested(outer), Value("iteration", COUNTER)
+    if isinstance(inner, BoundedBuilder):
+        inner.iterations = (*inner.iterations, iteration)
+    return inner, (iteration, *(Value(value.name, value.type) for value in carried))
 
 
 def add_repeat(
@@ -80,7 +84,8 @@ def static_trips(body: OpenBody, carried: Sequence[Value], most: int) -> int | N
             return None
         slots += [body.inputs.index(x) - 1 for x in missing]
     if any(
-        isinstance(x.op, Control) or any(sizes_in(x.op)) or x.outputs[0].type.room > MAX_RANK for x in control.nodes
+        isinstance(x.op, Control | Seed) or any(sizes_in(x.op)) or x.outputs[0].type.room > MAX_RANK
+        for x in control.nodes
     ):
         return None
     start = [x for slot in slots if (x := carried[slot].constant) is not None]
@@ -95,7 +100,7 @@ def for_each(
     if count == 1:
         results = step(b, b.constant(0, COUNTER.dtype), carried)
         return [*results[: len(carried)], *(b.reshape(row, (1, *row.shape)) for row in results[len(carried) :])]
-    inner, inputs, always = nested(b), loop_inputs(carried), b.constant(True)
+    (inner, inputs), always = loop_body(b, carried), b.constant(True)
     body = OpenBody.of(inner, inputs, [always, *step(inner, inputs[0], inputs[1:])])
     if count == 0:
         return [*carried, *(b.broadcast(b.constant(0, x.dtype), (0, *x.shape)) for x in body.outputs[len(inputs) :])]

@@ -81,7 +81,7 @@ def _in_domain(domain: str) -> list[str]:
 
 def _expands(name: str) -> bool:
     signature = signature_of("", name, NEWEST_OPSET)
-    return signature is not None and signature.has_body and name != "Bernoulli"  # whose body draws random numbers
+    return signature is not None and signature.has_body
 
 
 def operators_page() -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -89,6 +90,10 @@ class BoundedBuilder(Builder):
         self.names = names or SizeNames()
         self.measured: Mapping[Affine, int] = {}
         """The size that each number has been measured as. A nested builder adds to a copy."""
+        self.iterations: tuple[Value, ...] = ()
+        """The counter of each loop whose body this builds."""
+        self.draws: Counter[str] = Counter()
+        """How often the node with each output has drawn random numbers."""
 
     def add_many(self, op: Operation, *inputs: Value) -> tuple[Value, ...]:
         with checked_at_run_time(self.require):

@@ -25,6 +25,7 @@ class RoutineCall:
     scratch: tuple[TensorType, ...] = ()
     instructions: float = 0
     """An estimate for the cost model, for a routine that does more than pass over its tensors."""
+    takes_context: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class LibraryOperation(Procedural):
 
         reads, writes = (tuple(x.at(*[0] * len(x.shape)) for x in group) for group in (inputs, (*outputs, *scratch)))
         numbers = tuple(number(whole(extent), DType.I32) for extent in call.numbers)
-        routine = Routine(call.symbol, call.header, reference=reference, instructions=round(call.instructions))
+        routine = Routine(call.symbol, call.header, "", reference, round(call.instructions), call.takes_context)
         return Scope((Extern(routine, reads, writes, numbers),), scratch)
 
 

@@ -1,5 +1,6 @@
 // Runs a model once. The inputs are read from standard input and the outputs written to standard output, each as raw
 // little-endian values, in the model's order. If there is no input at all, the inputs are zero.
+// A model that draws random numbers takes 8 more bytes as its seed, if they are there.
 //
 // What it measures goes to standard error, on lines that start with "tilewright". The routines here that stand in for
 // a copy engine count their bytes, and leave their own time out of the count.
@@ -120,9 +121,10 @@ int tw_platform::run() {
     write_all(log, line, end - line);
     return short_input;
   }
+  tw_context context{};
+  if (tw_model::is_random) read_all(&context.seed, sizeof context.seed);
   requested = tw_model::has_probes && read_all(&request, sizeof request) == sizeof request;
 
-  tw_context context{};
   context.workspace = tw_model::workspace;
   context.scratchpad = tw_model::scratchpad;
   if (tw_model::has_own_copies) {

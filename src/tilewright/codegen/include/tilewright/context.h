@@ -39,6 +39,8 @@ typedef struct tw_context {
   void* user;
   /* If set, the bytes of each copy are added to it. */
   uint64_t* copied_bytes;
+  /* Decides the random numbers that a model draws. Runs with the same seed draw the same ones. */
+  uint64_t seed;
 } tw_context;
 
 #endif

@@ -11,7 +11,7 @@ from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Apply
 from tilewright.core.scalar import Operand as Element
 from tilewright.core.sizes import Undecided, bound, dimensions_of, larger, sizes_in, smaller
-from tilewright.frontend.onnx.bodies import OpenBody, add_repeat, adopt, loop_inputs, nested, static_trips
+from tilewright.frontend.onnx.bodies import OpenBody, add_repeat, adopt, loop_body, nested, static_trips
 from tilewright.frontend.onnx.limits import MAX_ELEMENTS, MAX_UNROLLED, over_limit
 from tilewright.frontend.onnx.measuring import Rooms, given_range, measure, with_counts, without_counts
 from tilewright.frontend.onnx.node import (
@@ -95,8 +95,8 @@ def _growing(b: Builder, parts: LoopParts) -> Sequence[Operand] | None:
     carried = [x for x in parts.state if isinstance(x, Value)]
     if len(carried) != len(parts.state):
         return None
-    inputs = loop_inputs(carried)
-    after = parts.body.inline(nested(b), [inputs[0], b.constant(True), *inputs[1:]])[1:]
+    inner, inputs = loop_body(b, carried)
+    after = parts.body.inline(inner, [inputs[0], b.constant(True), *inputs[1:]])[1:]
     trips = int(bounds(b, parts.limit)[1]) if parts.limit else MAX_ELEMENTS
     rooms = {}
     for slot, (old, new) in enumerate(zip(carried, after, strict=False)):
@@ -116,7 +116,7 @@ def _rolled(b: Builder, parts: LoopParts, rooms: Rooms | None = None) -> Sequenc
     if len(state) != len(parts.state):
         return None
     carried = with_counts(b, state, rooms)
-    inner, inputs, always = nested(b), loop_inputs(carried), b.constant(True)
+    (inner, inputs), always = loop_body(b, carried), b.constant(True)
     seen = without_counts(inner, inputs[1:], rooms, parts.names)
     more, *results = parts.body.inline(inner, [inputs[0], always, *seen])
     values = [result for result in results if isinstance(result, Value)]
