@@ -46,10 +46,10 @@ def test_branches_and_loops_replay(data):
         (AVX2, {"threads": 2}, "parallel("),
         (AVX2, {"max_ram": 60_000}, "slide("),
         (with_scratchpad(1 << 20), {}, "keep("),
-        (with_scratchpad(2000), {}, "part():"),
+        (with_scratchpad(2000), {}, "hoist_sum("),
         (with_scratchpad(1 << 20), {"max_ram": 150_000}, "scratchpad_bytes"),
         (with_scratchpad(1 << 20), {"schedule": tw.Slicing(h_split=1)}, "blocked=True"),
-        (with_scratchpad(1 << 20), {"schedule": tw.Slicing(fuse=True)}, "in_rows("),
+        (with_scratchpad(1 << 20), {"schedule": tw.Slicing(h_split=1, fuse=True)}, "compute_at('features"),
     ],
 )
 def test_each_choice_of_the_planner_is_in_the_schedule(target, options, word):

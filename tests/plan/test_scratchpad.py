@@ -47,7 +47,8 @@ def test_tensors_that_fit_never_leave_the_scratchpad():
     workspace, scratchpad, _ = model.report["memories"]
     assert (workspace["used_bytes"], scratchpad["name"], scratchpad["size"]) == (0, "SRAM", 1 << 20)
     assert model.report["ram_bytes"] == scratchpad["used_bytes"] == model.interface.workspace_bytes
-    assert f"#define MODEL_SCRATCHPAD_BYTES {scratchpad['used_bytes']}\n" in model.project.files["model.h"].decode()
+    header = model.project.files[f"{model.interface.name}.h"].decode()
+    assert f"_SCRATCHPAD_BYTES {scratchpad['used_bytes']}\n" in header
 
 
 def test_the_next_layers_weights_arrive_during_this_one():

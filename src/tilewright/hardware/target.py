@@ -52,6 +52,8 @@ class Memory:
     """What one core gets from a long stream of reads, as a multiple of `read_bandwidth`. Only predictions use it."""
     usable: float = 1
     """The share of a cache that other programs leave to this one. Only predictions use it."""
+    block: tuple[int, int, int] = (8, 8, 32)
+    """The rows, columns and channels of one block of an image, where a scratchpad holds images in blocks."""
 
     def word_bytes(self, element_bytes: float) -> float:
         return self.word_bits / 8 if self.word_bits else element_bytes

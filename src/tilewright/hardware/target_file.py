@@ -92,6 +92,7 @@ def _memories(file: TargetFile, frequency: float | None, document: Table) -> tup
                 multicast=level.multicast,
                 sustained=level.sustained,
                 usable=level.usable,
+                block=level.block,
                 **rates,
             )
         )
@@ -164,6 +165,8 @@ def describe_target(target: Target) -> dict[str, Any]:
             level["size"] = units.format_size(memory.size)
         if "access_bytes" in level:
             level["access_size"] = level.pop("access_bytes")
+        if "block" in level:
+            level["block"] = list(memory.block)
         if "fanout" in level:
             level["fanout"] = dict(zip("xy", memory.fanout, strict=True))
         instances *= memory.fanout[0] * memory.fanout[1]

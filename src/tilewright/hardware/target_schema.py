@@ -24,6 +24,7 @@ Bandwidth = Annotated[Any, BeforeValidator(checked(units.parse_bandwidth)), _QUA
 Energy = Annotated[Any, BeforeValidator(checked(units.parse_action_energy)), _QUANTITY]
 Leakage = Annotated[Any, BeforeValidator(checked(units.parse_energy)), _QUANTITY]
 Frequency = Annotated[Any, BeforeValidator(checked(units.parse_frequency)), _QUANTITY]
+BlockSide = Annotated[int, Field(ge=1, le=256, strict=True)]
 Words = Annotated[list[str], BeforeValidator(_words, json_schema_input_type=list[str] | str)]
 Name = Annotated[str, Field(min_length=1, max_length=200)]
 Count = Annotated[int, Field(ge=1, le=1 << 20, strict=True)]
@@ -72,6 +73,8 @@ class MemorySection(Record):
     update_energy: Energy = None
     leakage: Leakage = None
     """Of one instance in one cycle."""
+    block: tuple[BlockSide, BlockSide, BlockSide] = (8, 8, 32)
+    """For a scratchpad: the rows, columns and channels of one block of an image, where a schedule asks for blocks."""
     sustained: Rate = 1
     """What one core gets from a long stream of reads, as a multiple of read_bandwidth. Only predictions use it."""
     usable: Annotated[float, Field(gt=0, le=1, strict=True)] = 1

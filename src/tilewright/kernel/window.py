@@ -8,11 +8,11 @@ reads a window of `x` whose origin is `8 * o - 1`, whose size is 10, whose step 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, affine
+from tilewright.core.affine import Affine, affine, var
 from tilewright.core.dtypes import Shape
 from tilewright.core.intervals import Ranges, simplify
 from tilewright.core.scalar import Const, Expr, Holds, Load, Select
@@ -87,13 +87,14 @@ def window(
         return None
     writes = [access for access in own if access.is_write]
     value, padded = _padding(own, buffer) if fill and not writes else (None, frozenset[int]())
+    # Skipping along the contiguous axis would make a copy of single elements.
+    sparse = buffer.order[:-1] if compact and all(isinstance(x.node, Assign) for x in own) else []
     origin, shape, steps = [], [], []
     for p, (span, extent) in enumerate(zip(_unclipped(needed, own, buffer, ranges), buffer.shape, strict=True)):
         first, size, step = span.first, span.size(ranges), 1
         if p not in padded and (size >= extent or (axes is not None and p not in axes)):
             first, size = Affine(), extent
-        # Skipping along the contiguous axis would make a copy of single elements.
-        if compact and size > 1 and p in buffer.order[:-1] and all(isinstance(x.node, Assign) for x in own):
+        if size > 1 and p in sparse:
             step = math.gcd(*(_grain(access.element.indices[p], first) for access in own)) or 1
         origin.append(first)
         shape.append((size - 1) // step + 1)
@@ -104,12 +105,16 @@ def window(
 
 
 def block_windows(
-    kernel: Kernel, block: Sequence[Loop], ranges: Ranges, *, fill: bool = False, compact: bool = False
+    kernel: Kernel, sizes: Mapping[str, int], *, fill: bool = False, compact: bool = False
 ) -> dict[str, Window] | None:
-    """The window of each array while the last stage runs the loops `block`, and all of its other loops in full.
+    """The window of each array for one block of the last stage, which has `sizes` along some of its axes.
 
-    Each earlier stage computes just the window that the later ones read. The result is None where one cannot.
+    The origins count the blocks along an axis `h` by the variable `h_slice`. Each earlier stage computes just the
+    window that the later ones read, and the result is None where one cannot.
     """
+    extents = dict(kernel.stages[-1].formula.all_axes)
+    ranges = {f"{name}_slice": (0, (extents[name] - 1) // size) for name, size in sizes.items()}
+    block = [Loop(x, var(f"{x}_slice") * size, var(f"{x}_slice") * size + size) for x, size in sizes.items()]
     buffers, touched, found = kernel.buffers, dict[str, list[Access]](), dict[str, Window]()
     for stage in reversed(kernel.stages):
         formula, loops = stage.formula, {loop.name: loop for loop in block}

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, FloorDiv, Mod, affine, var
+from tilewright.core.affine import Affine, FloorDiv, Mod, affine, maximum, minimum, var
 from tilewright.core.intervals import Ranges, interval, simplify
 from tilewright.core.scalar import Load, holds
 from tilewright.tree.nodes import (
@@ -73,14 +73,17 @@ def _straightened(piece: _Piece, loop: Loop, buffers: Mapping[str, Buffer], rang
     """Pieces in which the loop crosses no edge of a block: one loop over whole periods, and one within a stretch."""
     divisions = _divisions(piece.addresses(buffers, ranges), loop.name)
     start, stop = loop.start.constant, loop.stop.constant
-    if not divisions or start is None or stop is None or any(x.value.coefficient(loop.name) != 1 for x in divisions):
+    if not divisions or start is None or any(x.value.coefficient(loop.name) != 1 for x in divisions):
         yield piece
         return
     period = math.lcm(*(x.divisor for x in divisions))
     edges = {n for n in range(period) for x in divisions if (start + n + x.value.offset) % x.divisor == 0}
     edges = edges | {0, period}
-    whole, rest = divmod(stop - start, period)
     block = f"{loop.name}o"
+    if stop is None:
+        yield from _ragged(piece, loop, period, ranges) if len(edges) == 2 else [piece]
+        return
+    whole, rest = divmod(stop - start, period)
     for low, high in zip(sorted(edges), sorted(edges)[1:], strict=False):
         value = var(block) * period + var(loop.name) + start + low
         # The last, partial period may hold all of this stretch, a part of it, or none.
@@ -90,6 +93,15 @@ def _straightened(piece: _Piece, loop: Loop, buffers: Mapping[str, Buffer], rang
             yield piece.with_value(
                 loop.name, value.substitute({block: affine(whole)}), Loop.over(loop.name, rest - low)
             )
+
+
+def _ragged(piece: _Piece, loop: Loop, period: int, ranges: Ranges) -> Iterator[_Piece]:
+    """For a loop whose count varies, as in a ragged last slice: its whole periods, and what is left."""
+    count, block = maximum(loop.stop - loop.start, 0), f"{loop.name}o"
+    whole, rest = simplify(count // period, ranges), simplify(count % period, ranges)
+    value = var(block) * period + var(loop.name) + loop.start
+    yield piece.with_value(loop.name, value, Loop.over(block, whole), Loop.over(loop.name, period))
+    yield piece.with_value(loop.name, value.substitute({block: whole}), Loop.over(loop.name, minimum(rest, period - 1)))
 
 
 def _described(piece: _Piece, channel: int, buffers: Mapping[str, Buffer], ranges: Ranges) -> Node:

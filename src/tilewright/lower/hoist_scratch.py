@@ -50,7 +50,7 @@ def _hoist(function: Function) -> Function:
         for buffer in node.buffers:
             if lives_in_registers(buffer):
                 continue
-            moved = replace(buffer, level="") if buffer.level == REGISTERS else buffer
+            moved = replace(buffer, level="" if buffer.level == REGISTERS else buffer.level, constant=False)
             # Siblings in sequence may declare one name. They share the memory if they agree on its shape.
             if scratch.setdefault(buffer.name, moved) != moved:
                 renamed[buffer.name] = namer(buffer.name)

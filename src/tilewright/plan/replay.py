@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tilewright.core.diagnostics import suggest
+from tilewright.cost.copies import scratchpad_of
 from tilewright.kernel.directive import Directive, ScheduleError
 from tilewright.kernel.kernel import Kernel
 from tilewright.plan import naming
@@ -16,10 +17,9 @@ from tilewright.plan.in_place import update_in_place
 from tilewright.plan.kernels import kernel_of
 from tilewright.plan.layers import Item, Layer, Plan, all_layers, map_blocks
 from tilewright.plan.scheduler import Scheduler
-from tilewright.plan.scratchpad import blocked, can_be_blocked, own_tensors, with_changed_storage
+from tilewright.plan.scratchpad import can_be_blocked, own_tensors, with_blocks, with_changed_storage
 from tilewright.steps.schedule import DOCS, Automatic, Keep, Schedule, Section
 from tilewright.steps.scheduled import Scheduled
-from tilewright.steps.slices import scratchpad_named
 from tilewright.tree.nodes import Program
 
 Trees = dict[tuple[Kernel, tuple[Directive, ...]], Scheduled]
@@ -119,18 +119,20 @@ def _with_kept_tensors(plan: Plan, sections: Mapping[str, Section], scheduler: S
     keeps = [(layer, step) for layer, step in steps if isinstance(step, Keep)]
     if not keeps:
         return plan
-    tensors, resident, in_blocks, level = own_tensors(plan), set(), set(), ""
+    target, tensors, resident, in_blocks = scheduler.machine.target, own_tensors(plan), set(), set()
+    memory = scratchpad_of(target)
     for layer, step in keeps:
         view = kernel_of(layer, scheduler.float_mode)[1].get(step.array)
         try:
             if view is None or view.storage not in tensors:
                 raise ScheduleError(f"{step.array} does not pass between {layer.names[0]} and another layer alone")
-            if step.blocked and not can_be_blocked(tensors[view.storage], plan):
+            if memory is None or step.memory not in ("", memory.name):
+                raise ScheduleError(f"the target {target.name} has no scratchpad {step.memory!r} for generated code")
+            if step.blocked and not can_be_blocked(tensors[view.storage], plan, memory):
                 raise ScheduleError(f"{step.array} is not an image that can be stored in blocks")
-            level = scratchpad_named(step.memory, scheduler.machine.target) if step.memory else level
         except ScheduleError as error:
             raise step.blamed(error) from None
         resident |= {view.storage} if step.memory else set()
         in_blocks |= {view.storage} if step.blocked else set()
-    plan = with_changed_storage(plan, in_blocks, blocked)
-    return with_changed_storage(plan, resident, lambda buffer: replace(buffer, level=level))
+    assert memory
+    return with_changed_storage(with_blocks(plan, in_blocks, memory), resident, lambda x: replace(x, level=memory.name))

@@ -7,24 +7,21 @@ without its copies. Layers inside branches and loops run from main memory, so th
 from __future__ import annotations
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from tilewright.choose.scratchpad.blocks import activation_layout, image_axes, is_activation
+from tilewright.choose.scratchpad.operands import rewritten
 from tilewright.choose.scratchpad.options import DOCS, Slicing
-from tilewright.choose.scratchpad.recipe import (
-    inside_scratchpad,
-    is_chain,
-    schedule_chain,
-    schedule_routine,
-    schedule_sliced,
-)
+from tilewright.choose.scratchpad.pairs import is_pair, schedule_pair
+from tilewright.choose.scratchpad.recipe import schedule_routine, schedule_sliced
 from tilewright.choose.scratchpad.search import Search
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.cost.copies import aligned_size, copy_cycles, scratchpad_of
 from tilewright.graph.ops.custom import Custom
-from tilewright.hardware.target import Target
+from tilewright.hardware.machine import Machine
+from tilewright.hardware.target import Memory, Target
 from tilewright.kernel.kernel import Kernel
 from tilewright.plan import naming
 from tilewright.plan.groups import join, storage_users
@@ -32,8 +29,6 @@ from tilewright.plan.kernels import kernel_of
 from tilewright.plan.layers import Item, Layer, Plan, View, storage_used
 from tilewright.plan.scheduler import Scheduler
 from tilewright.steps.scheduled import Scheduled
-from tilewright.steps.slicing.blocks import activation_layout, is_activation
-from tilewright.steps.slicing.windows import Uncuttable
 from tilewright.tree.nodes import Buffer, FloatMode
 
 UNLIMITED = 1 << 40
@@ -53,6 +48,7 @@ class Placement:
 
 @dataclass(frozen=True, slots=True)
 class _Sliced:
+    kernel: Kernel
     search: Search
     storage: Mapping[str, str]
     """Of each parameter."""
@@ -76,18 +72,18 @@ def place_in_scratchpad(plan: Plan, scheduler: Scheduler, slicing: Slicing | Non
     def examine(layer: Layer) -> _Sliced:
         kernel, views = kernel_of(layer, float_mode)
         if kernel not in searches:
-            searches[kernel] = _search(layer, kernel, target, slicing, capacity, room is None)
-        return _Sliced(searches[kernel], {name: view.storage for name, view in views.items()})
+            searches[kernel] = _search(layer, kernel, scheduler.machine, slicing, capacity, room is None)
+        return _Sliced(kernel, searches[kernel], {name: view.storage for name, view in views.items()})
 
     def examine_all(plan: Plan) -> dict[int, _Sliced]:
         layers = ((n, x) for n, x in enumerate(plan.items) if isinstance(x, Layer) and not x.has_sizes)
         return {n: examine(x) for n, x in layers if x.stages and not x.low_memory}
 
-    plan = _blocked(plan, examine_all(plan)) if slicing else plan
+    plan = _blocked(plan, examine_all(plan), memory) if slicing else plan
     layers = examine_all(plan)
-    resident, budgets = _choose_residents(plan, layers, target, capacity)
+    pairs = {n for n, x in layers.items() if slicing and slicing.fuse and is_pair(x.kernel)}
+    resident, budgets = _choose_residents(plan, layers, pairs, target, capacity)
     plan = with_changed_storage(plan, resident, lambda buffer: replace(buffer, level=memory.name))
-    inside = scheduler.on(replace(scheduler.machine, target=inside_scratchpad(target), weights_bytes=math.inf))
     kernels = {x: kernel_of(x, float_mode)[0] for x in plan.items if isinstance(x, Layer)}
     # Equal kernels share one function, which must suit the tightest of them.
     tightest: dict[Kernel, int] = {}
@@ -97,17 +93,11 @@ def place_in_scratchpad(plan: Plan, scheduler: Scheduler, slicing: Slicing | Non
 
     @functools.cache
     def sliced(kernel: Kernel, search: Search | None) -> Scheduled | None:
-        def recipe(part: Kernel) -> Scheduled:
-            return inside.kernel(part).scheduled
-
         if search is None:
-            return schedule_routine(kernel, target, tightest[kernel])
-        if search.slicing and _is_fused(search):
-            return schedule_chain(kernel, target, search.slicing, tightest[kernel], recipe)
-        try:
-            return schedule_sliced(kernel, search, tightest[kernel], recipe)
-        except Uncuttable:
-            return None
+            return schedule_routine(kernel, scheduler.machine, tightest[kernel])
+        if slicing and slicing.fuse and is_pair(kernel):
+            return schedule_pair(kernel, scheduler.machine, slicing, tightest[kernel])
+        return schedule_sliced(kernel, search, tightest[kernel])
 
     chosen: dict[Layer, Scheduled] = {}
     searched = {kernels[x]: layers[n].search for n, x in enumerate(plan.items) if isinstance(x, Layer) and n in layers}
@@ -119,21 +109,17 @@ def place_in_scratchpad(plan: Plan, scheduler: Scheduler, slicing: Slicing | Non
 
 
 def _search(
-    layer: Layer, kernel: Kernel, target: Target, slicing: Slicing | None, capacity: int, strict: bool
+    layer: Layer, kernel: Kernel, machine: Machine, slicing: Slicing | None, capacity: int, strict: bool
 ) -> Search:
-    search = Search(kernel, target, slicing)
-    if not slicing or not search.images or search.best(frozenset(), capacity):
-        return search
-    if strict and (slicing.h_split or slicing.k_split) and (least := search.least_bytes()):
-        what = f"its slices need {least} bytes of scratchpad, over the limit of {capacity}"
-        raise TilewrightError(
-            what, f"layer {naming.layer_name(layer)}", "Lower h_split or k_split, or leave them out.", DOCS
-        )
-    return Search(kernel, target)
-
-
-def _is_fused(search: Search) -> bool:
-    return bool(search.slicing and search.slicing.fuse) and is_chain(search.kernel)
+    if slicing and len(kernel.stages) == 1 and image_axes(kernel.stages[0]):
+        search = Search(rewritten(kernel, machine, blocked=True)[0].kernel, machine, slicing)
+        if search.best(frozenset(), capacity):
+            return search
+        if strict and (slicing.h_split or slicing.k_split) and (least := search.least_bytes()):
+            what = f"its slices need {least} bytes of scratchpad, over the limit of {capacity}"
+            remedy = "Lower h_split or k_split, or leave them out."
+            raise TilewrightError(what, f"layer {naming.layer_name(layer)}", remedy, DOCS)
+    return Search(rewritten(kernel, machine)[0].kernel, machine)
 
 
 def chain_for_slicing(plan: Plan, float_mode: FloatMode) -> Plan:
@@ -142,7 +128,7 @@ def chain_for_slicing(plan: Plan, float_mode: FloatMode) -> Plan:
     for item in plan.items:
         pair = [x for x in (*items[-1:], item) if isinstance(x, Layer) and len(x.stages) == 1]
         both = join(pair, users) if len(pair) == 2 else None
-        if both and is_chain(kernel_of(both, float_mode)[0]):
+        if both and is_pair(kernel_of(both, float_mode)[0]):
             items[-1] = both
         else:
             items.append(item)
@@ -171,34 +157,35 @@ def with_changed_storage(plan: Plan, storages: set[str], change: Callable[[Buffe
     return replace(plan, items=tuple(replace(x, views=views(x)) if isinstance(x, Layer) else x for x in plan.items))
 
 
-def can_be_blocked(uses: Sequence[tuple[int, View]], plan: Plan) -> bool:
+def can_be_blocked(uses: Sequence[tuple[int, View]], plan: Plan, memory: Memory) -> bool:
     """Whether a tensor is an image that formulas use, all in the same way."""
     layers = (plan.items[position] for position, _ in uses)
     is_alike = len({(view.buffer.shape, view.buffer.layout) for _, view in uses}) == 1
-    return is_alike and is_activation(uses[0][1].buffer) and all(isinstance(x, Layer) and x.stages for x in layers)
+    return (
+        is_alike and is_activation(uses[0][1].buffer, memory) and all(isinstance(x, Layer) and x.stages for x in layers)
+    )
 
 
-def blocked(buffer: Buffer) -> Buffer:
-    return replace(buffer, layout=activation_layout(buffer.shape))
+def with_blocks(plan: Plan, storages: set[str], memory: Memory) -> Plan:
+    return with_changed_storage(plan, storages, lambda x: replace(x, layout=activation_layout(x.shape, memory)))
 
 
-def _blocked(plan: Plan, layers: Mapping[int, _Sliced]) -> Plan:
+def _blocked(plan: Plan, layers: Mapping[int, _Sliced], memory: Memory) -> Plan:
     """Stores the images that only blocked layers use in blocks."""
     storages = {
         storage
         for storage, uses in own_tensors(plan).items()
-        if can_be_blocked(uses, plan)
+        if can_be_blocked(uses, plan, memory)
         and all(position in layers and layers[position].search.images for position, _ in uses)
     }
-    return with_changed_storage(plan, storages, blocked)
+    return with_blocks(plan, storages, memory)
 
 
 def _choose_residents(
-    plan: Plan, layers: Mapping[int, _Sliced], target: Target, capacity: int
+    plan: Plan, layers: Mapping[int, _Sliced], fused: set[int], target: Target, capacity: int
 ) -> tuple[set[str], Sequence[int]]:
     """The storage that stays in the scratchpad, and what that leaves for each item of the plan."""
     resident, budgets = set[str](), [capacity] * len(plan.items)
-    fused = {position for position, layer in layers.items() if _is_fused(layer.search)}
     # A tensor that is soon dead stands in the way of few layers, so those come first.
     for storage, uses in sorted(own_tensors(plan).items(), key=lambda item: item[1][-1][0] - item[1][0][0]):
         size = aligned_size(max(view.buffer.bytes for _, view in uses), target)

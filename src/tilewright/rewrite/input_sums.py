@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, affine, var
 from tilewright.core.dtypes import DType
+from tilewright.core.intervals import simplify
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Load, cast
 from tilewright.kernel.kernel import Derived, KernelStage
@@ -56,7 +57,7 @@ def sum_inputs(element: Load, source: Buffer, formula: Formula, result: Addition
     inside, outside = list[Affine](), list[Affine]()
     for index in element.indices:
         assert isinstance(index, Affine)
-        rest = index - along if GROUP in index.variables else index
+        rest = simplify(index - along if GROUP in index.variables else index, formula.ranges)
         low, high = formula.reach(rest)
         step = math.gcd(*(coefficient for _, coefficient in rest.terms))
         inside.append(var(run) * size + var(GROUP) + low if GROUP in index.variables else affine(low))

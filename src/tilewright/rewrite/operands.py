@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from tilewright.core import scalar
 from tilewright.core.affine import Affine
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Const, Expr, Load, holds, select
@@ -78,6 +79,40 @@ def operand_copy(
     buffer = Buffer(name, value.dtype, shape, Layout.ordered(shape, order))
     element = buffer.at(*(index - low for index, (low, _) in zip(indices, box, strict=True)))
     return KernelStage(name, name, Formula.of(axes, value), feeds=True), buffer, element
+
+
+@dataclass(frozen=True)
+class Inline(Rewrite):
+    """Computes each element of the local `array` where it is read, and drops the stage that stored it."""
+
+    array: Name
+
+    def apply(self, kernel: Kernel, target: Target) -> Kernel:
+        makers = [stage for stage in kernel.stages if stage.output == self.array]
+        formula = makers[0].formula if len(makers) == 1 else None
+        if not formula or formula.reduction or formula.indices != subscripts(formula.axes):
+            raise ScheduleError(f"{self.array} is not made by one stage, element by element")
+        written = {stage.output for stage in kernel.stages[kernel.stages.index(makers[0]) :]}
+        if kernel.buffers[self.array] in kernel.parameters or written & {x.buffer for x in makers[0].loads()}:
+            raise ScheduleError(f"{self.array} is a parameter, or is made from an array that changes later")
+
+        def rule(part: Expr) -> Expr:
+            if not isinstance(part, Load) or part.buffer != self.array:
+                return part
+            values = {x: i for (x, _), i in zip(formula.axes, part.indices, strict=True) if isinstance(i, Affine)}
+            if len(values) < len(formula.axes):
+                raise ScheduleError(f"an element of {self.array} is chosen by data")
+            return scalar.substitute(formula.value, values)
+
+        def inlined(stage: KernelStage) -> KernelStage:
+            own = stage.formula
+            stage = replace(stage, formula=replace(own, value=scalar.rewrite(own.value, rule)))
+            return with_term(stage, scalar.rewrite(own.reduction.term, rule)) if own.reduction else stage
+
+        stages = tuple(inlined(stage) for stage in kernel.stages if stage is not makers[0])
+        return replace(
+            kernel, stages=stages, intermediates=tuple(x for x in kernel.intermediates if x.name != self.array)
+        )
 
 
 @dataclass(frozen=True)

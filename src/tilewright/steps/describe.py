@@ -11,15 +11,16 @@ from tilewright.steps.binding import SplitAccumulator, Tensorize
 from tilewright.steps.loops import Split, trip_count
 from tilewright.steps.scheduled import Scheduled
 from tilewright.steps.sliding import Slide
-from tilewright.steps.storage import ComputeAt
+from tilewright.steps.storage import ComputeAt, Stage
 from tilewright.tree.nodes import CORES, LANES, Assign, Tile
 from tilewright.tree.regions import ranges_inside
-from tilewright.tree.traversal import leaves, walk
+from tilewright.tree.traversal import declarations, leaves, walk
 
 
 def describe_schedule(scheduled: Scheduled) -> str:
     """It is read from the tree and the steps, so it stays true when a user edits them."""
     steps, notes = scheduled.steps, list(scheduled.kernel.notes)
+    notes[:0] = _slices(scheduled)
     for step in (step for step in steps if isinstance(step, Slide)):
         axis = next((x.loop for x in steps if isinstance(x, Split) and x.outer == step.at), step.at)
         notes.append(f"the stages slide along {axis} through line buffers")
@@ -33,6 +34,24 @@ def describe_schedule(scheduled: Scheduled) -> str:
         if shared := dict.fromkeys(loop.name for loop in loops if loop.binding == CORES):
             notes.append(f"{', '.join(shared)} on threads")
     return "; ".join(notes)
+
+
+def _slices(scheduled: Scheduled) -> list[str]:
+    """Tells of the loops around the most frequent copy to or from a scratchpad."""
+    stages = [step for step in scheduled.steps if isinstance(step, Stage) and step.copies]
+    if not stages:
+        return []
+    function, splits = scheduled.function, {x.outer: x for x in scheduled.steps if isinstance(x, Split)}
+    names = {label for step in stages for label in (step.name, f"{step.name}_back")}
+    copies = (loops for op, loops in leaves(function.body) if isinstance(op, Assign) and op.label in names)
+    nests = ([loop for loop in loops if loop.name in splits and loop.extent] for loops in copies)
+    around = max(nests, key=lambda loops: math.prod(loop.extent or 1 for loop in loops), default=[])
+    sizes = " x ".join(f"{splits[loop.name].factor} {splits[loop.name].loop}" for loop in around)
+    count = math.prod(loop.extent or 1 for loop in around)
+    notes = [f"{f'{count} slices of {sizes}' if count > 1 else 'one slice'} in {stages[0].memory}"]
+    images = (x.stored.shape for x in declarations(function).values() if len(x.shape) == 4 and not x.constant)
+    notes += [f"in blocks of {' x '.join(map(str, shape[4:]))}" for shape in images if len(shape) == 7][:1]
+    return [", ".join(notes + (["with double buffers"] if any(x.copies == 2 for x in stages) else []))]
 
 
 def _register_tiles(scheduled: Scheduled) -> list[str]:

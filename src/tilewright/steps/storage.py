@@ -102,7 +102,8 @@ class _Staging(Step):
 
     def rewrite(self, function: Function) -> Function:
         step, source = self.step, declared(function, self.step.array)
-        if step.name in declarations(function):
+        loops = {f"{step.name}_{p}" for p in range(len(source.shape))}
+        if fresh_name(function, step.name) != step.name or not loops.isdisjoint(declarations(function)):
             raise ScheduleError(f"the name {step.name!r} is already in use", remedy="Choose another.")
 
         def stage(site: Site) -> Node:

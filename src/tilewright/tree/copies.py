@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.core.scalar import Holds
-from tilewright.tree.nodes import COPY, COPY_CHANNELS, Call, Loop, Node, Program, Scope, StartCopy, Tile, WaitForCopies
-from tilewright.tree.traversal import leaves, walk
+from tilewright.tree.nodes import COPY, COPY_CHANNELS, Loop, Node, Scope, StartCopy, Tile, WaitForCopies
+from tilewright.tree.traversal import walk
 
 WAITED_CHANNEL = 0
 """For copies that are waited for at once."""
@@ -81,16 +81,3 @@ def _count_loops(loops: Sequence[Loop], body: Node, values: Mapping[str, int]) -
     loop = loops[0]
     iterations = range(loop.start.evaluate(values), loop.stop.evaluate(values), loop.step)
     return sum((_count_loops(loops[1:], body, {**values, loop.name: value}) for value in iterations), Traffic())
-
-
-def copies_by_call(program: Program) -> list[Traffic]:
-    """What is started during each call of the entry. A copy that the entry itself starts counts for the next call."""
-    inside = {function.name: count_copies(function.body) for function in program.functions}
-    counted, ahead = [], Traffic()
-    for op, _ in leaves(program.entry.body):
-        if isinstance(op, StartCopy):
-            ahead += count_copies(op)
-        elif isinstance(op, Call):
-            counted.append(ahead + inside[op.function])
-            ahead = Traffic()
-    return counted

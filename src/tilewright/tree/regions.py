@@ -58,9 +58,12 @@ def ranges_inside(loops: Iterable[Loop], ranges: Ranges | None = None) -> dict[s
 def span(index: Affine, loops: Sequence[Loop]) -> Span:
     """Bounds on `index` while `loops` run, in terms of the other variables."""
     first = last = index
+    names = index.variables
     for loop in reversed(loops):
-        values = loop_span(loop)
-        first, last = _extreme(first, loop.name, values, False), _extreme(last, loop.name, values, True)
+        if loop.name in names:
+            values = loop_span(loop)
+            first, last = _extreme(first, loop.name, values, False), _extreme(last, loop.name, values, True)
+            names = first.variables | last.variables
     return Span(first, last)
 
 

@@ -13,12 +13,13 @@ from tests.harness import assert_close, build
 from tests.scratchpads import run_checked, with_scratchpad
 from tests.slicing_models import Conv, convolutions, feeds
 from tilewright import pipeline
+from tilewright.choose.scratchpad.blocks import activation_layout
 from tilewright.choose.scratchpad.options import parse_slicing
-from tilewright.steps.slicing.blocks import activation_layout, kernel_layout
 from tilewright.tree.nodes import Tile
 from tilewright.tree.traversal import local_buffers, walk
 
 ROOMY = 4 << 20
+SRAM = with_scratchpad(ROOMY).memories[1]
 
 
 def scheduled(source, target, slicing):
@@ -35,12 +36,19 @@ def elements(function, name):
     )
 
 
-def test_the_layouts_are_those_that_their_names_say():
-    image, kernel = np.arange(2 * 64 * 16 * 24).reshape(2, 64, 16, 24), np.arange(64 * 96 * 6).reshape(64, 96, 3, 2)
+def test_the_layout_is_the_one_that_its_name_says():
+    image = np.arange(2 * 64 * 16 * 24).reshape(2, 64, 16, 24)
     in_blocks = image.reshape(2, 2, 32, 2, 8, 3, 8).transpose(0, 3, 5, 1, 4, 6, 2)
-    np.testing.assert_array_equal(activation_layout(image.shape).pack(image), in_blocks)
-    in_blocks = kernel.reshape(2, 32, 3, 8, 4, 3, 2).transpose(0, 2, 5, 6, 3, 1, 4)
-    np.testing.assert_array_equal(kernel_layout(kernel.shape).pack(kernel), in_blocks)
+    np.testing.assert_array_equal(activation_layout(image.shape, SRAM).pack(image), in_blocks)
+
+
+def test_the_target_gives_the_size_of_a_block():
+    target = with_scratchpad(ROOMY)
+    target = replace(target, memories=(target.memories[0], replace(SRAM, block=(2, 4, 16))))
+    model = build(convolutions((1, 32, 7, 9), [Conv(48, 3, pads=1)]), target, schedule=tw.Slicing(h_split=1, k_split=1))
+    assert "12 slices of 16 k x 2 h in SRAM, in blocks of 2 x 4 x 16" in model.report["layers"][0]["schedule"]
+    inputs = feeds(model)
+    assert_close(run_checked(model, inputs)["y"], model.evaluate(inputs)["y"])
 
 
 @pytest.mark.parametrize("h_split", [1, 2])
@@ -48,7 +56,8 @@ def test_a_slice_of_full_width_and_depth(h_split):
     source = convolutions((1, 64, 64, 64), [Conv(64)])
     model, (function,) = scheduled(source, with_scratchpad(ROOMY), tw.Slicing(h_split=h_split, k_split=2))
     assert elements(function, "input_cache") == elements(function, "output_cache") == 32768 * h_split
-    (loop,), (read, *_, compute, write) = function.body.loops, function.body.body.children
+    slices = function.body.children[-1]
+    (loop,), (read, *_, compute, write) = slices.loops, slices.body.children
     assert (loop.name, loop.extent) == ("h_slice", 8 // h_split)
     assert (read.body.target.buffer, write.body.value.buffer) == ("input_cache", "output_cache")
     blocks = [(x.name, x.extent) for node in walk(compute) if isinstance(node, Tile) for x in node.loops]
@@ -86,7 +95,7 @@ def test_integer_weights_are_stored_in_blocks_of_four_inputs():
     source = convolutions((1, 64, 8, 8), [Conv(64, 3)], quantized=True)
     model, _ = scheduled(source, "hexagon-v66", tw.Slicing(k_split=2))
     kernel = np.frombuffer(next(x for x in source.graph.initializer if x.name == "w0").raw_data, np.int8)
-    packed = kernel_layout((64, 64, 3, 3)).pack(kernel.reshape(64, 64, 3, 3))
+    packed = np.ascontiguousarray(kernel.reshape(2, 32, 2, 8, 4, 3, 3).transpose(0, 2, 5, 6, 3, 1, 4))
     # The vector unit takes them unsigned.
     assert (packed.view(np.uint8) ^ 0x80).tobytes() in next(
         x for name, x in model.project.files.items() if name.endswith(".bin")
@@ -98,7 +107,7 @@ def test_images_stay_blocked_from_layer_to_layer(size):
     source = convolutions((1, 32, 24, 24), [Conv(64, 3, pads=1), Conv(32), Conv(32, 3, 2)])
     model, (first, second, _) = scheduled(source, with_scratchpad(size), tw.Slicing())
     between = first.parameters[-1]
-    assert between.layout == second.parameters[0].layout == activation_layout((1, 64, 24, 24))
+    assert between.layout == second.parameters[0].layout == activation_layout((1, 64, 24, 24), SRAM)
     assert between.level == ("SRAM" if size == ROOMY else "")
     inputs = feeds(model)
     assert_close(run_checked(model, inputs)["y"], model.evaluate(inputs)["y"])

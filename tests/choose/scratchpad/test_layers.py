@@ -87,13 +87,13 @@ def test_what_cannot_fit_runs_from_main_memory():
 
 def test_threads_share_each_slice():
     model = build(convolutions((1, 64, 48, 48), [Conv(128, 3, pads=1)]), with_scratchpad(1 << 20), threads=2)
-    assert any("slices of" in x["schedule"] and "on 2 threads" in x["schedule"] for x in model.report["layers"])
+    assert any("slices of" in x["schedule"] and "on threads" in x["schedule"] for x in model.report["layers"])
     inputs = feeds(model)
     assert_close(run_checked(model, inputs)["y"], model.evaluate(inputs)["y"])
 
 
-def test_the_work_of_a_ragged_last_slice_is_reported():
+def test_a_ragged_last_slice_does_no_extra_work():
     report = build(
         convolutions((1, 32, 12, 8), [Conv(32)]), with_scratchpad(1 << 16), schedule="blocks:h_split=1"
     ).report
-    assert report["executed_macs"] == report["macs"] * 16 // 12
+    assert report["executed_macs"] == report["macs"] and "2 slices of 8 h" in report["layers"][0]["schedule"]
