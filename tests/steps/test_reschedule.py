@@ -10,6 +10,7 @@ from tilewright.choose.nest import schedule_nest
 from tilewright.choose.polyhedral import automatic
 from tilewright.frontend.nest import import_nest
 from tilewright.hardware.load import load_target
+from tilewright.steps.schedule import Section
 from tilewright.tree.interpreter import run_function
 from tilewright.tree.printer import format_tree
 from tilewright.tree.verifier import verify_function
@@ -74,6 +75,17 @@ def test_the_kept_schedule_replays_to_the_same_cpp_without_the_scheduler(kernel,
     assert source_of(tw.compile(kernel, target="x86-64-v3", schedule=str(model.schedule), **options)) == source_of(
         model
     )
+
+
+def test_the_tiles_of_a_very_long_loop_can_be_read_back():
+    def double(a):
+        for i in range(a.shape[0]):
+            a[i] = a[i] * 2
+
+    function = import_nest(double, {"a": np.broadcast_to(np.float32(0), (10**8,))})
+    chosen = schedule_nest(function, TARGET, 2, "auto", "exact")
+    text = str(tw.Schedule.of([Section(steps=chosen.steps)]))
+    assert "threads='i_tile'" in text and schedule_nest(function, TARGET, 2, text, "exact").function == chosen.function
 
 
 @pytest.mark.parametrize(

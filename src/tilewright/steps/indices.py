@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from tilewright.core.affine import Affine, affine, maximum, minimum
 from tilewright.core.diagnostics import suggest
-from tilewright.kernel.directive import MAX_SIZE, ScheduleError
+from tilewright.kernel.directive import ScheduleError
 
 
 def parse_indices(text: str, names: Mapping[str, Affine], where: str) -> tuple[Affine, ...]:
@@ -19,7 +19,7 @@ def parse_indices(text: str, names: Mapping[str, Affine], where: str) -> tuple[A
                 raise ScheduleError(f"there is no {name!r} {where}", remedy=suggest(name, names))
             case ast.Name(name):
                 return names[name]
-            case ast.Constant(int(value)) if value <= MAX_SIZE:
+            case ast.Constant(int(value)) if value < 1 << 31:
                 return affine(value)
             case ast.Call(ast.Name("min" | "max" as function), [_, _, *_] as parts, []):
                 return (minimum if function == "min" else maximum)(*map(index, parts))
@@ -39,5 +39,5 @@ def parse_indices(text: str, names: Mapping[str, Affine], where: str) -> tuple[A
         whole = ast.parse(text.strip(), mode="eval").body
         return tuple(map(index, whole.elts if isinstance(whole, ast.Tuple) else [whole]))
     except (MemoryError, RecursionError, SyntaxError, ValueError):
-        remedy = f"Write a sum of names and whole numbers up to {MAX_SIZE}, with *, // or % by a number."
+        remedy = "Write a sum of names and whole numbers of 32 bits, with *, // or % by a number."
         raise ScheduleError(f"cannot read {text.strip()!r:.200} {where}", remedy=remedy) from None

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, Max, Min, atom_variables, var
+from tilewright.core.affine import Max, Min, atom_variables, var
 from tilewright.core.functions import FUNCTIONS
 from tilewright.core.scalar import Apply, Expr, Holds, Load
 from tilewright.hardware.target import Target
@@ -34,9 +34,8 @@ _LOOP_START = 6
 
 def stride(element: Load, buffer: Buffer, move: Direction) -> int:
     """How many elements one move passes. An irregular stride counts as 2."""
-    slopes = [slope(index, move) if isinstance(index, Affine) else None for index in element.indices]
-    steps = buffer.stored.strides
-    return 2 if None in slopes else sum((value or 0) * step for value, step in zip(slopes, steps, strict=True))
+    step = slope(buffer.stored.address(element.indices), move)
+    return 2 if step is None or scalar.children(element) else step
 
 
 @dataclass(frozen=True, slots=True)

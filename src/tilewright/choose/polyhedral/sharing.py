@@ -11,6 +11,7 @@ from tilewright.choose.polyhedral.tile_sizes import even
 from tilewright.choose.polyhedral.tiling import BandRow, wavefront_row
 from tilewright.core import scalar
 from tilewright.core.affine import Affine
+from tilewright.kernel.directive import MAX_SIZE
 from tilewright.steps.polyhedral.rebuild import meeting
 from tilewright.steps.polyhedral.subnest import Subnest
 from tilewright.steps.polyhedral.units import Row
@@ -20,6 +21,8 @@ MIN_PARALLEL_CYCLES = 20_000
 """Less work than this does not pay for waking threads."""
 TURNS = 4
 """Where the work is uneven, each thread takes at least this many tiles."""
+_LONGEST_TILE = MAX_SIZE // 2
+"""Even once it is rounded up, a schedule can then hold the size."""
 _LINE_ELEMENTS = 16
 """Threads that share an innermost loop get multiples of this, so that they seldom write the same cache line."""
 
@@ -60,7 +63,9 @@ def _parallel(work: Subnest, dimension: BandRow, is_last: bool) -> tuple[BandRow
     if dimension.size == 1 or (is_even and dimension.size is None and dimension.multiple == 1 and not is_last):
         dimension = replace(dimension, size=1)
     else:
-        count = threads * max(1 if is_even else TURNS, -(-dimension.extent // (dimension.trips * threads)))
+        count = threads * max(
+            1 if is_even else TURNS, -(-dimension.extent // (min(dimension.trips, _LONGEST_TILE) * threads))
+        )
         multiple = _LINE_ELEMENTS if is_last and dimension.extent >= _LINE_ELEMENTS * count else dimension.multiple
         dimension = replace(dimension, size=even(dimension.extent, -(-dimension.extent // count), multiple) or 1)
     return dimension, is_even
@@ -68,7 +73,10 @@ def _parallel(work: Subnest, dimension: BandRow, is_last: bool) -> tuple[BandRow
 
 def _wavefront(work: Subnest, dimensions: list[BandRow]) -> Sharing:
     moving = [dimension for dimension in dimensions if dimension.extent >= 2 * work.threads][:2]
-    sized = {d: replace(d, size=d.size or max(2, -(-d.extent // (2 * TURNS * work.threads)))) for d in moving}
+    sized = {
+        d: replace(d, size=d.size or min(_LONGEST_TILE, max(2, -(-d.extent // (2 * TURNS * work.threads)))))
+        for d in moving
+    }
     cut = [sized.get(dimension, dimension) for dimension in dimensions]
     if len(moving) < 2 or _cycles(work, cut) < MIN_PARALLEL_CYCLES / 4:
         return dimensions, {}, ""

@@ -13,6 +13,7 @@ from tilewright.core import scalar
 from tilewright.core.affine import Affine
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Load, holds
+from tilewright.steps.polyhedral.steady_state import copy_for
 from tilewright.tree import traversal
 from tilewright.tree.nodes import REGISTERS, Assign, Buffer, Function, Loop, Node, Scope, Tile
 from tilewright.tree.polyhedra import Space
@@ -55,7 +56,7 @@ def _is_hidden(loop: Loop, statement: Assign, space: Space) -> bool:
 def _held(loop: Loop, statement: Assign, space: Space, name: str) -> Node:
     target = statement.target
     buffer = Buffer(name, target.dtype, (), level=REGISTERS)
-    copy = Assign(buffer.at(), target, float_mode=statement.float_mode, origin=statement.origin)
+    copy = copy_for(statement, buffer.at(), target)
     update = traversal.map_loads(statement, lambda load: buffer.at() if load == target else load)
     # Without an iteration, the element may not exist.
     runs = holds((loop.stop - loop.start) * (1 if loop.step > 0 else -1) - 1)

@@ -9,6 +9,7 @@ for wave:                                      for wave:
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -17,6 +18,7 @@ from tilewright.core import scalar
 from tilewright.core.affine import Affine, affine, var
 from tilewright.core.checks import has_checks
 from tilewright.core.scalar import Cast, Expr, Holds, Load, Select, holds
+from tilewright.steps.polyhedral.steady_state import copy_for
 from tilewright.tree import traversal
 from tilewright.tree.nodes import LANES, REGISTERS, Assign, Buffer, Loop, Node, Scope, Tile
 
@@ -70,9 +72,7 @@ def with_fronts(wave: Loop, body: Node, fresh: Callable[[str], str]) -> Node:
     def register(like: Load, role: str) -> Buffer:
         return Buffer(fresh(f"{like.buffer}_{role}"), like.dtype, (width,), level=REGISTERS)
 
-    def copy(into: Load, value: Expr) -> Assign:
-        return Assign(into, value, float_mode=stores[0].float_mode, origin=stores[0].origin)
-
+    copy = functools.partial(copy_for, stores[0])
     held = {x.target: register(x.target, "front") for x in stores} | {x: register(x, "behind") for x in trailing}
     lanes, at_hand = Loop.over(lane, width, LANES), dict[Expr, Expr]()
     first, edges, steps, moves = (list[Node]() for _ in range(4))
@@ -80,7 +80,8 @@ def with_fronts(wave: Loop, body: Node, fresh: Callable[[str], str]) -> Node:
         own, moved = held[load], Loop(lane, affine(1), affine(width), unroll=True) if shift else lanes
         at_hand[load] = own.at(var(lane))
         first.append(Tile((lanes,), copy(own.at(var(lane)), scalar.substitute(load, {wave.name: wave.start}))))
-        edges += [copy(own.at(affine(0)), scalar.substitute(load, {lane: affine(0)}))] * shift
+        if shift:
+            edges.append(copy(own.at(affine(0)), scalar.substitute(load, {lane: affine(0)})))
         moves.insert(0, Tile((moved,), copy(own.at(var(lane)), held[source].at(var(lane) - shift))))
     for store in stores:
         front = held[store.target].at(var(lane))

@@ -44,14 +44,14 @@ class NewLoop:
     row: Row
     inner: LoopPlan
     name: str = ""
-    """Empty for a loop that stands for one of the user's, and takes its name."""
+    """It is empty for a loop that stands for one of the user's, and takes its name."""
     binding: str = ""
     lanes: int = 1
-    """For an innermost loop that carries nothing: how many iterations to run as one vector."""
+    """An innermost loop that carries nothing runs this many iterations as one vector."""
     unroll: int = 0
     """The loop is unrolled wherever it has this many iterations."""
     fronts: bool = False
-    """For the loop over wavefronts: whether each is a vector."""
+    """Whether each iteration is a wavefront that runs as one vector."""
 
 
 LoopPlan = NewLoop | Leaf | tuple["LoopPlan", ...]

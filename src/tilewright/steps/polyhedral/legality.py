@@ -120,7 +120,7 @@ class Original:
         return self._origin(statement).intersect_domain(statement.domain)
 
     def _origin(self, statement: Statement) -> IslMap:
-        """From values of a scheduled statement's loops, within their bounds or not, to the original's."""
+        """Maps the values of a scheduled statement's loops, within their bounds or not, to the original's."""
         original = self.statements[_number(statement.node)]
         return statement.space.mapping(
             statement.node.instance[-1 - len(original.loops) : -1], statement.name, original.name

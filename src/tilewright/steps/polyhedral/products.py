@@ -23,7 +23,7 @@ from tilewright.core.scalar import Const, Expr, Load, holds
 from tilewright.steps.affine_loops import Product
 from tilewright.steps.polyhedral.contraction import TileProduct, TileSide
 from tilewright.steps.polyhedral.scan import limits
-from tilewright.steps.polyhedral.steady_state import negated
+from tilewright.steps.polyhedral.steady_state import copy_for, negated
 from tilewright.steps.polyhedral.tighten import parts_of
 from tilewright.tree import traversal
 from tilewright.tree.nodes import LANES, REGISTERS, Assign, Buffer, Loop, Node, Scope, Tile, nest
@@ -72,8 +72,7 @@ class _HeldSums:
         return moved
 
     def copy(self, loops: Sequence[Loop], target: Load, value: Expr) -> Node:
-        like = self.product.statement
-        return nest(loops, Assign(target, value, float_mode=like.float_mode, origin=like.origin))
+        return nest(loops, copy_for(self.product.statement, target, value))
 
     def load(self, element: Load) -> Node:
         return self.copy(self.loops, self.held, element)

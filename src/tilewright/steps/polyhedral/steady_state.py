@@ -7,11 +7,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tilewright.core.affine import Affine, FloorDiv, Max, Min, affine, maximum, minimum, var
-from tilewright.core.scalar import Expr, Holds, holds
+from tilewright.core.scalar import Expr, Holds, Load, holds
 from tilewright.steps.polyhedral.scan import limits
 from tilewright.steps.polyhedral.tighten import flatten_extremes, parts_of
 from tilewright.tree import traversal
-from tilewright.tree.nodes import LANES, Loop, Node, Scope, Tile
+from tilewright.tree.nodes import LANES, Assign, Loop, Node, Scope, Tile
 
 
 def in_vectors(loop: Loop, body: Node, lanes: int, lane: str) -> Node:
@@ -67,6 +67,11 @@ def with_steady_state(loop: Loop, body: Node, steady: Callable[[Loop, Node], Nod
     )
     inside = holds(*(constraint for constraint in constraints if constraint not in own))
     return Scope((Scope(parts, guard=inside), Scope((Tile((loop,), ragged),), guard=negated(inside))))
+
+
+def copy_for(statement: Assign, target: Load, value: Expr) -> Assign:
+    """A copy to or from a buffer that serves the statement. The copies for `S1` are labelled `S1_copy`."""
+    return Assign(target, value, "", f"{statement.label}_copy", (), statement.float_mode, statement.origin)
 
 
 def negated(guard: Expr) -> Expr:

@@ -30,7 +30,7 @@ class Subnest:
     sizes: Mapping[str, int] = field(default_factory=dict)
     """The sizes that `tile` has given to names."""
     threads: int = 1
-    """For a chooser: the threads that are still to be given work."""
+    """The threads that a chooser has still to give work to."""
 
     @staticmethod
     def of(nest: OpenNest) -> Subnest:
