@@ -83,6 +83,11 @@ def test_steps_can_be_added_to_the_automatic_ones():
     assert "k_inner" in source_of(model)
 
 
+def test_isl_settles_an_edit_that_the_quick_test_doubts():
+    net, y = twins()
+    net.check(y, target=AVX2, schedule=tw.Schedule("layer contract:\n  skew('n', 'm')\n  reorder('n', 'm')"))
+
+
 def test_layers_are_joined_as_the_schedule_says():
     net, y = twins()
     model = net.check(y, target=AVX2, schedule=tw.Schedule("layer contract + contract_2:\n  automatic()"))
@@ -94,7 +99,7 @@ def test_layers_are_joined_as_the_schedule_says():
     [
         (
             "layer contract:\n\n  parallel('k')",
-            r"line 3, parallel\('k'\) in the layer contract: .* iterations of k .* of sum",
+            r"line 3, parallel\('k'\) in the layer contract: .* dependence on sum\n.*k=0.*k=1.* at the same time",
         ),
         ("version 1\nlayer conv:", "line 2: the model has no layer conv"),
         (

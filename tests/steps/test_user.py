@@ -160,7 +160,7 @@ def test_only_fast_mode_reorders_a_sum():
         (triangle, "reverse('i').automatic()", "Put it first"),
         (triangle, "automatic('pulto')", "Did you mean 'pluto'"),
         (triangle, "stage('B', layout='d0 // 2, d1')", "place of its own"),
-        (triangle, "stage('B', layout='d0 * d1')", "cannot read the layout"),
+        (triangle, "stage('B', layout='d0 * d1')", "cannot read .* in the layout of"),
         (triangle, "stage('B', memory='L9')", "no memory 'L9'"),
         (triangle, "stage('B', memory='registers')", "limit of 512"),
         (triangle, "compute_at('B', 'i')", "is a parameter"),
@@ -174,6 +174,22 @@ def test_only_fast_mode_reorders_a_sum():
 def test_refusals(kernel, steps, message):
     with pytest.raises(tw.TilewrightError, match=message):
         scheduled(kernel, steps)
+
+
+def diagonals(A, B):
+    for i in range(6):
+        for j in range(6):
+            A[0, i + j] += B[i, j]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "text"),
+    [(diagonals, "parallel('j').reorder('j', 'i')"), (seidel, "bind('t', 'cores').collapse('t', 'i', 'both')")],
+)
+def test_the_quick_test_does_not_let_a_later_step_put_a_dependence_on_threads(kernel, text):
+    first, second = Schedule(text).sections[0].steps
+    function = first.expand(plain := import_nest(kernel, arguments(), None, "fast"), TARGET)[0].rewrite(plain)
+    assert "may touch the same element of A" in second.conflict(function)
 
 
 def test_a_schedule_is_a_value_that_reads_back_from_its_text():

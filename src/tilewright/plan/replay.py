@@ -66,7 +66,7 @@ def replay(
             is_open = bool(steps) and isinstance(steps[0], Automatic)
             start = scheduler.kernel(kernel).scheduled if is_open else Scheduled(kernel, target)
             try:
-                scheduled = trees[kernel, steps] = start.then(*(steps[1:] if is_open else steps))
+                scheduled = trees[kernel, steps] = _after(start, steps[1:] if is_open else steps)
             except ScheduleError as error:
                 where = f"in the layer {layer.names[0]}"
                 raise ScheduleError([replace(x, where=f"{x.where} {where}") for x in error.problems]) from None
@@ -76,6 +76,19 @@ def replay(
 
     program, records = assemble(plan, build, scheduler.float_mode)
     return program, records, Schedule.of(recorded, schedule.scratchpad_bytes)
+
+
+def _after(start: Scheduled, steps: Sequence[Directive]) -> Scheduled:
+    """From the first step that the quick test does not pass, isl decides, as it does for a loop nest."""
+    for position, step in enumerate(steps):
+        if (longer := start.attempt(step)) is None:
+            from tilewright.steps.polyhedral.directed import settled
+            from tilewright.tree.polyhedra import limited_effort
+
+            with limited_effort(f"{step.where}, {step}: checking the steps from here on"):
+                return settled(start, steps[position:])
+        start = longer
+    return start
 
 
 def _joined(layers: Plan, sections: Mapping[str, Section]) -> tuple[Plan, dict[str, str]]:

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import ast
 import math
 import re
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tilewright.core.affine import Affine, affine, var
+from tilewright.core.affine import Affine
 from tilewright.core.dtypes import Shape
-from tilewright.kernel.directive import MAX_SIZE, Extent, Name, ScheduleError
+from tilewright.kernel.directive import Extent, Name, ScheduleError
+from tilewright.steps.indices import parse_indices
 from tilewright.steps.step import Step, declared
-from tilewright.tree.layout import Layout
+from tilewright.tree.layout import Layout, axis
 from tilewright.tree.nodes import Assign, Buffer, Function, Prefetch, Scope
 from tilewright.tree.regions import accesses
 from tilewright.tree.traversal import rewrite
@@ -65,7 +65,8 @@ def format_layout(layout: Layout) -> str:
 
 def read_layout(text: str, buffer: Buffer, shape: Shape | None = None) -> Layout:
     """The layout for `buffer`, which must give each element a place of its own. It has at least `shape`."""
-    layout = Layout.of(buffer.shape, parse_layout(text, len(buffer.shape)))
+    axes = {f"d{position}": axis(position) for position in range(len(buffer.shape))}
+    layout = Layout.of(buffer.shape, parse_indices(text, axes, f"in the layout of {buffer.name}"))
     if shape is not None and len(shape) != len(layout.shape):
         raise ScheduleError(f"the layout has {len(layout.shape)} axes, and its shape has {len(shape)}")
     layout = replace(layout, shape=tuple(map(max, layout.shape, shape or layout.shape)))
@@ -98,29 +99,3 @@ def _is_injective(layout: Layout, shape: Shape) -> bool:
         if any(place.min() < 0 for place in places) or np.unique(address).size < address.size:
             return False
     return True
-
-
-def parse_layout(text: str, rank: int) -> tuple[Affine, ...]:
-    def index(node: ast.expr) -> Affine:
-        match node:
-            case ast.Name(name) if name in {f"d{axis}" for axis in range(rank)}:
-                return var(name)
-            case ast.Constant(int(value)) if value <= MAX_SIZE:
-                return affine(value)
-            case ast.BinOp(left, ast.Add() | ast.Sub() as op, right):
-                return index(left) + index(right) * (1 if isinstance(op, ast.Add) else -1)
-            case ast.BinOp(ast.Constant() as left, ast.Mult(), right) | ast.BinOp(
-                right, ast.Mult(), ast.Constant() as left
-            ):
-                return index(right) * index(left).offset
-            case ast.BinOp(left, ast.FloorDiv() | ast.Mod() as op, ast.Constant() as right):
-                divisor = index(right).offset
-                return index(left) % divisor if isinstance(op, ast.Mod) else index(left) // divisor
-        raise ValueError
-
-    try:
-        whole = ast.parse(text.strip(), mode="eval").body
-        return tuple(map(index, whole.elts if isinstance(whole, ast.Tuple) else [whole]))
-    except (MemoryError, RecursionError, SyntaxError, ValueError):
-        remedy = f'Write it in the axes d0 to d{rank - 1}, as in "d1 // 8, d0, d1 % 8".'
-        raise ScheduleError(f"cannot read the layout {text!r}", remedy=remedy) from None

@@ -107,6 +107,11 @@ class Collapse(Step):
     def rewrite(self, function: Function) -> Function:
         return change_loops(function, self.outer, self.of, self._collapse)
 
+    def conflict(self, function: Function) -> str | None:
+        """The new loop has the binding of the outer one, so the inner iterations then run at the same time too."""
+        is_bound = any(site.loop.binding for site in find_sites(function, self.outer, self.of))
+        return first_conflict(function, self.outer, self.of, inward=True) if is_bound else None
+
     def _collapse(self, site: Site) -> Node:
         outer, inner = site.loop, next(iter(site.after), None)
         if inner is None or inner.name != self.inner or not inner.extent or self.outer in inner.start.variables:

@@ -30,7 +30,7 @@ from tilewright.steps.ordering import TileLoops
 from tilewright.steps.polyhedral.contraction import find_contraction, find_product
 from tilewright.steps.polyhedral.peeling import has_vector_form
 from tilewright.steps.polyhedral.subnest import Subnest, slope
-from tilewright.steps.polyhedral.units import Band, Unit
+from tilewright.steps.polyhedral.units import Band, Row, Unit
 
 Lines = list[Directive]
 
@@ -82,7 +82,7 @@ class Planner:
         else:
             tiling = choose_tiling(work, band.rows, self.estimator)
         self.traffic |= dict.fromkeys(work.units, tiling.traffic)
-        rows, loops, shared = list(tiling.rows), {}, ""
+        rows, loops, shared = list(tiling.rows), dict[str, Row](), ""
         if work.threads > 1 and is_worth_sharing(work):
             may_pivot = len(work.units) == 1 and len(rows) > 1 and not work.is_parallel(rows[0].row)
             if may_pivot and (parts := around_pivot(work, rows[0].row)):
