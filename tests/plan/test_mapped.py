@@ -87,7 +87,7 @@ def random_nest(rng, statements, levels, outputs, lanes=True):
     return [*nodes, {"scope": kind, "children": children}]
 
 
-@pytest.mark.parametrize("seed", range(12, 37))
+@pytest.mark.parametrize("seed", range(25))
 def test_a_random_mapping_gives_numpys_result_and_its_schedule_the_same_program(seed, board, tmp_path):
     rng = random.Random(seed)
     statements, outputs, reference = list(WORKLOADS.values())[seed % len(WORKLOADS)]

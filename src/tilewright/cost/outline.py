@@ -125,7 +125,9 @@ def outline(function: Function, machine: Machine) -> Outline:
         for buffer in scope.buffers:
             tensors[buffer.name] = buffer, max(level, home_of(buffer, machine)), len(context.loops)
         inside = replace(context, tensors=tensors, level=level)
-        children = tuple(filter(None, (visit(child, inside, names) for child in scope.children)))
+        # Children that share no loop and no level are counted apart, so their loops may have the same names.
+        is_apart = not context.loops and not level
+        children = tuple(filter(None, (visit(x, inside, Namer() if is_apart else names) for x in scope.children)))
         if len(children) == 1 and not scope.buffers and not scope.level:
             return children[0]
         uses = tuple(use for child in children for use in child.uses)

@@ -57,7 +57,8 @@ def carried_by(
     """
     if any(isinstance(node, Call | Extern | Require) for node in walk(body)):
         return f"the loop {name} holds a call or a check"
-    if next(loop for loop in loops if loop.name == name).extent == 1:
+    low, high = ranges_inside(loops, ranges)[name]
+    if low >= high or next(loop for loop in loops if loop.name == name).extent == 1:
         return None
     for buffer, touched in shared_writes(body, loops).items():
         if is_elementwise(touched) or (reductions and is_reduction(touched)):

@@ -119,6 +119,7 @@ class _Batch:
         self._faults: dict[str, Values] = {}
         self._counts: dict[tuple[int, str, str], list[Values]] = defaultdict(lambda: [0.0, 0.0, 0.0, 1.0])
         self._local: dict[str, Values] = {}
+        self._products: dict[tuple[int, ...], Values] = {(): 1.0}
         self._computes: Values = 0.0
         self._even = np.ones(genes.shape[1], bool)
 
@@ -171,8 +172,11 @@ class _Batch:
         return stretches
 
     def _product(self, loops: tuple[int, ...], below: int | None = None) -> Values:
-        chosen = [loop for loop in loops if below is None or self._space.slots[loop].level < below]
-        return self._genes[chosen].prod(0) if chosen else 1.0
+        """Multiplies the factors of loops that the walk has already settled."""
+        chosen = tuple(loop for loop in loops if below is None or self._space.slots[loop].level < below)
+        if chosen not in self._products:
+            self._products[chosen] = self._genes[list(chosen)].prod(0)
+        return self._products[chosen]
 
     def _visit(self, part: TemplateNode, place: _Around) -> tuple[Stage, list[Values], dict[int, Values]]:
         """The stage, the bytes held at each level, and the units taken of each array."""
@@ -208,7 +212,7 @@ class _Batch:
             name = slot.split.dimension
             length = stretches[slot.statements[-1]][name].length if slot.statements else 1.0
             if slot.later is not None:
-                genes[loop] = np.ceil(length / self._product(slot.later))
+                genes[loop] = np.ceil(length / genes[list(slot.later)].prod(0))
             elif slot.fixed:
                 genes[loop] = slot.fixed
             step = np.minimum(length, slot.step) if slot.step else np.ceil(length / genes[loop])
