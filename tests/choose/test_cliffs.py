@@ -10,6 +10,8 @@ from benchmarks.cliffs.families import FAMILIES, draw
 from tests.harness import build, source_of
 from tests.layers import Net, host_with, schedules
 from tilewright.core.dtypes import DType
+from tilewright.core.scalar import Load, evaluate
+from tilewright.rewrite.winograd.filtering import SplitFilter
 from tilewright.tree.nodes import Assign
 from tilewright.tree.traversal import leaves
 
@@ -77,6 +79,34 @@ def test_winograd_with_dilation(dtype):
     results = [net.conv(net.input(*shape, dtype=dtype), 48, dilation=gap) for shape, gap in shapes]
     target = host_with(bytes=16, registers=16, instructions=frozenset({"dot_i16_i16"}))
     assert sum("Winograd" in schedule for schedule in schedules(net.check(*results, target=target))) >= 2
+
+
+@pytest.mark.parametrize("float_mode", ["fast", "fastest"])
+def test_winograd_with_strides_long_kernels_and_three_axes(float_mode):
+    net = Net()
+    results = [
+        net.conv(net.input(1, 64, 21, 18), 96, stride=2),
+        net.conv(net.input(2, 64, 101), 64, 11, dilation=3),
+        net.conv(net.input(1, 64, 200), 96, 10, stride=3),
+        net.conv(net.input(1, 32, 5, 6, 7), 32),
+    ]
+    model = net.check(*results, target=AVX2, float_mode=float_mode)
+    assert sum("Winograd" in schedule for schedule in schedules(model)) == 4
+
+
+@pytest.mark.parametrize(("taps", "stride"), [(3, 2), (5, 2), (7, 1), (11, 1), (10, 3), (4, 4)])
+def test_no_output_of_a_split_filter_meets_an_input_outside_its_window(taps, stride):
+    one = SplitFilter(2, taps, stride)
+    kernel, data = np.arange(1.0, taps + 1), np.random.default_rng(0).standard_normal(one.inputs)
+
+    def transformed(values, inverse):
+        names = [Load(str(n), (), DType.F64) for n in range(len(values))]
+        return np.array([evaluate(row, lambda x: values[int(x.buffer)]) for row in one.transform(names, inverse)])
+
+    for position in range(one.inputs):
+        marked = np.where(np.arange(one.inputs) == position, np.nan, data)
+        found = transformed(transformed(marked, False) * (one.kernel_matrix() @ kernel), True)
+        np.testing.assert_allclose(found, np.correlate(marked, kernel)[::stride], atol=1e-9)
 
 
 def test_a_case_depends_only_on_its_seed_and_number():

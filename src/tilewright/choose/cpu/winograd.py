@@ -18,6 +18,7 @@ from tilewright.core.sizes import bound, usual
 from tilewright.hardware.machine import Machine
 from tilewright.kernel.directive import Directive
 from tilewright.rewrite.winograd import Winograd
+from tilewright.rewrite.winograd.filtering import operations
 from tilewright.rewrite.winograd.problem import WinogradProblem, winograd_problems
 from tilewright.steps.binding import Bind, Parallel
 from tilewright.steps.loops import Distribute, Split
@@ -44,7 +45,7 @@ def _largest(problem: WinogradProblem) -> dict[str, int]:
 def _transform_cycles(problem: WinogradProblem, machine: Machine, inverse: bool) -> float:
     """The time of one transform over the whole layer, on one thread. Each statement stands for a point of a patch."""
     extents, channel = _largest(problem), "k" if inverse else "c"
-    adds = sum(x.operations(inverse) / x.points for x in problem.filters) + 1
+    adds = sum(operations(x, inverse) / x.points for x in problem.filters) + 1
     tensor = problem.output if inverse else problem.input
     dtype = problem.sum_type if inverse else problem.spectrum_type
     if problem.dot:

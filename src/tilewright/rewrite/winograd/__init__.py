@@ -35,7 +35,7 @@ class Winograd(Rewrite):
             if kernel.float_mode == "fast" and any(x.outputs == self.outputs for x in loose):
                 what = "these patches would let an output depend on inputs outside its own window"
                 raise ScheduleError(what, remedy="Use 2 along each axis, or pass --float-mode fastest.")
-            remedy = "It needs a dense convolution of stride 1 with constant weights, and the float mode fast."
+            remedy = "It needs a dense convolution with constant weights, and the float mode fast."
             raise ScheduleError("this layer has no Winograd form with such patches", remedy=remedy)
         name, taps = problem.kernel.name, format_shape(tuple(x.taps for x in problem.filters))
         transform = kernel_transform(problem.filters, problem.dot.group if problem.dot else 0)

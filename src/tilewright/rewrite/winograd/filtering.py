@@ -7,6 +7,7 @@ may wrap on the way: modulo 2^32 the gain's odd part has an inverse, and its pow
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from tilewright.core.scalar import Expr, Load
 _ROOTS = (0, 1, -1, 2, -2)
 MAX_POINTS = len(_ROOTS) + 1
 """With the point at infinity. More points lose too many bits in float32."""
+LONGEST_PIECE = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +36,14 @@ class Filter:
     @property
     def points(self) -> int:
         return self.outputs + self.taps - 1
+
+    @property
+    def inputs(self) -> int:
+        return self.points
+
+    @property
+    def stride(self) -> int:
+        return 1
 
     @property
     def gain(self) -> int:
@@ -52,11 +62,70 @@ class Filter:
             rows.append(_sum(terms))
         return rows
 
-    def operations(self, inverse: bool) -> int:
-        """The instructions of one transform, with multiply-adds fused."""
-        values = [Load(f"x{n}", (), DType.F32) for n in range(self.points)]
-        parts = {part for row in self.transform(values, inverse) for part in scalar.walk(row)}
-        return sum(isinstance(part, scalar.Apply) and part.function != "mul" for part in parts)
+    def kernel_matrix(self) -> Array:
+        return _matrices(self)[1]
+
+
+@dataclass(frozen=True, slots=True)
+class SplitFilter:
+    """A kernel with a stride, or with many taps, as a sum of short kernels of stride 1 that each have their own points.
+
+    With 3 taps and a stride of 2, two outputs take F(2, 2) of the even inputs and F(2, 1) of the odd ones: 5 products
+    in place of 6. No piece reads an input outside the window of an output that it adds to.
+    """
+
+    outputs: int
+    taps: int
+    stride: int
+
+    @property
+    def pieces(self) -> list[tuple[int, Filter]]:
+        """Each with its first tap. Its others follow a stride apart."""
+        found = []
+        for phase in range(min(self.stride, self.taps)):
+            taps = np.arange(phase, self.taps, self.stride)
+            runs = np.array_split(taps, math.ceil(len(taps) / LONGEST_PIECE))
+            found += [(int(run[0]), Filter(self.outputs, len(run))) for run in runs]
+        return found
+
+    @property
+    def points(self) -> int:
+        return sum(piece.points for _, piece in self.pieces)
+
+    @property
+    def inputs(self) -> int:
+        return (self.outputs - 1) * self.stride + self.taps
+
+    @property
+    def gain(self) -> int:
+        return 1
+
+    def transform(self, values: Sequence[Expr], inverse: bool) -> list[Expr]:
+        if not inverse:
+            parts = (
+                piece.transform(values[first :: self.stride][: piece.points], False) for first, piece in self.pieces
+            )
+            return [row for part in parts for row in part]
+        points = iter(values)
+        results = [piece.transform(list(itertools.islice(points, piece.points)), True) for _, piece in self.pieces]
+        return [sum(rows[1:], rows[0]) for rows in zip(*results, strict=True)]
+
+    def kernel_matrix(self) -> Array:
+        taps = np.eye(self.taps)
+        return np.vstack(
+            [piece.kernel_matrix() @ taps[first :: self.stride][: piece.taps] for first, piece in self.pieces]
+        )
+
+
+AxisFilter = Filter | SplitFilter
+
+
+@functools.cache
+def operations(one: AxisFilter, inverse: bool) -> int:
+    """The instructions of one transform, with multiply-adds fused."""
+    values = [Load(f"x{n}", (), DType.F32) for n in range(one.points if inverse else one.inputs)]
+    parts = {part for row in one.transform(values, inverse) for part in scalar.walk(row)}
+    return sum(isinstance(part, scalar.Apply) and part.function != "mul" for part in parts)
 
 
 def _has_twin(position: int, points: int) -> bool:
@@ -113,7 +182,7 @@ def _growth(matrix: Array) -> int:
     return int(np.abs(matrix).sum(axis=1).max())
 
 
-def _gain(filters: Sequence[Filter]) -> tuple[int, int]:
+def _gain(filters: Sequence[AxisFilter]) -> tuple[int, int]:
     """As an odd number and an exponent of two."""
     gain = math.prod(one.gain for one in filters)
     shift = (gain & -gain).bit_length() - 1
@@ -128,7 +197,7 @@ def is_exact(filters: Sequence[Filter], data: DType, kernel: DType, channels: in
     return max(grown) <= DType.I16.highest and largest * 2 ** _gain(filters)[1] <= DType.I32.highest
 
 
-def divide_gain(value: Expr, filters: Sequence[Filter]) -> Expr:
+def divide_gain(value: Expr, filters: Sequence[AxisFilter]) -> Expr:
     odd, shift = _gain(filters)
     if odd > 1:
         value = value * ((pow(odd, -1, 2**32) + 2**31) % 2**32 - 2**31)
@@ -136,12 +205,12 @@ def divide_gain(value: Expr, filters: Sequence[Filter]) -> Expr:
 
 
 @functools.cache
-def kernel_transform(filters: tuple[Filter, ...], group: int = 0) -> Callable[[Array], Array]:
+def kernel_transform(filters: tuple[AxisFilter, ...], group: int = 0) -> Callable[[Array], Array]:
     """From `[filters, channels, *taps]` to `[points, channels, filters]`.
 
     With a `group`, to 16-bit integers `[points, channels / group, filters, group]`.
     """
-    matrix = functools.reduce(np.kron, (_matrices(one)[1] for one in filters))
+    matrix = functools.reduce(np.kron, (one.kernel_matrix() for one in filters))
 
     def transform(kernel: Array) -> Array:
         count, channels = kernel.shape[:2]

@@ -17,13 +17,16 @@ from tilewright.tree.formula import Formula, Reduction
 from tilewright.tree.layout import Layout
 from tilewright.tree.nodes import REGISTERS, Assign, Buffer, Function, Loop, Node, Scope, Tile, nest
 
+_WITHIN = "ijl"
+"""The loops along the axes of a patch."""
+
 
 def _passes(
     name: str, problem: WinogradProblem, source: Expr, inverse: bool, sink: Assign, guard: Expr | None = None
 ) -> Scope:
-    """Transforms one patch, an axis at a time. `source` and `sink` are in terms of the loops `i` and `j`."""
-    loops, label = "ij"[: len(problem.filters)], sink.label
-    before = [x.points for x in problem.filters]
+    """Transforms one patch, an axis at a time. `source` and `sink` are in terms of the loops within it."""
+    loops, label = _WITHIN[: len(problem.filters)], sink.label
+    before = [x.points if inverse else x.inputs for x in problem.filters]
     after = [x.outputs if inverse else x.points for x in problem.filters]
     dtype = source.dtype
     nodes: list[Node] = []
@@ -31,21 +34,21 @@ def _passes(
     for position, one in enumerate(problem.filters):
         along, shape = loops[position], (*after[: position + 1], *before[position + 1 :])
         across = [Loop(x, affine(0), affine(n), unroll=True) for x, n in zip(loops, shape, strict=True) if x != along]
-        line = Buffer("line", dtype, (one.points,), level=REGISTERS)
+        line = Buffer("line", dtype, (before[position],), level=REGISTERS)
         steps: list[Node] = []
-        values = [scalar.substitute(source, {along: affine(n)}) for n in range(one.points)]
+        values = [scalar.substitute(source, {along: affine(n)}) for n in range(before[position])]
         if position == 0:
             steps.append(
                 Tile(
-                    (Loop(along, affine(0), affine(one.points), unroll=True),),
+                    (Loop(along, affine(0), affine(before[position]), unroll=True),),
                     Assign(line.at(var(along)), source, label=label),
                 )
             )
-            values = [line.at(n) for n in range(one.points)]
+            values = [line.at(n) for n in range(before[position])]
         results = one.transform(values, inverse)
         local = [line] if position == 0 else []
         if position < len(loops) - 1:
-            buffers.append(Buffer(name, dtype, shape, level=REGISTERS))
+            buffers.append(Buffer(f"{name}_{position + 1}" if position else name, dtype, shape, level=REGISTERS))
             source = buffers[-1].at(*map(var, loops))
             targets = (scalar.substitute(source, {along: affine(n)}) for n in range(len(results)))
             steps += [
@@ -78,10 +81,11 @@ def plain_nests(problem: WinogradProblem) -> Function:
     products = Buffer("products", wide, (patches, points, filters))
     p, e, k, c = map(var, "pekc")
     batch, *corner = problem.corner()
-    within = [var(name) for name in "ij"[: len(corner)]]
+    within = [var(name) for name in _WITHIN[: len(corner)]]
     place = [first + i * gap for first, i, gap in zip(corner, within, problem.dilations, strict=True)]
 
-    pixel = [i - pad for i, pad in zip(place, problem.pads, strict=True)]
+    axes = zip(place, corner, problem.filters, problem.pads, strict=True)
+    pixel = [i + first * (one.stride - 1) - pad for i, first, one, pad in axes]
     inside = holds(*(edge for i, n in zip(pixel, problem.input.shape[2:], strict=True) for edge in (i, n - 1 - i)))
     source = select(inside, cast(problem.input.at(batch, c, *pixel), narrow), cast(problem.fill, narrow))
     sink = Assign(spectrum.at(p, problem.point(within), c), _result(narrow), label="spectrum", injective=True)

@@ -18,11 +18,13 @@ from tilewright.hardware.instructions import INSTRUCTIONS, Instruction
 from tilewright.hardware.target import Target
 from tilewright.kernel.kernel import Kernel
 from tilewright.kernel.reads import reads_of
-from tilewright.rewrite.winograd.filtering import MAX_POINTS, Filter, is_exact
+from tilewright.rewrite.winograd.filtering import MAX_POINTS, AxisFilter, Filter, SplitFilter, is_exact
 from tilewright.tree.formula import ranges_of
 from tilewright.tree.nodes import Buffer, may_reorder
 
 MIN_CHANNELS = 8
+MOST_TAPS, MOST_POINTS = 24, 81
+"""Along an axis, and in a patch. The transforms are unrolled, so these limit the size of the code."""
 _PAIRS = INSTRUCTIONS["dot_i16_i16"]
 
 
@@ -32,7 +34,7 @@ class WinogradProblem:
     input: Buffer
     kernel: Buffer
     output: Buffer
-    filters: tuple[Filter, ...]
+    filters: tuple[AxisFilter, ...]
     """For each spatial axis."""
     pads: Shape
     dilations: Shape
@@ -106,7 +108,9 @@ def winograd_problems(layer: Kernel, target: Target) -> Iterator[WinogradProblem
     ):
         return
     window, buffers, reads = op.window, layer.buffers, reads_of(reduction.term)
-    if op.groups > 1 or max(window.strides) > 1 or len(window.kernel) > 2 or len(reads) != 2:
+    if op.groups > 1 or len(window.kernel) > 3 or len(reads) != 2:
+        return
+    if any(stride > 1 and gap > 1 for stride, gap in zip(window.strides, window.dilations, strict=True)):
         return
     data, kernel = (buffers[read.load.buffer] for read in reads)
     dtype, channels = reduction.term.dtype, kernel.shape[1]
@@ -121,20 +125,32 @@ def winograd_problems(layer: Kernel, target: Target) -> Iterator[WinogradProblem
         or not kernel.constant
         or any(load.buffer == kernel.name for load in scalar.loads(stage.formula.value))
         or min(kernel.shape[:2]) < MIN_CHANNELS
-        or not 1 < max(window.kernel) < MAX_POINTS
+        or not 1 < max(window.kernel) <= MOST_TAPS
     ):
         return
     output, pads = buffers[stage.output], tuple(before for before, _ in window.pads)
     # With two outputs along an axis, neither uses a point that holds the other's outermost input. With more, inputs
     # outside an output's window are added and cancelled, which in float leaves their rounding error, or their NaN.
     most = MAX_POINTS if whole or layer.float_mode == "fastest" else 2
-    sizes = [
-        range(2, min(MAX_POINTS - taps + 1, max(bound(extent), 2), most) + 1) if taps > 1 else [1]
-        for taps, extent in zip(window.kernel, output.shape[2:], strict=True)
-    ]
+    axes = zip(window.kernel, window.strides, output.shape[2:], strict=True)
+    choices = [_axis_filters(taps, stride, min(most, max(bound(extent), 2)), whole) for taps, stride, extent in axes]
     fill, dot = reads[0].fill or Const(0, data.dtype), _PAIRS if whole else None
     gaps = tuple(gap if taps > 1 else 1 for gap, taps in zip(window.dilations, window.kernel, strict=True))
-    for outputs in itertools.product(*sizes):
-        filters = tuple(Filter(count, taps, whole) for count, taps in zip(outputs, window.kernel, strict=True))
-        if not whole or is_exact(filters, data.dtype, kernel.dtype, channels):
+    for filters in itertools.product(*choices):
+        simple = [one for one in filters if isinstance(one, Filter)]
+        if whole and not is_exact(simple, data.dtype, kernel.dtype, channels):
+            continue
+        points, outputs = math.prod(one.points for one in filters), math.prod(one.outputs for one in filters)
+        if points <= MOST_POINTS and points < outputs * math.prod(window.kernel):
             yield WinogradProblem(layer, data, kernel, output, filters, pads, gaps, fill, dot)
+
+
+def _axis_filters(taps: int, stride: int, most: int, whole: bool) -> Sequence[AxisFilter]:
+    """The filters for one axis that give up to `most` outputs."""
+    if stride == 1 and taps < MAX_POINTS:
+        return [
+            Filter(count, taps, whole)
+            for count in (range(2, min(MAX_POINTS - taps + 1, most) + 1) if taps > 1 else [1])
+        ]
+    found = (SplitFilter(count, taps, stride) for count in ((2, 4) if taps > stride else (1,)) if count <= most)
+    return [] if whole else [one for one in found if all(piece.points <= MAX_POINTS for _, piece in one.pieces)]
