@@ -99,9 +99,14 @@ def tiling_steps(roles: LoopRoles, tiling: RegisterTiling, machine: Machine, cop
     label, sizes, lanes = roles.label, roles.extents, machine.lanes(roles.update.value.dtype)
     steps: list[Step] = []
     loads = roles.tensor_loads(roles.update.value)
+    cold = [load for load in loads if is_cold(roles, load, tiling, machine)]
+    # Weights that are read once have no other pass to be fetched in. Each vector of the tile then has its own panel,
+    # since memory delivers several streams faster than one.
+    streamed = [load for load in cold if 1 < lanes < tiling.width and _is_read_once(roles, load, tiling)]
     for load in loads:
         alone = sum(other.buffer == load.buffer for other in loads) == 1
-        if roles.is_constant(load) and alone and (layout := packed_layout(roles, load, tiling, lanes)):
+        panels = replace(tiling, width=lanes) if load in streamed else tiling
+        if roles.is_constant(load) and alone and (layout := packed_layout(roles, load, panels, lanes)):
             steps.append(Relayout.to(roles.buffers[load.buffer], layout))
     order, shared, block = [], "", ""
     final = {tiling.vector: tiling.width, tiling.rows: tiling.height}
@@ -141,7 +146,7 @@ def tiling_steps(roles: LoopRoles, tiling: RegisterTiling, machine: Machine, cop
     steps += [Bind(LANE, LANES, label)] if lanes > 1 else []
     if tiling.instruction and (lanes == 1) == bool(INSTRUCTIONS[tiling.instruction].scalar_registers):
         steps.append(Tensorize(tiling.instruction, (LANE, GROUP) if lanes > 1 else (GROUP,), label))
-    return steps + [PrefetchPanel(load.buffer, label) for load in loads if is_cold(roles, load, tiling, machine)]
+    return steps + [PrefetchPanel(load.buffer, label) for load in cold if load not in streamed]
 
 
 def _padded_tiles(roles: LoopRoles, tiling: RegisterTiling) -> tuple[int, ...]:
@@ -172,6 +177,12 @@ def _unrolled_groups(roles: LoopRoles, tiling: RegisterTiling) -> list[Step]:
     if size in (1, extent):
         return [Unroll(name, of=label)] if size > 1 else []
     return [Split(name, size, name, f"{name}_group", label), Unroll(f"{name}_group", of=label)]
+
+
+def _is_read_once(roles: LoopRoles, load: Load, tiling: RegisterTiling) -> bool:
+    others = (loop for loop in roles.loops if loop.name not in scalar.variables(load))
+    fits = all(roles.extent(loop) <= (tiling.height if loop.name == tiling.rows else 1) for loop in others)
+    return fits and roles.repeats == 1
 
 
 def is_cold(roles: LoopRoles, load: Load, tiling: RegisterTiling, machine: Machine) -> bool:
