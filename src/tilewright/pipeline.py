@@ -174,7 +174,7 @@ def plan_and_lower(graph: Graph, options: Options) -> Compilation:
         return compile_workload(workload, workload.kernel.parameters, workload.constants, options, workload.outputs)
     # Arrays that several layers fill live longer, and cannot be sliced or kept in a scratchpad one by one.
     is_roomy = bool(target.caches) and not scratchpad_of(target) and options.max_ram is None
-    graph = options.after("choose_forms", choose_forms(graph)) if is_roomy else graph
+    graph = options.after("choose_forms", choose_forms(graph, options.float_mode)) if is_roomy else graph
     layers = name_layers(mark_pooled(group_composites(fuse_layers(graph, is_roomy)), graph))
     machine, trees = Machine(target, options.threads, constant_bytes(layers)), Trees()
     scheduler = Scheduler(machine, options.float_mode, given == "none", options.tuned)

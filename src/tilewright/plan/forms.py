@@ -1,4 +1,4 @@
-"""Gives some operations the form that suits vectors along channels. Quantization has seen them whole by now."""
+"""Gives some operations the form that suits a processor with caches. Quantization has seen them whole by now."""
 
 from __future__ import annotations
 
@@ -7,21 +7,43 @@ from dataclasses import replace
 
 import numpy as np
 
+from tilewright.core.dtypes import DType
 from tilewright.core.scalar import apply
 from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.composites import Normalize
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.index_maps import Reshape
-from tilewright.graph.ops.windows import Pool, Window
-from tilewright.optimize.rewriter import Rewriter, everywhere, rewrite
+from tilewright.graph.ops.reductions import Contract
+from tilewright.graph.ops.windows import Conv, Pool, Window
+from tilewright.optimize.rewriter import Rewriter, Rule, everywhere, rewrite
+from tilewright.plan.masks import skip_masked_blocks
+from tilewright.tree.nodes import FloatMode, may_reorder
 
 SEPARATE_GAIN = 2
 """A pool is separated if that divides its operations by more than this, which pays for the second pass."""
 
 
-@everywhere
-def choose_forms(graph: Graph) -> Graph:
-    return rewrite(graph, _group_normalization, _separate_pool)
+def choose_forms(graph: Graph, float_mode: FloatMode) -> Graph:
+    rules: list[Rule] = [_widen_halves, _separate_pool]
+    rules += [_group_normalization, skip_masked_blocks] if may_reorder(float_mode) else []
+    return everywhere(lambda block: rewrite(block, *rules))(graph)
+
+
+def _widen_halves(rewriter: Rewriter, node: Node) -> Value | None:
+    """Converts float16 operands once, not at each of their uses. The sums are in float32 either way.
+
+    The weights of a product stay narrow, since they are large and are converted a vector at a time.
+    """
+    if not isinstance(node.op, Conv | Contract) or node.output.dtype is not DType.F16:
+        return None
+
+    def widened(x: Value) -> Value:
+        if x.constant is None:
+            return rewriter.cast(x, DType.F32)
+        return rewriter.constant(x.constant.astype(np.float32), name=x.name) if isinstance(node.op, Conv) else x
+
+    op = node.op if isinstance(node.op, Conv) else replace(node.op, accumulator=DType.F32)
+    return rewriter.cast(rewriter.add(op, *map(widened, node.inputs)), DType.F16)
 
 
 def _group_normalization(rewriter: Rewriter, node: Node) -> Value | None:
