@@ -1,14 +1,15 @@
 """The versions of a ragged tile are printed as one body."""
 
+import re
 import shutil
 
 import numpy as np
 import pytest
 
 from benchmarks.application import WARNINGS, execute
-from tests.harness import build, run_guarded, source_of
+from tests.harness import assert_close, build, run_guarded, source_of
 from tests.layers import Net, host_with
-from tilewright.codegen.versions import common_template
+from tilewright.codegen.versions import Version, common_template
 from tilewright.core.affine import minimum, var
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Const, holds
@@ -62,9 +63,23 @@ def test_a_version_keeps_its_narrower_vectors(lanes):
 
 
 def test_versions_that_compute_other_things_stay_apart():
-    versions = piece([2 - o], 4 * o, 4), piece([o - 3], 4 * o, 3, factor=3.0)
-    assert common_template(versions, {"o": (0, 3)}) is None
-    assert common_template((versions[0], piece([o - 3], 4 * o - 2 * i, 3)), {"o": (0, 3)}) is None
+    def template(last):
+        ranges = {"o": (0, 3)}
+        return common_template([Version.under(x, ranges) for x in (piece([2 - o], 4 * o, 4), last)], ranges)
+
+    assert template(piece([o - 3], 4 * o, 3))
+    assert template(piece([o - 3], 4 * o, 3, factor=3.0)) is None
+    assert template(piece([o - 3], 4 * o - 2 * i, 3)) is None
+
+
+def test_the_pieces_that_a_run_time_size_leaves_share_the_body_of_the_whole_tile():
+    text = '<ir_version: 9, opset_import: ["" : 20]> g (float[T,24] x) => (float[] y)'
+    text += "{ t = Transpose(x) y = MatMul(x, t) }"
+    model = build(text, host_with(like="x86-64-v3"), dims={"T": (1, 100)})
+    assert len(re.findall(r"sum\S* \+=", source_of(model))) == 1
+    for rows in (1, 2, 5, 15, 27, 46):
+        x = np.random.default_rng(rows).standard_normal((rows, 24), np.float32)
+        assert_close(model.run({"x": x})["y"], x @ x.T)
 
 
 @pytest.mark.parametrize("cxx", ["g++", "clang++"])

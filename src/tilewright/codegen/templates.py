@@ -13,6 +13,7 @@ if (wo < 6) {
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 from collections.abc import Callable, Sequence
@@ -22,11 +23,11 @@ from tilewright.codegen.expressions import Context
 from tilewright.codegen.spelling import wrap_line
 from tilewright.codegen.variables import is_used
 from tilewright.codegen.vectors import width_for
-from tilewright.codegen.versions import Parameter, common_template, generality
+from tilewright.codegen.versions import Parameter, Template, Version, common_template, generality, is_guarded
 from tilewright.core.affine import affine, var
 from tilewright.core.names import Namer
-from tilewright.core.scalar import Holds
 from tilewright.tree.nodes import Call, Node, Scope
+from tilewright.tree.traversal import map_children, walk
 
 SHORT_BODY = 2
 """A body of no more lines than this is easier to read twice."""
@@ -34,7 +35,7 @@ SHORT_BODY = 2
 Block = Callable[[Scope, Context, str, bool], list[str]]
 """Prints the contents of a scope at an indent. The flag says whether the versions inside it may share bodies too."""
 
-_OPERATION = re.compile(r"(tw::(?!min\b|max\b|size\b|blend\b)\w+|\bVec\b)(<[\w, ]*>)?")
+_OPERATION = re.compile(r"(tw::(?!(?:min|max|size|blend|div_down|wrap)\b)\w+|\bVec\b)(<[\w, ]*>)?")
 _MASKED = re.compile(r"tw::load<\w+>\((\w+)(?:\[[^\]]*\])*,|tw::(blend)")
 
 
@@ -42,32 +43,51 @@ def share_bodies(
     children: Sequence[Node], context: Context, indent: str, namer: Namer, block: Block
 ) -> tuple[dict[int, list[str]], tuple[Node, ...]]:
     """The lambdas, by the position of the child that each precedes, and the children with calls of them as bodies."""
-    definitions, result = {}, list(children)
-    guarded = {p: x for p, x in enumerate(children) if isinstance(x, Scope) and isinstance(x.guard, Holds)}
-    for _, run in itertools.groupby(range(len(children)), guarded.__contains__):
-        if len(left := [position for position in run if position in guarded]) < 2:
-            continue
-        left.sort(key=lambda position: generality(guarded[position]), reverse=True)
-        printed = {position: block(guarded[position], context, indent, False) for position in left}
-        while left:
-            group, template = [left.pop(0)], None
-            for other in list(left) if len(printed[group[0]]) > SHORT_BODY else ():
-                if _operations(printed[other], False) == _operations(printed[group[0]], False) and (
-                    wider := common_template([guarded[p] for p in (*group, other)], context.ranges)
-                ):
-                    group, template = [*group, other], wider
-                    left.remove(other)
-            if template is None:
+    definitions: dict[int, list[str]] = {}
+    calls: dict[int, Node] = {}
+
+    @functools.cache
+    def printed(version: Version) -> list[str]:
+        return block(version.body, replace(context, ranges={**version.ranges, **context.ranges}), indent, False)
+
+    for _, run in itertools.groupby(enumerate(children), lambda pair: is_guarded(pair[1])):
+        positions = {Version.under(x, context.ranges): p for p, x in run if isinstance(x, Scope) and is_guarded(x)}
+        for first in sorted(positions, key=generality, reverse=True) if len(positions) > 1 else ():
+            left = [x for x in positions if not any(id(node) in calls for node in walk(x.holder))]
+            if first not in left:
+                continue
+            group, template = _group(first, [x for x in left if x is not first], context, printed)
+            if template is None or len(printed(group[0])) <= SHORT_BODY:
                 continue
             name, (parameters, inside) = namer.local("tile"), _with_widths(template.parameters, context)
             body = block(template.body, inside, indent, True)
-            if _is_as_fast(body, [printed[position] for position in group], parameters, context):
+            if _is_as_fast(body, list(map(printed, group)), parameters, context):
                 used = [x for x in parameters if is_used(context.name(x.name), body)]
-                definitions[min(group)] = _definition(name, used, body, context, indent)
-                for version, position in enumerate(group):
-                    call = _call(name, used, version, context)
-                    result[position] = Scope((call,), guard=guarded[position].guard, note=guarded[position].note)
-    return definitions, tuple(result)
+                start = min(positions[version] for version in left)
+                definitions.setdefault(start, []).extend(_definition(name, used, body, context, indent))
+                for number, version in enumerate(group):
+                    site = replace(context, ranges=version.ranges)
+                    calls[id(version.holder)] = version.holding(_call(name, used, number, site))
+
+    def with_calls(node: Node) -> Node:
+        return calls.get(id(node)) or (map_children(node, with_calls) if isinstance(node, Scope) else node)
+
+    return definitions, tuple(map(with_calls, children) if calls else children)
+
+
+def _group(
+    first: Version, others: Sequence[Version], context: Context, printed: Callable[[Version], list[str]]
+) -> tuple[list[Version], Template | None]:
+    """The versions that can share a body with `first`. One that cannot may hold some that can."""
+    group, template, pending = [first], None, list(others)
+    while pending:
+        other = pending.pop(0)
+        wider = common_template([*group, other], context.ranges)
+        if wider and _operations(printed(other), False) == _operations(printed(first), False):
+            group, template = [*group, other], wider
+        else:
+            pending[:0] = other.parts()
+    return group, template
 
 
 def _with_widths(parameters: Sequence[Parameter], context: Context) -> tuple[list[Parameter], Context]:
@@ -110,7 +130,8 @@ def _definition(
     name: str, parameters: Sequence[Parameter], body: Sequence[str], context: Context, indent: str
 ) -> list[str]:
     # GCC ignores the pragma of a loop whose bound has a deduced type, so each extent is first made an int.
-    size = context.name(" size")  # a key that no buffer has
+    # No buffer has this key, and a tile inside another gets one of its own.
+    size = context.name(" size" + " " * sum(name.endswith(" ") for name in context.ranges))
     sizes = [f"{context.name(x.name)} = {size}[{p}]" for p, x in enumerate(filter(_is_constant, parameters))]
     declared = [f"auto {size}"] if sizes else []
     declared += [f"int {context.name(x.name)}" for x in parameters if not _is_constant(x)]

@@ -12,18 +12,18 @@ from __future__ import annotations
 import itertools
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, Min, affine, minimum, var
+from tilewright.core.affine import Affine, Min, Symbol, affine, minimum, var
 from tilewright.core.intervals import Interval, Ranges, interval, simplify
 from tilewright.core.scalar import Apply, Cast, Expr, Holds, Load, Position, Select
 from tilewright.tree.nodes import LANES, Assign, Buffer, Loop, Node, Prefetch, Scope, Tile
 from tilewright.tree.regions import loop_interval
 from tilewright.tree.simplify import narrowed
-from tilewright.tree.traversal import local_buffers, walk
+from tilewright.tree.traversal import local_buffers, rewrite, walk
 
 Kind = Literal["extent", "lanes", "shift"]
 
@@ -41,6 +41,54 @@ class Parameter:
 class Template:
     parameters: tuple[Parameter, ...]
     body: Scope
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Version:
+    """Code that may become a call: all that is under a guard, or under a loop over the pieces of a remainder."""
+
+    holder: Scope | Tile
+    body: Scope
+    ranges: Ranges
+    """What is known where it runs."""
+
+    @staticmethod
+    def under(holder: Scope | Tile, ranges: Ranges) -> Version:
+        if isinstance(holder, Scope):
+            return Version(holder, Scope(holder.children, holder.buffers), narrowed(ranges, holder.guard))
+        piece, *rest = holder.loops
+        # Inside the loop, at least one piece is left.
+        at_least_one = minimum(1, piece.stop - var(piece.name))
+
+        def rule(node: Node) -> Node:
+            if not isinstance(node, Tile):
+                return node
+            loops = (replace(x, stop=affine(1)) if x.stop == at_least_one else x for x in node.loops)
+            return replace(node, loops=tuple(loops))
+
+        body = rewrite(replace(holder, loops=tuple(rest)) if rest else holder.body, rule)
+        return Version(holder, Scope((body,)), {**ranges, piece.name: loop_interval(piece, ranges)})
+
+    def parts(self) -> Iterator[Version]:
+        """The versions inside a guarded one that only chooses among them."""
+        if isinstance(self.holder, Scope) and not self.holder.buffers:
+            for child in self.holder.children:
+                if is_guarded(child) or (isinstance(child, Tile) and _is_plain(child)):
+                    assert isinstance(child, Scope | Tile)
+                    yield Version.under(child, self.ranges)
+
+    def holding(self, call: Node) -> Node:
+        if isinstance(self.holder, Scope):
+            return replace(self.holder, children=(call,), buffers=())
+        return Tile(self.holder.loops[:1], call)
+
+
+def is_guarded(node: Node) -> bool:
+    return isinstance(node, Scope) and isinstance(node.guard, Holds)
+
+
+def _is_plain(tile: Tile) -> bool:
+    return not (tile.instruction or tile.loops[0].binding or tile.loops[0].unroll) and tile.loops[0].step == 1
 
 
 class _DifferentError(Exception):
@@ -79,19 +127,18 @@ def _same(first: Affine, second: Affine, ranges: Ranges) -> bool:
     return first == second or simplify(simplify(first, ranges) - simplify(second, ranges), ranges) == Affine()
 
 
-def generality(version: Scope) -> tuple[int, int]:
+def generality(version: Version) -> tuple[int, int]:
     """Is greatest for the version that has all the loops and the largest buffers."""
-    loops = sum(len(node.loops) for node in walk(version) if isinstance(node, Tile))
-    return loops, sum(buffer.bytes for buffer in local_buffers(version))
+    loops = sum(len(node.loops) for node in walk(version.body) if isinstance(node, Tile))
+    return loops, sum(buffer.bytes for buffer in local_buffers(version.body))
 
 
-def common_template(versions: Sequence[Scope], ranges: Ranges) -> Template | None:
+def common_template(versions: Sequence[Version], ranges: Ranges) -> Template | None:
     """The first version must be the most general one. None if they differ in more than extents and offsets."""
-    bodies = [replace(version, guard=None) for version in versions]
-    places = [_Place(_statements(x), narrowed(ranges, y.guard)) for x, y in zip(bodies, versions, strict=True)]
-    unifier = _Unifier(ranges)
+    places = [_Place(_statements(version.body), version.ranges) for version in versions]
+    unifier = _Unifier(ranges, {name for version in versions for name in version.ranges} - ranges.keys())
     try:
-        body = unifier.node(bodies[0], places)
+        body = unifier.node(versions[0].body, places)
         _require(not any(place.pending for place in places))
     except _DifferentError:
         return None
@@ -102,9 +149,21 @@ def common_template(versions: Sequence[Scope], ranges: Ranges) -> Template | Non
 class _Unifier:
     """Walks the first version, takes the matching nodes from every version, and gives the node that covers them."""
 
-    def __init__(self, outside: Ranges) -> None:
-        self.outside = outside
+    def __init__(self, outside: Ranges, pieces: Set[str]) -> None:
+        """The loops `pieces` are around some of the versions, so only arguments can use them."""
+        self.outside, self.pieces = outside, pieces
         self.parameters: list[Parameter] = []
+
+    def _is_argument(self, value: Affine) -> bool:
+        """Whether it is known where the body is called."""
+        return all(x in self.outside or x in self.pieces or isinstance(x, Symbol) for x in value.variables)
+
+    def _shared(self, values: Sequence[Affine], places: Sequence[_Place]) -> Affine | None:
+        """The first of the values that is right for every version."""
+        for candidate in (x for x in dict.fromkeys(values) if x.variables.isdisjoint(self.pieces)):
+            if all(_same(candidate, value, place.ranges) for value, place in zip(values, places, strict=True)):
+                return candidate
+        return None
 
     def node(self, node: Node, places: Sequence[_Place]) -> Node:
         match node:
@@ -195,7 +254,7 @@ class _Unifier:
         return replace(first, indices=tuple(indices))
 
     def _index(self, values: Sequence[Affine], places: Sequence[_Place]) -> Affine:
-        if (shared := _shared(values, places)) is not None:
+        if (shared := self._shared(values, places)) is not None:
             return shared
         shifts = [simplify(value - values[0], place.ranges) for value, place in zip(values, places, strict=True)]
         _require(bool(numbers := _numbers(shifts)))
@@ -204,22 +263,23 @@ class _Unifier:
             if [value * factor for value in known.values] == shifts:
                 return values[0] + var(known.name) * factor
         # The shift counts the steps of a loop, such as rows, where it can.
-        steps = (abs(c) for atom, c in values[0].terms if atom not in self.outside)
+        steps = (abs(c) for atom, c in values[0].terms if not self._is_argument(affine(atom)))
         factor = max((step for step in steps if math.gcd(*numbers) % step == 0), default=1)
         return values[0] + self._parameter("shift", [shift // factor for shift in shifts], places, "shift") * factor
 
     def _stop(self, loop: Loop, stops: Sequence[Affine], places: Sequence[_Place]) -> Affine:
-        if (shared := _shared(stops, places)) is not None:
+        if (shared := self._shared(stops, places)) is not None:
             return shared
-        if all(stop.variables <= self.outside.keys() for stop in stops):
+        if all(map(self._is_argument, stops)):
             if loop.binding == LANES:
                 return self._parameter("lanes", stops, places, "lanes")
+            _require(not loop.unroll or len({stop.constant is None for stop in stops}) == 1)
             return self._parameter(f"{loop.name}_count", stops, places, "extent")
         # The last of several vectors is partial in some versions: `min(width, columns - width * k)`.
         for stop in stops:
             match stop.terms:
                 case ((Min((Affine((), width), left)), 1),) if not stop.offset:
-                    passed = Affine(tuple(x for x in left.terms if not affine(x[0]).variables <= self.outside.keys()))
+                    passed = Affine(tuple(x for x in left.terms if not self._is_argument(affine(x[0]))))
                     totals = [_total(x, passed, place.ranges) for x, place in zip(stops, places, strict=True)]
                     for total, own, place in zip(totals, stops, places, strict=True):
                         _require(_same(minimum(width, total + passed), own, place.ranges))
@@ -227,7 +287,7 @@ class _Unifier:
         return self._index(stops, places)
 
     def _parameter(self, wanted: str, values: Sequence[Affine], places: Sequence[_Place], kind: Kind) -> Affine:
-        _require(all(value.variables <= self.outside.keys() for value in values))
+        _require(all(map(self._is_argument, values)))
         for known in self.parameters:
             if (known.values, known.kind) == (tuple(values), kind):
                 return var(known.name)
@@ -241,14 +301,6 @@ class _Unifier:
 
 def _numbers(values: Sequence[Affine]) -> list[int]:
     return [n for value in values for n in (value.offset, *(c for _, c in value.terms)) if n]
-
-
-def _shared(values: Sequence[Affine], places: Sequence[_Place]) -> Affine | None:
-    """The first of the values that is right for every version."""
-    for candidate in dict.fromkeys(values):
-        if all(_same(candidate, value, place.ranges) for value, place in zip(values, places, strict=True)):
-            return candidate
-    return None
 
 
 def _total(stop: Affine, passed: Affine, ranges: Ranges) -> Affine:

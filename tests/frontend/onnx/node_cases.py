@@ -33,7 +33,9 @@ class Case:
     def graph(self):
         """Imported as the backend does it, with only the inputs that decide shapes frozen."""
         shapes = {name: array.shape for name, array in self.inputs.items()}
-        return _specialized(self.inputs, lambda consts: import_model(self.model, shapes=shapes, consts=consts))[0]
+        return _specialized(
+            self.model.graph, self.inputs, lambda consts: import_model(self.model, shapes=shapes, consts=consts)
+        )[0]
 
     def check(self, results, atol=0):
         for actual, expected in zip(results, self.outputs, strict=True):
