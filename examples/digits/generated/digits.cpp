@@ -10,6 +10,7 @@
 
 #include "tilewright/activations.h"
 #include "tilewright/arithmetic.h"
+#include "tilewright/denormals.h"
 
 namespace digits {
 
@@ -273,11 +274,13 @@ int run(const float* image, float* probabilities, const tw_context& context) {
       reinterpret_cast<uintptr_t>(context.workspace) % DIGITS_WORKSPACE_ALIGN) return TW_BAD_ARGUMENT;
   const tw::Extent extents[] = {{image, 256}, {probabilities, 40}};
   if (tw::outputs_overlap(extents, 1)) return TW_BAD_ARGUMENT;
-  extern bool has_weights_for_d7bbf8f0201da822();  // in digits_weights.cpp
-  if (!has_weights_for_d7bbf8f0201da822()) return TW_WRONG_WEIGHTS;
+  extern bool has_weights_for_59e22336dec8cf04();  // in digits_weights.cpp
+  if (!has_weights_for_59e22336dec8cf04()) return TW_WRONG_WEIGHTS;
   void* const workspace = context.workspace;
+  tw::Denormals denormals;  // restores the caller's mode on return
   const auto conv1_out = tw::tensor<float>(workspace, 40960);
   const auto padded = tw::tensor<float>(workspace, 0);
+  denormals.flush();
   conv1(tw::tensor(image), weights.conv1.kernel, weights.conv1.bias, conv1_out, padded);
   const auto conv2_out = tw::tensor<float>(workspace, 32768);
   const auto products = tw::tensor<float>(workspace, 0);
@@ -292,6 +295,7 @@ int run(const float* image, float* probabilities, const tw_context& context) {
   const auto peak = tw::tensor<float>(workspace, 80);
   const auto powers = tw::tensor<float>(workspace, 40);
   const auto scale = tw::tensor<float>(workspace, 84);
+  denormals.keep();
   softmax(fc_out, tw::tensor(probabilities), peak, powers, scale);
   return TW_OK;
 }

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from tilewright.codegen.spelling import cpp_type, index_text, literal
-from tilewright.codegen.vectors import NO_VECTORS, Lanes, stride
+from tilewright.codegen.vectors import Lanes, stride
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, Atom, linear
 from tilewright.core.dtypes import DType
@@ -148,15 +148,15 @@ def _has_vector_form(expr: Expr, context: Context) -> bool:
     match expr:
         case Load():
             contiguous = stride(expr, context.buffers[expr.buffer], context.lanes.name) == 1
-            return expr.buffer in context.vector_arrays or (contiguous and expr.dtype not in NO_VECTORS)
+            return expr.buffer in context.vector_arrays or (contiguous and expr.dtype is not DType.BOOL)
         case Apply(function, args):
             return args[0].dtype.numpy.kind in FUNCTIONS[function].vector
         case Cast(value, dtype):
-            return DType.F16 not in (value.dtype, dtype)
+            return (value.dtype, dtype) != (DType.F64, DType.F16)
         case Select(condition):
             # A guard on the lane's own subscript protects loads that the other lanes must not make.
             guards = any(isinstance(part, Holds) and context.varies(part) for part in scalar.walk(condition))
-            return not guards and expr.dtype not in NO_VECTORS
+            return not guards and expr.dtype is not DType.BOOL
     return False
 
 
@@ -251,10 +251,12 @@ def _cast(expr: Cast, context: Context) -> Code:
     source, target, value = expr.value.dtype, expr.dtype, expression(expr.value, context)
     if source is DType.F16:
         context.headers.add("half.h")
-        source, value = DType.F32, Code(f"tw::from_half({value.text})")
+        source, value = DType.F32, Code(f"tw::from_half({value.text})", value.is_vector)
     if target is DType.F16:
         context.headers.add("half.h")
-        return Code(f"tw::to_half({value.text})")
+        # A float holds every integer that float16 does not turn into infinity.
+        value = value if source.is_float else _cast(Cast(expr.value, DType.F32), context)
+        return Code(f"tw::to_half({value.text})", value.is_vector)
     if source is target:
         return value
     if target is DType.BOOL:

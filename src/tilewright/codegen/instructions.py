@@ -90,6 +90,8 @@ def _transpose(tile: Tile, context: Context) -> str | None:
     assert isinstance(first, Assign) and isinstance(first.value, Load)
     counts = [context.index(loop.stop - loop.start) for loop in (tile.loops[rows], tile.loops[1 - rows])]
     arguments = [element(first.target, context), target[1 - rows], element(first.value, context), source[rows], *counts]
+    if copy.value.dtype.size > 1:
+        return f"tw::transpose({', '.join(map(str, arguments))});"
     low, high = inside.ranges[tile.loops[0].name]
     name = "deinterleave" if rows else "interleave"
     return f"tw::{name}<{max(2, 1 << (high - low).bit_length())}>({', '.join(map(str, arguments))});"

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from importlib import resources
 
 from tilewright.codegen.cmake import cmake_lists
+from tilewright.codegen.denormals import without_denormal_weights
 from tilewright.codegen.interface import UNNAMED_CHECK, Interface, print_header
 from tilewright.codegen.source import FIRST_CHECK_STATUS, Source, print_source
 from tilewright.codegen.spelling import comment, cpp_type
@@ -124,7 +125,7 @@ def generate_project(program: Program, interface: Interface, target: Target, pro
     files = library_headers([*source.headers, "context.h"], target.toolchain.architecture if target.toolchain else "")
     units = [f"{name}.cpp"]
     if program.constants:
-        files[f"{name}_weights.bin"] = weights_file(program)
+        files[f"{name}_weights.bin"] = weights_file(without_denormal_weights(program))
         texts[f"{name}_weights.cpp"] = weights_unit(name, interface.namespace, files[f"{name}_weights.bin"], check)
         units.append(f"{name}_weights.cpp")
     texts["CMakeLists.txt"] = cmake_lists(name, units, flags, target, threaded)

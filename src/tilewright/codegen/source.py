@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.codegen.alignment import aligned_parameters
 from tilewright.codegen.copies import board_routines
+from tilewright.codegen.denormals import denormal_modes
 from tilewright.codegen.expressions import Context
 from tilewright.codegen.interface import WORKSPACE_ALIGN, Interface, entry_points, run_signature
 from tilewright.codegen.sizes import size_text
@@ -125,7 +126,7 @@ class _SourcePrinter:
         self.entry_buffers = declarations(program.entry)
         self.undeclared = {buffer.name for buffer in local_buffers(program.entry.body)}
         self.aligned = aligned_parameters(program)
-        self.calls = 0
+        self.calls, self.denormals = 0, _denormal_switches(program, probes)
 
     def status(self, check: Require) -> int:
         message = f"{check.origin[0]}: {check.message}" if check.origin else check.message
@@ -184,8 +185,10 @@ class _SourcePrinter:
         self.calls += 1
         return [
             *self.declare(call.arguments),
+            *([f"denormals.{switch}();"] if (switch := self.denormals[self.calls - 1]) else []),
             f"if (const int status = {text}) return status;" if returns_status else f"{text};",
-            *[f"tw::probe({self.calls - 1});"] * self.probes,
+            *(["denormals.keep();"] if self.probes and switch == "flush" else []),
+            *([f"tw::probe({self.calls - 1});"] if self.probes else []),
         ]
 
     def steps(self, body: Node, context: Context) -> Iterator[str]:
@@ -213,12 +216,17 @@ class _SourcePrinter:
             return f"tw::tensor({ports[buffer].symbol})" if buffer in ports else self.global_name(buffer)
 
         # What a branch, a loop or a statement uses is declared ahead, where all of them can see it.
-        early = [*_enclosed_arguments(entry.body), *sorted(read_buffers(entry.body) | written_buffers(entry.body))]
+        early = [argument for call, is_enclosed in _calls(entry.body) if is_enclosed for argument in call.arguments]
+        early += sorted(read_buffers(entry.body) | written_buffers(entry.body))
         lines = [INDENT + line for line in self.declare(early)]
         measured = dict.fromkeys(node.size for node in walk(entry.body) if isinstance(node, SetSize))
         lines += [f"{INDENT}[[maybe_unused]] int {name(x)} = 0;  // depends on data" for x in measured]
         context = Context(name, self.headers, self.entry_buffers, {}, handles=True)
-        lines += [f"{INDENT}tw::probe(-1);"] * self.probes
+        if any(self.denormals):
+            self.headers.add("denormals.h")
+            lines.append(f"{INDENT}tw::Denormals denormals;  // restores the caller's mode on return")
+        if self.probes:
+            lines.append(f"{INDENT}tw::probe(-1);")
         lines += self.steps(entry.body, context)
         in_main = any(not buffer.level for buffer in local_buffers(entry.body))
         all_empty = in_main and self.interface.workspace_bytes == self.interface.scratchpad_bytes
@@ -257,12 +265,24 @@ class _SourcePrinter:
         return [*lines, f"static constexpr const Weights& weights = {symbol};", ""]
 
 
-def _enclosed_arguments(node: Node, enclosed: bool = False) -> Iterator[str]:
-    """The arguments of the calls that are inside a loop or a branch."""
-    if isinstance(node, Call) and enclosed:
-        yield from node.arguments
+def _calls(node: Node, enclosed: bool = False) -> Iterator[tuple[Call, bool]]:
+    """The calls in order, each with whether it is inside a loop or a branch."""
+    if isinstance(node, Call):
+        yield node, enclosed
     for child in children(node):
-        yield from _enclosed_arguments(child, enclosed or not isinstance(node, Scope) or node.guard is not None)
+        yield from _calls(child, enclosed or not isinstance(node, Scope) or node.guard is not None)
+
+
+def _denormal_switches(program: Program, probes: bool) -> list[str]:
+    """For each call in order, the mode for subnormals to switch to, or nothing where the thread is already in it."""
+    modes, switches = denormal_modes(program), []
+    if "flush" not in modes:
+        return [""] * len(modes)
+    current = "keep"
+    for mode, (_, is_enclosed) in zip(modes, _calls(program.entry.body), strict=True):
+        switches.append(mode if mode != current or is_enclosed or probes else "")
+        current = "unknown" if is_enclosed else mode or current
+    return switches
 
 
 def print_source(program: Program, interface: Interface, probes: bool = False) -> Source:

@@ -27,8 +27,8 @@ typedef typeid typename typeof union unsigned using virtual void volatile wchar_
 """
 _MACROS = "assert errno i386 linux offsetof sched_priority stderr stdin stdout unix"
 _OURS = """
-In InOut Out Scratch Vec Weights Workspace context extents keep_awake run scratchpad status tw tw_context weights
-workspace
+In InOut Out Scratch Vec Weights Workspace context denormals extents keep_awake run scratchpad status tw tw_context
+weights workspace
 """
 RESERVED = frozenset(f"{_KEYWORDS} {_MACROS} {_OURS}".split())
 

@@ -11,7 +11,6 @@ from tilewright.codegen.expressions import Code, Context, expression
 from tilewright.codegen.spelling import literal
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, Atom, FloorDiv, Min, Mod, affine, atom_variables
-from tilewright.core.dtypes import DType
 from tilewright.core.functions import FUNCTIONS
 from tilewright.core.scalar import Apply, Cast, Const, Expr, Holds, Select
 from tilewright.core.sizes import is_fixed
@@ -92,8 +91,7 @@ def name_values(expr: Expr, context: Context, fresh: Fresh) -> tuple[list[str], 
 
     def can_name(part: Expr) -> bool:
         movable = part in safe or all(load in safe for load in scalar.loads(part))
-        has_form = part.dtype is not DType.F16 or not context.varies(part)
-        return isinstance(part, Apply | Cast | Select) and part not in named and movable and has_form
+        return isinstance(part, Apply | Cast | Select) and part not in named and movable
 
     def define(part: Expr, wanted: str = "x") -> None:
         code, variable = expression(part, context), fresh(wanted)

@@ -15,7 +15,6 @@ from tilewright.tree.regions import loop_interval
 from tilewright.tree.traversal import children, reads, writes
 
 MAX_LANES = 256
-NO_VECTORS = (DType.BOOL, DType.F16)
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,9 +59,10 @@ def _has_vector_form(node: Node, name: str, buffers: Mapping[str, Buffer]) -> bo
         case Scope(parts, declared, guard):
             uniform = not declared and (guard is None or name not in scalar.variables(guard))
             return uniform and all(_has_vector_form(part, name, buffers) for part in parts)
-        case Assign(target, _, combiner) if target.dtype not in NO_VECTORS:
+        case Assign(target, _, combiner) if target.dtype is not DType.BOOL:
             step = stride(target, buffers[target.buffer], name)
-            return step is not None and (step != 0 or bool(combiner))
+            reduces_lanes = bool(combiner) and target.dtype is target.dtype.arithmetic
+            return step is not None and (step != 0 or reduces_lanes)
     return False
 
 
@@ -76,7 +76,7 @@ def vector_arrays(scope: Scope, buffers: Mapping[str, Buffer], ranges: Ranges) -
         if element.buffer in uses:
             others = Load(element.buffer, element.indices[:-1], element.dtype)
             fits = lanes and element.indices[-1:] == (var(lanes.name),) and lanes.name not in scalar.variables(others)
-            uses[element.buffer].append(lanes if fits and element.dtype not in NO_VECTORS else None)
+            uses[element.buffer].append(lanes if fits and element.dtype is not DType.BOOL else None)
     found = {}
     for name, used in uses.items():
         widths = {lanes.width if lanes else 0 for lanes in used}

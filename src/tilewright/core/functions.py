@@ -76,6 +76,10 @@ def _activation(name: str, evaluate: Callable[[Any], Any], cost: int) -> ScalarF
     return ScalarFunction(name, 1, "f", _in_double(evaluate), vector="f", cost=cost, header="activations.h")
 
 
+def _elementary(name: str, evaluate: Callable[[Any], Any], cost: int) -> ScalarFunction:
+    return ScalarFunction(name, 1, "f", _in_double(evaluate), vector="f", cost=cost, header="elementary.h")
+
+
 def _libm(name: str, evaluate: Callable[..., Any], arity: int = 1) -> ScalarFunction:
     return ScalarFunction(name, arity, "f", evaluate, cost=40, header="libm.h")
 
@@ -106,7 +110,7 @@ _ROWS = (
     ScalarFunction("floor_div", 2, "iu", np.floor_divide, cost=20),
     ScalarFunction("mod", 2, "iuf", np.mod, cost=20, header="libm.h"),  # has the divisor's sign
     ScalarFunction("fmod", 2, "iuf", np.fmod, cost=20, header="libm.h"),  # has the dividend's sign
-    ScalarFunction("pow", 2, "iuf", _power, cost=60, header="libm.h"),
+    ScalarFunction("pow", 2, "iuf", _power, vector="f", cost=100, header="elementary.h"),
     ScalarFunction("neg", 1, "iuf", np.negative, "-", vector="iuf"),
     ScalarFunction("abs", 1, "iuf", np.abs, vector="iuf"),
     ScalarFunction("min", 2, "biuf", np.minimum, vector="iuf"),  # NaN wins
@@ -145,22 +149,22 @@ _ROWS = (
     _activation("gelu", lambda x: 0.5 * x * _erfc(-x / math.sqrt(2)), 25),
     _activation("gelu_tanh", _gelu_tanh, 26),
     _activation("hard_swish", lambda x: x * np.clip(x / 6 + 0.5, 0, 1), 4),
-    _libm("log", np.log),
+    _elementary("log", np.log, 24),
+    _elementary("log1p", np.log1p, 36),
+    _elementary("expm1", np.expm1, 22),
+    _elementary("sin", np.sin, 38),
+    _elementary("cos", np.cos, 38),
+    _elementary("tan", np.tan, 80),
+    _elementary("asin", np.arcsin, 42),
+    _elementary("acos", np.arccos, 48),
+    _elementary("atan", np.arctan, 26),
+    _elementary("sinh", np.sinh, 38),
+    _elementary("cosh", np.cosh, 30),
+    _elementary("asinh", np.arcsinh, 60),
+    _elementary("acosh", np.arccosh, 54),
+    _elementary("atanh", np.arctanh, 48),
     _libm("log2", np.log2),
     _libm("log10", np.log10),
-    _libm("log1p", np.log1p),
-    _libm("expm1", np.expm1),
-    _libm("sin", np.sin),
-    _libm("cos", np.cos),
-    _libm("tan", np.tan),
-    _libm("asin", np.arcsin),
-    _libm("acos", np.arccos),
-    _libm("atan", np.arctan),
-    _libm("sinh", np.sinh),
-    _libm("cosh", np.cosh),
-    _libm("asinh", np.arcsinh),
-    _libm("acosh", np.arccosh),
-    _libm("atanh", np.arctanh),
     _libm("atan2", np.arctan2, 2),
     _libm("hypot", np.hypot, 2),
     _libm("copysign", np.copysign, 2),

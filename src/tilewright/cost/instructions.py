@@ -24,7 +24,7 @@ from tilewright.tree.nodes import COPY, REGISTERS, Assign, Extern, Prefetch, Req
 SATURATING_CAST = 8
 """The instructions that turn a float into an integer, with its tests."""
 HALF_CAST = 10
-"""The cycles to convert to or from float16."""
+"""The instructions to convert to or from float16, on a core that has none for it."""
 SUBSCRIPT_DIVISION = 14
 """The instructions for an address whose subscript is divided by other than a power of two, as in a line buffer."""
 ROUTINE_STEP = 12
@@ -34,7 +34,7 @@ MISPREDICTED = 0.25
 WORD = 8
 """The bytes in the widest scalar register."""
 LINE = 64
-WITHOUT_VECTORS = (DType.BOOL, DType.F16)
+WITHOUT_VECTORS = (DType.BOOL,)
 
 
 @dataclass(slots=True)
@@ -131,6 +131,14 @@ class Translation:
         """The long rows are moved, and shuffled once for each bit of their number. Short rows may lie apart."""
         assert isinstance(copy.value, Load)
         short, long = self.executed.loops[-2:]
+        if copy.value.dtype.size > 1:  # Words are turned in squares, with a pass for each bit of the side.
+            side = 8 if min(short.most, self.unit.lanes(copy.value.dtype)) >= 8 else 4
+            vectors = self.count * math.ceil(short.mean / side) * math.ceil(long.mean / side) * side
+            self.mix.loads += vectors
+            self.mix.stores += vectors
+            self.mix.vector_accesses += 2 * vectors
+            self.mix.vector += vectors * math.log2(side)
+            return
         bits = (short.most - 1).bit_length()
         steps = [self.element(x).stride(long.loop.name) for x in (copy.target, copy.value)]
         moves = short.mean if short.most == 1 << bits and short.most in steps else long.mean
@@ -235,7 +243,7 @@ class Translation:
             size = 3  # It must pass a NaN on.
         if function in ("add", "sub") and dtype.is_float and self.fuses and any(map(_is_product, args)):
             return
-        in_library = row.header == "libm.h" or (row.header == "activations.h" and dtype is DType.F64)
+        in_library = row.header == "libm.h" or (row.header in ("activations.h", "elementary.h") and dtype is DType.F64)
         if vector and (self.by_lane or in_library or dtype.numpy.kind not in row.vector or self.unit.lanes(dtype) == 1):
             count, vector = count * self.lanes, False
             self.mix.vector += count if self.issue.window else 0
@@ -289,8 +297,7 @@ class Translation:
     def _add_cast(self, source: DType, target: DType, count: float, vector: bool) -> None:
         wider = max(source, target, key=lambda dtype: dtype.size)
         if DType.F16 in (source, target):
-            # Its branches keep unrolled copies from sharing it.
-            self.mix.serial += self.count * HALF_CAST * (self.lanes if vector else 1)
+            self._add_simple(count * (2 if self.issue.window else HALF_CAST), vector, DType.F32)
         elif vector and self.issue.window:
             steps = SATURATING_CAST if source.is_float and target.is_integer else 1
             self._add_simple(count * (steps + max(0, math.log2(source.size / target.size))), True, wider)

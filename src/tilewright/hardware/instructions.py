@@ -27,7 +27,7 @@ class Instruction:
     """Another instruction, whose targets have this one too."""
     group: int = 1
     input: DType = _I8
-    """The type of a dot product's broadcast operand."""
+    """The type of a dot product's broadcast operand, or one of the size that a transpose moves."""
     weights: tuple[DType, ...] = (_I8,)
     """The types that its other operand may have."""
     slots: int = 1
@@ -70,6 +70,8 @@ _TABLE = (
     # The product of pairs serves too, with one of each pair zero.
     Instruction("widening_i16", "widening", "dot.h", implied_by="dot_i16_i16"),
     Instruction("transpose_i8", "transpose", "transpose.h"),
+    # Any vector unit for floats has the shuffles that turn a square of 4-byte elements.
+    Instruction("transpose_32", "transpose", "transpose_words.h", implied_by="fma", input=DType.F32),
 )  # fmt: skip
 INSTRUCTIONS = {instruction.name: instruction for instruction in _TABLE}
 """Of the dot products that a target offers, the first that fits is used."""

@@ -153,7 +153,7 @@ def _computes(instruction: Instruction, loops: Sequence[Loop], statement: Node) 
             return not others and last.binding == LANES and a.dtype in NARROW and b.dtype in NARROW
         case "transpose", Assign(target, Load() as source, ""):
             is_plain = len(others) == 1 and is_serial and not others[0].binding and statement.injective
-            return is_plain and source.dtype.size == 1 and source.buffer != target.buffer
+            return is_plain and source.dtype.size == instruction.input.size and source.buffer != target.buffer
     return False
 
 

@@ -58,7 +58,7 @@ def padding(part: Window, local: Buffer, ranges: Ranges, vector_bytes: int) -> l
 
 def _by_vectors(loops: list[Loop], store: Assign, lanes: int) -> Node:
     *outer, inner = loops
-    if lanes == 1 or store.target.dtype in (DType.BOOL, DType.F16):
+    if lanes == 1 or store.target.dtype is DType.BOOL:
         return Tile(tuple(loops), store)
     count, lane = inner.stop - inner.start, f"{inner.name}_lane"
     element: Affine = inner.start + var(inner.name) * lanes + var(lane)

@@ -48,7 +48,9 @@ class Rank(LibraryOperation):
         (lists, items, _), count = map(typical, inputs[0].shape), max(typical(self.count), 1)
         # An item that enters the heap sinks through it, and each comparison is a branch on data.
         entering = count * (1 + math.log(max(items / count, 1)))
-        instructions = lists * (16 * items + 120 * entering * math.log2(count + 1))
+        selects = inputs[0].shape[2] == 1 and inputs[0].dtype.size <= 4  # It then tests a vector of items at once.
+        test, step = (1, 50) if selects else (16, 120)
+        instructions = lists * (test * items + step * entering * math.log2(count + 1))
         return RoutineCall(symbol, "sort.h", (*inputs[0].shape, self.count), instructions=instructions)
 
 

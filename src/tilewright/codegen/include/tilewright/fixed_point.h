@@ -10,16 +10,6 @@ namespace tw {
 // floor(a * b / 2^32)
 inline int32_t mul_high(int32_t a, int32_t b) { return static_cast<int32_t>(int64_t{a} * b >> 32); }
 
-// The lanes at `Indices` among those of `a` and then `b`. GCC 11 has only its own builtin for this.
-template <int... Indices, class T>
-__attribute__((always_inline)) inline T shuffled(T a, T b) {
-#if defined(__clang__)
-  return __builtin_shufflevector(a, b, Indices...);
-#else
-  return __builtin_shuffle(a, b, T{Indices...});
-#endif
-}
-
 template <class T, IfVector<T> = 0>
 __attribute__((always_inline)) inline T mul_high(T a, T b) {
   // x86 multiplies only the even lanes to 64 bits, and compilers do not find that form by themselves.

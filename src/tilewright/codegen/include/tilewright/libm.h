@@ -12,27 +12,12 @@ namespace {
 #define TW_BINARY(name)                                                       \
   TW_INLINE float name(float a, float b) { return __builtin_##name##f(a, b); } \
   TW_INLINE double name(double a, double b) { return __builtin_##name(a, b); }
-TW_UNARY(log)
 TW_UNARY(log2)
 TW_UNARY(log10)
-TW_UNARY(log1p)
-TW_UNARY(expm1)
-TW_UNARY(sin)
-TW_UNARY(cos)
-TW_UNARY(tan)
-TW_UNARY(asin)
-TW_UNARY(acos)
-TW_UNARY(atan)
-TW_UNARY(sinh)
-TW_UNARY(cosh)
-TW_UNARY(asinh)
-TW_UNARY(acosh)
-TW_UNARY(atanh)
 TW_BINARY(atan2)
 TW_BINARY(hypot)
 TW_BINARY(copysign)
 TW_BINARY(fmod)
-TW_BINARY(pow)
 #undef TW_UNARY
 #undef TW_BINARY
 
@@ -40,7 +25,7 @@ TW_BINARY(pow)
 template <class T>
 TW_INLINE T python_pow(T base, T exponent) {
   const volatile T unknown = exponent;
-  return pow(base, T(unknown));
+  return sizeof(T) == 4 ? T(__builtin_powf(base, unknown)) : T(__builtin_pow(base, unknown));
 }
 
 // The remainder with the dividend's sign. By zero it is zero.
@@ -60,19 +45,6 @@ TW_INLINE T mod(T a, T b) {
     if (rest != 0 && (rest < 0) != (b < 0)) return T(rest + b);
   }
   return rest;
-}
-
-// Wraps. A negative power truncates to zero, unless the base is 1 or -1.
-template <class T>
-inline T pow(T base, T exponent) {
-  if constexpr (is_signed<T>) {
-    if (exponent < 0) return base == 1 || base == -1 ? (exponent & 1 ? base : T(1)) : T(0);
-  }
-  uint64_t result = 1, square = static_cast<uint64_t>(base);
-  for (; exponent; exponent >>= 1, square *= square) {
-    if (exponent & 1) result *= square;
-  }
-  return static_cast<T>(result);
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 
 #include "array.h"
 #include "context.h"
+#include "denormals.h"
 
 #ifndef TW_NO_THREAD_POOL
 #include <pthread.h>
@@ -212,15 +213,36 @@ struct KeepAwake {
 inline void stop_threads() {}
 #endif
 
+// A task's share of a loop. It runs in the mode for subnormals of the thread that started the loop.
+template <class Body>
+struct Share {
+  Body body;
+  FloatControl control;
+
+  __attribute__((noinline)) void compute(int worker) const { body(worker); }
+
+  static void run(void* closure, int worker) {
+    const Share& share = *static_cast<const Share*>(closure);
+    Denormals denormals;
+    denormals.follow(share.control);
+    share.compute(worker);
+  }
+};
+
 // Calls body(worker) once for each worker in [0, Threads).
 template <int Threads, class Body>
 TW_INLINE void parallel_for(const tw_context& context, Body body) {
-  const Task task = [](void* closure, int worker) { (*static_cast<const Body*>(closure))(worker); };
-  if (context.parallel_for) return context.parallel_for(context.user, Threads, task, &body);
+  Share<Body> share{body, float_control()};
+  if (context.parallel_for) {
+    // The caller's routine does not flush subnormals, and neither do the threads that it may start.
+    Denormals denormals;
+    denormals.follow(0);
+    return context.parallel_for(context.user, Threads, share.run, &share);
+  }
 #ifndef TW_NO_THREAD_POOL
-  if (Pool<Threads>::run(task, &body)) return;
+  if (Pool<Threads>::run(share.run, &share)) return;
 #endif
-  for (int worker = 0; worker < Threads; ++worker) task(&body, worker);
+  for (int worker = 0; worker < Threads; ++worker) share.compute(worker);
 }
 
 }  // namespace

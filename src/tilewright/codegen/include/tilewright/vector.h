@@ -314,6 +314,16 @@ TW_INLINE V blend(V updated, V kept, int count) {
   return count >= lanes<V> ? updated : select(first_lanes<V>(count), updated, kept);
 }
 
+// The lanes at `Indices` among those of `a` and then `b`. GCC 11 has only its own builtin for this.
+template <int... Indices, class V>
+TW_INLINE V shuffled(V a, V b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Indices...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){Indices...});
+#endif
+}
+
 // Combines all lanes into one scalar, by halves.
 template <class V, class Combine>
 TW_INLINE Lane<V> reduce(V value, Combine combine) {
@@ -325,6 +335,16 @@ TW_INLINE Lane<V> reduce(V value, Combine combine) {
     };
     const Halves halves = bits<Halves>(value);
     return reduce(combine(halves.low, halves.high), combine);
+  }
+}
+
+// Whether a bool, or any lane of a mask, is true.
+template <class Mask>
+TW_INLINE bool any(Mask mask) {
+  if constexpr (lanes<Mask> == 1) {
+    return mask;
+  } else {
+    return reduce(mask, [](auto a, auto b) -> decltype(a) { return a | b; });
   }
 }
 

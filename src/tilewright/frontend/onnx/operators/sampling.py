@@ -21,6 +21,8 @@ from tilewright.graph.nodes import Value, expect
 from tilewright.graph.ops.indexing import Gather
 
 _OFFSETS = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
+FEW_TAPS = 8
+"""Up to this many are added in one expression, which finishes each plane while it is in the cache."""
 
 
 def _reflected(x: Expr, low: float, high: float) -> Expr:
@@ -51,22 +53,41 @@ def _axis_taps(
     return b.map(cell, taps), b.map(weight, taps, at)
 
 
+def _term(value: Expr, weight: Expr) -> Expr:
+    """A cell that stands in for one outside the image may be infinite."""
+    return select(apply("eq", weight, 0), 0, value * weight)
+
+
 def sample(b: Builder, x: Value, coordinates: Sequence[Value], mode: str, padding: str, margin: float = 0) -> Value:
-    """`x` is `[n, c, *spatial]`, each coordinate `[n, points]` in cells, and the result `[n, c, points]`."""
-    rank, (batch, points), count = len(coordinates), coordinates[0].shape, len(_OFFSETS[mode])
+    """`x` is `[n, c, *spatial]`, each coordinate `[n, *points]` in cells, and the result `[n, c, *points]`.
+
+    The cells and weights of each point are found once, and all channels then read them.
+    """
+    rank, (batch, *points), count = len(coordinates), coordinates[0].shape, len(_OFFSETS[mode])
     expect(0 not in x.shape[2:], "an empty image cannot be sampled")
     cells, weights = [], []
     for axis, at in enumerate(coordinates):
-        offsets = b.constant(np.reshape(_OFFSETS[mode], (count, *[1] * (rank - axis))), at.dtype, "taps")
-        spread = b.reshape(at, (batch, 1, *[1] * rank, points))
-        cell, weight = _axis_taps(b, spread, offsets, x.shape[2 + axis], mode, padding, margin)
+        offsets = np.reshape(_OFFSETS[mode], (count, *[1] * (rank - axis)))
+        spread = b.reshape(at, (batch, 1, *[1] * rank, math.prod(points)))
+        cell, weight = _axis_taps(
+            b, spread, b.constant(offsets, at.dtype, "taps"), x.shape[2 + axis], mode, padding, margin
+        )
         cells.append(cell)
         weights.append(weight)
-    values = b.add(Gather((0, 1, *[None] * rank), (batch, x.shape[1], *[count] * rank, points)), x, *cells)
+    strides, taps = [math.prod(x.shape[3 + axis :]) for axis in range(rank)], count**rank
+    flat = b.map(lambda *cells: functools.reduce(Expr.__add__, map(Expr.__mul__, cells, strides)), *cells)
     product = b.map(lambda *weights: cast(functools.reduce(Expr.__mul__, weights), x.dtype), *weights)
-    # A cell that stands in for one outside the image may be infinite.
-    terms = b.map(lambda value, weight: select(apply("eq", weight, 0), 0, value * weight), values, product)
-    return b.reduce("add", terms, range(2, 2 + rank), keep=False)
+    flat, product = (b.reshape(value, (batch, taps, *points)) for value in (flat, product))
+    planes, read = b.reshape(x, (*x.shape[:2], math.prod(x.shape[2:]))), (0, 1, None)
+    if taps > FEW_TAPS:
+        flat, product = (b.reshape(value, (batch, 1, taps, *points)) for value in (flat, product))
+        values = b.add(Gather(read, (*x.shape[:2], taps, *points)), planes, flat)
+        return b.reduce("add", b.map(_term, values, product), [2], keep=False)
+    terms = []
+    for tap in range(taps):
+        values = b.add(Gather(read, (*x.shape[:2], *points)), planes, b.slice(flat, 1, tap, tap + 1))
+        terms.append(b.map(_term, values, b.slice(product, 1, tap, tap + 1)))
+    return b.map(lambda *terms: functools.reduce(Expr.__add__, terms), *terms)
 
 
 @operator("GridSample")
@@ -80,7 +101,7 @@ def grid_sample(b: Builder, node: OnnxNode, x: Value, grid: Value) -> Value:
 
     def coordinate(axis: int) -> Value:
         extent = x.shape[2 + axis]
-        column = b.reshape(b.slice(points, 2, rank - 1 - axis, rank - axis), points.shape[:2])
+        column = b.reshape(b.slice(points, 2, rank - 1 - axis, rank - axis), grid.shape[:-1])
 
         def in_cells(u: Expr) -> Expr:
             at = (u + 1) / 2 * (extent - 1) if aligned else ((u + 1) * extent - 1) / 2
@@ -93,7 +114,7 @@ def grid_sample(b: Builder, node: OnnxNode, x: Value, grid: Value) -> Value:
 
     image = b.cast(x, x.dtype.arithmetic if x.dtype.is_float else DType.F64)
     sampled = sample(b, image, [coordinate(axis) for axis in range(rank)], mode, padding, 0 if aligned else 0.5)
-    return b.reshape(b.cast(sampled, x.dtype), (*x.shape[:2], *grid.shape[1:-1]))
+    return b.cast(sampled, x.dtype)
 
 
 @operator("AffineGrid")
