@@ -32,6 +32,8 @@ def issue_cycles(block: CodeBlock, machine: Machine) -> dict[str, float]:
         Translation(operation, block, machine, mix, lanes).add()
     iterations = block.iterations * (vector_share(block, lanes) if lanes > 1 else 1) if block.loops else 0
     overhead = mix.serial + (block.entries * issue.loop if block.loops else issue.call)
+    if block.loops and block.loops[-1].most == 1:  # A loop that runs once or not at all needs only a test.
+        overhead, iterations = mix.serial + block.entries * issue.branch, iterations if issue.window else 0
     if not issue.window:
         # The multipliers work beside the other vector units, but not perfectly.
         limits = {
@@ -39,8 +41,6 @@ def issue_cycles(block: CodeBlock, machine: Machine) -> dict[str, float]:
             "loads": max((mix.loads + mix.stores) / unit.loads, mix.vector_accesses / issue.vector_accesses),
             "issue": max(mix.scalar / issue.scalar, mix.total / issue.slots),
         }
-        if block.loops and block.loops[-1].most == 1:  # It needs only a test.
-            overhead, iterations = mix.serial + block.entries * issue.branch, 0
         overhead += mix.branches * issue.branch
         cycles = max(*limits.values(), iterations - overhead) + iterations * issue.iteration + overhead
         return {max(limits, key=limits.__getitem__): cycles}
@@ -54,7 +54,7 @@ def issue_cycles(block: CodeBlock, machine: Machine) -> dict[str, float]:
     if block.loops and ((trips := block.loops[-1]).mean > PREDICTED_TRIPS * lanes or trips.short > 0.5):
         overhead += block.entries * issue.mispredict * min(1, trips.mean / PREDICTED_TRIPS)
     if block.loops and block.loops[-1].loop.extent is None:
-        overhead += block.entries * issue.loop  # to compute its bounds, and test whether it runs at all
+        overhead += block.entries  # to compute its bounds
     cycles = norm((*limits.values(), iterations * issue.iteration + mix.branches * issue.branch), 8) + overhead
     return {max(limits, key=limits.__getitem__): cycles}
 

@@ -41,7 +41,7 @@ class _Family:
 
 
 _ZEN_2 = _Family(5, 3.3, 32, (28, 18, 5), (12, 40, 380), 8, 1.3)
-_ZEN_3 = _Family(6, 3.3, 32, (28, 18, 5), (13, 48, 400), 10, 1.35)
+_ZEN_3 = _Family(6, 3.3, 32, (28, 19, 5), (13, 48, 400), 10, 1.35)
 _ZEN_5 = _Family(8, 3.3, 64, (48, 24, 7), (14, 50, 450), 12, 1.4)
 _INTEL_RING = _Family(4, 3, 32, (24, 13, 4.5), (14, 45, 280), 8, 1.2)
 # In Intel's large servers, the last cache is a slow mesh, and only two units take 64-byte vectors.
