@@ -35,7 +35,7 @@ void multiply_adds(long steps) {
   tw::Vec<float, Lanes> sums[Chains] = {}, factor = {};
   keep(factor);
   for (long step = 0; step < steps; step += Chains) {
-    TW_UNROLL for (int i = 0; i < Chains; ++i) sums[i] = sums[i] * factor + factor, keep(sums[i]);
+    TW_UNROLL for (int i = 0; i < Chains; ++i) sums[i] += sums[i] * factor, keep(sums[i]);
   }
 }
 

@@ -6,9 +6,7 @@ Each figure is the best of many short runs, so other work on the machine disturb
 from __future__ import annotations
 
 import ctypes
-import itertools
 import math
-import statistics
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.codegen.project import library_headers
-from tilewright.core.diagnostics import TilewrightError
+from tilewright.core.diagnostics import TilewrightError, notice
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Memory, Target
 from tilewright.toolchain.cache import cached, digest
@@ -67,7 +65,7 @@ class Probes:
         for _ in range(6):
             self._run("clock_cycle", PAUSE_CYCLES)
             times.append(self._run("read_pass", 1, data, size))
-        return statistics.median(times[1:]) * self.frequency
+        return min(times) * self.frequency
 
     def _run(self, name: str, steps: int, data: Any = None, count: int = 0) -> float:
         probe = getattr(self._library, name)
@@ -117,7 +115,7 @@ def _with_memories(host: Target, probes: Probes) -> Target:
     # The last cache is usable up to the size whose time, after a pause, is halfway to that of main memory.
     halfway, whole = sum(0.5 / (level.read_bandwidth or 1) for level in levels[:2]), min(levels[1].size or 0, sizes[0])
     tried = [size for share in (8, 6, 4, 3, 2, 1.5, 1) if (size := int(whole / share)) > sizes[1]]
-    held = itertools.takewhile(lambda size: probes.reread_cycles(data, size) < halfway * size, tried)
+    held = [size for size in tried if probes.reread_cycles(data, size) < halfway * size]
     levels[1] = replace(levels[1], usable=_rounded(max([sizes[1], *held]) / (levels[1].size or whole)))
     return replace(host, memories=tuple(levels))
 
@@ -151,6 +149,9 @@ def _with_core(host: Target, probes: Probes) -> Target:
 def _with_threads(host: Target, probes: Probes) -> Target:
     sizes, (main, shared) = _working_sets(host), (level.read_bandwidth or 1 for level in host.memories[:2])
     fork = max(1, probes.cycles("parallel_wait", None, FORKED_CYCLES) - FORKED_CYCLES)
+    if fork > 0.8 * FORKED_CYCLES:  # The tasks ran one after the other.
+        notice("The other cores are busy, so the figures for threads are typical ones. Measure on an idle machine.")
+        return host
     together = sizes[0] / probes.cycles("parallel_read_pass", _aligned(sizes[0]), sizes[0]) / main
     if together > 0.8 * probes.threads:  # These threads do not saturate main memory, so more might.
         together = max(together, host.saturating_cores)
