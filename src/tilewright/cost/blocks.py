@@ -5,7 +5,8 @@ belong to the block around them.
 
 The count keeps a set of points: the values of those outer loops on which an inner bound or a guard depends. It is
 exact while there are few of them, and uses an even sample when there are many. So its time does not grow with the
-extents. A branch on data counts as taken, a run-time size as 1, and a loop without a bound as one iteration.
+extents. A branch on data counts as taken, and a loop without a bound as one iteration. A run-time size of a model has
+its typical value, and one of a loop nest is 1.
 """
 
 from __future__ import annotations

@@ -306,7 +306,9 @@ class Translation:
         elif vector:
             self.mix.vector += count * max(1, math.log2(target.size / source.size))
         elif source.is_float or target.is_float:
-            self.mix.scalar += count * (SATURATING_CAST if source.is_float and target.is_integer else 1)
+            # A narrow type is clamped while it is a float, which takes fewer tests.
+            saturating = SATURATING_CAST if target.size >= 4 else SATURATING_CAST / 2
+            self.mix.scalar += count * (saturating if source.is_float and target.is_integer else 1)
 
     def _tests(self, constraint: Affine) -> tuple[int, float]:
         """How many different tests the unrolled copies make at run time, and the share of the copies that make one."""

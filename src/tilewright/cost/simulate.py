@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tilewright.core.diagnostics import Problem
 from tilewright.cost.blocks import blocks_of
@@ -93,23 +93,10 @@ def simulate(
 ) -> Simulation:
     """A tree that does not fit is costed all the same, with its `problems`. `constants` is as for `cost`."""
     rules = rules or Rules()
-    if not machine.is_processor or rules.roofline:
-        return _simulate_levels(function, machine, rules)
-    if not any(isinstance(node, Tile) and node.level for node in walk(function.body)):
+    is_mapping = any(isinstance(node, Tile) and node.level for node in walk(function.body))
+    if machine.is_processor and not is_mapping and not rules.roofline:
         return _simulate_caches(function, machine, rules, constants)
-    # The tiles of a mapping say what each level holds. The time is that of the core's instructions.
-    counted, body = _simulate_levels(function, machine, rules), function.body
-    whole = processor_cost(function, machine, constants)[0]
-    phases = counted.phases
-    if isinstance(body, Scope) and len(body.children) == len(phases) > 1:
-        parts = [
-            processor_cost(replace(function, body=replace(body, children=(x,))), machine)[0] for x in body.children
-        ]
-        phases = tuple(replace(x, cycles=y.cycles, bottleneck=y.bottleneck) for x, y in zip(phases, parts, strict=True))
-    elif len(phases) == 1:
-        phases = (replace(phases[0], cycles=whole.cycles, bottleneck=whole.bottleneck),)
-    utilization = counted.utilization * counted.cycles / max(whole.cycles, 1)
-    return replace(counted, cycles=whole.cycles, utilization=utilization, bottleneck=whole.bottleneck, phases=phases)
+    return _simulate_levels(function, machine, rules)
 
 
 def _simulate_caches(function: Function, machine: Machine, rules: Rules, constants: Collection[str]) -> Simulation:
