@@ -36,7 +36,8 @@ def stride(element: Load, buffer: Buffer, name: str) -> int | None:
     if any(name in scalar.variables(index) for index in scalar.children(element)):
         return None
     pairs = zip(element.indices, buffer.stored.strides, strict=True)
-    return total(index * step for index, step in pairs if isinstance(index, Affine)).coefficient(name)
+    varying = (index * step for index, step in pairs if isinstance(index, Affine) and name in index.variables)
+    return total(varying).coefficient(name)
 
 
 def lanes_of(loop: Loop, body: Node, buffers: Mapping[str, Buffer], ranges: Ranges) -> Lanes | None:

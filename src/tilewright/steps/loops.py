@@ -22,6 +22,8 @@ from tilewright.tree.traversal import map_loads, substitute, walk
 
 
 def trip_count(loop: Loop) -> Affine:
+    if loop.step == 1 and not loop.start.terms:
+        return loop.stop + -loop.start.offset
     return ((loop.stop - loop.start) * (1 if loop.step > 0 else -1)).ceil_div(abs(loop.step))
 
 

@@ -127,6 +127,8 @@ def change_loops(function: Function, name: str, of: str, change: Callable[[Site]
         if site := _site_at(node, name, of, ranges, buffers):
             found = True
             return change(site)
+        if not any(isinstance(child, Tile | Scope) for child in children(node)):
+            return node
         inside = _inside(node, ranges, buffers)
         return map_children(node, lambda child: visit(child, *inside))
 

@@ -90,8 +90,9 @@ class Loop:
     @property
     def extent(self) -> int | None:
         """The number of iterations, if that is constant."""
-        span = (self.stop - self.start).constant
-        return None if span is None else len(range(0, span, self.step))
+        if self.stop.terms != self.start.terms:
+            return None
+        return len(range(self.start.offset, self.stop.offset, self.step))
 
 
 @dataclass(frozen=True, slots=True)

@@ -44,6 +44,8 @@ def loop_span(loop: Loop) -> Span:
 
 
 def loop_interval(loop: Loop, ranges: Ranges) -> Interval:
+    if loop.step == 1 and not loop.start.terms and not loop.stop.terms and loop.start.offset < loop.stop.offset:
+        return loop.start.offset, loop.stop.offset - 1
     values = loop_span(loop)
     return interval(values.first, ranges)[0], interval(values.last, ranges)[1]
 
