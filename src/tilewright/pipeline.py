@@ -73,6 +73,8 @@ class Options:
     quantize: QuantizeOptions | None = None
     calibration: Calibration | None = None
     max_ram: int | None = None
+    external_weights: bool | None = None
+    """Whether the weights are given at run time. None links them in wherever that works."""
     dump: Callable[[str, str], None] | None = None
     """Is given the name of each pass and the text of its result."""
     verify: bool = False

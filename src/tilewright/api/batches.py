@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 
 from tilewright.api.model import CompiledModel
 from tilewright.api.samples import Runs
@@ -80,7 +78,8 @@ def _refute_with_two(source: str, shapes: Mapping[str, Shape], consts: Mapping[s
     """
     if kind_of(source) is not Kind.ONNX:
         return
-    model, level = read_model(source)[0], log.level
+    file, level = read_model(source), log.level
+    model = file.model
     for info in model.graph.input:
         if info.name in shapes:
             info.type.tensor_type.ClearField("shape")
@@ -88,10 +87,9 @@ def _refute_with_two(source: str, shapes: Mapping[str, Shape], consts: Mapping[s
         info.type.tensor_type.ClearField("shape")
     log.setLevel(logging.ERROR)  # The notices about this model have been given.
     try:
-        onnx.load_external_data_for_model(model, os.path.dirname(source))
-        graph = import_model(model, shapes={name: (2, *shape[1:]) for name, shape in shapes.items()}, consts=consts)
+        graph = import_model(file, shapes={name: (2, *shape[1:]) for name, shape in shapes.items()}, consts=consts)
         batch_places(expand_composites(graph), shapes, 2)
-    except (TilewrightError, onnx.checker.ValidationError):
+    except TilewrightError:
         return
     except NotABatchError as error:
         if error.is_certain:

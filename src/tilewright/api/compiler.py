@@ -19,6 +19,7 @@ from tilewright.api.request import Request, checked_request
 from tilewright.api.sizes import sizing_of
 from tilewright.api.sources import Kind
 from tilewright.api.tuning import record_path, tuned_model
+from tilewright.api.weights import has_external_weights
 from tilewright.codegen.interface import Interface, Port
 from tilewright.codegen.spelling import RESERVED, cpp_name
 from tilewright.core.diagnostics import TilewrightError, suggest
@@ -63,6 +64,7 @@ def compile(
     min_snr_db: float | None = None,
     tune: float | None = None,
     tuning: str | os.PathLike[str] | None = None,
+    external_weights: bool | None = None,
     name: str | None = None,
     cxx: str | None = None,
     dump_ir: str | os.PathLike[str] | None = None,
@@ -109,6 +111,7 @@ def _compile_onnx(request: Request) -> CompiledModel:
 
 def _import_onnx(request: Request) -> tuple[Graph, dict[str, Array]]:
     """Also returns the examples that were frozen: those of inputs that have a default and decide a shape."""
+    request = replace(request, source=read_model(request.source))
     shapes, custom = _pinned_shapes(request), custom_importers(request.custom_ops)
     frozen: dict[str, Array] = {}
     while True:
@@ -243,4 +246,5 @@ def _interface(compilation: Compilation, options: Options, name: str, port_names
     banner = f"{name}, compiled by Tilewright {tilewright.__version__} for {options.target.name} and {threads}."
     inputs, outputs = tuple(ports[: len(program.inputs)]), tuple(ports[len(program.inputs) :])
     exact, copies = options.float_mode == "exact", options.target.toolchain.copies if options.target.toolchain else None
-    return Interface(name, banner, inputs, outputs, needed, exact, workspace.scratchpad_bytes, copies)
+    interface = Interface(name, banner, inputs, outputs, needed, exact, workspace.scratchpad_bytes, copies)
+    return replace(interface, external_weights=has_external_weights(program, interface, options.external_weights))

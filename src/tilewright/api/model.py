@@ -11,6 +11,7 @@ import statistics
 import threading
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,12 @@ from tilewright.api.arrays import conform_all
 from tilewright.api.defaults import Defaults
 from tilewright.api.nest_arguments import NestArguments
 from tilewright.api.sizes import check_sizes
+from tilewright.api.weights import LARGE_WEIGHTS, check_linkable
 from tilewright.codegen.interface import Interface
 from tilewright.codegen.project import Project, generate_project
+from tilewright.codegen.weights import weights_file_bytes
 from tilewright.core.choices import choice
+from tilewright.core.contents import Contents
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Array
 from tilewright.graph.evaluator import evaluate
@@ -36,6 +40,7 @@ from tilewright.toolchain.images import raw_image
 from tilewright.toolchain.native import NativeModel, build_library, needs_simulator
 from tilewright.toolchain.programs import build_assembly, build_program
 from tilewright.toolchain.simulator import SimulatedModel, check_simulator
+from tilewright.toolchain.weights import mapped_weights, packed_weights
 from tilewright.tree.interpreter import run_program
 from tilewright.tree.printer import format_function
 
@@ -59,6 +64,7 @@ class CompiledModel:
         self.defaults: Defaults | None = None
         self._declared = [(port.name, port.dtype.numpy, port.shape) for port in interface.inputs]
         self._loaded: dict[bool, NativeModel] = {}
+        self._weights: Array | None = None
         self._toolchain = options.target.toolchain or Toolchain()
         self.lock = threading.RLock()
 
@@ -135,6 +141,16 @@ class CompiledModel:
         emit = choice("what to emit", emit, EMITS)
         write_project(Path(folder), {**self._files(), **self.built_files(emit)}, [f"{self.interface.name}.elf"])
 
+    def load_weights(self, path: str | os.PathLike[str]) -> None:
+        """Makes later runs read the weights from the file that `save` wrote. It is mapped, so processes share it."""
+        if not isinstance(path, str | os.PathLike):
+            raise TilewrightError(f"the weights file is {path!r:.60}", remedy="Give a path.")
+        if self.project.weights is None or needs_simulator(self.options.target):
+            what = "runs on a simulator, with its weights linked in" if self.project.weights else "has no weights"
+            raise TilewrightError(f"the model {what}", remedy="Leave out `load_weights`.")
+        with self.lock:
+            self._weights, self._loaded = mapped_weights(self.project.weights, Path(path)), {}
+
     def built_files(self, emit: str) -> dict[str, bytes]:
         name, toolchain, files = self.interface.name, self._toolchain, {}
         if emit != "cpp":
@@ -151,7 +167,7 @@ class CompiledModel:
         trees = {function.name: format_function(function) for function in self.compilation.program.functions}
         return render_page(self.report, self.project.source.functions, trees, measured)
 
-    def _files(self) -> dict[str, bytes]:
+    def _files(self) -> dict[str, Contents]:
         reports = {"report.json": json.dumps(self.report, indent=1) + "\n", "report.html": self.page()}
         reports[f"{self.interface.name}.schedule"] = self.schedule
         return {**self.project.files, **{name: text.encode(errors="replace") for name, text in reports.items()}}
@@ -164,15 +180,22 @@ class CompiledModel:
     def _compiler(self) -> Compiler:
         return compiler_for(self._toolchain, self._cxx)
 
-    def _probed_project(self) -> Project:
-        return generate_project(self.compilation.program, self.interface, self.options.target, probes=True)
+    def _project_to_run(self, probes: bool, external_weights: bool) -> Project:
+        if not probes and external_weights == self.interface.external_weights:
+            return self.project
+        interface = replace(self.interface, external_weights=external_weights)
+        return generate_project(self.compilation.program, interface, self.options.target, probes)
 
     def native(self, probes: bool = False) -> NativeModel:
         with self.lock:
             if probes not in self._loaded:
-                project = self._probed_project() if probes else self.project
+                is_large = weights_file_bytes(self.compilation.program) >= LARGE_WEIGHTS
+                is_external = self.interface.external_weights or is_large or self._weights is not None
+                project = self._project_to_run(probes, is_external)
                 library = build_library(project, self.options.target, self._compiler)
-                self._loaded[probes] = NativeModel(project, library)
+                if is_external and project.weights and self._weights is None:
+                    self._weights = packed_weights(project.weights)
+                self._loaded[probes] = NativeModel(project, library, self._weights)
             return self._loaded[probes]
 
     @functools.cached_property
@@ -181,7 +204,8 @@ class CompiledModel:
         if not needs_simulator(self.options.target):
             return None
         check_simulator(self._toolchain)
-        project = self._probed_project()
+        check_linkable(weights_file_bytes(self.compilation.program), "Run it with --target host, or use `evaluate`.")
+        project = self._project_to_run(probes=True, external_weights=False)
         program = build_program(project, self._toolchain, self._compiler)
         return SimulatedModel(project, program, self._toolchain.simulator)
 

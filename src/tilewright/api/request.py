@@ -93,6 +93,7 @@ def _options(kind: Kind, given: Mapping[str, Any]) -> Options:
         quantize=quantize_options(given),
         calibration=given["calibration"],
         max_ram=None if given["max_ram"] is None else _count("max_ram", given["max_ram"], 1 << 62),
+        external_weights=_flag("external_weights", given["external_weights"]),
         dump=None if given["dump_ir"] is None else _dumper(Path(given["dump_ir"])),
         verify=bool(os.environ.get("TILEWRIGHT_VERIFY")),
     )
@@ -142,6 +143,12 @@ def _shape(name: str, shape: Any, kind: Kind) -> tuple[Any, ...]:
     if not all(isinstance(pin, int | tuple) for pin in pins):
         raise TilewrightError(f"{shape!r:.80} is not a shape", f"input {name!r}", "Give a tuple of whole numbers.")
     return pins
+
+
+def _flag(argument: str, value: Any) -> bool | None:
+    if not isinstance(value, bool | None):
+        raise TilewrightError(f"{argument} is {value!r:.80}", remedy="Give True or False.")
+    return value
 
 
 def _count(argument: str, value: Any, limit: int) -> int:

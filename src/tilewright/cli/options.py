@@ -216,6 +216,12 @@ class ModelOptions(SourceOptions):
     float_mode: FloatModeName = None
     tune: Annotated[float | None, Option(metavar="SECONDS", help="Time the best candidates for each layer.")] = None
     tuning: Annotated[str | None, Option(metavar="FILE", help="The record of --tune, if not MODEL.tuning.json.")] = None
+    external_weights: Annotated[
+        bool | None,
+        Option(
+            "--external-weights/--link-weights", help="Give the weights at run time. The default near 2 GiB and above."
+        ),
+    ] = None
     name: Annotated[str | None, Option("--name", metavar="NAME", help="Names the C++ files and functions.")] = None
     cxx: Annotated[str | None, Option(metavar="PROGRAM", help="Build with this compiler, not the bundled one.")] = None
     dump_ir: Annotated[str | None, Option(metavar="DIR", help="Write the result of every pass here.")] = None
@@ -265,6 +271,7 @@ class ModelOptions(SourceOptions):
             **{name: getattr(self, name) for name in (*same.split(), "tune", "tuning", "name", "cxx", "dump_ir")},
             "source": self.model,
             "inputs": inputs,
+            "external_weights": self.external_weights,
             "typical": assignments("--typical", self.typical, "tokens=32", int),
             "max_ram": self.ram_bytes,
             "custom_ops": self.operators,

@@ -45,8 +45,11 @@ def shared_cmake_lists(scripts: Iterable[str]) -> str:
     return "\n".join([_FIRST_LINE, "project(models LANGUAGES CXX)", "", *includes]) + "\n"
 
 
-def cmake_lists(name: str, units: Sequence[str], flags: Sequence[str], target: Target, threaded: bool) -> str:
+def cmake_lists(
+    name: str, units: Sequence[str], flags: Sequence[str], target: Target, threaded: bool, external_weights: bool
+) -> str:
     library, example = cmake_targets(name)
+    folder = f'    target_compile_definitions({example} PRIVATE "WEIGHTS_FOLDER=\\"${{CMAKE_CURRENT_SOURCE_DIR}}\\"")'
     lines = [
         _FIRST_LINE,
         f"project({name} LANGUAGES CXX)",
@@ -64,7 +67,7 @@ def cmake_lists(name: str, units: Sequence[str], flags: Sequence[str], target: T
         "  -ffp-contract=off -fno-fast-math  # undoes an application's -ffast-math, in the order that Clang accepts",
         f"  {_arguments(flags)})",
     ]
-    if len(units) > 1:
+    if len(units) > 1 and not external_weights:
         lines += _weights_rules(name)
     lines += _instruction_flags(library, target.toolchain or Toolchain())
     threads = ["  find_package(Threads REQUIRED)", f"  target_link_libraries({library} PUBLIC Threads::Threads)"]
@@ -82,6 +85,7 @@ def cmake_lists(name: str, units: Sequence[str], flags: Sequence[str], target: T
         '  if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/main.cpp")',
         f"    add_executable({example} main.cpp)",
         f"    target_link_libraries({example} PRIVATE {library})",
+        *([folder] if external_weights else []),
         "  endif()",
         "endif()",
     ]

@@ -7,15 +7,17 @@ also keeps what a logarithm, root, quotient or comparison will read.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from tilewright.core import scalar
-from tilewright.core.dtypes import DType
+from tilewright.core.dtypes import Array, DType
 from tilewright.core.functions import FUNCTIONS
 from tilewright.core.scalar import Apply, Cast, Const, Expr, Load
+from tilewright.tree.constants import PackedOnDemand
 from tilewright.tree.nodes import Assign, Call, Extern, Function, Program, may_reorder
 from tilewright.tree.traversal import local_buffers, walk, written_buffers
 
@@ -112,16 +114,21 @@ def denormal_modes(program: Program) -> list[str]:
 
 def without_denormal_weights(program: Program) -> Program:
     """A layer that keeps its own subnormal results still must not be slowed down by subnormal weights."""
-    calls, constants = _calls(program), dict(program.constants)
+    calls = _calls(program)
     weights, others = set[str](), set[str]()
     for (layer, arguments), mode in zip(calls, _modes(calls), strict=True):
         factors = set(_factors(layer, arguments))
         weights |= factors if mode == "keep" else set()
         others |= set(arguments.values()) - factors
-    for name in (weights - others) & constants.keys():
-        if (values := constants[name]).dtype == np.float32:
-            constants[name] = np.where(np.abs(values) < np.finfo(np.float32).tiny, np.float32(0), values)
-    return replace(program, constants=constants)
+
+    def stored(name: str) -> Array:
+        values, tiny = program.constants[name], np.finfo(np.float32).tiny
+        if name not in weights or name in others or values.dtype != np.float32:
+            return values
+        is_subnormal = (values < tiny) & (values > -tiny)
+        return np.where(is_subnormal, np.float32(0), values) if values[is_subnormal].any() else values
+
+    return replace(program, constants=PackedOnDemand({x: functools.partial(stored, x) for x in program.constants}))
 
 
 def _factors(layer: _Layer, arguments: Mapping[str, str]) -> Iterator[str]:

@@ -57,6 +57,8 @@ class Interface:
     copies: CopyRoutines | None = None
     has_weights: bool = False
     threaded: bool = False
+    external_weights: bool = False
+    """Whether the caller gives the weights at run time."""
     sizes: Sizing = field(default_factory=Sizing)
 
     @property
@@ -97,6 +99,8 @@ class Interface:
             faults += [f"reinterpret_cast<uintptr_t>(context.{x}) % {self.macro}_WORKSPACE_ALIGN" for x in pointers]
         if self.scratchpad_bytes:
             faults.append("!context.copy_start != !context.copy_wait")
+        if self.external_weights:
+            faults += ["!context.weights", "reinterpret_cast<uintptr_t>(context.weights) % TW_WEIGHTS_ALIGN"]
         lines = self.sizes.opening(self.name)
         lines += wrap_line(f"  if ({' || '.join(faults)}) return TW_BAD_ARGUMENT;") if faults else []
         lines += [f"  (void){port.symbol};" for port in self.ports if not port.bytes]
@@ -107,8 +111,9 @@ class Interface:
             lines += wrap_line(f"  const tw::Extent extents[] = {{{extents}}};")
             lines.append(f"  if (tw::outputs_overlap(extents, {len(self.inputs)})) return TW_BAD_ARGUMENT;")
         if self.has_weights:
-            lines.append(f"  extern bool {UNNAMED_CHECK}();  // in {self.name}_weights.cpp")
-            lines.append(f"  if (!{UNNAMED_CHECK}()) return TW_WRONG_WEIGHTS;")
+            parameter, argument = ("const tw_context&", "context") if self.external_weights else ("", "")
+            lines.append(f"  extern bool {UNNAMED_CHECK}({parameter});  // in {self.name}_weights.cpp")
+            lines.append(f"  if (!{UNNAMED_CHECK}({argument})) return TW_WRONG_WEIGHTS;")
         if self.threaded:
             lines.append("  const tw::KeepAwake keep_awake;")
         return lines
@@ -116,6 +121,8 @@ class Interface:
     def memories(self) -> list[str]:
         """Names the memories that the entry function's tensors are in."""
         lines = ["  void* const workspace = context.workspace;"] if self.workspace_bytes > self.scratchpad_bytes else []
+        if self.external_weights:
+            lines.append("  const Weights& weights = *static_cast<const Weights*>(context.weights);")
         if self.scratchpad_bytes:
             inside = f"static_cast<char*>(context.workspace) + {self.workspace_bytes - self.scratchpad_bytes}"
             lines += wrap_line(f"  void* const scratchpad = context.scratchpad ? context.scratchpad : {inside};")
@@ -211,6 +218,13 @@ def print_header(interface: Interface, checks: Sequence[tuple[int, str]]) -> str
         lines += [
             "/* A tw_context can lend a scratchpad, aligned like the workspace, which is then shorter by as much. */",
             f"#define {macro}_SCRATCHPAD_BYTES {interface.scratchpad_bytes}",
+            "",
+        ]
+    if interface.external_weights:
+        lines += [
+            "/* The weights are not linked in. Every run needs a tw_context with the contents of this file, as",
+            " * tw_open_weights in tilewright/weights_file.h gives them. Without them it returns TW_BAD_ARGUMENT. */",
+            f'#define {macro}_WEIGHTS_FILE "{interface.name}_weights.bin"',
             "",
         ]
     lines += interface.sizes.declarations(interface.name, len(interface.inputs), [x.shape for x in interface.outputs])

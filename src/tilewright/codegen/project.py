@@ -14,7 +14,8 @@ from tilewright.codegen.denormals import without_denormal_weights
 from tilewright.codegen.interface import UNNAMED_CHECK, Interface, print_header
 from tilewright.codegen.source import FIRST_CHECK_STATUS, Source, print_source
 from tilewright.codegen.spelling import comment, cpp_type
-from tilewright.codegen.weights import weights_file, weights_unit
+from tilewright.codegen.weights import WeightsFile, checking_unit, linking_unit
+from tilewright.core.contents import Contents
 from tilewright.core.diagnostics import TilewrightError, progress
 from tilewright.core.sizes import is_fixed
 from tilewright.hardware.target import Target
@@ -39,7 +40,7 @@ _NO_FAST_MATH = """
 class Project:
     interface: Interface
     source: Source
-    files: dict[str, bytes]
+    files: dict[str, Contents]
     """By relative path."""
     units: tuple[str, ...]
     """The files to compile into the library."""
@@ -61,8 +62,19 @@ class Project:
         return "random.h" in self.source.headers
 
     @property
+    def weights(self) -> WeightsFile | None:
+        found = self.files.get(f"{self.interface.name}_weights.bin")
+        return found if isinstance(found, WeightsFile) else None
+
+    @property
     def weights_bytes(self) -> int:
-        return len(self.files.get(f"{self.interface.name}_weights.bin", b""))
+        return len(self.weights or b"")
+
+    @property
+    def build_files(self) -> dict[str, Contents]:
+        """The files that a compiler reads."""
+        is_linked = not self.interface.external_weights
+        return {path: contents for path, contents in self.files.items() if is_linked or contents is not self.weights}
 
     def announce_build(self) -> None:
         if len(self.source.text) > LONG_SOURCE:
@@ -122,13 +134,15 @@ def generate_project(program: Program, interface: Interface, target: Target, pro
         f"{name}.cpp": source.text,
         "main.cpp": _example(interface),
     }
-    files = library_headers([*source.headers, "context.h"], target.toolchain.architecture if target.toolchain else "")
+    headers = [*source.headers, "weights_file.h" if interface.external_weights else "context.h"]
+    files = dict[str, Contents](library_headers(headers, target.toolchain.architecture if target.toolchain else ""))
     units = [f"{name}.cpp"]
     if program.constants:
-        files[f"{name}_weights.bin"] = weights_file(without_denormal_weights(program))
-        texts[f"{name}_weights.cpp"] = weights_unit(name, interface.namespace, files[f"{name}_weights.bin"], check)
+        weights = files[f"{name}_weights.bin"] = WeightsFile(without_denormal_weights(program))
+        unit = checking_unit if interface.external_weights else linking_unit
+        texts[f"{name}_weights.cpp"] = unit(name, interface.namespace, weights, check)
         units.append(f"{name}_weights.cpp")
-    texts["CMakeLists.txt"] = cmake_lists(name, units, flags, target, threaded)
+    texts["CMakeLists.txt"] = cmake_lists(name, units, flags, target, threaded, interface.external_weights)
     files.update({path: text.encode() for path, text in texts.items()})
     has_users_code = any(isinstance(node, Extern) and node.routine.source for node in nodes)
     return Project(interface, source, files, tuple(units), flags, has_users_code)
@@ -142,7 +156,19 @@ def _example(interface: Interface) -> str:
         f"Runs {interface.name} once and prints the start of each output.\n"
         "Arguments name a file of raw little-endian values for each input. Inputs without one are zero."
     )
-    lines += ["#include <stdio.h>", "", f'#include "{interface.name}.h"', "", "namespace {", ""]
+    if interface.external_weights:
+        lines += comment(f"The environment variable {macro}_WEIGHTS names the weights file, if it has been moved.")
+        lines += ["#include <stdio.h>", "#include <stdlib.h>", "", f'#include "{interface.name}.h"']
+        lines += [
+            '#include "tilewright/weights_file.h"',
+            "",
+            "#ifndef WEIGHTS_FOLDER",
+            '#define WEIGHTS_FOLDER "."',
+            "#endif",
+        ]
+    else:
+        lines += ["#include <stdio.h>", "", f'#include "{interface.name}.h"']
+    lines += ["", "namespace {", ""]
     lines.append(f"::{interface.namespace}::Workspace workspace;")
     lines += [f"{cpp_type(x.dtype)} {name}[{max(1, x.bytes // x.dtype.size)}];" for name, x in arrays + results]
     if arrays:
@@ -168,10 +194,23 @@ def _example(interface: Interface) -> str:
         )
         lines.append(f"  if (argc > {n + 1} && !read_file(argv[{n + 1}], {name}, {length})) return 2;")
     names = [name for name, _ in arrays] + ["sizes"] * bool(interface.sizes) + [name for name, _ in results]
-    arguments = ", ".join([*names, "&workspace"])
+    arguments = ", ".join([*names, "context" if interface.external_weights else "&workspace"])
+    if interface.external_weights:
+        lines += [
+            "  tw_context context{};",
+            "  context.workspace = &workspace;",
+            f'  const char* weights = getenv("{macro}_WEIGHTS");',
+            f'  if (!weights) weights = WEIGHTS_FOLDER "/" {macro}_WEIGHTS_FILE;',
+            "  if (tw_open_weights(&context, weights) != 0) {",
+            "    perror(weights);",
+            "    return 2;",
+            "  }",
+        ]
+    wrong = '    if (status == TW_WRONG_WEIGHTS) fprintf(stderr, "%s is cut short, or of another build\\n", weights);'
     lines += [
         f"  if (const int status = ::{interface.namespace}::run({arguments})) {{",
         '    fprintf(stderr, "the run failed with status %d\\n", status);',
+        *([wrong] if interface.external_weights else []),
         "    return 1;",
         "  }",
     ]

@@ -261,8 +261,10 @@ class _SourcePrinter:
                 members = [f"{INDENT}struct {{", *(INDENT + line for line in members), f"{INDENT}}} {group[0]};"]
             lines += members
         symbol = f"{self.interface.name}_weights"
-        lines += ["};", f"static_assert(sizeof(Weights) == {size});", f'extern "C" const Weights {symbol};']
-        return [*lines, f"static constexpr const Weights& weights = {symbol};", ""]
+        lines += ["};", f"static_assert(sizeof(Weights) == {size});"]
+        if not self.interface.external_weights:
+            lines += [f'extern "C" const Weights {symbol};', f"static constexpr const Weights& weights = {symbol};"]
+        return [*lines, ""]
 
 
 def _calls(node: Node, enclosed: bool = False) -> Iterator[tuple[Call, bool]]:

@@ -3,19 +3,24 @@
 Two digests keep the files of different compiles from running together. The unit defines a function that is named after
 the digest of the code, so other code does not link. That function compares the digest at the end of the weights file
 with the unit's own, so `run` refuses other weights.
+For weights that are given at run time, the unit has only that function.
 """
 
 from __future__ import annotations
 
-import hashlib
+import itertools
+from collections.abc import Iterator
 
 import numpy as np
 
-from tilewright.core.dtypes import Array
-from tilewright.tree.nodes import Program
+from tilewright.core.contents import Fingerprint, Piece, Streamed
+from tilewright.tree.nodes import Buffer, Program
 
 VECTOR_ALIGNMENT = 128
 DIGEST_BYTES = 8
+LINK_LIMIT = 1920 << 20
+"""Code on x86-64 reaches its static data within 2 GiB, of which the rest of a program needs some."""
+WEIGHTS_DOCS = "docs/large-models.md#weights-at-run-time"
 
 
 def weight_groups(program: Program) -> dict[str, dict[str, str]]:
@@ -25,19 +30,20 @@ def weight_groups(program: Program) -> dict[str, dict[str, str]]:
     """
     roles = {buffer.name for function in program.functions for buffer in function.parameters}
     groups: dict[str, dict[str, str]] = {}
+    buffers = {buffer.name: buffer for buffer in program.entry.parameters}
     for name in program.constants:
         cuts = (p for p, letter in enumerate(name) if letter == "_" and name[p + 1 :] in roles)
         cut = next((p for p in cuts if name[:p] not in program.constants), len(name))
         groups.setdefault(name[:cut], {})[name[cut + 1 :]] = name
     # With the most aligned members first, only the end of a group is padded.
     return {
-        group: dict(sorted(members.items(), key=lambda member: -_alignment(program.constants[member[1]])))
+        group: dict(sorted(members.items(), key=lambda member: -_alignment(buffers[member[1]])))
         for group, members in groups.items()
     }
 
 
-def _alignment(values: Array) -> int:
-    return max(values.itemsize, min(VECTOR_ALIGNMENT, 1 << max(values.nbytes, 1).bit_length() - 1))
+def _alignment(buffer: Buffer) -> int:
+    return max(buffer.dtype.size, min(VECTOR_ALIGNMENT, 1 << max(buffer.bytes, 1).bit_length() - 1))
 
 
 def _rounded_up(size: int, alignment: int) -> int:
@@ -47,12 +53,13 @@ def _rounded_up(size: int, alignment: int) -> int:
 def weight_offsets(program: Program) -> tuple[dict[str, tuple[int, int]], int]:
     """Each constant's offset and alignment, and the size, as C++ lays out a struct with a struct for each group."""
     offsets, end, widest = {}, 0, 1
+    buffers = {buffer.name: buffer for buffer in program.entry.parameters}
     for members in weight_groups(program).values():
-        strictest = max(_alignment(program.constants[name]) for name in members.values())
+        strictest = max(_alignment(buffers[name]) for name in members.values())
         for name in members.values():
-            values = program.constants[name]
-            offsets[name] = start, _ = _rounded_up(end, _alignment(values)), _alignment(values)
-            end = start + max(values.nbytes, values.itemsize)
+            buffer = buffers[name]
+            offsets[name] = start, _ = _rounded_up(end, _alignment(buffer)), _alignment(buffer)
+            end = start + max(buffer.bytes, buffer.dtype.size)
         end, widest = end if "" in members else _rounded_up(end, strictest), max(widest, strictest)
     return offsets, _rounded_up(end, widest)
 
@@ -61,26 +68,53 @@ def weights_file_bytes(program: Program) -> int:
     return weight_offsets(program)[1] + DIGEST_BYTES if program.constants else 0
 
 
-def weights_file(program: Program) -> bytes:
-    """The struct of the constants, and then the start of its digest."""
-    offsets, size = weight_offsets(program)
-    pieces: list[bytes | memoryview] = []
-    end = 0
+class WeightsFile(Streamed):
+    """The struct of the constants, and then the start of its digest, which is its `stamp`."""
+
+    def __init__(self, program: Program) -> None:
+        size = weights_file_bytes(program)
+        digest = Fingerprint(size, _struct_pieces(program))
+        self.stamp = stamp = digest.state.digest()[:DIGEST_BYTES]
+        digest.state.update(stamp)
+        super().__init__(size, lambda: itertools.chain(_struct_pieces(program), [stamp]), digest.text)
+
+
+def _struct_pieces(program: Program) -> Iterator[Piece]:
+    (offsets, size), end = weight_offsets(program), 0
     for name, (offset, _) in offsets.items():
+        yield bytes(offset - end)
         values = program.constants[name]
-        stored = np.ascontiguousarray(values, values.dtype.newbyteorder("<")).reshape(-1).view(np.uint8)
-        pieces += [bytes(offset - end), stored.data]
-        end = offset + stored.size
-    pieces.append(bytes(size - end))
-    state = hashlib.sha256()
-    for piece in pieces:
-        state.update(piece)
-    return b"".join([*pieces, state.digest()[:DIGEST_BYTES]])
+        end = offset + values.nbytes
+        yield np.ascontiguousarray(values, values.dtype.newbyteorder("<")).reshape(-1).view(np.uint8).data
+        del values  # or it would stay in memory while the next is packed
+    yield bytes(size - end)
 
 
-def weights_unit(name: str, namespace: str, contents: bytes, check: str) -> str:
-    """`check` names the function that `run` calls."""
-    size, stamp = len(contents), contents[-DIGEST_BYTES:]
+def checking_unit(name: str, namespace: str, weights: WeightsFile, check: str) -> str:
+    """The unit for weights that are given at run time. `check` names the function that `run` calls."""
+    size, stamp = len(weights), weights.stamp
+    return f"""\
+// Recognizes {name}_weights.bin, which the caller gives in a tw_context.
+// It has {size} bytes, and ends with the digest {stamp.hex()}.
+#include "tilewright/context.h"
+
+namespace {namespace} {{
+
+// The name has the digest of {name}.cpp, so that other code does not link with this unit.
+bool {check}(const tw_context& context) {{
+  if (context.weights_bytes != {size}u) return false;
+  unsigned long long digest;
+  __builtin_memcpy(&digest, static_cast<const char*>(context.weights) + {size - DIGEST_BYTES}u, sizeof digest);
+  return digest == {int.from_bytes(stamp, "little"):#018x};
+}}
+
+}}  // namespace {namespace}
+"""
+
+
+def linking_unit(name: str, namespace: str, weights: WeightsFile, check: str) -> str:
+    """The unit that links the weights in. `check` names the function that `run` calls."""
+    size, stamp = len(weights), weights.stamp
     return f"""\
 // Links {name}_weights.bin into the program. The assembler finds that file on the include path.
 // It has {size} bytes, and ends with the digest {stamp.hex()}.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,13 +12,15 @@ from tilewright.core.names import Namer, identifier
 from tilewright.core.scalar import cast, holds
 from tilewright.core.sizes import typical
 from tilewright.graph.ops.sizes import Expect, Measure
-from tilewright.kernel.kernel import Kernel
+from tilewright.kernel.kernel import Derived, Kernel
 from tilewright.plan import naming
 from tilewright.plan.kernels import kernel_of, layer_macs
 from tilewright.plan.layers import Conditional, Item, Layer, Plan, SizeStep, View
 from tilewright.plan.stored_shapes import describe_storage
 from tilewright.steps.describe import describe_schedule
 from tilewright.steps.scheduled import Scheduled
+from tilewright.tree.constants import PackedOnDemand
+from tilewright.tree.layout import Layout
 from tilewright.tree.nodes import Buffer, Call, FloatMode, Function, Loop, Node, Program, Require, Scope, SetSize, Tile
 from tilewright.tree.traversal import with_bounded_buffers
 
@@ -55,7 +58,7 @@ class _Assembler:
             for view in views
         }
         self.weights: dict[object, Buffer] = {}
-        self.constants: dict[str, Array] = {}
+        self.constants: dict[str, Callable[[], Array]] = {}
         self.functions: dict[tuple[Kernel, object], tuple[Scheduled, str, list[LayerRecord]]] = {}
         self.records: list[LayerRecord] = []
 
@@ -110,9 +113,9 @@ class _Assembler:
                 continue
             stored_as = view.storage, replace(parameter, name=""), derived
             if stored_as not in self.weights:
-                stored = parameter.stored.pack(derived.compute(view.constant) if derived else view.constant)
+                stored = parameter.stored
                 self.weights[stored_as] = Buffer(self.namer(f"{name}_{parameter.name}"), parameter.dtype, stored.shape)
-                self.constants[self.weights[stored_as].name] = stored
+                self.constants[self.weights[stored_as].name] = functools.partial(_pack, stored, derived, view.constant)
             arguments.append(self.weights[stored_as].name)
             weights += parameter.bytes
         outputs = (layer.views[output] for output in layer.outputs)
@@ -131,6 +134,10 @@ class _Assembler:
         users.append(record)
         self.records.append(record)
         return Call(record.function, tuple(arguments), record.origin)
+
+
+def _pack(layout: Layout, derived: Derived | None, values: Array) -> Array:
+    return layout.pack(derived.compute(values) if derived else values)
 
 
 def _documented(kernel: Kernel, scheduled: Scheduled, description: str, users: Sequence[LayerRecord]) -> Function:
@@ -153,4 +160,4 @@ def assemble(plan: Plan, build: Build, float_mode: FloatMode) -> tuple[Program, 
     entry = with_bounded_buffers(entry)
     functions = tuple(_documented(kernel, *shared) for (kernel, _), shared in assembler.functions.items())
     names = tuple(buffer.name for buffer in inputs), tuple(buffer.name for buffer in outputs)
-    return Program(entry, functions, *names, assembler.constants), tuple(assembler.records)
+    return Program(entry, functions, *names, PackedOnDemand(assembler.constants)), tuple(assembler.records)

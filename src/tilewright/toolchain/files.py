@@ -13,16 +13,17 @@ import uuid
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
+from tilewright.core.contents import Contents, file_contents, write_contents
 from tilewright.core.diagnostics import TilewrightError, notice
 from tilewright.toolchain.manifest import MANIFEST, Change, Manifest, is_edited, plan_change, read_manifest
 
 _DRAFT = ".tilewright-draft-"
 
 
-def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+def write_files(folder: Path, files: Mapping[str, Contents]) -> None:
     for name, contents in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(contents)
+        write_contents(folder / name, contents)
 
 
 def write_atomically(path: Path, contents: bytes) -> None:
@@ -103,7 +104,7 @@ def locked_folder(folder: Path) -> Iterator[None]:
             raise
 
 
-def write_project(folder: Path, files: Mapping[str, bytes], programs: Collection[str] = ()) -> None:
+def write_project(folder: Path, files: Mapping[str, Contents], programs: Collection[str] = ()) -> None:
     """Replaces an earlier output of the same name, and keeps every other file. `programs` become executable."""
     if os.path.lexists(folder) and not folder.is_dir():
         raise TilewrightError("is a file, not a folder", folder, "Choose another output folder.")
@@ -122,7 +123,7 @@ def write_project(folder: Path, files: Mapping[str, bytes], programs: Collection
         report_edited(folder / name, place)
 
 
-def _check_free(folder: Path, files: Mapping[str, bytes], ours: Collection[str]) -> None:
+def _check_free(folder: Path, files: Collection[str], ours: Collection[str]) -> None:
     in_the_way = sorted(
         {path for path in files if os.path.lexists(folder / path) and path not in ours}
         | {str(up) for path in files for up in PurePosixPath(path).parents if (folder / up).is_file()}
@@ -137,7 +138,7 @@ def _apply(folder: Path, draft: Path, old: Manifest, change: Change, programs: C
     new = {
         path: contents
         for path, contents in change.files.items()
-        if path not in old.digests or (folder / path).read_bytes() != contents
+        if path not in old.digests or file_contents(folder / path) != contents
     }
     leaving = sorted(path for path in old.digests if path in new or path not in change.manifest.digests)
     edited = {

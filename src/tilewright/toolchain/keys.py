@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tilewright.codegen.project import Project
+from tilewright.core.contents import Contents, fingerprint
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.hardware.target import Toolchain
 from tilewright.toolchain.cache import digest
@@ -35,11 +36,11 @@ _ASSEMBLER_INPUT = re.compile(rb'\.(?:incbin|include)[\s"]*\\"[\s"]*([^"\\]+)')
 
 
 def build_key(
-    project: Project, files: Mapping[str, bytes], flags: Sequence[str], toolchain: Toolchain, compiler: Compiler
+    project: Project, files: Mapping[str, Contents], flags: Sequence[str], toolchain: Toolchain, compiler: Compiler
 ) -> str:
     """`files` are all that is written for the build, and `flags` those with which the project's units are compiled."""
     settings = [f"{name}={os.environ[name]}" for name in _SETTINGS if name in os.environ]
-    parts: list[str | bytes] = [compiler.identity, *flags, *settings, *(x for item in files.items() for x in item)]
+    parts: list[str | bytes] = [compiler.identity, *flags, *settings, *files, *map(fingerprint, files.values())]
     # The default compiler is pinned, so with our own code and flags it reads nothing that can change.
     if not compiler.is_zig or project.has_users_code or toolchain.copies or toolchain.extra_flags or settings:
         text = _preprocessed(project, files, flags, toolchain, compiler)
@@ -49,7 +50,7 @@ def build_key(
 
 
 def _preprocessed(
-    project: Project, files: Mapping[str, bytes], flags: Sequence[str], toolchain: Toolchain, compiler: Compiler
+    project: Project, files: Mapping[str, Contents], flags: Sequence[str], toolchain: Toolchain, compiler: Compiler
 ) -> bytes:
     """The model's source with every header and macro. The macros tell which compiler is behind a wrapper script."""
     with tempfile.TemporaryDirectory(prefix="tilewright-key-") as name:

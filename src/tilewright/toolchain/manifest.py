@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
+from tilewright.core.contents import Contents, file_contents, fingerprint
 from tilewright.toolchain import sharing
-from tilewright.toolchain.cache import digest
 
 MANIFEST = ".tilewright.json"
 
@@ -32,7 +32,7 @@ class Manifest:
 class Change:
     manifest: Manifest
     """The manifest after the change."""
-    files: dict[str, bytes] = field(default_factory=dict)
+    files: dict[str, Contents] = field(default_factory=dict)
     """What to write."""
     origins: dict[str, str] = field(default_factory=dict)
     """For each file that takes over from one under another name, that name."""
@@ -55,7 +55,7 @@ def read_manifest(folder: Path) -> Manifest:
         return Manifest()
 
 
-def plan_change(folder: Path, old: Manifest, files: Mapping[str, bytes]) -> Change:
+def plan_change(folder: Path, old: Manifest, files: Mapping[str, Contents]) -> Change:
     """`files` are one model's project, which replaces an earlier one of the same name."""
     change, model = Change(Manifest()), sharing.name_of(files)
     for other, paths in old.models.items():
@@ -70,23 +70,23 @@ def plan_change(folder: Path, old: Manifest, files: Mapping[str, bytes]) -> Chan
             sharing.own_path(model, path): path for path in old.models.get(model, ()) if sharing.is_common(path)
         }
     change.files |= files
-    change.manifest.digests |= {path: digest([contents]) for path, contents in files.items()}
+    change.manifest.digests |= {path: fingerprint(contents) for path, contents in files.items()}
     change.manifest.models[model] = [path for path in files if not (others and sharing.is_common(path))]
     return change
 
 
-def _keep_model(folder: Path, old: Manifest, other: str, files: Mapping[str, bytes], change: Change) -> None:
+def _keep_model(folder: Path, old: Manifest, other: str, files: Mapping[str, Contents], change: Change) -> None:
     """Moves what another model needs out of the way of `files`."""
     kept = change.manifest.models[other] = []
 
     def carry(path: str, new_path: str, contents: bytes) -> None:
         change.files[new_path], change.origins[new_path] = contents, path
         # An edit goes along with the file, whose digest then goes on telling that it was edited.
-        change.manifest.digests[new_path] = old.digests[path] if is_edited(folder, old, path) else digest([contents])
+        change.manifest.digests[new_path] = old.digests[path] if is_edited(folder, old, path) else fingerprint(contents)
         kept.append(new_path)
 
     library = [path for path in old.models[other] if str(PurePosixPath(path).parent) + "/" == sharing.LIBRARY]
-    other_version = any(path in files and old.digests[path] not in ("", digest([files[path]])) for path in library)
+    other_version = any(path in files and old.digests[path] not in ("", fingerprint(files[path])) for path in library)
     for path in old.models[other]:
         if sharing.is_common(path):
             carry(path, sharing.own_path(other, path), sharing.own_copy(other, path, (folder / path).read_bytes()))
@@ -100,4 +100,4 @@ def _keep_model(folder: Path, old: Manifest, other: str, files: Mapping[str, byt
 
 
 def is_edited(folder: Path, manifest: Manifest, path: str) -> bool:
-    return manifest.digests[path] not in ("", digest([(folder / path).read_bytes()]))
+    return manifest.digests[path] not in ("", fingerprint(file_contents(folder / path)))

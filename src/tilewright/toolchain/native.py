@@ -35,7 +35,12 @@ class _Context(ctypes.Structure):
     """`tw_context`."""
 
     _POINTERS = ("workspace", "scratchpad", "parallel_for", "copy_start", "copy_wait", "user", "copied_bytes")
-    _fields_ = (*((name, ctypes.c_void_p) for name in _POINTERS), ("seed", ctypes.c_uint64))
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in _POINTERS),
+        ("seed", ctypes.c_uint64),
+        ("weights", ctypes.c_void_p),
+        ("weights_bytes", ctypes.c_size_t),
+    )
 
 
 def runs_here(target: Target) -> bool:
@@ -73,11 +78,11 @@ def build_library(project: Project, target: Target, compiler: Compiler) -> Path:
 
     def build(folder: Path) -> Path:
         project.announce_build()
-        write_files(folder, project.files)
+        write_files(folder, project.build_files)
         compiler.run([*flags, *link], folder)
         return folder / "model.so"
 
-    return cached(build_key(project, project.files, flags, toolchain, compiler), ".so", build)
+    return cached(build_key(project, project.build_files, flags, toolchain, compiler), ".so", build)
 
 
 def aligned_bytes(size: int) -> Array:
@@ -102,8 +107,9 @@ def _unload(stop_threads: int, handle: int) -> None:
 class NativeModel:
     """A loaded model. Any number of threads may run it at once. Its threads and its library go when it is collected."""
 
-    def __init__(self, project: Project, library: Path) -> None:
-        interface = project.interface
+    def __init__(self, project: Project, library: Path, weights: Array | None = None) -> None:
+        """`weights` are the contents of the weights file, if the code takes them at run time."""
+        interface, self._weights = project.interface, weights
         try:
             self._library = ctypes.CDLL(str(library))
             self._entry = self._library[f"{interface.name}_run"]
@@ -146,18 +152,23 @@ class NativeModel:
 
     def run_into(self, inputs: Sequence[Array], outputs: Sequence[Array], workspace: int, seed: int = 0) -> None:
         given, results = self._inputs(*map(_address, inputs)), self._outputs(*map(_address, outputs))
-        if seed:
-            status = self._entry_with(given, results, ctypes.byref(_Context(workspace=workspace, seed=seed)))
+        if seed or self._weights is not None:
+            status = self._entry_with(given, results, ctypes.byref(self._context(workspace=workspace, seed=seed)))
         else:
             status = self._entry(given, results, workspace)
         if status:
             self._check_status(status)
 
+    def _context(self, **fields: int) -> _Context:
+        if self._weights is None:
+            return _Context(**fields)
+        return _Context(weights=self._weights.ctypes.data, weights_bytes=self._weights.size, **fields)
+
     def copied_bytes(self, inputs: Sequence[Array]) -> int:
         """The bytes that one run copies to and from the scratchpad."""
         (inputs, outputs), workspace = self.tensors(inputs), aligned_bytes(self._workspace_bytes)
         copied = ctypes.c_uint64()
-        context = _Context(workspace=workspace.ctypes.data, copied_bytes=ctypes.addressof(copied))
+        context = self._context(workspace=workspace.ctypes.data, copied_bytes=ctypes.addressof(copied))
         tensors = self._inputs(*map(_address, inputs)), self._outputs(*map(_address, outputs))
         self._check_status(self._entry_with(*tensors, ctypes.byref(context)))
         return copied.value

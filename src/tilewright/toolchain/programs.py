@@ -22,18 +22,18 @@ def build_assembly(project: Project, toolchain: Toolchain, compiler: Compiler) -
     flags = _flags(project, toolchain, compiler)
 
     def build(folder: Path) -> Path:
-        write_files(folder, project.files)
+        write_files(folder, project.build_files)
         compiler.run([*flags, "-S", project.units[0], "-o", "model.s"], folder)
         return folder / "model.s"
 
-    return cached(build_key(project, project.files, flags, toolchain, compiler), ".s", build).read_bytes()
+    return cached(build_key(project, project.build_files, flags, toolchain, compiler), ".s", build).read_bytes()
 
 
 def build_program(project: Project, toolchain: Toolchain, compiler: Compiler) -> Path:
     """An ELF file that runs the model once, as `runtime/runner.cpp` describes."""
     freestanding = compiler.is_freestanding(toolchain)
     runner = runner_files(project, toolchain, freestanding)
-    files = {**project.files, **runner}
+    files = {**project.build_files, **runner}
     units = [*project.units, *(name for name in runner if name.endswith(".cpp"))]
     flags = _flags(project, toolchain, compiler)
 

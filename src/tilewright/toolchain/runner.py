@@ -6,6 +6,7 @@ import functools
 from importlib import resources
 
 from tilewright.codegen.project import Project
+from tilewright.codegen.weights import WEIGHTS_DOCS
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.hardware.target import AddressRange, Toolchain
 from tilewright.hardware.units import format_size
@@ -33,6 +34,10 @@ def platform_units(toolchain: Toolchain, freestanding: bool) -> tuple[str, ...]:
 
 
 def runner_files(project: Project, toolchain: Toolchain, freestanding: bool) -> dict[str, bytes]:
+    if freestanding and project.interface.external_weights:
+        what = "a program without an operating system cannot open a weights file"
+        remedy = "Leave out --external-weights, or leave out --emit bin and give the weights in your own firmware."
+        raise TilewrightError(what, remedy=remedy, docs=WEIGHTS_DOCS)
     names = ["runner.cpp", "platform.h", *platform_units(toolchain, freestanding)]
     files = {f"{FOLDER}/{name}": runtime_file(name) for name in names}
     files[f"{FOLDER}/runner_model.h"] = _describe_model(project, toolchain).encode()
@@ -52,6 +57,7 @@ def _describe_model(project: Project, toolchain: Toolchain) -> str:
     lines = [
         "// The model, as the runner sees it.",
         f'#include "../../{interface.name}.h"',
+        *(_weights_names(macro) if interface.external_weights else []),
         "",
         "namespace {",
         "namespace tw_model {",
@@ -74,6 +80,10 @@ def _describe_model(project: Project, toolchain: Toolchain) -> str:
         "}  // namespace",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _weights_names(macro: str) -> list[str]:
+    return [f"#define TW_WEIGHTS_FILE {macro}_WEIGHTS_FILE", f'#define TW_WEIGHTS_VARIABLE "{macro}_WEIGHTS"']
 
 
 def _memory_map(project: Project, toolchain: Toolchain) -> str:

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from tilewright.codegen.cmake import cmake_targets, shared_cmake_lists
+from tilewright.core.contents import Contents
 from tilewright.core.diagnostics import TilewrightError
 
 CMAKE_LISTS = "CMakeLists.txt"
@@ -38,9 +39,10 @@ def own_copy(model: str, path: str, contents: bytes) -> bytes:
     return re.sub(rb"(?<=[ /])main\.cpp", example, contents) if path == CMAKE_LISTS else contents
 
 
-def shared_files(model: str, files: Mapping[str, bytes], built: Iterable[str]) -> dict[str, bytes]:
+def shared_files(model: str, files: Mapping[str, Contents], built: Iterable[str]) -> dict[str, Contents]:
     """The files of `model` in a folder where CMake also builds the models in `built`."""
-    own = {own_path(model, path): own_copy(model, path, files[path]) for path in files if is_common(path)}
+    common = {path: text for path, text in files.items() if is_common(path) and isinstance(text, bytes)}
+    own = {own_path(model, path): own_copy(model, path, text) for path, text in common.items()}
     scripts = [own_path(name, CMAKE_LISTS) for name in sorted([model, *built])]
     return {**files, **own, CMAKE_LISTS: shared_cmake_lists(scripts).encode()}
 

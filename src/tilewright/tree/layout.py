@@ -18,9 +18,20 @@ from tilewright.core.intervals import interval
 from tilewright.core.scalar import Expr
 from tilewright.core.sizes import bound, largest_shape
 
+_PACKED_AT_ONCE = 1 << 18
+
 
 def axis(position: int) -> Affine:
     return var(f"d{position}")
+
+
+def _boxes(shape: Shape) -> list[tuple[slice, ...]]:
+    """Cuts an array into parts whose addresses, at eight bytes each, fit in a cache."""
+    if math.prod(shape) <= _PACKED_AT_ONCE:
+        return [(slice(None),) * len(shape)]
+    step = max(_PACKED_AT_ONCE // math.prod(shape[1:]), 1)
+    inner = _boxes(shape[1:])
+    return [(slice(start, start + step), *box) for start in range(0, shape[0], step) for box in inner]
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,17 +89,21 @@ class Layout:
             if moved.shape == self.shape:
                 return np.ascontiguousarray(moved).reshape(self.shape)
         stored = np.zeros(self.size, values.dtype)
-        stored[self._addresses(values.shape)] = values
+        for box in _boxes(values.shape):
+            stored[self._addresses(values.shape, box)] = values[box]
         return stored.reshape(self.shape)
 
     def unpack(self, stored: Array, shape: Shape) -> Array:
         return np.asarray(stored.reshape(-1)[self._addresses(shape)])
 
-    def _addresses(self, shape: Shape) -> Array:
-        grid = {f"d{position}": steps for position, steps in enumerate(np.indices(shape, sparse=True))}
+    def _addresses(self, shape: Shape, box: Sequence[slice] = ()) -> Array:
+        ranges = [np.arange(extent)[box[position] if box else slice(None)] for position, extent in enumerate(shape)]
+        grid = {f"d{position}": steps for position, steps in enumerate(np.ix_(*ranges))}
         # Summing axis by axis keeps all but the last sum small.
         parts = sorted(zip(self.indices, self.strides, strict=True), key=lambda part: sorted(part[0].variables))
-        return np.broadcast_to(sum((index.evaluate(grid) * stride for index, stride in parts), 0), shape)
+        return np.broadcast_to(
+            sum((index.evaluate(grid) * stride for index, stride in parts), 0), tuple(map(len, ranges))
+        )
 
     def __str__(self) -> str:
         return f"({', '.join(map(str, self.indices))})"

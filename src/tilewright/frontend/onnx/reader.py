@@ -5,15 +5,24 @@ from __future__ import annotations
 import functools
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import onnx
 from google.protobuf.message import DecodeError
 
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.frontend.onnx.limits import MAX_FILE_BYTES, MAX_NESTING, check_node_count, over_limit
+from tilewright.frontend.onnx.outline import read_outline
 
-Source = str | os.PathLike[str] | onnx.ModelProto
+
+class ModelFile(NamedTuple):
+    """A model that has been read. Its large tensors are still in the file at `path`, or in files beside that."""
+
+    model: onnx.ModelProto
+    path: Path | None
+
+
+Source = str | os.PathLike[str] | onnx.ModelProto | ModelFile
 
 DOCS = "docs/models.md#files"
 LFS_POINTER = b"version https://git-lfs"
@@ -34,13 +43,14 @@ _SIGNATURES = (
 )
 
 
-def read_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
-    """The model, without its external data, and the path of its file."""
+def read_model(source: Source) -> ModelFile:
+    if isinstance(source, ModelFile):
+        return source
     if not isinstance(source, str | os.PathLike | onnx.ModelProto):
         raise TilewrightError(f"a model is a path or an onnx.ModelProto, not {type(source).__name__}", docs=DOCS)
     path = None if isinstance(source, onnx.ModelProto) else Path(source)
     try:
-        model = source if isinstance(source, onnx.ModelProto) else _parse(_contents(Path(source)))
+        model = source if isinstance(source, onnx.ModelProto) else _read(Path(source))
         if not model.HasField("graph"):
             raise TilewrightError("this is not an ONNX model: it has no graph", remedy=_EXPORT, docs=DOCS)
         check_node_count(len(model.graph.node))
@@ -48,10 +58,10 @@ def read_model(source: Source) -> tuple[onnx.ModelProto, Path | None]:
     except TilewrightError as error:
         problem = error.problems[0]
         raise TilewrightError(problem.what, path or "", problem.remedy, problem.docs) from None
-    return model, path
+    return ModelFile(model, path)
 
 
-def _contents(path: Path) -> bytes:
+def _read(path: Path) -> onnx.ModelProto:
     try:
         if path.is_dir():
             raise TilewrightError("this is a folder", remedy="Name the .onnx file in it.", docs=DOCS)
@@ -59,7 +69,8 @@ def _contents(path: Path) -> bytes:
             raise over_limit(f"a file of {size:,} bytes", MAX_FILE_BYTES, "bytes", "Save it with external data.")
         if not path.is_file():
             raise TilewrightError("this is not a regular file", remedy="Save the model to a file.", docs=DOCS)
-        return path.read_bytes()
+        with path.open("rb") as file:
+            return _parse(file, size)
     except FileNotFoundError:
         raise TilewrightError("there is no such file", remedy="Check the path.", docs=DOCS) from None
     except (OSError, ValueError) as error:
@@ -67,17 +78,18 @@ def _contents(path: Path) -> bytes:
         raise TilewrightError(f"the file cannot be read: {reason}", docs=DOCS) from None
 
 
-def _parse(contents: bytes) -> onnx.ModelProto:
-    if not contents:
+def _parse(file: BinaryIO, size: int) -> onnx.ModelProto:
+    if not size:
         raise TilewrightError("the file is empty", remedy="Export or download the model again.", docs=DOCS)
     try:
-        model: onnx.ModelProto = onnx.ModelProto.FromString(contents)
+        model: onnx.ModelProto = onnx.ModelProto.FromString(read_outline(file, size))
         if model.HasField("graph"):
             return model
     except (DecodeError, UnicodeDecodeError) as error:
         if "depth" in str(error).lower():
             raise over_limit("the nesting of graphs", MAX_NESTING, "levels") from None
-    head = contents[:64].removeprefix(b"\xef\xbb\xbf").lower()
+    file.seek(0)
+    head = file.read(64).removeprefix(b"\xef\xbb\xbf").lower()
     for offset, signature, kind, remedy in _SIGNATURES:
         if head.startswith(signature.lower(), offset):
             raise TilewrightError(f"this is {kind}, not an ONNX model", remedy=remedy, docs=DOCS)

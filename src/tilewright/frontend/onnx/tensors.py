@@ -14,6 +14,7 @@ from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Array, DType
 from tilewright.frontend.onnx.limits import check_shape, check_table
 from tilewright.frontend.onnx.operands import Operand, Text, Widened
+from tilewright.frontend.onnx.outline import OWN_FILE
 from tilewright.frontend.onnx.reader import LFS_POINTER, LFS_REMEDY
 from tilewright.graph.nodes import TensorType, Value
 
@@ -98,7 +99,7 @@ def _dense(tensor: TensorProto, model_path: Path | None) -> Array:
         contents = _external_bytes(tensor, model_path)
         if tensor.data_type in _DTYPES:
             return np.frombuffer(contents, _DTYPES[tensor.data_type].numpy.newbyteorder("<")).reshape(tensor.dims)
-        tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=contents)
+        tensor = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=contents.tobytes())
     return numpy_helper.to_array(tensor)
 
 
@@ -124,9 +125,11 @@ def _blob_stores(model_path: Path) -> Iterator[Path]:
             yield model_path.parent.parent
 
 
-def _external_bytes(tensor: TensorProto, model_path: Path | None) -> bytes:
+def _external_bytes(tensor: TensorProto, model_path: Path | None) -> Array:
+    """The data is read and not mapped: a compiled model must stay as it is when its file is exported again."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "")
+    is_own = OWN_FILE in entries and model_path is not None
+    location = model_path.name if model_path and is_own else entries.get("location", "")
 
     def refusal(what: str, remedy: str) -> TilewrightError:
         return TilewrightError(f"the external data file {location!r} {what}", remedy=remedy, docs=_EXTERNAL_DOCS)
@@ -134,7 +137,7 @@ def _external_bytes(tensor: TensorProto, model_path: Path | None) -> bytes:
     if model_path is None:
         raise refusal("was not loaded with the model", "Pass the model's path, or load it with its external data.")
     try:
-        relative = Path(location.replace("\\", "/"))
+        relative = Path(location if is_own else location.replace("\\", "/"))
         path = (model_path.parent / relative).resolve()
         is_linked = (
             (model_path.parent / relative).is_symlink() and not relative.is_absolute() and ".." not in relative.parts
@@ -153,7 +156,8 @@ def _external_bytes(tensor: TensorProto, model_path: Path | None) -> bytes:
             length = int(entries.get("length", 0)) or (size - offset if natural is None else natural)
             if min(offset, length) < 0 or offset + length > size:
                 raise refusal(f"has {size:,} bytes, and {offset + length:,} are needed", "Download it again.")
-            file.seek(offset)
-            return bytes(file.read(length))
+            contents = np.fromfile(path, np.uint8, length, offset=offset)
+            contents.flags.writeable = False
+            return contents
     except (OSError, RuntimeError) as error:
         raise refusal(f"cannot be read: {error}", "Check the file's permissions and links.") from None

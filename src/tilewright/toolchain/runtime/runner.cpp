@@ -1,11 +1,19 @@
 // Runs a model once. The inputs are read from standard input and the outputs written to standard output, each as raw
 // little-endian values, in the model's order. If there is no input at all, the inputs are zero.
 // A model that draws random numbers takes 8 more bytes as its seed, if they are there.
+// Weights that are not linked in come from their file in the working folder, or from the one that NAME_WEIGHTS names.
 //
 // What it measures goes to standard error, on lines that start with "tilewright". The routines here that stand in for
 // a copy engine count their bytes, and leave their own time out of the count.
 #include "platform.h"
 #include "runner_model.h"
+
+#ifdef TW_WEIGHTS_FILE
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "../weights_file.h"
+#endif
 
 namespace {
 
@@ -122,6 +130,13 @@ int tw_platform::run() {
     return short_input;
   }
   tw_context context{};
+#ifdef TW_WEIGHTS_FILE
+  const char* const weights = getenv(TW_WEIGHTS_VARIABLE) ? getenv(TW_WEIGHTS_VARIABLE) : TW_WEIGHTS_FILE;
+  if (tw_open_weights(&context, weights) != 0) {
+    perror(weights);
+    return short_input;
+  }
+#endif
   if (tw_model::is_random) read_all(&context.seed, sizeof context.seed);
   requested = tw_model::has_probes && read_all(&request, sizeof request) == sizeof request;
 
@@ -137,6 +152,12 @@ int tw_platform::run() {
   const int status = tw_model::run(tw_model::memories, tw_model::memories + tw_model::input_count, &context);
   totals.count += counter() - resumed;
 
+#ifdef TW_WEIGHTS_FILE
+  if (status == TW_WRONG_WEIGHTS) {
+    fprintf(stderr, "%s is cut short, or of another build\n", weights);
+    return short_input;
+  }
+#endif
   report("tilewright status ", status, totals);
   for (int i = tw_model::input_count; !status && i < tw_model::input_count + tw_model::output_count; ++i) {
     write_all(output, tw_model::memories[i], tw_model::sizes[i]);

@@ -8,7 +8,7 @@
 /* What a run returns. From TW_FAILED_CHECK on, the model's header lists the meanings. */
 enum {
   TW_BAD_SIZE = -2,      /* a run-time size is outside its range, or the sizes do not fit together */
-  TW_WRONG_WEIGHTS = -1, /* the program was built with the weights file of another compile */
+  TW_WRONG_WEIGHTS = -1, /* the weights file is cut short, or is that of another compile */
   TW_OK = 0,
   TW_BAD_ARGUMENT = 1, /* a null pointer, misaligned memory, or an output that overlaps another tensor */
   TW_FAILED_CHECK = 2
@@ -24,6 +24,8 @@ typedef struct tw_copy {
 
 /* Channels are numbered from 0. Copies that are under way together never write the same byte. */
 enum { TW_COPY_CHANNELS = 8 };
+
+enum { TW_WEIGHTS_ALIGN = 128 };
 
 /* Zero every field that you do not use: a null routine selects the built-in one. */
 typedef struct tw_context {
@@ -41,6 +43,10 @@ typedef struct tw_context {
   uint64_t* copied_bytes;
   /* Decides the random numbers that a model draws. Runs with the same seed draw the same ones. */
   uint64_t seed;
+  /* For a model that takes its weights at run time: the contents of its weights file, at a multiple of
+   * TW_WEIGHTS_ALIGN, and their length. They are only read, so any number of runs can share them. */
+  const void* weights;
+  size_t weights_bytes;
 } tw_context;
 
 #endif
