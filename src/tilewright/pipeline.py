@@ -9,8 +9,10 @@ from typing import Any, TypeVar
 from tilewright.choose.candidate import Variant
 from tilewright.choose.nest import schedule_nest
 from tilewright.choose.scratchpad.options import Slicing
+from tilewright.core.affine import affine
 from tilewright.core.diagnostics import progress
 from tilewright.core.dtypes import Array
+from tilewright.core.sizes import Condition
 from tilewright.cost.copies import alignment_for, scratchpad_of
 from tilewright.graph.nodes import Graph
 from tilewright.graph.ops.control import count_macs
@@ -32,16 +34,19 @@ from tilewright.lower.pipeline_copies import pipeline_copies
 from tilewright.lower.prefetch_weights import prefetch_weights
 from tilewright.lower.start_copies import start_copies
 from tilewright.optimize.passes import PASSES
+from tilewright.optimize.versions import specialized, step_dimension
 from tilewright.plan.assembly import LayerRecord, assemble
 from tilewright.plan.chains import fuse_chains
 from tilewright.plan.choosing import choose_schedule, completed, leaves_choices
 from tilewright.plan.forms import choose_forms
-from tilewright.plan.fusion import fuse_layers
 from tilewright.plan.groups import group_composites
 from tilewright.plan.layers import Plan, constant_bytes
 from tilewright.plan.mapped import is_mapped, mapped_program, schedule_groups, schedule_of
 from tilewright.plan.naming import name_layers
+from tilewright.plan.packed import read_packed_weights
+from tilewright.plan.panels import shared_panels
 from tilewright.plan.pooling import mark_pooled
+from tilewright.plan.ports import fuse_layers
 from tilewright.plan.ram import fit_in_ram, share_ram
 from tilewright.plan.replay import Trees, checked_for, replay
 from tilewright.plan.scheduler import Scheduler, Tunable
@@ -50,6 +55,7 @@ from tilewright.plan.wrapping import record_of, wrap_function
 from tilewright.quantize.options import QuantizeOptions
 from tilewright.quantize.passes import float_ops, lower_quantized, quantize
 from tilewright.quantize.samples import Calibration
+from tilewright.quantize.weights import WeightFormat, compress_weights, pack_weights, widen_weights
 from tilewright.steps.schedule import Schedule, Section
 from tilewright.steps.scheduled import Scheduled
 from tilewright.tree.nodes import Buffer, FloatMode, Function, Program
@@ -81,6 +87,7 @@ class Options:
     """Whether to verify the result of every pass."""
     tuned: Mapping[str, Variant] | None = None
     """The variants of a tuning record, by key."""
+    weights: WeightFormat | None = None
 
     def after(self, name: str, result: IR) -> IR:
         if self.dump:
@@ -113,12 +120,21 @@ def compile_graph(graph: Graph, options: Options) -> Compilation:
     announce = progress if len(graph.nodes) >= MANY_NODES else lambda message: None
     announce(f"Optimizing {len(graph.nodes):,} operations")
     macs = count_macs(graph.nodes)
-    graph = optimize(options.after("import", graph), options)
+    graph = options.after("import", graph)
+    # Integer code and mappings work on plain matrices.
+    is_plain = bool(options.quantize) or is_mapped(options.schedule)
+    graph = optimize(widen_weights(graph) if is_plain else graph, options)
+    rounding = None
+    if options.weights:
+        graph, rounding = compress_weights(graph, options.weights, options.calibration)
+        graph = widen_weights(graph) if is_plain else graph
+    elif not is_plain:
+        graph = pack_weights(graph, None, bool(options.target.caches))[0]
     quantized = bool(options.quantize) or any(isinstance(node.op, Quantize) for node in graph.nodes)
     graph, findings = to_integers(graph, options)
     announce("Scheduling the layers")
     compilation = plan_and_lower(graph, options)
-    findings |= {"macs": macs, "float_ops": float_ops(graph)}
+    findings |= {"macs": macs, "float_ops": float_ops(graph), **({"quantization": rounding} if rounding else {})}
     return replace(compilation, graph=graph, findings=findings, quantized=quantized)
 
 
@@ -177,7 +193,12 @@ def plan_and_lower(graph: Graph, options: Options) -> Compilation:
     # Arrays that several layers fill live longer, and cannot be sliced or kept in a scratchpad one by one.
     is_roomy = bool(target.caches) and not scratchpad_of(target) and options.max_ram is None
     graph = options.after("choose_forms", choose_forms(graph, options.float_mode)) if is_roomy else graph
-    layers = name_layers(mark_pooled(group_composites(fuse_layers(graph, is_roomy)), graph))
+    step = step_dimension(graph) if is_roomy else None
+    graphs = [graph, specialized(graph, {step: 1})] if step else [graph]
+    graphs = [read_packed_weights(x, options.float_mode) for x in graphs]
+    version = (Condition(1 - affine(step)), graphs[1]) if step else None
+    layers = fuse_layers(graphs[0], is_roomy, version, shared_panels(graphs, target))
+    layers = name_layers(mark_pooled(group_composites(layers), graphs[0]))
     machine, trees = Machine(target, options.threads, constant_bytes(layers)), Trees()
     scheduler = Scheduler(machine, options.float_mode, given == "none", options.tuned)
     if options.dump or options.verify:

@@ -12,11 +12,11 @@ from benchmarks.optimized import FORMS, samples_for
 from tests.frontend.onnx.node_cases import run_together
 from tilewright.frontend.onnx.importer import import_model
 from tilewright.graph.evaluator import evaluate
+from tilewright.graph.ops.control import all_nodes
 from tilewright.graph.ops.reductions import Contract
 from tilewright.graph.ops.windows import Conv
 from tilewright.pipeline import optimize
 from tilewright.quantize.passes import lower_quantized
-from tilewright.quantize.probes import all_nodes
 
 MODELS = {
     "transformer": lambda: sequence.text_encoder(tokens=8, width=16, heads=2, blocks=1),

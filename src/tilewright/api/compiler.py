@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -16,11 +16,12 @@ from tilewright.api.defaults import Defaults
 from tilewright.api.model import CompiledModel
 from tilewright.api.nest_arguments import NestArguments
 from tilewright.api.request import Request, checked_request
+from tilewright.api.session import state_memory
 from tilewright.api.sizes import sizing_of
 from tilewright.api.sources import Kind
 from tilewright.api.tuning import record_path, tuned_model
 from tilewright.api.weights import has_external_weights
-from tilewright.codegen.interface import Interface, Port
+from tilewright.codegen.interface import STATE_NAMES, Interface, Port
 from tilewright.codegen.spelling import RESERVED, cpp_name
 from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.core.dtypes import Array, format_shape
@@ -33,13 +34,16 @@ from tilewright.frontend.onnx.inputs import Pin, declared_shape, format_pins, is
 from tilewright.frontend.onnx.node import RunTimeShape
 from tilewright.frontend.onnx.reader import read_model
 from tilewright.graph.nodes import Graph
+from tilewright.graph.state import automatic_pairs, with_state
 from tilewright.hardware.target import Target
 from tilewright.hardware.units import format_size
 from tilewright.kernel.workload import Workload
 from tilewright.lower.allocate import workspace_of
+from tilewright.optimize.narrowing import last_rows
 from tilewright.pipeline import Compilation, Options, compile_function, compile_graph, compile_workload
 from tilewright.plan.mapped import is_mapped
 from tilewright.quantize.samples import Calibration
+from tilewright.quantize.weights import WeightFormat
 from tilewright.tree.nodes import FloatMode, Function
 
 
@@ -58,6 +62,9 @@ def compile(
     shapes: Mapping[str, Sequence[Pin]] | None = None,
     dims: Mapping[str, Pin] | None = None,
     typical: Mapping[str, int] | None = None,
+    state: Mapping[str, str] | Literal["auto"] | None = None,
+    last_row: str | Sequence[str] | None = None,
+    weights: WeightFormat | None = None,
     custom_ops: Sequence[CustomOp] = (),
     calibration_method: str | None = None,
     precisions: Mapping[str, str] | None = None,
@@ -82,6 +89,9 @@ def compile_request(request: Request) -> CompiledModel:
 
 def _compile_onnx(request: Request) -> CompiledModel:
     graph, frozen = _import_onnx(request)
+    if request.state:
+        graph = with_state(graph, automatic_pairs(graph) if isinstance(request.state, str) else request.state)
+    graph = last_rows(graph, request.last_row)
     options, record = request.options, record_path(request.source, request.tuning, request.tune)
     if record is not None and isinstance(options.calibration, Iterator):
         # Tuning compiles several times, and an iterator of samples can be read only once.
@@ -191,16 +201,18 @@ def from_graph(
 ) -> CompiledModel:
     compilation = compile_graph(graph, options)
     outputs = graph.output_names or tuple(map(Namer(), (value.name or "output" for value in graph.outputs)))
-    interface = _interface(compilation, options, name, [*(value.name for value in graph.inputs), *outputs])
+    inputs, results = (values[: len(values) - graph.state] for values in (graph.inputs, graph.outputs))
+    interface = _interface(compilation, options, name, [*(value.name for value in inputs), *outputs[: len(results)]])
     assert compilation.graph
     labels = {x.output: x.names for x in graph.labels}
     interface = replace(
         interface,
-        inputs=tuple(replace(port, shape=x.shape) for port, x in zip(interface.inputs, graph.inputs, strict=True)),
+        inputs=tuple(replace(port, shape=x.shape) for port, x in zip(interface.inputs, inputs, strict=True)),
         outputs=tuple(
             replace(port, shape=x.shape, labels=labels.get(number, ()))
-            for number, (port, x) in enumerate(zip(interface.outputs, graph.outputs, strict=True))
+            for number, (port, x) in enumerate(zip(interface.outputs, results, strict=True))
         ),
+        state=state_memory(compilation.graph, compilation.program),
         sizes=sizing_of(compilation.graph, interface.workspace_bytes),
     )
     return CompiledModel(compilation, interface, options, cxx, frozen or {})
@@ -231,6 +243,8 @@ def from_function(
 def _interface(compilation: Compilation, options: Options, name: str, port_names: Sequence[str]) -> Interface:
     program = compilation.program
     buffers, namer = {buffer.name: buffer for buffer in program.entry.parameters}, Namer([*RESERVED, "sizes", "Sizes"])
+    for reserved in STATE_NAMES if program.state else ():
+        namer(reserved)
     ports = [
         Port(text, x, namer(cpp_name(x)), buffers[x].dtype, buffers[x].shape, compilation.updates.get(x, ""))
         for text, x in zip(port_names, program.inputs + program.outputs, strict=True)

@@ -20,6 +20,7 @@ import numpy as np
 from tilewright.api.arrays import conform_all
 from tilewright.api.defaults import Defaults
 from tilewright.api.nest_arguments import NestArguments
+from tilewright.api.session import Session, new_state
 from tilewright.api.sizes import check_sizes
 from tilewright.api.weights import LARGE_WEIGHTS, check_linkable
 from tilewright.codegen.interface import Interface
@@ -73,16 +74,29 @@ class CompiledModel:
 
         `seed` decides the random numbers that a model draws.
         """
+        return self._run(inputs, seed, None)
+
+    def _run(self, inputs: Mapping[str, Any], seed: int, state: Array | None) -> dict[str, Array]:
         model, inputs = self.defaults.resolve(self, inputs) if self.defaults else (self, inputs)
-        arrays = model.arguments(inputs)
-        return model.results(
-            (model._loaded.get(False) or model.simulated or model.native()).run(arrays, _checked_seed(seed))
-        )
+        if state is not None and model.interface.state != self.interface.state:
+            remedy = "Compile with that input's shape, or freeze it with `consts`."
+            raise TilewrightError(
+                "an input with a default would change how the session's state is stored", remedy=remedy
+            )
+        arrays, runner = model.arguments(inputs, state), model._loaded.get(False) or model.simulated or model.native()
+        return model.results(runner.run(arrays, _checked_seed(seed), state))
+
+    def session(self) -> Session:
+        """A stream of runs with its own state. `run` on the model itself is the first run of a new session."""
+        if not self.interface.state:
+            raise TilewrightError("the model has no state", remedy="Compile it with `state`.", docs="docs/state.md")
+        return Session(self._run, self.interface.state)
 
     def evaluate(self, inputs: Mapping[str, Any], seed: int = 0) -> dict[str, Array]:
         """The outputs from NumPy, without a C++ compiler. For integer models they equal those of `run` bit for bit."""
         model, inputs = self.defaults.resolve(self, inputs) if self.defaults else (self, inputs)
         arrays, graph = model.arguments(inputs), model.compilation.graph
+        arrays = [*arrays, *new_state(graph, model.interface, arrays).values()] if graph and graph.state else arrays
         with seeded(_checked_seed(seed)):
             results = evaluate(graph, arrays) if graph else run_program(model.compilation.program, arrays)
         return model.results([np.array(result) for result in results])
@@ -229,11 +243,11 @@ class CompiledModel:
             probed.run(arrays)
         return seconds
 
-    def arguments(self, inputs: Mapping[str, Any]) -> list[Array]:
+    def arguments(self, inputs: Mapping[str, Any], state: Array | None = None) -> list[Array]:
         if self.compilation.graph is None:
             return self._nest_arguments(inputs)
         # Tiny models run in microseconds, so arrays that are already right are passed on with the least work.
-        if type(inputs) is dict and len(inputs) == len(self._declared):
+        if type(inputs) is dict and len(inputs) == len(self._declared) and not self.interface.sizes:
             arrays = []
             for name, dtype, shape in self._declared:
                 array = inputs.get(name)
@@ -251,7 +265,7 @@ class CompiledModel:
             inputs = self.defaults.resolve(self, inputs)[1]
         arrays = conform_all(self.interface.inputs, self._without_frozen(inputs))
         if self.interface.sizes:
-            check_sizes(self.interface, arrays)
+            check_sizes(self.interface, arrays, state)
         return arrays
 
     def _without_frozen(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from tilewright.hardware.load import load_target
 from tilewright.hardware.target import Target
 from tilewright.pipeline import Options
 from tilewright.quantize.options import QuantizeOptions
+from tilewright.quantize.weights import WeightFormat
 from tilewright.toolchain.files import write_atomically
 from tilewright.tree.nodes import FloatMode
 
@@ -44,6 +45,8 @@ class Request:
     dims: Mapping[str, Any]
     """For an ONNX model, an extent here or in `shapes` may be a range: a pair of the least and the most."""
     typical: Mapping[str, int]
+    state: Mapping[str, str] | Literal["auto"]
+    last_row: Sequence[str]
     custom_ops: Sequence[CustomOp]
     tune: float | None
     tuning: str | os.PathLike[str] | None
@@ -75,6 +78,8 @@ def checked_request(given: Mapping[str, Any]) -> Request:
             name: _count(f"the typical size of {name!r}", x, 1 << 31)
             for name, x in _mapping("typical", given["typical"]).items()
         },
+        state=_state(given["state"]),
+        last_row=_names("last_row", given["last_row"]),
         custom_ops=given["custom_ops"],
         tune=given["tune"],
         tuning=given["tuning"],
@@ -92,6 +97,7 @@ def _options(kind: Kind, given: Mapping[str, Any]) -> Options:
         schedule=read_schedule(given["schedule"]),
         quantize=quantize_options(given),
         calibration=given["calibration"],
+        weights=_weights(given),
         max_ram=None if given["max_ram"] is None else _count("max_ram", given["max_ram"], 1 << 62),
         external_weights=_flag("external_weights", given["external_weights"]),
         dump=None if given["dump_ir"] is None else _dumper(Path(given["dump_ir"])),
@@ -104,11 +110,32 @@ def quantize_options(given: Mapping[str, Any]) -> QuantizeOptions | None:
     refinements = ("calibration_method", "precisions", "min_snr_db")
     if given["quantize"] is not None:
         return QuantizeOptions.checked(given["quantize"], *map(given.get, refinements))
-    for name in ("calibration", *refinements):
+    for name in refinements if given.get("weights") else ("calibration", *refinements):
         if is_given(given.get(name)):
             remedy = "Add a format, as in --quantize int8, or leave it out."
             raise TilewrightError(f"{describe_option(name)} is not used without --quantize", remedy=remedy)
     return None
+
+
+def _weights(given: Mapping[str, Any]) -> Any:
+    if given["weights"] is not None and given["quantize"] is not None:
+        remedy = "Keep one: --weights leaves the activations in float, and --quantize rounds them as well."
+        raise TilewrightError("--weights and --quantize both say how to store the weights", remedy=remedy)
+    return None if given["weights"] is None else choice("the weights' format", given["weights"], get_args(WeightFormat))
+
+
+def _state(given: Any) -> Any:
+    is_pairs = isinstance(given, Mapping) and all(isinstance(name, str) for pair in given.items() for name in pair)
+    if not (given is None or is_pairs or (isinstance(given, str) and given == "auto")):
+        raise TilewrightError(f"state is {given!r:.80}", remedy='Pass {"input": "output"}, or "auto".')
+    return given or {}
+
+
+def _names(argument: str, given: Any) -> list[str]:
+    names = [given] if isinstance(given, str) else given or []
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise TilewrightError(f"{argument} is {given!r:.80}", remedy="Give a name, or a list of names.")
+    return list(dict.fromkeys(names))
 
 
 def _buildable(target: Any) -> Target:

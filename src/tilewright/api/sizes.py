@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from tilewright.api.session import check_state
 from tilewright.codegen.interface import Interface
 from tilewright.codegen.sizes import Sizing
 from tilewright.core.affine import affine
@@ -32,9 +33,11 @@ def sizing_of(graph: Graph, workspace: int) -> Sizing:
     return Sizing(tuple(graph.dimensions), tuple(conditions.items()), affine(workspace))
 
 
-def check_sizes(interface: Interface, arrays: Sequence[Array]) -> None:
+def check_sizes(interface: Interface, arrays: Sequence[Array], state: Array | None = None) -> None:
     """For inputs that have the right rank and fixed extents."""
-    found: dict[str, tuple[int, str]] = {}
+    if interface.state:
+        check_state(interface, arrays, state)
+    found = {name: (length, "state") for name, length in interface.state.lengths(state).items()}
     for port, array in zip(interface.inputs, arrays, strict=True):
         for extent, given in zip(port.shape, array.shape, strict=True):
             if not isinstance(extent, Size):

@@ -197,6 +197,13 @@ class ModelOptions(SourceOptions):
     typical: Annotated[list[str] | None, Option(metavar="NAME=N", help="The size within a range to be fastest at.")] = (
         None
     )
+    state: Annotated[
+        list[str] | None, Option(metavar="INPUT=OUTPUT|auto", help="Keep this output as that input of the next run.")
+    ] = None
+    last_row: Annotated[list[str] | None, Option(metavar="OUTPUT", help="Compute only its last row.")] = None
+    weights: Annotated[str | None, Option(metavar="f16|bf16|int8|int4", help="Compress the matrices of weights.")] = (
+        None
+    )
     threads: Annotated[int, Option(metavar="N", help="Threads for one run.")] = 1
     quantize: Annotated[str | None, Option(metavar="int8|fx8|fx16|fx32", help="Compute in integers.")] = None
     calibration: Annotated[str | None, Option(metavar="FILE", help="Samples for --quantize, as for --input.")] = None
@@ -272,6 +279,11 @@ class ModelOptions(SourceOptions):
             "source": self.model,
             "inputs": inputs,
             "external_weights": self.external_weights,
+            "state": "auto"
+            if self.state == ["auto"]
+            else assignments("--state", self.state, "h=h_out, or --state auto", str),
+            "last_row": self.last_row,
+            "weights": self.weights,
             "typical": assignments("--typical", self.typical, "tokens=32", int),
             "max_ram": self.ram_bytes,
             "custom_ops": self.operators,

@@ -11,11 +11,13 @@ import numpy as np
 from tilewright.codegen.naming import hides_system_header, namespace_name
 from tilewright.codegen.sizes import Sizing
 from tilewright.codegen.spelling import WIDTH, comment_text, cpp_type, string_literal, wrap_line
+from tilewright.codegen.state import StateMemory
 from tilewright.core.dtypes import Array, DType, Shape, format_shape
 from tilewright.core.sizes import Size, at_sizes, is_fixed, largest_shape, surely
 from tilewright.hardware.target import MAX_ALIGNMENT, CopyRoutines
 
 WORKSPACE_ALIGN = MAX_ALIGNMENT
+STATE_NAMES = ("state", "State", "given", "counters")
 UNNAMED_CHECK = "has_weights_for_this_code"
 """Stands for the weights unit's function, until the digest of the printed code gives that its name."""
 
@@ -60,10 +62,16 @@ class Interface:
     external_weights: bool = False
     """Whether the caller gives the weights at run time."""
     sizes: Sizing = field(default_factory=Sizing)
+    state: StateMemory = field(default_factory=StateMemory)
 
     @property
     def ports(self) -> tuple[Port, ...]:
         return self.inputs + self.outputs
+
+    @property
+    def reserved(self) -> list[str]:
+        """The names that the entry function uses for its sizes and its state."""
+        return [*(["sizes", "Sizes"] if self.sizes else []), *(STATE_NAMES if self.state else [])]
 
     @property
     def macro(self) -> str:
@@ -73,20 +81,21 @@ class Interface:
     def namespace(self) -> str:
         return namespace_name(self.name)
 
-    def size_values(self, inputs: Sequence[Array]) -> dict[str, int]:
+    def size_values(self, inputs: Sequence[Array], state: Array | None = None) -> dict[str, int]:
         """Those of a run whose inputs have been checked."""
         pairs = (
             pair
             for x, array in zip(self.inputs, inputs, strict=True)
             for pair in zip(x.shape, array.shape, strict=True)
         )
-        return {str(extent.affine.variable): given for extent, given in pairs if isinstance(extent, Size)}
+        found = {str(extent.affine.variable): given for extent, given in pairs if isinstance(extent, Size)}
+        return found | self.state.lengths(state) if self.state else found
 
-    def call_shapes(self, inputs: Sequence[Array]) -> tuple[list[Array], list[Shape]]:
+    def call_shapes(self, inputs: Sequence[Array], state: Array | None = None) -> tuple[list[Array], list[Shape]]:
         """What the C function takes as its inputs, and the shapes of its outputs."""
         if not self.sizes:
             return list(inputs), [port.shape for port in self.outputs]
-        sizes = self.size_values(inputs)
+        sizes = self.size_values(inputs, state)
         packed = np.array([sizes[name] for name in self.sizes.dimensions], np.int32)
         return [*inputs, packed], [at_sizes(port.shape, sizes) for port in self.outputs]
 
@@ -101,13 +110,14 @@ class Interface:
             faults.append("!context.copy_start != !context.copy_wait")
         if self.external_weights:
             faults += ["!context.weights", "reinterpret_cast<uintptr_t>(context.weights) % TW_WEIGHTS_ALIGN"]
-        lines = self.sizes.opening(self.name)
+        lines = self.state.opening(self.macro, self.sizes) + self.sizes.opening(self.name)
         lines += wrap_line(f"  if ({' || '.join(faults)}) return TW_BAD_ARGUMENT;") if faults else []
         lines += [f"  (void){port.symbol};" for port in self.ports if not port.bytes]
         if not self.workspace_bytes:
             lines.append("  (void)context;")
-        if self.outputs and len(self.ports) > 1:
+        if (self.outputs and len(self.ports) > 1) or (self.state and self.ports):
             extents = ", ".join(f"{{{port.symbol}, {self._checked_bytes(port)}}}" for port in self.ports)
+            extents += f", {{state, {self.macro}_STATE_BYTES}}" if self.state else ""
             lines += wrap_line(f"  const tw::Extent extents[] = {{{extents}}};")
             lines.append(f"  if (tw::outputs_overlap(extents, {len(self.inputs)})) return TW_BAD_ARGUMENT;")
         if self.has_weights:
@@ -143,7 +153,8 @@ class Interface:
 def run_signature(interface: Interface, last: str) -> str:
     inputs = [f"const {cpp_type(port.dtype)}* {port.symbol}" for port in interface.inputs]
     outputs = [f"{cpp_type(port.dtype)}* {port.symbol}" for port in interface.outputs]
-    sizes = ["const Sizes& sizes"] if interface.sizes else []
+    sizes = [f"const Sizes& {'given' if interface.state else 'sizes'}"] if interface.sizes else []
+    outputs += ["void* state"] if interface.state else []
     return f"int run({', '.join([*inputs, *sizes, *outputs, last])})"
 
 
@@ -161,10 +172,13 @@ def entry_points(interface: Interface) -> list[str]:
     symbols, needed = [port.symbol for port in interface.ports], ["!context"]
     if interface.sizes:
         arguments.append(f"*static_cast<const {interface.name}_sizes*>(inputs[{len(arguments)}])")
-        symbols.insert(len(interface.inputs), "sizes")
+        symbols.insert(len(interface.inputs), "given" if interface.state else "sizes")
         needed.append(f"!inputs[{len(interface.inputs)}]")
     arguments += [f"static_cast<{cpp_type(x.dtype)}*>(outputs[{n}])" for n, x in enumerate(interface.outputs)]
-    lists = [("inputs", interface.inputs), ("outputs", interface.outputs)]
+    if interface.state:
+        arguments.append(f"outputs[{len(interface.outputs)}]")
+        symbols.append("state")
+    lists = [("inputs", interface.inputs or interface.sizes), ("outputs", interface.outputs or interface.state)]
     lend = ["  tw_context context{};", "  context.workspace = workspace;"]
     return [
         *wrap_line(f"{run_signature(interface, 'void* workspace')} {{"),
@@ -186,6 +200,7 @@ def entry_points(interface: Interface) -> list[str]:
         "}",
         "",
         f"void {interface.name}_stop_threads(void) {{{' tw::stop_threads(); ' if interface.threaded else ''}}}",
+        *interface.state.functions(interface.name),
         *interface.sizes.functions(interface.name, [port.shape for port in interface.outputs]),
     ]
 
@@ -228,9 +243,12 @@ def print_header(interface: Interface, checks: Sequence[tuple[int, str]]) -> str
             "",
         ]
     lines += interface.sizes.declarations(interface.name, len(interface.inputs), [x.shape for x in interface.outputs])
+    lines += interface.state.declarations(interface.name, len(interface.outputs), interface.sizes)
     lines.append("/* Tensors are dense and row-major. No output may overlap another tensor. */")
     for kind, ports in (("INPUT", interface.inputs), ("OUTPUT", interface.outputs)):
-        lines.append(f"#define {macro}_{kind}S {len(ports) + (kind == 'INPUT' and bool(interface.sizes))}")
+        lines.append(
+            f"#define {macro}_{kind}S {len(ports) + bool(interface.sizes if kind == 'INPUT' else interface.state)}"
+        )
         for number, port in enumerate(ports):
             about = f"{comment_text(port.name)}: {port.dtype.value} {comment_text(format_shape(port.shape))}"
             if port.updates:
@@ -239,7 +257,7 @@ def print_header(interface: Interface, checks: Sequence[tuple[int, str]]) -> str
             lines.append(f"#define {macro}_{kind}_{number}_ELEMENTS {port.bytes // port.dtype.size}")
             lines += _labels(f"{macro}_{kind}_{number}", port.labels)
     lines += ["", "#ifdef __cplusplus", 'extern "C" {', "#endif", ""]
-    lines += interface.sizes.prototypes(interface.name)
+    lines += interface.sizes.prototypes(interface.name) + interface.state.prototypes(interface.name)
     refusals = f"TW_BAD_ARGUMENT{', TW_BAD_SIZE' if interface.sizes else ''}"
     lines.append(
         f"/* Both return TW_OK (0), {refusals} or TW_WRONG_WEIGHTS{', or one of these:' if checks else '. */'}"
@@ -267,6 +285,14 @@ def print_header(interface: Interface, checks: Sequence[tuple[int, str]]) -> str
         "};",
         "",
     ]
+    if interface.state:
+        lines += [
+            "/* A new session. Pass its address as `state`. */",
+            f"struct alignas({macro}_WORKSPACE_ALIGN) State {{",
+            f"  unsigned char bytes[{macro}_STATE_BYTES] = {{}};",
+            "};",
+            "",
+        ]
     lines += wrap_line(f"{run_signature(interface, 'void* workspace')};")
     lines += wrap_line(f"{run_signature(interface, 'const tw_context& context')};")
     lines += ["", f"}}  /* namespace {interface.namespace} */", "#endif", "", "#endif"]

@@ -22,7 +22,7 @@ from tilewright.hardware.target import Target
 from tilewright.tree.nodes import CORES, Extern, Program, Tile
 from tilewright.tree.traversal import walk
 
-BAD_SIZE = -2
+BAD_SIZE, STATE_FULL = -2, -3
 LONG_SOURCE = 40_000
 """Characters of C++ from which a build takes long enough to be announced."""
 
@@ -85,6 +85,8 @@ class Project:
         if status >= FIRST_CHECK_STATUS:
             message = self.source.checks[status - FIRST_CHECK_STATUS]
             raise TilewrightError(message, remedy="Check the values of the inputs.")
+        if status == STATE_FULL:
+            raise TilewrightError("the state is full", remedy="Reset the session.")
         if status == BAD_SIZE:
             raise TilewrightError("the model refused the sizes of its inputs")
         if status < 0:
@@ -170,6 +172,7 @@ def _example(interface: Interface) -> str:
         lines += ["#include <stdio.h>", "", f'#include "{interface.name}.h"']
     lines += ["", "namespace {", ""]
     lines.append(f"::{interface.namespace}::Workspace workspace;")
+    lines += [f"::{interface.namespace}::State state;"] if interface.state else []
     lines += [f"{cpp_type(x.dtype)} {name}[{max(1, x.bytes // x.dtype.size)}];" for name, x in arrays + results]
     if arrays:
         lines += [
@@ -194,6 +197,7 @@ def _example(interface: Interface) -> str:
         )
         lines.append(f"  if (argc > {n + 1} && !read_file(argv[{n + 1}], {name}, {length})) return 2;")
     names = [name for name, _ in arrays] + ["sizes"] * bool(interface.sizes) + [name for name, _ in results]
+    names += ["&state"] if interface.state else []
     arguments = ", ".join([*names, "context" if interface.external_weights else "&workspace"])
     if interface.external_weights:
         lines += [

@@ -121,7 +121,9 @@ class _SourcePrinter:
         nodes = (node for function in (*program.functions, program.entry) for node in walk(function.body))
         self.routines = list(dict.fromkeys(node.routine for node in nodes if isinstance(node, Extern)))
         self.reserved = [routine.symbol.split("<")[0] for routine in self.routines]
-        self.global_name, self.global_namer = _names([*self.reserved, *(port.symbol for port in interface.ports)])
+        self.global_name, self.global_namer = _names(
+            [*self.reserved, *interface.reserved, *(port.symbol for port in interface.ports)]
+        )
         self.weight_paths = _weight_paths(program)
         self.entry_buffers = declarations(program.entry)
         self.undeclared = {buffer.name for buffer in local_buffers(program.entry.body)}
@@ -219,6 +221,9 @@ class _SourcePrinter:
         early = [argument for call, is_enclosed in _calls(entry.body) if is_enclosed for argument in call.arguments]
         early += sorted(read_buffers(entry.body) | written_buffers(entry.body))
         lines = [INDENT + line for line in self.declare(early)]
+        for buffer in self.interface.state.tensors:
+            place = f"tw::tensor<{cpp_type(buffer.dtype)}>(state, {buffer.offset})"
+            lines.append(f"{INDENT}const auto {self.global_name(buffer.name)} = {place};")
         measured = dict.fromkeys(node.size for node in walk(entry.body) if isinstance(node, SetSize))
         lines += [f"{INDENT}[[maybe_unused]] int {name(x)} = 0;  // depends on data" for x in measured]
         context = Context(name, self.headers, self.entry_buffers, {}, handles=True)
@@ -236,6 +241,7 @@ class _SourcePrinter:
             *[f"{INDENT}void* const workspace = context.workspace;"] * all_empty,
             *self.interface.memories(),
             *lines,
+            *self.interface.state.closing(self.interface.sizes),
             f"{INDENT}return TW_OK;",
             "}",
         ]

@@ -123,6 +123,11 @@ _ROWS = (
     ScalarFunction("bit_not", 1, "iu", np.invert, "~", vector="iu"),
     ScalarFunction("shift_left", 2, "iu", np.left_shift, vector="iu"),
     ScalarFunction("shift_right", 2, "iu", np.right_shift, vector="iu"),
+    # The two bfloat16 numbers that the bits of a float32 hold.
+    ScalarFunction("low_half", 1, "f", lambda x: (np.asarray(x).view(np.uint32) << 16).view(np.float32), vector="f"),
+    ScalarFunction(
+        "high_half", 1, "f", lambda x: (np.asarray(x).view(np.uint32) >> 16 << 16).view(np.float32), vector="f"
+    ),
     ScalarFunction("eq", 2, "biuf", np.equal, "==", predicate=True, vector="iuf"),
     ScalarFunction("ne", 2, "biuf", np.not_equal, "!=", predicate=True, vector="iuf"),
     ScalarFunction("lt", 2, "iuf", np.less, "<", predicate=True, vector="iuf"),

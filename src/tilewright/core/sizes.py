@@ -18,7 +18,20 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 
-from tilewright.core.affine import Affine, Atom, Symbol, Symbolic, affine, linear, maximum, minimum, total
+from tilewright.core.affine import (
+    Affine,
+    Atom,
+    FloorDiv,
+    Min,
+    Mod,
+    Symbol,
+    Symbolic,
+    affine,
+    linear,
+    maximum,
+    minimum,
+    total,
+)
 from tilewright.core.dtypes import Shape
 from tilewright.core.intervals import Interval, interval, simplify
 
@@ -400,14 +413,38 @@ def sizes_in(item: object) -> Iterator[Size]:
         yield from (found for field in fields(item) for found in sizes_in(getattr(item, field.name)))
 
 
+def with_values(item: T, values: Mapping[str, int]) -> T:
+    """As `at_sizes`, for some of the dimensions. The others stay."""
+
+    def atom_value(atom: Atom) -> int:
+        match atom:
+            case Derived():
+                parts = list(map(value_of, atom.parts))
+                return parts[0] // larger(parts[1], 1) if atom.is_quotient else math.prod(parts)
+            case str():
+                return values[atom] if atom in values else size(affine(atom))
+            case FloorDiv(value, divisor) | Mod(value, divisor):
+                return value_of(value) // divisor if isinstance(atom, FloorDiv) else value_of(value) % divisor
+        return functools.reduce(smaller if isinstance(atom, Min) else larger, map(value_of, atom.values))
+
+    def value_of(value: Affine) -> int:
+        return sum((atom_value(atom) * c for atom, c in value.terms), value.offset)
+
+    return _map_sizes(item, value_of)
+
+
 def at_sizes(item: T, values: Mapping[str, int]) -> T:
     """An extent, a shape or an operation, for these values of the dimensions."""
+    return _map_sizes(item, lambda value: int(evaluate(value, values)))
+
+
+def _map_sizes(item: T, change: Callable[[Affine], int]) -> T:
     result: Any = item
     if isinstance(item, Size):
-        result = int(evaluate(item.affine, values))
+        result = change(item.affine)
     elif any(sizes_in(item)):
         if isinstance(item, tuple):
-            result = tuple(at_sizes(part, values) for part in item)
+            result = tuple(_map_sizes(part, change) for part in item)
         else:
-            result = replace(result, **{x.name: at_sizes(getattr(item, x.name), values) for x in fields(result)})
+            result = replace(result, **{x.name: _map_sizes(getattr(item, x.name), change) for x in fields(result)})
     return result  # type: ignore[no-any-return]

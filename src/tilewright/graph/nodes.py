@@ -216,6 +216,8 @@ class Graph:
     labels: tuple[Labels, ...] = ()
     defaults: tuple[Value, ...] = ()
     """A constant for each input of the model that has a default, under its name, whether it is in `inputs` or not."""
+    state: int = 0
+    """How many of the last inputs are state. Each is what its output, counted from the end, last was."""
 
     @property
     def dimensions(self) -> list[Dimension]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.core import scalar
@@ -38,6 +38,8 @@ class Derived:
 
     source: str
     compute: Callable[[Array], Array]
+    recipe: Hashable = None
+    """If given, all that decides the result besides the source. Layers with equal recipes share one constant."""
 
     def after(self, earlier: Derived | None) -> Derived:
         """The same constant from the model's own, if its source is itself derived by `earlier`."""

@@ -9,11 +9,13 @@ A classifier reads one token of a transformer's last block, so most of that bloc
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
+from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.core.dtypes import Shape
-from tilewright.core.sizes import is_fixed, largest_shape
+from tilewright.core.sizes import dimensions_of, largest_shape, sizes_in, surely
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.composites import Attention, Normalize, Softmax
@@ -22,8 +24,31 @@ from tilewright.graph.ops.index_maps import Reshape, Slice, Transpose, reshape_g
 from tilewright.graph.ops.reductions import Contract, Reduce
 from tilewright.optimize.rewriter import everywhere
 
-Region = tuple[range | None, ...]
-"""For each axis, the positions that are read. None is all of an axis whose extent is a run-time size."""
+
+class Taken(NamedTuple):
+    """The positions that are read along one axis. Unlike those of a `range`, its numbers may be run-time sizes."""
+
+    start: int
+    step: int
+    length: int
+
+
+Region = tuple[Taken, ...]
+
+
+def last_rows(graph: Graph, names: Collection[str]) -> Graph:
+    """The graph in which these outputs keep only the last entry of their last axis but one."""
+    builder, outputs = Builder(), list(graph.outputs)
+    for name in names:
+        if name not in (results := graph.output_names[: len(graph.outputs) - graph.state - len(graph.counts)]):
+            raise TilewrightError(f"the model has no output {name!r}", "--last-row", suggest(name, results))
+        value = graph.outputs[position := results.index(name)]
+        if value.rank < 2 or not surely(value.shape[-2] > 0) or any(x.output == position for x in graph.counts):
+            what = f"the output {name!r} is {value.type}, which does not always have a last row"
+            raise TilewrightError(what, "--last-row", "Name an output such as the logits of a decoder.")
+        builder.name = f"{name}_last"
+        outputs[position] = builder.part(value, value.rank - 2, value.shape[-2] - 1, 1)
+    return replace(graph, nodes=(*graph.nodes, *builder.nodes), outputs=tuple(outputs))
 
 
 @everywhere
@@ -35,14 +60,13 @@ def narrow_to_slices(graph: Graph) -> Graph:
     def part(value: Value, region: Region) -> Value:
         if value in narrowed or region == _whole(value):
             return narrowed.get(value, value)
-        starts, steps = tuple(x.start if x else 0 for x in region), tuple(x.step if x else 1 for x in region)
-        return builder.add(Slice(starts, steps, _shape(region, value)), value)
+        return builder.add(Slice(*zip(*region, strict=True)), value)
 
     for node in graph.nodes:
         if node in plans:
             region, regions = plans[node]
             builder.origin, builder.name = node.origin, f"{node.output.name}'"
-            op = Reshape(_shape(region, node.output)) if isinstance(node.op, Reshape) else node.op
+            op = Reshape(_shape(region)) if isinstance(node.op, Reshape) else node.op
             inputs = (part(value, own) for value, own in zip(node.inputs, regions, strict=True))
             narrowed[node.output] = builder.add(op, *inputs)
         elif isinstance(node.op, Slice) and node.inputs[0] in narrowed:
@@ -54,21 +78,11 @@ def narrow_to_slices(graph: Graph) -> Graph:
 
 
 def _whole(value: Value) -> Region:
-    return tuple(range(extent) if is_fixed([extent]) else None for extent in value.shape)
+    return tuple(Taken(0, 1, extent) for extent in value.shape)
 
 
-def _shape(region: Region, value: Value) -> Shape:
-    return tuple(extent if taken is None else len(taken) for taken, extent in zip(region, value.shape, strict=True))
-
-
-def _sliced(op: Slice, source: Value) -> Region:
-    """All of the source, unless each axis is taken whole or at fixed positions."""
-    region: list[range | None] = []
-    for start, step, count, extent in zip(op.starts, op.steps, op.shape, source.shape, strict=True):
-        if not is_fixed([start, count]) and (start, step, count) != (0, 1, extent):
-            return _whole(source)
-        region.append(range(start, start + step * count, step) if is_fixed([count]) else None)
-    return tuple(region)
+def _shape(region: Region) -> Shape:
+    return tuple(taken.length for taken in region)
 
 
 def _plans(graph: Graph) -> dict[Node, tuple[Region, Sequence[Region]]]:
@@ -79,8 +93,10 @@ def _plans(graph: Graph) -> dict[Node, tuple[Region, Sequence[Region]]]:
         regions: Sequence[Region] | None = None
         region = demands.get(node.outputs[0])
         if isinstance(node.op, Slice):
-            regions = [_sliced(node.op, node.inputs[0])]
-        elif region and 0 < math.prod(largest_shape(_shape(region, node.outputs[0]))) < node.outputs[0].type.room:
+            # A slice cannot move ahead of the node that measures one of its sizes, or checks it.
+            if not any(x.measured for x in dimensions_of(size.affine for size in sizes_in(node.op))):
+                regions = [tuple(map(Taken, node.op.starts, node.op.steps, node.op.shape))]
+        elif region and 0 < math.prod(largest_shape(_shape(region))) < node.outputs[0].type.room:
             regions = _operand_regions(node, region)
             plans.update({node: (region, regions)} if regions else {})
         for value, read in zip(node.inputs, regions or map(_whole, node.inputs), strict=True):
@@ -90,7 +106,7 @@ def _plans(graph: Graph) -> dict[Node, tuple[Region, Sequence[Region]]]:
 
 
 def _operand_regions(node: Node, region: Region) -> list[Region] | None:
-    cut: dict[int | None, range | None] = {
+    cut: dict[int | None, Taken] = {
         axis: taken for axis, taken in enumerate(region) if taken != _whole(node.outputs[0])[axis]
     }
 
@@ -121,6 +137,7 @@ def _operand_regions(node: Node, region: Region) -> list[Region] | None:
             return [along(x, list(map(places.get, own))) for x, own in zip(node.inputs, (left, right), strict=True)]
         case Attention() if last not in cut:
             queries, keys, values, *bias = node.inputs
-            per_head = [along(x, [*range(last - 1), None, None]) for x in (keys, values)]
+            heads = [axis if keys.shape[axis] == queries.shape[axis] else None for axis in range(last - 1)]
+            per_head = [along(x, [*heads, None, None]) for x in (keys, values)]
             return [along(queries, [*range(last), None]), *per_head, *map(broadcast, bias)]
     return None

@@ -10,6 +10,7 @@ from tilewright.optimize.constants import fold_constants
 from tilewright.optimize.contractions import fold_transposes
 from tilewright.optimize.dead_code import remove_dead_code
 from tilewright.optimize.fusion import fuse_elementwise
+from tilewright.optimize.heads import share_grouped_heads
 from tilewright.optimize.narrowing import narrow_to_slices
 from tilewright.optimize.normalizations import recognize_normalizations
 from tilewright.optimize.ordering import order_for_memory
@@ -32,6 +33,7 @@ PASSES: tuple[Pass, ...] = (
     # Attention over joined batch and head axes shows only now that the reshapes within it have cancelled.
     recognize_attention,
     merge_views,
+    share_grouped_heads,
     fold_transposes,
     fold_padding,
     share_common_subexpressions,

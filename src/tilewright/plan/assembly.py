@@ -10,7 +10,7 @@ from tilewright.core.diagnostics import Origins
 from tilewright.core.dtypes import Array, DType
 from tilewright.core.names import Namer, identifier
 from tilewright.core.scalar import cast, holds
-from tilewright.core.sizes import typical
+from tilewright.core.sizes import Condition, dimensions_of, typical
 from tilewright.graph.ops.sizes import Expect, Measure
 from tilewright.kernel.kernel import Derived, Kernel
 from tilewright.plan import naming
@@ -54,7 +54,7 @@ class _Assembler:
         self.build, self.float_mode, self.namer = build, float_mode, Namer()
         self.storage = {
             view.storage: replace(view.buffer, name=self.namer(identifier(view.tensor, kind)))
-            for kind, views in (("input", plan.inputs), ("output", plan.outputs))
+            for kind, views in (("input", plan.inputs), ("output", plan.outputs), ("state", plan.state))
             for view in views
         }
         self.weights: dict[object, Buffer] = {}
@@ -71,6 +71,15 @@ class _Assembler:
                 continue
             if isinstance(item, SizeStep):
                 nodes += self.size_step(item)
+                continue
+            if isinstance(item.flag, Condition):
+                # The figures of a report are for the typical sizes, at which only one side runs.
+                assert isinstance(item, Conditional)
+                is_taken = item.flag.holds({x: x.typical for x in dimensions_of([item.flag.value])})
+                nodes += [
+                    Scope(self.block(item.then, times if is_taken else 0), guard=holds(item.flag.value)),
+                    Scope(self.block(item.otherwise, 0 if is_taken else times), guard=holds(-1 - item.flag.value)),
+                ]
                 continue
             # The flag may have taken over the storage of a tensor with axes of one.
             stored = self.storage[item.flag.storage]
@@ -111,7 +120,7 @@ class _Assembler:
                     self.storage[view.storage] = replace(view.buffer, name=self.namer(f"{name}_out"))
                 arguments.append(self.storage[view.storage].name)
                 continue
-            stored_as = view.storage, replace(parameter, name=""), derived
+            stored_as = view.storage, replace(parameter, name=""), derived and (derived.recipe or derived)
             if stored_as not in self.weights:
                 stored = parameter.stored
                 self.weights[stored_as] = Buffer(self.namer(f"{name}_{parameter.name}"), parameter.dtype, stored.shape)
@@ -153,11 +162,14 @@ def _documented(kernel: Kernel, scheduled: Scheduled, description: str, users: S
 
 def assemble(plan: Plan, build: Build, float_mode: FloatMode) -> tuple[Program, tuple[LayerRecord, ...]]:
     assembler = _Assembler(plan, build, float_mode)
-    inputs, outputs = ([assembler.storage[view.storage] for view in views] for views in (plan.inputs, plan.outputs))
+    groups = [[assembler.storage[view.storage] for view in x] for x in (plan.inputs, plan.outputs, plan.state)]
+    callers = [buffer for group in groups for buffer in group]
     calls = assembler.block(plan.items)
-    tensors = tuple(assembler.storage.values())[len(inputs) + len(outputs) :]
-    entry = Function("run", (*inputs, *outputs, *assembler.weights.values()), Scope(calls, tensors))
+    tensors = tuple(assembler.storage.values())[len(callers) :]
+    entry = Function("run", (*callers, *assembler.weights.values()), Scope(calls, tensors))
     entry = with_bounded_buffers(entry)
     functions = tuple(_documented(kernel, *shared) for (kernel, _), shared in assembler.functions.items())
-    names = tuple(buffer.name for buffer in inputs), tuple(buffer.name for buffer in outputs)
-    return Program(entry, functions, *names, PackedOnDemand(assembler.constants)), tuple(assembler.records)
+    inputs, outputs, state = (tuple(buffer.name for buffer in group) for group in groups)
+    return Program(entry, functions, inputs, outputs, PackedOnDemand(assembler.constants), state=state), tuple(
+        assembler.records
+    )

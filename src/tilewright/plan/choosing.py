@@ -27,7 +27,7 @@ def choose_schedule(
         trees[replace(kernel, low_memory=False), scheduled.steps] = scheduled
         keeps = []
         for name, view in views.items():
-            is_blocked = len(view.buffer.stored.shape) > len(view.buffer.shape)
+            is_blocked = view.buffer.is_blocked and view.constant is None
             if (view.buffer.level or is_blocked) and view.storage not in kept:
                 kept.add(view.storage)
                 keeps.append(Keep(name, view.buffer.level, is_blocked))

@@ -28,10 +28,11 @@ from tilewright.kernel.kernel import KernelStage
 from tilewright.kernel.rows import append_row, is_dense, pack, unpack
 from tilewright.plan import addressing, layouts
 from tilewright.plan.inlining import attach_epilogue, can_inline, inline, is_index_map
-from tilewright.plan.layers import Conditional, Item, Layer, Plan, Repetition, SizeStep, View
+from tilewright.plan.layers import Conditional, Item, Layer, Repetition, SizeStep, View
 from tilewright.plan.layouts import Order
 from tilewright.tree import nodes as tree
 from tilewright.tree.formula import Formula, axes_for, subscripts
+from tilewright.tree.layout import Layout
 from tilewright.tree.nodes import Buffer
 
 MOST_PARTS = 16
@@ -50,13 +51,15 @@ class _Deferred:
 
 
 @dataclass(slots=True)
-class _Model:
+class Storage:
     """What the blocks of one model share."""
 
     shares_arrays: bool = False
     namer: Namer = field(default_factory=Namer)
     views: dict[str, View] = field(default_factory=dict)
     constants: dict[Value, View] = field(default_factory=dict)
+    panels: Mapping[Value, Layout] = field(default_factory=dict)
+    """The constants whose layout is settled for all of their readers."""
 
     def view(self, dtype: DType, shape: Shape, order: Order | None = None, storage: str = "", tensor: str = "") -> View:
         buffer = Buffer(self.namer("t"), dtype, shape, layouts.layout_for(shape, order) if order else None)
@@ -73,7 +76,8 @@ class _Model:
 
     def constant(self, value: Value) -> View:
         if value not in self.constants:
-            view = replace(self.like(value), constant=value.constant)
+            view = self.like(value)
+            view = replace(view, buffer=replace(view.buffer, layout=self.panels.get(value)), constant=value.constant)
             self.constants[value] = self.views[view.buffer.name] = view
         return self.constants[value]
 
@@ -90,27 +94,6 @@ class _Model:
 def _procedure_layer(body: tree.Node, source: View, target: View, nodes: tuple[Node, ...]) -> Layer:
     views = {view.buffer.name: view for view in (source, target)}
     return Layer((), views, (target.buffer.name,), nodes, body, None, {source.buffer.name: "input"})
-
-
-def fuse_layers(graph: Graph, shares_arrays: bool = False) -> Plan:
-    """With `shares_arrays`, the parts of a concatenation and slices may be boxes within a larger array."""
-    model = _Model(shares_arrays)
-    inputs, outputs = tuple(map(model.like, graph.inputs)), tuple(map(model.like, graph.outputs))
-    # The caller's tensors are dense, and ours have room for the largest sizes in each row.
-    read, written = (
-        [x if is_dense(x.buffer.shape) else model.like(value) for x, value in zip(views, values, strict=True)]
-        for views, values in ((inputs, graph.inputs), (outputs, graph.outputs))
-    )
-    used = {*graph.outputs, *(value for node in graph.nodes for value in node.inputs)}
-    first = [
-        model.unpacking(a, b) for a, b, x in zip(inputs, read, graph.inputs, strict=True) if a is not b and x in used
-    ]
-    last = [model.packing(a, b) for a, b in zip(written, outputs, strict=True) if a is not b]
-    # The sizes that the caller gives are checked before the run starts.
-    body = replace(
-        graph, nodes=tuple(x for x in graph.nodes if not (isinstance(x.op, Expect) and x.op.is_known_at_entry))
-    )
-    return Plan(inputs, outputs, (*first, *_BlockPlanner(model, body, read, written).items(), *last))
 
 
 def _expand(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
@@ -135,10 +118,10 @@ def _expand(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
     return replace(graph, nodes=tuple(nodes), outputs=tuple(same.get(x, x) for x in graph.outputs)), groups
 
 
-class _BlockPlanner:
+class BlockPlanner:
     """Plans one graph, whose inputs are in `inputs` and whose outputs must end up in `results`."""
 
-    def __init__(self, model: _Model, graph: Graph, inputs: Sequence[View], results: Sequence[View]) -> None:
+    def __init__(self, model: Storage, graph: Graph, inputs: Sequence[View], results: Sequence[View]) -> None:
         self.model = model
         self.graph, self.groups = _expand(graph)
         self.consumers, self.wanted = self.graph.consumers(), layouts.demands(self.graph)
@@ -172,7 +155,7 @@ class _BlockPlanner:
                     self._formula(node, node.op)
         for value, result in self.results:
             if self._store(value) is not result:
-                self._copy(self._store(value), result)
+                self.copy(self._store(value), result)
         return tuple(self.emitted)
 
     def _formula(self, node: Node, op: Formulaic) -> None:
@@ -273,7 +256,7 @@ class _BlockPlanner:
             return view
         if (value, order) not in self.reordered:
             self.reordered[value, order] = self.model.like(value, order)
-            self._copy(view, self.reordered[value, order])
+            self.copy(view, self.reordered[value, order])
         return self.reordered[value, order]
 
     def _storage_read(self, formula: Formula) -> set[str]:
@@ -339,7 +322,7 @@ class _BlockPlanner:
     def _assign(self, target: View, value: Expr) -> None:
         self._emit([KernelStage("", target.buffer.name, Formula.of(axes_for(target.buffer.shape), value))])
 
-    def _copy(self, source: View, target: View) -> None:
+    def copy(self, source: View, target: View) -> None:
         self._assign(target, source.buffer.at(*subscripts(axes_for(source.buffer.shape))))
 
     def _concat(self, node: Node, op: Concat) -> None:
@@ -350,6 +333,8 @@ class _BlockPlanner:
         order = layouts.order_of(largest.buffer) if largest else layouts.row_major(node.output.rank)
         self.stored[node.output] = view = self._whole(node.output, order)
         parts, buffers, producers = addressing.parts_of(node), list[Buffer](), dict[str, Formula]()
+        if (first_part := node.inputs[0]) in self.graph.inputs and self.stored[first_part].storage == view.storage:
+            self.in_place[first_part] = parts[0][1]  # State that is appended to.
         for position, (x, part) in enumerate(parts):
             if x in maps and view.storage not in self._storage_read(maps[x]):
                 buffers.append(Buffer(f"inlined_{position}", x.dtype, x.shape))
@@ -402,14 +387,14 @@ class _BlockPlanner:
 
     def _writable(self, value: Value) -> View:
         view = self.model.like(value)
-        self._copy(self._store(value), view)
+        self.copy(self._store(value), view)
         return view
 
     def _branch(self, node: Node, op: Branch) -> None:
         flag, inputs = self._writable(node.inputs[0]), [self._store(value) for value in node.inputs[1:]]
         results = [self._new(value, None) for value in node.outputs]
         self.stored.update(zip(node.outputs, results, strict=True))
-        then, otherwise = (_BlockPlanner(self.model, body, inputs, results).items() for body in op.bodies())
+        then, otherwise = (BlockPlanner(self.model, body, inputs, results).items() for body in op.bodies())
         self.emitted.append(Conditional(flag, then, otherwise))
 
     def _repeat(self, node: Node, op: Repeat) -> None:
@@ -422,10 +407,10 @@ class _BlockPlanner:
         self.stored.update(zip(node.outputs, (count, *state[1:], *stacks), strict=True))
         # An iteration reads the old state throughout, so its results are moved into place at its end.
         results = [self.model.like(value) for value in op.body.outputs]
-        body = _BlockPlanner(self.model, op.body, [count, *state[1:], *invariant], results)
+        body = BlockPlanner(self.model, op.body, [count, *state[1:], *invariant], results)
         body.items()
         for result, view in zip(results, state, strict=False):
-            body._copy(result, view)
+            body.copy(result, view)
         for row, stack in zip(results[len(state) :], stacks, strict=True):
             body._append_row(row, stack, count)
         body._assign(count, count.buffer.at() + 1)

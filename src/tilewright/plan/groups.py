@@ -15,7 +15,7 @@ def storage_users(plan: Plan) -> Counter[str]:
     users = Counter(
         storage for layer in all_layers(plan.items) for storage in {v.storage for v in layer.views.values()}
     )
-    users.update(view.storage for view in plan.inputs + plan.outputs)
+    users.update(view.storage for view in plan.callers)
     return users
 
 

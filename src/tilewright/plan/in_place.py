@@ -28,7 +28,7 @@ from tilewright.tree.formula import ranges_of
 def update_in_place(plan: Plan) -> Plan:
     # Storage that the caller owns, or that several layers write (as around branches and loops), stays where it is.
     writers = Counter(layer.views[name].storage for layer in all_layers(plan.items) for name in layer.outputs)
-    writers.update(view.storage for view in plan.outputs)
+    writers.update(view.storage for view in plan.callers)
     moved: dict[str, str] = {}
 
     def in_block(items: tuple[Item, ...]) -> tuple[Item, ...]:
@@ -55,7 +55,7 @@ def update_in_place(plan: Plan) -> Plan:
             return replace(item, views={name: relocate(view) for name, view in item.views.items()})
         if isinstance(item, SizeStep):
             return replace(item, source=item.source and relocate(item.source))
-        return replace(item, flag=relocate(item.flag))
+        return replace(item, flag=relocate(item.flag)) if isinstance(item.flag, View) else item
 
     return replace(plan, items=map_blocks(map_blocks(plan.items, in_block), lambda items: tuple(map(relocated, items))))
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tilewright.core.dtypes import Array
-from tilewright.core.sizes import sizes_in
+from tilewright.core.sizes import Condition, sizes_in
 from tilewright.graph.nodes import Node
 from tilewright.kernel.kernel import KernelStage
 from tilewright.tree import nodes as tree
@@ -60,7 +60,7 @@ class Layer:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Conditional:
-    flag: View
+    flag: View | Condition
     then: tuple[Item, ...]
     otherwise: tuple[Item, ...]
 
@@ -90,6 +90,13 @@ class Plan:
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
     items: tuple[Item, ...]
+    state: tuple[View, ...] = ()
+    """The tensors that last from one run to the next."""
+
+    @property
+    def callers(self) -> tuple[View, ...]:
+        """Those in memory that the caller owns."""
+        return self.inputs + self.outputs + self.state
 
 
 def all_layers(items: Sequence[Item]) -> Iterator[Layer]:
@@ -106,7 +113,7 @@ def storage_used(item: Item) -> set[str]:
     if isinstance(item, SizeStep):
         return {item.source.storage} if item.source else set()
     inner = item.body if isinstance(item, Repetition) else item.then + item.otherwise
-    return {item.flag.storage}.union(*map(storage_used, inner))
+    return set([item.flag.storage] if isinstance(item.flag, View) else []).union(*map(storage_used, inner))
 
 
 def map_blocks(items: Sequence[Item], change: Callable[[tuple[Item, ...]], tuple[Item, ...]]) -> tuple[Item, ...]:

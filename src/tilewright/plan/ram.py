@@ -36,7 +36,7 @@ class _Run:
 class _Cutter:
     def __init__(self, plan: Plan, scratch: Callable[[Layer], float]) -> None:
         self.plan, self.scratch, self.users = plan, scratch, storage_users(plan)
-        outside = {view.storage for view in plan.inputs + plan.outputs}
+        outside = {view.storage for view in plan.callers}
         views = (view for layer in all_layers(plan.items) for view in layer.views.values())
         sizes = {
             view.storage: view.buffer.bytes for view in views if view.constant is None and view.storage not in outside

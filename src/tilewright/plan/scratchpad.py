@@ -137,7 +137,7 @@ def chain_for_slicing(plan: Plan, float_mode: FloatMode) -> Plan:
 
 def own_tensors(plan: Plan) -> dict[str, list[tuple[int, View]]]:
     """The uses of each storage that is the model's own, and that only layers outside branches and loops touch."""
-    excluded = {view.storage for view in plan.inputs + plan.outputs}
+    excluded = {view.storage for view in plan.callers}
     uses = defaultdict(list)
     for position, item in enumerate(plan.items):
         if not isinstance(item, Layer):

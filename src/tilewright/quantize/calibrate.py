@@ -11,8 +11,8 @@ import numpy as np
 from tilewright.core.diagnostics import TilewrightError, notice, progress
 from tilewright.core.dtypes import Array
 from tilewright.graph.nodes import Graph, Value
-from tilewright.graph.ops.control import count_macs
-from tilewright.quantize.probes import all_graphs, evaluate_watched
+from tilewright.graph.ops.control import all_graphs, count_macs
+from tilewright.quantize.probes import evaluate_watched
 from tilewright.quantize.samples import DOCS, Calibration, read_samples
 from tilewright.quantize.statistics import Statistics
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tilewright.core.scalar import Cast, Operand
 from tilewright.graph.nodes import Graph, Node, Value
-from tilewright.graph.ops.control import Control
+from tilewright.graph.ops.control import Control, all_nodes
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.quantized import Conversion, Dequantize, Quantize
 from tilewright.optimize.composites import expand_composites
@@ -17,7 +17,6 @@ from tilewright.quantize.moves import VIEWS
 from tilewright.quantize.options import QuantizeOptions
 from tilewright.quantize.post_training import quantize_after_training
 from tilewright.quantize.prepare import split_operations, touches_floats
-from tilewright.quantize.probes import all_nodes
 from tilewright.quantize.samples import Calibration
 from tilewright.quantize.signs import make_signed
 

@@ -15,12 +15,12 @@ import numpy as np
 from tilewright.core.dtypes import Array
 from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.composites import Normalize, Softmax
+from tilewright.graph.ops.control import all_graphs
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.reductions import Accumulate, Contract, Reduce
 from tilewright.graph.ops.windows import Conv, Pool
 from tilewright.quantize.moves import moved_inputs, picks
 from tilewright.quantize.precisions import Precision
-from tilewright.quantize.probes import all_graphs
 from tilewright.quantize.products import Product
 from tilewright.quantize.ranges import activation_grid, balanced_grid
 from tilewright.quantize.scaled import Grid

@@ -10,6 +10,7 @@ from typing import Any
 from tilewright.core.diagnostics import TilewrightError, notice
 from tilewright.graph.evaluator import evaluate
 from tilewright.graph.nodes import Graph, Node, Value
+from tilewright.graph.ops.control import all_graphs, all_nodes
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.indexing import Gather
 from tilewright.quantize import small_values
@@ -22,7 +23,6 @@ from tilewright.quantize.options import QuantizeOptions
 from tilewright.quantize.placement import Placement, choose_grids, place, product_of
 from tilewright.quantize.precisions import Precision
 from tilewright.quantize.prepare import shrink_masks, split_operations
-from tilewright.quantize.probes import all_graphs, all_nodes
 from tilewright.quantize.recipe import Recipe
 from tilewright.quantize.samples import DOCS, Calibration
 from tilewright.quantize.signs import make_signed

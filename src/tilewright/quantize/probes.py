@@ -2,27 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.core.dtypes import Array
 from tilewright.graph.evaluator import evaluate
 from tilewright.graph.nodes import Graph, Node, Operation, Value
-from tilewright.graph.ops.control import Control
 from tilewright.optimize.rewriter import everywhere
 
 Observer = Callable[[Value, Array], None]
-
-
-def all_graphs(graph: Graph) -> Iterator[Graph]:
-    yield graph
-    for node in graph.nodes:
-        for body in node.op.bodies() if isinstance(node.op, Control) else ():
-            yield from all_graphs(body)
-
-
-def all_nodes(graph: Graph) -> Iterator[Node]:
-    return (node for part in all_graphs(graph) for node in part.nodes)
 
 
 @dataclass(frozen=True)

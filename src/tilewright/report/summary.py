@@ -102,6 +102,7 @@ def summarize(
         "executed_macs": sum(layer["executed_macs"] for layer in layers),
         "weights_bytes": weights,
         "ram_bytes": workspace.bytes,
+        **({"state_bytes": interface.state.bytes} if interface.state else {}),
         "ram_lower_bound_bytes": workspace.lower_bound,
         "float_ops": _float_statements(program),
         "predicted": {**_predicted(total), "seconds": total.cycles / target.frequency if target.frequency else None},

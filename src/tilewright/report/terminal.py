@@ -89,6 +89,8 @@ def format_summary(report: Mapping[str, Any]) -> str:
         ),
         ("caller's RAM", f"{_size(ports)} of inputs and outputs"),
     ]
+    if "state_bytes" in report:
+        rows.append(("state", f"{_size(report['state_bytes'])} for each session"))
     if predicted["cycles"]:
         time = f", {format_seconds(predicted['seconds'])}" if predicted["seconds"] else ""
         rows.append(("predicted", f"{format_count(predicted['cycles'])} cycles{time}"))

@@ -189,6 +189,11 @@ def _rewrite(kernel: Kernel, stage: KernelStage, product: _Product, target: Targ
     if (weights := buffers[product.weights.load.buffer]).constant:
         packed, excess = _packed_constant(product, result)
         corrected = total if excess is None else total - excess
+        if weights.is_blocked and len(packed.indices) == 3:
+            # Panels that were settled for several readers keep their width.
+            (groups, derived), width = result.constants[0], weights.stored.shape[-1]
+            panels = Layout.of(groups.shape, (axis(0) // width, axis(1), axis(0) % width, axis(2)))
+            result.constants[0] = replace(groups, layout=panels), derived
     else:
         packed = _staged_weights(product, weights, target, result)
     if product.weights_offset:
@@ -239,7 +244,8 @@ def _packed_constant(product: _Product, result: Additions) -> tuple[Load, Load |
             np.int32
         )
 
-    packed = result.derive(f"{weights.buffer}_groups", dtype, outer + inner, Derived(weights.buffer, stored))
+    recipe = weights.indices, outer + inner, product.count, dtype
+    packed = result.derive(f"{weights.buffer}_groups", dtype, outer + inner, Derived(weights.buffer, stored, recipe))
     if not product.offset:
         return packed, None
     return packed, result.derive("excess", DType.I32, outer, Derived(weights.buffer, excess))

@@ -125,20 +125,25 @@ class NativeModel:
         self._results = [(port.shape, port.dtype.numpy) for port in interface.outputs]
         self._call_shapes = interface.call_shapes if interface.sizes else None
         self._inputs = ctypes.c_void_p * (len(interface.inputs) + bool(interface.sizes))
-        self._outputs = ctypes.c_void_p * len(interface.outputs)
+        self._outputs = ctypes.c_void_p * (len(interface.outputs) + bool(interface.state))
+        self._new_state = interface.state.new if interface.state else None
         self._workspace_bytes = interface.workspace_bytes
         self._idle: list[tuple[Array, int]] = []
 
-    def tensors(self, inputs: Sequence[Array]) -> tuple[Sequence[Array], list[Array]]:
-        """The inputs as `run_into` takes them, which is with any run-time sizes, and new outputs for them."""
+    def tensors(self, inputs: Sequence[Array], state: Array | None = None) -> tuple[Sequence[Array], list[Array]]:
+        """The inputs as `run_into` takes them, which is with any run-time sizes, and new outputs, with any state."""
         if self._call_shapes is None:
-            return inputs, [np.empty(shape, dtype) for shape, dtype in self._results]
-        inputs, shapes = self._call_shapes(inputs)
-        return inputs, [np.empty(shape, dtype) for shape, (_, dtype) in zip(shapes, self._results, strict=True)]
+            outputs = [np.empty(shape, dtype) for shape, dtype in self._results]
+        else:
+            inputs, shapes = self._call_shapes(inputs, state)
+            outputs = [np.empty(shape, dtype) for shape, (_, dtype) in zip(shapes, self._results, strict=True)]
+        if self._new_state:
+            outputs.append(self._new_state() if state is None else state)
+        return inputs, outputs
 
-    def run(self, inputs: Sequence[Array], seed: int = 0) -> list[Array]:
+    def run(self, inputs: Sequence[Array], seed: int = 0, state: Array | None = None) -> list[Array]:
         """The inputs must be dense, and of the declared types and shapes."""
-        inputs, outputs = self.tensors(inputs)
+        inputs, outputs = self.tensors(inputs, state)
         try:
             workspace = self._idle.pop()
         except IndexError:

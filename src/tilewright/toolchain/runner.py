@@ -51,7 +51,8 @@ def runner_files(project: Project, toolchain: Toolchain, freestanding: bool) -> 
 def _describe_model(project: Project, toolchain: Toolchain) -> str:
     interface, macro = project.interface, project.interface.macro
     inputs = [port.bytes for port in interface.inputs] + [4 * len(interface.sizes.dimensions)] * bool(interface.sizes)
-    sizes = [*inputs, *(port.bytes for port in interface.outputs), interface.workspace_bytes]
+    outputs = [port.bytes for port in interface.outputs] + ([interface.state.bytes] if interface.state else [])
+    sizes = [*inputs, *outputs, interface.workspace_bytes]
     names = [*(f"tensor_{number}" for number in range(len(sizes) - 1)), "workspace"]
     arrays = (f"alignas({MEMORY_ALIGNMENT}) char {name}[{max(n, 1)}];" for name, n in zip(names, sizes, strict=True))
     lines = [
@@ -70,7 +71,8 @@ def _describe_model(project: Project, toolchain: Toolchain) -> str:
         "#endif",
         f"void* const memories[] = {{{', '.join(names)}, scratchpad}};",
         f"constexpr size_t sizes[] = {{{', '.join(map(str, sizes))}}};",
-        f"constexpr int input_count = {len(inputs)}, output_count = {len(interface.outputs)};",
+        f"constexpr int input_count = {len(inputs)}, output_count = {len(outputs)};",
+        f"constexpr bool has_state = {str(bool(interface.state)).lower()};",
         f"constexpr bool has_probes = {str(project.has_probes).lower()};",
         f"constexpr bool is_random = {str(project.is_random).lower()};",
         f"constexpr bool has_own_copies = {str(toolchain.copies is not None).lower()};",
@@ -95,7 +97,7 @@ def _memory_map(project: Project, toolchain: Toolchain) -> str:
     if external and weights + CODE_ALLOWANCE > flash.size:
         regions["EXTERNAL"] = external
     _check_room("the weights", weights, "flash", regions.get("EXTERNAL", flash))
-    tensors = interface.workspace_bytes + sum(port.bytes for port in interface.ports)
+    tensors = interface.workspace_bytes + sum(port.bytes for port in interface.ports) + interface.state.bytes
     _check_room("the workspace, inputs, outputs and stack", tensors + STACK_BYTES, "RAM", ram)
     listed = "".join(f"  {name} : ORIGIN = {x.origin:#x}, LENGTH = {x.size}\n" for name, x in regions.items())
     home = "EXTERNAL" if "EXTERNAL" in regions else "FLASH"

@@ -99,18 +99,21 @@ class SimulatedModel:
     program: Path
     command: tuple[str, ...]
 
-    def run(self, inputs: Sequence[Array], seed: int = 0) -> list[Array]:
-        return self.simulate(inputs, seed=seed).outputs
+    def run(self, inputs: Sequence[Array], seed: int = 0, state: Array | None = None) -> list[Array]:
+        return self.simulate(inputs, seed=seed, state=state).outputs
 
-    def simulate(self, inputs: Sequence[Array], dumps: Sequence[Dump] = (), seed: int = 0) -> Simulation:
+    def simulate(
+        self, inputs: Sequence[Array], dumps: Sequence[Dump] = (), seed: int = 0, state: Array | None = None
+    ) -> Simulation:
         """`dumps` are in the order of their layers. A layer in a loop is read after its first turn."""
         interface = self.project.interface
-        inputs, shapes = interface.call_shapes(inputs)
+        inputs, shapes = interface.call_shapes(inputs, state)
         # The program reads and writes each tensor with the room that it has for the largest sizes.
         rooms = [*(port.bytes for port in interface.inputs), 0]
         tensors = (array.tobytes().ljust(room, b"\0") for array, room in zip(inputs, rooms, strict=False))
         key = struct.pack("<Q", seed) if self.project.is_random else b""
-        given = b"".join([*tensors, key, *(struct.pack("<iIII", *dump) for dump in dumps)])
+        state = interface.state.new() if state is None else state
+        given = b"".join([*tensors, key, state.tobytes(), *(struct.pack("<iIII", *dump) for dump in dumps)])
         start = time.perf_counter()
         status, written, log = _execute([*self.command, str(self.program)], given)
         seconds, total, layers = time.perf_counter() - start, None, dict[int, Count]()
@@ -122,9 +125,10 @@ class SimulatedModel:
                 before = layers.get(int(number), Count(0, 0))
                 layers[int(number)] = Count(before.packets + int(packets), before.dma_bytes + int(copied))
         ports = interface.outputs
-        if total is None or status or len(written) < sum(port.bytes for port in ports):
+        if total is None or status or len(written) < sum(port.bytes for port in ports) + state.size:
             raise _failure(self.command[0], status, log)
-        outputs, end = [], len(written)
+        outputs, end = [], len(written) - state.size
+        state[:] = np.frombuffer(written[end:], np.uint8)
         for port, shape in zip(ports[::-1], shapes[::-1], strict=True):
             end -= port.bytes
             outputs.append(np.ndarray(shape, port.dtype.numpy, written[end : end + port.bytes]).copy())

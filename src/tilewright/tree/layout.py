@@ -7,15 +7,15 @@ A layout is an index map from a buffer's axes `d0, d1, ...` to those of a dense 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.core.affine import Affine, total, var
+from tilewright.core.affine import Affine, FloorDiv, Mod, total, var
 from tilewright.core.dtypes import Array, Shape
 from tilewright.core.intervals import interval
-from tilewright.core.scalar import Expr
+from tilewright.core.scalar import Expr, apply
 from tilewright.core.sizes import bound, largest_shape
 
 _PACKED_AT_ONCE = 1 << 18
@@ -32,6 +32,23 @@ def _boxes(shape: Shape) -> list[tuple[slice, ...]]:
     step = max(_PACKED_AT_ONCE // math.prod(shape[1:]), 1)
     inner = _boxes(shape[1:])
     return [(slice(start, start + step), *box) for start in range(0, shape[0], step) for box in inner]
+
+
+def _digit_of(index: Affine) -> str | None:
+    """The axis, if the index is that axis itself, its block, or its place in a block."""
+    match index:
+        case Affine(((FloorDiv(value) | Mod(value), 1),), 0):
+            return value.variable
+    return index.variable
+
+
+def _chosen(index: Affine, subscripts: Mapping[str, Affine | Expr]) -> Expr:
+    chosen, ((atom, _),) = subscripts[_digit_of(index) or ""], index.terms
+    assert isinstance(chosen, Expr)
+    # A subscript is never negative, so division need not round down.
+    if isinstance(atom, FloorDiv | Mod):
+        return apply("div" if isinstance(atom, FloorDiv) else "fmod", chosen, atom.divisor)
+    return chosen
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,16 +82,20 @@ class Layout:
         return tuple(math.prod(self.shape[position + 1 :]) for position in range(len(self.shape)))
 
     def locate(self, indices: Sequence[Affine | Expr]) -> tuple[Affine | Expr, ...]:
-        """The subscripts in the stored array. An axis with a data-dependent subscript must be stored whole."""
+        """The subscripts in the stored array. One that depends on data needs its axis whole, or in blocks."""
         named = {f"d{position}": index for position, index in enumerate(indices)}
         static = {name: index for name, index in named.items() if isinstance(index, Affine)}
-        if len(static) < len(named) and not self.can_locate(indices):
-            raise ValueError("a subscript that depends on data selects from a blocked axis")
-        return tuple(named[name] if (name := index.variable) else index.substitute(static) for index in self.indices)
+        if len(static) == len(named):
+            return tuple(
+                named[name] if (name := index.variable) else index.substitute(static) for index in self.indices
+            )
+        if not self.can_locate(indices):
+            raise ValueError("a subscript that depends on data selects from an axis that is mixed with others")
+        return tuple(x.substitute(static) if x.variables <= static.keys() else _chosen(x, named) for x in self.indices)
 
     def can_locate(self, indices: Sequence[Affine | Expr]) -> bool:
         chosen = {f"d{position}" for position, index in enumerate(indices) if not isinstance(index, Affine)}
-        return all(stored.variable or stored.variables.isdisjoint(chosen) for stored in self.indices)
+        return all(_digit_of(stored) or stored.variables.isdisjoint(chosen) for stored in self.indices)
 
     def address(self, indices: Sequence[Affine | Expr]) -> Affine:
         """The offset in elements, with each data-dependent subscript taken as zero."""

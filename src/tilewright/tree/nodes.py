@@ -62,6 +62,10 @@ class Buffer:
         return list(dict.fromkeys(reversed([*range(len(self.shape)), *parts])))[::-1]
 
     @property
+    def is_blocked(self) -> bool:
+        return len(self.stored.shape) > len(self.shape)
+
+    @property
     def bytes(self) -> int:
         return (
             math.prod(self.layout.shape if self.layout else largest_shape(self.shape)) * self.dtype.size * self.copies
@@ -277,6 +281,8 @@ class Program:
     outputs: tuple[str, ...]
     constants: Mapping[str, Array]
     """By parameter name, as they are stored."""
+    state: tuple[str, ...] = field(default=(), kw_only=True)
+    """The parameters that it updates, and that keep their contents between runs."""
 
 
 def nest(loops: Iterable[Loop], body: Node) -> Node:

@@ -35,7 +35,10 @@ def verify_program(program: Program) -> None:
     for function in (*program.functions, program.entry):
         verify_function(function, functions)
     declared = {buffer.name: buffer for buffer in program.entry.parameters}
-    _expect(declared.keys() == {*program.inputs, *program.outputs, *program.constants}, "the entry's parameters differ")
+    _expect(
+        declared.keys() == {*program.inputs, *program.outputs, *program.state, *program.constants},
+        "the entry's parameters differ",
+    )
     for name, values in program.constants.items():
         _expect(values.nbytes == declared[name].bytes, f"the constant {name} does not fill its buffer")
     written = {name: written_buffers(function.body) for name, function in functions.items()}

@@ -159,6 +159,8 @@ def deep_sum_parts(kernel: Kernel, stage: KernelStage, along: str, machine: Mach
     assert reduction
     dtype, extents = reduction.term.dtype, formula.extents
     constants = [load for load in scalar.loads(reduction.term) if load.buffer in kernel.constants]
+    if any(kernel.buffers[load.buffer].is_blocked for load in constants):
+        return None  # Other layers read these weights as they are stored.
     if not dtype.is_float or len(constants) != 1 or along not in extents or not is_fixed(n for _, n in reduction.axes):
         return None
     used = scalar.variables(constants[0])

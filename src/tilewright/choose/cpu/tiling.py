@@ -106,7 +106,8 @@ def tiling_steps(roles: LoopRoles, tiling: RegisterTiling, machine: Machine, cop
     for load in loads:
         alone = sum(other.buffer == load.buffer for other in loads) == 1
         panels = replace(tiling, width=lanes) if load in streamed else tiling
-        if roles.is_constant(load) and alone and (layout := packed_layout(roles, load, panels, lanes)):
+        is_free = roles.is_constant(load) and not roles.buffers[load.buffer].is_blocked
+        if is_free and alone and (layout := packed_layout(roles, load, panels, lanes)):
             steps.append(Relayout.to(roles.buffers[load.buffer], layout))
     order, shared, block = [], "", ""
     final = {tiling.vector: tiling.width, tiling.rows: tiling.height}

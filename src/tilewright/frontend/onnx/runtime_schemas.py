@@ -25,6 +25,9 @@ _TYPES = {
     "I": ("int32",),
     "L": ("int64",),
     "B": ("bool",),
+    "Bytes": ("uint8",),
+    "Small": ("int4", "uint4", "uint8"),
+    "Index": ("int32", "int64"),
     "Whole": ("int4", "uint4", "int16", "uint16", "int32", *_BYTES),
     "Any": (*_FLOATS, *_BYTES),
 }
@@ -87,6 +90,12 @@ _OWN_DOMAIN = {
     "RotaryEmbedding": """
         input:T position_ids:L cos_cache:T sin_cache:T -> output:T
         | interleaved:int num_heads:int rotary_embedding_dim:int is_packed_batching:int scale:float""",
+    "MatMulNBits": """
+        A:T B:Bytes scales:T zero_points?:Any g_idx?:I bias?:T -> Y:T
+        | K:int! N:int! block_size:int! bits=4 accuracy_level=0 weight_prepacked=0""",
+    "GatherBlockQuantized": """
+        data:Small indices:Index scales:T zero_points?:Small -> output:T
+        | bits=4 block_size=128 gather_axis=0 quantize_axis=1""",
     "DynamicQuantizeMatMul": "A:F B:Q b_scale:F b_zero_point?:Q bias?:F -> Y:F |",
     "MatMulIntegerToFloat": "A:Q B:R a_scale:T b_scale:T a_zero_point?:Q b_zero_point?:R bias?:T -> Y:T |",
     "DynamicQuantizeLSTM": """

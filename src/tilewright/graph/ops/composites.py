@@ -106,7 +106,7 @@ class Attention(Composite):
     """`softmax(scale * queries @ keys^T + bias) @ values`, with the heads among the leading axes.
 
     Takes queries `[..., m, d]`, keys `[..., n, d]`, values `[..., n, e]` and optionally a bias that broadcasts to
-    `[..., m, n]`.
+    `[..., m, n]`. Along a leading axis on which the keys and values have one entry, all queries share it.
     """
 
     scale: float
@@ -115,7 +115,9 @@ class Attention(Composite):
         queries, keys, values = (tensor.shape for tensor in inputs[:3])
         expect(min(len(queries), len(keys), len(values)) >= 2, "attention takes matrices")
         mismatch = f"the queries {inputs[0]}, keys {inputs[1]} and values {inputs[2]} do not fit together"
-        expect_same((*queries[:-2], *values[-2:-1], queries[-1]), keys, mismatch)
+        expect(len(keys) == len(queries), mismatch)
+        heads = (1 if own == 1 else extent for extent, own in zip(queries[:-2], keys, strict=False))
+        expect_same((*heads, values[-2], queries[-1]), keys, mismatch)
         expect_same(keys[:-1], values[:-1], mismatch)
         expect(
             len({tensor.dtype for tensor in inputs}) == 1 and inputs[0].dtype.is_float, "attention takes one float type"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -113,3 +113,14 @@ class Repeat(Control):
 
     def map_bodies(self, change: Callable[[Graph], Graph]) -> Control:
         return replace(self, body=change(self.body))
+
+
+def all_graphs(graph: Graph) -> Iterator[Graph]:
+    yield graph
+    for node in graph.nodes:
+        for body in node.op.bodies() if isinstance(node.op, Control) else ():
+            yield from all_graphs(body)
+
+
+def all_nodes(graph: Graph) -> Iterator[Node]:
+    return (node for part in all_graphs(graph) for node in part.nodes)

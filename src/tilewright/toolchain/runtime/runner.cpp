@@ -138,6 +138,8 @@ int tw_platform::run() {
   }
 #endif
   if (tw_model::is_random) read_all(&context.seed, sizeof context.seed);
+  constexpr int last = tw_model::input_count + tw_model::output_count - 1;
+  if (tw_model::has_state) read_all(tw_model::memories[last], tw_model::sizes[last]);
   requested = tw_model::has_probes && read_all(&request, sizeof request) == sizeof request;
 
   context.workspace = tw_model::workspace;

@@ -64,6 +64,16 @@ TW_INLINE Lane<V> reduce_max(V value) {
   return reduce(value, [](auto a, auto b) { return max(a, b); });
 }
 
+// The two bfloat16 numbers that the bits of a float hold.
+template <class V>
+TW_INLINE V low_half(V pair) {
+  return bits<V>(bits<Like<uint32_t, V>>(pair) << 16);
+}
+template <class V>
+TW_INLINE V high_half(V pair) {
+  return bits<V>(bits<Like<uint32_t, V>>(pair) & 0xffff0000u);
+}
+
 template <class V>
 TW_INLINE V abs(V x) {
   if constexpr (is_float<Lane<V>> && sizeof(Lane<V>) == 4) {

@@ -22,6 +22,7 @@ from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
 from tilewright.graph.ops.quantized import Dequantize, Quantize, signed
 from tilewright.graph.ops.windows import Conv
+from tilewright.graph.packed_matrix import packed_matrix
 
 
 def _spread(b: Builder, node: OnnxNode, x: Value, parameter: Value) -> Value:
@@ -39,6 +40,20 @@ def _spread(b: Builder, node: OnnxNode, x: Value, parameter: Value) -> Value:
     if parameter.constant is not None:
         return b.constant(parameter.constant.take(np.arange(x.shape[axis]) // block, axis), name=parameter.name)
     return b.take(parameter, b.constant(np.arange(x.shape[axis]) // block), axis)
+
+
+def _in_blocks(b: Builder, node: OnnxNode, x: Value, scale: Value, zero_point: Value | None) -> Value | None:
+    """A constant matrix of bytes or less, which stays packed. Its blocks run down the rows of the packed form."""
+    zero = zero_point.constant if zero_point else np.zeros(scale.shape, np.int8)
+    if x.constant is None or scale.constant is None or zero is None or x.rank != 2 or x.dtype.size != 1:
+        return None
+    axis, block = node.axis(2, 1), node.integer("block_size")
+    order = (axis, 1 - axis)
+    blocks = tuple(-(-extent // block) if p == axis else extent for p, extent in enumerate(x.shape))
+    if not x.type.size or not scale.shape == zero.shape == blocks or not np.isfinite(scale.constant).all():
+        return None
+    q, scales, zeros = (array.transpose(order) for array in (x.constant, scale.constant, zero))
+    return b.transpose(packed_matrix(b, q, scales, zeros, block, x.name), order)
 
 
 def _check_scale(scale: Value) -> Value:
@@ -74,6 +89,8 @@ def quantize_linear(b: Builder, node: OnnxNode, x: Value, scale: Value, zero_poi
 )
 def dequantize_linear(b: Builder, node: OnnxNode, x: Value, scale: Value, zero_point: Value | None = None) -> Value:
     result = dtype_of(node.integer("output_dtype", 0) or node.element_types[1])
+    if node.integer("block_size", 0) > 0 and result.size <= 4 and (matrix := _in_blocks(b, node, x, scale, zero_point)):
+        return b.cast(matrix, result)
     scale = _spread(b, node, x, b.cast(scale, result if result.bits > scale.dtype.bits else scale.dtype))
     zero_point = zero_point and _spread(b, node, x, zero_point)
     if x.dtype.is_float:

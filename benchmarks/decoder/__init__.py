@@ -1,0 +1,1 @@
+"""Text generation with SmolLM2-135M, against llama.cpp and ONNX Runtime."""

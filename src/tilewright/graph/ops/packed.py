@@ -1,0 +1,159 @@
+"""Matrices of weights that are stored in fewer bits than they are computed with, and the products that read them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+
+from tilewright.core.affine import Affine, var
+from tilewright.core.dtypes import Array, DType
+from tilewright.core.functions import FUNCTIONS
+from tilewright.core.scalar import Expr, Position, apply, cast, holds, select
+from tilewright.graph.builder import Builder
+from tilewright.graph.nodes import Formulaic, TensorType, Value, expect
+from tilewright.graph.ops.composites import Composite
+from tilewright.graph.ops.reductions import Contract
+from tilewright.tree.formula import Formula, Reduction, subscripts
+from tilewright.tree.nodes import Buffer
+
+NIBBLES = 8
+"""In one word."""
+_ROWS_IN_A_WORD = {DType.I32: NIBBLES, DType.F32: 2}
+
+
+def pack_nibbles(values: Array) -> Array:
+    """From `[rows, columns]` of 0 to 15 to `[rows / 8, columns]` of int32, with the first row in the lowest bits."""
+    rows = values.astype(np.uint8, copy=False).reshape(-1, NIBBLES // 2, 2, values.shape[1])
+    pairs = np.ascontiguousarray(np.moveaxis(rows[:, :, 0] | (rows[:, :, 1] << 4), 1, 2))
+    return pairs.view("<i4")[..., 0].astype(np.int32, copy=False)
+
+
+def pack_halves(values: Array) -> Array:
+    """From `[rows, columns]` of finite float32 that bfloat16 holds to half as many rows, the first in the low bits."""
+    bits = np.ascontiguousarray(values).view(np.uint32)
+    words: Array = (bits[0::2] >> 16) | bits[1::2]
+    return words.view(np.float32)
+
+
+@dataclass(frozen=True)
+class Unpack(Formulaic):
+    """The float32 matrix `[rows, columns]` that its inputs stand for.
+
+    It takes one matrix of float16, or of float32 words that each hold two rows of bfloat16. Or else it takes `q`, a
+    scale and optionally a zero point, for `(q - zero) * scale`. Those two have a row for each `block` rows. `q` is
+    int8, or int32 words that each hold eight rows of 0 to 15.
+    """
+
+    folds: ClassVar[bool] = False
+    block: int = 0
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        expect(all(len(x.shape) == 2 for x in inputs), "packed weights are matrices")
+        rows, columns = inputs[0].shape[0] * _ROWS_IN_A_WORD.get(inputs[0].dtype, 1), inputs[0].shape[1]
+        fits = all(x.shape[0] * self.block == rows and x.shape[1] == columns for x in inputs[1:])
+        expect(fits, f"the scales do not fit {rows} rows in blocks of {self.block}")
+        return (TensorType(DType.F32, (rows, columns)),)
+
+    def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
+        values, *parameters = inputs
+        if values.dtype == np.int32:
+            values = (values[:, None] >> np.arange(0, 32, 4, np.int32)[:, None]) & 15
+        if values.dtype == np.float32:
+            halves = [FUNCTIONS[name].evaluate(values) for name in ("low_half", "high_half")]
+            return (np.stack(halves, 1).reshape(2 * len(values), values.shape[1]),)
+        if not parameters:
+            return (values.astype(np.float32),)
+        scale, *zero = (x.astype(np.float32)[:, None] for x in parameters)
+        blocks = values.astype(np.float32).reshape(len(scale), self.block, scale.shape[-1])
+        return (((blocks - zero[0] if zero else blocks) * scale).reshape(len(scale) * self.block, scale.shape[-1]),)
+
+    def roles(self, count: int) -> tuple[str, ...]:
+        return ("weight", "weight_scale", "weight_zero")[:count]
+
+    def formula(self, inputs: Sequence[Buffer], output: TensorType) -> Formula:
+        (stored, *parameters), k, n = inputs, var("k"), var("n")
+        value = _stored_element(stored, k, n)
+        if parameters:
+            scale, *zero = (cast(x.at(k // self.block, n), DType.F32) for x in parameters)
+            value = (value - zero[0] if zero else value) * scale
+        return Formula.of(tuple(zip("kn", output.shape, strict=True)), value)
+
+
+def _stored_element(stored: Buffer, row: Affine, column: Affine) -> Expr:
+    if stored.dtype is DType.F32:
+        pair = stored.at(row // 2, column)
+        return select(holds(row % 2 - 1), apply("high_half", pair), apply("low_half", pair))
+    if stored.dtype is not DType.I32:
+        return cast(stored.at(row, column), DType.F32)
+    word, shift = stored.at(row // NIBBLES, column), row % NIBBLES * 4
+    if shift.terms or shift.offset:
+        word = apply("shift_right", word, cast(Position(shift), DType.I32) if shift.terms else shift.offset)
+    return cast(word & 15, DType.F32)
+
+
+def _product_type(rows: TensorType, unpack: Unpack, packed: Sequence[TensorType]) -> tuple[TensorType, ...]:
+    return (TensorType(DType.F32, (*rows.shape[:-1], unpack.infer(*packed)[0].shape[1])),)
+
+
+@dataclass(frozen=True)
+class PackedProduct(Contract):
+    """`rows @ Unpack(...)`, which widens each weight where it is used. That suits few rows, and reorders the sum."""
+
+    unpack: Unpack = field(default_factory=Unpack)
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        return _product_type(inputs[0], self.unpack, inputs[1:])
+
+    def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
+        return super().evaluate(inputs[0], *self.unpack.evaluate(*inputs[1:]))
+
+    def macs(self, *inputs: TensorType) -> int:
+        return inputs[0].size * inputs[1].shape[1]
+
+    def roles(self, count: int) -> tuple[str, ...]:
+        return "left", *self.unpack.roles(count - 1)
+
+    def formula(self, inputs: Sequence[Buffer], output: TensorType) -> Formula:
+        """Eight products at a time are summed as they are stored, and only that sum is scaled."""
+        (data, stored, *parameters), block, n = inputs, self.unpack.block, var("n")
+        axes, depth = tuple(zip(self.result, output.shape, strict=True)), data.shape[-1]
+        group = _ROWS_IN_A_WORD.get(stored.dtype, 1)
+        if parameters and (block < depth or len(parameters) > 1):
+            group = math.gcd(block, NIBBLES)
+        block = block or depth
+        steps = (("block", depth // block), ("k", block // group)) if block < depth else (("k", depth // group),)
+        first = var("k") * group + (var("block") * block if block < depth else 0)
+        given = [data.at(*subscripts(axes[:-1]), first + j) for j in range(group)]
+        term = _sum([x * _stored_element(stored, first + j, n) for j, x in enumerate(given)])
+        scale, *zero = [cast(x.at(var("block") if block < depth else 0, n), DType.F32) for x in parameters] or [None]
+        term = term - zero[0] * _sum(given) if zero and zero[0] else term
+        reduction = Reduction("add", steps, term * scale if scale and block < depth else term)
+        return Formula.of(axes, reduction.result * scale if scale and block == depth else reduction.result, reduction)
+
+
+def _sum(terms: Sequence[Expr]) -> Expr:
+    return sum(terms[1:], terms[0])
+
+
+@dataclass(frozen=True)
+class StagedProduct(Composite):
+    """`rows @ Unpack(...)`, which widens a few columns at a time into the cache, for all the rows to use."""
+
+    product: Contract
+    unpack: Unpack
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        return _product_type(inputs[0], self.unpack, inputs[1:])
+
+    def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
+        return self.product.evaluate(inputs[0], *self.unpack.evaluate(*inputs[1:]))
+
+    def macs(self, *inputs: TensorType) -> int:
+        return inputs[0].size * inputs[1].shape[1]
+
+    def expand(self, builder: Builder, *inputs: Value) -> tuple[Value, ...]:
+        return (builder.add(self.product, inputs[0], builder.named(builder.add(self.unpack, *inputs[1:]), "widened")),)
