@@ -42,9 +42,9 @@ def _inside(memory, like):
 def run_guarded(model, inputs):
     """The outputs, as `model.run` gives them. Inputs and outputs have only their natural alignment."""
     interface, runs = model.interface, []
-    arrays, outputs = model.native().tensors(model.arguments(inputs))
+    arrays, outputs = model.native().tensors(given := model.arguments(inputs))
     for junk in (0xFF, 0x3C):
-        workspace = _guarded(interface.workspace_bytes, junk)
+        workspace = _guarded(interface.workspace_for(given), junk)
         memories = [_guarded(x.nbytes, junk, x.itemsize) for x in (*arrays, *outputs)]
         tensors = list(map(_inside, memories, (*arrays, *outputs)))
         for tensor, array in zip(tensors, arrays, strict=False):

@@ -27,6 +27,7 @@ from tilewright.lower.assign_cores import assign_cores
 from tilewright.lower.dead_code import remove_dead_statements
 from tilewright.lower.find_transfers import find_transfers
 from tilewright.lower.flatten_layouts import flatten_layouts
+from tilewright.lower.hide_powers import hide_powers
 from tilewright.lower.hoist_copies import hoist_copies
 from tilewright.lower.hoist_scratch import hoist_scratch
 from tilewright.lower.overlap_stages import overlap_stages
@@ -238,6 +239,7 @@ def lower(program: Program, options: Options, scratchpad: Memory | None = None) 
     program = each("remove_dead_statements", remove_dead_statements)
     program = each("assign_cores", lambda function: assign_cores(function, options.threads))
     program = each("flatten_layouts", flatten_layouts)
+    program = each("hide_powers", lambda function: hide_powers(function, options.target))
     program = options.after("hoist_scratch", hoist_scratch(program))
     alignment = alignment_for(options.target)
     program = options.after("allocate", allocate(program, scratchpad, alignment))

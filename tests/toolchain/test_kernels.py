@@ -19,7 +19,7 @@ from tilewright.graph.evaluator import evaluate
 from tilewright.graph.ops.reductions import Contract
 from tilewright.hardware.load import load_target
 
-I8, I32 = DType.I8, DType.I32
+I8, I16, I32, F32 = DType.I8, DType.I16, DType.I32, DType.F32
 HEXAGON = load_target("hexagon-v66")
 RELU = '<ir_version: 10, opset_import: ["": 21]> g (float[64] x) => (float[64] y) { y = Relu(x) }'
 INSTRUCTIONS = {
@@ -137,3 +137,13 @@ def test_a_vector_sees_scalar_stores_to_a_local_array_shorter_than_a_line():
     results = tw.compile(patch_and_add, HEXAGON, inputs=arrays, schedule=schedule).run(arrays)
     patch_and_add(**arrays)
     np.testing.assert_array_equal(results["b"], arrays["b"])
+
+
+@on("cortex-m55")
+def test_a_scale_that_is_a_power_of_two_survives_heliums_fixed_point_conversion(target):
+    net = Net()
+    outputs = [
+        net.map(lambda x, bits=bits: cast(x, F32) * 2.0**-bits, net.input(9, 203, dtype=dtype))
+        for dtype, bits in ((I8, 4), (I16, 8), (I32, 16))
+    ]
+    check(net, outputs, load_target(target))

@@ -68,9 +68,18 @@ def _examine_loops(request: Request, facts: dict[str, Any]) -> None:
 def _examine_model(request: Request, facts: dict[str, Any]) -> None:
     """Goes as far through the compiler as problems can still appear."""
     options, custom = request.options, custom_importers(request.custom_ops)
-    graph = import_model(request.source, shapes=request.shapes, dims=request.dims, consts=request.consts, custom=custom)
+    graph = import_model(
+        request.source,
+        shapes=request.shapes,
+        dims=request.dims,
+        typical=request.typical,
+        consts=request.consts,
+        custom=custom,
+    )
     facts["inputs"] = {value.name: _described(value) for value in graph.inputs}
     facts["outputs"] = {name: _described(value) for name, value in zip(graph.output_names, graph.outputs, strict=True)}
+    if graph.dimensions:
+        facts["sizes"] = {x.label: [x.low, x.high] for x in graph.dimensions}
     facts["macs"] = count_macs(graph.nodes)
 
     if options.quantize and options.calibration is None:

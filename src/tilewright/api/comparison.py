@@ -41,6 +41,8 @@ class Comparison:
     values: int
     where: tuple[int, ...] | None = None
     """The subscripts of the element with that error."""
+    sample: int | None = None
+    """The number of the sample that has it."""
 
     @property
     def is_void(self) -> bool:
@@ -65,11 +67,11 @@ def compare(
     """
     limit = rounding.value if tolerance is None or rounding is Rounding.NONE else tolerance
     scales: dict[tuple[int, ...], Array] = {}
-    error, largest, compared, where = 0.0, 0.0, 0, None
-    for got, wanted in pairs:
+    error, largest, compared, where, worst = 0.0, 0.0, 0, None, None
+    for sample, (got, wanted) in enumerate(pairs):
         compared += int(np.isfinite(wanted).sum()) if wanted.dtype.kind == "f" else wanted.size
         if got.shape != wanted.shape:
-            error, largest, where = np.inf, np.inf, None
+            error, largest, where, worst = np.inf, np.inf, None, sample
             continue
         if not (differences := _differences(got, wanted)).any():
             continue
@@ -86,7 +88,8 @@ def compare(
         largest = max(largest, float(differences.max()))
         if shares.max() > error:
             error, where = float(shares.max()), tuple(map(int, np.unravel_index(shares.argmax(), shares.shape)))
-    return Comparison(name, error, largest, limit, compared, sum(wanted.size for _, wanted in pairs), where)
+            worst = sample
+    return Comparison(name, error, largest, limit, compared, sum(wanted.size for _, wanted in pairs), where, worst)
 
 
 def _is_real(array: Array) -> bool:

@@ -17,11 +17,12 @@ from tilewright.api.model import CompiledModel
 from tilewright.api.nest_arguments import NestArguments
 from tilewright.api.request import Request, checked_request
 from tilewright.api.session import state_memory
-from tilewright.api.sizes import sizing_of
+from tilewright.api.sizes import outside_range, sizing_of
 from tilewright.api.sources import Kind
 from tilewright.api.tuning import record_path, tuned_model
 from tilewright.api.weights import has_external_weights
 from tilewright.codegen.interface import STATE_NAMES, Interface, Port
+from tilewright.codegen.sizes import OWN_NAMES
 from tilewright.codegen.spelling import RESERVED, cpp_name
 from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.core.dtypes import Array, format_shape
@@ -190,6 +191,9 @@ def _pinned_shapes(request: Request) -> dict[str, tuple[Any, ...]]:
         ranges = {axis: pin for axis, x in enumerate(axes) if is_range(pin := request.dims.get(str(x)))}
         pins = shapes.setdefault(name, tuple(ranges.get(axis, extent) for axis, extent in enumerate(shape)))
         limits = [pin if is_range(pin) else (pin, pin) for pin in pins]
+        for axis, (low, high) in ranges.items() if len(axes) == len(shape) and name not in request.shapes else ():
+            if not low <= shape[axis] <= high:
+                raise outside_range(name, str(axes[axis]), shape[axis], low, high)
         if len(pins) != len(shape) or not all(low <= n <= high for n, (low, high) in zip(shape, limits, strict=True)):
             what = f"has the shape {format_shape(shape)}, but is pinned to {format_pins(pins)}"
             raise TilewrightError(what, f"input {name!r}", "Leave out --shape or --dim, or give values of that shape.")
@@ -213,7 +217,7 @@ def from_graph(
             for number, (port, x) in enumerate(zip(interface.outputs, results, strict=True))
         ),
         state=state_memory(compilation.graph, compilation.program),
-        sizes=sizing_of(compilation.graph, interface.workspace_bytes),
+        sizes=sizing_of(compilation.graph, compilation.program),
     )
     return CompiledModel(compilation, interface, options, cxx, frozen or {})
 
@@ -242,7 +246,7 @@ def from_function(
 
 def _interface(compilation: Compilation, options: Options, name: str, port_names: Sequence[str]) -> Interface:
     program = compilation.program
-    buffers, namer = {buffer.name: buffer for buffer in program.entry.parameters}, Namer([*RESERVED, "sizes", "Sizes"])
+    buffers, namer = {buffer.name: buffer for buffer in program.entry.parameters}, Namer([*RESERVED, *OWN_NAMES])
     for reserved in STATE_NAMES if program.state else ():
         namer(reserved)
     ports = [

@@ -18,17 +18,21 @@ from tilewright.core import scalar
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Array, DType, Shape
 from tilewright.core.scalar import Apply, Cast, Const, Expr, Operand
+from tilewright.core.sizes import Dimension, at_sizes
 from tilewright.graph.evaluator import evaluate
 from tilewright.graph.nodes import Graph, Node, Value, live_nodes
 from tilewright.graph.ops.control import Control, Repeat
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.indexing import Check
 from tilewright.graph.ops.reductions import Reduce
+from tilewright.graph.ops.sizes import Measure
 
 Bounds = tuple[int, int]
 
 _MOST_TRIPS = 8
 """The limit for an integer that only says how often a loop runs."""
+_MOST_EXTENTS = 8
+"""An input of up to this many integers from which a size follows is taken to hold extents."""
 _EXACT_IN_DOUBLE = 2.0**53
 _WIDEST_ANGLE = 1024
 """Beyond this, the rounding of its argument alone moves a sine by a noticeable share of the tolerance."""
@@ -45,12 +49,12 @@ def draw_integers(generator: np.random.Generator, dtype: DType, shape: Shape, lo
     return values
 
 
-def integer_ranges(model: CompiledModel) -> dict[str, Bounds]:
-    """By the name of each input that is not a float."""
+def integer_ranges(model: CompiledModel, sizes: Mapping[str, int] | None = None) -> dict[str, Bounds]:
+    """By the name of each input that is not a float. They hold at the given run-time sizes."""
     ports, graph = model.interface.inputs, model.compilation.graph
     ranges = {x.name: (int(x.dtype.lowest), int(x.dtype.highest)) for x in ports if not x.dtype.is_float}
     if graph:
-        found = _of_graph(graph, model.compilation.quantized)
+        found = _of_graph(graph, model.compilation.quantized, sizes or {})
         return {port.name: found[x] for port, x in zip(ports, graph.inputs, strict=True) if x in found}
     longest = max((extent for port in ports for extent in port.shape), default=0)
     for name, (low, high) in (
@@ -62,15 +66,16 @@ def integer_ranges(model: CompiledModel) -> dict[str, Bounds]:
     return ranges
 
 
-def _of_graph(graph: Graph, is_quantized: bool) -> dict[Value, Bounds]:
-    integers = [value for value in graph.inputs if not value.dtype.is_float]
+def _of_graph(graph: Graph, is_quantized: bool, sizes: Mapping[str, int]) -> dict[Value, Bounds]:
+    if not (integers := [value for value in graph.inputs if not value.dtype.is_float]):
+        return {}
     counts = [node.inputs[0] for node in graph.nodes if isinstance(node.op, Repeat)]
     counting = {*counts, *(value for node in live_nodes(graph.nodes, counts) for value in node.inputs)}
     # Quantized arithmetic is proven not to overflow, and evaluating it would take the whole model.
     doubtful = [x for x in _fed_by(graph, integers) if (isinstance(x.op, Check) if is_quantized else _can_object(x))]
     tested = _only(graph, doubtful)
     # While one input is widened, the others hold a value that is known to pass.
-    start = next((n for n in (1, 0, 2) if _accepts(tested, dict.fromkeys(integers, (n, n)))), None)
+    start = next((n for n in (1, 0, 2) if _accepts(tested, dict.fromkeys(integers, (n, n)), sizes)), None)
     if start is None:
         return dict.fromkeys(integers, (0, 1))
     ranges = {value: (min(start, int(value.dtype.highest)),) * 2 for value in integers}
@@ -81,13 +86,18 @@ def _of_graph(graph: Graph, is_quantized: bool) -> dict[Value, Bounds]:
             low, high = 0, 1
         elif value in counting:
             low, high = 1, _MOST_TRIPS
+        elif value.type.room <= _MOST_EXTENTS and (measured := _measured_from(graph, value)):
+            # Far beyond its bound, the end of a slice would always select everything or nothing.
+            low, high = 0, min(max(max(x.high, -x.low) for x in measured), high)
         own = _only(tested, [node for node in _fed_by(tested, [value]) if _can_object(node)])
         for side, end in ((1, high), (0, low)):
-            ranges[value] = _widened(own, ranges, value, side, end)
+            ranges[value] = _widened(own, ranges, value, side, end, sizes)
     return ranges
 
 
-def _widened(graph: Graph, ranges: Mapping[Value, Bounds], value: Value, side: int, end: int) -> Bounds:
+def _widened(
+    graph: Graph, ranges: Mapping[Value, Bounds], value: Value, side: int, end: int, sizes: Mapping[str, int]
+) -> Bounds:
     """The range of `value` with one of its ends moved as far toward `end` as the graph allows."""
     low, high = ranges[value]
 
@@ -95,7 +105,7 @@ def _widened(graph: Graph, ranges: Mapping[Value, Bounds], value: Value, side: i
         return (low, max(min(high + distance, end), high)) if side else (min(max(low - distance, end), low), high)
 
     def fails(part: Graph, distance: int) -> bool:
-        return not _accepts(part, {**ranges, value: moved(distance)})
+        return not _accepts(part, {**ranges, value: moved(distance)}, sizes)
 
     if not fails(graph, 1 << 64):
         return moved(1 << 64)
@@ -109,6 +119,10 @@ def _widened(graph: Graph, ranges: Mapping[Value, Bounds], value: Value, side: i
         )
         passing = passing if fails(graph, exact) else exact
     return moved(passing)
+
+
+def _measured_from(graph: Graph, value: Value) -> list[Dimension]:
+    return [node.op.dimension for node in _fed_by(graph, [value]) if isinstance(node.op, Measure)]
 
 
 def _fed_by(graph: Graph, inputs: Sequence[Value]) -> list[Node]:
@@ -128,7 +142,7 @@ def _only(graph: Graph, nodes: Sequence[Node]) -> Graph:
 def _can_object(node: Node) -> bool:
     if isinstance(node.op, Elementwise):
         return any(map(_is_partial, scalar.walk(node.op.expr)))
-    return isinstance(node.op, Check | Control) or _is_integer_sum(node)
+    return isinstance(node.op, Check | Control | Measure) or _is_integer_sum(node)
 
 
 def _is_integer_sum(node: Node) -> bool:
@@ -148,17 +162,18 @@ def _is_partial(expr: Expr) -> bool:
     return False
 
 
-def _accepts(graph: Graph, ranges: Mapping[Value, Bounds]) -> bool:
+def _accepts(graph: Graph, ranges: Mapping[Value, Bounds], sizes: Mapping[str, int]) -> bool:
     """Tries inputs that are drawn from the ranges, and inputs that are all at either end of them."""
     generator = np.random.default_rng(0)
 
     def values(x: Value, end: int | None) -> Array:
+        shape = at_sizes(x.shape, sizes)
         if x not in ranges:
-            return np.asarray(generator.standard_normal(x.shape), x.dtype.numpy)
+            return np.asarray(generator.standard_normal(shape), x.dtype.numpy)
         low, high = (min(n, int(x.dtype.highest)) for n in ranges[x])
         if end is not None:
-            return np.full(x.shape, (low, high)[end], x.dtype.numpy)
-        drawn = draw_integers(generator, x.dtype, x.shape, low, high)
+            return np.full(shape, (low, high)[end], x.dtype.numpy)
+        drawn = draw_integers(generator, x.dtype, shape, low, high)
         # Zero is the value that a divisor may not have, and a wide range would seldom give it.
         drawn.flat[:1] = min(max(0, low), high)
         return drawn

@@ -21,7 +21,7 @@ from tilewright.api.arrays import conform_all
 from tilewright.api.defaults import Defaults
 from tilewright.api.nest_arguments import NestArguments
 from tilewright.api.session import Session, new_state
-from tilewright.api.sizes import check_sizes
+from tilewright.api.sizes import check_sizes, labelled, reported_sizes
 from tilewright.api.weights import LARGE_WEIGHTS, check_linkable
 from tilewright.codegen.interface import Interface
 from tilewright.codegen.project import Project, generate_project
@@ -30,10 +30,13 @@ from tilewright.core.choices import choice
 from tilewright.core.contents import Contents
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Array
+from tilewright.core.sizes import assuming
 from tilewright.graph.evaluator import evaluate
 from tilewright.graph.ops.random import seeded
+from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Toolchain
 from tilewright.pipeline import Compilation, Options
+from tilewright.report.sizes import describe_sizes
 from tilewright.report.summary import Report, summarize
 from tilewright.toolchain.compilers import Compiler, compiler_for
 from tilewright.toolchain.files import write_project
@@ -43,7 +46,9 @@ from tilewright.toolchain.programs import build_assembly, build_program
 from tilewright.toolchain.simulator import SimulatedModel, check_simulator
 from tilewright.toolchain.weights import mapped_weights, packed_weights
 from tilewright.tree.interpreter import run_program
+from tilewright.tree.nodes import SetSize
 from tilewright.tree.printer import format_function
+from tilewright.tree.traversal import walk
 
 EMITS = ("cpp", "asm", "bin")
 
@@ -140,7 +145,24 @@ class CompiledModel:
         """What `report.json` holds."""
         compilation, options = self.compilation, self.options
         summary = summarize(compilation.program, compilation.layers, self.interface, options.target, options.threads)
+        graph, program = compilation.graph, compilation.program
+        if graph and (self.interface.sizes or any(isinstance(x, SetSize) for x in walk(program.entry.body))):
+            machine, points = Machine(options.target, options.threads), reported_sizes(self.interface.sizes)
+            summary["sizes"] = describe_sizes(graph, program, self.interface, machine, points)
         return {**summary, **compilation.findings}
+
+    def report_at(self, sizes: Mapping[str, int]) -> Report:
+        """The report, with the work and the predictions for these run-time sizes in place of the typical ones."""
+        compilation, options = self.compilation, self.options
+        with assuming(sizes):
+            summary = summarize(
+                compilation.program, compilation.layers, self.interface, options.target, options.threads
+            )
+        described = self.report["sizes"]
+        given = labelled(self.interface.sizes, sizes)
+        dimensions = [{**x, "typical": given.get(x["name"], x["typical"])} for x in described["dimensions"]]
+        changed = {key: summary[key] for key in ("macs", "executed_macs", "predicted", "layers")}
+        return {**self.report, **changed, "sizes": {**described, "dimensions": dimensions}}
 
     @property
     def schedule(self) -> str:
@@ -175,11 +197,11 @@ class CompiledModel:
             files |= {path: image for path, region in regions.items() if region and (image := raw_image(elf, region))}
         return files
 
-    def page(self, measured: Mapping[str, Any] | None = None) -> str:
+    def page(self, measured: Mapping[str, Any] | None = None, report: Report | None = None) -> str:
         from tilewright.report.html import render_page
 
         trees = {function.name: format_function(function) for function in self.compilation.program.functions}
-        return render_page(self.report, self.project.source.functions, trees, measured)
+        return render_page(report or self.report, self.project.source.functions, trees, measured)
 
     def _files(self) -> dict[str, Contents]:
         reports = {"report.json": json.dumps(self.report, indent=1) + "\n", "report.html": self.page()}

@@ -11,18 +11,19 @@ import numpy as np
 from tilewright.api.session import check_state
 from tilewright.codegen.interface import Interface
 from tilewright.codegen.sizes import Sizing
-from tilewright.core.affine import affine
 from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.core.dtypes import Array
-from tilewright.core.sizes import Condition, Dimension, Size, dimensions_of
+from tilewright.core.sizes import Condition, Dimension, Size, dimensions_of, format_sizes
 from tilewright.graph.nodes import Graph
 from tilewright.graph.ops.sizes import Expect
+from tilewright.graph.valid_sizes import nearest_valid
+from tilewright.lower.size_classes import size_classes
+from tilewright.tree.nodes import Program
 
 DOCS = "docs/sizes.md"
-_REACH = 1 << 16
 
 
-def sizing_of(graph: Graph, workspace: int) -> Sizing:
+def sizing_of(graph: Graph, program: Program) -> Sizing:
     checks = (x for x in graph.nodes if isinstance(x.op, Expect) and x.op.is_known_at_entry)
     conditions: dict[Condition, str] = {}
     for node in checks:
@@ -30,7 +31,14 @@ def sizing_of(graph: Graph, workspace: int) -> Sizing:
         conditions.setdefault(
             node.op.condition, f"{node.origin[0]}: {node.op.message}" if node.origin else node.op.message
         )
-    return Sizing(tuple(graph.dimensions), tuple(conditions.items()), affine(workspace))
+    # A session's workspace must serve each length that its state can reach.
+    classes = size_classes(program, () if graph.state else graph.dimensions)
+    return Sizing(tuple(graph.dimensions), tuple(conditions.items()), classes)
+
+
+def outside_range(port: str, dimension: str, given: int, low: int, high: int) -> TilewrightError:
+    what = f"has {given} for the dimension {dimension!r}, which is outside its range of {low} to {high}"
+    return TilewrightError(what, f"input {port!r}", "Resize it, or compile for a wider range.", DOCS)
 
 
 def check_sizes(interface: Interface, arrays: Sequence[Array], state: Array | None = None) -> None:
@@ -50,8 +58,7 @@ def check_sizes(interface: Interface, arrays: Sequence[Array], state: Array | No
                 what = f"has {given} for the dimension {name.label!r} ({limits}), but input {source!r} has {first}"
                 raise TilewrightError(what, f"input {port.name!r}", "Give both the same size.", DOCS)
             if not name.low <= given <= name.high:
-                what = f"has {given} for the dimension {name.label!r}, which is outside its range of {limits}"
-                raise TilewrightError(what, f"input {port.name!r}", "Resize it, or compile for a wider range.", DOCS)
+                raise outside_range(port.name, name.label, given, name.low, name.high)
     sizes: dict[str, int] = {name: found[name][0] for name in interface.sizes.dimensions}
     for condition, reason in interface.sizes.conditions:
         if not condition.holds(sizes):
@@ -61,8 +68,9 @@ def check_sizes(interface: Interface, arrays: Sequence[Array], state: Array | No
             raise TilewrightError(f"{reason} when {given_sizes}", remedy=f"The model needs {condition}.", docs=DOCS)
 
 
-def named_sizes(sizing: Sizing, given: Mapping[str, int], option: str) -> dict[str, int]:
+def named_sizes(interface: Interface, given: Mapping[str, int], option: str) -> dict[str, int]:
     """The typical sizes, but for those that the user has given by name."""
+    sizing, empty = interface.sizes, interface.state.lengths(None)
     by_label = {x.label: x for x in sizing.dimensions}
     for label, value in given.items():
         if (name := by_label.get(label)) is None:
@@ -73,35 +81,36 @@ def named_sizes(sizing: Sizing, given: Mapping[str, int], option: str) -> dict[s
                 f"{label!r} is {value}, outside its range of {name.low} to {name.high}", option, "", DOCS
             )
     wanted: dict[str, int] = {x: given.get(x.label, x.typical) for x in sizing.dimensions}
-    return nearest_valid(sizing, wanted, [by_label[label] for label in given]) or wanted
+    for name in (x for x in sizing.dimensions if x in empty and given.get(x.label)):
+        raise TilewrightError(f"{name.label!r} is the length of the state, which starts empty", option, "Leave it out.")
+    found = nearest_valid(sizing.required, wanted | empty, [*empty, *(by_label[label] for label in given)])
+    if found is None:
+        broken = " and ".join(str(condition) for condition, _ in sizing.conditions if not condition.holds(wanted))
+        what = f"the model does not take {format_sizes(labelled(sizing, wanted))}"
+        raise TilewrightError(what, option, f"It needs {broken}.", DOCS)
+    return found
 
 
-def nearest_valid(sizing: Sizing, wanted: Mapping[str, int], fixed: Sequence[str] = ()) -> dict[str, int] | None:
-    """Sizes near `wanted` that the model takes. Each condition that fails is met by moving one dimension."""
-    sizes = dict(wanted)
-    for _ in range(4 * len(sizing.conditions) + 1):
-        failing = [condition for condition, _ in sizing.conditions if not condition.holds(sizes)]
-        if not failing:
-            return sizes
-        best: tuple[int, int, str, int] | None = None
-        for name in (x for x in dimensions_of([failing[0].value]) if x not in fixed):
-            values = np.arange(max(name.low, sizes[name] - _REACH), min(name.high, sizes[name] + _REACH) + 1)
-            met = [
-                np.broadcast_to(condition.holds_for({**sizes, name: values}), values.shape)
-                for condition, _ in sizing.conditions
-            ]
-            broken = np.where(failing[0].holds_for({**sizes, name: values}), len(met) - np.sum(met, 0), len(met) + 1)
-            place = np.lexsort((np.abs(values - sizes[name]), broken))[0]
-            move = int(broken[place]), abs(int(values[place]) - sizes[name]), str(name), int(values[place])
-            best = move if best is None else min(best, move)
-        if best is None or best[0] > len(sizing.conditions):
-            return None
-        sizes[best[2]] = best[3]
-    return None
+def labelled(sizing: Sizing, sizes: Mapping[str, int]) -> dict[str, int]:
+    """Under the names that the user knows them by."""
+    return {x.label: sizes[x] for x in sizing.dimensions}
 
 
-def trial_sizes(sizing: Sizing, count: int) -> list[dict[str, int]]:
+def reported_sizes(sizing: Sizing) -> list[dict[str, int]]:
+    """From the smallest sizes to the largest in equal ratios, and the typical ones."""
+    steps = [
+        {x: max(round(max(x.low, 1) ** (1 - share) * x.high**share), x.low) for x in sizing.dimensions}
+        for share in (1 / 3, 2 / 3, 1)
+    ]
+    named = ({x: x.low for x in sizing.dimensions}, {x: x.typical for x in sizing.dimensions})
+    valid = (nearest_valid(sizing.required, dict[str, int](wanted.items())) for wanted in (*named, *steps))
+    distinct = {tuple(sizes.values()): sizes for sizes in valid if sizes}
+    return [distinct[key] for key in sorted(distinct, key=lambda key: (math.prod(key), key))]
+
+
+def trial_sizes(interface: Interface, count: int) -> list[dict[str, int]]:
     """The smallest sizes, the largest, and then awkward ones between: odd, and just past a power of two."""
+    sizing, empty = interface.sizes, interface.state.lengths(None)
     generator, dimensions = np.random.default_rng(0), sizing.dimensions
 
     def awkward(name: Dimension, turn: int) -> int:
@@ -110,7 +119,7 @@ def trial_sizes(sizing: Sizing, count: int) -> list[dict[str, int]]:
 
     ends: list[dict[str, int]] = [{x: x.low for x in dimensions}, {x: x.high for x in dimensions}]
     between = (dict[str, int]((x, awkward(x, turn)) for x in dimensions) for turn in range(4 * count))
-    valid = (nearest_valid(sizing, wanted) for wanted in itertools.chain(ends, between))
+    valid = (nearest_valid(sizing.required, wanted | empty, list(empty)) for wanted in itertools.chain(ends, between))
     distinct = {tuple(sizes.values()): sizes for sizes in valid if sizes is not None}
     if not distinct:
         needs = " and ".join(str(condition) for condition, _ in sizing.conditions)

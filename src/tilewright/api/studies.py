@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -73,6 +74,11 @@ def load_study(
     files = [path for path in paths if path not in models]
     if len(models) > 1:
         raise TilewrightError(f"there are two models, {models[0]} and {models[1]}", remedy="Give one at a time.")
+    for flag, extents in (("--dim", pins.dims.values()), ("--shape", chain(*pins.shapes.values()))):
+        if any(isinstance(extent, tuple) for extent in extents):
+            raise TilewrightError(
+                "a mapping is for one size, not for a range", flag, "Give one size.", "docs/sizes.md#limits"
+            )
     refuse_inapplicable(study_kind(models[0]) if models else Kind.WORKLOAD, asdict(pins))
     if models:
         return read_study(files, target, model_workload(models[0], pins), None, with_mapping)

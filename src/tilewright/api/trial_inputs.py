@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from tilewright.api.integer_ranges import Bounds, draw_integers, integer_ranges
 from tilewright.api.model import CompiledModel
+from tilewright.api.sizes import named_sizes
 from tilewright.codegen.interface import Port
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Array, Shape
+from tilewright.core.sizes import at_sizes
 
 Sample = dict[str, Any]
 _Draw = Callable[[np.random.Generator, Shape], Array]
@@ -33,22 +36,31 @@ _MOST_ONE_BY_ONE = 8
 
 
 def trial_inputs(
-    model: CompiledModel, count: int, run: Callable[[Sample], Mapping[str, Any]] | None = None
+    model: CompiledModel,
+    count: int,
+    run: Callable[[Sample], Mapping[str, Any]] | None = None,
+    sizes: Sequence[Mapping[str, int]] = (),
 ) -> list[Sample]:
     """Floats are normal, and integers span the range that the model allows.
 
     Where `run` refuses those or gives NaN or infinity, as for a logarithm, narrower ranges are tried, and the inputs
     that give the most numbers are taken. Without `run`, only a nest is tried, by running it.
+
+    `sizes` has the run-time sizes of each sample. Without it, they are the typical ones.
     """
-    ports, ranges = model.interface.inputs, integer_ranges(model)
+    ports, sizes = model.interface.inputs, sizes or [named_sizes(model.interface, {}, "")] * count
+    ranges = {key: integer_ranges(model, dict(key)) for key in dict.fromkeys(tuple(at.items()) for at in sizes)}
     types = model.nest.scalar_types if model.nest else {}
     run = run or (model.run if model.nest else None)
 
     def drawn(ways: Sequence[int]) -> list[Sample]:
         generator = np.random.default_rng(0)
         samples = [
-            {x.name: _drawn(x, way, ranges, generator) for x, way in zip(ports, ways, strict=True)}
-            for _ in range(count)
+            {
+                x.name: _drawn(replace(x, shape=at_sizes(x.shape, at)), way, ranges[tuple(at.items())], generator)
+                for x, way in zip(ports, ways, strict=True)
+            }
+            for at in sizes
         ]
         return [{name: types[name](x) if name in types else x for name, x in sample.items()} for sample in samples]
 

@@ -18,10 +18,12 @@ from typing import Any
 import numpy as np
 
 from tilewright.api.model import CompiledModel
+from tilewright.api.sizes import named_sizes
 from tilewright.api.trial_inputs import trial_inputs
 from tilewright.choose.candidate import Variant
 from tilewright.core.diagnostics import TilewrightError, notice, progress
 from tilewright.core.documents import read_text
+from tilewright.core.sizes import at_sizes
 from tilewright.toolchain.files import write_atomically
 from tilewright.toolchain.native import needs_simulator
 
@@ -96,7 +98,10 @@ def _tune(build: Build, known: Mapping[str, Variant], seconds: float, inputs: Ma
     deadline, base = time.monotonic() + seconds, build(known)
     if needs_simulator(base.options.target):
         raise TilewrightError("tuning times the code on this machine, which cannot run it", remedy="Leave out --tune.")
-    sample = {**trial_inputs(base, 1)[0], **inputs}
+    sizes = named_sizes(base.interface, {}, "")
+    # An example of another size would tune the model for that size.
+    fitting = {x.name for x in base.interface.inputs if np.shape(inputs.get(x.name)) == at_sizes(x.shape, sizes)}
+    sample = {**trial_inputs(base, 1)[0], **{name: x for name, x in inputs.items() if not sizes or name in fitting}}
     tunable = base.compilation.tunable
     layers = {
         tunable[x.name].key: x

@@ -20,15 +20,18 @@ from tilewright.api.layer_results import layer_results, layer_tensors
 from tilewright.api.model import CompiledModel
 from tilewright.api.references import Reference, nest_reference, onnx_reference, quantized_tensors
 from tilewright.api.request import Request
+from tilewright.api.sizes import labelled, trial_sizes
 from tilewright.api.sources import Kind
 from tilewright.api.trial_inputs import Sample, trial_inputs
 from tilewright.core.choices import choice
-from tilewright.core.diagnostics import TilewrightError
+from tilewright.core.diagnostics import TilewrightError, notice
 from tilewright.core.dtypes import Array, DType
 from tilewright.quantize.samples import Calibration, read_samples
 
 REFERENCES = ("auto", "onnx", "onnxruntime")
 DEFAULT_SAMPLES = 3
+SIZED_SAMPLES = 6
+"""For a model with run-time sizes: the smallest, the largest, and four between."""
 _SURVEY_RUNS = 9
 _SURVEY_NOISE = 0.25
 """The share by which the survey changes each float input, at most."""
@@ -59,6 +62,8 @@ class Validation:
     """Where the samples came from: `random`, `calibration`, or the empty string for the user's own."""
     outputs: list[Comparison]
     layers: list[Comparison]
+    sizes: list[dict[str, int]]
+    """The run-time sizes of each sample, if the model has any."""
 
     @property
     def differs(self) -> bool:
@@ -87,14 +92,17 @@ def validate(
     def expect(sample: Sample) -> dict[str, Array]:
         return {name: np.asarray(x) for name, x in reference({**_as_run(model, sample), **request.consts}).items()}
 
-    origin = ""
+    origin, sizing = "", model.interface.sizes
     if not samples and calibration is not None and (graph := model.compilation.graph):
         # Random inputs would lie outside the calibrated ranges.
         first = itertools.islice(read_samples(calibration, graph.inputs), DEFAULT_SAMPLES)
         ports = [port.name for port in model.interface.inputs]
         samples, origin = [dict(zip(ports, sample, strict=True)) for sample in first], "calibration"
     elif not samples:
-        samples = trial_inputs(model, DEFAULT_SAMPLES, lambda x: {k: v for k, v in expect(x).items() if k in names})
+        sizes = trial_sizes(model.interface, SIZED_SAMPLES) if sizing else []
+        samples = trial_inputs(
+            model, DEFAULT_SAMPLES, lambda x: {k: v for k, v in expect(x).items() if k in names}, sizes
+        )
         origin = "random"
     outputs: dict[tuple[str, str], list[tuple[Array, Array]]] = defaultdict(list)
     layers: dict[tuple[str, str], list[tuple[Array, Array]]] = defaultdict(list)
@@ -102,7 +110,7 @@ def validate(
         results, expected = model.run(sample), expect(sample)
         for name, array in results.items():
             outputs[name, name].append((array, expected[name]))
-        for layer, tensor, array in layer_results(model, sample) if settings.layers else ():
+        for layer, tensor, array in layer_results(model, sample, expected) if settings.layers else ():
             if tensor in expected and (array.shape, array.dtype) == (expected[tensor].shape, expected[tensor].dtype):
                 layers[layer, tensor].append((array, expected[tensor]))
     survey = functools.cache(lambda: _survey(expect, samples))
@@ -112,7 +120,11 @@ def validate(
         return compare(name, pairs, rounding, settings.tolerance, lambda: [x[tensor] for x in survey()])
 
     by_output, by_layer = ([judged(*key, pairs) for key, pairs in table.items()] for table in (outputs, layers))
-    return Validation(title, len(samples), origin, by_output, by_layer)
+    tried = [labelled(sizing, model.interface.size_values(model.arguments(x))) for x in samples] if sizing else []
+    result = Validation(title, len(samples), origin, by_output, by_layer, tried)
+    if result.differs and model.project.is_random:
+        notice("The model draws random numbers, and the reference draws others. Set its noise to zero, with --const.")
+    return result
 
 
 def _as_run(model: CompiledModel, sample: Sample) -> Sample:

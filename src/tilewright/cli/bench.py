@@ -7,14 +7,17 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from tilewright.cli.options import InputFiles, Json, ModelOptions, check_destinations, with_options
-from tilewright.core.diagnostics import notice
+from tilewright.cli.options import InputFiles, Json, ModelOptions, assignments, check_destinations, with_options
+from tilewright.core.diagnostics import TilewrightError, notice, printable
 
 
 @with_options
 def command(
     options: ModelOptions,
     files: InputFiles = None,
+    size: Annotated[
+        list[str] | None, Option(metavar="NAME=N", help="Measure at this size within a range, not the typical one.")
+    ] = None,
     layers: Annotated[bool, Option("--layers", help="Measure each layer too.")] = False,
     seconds: Annotated[
         float, Option(min=0, max=3600, metavar="S", help="How long to measure. A simulator runs once.")
@@ -23,25 +26,36 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Measure a model's latency, or count its packets on a simulator."""
+    from tilewright.api.sizes import labelled, named_sizes
     from tilewright.api.trial_inputs import trial_inputs
+    from tilewright.core.sizes import format_sizes
     from tilewright.report.terminal import format_json
     from tilewright.toolchain.files import write_atomically
 
     check_destinations([html], [*options.sources, *(files or ())])
+    wanted = assignments("--size", size, "tokens=32", int)
+    if wanted and files:
+        raise TilewrightError("the inputs have sizes of their own", "--size", "Leave out --size or --input.")
     samples = options.runs(files).samples if files else []
     if len(samples) > 1:
         notice(f"The time is that of the first of the {len(samples)} samples.")
     given = samples[0] if samples else None
     model = options.compile(given)
-    measured = model.profile(given or trial_inputs(model, 1)[0], seconds, layers or bool(html))
+    sizing = model.interface.sizes
+    given = given or trial_inputs(model, 1, sizes=[named_sizes(model.interface, wanted, "--size")])[0]
+    measured, report = model.profile(given, seconds, layers or bool(html)), model.report
+    if sizing:
+        sizes = model.interface.size_values(model.arguments(given))
+        measured["sizes"], report = labelled(sizing, sizes), model.report_at(sizes)
     if html:
-        write_atomically(Path(html), model.page(measured).encode(errors="replace"))
+        write_atomically(Path(html), model.page(measured, report).encode(errors="replace"))
     if as_json:
-        for layer, described in zip(measured.get("layers", ()), model.report["layers"], strict=False):
+        for layer, described in zip(measured.get("layers", ()), report["layers"], strict=False):
             layer["predicted"] = described["predicted"]
-        print(format_json({**measured, "predicted": model.report["predicted"]}))
+        print(format_json({**measured, "predicted": report["predicted"]}))
     else:
-        print((_times if "seconds" in measured else _counts)(measured, model.report, layers))
+        at = printable(f"\nMeasured at {format_sizes(measured['sizes'])}.") if sizing else ""
+        print((_times if "seconds" in measured else _counts)(measured, report, layers) + at)
 
 
 def _times(measured: dict[str, Any], report: dict[str, Any], layers: bool) -> str:

@@ -18,6 +18,7 @@ def _lines(problems: list[Problem], facts: dict[str, Any], model: str) -> Iterat
     yield from (f"{problem}\n" for problem in problems)
     for kind in ("input", "output"):
         yield from (f"{kind} {name!r}: {tensor}" for name, tensor in facts.get(f"{kind}s", {}).items())
+    yield from (f"size {name!r}: {low} to {high}" for name, (low, high) in facts.get("sizes", {}).items())
     if "macs" in facts:
         yield f"multiply-adds: {format_count(facts['macs'])}"
     if "float_ops" in facts:

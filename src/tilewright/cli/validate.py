@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from tilewright.api.comparison import Comparison
     from tilewright.api.validation import Validation
 
+SHOWN_SIZES = 8
+
 
 @with_options
 def command(
@@ -45,23 +47,27 @@ def command(
     result = validate(options.request(), model, samples, settings, calibration)
     if as_json:
         summary = {"passed": result.passed, "reference": result.reference, "samples": result.samples}
+        if result.sizes:
+            summary["sizes"] = result.sizes
         tables = {"outputs": result.outputs, "layers": result.layers}
         rows = {key: [dataclasses.asdict(x) | {"passed": x.passed} for x in table] for key, table in tables.items()}
         print(format_json({**summary, "tolerance": result.tolerance, **rows}))
     else:
         tables = {"layer": result.layers, "output": result.outputs}
-        print("\n\n".join([*(_table(heading, x) for heading, x in tables.items() if x), _verdict(result)]))
+        print("\n\n".join([*(_table(heading, x, result) for heading, x in tables.items() if x), _verdict(result)]))
     if not result.passed:
         raise Exit(1)
 
 
-def _table(heading: str, comparisons: Sequence[Comparison]) -> str:
+def _table(heading: str, comparisons: Sequence[Comparison], result: Validation) -> str:
+    from tilewright.core.sizes import format_sizes
     from tilewright.report.terminal import format_table
 
     def status(x: Comparison) -> str:
         if x.is_void or not x.values:
             return "not compared"
-        return "ok" if x.passed else f"differs at {list(x.where)}" if x.where else "differs"
+        when = f" with {format_sizes(result.sizes[x.sample])}" if result.sizes and x.sample is not None else ""
+        return "ok" if x.passed else f"differs at {list(x.where)}{when}" if x.where else f"differs{when}"
 
     rows = [
         (x.name, f"{x.largest_difference:.3g}", f"{x.error:.3g}", f"{x.tolerance:g}", status(x)) for x in comparisons
@@ -69,12 +75,21 @@ def _table(heading: str, comparisons: Sequence[Comparison]) -> str:
     return format_table((heading, "largest difference", "share of its scale", "tolerance", ""), rows, (1, 2, 3))
 
 
+def _sizes(result: Validation) -> str:
+    from tilewright.core.diagnostics import printable
+    from tilewright.core.sizes import format_sizes
+
+    tried = list(dict.fromkeys(map(format_sizes, result.sizes)))
+    more = f" and {len(tried) - SHOWN_SIZES} more" if len(tried) > SHOWN_SIZES else ""
+    return printable(f"Sizes tried: {'; '.join(tried[:SHOWN_SIZES])}{more}.\n") if tried else ""
+
+
 def _verdict(result: Validation) -> str:
     noun = "sample" if result.samples == 1 else "samples"
     samples = " ".join(filter(None, (str(result.samples), result.origin, noun)))
     if result.passed or result.differs:
         verb = "Agrees with" if result.passed else "Differs from"
-        return f"{verb} {result.reference} on {samples}, at a tolerance of {result.tolerance:g}."
+        return f"{_sizes(result)}{verb} {result.reference} on {samples}, at a tolerance of {result.tolerance:g}."
     names = ", ".join(repr(output.name) for output in result.outputs if not output.compared)
     return (
         f"Nothing was compared in {names}: on {samples}, {result.reference} gives no finite value there. "

@@ -91,6 +91,10 @@ class Interface:
         found = {str(extent.affine.variable): given for extent, given in pairs if isinstance(extent, Size)}
         return found | self.state.lengths(state) if self.state else found
 
+    def workspace_for(self, inputs: Sequence[Array], state: Array | None = None) -> int:
+        """The bytes of the workspace that a run on these inputs needs."""
+        return self.sizes.class_of(self.size_values(inputs, state)).bytes if self.sizes else self.workspace_bytes
+
     def call_shapes(self, inputs: Sequence[Array], state: Array | None = None) -> tuple[list[Array], list[Shape]]:
         """What the C function takes as its inputs, and the shapes of its outputs."""
         if not self.sizes:
@@ -201,7 +205,7 @@ def entry_points(interface: Interface) -> list[str]:
         "",
         f"void {interface.name}_stop_threads(void) {{{' tw::stop_threads(); ' if interface.threaded else ''}}}",
         *interface.state.functions(interface.name),
-        *interface.sizes.functions(interface.name, [port.shape for port in interface.outputs]),
+        *interface.sizes.functions(interface.name, interface.namespace, [port.shape for port in interface.outputs]),
     ]
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.codegen.spelling import RESERVED, comment, comment_text, cpp_name, index_text, wrap_line
@@ -11,6 +11,10 @@ from tilewright.core.affine import Affine, affine
 from tilewright.core.dtypes import Shape
 from tilewright.core.names import Namer
 from tilewright.core.sizes import Condition, Derived, Dimension, Size
+from tilewright.lower.size_classes import SizeClass
+
+OWN_NAMES = ("sizes", "Sizes", "plan", "plans", "plan_for", "WorkspacePlan")
+"""What the code of a model with run-time sizes declares."""
 
 
 def size_text(symbol: str, name: Callable[[str], str]) -> str:
@@ -29,11 +33,15 @@ class Sizing:
     dimensions: tuple[Dimension, ...] = ()
     conditions: tuple[tuple[Condition, str], ...] = ()
     """What they must meet besides their ranges, each with its reason."""
-    workspace: Affine = Affine()  # noqa: RUF009
-    """The bytes of the workspace that a run uses."""
+    classes: tuple[SizeClass, ...] = ()
+    """The plans of the workspace, of which a run takes the first that holds its sizes."""
 
     def __bool__(self) -> bool:
         return bool(self.dimensions)
+
+    @property
+    def required(self) -> list[Condition]:
+        return [condition for condition, _ in self.conditions]
 
     @functools.cached_property
     def fields(self) -> dict[str, str]:
@@ -50,8 +58,36 @@ class Sizing:
             factor *= 1 if isinstance(extent, Size) else extent
         return " * ".join([f"size_t{{{factor}}}", *(f"size_t({self.text(extent)})" for extent in sizes)])
 
+    def class_of(self, sizes: Mapping[str, int]) -> SizeClass:
+        return next(x for x in self.classes if all(sizes[name] <= most for name, most in x.limits.items()))
+
+    @functools.cached_property
+    def _slots(self) -> dict[str, int]:
+        return {name: slot for slot, name in enumerate(self.classes[0].offsets)} if len(self.classes) > 1 else {}
+
+    def offset(self, buffer: str, at_largest: int | None) -> str:
+        return f"plan.offsets[{self._slots[buffer]}]" if self._slots else str(at_largest)
+
+    def plans(self) -> list[str]:
+        """The table of workspaces, and the function that picks one."""
+        if not self._slots:
+            return []
+        lines = [
+            "// Smaller sizes need a smaller workspace. Each plan has its size, and where each tensor starts in it.",
+            f"struct WorkspacePlan {{ size_t bytes, offsets[{len(self._slots)}]; }};",
+            "constexpr WorkspacePlan plans[] = {",
+        ]
+        for plan in self.classes:
+            lines += wrap_line(f"  {{{plan.bytes}, {{{', '.join(map(str, plan.offsets.values()))}}}}},")
+        lines += ["};", "", "const WorkspacePlan& plan_for(const Sizes& sizes) {"]
+        for number, plan in enumerate(self.classes[:-1]):
+            test = " && ".join(f"sizes.{self.fields[name]} <= {most}" for name, most in plan.limits.items())
+            lines += wrap_line(f"  if ({test}) return plans[{number}];")
+        return [*lines, f"  return plans[{len(self.classes) - 1}];", "}", ""]
+
     def opening(self, name: str) -> list[str]:
-        return [f"  if (const int status = {name}_check_sizes(&sizes)) return status;"] if self else []
+        lines = [f"  if (const int status = {name}_check_sizes(&sizes)) return status;"] if self else []
+        return [*lines, "  const WorkspacePlan& plan = plan_for(sizes);"] if self._slots else lines
 
     def declarations(self, name: str, position: int, outputs: Sequence[Shape]) -> list[str]:
         if not self:
@@ -90,7 +126,7 @@ class Sizing:
             "",
         ]
 
-    def functions(self, name: str, outputs: Sequence[Shape]) -> list[str]:
+    def functions(self, name: str, namespace: str, outputs: Sequence[Shape]) -> list[str]:
         if not self:
             return []
         check, workspace, shape = self._signatures(name)
@@ -104,7 +140,8 @@ class Sizing:
             test = f" {'!=' if condition.is_equality else '<'} ".join(map(self.text, condition.sides()))
             lines += [*comment(f"Or else {reason}.", "  "), *wrap_line(f"  if ({test}) return TW_BAD_SIZE;")]
         lines += ["  return TW_OK;", "}", "", f"{workspace} {{", f"  if ({name}_check_sizes(given)) return 0;", alias]
-        lines += [*wrap_line(f"  return size_t({self.text(self.workspace)});"), "}", "", f"{shape} {{"]
+        needed = f"::{namespace}::plan_for(sizes).bytes" if self._slots else f"{name.upper()}_WORKSPACE_BYTES"
+        lines += [f"  return {needed};", "}", "", f"{shape} {{"]
         lines += [f"  if (const int status = {name}_check_sizes(given)) return status;", alias]
         lines += [f"  if (!shape || output < 0 || output >= {len(outputs)}) return TW_BAD_ARGUMENT;"]
         for number, extents in enumerate(outputs):

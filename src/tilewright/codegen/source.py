@@ -12,13 +12,13 @@ from tilewright.codegen.copies import board_routines
 from tilewright.codegen.denormals import denormal_modes
 from tilewright.codegen.expressions import Context
 from tilewright.codegen.interface import WORKSPACE_ALIGN, Interface, entry_points, run_signature
-from tilewright.codegen.sizes import size_text
+from tilewright.codegen.sizes import OWN_NAMES, size_text
 from tilewright.codegen.spelling import RESERVED, comment, cpp_name, cpp_type, wrap_line
 from tilewright.codegen.statements import INDENT, StatementPrinter
 from tilewright.codegen.weights import weight_groups, weight_offsets
 from tilewright.core.affine import Symbol, affine
 from tilewright.core.names import Namer
-from tilewright.core.sizes import Dimension, dimensions_of
+from tilewright.core.sizes import Dimension, dimensions_of, is_fixed
 from tilewright.tree.copies import uses_copies
 from tilewright.tree.nodes import (
     CORES,
@@ -106,6 +106,17 @@ def _needs_context(function: Function) -> bool:
     return in_routine or any(loop.binding == CORES for loop in loops) or uses_copies(function.body)
 
 
+def _unpadded_parameters(program: Program, interface: Interface) -> dict[str, set[str]]:
+    """By function, the parameters that may be a tensor of the caller's, which ends at its actual size."""
+    ports = {port.buffer for port in interface.ports if not is_fixed(port.shape)}
+    parameters = {function.name: function.parameters for function in program.functions}
+    found: dict[str, set[str]] = {name: set() for name in parameters}
+    for call in (node for node in walk(program.entry.body) if isinstance(node, Call)):
+        pairs = zip(parameters[call.function], call.arguments, strict=True)
+        found[call.function].update(parameter.name for parameter, argument in pairs if argument in ports)
+    return found
+
+
 def _extents(buffer: Buffer) -> list[int]:
     return [max(extent, 1) for extent in buffer.stored.shape if extent != 1]
 
@@ -121,14 +132,18 @@ class _SourcePrinter:
         nodes = (node for function in (*program.functions, program.entry) for node in walk(function.body))
         self.routines = list(dict.fromkeys(node.routine for node in nodes if isinstance(node, Extern)))
         self.reserved = [routine.symbol.split("<")[0] for routine in self.routines]
-        self.global_name, self.global_namer = _names(
-            [*self.reserved, *interface.reserved, *(port.symbol for port in interface.ports)]
-        )
+        taken = [
+            *interface.reserved,
+            *(port.symbol for port in interface.ports),
+            *(OWN_NAMES if interface.sizes else ()),
+        ]
+        self.global_name, self.global_namer = _names([*self.reserved, *taken])
         self.weight_paths = _weight_paths(program)
         self.entry_buffers = declarations(program.entry)
         self.undeclared = {buffer.name for buffer in local_buffers(program.entry.body)}
         self.aligned = aligned_parameters(program)
         self.calls, self.denormals = 0, _denormal_switches(program, probes)
+        self.unpadded = _unpadded_parameters(program, interface)
 
     def status(self, check: Require) -> int:
         message = f"{check.origin[0]}: {check.message}" if check.origin else check.message
@@ -152,7 +167,8 @@ class _SourcePrinter:
             parameters.append("const tw_context& context")
         buffers = {buffer.name: buffer for buffer in function.parameters}
         computed = {x.buffer for node in walk(function.body) if isinstance(node, Assign | Extern) for x in writes(node)}
-        context = Context(name, self.headers, buffers, symbols, frozenset(buffers.keys() - computed))
+        padded = buffers.keys() - computed - self.unpadded[function.name]
+        context = Context(name, self.headers, buffers, symbols, frozenset(padded))
         body = StatementPrinter(namer, self.call, self.status).function_body(function.body, context)
         if aligned := ", ".join(map(name, self.aligned[function.name])):
             promise = f"{INDENT}tw::assume_aligned<{WORKSPACE_ALIGN}>({aligned});"
@@ -168,7 +184,8 @@ class _SourcePrinter:
         """Names each tensor of the workspace just before its first use."""
         buffers = [self.entry_buffers[name] for name in dict.fromkeys(names) if name in self.undeclared]
         self.undeclared -= {buffer.name for buffer in buffers}
-        places = (f"{'scratchpad' if buffer.level else 'workspace'}, {buffer.offset}" for buffer in buffers)
+        offset = self.interface.sizes.offset
+        places = (f"{'scratchpad' if x.level else 'workspace'}, {offset(x.name, x.offset)}" for x in buffers)
         return [
             f"const auto {self.global_name(buffer.name)} = tw::tensor<{cpp_type(buffer.dtype)}>({place});"
             for buffer, place in zip(buffers, places, strict=True)
@@ -316,6 +333,7 @@ def print_source(program: Program, interface: Interface, probes: bool = False) -
         "using tw::In, tw::InOut, tw::Out, tw::Scratch, tw::Vec;",
         "",
         *(f"{text}\n" for text in functions.values()),
+        *interface.sizes.plans(),
         "}  // namespace",
         "",
         *entry,

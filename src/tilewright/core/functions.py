@@ -146,6 +146,7 @@ _ROWS = (
     ScalarFunction("ceil", 1, "f", np.ceil, vector="f", cost=2),
     ScalarFunction("round", 1, "f", np.rint, vector="f", cost=2),  # ties go to even
     ScalarFunction("sqrt", 1, "f", np.sqrt, vector="f", cost=10),
+    ScalarFunction("opaque", 1, "f", np.asarray, cost=0),  # the value, which the C++ compiler cannot see
     _activation("exp", np.exp, 14),
     _activation("tanh", np.tanh, 38),
     _activation("erf", _erf, 42),

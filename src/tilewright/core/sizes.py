@@ -10,9 +10,11 @@ A `Size` stands in a shape wherever an `int` can, and has its arithmetic. A resu
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
@@ -32,6 +34,7 @@ from tilewright.core.affine import (
     minimum,
     total,
 )
+from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Shape
 from tilewright.core.intervals import Interval, interval, simplify
 
@@ -47,12 +50,14 @@ else:
     _Number = object
 
 
-class Undecided(Exception):
-    """The answer depends on `symbols`."""
+class Undecided(TilewrightError):
+    """The answer depends on `symbols`. The importer reports it at a node; elsewhere it is a refusal as it stands."""
 
     def __init__(self, *values: Affine) -> None:
         self.symbols = dimensions_of(values)
-        super().__init__(f"it depends on {' and '.join(x.label for x in self.symbols)}")
+        self.names = " and ".join(x.label for x in self.symbols)
+        what = f"this needs a fixed extent, and it depends on {self.names}"
+        super().__init__(what, remedy=f"Give {self.names} one size.", docs="docs/sizes.md#limits")
 
 
 class Dimension(Symbol):
@@ -301,7 +306,8 @@ def factors_of(extent: int) -> list[int]:
     terms = _monomials(extent.affine)
     if len(terms) == 1:
         ((factors, coefficient),) = terms.items()
-        return [coefficient, *map(size, factors)]
+        first, *others = map(size, factors)
+        return [abs(coefficient), first if coefficient > 0 else -first, *others]
     common = math.gcd(*terms.values())
     return [common, extent // common]
 
@@ -380,11 +386,33 @@ def largest_shape(shape: Shape) -> Shape:
     return tuple(map(bound, shape))
 
 
+_assumed: ContextVar[Mapping[str, int]] = ContextVar("assumed_sizes")
+
+
+@contextlib.contextmanager
+def assuming(sizes: Mapping[str, int]) -> Iterator[None]:
+    """Makes these the typical sizes, so that a cost can be predicted for them."""
+    token = _assumed.set(sizes)
+    try:
+        yield
+    finally:
+        _assumed.reset(token)
+
+
+def typical_value(value: Affine) -> int:
+    assumed = _assumed.get({})
+    return int(evaluate(value, {x: assumed.get(x, x.typical) for x in dimensions_of([value])}))
+
+
+def format_sizes(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in sizes.items())
+
+
 def typical(extent: int) -> int:
     """What it is at the sizes for which schedules are chosen."""
     if not isinstance(extent, Size):
         return extent
-    return max(int(evaluate(extent.affine, {x: x.typical for x in dimensions_of([extent.affine])})), 1)
+    return max(typical_value(extent.affine), 1)
 
 
 def usual(extent: int | Symbol) -> int:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Collection
 from dataclasses import replace
 
+from tilewright.core.sizes import typical_value
 from tilewright.cost.blocks import UNBOUNDED_TRIPS
 from tilewright.cost.copies import copy_cycles
 from tilewright.cost.processor import Cost, processor_cost
@@ -55,7 +56,7 @@ def call_costs(program: Program, machine: Machine) -> list[Cost]:
             # Copies that the entry starts run during this call, whose own copies queue behind them.
             first, ahead = once(op.function, constants, ()) + ahead, Cost()
             first = replace(first, cycles=max(first.cycles, first.copy_cycles))
-            times = math.prod(x.extent for x in loops if x.extent and x.extent < UNBOUNDED_TRIPS)
+            times = math.prod(n for x in loops if 0 < (n := typical_value(x.stop - x.start)) < UNBOUNDED_TRIPS)
             costs.append(first + once(op.function, constants, loops) * (times - 1) if times > 1 else first)
     return costs
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
@@ -25,15 +25,21 @@ def evaluate_node(node: Node, inputs: Sequence[Array]) -> list[Array]:
 
 
 def evaluate(
-    graph: Graph, inputs: Sequence[Array], observe: Callable[[Value, Array], None] | None = None
+    graph: Graph,
+    inputs: Sequence[Array],
+    observe: Callable[[Value, Array], None] | None = None,
+    sizes: Mapping[str, int] | None = None,
 ) -> list[Array]:
-    """The outputs, in order. `observe` sees each result of a node. Arrays may be read-only views."""
-    sizes = actual_sizes.get({})
+    """The outputs, in order. `observe` sees each result of a node. Arrays may be read-only views.
+
+    `sizes` has the dimensions that the shapes of the inputs do not give.
+    """
+    actual = actual_sizes.get({}) if sizes is None else dict(sizes)
     for value, array in zip(graph.inputs, inputs, strict=True):
         for extent, given in zip(value.shape, np.shape(array), strict=False):
             if isinstance(extent, Size) and isinstance(name := extent.affine.variable, Dimension):
-                sizes[name] = given
-    token = actual_sizes.set(sizes)
+                actual[name] = given
+    token = actual_sizes.set(actual)
     try:
         return _run(graph, inputs, observe)
     finally:

@@ -10,7 +10,7 @@ from tilewright.core.diagnostics import Origins
 from tilewright.core.dtypes import Array, DType
 from tilewright.core.names import Namer, identifier
 from tilewright.core.scalar import cast, holds
-from tilewright.core.sizes import Condition, dimensions_of, typical
+from tilewright.core.sizes import Condition, dimensions_of
 from tilewright.graph.ops.sizes import Expect, Measure
 from tilewright.kernel.kernel import Derived, Kernel
 from tilewright.plan import naming
@@ -38,6 +38,7 @@ class LayerRecord:
     origin: Origins
     macs: int
     executed_macs: int
+    """Both may be run-time sizes."""
     schedule: str
     """What its schedule does, in a sentence."""
     weights_bytes: int
@@ -91,7 +92,7 @@ class _Assembler:
                 ]
             else:
                 loop = Loop.over(self.namer("step"), UNBOUNDED_ITERATIONS if item.bound is None else item.bound)
-                nodes.append(Tile((loop,), Scope(self.block(item.body, times * typical(item.bound or 1)), guard=flag)))
+                nodes.append(Tile((loop,), Scope(self.block(item.body, times * (item.bound or 1)), guard=flag)))
         return tuple(nodes)
 
     def size_step(self, step: SizeStep) -> list[Node]:
@@ -134,7 +135,7 @@ class _Assembler:
             naming.describe(layer),
             naming.origins(layer),
             layer_macs(layer) * times,
-            typical(scheduled.kernel.executed_macs or layer_macs(layer)) * times,
+            (scheduled.kernel.executed_macs or layer_macs(layer)) * times,
             description,
             weights,
             sum(parameter.bytes for parameter in scheduled.function.parameters),

@@ -8,7 +8,6 @@ from dataclasses import replace
 from tilewright.core import scalar
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Expr, Load
-from tilewright.graph.ops.control import count_macs
 from tilewright.kernel.kernel import Kernel, KernelStage
 from tilewright.plan import naming
 from tilewright.plan.layers import Layer, View
@@ -54,4 +53,4 @@ def kernel_of(layer: Layer, float_mode: FloatMode) -> tuple[Kernel, dict[str, Vi
 
 
 def layer_macs(layer: Layer) -> int:
-    return count_macs(layer.nodes)
+    return sum(node.op.macs(*(value.type for value in node.inputs)) for node in layer.nodes)

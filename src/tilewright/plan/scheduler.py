@@ -61,7 +61,9 @@ class Scheduler:
         In such a model only some layers would be shared out, and their tensors would pass from core to core.
         """
         layers = [layer for layer in all_layers(plan.items) if layer.stages]
-        if self.machine.threads == 1 or sum(map(layer_macs, layers)) > SMALL_MODEL * self.machine.lanes(DType.F32):
+        if self.machine.threads == 1 or sum(typical(layer_macs(x)) for x in layers) > SMALL_MODEL * self.machine.lanes(
+            DType.F32
+        ):
             return self
         alone = self.on(replace(self.machine, threads=1))
         tensors = sum(view.buffer.bytes for layer in layers for view in layer.views.values() if view.constant is None)

@@ -18,6 +18,7 @@ from tilewright.core.dtypes import Array
 from tilewright.core.intervals import simplify
 from tilewright.core.names import Namer, identifier
 from tilewright.core.scalar import Expr, Load
+from tilewright.core.sizes import dimensions_of, sizes_in
 from tilewright.graph.nodes import Formulaic, Graph, Node, Procedural, Value
 from tilewright.graph.ops.composites import Composite
 from tilewright.graph.ops.index_maps import Concat
@@ -32,6 +33,12 @@ _LOOP_NAMES = (*"abcdefghijklmnopqrstuvwxyz", *(f"i{p}" for p in range(32)), "ru
 
 
 def graph_workload(graph: Graph, name: str = "model") -> Workload:
+    if sizes := list(sizes_in(tuple(x.shape for node in graph.nodes for x in (*node.inputs, *node.outputs)))):
+        names = " and ".join(x.label for x in dimensions_of(size.affine for size in sizes))
+        what = f"a mapping is for fixed sizes, and this model's depend on {names}"
+        raise TilewrightError(
+            what, remedy="Give each one size, or use the automatic schedule.", docs="docs/sizes.md#limits"
+        )
     while any(isinstance(node.op, Composite) for node in graph.nodes):
         graph = expand_composites(graph)
     namer, labels, tensors, constants = Namer(_LOOP_NAMES), Namer(), dict[str, Buffer](), dict[str, Array]()

@@ -9,8 +9,10 @@ import numpy as np
 
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Expr, apply, cast, select
+from tilewright.core.sizes import Size
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value
+from tilewright.graph.ops.elementwise import broadcast_shapes
 from tilewright.quantize.requantize import (
     centered,
     fine,
@@ -53,7 +55,7 @@ def _takes_constant(builder: Builder, x: Scaled, constant: Scaled) -> Scaled:
 
 
 def add(builder: Builder, a: Scaled, b: Scaled) -> Scaled:
-    shape = np.broadcast_shapes(a.shape, b.shape)
+    shape = broadcast_shapes([a.shape, b.shape])
     if a.is_constant or b.is_constant:
         x, constant = (b, a) if a.is_constant else (a, b)
         return replace(_takes_constant(builder, x, constant).plus(constant.values()), shape=shape)
@@ -78,7 +80,7 @@ def multiply(builder: Builder, a: Scaled, b: Scaled) -> Scaled:
     if a.is_constant or b.is_constant:
         x, constant = (b, a) if a.is_constant else (a, b)
         product = _takes_constant(builder, x, constant).times(constant.values())
-        return replace(product, shape=np.broadcast_shapes(a.shape, b.shape))
+        return replace(product, shape=broadcast_shapes([a.shape, b.shape]))
     left = centered(builder, a)
     right = left if b is a else centered(builder, b)
     corners, scale = _corners(left, right), left.scale * right.scale
@@ -120,7 +122,7 @@ def extreme(builder: Builder, function: str, a: Scaled, b: Scaled) -> Scaled:
     if other.is_constant and other.values().ndim == 0:
         limit = float(other.values())
         result = x.clamped(limit, math.inf) if function == "max" else x.clamped(-math.inf, limit)
-        return replace(result, shape=np.broadcast_shapes(a.shape, b.shape))
+        return replace(result, shape=broadcast_shapes([a.shape, b.shape]))
     parts, grid = together(builder, [a, b])
     pick = max if function == "max" else min
     lows, highs = _limits(parts)
@@ -163,6 +165,13 @@ def to_whole(builder: Builder, x: Scaled, direction: str) -> Scaled:
         return shifted(nudges[direction], -bits)
 
     return Scaled.of(builder.map(rounded, term.value), 1, term.low >> bits, (term.high >> bits) + 1)
+
+
+def from_size(builder: Builder, extent: int) -> Scaled:
+    """A number or a run-time size as a real scalar."""
+    if not isinstance(extent, Size):
+        return Scaled.constant(float(extent))
+    return Scaled.of(builder.constant(extent, DType.I32), 1, extent.low, extent.high)
 
 
 def from_whole(builder: Builder, value: Value, expected: Range) -> Scaled:

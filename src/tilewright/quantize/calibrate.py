@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,8 +12,11 @@ import numpy as np
 
 from tilewright.core.diagnostics import TilewrightError, notice, progress
 from tilewright.core.dtypes import Array
+from tilewright.core.sizes import open_shape
 from tilewright.graph.nodes import Graph, Value
-from tilewright.graph.ops.control import all_graphs, count_macs
+from tilewright.graph.ops.composites import Attention
+from tilewright.graph.ops.control import Repeat, all_graphs, all_nodes, count_macs
+from tilewright.quantize.growth import at_either_end, growing_tensors
 from tilewright.quantize.probes import evaluate_watched
 from tilewright.quantize.samples import DOCS, Calibration, read_samples
 from tilewright.quantize.statistics import Statistics
@@ -29,14 +34,23 @@ class Calibrated:
     count: int
 
 
+def _open_axes(value: Value) -> tuple[int, ...]:
+    return tuple(axis for axis, extent in enumerate(open_shape(value.shape)) if extent is None)
+
+
 def calibrate(graph: Graph, calibration: Calibration, detailed: Mapping[Value, int | None]) -> Calibrated:
     """Every float tensor gets its range, and each of `detailed` also a mean and a histogram along the axis given."""
     values = (x for part in all_graphs(graph) for x in (*part.inputs, *(y for n in part.nodes for y in n.outputs)))
-    statistics = {x: Statistics(x in detailed, detailed.get(x)) for x in values if x.dtype.is_float}
+    growing = growing_tensors(graph)
+    statistics = {
+        x: Statistics(x in detailed and x not in growing, detailed.get(x), _open_axes(x))
+        for x in values
+        if x.dtype.is_float
+    }
 
-    def observe(value: Value, array: Array) -> None:
+    def observe(value: Value, array: Array, in_histogram: bool = True, in_mean: bool = True) -> None:
         if value in statistics:
-            statistics[value].add(array)
+            statistics[value].add(array, in_histogram, in_mean)
 
     affordable = (
         _MEASURING_MACS // (count_macs(graph.nodes) + 1),
@@ -57,6 +71,11 @@ def calibrate(graph: Graph, calibration: Calibration, detailed: Mapping[Value, i
         if time.monotonic() - reported > 5:
             progress(f"Calibrated on {count} samples so far")
             reported = time.monotonic()
+    if growing or any(isinstance(node.op, Repeat | Attention) for node in all_nodes(graph)):
+        for sample, is_small in at_either_end(graph, kept):
+            # The model need not accept a sample that the user did not give.
+            with contextlib.suppress(TilewrightError):
+                evaluate_watched(graph, sample, functools.partial(observe, in_histogram=is_small, in_mean=False))
     for value in graph.inputs:
         if value in statistics and statistics[value].range == (0, 0):
             notice(

@@ -18,6 +18,7 @@ import numpy as np
 
 from tilewright.core.diagnostics import Origins, merge_origins
 from tilewright.core.scalar import Const, Operand, children
+from tilewright.core.sizes import is_fixed
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Graph, Node, TensorType, Value, live_nodes
 from tilewright.graph.ops.composites import Normalize, Softmax
@@ -27,9 +28,10 @@ from tilewright.graph.ops.indexing import Gather, Scatter
 from tilewright.graph.ops.quantized import Dequantize, Quantize
 from tilewright.graph.ops.reductions import Accumulate, Contract, Reduce
 from tilewright.graph.ops.selection import Rank
+from tilewright.graph.ops.sizes import Positions, Sizes
 from tilewright.graph.ops.windows import Conv, Pool
 from tilewright.quantize import reductions
-from tilewright.quantize.elements import convert_element, tabulate
+from tilewright.quantize.elements import convert_element, tabulate, whole_numbers
 from tilewright.quantize.moves import move, moved_inputs
 from tilewright.quantize.precisions import Precision
 from tilewright.quantize.prepare import touches_floats
@@ -43,6 +45,7 @@ from tilewright.quantize.scaled import (
     NoIntegerForm,
     Scaled,
     binary_grid,
+    fixed_part,
     reach_of,
     with_headroom,
 )
@@ -170,9 +173,8 @@ class _Converter:
             name, self.builder.name = self.builder.name, value.name
             x = self.scaled(value)
             if x.is_constant:
-                self._floats[value] = self.builder.constant(
-                    np.broadcast_to(x.values(), value.shape).copy(), value.dtype
-                )
+                values = np.broadcast_to(x.values(), fixed_part(value.shape)).copy()
+                self._floats[value] = self.builder.broadcast(self.builder.constant(values, value.dtype), value.shape)
             else:
                 grid = (x := settled(self.builder, x)).grid()
                 assert grid
@@ -201,8 +203,11 @@ class _Converter:
                 return [self._element(node, op)]
             case Conv() | Contract():
                 return [self._product(node, Product(op, (first.shape, node.inputs[1].shape)))]
+            case Sizes() | Positions():
+                return [whole_numbers(builder, op)]
             case Reduce(combiner="add"):
-                return [reductions.summed(builder, op, self.scaled(first), first.type.size // node.output.type.size)]
+                count = math.prod(first.shape[axis] for axis in op.axes)
+                return [reductions.summed(builder, op, self.scaled(first), count)]
             case Pool(combiner="add"):
                 return [reductions.summed(builder, op, self.scaled(first), math.prod(op.window.kernel))]
             case Accumulate(combiner="add"):
@@ -246,7 +251,7 @@ class _Converter:
 
     def _move(self, node: Node, moved: Sequence[Value]) -> Scaled:
         parts, wanted = [self.scaled(value) for value in moved], self.recipe.grids.get(node.output)
-        if isinstance(node.op, Gather) and not parts[0].terms:
+        if isinstance(node.op, Gather) and not parts[0].terms and is_fixed(parts[0].shape):
             table = np.broadcast_to(parts[0].offset, parts[0].shape)
             indexed = tuple(axis for axis, source in enumerate(node.op.axes) if source is None)
             grid = weight_grid(table, indexed, self.recipe.precisions.get(node, Precision.FX32), 2**30)
@@ -300,7 +305,7 @@ class _Converter:
         spare = 63 - product.depth.bit_length()
         for side in (1, 0):
             held = self.held.get(node.inputs[side], node.inputs[side])
-            if not (
+            if not is_fixed(product.shapes[side]) or not (
                 held.is_constant if isinstance(held, Scaled) else isinstance(held, Value) and held.constant is not None
             ):
                 continue

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,9 +11,11 @@ from tilewright.core import scalar
 from tilewright.core.dtypes import Array, DType
 from tilewright.core.functions import FUNCTIONS
 from tilewright.core.scalar import Apply, Cast, Const, Expr, Operand, Select
+from tilewright.core.sizes import Size
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value
 from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.graph.ops.sizes import Positions, Sizes
 from tilewright.quantize import arithmetic, functions
 from tilewright.quantize.requantize import integers
 from tilewright.quantize.scaled import EVERYTHING, Lookup, NoIntegerForm, Range, Scaled, with_headroom
@@ -65,6 +68,15 @@ def tabulate(op: Elementwise, inputs: Sequence[Value | Scaled | Lookup]) -> Look
     args = [leaf(child) for child in scalar.children(expr)]
     with np.errstate(all="ignore"):
         return Lookup(source, FUNCTIONS[expr.function].evaluate(*args) if isinstance(expr, Apply) else args[0])
+
+
+def whole_numbers(builder: Builder, op: Sizes | Positions) -> Scaled:
+    """They are held exactly, within bounds that follow from the ranges of the sizes."""
+    entries = op.entries if isinstance(op, Sizes) else (0, op.shape[op.axis] - 1)
+    ends = [end for entry in entries for end in ((entry.low, entry.high) if isinstance(entry, Size) else (entry,))]
+    if max(map(abs, ends)) >= 2**31:
+        raise NoIntegerForm("its sizes do not fit 32 bits")
+    return Scaled.of(builder.add(replace(op, dtype=DType.I32)), 1, int(min(ends)), int(max(ends)))
 
 
 def convert_element(builder: Builder, expr: Expr, args: Sequence[Scaled | Value], seen: Range | None) -> Scaled | Value:

@@ -71,6 +71,8 @@ def error_report(
             approximations.append(result)
         for tensor in tensors:
             for real, integers in zip(reals[tensor.exact], steps[tensor.integers], strict=False):
+                if real.shape != integers.shape:
+                    continue  # Its extent depends on data, and rounding has changed it.
                 nearest = tensor.grid.reals(tensor.grid.nearest(np.nan_to_num(real)))
                 total[tensor].add(real, tensor.grid.reals(integers))
                 own[tensor].add(real, nearest)

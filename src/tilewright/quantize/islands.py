@@ -8,19 +8,23 @@ is tried on seeded inputs first, and stays in floating point unless every result
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from tilewright.core.diagnostics import TilewrightError
-from tilewright.core.dtypes import Array, DType
+from tilewright.core.dtypes import Array, DType, Shape
+from tilewright.core.sizes import at_sizes, dimensions_of, sizes_in, usual
 from tilewright.graph.evaluator import evaluate
 from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.quantized import Dequantize, Quantize
 from tilewright.graph.ops.reductions import Accumulate, Contract, Reduce
+from tilewright.graph.ops.sizes import Sizes
 from tilewright.graph.ops.windows import Conv, Pool
+from tilewright.graph.valid_sizes import conditions_on, nearest_valid
 from tilewright.quantize.convert import constant_grid, convert
 from tilewright.quantize.elements import is_linear
 from tilewright.quantize.moves import moved_inputs
@@ -46,7 +50,9 @@ def island_recipe(graph: Graph) -> Recipe:
     weights: set[Value] = set()
     for node in graph.nodes:
         dequantizes, floats = isinstance(node.op, Dequantize), _floats(node)
-        if constant_grid(node) if dequantizes else floats and reached.issuperset(floats):
+        if isinstance(node.op, Sizes):
+            reached.update(node.outputs)
+        elif constant_grid(node) if dequantizes else floats and reached.issuperset(floats):
             reached.update(node.outputs)
             if dequantizes or ((moved := moved_inputs(node)) and quantized.issuperset(moved)):
                 quantized.update(node.outputs)
@@ -74,7 +80,7 @@ def island_recipe(graph: Graph) -> Recipe:
     grids = _final_grids(graph)
     chosen = set(nodes)
     for island in _islands(nodes):
-        if not all(map(is_exact, island)) and not _within_one_step(island, grids):
+        if not all(map(is_exact, island)) and not _within_one_step(island, grids, graph):
             kept = _feeding(island, [node for node in island if is_kernel(node)])
             chosen -= {node for node in island if node not in kept and not isinstance(node.op, Dequantize)}
     return Recipe(chosen, {value: grid for node in chosen for value in node.outputs if (grid := grids.get(value))})
@@ -131,7 +137,7 @@ def _islands(nodes: Sequence[Node]) -> list[list[Node]]:
     return [list(members) for members in found.values()]
 
 
-def _within_one_step(island: Sequence[Node], grids: dict[Value, Grid]) -> bool:
+def _within_one_step(island: Sequence[Node], grids: dict[Value, Grid], whole: Graph) -> bool:
     # Each Quantize is judged on its own, so what reads it gets trial inputs too.
     island = [replace(x, outputs=(replace(x.output),)) if isinstance(x.op, Quantize) else x for x in island]
     made = {value for node in island for value in node.outputs}
@@ -140,21 +146,35 @@ def _within_one_step(island: Sequence[Node], grids: dict[Value, Grid]) -> bool:
     sources = {node.inputs[0]: constant_grid(node) for node in island if isinstance(node.op, Dequantize)}
     random = np.random.default_rng(0)
 
-    def trial(value: Value, spread: float) -> Array:
+    def trial(value: Value, spread: float, shape: Shape) -> Array:
         if not (grid := sources.get(value)):
             # Zero is the one index that is always valid.
-            return random.integers(0, 2 if value.dtype is DType.BOOL else 1, value.shape).astype(value.dtype.numpy)
-        steps = random.integers(*grid.limits, value.shape, endpoint=True) - grid.zero_point
+            return random.integers(0, 2 if value.dtype is DType.BOOL else 1, shape).astype(value.dtype.numpy)
+        steps = random.integers(*grid.limits, shape, endpoint=True) - grid.zero_point
         return np.asarray(np.rint(steps * spread) + grid.zero_point).astype(value.dtype.numpy)
 
-    rounds = min(-(-_TRIAL_ELEMENTS // max((x.type.size for x in inputs), default=1)), 16)
+    rounds = min(-(-_TRIAL_ELEMENTS // max([1, *(x.type.room for x in inputs)])), 16)
+    sizings = _trial_sizes(graph, whole)
     try:
         converted, trace = convert(graph, Recipe(set(island), {x: grids[x] for x in made if x in grids}))
-        for spread in () if trace.refused else _SPREADS * rounds:
-            arrays = [trial(value, spread) for value in inputs]
-            pairs = zip(evaluate(graph, arrays), evaluate(converted, arrays), strict=True)
-            if any(np.abs(a.astype(np.int64) - b).max() > 1 for a, b in pairs):
+        for sizes, spread in () if trace.refused else itertools.product(sizings, _SPREADS * rounds):
+            arrays = [trial(value, spread, at_sizes(value.shape, sizes)) for value in inputs]
+            pairs = zip(evaluate(graph, arrays, sizes=sizes), evaluate(converted, arrays, sizes=sizes), strict=True)
+            if any(np.abs(a.astype(np.int64) - b).max(initial=0) > 1 for a, b in pairs):
                 return False
     except (TilewrightError, NoIntegerForm):
         return False
-    return not trace.refused
+    return bool(sizings) and not trace.refused
+
+
+def _trial_sizes(island: Graph, whole: Graph) -> list[dict[str, int]]:
+    """The smallest sizes, where a mean is least exact, and usual ones."""
+    parts = tuple((x.op, *(value.shape for value in (*x.inputs, *x.outputs))) for x in island.nodes)
+    dimensions = dimensions_of(size.affine for size in sizes_in(parts))
+    if not dimensions:
+        return [{}]
+    wanted: list[dict[str, int]] = [
+        {x: max(x.low, 1) for x in dimensions},
+        {x: max(usual(x), x.low) for x in dimensions},
+    ]
+    return [sizes for end in wanted if (sizes := nearest_valid(conditions_on(whole, dimensions), end))]

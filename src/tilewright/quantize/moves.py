@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright.core.dtypes import Array
+from tilewright.core.sizes import at_sizes, bound, dimensions_of, is_fixed, sizes_in
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Node, Operation, Value
 from tilewright.graph.ops.index_maps import Broadcast, Concat, Pad, Reshape, Slice, Transpose
@@ -15,7 +16,7 @@ from tilewright.graph.ops.indexing import Check, Gather, Scatter
 from tilewright.graph.ops.reductions import Accumulate, Reduce
 from tilewright.graph.ops.windows import Pool
 from tilewright.quantize.requantize import integers, ordered, settled, together
-from tilewright.quantize.scaled import Grid, Scaled, compact, ranked
+from tilewright.quantize.scaled import Grid, Scaled, compact, fixed_part, ranked
 
 VIEWS = (Reshape, Transpose, Slice, Broadcast)
 
@@ -43,12 +44,30 @@ def _follow(op: Operation, array: Array, x: Scaled, others: Sequence[Value]) -> 
     if array.ndim == 0 or isinstance(op, Check):
         return array
     if isinstance(op, VIEWS):
-        return compact(op.evaluate(np.broadcast_to(array, x.shape))[0])
+        moves_with_sizes = isinstance(op, Slice) and any(
+            n > 1 and not is_fixed([start]) for n, start in zip(full.shape, op.starts, strict=True)
+        )
+        return None if moves_with_sizes else _applied(op, array, x, others)
     if isinstance(op, Pool) and all(extent == 1 for extent in full.shape[2:]):
         return array
     if isinstance(op, Gather) and all(n == 1 for n, axis in zip(full.shape, op.axes, strict=True) if axis is None):
-        return compact(op.evaluate(np.broadcast_to(array, x.shape), *(np.zeros((), np.int64) for _ in others))[0])
+        return _applied(op, array, x, others)
     return None
+
+
+def _applied(op: Operation, array: Array, x: Scaled, others: Sequence[Value]) -> Array | None:
+    """It is tried at the largest sizes, and must then not vary along an axis whose extent is a run-time size."""
+    shape = op.infer(*(value.type for value in (integers(x), *others)))[0].shape
+    largest: dict[str, int] = {
+        name: name.high for name in dimensions_of(size.affine for size in sizes_in((op, x.shape)))
+    }
+    try:
+        given = np.broadcast_to(array, at_sizes(x.shape, largest))
+        result = compact(at_sizes(op, largest).evaluate(given, *(np.zeros((), np.int64) for _ in others))[0])
+    except (ValueError, IndexError):
+        return None  # The model does not take all of its largest sizes at once.
+    pairs = zip(ranked(result, len(shape)).shape, fixed_part(shape), strict=True)
+    return result if all(own in (1, extent) for own, extent in pairs) else None
 
 
 def move(
@@ -64,7 +83,9 @@ def move(
             return move(builder, op, [ordered(builder, x)], others, wanted)
         limits = x.terms[0].low, x.terms[0].high
         # A window that holds only padding gives the lowest integer.
-        bare = isinstance(op, Pool) and any(max(p) >= k for p, k in zip(op.window.pads, op.window.kernel, strict=True))
+        bare = isinstance(op, Pool) and any(
+            max(map(bound, p)) >= k for p, k in zip(op.window.pads, op.window.kernel, strict=True)
+        )
         result = builder.add(op, integers(x), *others)
         return Scaled.on(Grid.of(grid.dtype, scale, zero_point), result, None if bare else limits)
     fill = [Scaled.constant(op.value)] if isinstance(op, Pad) else []

@@ -16,6 +16,7 @@ EXACT_DB = 200.0
 _PART_RATIO = 16
 """Values form another part where their scale is this many times smaller."""
 _FEW_ELEMENTS = 64
+_SLICES = 16
 
 
 @dataclass(slots=True)
@@ -53,7 +54,8 @@ def noise_by_part(exact: Sequence[Array], approximate: Sequence[Array]) -> list[
 
     Most tensors are one part. One with boxes up to 640 and scores up to 1 is two.
     """
-    parts = _part_numbers(exact) if exact and exact[0].dtype.kind == "f" else np.zeros((), int)
+    slices = _of_one_shape(exact)
+    parts = _part_numbers(slices) if slices and slices[0].dtype.kind == "f" else np.zeros((), int)
     noises = []
     for number in np.unique(parts):
         noises.append(noise := Noise())
@@ -61,6 +63,23 @@ def noise_by_part(exact: Sequence[Array], approximate: Sequence[Array]) -> list[
             inside = np.broadcast_to(parts == number, real.shape)
             noise.add(real[inside], np.broadcast_to(result, real.shape)[inside])
     return noises or [Noise()]
+
+
+def _of_one_shape(samples: Sequence[Array]) -> Sequence[Array]:
+    """Where the samples differ in an extent, each of a few entries along that axis stands for a sample."""
+    axes = [axis for axis, extents in enumerate(zip(*(x.shape for x in samples), strict=True)) if len(set(extents)) > 1]
+    if not axes:
+        return samples
+    generator, slices = np.random.default_rng(0), []
+    for sample in (x for x in samples if x.size):
+        for _ in range(_SLICES):
+            picked = {axis: generator.integers(sample.shape[axis]) for axis in axes}
+            slices.append(
+                sample[
+                    tuple(slice(picked[p], picked[p] + 1) if p in picked else slice(None) for p in range(sample.ndim))
+                ]
+            )
+    return slices
 
 
 def _part_numbers(samples: Sequence[Array]) -> Array:

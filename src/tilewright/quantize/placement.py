@@ -56,8 +56,8 @@ def _channel_axis(node: Node, value: Value) -> int | None:
     return product.channel_axis(side) if product and node.inputs[1 - side].constant is not None else None
 
 
-def place(graph: Graph, precisions: Mapping[Node, Precision], unfused: Set[Value]) -> Placement:
-    """`unfused` are the elementwise results that fusion leaves in memory."""
+def place(graph: Graph, precisions: Mapping[Node, Precision], unfused: Set[Value], growing: Set[Value]) -> Placement:
+    """`unfused` are the elementwise results that fusion leaves in memory. `growing` are rounded only for products."""
     storage: dict[Value, Storage] = {}
     operands: dict[Value, Storage] = {}
     for part in all_graphs(graph):
@@ -75,6 +75,8 @@ def place(graph: Graph, precisions: Mapping[Node, Precision], unfused: Set[Value
                 scores.add(value)
                 continue
             products = [user for user in users if product_of(user)]
+            if value in growing and not products:
+                continue
             moves = [user for user in users if value in moved_inputs(user) and user.output in storage]
             asked = [precisions[user] for user in products] + [storage[user.output].precision for user in moves]
             others = [user for user in users if user not in products and user not in moves]
@@ -82,7 +84,7 @@ def place(graph: Graph, precisions: Mapping[Node, Precision], unfused: Set[Value
             sums = [user for user in others if isinstance(user.op, Pool | Reduce | Accumulate) and not picks(user.op)]
             # A transformer's residual stream has outliers that 8 bits cannot span, so only its products read 8 bits.
             if not asked or value in normalized:
-                full_size = [x for x in others if x in passing and x.output.type.size <= value.type.size]
+                full_size = [x for x in others if x in passing and x.output.type.room <= value.type.room]
                 kept = sums if not in_memory else [*sums, *(x for x in full_size if isinstance(x.op, Elementwise))]
                 asked += [precisions[user].between_layers for user in (others if asked else kept)]
             if not asked:

@@ -18,6 +18,7 @@ from tilewright.quantize.budget import SENSITIVITY_SAMPLES, widen
 from tilewright.quantize.calibrate import calibrate
 from tilewright.quantize.convert import Trace, convert
 from tilewright.quantize.errors import Rounded, announce_poor_outputs, error_report, output_snr_db, worst_output_db
+from tilewright.quantize.growth import growing_tensors
 from tilewright.quantize.moves import moved_inputs
 from tilewright.quantize.options import QuantizeOptions
 from tilewright.quantize.placement import Placement, choose_grids, place, product_of
@@ -62,8 +63,13 @@ def quantize_after_training(
     nodes = list(all_nodes(graph))
     options.check_names(origin.name for node in nodes for origin in node.origin)
     fixed = {node: found for node in nodes if (found := options.override(origin.name for origin in node.origin))}
-    precisions = dict.fromkeys(nodes, options.precision) | fixed
-    calibrated = calibrate(graph, calibration, _detailed(graph, place(graph, precisions, unfused), precisions))
+    growing = growing_tensors(graph)
+    # Eight bits cannot span an operand at all sizes.
+    spanning = {
+        x: options.precision.between_layers for x in nodes if product_of(x) and not growing.isdisjoint(x.inputs)
+    }
+    precisions = dict.fromkeys(nodes, options.precision) | spanning | fixed
+    calibrated = calibrate(graph, calibration, _detailed(graph, place(graph, precisions, unfused, growing), precisions))
 
     def recipe_with(changes: Mapping[Node, Precision]) -> Recipe:
         chosen = precisions | dict(changes)
@@ -71,7 +77,7 @@ def quantize_after_training(
             # What lies between the layers is at least as wide as the narrowest of them.
             least = min((chosen[x] for x in nodes if _is_layer(x)), key=lambda x: x.rank, default=options.precision)
             chosen |= {x: least for x in nodes if not _is_layer(x) and x not in fixed and least is Precision.FX32}
-        placement, statistics = place(graph, chosen, unfused), calibrated.statistics
+        placement, statistics = place(graph, chosen, unfused, growing), calibrated.statistics
         stored, operands = (choose_grids(x, statistics, options.method) for x in (placement.stored, placement.operands))
         integer = {node for node in nodes if chosen[node] is not Precision.FLOAT}
         return Recipe(integer, stored, operands, chosen, statistics, options.method)

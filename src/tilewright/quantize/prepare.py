@@ -16,7 +16,8 @@ from tilewright.core import scalar
 from tilewright.core.scalar import Apply, Cast, Const, Expr, Operand, Select
 from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.composites import Attention, Softmax
-from tilewright.graph.ops.elementwise import Elementwise
+from tilewright.graph.ops.elementwise import Elementwise, broadcast_shapes
+from tilewright.graph.ops.sizes import Positions, Sizes
 from tilewright.optimize.expressions import exchange
 from tilewright.optimize.rewriter import Rewriter, everywhere, rewrite
 from tilewright.quantize.moves import moved_inputs
@@ -39,7 +40,9 @@ def split_operations(graph: Graph) -> Graph:
         else node
         for node in graph.nodes
     )
-    return rewrite(replace(graph, nodes=tuple(nodes)), _split_attention, _split_expression, _join_magnitude)
+    return rewrite(
+        replace(graph, nodes=tuple(nodes)), _split_attention, _split_expression, _join_magnitude, _real_sizes
+    )
 
 
 def _split_attention(rewriter: Rewriter, node: Node) -> Value | None:
@@ -119,8 +122,16 @@ def _join_magnitude(rewriter: Rewriter, node: Node) -> Value | None:
     return rewriter.apply("hypot", *roots) if len(roots) == 2 else None
 
 
+def _real_sizes(rewriter: Rewriter, node: Node) -> Value | None:
+    """A size that is converted to a float is made as one, so that its bounds are known."""
+    source = rewriter.producer(node.inputs[0]) if node.inputs and _function(node) == "cast" else None
+    if source and isinstance(source.op, Sizes | Positions) and node.output.dtype.is_float:
+        return rewriter.add(replace(source.op, dtype=node.output.dtype))
+    return None
+
+
 def _shape_of(expr: Expr, operands: list[Value]) -> tuple[int, ...]:
-    return np.broadcast_shapes(*(operands[x.position].shape for x in scalar.walk(expr) if isinstance(x, Operand)))
+    return broadcast_shapes(operands[x.position].shape for x in scalar.walk(expr) if isinstance(x, Operand))
 
 
 def _function(node: Node) -> str:

@@ -14,13 +14,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tilewright.core.dtypes import Array, DType, Shape
+from tilewright.core.sizes import bound, is_fixed
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import TensorType, Value
 from tilewright.graph.ops.reductions import Contract
 from tilewright.graph.ops.windows import Conv
+from tilewright.quantize.arithmetic import from_size
 from tilewright.quantize.precisions import Precision
 from tilewright.quantize.requantize import integers, narrowed
-from tilewright.quantize.scaled import Grid, NoIntegerForm, Scaled, compact, power_of_two_above, ranked
+from tilewright.quantize.scaled import Grid, NoIntegerForm, Scaled, compact, fixed_part, power_of_two_above, ranked
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,9 +37,16 @@ class Product:
         return self.op.infer(*(TensorType(DType.F32, shape) for shape in self.shapes))[0].shape
 
     @property
+    def count(self) -> int:
+        """The products in each sum, which may be a run-time size."""
+        if isinstance(self.op, Conv):
+            return math.prod(self.shapes[1][1:])
+        return math.prod(n for label, n in self.op.extents(*self.shapes).items() if label not in self.op.result)
+
+    @property
     def depth(self) -> int:
-        """The products in each sum."""
-        return self.op.macs(*(TensorType(DType.F32, shape) for shape in self.shapes)) // math.prod(self.shape)
+        """The most products in a sum."""
+        return bound(self.count)
 
     def places(self, side: int) -> tuple[int | None, ...]:
         """For each axis of an operand, the axis of the result that runs along it."""
@@ -70,7 +79,9 @@ class Product:
             return None if side else 1
         own, other = (self.op.left, self.op.right)[:: 1 - 2 * side]
         shared = [axis for axis in self.summed_axes(side) if other.count(own[axis]) == 1 == own.count(own[axis])]
-        return max(shared, key=self.shapes[side].__getitem__, default=None)
+        return max(
+            (x for x in shared if is_fixed([self.shapes[side][x]])), key=self.shapes[side].__getitem__, default=None
+        )
 
     def across(self, side: int, array: Array) -> Array | None:
         """An array along the `channel_axis` of `side`, laid out to broadcast to the other operand."""
@@ -102,8 +113,15 @@ def weight_grid(weights: Array, summed_axes: tuple[int, ...], precision: Precisi
 
 def rounding_bias(product: Product, side: int, error: Array, mean: Array) -> Array:
     """What an `error` in the weights of `side` adds to each channel on average, given the other operand's `mean`."""
-    operands = (error.astype(np.float32), mean.astype(np.float32))[:: 1 - 2 * side]
-    (shift,) = product.op.evaluate(*operands)
+    op = product.op
+    if isinstance(op, Conv) and not is_fixed(product.shapes[0][2:]):
+        # The mean has one value along an axis whose extent changes, so a window there sees no edge.
+        if side == 0:
+            return np.zeros(())
+        axes = list(zip(product.shapes[0][2:], op.window.reach(), op.window.pads, strict=True))
+        mean = np.broadcast_to(mean, (*mean.shape[:2], *(n if is_fixed([n]) else reach for n, reach, _ in axes)))
+        op = replace(op, window=replace(op.window, pads=tuple(pad if is_fixed([n]) else (0, 0) for n, _, pad in axes)))
+    (shift,) = op.evaluate(*(error.astype(np.float32), mean.astype(np.float32))[:: 1 - 2 * side])
     others = tuple(axis for axis in range(shift.ndim) if axis not in product.places(side))
     return np.asarray(shift.mean(others, np.float64, keepdims=True))
 
@@ -160,6 +178,10 @@ def _sum_bound(product: Product, side: int, value: Value, reach: int) -> int:
     return int(np.abs(value.constant.astype(np.int64)).sum(axes).max()) * repeats
 
 
+def ones_of(builder: Builder, shape: Shape, dtype: DType) -> Value:
+    return builder.broadcast(builder.constant(np.ones(fixed_part(shape)), dtype, "ones"), shape)
+
+
 def _operand_sums(builder: Builder, product: Product, op: Conv | Contract, side: int, value: Value) -> Value:
     """The sum of one operand over the products of each result, in a shape that broadcasts to the result."""
     if isinstance(op, Contract):
@@ -167,7 +189,7 @@ def _operand_sums(builder: Builder, product: Product, op: Conv | Contract, side:
         extents = op.extents(*product.shapes)
         labels[1 - side] = "".join(x for x in dict.fromkeys(labels[1 - side]) if x not in op.result)
         kept = "".join(x for x in op.result if x in labels[side])
-        ones = builder.constant(np.ones([extents[x] for x in labels[1 - side]]), value.dtype, "ones")
+        ones = ones_of(builder, tuple(extents[x] for x in labels[1 - side]), value.dtype)
         sums = builder.add(Contract(labels[0], labels[1], kept, op.accumulator), *(value, ones)[:: 1 - 2 * side])
         return builder.reshape(sums, (extents[x] if x in kept else 1 for x in op.result))
     if side == 1:
@@ -175,7 +197,7 @@ def _operand_sums(builder: Builder, product: Product, op: Conv | Contract, side:
         sums = builder.reduce("add", builder.cast(value, op.accumulator), range(1, value.rank))
         return builder.reshape(sums, (value.shape[0], *[1] * (value.rank - 2)))
     filters = 1 if op.groups == 1 else product.shapes[1][0]
-    return builder.add(op, value, builder.constant(np.ones((filters, *product.shapes[1][1:])), value.dtype, "ones"))
+    return builder.add(op, value, ones_of(builder, (filters, *product.shapes[1][1:]), value.dtype))
 
 
 def multiply_accumulate(builder: Builder, product: Product, pair: Sequence[Scaled], needed: float = math.inf) -> Scaled:
@@ -195,7 +217,12 @@ def multiply_accumulate(builder: Builder, product: Product, pair: Sequence[Scale
     scale = compact(product.in_result(0, grids[0].scale) * product.in_result(1, grids[1].scale))
     total = builder.add(op, *values)
     terms = narrowed(builder, total, scale, reach, math.inf if any(map(np.any, zeros)) else needed).terms
-    offset = scale * product.depth * zeros[0] * zeros[1]
+    offset = scale * zeros[0] * zeros[1]
+    if is_fixed([product.count]):
+        offset = offset * product.count
+    elif offset.any():
+        terms += from_size(builder, product.count).times(offset).terms
+        offset = np.zeros(())
     for side in (0, 1):
         if zeros[1 - side].any():
             own = _operand_sums(builder, product, op, side, values[side])

@@ -11,17 +11,18 @@ import numpy as np
 
 from tilewright.core.dtypes import Array, DType
 from tilewright.core.scalar import apply, cast
+from tilewright.core.sizes import bound, is_fixed, larger
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Operation, Value
 from tilewright.graph.ops.composites import Normalize, Softmax
 from tilewright.graph.ops.indexing import Scatter
 from tilewright.graph.ops.reductions import Contract, Reduce
 from tilewright.graph.ops.windows import Conv, Pool
-from tilewright.quantize.arithmetic import add, divide, multiply, subtract
+from tilewright.quantize.arithmetic import add, divide, from_size, multiply, subtract
 from tilewright.quantize.functions import exp, log
 from tilewright.quantize.products import Product, multiply_accumulate
 from tilewright.quantize.requantize import FINE_BITS, centered, fine, integers, narrowed, ordered, requantize
-from tilewright.quantize.scaled import Grid, Scaled, binary_grid, compact, reach_of, working_range
+from tilewright.quantize.scaled import Grid, Scaled, binary_grid, compact, fixed_part, reach_of, working_range
 
 _LABELS = "ncdefghi"
 _MOST_ONES = 1 << 16
@@ -49,14 +50,14 @@ def _sum_as_product(builder: Builder, op: Operation, x: Scaled, grid: Grid) -> S
     else:
         return None
     layer = Product(product, (x.shape, shape))
-    if not layer.takes(0, grid) or math.prod(shape) > _MOST_ONES:
+    if not is_fixed(shape) or not layer.takes(0, grid) or math.prod(shape) > _MOST_ONES:
         return None
     ones = Scaled.on(Grid.of(grid.dtype, 1), builder.constant(np.ones(shape), grid.dtype, "ones"))
     total = multiply_accumulate(builder, layer, (x, ones))
     kept = op.infer(integers(x).type)[0].shape
 
     def reshaped(array: Array) -> Array:
-        return compact(np.broadcast_to(array, total.shape).reshape(kept))
+        return compact(np.broadcast_to(array, fixed_part(total.shape)).reshape(fixed_part(kept)))
 
     (term,) = total.terms
     term = replace(term, value=builder.reshape(term.value, kept), scale=reshaped(term.scale))
@@ -65,7 +66,7 @@ def _sum_as_product(builder: Builder, op: Operation, x: Scaled, grid: Grid) -> S
 
 def summed(builder: Builder, op: Operation, x: Scaled, count: int) -> Scaled:
     """Applies `op`, each of whose results is a sum of at most `count` elements."""
-    grid = x.grid()
+    grid, count = x.grid(), max(bound(count), 1)
     if grid and grid.dtype in (DType.I8, DType.I16) and (result := _sum_as_product(builder, op, x, grid)):
         return result
     term = centered(builder, x)
@@ -79,8 +80,10 @@ def summed(builder: Builder, op: Operation, x: Scaled, count: int) -> Scaled:
 
 
 def scatter_add(builder: Builder, op: Scatter, data: Scaled, updates: Scaled, indices: Sequence[Value]) -> Scaled:
-    count = math.prod(updates.shape) + 1
-    if len(known := [index.constant for index in indices if index.constant is not None]) == len(indices):
+    count = bound(math.prod(updates.shape)) + 1
+    if is_fixed(data.shape + updates.shape) and len(
+        known := [index.constant for index in indices if index.constant is not None]
+    ) == len(indices):
         count = int(op.evaluate(np.ones(data.shape, np.int64), np.ones(updates.shape, np.int64), *known)[0].max())
     grid = binary_grid(max(reach_of(working_range(x)) for x in (data, updates)), FINE_BITS)
     parts = [requantize(builder, x, grid) for x in (data, updates)]
@@ -108,12 +111,15 @@ def softmax(builder: Builder, op: Softmax, x: Scaled) -> Scaled:
 
 def _mean(builder: Builder, x: Scaled, axes: tuple[int, ...]) -> Scaled:
     count = math.prod(x.shape[axis] for axis in axes)
-    return summed(builder, Reduce("add", axes), x, count).times(1 / count)
+    total = summed(builder, Reduce("add", axes), x, count)
+    if is_fixed([count]):
+        return total.times(1 / count)
+    return divide(builder, total, from_size(builder, larger(count, 1)), x.bounds())
 
 
 def normalize(builder: Builder, op: Normalize, x: Scaled) -> Scaled:
     """Each row is first multiplied up to a peak near 1, so that quiet rows keep as many bits as loud ones."""
-    count, floor = math.prod(x.shape[axis] for axis in op.axes), math.sqrt(max(op.epsilon, 0))
+    count, floor = bound(math.prod(x.shape[axis] for axis in op.axes)), math.sqrt(max(op.epsilon, 0))
     grid = binary_grid(max(reach_of(working_range(x)), floor), FINE_BITS)
     span = float(grid.scale) * 2**FINE_BITS
     deviations = integers(x := requantize(builder, x.clamped(-span, span), grid))

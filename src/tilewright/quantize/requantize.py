@@ -32,6 +32,7 @@ from tilewright.quantize.scaled import (
     Term,
     binary_grid,
     compact,
+    fixed_part,
     reach_of,
     working_range,
 )
@@ -112,7 +113,8 @@ def requantize(builder: Builder, x: Scaled, grid: Grid) -> Scaled:
     if (own := x.grid()) and own.same_as(grid):
         return x
     if x.is_constant:
-        return Scaled.on(grid, builder.constant(np.broadcast_to(grid.nearest(x.values()), x.shape).copy()))
+        held = Scaled.on(grid, builder.constant(np.broadcast_to(grid.nearest(x.values()), fixed_part(x.shape)).copy()))
+        return Scaled.on(grid, builder.broadcast(integers(held), x.shape), (held.terms[0].low, held.terms[0].high))
     ends = grid.nearest(x.clamp[0]).astype(np.int64), grid.nearest(x.clamp[1]).astype(np.int64)
     lowest, highest = np.minimum(*ends), np.maximum(*ends)
     gains = [compact(term.scale / grid.scale) for term in x.terms]

@@ -8,8 +8,18 @@ import numpy as np
 
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Array, convert
-from tilewright.core.sizes import open_shape
-from tilewright.frontend.samples import Declared, Samples, by_input, column_of, common_count, read_sets, require_all
+from tilewright.core.sizes import Size, bound, open_shape
+from tilewright.frontend.sample_files import Stack
+from tilewright.frontend.samples import (
+    Column,
+    Declared,
+    Samples,
+    by_input,
+    column_of,
+    common_count,
+    read_sets,
+    require_all,
+)
 from tilewright.graph.nodes import Value
 
 Calibration = Samples
@@ -28,12 +38,34 @@ def read_samples(calibration: Calibration, inputs: Sequence[Value]) -> Iterator[
     for where, arrays in read_sets(calibration, declared.shapes):
         found = by_input(arrays, declared, lone, where)
         require_all(found, declared, arrays, where)
-        columns = {value.name: column_of(value.name, found[value.name](), open_shape(value.shape)) for value in inputs}
+        columns = {value.name: _column(value, found[value.name]()) for value in inputs}
         total += common_count({name: column.count for name, column in columns.items()}, where)
         for sample in zip(*columns.values(), strict=True) if inputs else [()]:
+            _check_sizes(sample, inputs, where)
             yield [_checked(array, value, where) for array, value in zip(sample, inputs, strict=True)]
     if not total:
         raise _refusal("there are no calibration samples", "", "Give at least one; an iterator can be read only once.")
+
+
+def _column(value: Value, stack: Stack) -> Column:
+    """An array that is longer than the first axis can be is cut into pieces of the largest size."""
+    wanted = open_shape(value.shape)
+    if wanted[:1] == (None,) and len(stack.shape) == value.rank and stack.shape[0] > bound(value.shape[0]):
+        wanted = (bound(value.shape[0]), *wanted[1:])
+    return column_of(value.name, stack, wanted)
+
+
+def _check_sizes(sample: Sequence[Array], inputs: Sequence[Value], where: str) -> None:
+    seen: dict[Size, int] = {}
+    for array, value in zip(sample, inputs, strict=True):
+        for extent, given in zip(value.shape, array.shape, strict=True):
+            if isinstance(extent, Size):
+                what = f"a sample of {value.name!r} has {given} for the dimension {str(extent)!r}"
+                if not extent.low <= given <= extent.high:
+                    what += f", which is outside its range of {extent.low} to {extent.high}"
+                    raise _refusal(what, where, "Resize it, or give a wider range.")
+                if seen.setdefault(extent, given) != given:
+                    raise _refusal(f"{what}, but another input has {seen[extent]}", where, "Give both the same size.")
 
 
 def _checked(array: Array, value: Value, where: str) -> Array:

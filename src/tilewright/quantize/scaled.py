@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.dtypes import Array, DType, Shape
+from tilewright.core.sizes import is_fixed
 from tilewright.graph.nodes import Value
+from tilewright.graph.ops.elementwise import broadcast_shapes
 
 Range = tuple[float, float]
 EVERYTHING: Range = (-math.inf, math.inf)
@@ -35,6 +37,11 @@ def compact(values: Any) -> Array:
 
 def ranked(array: Array, rank: int) -> Array:
     return array.reshape((1,) * (rank - array.ndim) + array.shape)
+
+
+def fixed_part(shape: Shape) -> Shape:
+    """With an extent of one for each run-time size. No constant varies along such an axis."""
+    return tuple(extent if is_fixed([extent]) else 1 for extent in shape)
 
 
 def _reals(values: Any) -> Array:
@@ -158,7 +165,7 @@ class Scaled:
 
     def plus(self, constant: Any) -> Scaled:
         """A clamped tensor takes only a scalar."""
-        shape = np.broadcast_shapes(self.shape, np.shape(constant))
+        shape = broadcast_shapes([self.shape, np.shape(constant)])
         clamp = (
             self.clamp
             if self.clamp == EVERYTHING
@@ -168,7 +175,7 @@ class Scaled:
 
     def times(self, constant: Any) -> Scaled:
         """A clamped tensor takes only a scalar."""
-        shape = np.broadcast_shapes(self.shape, np.shape(constant))
+        shape = broadcast_shapes([self.shape, np.shape(constant)])
         if not np.any(constant):
             return Scaled(shape)
         clamp = self.clamp

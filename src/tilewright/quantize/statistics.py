@@ -45,14 +45,15 @@ class Histogram:
 class Statistics:
     """The range of a tensor's finite values. With `detailed`, also its mean and a histogram along `axis`, if any."""
 
-    def __init__(self, detailed: bool = False, axis: int | None = None) -> None:
-        self.detailed, self.axis = detailed, axis
+    def __init__(self, detailed: bool = False, axis: int | None = None, open_axes: tuple[int, ...] = ()) -> None:
+        """The extents of `open_axes` change from sample to sample."""
+        self.detailed, self.axis, self.open_axes = detailed, axis, open_axes
         self.low, self.high = math.inf, -math.inf
         self.histogram: Histogram | None = None
         self._mean: Array = np.zeros((), np.float32)
         self._count = 0
 
-    def add(self, values: Array) -> None:
+    def add(self, values: Array, in_histogram: bool = True, in_mean: bool = True) -> None:
         if not values.size:
             return
         low, high = float(values.min()), float(values.max())
@@ -61,11 +62,14 @@ class Statistics:
             values = np.where(np.isfinite(values), values, 0)
             low, high = float(values.min()), float(values.max())
         self.low, self.high = min(self.low, low), max(self.high, high)
-        if self.detailed:
+        if self.detailed and in_histogram:
             rows = values.reshape(1, -1) if self.axis is None else np.moveaxis(values, self.axis, 0)
             self.histogram = self.histogram or Histogram(len(rows))
             self.histogram.add(rows.reshape(len(rows), -1))
+        if self.detailed and in_mean:
             self._count += 1
+            if self.open_axes:
+                values = values.mean(self.open_axes, np.float64, keepdims=True).astype(values.dtype)
             # A running mean, since a sum of attention masks near the least float would overflow.
             self._mean = self._mean * np.float32(1 - 1 / self._count) + values / np.float32(self._count)
 
@@ -76,5 +80,5 @@ class Statistics:
 
     @property
     def mean(self) -> Array | None:
-        """Of each element."""
+        """The mean of each element, with one entry along each open axis."""
         return self._mean if self._count else None

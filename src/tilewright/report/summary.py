@@ -10,7 +10,7 @@ from tilewright.codegen.weights import weights_file_bytes
 from tilewright.core import scalar
 from tilewright.core.diagnostics import Origin
 from tilewright.core.dtypes import DType
-from tilewright.core.sizes import is_fixed, largest_shape
+from tilewright.core.sizes import is_fixed, largest_shape, typical
 from tilewright.cost.copies import scratchpad_of
 from tilewright.cost.model import call_costs
 from tilewright.cost.processor import Cost
@@ -52,8 +52,8 @@ def _layer(record: LayerRecord, cost: Cost) -> Report:
         "description": record.description,
         "schedule": record.schedule,
         "nodes": [_origin(origin) for origin in record.origin],
-        "macs": record.macs,
-        "executed_macs": record.executed_macs,
+        "macs": typical(record.macs),
+        "executed_macs": typical(record.executed_macs),
         "weights_bytes": record.weights_bytes,
         "traffic_bytes": record.traffic_bytes,
         "predicted": _predicted(cost),

@@ -9,6 +9,7 @@ from typing import Any
 
 from tilewright.core.diagnostics import printable
 from tilewright.core.dtypes import DType, format_shape
+from tilewright.core.sizes import format_sizes
 
 CELL_WIDTH = 60
 
@@ -67,15 +68,46 @@ def _size(size: int) -> str:
     return f"{format_bytes(size)} ({size:,} bytes)" if size >= 1024 else format_bytes(size)
 
 
+def port_shape(port: Mapping[str, Any]) -> str:
+    """With the names of any run-time sizes."""
+    return " x ".join(port["extents"]) if "extents" in port else format_shape(tuple(port["shape"]))
+
+
+def _range(dimension: Mapping[str, Any]) -> str:
+    text = f"{_cell(dimension['name'])}: {dimension['low']} to {dimension['high']}"
+    return f"{text}, from the data" if dimension["depends_on_data"] else text
+
+
+def _size_table(points: Sequence[Mapping[str, Any]]) -> list[str]:
+    names = list(map(_cell, points[0]["sizes"]))
+    rows = [
+        [
+            *map(str, x["sizes"].values()),
+            format_count(x["macs"]),
+            format_bytes(x["ram_bytes"]),
+            format_seconds(seconds)
+            if (seconds := x["predicted"]["seconds"])
+            else format_count(x["predicted"]["cycles"]),
+        ]
+        for x in points
+    ]
+    heads = [*names, "multiply-adds", "RAM", "predicted" if points[-1]["predicted"]["seconds"] else "predicted cycles"]
+    return ["", *(f"  {line}" for line in format_table(heads, rows, range(len(heads))).split("\n"))]
+
+
 def format_summary(report: Mapping[str, Any]) -> str:
     predicted = report["predicted"]
     rows = [
-        (kind, f"{_cell(port['name'])}: {port['dtype']} {format_shape(tuple(port['shape']))}")
+        (kind, f"{_cell(port['name'])}: {port['dtype']} {port_shape(port)}")
         for kind in ("input", "output")
         for port in report[f"{kind}s"]
     ]
     ports = sum(math.prod(x["shape"]) * DType(x["dtype"]).size for x in (*report["inputs"], *report["outputs"]))
     functions = len({layer["function"] for layer in report["layers"]})
+    sizes = report.get("sizes") or {"dimensions": [], "points": []}
+    rows += [("size", _range(dimension)) for dimension in sizes["dimensions"]]
+    if typical := {_cell(x["name"]): x["typical"] for x in sizes["dimensions"]}:
+        rows.append(("figures for", f"time at {format_sizes(typical)}, and memory at the largest sizes"))
     rows += [
         ("layers", f"{len(report['layers'])}, in {functions} function{'' if functions == 1 else 's'}"),
         (
@@ -96,4 +128,5 @@ def format_summary(report: Mapping[str, Any]) -> str:
         rows.append(("predicted", f"{format_count(predicted['cycles'])} cycles{time}"))
     threads = f"{report['threads']} threads" if report["threads"] > 1 else "1 thread"
     title = f"{report['name']} for {_cell(report['target'])}, {threads}"
-    return "\n".join([title, *(f"  {label:<14} {text}" for label, text in rows)])
+    lines = [title, *(f"  {label:<14} {text}" for label, text in rows)]
+    return "\n".join([*lines, *(_size_table(sizes["points"]) if sizes["points"] else ())])

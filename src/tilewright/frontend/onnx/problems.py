@@ -77,7 +77,7 @@ def misfit(what: str, cause: Hashable) -> Problem:
 
 def needs_fixed_size(error: Undecided, operator: str) -> Problem:
     names = [x.label for x in error.symbols]
-    what = f"this use of {operator} needs a fixed extent, and {error}"
+    what = f"this use of {operator} needs a fixed extent, and it depends on {error.names}"
     if any(x.measured for x in error.symbols):
         remedy = "End the model before this node, or use a mask or a fixed number of results."
     else:

@@ -35,6 +35,7 @@ def render_page(
         report = _with_groups_as_layers(report, next(iter(trees or {}), None))
     candidates = [
         summary(report),
+        tables.size_table(report),
         tables.level_table(report),
         tables.layer_table(report),
         tables.access_table(report),

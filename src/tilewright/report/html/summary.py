@@ -95,9 +95,13 @@ def _memories(report: Record) -> Markup | None:
     return table(["Memory", "Bytes used", "Size", "Full"], rows) if rows else None
 
 
+def _shape(tensor: Record) -> str:
+    return " x ".join(tensor["extents"]) if "extents" in tensor else "x".join(map(str, tensor["shape"]))
+
+
 def _interface(report: Record) -> Markup | None:
     rows = [
-        [Cell(role), Cell(tensor["name"]), Cell(f"{tensor['dtype']}[{'x'.join(map(str, tensor['shape']))}]")]
+        [Cell(role), Cell(tensor["name"]), Cell(f"{tensor['dtype']}[{_shape(tensor)}]")]
         for role in ("input", "output")
         for tensor in report.get(f"{role}s") or []
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tilewright.report.html.figures import (
+    Format,
     Record,
     count,
     duration,
@@ -66,6 +67,43 @@ def _with_predicted_seconds(layer: Record, report: Record) -> Record:
 
 def _operators(layer: Record) -> str:
     return ", ".join(dict.fromkeys(node["operator"] for node in layer.get("nodes") or [] if node.get("operator")))
+
+
+def size_table(report: Record) -> Section | None:
+    if not (sizes := report.get("sizes")):
+        return None
+    ranges = [
+        [
+            Cell(x["name"]),
+            Cell("the data" if x["depends_on_data"] else "the caller"),
+            *(number_cell(x[key], exact) for key in ("low", "high", "typical")),
+        ]
+        for x in sizes["dimensions"]
+    ]
+    points = sizes["points"]
+
+    def metered(point: Record, write: Format, *path: str) -> Cell | None:
+        value, most = figure(point, *path), max(figure(x, *path) or 0 for x in points)
+        return Cell([write(value), meter(value / most)], value) if value is not None and most else None
+
+    rows = [
+        [
+            *(number_cell(value, exact) for value in point["sizes"].values()),
+            number_cell(figure(point, "macs"), count),
+            number_cell(figure(point, "predicted", "seconds"), duration),
+            metered(point, count, "predicted", "cycles"),
+            metered(point, size, "ram_bytes"),
+            number_cell(figure(point, "tensor_bytes"), size),
+        ]
+        for point in points
+    ]
+    headings = ["Multiply-adds", "Predicted time", "Predicted cycles", "RAM", "Inputs and outputs"]
+    explanation = "The rest of this page gives time at the typical sizes, and memory at the largest."
+    if sizes["conditions"]:
+        explanation += f" The model also needs {' and '.join(sizes['conditions'])}."
+    limits = table(["Size", "Given by", "Least", "Most", "Typical"], ranges)
+    curve = [element("h3", "As the sizes change"), table([*points[0]["sizes"], *headings], rows)] if rows else None
+    return Section("Sizes", explanation, [limits, curve])
 
 
 def level_table(report: Record) -> Section | None:

@@ -37,6 +37,14 @@ TW_INLINE constexpr auto max(A a, B b) {
   }
 }
 
+// Clang gives some of Helium's fixed-point conversions the wrong count of bits, so it must not see a power of two.
+TW_INLINE float opaque(float x) {
+#if defined(__clang__) && defined(__ARM_FEATURE_MVE)
+  __asm__("" : "+r"(x));
+#endif
+  return x;
+}
+
 // Python's min and max: the first operand, unless the second compares as less or greater.
 template <class V>
 TW_INLINE V lesser(V a, V b) {
