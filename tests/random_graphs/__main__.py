@@ -15,17 +15,22 @@ import onnx
 from tests.random_graphs.case import model_of
 from tests.random_graphs.check import fault_in, minimize, mismatch, second_opinion
 from tests.random_graphs.generator import BATCH, generate, settings_for
+from tests.random_graphs.ranges import generate_with_ranges
+from tests.random_graphs.sanitized import fault_with_ranges, refusal
 
 PATIENCE = 900
 """Seconds."""
 
 
 def isolated(*cases, opinions=()):
+    def fault():
+        return fault_with_ranges(*cases) if cases[0].trials > 1 else fault_in(*cases, opinions=opinions)
+
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TILEWRIGHT_CACHE"] = cache
-        child = context.Process(target=lambda: sender.send(fault_in(*cases, opinions=opinions)))
+        child = context.Process(target=lambda: sender.send(fault()))
         child.start()
         sender.close()
         try:
@@ -58,6 +63,22 @@ def run_batch(seeds, folder, tally):
             print(f"Seed {case.seed}: ONNX Runtime disagrees with onnx.reference: {dispute}")
         tally["disputed by ONNX Runtime" if dispute else "with both oracles" if opinion else "with one oracle"] += 1
         opinions.append(None if dispute else opinion)
+    run_cases(cases, opinions, folder, tally)
+
+
+def run_batch_with_ranges(seeds, folder, tally):
+    cases = []
+    for case in map(generate_with_ranges, seeds):
+        if reason := refusal(case):
+            print(f"Seed {case.seed} is refused: {reason}")
+        else:
+            cases.append(case)
+        tally["refused" if reason else "compared"] += 1
+    if cases:
+        run_cases(cases, [None] * len(cases), folder, tally)
+
+
+def run_cases(cases, opinions, folder, tally):
     if not (together := isolated(*cases, opinions=opinions)):
         return
     alone = [(case, isolated(case, opinions=[opinion])) for case, opinion in zip(cases, opinions, strict=True)]
@@ -76,11 +97,12 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--failures", type=Path, help="a folder for each failing model and its inputs")
+    parser.add_argument("--ranges", action="store_true", help="graphs with run-time sizes, under AddressSanitizer")
     arguments = parser.parse_args()
     os.environ.setdefault("TILEWRIGHT_VERIFY", "1")
     tally = Counter(failed=0)
     for _, batch in itertools.groupby(range(arguments.seed, arguments.seed + arguments.count), lambda x: x // BATCH):
-        run_batch(seeds := list(batch), arguments.failures, tally)
+        (run_batch_with_ranges if arguments.ranges else run_batch)(seeds := list(batch), arguments.failures, tally)
         if (seeds[-1] + 1) % 100 == 0 or seeds[-1] + 1 == arguments.seed + arguments.count:
             counts = ", ".join(f"{count} {what}" for what, count in tally.items())
             print(f"Seeds {arguments.seed} to {seeds[-1]}: {counts}", flush=True)

@@ -15,10 +15,10 @@ from tilewright.core.diagnostics import TilewrightError
 from tilewright.hardware.load import load_target
 
 
-def mismatch(case, results):
+def mismatch(case, results, trial=0):
     """How `results` differ from those of `onnx.reference`, or None."""
     for wanted in case.outputs():
-        if fault := _difference(wanted, results[wanted.name], wanted.array):
+        if fault := _difference(wanted, results[wanted.name], wanted.at(trial)):
             return f"{wanted.name} {fault}"
     return None
 
@@ -28,14 +28,14 @@ def _difference(tensor, found, wanted):
         return f"is {found.dtype}{list(found.shape)}, not {wanted.dtype}{list(wanted.shape)}"
     wrong = found != wanted
     if wanted.dtype.kind == "f":
-        wrong = ~(np.abs(found - wanted.astype(float)) <= tensor.tolerance * max(np.abs(wanted).max(), 1.0))
+        wrong = ~(np.abs(found - wanted.astype(float)) <= tensor.tolerance * np.abs(wanted).max(initial=1.0))
     if not wrong.any():
         return None
     first = tuple(np.argwhere(wrong)[0].tolist())
     return f"differs in {wrong.sum()} of {wrong.size} elements: at {first} it is {found[first]}, not {wanted[first]}"
 
 
-def second_opinion(case):
+def second_opinion(case, trial=0):
     """ONNX Runtime's results, or None if it lacks a kernel for one of the types."""
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -44,22 +44,22 @@ def second_opinion(case):
         session = onnxruntime.InferenceSession(model_of(case).SerializeToString(), options)
     except NoKernel:
         return None
-    return dict(zip((x.name for x in case.outputs()), session.run(None, case.feeds()), strict=True))
+    return dict(zip((x.name for x in case.outputs()), session.run(None, case.feeds(trial)), strict=True))
 
 
-def _compiled(model, settings):
+def compiled_with(model, settings, **options):
     target = load_target(settings.target)
     if settings.memory == "small caches":
         levels = (replace(x, size=x.size // 32) if x.kind == "cache" and x.size else x for x in target.memories)
         target = replace(target, memories=tuple(levels))
     if settings.memory != "least RAM":
-        return build(model, target, threads=settings.threads)
+        return build(model, target, threads=settings.threads, **options)
     try:
-        return build(model, target, threads=settings.threads, max_ram=1)
+        return build(model, target, threads=settings.threads, max_ram=1, **options)
     except TilewrightError as refusal:
         if not (advice := re.search(r"--max-ram (\d+)", str(refusal))):
             raise
-    compiled = build(model, target, threads=settings.threads, max_ram=int(advice[1]))
+    compiled = build(model, target, threads=settings.threads, max_ram=int(advice[1]), **options)
     assert compiled.report["ram_bytes"] <= int(advice[1])
     return compiled
 
@@ -69,7 +69,7 @@ def fault_in(*cases, opinions=()):
     settings = settings_for(cases[0].seed)
     feeds = {name: array for case in cases for name, array in case.feeds().items()}
     try:
-        results = run_guarded(_compiled(model_of(*cases), settings), feeds)
+        results = run_guarded(compiled_with(model_of(*cases), settings), feeds)
     except Exception:
         return traceback.format_exc()
     faults = [mismatch(case, results) for case in cases]

@@ -65,12 +65,16 @@ def settings_for(seed):
 
 def generate(seed):
     draw = Draw(seed, settings_for(seed).opset)
+    return grow(draw, STEPS, _first_shape)
+
+
+def grow(draw, steps, first_shape):
     case = draw.case
     dtype = "float32" if draw.chance(0.8) else draw.choice([*pointwise.NUMERIC, "uint8", "bool"])
-    x = draw.input(_first_shape(draw), dtype)
+    x = draw.input(first_shape(draw), dtype)
     remaining = draw.randint(2, 6)
     while remaining or not case.nodes:
-        (step,) = draw.choices(list(STEPS), list(STEPS.values()))
+        (step,) = draw.choices(list(steps), list(steps.values()))
         source = draw.earlier(lambda _: True) if case.nodes and draw.chance(0.2) else x
         before = len(case.nodes)
         try:
