@@ -130,3 +130,38 @@ def test_attention_stays_whole_where_a_hidden_key_could_count():
     assert kinds(masked_attention(np.where(CAUSAL, 0, -1e4))[2]) == ["attention"]
     assert kinds(masked_attention(np.where(np.tri(150, k=-1), 0, lowest))[2]) == ["attention"]
     assert kinds(masked_attention(causal, float_mode="fused")[2]) == ["attention"]
+
+
+def random_joins(seed):
+    """A graph that cuts, joins and views small images, in which every tensor may have several readers."""
+    net = Net(seed)
+    made, pick = [net.input(1, 8, 2, 2)], lambda choices: choices[net.random.integers(len(choices))]
+
+    def joined(x):
+        axis = pick([0, 1, 1, 1, 2])
+        fitting = [y for y in made if np.array_equal(np.delete(x.shape, axis), np.delete(y.shape, axis))]
+        return net.concat([pick(fitting[-4:]) for _ in range(pick([1, 2]))] + [x], axis)
+
+    def cut(x):
+        start = pick(range(0, x.shape[1], 4))
+        return net.slice(x, 1, start, start + pick([8, 16]))
+
+    operations = [
+        joined,
+        joined,
+        cut,
+        lambda x: net.conv(x, 8, 1),
+        lambda x: net.add(Pool(Window((2, 1), (1, 1), (1, 1), ((1, 0), (0, 0))), "max"), x),
+        lambda x: net.map(lambda a, b: a - b * 0.5, x, pick([y for y in made if y.shape == x.shape])),
+        lambda x: net.transpose(x, (0, 1, 3, 2)),
+    ]
+    for _ in range(12):
+        made.append(pick(operations)(pick([x for x in made if x.type.size <= 128][-3:])))
+    views = [lambda x: x, lambda x: net.transpose(x, (0, 2, 3, 1)), lambda x: net.reshape(x, [x.type.size])]
+    return net, [pick(views)(x) for x in (made[-1], made[-2], pick(made))]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_joins_and_cuts(seed):
+    net, outputs = random_joins(seed)
+    interpreted(net, *outputs, schedule="none")

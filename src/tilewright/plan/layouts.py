@@ -30,6 +30,7 @@ Order = tuple[int, ...]
 FEW_CHANNELS = 8
 """A dense convolution reads so few channels as fast from planes, so an image is not transposed first."""
 COLOURS = 3
+MOST_PLANES = 32
 
 
 def row_major(rank: int) -> Order:
@@ -98,13 +99,14 @@ def is_planar(image: Value) -> bool:
 def is_worth_a_copy(node: Node) -> bool:
     """Whether `node` gains more from the order that it wants than it takes to copy its input into that order.
 
-    A convolution with few filters reads each input only a few times, and so does one without a window.
+    A convolution with few filters reads each input only a few times. One without a window is a product of matrices,
+    which reads planes well while a prefetcher can follow them all.
     """
     if not isinstance(node.op, Conv) or node.op.groups > 1 or not node.output.dtype.is_float:
         return True
-    return max(node.op.window.strides) > 1 or (
-        bound(node.output.shape[1]) >= FEW_CHANNELS and max(node.op.window.kernel) > 1
-    )
+    window, (filters, channels) = node.op.window, map(bound, node.inputs[1].shape[:2])
+    is_product = max(window.kernel) == 1 and channels <= MOST_PLANES
+    return max(window.strides) > 1 or (filters >= FEW_CHANNELS and not is_product)
 
 
 def demands(graph: Graph) -> dict[Value, Order]:
