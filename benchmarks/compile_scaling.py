@@ -56,14 +56,27 @@ def skips(m, x):
     return m.add("Tanh", m.add("Add", m.add("MatMul", x, m.weights(WIDTH, WIDTH)), earlier))
 
 
-BLOCKS = {block.__name__: block for block in (chain, attention, skips)}
+def unrolled(m, x):
+    """A step of a recurrent network that reads its own row of the input. One Concat joins the results of all steps."""
+    step = len(m.nodes) // 4
+    m.stored.append(numpy_helper.from_array(np.array([step % 8]), f"row{step}"))
+    row = m.add("Gather", "input", f"row{step}", axis=2)
+    return m.add("Tanh", m.add("Add", row, m.add("MatMul", x if step else row, m.weights(WIDTH, WIDTH))))
+
+
+BLOCKS = {block.__name__: block for block in (chain, attention, skips, unrolled)}
 
 
 def make_model(name, nodes):
     m, x = Model(), "input"
     while len(m.nodes) < nodes:
         x = BLOCKS[name](m, x)
-    ends = [[helper.make_tensor_value_info(end, TensorProto.FLOAT, (1, WIDTH, 8, WIDTH))] for end in ("input", x)]
+    rows = 8
+    if name == "unrolled":
+        steps = [node.output[0] for node in m.nodes if node.op_type == "Tanh"]
+        x, rows = m.add("Concat", *steps, axis=2), len(steps)
+    shapes = {"input": (1, WIDTH, 8, WIDTH), x: (1, WIDTH, rows, WIDTH)}
+    ends = [[helper.make_tensor_value_info(end, TensorProto.FLOAT, shape)] for end, shape in shapes.items()]
     graph = helper.make_graph(m.nodes, name, *ends, m.stored)
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=10)
 

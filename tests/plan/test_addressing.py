@@ -6,6 +6,8 @@ import pytest
 from tests.harness import assert_close, build, source_of
 from tests.layers import Net, host_with
 from tilewright.api.layer_results import layer_results
+from tilewright.core.dtypes import DType
+from tilewright.core.scalar import apply, cast
 from tilewright.graph.evaluator import evaluate
 from tilewright.graph.ops.composites import Attention, Normalize
 from tilewright.graph.ops.windows import Pool, Window
@@ -51,6 +53,18 @@ def test_branches_need_no_concatenation():
     x = net.conv(net.input(1, 3, 6, 7), 16)
     joined = net.concat([net.conv(x, 8, 1), net.conv(x, 9), net.conv(net.slice(x, 1, 8, 16), 24)], 1)
     assert kinds(net.check(net.conv(joined, 8), target=AVX2)) == ["convolution"] * 5
+
+
+def test_integer_parts_are_read_in_groups():
+    net = Net()
+
+    def narrow(x, filters, kernel):
+        return net.map(lambda y: cast(apply("shift_right", y, 9), DType.I8), net.conv(x, filters, kernel))
+
+    x = narrow(net.input(1, 3, 6, 7, dtype=DType.I8), 22, 3)
+    first = narrow(net.slice(x, 1, 9, 22), 11, 1)
+    joined = net.concat([first, narrow(x, 9, 3)], 1)
+    assert "concat" not in kinds(net.check(net.conv(joined, 8), net.conv(first, 8, 1), net.conv(first, 11, groups=11)))
 
 
 def test_a_limit_on_memory_keeps_the_arrays_apart():

@@ -7,17 +7,12 @@ is one layer that stores `b`, and `c` is a view of it.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
-from tilewright.core.dtypes import DType, Shape
-from tilewright.core.names import Namer
 from tilewright.core.scalar import Const, Expr
 from tilewright.core.sizes import bound, is_fixed
-from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Formulaic, Graph, Node, Operation, Procedural, Value
-from tilewright.graph.ops.composites import Composite
 from tilewright.graph.ops.control import Branch, Repeat
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.index_maps import Concat, Reshape, Slice, Transpose
@@ -25,14 +20,14 @@ from tilewright.graph.ops.reductions import Contract
 from tilewright.graph.ops.sizes import Expect, Measure
 from tilewright.graph.ops.windows import Conv, Pool
 from tilewright.kernel.kernel import KernelStage
-from tilewright.kernel.rows import append_row, is_dense, pack, unpack
+from tilewright.kernel.rows import append_row, is_dense
 from tilewright.plan import addressing, layouts
+from tilewright.plan.expansion import expand_composites
 from tilewright.plan.inlining import attach_epilogue, can_inline, inline, is_index_map
 from tilewright.plan.layers import Conditional, Item, Layer, Repetition, SizeStep, View
 from tilewright.plan.layouts import Order
-from tilewright.tree import nodes as tree
+from tilewright.plan.storage import Storage
 from tilewright.tree.formula import Formula, axes_for, subscripts
-from tilewright.tree.layout import Layout
 from tilewright.tree.nodes import Buffer
 
 MOST_PARTS = 16
@@ -50,80 +45,12 @@ class _Deferred:
     roles: Mapping[str, str]
 
 
-@dataclass(slots=True)
-class Storage:
-    """What the blocks of one model share."""
-
-    shares_arrays: bool = False
-    namer: Namer = field(default_factory=Namer)
-    views: dict[str, View] = field(default_factory=dict)
-    constants: dict[Value, View] = field(default_factory=dict)
-    panels: Mapping[Value, Layout] = field(default_factory=dict)
-    """The constants whose layout is settled for all of their readers."""
-
-    def view(self, dtype: DType, shape: Shape, order: Order | None = None, storage: str = "", tensor: str = "") -> View:
-        buffer = Buffer(self.namer("t"), dtype, shape, layouts.layout_for(shape, order) if order else None)
-        self.views[buffer.name] = View(buffer, storage or buffer.name, tensor=tensor)
-        return self.views[buffer.name]
-
-    def like(self, value: Value, order: Order | None = None, storage: str = "") -> View:
-        return self.view(value.dtype, value.shape, order, storage, value.name)
-
-    def box(self, buffer: Buffer, storage: str, tensor: str = "") -> View:
-        view = View(replace(buffer, name=self.namer("t")), storage, tensor=tensor)
-        self.views[view.buffer.name] = view
-        return view
-
-    def constant(self, value: Value) -> View:
-        if value not in self.constants:
-            view = self.like(value)
-            view = replace(view, buffer=replace(view.buffer, layout=self.panels.get(value)), constant=value.constant)
-            self.constants[value] = self.views[view.buffer.name] = view
-        return self.constants[value]
-
-    def packing(self, source: View, target: View, nodes: tuple[Node, ...] = ()) -> Layer:
-        """Leaves the elements without gaps at the start of the target's storage."""
-        flat = self.view(source.buffer.dtype, (math.prod(source.buffer.shape),), None, target.storage)
-        return _procedure_layer(pack(source.buffer, flat.buffer), source, flat, nodes)
-
-    def unpacking(self, source: View, target: View, nodes: tuple[Node, ...] = ()) -> Layer:
-        flat = self.view(source.buffer.dtype, (math.prod(source.buffer.shape),), None, source.storage)
-        return _procedure_layer(unpack(flat.buffer, target.buffer), flat, target, nodes)
-
-
-def _procedure_layer(body: tree.Node, source: View, target: View, nodes: tuple[Node, ...]) -> Layer:
-    views = {view.buffer.name: view for view in (source, target)}
-    return Layer((), views, (target.buffer.name,), nodes, body, None, {source.buffer.name: "input"})
-
-
-def _expand(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
-    """Without composite operations, and with the composite that each new node came from."""
-    nodes: list[Node] = []
-    groups: dict[Node, Node] = {}
-    same: dict[Value, Value] = {}
-    pending: list[tuple[Node, Node | None]] = [(node, None) for node in reversed(graph.nodes)]
-    while pending:
-        node, group = pending.pop()
-        if any(value in same for value in node.inputs):
-            node = replace(node, inputs=tuple(same.get(value, value) for value in node.inputs))
-        if not isinstance(node.op, Composite):
-            nodes.append(node)
-            groups.update({node: group} if group else {})
-            continue
-        builder = Builder()
-        builder.origin, builder.name = node.origin, "part"
-        for old, new in zip(node.outputs, node.op.expand(builder, *node.inputs), strict=True):
-            same[old] = builder.named(new, old.name) if new not in node.inputs else new
-        pending += [(part, group or node) for part in reversed(builder.nodes)]
-    return replace(graph, nodes=tuple(nodes), outputs=tuple(same.get(x, x) for x in graph.outputs)), groups
-
-
 class BlockPlanner:
     """Plans one graph, whose inputs are in `inputs` and whose outputs must end up in `results`."""
 
     def __init__(self, model: Storage, graph: Graph, inputs: Sequence[View], results: Sequence[View]) -> None:
         self.model = model
-        self.graph, self.groups = _expand(graph)
+        self.graph, self.groups = expand_composites(graph)
         self.consumers, self.wanted = self.graph.consumers(), layouts.demands(self.graph)
         self.stored: dict[Value, View] = dict(zip(self.graph.inputs, inputs, strict=True))
         self.reordered: dict[tuple[Value, Order], View] = {}
@@ -239,7 +166,7 @@ class BlockPlanner:
             return None
         source = self._store(node.inputs[0])
         box = addressing.box_of(source.buffer, op.starts, op.shape)
-        return box and self.model.box(box, source.storage, node.output.name)
+        return self.model.box(box, source.storage, node.output.name) if box else None
 
     def _store(self, value: Value, order: Order | None = None) -> View:
         """The value in memory, in `order` if that is given."""

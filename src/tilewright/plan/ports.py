@@ -10,8 +10,9 @@ from tilewright.graph.nodes import Graph, Value
 from tilewright.graph.ops.sizes import Expect
 from tilewright.graph.state import appended, growths, room_of, state_pairs
 from tilewright.kernel.rows import is_dense
-from tilewright.plan.fusion import BlockPlanner, Storage
+from tilewright.plan.fusion import BlockPlanner
 from tilewright.plan.layers import Conditional, Item, Plan, View
+from tilewright.plan.storage import Storage
 from tilewright.tree.layout import Layout
 
 

@@ -34,7 +34,7 @@ def schedule_pointwise(roles: LoopRoles, machine: Machine) -> Candidate:
         return Candidate(roles.scheduled, 1 + scalar.instruction_count(store.value))
     inner, extents = roles.loops[-1], roles.extents
     lanes = min(machine.lanes(part.dtype) for part in (store.target, *scalar.walk(store.value)))
-    lanes = 1 if store.target.dtype in (DType.BOOL, DType.F16) else lanes
+    lanes = 1 if store.target.dtype is DType.BOOL else lanes
     operands = [roles.operand(load, machine) for load in roles.tensor_loads(store.value)]
     operands.append(roles.operand(store.target, machine, written=True))
     nest = Nest(
