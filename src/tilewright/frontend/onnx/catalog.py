@@ -45,9 +45,13 @@ In the default domain, in every opset:
 
 {early}
 
-The operators for 4-bit weights and for decoding with a cache, such as MatMulNBits and GroupQueryAttention, are not
-supported. Nor is `com.microsoft.nchwc`, which ONNX Runtime writes at the level `ORT_ENABLE_ALL` for the processor that
-it runs on: save the model at `ORT_ENABLE_EXTENDED` instead.
+The domain `com.microsoft.nchwc` is not supported. ONNX Runtime writes it at the level `ORT_ENABLE_ALL` for the
+processor that it runs on: save the model at `ORT_ENABLE_EXTENDED` instead.
+
+The attention operators give a cache as the past one with the new entries at its end, so that as state it is appended to
+in place. GroupQueryAttention does that for a batch of one, where `seqlens_k` must count the whole cache. With a larger
+batch, each sequence has its own length and the cache is copied. So is a cache that is a buffer of one size, which the
+model shows by a smaller `total_sequence_length` or by declaring `present_key` with the shape of `past_key`.
 {foreign}
 ## Not supported
 

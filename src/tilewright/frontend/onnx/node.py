@@ -40,6 +40,8 @@ class OnnxNode:
     outputs: tuple[str, ...]
     element_types: tuple[int, ...]
     """The `TensorProto.DataType` of each input as the model has it, or 0 for one that is absent or no tensor."""
+    declared_shapes: tuple[Sequence[int | str | None] | None, ...] = ()
+    """What the model says of the shape of each output, if anything. It may be stale."""
 
     def wants(self, position: int) -> bool:
         return position < len(self.outputs) and bool(self.outputs[position])

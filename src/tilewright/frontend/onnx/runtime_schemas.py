@@ -87,6 +87,13 @@ _OWN_DOMAIN = {
     "MultiHeadAttention": f"""
         query:T key?:T value?:T bias?:T key_padding_mask?:I attention_bias?:T past_key?:T past_value?:T
         past_sequence_length?:I cache_indirection?:I -> output:T present_key?:T present_value?:T qk?:U | {_HEADS}""",
+    "GroupQueryAttention": """
+        query:T key?:T value?:T past_key?:T past_value?:T seqlens_k:I total_sequence_length:I cos_cache?:T sin_cache?:T
+        position_ids?:L attention_bias?:T head_sink?:T k_scale?:F v_scale?:F q_norm_weight?:T k_norm_weight?:T
+        query_seqlens?:I -> output:T present_key?:T present_value?:T output_qk?:T
+        | num_heads:int! kv_num_heads:int! scale:float softcap:float causal=1 local_window_size=-1 do_rotary:int
+        rotary_interleaved:int smooth_softmax=-1 qk_output=0 qk_norm_epsilon=1e-6 q_norm_epsilon:float
+        k_norm_epsilon:float sliding_window_cache=0 k_quant_type='NONE' v_quant_type='NONE' kv_cache_bit_width:int""",
     "RotaryEmbedding": """
         input:T position_ids:L cos_cache:T sin_cache:T -> output:T
         | interleaved:int num_heads:int rotary_embedding_dim:int is_packed_batching:int scale:float""",

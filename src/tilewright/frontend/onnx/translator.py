@@ -105,7 +105,7 @@ class Translator:
         names.update({name: settled(frame.builder, operand) for name, operand in inputs.items()})
         declared = {info.name: info for info in graph.value_info}
         inner = replace(frame, names=frame.names.new_child(names))
-        return self._nodes(graph.node, [info.name for info in graph.output], inner, declared, problems)
+        return self._nodes(graph.node, [info.name for info in graph.output], inner, declared, problems, graph.output)
 
     def _nodes(
         self,
@@ -114,16 +114,18 @@ class Translator:
         frame: Frame,
         declared: Mapping[str, onnx.ValueInfoProto],
         problems: list[Problem],
+        ports: Sequence[onnx.ValueInfoProto] = (),
     ) -> list[Operand]:
         if frame.depth > limits.MAX_NESTING:
             raise ExhaustedError(limits.over_limit("the nesting of graphs and functions", limits.MAX_NESTING, "levels"))
         order, faults = structure.running_order(nodes, frame.names.maps[0], results)
         problems += faults
         frame.names.update({name: Unknown() for node in order for name in node.output if name})
+        infos = {**declared, **{info.name: info for info in ports}}
         for node in order:
             origin = frame.blamed or origin_of(node, frame.prefix)
             try:
-                outputs: Sequence[Operand | None] = self._node(node, origin, frame)
+                outputs: Sequence[Operand | None] = self._node(node, origin, frame, infos)
             except TilewrightError as error:
                 problems += located(error.problems, str(origin))
                 outputs = [_stand_in(declared.get(name)) for name in node.output]
@@ -136,7 +138,9 @@ class Translator:
             raise TilewrightError(list(dict.fromkeys(problems)))
         return [frame.names[name] for name in results]
 
-    def _node(self, node: NodeProto, origin: Origin, frame: Frame) -> Sequence[Operand | None]:
+    def _node(
+        self, node: NodeProto, origin: Origin, frame: Frame, infos: Mapping[str, onnx.ValueInfoProto]
+    ) -> Sequence[Operand | None]:
         self._visited += 1
         if self._visited > limits.MAX_NODES:
             raise ExhaustedError(limits.over_limit("the model, with its loops unrolled,", limits.MAX_NODES, "nodes"))
@@ -177,7 +181,10 @@ class Translator:
             if entry:
                 given = {**(signature.defaults if signature else {}), **attributes}
                 decoded = {key: self._decode(value, node, frame) for key, value in given.items()}
-                view = OnnxNode(origin.name, node.op_type, domain, opset, decoded, tuple(node.output), element_types)
+                shapes = tuple(declared_shape(infos[x]) if x in infos else None for x in node.output)
+                view = OnnxNode(
+                    origin.name, node.op_type, domain, opset, decoded, tuple(node.output), element_types, shapes
+                )
                 outputs = apply_importer(entry, builder, view, operands)
             elif function:
                 outputs = self._call(function, node, operands, attributes, replace(frame, prefix=f"{origin.name}/"))

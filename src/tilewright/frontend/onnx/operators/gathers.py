@@ -115,7 +115,8 @@ def scatter_nd(b: Builder, node: OnnxNode, data: Value, indices: Value, updates:
 def tensor_scatter(b: Builder, node: OnnxNode, cache: Value, update: Value, starts: Value | None = None) -> Value:
     axis = node.axis(cache.rank)
     extent, others = cache.shape[axis], [(*x.shape[:axis], *x.shape[axis + 1 :]) for x in (cache, update)]
-    expect(axis > 0 and update.rank == cache.rank and others[0] == others[1], "the update does not fit the cache")
+    expect(axis > 0 and update.rank == cache.rank, "the update does not fit the cache")
+    expect_same(others[0], others[1], "the update does not fit the cache")
     offsets = along(b, starts or b.constant(0, DType.I64), 0, cache.rank)
     places = b.apply("add", offsets, positions(b, update.shape[axis], axis, cache.rank))
     if node.choice("mode", "linear", "circular") == "circular":
