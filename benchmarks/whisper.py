@@ -34,7 +34,9 @@ class Encoder(torch.nn.Module):
         audio = self.model.encoder(features).last_hidden_state
         parts = (layer.encoder_attn for layer in self.model.decoder.layers)
         return tuple(
-            project(audio).unflatten(2, (x.num_heads, -1)).transpose(1, 2) for x in parts for project in (x.k_proj, x.v_proj)
+            project(audio).unflatten(2, (x.num_heads, -1)).transpose(1, 2)
+            for x in parts
+            for project in (x.k_proj, x.v_proj)
         )
 
 
@@ -67,7 +69,9 @@ class Decoder(torch.nn.Module):
 def export(model, features, folder):
     names = [f"{layer}.{part}" for layer in range(model.config.decoder_layers) for part in ("key", "value")]
     audio_names = [f"audio.{name}" for name in names]
-    inputs = {"tokens": {1: "new"}} | {x: {} for x in audio_names} | {f"past_key_values.{x}": {2: "past"} for x in names}
+    inputs = (
+        {"tokens": {1: "new"}} | {x: {} for x in audio_names} | {f"past_key_values.{x}": {2: "past"} for x in names}
+    )
     outputs = {"logits": {1: "new"}} | {f"present.{name}": {2: "total"} for name in names}
     settings = {"opset_version": 17, "dynamo": False}
     encoder = Encoder(model).eval()
@@ -115,7 +119,7 @@ def main() -> None:
         export(model, features, folder := Path(name))
         encoder = tw.compile(folder / "encoder.onnx")
         sizes = {"new": (1, len(PROMPT)), "past": (0, model.config.max_target_positions - len(PROMPT))}
-        decoder = tw.compile(folder / "decoder.onnx", dims=sizes, state="auto", last_row=["logits"])
+        decoder = tw.compile(folder / "decoder.onnx", dims=sizes, state="auto", last_row="logits")
     prompt = processor.tokenizer.convert_tokens_to_ids(PROMPT)
     given = encoder, decoder, features.numpy(), prompt, model.generation_config
     tokens, logits = transcribe(*given)
@@ -124,7 +128,8 @@ def main() -> None:
     seconds = time.perf_counter() - start
     wanted = model(features, decoder_input_ids=torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 :].numpy()
     print(f"PyTorch:    {processor.decode(expected)}\nTilewright: {processor.decode(tokens)}")
-    print(f"{len(tokens)} tokens in {seconds:.2f} s. The logits differ by {np.abs(logits - wanted[: len(logits)]).max():.1e} at most.")
+    error = np.abs(logits - wanted[: len(logits)]).max()
+    print(f"{len(tokens)} tokens in {seconds:.2f} s. The logits differ by {error:.1e} at most.")
     if tokens != expected:
         raise SystemExit("The tokens differ.")
 

@@ -134,7 +134,7 @@ def test_large_weights_stay_out_of_the_build_cache(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("external_data", [False, True])
 def test_compiling_holds_the_weights_once(tmp_path, external_data):
-    model, weights = products(16, 768)
+    model, weights = products(12, 768)
     onnx.save(model, tmp_path / "net.onnx", save_as_external_data=external_data)
     tw.compile(products(1, 64)[0]).save(tmp_path / "imports")
     tracemalloc.start()

@@ -48,8 +48,8 @@ def test_a_recording_is_streamed_through_the_state(data, tmp_path):
         np.testing.assert_allclose(np.loadtxt(printed.splitlines())[:, 1], expected, atol=1e-4)
 
     times = np.array(re.findall(r"from (\S+) s to (\S+) s", execute(build / "speech", tmp_path / "clip.wav")), float)
-    middles = 0.032 * np.arange(len(expected)) + 0.01
-    is_inside = ((times[:, :1] < middles) & (middles < times[:, 1:])).any(0)
+    moments = 0.032 * np.arange(len(expected)) + 0.006  # The times are rounded, and the last frame has 10 ms.
+    is_inside = ((times[:, :1] < moments) & (moments < times[:, 1:])).any(0)
     assert is_inside[expected > 0.5].all() and len(times) > 1 and not is_inside.all()
 
     wrong = subprocess.run([build / "speech", write_wav(tmp_path / "cd.wav", samples, rate=44100)], capture_output=True)

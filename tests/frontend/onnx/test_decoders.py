@@ -160,6 +160,18 @@ def test_one_build_decodes_at_every_length(kind):
         cache = dict(zip(cache, expected[1:], strict=True))
 
 
+def test_a_session_keeps_the_cache_of_grouped_heads():
+    model = tw.compile(decoder("grouped"), dims=RANGES, state={"past_key": "keys", "past_value": "values"})
+    session, reference = model.session(), onnx_runtime(decoder("grouped"))
+    cache = dict.fromkeys(("past_key", "past_value"), floats(1, 2, 0, DEPTH))
+    for feed in feeds():
+        expected, *present = reference.run(None, feed | cache)
+        session.run(feed | {"k": 2 * feed["k"]})
+        session.truncate(cache["past_key"].shape[2])
+        assert_close(session.run(feed)["y"], expected, 1e-4)
+        cache = dict(zip(cache, present, strict=True))
+
+
 @pytest.mark.parametrize("kind", STEPS)
 def test_a_cache_is_a_concatenation_and_its_heads_are_not_repeated(kind):
     graph = import_model(decoder(kind), dims=RANGES)
