@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import tilewright as tw
-from benchmarks.agreement import FLOAT_TOLERANCE, relative_error
+from benchmarks.agreement import relative_error
 from benchmarks.cliffs.case import Case, model_of, number_in
 from benchmarks.cliffs.families import FAMILIES, draw
 from benchmarks.peers import Inference, onnx_runtime_of
@@ -27,7 +27,6 @@ LEAST_SECONDS = 50e-6
 """In a shorter case, calling ONNX Runtime from Python is much of its time."""
 LEAST_RATIO = 0.9
 PREDICTION_FACTOR = 3
-HALF_TOLERANCE = 1e-2
 
 
 @dataclass
@@ -48,7 +47,7 @@ class Result:
 
     @property
     def is_wrong(self) -> bool:
-        return self.error > (HALF_TOLERANCE if self.case.dtype is np.float16 else FLOAT_TOLERANCE)
+        return self.error > self.case.tolerance
 
     def findings(self) -> Iterator[str]:
         if self.is_wrong:

@@ -7,6 +7,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from benchmarks.agreement import FLOAT_TOLERANCE
+
 OPSET = 20
 IR_VERSION = 9
 
@@ -28,6 +30,7 @@ class Case:
         self.outputs: list[str] = []
         self.types: dict[str, onnx.TypeProto] = {}
         self.dtype: type = np.float32
+        self.tolerance = FLOAT_TOLERANCE
 
     def pick(self, *choices: Any) -> Any:
         return choices[self.random.integers(len(choices))]

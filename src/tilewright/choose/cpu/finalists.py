@@ -9,6 +9,7 @@ from tilewright.cost.model import cost
 from tilewright.hardware.machine import Machine
 from tilewright.tree.simplify import simplify_function
 
+MARGIN = 1.1
 LEAST_CYCLES = 2000
 """A layer that is estimated at fewer cycles is not worth the time to schedule it several times."""
 
@@ -19,4 +20,8 @@ def tree_cycles(found: Candidate, machine: Machine) -> int:
 
 
 def cheapest(finalists: Sequence[Candidate], machine: Machine) -> Candidate:
-    return min(finalists, key=lambda found: tree_cycles(found, machine)) if len(finalists) > 1 else finalists[0]
+    """The first is the usual choice. Another must beat it by more than the cost model's usual error."""
+    first, *rivals = finalists
+    if not rivals:
+        return first
+    return min(finalists, key=lambda found: tree_cycles(found, machine) * (1 if found is first else MARGIN))
