@@ -26,7 +26,6 @@ from tilewright.lower.allocate import allocate, workspace_of
 from tilewright.lower.assign_cores import assign_cores
 from tilewright.lower.dead_code import remove_dead_statements
 from tilewright.lower.find_transfers import find_transfers
-from tilewright.lower.flatten_layouts import flatten_layouts
 from tilewright.lower.hide_powers import hide_powers
 from tilewright.lower.hoist_copies import hoist_copies
 from tilewright.lower.hoist_scratch import hoist_scratch
@@ -59,6 +58,7 @@ from tilewright.quantize.samples import Calibration
 from tilewright.quantize.weights import WeightFormat, compress_weights, pack_weights, widen_weights
 from tilewright.steps.schedule import Schedule, Section
 from tilewright.steps.scheduled import Scheduled
+from tilewright.tree.flatten_layouts import flatten_layouts
 from tilewright.tree.nodes import Buffer, FloatMode, Function, Program
 from tilewright.tree.printer import format_program
 from tilewright.tree.simplify import simplify_function

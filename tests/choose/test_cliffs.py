@@ -56,6 +56,12 @@ def test_few_results_keep_a_partial_sum_in_each_lane():
     assert source_of(build(model.compilation.graph, AVX2, schedule=model.schedule)) == source_of(model)
 
 
+def test_packed_weights_are_not_taken_for_gathers_when_rivals_are_compared():
+    net = Net()
+    spectrum = net.conv(net.input(1, 1, 16000), 258, 256, stride=64, pad=0)
+    assert schedules(planned(net, spectrum)) == ["tiles of 6 w x 16 k in registers"]
+
+
 def test_windows_test_for_padding_only_in_the_tiles_at_the_edges():
     net = Net()
     y = net.conv(channels_last(net, 1, 16, 101), 16, 9, groups=16, dilation=2)

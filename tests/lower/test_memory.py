@@ -9,8 +9,8 @@ from tilewright.core.dtypes import DType
 from tilewright.hardware.target import Memory
 from tilewright.lower.allocate import allocate, workspace_of
 from tilewright.lower.assign_cores import assign_cores
-from tilewright.lower.flatten_layouts import flatten_layouts
 from tilewright.lower.hoist_scratch import hoist_scratch
+from tilewright.tree.flatten_layouts import flatten_layouts
 from tilewright.tree.interpreter import run_function, run_program
 from tilewright.tree.layout import Layout
 from tilewright.tree.nodes import CORES, Assign, Buffer, Call, Function, Loop, Prefetch, Program, Scope, Tile

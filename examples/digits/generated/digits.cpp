@@ -25,7 +25,7 @@ struct Weights {
     alignas(128) float bias[32];
   } conv2;
   struct {
-    alignas(128) float weight[10][512];
+    alignas(128) float weight_parts[10][64][8];
     alignas(32) float bias[10];
   } fc;
 };
@@ -205,23 +205,31 @@ TW_LAYER void flatten(In<float, 16, 32> input, Out<float, 512> output) {
 
 // fc (Gemm)
 // product mk,nk->mn: 1x512 -> 1x10
-// Stored as weight[n: 10][k: 512].
-TW_LAYER void fc(In<float, 512> input, In<float, 10, 512> weight, In<float, 10> bias, Out<float, 10> output) {
-  for (int n = 0; n < 10; ++n) {
-    float sum;
-    sum = 0.0f;
-    {
-      Vec<float, 8> partial_sum[4];
-      TW_UNROLL for (int k = 0; k < 4; ++k) partial_sum[k] = Vec<float, 8>{};
-      TW_ROLLED for (int ko = 0; ko < 16; ++ko) {
-        TW_UNROLL for (int k = 0; k < 4; ++k) {
-          partial_sum[k] += tw::load<8>(input[32 * ko + 8 * k]) * tw::load<8>(weight[n][32 * ko + 8 * k]);
-        }
+// Stored as weight_parts[n: 10][k: 64][kp: 8].
+// Schedule: partial_sums in tiles of 10 n x 8 kp in registers.
+TW_LAYER void fc(In<float, 512> input, In<float, 10> bias, In<float, 10, 64, 8> weight_parts, Out<float, 10> output,
+    Scratch<float, 10, 8> partial_sums) {
+  {
+    Vec<float, 8> sum[10];
+    TW_UNROLL for (int n = 0; n < 10; ++n) sum[n] = Vec<float, 8>{};
+    TW_ROLLED for (int k = 0; k < 64; ++k) {
+      TW_UNROLL for (int n = 0; n < 10; ++n) {
+        sum[n] += tw::load<8>(input[8 * k]) * tw::load<8>(weight_parts[n][k][0]);
       }
-      TW_UNROLL for (int k = 1; k < 4; ++k) partial_sum[0] += partial_sum[k];
-      sum += tw::reduce_add(partial_sum[0]);
     }
-    output[n] = sum + bias[n];
+    TW_UNROLL for (int n = 0; n < 10; ++n) tw::store(partial_sums[n][0], sum[n]);
+  }
+  for (int n = 0; n < 2; ++n) {
+    const int lanes = tw::min(8, 10 - 8 * n);
+    const auto x = tw::gather<8>([&](int lane) -> float { return partial_sums[8 * n + lane][0]; }, lanes) +
+        tw::gather<8>([&](int lane) -> float { return partial_sums[8 * n + lane][1]; }, lanes) +
+        tw::gather<8>([&](int lane) -> float { return partial_sums[8 * n + lane][2]; }, lanes);
+    const auto x_2 = x + tw::gather<8>([&](int lane) -> float { return partial_sums[8 * n + lane][3]; }, lanes);
+    const auto x_3 = x_2 + tw::gather<8>([&](int lane) -> float { return partial_sums[8 * n + lane][4]; }, lanes);
+    const auto x_4 = x_3 + tw::gather<8>([&](int lane) -> float { return partial_sums[8 * n + lane][5]; }, lanes);
+    const auto x_5 = x_4 + tw::gather<8>([&](int lane) -> float { return partial_sums[8 * n + lane][6]; }, lanes);
+    const auto x_6 = x_5 + tw::gather<8>([&](int lane) -> float { return partial_sums[8 * n + lane][7]; }, lanes);
+    tw::store(output[8 * n], x_6 + tw::load<8>(bias[8 * n], lanes), lanes);
   }
 }
 
@@ -274,8 +282,8 @@ int run(const float* image, float* probabilities, const tw_context& context) {
       reinterpret_cast<uintptr_t>(context.workspace) % DIGITS_WORKSPACE_ALIGN) return TW_BAD_ARGUMENT;
   const tw::Extent extents[] = {{image, 256}, {probabilities, 40}};
   if (tw::outputs_overlap(extents, 1)) return TW_BAD_ARGUMENT;
-  extern bool has_weights_for_59e22336dec8cf04();  // in digits_weights.cpp
-  if (!has_weights_for_59e22336dec8cf04()) return TW_WRONG_WEIGHTS;
+  extern bool has_weights_for_19fc87e2cfba24ad();  // in digits_weights.cpp
+  if (!has_weights_for_19fc87e2cfba24ad()) return TW_WRONG_WEIGHTS;
   void* const workspace = context.workspace;
   tw::Denormals denormals;  // restores the caller's mode on return
   const auto conv1_out = tw::tensor<float>(workspace, 40960);
@@ -290,11 +298,12 @@ int run(const float* image, float* probabilities, const tw_context& context) {
   pool(conv2_out, pool_out);
   const auto flatten_out = tw::tensor<float>(workspace, 2048);
   flatten(pool_out, flatten_out);
-  const auto fc_out = tw::tensor<float>(workspace, 0);
-  fc(flatten_out, weights.fc.weight, weights.fc.bias, fc_out);
-  const auto peak = tw::tensor<float>(workspace, 80);
-  const auto powers = tw::tensor<float>(workspace, 40);
-  const auto scale = tw::tensor<float>(workspace, 84);
+  const auto fc_out = tw::tensor<float>(workspace, 320);
+  const auto partial_sums = tw::tensor<float>(workspace, 0);
+  fc(flatten_out, weights.fc.bias, weights.fc.weight_parts, fc_out, partial_sums);
+  const auto peak = tw::tensor<float>(workspace, 40);
+  const auto powers = tw::tensor<float>(workspace, 0);
+  const auto scale = tw::tensor<float>(workspace, 44);
   denormals.keep();
   softmax(fc_out, tw::tensor(probabilities), peak, powers, scale);
   return TW_OK;

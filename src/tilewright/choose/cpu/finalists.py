@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tilewright.choose.candidate import Candidate
 from tilewright.cost.model import cost
 from tilewright.hardware.machine import Machine
-from tilewright.tree.simplify import simplify_function
+from tilewright.tree.flatten_layouts import flatten_layouts
 
 MARGIN = 1.1
 LEAST_CYCLES = 2000
@@ -16,7 +16,7 @@ LEAST_CYCLES = 2000
 
 def tree_cycles(found: Candidate, machine: Machine) -> int:
     """Unlike the quick estimate, this sees gathers, scattered stores, guards and rows that share cache sets."""
-    return cost(simplify_function(found.scheduled.function), machine, found.scheduled.kernel.constants).cycles
+    return cost(flatten_layouts(found.scheduled.function), machine, found.scheduled.kernel.constants).cycles
 
 
 def cheapest(finalists: Sequence[Candidate], machine: Machine) -> Candidate:
