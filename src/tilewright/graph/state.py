@@ -6,9 +6,10 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
+from tilewright.core.affine import Affine, var
 from tilewright.core.diagnostics import Problem, TilewrightError, suggest
 from tilewright.core.dtypes import Shape
-from tilewright.core.sizes import Dimension, Size, bound, dimensions_of, same, size, sizes_in
+from tilewright.core.sizes import Dimension, Size, bound, dimensions_of, sizes_in
 from tilewright.graph.nodes import Graph, Value
 from tilewright.graph.ops.index_maps import Concat
 from tilewright.graph.ops.sizes import Expect
@@ -68,7 +69,7 @@ def with_state(graph: Graph, pairs: Mapping[str, str]) -> Graph:
 def _misfits(graph: Graph, before: Value, position: int) -> list[Problem]:
     after, where = graph.outputs[position], f"the state {before.name!r}"
     what = f"it is {before.type}, but the output {graph.output_names[position]!r} is {after.type}"
-    if any(x.output == position for x in (*graph.counts, *graph.labels)):
+    if position in [x.output for x in graph.counts] + [x.output for x in graph.labels]:
         return [Problem("its output is text, or has a size that depends on data", where, "Pass it by hand.", DOCS)]
     if before.dtype is not after.dtype or before.rank != after.rank:
         return [Problem(what, where, "Pair an input with an output of the same type.", DOCS)]
@@ -108,11 +109,13 @@ def state_pairs(graph: Graph) -> list[tuple[Value, Value]]:
 def growths(graph: Graph) -> list[Growth]:
     """A capacity is the most that the graph lets a length become, which another dimension may limit."""
     found = {}
-    equal = [x.op.condition for x in graph.nodes if isinstance(x.op, Expect) and x.op.is_known_at_entry]
+    conditions = [x.op.condition for x in graph.nodes if isinstance(x.op, Expect) and x.op.is_known_at_entry]
+    zeros = {condition.value for condition in conditions if condition.is_equality}
     for before, after in state_pairs(graph):
         for old, new in zip(before.shape, after.shape, strict=True):
             if old != new and isinstance(old, Size) and isinstance(name := old.affine.variable, Dimension):
-                limits = [x.high for x in graph.dimensions if x != name and same(new, size(x)) in equal]
+                gaps = {x: Affine.of(new) - var(x) for x in graph.dimensions if x != name}
+                limits = [x.high for x, gap in gaps.items() if zeros & {gap, -gap}]
                 found[name] = Growth(name, new, min([bound(new), *limits]))
     return list(found.values())
 

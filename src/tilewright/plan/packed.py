@@ -47,7 +47,7 @@ def _product(may_reorder: bool, rewriter: Rewriter, node: Node) -> Value | None:
     for side, (own, other) in enumerate([(op.left, op.right), (op.right, op.left)]):
         if not (packed := _packed(rewriter, node.inputs[side])):
             continue
-        (depth, column), rows = own, other.replace(own[0], "")
+        depth, column, rows = own[0], own[1], other.replace(own[0], "")
         if sorted(rows + column) != sorted(op.result) or other.count(depth) != 1 or len(rows) > len(_LABELS):
             return None
         data = rewriter.transpose(node.inputs[1 - side], map(other.index, rows + depth))

@@ -53,9 +53,10 @@ def _best_grid(values: Array, low: Array, high: Array) -> tuple[Array, Array]:
 
 def _steps(values: Array, scale: Array, zero: Array, limits: tuple[int, int]) -> Array:
     """From the zero point."""
-    steps = np.rint(values / scale)
+    steps: Array = np.rint(values / scale)
     np.maximum(steps, limits[0] - zero, out=steps)
-    return np.minimum(steps, limits[1] - zero, out=steps)
+    np.minimum(steps, limits[1] - zero, out=steps)
+    return steps
 
 
 def _storable(scale: Array) -> Array:

@@ -60,7 +60,8 @@ class LoopRoles:
     def usual_extents(self) -> dict[str, int]:
         """Those that follow run-time sizes, at the usual sizes, which are often far below the largest."""
         loops = [loop for loop in self.loops + self.steps if symbols_of([loop.stop])]
-        ranges = {**self.ranges, **{x: (usual(x), usual(x)) for x in symbols_of(loop.stop for loop in loops)}}
+        ranges = dict(self.ranges)
+        ranges.update((x, (usual(x), usual(x))) for x in symbols_of(loop.stop for loop in loops))
         return {loop.name: max(1, interval(trip_count(loop), ranges)[1]) for loop in loops}
 
     def tensor_loads(self, expr: Expr) -> list[Load]:

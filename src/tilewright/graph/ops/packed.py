@@ -61,7 +61,7 @@ class Unpack(Formulaic):
     def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
         values, *parameters = inputs
         if values.dtype == np.int32:
-            values = (values[:, None] >> np.arange(0, 32, 4, np.int32)[:, None]) & 15
+            values = (values[:, None] >> np.arange(0, 32, 4, dtype=np.int32)[:, None]) & 15
         if values.dtype == np.float32:
             halves = [FUNCTIONS[name].evaluate(values) for name in ("low_half", "high_half")]
             return (np.stack(halves, 1).reshape(2 * len(values), values.shape[1]),)
@@ -89,7 +89,8 @@ def _stored_element(stored: Buffer, row: Affine, column: Affine) -> Expr:
         return select(holds(row % 2 - 1), apply("high_half", pair), apply("low_half", pair))
     if stored.dtype is not DType.I32:
         return cast(stored.at(row, column), DType.F32)
-    word, shift = stored.at(row // NIBBLES, column), row % NIBBLES * 4
+    word: Expr = stored.at(row // NIBBLES, column)
+    shift = row % NIBBLES * 4
     if shift.terms or shift.offset:
         word = apply("shift_right", word, cast(Position(shift), DType.I32) if shift.terms else shift.offset)
     return cast(word & 15, DType.F32)
@@ -129,8 +130,8 @@ class PackedProduct(Contract):
         first = var("k") * group + (var("block") * block if block < depth else 0)
         given = [data.at(*subscripts(axes[:-1]), first + j) for j in range(group)]
         term = _sum([x * _stored_element(stored, first + j, n) for j, x in enumerate(given)])
-        scale, *zero = [cast(x.at(var("block") if block < depth else 0, n), DType.F32) for x in parameters] or [None]
-        term = term - zero[0] * _sum(given) if zero and zero[0] else term
+        factors = [cast(x.at(var("block") if block < depth else 0, n), DType.F32) for x in parameters]
+        scale, term = factors[0] if factors else None, term - factors[1] * _sum(given) if factors[1:] else term
         reduction = Reduction("add", steps, term * scale if scale and block < depth else term)
         return Formula.of(axes, reduction.result * scale if scale and block == depth else reduction.result, reduction)
 

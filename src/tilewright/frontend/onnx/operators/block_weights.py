@@ -19,7 +19,7 @@ from tilewright.graph.packed_matrix import packed_matrix
 def _unpacked(values: Array, bits: int) -> Array:
     """Each byte as the numbers that it holds along the last axis, from its lowest bits up."""
     expect(bits in (2, 4, 8), f"the attribute 'bits' is {bits}, not 2, 4 or 8")
-    parts = (values[..., None] >> np.arange(0, 8, bits, np.uint8)) & np.uint8((1 << bits) - 1)
+    parts: Array = (values[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & np.uint8((1 << bits) - 1)
     return parts.reshape(*values.shape[:-1], values.shape[-1] * (8 // bits))
 
 
@@ -50,7 +50,8 @@ def matmul_n_bits(b: Builder, node: OnnxNode, x: Value, weights: Value, scales: 
 def gather_block_quantized(
     b: Builder, node: OnnxNode, data: Value, indices: Value, scales: Value, zeros: Value | None = None
 ) -> Value:
-    q, scale, zero = known(data, "the table"), known(scales, "the scales"), zeros and known(zeros, "the zero points")
+    q, scale = known(data, "the table"), known(scales, "the scales")
+    zero = known(zeros, "the zero points") if zeros else None
     axis, along = (normal_axis(node.integer(name), data.rank) for name in ("gather_axis", "quantize_axis"))
     if node.element_types[0] == onnx.TensorProto.UINT8:
         bits = node.integer("bits")

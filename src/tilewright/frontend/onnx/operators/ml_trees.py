@@ -56,7 +56,7 @@ def _listed_forest(node: OnnxNode, prefix: str, outputs: int) -> Forest:
 
     def key(trees: Array, ids: Array) -> Array:
         expect(bool(((trees | ids) >> 31 == 0).all()), "the id of a tree or a node is negative or too large")
-        return trees << 31 | ids
+        return np.asarray(trees << 31 | ids)
 
     keys, places = np.unique(key(trees, ids), return_index=True)
     expect(len(keys) == count, "two nodes of a tree have the same id")
