@@ -114,9 +114,22 @@ def test_the_commands_take_state(cli, tmp_path):
     path.write_bytes(decoder().SerializeToString())
     np.savez(tmp_path / "in.npz", **feed(TEXTS[0][:5]))
     options = [path, "--state", "auto", "--last-row", "logits", *ranges, "--input", tmp_path / "in.npz"]
-    assert cli("run", *options, "--output", tmp_path / "out.npz")[0] == 0
+    status, _, errors = cli("run", *options, "--output", tmp_path / "out.npz")
+    assert status == 0, errors
     assert_close(np.load(tmp_path / "out.npz")["logits"][0], expected_logits(TEXTS[0][:5])[-1:])
-    assert cli("validate", *options)[0] == 0
+    status, *printed = cli("validate", *options)
+    assert status == 0, printed
+    status, *printed = cli("validate", *options[:-2], "--layers")
+    assert status == 0, printed
+
+
+def test_the_commands_take_their_samples_as_one_session(cli, tmp_path):
+    (tmp_path / "net.onnx").write_bytes(recurrent().SerializeToString())
+    np.save(tmp_path / "x.npy", stream := floats(3, 1, 8))
+    options = [tmp_path / "net.onnx", "--state", "h=h2", "--state", "c=c2", "--input", tmp_path / "x.npy"]
+    assert cli("run", *options, "--output", tmp_path / "y.npy")[0] == cli("validate", *options)[0] == 0
+    session = tw.compile(recurrent(), state={"h": "h2", "c": "c2"}).session()
+    assert_close(np.load(tmp_path / "y.npy"), [session.run({"x": x})["y"] for x in stream])
 
 
 _CALLER = """

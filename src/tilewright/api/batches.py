@@ -23,9 +23,10 @@ from tilewright.optimize.composites import expand_composites
 def run_all(
     model: CompiledModel, source: str, runs: Runs, consts: Mapping[str, Any], seed: int = 0
 ) -> dict[str, Array]:
-    """The first run has `seed`, and each later one the next number."""
+    """The first run has `seed`, and each later one the next number. With state, the runs are one session."""
     axes = _batch_axes(model, source, runs, consts) if runs.cut else None
-    outputs = [model.run(sample, (seed + number) % (1 << 64)) for number, sample in enumerate(runs.samples)]
+    runner = model.session() if model.interface.state else model
+    outputs = [runner.run(sample, (seed + number) % (1 << 64)) for number, sample in enumerate(runs.samples)]
     if runs.arrangement == "one":
         return outputs[0]
     if any(output[name].shape != first.shape for output in outputs for name, first in outputs[0].items()):
@@ -52,7 +53,7 @@ def _batch_axes(
         remedy = f"Compile for the whole length. For separate runs, stack them on a new first axis: Nx{size}x..."
         return TilewrightError(what, f"input {name!r}", remedy, DOCS)
 
-    if graph is None or len(sizes) > 1 or runs.stacked:
+    if graph is None or len(sizes) > 1 or runs.stacked or (graph.state and size > 1):
         raise refusal("that axis is not known to be a batch")
     try:
         if size == 1:

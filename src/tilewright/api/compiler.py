@@ -91,7 +91,8 @@ def compile_request(request: Request) -> CompiledModel:
 def _compile_onnx(request: Request) -> CompiledModel:
     graph, frozen = _import_onnx(request)
     if request.state:
-        graph = with_state(graph, automatic_pairs(graph) if isinstance(request.state, str) else request.state)
+        pairs, inputs = request.state, (x.name for x in graph.inputs)
+        graph = with_state(graph, automatic_pairs(inputs, graph.output_names) if isinstance(pairs, str) else pairs)
     graph = last_rows(graph, request.last_row)
     options, record = request.options, record_path(request.source, request.tuning, request.tune)
     if record is not None and isinstance(options.calibration, Iterator):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from tilewright.frontend.nest import load_nest
 from tilewright.frontend.onnx.inputs import declared_shape
 from tilewright.frontend.onnx.reader import read_model
 from tilewright.frontend.samples import Declared
+from tilewright.graph.state import automatic_pairs
 
 
 def _onnx_inputs(path: str, dims: Mapping[str, int]) -> Declared:
@@ -42,6 +44,13 @@ def declared_inputs(
     pinned = {name: None if name in frozen else shapes.get(name, shape) for name, shape in declared.shapes.items()}
     pinned = {name: shape and [None if isinstance(n, tuple) else n for n in shape] for name, shape in pinned.items()}
     return Declared(pinned, {*declared.optional, *(name for name in frozen if name in pinned)})
+
+
+def without_state(declared: Declared, path: str, state: Mapping[str, str] | str) -> Declared:
+    """A session holds these inputs, so no file gives them."""
+    if isinstance(state, str):
+        state = automatic_pairs(declared.shapes, [x.name for x in read_model(path)[0].graph.output])
+    return replace(declared, shapes={name: shape for name, shape in declared.shapes.items() if name not in state})
 
 
 def external_files(path: str) -> set[Path]:

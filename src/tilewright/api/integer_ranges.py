@@ -55,7 +55,7 @@ def integer_ranges(model: CompiledModel, sizes: Mapping[str, int] | None = None)
     ranges = {x.name: (int(x.dtype.lowest), int(x.dtype.highest)) for x in ports if not x.dtype.is_float}
     if graph:
         found = _of_graph(graph, model.compilation.quantized, sizes or {})
-        return {port.name: found[x] for port, x in zip(ports, graph.inputs, strict=True) if x in found}
+        return {port.name: found[x] for port, x in zip(ports, graph.inputs, strict=False) if x in found}
     longest = max((extent for port in ports for extent in port.shape), default=0)
     for name, (low, high) in (
         symbol for function in model.compilation.program.functions for symbol in function.symbols

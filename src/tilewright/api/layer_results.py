@@ -27,6 +27,7 @@ def layer_results(
     """Each layer's name, its tensor's name and its values, as the running code left them in memory.
 
     A tensor whose shape depends on data takes that of the array with its name in `like`, or else is left out.
+    So is a tensor that is stored in the state.
     """
     interface, arrays = model.interface, model.arguments(inputs)
     sizes = interface.size_values(arrays)
@@ -34,10 +35,12 @@ def layer_results(
         (number, layer, view, shape)
         for number, layer in enumerate(model.compilation.layers)
         for view in layer.results
-        if (shape := _actual_shape(view, sizes, like or {})) is not None
+        if view.storage not in model.compilation.program.state
+        and (shape := _actual_shape(view, sizes, like or {})) is not None
     ]
     # The sizes are passed as one more input.
     memories = [*(x.buffer for x in interface.inputs), *([""] if sizes else []), *(x.buffer for x in interface.outputs)]
+    memories += [""] if interface.state else []
     places = {name: (number, 0) for number, name in enumerate(memories)}
     moved = interface.sizes.class_of(sizes).offsets if sizes else {}
     for buffer, _ in workspace_of(model.compilation.program).buffers:

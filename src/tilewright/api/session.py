@@ -73,23 +73,23 @@ class Session:
 
     def __init__(self, run: Runner, state: StateMemory) -> None:
         self._run, self._state, self._lock = run, state, threading.Lock()
-        self._memory = state.new()
+        self.memory = state.new()
 
     def run(self, inputs: Mapping[str, Any], seed: int = 0) -> dict[str, Array]:
         """Takes the inputs, and gives the outputs, that are not state."""
         with self._lock:
-            return self._run(inputs, seed, self._memory)
+            return self._run(inputs, seed, self.memory)
 
     def reset(self) -> None:
         with self._lock:
-            self._memory[: self._state.cleared_bytes] = 0
+            self.memory[: self._state.cleared_bytes] = 0
 
     @property
     def length(self) -> int:
         """The entries that the state holds, such as the tokens in a decoder's cache."""
         if len(self._state.growths) != 1:
             raise TilewrightError("this model's state has no single length", docs=DOCS)
-        return int(self._state.counters(self._memory)[0])
+        return int(self._state.counters(self.memory)[0])
 
     def truncate(self, length: int) -> None:
         """Forgets all but the first `length` entries."""
@@ -105,4 +105,4 @@ class Session:
                 raise TilewrightError(
                     f"the length is {length!r:.60}", remedy=f"Give a whole number from 0 to {self.length}."
                 )
-            self._state.counters(self._memory)[0] = length
+            self._state.counters(self.memory)[0] = length

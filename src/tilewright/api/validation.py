@@ -20,6 +20,7 @@ from tilewright.api.layer_results import layer_results, layer_tensors
 from tilewright.api.model import CompiledModel
 from tilewright.api.references import Reference, nest_reference, onnx_reference, quantized_tensors
 from tilewright.api.request import Request
+from tilewright.api.session import new_state
 from tilewright.api.sizes import labelled, trial_sizes
 from tilewright.api.sources import Kind
 from tilewright.api.trial_inputs import Sample, trial_inputs
@@ -89,15 +90,21 @@ def validate(
     title, reference, rounding_of = _reference(request, model, settings)
     names = [port.name for port in model.interface.outputs]
 
-    def expect(sample: Sample) -> dict[str, Array]:
-        return {name: np.asarray(x) for name, x in reference({**_as_run(model, sample), **request.consts}).items()}
+    graph, interface = model.compilation.graph, model.interface
+
+    def expect(sample: Sample, carried: Sample | None = None) -> dict[str, Array]:
+        if graph and graph.state and not carried:
+            carried = new_state(graph, interface, model.arguments(sample))
+        given = {**_as_run(model, sample), **request.consts, **(carried or {})}
+        found = {name: np.asarray(x) for name, x in reference(given).items()}
+        return found | {name: found[name][..., -1:, :] for name in request.last_row}
 
     origin, sizing = "", model.interface.sizes
-    if not samples and calibration is not None and (graph := model.compilation.graph):
+    if not samples and calibration is not None and graph:
         # Random inputs would lie outside the calibrated ranges.
         first = itertools.islice(read_samples(calibration, graph.inputs), DEFAULT_SAMPLES)
         ports = [port.name for port in model.interface.inputs]
-        samples, origin = [dict(zip(ports, sample, strict=True)) for sample in first], "calibration"
+        samples, origin = [dict(zip(ports, sample, strict=False)) for sample in first], "calibration"
     elif not samples:
         sizes = trial_sizes(model.interface, SIZED_SAMPLES) if sizing else []
         samples = trial_inputs(
@@ -106,13 +113,22 @@ def validate(
         origin = "random"
     outputs: dict[tuple[str, str], list[tuple[Array, Array]]] = defaultdict(list)
     layers: dict[tuple[str, str], list[tuple[Array, Array]]] = defaultdict(list)
+    # The samples are one session, unless they were made up with sizes that do not follow each other.
+    session = model.session() if interface.state and not (origin and sizing) else None
+    carried, tried = Sample(), list[dict[str, int]]()
     for sample in samples:
-        results, expected = model.run(sample), expect(sample)
+        if sizing:
+            memory = session.memory if session else None
+            tried.append(labelled(sizing, interface.size_values(model.arguments(sample, memory), memory)))
+        results, expected = (session or model).run(sample), expect(sample, carried)
         for name, array in results.items():
             outputs[name, name].append((array, expected[name]))
-        for layer, tensor, array in layer_results(model, sample, expected) if settings.layers else ():
+        for layer, tensor, array in layer_results(model, sample, expected) if settings.layers and not carried else ():
             if tensor in expected and (array.shape, array.dtype) == (expected[tensor].shape, expected[tensor].dtype):
                 layers[layer, tensor].append((array, expected[tensor]))
+        if session and graph:
+            pairs = zip(graph.inputs[-graph.state :], graph.output_names[-graph.state :], strict=True)
+            carried = {x.name: expected[output] for x, output in pairs}
     survey = functools.cache(lambda: _survey(expect, samples))
 
     def judged(name: str, tensor: str, pairs: Sequence[tuple[Array, Array]]) -> Comparison:
@@ -120,7 +136,6 @@ def validate(
         return compare(name, pairs, rounding, settings.tolerance, lambda: [x[tensor] for x in survey()])
 
     by_output, by_layer = ([judged(*key, pairs) for key, pairs in table.items()] for table in (outputs, layers))
-    tried = [labelled(sizing, model.interface.size_values(model.arguments(x))) for x in samples] if sizing else []
     result = Validation(title, len(samples), origin, by_output, by_layer, tried)
     if result.differs and model.project.is_random:
         notice("The model draws random numbers, and the reference draws others. Set its noise to zero, with --const.")
@@ -154,7 +169,7 @@ def _reference(
     def rounding_of(tensor: str, dtype: np.dtype[Any]) -> Rounding:
         if dtype.kind != "f":
             return Rounding.QUANTIZED if tensor in steps and dtype.kind in "iu" else Rounding.NONE
-        if request.options.quantize or tensor in quantized:
+        if request.options.quantize or request.options.weights or tensor in quantized:
             return Rounding.QUANTIZED
         return Rounding.HALF if dtype == np.float16 or has_halves else Rounding.FLOAT
 

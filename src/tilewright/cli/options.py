@@ -177,12 +177,18 @@ class SourceOptions(PinOptions):
 
         return [op for path in self.custom_ops or () for op in load_custom_ops(path)]
 
+    @property
+    def pairs(self) -> dict[str, str] | str:
+        """The inputs that are state, with their outputs."""
+        return {}
+
     def runs(self, files: Sequence[str]) -> Runs:
         """Reads the files of `--input`."""
-        from tilewright.api.declared import declared_inputs
+        from tilewright.api.declared import declared_inputs, without_state
         from tilewright.api.samples import read_runs
 
         declared = declared_inputs(self.model, self.shapes, self.dims, self.consts)
+        declared = without_state(declared, self.model, self.pairs if self.kind is Kind.ONNX else {})
         if not files and (needed := declared.required):
             remedy = "Pass --input FILE.npz. `validate` and `bench` can make up random inputs."
             raise TilewrightError(f"there are no values for {', '.join(map(repr, needed))}", remedy=remedy)
@@ -238,6 +244,10 @@ class ModelOptions(SourceOptions):
         return [*super().sources, self.target, self.calibration, self.schedule, self.tuning]
 
     @property
+    def pairs(self) -> dict[str, str] | str:
+        return "auto" if self.state == ["auto"] else assignments("--state", self.state, "h=h_out, or --state auto", str)
+
+    @property
     def ram_bytes(self) -> int | None:
         from tilewright.hardware.units import parse_size
 
@@ -279,9 +289,7 @@ class ModelOptions(SourceOptions):
             "source": self.model,
             "inputs": inputs,
             "external_weights": self.external_weights,
-            "state": "auto"
-            if self.state == ["auto"]
-            else assignments("--state", self.state, "h=h_out, or --state auto", str),
+            "state": self.pairs,
             "last_row": self.last_row,
             "weights": self.weights,
             "typical": assignments("--typical", self.typical, "tokens=32", int),

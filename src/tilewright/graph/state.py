@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from tilewright.core.affine import Affine, var
+from tilewright.core.affine import affine, var
 from tilewright.core.diagnostics import Problem, TilewrightError, suggest
 from tilewright.core.dtypes import Shape
 from tilewright.core.sizes import Dimension, Size, bound, dimensions_of, sizes_in
@@ -27,10 +27,10 @@ class Growth:
     capacity: int
 
 
-def automatic_pairs(graph: Graph) -> dict[str, str]:
+def automatic_pairs(inputs: Iterable[str], outputs: Collection[str]) -> dict[str, str]:
     """The caches of a decoder, by the names that exporters give them."""
-    names = {x.name: re.sub(r"^past(_key_values)?", "present", x.name) for x in graph.inputs}
-    if pairs := {name: output for name, output in names.items() if output != name and output in graph.output_names}:
+    names = {name: re.sub(r"^past(_key_values)?", "present", name) for name in inputs}
+    if pairs := {name: output for name, output in names.items() if output != name and output in outputs}:
         return pairs
     what = "the model has no inputs past_key_values.* with outputs present.*"
     raise TilewrightError(what, "--state auto", "Name each pair, as in --state INPUT=OUTPUT.", DOCS)
@@ -114,7 +114,7 @@ def growths(graph: Graph) -> list[Growth]:
     for before, after in state_pairs(graph):
         for old, new in zip(before.shape, after.shape, strict=True):
             if old != new and isinstance(old, Size) and isinstance(name := old.affine.variable, Dimension):
-                gaps = {x: Affine.of(new) - var(x) for x in graph.dimensions if x != name}
+                gaps = {x: affine(new) - var(x) for x in graph.dimensions if x != name}
                 limits = [x.high for x, gap in gaps.items() if zeros & {gap, -gap}]
                 found[name] = Growth(name, new, min([bound(new), *limits]))
     return list(found.values())
