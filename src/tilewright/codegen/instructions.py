@@ -6,12 +6,14 @@ import math
 from dataclasses import replace
 
 from tilewright.codegen.expressions import Context, as_vector, element, expression, first_lane
+from tilewright.codegen.spelling import literal
 from tilewright.codegen.vectors import lanes_of, stride
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, total
 from tilewright.core.intervals import interval
 from tilewright.core.scalar import Apply, Load
 from tilewright.hardware.instructions import INSTRUCTIONS
+from tilewright.kernel.reads import quantization_of
 from tilewright.tree.nodes import Assign, Tile
 from tilewright.tree.regions import ranges_inside
 from tilewright.tree.traversal import substitute
@@ -22,8 +24,8 @@ WIDEST_WORD = 8
 def instruction_call(tile: Tile, context: Context) -> str | None:
     """The call for a tensorized subtree, or None where its layouts do not suit it and it is printed as its loops."""
     instruction = INSTRUCTIONS[tile.instruction]
-    printer = {"dot": _grouped, "sum": _grouped, "widening": _widening, "transpose": _transpose}[instruction.kind]
-    if call := printer(tile, context):
+    printers = {"widening": _widening, "transpose": _transpose, "quantize": _quantize}
+    if call := printers.get(instruction.kind, _grouped)(tile, context):
         context.headers.add(instruction.header)
     return call
 
@@ -95,6 +97,18 @@ def _transpose(tile: Tile, context: Context) -> str | None:
     low, high = inside.ranges[tile.loops[0].name]
     name = "deinterleave" if rows else "interleave"
     return f"tw::{name}<{max(2, 1 << (high - low).bit_length())}>({', '.join(map(str, arguments))});"
+
+
+def _quantize(tile: Tile, context: Context) -> str | None:
+    """`for i: to[i] = round(from[i] / scale) + zero_point`, in which both sides are contiguous."""
+    loop, first = tile.loops[0], substitute(tile.body, {tile.loops[0].name: tile.loops[0].start})
+    assert isinstance(tile.body, Assign) and isinstance(first, Assign)
+    ends, found = (tile.body.target, *scalar.loads(tile.body.value)), quantization_of(first.value)
+    if not found or any(stride(x, context.buffers[x.buffer], loop.name) != 1 for x in ends):
+        return None
+    arguments = [element(first.target, context), element(found[0], context), context.index(loop.stop - loop.start)]
+    arguments += [literal(found[1]), str(found[2])]
+    return f"tw::quantize_run<{INSTRUCTIONS[tile.instruction].group}>({', '.join(map(str, arguments))});"
 
 
 def _alignment(load: Load, context: Context) -> int:

@@ -104,6 +104,8 @@ class Translation:
         match node:
             case Assign() if instruction == COPY:
                 pass
+            case Assign() if instruction and (row := INSTRUCTIONS[instruction]).kind == "quantize":
+                mix.vector += self.count * math.ceil(self.group / row.group) * row.slots
             case Assign(value=Load()) if instruction:
                 self._add_transpose(node)
             case Assign(value=value) if instruction and not isinstance(value, Apply):  # a sum of bytes

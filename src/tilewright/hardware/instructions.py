@@ -18,7 +18,7 @@ NARROW = (_I8, _U8, _I16)
 @dataclass(frozen=True, slots=True)
 class Instruction:
     name: str
-    kind: Literal["dot", "sum", "widening", "transpose", "fma"]
+    kind: Literal["dot", "sum", "widening", "transpose", "quantize", "fma"]
     """A `dot` adds the products of a group of neighbouring inputs and a group of weights to each accumulator. A `sum`
     adds up a run of bytes. `widening` multiplies and adds operands that fit 16 bits, and `transpose` turns a tile."""
     header: str = ""
@@ -69,6 +69,8 @@ _TABLE = (
     Instruction("dot_i16_i16", "dot", "dot.h", group=2, input=_I16, weights=NARROW, slots=2),
     # The product of pairs serves too, with one of each pair zero.
     Instruction("widening_i16", "widening", "dot.h", implied_by="dot_i16_i16"),
+    # For vectors without floats: a division by a constant and its rounding to a byte, in integers.
+    Instruction("quantize_f32", "quantize", "quantize.h", group=32, slots=34),
     Instruction("transpose_i8", "transpose", "transpose.h"),
     # Any vector unit for floats has the shuffles that turn a square of 4-byte elements.
     Instruction("transpose_32", "transpose", "transpose_words.h", implied_by="fma", input=DType.F32),

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from tilewright.core import scalar
 from tilewright.core.affine import Affine
-from tilewright.core.scalar import Const, Expr, Holds, Load, Position, Select
+from tilewright.core.dtypes import DType
+from tilewright.core.scalar import Apply, Cast, Const, Expr, Holds, Load, Position, Select
 from tilewright.core.sizes import possibly
 from tilewright.kernel.kernel import KernelStage
 from tilewright.tree.formula import Formula
@@ -67,3 +68,17 @@ def position_variables(exprs: Iterable[Expr]) -> frozenset[str]:
     """The loops whose values the expressions test or compute with."""
     parts = (part for expr in exprs for part in scalar.walk(expr) if isinstance(part, Holds | Position))
     return frozenset().union(*map(scalar.variables, parts))
+
+
+def quantization_of(value: Expr) -> tuple[Load, Const, int] | None:
+    """The float, the scale and the zero point, if the value is the byte `round(x / scale) + zero_point`."""
+    if not isinstance(value, Cast) or value.dtype not in (DType.I8, DType.U8):
+        return None
+    steps, zero = value.value, 0.0
+    if isinstance(steps, Apply) and steps.function in ("add", "sub") and isinstance(last := steps.args[1], Const):
+        steps, zero = steps.args[0], float(last.value) * (1 if steps.function == "add" else -1)
+    match steps:
+        case Apply("round", (Apply("div", (Load(dtype=DType.F32) as x, Const() as scale)),)):
+            if 2**-100 < scale.value < 2**100 and zero.is_integer() and abs(zero) < 256:
+                return x, scale, int(zero)
+    return None

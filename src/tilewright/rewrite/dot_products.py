@@ -183,7 +183,8 @@ def _match(formula: Formula, along: str, dot: Instruction, buffers: Mapping[str,
 def _rewrite(kernel: Kernel, stage: KernelStage, product: _Product, target: Target) -> Kernel:
     formula, buffers, result = product.formula, kernel.buffers, Additions(Namer(kernel.buffers))
     assert formula.reduction
-    source, element = _staged_data(product, buffers[product.data.load.buffer], result)
+    source = buffers[product.data.load.buffer]
+    source, element = _staged_data(product, source, source in kernel.intermediates, result)
     total = formula.reduction.result
     corrected: Expr = total
     if (weights := buffers[product.weights.load.buffer]).constant:
@@ -205,7 +206,7 @@ def _rewrite(kernel: Kernel, stage: KernelStage, product: _Product, target: Targ
     return kernel.replacing(stage, [*result.stages, grouped], result.intermediates, result.constants)
 
 
-def _staged_data(product: _Product, source: Buffer, result: Additions) -> tuple[Buffer, Load]:
+def _staged_data(product: _Product, source: Buffer, is_local: bool, result: Additions) -> tuple[Buffer, Load]:
     dot, data = product.dot, product.data
 
     def convert(element: Expr) -> Expr:
@@ -217,7 +218,7 @@ def _staged_data(product: _Product, source: Buffer, result: Additions) -> tuple[
 
     contiguous = stride(data.load, source, GROUP, product.formula.ranges) == 1
     # A tensor in main memory may be an input of the model, which has no alignment.
-    usable = source.dtype is dot.input and (source.level or not dot.aligned)
+    usable = source.dtype is dot.input and (source.level or is_local or not dot.aligned)
     if usable and contiguous and product.count % dot.group == 0 and not data.guard:
         return source, data.load
     name = result.namer("padded" if data.guard else "staged")

@@ -16,6 +16,7 @@ from tilewright.hardware.instructions import INSTRUCTIONS, NARROW, Instruction
 from tilewright.hardware.machine import BINDINGS
 from tilewright.hardware.target import Target
 from tilewright.kernel.directive import MAX_UNROLL, Count, Name, ScheduleError, target_instruction
+from tilewright.kernel.reads import quantization_of
 from tilewright.steps.loops import Peel, Sink, Split, first_conflict, trip_count
 from tilewright.steps.step import Site, Step, change_loops, find_sites, fresh_name
 from tilewright.tree.formula import identity
@@ -151,6 +152,8 @@ def _computes(instruction: Instruction, loops: Sequence[Loop], statement: Node) 
             return not others and is_serial and (last.extent or 1) % 4 == 0
         case "widening", Assign(_, Apply("mul", (Cast(a), Cast(b)), DType.I32), "add"):
             return not others and last.binding == LANES and a.dtype in NARROW and b.dtype in NARROW
+        case "quantize", Assign(_, value, ""):
+            return not others and not last.binding and last.step == 1 and quantization_of(value) is not None
         case "transpose", Assign(target, Load() as source, ""):
             is_plain = len(others) == 1 and is_serial and not others[0].binding and statement.injective
             return is_plain and source.dtype.size == instruction.input.size and source.buffer != target.buffer

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from tilewright.choose.candidate import Candidate
 from tilewright.choose.cpu.estimate import Cut, Nest
 from tilewright.choose.cpu.roles import LoopRoles, collapsing, on_lanes, storage_order
@@ -9,8 +11,10 @@ from tilewright.choose.cpu.transposes import schedule_transpose
 from tilewright.core import scalar
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Holds
+from tilewright.hardware.instructions import offered
 from tilewright.hardware.machine import Machine
-from tilewright.steps.binding import Parallel
+from tilewright.kernel.reads import quantization_of
+from tilewright.steps.binding import Parallel, Tensorize
 from tilewright.steps.layouts import Relayout
 from tilewright.steps.loops import Partition, Peel
 from tilewright.steps.step import Step
@@ -33,6 +37,14 @@ def schedule_pointwise(roles: LoopRoles, machine: Machine) -> Candidate:
     if not roles.loops:
         return Candidate(roles.scheduled, 1 + scalar.instruction_count(store.value))
     inner, extents = roles.loops[-1], roles.extents
+    for row in offered(machine.target.vector.instructions, "quantize"):
+        is_run = all(roles.stride(x, inner.name) == 1 for x in (store.target, *roles.tensor_loads(store.value)))
+        if (
+            is_run
+            and quantization_of(store.value)
+            and (quantized := roles.scheduled.attempt(Tensorize(row.name, (inner.name,), label)))
+        ):
+            return Candidate(quantized, math.prod(extents.values()) * row.slots / row.group)
     lanes = min(machine.lanes(part.dtype) for part in (store.target, *scalar.walk(store.value)))
     lanes = 1 if store.target.dtype is DType.BOOL else lanes
     operands = [roles.operand(load, machine) for load in roles.tensor_loads(store.value)]

@@ -33,7 +33,7 @@ class _Transposer:
     cycles_per_element: float
 
 
-_BYTES = _Transposer("transpose_i8", 8, 64, 128, 0.1)
+_BYTES = _Transposer("transpose_i8", 4, 64, 128, 0.1)
 _WORDS = _Transposer("transpose_32", 4, 128, 128, 0.6)
 SHORT_SUM = 64
 """Scattering the results of a longer sum costs less than a pass that transposes them."""

@@ -16,7 +16,7 @@ vector:
   loads: 2
   widest_lane: 4
   floats: false
-  instructions: [fma, dot_i8_u8, dot_i8_i8, widening_i16, transpose_i8]
+  instructions: [fma, dot_i8_u8, dot_i8_i8, widening_i16, transpose_i8, quantize_f32]
 issue: {slots: 4, vector: 1.2, scalar: 2, loop: 4, iteration: 1, branch: 2, call: 12}
 arithmetic:
   function_cycles: {div: 9, round: 4, requantize: 5, mul_high: 2}
