@@ -50,6 +50,7 @@ from tilewright.plan.ports import fuse_layers
 from tilewright.plan.ram import fit_in_ram, share_ram
 from tilewright.plan.replay import Trees, checked_for, replay
 from tilewright.plan.scheduler import Scheduler, Tunable
+from tilewright.plan.scratchpad import Room
 from tilewright.plan.statements import graph_workload
 from tilewright.plan.wrapping import record_of, wrap_function
 from tilewright.quantize.options import QuantizeOptions
@@ -216,13 +217,13 @@ def plan_and_lower(graph: Graph, options: Options) -> Compilation:
         return build(given)
     scheduler = scheduler.for_plan(layers)
 
-    def choose(joined: Plan, room: int | None = None) -> tuple[Compilation, int]:
+    def choose(joined: Plan, room: Room | None = None) -> tuple[Compilation, int]:
         result = build(choose_schedule(joined, scheduler, given if isinstance(given, Slicing) else None, room, trees))
         return replace(result, tunable=scheduler.tunable(joined)), workspace_of(result.program).bytes
 
     result, ram = choose(fuse_chains(layers, scheduler))
     if (limit := options.max_ram) is not None and ram > limit:
-        result = fit_in_ram(layers, limit, scheduler.scratch, lambda plan: share_ram(plan, target, limit, choose))
+        result = fit_in_ram(layers, limit, scheduler, lambda plan: share_ram(plan, target, limit, choose))
     return build(completed(given, result.schedule)) if isinstance(given, Schedule) else result
 
 

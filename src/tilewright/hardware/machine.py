@@ -42,6 +42,11 @@ class Machine:
         return self.target.issue or (OUT_OF_ORDER if self.target.caches else Issue())
 
     @property
+    def is_vliw(self) -> bool:
+        """Whether the compiler packs several instructions into a cycle, so that a branch leaves the others idle."""
+        return self.issue.slots > 1 and not self.issue.window
+
+    @property
     def levels(self) -> tuple[Memory, ...]:
         return self._hierarchy[0]
 

@@ -55,8 +55,8 @@ class Kernel:
     intermediates: tuple[Buffer, ...] = ()
     """Results of stages that nothing outside the kernel reads."""
     float_mode: FloatMode = "fast"
-    low_memory: bool = False
-    """Whether a chooser should use the least working memory, even at a cost in time."""
+    low_memory: int = 0
+    """From 1 on, a chooser saves working memory even at a cost in time. At 2, it does so at any cost."""
     written: Function | None = None
     """The loops of a computation that has no formulas, such as a user's nest or a scatter. It has no stages."""
     derived: tuple[tuple[str, Derived], ...] = ()

@@ -1,7 +1,8 @@
 """Gives every buffer of the entry function its memory, and its offset there.
 
-What the plan put in the scratchpad is packed first. If gaps make that overflow, the largest buffer at the fullest
-moment moves to the workspace, which is slower but always right. Layers' own working buffers then take what is left.
+The scratchpad holds what the plan put there, and the working buffers of the layers that use it. If gaps make those
+overflow, the former are packed first, and the largest at the fullest moment moves to the workspace, which is slower but
+always right. The working buffers then take what is left.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from dataclasses import dataclass, replace
 from tilewright.hardware.target import MAX_ALIGNMENT, Memory
 from tilewright.tree.copies import uses_copies
 from tilewright.tree.liveness import Lifetime, lifetimes
-from tilewright.tree.nodes import Buffer, Call, Node, Program, Scope
+from tilewright.tree.nodes import Buffer, Call, Function, Node, Program, Scope
 from tilewright.tree.packing import Block, extent, first_gap, live_bytes, pack
 from tilewright.tree.traversal import local_buffers, rewrite, walk
 
@@ -61,7 +62,11 @@ def with_buffers(program: Program, placed: Mapping[str, Buffer]) -> Program:
 
 
 def _in_scratchpad(program: Program, live: Sequence[Placed], memory: Memory, alignment: int) -> dict[str, Buffer]:
-    wanted = [entry for entry in live if entry[0].level == memory.name]
+    wanted, working = [entry for entry in live if entry[0].level == memory.name], _working_buffers(program)
+    together = [(replace(x, level=memory.name), span) for x, span in live if x.level or x.name in working]
+    blocks = [block_of(*entry, alignment) for entry in together]
+    if memory.size is None or extent(blocks, pack(blocks, memory.size)) <= memory.size:
+        wanted = together
     while True:
         blocks = [block_of(*entry, alignment) for entry in wanted]
         offsets = pack(blocks, memory.size)
@@ -70,7 +75,6 @@ def _in_scratchpad(program: Program, live: Sequence[Placed], memory: Memory, ali
         worst = max(zip(blocks, offsets, strict=True), key=lambda pair: pair[1] + pair[0].size)[0].lifetime
         wanted.remove(max((x for x in wanted if x[1].overlaps(worst)), key=lambda entry: entry[0].bytes))
     placed = {x.name: replace(x, offset=offset) for (x, _), offset in zip(wanted, offsets, strict=True)}
-    working = _working_buffers(program)
     for buffer, lifetime in sorted(live, key=lambda entry: entry[0].bytes):
         if buffer.name in working and buffer.name not in placed:
             block = block_of(replace(buffer, level=memory.name), lifetime, alignment)
@@ -82,9 +86,13 @@ def _in_scratchpad(program: Program, live: Sequence[Placed], memory: Memory, ali
     return placed
 
 
+def _is_near(function: Function) -> bool:
+    return uses_copies(function.body) or any(buffer.level for buffer in function.parameters)
+
+
 def _working_buffers(program: Program) -> set[str]:
     """The arguments that are only working memory of a layer that computes in the scratchpad."""
-    functions = {x.name: x for x in program.functions if x.scratch and uses_copies(x.body)}
+    functions = {x.name: x for x in program.functions if x.scratch and _is_near(x)}
     calls = (node for node in walk(program.entry.body) if isinstance(node, Call) and node.function in functions)
     return {name for call in calls for name in call.arguments[-functions[call.function].scratch :]}
 

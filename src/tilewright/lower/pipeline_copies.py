@@ -77,7 +77,8 @@ def _pipelined(loop: Loop, scope: Scope, buffers: Mapping[str, Buffer], ranges: 
     steps += [WaitForCopies(writes), *at(late, index, writes)] if late else []
     single = tuple(replace(buffer, copies=1) for buffer in scope.buffers if buffer.name not in pairs)
     body = Tile((loop,), replace(scope, children=tuple(steps), buffers=single))
-    return Scope((*at(early, loop.start, reads), body, *[WaitForCopies(writes)] * bool(late)), tuple(pairs.values()))
+    epilogue = [WaitForCopies(writes)] if late else []
+    return Scope((*at(early, loop.start, reads), body, *epilogue), tuple(pairs.values()))
 
 
 def _is_incoming(name: str, scope: Scope) -> bool:

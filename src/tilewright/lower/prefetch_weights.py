@@ -88,7 +88,7 @@ def _opening_copies(function: Function) -> list[StartCopy]:
     for child in body.children:
         if isinstance(child, StartCopy) and child.target.buffer in working:
             at_start = all(index == Affine() for index in child.target.indices + child.source.indices)
-            found += [child] * at_start
+            found += [child] if at_start else []
         working -= read_buffers(child) | written_buffers(child)
     return found
 

@@ -46,7 +46,7 @@ def _visit(node: Node, buffers: Mapping[str, Buffer], ranges: Ranges) -> Node:
             children.append(started(child, WAITED_CHANNEL, buffers, ranges))
         else:
             children.append(_visit(child, buffers, ranges))
-    return replace(node, children=(*children, *[WaitForCopies(WAITED_CHANNEL)] * bool(running)))
+    return replace(node, children=(*children, *([WaitForCopies(WAITED_CHANNEL)] if running else [])))
 
 
 def _independent(first: Node, second: Node) -> bool:

@@ -10,12 +10,12 @@ from tilewright.plan.kernels import kernel_of
 from tilewright.plan.layers import Plan, all_layers
 from tilewright.plan.replay import Trees
 from tilewright.plan.scheduler import Scheduler
-from tilewright.plan.scratchpad import chain_for_slicing, place_in_scratchpad
+from tilewright.plan.scratchpad import Room, chain_for_slicing, place_in_scratchpad
 from tilewright.steps.schedule import Automatic, Keep, Schedule, Section
 
 
 def choose_schedule(
-    layers: Plan, scheduler: Scheduler, slicing: Slicing | None, room: int | None, trees: Trees
+    layers: Plan, scheduler: Scheduler, slicing: Slicing | None, room: Room | None, trees: Trees
 ) -> Schedule:
     """For layers that have been joined. The trees that were built on the way are left in `trees`, for the replay."""
     layers = chain_for_slicing(layers, scheduler.float_mode) if slicing and slicing.fuse else layers
@@ -24,7 +24,7 @@ def choose_schedule(
     for layer in all_layers(placement.plan.items):
         kernel, views = kernel_of(layer, scheduler.float_mode)
         scheduled = placement.sliced.get(layer) or scheduler.kernel(kernel).scheduled
-        trees[replace(kernel, low_memory=False), scheduled.steps] = scheduled
+        trees[replace(kernel, low_memory=0), scheduled.steps] = scheduled
         keeps = []
         for name, view in views.items():
             is_blocked = view.buffer.is_blocked and view.constant is None

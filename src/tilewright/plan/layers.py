@@ -39,8 +39,8 @@ class Layer:
     """The composite operation that it is a part of."""
     roles: Mapping[str, str] = field(default_factory=dict)
     """What to call a buffer in the generated function."""
-    low_memory: bool = False
-    """Whether to use the least working memory, even at a cost in time."""
+    low_memory: int = 0
+    """How hard to save working memory: see `Kernel`."""
 
     names: tuple[str, ...] = ()
     """What a schedule calls it. A layer that joins several has all their names, and its function has the first."""

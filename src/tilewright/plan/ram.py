@@ -19,6 +19,8 @@ from tilewright.hardware.units import format_size
 from tilewright.plan import naming
 from tilewright.plan.groups import join, storage_users
 from tilewright.plan.layers import Item, Layer, Plan, all_layers, storage_used
+from tilewright.plan.scheduler import Scheduler
+from tilewright.plan.scratchpad import Room
 
 MAX_RUN = 24
 ATTEMPTS = 4
@@ -34,7 +36,8 @@ class _Run:
 
 
 class _Cutter:
-    def __init__(self, plan: Plan, scratch: Callable[[Layer], float]) -> None:
+    def __init__(self, plan: Plan, scratch: Callable[[Layer], float], level: int) -> None:
+        self.level = level
         self.plan, self.scratch, self.users = plan, scratch, storage_users(plan)
         outside = {view.storage for view in plan.callers}
         views = (view for layer in all_layers(plan.items) for view in layer.views.values())
@@ -66,7 +69,7 @@ class _Cutter:
             return _Run(items[0], self.tensors(start, stop), 0)
         if len(layers) < len(items) or not (layer := join(layers, self.users)):
             return _Run(items[0], math.inf, 0)
-        layer = replace(layer, low_memory=low_memory)
+        layer = replace(layer, low_memory=self.level if low_memory else 0)
         return _Run(layer, self.tensors(start, stop) + self.scratch(layer), stop - start - 1 + low_memory)
 
     def cut(self, budget: float) -> list[_Run] | None:
@@ -94,27 +97,23 @@ class _Cutter:
         return runs
 
 
-def fit_in_ram(
-    plan: Plan, limit: int, scratch: Callable[[Layer], float], build: Callable[[Plan], tuple[Result, int]]
-) -> Result:
-    """What `build` makes of a plan that fits. It also gives the RAM that its result takes.
-
-    `scratch` is the working memory of a layer, which is infinite if its stages cannot be fused.
-    """
-    cutter = _Cutter(plan, scratch)
+def fit_in_ram(plan: Plan, limit: int, scheduler: Scheduler, build: Callable[[Plan], tuple[Result, int]]) -> Result:
+    """What `build` makes of a plan that fits. It also gives the RAM that its result takes."""
 
     def built(runs: Sequence[_Run]) -> tuple[Result, int]:
         return build(replace(plan, items=tuple(run.item for run in runs)))
 
-    budget = limit
-    for _ in range(ATTEMPTS):
-        if (runs := cutter.cut(budget)) is None:
-            break
-        result, needed = built(runs)
-        if needed <= limit:
-            return result
-        # Packing left gaps, so the runs must be smaller by as much.
-        budget = min(budget - (needed - limit), int(max(run.bytes for run in runs)) - 1)
+    # Only on a VLIW core do fused layers spend memory on speed, which they can give up.
+    for level in (1, 2) if scheduler.machine.is_vliw else (1,):
+        cutter, budget = _Cutter(plan, scheduler.scratch, level), limit
+        for _ in range(ATTEMPTS):
+            if (runs := cutter.cut(budget)) is None:
+                break
+            result, needed = built(runs)
+            if needed <= limit:
+                return result
+            # Packing left gaps, so the runs must be smaller by as much.
+            budget = min(budget - (needed - limit), int(max(run.bytes for run in runs)) - 1)
     runs = cutter.least()
     peak = max(run.bytes for run in runs)
     result, needed = built(runs)
@@ -122,25 +121,31 @@ def fit_in_ram(
         return result
     worst = [layer for run in runs if run.bytes >= 0.95 * peak for layer in all_layers([run.item])]
     names = list(dict.fromkeys(name for layer in worst for name in naming.part_names(layer)))
-    listed = ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
+    listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
     floats = any(x.buffer.dtype.is_float for layer in worst for x in layer.views.values())
     raise TilewrightError(
         f"the model does not fit the limit of {format_size(limit)} of RAM. The least that would is {needed} bytes, "
         f"which is set by {listed}",
-        remedy=f"Pass --max-ram {needed}, {'quantize the model, ' * floats}or give the model a smaller input.",
+        remedy=f"Pass --max-ram {needed}, {'quantize the model, ' if floats else ''}or give the model a smaller input.",
         docs="docs/memory.md",
     )
 
 
 def share_ram(
-    plan: Plan, target: Target, limit: int, build: Callable[[Plan, int], tuple[Result, int]]
+    plan: Plan, target: Target, limit: int, build: Callable[[Plan, Room], tuple[Result, int]]
 ) -> tuple[Result, int]:
-    """The scratchpad counts as RAM, so under a limit it gets only what the workspace leaves.
+    """The scratchpad counts as RAM. It holds all of the model if it can, or else gets what the workspace leaves.
 
     `build` takes the room in the scratchpad, and gives its result with the RAM that it needs.
     """
-    result, needed = build(plan, 0)
-    if scratchpad_of(target) is None or limit - needed <= MAX_ALIGNMENT:
+    memory = scratchpad_of(target)
+    if memory and limit <= (memory.size or limit):
+        # Packing may leave gaps, which smaller slices make up for.
+        for share in (1, 0.5):
+            if (found := build(plan, Room(limit, holds_all=True, share=share)))[1] <= limit:
+                return found
+    result, needed = build(plan, Room(0))
+    if memory is None or limit - needed <= MAX_ALIGNMENT:
         return result, needed
-    sliced, together = build(plan, limit - needed - MAX_ALIGNMENT)
+    sliced, together = build(plan, Room(limit - needed - MAX_ALIGNMENT))
     return (sliced, together) if together <= limit else (result, needed)

@@ -37,6 +37,17 @@ UNSLICED_CYCLES = 1e15
 
 
 @dataclass(frozen=True, slots=True)
+class Room:
+    """What a limit on RAM leaves of the scratchpad."""
+
+    bytes: int
+    holds_all: bool = False
+    """Whether every tensor stays there if it fits, so that the model needs no workspace."""
+    share: float = 1
+    """The part of the free bytes that a layer's slices may take."""
+
+
+@dataclass(frozen=True, slots=True)
 class Placement:
     plan: Plan
     """The plan, with each tensor in its memory and its layout."""
@@ -58,15 +69,14 @@ class _Sliced:
         return choice.cycles if choice else UNSLICED_CYCLES
 
 
-def place_in_scratchpad(plan: Plan, scheduler: Scheduler, slicing: Slicing | None, room: int | None) -> Placement:
-    """At most `room` bytes of the scratchpad are used."""
+def place_in_scratchpad(plan: Plan, scheduler: Scheduler, slicing: Slicing | None, room: Room | None) -> Placement:
     target, float_mode, memory = scheduler.machine.target, scheduler.float_mode, scratchpad_of(scheduler.machine.target)
     if slicing and memory is None:
         what = f"the target {target.name} has no scratchpad to slice for"
         raise TilewrightError(what, remedy="Choose a target that has one, or leave out the slicing.", docs=DOCS)
-    if memory is None or scheduler.plain or room == 0:
+    if memory is None or scheduler.plain or (room and not room.bytes):
         return Placement(plan)
-    capacity = min(memory.size or UNLIMITED, room or UNLIMITED)
+    capacity = min(memory.size or UNLIMITED, room.bytes if room else UNLIMITED)
     searches: dict[Kernel, Search] = {}
 
     def examine(layer: Layer) -> _Sliced:
@@ -82,7 +92,8 @@ def place_in_scratchpad(plan: Plan, scheduler: Scheduler, slicing: Slicing | Non
     plan = _blocked(plan, examine_all(plan), memory) if slicing else plan
     layers = examine_all(plan)
     pairs = {n for n, x in layers.items() if slicing and slicing.fuse and is_pair(x.kernel)}
-    resident, budgets = _choose_residents(plan, layers, pairs, target, capacity)
+    resident, budgets = _choose_residents(plan, layers, pairs, target, capacity, bool(room and room.holds_all))
+    budgets = [int(budget * room.share) for budget in budgets] if room else budgets
     plan = with_changed_storage(plan, resident, lambda buffer: replace(buffer, level=memory.name))
     kernels = {x: kernel_of(x, float_mode)[0] for x in plan.items if isinstance(x, Layer)}
     # Equal kernels share one function, which must suit the tightest of them.
@@ -182,7 +193,7 @@ def _blocked(plan: Plan, layers: Mapping[int, _Sliced], memory: Memory) -> Plan:
 
 
 def _choose_residents(
-    plan: Plan, layers: Mapping[int, _Sliced], fused: set[int], target: Target, capacity: int
+    plan: Plan, layers: Mapping[int, _Sliced], fused: set[int], target: Target, capacity: int, keeps_all: bool
 ) -> tuple[set[str], Sequence[int]]:
     """The storage that stays in the scratchpad, and what that leaves for each item of the plan."""
     resident, budgets = set[str](), [capacity] * len(plan.items)
@@ -194,7 +205,7 @@ def _choose_residents(
             continue
         # A layer that is not sliced saves at least one pass over main memory.
         gain = sum(copy_cycles(target.memories[0], size, 1) for position, _ in uses if position not in layers)
-        for position in layers.keys() & span:
+        for position in () if keeps_all else layers.keys() & span:
             layer, budget = layers[position], budgets[position]
             gain += layer.cycles(resident, budget) - layer.cycles(resident | {storage}, budget - size)
         if gain >= 0:

@@ -24,6 +24,7 @@ from tilewright.tree.nodes import Buffer
 GROUP = "part"
 """The loop over one group of a sum."""
 LONGEST_GROUP = 64
+SMALL_WINDOW = 9
 
 
 @dataclass(slots=True)
@@ -69,6 +70,15 @@ def sum_inputs(element: Load, source: Buffer, formula: Formula, result: Addition
     pixel = _add_sum(result, "pixel_sum", tuple(axes), pieces, source.at(*inside))
     if not (taps := [(x, n) for x, n in taps if n > 1]):
         return pixel.at(*outside)
+    # In a large window, neighbours share most of their columns, so each column is summed once.
+    rows = [p for p, index in enumerate(outside) if taps[0][0] in index.variables]
+    if len(taps) == 2 and taps[0][1] * taps[1][1] > SMALL_WINDOW and len(rows) == 1:
+        (name, _), moving = axes[rows[0]], outside[rows[0]].variables - {taps[0][0]}
+        if moving == {name} and name in dict(formula.axes):
+            axes[rows[0]] = name, dict(formula.axes)[name]
+            indices = [outside[p] if p in rows else index for p, index in enumerate(subscripts(tuple(axes)))]
+            pixel = _add_sum(result, "column_sum", tuple(axes), (taps.pop(0),), pixel.at(*indices))
+            outside[rows[0]] = var(name)
     own = tuple(pair for pair in formula.axes if pair[0] in scalar.variables(element))
     return _add_sum(result, "window_sum", own, tuple(taps), pixel.at(*outside)).at(*(var(x) for x, _ in own))
 

@@ -75,7 +75,13 @@ def operand_copy(
     moved = [index + low for index, (low, _) in zip(subscripts(axes), box, strict=True)]
     inside = [i for i, (low, _) in zip(moved, box, strict=True) if possibly(low < 0)]
     inside += [n - 1 - i for i, (_, high), n in zip(moved, box, source.shape, strict=True) if possibly(high >= n)]
-    value = select(holds(*inside), convert(source.at(*moved)), convert(read.fill or Const(0, source.dtype)))
+    # Channels that only complete a group meet zero weights. They are zeros, and no part of the padding.
+    tested = scalar.variables(read.guard) if read.guard else formula.ranges.keys()
+    ends = (source.shape[p] - 1 - moved[p] for p in source.order[-1:] if indices[p].variables.isdisjoint(tested))
+    spare = [end for end in ends if end in inside]
+    fill, zero = convert(read.fill or Const(0, source.dtype)), convert(Const(0, source.dtype))
+    value = select(holds(*(x for x in inside if x not in spare)), convert(source.at(*moved)), fill)
+    value = select(holds(*spare), value, zero)
     buffer = Buffer(name, value.dtype, shape, Layout.ordered(shape, order))
     element = buffer.at(*(index - low for index, (low, _) in zip(indices, box, strict=True)))
     return KernelStage(name, name, Formula.of(axes, value), feeds=True), buffer, element

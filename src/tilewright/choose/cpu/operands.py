@@ -134,6 +134,8 @@ def operand_copies(kernel: Kernel, stage: KernelStage, along: str, machine: Mach
     assert formula.reduction
     # On a scalar core a padded copy gains a few percent, which is not worth its RAM.
     may_pad = not kernel.low_memory and (machine.target.caches or machine.lanes(formula.reduction.term.dtype) > 1)
+    # A guarded vector shares no packet of a VLIW core, so there a padded line buffer is worth its few rows.
+    may_pad = may_pad or (kernel.low_memory == 1 and machine.is_vliw)
     left: Counter[str] = Counter()
     for read in reads_of(formula.reduction.term) if along not in ("", HORIZONTAL) else ():
         source, innermost = buffers[read.load.buffer], axis_along(read, along)
