@@ -64,6 +64,35 @@ def test_a_limit_on_ram_includes_the_scratchpad():
     agrees(model)
 
 
+def test_under_a_limit_within_the_scratchpad_a_model_needs_no_workspace():
+    source = convolutions((1, 4, 24, 24), [Conv(32), Conv(32, 3, 2, 1, groups=32), Conv(8), Conv(48), Conv(4)])
+    model = build(source, with_scratchpad(1 << 16), max_ram=40_000)
+    assert model.report["memories"][0]["used_bytes"] == 0 and model.report["ram_bytes"] <= 40_000
+    assert "slide" in model.schedule and "stage(" in model.schedule
+    agrees(model)
+
+
+@needs("hexagon-v66")
+def test_hexagon_quantizes_ties_and_their_neighbours_as_floats_would():
+    scales, zeros = np.float32([0.018658448, 1, 1 - 2**-24, 3e-7, 1e20]), [-14, 0, 127, -128, 5]
+    halves = (np.arange(-300, 300) + 0.5).astype(np.float32)[:, None] * scales
+    near = (halves.view(np.int32)[..., None] + np.arange(-2, 3, dtype=np.int32)).view(np.float32)
+    x = np.concatenate([near.ravel(), np.float32([0, -0.0, 1e-42, np.inf, -np.inf, 3e38, np.nan])])
+    results = ", ".join(f"int8[{x.size}] y{n}" for n in range(len(scales)))
+    nodes = " ".join(f"y{n} = QuantizeLinear(x, s{n}, z{n})" for n in range(len(scales)))
+    source = onnx.parser.parse_model(
+        f'<ir_version: 9, opset_import: ["": 19]> net (float[{x.size}] x) => ({results}) {{ {nodes} }}'
+    )
+    for n, (scale, zero) in enumerate(zip(scales, zeros, strict=True)):
+        source.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(scale), f"s{n}"))
+        source.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(zero, np.int8), f"z{n}"))
+    model = build(source, "hexagon-v66")
+    assert model.schedule.count("quantize_f32") >= 4
+    for found, scale, zero in zip(model.run({"x": x}).values(), scales, zeros, strict=True):
+        with np.errstate(over="ignore"):
+            np.testing.assert_array_equal(found, np.nan_to_num(np.clip(np.rint(x / scale) + zero, -128, 127)))
+
+
 def test_layers_in_branches_copy_nothing():
     source = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 19]>
         net (float[40, 9] x, bool flag) => (float[40, 9] y) {
