@@ -8,6 +8,7 @@ from tests.harness import assert_close, build
 from tests.scratchpads import with_scratchpad
 from tests.slicing_models import Conv, convolutions, feeds
 from tilewright.tree.interpreter import run_program
+from tilewright.tree.printer import format_program
 
 SOURCE = convolutions((1, 4, 7, 5), [Conv(3, 3, pads=1)])
 ROWS = "split('h', 3, 'ho', 'h')\nreorder('ho', 'k')\n"
@@ -27,7 +28,8 @@ def checked(steps, source=SOURCE, **options):
 def test_a_window_arrives_with_its_padding_and_results_only_leave(copies):
     model = checked(ROWS + INPUT.format(copies) + OUTPUT.format(copies))
     assert model.report["predicted"]["dma_bytes"] == INPUT_BYTES + OUTPUT_BYTES
-    assert "?" not in model.project.files[f"{model.interface.name}.cpp"].decode()
+    assert " else 0" not in format_program(model.compilation.program)
+    assert " else 0" in format_program(checked(ROWS).compilation.program)
 
 
 @pytest.mark.parametrize(

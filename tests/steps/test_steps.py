@@ -149,6 +149,7 @@ def test_a_float_sum_is_reordered_only_with_permission():
         ([Split("i", 2, "j", "i")], "'j' is already in use"),
         ([Split("i", 3, "io", "i"), Reorder(("i", "io"))], "whose bounds allow that order"),
         ([Reorder(("i", "k"))], "holds more than the loop k"),
+        ([Reorder(("j", "j"))], "named twice"),
         ([Stage("d", "i")], "no array 'd'"),
     ],
 )

@@ -55,7 +55,7 @@ class Reorder(Step):
         """Loops that carry nothing can go anywhere. The others must keep their order."""
         for site in find_sites(function, self.loops[0], self.of):
             old = site.tile.loops
-            if not self._in_one_tile(old):
+            if len(set(self.loops)) < len(self.loops) or not self._in_one_tile(old):
                 self.rewrite(function)
                 return f"{', '.join(self.loops)} are not loops of one nest whose bounds allow that order"
             if old != (new := self._order(old)):
