@@ -148,7 +148,7 @@ _ROWS = (
     ScalarFunction("sqrt", 1, "f", np.sqrt, vector="f", cost=10),
     ScalarFunction("opaque", 1, "f", np.asarray, cost=0),  # the value, which the C++ compiler cannot see
     _activation("exp", np.exp, 14),
-    _activation("tanh", np.tanh, 38),
+    _activation("tanh", np.tanh, 26),
     _activation("erf", _erf, 42),
     _activation("sigmoid", _sigmoid, 22),
     _activation("silu", lambda x: x * _sigmoid(x), 23),

@@ -67,15 +67,24 @@ TW_INLINE V exp_beside_one(V x) {
   }
 }
 
+// `(e^x - 1) * scale` for floats, where `scale` is a power of two and `e^x * scale` is a normal number.
+template <class V>
+TW_INLINE V scaled_expm1(V x, float scale) {
+  const V shifted = x * 1.44269504f + rounding_shift, n = shifted - rounding_shift;
+  const V r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  const V curve = polynomial(r, 0.00019914492f, 0.0013941061f, 0.008333273f, 0.041666355f, 0.16666667f, 0.5f);
+  const V power = scale_by_power_of_two(spread<V>(scale), shifted);
+  return power * (r + r * r * curve) + (power - scale);
+}
+
 // Relative error 3e-7.
 template <class V>
 TW_INLINE V tanh(V x) {
   if constexpr (sizeof(Lane<V>) == 8) {
     return each_lane([](double v) { return __builtin_tanh(v); }, x);
   } else {
-    const V a = abs(x), square = x * x;
-    const V near = a * polynomial(square, -0.0057170447f, 0.020650586f, -0.053743497f, 0.13331491f, -0.33333284f, 1.0f);
-    return with_sign_of(a < 0.625f ? near : 1.0f - 2.0f / (exp_beside_one(a + a) + 1.0f), x);
+    const V grown = scaled_expm1(2.0f * min(abs(x), 10.0f), 1.0f);
+    return with_sign_of(grown / (grown + 2.0f), x);
   }
 }
 

@@ -59,12 +59,8 @@ TW_INLINE V log1p(V x) {
 template <class V>
 TW_INLINE V expm1(V x) {
   TW_UNLESS_DOUBLE(expm1) {
-    const V bounded = min(max(x, -18.0f), 89.0f);
-    const V shifted = bounded * 1.44269504f + rounding_shift, n = shifted - rounding_shift;
-    const V r = bounded - n * 0.693359375f + n * 2.12194440e-4f;
-    const V small = r + r * r * polynomial(r, 0.00019914492f, 0.0013941061f, 0.008333273f, 0.041666355f, 0.16666667f, 0.5f);
-    const V half_scale = scale_by_power_of_two(spread<V>(0.5f), shifted);  // 2^128 is not a float
-    return abs(x) > 0x1p-25f ? (half_scale * small + (half_scale - 0.5f)) * 2.0f : x;
+    // Half the result is computed first, since 2^128 is not a float.
+    return abs(x) > 0x1p-25f ? scaled_expm1(min(max(x, -18.0f), 89.0f), 0.5f) * 2.0f : x;
   }
 }
 
@@ -118,7 +114,8 @@ constexpr float largest_reduced_angle = 0x1p21f;
 template <bool Cosine>
 __attribute__((noinline, cold)) void replace_large_angles(float* results, const float* angles, int count) {
   for (int i = 0; i < count; ++i) {
-    if (abs(angles[i]) > largest_reduced_angle) results[i] = Cosine ? __builtin_cosf(angles[i]) : __builtin_sinf(angles[i]);
+    const float angle = angles[i];
+    if (abs(angle) > largest_reduced_angle) results[i] = Cosine ? __builtin_cosf(angle) : __builtin_sinf(angle);
   }
 }
 
