@@ -50,6 +50,8 @@ class Context:
     handles: bool = False
     """Whether buffers are flat `tw::Tensor`s, as in the entry function."""
     vector_arrays: Mapping[str, tuple[Lanes, bool]] = field(default_factory=dict)
+    guards: tuple[Expr, ...] = ()
+    """The conditions of the scopes around this point. They do not narrow `ranges`."""
     lanes: Lanes | None = None
     named_count: str = ""
     """The variable that holds the number of lanes in use, if one does."""
@@ -61,6 +63,9 @@ class Context:
 
     named_widths: Mapping[Affine, str] = field(default_factory=dict)
     """In a tile whose versions have vectors of several widths: the width that goes with a count of lanes."""
+
+    def under(self, guard: Expr | None) -> Context:
+        return self if guard is None else replace(self, guards=(*self.guards, guard))
 
     def width(self, lanes: Lanes | None = None) -> str:
         lanes = lanes or self.lanes
@@ -90,8 +95,6 @@ def element(load: Load, context: Context) -> str:
     indices = load.indices
     if context.handles:
         indices = (context.buffers[load.buffer].stored.address(indices),)
-    if load.buffer in context.vector_arrays:
-        indices = indices[:-1]
     parts = (context.index(i) if isinstance(i, Affine) else expression(i, context).text for i in indices)
     return context.name(load.buffer) + "".join(f"[{part}]" for part in parts)
 
@@ -102,6 +105,8 @@ def first_lane(load: Load, context: Context) -> str:
     zero = {context.lanes.name: Affine()}
     first = scalar.map_indices(load, lambda index: simplify(index.substitute(zero), context.ranges))
     assert isinstance(first, Load)
+    if load.buffer in context.vector_arrays:
+        first = replace(first, indices=first.indices[:-1])
     return element(first, replace(context, lanes=None))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from tilewright.hardware.instructions import INSTRUCTIONS
 from tilewright.kernel.reads import quantization_of
 from tilewright.tree.nodes import Assign, Tile
 from tilewright.tree.regions import ranges_inside
+from tilewright.tree.simplify import narrowed
 from tilewright.tree.traversal import substitute
 
 WIDEST_WORD = 8
@@ -53,7 +55,8 @@ def _grouped(tile: Tile, context: Context) -> str | None:
             return None
         # The instruction reads a whole vector of weights, so a ragged panel must be padded.
         stored = context.buffers[loads[2].buffer].stored
-        last = interval(stored.address(loads[2].indices).substitute({lane[0].name: Affine()}), ranges)[1]
+        guarded = functools.reduce(narrowed, context.guards, ranges)
+        last = interval(stored.address(loads[2].indices).substitute({lane[0].name: Affine()}), guarded)[1]
         if last + lanes.width * instruction.group > stored.size:
             return None
         operands = [first_lane(load, replace(inside, lanes=lanes)) for load in loads]

@@ -182,6 +182,7 @@ class StatementPrinter:
         yield f"{indent}}}"
 
     def _contents(self, scope: Scope, context: Context, indent: str) -> Iterator[str]:
+        context = context.under(scope.guard)
         if scope.buffers and not context.handles:
             buffers = {**context.buffers, **{buffer.name: buffer for buffer in scope.buffers}}
             arrays = vector_arrays(scope, buffers, context.ranges)

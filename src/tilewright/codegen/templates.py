@@ -48,7 +48,9 @@ def share_bodies(
 
     @functools.cache
     def printed(version: Version) -> list[str]:
-        return block(version.body, replace(context, ranges={**version.ranges, **context.ranges}), indent, False)
+        site = replace(context, ranges={**version.ranges, **context.ranges})
+        guard = version.holder.guard if isinstance(version.holder, Scope) else None
+        return block(version.body, site.under(guard), indent, False)
 
     for _, run in itertools.groupby(enumerate(children), lambda pair: is_guarded(pair[1])):
         positions = {Version.under(x, context.ranges): p for p, x in run if isinstance(x, Scope) and is_guarded(x)}
