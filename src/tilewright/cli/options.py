@@ -211,7 +211,9 @@ class ModelOptions(SourceOptions):
         None
     )
     threads: Annotated[int, Option(metavar="N", help="Threads for one run.")] = 1
-    quantize: Annotated[str | None, Option(metavar="int8|fx8|fx16|fx32", help="Compute in integers.")] = None
+    quantize: Annotated[
+        str | None, Option(metavar="int8|fx8|fx16|fx32|bf16", help="Compute in integers, or bfloat16.")
+    ] = None
     calibration: Annotated[str | None, Option(metavar="FILE", help="Samples for --quantize, as for --input.")] = None
     calibration_method: CalibrationMethod = None
     precision: Precisions = None

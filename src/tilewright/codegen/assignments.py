@@ -8,7 +8,6 @@ from tilewright.codegen.expressions import Code, Context, as_vector, element, ex
 from tilewright.codegen.spelling import cpp_type, literal
 from tilewright.codegen.vectors import stride
 from tilewright.core import scalar
-from tilewright.core.dtypes import DType
 from tilewright.core.functions import FUNCTIONS
 from tilewright.core.scalar import Const, Expr, Load
 from tilewright.tree.formula import identity
@@ -19,7 +18,7 @@ def _update(target: str, node: Assign, value: Code, current: Expr, context: Cont
     """`target = value`, combined with what the target holds if the statement is a step of a reduction."""
     if not node.combiner:
         return f"{target} = {value.text};"
-    if node.combiner in ("add", "mul") and node.target.dtype is not DType.F16:
+    if node.combiner in ("add", "mul") and node.target.dtype is node.target.dtype.arithmetic:
         return f"{target} {FUNCTIONS[node.combiner].symbol}= {value.text};"
     known = replace(context, named={**context.named, node.value: value})
     return f"{target} = {expression(scalar.apply(node.combiner, current, node.value), known).text};"

@@ -23,6 +23,8 @@ ATOM, UNARY, PRODUCT, SUM, COMPARISON, CHOICE = range(6)
 """How loosely a piece of code binds. Logic and bit operators count as comparisons, so they get parentheses."""
 
 _LOOSENESS = {"*": PRODUCT, "/": PRODUCT, "+": SUM, "-": SUM}
+_STORED_AS_BITS = {DType.F16: "half", DType.BF16: "bfloat16"}
+"""The floats that C++ lacks, by their names in the compute library."""
 _MIXING = ("min", "max", "mul_high", "requantize")
 """The functions whose scalar operands may differ in their C++ types."""
 
@@ -254,14 +256,15 @@ def _apply(expr: Apply, context: Context) -> Code:
 
 def _cast(expr: Cast, context: Context) -> Code:
     source, target, value = expr.value.dtype, expr.dtype, expression(expr.value, context)
-    if source is DType.F16:
-        context.headers.add("half.h")
-        source, value = DType.F32, Code(f"tw::from_half({value.text})", value.is_vector)
-    if target is DType.F16:
-        context.headers.add("half.h")
-        # A float holds every integer that float16 does not turn into infinity.
-        value = value if source.is_float else _cast(Cast(expr.value, DType.F32), context)
-        return Code(f"tw::to_half({value.text})", value.is_vector)
+    if source in _STORED_AS_BITS:
+        context.headers.add(f"{_STORED_AS_BITS[source]}.h")
+        source, value = DType.F32, Code(f"tw::from_{_STORED_AS_BITS[source]}({value.text})", value.is_vector)
+    if target in _STORED_AS_BITS:
+        context.headers.add(f"{_STORED_AS_BITS[target]}.h")
+        # As in NumPy, only a double becomes a float16 without first becoming a float.
+        if source is not DType.F32 and (source, target) != (DType.F64, DType.F16):
+            value = _cast(Cast(expr.value, DType.F32), context)
+        return Code(f"tw::to_{_STORED_AS_BITS[target]}({value.text})", value.is_vector)
     if source is target:
         return value
     if target is DType.BOOL:

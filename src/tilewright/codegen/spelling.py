@@ -8,14 +8,15 @@ import textwrap
 from collections.abc import Callable, Mapping
 
 from tilewright.core.affine import Affine, Atom, FloorDiv, Max, Min, Mod, affine, format_sum
-from tilewright.core.dtypes import DType
+from tilewright.core.dtypes import DType, convert
 from tilewright.core.intervals import Ranges, interval
 from tilewright.core.names import identifier
 from tilewright.core.scalar import Const
 
 WIDTH = 120
 
-_SPECIAL_TYPES = {DType.BOOL: "bool", DType.F16: "uint16_t", DType.F32: "float", DType.F64: "double"}
+_SPECIAL_TYPES = {DType.BOOL: "bool", DType.F32: "float", DType.F64: "double"}
+_SPECIAL_TYPES |= dict.fromkeys((DType.F16, DType.BF16), "uint16_t")
 
 _KEYWORDS = """
 alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class co_await
@@ -48,8 +49,8 @@ def literal(constant: Const) -> str:
     value, dtype = constant.value, constant.dtype
     if dtype is DType.BOOL:
         return "true" if value else "false"
-    if dtype is DType.F16:
-        return f"uint16_t{{{int(dtype.numpy.type(value).view('uint16')):#06x}}}"
+    if dtype is not dtype.arithmetic:
+        return f"uint16_t{{{int(convert(value, dtype).view('uint16')):#06x}}}"
     if dtype.is_float:
         if math.isfinite(value):
             return str(dtype.numpy.type(value)) + ("f" if dtype is DType.F32 else "")

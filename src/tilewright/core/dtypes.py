@@ -5,6 +5,7 @@ from __future__ import annotations
 from enum import Enum
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -30,14 +31,17 @@ class DType(Enum):
     F16 = "float16"
     F32 = "float32"
     F64 = "float64"
+    BF16 = "bfloat16"
 
     def __init__(self, name: str) -> None:
-        self.numpy: np.dtype[Any] = np.dtype(name)
+        self.numpy: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+        self.kind: str = "f" if name == "bfloat16" else self.numpy.kind
+        """NumPy's letter: b(ool), i(nteger), u(nsigned) or f(loat)."""
         self.size: int = self.numpy.itemsize
         self.bits: int = 8 * self.size
-        self.is_float: bool = self.numpy.kind == "f"
-        self.is_integer: bool = self.numpy.kind in "iu"
-        self.is_signed: bool = self.numpy.kind in "if"
+        self.is_float: bool = self.kind == "f"
+        self.is_integer: bool = self.kind in "iu"
+        self.is_signed: bool = self.kind in "if"
 
     @staticmethod
     def of(dtype: npt.DTypeLike) -> DType:
@@ -60,8 +64,8 @@ class DType(Enum):
 
     @property
     def arithmetic(self) -> DType:
-        """The type in which values of this type are computed: float16 is only a storage format."""
-        return DType.F32 if self is DType.F16 else self
+        """The type in which values of this type are computed: float16 and bfloat16 are only storage formats."""
+        return DType.F32 if self in (DType.F16, DType.BF16) else self
 
     def __str__(self) -> str:
         return self.name.lower()
@@ -70,9 +74,15 @@ class DType(Enum):
         return f"DType.{self.name}"
 
 
+PORT_TYPES: tuple[DType, ...] = tuple(dtype for dtype in DType if dtype is not DType.BF16)
+"""The types that a user's model or loop nest may have. bfloat16 only comes from quantization."""
+
+
 def convert(values: Any, dtype: DType) -> Array:
     """Converts as the generated code does: integers wrap, and floats truncate and saturate, with NaN giving 0."""
     array = np.asarray(values)
+    if array.dtype == DType.BF16.numpy:
+        array = array.astype(np.float32)
     with np.errstate(all="ignore"):
         if array.dtype.kind != "f" or not dtype.is_integer:
             return array.astype(dtype.numpy)

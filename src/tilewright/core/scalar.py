@@ -179,7 +179,7 @@ def apply(name: str, *values: Expr | Number) -> Expr:
     """Applies a row of `FUNCTIONS`. float16 is computed in float32 and rounded back."""
     function, args = FUNCTIONS[name], _typed(values, name)
     dtype = args[0].dtype
-    if len(args) != function.arity or dtype.numpy.kind not in function.kinds:
+    if len(args) != function.arity or dtype.kind not in function.kinds:
         raise TypeError(f"{name} does not take {len(args)} operand(s) of type {dtype}")
     args = tuple(cast(arg, dtype.arithmetic) for arg in args)
     return Apply(name, args, DType.BOOL) if function.predicate else cast(Apply(name, args, dtype.arithmetic), dtype)

@@ -117,14 +117,21 @@ def _x86_64(features: set[str]) -> tuple[Vector, Toolchain]:
         instructions.add("dot_u8_i8")
         cpu += f"+{dot.replace('_', '')}"
         flags.append(f"-m{dot.replace('_', '')}")
+    if features >= _V4 and "avx512_bf16" in features:
+        instructions.add("dot_bf16")
+        cpu += "+avx512bf16"
+        flags.append("-mavx512bf16")
     return replace(vector, instructions=frozenset(instructions)), Toolchain("x86_64", cpu, tuple(flags))
 
 
 def _aarch64(features: set[str]) -> tuple[Vector, Toolchain]:
     if "asimddp" not in features:
         return Vector(16, 32, 2, instructions=frozenset({"fma"})), Toolchain("aarch64", "generic")
-    vector = Vector(16, 32, 4 if "i8mm" in features else 2, instructions=frozenset({"fma", "dot_i8_i8"}))
-    return vector, Toolchain("aarch64", "generic+dotprod", ("-march=armv8.2-a+dotprod",))
+    instructions, extensions = {"fma", "dot_i8_i8"}, "+dotprod"
+    if "bf16" in features:
+        instructions, extensions = instructions | {"dot_bf16"}, f"{extensions}+bf16"
+    vector = Vector(16, 32, 4 if "i8mm" in features else 2, instructions=frozenset(instructions))
+    return vector, Toolchain("aarch64", f"generic{extensions}", (f"-march=armv8.2-a{extensions}",))
 
 
 def _caches(processor: Path) -> dict[int, tuple[int, bool]]:

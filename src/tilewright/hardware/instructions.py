@@ -11,7 +11,7 @@ from typing import Literal
 
 from tilewright.core.dtypes import DType
 
-_I8, _U8, _I16 = DType.I8, DType.U8, DType.I16
+_I8, _U8, _I16, _BF16 = DType.I8, DType.U8, DType.I16, DType.BF16
 NARROW = (_I8, _U8, _I16)
 
 
@@ -30,6 +30,7 @@ class Instruction:
     """The type of a dot product's broadcast operand, or one of the size that a transpose moves."""
     weights: tuple[DType, ...] = (_I8,)
     """The types that its other operand may have."""
+    accumulator: DType = DType.I32
     slots: int = 1
     """How many machine instructions it takes."""
     unpacks: int = 0
@@ -67,6 +68,8 @@ _TABLE = (
     Instruction("dot_i8_i8", "dot", "dot.h", group=4),
     Instruction("dot_u8_i8", "dot", "dot.h", group=4, input=_U8),
     Instruction("dot_i16_i16", "dot", "dot.h", group=2, input=_I16, weights=NARROW, slots=2),
+    # AVX-512's vdpbf16ps and Arm's bfdot.
+    Instruction("dot_bf16", "dot", "bfloat16.h", group=2, input=_BF16, weights=(_BF16,), accumulator=DType.F32),
     # The product of pairs serves too, with one of each pair zero.
     Instruction("widening_i16", "widening", "dot.h", implied_by="dot_i16_i16"),
     # For vectors without floats: a division by a constant and its rounding to a byte, in integers.

@@ -95,10 +95,17 @@ def error_report(
         for tensor in tensors
         if counts[tensor][1]
     ]
+    return layered_report(exact, parts, layers, len(samples))
+
+
+def layered_report(
+    exact: Graph, parts: Sequence[Sequence[Noise]], layers: Sequence[Mapping[str, Any]], samples: int
+) -> dict[str, Any]:
+    """`parts` has the noise in each part of each output. Without samples it is empty."""
     names = exact.output_names or [value.name for value in exact.outputs]
     return {
-        "measured_samples": len(samples),
-        "outputs": [_output_entry(name, noises) for name, noises in zip(names, parts, strict=True)],
+        "measured_samples": samples,
+        "outputs": [_output_entry(name, noises) for name, noises in zip(names, parts, strict=False)],
         "layers": layers,
         "worst": [layer["name"] for layer in sorted(layers, key=lambda layer: layer["rounding_snr_db"])[:_WORST]],
     }

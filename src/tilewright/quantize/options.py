@@ -35,6 +35,13 @@ class QuantizeOptions:
         if overrides is not None and not isinstance(overrides, Mapping):
             raise TilewrightError("the precisions of layers must be a dict", "", 'Give {"conv1": "fx16"}.', DOCS)
         layers = {str(name): Precision.named(value, f"layer {name!r}") for name, value in (overrides or {}).items()}
+        for name, own in layers.items():
+            if own is not Precision.FLOAT and (own is Precision.BF16) != (base is Precision.BF16):
+                what = f"{own.value} cannot be mixed with {base.value}"
+                raise TilewrightError(what, f"layer {name!r}", "With bf16, a layer can only be left in float.", DOCS)
+        if base is Precision.BF16 and (method is not None or min_snr_db is not None):
+            what = "bf16 takes no calibration method and no error budget"
+            raise TilewrightError(what, "quantize", "Leave them out. --precision LAYER=float spares a layer.", DOCS)
         if min_snr_db is not None and not (isinstance(min_snr_db, numbers.Real) and math.isfinite(min_snr_db)):
             raise TilewrightError(f"the error budget cannot be {min_snr_db!r}", "", "Give decibels, such as 30.", DOCS)
         return QuantizeOptions(base, chosen, layers, None if min_snr_db is None else float(min_snr_db))

@@ -11,11 +11,13 @@ from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.quantized import Conversion, Dequantize, Quantize
 from tilewright.optimize.composites import expand_composites
 from tilewright.optimize.rewriter import everywhere
+from tilewright.quantize.bfloat16 import to_bfloat16
 from tilewright.quantize.convert import constant_grid, convert
 from tilewright.quantize.islands import island_recipe
 from tilewright.quantize.moves import VIEWS
 from tilewright.quantize.options import QuantizeOptions
 from tilewright.quantize.post_training import quantize_after_training
+from tilewright.quantize.precisions import Precision
 from tilewright.quantize.prepare import split_operations, touches_floats
 from tilewright.quantize.samples import Calibration
 from tilewright.quantize.signs import make_signed
@@ -37,7 +39,9 @@ def lower_quantized(graph: Graph) -> Graph:
 
 
 def quantize(graph: Graph, options: QuantizeOptions, calibration: Calibration | None) -> tuple[Graph, dict[str, Any]]:
-    """Turns the whole graph into integer code, in place of `lower_quantized`. Also gives the error report."""
+    """Turns the whole graph into integer code or bfloat16, in place of `lower_quantized`, with the error report."""
+    if options.precision is Precision.BF16:
+        return to_bfloat16(lower_quantized(graph), options, calibration)
     quantized, report = quantize_after_training(graph, options, calibration)
     return _expand_conversions(quantized), report
 

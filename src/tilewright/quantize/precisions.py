@@ -18,6 +18,8 @@ class Precision(Enum):
     FX16 = "fx16"
     FX32 = "fx32"
     FLOAT = "float"
+    BF16 = "bf16"
+    """It stands apart: it needs no calibration, and is mixed only with float."""
 
     @staticmethod
     def named(name: object, where: str) -> Precision:

@@ -63,7 +63,8 @@ def _layer(record: LayerRecord, cost: Cost) -> Report:
 def _integer_peak(unit: Vector) -> float:
     """Multiply-adds a cycle on 8-bit operands."""
     lanes = unit.lanes(DType.I32)
-    dots = (x.group * (1 if x.scalar_registers else lanes) / x.slots for x in offered(unit.instructions, "dot"))
+    integer = (x for x in offered(unit.instructions, "dot") if x.accumulator.is_integer)
+    dots = (x.group * (1 if x.scalar_registers else lanes) / x.slots for x in integer)
     return unit.multiply_adds * max([lanes, *dots])
 
 

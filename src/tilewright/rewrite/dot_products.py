@@ -1,4 +1,4 @@
-"""Rewrites a sum of products of small integers for the target's dot-product instruction.
+"""Rewrites a sum of products of small integers or of bfloat16 for the target's dot-product instruction.
 
 Such an instruction multiplies a group of neighbouring inputs with a group of weights in each lane. So the reduction
 is cut into groups, padded with zero weights, and both operands are stored with their groups contiguous:
@@ -33,7 +33,7 @@ from tilewright.rewrite.input_sums import GROUP, Additions, sum_inputs
 from tilewright.rewrite.operands import operand_copy
 from tilewright.tree.formula import Axes, Formula, Reduction
 from tilewright.tree.layout import Layout, axis
-from tilewright.tree.nodes import Buffer
+from tilewright.tree.nodes import Buffer, may_reorder
 from tilewright.tree.regions import stride
 
 MIN_REUSE = 4
@@ -47,9 +47,9 @@ def _staged_from(dtype: DType) -> tuple[DType, ...]:
     return {DType.I16: NARROW, DType.U8: (DType.U8, DType.I8)}.get(dtype, (dtype,))
 
 
-def _factors(term: Expr, along: str) -> tuple[Read, Read] | None:
+def _factors(term: Expr, along: str, dtype: DType) -> tuple[Read, Read] | None:
     """The operand that is the same in all lanes, and the one that is not."""
-    if not isinstance(term, Apply) or term.function != "mul" or term.dtype is not DType.I32:
+    if not isinstance(term, Apply) or term.function != "mul" or term.dtype is not dtype:
         return None
     reads = [
         x
@@ -98,7 +98,7 @@ def _regrouping(weights: Read, axes: Axes, real: Affine) -> Callable[[Array], Ar
             i.evaluate(dict.fromkeys(i.variables, 0) | grid) for i in weights.load.indices if isinstance(i, Affine)
         )
         picked = constant[tuple(np.minimum(i, n - 1) for i, n in zip(indices, constant.shape, strict=True))]
-        return np.broadcast_to(picked * (real.evaluate(grid) >= 0), shape)
+        return np.broadcast_to(np.where(real.evaluate(grid) >= 0, picked, picked.dtype.type(0)), shape)
 
     return regroup
 
@@ -114,7 +114,7 @@ class GroupProducts(Rewrite):
     def apply(self, kernel: Kernel, target: Target) -> Kernel:
         stage, dot = reduction_stage(kernel, self.of), target_instruction(self.instruction, target)
         product = _match(stage.formula, self.loop, dot, kernel.buffers) if dot.kind == "dot" else None
-        if product is None:
+        if product is None or (dot.accumulator.is_float and not may_reorder(kernel.float_mode)):
             raise ScheduleError(f"{self.of} is not a sum of products that suits {dot.name} along {self.loop}")
         return _rewrite(kernel, stage, product, target)
 
@@ -147,7 +147,7 @@ class _Product:
 
 def _match(formula: Formula, along: str, dot: Instruction, buffers: Mapping[str, Buffer]) -> _Product | None:
     assert formula.reduction
-    factors = _factors(formula.reduction.term, along) if formula.reduction.combiner == "add" else None
+    factors = _factors(formula.reduction.term, along, dot.accumulator) if formula.reduction.combiner == "add" else None
     if factors is None or not is_padding(factors[0], buffers[factors[0].load.buffer], formula):
         return None
     data, weights = factors
@@ -168,6 +168,8 @@ def _match(formula: Formula, along: str, dot: Instruction, buffers: Mapping[str,
         return None
     axes, values, count, position = grouped
     run, runs = axes[-2]
+    if dot.accumulator.is_float and count % dot.group:  # A weight of zero does not cancel an infinite neighbour.
+        return None
     if dot.scalar_registers and runs * dot.group >= MAX_PADDING * count:
         return None
     if not constant:
@@ -199,7 +201,7 @@ def _rewrite(kernel: Kernel, stage: KernelStage, product: _Product, target: Targ
         packed = _staged_weights(product, weights, target, result)
     if product.weights_offset:
         corrected -= sum_inputs(element, source, formula, result) * product.weights_offset
-    reduction = Reduction("add", product.axes, cast(element, DType.I32) * cast(packed, DType.I32))
+    reduction = Reduction("add", product.axes, cast(element, total.dtype) * cast(packed, total.dtype))
     grouped = replace(
         stage, formula=replace(formula, value=replaced(formula.value, total, corrected), reduction=reduction)
     )

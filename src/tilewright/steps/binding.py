@@ -143,7 +143,7 @@ def _computes(instruction: Instruction, loops: Sequence[Loop], statement: Node) 
     *others, last = loops
     is_serial = not last.binding and last.start == Affine() and last.step == 1
     match instruction.kind, statement:
-        case "dot", Assign(_, Apply("mul", (Cast(Load() as x), Cast(Load() as w)), DType.I32), "add"):
+        case "dot", Assign(_, Apply("mul", (Cast(Load() as x), Cast(Load() as w)), instruction.accumulator), "add"):
             lanes = [] if instruction.scalar_registers else [LANES]
             has_types = x.dtype is instruction.input and w.dtype in instruction.weights
             is_group = is_serial and last.extent == instruction.group

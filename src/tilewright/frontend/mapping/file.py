@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.core.documents import Table, format_document
-from tilewright.core.dtypes import DType
+from tilewright.core.dtypes import PORT_TYPES, DType
 from tilewright.core.records import Record, check_version, checked, place, validate
 from tilewright.frontend.mapping.einsum import Line, read_einsum
 from tilewright.hardware.machine import BINDINGS
@@ -181,7 +181,7 @@ def read_contents(document: Table, dimensions: Mapping[str, int] | None = None) 
 
 def _workload(section: WorkloadSection, extents: Mapping[str, int], document: Table) -> Workload:
     def dtype(name: str, *path: str) -> DType:
-        known = {x.value: x for x in DType if x is not DType.BOOL}
+        known = {x.value: x for x in PORT_TYPES if x is not DType.BOOL}
         return known[spelled(name, known, "type", place(document, "workload", *path))]
 
     lines = []

@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.core.affine import var
 from tilewright.core.choices import choice
 from tilewright.core.diagnostics import Problem, TilewrightError, notice, suggest
-from tilewright.core.dtypes import DType, Shape
+from tilewright.core.dtypes import PORT_TYPES, DType, Shape
 from tilewright.frontend.nest import values
 from tilewright.frontend.nest.source import DOCS, NestSource
 from tilewright.frontend.nest.values import Case, Kind, Refusal
@@ -37,7 +37,7 @@ def check_shape(name: str, shape: Shape) -> None:
 
 def example_inputs(shapes: Mapping[str, Shape], dtypes: Mapping[str, str] | None = None) -> dict[str, object]:
     """Stand-ins, which take no memory, for what `--shape` and `--dtype` describe. A type alone makes a scalar."""
-    types = {dtype.value: dtype for dtype in DType} | {str(dtype): dtype for dtype in DType}
+    types = {dtype.value: dtype for dtype in PORT_TYPES} | {str(dtype): dtype for dtype in PORT_TYPES}
     dtypes = {name: choice(f"--dtype {name}", text, list(types)) for name, text in (dtypes or {}).items()}
     if untyped := [name for name in shapes if name not in dtypes]:
         notice(f"taking {', '.join(untyped)} as float32; pass --dtype {untyped[0]}=TYPE for another type")
@@ -114,7 +114,7 @@ def _declared_kind(source: NestSource, name: str, in_indices: bool) -> Kind:
     named = {"int": values.INT, "float": values.FLOAT, "bool": values.BOOL}
     if isinstance(annotation, ast.Name) and annotation.id in named:
         return named[annotation.id]
-    if isinstance(annotation, ast.Attribute) and annotation.attr in {dtype.value for dtype in DType}:
+    if isinstance(annotation, ast.Attribute) and annotation.attr in {dtype.value for dtype in PORT_TYPES}:
         return Kind(DType(annotation.attr))
     given = source.definition.args
     defaults = [*zip([*given.posonlyargs, *given.args][::-1], given.defaults[::-1], strict=False)]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.core.dtypes import DType
+from tilewright.core.dtypes import PORT_TYPES, DType
 from tilewright.core.scalar import Apply, Cast, Const, Expr, apply, cast, select
 from tilewright.frontend.nest import values
 from tilewright.frontend.nest.operators import OPERATORS, Operator, extreme, operate
@@ -21,7 +21,7 @@ _IN_MATH = (
     *("sqrt", "exp", "expm1", "log", "log2", "log10", "log1p", "erf", "pow", "fmod", "hypot", "copysign"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 )
-_TYPES = {dtype.value: dtype for dtype in DType}
+_TYPES = {dtype.value: dtype for dtype in PORT_TYPES}
 _BINARY = ("pow", "fmod", "hypot", "copysign", "atan2")
 
 _UFUNCS = {

@@ -50,7 +50,8 @@ def _peaks(report: Record) -> dict[str, float]:
     """The peak rates of the types that the model computes in."""
     wide, narrow = (figure(report, "roofline", key) for key in ("macs_per_cycle", "integer_macs_per_cycle"))
     floats = figure(report, "float_ops")
-    if narrow and (floats == 0 or (report.get("quantization") and narrow != wide)):
+    in_integers = (report.get("quantization") or {}).get("precision", "bf16") != "bf16"
+    if narrow and (floats == 0 or (in_integers and narrow != wide)):
         return {"8-bit peak": narrow} | ({"float peak": wide} if wide and floats else {})
     return {"float peak" if floats else "peak": wide} if wide else {}
 
