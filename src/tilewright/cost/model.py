@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
+from tilewright.core.affine import Symbol
+from tilewright.core.scalar import Holds
 from tilewright.core.sizes import typical_value
 from tilewright.cost.blocks import UNBOUNDED_TRIPS
 from tilewright.cost.copies import copy_cycles
@@ -14,8 +16,8 @@ from tilewright.cost.processor import Cost, processor_cost
 from tilewright.cost.simulate import simulate
 from tilewright.hardware.machine import Machine
 from tilewright.tree.copies import count_copies
-from tilewright.tree.nodes import Call, Function, Loop, Program, StartCopy
-from tilewright.tree.traversal import leaves
+from tilewright.tree.nodes import Call, Function, Loop, Node, Program, Scope, StartCopy
+from tilewright.tree.traversal import children, leaves
 
 
 def cost(tree: Function | Program, machine: Machine, constants: Collection[str] = ()) -> Cost:
@@ -46,7 +48,7 @@ def call_costs(program: Program, machine: Machine) -> list[Cost]:
     def once(name: str, constants: frozenset[str], loops: tuple[Loop, ...]) -> Cost:
         return cost(functions[name], replace(machine, weights_bytes=sum(sizes[x] for x in read[loops])), constants)
 
-    costs, ahead = list[Cost](), Cost()
+    costs, ahead, idle = list[Cost](), Cost(), {id(op) for op in _for_other_sizes(program.entry.body)}
     for op, loops in operations:
         if isinstance(op, StartCopy):
             ahead += _started(op, machine)
@@ -57,8 +59,20 @@ def call_costs(program: Program, machine: Machine) -> list[Cost]:
             first, ahead = once(op.function, constants, ()) + ahead, Cost()
             first = replace(first, cycles=max(first.cycles, first.copy_cycles))
             times = math.prod(n for x in loops if 0 < (n := typical_value(x.stop - x.start)) < UNBOUNDED_TRIPS)
+            if id(op) in idle:
+                costs.append(Cost())
+                continue
             costs.append(first + once(op.function, constants, loops) * (times - 1) if times > 1 else first)
     return costs
+
+
+def _for_other_sizes(node: Node) -> Iterator[Node]:
+    """The operations under a guard that the typical sizes do not meet."""
+    tests = node.guard.constraints if isinstance(node, Scope) and isinstance(node.guard, Holds) else ()
+    if any(all(isinstance(x, Symbol) for x in test.variables) and typical_value(test) < 0 for test in tests):
+        yield from (op for op, _ in leaves(node))
+    else:
+        yield from (op for child in children(node) for op in _for_other_sizes(child))
 
 
 def _started(copy: StartCopy, machine: Machine) -> Cost:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tilewright.graph.nodes import Node
 from tilewright.plan.layers import Item, Layer, Plan, all_layers, map_blocks
 
 
@@ -41,13 +42,30 @@ def join(layers: Sequence[Layer], users: Counter[str]) -> Layer | None:
     )
 
 
+def _weights_last(items: Sequence[Item]) -> list[Item]:
+    """Moves each stage that only widens weights down to the next stage of its group, past the layers in between."""
+    ordered: list[Item] = []
+    waiting: dict[Node, list[Layer]] = {}
+    last = {item.group: item for item in items if isinstance(item, Layer)}
+    for item in items:
+        if not isinstance(item, Layer) or not item.group:
+            ordered.append(item)
+        elif item is not last[item.group] and all(
+            view.constant is not None for name, view in item.views.items() if name not in item.outputs
+        ):
+            waiting.setdefault(item.group, []).append(item)
+        else:
+            ordered += [*waiting.pop(item.group, ()), item]
+    return ordered
+
+
 def group_composites(plan: Plan) -> Plan:
     """Makes one layer of the stages of each softmax, normalization and attention."""
     users = storage_users(plan)
 
     def in_block(items: tuple[Item, ...]) -> tuple[Item, ...]:
         grouped: list[Item] = []
-        for group, run in itertools.groupby(items, lambda item: item.group if isinstance(item, Layer) else None):
+        for group, run in itertools.groupby(_weights_last(items), lambda x: x.group if isinstance(x, Layer) else None):
             members = list(run)
             joined = join([item for item in members if isinstance(item, Layer)], users) if group else None
             grouped += [joined] if joined else members

@@ -9,6 +9,7 @@ from tilewright.core import scalar
 from tilewright.core.affine import Affine, total, var
 from tilewright.core.intervals import Ranges, interval, simplify
 from tilewright.core.scalar import Load
+from tilewright.core.sizes import symbols_of
 from tilewright.kernel.directive import Name, Size
 from tilewright.steps.loops import trip_count
 from tilewright.steps.step import Step, declared
@@ -25,7 +26,8 @@ class PrefetchPanel(Step):
     """The loops around a register tile that do not move through `buffer` read one panel of it many times.
 
     The first pass over a panel would wait for memory and the others leave it idle. So each step of every pass asks
-    for an equal share of the next panel, which lies straight after it.
+    for an equal share of the next panel, which lies straight after it. Along a run-time size, such as the length of a
+    cache, there is no next panel, and each step asks for what lies a little ahead.
     """
 
     buffer: Name
@@ -68,12 +70,17 @@ class PrefetchPanel(Step):
             return []
         passes = [loop for loop in outer[moving:] + steps if trips[loop.name] > 1]
         panel = width * math.prod(trips[loop.name] for loop in steps)
+        if symbols_of([steps[-1].stop]):
+            passes, panel, trips = [steps[-1]], width, {steps[-1].name: 1}
+        elif moving and symbols_of([outer[moving - 1].stop]):
+            panel = max(panel, address.coefficient(outer[moving - 1].name) or 0)
         share = math.ceil(panel / math.prod(trips[loop.name] for loop in passes))
         clock = total(
             (var(loop.name) - loop.start) * math.prod(trips[later.name] for later in passes[p + 1 :])
             for p, loop in enumerate(passes)
         )
-        start = scalar.substitute(load, {loop.name: loop.start for loop in steps + tile})
+        fixed = passes if symbols_of([steps[-1].stop]) else steps
+        start = scalar.substitute(load, {loop.name: loop.start for loop in (*fixed, *tile)})
         assert isinstance(start, Load)
         distance, line = max(panel, LEAST_DISTANCE // load.dtype.size), max(1, self.line // load.dtype.size)
         return [Prefetch(start, clock * share + distance + offset) for offset in range(0, share, line)]

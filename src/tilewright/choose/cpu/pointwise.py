@@ -10,7 +10,7 @@ from tilewright.choose.cpu.roles import LoopRoles, collapsing, on_lanes, storage
 from tilewright.choose.cpu.transposes import schedule_transpose
 from tilewright.core import scalar
 from tilewright.core.dtypes import DType
-from tilewright.core.scalar import Holds
+from tilewright.core.scalar import Holds, Position
 from tilewright.hardware.instructions import offered
 from tilewright.hardware.machine import Machine
 from tilewright.kernel.reads import quantization_of
@@ -45,7 +45,8 @@ def schedule_pointwise(roles: LoopRoles, machine: Machine) -> Candidate:
             and (quantized := roles.scheduled.attempt(Tensorize(row.name, (inner.name,), label)))
         ):
             return Candidate(quantized, math.prod(extents.values()) * row.slots / row.group)
-    lanes = min(machine.lanes(part.dtype) for part in (store.target, *scalar.walk(store.value)))
+    parts = (x for x in scalar.walk(store.value) if not isinstance(x, Position) or inner.name in scalar.variables(x))
+    lanes = min(machine.lanes(part.dtype) for part in (store.target, *parts))
     lanes = 1 if store.target.dtype is DType.BOOL else lanes
     operands = [roles.operand(load, machine) for load in roles.tensor_loads(store.value)]
     operands.append(roles.operand(store.target, machine, written=True))

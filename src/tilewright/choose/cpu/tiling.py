@@ -27,6 +27,8 @@ from tilewright.steps.storage import ComputeAt
 from tilewright.tree.layout import Layout, axis
 from tilewright.tree.nodes import CORES, LANES, Loop
 
+_FEW_ROWS = 8
+
 
 @dataclass(frozen=True, slots=True)
 class RegisterTiling:
@@ -147,7 +149,24 @@ def tiling_steps(roles: LoopRoles, tiling: RegisterTiling, machine: Machine, cop
     steps += [Bind(LANE, LANES, label)] if lanes > 1 else []
     if tiling.instruction and (lanes == 1) == bool(INSTRUCTIONS[tiling.instruction].scalar_registers):
         steps.append(Tensorize(tiling.instruction, (LANE, GROUP) if lanes > 1 else (GROUP,), label))
-    return steps + [PrefetchPanel(load.buffer, label) for load in cold if load not in streamed]
+    fetched = [x for x in loads if (x in cold and x not in streamed) or _is_long_history(roles, x, machine)]
+    return steps + [PrefetchPanel(load.buffer, label) for load in fetched]
+
+
+def _is_long_history(roles: LoopRoles, load: Load, machine: Machine) -> bool:
+    """Whether few rows read a long operand that grows with a size, as one token reads a decoder's cache."""
+    buffer = roles.buffers[load.buffer]
+    used = scalar.variables(load)
+    is_long = any(follows_size(loop) and loop.name in used for loop in roles.loops + roles.steps)
+    rows = math.prod(roles.extent(loop) for loop in roles.loops if loop.name not in used)
+    is_given = not buffer.constant and buffer in roles.scheduled.function.parameters
+    return (
+        is_long
+        and is_given
+        and rows <= _FEW_ROWS
+        and bool(machine.target.caches)
+        and buffer.bytes > machine.private_cache()
+    )
 
 
 def _padded_tiles(roles: LoopRoles, tiling: RegisterTiling) -> tuple[int, ...]:
