@@ -39,6 +39,7 @@ lint: $(VENV)/installed-lint
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python lint/structure.py
 
 # Latency against ONNX Runtime and OpenVINO. For example: make bench ARGS="resnet18 --threads 1"
 bench: $(VENV)/installed-benchmarks

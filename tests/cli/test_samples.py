@@ -13,9 +13,9 @@ import tilewright.backend
 from tilewright.api.batches import run_all
 from tilewright.api.samples import read_runs
 from tilewright.core.dtypes import DType
-from tilewright.frontend.samples import Declared
 from tilewright.graph.nodes import TensorType, Value
 from tilewright.quantize.samples import read_samples
+from tilewright.samples.columns import Declared
 
 X = np.arange(36, dtype=np.float32).reshape(12, 3) / 7
 DOUBLE = "(float[1,3] x) => (float[1,3] y) { y = Add(x, x) }"

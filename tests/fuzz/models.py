@@ -17,10 +17,10 @@ from tilewright.api.samples import read_runs
 from tilewright.codegen.interface import Port
 from tilewright.core.dtypes import DType
 from tilewright.frontend.onnx.importer import import_model
-from tilewright.frontend.samples import Declared
 from tilewright.graph.nodes import TensorType, Value
 from tilewright.graph.verifier import verify_graph
 from tilewright.quantize.samples import read_samples
+from tilewright.samples.columns import Declared
 
 _BRANCHING = """(float[1,2,6,6] x, bool flag) => (float[] y) {
     a = Conv <pads = [1, 1, 1, 1]> (x, w)

@@ -15,9 +15,9 @@ from tilewright.core.diagnostics import TilewrightError, log
 from tilewright.core.dtypes import Array, Shape
 from tilewright.frontend.onnx.importer import import_model
 from tilewright.frontend.onnx.reader import read_model
-from tilewright.frontend.sample_files import DOCS
 from tilewright.graph.batches import NotABatchError, batch_places
 from tilewright.optimize.composites import expand_composites
+from tilewright.samples.files import DOCS
 
 
 def run_all(

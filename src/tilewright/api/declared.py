@@ -15,8 +15,8 @@ from tilewright.api.sources import Kind, kind_of
 from tilewright.frontend.nest import load_nest
 from tilewright.frontend.onnx.inputs import declared_shape
 from tilewright.frontend.onnx.reader import read_model
-from tilewright.frontend.samples import Declared
 from tilewright.graph.state import automatic_pairs
+from tilewright.samples.columns import Declared
 
 
 def _onnx_inputs(path: str, dims: Mapping[str, int]) -> Declared:

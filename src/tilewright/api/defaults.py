@@ -8,33 +8,38 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
 from tilewright.api.arrays import as_array
 from tilewright.core.dtypes import Array
 
-if TYPE_CHECKING:
-    from tilewright.api.model import CompiledModel
-
 KEPT_VARIANTS = 8
 
 
-class Defaults:
+class HasDefaults(Protocol):
+    @property
+    def defaults(self) -> Defaults[Any] | None: ...
+
+
+Model = TypeVar("Model", bound=HasDefaults)
+
+
+class Defaults(Generic[Model]):
     def __init__(
         self,
         values: Mapping[str, Array],
         frozen: Mapping[str, Array],
         shapes: Mapping[str, tuple[int, ...]],
-        recompile: Callable[[Mapping[str, Array]], CompiledModel],
+        recompile: Callable[[Mapping[str, Array]], Model],
     ) -> None:
         """`frozen` has the inputs that were frozen to another value, and `shapes` has those that stayed inputs."""
         self._values, self._frozen, self._shapes, self._recompile = values, frozen, shapes, recompile
-        self._variants: list[CompiledModel] = []
+        self._variants: list[Model] = []
         self._lock = threading.Lock()
 
-    def resolve(self, model: CompiledModel, inputs: Any) -> tuple[CompiledModel, Any]:
+    def resolve(self, model: Model, inputs: Any) -> tuple[Model, Any]:
         """Returns the model to run and the inputs for it."""
         if not isinstance(inputs, Mapping):
             return model, inputs

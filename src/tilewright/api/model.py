@@ -67,7 +67,7 @@ class CompiledModel:
     ) -> None:
         self.compilation, self.interface, self.options, self._cxx = compilation, interface, options, cxx
         self._frozen, self.nest = dict(frozen), nest
-        self.defaults: Defaults | None = None
+        self.defaults: Defaults[CompiledModel] | None = None
         self._declared = [(port.name, port.dtype.numpy, port.shape) for port in interface.inputs]
         self._loaded: dict[bool, NativeModel] = {}
         self._weights: Array | None = None

@@ -10,8 +10,7 @@ import numpy as np
 
 from tilewright.core.diagnostics import TilewrightError, notice, suggest
 from tilewright.core.dtypes import Array
-from tilewright.frontend.sample_files import DOCS, Arrays
-from tilewright.frontend.samples import (
+from tilewright.samples.columns import (
     Arrangement,
     Column,
     Declared,
@@ -21,6 +20,7 @@ from tilewright.frontend.samples import (
     read_sets,
     require_all,
 )
+from tilewright.samples.files import DOCS, Arrays
 
 
 @dataclass(frozen=True, slots=True)

@@ -67,7 +67,7 @@ def assignments(flag: str, texts: Sequence[str] | None, example: str, parse: Cal
 def _files_read(sources: Iterable[FilePath | None]) -> Iterator[FilePath]:
     """A source may be written NAME=FILE or FILE:function, be a folder, or have its weights in other files."""
     from tilewright.api.declared import external_files
-    from tilewright.frontend.sample_files import sample_files
+    from tilewright.samples.files import sample_files
 
     for text in map(str, filter(None, sources)):
         after_names = (text[sign.end() :] for sign in re.finditer("=", text))

@@ -46,9 +46,9 @@ def command(
     from tilewright.frontend.onnx.importer import import_model
     from tilewright.frontend.onnx.limits import MAX_FILE_BYTES, over_limit
     from tilewright.pipeline import optimize
+    from tilewright.qdq.export import export_qdq
+    from tilewright.qdq.ports import to_integer_ports
     from tilewright.quantize.options import QuantizeOptions
-    from tilewright.quantize.qdq.export import export_qdq
-    from tilewright.quantize.qdq.ports import to_integer_ports
     from tilewright.report.terminal import format_json
     from tilewright.toolchain.files import write_atomically
 

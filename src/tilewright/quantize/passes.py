@@ -32,7 +32,7 @@ def lower_quantized(graph: Graph) -> Graph:
     def to_integers(part: Graph) -> Graph:
         if not any(isinstance(node.op, Dequantize) and node.inputs[0].constant is None for node in part.nodes):
             return part
-        part = split_operations(part)
+        part = split_operations(part, everything=False)
         return convert(part, island_recipe(part))[0]
 
     return _expand_conversions(to_integers(make_signed(graph)))

@@ -13,6 +13,7 @@ from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.control import all_graphs, all_nodes
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.indexing import Gather
+from tilewright.optimize.rewriter import everywhere
 from tilewright.quantize import small_values
 from tilewright.quantize.budget import SENSITIVITY_SAMPLES, widen
 from tilewright.quantize.calibrate import calibrate
@@ -59,7 +60,7 @@ def quantize_after_training(
         remedy = "Pass --calibration samples.npz (in Python, `calibration`), with inputs like those in use."
         raise TilewrightError(f"{options.precision.value} needs calibration samples", "", remedy, DOCS)
     unfused = {node.output for node in all_nodes(graph) if isinstance(node.op, Elementwise)}
-    graph = shrink_masks(split_operations(make_signed(graph)))
+    graph = shrink_masks(everywhere(split_operations)(make_signed(graph)))
     nodes = list(all_nodes(graph))
     options.check_names(origin.name for node in nodes for origin in node.origin)
     fixed = {node: found for node in nodes if (found := options.override(origin.name for origin in node.origin))}

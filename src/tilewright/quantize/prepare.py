@@ -8,6 +8,7 @@ Calibration then sees every intermediate. The optimizer fuses the integer code a
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +18,7 @@ from tilewright.core.scalar import Apply, Cast, Const, Expr, Operand, Select
 from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.composites import Attention, Softmax
 from tilewright.graph.ops.elementwise import Elementwise, broadcast_shapes
+from tilewright.graph.ops.quantized import Dequantize
 from tilewright.graph.ops.sizes import Positions, Sizes
 from tilewright.optimize.expressions import exchange
 from tilewright.optimize.rewriter import Rewriter, everywhere, rewrite
@@ -32,21 +34,30 @@ def touches_floats(node: Node) -> bool:
     return any(value.dtype.is_float for value in (*node.inputs, *node.outputs))
 
 
-@everywhere
-def split_operations(graph: Graph) -> Graph:
+def split_operations(graph: Graph, everything: bool = True) -> Graph:
+    """Without `everything`, attention stays whole unless the model has quantized its queries and keys."""
     nodes = (
         replace(node, op=Elementwise(scalar.rewrite(node.op.expr, _narrower)))
         if isinstance(node.op, Elementwise)
         else node
         for node in graph.nodes
     )
-    return rewrite(
-        replace(graph, nodes=tuple(nodes)), _split_attention, _split_expression, _join_magnitude, _real_sizes
-    )
+    attention = functools.partial(_split_attention, everything)
+    return rewrite(replace(graph, nodes=tuple(nodes)), attention, _split_expression, _join_magnitude, _real_sizes)
 
 
-def _split_attention(rewriter: Rewriter, node: Node) -> Value | None:
+def _was_quantized(rewriter: Rewriter, value: Value) -> bool:
+    while (node := rewriter.producer(value)) and (moved_inputs(node) or isinstance(node.op, Elementwise)):
+        if len(varying := [x for x in moved_inputs(node) or node.inputs if x.constant is None]) != 1:
+            return False
+        value = varying[0]
+    return node is not None and isinstance(node.op, Dequantize)
+
+
+def _split_attention(everything: bool, rewriter: Rewriter, node: Node) -> Value | None:
     if not isinstance(node.op, Attention):
+        return None
+    if not everything and not all(_was_quantized(rewriter, x) for x in node.inputs[:2]):
         return None
     queries, keys, values, *bias = node.inputs
     heads, scale = "abcfghijl"[: queries.rank - 2], node.op.scale

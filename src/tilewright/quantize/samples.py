@@ -9,8 +9,8 @@ import numpy as np
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Array, convert
 from tilewright.core.sizes import Size, bound, open_shape
-from tilewright.frontend.sample_files import Stack
-from tilewright.frontend.samples import (
+from tilewright.graph.nodes import Value
+from tilewright.samples.columns import (
     Column,
     Declared,
     Samples,
@@ -20,7 +20,7 @@ from tilewright.frontend.samples import (
     read_sets,
     require_all,
 )
-from tilewright.graph.nodes import Value
+from tilewright.samples.files import Stack
 
 Calibration = Samples
 

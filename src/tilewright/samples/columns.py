@@ -17,7 +17,7 @@ import numpy as np
 from tilewright.core.axis_order import axis_order_remedy, matches
 from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.core.dtypes import Array, Shape, format_shape
-from tilewright.frontend.sample_files import DOCS, Arrays, Stack, open_samples
+from tilewright.samples.files import DOCS, Arrays, Stack, open_samples
 
 Samples = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Any]
 """A file, a folder, a dict of arrays by input name, the only input's array, or any iterable of those."""

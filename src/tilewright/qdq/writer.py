@@ -15,10 +15,10 @@ from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Array, DType
 from tilewright.core.names import Namer
 from tilewright.graph.nodes import Value
+from tilewright.qdq.editing import all_names, remove_unused, replace_all
+from tilewright.qdq.layers import Layer, attribute, shared_tensors
 from tilewright.quantize.precisions import DOCS, Precision
 from tilewright.quantize.products import weight_grid
-from tilewright.quantize.qdq.editing import all_names, remove_unused, replace_all
-from tilewright.quantize.qdq.layers import Layer, attribute, shared_tensors
 from tilewright.quantize.scaled import Grid, power_of_two_above
 
 Quantized = dict[str, tuple[str, Grid]]

@@ -11,7 +11,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto,
 
 from tilewright.core.diagnostics import notice
 from tilewright.frontend.onnx.structure import names_read
-from tilewright.quantize.qdq.editing import remove_unused, replace_all
+from tilewright.qdq.editing import remove_unused, replace_all
 
 
 def to_integer_ports(model: ModelProto) -> list[dict[str, Any]]:

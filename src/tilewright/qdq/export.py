@@ -17,6 +17,9 @@ from tilewright.graph.nodes import Graph, Value
 from tilewright.graph.ops.quantized import Conversion
 from tilewright.optimize.composites import expand_composites
 from tilewright.optimize.constants import fold_constants
+from tilewright.qdq.editing import self_contained, with_outputs
+from tilewright.qdq.layers import Layer, find_layers, is_activation, moved_together, tensors_of_interest
+from tilewright.qdq.writer import Quantized, write_qdq
 from tilewright.quantize import small_values
 from tilewright.quantize.budget import SENSITIVITY_SAMPLES, widen
 from tilewright.quantize.calibrate import calibrate
@@ -24,9 +27,6 @@ from tilewright.quantize.errors import Rounded, announce_poor_outputs, error_rep
 from tilewright.quantize.options import QuantizeOptions
 from tilewright.quantize.passes import lower_quantized
 from tilewright.quantize.precisions import DOCS, Precision
-from tilewright.quantize.qdq.editing import self_contained, with_outputs
-from tilewright.quantize.qdq.layers import Layer, find_layers, is_activation, moved_together, tensors_of_interest
-from tilewright.quantize.qdq.writer import Quantized, write_qdq
 from tilewright.quantize.ranges import activation_grid
 from tilewright.quantize.samples import Calibration
 from tilewright.quantize.scaled import Grid

@@ -1,0 +1,1 @@
+"""Reads the arrays that users give as inputs or for calibration."""
