@@ -161,7 +161,7 @@ def compile_workload(
     """For a model, a nest or a workload file whose schedule is a mapping, or the steps that one was written as."""
     fixed = {name: values for name, values in constants.items() if name not in workload.writers}
     workload = replace(workload, constants=fixed)
-    groups = schedule_groups(workload, options.schedule, options.target, options.threads)
+    groups = schedule_groups(workload, options.schedule, Machine(options.target, options.threads), options.float_mode)
     program, records, updates = mapped_program(workload, groups, parameters, constants, overwritten, options.float_mode)
     program = lower(options.after("schedule", program), options, scratchpad_of(options.target))
     return Compilation(program, records, schedule_of(groups), updates=updates)

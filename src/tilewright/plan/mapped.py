@@ -48,28 +48,23 @@ def is_mapped(schedule: object) -> bool:
     return isinstance(schedule, SavedMapping) or any(x.steps[:1] == (Mapped(),) for x in sections)
 
 
-def schedule_groups(workload: Workload, given: SavedMapping | Schedule, target: Target, threads: int) -> Groups:
-    """Each group of fused statements, with its steps."""
-    names = Namer()
-    workload = replace(
-        workload, statements=tuple(replace(x, name=names(_writable(x.name))) for x in workload.statements)
+def schedule_groups(
+    workload: Workload, given: SavedMapping | Schedule, machine: Machine, float_mode: FloatMode
+) -> Groups:
+    """Each group of fused statements, with its steps. Statements get names that a schedule can hold."""
+    namer, target, groups = Namer(), machine.target, []
+    named = (
+        replace(x, name=namer(x.name if x.name.isidentifier() else identifier(x.name))) for x in workload.statements
     )
-    return (
-        _replayed(workload, given, target) if isinstance(given, Schedule) else _chosen(workload, given, target, threads)
+    workload = replace(workload, statements=tuple(named))
+    if isinstance(given, Schedule):
+        return _replayed(workload, given, target)
+    mapping = respelled(given.mapping, workload)
+    native = (
+        mapping if given.is_checked else _native(workload, replace(given, mapping=mapping), target, machine.threads)
     )
-
-
-def _writable(name: str) -> str:
-    return name if name.isidentifier() else identifier(name)
-
-
-def _chosen(workload: Workload, saved: SavedMapping, target: Target, threads: int) -> Groups:
-    mapping = respelled(saved.mapping, workload)
-    native = mapping if saved.is_checked else _native(workload, replace(saved, mapping=mapping), target, threads)
-    groups = []
     for group, spec in groups_of(workload, native or mapping):
-        machine = Machine.of(target, threads) if native else None
-        translator = (ProcessorTranslator if native else Translator)(group, target, machine)
+        translator = ProcessorTranslator(group, machine, float_mode) if native else Translator(group, target, None)
         translator.translate(spec)
         groups.append((group, translator.scheduled))
     return groups
@@ -136,7 +131,7 @@ def mapped_program(
     overwritten: Collection[str],
     float_mode: FloatMode,
 ) -> tuple[Program, tuple[LayerRecord, ...], dict[str, str]]:
-    """A function for each group. The last three are as for `wrap_function`, whose updates are returned too."""
+    """A function for each group, in the entry that `wrap_function` makes. It also gives that one's updates."""
     whole = replace(workload.kernel.plain(), parameters=tuple(parameters))
     program, updates = wrap_function(whole, constants, overwritten)
     body = program.entry.body

@@ -17,13 +17,15 @@ from tilewright.core.diagnostics import Problem, TilewrightError, merge_origins
 from tilewright.core.dtypes import Array
 from tilewright.core.intervals import simplify
 from tilewright.core.names import Namer, identifier
-from tilewright.core.scalar import Expr, Load
+from tilewright.core.scalar import Load
 from tilewright.core.sizes import dimensions_of, sizes_in
 from tilewright.graph.nodes import Formulaic, Graph, Node, Procedural, Value
 from tilewright.graph.ops.composites import Composite
 from tilewright.graph.ops.index_maps import Concat
+from tilewright.kernel.reads import replaced
 from tilewright.kernel.workload import Workload, WorkloadStatement
 from tilewright.optimize.composites import expand_composites
+from tilewright.plan.inlining import expression_size, inline, is_index_map
 from tilewright.tree.formula import Formula, axes_for, subscripts
 from tilewright.tree.nodes import Buffer, Extern
 from tilewright.tree.traversal import walk
@@ -83,7 +85,7 @@ def graph_workload(graph: Graph, name: str = "model") -> Workload:
                     value=reduction.term,
                     combiner=reduction.combiner,
                 )
-                value = _replaced(value, reduction.result, partial)
+                value = replaced(value, reduction.result, partial)
             if value != target:
                 yield replace(plain, axes=formula.axes, target=target, value=value)
 
@@ -135,10 +137,6 @@ def _obstacle(node: Node) -> str:
     return ""
 
 
-def _replaced(expr: Expr, old: Expr, new: Expr) -> Expr:
-    return scalar.rewrite(expr, lambda part: new if part == old else part)
-
-
 def _tidied(statement: WorkloadStatement) -> WorkloadStatement:
     """Without dimensions of one, and with its subscripts simplified."""
     ranges = {name: (0, extent - 1) for name, extent in statement.axes}
@@ -162,8 +160,8 @@ def _inlined(
             continue
         if any(user.fixed for user in users) or not all(isinstance(x, Affine) for load in reads for x in load.indices):
             continue
-        is_view = isinstance(source.value, Load) and not scalar.children(source.value)
-        is_small = sum(1 for x in (source, *users) for _ in scalar.walk(x.value)) <= _LARGEST_EXPRESSION
+        is_view = is_index_map(Formula.of((), source.value))
+        is_small = sum(expression_size(x.value) for x in (source, *users)) <= _LARGEST_EXPRESSION
         if is_view or (len(reads) == 1 and is_small and not users[0].combiner and users[0].points <= source.points):
             for user in readers[tensor]:
                 current[user] = _absorbed(current[user], source)
@@ -172,17 +170,8 @@ def _inlined(
 
 
 def _absorbed(reader: WorkloadStatement, source: WorkloadStatement) -> WorkloadStatement:
-    def rule(part: Expr) -> Expr:
-        if not isinstance(part, Load) or part.buffer != source.target.buffer:
-            return part
-        pairs = zip(source.target.indices, part.indices, strict=True)
-        values = {
-            name: at
-            for own, at in pairs
-            if isinstance(at, Affine) and isinstance(own, Affine) and (name := own.variable)
-        }
-        return scalar.substitute(source.value, values)
-
-    value = scalar.rewrite(reader.value, rule)
+    axes = [(index.variable or "", 1) for index in scalar.indices_of(source.target)]
+    producers = {source.target.buffer: Formula.of(axes, source.value)}
+    value = inline(Formula.of(reader.axes, reader.value), producers).value
     origin = reader.origin if isinstance(source.value, Load) else merge_origins(source.origin, reader.origin)
     return _tidied(replace(reader, value=value, origin=origin))

@@ -145,7 +145,9 @@ class Enclose(Step):
 
     def _enclosed(self, node: Node, repeats: bool) -> Node:
         members = [p for p, child in enumerate(children(node)) if self._owner(child)]
-        if len(members) < 2 or members[-1] - members[0] >= len(members):
+        if len({self._owner(child) for child in children(node)} - {None}) < 2 or members[-1] - members[0] >= len(
+            members
+        ):
             raise ScheduleError(f"{', '.join(self.of)} are not in two or more neighbouring nests")
         assert isinstance(node, Scope)
         before, after = node.children[: members[0]], node.children[members[-1] + 1 :]

@@ -184,7 +184,8 @@ class ComputeAt(Step):
                 return node
             producers.extend(child for child in node.children if buffer.name in written_buffers(child))
             kept = tuple(child for child in node.children if buffer.name not in written_buffers(child))
-            return replace(node, children=kept, buffers=tuple(other for other in node.buffers if other != buffer))
+            others = tuple(other for other in node.buffers if other != buffer)
+            return replace(node, children=kept, buffers=others, timing=node.timing if len(kept) > 1 else "sequence")
 
         without = replace(function, body=rewrite(function.body, extract))
         if len(producers) != 1:

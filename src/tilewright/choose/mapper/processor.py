@@ -10,11 +10,13 @@ The register tile is the CPU chooser's, which also packs the constants in the or
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.choose.cpu.register_tile import cost_nest, register_tiles
+from tilewright.choose.candidate import Variant
+from tilewright.choose.cpu.register_tile import cost_nest, register_tiles, schedule_tiled
 from tilewright.choose.cpu.roles import LoopRoles
 from tilewright.choose.cpu.tiling import RegisterTiling, tiling_steps
 from tilewright.choose.mapper.translate import Placed, Surroundings, Translator
@@ -23,9 +25,11 @@ from tilewright.core.affine import Affine
 from tilewright.core.scalar import Load
 from tilewright.cost.copies import scratchpad_of
 from tilewright.hardware.machine import Machine
+from tilewright.kernel.directive import ScheduleError
 from tilewright.kernel.mapping import LoopSpec, OpSpec, Spec, TileSpec, operations, tiles_to
 from tilewright.kernel.workload import Workload, WorkloadStatement
 from tilewright.steps.binding import Vectorize
+from tilewright.steps.guards import SkipPadding
 from tilewright.steps.layouts import Relayout
 from tilewright.steps.loops import Split
 from tilewright.steps.ordering import Reorder
@@ -34,7 +38,7 @@ from tilewright.steps.step import Step, declared, fresh_name
 from tilewright.steps.storage import Stage
 from tilewright.steps.sums import Accumulate, SkipFill
 from tilewright.tree.layout import Layout
-from tilewright.tree.nodes import CORES, LANES, Assign
+from tilewright.tree.nodes import CORES, LANES, Assign, FloatMode, may_reorder
 from tilewright.tree.regions import accesses, ranges_inside
 from tilewright.tree.traversal import declarations, leaves
 
@@ -47,11 +51,14 @@ class ProcessorTranslator(Translator):
 
     machine: Machine
 
-    def translate(self, mapping: Spec) -> Spec:
-        scratchpad = scratchpad_of(self.machine.target)
-        self._scratchpad = self.machine.level(scratchpad.name) if scratchpad else 0
-        self._left: dict[str, list[LoopSpec]] = {name: [] for name in operations(mapping)}
+    def __init__(self, workload: Workload, machine: Machine, float_mode: FloatMode) -> None:
+        super().__init__(workload, machine.target, machine)
+        scratchpad, self._float_mode = scratchpad_of(machine.target), float_mode
+        self._scratchpad = machine.level(scratchpad.name) if scratchpad else 0
+        self._left: dict[str, list[LoopSpec]] = {name: [] for name in workload.by_name}
         """For each statement, the innermost loops, which `operation` makes."""
+
+    def translate(self, mapping: Spec) -> Spec:
         self._mapping = mapping
         for statement in self.workload.statements:
             splits = (split for tile in tiles_to(mapping, statement.name) for split in tile.splits)
@@ -170,7 +177,10 @@ class ProcessorTranslator(Translator):
         roles = _roles(self.scheduled, label, tile, summed)
         roles = replace(roles, buffers={x: replace(y, constant=x in packed) for x, y in roles.buffers.items()})
         tiling = RegisterTiling(vector, width, "".join(rows), height, inner=tuple(tile))
-        self._attempt(*tiling_steps(roles, tiling, machine))
+        steps = tiling_steps(roles, tiling, machine)
+        # Zero times an infinite weight is NaN, which only a fast float mode may drop.
+        keeps_padding = roles.store.target.dtype.is_float and not may_reorder(self._float_mode)
+        self._attempt(*(step for step in steps if not (keeps_padding and isinstance(step, SkipPadding))))
 
     def _pack(self, load: Load, axis: int, around: Sequence[Placed], label: str) -> str | None:
         """Copies an operand whose rows lie far apart, outside the loops that read the same panels again."""
@@ -211,6 +221,10 @@ def best_register_tile(single: Workload, along: str, machine: Machine) -> dict[s
     if scheduled is None:
         return {}
     roles, dimensions = _roles(scheduled, label, own, summed), {x: name for name, x in single.loop_names.items()}
-    tiles = register_tiles(roles, machine, single.loop_names[along], cost_nest(roles, machine))
-    tile = min(tiles, key=lambda pair: pair[1])[0]
+    vector, ranks = single.loop_names[along], dict[Variant, float]()
+    # The chooser ranks its best tiles again once it has ordered the loops around them.
+    with contextlib.suppress(ScheduleError):
+        ranks |= chosen.variants if (chosen := schedule_tiled(roles, machine, vector)) else {}
+    tiles = register_tiles(roles, machine, vector, cost_nest(roles, machine))
+    tile = min(tiles, key=lambda pair: (ranks.get(Variant(pair[0].height, pair[0].width), math.inf), pair[1]))[0]
     return {dimensions[tile.rows]: tile.height, along: tile.width} if tile.rows else {along: tile.width}

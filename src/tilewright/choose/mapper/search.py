@@ -38,6 +38,8 @@ _LONG_RUN = 100_000
 _NEAR_TIE = 0.02
 """In a long run of our own template, halving the tie-breaker is worth 1.4% of the objective."""
 _FINALISTS = 3
+_COMPILED_FINALISTS = 2
+"""On a processor each finalist is compiled, which takes far longer than to simulate it."""
 _ILLEGAL = 1e3
 
 
@@ -183,6 +185,7 @@ def settle(space: SearchSpace, finalists: Genes, goal: Goal) -> Found | tuple[Pr
         else:
             legal.append(Found(built, simulation))
             # The finalists come best first, so one that lives up to its estimate will not be beaten by much.
-            if goal.value(simulation.cycles, simulation.energy) <= estimates[column] * (1 + 1e-9):
+            is_as_good = goal.value(simulation.cycles, simulation.energy) <= estimates[column] * (1 + 1e-9)
+            if is_as_good or (space.machine.is_processor and len(legal) == _COMPILED_FINALISTS):
                 break
     return min(legal, key=lambda found: _rank(found.simulation, goal, _guide(space))) if legal else reasons[0]
