@@ -93,6 +93,21 @@ def test_recurrent_state_equals_feeding_it_by_hand(target):
         session.truncate(0)
 
 
+def test_calibration_carries_the_state_from_sample_to_sample():
+    stream, state = [{"x": floats(1, 8, seed=step)} for step in range(12)], {"h": "h2", "c": "c2"}
+    exact = tw.compile(recurrent(), state=state).session()
+    rounded = tw.compile(recurrent(), state=state, quantize="fx16", calibration=stream).session()
+    for sample in stream[:4]:
+        assert_close(rounded.run(sample)["y"], exact.run(sample)["y"], 0.02)
+
+
+def test_each_prompt_of_the_calibration_starts_a_session():
+    prompts = [feed(text[:9]) for text in TEXTS]
+    model = tw.compile(decoder(), state="auto", dims=DIMS, weights="int8", calibration=prompts)
+    logits = model.report["quantization"]["outputs"][0]
+    assert logits["name"] == "logits" and 30 < logits["snr_db"] < 50
+
+
 @pytest.mark.parametrize(
     ("state", "message"),
     [

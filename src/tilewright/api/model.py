@@ -20,7 +20,7 @@ import numpy as np
 from tilewright.api.arrays import conform_all
 from tilewright.api.defaults import Defaults
 from tilewright.api.nest_arguments import NestArguments
-from tilewright.api.session import Session, new_state
+from tilewright.api.session import Session
 from tilewright.api.sizes import check_sizes, labelled, reported_sizes
 from tilewright.api.weights import LARGE_WEIGHTS, check_linkable
 from tilewright.codegen.interface import Interface
@@ -33,6 +33,7 @@ from tilewright.core.dtypes import Array
 from tilewright.core.sizes import assuming
 from tilewright.graph.evaluator import evaluate
 from tilewright.graph.ops.random import seeded
+from tilewright.graph.state import first_state
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Toolchain
 from tilewright.pipeline import Compilation, Options
@@ -101,7 +102,7 @@ class CompiledModel:
         """The outputs from NumPy, without a C++ compiler. For integer models they equal those of `run` bit for bit."""
         model, inputs = self.defaults.resolve(self, inputs) if self.defaults else (self, inputs)
         arrays, graph = model.arguments(inputs), model.compilation.graph
-        arrays = [*arrays, *new_state(graph, model.interface, arrays).values()] if graph and graph.state else arrays
+        arrays = [*arrays, *first_state(graph, arrays).values()] if graph and graph.state else arrays
         with seeded(_checked_seed(seed)):
             results = evaluate(graph, arrays) if graph else run_program(model.compilation.program, arrays)
         return model.results([np.array(result) for result in results])

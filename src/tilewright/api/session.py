@@ -8,8 +8,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
-import numpy as np
-
 from tilewright.codegen.interface import Interface
 from tilewright.codegen.state import StateMemory
 from tilewright.core.diagnostics import TilewrightError
@@ -40,12 +38,6 @@ def state_memory(graph: Graph, program: Program) -> StateMemory:
         cleared = cleared if starts_empty[name] else end
     can_truncate = len(grown) == 1 and len(appended(graph)) == len(pairs)
     return StateMemory(tuple(tensors), tuple(grown), tuple(held), cleared, can_truncate)
-
-
-def new_state(graph: Graph, interface: Interface, arrays: Sequence[Array]) -> dict[str, Array]:
-    """What the inputs that are state hold in the first run of a session, which has these other inputs."""
-    sizes = interface.size_values(arrays)
-    return {x.name: np.zeros(at_sizes(x.shape, sizes), x.dtype.numpy) for x, _ in state_pairs(graph)}
 
 
 def check_state(interface: Interface, arrays: Sequence[Array], memory: Array | None) -> None:

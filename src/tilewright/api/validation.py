@@ -20,14 +20,14 @@ from tilewright.api.layer_results import layer_results, layer_tensors
 from tilewright.api.model import CompiledModel
 from tilewright.api.references import Reference, nest_reference, onnx_reference, quantized_tensors
 from tilewright.api.request import Request
-from tilewright.api.session import new_state
 from tilewright.api.sizes import labelled, trial_sizes
 from tilewright.api.sources import Kind
 from tilewright.api.trial_inputs import Sample, trial_inputs
 from tilewright.core.choices import choice
 from tilewright.core.diagnostics import TilewrightError, notice
 from tilewright.core.dtypes import Array, DType
-from tilewright.quantize.samples import Calibration, read_samples
+from tilewright.graph.state import first_state
+from tilewright.quantize.samples import Calibration, samples_for
 
 REFERENCES = ("auto", "onnx", "onnxruntime")
 DEFAULT_SAMPLES = 3
@@ -94,7 +94,7 @@ def validate(
 
     def expect(sample: Sample, carried: Sample | None = None) -> dict[str, Array]:
         if graph and graph.state and not carried:
-            carried = new_state(graph, interface, model.arguments(sample))
+            carried = first_state(graph, model.arguments(sample))
         given = {**_as_run(model, sample), **request.consts, **(carried or {})}
         found = {name: np.asarray(x) for name, x in reference(given).items()}
         return found | {name: found[name][..., -1:, :] for name in request.last_row}
@@ -102,7 +102,7 @@ def validate(
     origin, sizing = "", model.interface.sizes
     if not samples and calibration is not None and graph:
         # Random inputs would lie outside the calibrated ranges.
-        first = itertools.islice(read_samples(calibration, graph.inputs), DEFAULT_SAMPLES)
+        first = itertools.islice(samples_for(graph, calibration), DEFAULT_SAMPLES)
         ports = [port.name for port in model.interface.inputs]
         samples, origin = [dict(zip(ports, sample, strict=False)) for sample in first], "calibration"
     elif not samples:

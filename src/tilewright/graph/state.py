@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from tilewright.core.affine import affine, var
 from tilewright.core.diagnostics import Problem, TilewrightError, suggest
-from tilewright.core.dtypes import Shape
-from tilewright.core.sizes import Dimension, Size, bound, dimensions_of, sizes_in
+from tilewright.core.dtypes import Array, Shape
+from tilewright.core.sizes import Dimension, Size, at_sizes, bound, dimensions_of, sizes_in
 from tilewright.graph.nodes import Graph, Value
 from tilewright.graph.ops.index_maps import Concat
 from tilewright.graph.ops.sizes import Expect
@@ -104,6 +106,16 @@ def _check_dimensions(graph: Graph) -> None:
 
 def state_pairs(graph: Graph) -> list[tuple[Value, Value]]:
     return [(graph.inputs[-p], graph.outputs[-p]) for p in range(graph.state, 0, -1)]
+
+
+def first_state(graph: Graph, arrays: Sequence[Array]) -> dict[str, Array]:
+    """What the inputs that are state hold in the first run of a session, which has these other inputs."""
+    pairs = (
+        pair for x, array in zip(graph.inputs, arrays, strict=False) for pair in zip(x.shape, array.shape, strict=True)
+    )
+    sizes = {name: n for extent, n in pairs if isinstance(extent, Size) and (name := extent.affine.variable)}
+    sizes |= {growth.length: 0 for growth in growths(graph)}
+    return {x.name: np.zeros(at_sizes(x.shape, sizes), x.dtype.numpy) for x, _ in state_pairs(graph)}
 
 
 def growths(graph: Graph) -> list[Growth]:

@@ -29,7 +29,7 @@ from tilewright.quantize.noise import Noise, noise_by_part
 from tilewright.quantize.options import QuantizeOptions
 from tilewright.quantize.post_training import layer_name
 from tilewright.quantize.precisions import Precision
-from tilewright.quantize.samples import Calibration, read_samples
+from tilewright.quantize.samples import Calibration, samples_for
 
 LEAST_DEPTH = 16
 """A shorter sum gains less than it costs to convert its operands."""
@@ -73,7 +73,7 @@ def to_bfloat16(graph: Graph, options: QuantizeOptions, samples: Calibration | N
     after = (x for x in all_nodes(result) if isinstance(x.op, Conv | Contract) and x.inputs[0].dtype is DType.BF16)
     pairs = zip(filter(is_chosen, all_nodes(graph)), after, strict=False)
     layers = {old.output: (layer_name(old), new.output) for old, new in pairs}
-    given = [] if samples is None else list(itertools.islice(read_samples(samples, graph.inputs), MEASURED_SAMPLES))
+    given = [] if samples is None else list(itertools.islice(samples_for(graph, samples), MEASURED_SAMPLES))
     errors = _errors(graph, result, layers, given or _random_samples(graph))
     if given:
         announce_poor_outputs(errors, graph)

@@ -18,7 +18,7 @@ from tilewright.graph.ops.composites import Attention
 from tilewright.graph.ops.control import Repeat, all_graphs, all_nodes, count_macs
 from tilewright.quantize.growth import at_either_end, growing_tensors
 from tilewright.quantize.probes import evaluate_watched
-from tilewright.quantize.samples import DOCS, Calibration, read_samples
+from tilewright.quantize.samples import DOCS, Calibration, samples_for
 from tilewright.quantize.statistics import Statistics
 
 _MEASURING_MACS = 10**10
@@ -58,7 +58,7 @@ def calibrate(graph: Graph, calibration: Calibration, detailed: Mapping[Value, i
     )
     kept: list[list[Array]] = []
     count, reported = 0, time.monotonic()
-    for count, sample in enumerate(read_samples(calibration, graph.inputs), 1):
+    for count, sample in enumerate(samples_for(graph, calibration), 1):
         for position, result in enumerate(evaluate_watched(graph, sample, observe)):
             if np.isnan(result).any():
                 name = graph.output_names[position] if graph.output_names else graph.outputs[position].name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -9,7 +10,9 @@ import numpy as np
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Array, convert
 from tilewright.core.sizes import Size, bound, open_shape
-from tilewright.graph.nodes import Value
+from tilewright.graph.evaluator import evaluate
+from tilewright.graph.nodes import Graph, Value
+from tilewright.graph.state import first_state
 from tilewright.samples.columns import (
     Column,
     Declared,
@@ -29,6 +32,33 @@ DOCS = "docs/quantization.md#calibration-data"
 
 def _refusal(what: str, where: str, remedy: str = "") -> TilewrightError:
     return TilewrightError(what, where, remedy, DOCS)
+
+
+def samples_for(graph: Graph, calibration: Calibration) -> Iterator[list[Array]]:
+    """With state, the samples are one session. One whose sizes do not follow from the state starts a new one."""
+    inputs = graph.inputs[: len(graph.inputs) - graph.state]
+    state: list[Array] | None = None
+    for sample in read_samples(calibration, inputs):
+        if not graph.state:
+            yield sample
+            continue
+        results = None
+        if state is not None and _fit_together([*sample, *state], graph.inputs):
+            with contextlib.suppress(TilewrightError):
+                results = evaluate(graph, [*sample, *state])
+        if results is None or state is None:
+            state = list(first_state(graph, sample).values())
+            results = evaluate(graph, [*sample, *state])
+        yield [*sample, *state]
+        state = results[-graph.state :]
+
+
+def _fit_together(arrays: Sequence[Array], inputs: Sequence[Value]) -> bool:
+    try:
+        _check_sizes(arrays, inputs, "")
+    except TilewrightError:
+        return False
+    return True
 
 
 def read_samples(calibration: Calibration, inputs: Sequence[Value]) -> Iterator[list[Array]]:

@@ -29,7 +29,7 @@ from tilewright.optimize.contractions import fold_transposes
 from tilewright.optimize.rewriter import Rewriter, everywhere, rewrite
 from tilewright.quantize.noise import Noise
 from tilewright.quantize.rounding import round_in_blocks
-from tilewright.quantize.samples import Calibration, read_samples
+from tilewright.quantize.samples import Calibration, samples_for
 
 WeightFormat = Literal["f16", "bf16", "int8", "int4"]
 
@@ -94,7 +94,7 @@ def compress_weights(graph: Graph, wanted: WeightFormat, samples: Calibration | 
         )
         raise TilewrightError(what, "--weights", "Leave it out, or use --quantize.", "docs/weights.md")
     noises = [Noise() for _ in graph.outputs]
-    for arrays in read_samples(samples, graph.inputs) if samples is not None else ():
+    for arrays in samples_for(graph, samples) if samples is not None else ():
         for noise, *pair in zip(noises, evaluate(graph, arrays), evaluate(packed, arrays), strict=True):
             noise.add(*pair)
     named = zip(graph.output_names, noises, strict=False) if samples is not None else ()
