@@ -19,11 +19,13 @@ from benchmarks import peers
 from benchmarks.agreement import relative_error, tolerance
 from benchmarks.models import GROUPS, Model, Unavailable, select
 from benchmarks.models.catalogue import add_selection
+from benchmarks.models.shipped import HELD_OUT, SHIPPED
 from benchmarks.table import milliseconds, print_heading, print_row
 from benchmarks.timing import interleaved_medians
 
 OURS = "Tilewright"
 SINGLY = "At batch 1"
+FROM_PACKAGES = {"shipped": SHIPPED, "held_out": HELD_OUT}
 
 
 class WrongResult(Exception):
@@ -99,7 +101,8 @@ def print_table(models: list[Model], threads: int, options: argparse.Namespace) 
 
 def _print_means(ratios: dict[str, float]) -> None:
     """A mean for each group that was measured in full, or else one for whatever was."""
-    groups = {name: members for name, members in GROUPS.items() if set(members) <= ratios.keys()}
+    known = GROUPS | {name: tuple(model.name for model in models) for name, models in FROM_PACKAGES.items()}
+    groups = {name: members for name, members in known.items() if set(members) <= ratios.keys()}
     print()
     for name, members in (groups or {"these models": tuple(ratios)}).items():
         if len(members) > 1:
@@ -110,7 +113,7 @@ def _print_means(ratios: dict[str, float]) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
-    add_selection(parser, default="suite")
+    add_selection(parser, default="suite", others=FROM_PACKAGES)
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2], help="a table for each (default: 1 2)")
     parser.add_argument("--seconds", type=float, default=1.0, help="timed for each side of a model (default: 1)")
     parser.add_argument("--batch", type=int, default=1, help="items in a call (default: 1)")
@@ -118,11 +121,13 @@ def main() -> int:
     parser.add_argument("--cold", action="store_true", help="compile with an empty cache, and show how long it takes")
     parser.add_argument("--ncnn", action="store_true", help="also time ncnn, converted by pnnx")
     options = parser.parse_args()
+    models = [x for name in options.models for x in FROM_PACKAGES.get(name) or select([name])]
+    models = list({model.name: model for model in models}.values())
     with (
         tempfile.TemporaryDirectory() as empty,
         mock.patch.dict(os.environ, TILEWRIGHT_CACHE=empty) if options.cold else nullcontext(),
     ):
-        passed = [print_table(select(options.models), threads, options) for threads in options.threads]
+        passed = [print_table(models, threads, options) for threads in options.threads]
     return 0 if all(passed) else 1
 
 

@@ -118,12 +118,13 @@ def select(names: Iterable[str]) -> list[Model]:
     return [MODELS[member] for member in dict.fromkeys(m for name in names for m in GROUPS.get(name, (name,)))]
 
 
-def add_selection(parser: argparse.ArgumentParser, default: str) -> None:
-    """Give a command the argument `models`, for `select`."""
-    known = ", ".join([*GROUPS, *MODELS])
+def add_selection(parser: argparse.ArgumentParser, default: str, others: Iterable[str] = ()) -> None:
+    """Give a command the argument `models`, for `select`. It also accepts the names in `others`."""
+    names = [*GROUPS, *others, *MODELS]
+    known = ", ".join(names)
 
     def checked(name: str) -> str:
-        if name not in GROUPS and name not in MODELS:
+        if name not in names:
             raise argparse.ArgumentTypeError(f"no model or group is called {name!r}; choose from {known}")
         return name
 
