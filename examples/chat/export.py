@@ -12,7 +12,7 @@ from pathlib import Path
 
 import gguf
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModelForCausalLM, DynamicCache, PreTrainedTokenizerFast
 
 SAMPLE = "I'm sure it's 12345.67, WE'LL see!!  Na\u00efve caf\u00e9 \u4f60\u597d \U0001f600\n\n\tx = f(y);   100"
 """The program checks that its tokenizer splits this text as the checkpoint's does."""
@@ -103,7 +103,8 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
     parser.add_argument("--splitting", default="smollm", help="llama.cpp's name for how text is split, such as qwen2")
     arguments = parser.parse_args()
-    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
+    # This class follows tokenizer.json as it is. AutoTokenizer may choose one with its own way to split text.
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(arguments.model)
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32, attn_implementation="eager")
     if not tokenizer.chat_template:
         parser.error(f"{arguments.model} has no chat template. Choose an instruction-tuned model.")

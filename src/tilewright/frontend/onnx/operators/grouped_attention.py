@@ -113,18 +113,17 @@ def _normalized(b: Builder, node: OnnxNode, x: Value, weight: Value | None, name
     note="No quantized cache, `sliding_window_cache`, `query_seqlens` or `qk_output`.",
 )
 def group_query_attention(b: Builder, node: OnnxNode, query: Value, *others: Value | None) -> list[Value]:
-    key, value, past_key, past_value, lengths, total, cosines, sines, places, bias, sinks, *rest = (
-        *others,
-        *[None] * 16,
-    )
-    refuse_operands(k_scale=rest[0], v_scale=rest[1], query_seqlens=rest[4])
+    operands = [*others, *[None] * (16 - len(others))]
+    key, value, past_key, past_value, lengths, total, cosines, sines, places, bias, sinks = operands[:11]
+    key_scale, value_scale, query_weight, key_weight, query_lengths = operands[11:]
+    refuse_operands(k_scale=key_scale, v_scale=value_scale, query_seqlens=query_lengths)
     refuse_attributes(node, "sliding_window_cache", "qk_output")
     for name in ("k_quant_type", "v_quant_type"):
         if node.text(name, "NONE") != "NONE":
             raise unsupported(f"the attribute {name!r}", "Export the model with a cache of floats.")
     assert lengths and total
     queries, keys, values = _split(b, node, query, key, value)
-    queries, keys = _normalized(b, node, queries, rest[2], "q"), _normalized(b, node, keys, rest[3], "k")
+    queries, keys = _normalized(b, node, queries, query_weight, "q"), _normalized(b, node, keys, key_weight, "k")
     (batch, heads, new, depth), wide = queries.shape, query.dtype.arithmetic
     expect(past_key is None or past_key.rank == 4, "past_key must have four axes")
     past = past_key.shape[2] if past_key else 0
