@@ -143,7 +143,11 @@ def test_identities_with_a_constant_keep_every_bit(dtype):
     x = Operand(0, dtype)
     numbers = convert([0.0, -0.0, 1, -1, 2, 0.5, dtype.lowest, dtype.highest], dtype).tolist()
     for name, function in FUNCTIONS.items():
-        if function.arity == 2 and dtype.numpy.kind in function.kinds and function.header != "fixed_point.h":
+        if (
+            function.arity == 2
+            and dtype.numpy.kind in function.kinds
+            and function.header not in ("fixed_point.h", "random.h")
+        ):
             for number in numbers:
                 for expr in (apply(name, x, number), apply(name, number, x), apply(name, x, x)):
                     assert_same_bits(expr, convert(SPECIAL, dtype))

@@ -3,9 +3,13 @@
 import onnx
 import pytest
 
+from tests.devices import on
+from tests.frontend.onnx.node_cases import trimmed
 from tests.random_graphs.case import model_of
 from tests.random_graphs.check import fault_in, minimize, mismatch, second_opinion
-from tests.random_graphs.generator import BATCH, generate
+from tests.random_graphs.generator import BATCH, Settings, generate
+from tests.random_graphs.ranges import generate_with_ranges
+from tests.random_graphs.sanitized import fault_with_ranges
 from tilewright.frontend.onnx.importer import import_model
 from tilewright.graph.evaluator import evaluate
 from tilewright.pipeline import optimize
@@ -50,3 +54,27 @@ def test_a_failure_is_cut_down_to_a_valid_model_of_its_cause():
     small = minimize(case, lambda part: cause in part.nodes)
     assert small.nodes == [cause]
     onnx.checker.check_model(model_of(small), full_check=True)
+
+
+@pytest.mark.parametrize("first", [0, BATCH])
+def test_graphs_with_ranges_agree_on_buffers_of_their_exact_size(first):
+    cases = [generate_with_ranges(seed) for seed in range(first, first + BATCH // 2)]
+    assert all(1 <= len(case.ranges()) <= 3 for case in cases)
+    assert fault_with_ranges(*cases) is None
+
+
+@on("cortex-m55")
+def test_graphs_with_ranges_agree_on_a_device(target):
+    def run(model, feeds):
+        return list(map(model.run, feeds))
+
+    cases = [generate_with_ranges(seed) for seed in range(20, 24)]
+    assert fault_with_ranges(*cases, settings=Settings(cases[0].opset, target, 1, "ample"), run=run) is None
+
+
+def test_graphs_with_ranges_survive_the_passes():
+    for case in map(generate_with_ranges, [*range(30, 70), 177]):
+        graph = optimize(import_model(model_of(case), dims=case.ranges()))
+        for trial in range(case.trials):
+            results = evaluate(graph, [case.feeds(trial)[value.name] for value in graph.inputs])
+            assert mismatch(case, dict(zip(graph.output_names, trimmed(graph, results), strict=False)), trial) is None

@@ -200,15 +200,15 @@ class Size(Symbolic, _Number):
         self.affine, self.low, self.high = expression, low, high
 
     def __add__(self, other: Any) -> Any:
-        return size(self.affine + other) if _is_whole(other) else NotImplemented
+        return size(self.affine + other) if _is_whole(other) else self._not_whole(other)
 
     __radd__ = __add__
 
     def __sub__(self, other: Any) -> Any:
-        return size(self.affine - other) if _is_whole(other) else NotImplemented
+        return size(self.affine - other) if _is_whole(other) else self._not_whole(other)
 
     def __rsub__(self, other: Any) -> Any:
-        return size(affine(other) - self.affine) if _is_whole(other) else NotImplemented
+        return size(affine(other) - self.affine) if _is_whole(other) else self._not_whole(other)
 
     def __neg__(self) -> Any:
         return Size(-self.affine, -self.high, -self.low)
@@ -264,6 +264,9 @@ class Size(Symbolic, _Number):
 
     def __hash__(self) -> int:
         return hash(self.affine)
+
+    def _not_whole(self, other: object) -> Any:
+        return self._refuse() if isinstance(other, float) else NotImplemented
 
     def _refuse(self) -> NoReturn:
         raise Undecided(self.affine)
@@ -424,6 +427,11 @@ def usual(extent: int | Symbol) -> int:
 
 def is_fixed(shape: Iterable[int]) -> bool:
     return not any(isinstance(extent, Size) for extent in shape)
+
+
+def fixed_part(shape: Shape) -> Shape:
+    """With an extent of one for each run-time size. No constant varies along such an axis."""
+    return tuple(1 if isinstance(extent, Size) else extent for extent in shape)
 
 
 def open_shape(shape: Shape) -> tuple[int | None, ...]:

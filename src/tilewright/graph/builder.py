@@ -9,9 +9,21 @@ import numpy as np
 
 from tilewright.core import scalar
 from tilewright.core.diagnostics import Origins
-from tilewright.core.dtypes import Array, DType, Number, format_shape
+from tilewright.core.dtypes import Array, DType, Number, Shape, format_shape
 from tilewright.core.scalar import Const, Expr, Operand, Position
-from tilewright.core.sizes import Condition, Size, is_fixed, larger, possibly, same, size, sizes_in, smaller, whole
+from tilewright.core.sizes import (
+    Condition,
+    Size,
+    fixed_part,
+    is_fixed,
+    larger,
+    possibly,
+    same,
+    size,
+    sizes_in,
+    smaller,
+    whole,
+)
 from tilewright.graph.evaluator import evaluate_node
 from tilewright.graph.nodes import Graph, Node, OperandError, Operation, TensorType, Value, expect
 from tilewright.graph.ops.elementwise import Elementwise, broadcast_shapes
@@ -75,6 +87,9 @@ class Builder:
         if isinstance(extent, Size):
             return self.add(Positions(shape, 0, dtype))
         return self.constant(np.arange(extent).reshape(shape), dtype, "positions")
+
+    def ones(self, shape: Shape, dtype: DType) -> Value:
+        return self.broadcast(self.constant(np.ones(fixed_part(shape)), dtype, "ones"), shape)
 
     def add_many(self, op: Operation, *inputs: Value) -> tuple[Value, ...]:
         return self.add_typed(op, inputs, op.infer(*(value.type for value in inputs)))

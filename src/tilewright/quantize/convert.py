@@ -18,7 +18,7 @@ import numpy as np
 
 from tilewright.core.diagnostics import Origins, merge_origins
 from tilewright.core.scalar import Const, Operand, children
-from tilewright.core.sizes import is_fixed
+from tilewright.core.sizes import fixed_part, is_fixed
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Graph, Node, TensorType, Value, live_nodes
 from tilewright.graph.ops.composites import Normalize, Softmax
@@ -45,7 +45,6 @@ from tilewright.quantize.scaled import (
     NoIntegerForm,
     Scaled,
     binary_grid,
-    fixed_part,
     reach_of,
     with_headroom,
 )

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright.core.dtypes import Array
-from tilewright.core.sizes import at_sizes, bound, dimensions_of, is_fixed, sizes_in
+from tilewright.core.sizes import at_sizes, bound, dimensions_of, fixed_part, is_fixed, sizes_in
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Node, Operation, Value
 from tilewright.graph.ops.index_maps import Broadcast, Concat, Pad, Reshape, Slice, Transpose
@@ -16,7 +16,7 @@ from tilewright.graph.ops.indexing import Check, Gather, Scatter
 from tilewright.graph.ops.reductions import Accumulate, Reduce
 from tilewright.graph.ops.windows import Pool
 from tilewright.quantize.requantize import integers, ordered, settled, together
-from tilewright.quantize.scaled import Grid, Scaled, compact, fixed_part, ranked
+from tilewright.quantize.scaled import Grid, Scaled, compact, ranked
 
 VIEWS = (Reshape, Transpose, Slice, Broadcast)
 

@@ -22,7 +22,7 @@ from tilewright.graph.ops.windows import Conv
 from tilewright.quantize.arithmetic import from_size
 from tilewright.quantize.precisions import Precision
 from tilewright.quantize.requantize import integers, narrowed
-from tilewright.quantize.scaled import Grid, NoIntegerForm, Scaled, compact, fixed_part, power_of_two_above, ranked
+from tilewright.quantize.scaled import Grid, NoIntegerForm, Scaled, compact, power_of_two_above, ranked
 
 
 @dataclass(frozen=True, slots=True)
@@ -178,10 +178,6 @@ def _sum_bound(product: Product, side: int, value: Value, reach: int) -> int:
     return int(np.abs(value.constant.astype(np.int64)).sum(axes).max()) * repeats
 
 
-def ones_of(builder: Builder, shape: Shape, dtype: DType) -> Value:
-    return builder.broadcast(builder.constant(np.ones(fixed_part(shape)), dtype, "ones"), shape)
-
-
 def _operand_sums(builder: Builder, product: Product, op: Conv | Contract, side: int, value: Value) -> Value:
     """The sum of one operand over the products of each result, in a shape that broadcasts to the result."""
     if isinstance(op, Contract):
@@ -189,7 +185,7 @@ def _operand_sums(builder: Builder, product: Product, op: Conv | Contract, side:
         extents = op.extents(*product.shapes)
         labels[1 - side] = "".join(x for x in dict.fromkeys(labels[1 - side]) if x not in op.result)
         kept = "".join(x for x in op.result if x in labels[side])
-        ones = ones_of(builder, tuple(extents[x] for x in labels[1 - side]), value.dtype)
+        ones = builder.ones(tuple(extents[x] for x in labels[1 - side]), value.dtype)
         sums = builder.add(Contract(labels[0], labels[1], kept, op.accumulator), *(value, ones)[:: 1 - 2 * side])
         return builder.reshape(sums, (extents[x] if x in kept else 1 for x in op.result))
     if side == 1:
@@ -197,7 +193,7 @@ def _operand_sums(builder: Builder, product: Product, op: Conv | Contract, side:
         sums = builder.reduce("add", builder.cast(value, op.accumulator), range(1, value.rank))
         return builder.reshape(sums, (value.shape[0], *[1] * (value.rank - 2)))
     filters = 1 if op.groups == 1 else product.shapes[1][0]
-    return builder.add(op, value, ones_of(builder, (filters, *product.shapes[1][1:]), value.dtype))
+    return builder.add(op, value, builder.ones((filters, *product.shapes[1][1:]), value.dtype))
 
 
 def multiply_accumulate(builder: Builder, product: Product, pair: Sequence[Scaled], needed: float = math.inf) -> Scaled:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.core.dtypes import Array, DType
 from tilewright.core.scalar import apply, cast
-from tilewright.core.sizes import bound, is_fixed, larger
+from tilewright.core.sizes import bound, fixed_part, is_fixed, larger
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Operation, Value
 from tilewright.graph.ops.composites import Normalize, Softmax
@@ -22,7 +22,7 @@ from tilewright.quantize.arithmetic import add, divide, from_size, multiply, sub
 from tilewright.quantize.functions import exp, log
 from tilewright.quantize.products import Product, multiply_accumulate
 from tilewright.quantize.requantize import FINE_BITS, centered, fine, integers, narrowed, ordered, requantize
-from tilewright.quantize.scaled import Grid, Scaled, binary_grid, compact, fixed_part, reach_of, working_range
+from tilewright.quantize.scaled import Grid, Scaled, binary_grid, compact, reach_of, working_range
 
 _LABELS = "ncdefghi"
 _MOST_ONES = 1 << 16

@@ -18,6 +18,7 @@ import numpy as np
 
 from tilewright.core.dtypes import Array, DType
 from tilewright.core.scalar import Apply, Const, Expr, apply, cast
+from tilewright.core.sizes import fixed_part
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value
 from tilewright.graph.ops.elementwise import Elementwise
@@ -32,7 +33,6 @@ from tilewright.quantize.scaled import (
     Term,
     binary_grid,
     compact,
-    fixed_part,
     reach_of,
     working_range,
 )

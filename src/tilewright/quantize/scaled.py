@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.dtypes import Array, DType, Shape
-from tilewright.core.sizes import is_fixed
 from tilewright.graph.nodes import Value
 from tilewright.graph.ops.elementwise import broadcast_shapes
 
@@ -37,11 +36,6 @@ def compact(values: Any) -> Array:
 
 def ranked(array: Array, rank: int) -> Array:
     return array.reshape((1,) * (rank - array.ndim) + array.shape)
-
-
-def fixed_part(shape: Shape) -> Shape:
-    """With an extent of one for each run-time size. No constant varies along such an axis."""
-    return tuple(extent if is_fixed([extent]) else 1 for extent in shape)
 
 
 def _reals(values: Any) -> Array:

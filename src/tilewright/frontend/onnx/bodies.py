@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.core.sizes import sizes_in
 from tilewright.frontend.onnx.limits import MAX_RANK, BoundedBuilder
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Graph, Node, Value, live_nodes
+from tilewright.graph.nodes import Graph, Node, Value, expect_same, live_nodes
 from tilewright.graph.ops.control import COUNTER, Branch, Control, Repeat
 from tilewright.graph.ops.random import Seed
 
@@ -101,7 +101,12 @@ def for_each(
         results = step(b, b.constant(0, COUNTER.dtype), carried)
         return [*results[: len(carried)], *(b.reshape(row, (1, *row.shape)) for row in results[len(carried) :])]
     (inner, inputs), always = loop_body(b, carried), b.constant(True)
-    body = OpenBody.of(inner, inputs, [always, *step(inner, inputs[0], inputs[1:])])
+    results = list(step(inner, inputs[0], inputs[1:]))
+    for slot, before in enumerate(carried[: len(results)]):
+        # The state may start with a number where the step gives a run-time size that must equal it.
+        expect_same(results[slot].shape, before.shape, "a value that the loop carries changes its shape")
+        results[slot] = inner.reshape(results[slot], before.shape)
+    body = OpenBody.of(inner, inputs, [always, *results])
     if count == 0:
         return [*carried, *(b.broadcast(b.constant(0, x.dtype), (0, *x.shape)) for x in body.outputs[len(inputs) :])]
     return add_repeat(b, always, carried, body, count)[1:]

@@ -10,7 +10,8 @@ import onnx
 from onnx import NodeProto
 
 from tilewright.core.diagnostics import Origin, Problem
-from tilewright.core.sizes import Undecided
+from tilewright.core.dtypes import Shape
+from tilewright.core.sizes import Undecided, dimensions_of, sizes_in
 from tilewright.frontend.onnx.limits import MAX_RANK
 from tilewright.frontend.onnx.node import NotConstantError, RunTimeShape
 from tilewright.frontend.onnx.registry import built_in_operators, qualified
@@ -69,9 +70,11 @@ def invalid(what: str, cause: Hashable = None) -> Problem:
     return Symptom(what, "", "Export the model again, or repair the node.", _INVALID_DOCS, cause)
 
 
-def misfit(what: str, cause: Hashable) -> Problem:
-    """A node whose operands do not fit together."""
+def misfit(what: str, cause: Hashable, shapes: tuple[Shape, ...]) -> Problem:
+    """A node whose operands, of these shapes, do not fit together."""
     remedy = "Check the shapes that the inputs are pinned to, or export the model again."
+    if names := [x.label for x in dimensions_of(size.affine for size in sizes_in(shapes)) if x.label in what]:
+        remedy = f"If this node needs a fixed extent, as for its channels, give {' or '.join(names)} one size. {remedy}"
     return Symptom(what, "", remedy, _INVALID_DOCS, cause)
 
 

@@ -9,7 +9,7 @@ from tilewright.core import scalar
 from tilewright.core.dtypes import Array, DType
 from tilewright.core.scalar import Expr, Operand, apply, cast
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import TensorType, Value, expect
+from tilewright.graph.nodes import TensorType, Value, expect, expect_same
 from tilewright.graph.ops.composites import Composite
 from tilewright.graph.ops.elementwise import Elementwise, broadcast_shapes
 
@@ -25,7 +25,7 @@ class Conversion(Composite):
         data, scale, zero_point = inputs
         expect(scale.dtype.is_float, f"the scale must be a float, not {scale.dtype}")
         expect(zero_point.dtype.is_integer, f"the zero point must be an integer, not {zero_point.dtype}")
-        expect(broadcast_shapes(x.shape for x in inputs) == data.shape, f"the scale {scale} does not fit {data}")
+        expect_same(broadcast_shapes(x.shape for x in inputs), data.shape, f"the scale {scale} does not fit {data}")
         result = self.element(*(Operand(position, x.dtype) for position, x in enumerate(inputs)))
         return (TensorType(result.dtype, data.shape),)
 

@@ -9,7 +9,7 @@ from tilewright.core.scalar import Expr, apply, cast, clamp, select
 from tilewright.frontend.onnx.node import OnnxNode
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Value, expect
+from tilewright.graph.nodes import Value, expect_same
 
 
 def softplus(x: Expr) -> Expr:
@@ -69,5 +69,5 @@ def shrink(b: Builder, node: OnnxNode, x: Value) -> Value:
 @operator("PRelu")
 def prelu(b: Builder, node: OnnxNode, x: Value, slope: Value) -> Value:
     result = b.map(lambda x, slope: select(x < 0, x * slope, x), x, slope)
-    expect(result.shape == x.shape, "the slope does not broadcast to the input")
+    expect_same(result.shape, x.shape, "the slope does not broadcast to the input")
     return result

@@ -76,7 +76,8 @@ def scan(b: Builder, node: OnnxNode, *operands: Value | None) -> Sequence[Value]
     if operands[0] is not None:
         raise unsupported("sequence_lens", "Export the model with opset 9 or later.")
     batches = tensors(operands[1:], "an input")
-    expect(len({x.shape[0] for x in batches}) == 1, "the inputs differ in their batch size")
+    for x in batches:
+        expect_same(x.shape[:1], batches[0].shape[:1], "the inputs differ in their batch size")
     return for_each(b, batches[0].shape[0], [], lambda b, i, _: _scan(b, node, [row_at(b, x, i) for x in batches]))
 
 

@@ -8,7 +8,7 @@ from tilewright.frontend.onnx.limits import check_size
 from tilewright.frontend.onnx.node import OnnxNode, along
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Value, expect
+from tilewright.graph.nodes import Value, expect, expect_same
 from tilewright.graph.ops.index_maps import Pads
 from tilewright.graph.ops.windows import Conv, Window
 
@@ -57,7 +57,7 @@ def conv_window(node: OnnxNode, x: Value, kernel: Value) -> Window:
 def add_channel_bias(b: Builder, x: Value, bias: Value | None) -> Value:
     if bias is None:
         return x
-    expect(bias.shape == x.shape[1:2], f"the bias {bias.type} does not fit {x.shape[1]} channels")
+    expect_same(bias.shape, x.shape[1:2], f"the bias {bias.type} does not fit {x.shape[1]} channels")
     return b.apply("add", x, along(b, bias, 1, x.rank))
 
 

@@ -13,7 +13,7 @@ from tilewright.frontend.onnx.operators.activations import ACTIVATIONS, softplus
 from tilewright.frontend.onnx.operators.products import accumulator_before
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Value, expect
+from tilewright.graph.nodes import Value, expect, expect_same
 
 _FUSED: dict[str, Callable[..., Expr]] = {
     **ACTIVATIONS,
@@ -71,7 +71,7 @@ def bias_split_gelu(b: Builder, node: OnnxNode, x: Value, bias: Value) -> Value:
 
 @operator("com.microsoft::BiasAdd")
 def bias_add(b: Builder, node: OnnxNode, x: Value, bias: Value, skip: Value) -> Value:
-    expect(skip.shape == x.shape, f"the skip {skip.type} does not fit {x.type}")
+    expect_same(skip.shape, x.shape, f"the skip {skip.type} does not fit {x.type}")
     return b.apply("add", add_bias(b, x, bias), skip)
 
 
@@ -99,7 +99,7 @@ def fused_conv(
     def layer(x: Value, *residuals: Value) -> Value:
         y = standard(b, node, "Conv", x, kernel, bias)
         for other in residuals:
-            expect(other.shape == y.shape, f"the input 'Z' does not have the shape of the result, {y.type}")
+            expect_same(other.shape, y.shape, f"the input 'Z' does not have the shape of the result, {y.type}")
             y = b.apply("add", y, other)
         return _activated(b, y, node.text("activation", ""), node.attributes.get("activation_params", ()))
 

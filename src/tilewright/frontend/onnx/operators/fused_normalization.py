@@ -16,7 +16,7 @@ from tilewright.frontend.onnx.operators.quantized import real_values
 from tilewright.frontend.onnx.registry import operator
 from tilewright.frontend.onnx.tensors import dtype_of
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Value, expect
+from tilewright.graph.nodes import Value, expect, expect_same
 
 
 @operator("SimplifiedLayerNormalization")
@@ -68,9 +68,9 @@ def group_norm(
     expect(activation in (0, 1), f"the attribute 'activation' is {activation}, not 0 for none or 1 for SiLU")
     batch, channels = x.shape[0], x.shape[3 if is_last else 1]
     per_channel = (1, 1, channels) if is_last else (channels, 1, 1)
-    expect(gamma.shape == (channels,), f"gamma does not fit {channels} channels")
+    expect_same(gamma.shape, (channels,), f"gamma does not fit {channels} channels")
     if bias:
-        expect(bias.shape == (channels,), f"the bias does not fit {channels} channels")
+        expect_same(bias.shape, (channels,), f"the bias does not fit {channels} channels")
         x = b.apply("add", x, b.reshape(bias, per_channel))
     if skip:
         skip = b.reshape(skip, (batch, *per_channel)) if skip.shape == (batch, channels) else skip
@@ -119,7 +119,7 @@ def _mask_index(b: Builder, ids: Value, mask: Value | None) -> Value:
     """The number of tokens in each sequence, which is how Attention takes a mask whose padding is at the end."""
     if mask is None:
         return b.constant(np.zeros(ids.shape[:1]), DType.I32)
-    expect(mask.shape == ids.shape, f"the mask {mask.type} does not fit the input_ids {ids.type}")
+    expect_same(mask.shape, ids.shape, f"the mask {mask.type} does not fit the input_ids {ids.type}")
     return b.reduce("add", b.map(lambda x: cast(apply("eq", x, 1), DType.I32), mask), [1], keep=False)
 
 

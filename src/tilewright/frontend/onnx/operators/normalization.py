@@ -11,7 +11,7 @@ from tilewright.frontend.onnx.operators.reductions import mean_over
 from tilewright.frontend.onnx.registry import operator
 from tilewright.frontend.onnx.tensors import dtype_of
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Value, expect
+from tilewright.graph.nodes import Value, expect, expect_same
 from tilewright.graph.ops.composites import Normalize
 from tilewright.graph.ops.windows import Pool, Window
 
@@ -22,7 +22,7 @@ def _scaled(b: Builder, x: Value, scale: Value, bias: Value | None, dtype: DType
         return cast(sum((cast(term, wide) for term in bias), cast(x, wide) * cast(scale, wide)), dtype)
 
     result = b.map(affine, x, scale, *([bias] if bias else []))
-    expect(result.shape == x.shape, f"the scale or the bias does not broadcast to {x.type}")
+    expect_same(result.shape, x.shape, f"the scale or the bias does not broadcast to {x.type}")
     return result
 
 
@@ -33,7 +33,8 @@ def _moments(b: Builder, x: Value, axes: tuple[int, ...]) -> tuple[Value, Value]
 
 def _per_channel(b: Builder, x: Value, *vectors: Value) -> list[Value]:
     channels = x.shape[1:2] or (1,)
-    expect(all(vector.shape == channels for vector in vectors), f"the parameters do not fit {channels[0]} channels")
+    for vector in vectors:
+        expect_same(vector.shape, channels, f"the parameters do not fit {channels[0]} channels")
     return [along(b, vector, 1, x.rank) for vector in vectors]
 
 
@@ -54,7 +55,7 @@ def batch_normalization(b: Builder, node: OnnxNode, x: Value, *parameters: Value
     factor = b.map(lambda scale, variance: scale / apply("sqrt", variance + node.number("epsilon")), scale, variance)
     # The mean is taken off first. Merged into the bias, it would cancel the digits of an input that lies close to it.
     centered = b.map(lambda x, mean: cast(x, wide) - mean, x, mean)
-    expect(centered.shape == x.shape, f"the mean does not broadcast to {x.type}")
+    expect_same(centered.shape, x.shape, f"the mean does not broadcast to {x.type}")
     return [_scaled(b, centered, factor, bias, x.dtype), *running]
 
 

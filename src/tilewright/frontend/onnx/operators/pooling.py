@@ -19,7 +19,7 @@ from tilewright.frontend.onnx.operators.generators import positions
 from tilewright.frontend.onnx.operators.reductions import mean_over
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Value, expect
+from tilewright.graph.nodes import Value, expect, expect_same
 from tilewright.graph.ops.indexing import Gather, Scatter
 from tilewright.graph.ops.windows import Pool, Window
 
@@ -64,7 +64,7 @@ def max_pool(b: Builder, node: OnnxNode, x: Value) -> list[Value]:
     return [largest, _places(b, node, x, window, largest)] if node.wants(1) else [largest]
 
 
-def _cells(b: Builder, window: Window, shape: Shape, axis: int) -> Value:
+def axis_cells(b: Builder, window: Window, shape: Shape, axis: int) -> Value:
     """The coordinate that each tap of each window reads along a spatial axis: `[windows, taps]`."""
     starts, taps = positions(b, window.output_shape(shape)[axis], 0, 2), positions(b, window.kernel[axis])
     check_table(starts.shape[0] * window.kernel[axis])
@@ -77,7 +77,7 @@ def _places(b: Builder, node: OnnxNode, x: Value, window: Window, largest: Value
     rank, spatial = x.rank - 2, x.shape[2:]
 
     def coordinate(axis: int, extent: int) -> Value:
-        cells, shape = _cells(b, window, x.shape, axis), [1] * 2 * rank
+        cells, shape = axis_cells(b, window, x.shape, axis), [1] * 2 * rank
         shape[axis], shape[rank + axis] = cells.shape
         # A tap in the padding reads its nearest neighbour in the window instead.
         low = b.reduce("min", b.map(lambda i: select((i >= 0) & (i < extent), i, extent - 1), cells), [1])
@@ -118,7 +118,7 @@ def average_pool(b: Builder, node: OnnxNode, x: Value) -> Value:
 
     def count(axis: int, before: int, after: int) -> Value:
         """The cells of each window that are counted, along one axis."""
-        extent, cells = x.shape[2 + axis], _cells(b, window, x.shape, axis)
+        extent, cells = x.shape[2 + axis], axis_cells(b, window, x.shape, axis)
         if all(surely(a <= z) for a, z in zip(window.pads[axis], (before, after), strict=True)):
             return b.constant(window.kernel[axis], DType.I64)
         counts = b.reduce("add", b.map(lambda i: cast((i >= -before) & (i < extent + after), i.dtype), cells), [1])
@@ -158,7 +158,8 @@ def global_max_pool(b: Builder, node: OnnxNode, x: Value) -> Value:
 @operator("MaxUnpool")
 def max_unpool(b: Builder, node: OnnxNode, x: Value, indices: Value, output_shape: Value | None = None) -> Value:
     window = written_window(node, node.integers("kernel_shape"))
-    expect(x.shape == indices.shape and x.rank == len(window.kernel) + 2, "the input, indices and kernel do not fit")
+    expect(x.rank == len(window.kernel) + 2, "the input and the kernel do not fit")
+    expect_same(x.shape, indices.shape, "the input and the indices differ in shape")
     axes = zip(x.shape[2:], window.strides, window.kernel, window.pads, strict=True)
     natural = (*x.shape[:2], *((n - 1) * step + taps - sum(pad) for n, step, taps, pad in axes))
     shape = extents(b, output_shape, "the output shape") if output_shape else natural

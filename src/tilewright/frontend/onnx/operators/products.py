@@ -7,10 +7,11 @@ import string
 
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Expr, cast
+from tilewright.core.sizes import same
 from tilewright.frontend.onnx.node import OnnxNode
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Value, expect
+from tilewright.graph.nodes import Value, expect, expect_same
 from tilewright.graph.ops.indexing import Gather
 from tilewright.graph.ops.routines import Determinant
 
@@ -32,7 +33,7 @@ def gemm(b: Builder, node: OnnxNode, left: Value, right: Value, bias: Value | No
     first = f"{rows[:-1]}k{rows[-1:]}" if node.flag("transA") else f"{rows}k"
     second = "nk" if node.flag("transB") else "kn"
     depths = left.shape[first.index("k")], right.shape[second.index("k")]
-    expect(depths[0] == depths[1], f"the matrices cannot be multiplied: {depths[0]} is not {depths[1]}")
+    expect(same(*depths), f"the matrices cannot be multiplied: {depths[0]} is not {depths[1]}")
     alpha, beta = node.number("alpha"), node.number("beta")
     product = b.contract(f"{first},{second}->{rows}n", left, right, accumulator_before(alpha, left.dtype))
     working = product.dtype if product.dtype.is_float or alpha == beta == 1 else DType.F64
@@ -42,7 +43,7 @@ def gemm(b: Builder, node: OnnxNode, left: Value, right: Value, bias: Value | No
 
     terms = [b.map(lambda x: scaled(x, beta), bias)] if bias and beta != 0 else []
     result = b.map(lambda x, *terms: cast(sum(terms, scaled(x, alpha)), left.dtype), product, *terms)
-    expect(result.shape == product.shape, f"the bias does not broadcast to {product.type}")
+    expect_same(result.shape, product.shape, f"the bias does not broadcast to {product.type}")
     return result
 
 
@@ -91,7 +92,7 @@ def _einsum_labels(equation: str, ranks: list[int]) -> tuple[list[str], str]:
 def _without_repeats(b: Builder, labels: str, value: Value) -> tuple[str, Value]:
     """Takes the diagonal wherever a label repeats."""
     extents = dict(zip(labels, value.shape, strict=True))
-    expect(tuple(map(extents.get, labels)) == value.shape, f"the axes {labels!r} do not fit {value.type}")
+    expect_same(tuple(map(extents.get, labels)), value.shape, f"the axes {labels!r} do not fit {value.type}")
     distinct = "".join(extents)
     if distinct == labels:
         return labels, value

@@ -12,7 +12,7 @@ from tilewright.frontend.onnx.node import OnnxNode, single
 from tilewright.frontend.onnx.operators.quantized import dequantize, for_each_column, quantized_result, real_values
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Value, expect
+from tilewright.graph.nodes import Value, expect, expect_same
 
 _BINARY = ("Add", "Mul")
 _UNARY = ("Sigmoid", "LeakyRelu", "Softmax", "ReduceMean", "GlobalAveragePool", "AveragePool")
@@ -68,6 +68,6 @@ def qgemm(b: Builder, node: OnnxNode, *operands: Value | None) -> Value:
         steps = b.apply("mul", single(b, left_scale, "a scale"), scale)
         shaped = b.broadcast(bias, np.broadcast_shapes(bias.shape, steps.shape))
         total = b.apply("add", product, dequantize(b, shaped, steps, None))
-        expect(total.shape == product.shape, f"the bias does not broadcast to {product.type}")
+        expect_same(total.shape, product.shape, f"the bias does not broadcast to {product.type}")
     total = b.map(lambda x: x * node.number("alpha"), total)
     return quantized_result(b, total, y_scale, y_zero or b.constant(0, left.dtype)) if y_scale else total

@@ -19,7 +19,7 @@ from tilewright.frontend.onnx.operators.convolution import add_channel_bias, con
 from tilewright.frontend.onnx.registry import operator
 from tilewright.frontend.onnx.tensors import dtype_of
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Value, expect
+from tilewright.graph.nodes import Value, expect, expect_same
 from tilewright.graph.ops.quantized import Dequantize, Quantize, signed
 from tilewright.graph.ops.windows import Conv
 from tilewright.graph.packed_matrix import packed_matrix
@@ -33,10 +33,10 @@ def _spread(b: Builder, node: OnnxNode, x: Value, parameter: Value) -> Value:
     axis = node.axis(x.rank, 1)
     if block <= 0:
         what = f"{parameter.type} does not have one entry for each of the {x.shape[axis]} along axis {axis}"
-        expect(parameter.shape == (x.shape[axis],), what)
+        expect_same(parameter.shape, (x.shape[axis],), what)
         return along(b, parameter, axis, x.rank)
     blocks = (*x.shape[:axis], -(-x.shape[axis] // block), *x.shape[axis + 1 :])
-    expect(parameter.shape == blocks, f"blocks of {block} need {format_shape(blocks)} scales, not {parameter.type}")
+    expect_same(parameter.shape, blocks, f"blocks of {block} need {format_shape(blocks)} scales, not {parameter.type}")
     if parameter.constant is not None:
         return b.constant(parameter.constant.take(np.arange(x.shape[axis]) // block, axis), name=parameter.name)
     return b.take(parameter, b.constant(np.arange(x.shape[axis]) // block), axis)
@@ -127,7 +127,7 @@ def _less_product(b: Builder, total: Value, zero_point: Value, sums: Callable[[]
 def _for_each_filter(b: Builder, parameter: Value, kernel: Value, axis: int) -> Value:
     if parameter.type.size == 1:
         return b.reshape(parameter, ())
-    expect(parameter.shape == kernel.shape[:1], f"{parameter.type} does not fit {kernel.shape[0]} output channels")
+    expect_same(parameter.shape, kernel.shape[:1], f"{parameter.type} does not fit {kernel.shape[0]} output channels")
     return along(b, parameter, axis, kernel.rank)
 
 
@@ -144,7 +144,7 @@ def conv_integer(
     elif any(map(any, op.window.pads)):
         # The padding is a zero point that is known only at run time.
         pads = ((0, 0), (0, 0), *op.window.pads)
-        inside = b.pad(b.constant(np.ones((1, 1, *x.shape[2:]), bool)), pads, False)
+        inside = b.pad(b.ones((1, 1, *x.shape[2:]), DType.BOOL), pads, False)
         x = b.map(select, inside, b.pad(x, pads), x_zero)
         op = replace(op, window=replace(op.window, pads=((0, 0),) * (x.rank - 2)))
 
@@ -152,9 +152,9 @@ def conv_integer(
         sums = along(b, b.reduce("add", b.cast(kernel, DType.I32), range(1, kernel.rank)), 1, x.rank)
         return _less_product(b, sums, kernel_zero, lambda: b.constant(math.prod(kernel.shape[1:]), DType.I32))
 
-    ones = np.ones((1 if op.groups == 1 else kernel.shape[0], *kernel.shape[1:]), np.int8)
+    window = (1 if op.groups == 1 else kernel.shape[0], *kernel.shape[1:])
     total = _less_product(b, b.add(op, x, kernel), x_zero, kernel_sums)
-    return _less_product(b, total, kernel_zero, lambda: b.add(op, x, b.constant(ones, name="ones")))
+    return _less_product(b, total, kernel_zero, lambda: b.add(op, x, b.ones(window, DType.I8)))
 
 
 def _for_each_row(b: Builder, parameter: Value, matrix: Value) -> Value:
@@ -192,11 +192,11 @@ def _integer_product(
     depth = left.shape[-1]
 
     def column_sums() -> Value:
-        sums = b.matmul(b.constant(np.ones((1, depth), np.int8), name="ones"), right, DType.I32)
+        sums = b.matmul(b.ones((1, depth), DType.I8), right, DType.I32)
         return _less_product(b, sums, right_zero, lambda: b.constant(depth, DType.I32))
 
     def row_sums() -> Value:
-        return b.matmul(left, b.constant(np.ones((depth, 1), np.int8), name="ones"), DType.I32)
+        return b.matmul(left, b.ones((depth, 1), DType.I8), DType.I32)
 
     total = _less_product(b, b.matmul(left, right, DType.I32), left_zero, column_sums)
     total = _less_product(b, total, right_zero, row_sums)
@@ -221,7 +221,7 @@ def scaled_product(
     scales = [b.reshape(x, ()) if x.type.size == 1 else x for x in (left_scale, right_scale)]
     scale = b.map(lambda x, y: cast(x, wide) * cast(y, wide), *scales)
     result = b.map(lambda total, scale: cast(cast(total, wide) * scale, left_scale.dtype), product, scale)
-    expect(result.shape == product.shape, f"the scales do not broadcast to {product.type}")
+    expect_same(result.shape, product.shape, f"the scales do not broadcast to {product.type}")
     return result
 
 
@@ -270,7 +270,7 @@ def qlinear_conv(b: Builder, node: OnnxNode, *operands: Value) -> Value:
     kernel = dequantize(b, kernel, *(_for_each_filter(b, p, kernel, 0) for p in (kernel_scale, kernel_zero)))
     total = b.add(Conv(conv_window(node, x, kernel), node.integer("group")), x, kernel)
     if bias:
-        expect(bias.shape == kernel.shape[:1], f"the bias {bias.type} does not fit {kernel.shape[0]} channels")
+        expect_same(bias.shape, kernel.shape[:1], f"the bias {bias.type} does not fit {kernel.shape[0]} channels")
         total = b.apply("add", total, dequantize(b, along(b, bias, 1, total.rank), scale, None))
     return quantized_result(b, total, y_scale, y_zero)
 

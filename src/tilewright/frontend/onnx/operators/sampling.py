@@ -5,19 +5,22 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from tilewright.core.dtypes import DType
-from tilewright.core.scalar import Expr, apply, cast, clamp, select
+from tilewright.core.scalar import Expr, apply, cast, clamp, number, select
+from tilewright.core.sizes import is_fixed, surely
 from tilewright.frontend.onnx.limits import check_shape, check_table
-from tilewright.frontend.onnx.node import OnnxNode, along, known_integers
+from tilewright.frontend.onnx.measuring import extents
+from tilewright.frontend.onnx.node import OnnxNode, along
 from tilewright.frontend.onnx.operators.convolution import add_channel_bias, conv_window
-from tilewright.frontend.onnx.operators.pooling import window_cells
+from tilewright.frontend.onnx.operators.pooling import axis_cells
 from tilewright.frontend.onnx.operators.resize import cubic_weight, linear_weight
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Value, expect
+from tilewright.graph.nodes import Value, expect, expect_same
 from tilewright.graph.ops.indexing import Gather
 
 _OFFSETS = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}
@@ -25,12 +28,18 @@ FEW_TAPS = 8
 """Up to this many are added in one expression, which finishes each plane while it is in the cache."""
 
 
-def _reflected(x: Expr, low: float, high: float) -> Expr:
-    if high <= low:
+def _last_cell(extent: int, dtype: DType) -> Any:
+    """A number, or an expression if the extent is a run-time size."""
+    return extent - 1 if is_fixed([extent]) else number(extent - 1, dtype)
+
+
+def _reflected(x: Expr, extent: int, margin: float) -> Expr:
+    if extent == 1 and not margin:
         return x * 0
-    period = 2 * (high - low)
-    phase = x - low - apply("floor", (x - low) / period) * period
-    return low + apply("min", phase, period - phase)
+    period = 2 * (_last_cell(extent, x.dtype) + 2 * margin)
+    phase = x + margin - apply("floor", (x + margin) / period) * period
+    folded = apply("min", phase, period - phase) - margin
+    return folded if margin or surely(extent > 1) else select(period > 0, folded, x * 0)
 
 
 def _axis_taps(
@@ -40,7 +49,7 @@ def _axis_taps(
     taps = b.map(lambda at, offset: apply("round" if mode == "nearest" else "floor", at) + offset, at, offsets)
 
     def cell(tap: Expr) -> Expr:
-        folded = apply("round", _reflected(tap, -margin, extent - 1 + margin)) if padding == "reflection" else tap
+        folded = apply("round", _reflected(tap, extent, margin)) if padding == "reflection" else tap
         return clamp(cast(folded, DType.I32), 0, extent - 1)
 
     def weight(tap: Expr, at: Expr) -> Expr:
@@ -64,7 +73,8 @@ def sample(b: Builder, x: Value, coordinates: Sequence[Value], mode: str, paddin
     The cells and weights of each point are found once, and all channels then read them.
     """
     rank, (batch, *points), count = len(coordinates), coordinates[0].shape, len(_OFFSETS[mode])
-    expect(0 not in x.shape[2:], "an empty image cannot be sampled")
+    for extent in x.shape[2:]:
+        expect(extent > 0, "an empty image cannot be sampled")
     cells, weights = [], []
     for axis, at in enumerate(coordinates):
         offsets = np.reshape(_OFFSETS[mode], (count, *[1] * (rank - axis)))
@@ -93,8 +103,8 @@ def sample(b: Builder, x: Value, coordinates: Sequence[Value], mode: str, paddin
 @operator("GridSample")
 def grid_sample(b: Builder, node: OnnxNode, x: Value, grid: Value) -> Value:
     rank, aligned = x.rank - 2, node.flag("align_corners")
-    fits = rank > 0 and grid.rank == x.rank and (grid.shape[0], grid.shape[-1]) == (x.shape[0], rank)
-    expect(fits, "the grid does not fit the input")
+    expect(rank > 0 and grid.rank == x.rank, "the grid does not fit the input")
+    expect_same((grid.shape[0], grid.shape[-1]), (x.shape[0], rank), "the grid does not fit the input")
     mode = node.choice("mode", *_OFFSETS, "bilinear", "bicubic").removeprefix("bi")
     padding = node.choice("padding_mode", "zeros", "border", "reflection")
     points = b.cast(b.reshape(grid, (x.shape[0], math.prod(grid.shape[1:-1]), rank)), grid.dtype.arithmetic)
@@ -108,7 +118,7 @@ def grid_sample(b: Builder, node: OnnxNode, x: Value, grid: Value) -> Value:
             if padding == "zeros" or mode == "cubic":
                 return at
             margin = 0 if aligned else 0.5
-            return clamp(_reflected(at, -margin, extent - 1 + margin) if padding == "reflection" else at, 0, extent - 1)
+            return clamp(_reflected(at, extent, margin) if padding == "reflection" else at, 0, extent - 1)
 
         return b.map(in_cells, column)
 
@@ -120,9 +130,10 @@ def grid_sample(b: Builder, node: OnnxNode, x: Value, grid: Value) -> Value:
 @operator("AffineGrid")
 def affine_grid(b: Builder, node: OnnxNode, theta: Value, size: Value) -> Value:
     """ONNX's own definition loses the axis of a batch of one, and counts cells with a rounded step."""
-    shape = known_integers(size, "the size")
+    shape = extents(b, size, "the size")
     rank, wide = len(shape) - 2, theta.dtype.arithmetic
-    expect(rank in (2, 3) and theta.shape == (shape[0], rank, rank + 1), f"theta does not fit the size {list(shape)}")
+    expect(rank in (2, 3), f"theta does not fit the size {list(shape)}")
+    expect_same(theta.shape, (shape[0], rank, rank + 1), f"theta does not fit the size {list(shape)}")
     check_shape(shape)
 
     def column(p: int) -> Value:
@@ -133,8 +144,14 @@ def affine_grid(b: Builder, node: OnnxNode, theta: Value, size: Value) -> Value:
         check_table(extent)
         span = extent - 1 if node.flag("align_corners") else extent
         # A single cell is at both corners. ONNX Runtime takes the last one.
-        centres = (2 * np.arange(extent) + 1 - extent) / span if span else np.ones(extent)
-        operands += [column(rank - 1 - axis), along(b, b.constant(centres, wide, "centres"), 1 + axis, rank + 2)]
+        steps, spans = b.positions(extent, dtype=DType.F64), b.constant(span, DType.F64)
+        centres = b.map(
+            lambda i, n, span: cast(select(span > 0, (2 * i + 1 - n) / span, 1), wide),
+            steps,
+            b.constant(extent, DType.F64),
+            spans,
+        )
+        operands += [column(rank - 1 - axis), along(b, b.named(centres, "centres"), 1 + axis, rank + 2)]
     return b.map(lambda shift, *v: cast(sum(map(Expr.__mul__, v[::2], v[1::2]), shift), theta.dtype), *operands)
 
 
@@ -152,14 +169,15 @@ def deform_conv(
     (batch, channels), rank, spatial = x.shape[:2], x.rank - 2, window.output_shape(x.shape)
     taps, places, wide = math.prod(window.kernel), math.prod(spatial), x.dtype.arithmetic
     fits = min(groups, sets) > 0 and channels == kernel.shape[1] * groups and channels % sets == 0
-    expect(fits and offset.shape == (batch, sets * taps * rank, *spatial), "the kernel or the offsets do not fit")
+    expect(fits, "the kernel or the offsets do not fit")
+    expect_same(offset.shape, (batch, sets * taps * rank, *spatial), "the kernel or the offsets do not fit")
     check_table(taps * places)
     shifts, coordinates = b.reshape(b.cast(offset, wide), (batch * sets, taps, rank, places)), []
-    for axis, cells in enumerate(window_cells(window, x.shape)):
-        spread = [1] * 2 * rank
+    for axis in range(rank):
+        cells, spread = b.cast(axis_cells(b, window, x.shape, axis), wide), [1] * 2 * rank
         spread[rank + axis], spread[axis] = cells.shape
-        regular = np.broadcast_to(cells.T.reshape(spread), window.kernel + spatial).reshape(taps, 1, places)
-        shifted = b.apply("add", b.slice(shifts, 2, axis, axis + 1), b.constant(regular, wide, "cells"))
+        regular = b.broadcast(b.reshape(b.transpose(cells, (1, 0)), spread), window.kernel + spatial)
+        shifted = b.apply("add", b.slice(shifts, 2, axis, axis + 1), b.reshape(regular, (taps, 1, places)))
         coordinates.append(b.reshape(shifted, (batch * sets, taps * places)))
     images = b.reshape(b.cast(x, wide), (batch * sets, channels // sets, *x.shape[2:]))
     columns = sample(b, images, coordinates, "linear", "zeros")

@@ -8,6 +8,7 @@ import numpy as np
 
 from tilewright.core.dtypes import Array, DType
 from tilewright.core.scalar import Expr, apply, cast, select
+from tilewright.core.sizes import larger, smaller
 from tilewright.frontend.onnx.limits import check_size, check_table
 from tilewright.frontend.onnx.node import OnnxNode, along, known_integer, normal_axis, single
 from tilewright.frontend.onnx.operators.generators import positions
@@ -53,7 +54,7 @@ def _transform(b: Builder, x: Value, bins: int, sign: int) -> Value:
 
 
 def _fitted(b: Builder, x: Value, length: int) -> Value:
-    return b.pad(b.slice(x, 1, 0, length), [(0, 0), (0, max(length - x.shape[1], 0)), (0, 0)])
+    return b.pad(b.part(x, 1, 0, smaller(length, x.shape[1])), [(0, 0), (0, larger(length - x.shape[1], 0)), (0, 0)])
 
 
 @operator("DFT")
@@ -96,7 +97,8 @@ def stft(
     length = (
         window.type.size if window else known_integer(frame_length, "the frame length") if frame_length else samples
     )
-    expect(0 < length <= samples and step > 0, "the frame length or step does not fit the signal")
+    for fits in (length > 0, length <= samples, step > 0):
+        expect(fits, "the frame length or step does not fit the signal")
     if frame_length and frame_length.constant is not None:
         expect(known_integer(frame_length, "the frame length") == length, "the window is not as long as a frame")
     count, hop, spans = (samples - length) // step + 1, min(step, length), -(-length // step)
