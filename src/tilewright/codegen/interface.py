@@ -145,7 +145,7 @@ class Interface:
     def _is_missing(self, port: Port) -> str:
         if surely(math.prod(port.shape) > 0):
             return f"!{port.symbol}"
-        return f"(!{port.symbol} && {self._checked_bytes(port)})"
+        return f"(!{port.symbol} && {self._checked_bytes(port)} > 0)"
 
     def _checked_bytes(self, port: Port) -> str:
         if not is_fixed(port.shape):

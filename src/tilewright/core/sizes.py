@@ -318,8 +318,10 @@ def factors_of(extent: int) -> list[int]:
 def _quotient(value: int, divisor: int) -> int:
     """The floor, in one form for all ways to write it: `(n - 1) // 2 + 1` and `-(-n // 2)` are `(n + 1) // 2`."""
     if isinstance(divisor, Size):
-        exact = _exact_quotient(affine(value), divisor.affine)
-        return size(Derived((affine(value), divisor.affine), True) if exact is None else exact)
+        # A Reshape's -1 gives `rows * width // (4 * rows)`, which is `width // 4`.
+        number = math.gcd(*_monomials(divisor.affine).values())
+        exact = _exact_quotient(affine(value), affine(divisor // number))
+        return size(Derived((affine(value), divisor.affine), True)) if exact is None else size(exact) // number
     dividend = affine(value)
     if divisor < 0:
         return _quotient(-value, -divisor)

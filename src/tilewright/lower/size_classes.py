@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, Symbol
-from tilewright.core.intervals import Interval, Ranges, interval
-from tilewright.core.scalar import Load
+from tilewright.core.intervals import UNBOUNDED, Interval, Ranges, interval
+from tilewright.core.scalar import Apply, Const, Expr, Load, Position
 from tilewright.core.sizes import Derived, Dimension, symbols_of
 from tilewright.hardware.target import MAX_ALIGNMENT
 from tilewright.lower.allocate import block_of, workspace_of
@@ -85,11 +85,24 @@ def _reaches(function: Function, dimensions: Ranges) -> list[int]:
 
 def _reach(buffer: Buffer, load: Load, ranges: Ranges) -> int:
     last = 0
-    for axis, (index, extent_) in enumerate(zip(load.indices, buffer.shape, strict=True)):
-        most = interval(index, ranges)[1] if isinstance(index, Affine) else extent_
+    for axis, (index, length) in enumerate(zip(load.indices, buffer.shape, strict=True)):
+        most = interval(index, ranges)[1] if isinstance(index, Affine) else _magnitude(index, ranges)
         most += _MOST_LANES if axis == len(buffer.shape) - 1 else 0
-        last = last * extent_ + max(min(most, extent_ - 1), 0)
+        last = last * length + max(min(most, length - 1), 0)
     return (last + 1) * buffer.dtype.size
+
+
+def _magnitude(index: Expr, ranges: Ranges) -> int:
+    """A bound on a subscript that is not affine. Those of a dense tensor multiply by run-time sizes."""
+    match index:
+        case Position(value):
+            return max(map(abs, interval(value, ranges)))
+        case Const(int(number)):
+            return abs(number)
+        case Apply("add" | "mul" as function, args):
+            parts = [_magnitude(arg, ranges) for arg in args]
+            return sum(parts) if function == "add" else math.prod(parts)
+    return UNBOUNDED
 
 
 def _range(symbol: Symbol, dimensions: Ranges) -> Interval:
