@@ -40,12 +40,14 @@ static int run(net_sizes sizes) {
 }
 
 int main(void) {
-  const net_sizes small = {2, 8}, largest = {64, 40}, refused[] = {{0, 8}, {65, 8}, {2, 44}, {2, 10}, {-1, 8}};
+  const net_sizes small = {2, 8}, least = {1, 4}, largest = {64, 40}, refused[] = {{0, 8}, {65, 8}, {2, 44}, {2, 10}, {-1, 8}};
   int32_t shape[NET_OUTPUT_0_RANK];
   CHECK(net_output_shape(&small, 0, shape) == TW_OK && shape[0] == 2 && shape[1] == 4 && shape[2] == 2);
   CHECK(net_output_shape(&small, NET_OUTPUTS, shape) == TW_BAD_ARGUMENT && net_check_sizes(NULL) == TW_BAD_ARGUMENT);
-  CHECK(net_workspace_bytes(&largest) == NET_WORKSPACE_BYTES && 4 * net_workspace_bytes(&small) < NET_WORKSPACE_BYTES);
+  CHECK(net_workspace_bytes(&largest) == NET_WORKSPACE_BYTES);
+  CHECK(4 * net_workspace_bytes(&least) < NET_WORKSPACE_BYTES && net_workspace_bytes(&small) < NET_WORKSPACE_BYTES);
   count = 5;
+  CHECK(run(least) == TW_OK && quarters[3] == 1 && quarters[4] == 0);
   CHECK(run(small) == TW_OK && quarters[15] == 0.5f && quarters[16] == 0 && stepped == 5 && steps[4] == 4);
   CHECK(run(largest) == TW_OK && fabsf(quarters[NET_OUTPUT_0_ELEMENTS - 1] - 0.1f) < 1e-6f);
   for (int i = 0; i < 5; ++i) {

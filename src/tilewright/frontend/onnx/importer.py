@@ -139,8 +139,8 @@ def _assemble(builder: Builder, inputs: Sequence[Value], names: list[str], resul
             outputs[position], *extents = with_counts(builder, [value], rooms)
             for (_, axis), count in zip(rooms, extents, strict=True):
                 counts.append(Count(position, axis, len(outputs)))
-                outputs.append(count)
                 names.append(namer(f"{names[position]}_count"))
+                outputs.append(builder.named(count, names[-1]))
         if isinstance(result, Text):
             labels.append(Labels(position, result.names))
             notice(f"The output {names[position]!r} is text. In C++ it is an int64 index into {sample(result.names)}.")
