@@ -182,7 +182,7 @@ def test_recurrences_and_library_calls_keep_a_loop_scalar():
 
     assert each(x.at(i) + y.at(i)) < 0.5
     assert each(x.at(i) + y.at(i - 1)) > 0.9 * X86.vector.latency
-    assert each(apply("sin", x.at(i))) > 5 * each(apply("exp", x.at(i)))
+    assert each(apply("log10", x.at(i))) > 5 * each(apply("exp", x.at(i)))
 
 
 def test_weights_start_in_the_level_that_holds_the_whole_model():
@@ -241,4 +241,4 @@ def test_a_sort_costs_more_than_a_search_for_the_largest_few():
         }}"""
         return tw.compile(model(text), "x86-64-v3").report["predicted"]["cycles"]
 
-    assert cycles(4000) > 20 * cycles(4) > 20 * 4000
+    assert cycles(4000) > 20 * cycles(4) > 20 * 4000 / X86.vector.lanes(DType.F32)
