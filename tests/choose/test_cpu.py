@@ -198,7 +198,7 @@ def test_depthwise_integers_are_multiplied_as_pairs(dtype):
 def test_a_sum_whose_panels_crowd_the_cache_is_cut_into_parts(float_mode, threads):
     net = Net()
     results = [
-        net.transpose(net.conv(net.input(1, 200, 9, 11), 70, stride=2), (0, 2, 3, 1)),
+        net.transpose(net.conv(net.input(1, 200, 14, 17), 70, stride=3), (0, 2, 3, 1)),
         net.transpose(net.conv(net.transpose(net.input(1, 3, 5, 1503), (0, 3, 1, 2)), 21, kernel=1), (0, 2, 3, 1)),
         net.matmul(net.input(2, 7, 3000), net.weights(3000, 37)),
         net.transpose(net.matmul(net.weights(29, 1600), net.input(1600, 9)), (1, 0)),

@@ -100,7 +100,7 @@ def _tune(build: Build, known: Mapping[str, Variant], seconds: float, inputs: Ma
         raise TilewrightError("tuning times the code on this machine, which cannot run it", remedy="Leave out --tune.")
     sizes = named_sizes(base.interface, {}, "")
     # An example of another size would tune the model for that size.
-    fitting = {x.name for x in base.interface.inputs if np.shape(inputs.get(x.name)) == at_sizes(x.shape, sizes)}
+    fitting = {x.name for x in base.interface.inputs if np.shape(inputs.get(x.name, ())) == at_sizes(x.shape, sizes)}
     sample = {**trial_inputs(base, 1)[0], **{name: x for name, x in inputs.items() if not sizes or name in fitting}}
     tunable = base.compilation.tunable
     layers = {

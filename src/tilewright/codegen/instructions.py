@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import replace
 
@@ -11,7 +10,7 @@ from tilewright.codegen.spelling import literal
 from tilewright.codegen.vectors import lanes_of, stride
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, total
-from tilewright.core.intervals import interval
+from tilewright.core.intervals import Ranges, interval
 from tilewright.core.scalar import Apply, Load
 from tilewright.hardware.instructions import INSTRUCTIONS
 from tilewright.kernel.reads import quantization_of
@@ -55,7 +54,9 @@ def _grouped(tile: Tile, context: Context) -> str | None:
             return None
         # The instruction reads a whole vector of weights, so a ragged panel must be padded.
         stored = context.buffers[loads[2].buffer].stored
-        guarded = functools.reduce(narrowed, context.guards, ranges)
+        guarded: Ranges = ranges
+        for guard in context.guards:
+            guarded = narrowed(guarded, guard)
         last = interval(stored.address(loads[2].indices).substitute({lane[0].name: Affine()}), guarded)[1]
         if last + lanes.width * instruction.group > stored.size:
             return None

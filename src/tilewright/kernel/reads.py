@@ -76,7 +76,8 @@ def quantization_of(value: Expr) -> tuple[Load, Const, int] | None:
         return None
     steps, zero = value.value, 0.0
     if isinstance(steps, Apply) and steps.function in ("add", "sub") and isinstance(last := steps.args[1], Const):
-        steps, zero = steps.args[0], float(last.value) * (1 if steps.function == "add" else -1)
+        zero = float(last.value) * (1 if steps.function == "add" else -1)
+        steps = steps.args[0]
     match steps:
         case Apply("round", (Apply("div", (Load(dtype=DType.F32) as x, Const() as scale)),)):
             if 2**-100 < scale.value < 2**100 and zero.is_integer() and abs(zero) < 256:

@@ -71,7 +71,8 @@ def _used_bytes(program: Program, ranges: Ranges) -> dict[str, int]:
 def _reaches(function: Function, dimensions: Ranges) -> list[int]:
     """The bytes that the function can touch of each parameter."""
     buffers = {buffer.name: buffer for buffer in function.parameters}
-    sizes = {**dict(function.symbols), **{x: _range(x, dimensions) for x in size_symbols(function.body)}}
+    sizes = dict(function.symbols)
+    sizes.update((x, _range(x, dimensions)) for x in size_symbols(function.body))
     reach = dict.fromkeys(buffers, 0)
     for node, loops in leaves(function.body):
         if isinstance(node, Assign):

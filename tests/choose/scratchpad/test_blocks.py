@@ -97,9 +97,7 @@ def test_integer_weights_are_stored_in_blocks_of_four_inputs():
     kernel = np.frombuffer(next(x for x in source.graph.initializer if x.name == "w0").raw_data, np.int8)
     packed = np.ascontiguousarray(kernel.reshape(2, 32, 2, 8, 4, 3, 3).transpose(0, 2, 5, 6, 3, 1, 4))
     # The vector unit takes them unsigned.
-    assert (packed.view(np.uint8) ^ 0x80).tobytes() in next(
-        x for name, x in model.project.files.items() if name.endswith(".bin")
-    )
+    assert (packed.view(np.uint8) ^ 0x80).tobytes() in b"".join(model.project.weights.pieces())
 
 
 @pytest.mark.parametrize("size", [ROOMY, 180_000])

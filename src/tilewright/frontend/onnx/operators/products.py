@@ -92,7 +92,7 @@ def _einsum_labels(equation: str, ranks: list[int]) -> tuple[list[str], str]:
 def _without_repeats(b: Builder, labels: str, value: Value) -> tuple[str, Value]:
     """Takes the diagonal wherever a label repeats."""
     extents = dict(zip(labels, value.shape, strict=True))
-    expect_same(tuple(map(extents.get, labels)), value.shape, f"the axes {labels!r} do not fit {value.type}")
+    expect_same(tuple(extents[x] for x in labels), value.shape, f"the axes {labels!r} do not fit {value.type}")
     distinct = "".join(extents)
     if distinct == labels:
         return labels, value
