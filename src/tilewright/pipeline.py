@@ -56,7 +56,7 @@ from tilewright.plan.wrapping import record_of, wrap_function
 from tilewright.quantize.options import QuantizeOptions
 from tilewright.quantize.passes import float_ops, lower_quantized, quantize
 from tilewright.quantize.samples import Calibration
-from tilewright.quantize.weights import WeightFormat, compress_weights, pack_weights, widen_weights
+from tilewright.quantize.weights import WeightFormat, compress_weights, packing_steps, widen_weights
 from tilewright.steps.schedule import Schedule, Section
 from tilewright.steps.scheduled import Scheduled
 from tilewright.tree.flatten_layouts import flatten_layouts
@@ -131,7 +131,8 @@ def compile_graph(graph: Graph, options: Options) -> Compilation:
         graph, rounding = compress_weights(graph, options.weights, options.calibration)
         graph = widen_weights(graph) if is_plain else graph
     elif not is_plain:
-        graph = pack_weights(graph, None, bool(options.target.caches))[0]
+        for packed in packing_steps(graph, bool(options.target.caches)):
+            graph = packed
     quantized = bool(options.quantize) or any(isinstance(node.op, Quantize) for node in graph.nodes)
     graph, findings = to_integers(graph, options)
     announce("Scheduling the layers")

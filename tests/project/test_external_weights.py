@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import tracemalloc
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -113,13 +114,14 @@ def test_weights_that_cannot_be_linked_are_external_by_default(monkeypatch, capl
         tw.compile(adder(*range(64)), external_weights=False)
 
 
-def products(layers, width, seed=0):
+def products(layers, width, seed=0, dtype=np.float32):
     random = np.random.default_rng(seed)
     steps = "\n".join(f"x{n + 1} = MatMul(x{n}, w{n})" for n in range(layers))
     model = onnx.parser.parse_model(f"""
         <ir_version: 10, opset_import: ["": 21]>
         products (float[4, {width}] x0) => (float[4, {width}] x{layers}) {{ {steps} }}""")
     weights = [random.standard_normal((width, width), np.float32) / np.float32(width**0.5) for _ in range(layers)]
+    weights = [w.astype(dtype).astype(np.float32) for w in weights]
     model.graph.initializer.extend(onnx.numpy_helper.from_array(w, f"w{n}") for n, w in enumerate(weights))
     return model, weights
 
@@ -132,9 +134,9 @@ def test_large_weights_stay_out_of_the_build_cache(monkeypatch, tmp_path):
     assert sum(path.stat().st_size for path in tmp_path.rglob("*.so")) < weights.nbytes / 10
 
 
-@pytest.mark.parametrize("external_data", [False, True])
-def test_compiling_holds_the_weights_once(tmp_path, external_data):
-    model, weights = products(12, 768)
+@pytest.mark.parametrize(("external_data", "dtype"), [(False, ml_dtypes.bfloat16), (True, np.float32)])
+def test_compiling_holds_the_weights_once(tmp_path, external_data, dtype):
+    model, weights = products(16, 1024, dtype=dtype)
     onnx.save(model, tmp_path / "net.onnx", save_as_external_data=external_data)
     tw.compile(products(1, 64)[0]).save(tmp_path / "imports")
     tracemalloc.start()

@@ -100,7 +100,14 @@ def _compile_onnx(request: Request) -> CompiledModel:
         options = replace(options, calibration=list(options.calibration))
 
     def build(tuned: Mapping[str, Any] | None) -> CompiledModel:
-        return from_graph(graph, replace(options, tuned=tuned), request.name, request.cxx, request.consts)
+        # Only tuning needs the graph again.
+        return from_graph(
+            whole.pop() if record is None else whole[0],
+            replace(options, tuned=tuned),
+            request.name,
+            request.cxx,
+            request.consts,
+        )
 
     def recompile(given: Mapping[str, Array]) -> CompiledModel:
         if options.quantize:
@@ -114,6 +121,7 @@ def _compile_onnx(request: Request) -> CompiledModel:
 
     defaults = {x.name: x.constant for x in graph.defaults if x.constant is not None and x.name not in request.consts}
     examples = {name: value for name, value in request.inputs.items() if name not in frozen}
+    whole, graph = [graph], _ports_of(graph)
     model = build(None) if record is None else tuned_model(build, record, request.tune, examples)
     if defaults:
         kept = {value.name: value.shape for value in graph.inputs if value.name in defaults}
@@ -201,10 +209,16 @@ def _pinned_shapes(request: Request) -> dict[str, tuple[Any, ...]]:
     return shapes
 
 
+def _ports_of(graph: Graph) -> Graph:
+    """What a caller keeps while it hands a graph on. Weights that a pass replaces can then be freed."""
+    return replace(graph, nodes=(), defaults=())
+
+
 def from_graph(
     graph: Graph, options: Options, name: str = "model", cxx: str | None = None, frozen: Mapping[str, Any] | None = None
 ) -> CompiledModel:
-    compilation = compile_graph(graph, options)
+    whole, graph = [graph], _ports_of(graph)
+    compilation = compile_graph(whole.pop(), options)
     outputs = graph.output_names or tuple(map(Namer(), (value.name or "output" for value in graph.outputs)))
     inputs, results = (values[: len(values) - graph.state] for values in (graph.inputs, graph.outputs))
     interface = _interface(compilation, options, name, [*(value.name for value in inputs), *outputs[: len(results)]])

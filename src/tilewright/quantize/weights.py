@@ -5,6 +5,7 @@ A matrix that a product reads and that a lookup reads transposed, as a language 
 
 from __future__ import annotations
 
+import gc
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -38,6 +39,7 @@ LEAST_COMPRESSED = 1024
 """Elements. A smaller matrix saves little, and is often one that matters much."""
 LEAST_UNASKED = 1 << 16
 """From here on, a matrix is looked at without being asked: for a copy of it, and for 16 bits that hold it exactly."""
+_LEAST_STEP = 16 << 20
 _SAMPLE = (slice(None, None, 37), slice(None, None, 41))
 
 
@@ -52,9 +54,42 @@ class _Matrix:
     stored: tuple[Unpack | None, tuple[Value, ...]] | None = None
 
 
-def pack_weights(graph: Graph, wanted: WeightFormat | None, has_caches: bool) -> tuple[Graph, list[dict[str, Any]]]:
-    """Also gives the error of each matrix that was rounded. Only a processor with caches gains time by 16 bits."""
-    uses, rounded = _matrices(graph, LEAST_COMPRESSED if wanted else LEAST_UNASKED), []
+_Uses = dict[tuple[Value, int], _Matrix]
+"""The matrix for each constant, and the axis of it that is read as the rows."""
+
+
+def packing_steps(graph: Graph, has_caches: bool) -> Iterator[Graph]:
+    """Packs what loses nothing by it. The last graph is the result. Only a processor with caches gains by 16 bits.
+
+    Each step packs a part of the matrices, whose first forms are freed if the caller keeps no earlier graph.
+    """
+    uses = _matrices(graph, LEAST_UNASKED)
+    step = max(sum(matrix.values.nbytes for matrix in set(uses.values())) // 4, _LEAST_STEP)
+    while uses:
+        part = _take_matrices(uses, step)
+        graph = _pack(graph, part, None, has_caches)[0]
+        part.clear()
+        yield graph
+        if uses:
+            gc.collect()  # The importer and the passes leave cycles that hold earlier graphs.
+    yield _keep_quantized(graph)
+
+
+def _take_matrices(uses: _Uses, least_bytes: int) -> _Uses:
+    """Removes and returns all uses of the first matrices."""
+    taken = set[_Matrix]()
+    for matrix in dict.fromkeys(uses.values()):
+        if least_bytes > 0:
+            taken.add(matrix)
+            least_bytes -= matrix.values.nbytes
+    return {use: uses.pop(use) for use in list(uses) if uses[use] in taken}
+
+
+def _pack(
+    graph: Graph, uses: _Uses, wanted: WeightFormat | None, has_caches: bool
+) -> tuple[Graph, list[dict[str, Any]]]:
+    """Also gives the error of each matrix that was rounded."""
+    rounded = []
     for matrix in dict.fromkeys(uses.values()):
         builder, signal = Builder(), float(np.einsum("ij,ij->", matrix.values, matrix.values)) if wanted else 0
         if wanted and math.isfinite(signal):
@@ -82,12 +117,14 @@ def pack_weights(graph: Graph, wanted: WeightFormat | None, has_caches: bool) ->
 
     if any(matrix.stored for matrix in uses.values()):
         graph = everywhere(lambda part: rewrite(part, rule))(graph)
-    return _keep_quantized(graph), rounded
+    return graph, rounded
 
 
 def compress_weights(graph: Graph, wanted: WeightFormat, samples: Calibration | None) -> tuple[Graph, dict[str, Any]]:
     """Also gives the error report: of each matrix, and with `samples` of each output."""
-    packed, layers = pack_weights(widen_weights(graph), wanted, True)
+    wide = widen_weights(graph)
+    packed, layers = _pack(wide, _matrices(wide, LEAST_COMPRESSED), wanted, True)
+    packed = _keep_quantized(packed)
     if not layers:
         what = (
             f"the model has no float32 matrix of {LEAST_COMPRESSED:,} weights or more that a product or a lookup reads"
@@ -126,8 +163,8 @@ def _reading(rewriter: Rewriter, node: Node, position: int, axis: int, matrix: V
     return rewriter.add(op, *node.inputs[:position], matrix, *node.inputs[position + 1 :])
 
 
-def _matrices(graph: Graph, least: int) -> dict[tuple[Value, int], _Matrix]:
-    uses: dict[tuple[Value, int], _Matrix] = {}
+def _matrices(graph: Graph, least: int) -> _Uses:
+    uses: _Uses = {}
     alike: dict[object, list[_Matrix]] = {}
     for node in all_nodes(graph):
         for position, axis in _reads(node):

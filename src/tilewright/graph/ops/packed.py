@@ -34,8 +34,9 @@ def pack_nibbles(values: Array) -> Array:
 
 def pack_halves(values: Array) -> Array:
     """From `[rows, columns]` of finite float32 that bfloat16 holds to half as many rows, the first in the low bits."""
-    bits = np.ascontiguousarray(values).view(np.uint32)
-    words: Array = (bits[0::2] >> 16) | bits[1::2]
+    bits = values.view(np.uint32)
+    words: Array = np.right_shift(bits[0::2], 16, order="C")
+    words |= bits[1::2]
     return words.view(np.float32)
 
 
