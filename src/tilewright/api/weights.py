@@ -24,7 +24,7 @@ def has_external_weights(program: Program, interface: Interface, wanted: bool | 
     if size < LARGE_WEIGHTS or size + others <= LINK_LIMIT:
         return False
     notice(
-        f"Weights of {format_size(size)} are too large to link in, so the program is given "
+        f"Weights of {size >> 20:,} MiB are too large to link in, so the program is given "
         f"{interface.name}_weights.bin at run time. See {WEIGHTS_DOCS}."
     )
     return True
