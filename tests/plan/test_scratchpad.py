@@ -53,7 +53,7 @@ def test_tensors_that_fit_never_leave_the_scratchpad():
 
 def test_the_next_layers_weights_arrive_during_this_one():
     entry = source_of(build(CHAIN, with_scratchpad(1 << 20))).split("int run(")[1]
-    order = re.findall(r"weights\.(conv\d)_kernel\), \d+|(wait)_for_copies|  (conv\d)\(", entry)
+    order = re.findall(r"weights\.(conv\d)\.kernel\), \d+|(wait)_for_copies|  (conv\d)\(", entry)
     assert " ".join(map("".join, order)) == "conv1 conv0 wait conv2 conv1 wait conv2"
 
 

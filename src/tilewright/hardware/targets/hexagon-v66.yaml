@@ -6,8 +6,8 @@ description: One thread of a Hexagon V66 DSP, with 128-byte HVX vectors and a sc
 frequency: 1 GHz
 memories:
   - {name: DDR, kind: main, read_bandwidth: 16, write_bandwidth: 16, latency: 200, access_size: 128}
-  - {name: VTCM, kind: scratchpad, size: 256 KiB, read_bandwidth: 128, write_bandwidth: 128, latency: 1, access_size: 128,
-     block: [8, 8, 32]}
+  - {name: VTCM, kind: scratchpad, size: 256 KiB, read_bandwidth: 128, write_bandwidth: 128, latency: 1,
+     access_size: 128, block: [8, 8, 32]}
 vector:
   bytes: 128
   registers: 32

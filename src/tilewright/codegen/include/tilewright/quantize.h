@@ -20,8 +20,8 @@ TW_INLINE V rounded_quotient(V magnitude, int32_t scale_bits) {
   const V whole = mul_high(dividend << 7, reciprocal) >> (28 - power);
   // This is (quotient - whole - 1/2) * 4 * divisor. It is small, so it is exact although its terms wrap.
   using Unsigned = Like<uint32_t, V>;
-  const V excess =
-      (V)(((Unsigned)dividend << (Unsigned)(power + 2)) - (Unsigned)(2 * whole + 1) * static_cast<uint32_t>(2 * divisor));
+  const Unsigned half = (Unsigned)(2 * whole + 1) * static_cast<uint32_t>(2 * divisor);
+  const V excess = (V)(((Unsigned)dividend << (Unsigned)(power + 2)) - half);
   // Within half a unit of its last place, the float quotient is exactly whole + 1/2, which then goes to the even side.
   const V tie = fixed::all<V>(divisor) >> (dividend < divisor ? 23 - power : 22 - power);
   return excess > (tie ^ -(whole & 1)) ? whole + 1 : whole;
