@@ -113,3 +113,17 @@ def test_tuning_takes_ranges(cli):
 @pytest.mark.parametrize("command", ["map", "simulate", "explore"])
 def test_a_mapping_is_for_one_size(cli, command):
     assert "one size" in cli(command, "--target", "eyeriss", status=2)
+
+
+def test_validate_draws_a_mask_and_compares_the_layers_that_it_sizes(cli):
+    text = """<ir_version: 10, opset_import: ["" : 18]> net (float[8, 4] x, bool[8] keep) => (float[4] y)
+        <int64[1] first = {0}> {
+            rows = Compress <axis = 0> (x, keep)
+            shares = Softmax <axis = 0> (rows)
+            scaled = Mul (shares, rows)
+            y = ReduceSum <keepdims = 0> (scaled, first)
+        }"""
+    onnx.save(onnx.parser.parse_model(text), "net.onnx")
+    layers = cli("validate", "--layers", "--json", ranges=())["layers"]
+    assert all(layer["passed"] for layer in layers) and any(12 < layer["values"] < 3 * 32 for layer in layers)
+    assert cli("check", "--quantize", "int8", "--json", ranges=())["passed"]

@@ -40,7 +40,8 @@ static int run(net_sizes sizes) {
 }
 
 int main(void) {
-  const net_sizes small = {2, 8}, least = {1, 4}, largest = {64, 40}, refused[] = {{0, 8}, {65, 8}, {2, 44}, {2, 10}, {-1, 8}};
+  const net_sizes small = {2, 8}, least = {1, 4}, largest = {64, 40};
+  const net_sizes refused[] = {{0, 8}, {65, 8}, {2, 44}, {2, 10}, {-1, 8}};
   int32_t shape[NET_OUTPUT_0_RANK];
   CHECK(net_output_shape(&small, 0, shape) == TW_OK && shape[0] == 2 && shape[1] == 4 && shape[2] == 2);
   CHECK(net_output_shape(&small, NET_OUTPUTS, shape) == TW_BAD_ARGUMENT && net_check_sizes(NULL) == TW_BAD_ARGUMENT);

@@ -70,7 +70,8 @@ def _of_graph(graph: Graph, is_quantized: bool, sizes: Mapping[str, int]) -> dic
     if not (integers := [value for value in graph.inputs if not value.dtype.is_float]):
         return {}
     counts = [node.inputs[0] for node in graph.nodes if isinstance(node.op, Repeat)]
-    counting = {*counts, *(value for node in live_nodes(graph.nodes, counts) for value in node.inputs)}
+    plain = [node for node in graph.nodes if not node.op.has_effect]
+    counting = {*counts, *(value for node in live_nodes(plain, counts) for value in node.inputs)}
     # Quantized arithmetic is proven not to overflow, and evaluating it would take the whole model.
     doubtful = [x for x in _fed_by(graph, integers) if (isinstance(x.op, Check) if is_quantized else _can_object(x))]
     tested = _only(graph, doubtful)
@@ -81,7 +82,7 @@ def _of_graph(graph: Graph, is_quantized: bool, sizes: Mapping[str, int]) -> dic
     ranges = {value: (min(start, int(value.dtype.highest)),) * 2 for value in integers}
     for value in integers:
         low, high = int(value.dtype.lowest), int(value.dtype.highest)
-        if "mask" in value.name.lower():
+        if "mask" in value.name.lower() or value.dtype is DType.BOOL:
             # Exporters give attention masks an integer type, and nothing in the graph says that they are flags.
             low, high = 0, 1
         elif value in counting:
