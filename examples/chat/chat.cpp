@@ -18,7 +18,8 @@ namespace {
 
 constexpr size_t longest_reply = 512;
 constexpr size_t tokens_in_a_run = DECODER_INPUT_0_ELEMENTS;
-constexpr size_t capacity = DECODER_PAST_CAPACITY;
+// A run must start within the range of `past`, so only a run of the most tokens could fill the cache further.
+constexpr size_t capacity = DECODER_PAST_CAPACITY - tokens_in_a_run + 1;
 
 class Chat {
  public:

@@ -201,8 +201,8 @@ class Translator:
             what = str(error) if isinstance(error, OperandError) else f"its inputs and attributes do not fit ({error})"
             shown = [f"{x!r}: {v.type}" for x, v in zip(node.input, operands, strict=True) if isinstance(v, Value)]
             detail = f" (inputs {', '.join(shown[:6])})" if shown else ""
-            given = tuple(x.shape for x in operands if isinstance(x, Value))
-            raise TilewrightError([misfit(what + detail, (name, what), given)]) from None
+            sizes = tuple(x.shape for x in operands if isinstance(x, Value))
+            raise TilewrightError([misfit(what + detail, (name, what), sizes)]) from None
         name_results(outputs, node.output, builder.nodes[first:])
         return [operand and settled(builder, operand) for operand in outputs]
 
