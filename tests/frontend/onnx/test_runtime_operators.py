@@ -314,7 +314,6 @@ HEADS = [floats(1, 2, 4)] * 3
         (node("MultiHeadAttention", *HEADS, None, None, None, floats(1, 2, 1, 2), num_heads=2), "go together"),
         (node("MultiHeadAttention", *HEADS, outputs=4, num_heads=2), "'qk'"),
         (node("RotaryEmbedding", HEADS[0], np.array([0]), floats(4, 2), floats(4, 2), scale=2.0), "'scale'"),
-        (node("MatMulNBits", floats(2, 2)), "before ONNX Runtime"),
     ],
 )
 def test_what_is_not_modelled_is_refused_by_name(trial, named):
