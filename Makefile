@@ -17,15 +17,15 @@ demo: $(VENV)/installed
 
 # A test that lacks its outside data, simulator or compiler is skipped, and the summary says why.
 test: $(VENV)/installed-test
-	$(BIN)/pytest -n 2 -q -rfEs -m "not conformance and not large" $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -q -rfEs -m "not conformance and not large" $(ARGS)
 
 # Slow tests of whole networks. CI leaves them out.
 test-large: $(VENV)/installed-test
-	$(BIN)/pytest -n 2 -q -rfEs -m large $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -q -rfEs -m large $(ARGS)
 
 # ONNX's own node tests, through compiled code.
 conformance: $(VENV)/installed-test
-	$(BIN)/pytest -n 2 -q -rfEs -m conformance $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -q -rfEs -m conformance $(ARGS)
 
 # The command line, on the lowest versions of the dependencies that pyproject.toml allows and that have wheels here.
 lowest: $(VENV)/installed-lowest

@@ -14,7 +14,7 @@ def native_runs(monkeypatch):
     """For each call of compiled code, the library and the shapes of its inputs."""
     runs, run = [], NativeModel.run
     monkeypatch.setattr(
-        NativeModel, "run", lambda self, inputs: runs.append((self, [x.shape for x in inputs])) or run(self, inputs)
+        NativeModel, "run", lambda self, xs, *rest: runs.append((self, [x.shape for x in xs])) or run(self, xs, *rest)
     )
     return runs
 
@@ -48,13 +48,13 @@ def test_only_the_inputs_that_decide_shapes_are_frozen(native_runs):
 
 def test_data_is_never_frozen():
     text = "(float[2,3] x) => (float[] y) { shape = ArgMax <keepdims = 0> (x)  y = ConstantOfShape (shape) }"
-    with pytest.raises(tw.TilewrightError, match="must be known at compile time"):
+    with pytest.raises(tw.TilewrightError, match="the shape depends on data"):
         backend.run_model(parse(text), floats(2, 3))
 
 
 def test_a_short_list_of_floats_is_data():
     text = "(float[3] x) => (float[] y) { shape = ArgMax (x)  y = ConstantOfShape (shape) }"
-    with pytest.raises(tw.TilewrightError, match="must be known at compile time"):
+    with pytest.raises(tw.TilewrightError, match="the shape depends on data"):
         backend.run_model(parse(text), floats(3))
 
 

@@ -18,7 +18,9 @@ from tilewright.core.scalar import Apply, Cast, Const, Expr, Operand, Select
 from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.composites import Attention, Softmax
 from tilewright.graph.ops.elementwise import Elementwise, broadcast_shapes
+from tilewright.graph.ops.packed import Unpack
 from tilewright.graph.ops.quantized import Dequantize
+from tilewright.graph.ops.reductions import Contract
 from tilewright.graph.ops.sizes import Positions, Sizes
 from tilewright.optimize.expressions import exchange
 from tilewright.optimize.rewriter import Rewriter, everywhere, rewrite
@@ -43,7 +45,14 @@ def split_operations(graph: Graph, everything: bool = True) -> Graph:
         for node in graph.nodes
     )
     attention = functools.partial(_split_attention, everything)
-    return rewrite(replace(graph, nodes=tuple(nodes)), attention, _split_expression, _join_magnitude, _real_sizes)
+    return rewrite(
+        replace(graph, nodes=tuple(nodes)),
+        attention,
+        _dequantize_packed,
+        _split_expression,
+        _join_magnitude,
+        _real_sizes,
+    )
 
 
 def _was_quantized(rewriter: Rewriter, value: Value) -> bool:
@@ -52,6 +61,23 @@ def _was_quantized(rewriter: Rewriter, value: Value) -> bool:
             return False
         value = varying[0]
     return node is not None and isinstance(node.op, Dequantize)
+
+
+def _dequantize_packed(rewriter: Rewriter, node: Node) -> Value | None:
+    """A product of quantized activations takes its weights as plain bytes, and so runs in integers."""
+    for side in (0, 1) if isinstance(node.op, Contract) else ():
+        source = rewriter.producer(node.inputs[side])
+        if not source or not isinstance(source.op, Unpack) or not _was_quantized(rewriter, node.inputs[1 - side]):
+            continue
+        stored, *parameters = (x.constant for x in source.inputs if x.constant is not None)
+        if not parameters or any(zero.dtype != np.int8 for zero in parameters[1:]):
+            continue
+        scale, *zero = (x.repeat(source.op.block, 0) for x in parameters)
+        q = Unpack().evaluate(stored)[0].astype(np.int8)
+        parts = q, scale.astype(np.float32), zero[0] if zero else np.zeros((), np.int8)
+        weights = rewriter.add(Dequantize(), *(rewriter.constant(x, name=source.inputs[0].name) for x in parts))
+        return rewriter.add(node.op, *(weights if p == side else x for p, x in enumerate(node.inputs)))
+    return None
 
 
 def _split_attention(everything: bool, rewriter: Rewriter, node: Node) -> Value | None:
