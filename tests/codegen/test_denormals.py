@@ -28,10 +28,10 @@ def filled(value, rows=2):
     ("mode", "threads", "flushes"), [("fast", 1, True), ("fast", 2, True), ("fused", 2, False), ("exact", 1, False)]
 )
 def test_only_the_fast_modes_flush_and_the_caller_keeps_its_own_mode(mode, threads, flushes):
-    model = model_of("y = MatMul(x, w)", 512, float_mode=mode, threads=threads)
+    model = model_of("y = MatMul(x, w)", 8192, float_mode=mode, threads=threads)
     assert ("parallel_for" in source_of(model)) == (threads > 1)
     for _ in range(5):
-        np.testing.assert_array_equal(model.run(filled(TINY, 512))["y"], 0 if flushes else 64 * TINY)
+        np.testing.assert_array_equal(model.run(filled(TINY, 8192))["y"], 0 if flushes else 64 * TINY)
         assert (TINY * np.float32(2)).view(np.uint32) == 2 * TINY.view(np.uint32)
 
 
@@ -80,7 +80,7 @@ void parallel_for(void*, int count, void (*task)(void*, int), void* closure) {
   look();
 }
 
-float x[512 * 64], y[512 * 64];
+float x[8192 * 64], y[8192 * 64];
 net::Workspace workspace;
 int main() {
   for (float& value : x) value = tiny;
@@ -98,7 +98,7 @@ int main() {
 
 def test_the_callers_own_threads_flush_only_while_they_run_a_task(tmp_path):
     require("g++")
-    model_of("y = MatMul(x, w)", 512, threads=2).save(tmp_path)
+    model_of("y = MatMul(x, w)", 8192, threads=2).save(tmp_path)
     (tmp_path / "own.cpp").write_text(OWN_THREADS)
     units = [tmp_path / name for name in ("own.cpp", "net.cpp", "net_weights.cpp")]
     execute(

@@ -43,7 +43,8 @@ def test_a_compressed_product_computes_with_the_weights_that_it_reports(weights,
     snr = 10 * np.log10(np.square(x @ matrix).sum() / np.square(y - x @ matrix).sum())
     (layer,) = model.report["quantization"]["layers"]
     assert layer["snr_db"] >= LEAST_SNR[weights] and abs(snr - layer["snr_db"]) < 2
-    assert model.report["weights_bytes"] <= matrix.size * BITS[weights] / 8 + 256
+    # The last panel is padded, to 32 columns at most.
+    assert model.report["weights_bytes"] <= 96 * 96 * BITS[weights] / 8 + 256
 
 
 @on("aarch64", "cortex-m4")
@@ -54,7 +55,7 @@ def test_packed_weights_on_other_processors(target):
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
 def test_float32_that_16_bits_hold_is_stored_in_them(dtype):
-    matrix = floats(256, 272).astype(dtype).astype(np.float32)
+    matrix = floats(256, 288).astype(dtype).astype(np.float32)
     assert_agrees_and_is_small(product(matrix, 3), {"x": floats(3, 256)}, 2 * matrix.size + 256)
 
 
@@ -62,7 +63,7 @@ def test_float32_that_16_bits_hold_is_stored_in_them(dtype):
     ("bits", "depth", "has_zeros", "rows"), [(4, 96, True, 1), (4, 80, False, 9), (8, 64, True, 2)]
 )
 def test_matmul_n_bits(bits, depth, has_zeros, rows):
-    width, blocks = 48, -(-depth // 32)
+    width, blocks = 64, -(-depth // 32)
     q = RANDOM.integers(0, 256, (width, blocks, 4 * bits), np.uint8)
     zeros = [RANDOM.integers(0, 256, (width, -(-blocks * bits // 8)), np.uint8)] if has_zeros else []
     operands = [floats(rows, depth), q, floats(width, blocks), *zeros]
@@ -79,12 +80,12 @@ def test_gather_block_quantized():
 
 @pytest.mark.parametrize(
     ("dtype", "attributes", "scales", "bits"),
-    [(ml_dtypes.int4, "axis = 0, block_size = 32", (2, 48), 4), (np.int8, "axis = 1", (48,), 8)],
+    [(ml_dtypes.int4, "axis = 0, block_size = 32", (2, 96), 4), (np.int8, "axis = 1", (96,), 8)],
 )
 def test_dequantized_weights_stay_small(dtype, attributes, scales, bits):
-    text = f"(float[2, 64] x) => (float[2, 48] y) {{ w = DequantizeLinear<{attributes}>(q, s) y = MatMul(x, w) }}"
-    source = parse(text, q=RANDOM.integers(-8, 8, (64, 48)).astype(dtype), s=floats(*scales))
-    assert_agrees_and_is_small(source, {"x": floats(2, 64)}, 1.5 * 64 * 48 * bits / 8)
+    text = f"(float[2, 64] x) => (float[2, 96] y) {{ w = DequantizeLinear<{attributes}>(q, s) y = MatMul(x, w) }}"
+    source = parse(text, q=RANDOM.integers(-8, 8, (64, 96)).astype(dtype), s=floats(*scales))
+    assert_agrees_and_is_small(source, {"x": floats(2, 64)}, 1.5 * 64 * 96 * bits / 8)
 
 
 def test_a_prompt_and_single_steps_share_the_packed_weights():
