@@ -133,7 +133,7 @@ def test_an_integer_model_is_held_against_the_integer_peak_and_shows_its_errors(
     report["quantization"]["outputs"] = [{"name": "y", "snr_db": 31.25}, {"name": "z", "snr_db": 50}]
     page = render_page(report)
     assert "8-bit peak: 256" in page and "float peak" not in page and "<dd>31.2 dB</dd>" in page
-    report["quantization"]["left_in_float"] = [{"name": "warp", "reason": "no integer form"}]
+    report["quantization"] |= {"precision": "int8", "left_in_float": [{"name": "warp", "reason": "no integer form"}]}
     assert all(
         text in render_page(report | {"float_ops": 1}) for text in ("8-bit peak", "float peak", "no integer form")
     )
