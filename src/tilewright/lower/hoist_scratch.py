@@ -42,6 +42,8 @@ def _hoist(function: Function) -> Function:
     loops = (loop.name for node in walk(function.body) if isinstance(node, Tile) for loop in node.loops)
     namer = Namer([*declarations(function), *loops])
     scratch: dict[str, Buffer] = {}
+    scopes = (node for node in walk(function.body) if isinstance(node, Scope))
+    staying = {buffer.name for scope in scopes for buffer in scope.buffers if lives_in_registers(buffer)}
 
     def rule(node: Node) -> Node:
         if not isinstance(node, Scope) or all(map(lives_in_registers, node.buffers)):
@@ -52,7 +54,7 @@ def _hoist(function: Function) -> Function:
                 continue
             moved = replace(buffer, level="" if buffer.level == REGISTERS else buffer.level, constant=False)
             # Siblings in sequence may declare one name. They share the memory if they agree on its shape.
-            if scratch.setdefault(buffer.name, moved) != moved:
+            if buffer.name in staying or scratch.setdefault(buffer.name, moved) != moved:
                 renamed[buffer.name] = namer(buffer.name)
                 scratch[renamed[buffer.name]] = replace(moved, name=renamed[buffer.name])
         kept = replace(node, buffers=tuple(filter(lives_in_registers, node.buffers)))

@@ -240,8 +240,9 @@ class Nest:
         for operand, uses in zip(self.operands, self._uses, strict=True):
             if not operand.written:
                 count = math.prod(distinct(axis, vectors) for axis in operand.subscripts)
-                gathered = vector in uses and not operand.packed and (vector, 1) not in operand.subscripts[-1]
-                slides = (vector, 1) in operand.subscripts[-1] and self._slides(operand.subscripts[-1], vector)
+                is_run = vector in uses and (vector, 1) in operand.subscripts[-1]
+                gathered = vector in uses and not operand.packed and not is_run
+                slides = is_run and self._slides(operand.subscripts[-1], vector)
                 loads += count * (min(width, self.lanes) if gathered else self._unaligned if slides else 1)
                 if count < statements:
                     held.append(count)
