@@ -128,7 +128,17 @@ def test_the_commands_take_state(cli, tmp_path):
     path, ranges = tmp_path / "net.onnx", [f"--dim={name}={low}..{high}" for name, (low, high) in DIMS.items()]
     path.write_bytes(decoder().SerializeToString())
     np.savez(tmp_path / "in.npz", **feed(TEXTS[0][:5]))
-    options = [path, "--state", "auto", "--last-row", "logits", "--schedule=none", *ranges, "--input", tmp_path / "in.npz"]
+    options = [
+        path,
+        "--state",
+        "auto",
+        "--last-row",
+        "logits",
+        "--schedule=none",
+        *ranges,
+        "--input",
+        tmp_path / "in.npz",
+    ]
     status, _, errors = cli("run", *options, "--output", tmp_path / "out.npz")
     assert status == 0, errors
     assert_close(np.load(tmp_path / "out.npz")["logits"][0], expected_logits(TEXTS[0][:5])[-1:])

@@ -13,25 +13,25 @@ from tests.project.support import require
 TINY = np.float32(1e-40)
 
 
-def model_of(body, rows=2, target="host", weights=1.0, **options):
-    text = f'<ir_version: 9, opset_import: ["" : 20]> net (float[{rows},64] x) => (float[] y) {{ {body} }}'
+def model_of(body, rows=2, target="host", weights=1.0, width=64, **options):
+    text = f'<ir_version: 9, opset_import: ["" : 20]> net (float[{rows},{width}] x) => (float[] y) {{ {body} }}'
     model = onnx.parser.parse_model(text)
-    model.graph.initializer.append(onnx.numpy_helper.from_array(np.full((64, 64), weights, np.float32), "w"))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.full((width, width), weights, np.float32), "w"))
     return build(model, target, name="net", **options)
 
 
-def filled(value, rows=2):
-    return {"x": np.full((rows, 64), value, np.float32)}
+def filled(value, rows=2, width=64):
+    return {"x": np.full((rows, width), value, np.float32)}
 
 
 @pytest.mark.parametrize(
     ("mode", "threads", "flushes"), [("fast", 1, True), ("fast", 2, True), ("fused", 2, False), ("exact", 1, False)]
 )
 def test_only_the_fast_modes_flush_and_the_caller_keeps_its_own_mode(mode, threads, flushes):
-    model = model_of("y = MatMul(x, w)", 8192, float_mode=mode, threads=threads)
+    model = model_of("y = MatMul(x, w)", 512, width=192, float_mode=mode, threads=threads)
     assert ("parallel_for" in source_of(model)) == (threads > 1)
     for _ in range(5):
-        np.testing.assert_array_equal(model.run(filled(TINY, 8192))["y"], 0 if flushes else 64 * TINY)
+        np.testing.assert_array_equal(model.run(filled(TINY, 512, 192))["y"], 0 if flushes else 192 * TINY)
         assert (TINY * np.float32(2)).view(np.uint32) == 2 * TINY.view(np.uint32)
 
 
@@ -80,7 +80,7 @@ void parallel_for(void*, int count, void (*task)(void*, int), void* closure) {
   look();
 }
 
-float x[8192 * 64], y[8192 * 64];
+float x[512 * 192], y[512 * 192];
 net::Workspace workspace;
 int main() {
   for (float& value : x) value = tiny;
@@ -98,7 +98,7 @@ int main() {
 
 def test_the_callers_own_threads_flush_only_while_they_run_a_task(tmp_path):
     require("g++")
-    model_of("y = MatMul(x, w)", 8192, threads=2).save(tmp_path)
+    model_of("y = MatMul(x, w)", 512, width=192, threads=2).save(tmp_path)
     (tmp_path / "own.cpp").write_text(OWN_THREADS)
     units = [tmp_path / name for name in ("own.cpp", "net.cpp", "net_weights.cpp")]
     execute(

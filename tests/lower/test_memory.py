@@ -13,7 +13,7 @@ from tilewright.lower.hoist_scratch import hoist_scratch
 from tilewright.tree.flatten_layouts import flatten_layouts
 from tilewright.tree.interpreter import run_function, run_program
 from tilewright.tree.layout import Layout
-from tilewright.tree.nodes import CORES, Assign, Buffer, Call, Function, Loop, Prefetch, Program, Scope, Tile
+from tilewright.tree.nodes import CORES, REGISTERS, Assign, Buffer, Call, Function, Loop, Prefetch, Program, Scope, Tile
 from tilewright.tree.printer import format_tree
 from tilewright.tree.traversal import local_buffers
 from tilewright.tree.verifier import verify_function, verify_program
@@ -46,6 +46,15 @@ def test_digits_of_one_index_are_joined():
     assert format_tree(flatten_layouts(Function("f", (image, flat), body)).body.body) == "y[i, j] = x[i, j]"
     ahead = Tile((Loop.over("i", 49),), Prefetch(image.at(0, 0, i // 7, i % 7), i))
     verify_function(flatten_layouts(Function("f", (image, flat), Scope((ahead, body)))))
+
+
+def test_a_hoisted_buffer_does_not_hide_one_in_registers():
+    scope = MIRROR.body.body
+    small = replace(scope, buffers=(replace(ROW, level=REGISTERS),))
+    twice = replace(MIRROR, body=replace(MIRROR.body, body=Scope((scope, small))))
+    program = hoist_scratch(Program(Function("run", (X, Y), Call("mirror", ("x", "y"))), (twice,), ("x",), ("y",), {}))
+    verify_program(program)
+    np.testing.assert_array_equal(run_program(program, [VALUES])[0], VALUES[:, ::-1] + 1)
 
 
 def four_mirrors(level=""):
