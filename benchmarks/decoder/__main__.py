@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import CompiledTokenizer, Tokenizer
 
 import tilewright as tw
 from benchmarks.decoder.peers import CHECKPOINT, RuntimeSession, llama_rate, quantized_file
@@ -52,7 +52,7 @@ def divergence(logits: np.ndarray, reference: np.ndarray) -> float:
     return float((np.exp(theirs) * (theirs - ours)).sum(1).mean())
 
 
-def accuracy(path: Path, tokenizer: Tokenizer) -> None:
+def accuracy(path: Path, tokenizer: CompiledTokenizer) -> None:
     reference, session = RuntimeSession(path), tw.compile(path, state="auto", dims=DIMS).session()
     for prompt in PROMPTS:
         tokens = tokenizer.encode(prompt).ids
@@ -109,7 +109,7 @@ def main() -> None:
     arguments = parser.parse_args()
     logging.getLogger("tilewright").setLevel(logging.ERROR)
     if not arguments.unchecked:
-        accuracy(arguments.model, Tokenizer.from_file(str(hub_file(CHECKPOINT, "tokenizer.json"))))
+        accuracy(arguments.model, Tokenizer.from_file(str(hub_file(CHECKPOINT, "tokenizer.json"))).compile())
     for threads in arguments.threads if arguments.llama else ():
         speed(arguments.model, arguments.llama, threads)
 
