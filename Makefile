@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DIGITS := examples/digits
 
-.PHONY: demo test test-large conformance lowest lint bench clean
+.PHONY: demo test test-tools test-large conformance lowest lint bench clean
 
 # Compile a small trained model to C++, run it on held-out digits, and compare it with ONNX's reference.
 demo: $(VENV)/installed
@@ -17,7 +17,11 @@ demo: $(VENV)/installed
 
 # A test that lacks its outside data, simulator or compiler is skipped, and the summary says why.
 test: $(VENV)/installed-test
-	$(BIN)/pytest -n 2 --dist worksteal -q -rfEs -m "not conformance and not large" $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -q -rfEs -m "not conformance and not large and not tools" $(ARGS)
+
+# Tests that build with further toolchains, or take long.
+test-tools: $(VENV)/installed-test
+	$(BIN)/pytest -n 2 --dist worksteal -q -rfEs -m tools $(ARGS)
 
 # Slow tests of whole networks. CI leaves them out.
 test-large: $(VENV)/installed-test
@@ -35,6 +39,7 @@ lowest: $(VENV)/installed-lowest
 	sh tests/every_command.sh build/lowest/bin/tilewright
 
 lint: $(VENV)/installed-lint
+	! grep -rnE '^(<<<<<<<|>>>>>>>) ' README.md CHANGELOG.md docs
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy

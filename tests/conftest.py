@@ -1,4 +1,5 @@
 import os
+import platform
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,12 @@ def cli(capsys):
         return ended.value.code, *capsys.readouterr()
 
     return run
+
+
+def pytest_collection_modifyitems(config, items):
+    if platform.machine() not in ("x86_64", "AMD64"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("x86_64")])
+        items[:] = [item for item in items if not item.get_closest_marker("x86_64")]
 
 
 @pytest.hookimpl(wrapper=True)
