@@ -133,7 +133,8 @@ def outline(function: Function, machine: Machine) -> Outline:
         uses = tuple(use for child in children for use in child.uses)
         return Outline(scope, level, context.loops, children, uses) if children else None
 
-    root = visit(function.body, _Context({buffer.name: (buffer, 0, 0) for buffer in function.parameters}), Namer())
+    parameters = {buffer.name: (buffer, home_of(buffer, machine), 0) for buffer in function.parameters}
+    root = visit(function.body, _Context(parameters), Namer())
     return root or Outline(Scope(()), 0, (), (), ())
 
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from tilewright.core.diagnostics import Problem
 from tilewright.cost.blocks import blocks_of
 from tilewright.cost.limits import array_problems, capacity_problems
 from tilewright.cost.outline import outline
 from tilewright.cost.processor import processor_cost
-from tilewright.cost.timing import Group, Timed, access_energy, leakage, level_cycles, time_phases
+from tilewright.cost.timing import Group, Timed, access_energy, leakage, level_cycles, time_phases, word_bytes
 from tilewright.cost.traffic import Entry, Held, LevelCounts, Rules
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Memory
@@ -57,6 +57,9 @@ class Phase:
     computes: int
     main_memory_bytes: int
     bottleneck: str
+    energy_pj: float | None = None
+    dma_bytes: int | None = None
+    """On a processor, what the copy engine moves in the compiled code."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,7 +149,7 @@ def _simulate_levels(function: Function, machine: Machine, rules: Rules) -> Simu
                 tensors,
                 math.ceil(traffic.held[position].bytes),
                 whole_cycles(sum(part.get(position, 0) for part in busy)),
-                sum(sum(x.total.values()) * memory.word_bytes(x.tensor.dtype.size) for x in entries.values()),
+                sum(sum(x.total.values()) * word_bytes(memory, x.tensor) for x in entries.values()),
                 None if memory.read_energy is None else sum(cost.energy or 0 for cost in tensors.values()),
             )
         )
@@ -154,6 +157,12 @@ def _simulate_levels(function: Function, machine: Machine, rules: Rules) -> Simu
     arithmetic_energy = None if arithmetic.energy is None else computes * arithmetic.energy
     leaked = float(leakage(machine, cycles))
     energy = sum(level.energy or 0 for level in levels) + (arithmetic_energy or 0) + leaked
+    if machine.has_energy:
+        spent = _energy_by_statement(traffic, levels, (arithmetic_energy or 0) / max(computes, 1))
+        phases = [
+            replace(x, energy_pj=sum(spent[name] for name in x.statements) + float(leakage(machine, x.cycles)))
+            for x in phases
+        ]
     return Simulation(
         machine,
         rules,
@@ -170,6 +179,19 @@ def _simulate_levels(function: Function, machine: Machine, rules: Rules) -> Simu
         tuple(capacity_problems(traffic.held, machine)),
         tuple(array_problems(root, machine)),
     )
+
+
+def _energy_by_statement(traffic: LevelCounts, levels: Sequence[LevelCost], each_compute: float) -> dict[str, float]:
+    """The statements that use a tensor share its energy at each level, as their accesses do."""
+    spent = defaultdict(float, {name: count * each_compute for name, count in traffic.computes.items()})
+    for (level, name), entry in traffic.entries.items():
+        weights = {
+            statement: float(access_energy(levels[level].memory, entry.tensor, x["reads"], x["fills"], x["updates"]))
+            for statement, x in entry.by_statement.items()
+        }
+        for statement, weight in weights.items():
+            spent[statement] += (levels[level].tensors[name].energy or 0) * weight / (sum(weights.values()) or 1)
+    return spent
 
 
 def whole_cycles(cycles: float) -> int:
@@ -193,7 +215,7 @@ def _tensor_cost(entry: Entry, memory: Memory) -> TensorCost:
         for action, total in entry.total.items()
     ]
     shares = (total / instances for total in entry.total.values())
-    energy = float(access_energy(memory, entry.tensor.dtype.size, *shares)) * instances
+    energy = float(access_energy(memory, entry.tensor, *shares)) * instances
     reads, fills, updates = counts
     return TensorCost(
         reads,

@@ -15,6 +15,7 @@ import numpy as np
 
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Memory
+from tilewright.tree.nodes import Buffer
 
 Amount = Any
 Loads = dict[tuple[int, bool], Amount]
@@ -174,9 +175,17 @@ def _time_group(group: Group, children: Sequence[Timed], machine: Machine) -> Ti
     return Timed(cycles, largest(child.arithmetic for child in children), loads, ramp)
 
 
-def access_energy(memory: Memory, element_bytes: int, reads: Amount, fills: Amount, updates: Amount) -> Amount:
+def word_bytes(memory: Memory, tensor: Buffer) -> float:
+    """The size of an element in a level. `word_bits` does not narrow a sum that is wider than its operands."""
+    if memory.sum_bits and tensor.precision != "operand":
+        return memory.sum_bits / 8
+    word = memory.word_bits / 8 if memory.word_bits else tensor.dtype.size
+    return max(word, tensor.dtype.size) if tensor.precision == "wide" else word
+
+
+def access_energy(memory: Memory, tensor: Buffer, reads: Amount, fills: Amount, updates: Amount) -> Amount:
     """Picojoules for one instance, which makes whole accesses."""
-    word = memory.word_bytes(element_bytes)
+    word = word_bytes(memory, tensor)
     write = memory.read_energy if memory.write_energy is None else memory.write_energy
     update = write if memory.update_energy is None else memory.update_energy
     words = max(1, (memory.access_bytes or word) / word)

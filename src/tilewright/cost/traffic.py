@@ -6,14 +6,14 @@ next level out that holds the tensor serves it. `docs/simulation.md` gives the r
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from tilewright.cost.outline import Outline, Use, divided_level, functions_of, label_of
 from tilewright.cost.tally import Swept, UnitLoops, extents, iterations, tally
-from tilewright.cost.timing import Computation, Group, Holder, Loads, Stage, Stream
+from tilewright.cost.timing import Computation, Group, Holder, Loads, Stage, Stream, word_bytes
 from tilewright.hardware.machine import Machine
 from tilewright.tree.nodes import Buffer, Scope
 
@@ -37,6 +37,7 @@ class Entry:
     capacity: int = 0
     instances: int = 0
     reasons: list[str] = field(default_factory=list)
+    by_statement: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,13 +69,14 @@ class LevelCounts:
         for name, uses in _by_tensor(root.uses).items():
             self._entry(0, uses[0])
             if name not in local:
-                self.held[0] += Held(((name, self._at_home(uses, 0)),), root.where)
+                home = uses[0].levels[0]
+                self.held[home] += Held(((name, self._at_home(uses, home)),), root.where)
 
     def _entry(self, level: int, use: Use) -> Entry:
         return self.entries.setdefault((level, use.tensor.name), Entry(use.tensor))
 
     def _bytes(self, level: int, use: Use, words: float) -> float:
-        return words * self._machine.levels[level].word_bytes(use.tensor.dtype.size)
+        return words * word_bytes(self._machine.levels[level], use.tensor)
 
     def _count(self, level: int, use: Use, action: str, words: int, loads: Loads, reason: str) -> None:
         instances = _instances(use.loops, level)
@@ -82,6 +84,7 @@ class LevelCounts:
         entry.instances = max(entry.instances, instances)
         if words > 0:
             entry.total[action] += words
+            entry.by_statement[use.statement][action] += words
             entry.mean[action] += words / instances
             entry.reasons.append(f"{words:,} {action} for {use.statement}: {reason}")
             port = level, action != "reads"

@@ -134,6 +134,18 @@ class Machine:
     def has_energy(self) -> bool:
         return self.target.arithmetic.energy is not None or any(x.read_energy is not None for x in self.levels)
 
+    @property
+    def areas(self) -> tuple[float | None, ...]:
+        """Square millimetres for all instances of each level, and last for all arithmetic units."""
+        parts = (*((x.area, x.instances) for x in self.levels), (self.target.arithmetic.area, self.units))
+        return tuple(None if area is None else area * count for area, count in parts)
+
+    @property
+    def area(self) -> float | None:
+        """The sum of the areas that the target gives, or None if it gives none."""
+        known = [area for area in self.areas if area is not None]
+        return math.fsum(known) if known else None
+
     def find(self, name: str) -> int | None:
         names = [level.name for level in self.levels]
         if name in names:

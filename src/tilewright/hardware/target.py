@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from tilewright.core.dtypes import DType
+from tilewright.hardware.scaling import Scaling
 
 MAX_ALIGNMENT = 128
 """What the workspace and the scratchpad themselves are aligned to."""
@@ -33,7 +34,7 @@ class Memory:
     keeps: tuple[str, ...] | None = None
     """The tensors that it can hold, by name or as `inputs`, `weights` and `outputs`. None is all."""
     word_bits: int | None = None
-    """The width of an element here, whatever its type. None takes the type's own."""
+    """The width of an element here, except of a sum that is wider than its operands. None takes the type's own."""
     access_bytes: float | None = None
     """What one access moves: a cache line, or a row of a RAM. None is one element."""
     double_buffered: bool = False
@@ -54,9 +55,11 @@ class Memory:
     """The share of a cache that other programs leave to this one. Only predictions use it."""
     block: tuple[int, int, int] = (8, 8, 32)
     """The rows, columns and channels of one block of an image, where a scratchpad holds images in blocks."""
-
-    def word_bytes(self, element_bytes: float) -> float:
-        return self.word_bits / 8 if self.word_bits else element_bytes
+    sum_bits: int | None = None
+    """The width of a sum here, whatever its type."""
+    area: float | None = None
+    """Square millimetres, for one instance."""
+    scaling: Scaling = field(default_factory=Scaling)
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +73,8 @@ class Arithmetic:
     """The same, for statements that apply a slower function, such as `exp` or `div`."""
     energy: float | None = None
     """Picojoules a statement."""
+    area: float | None = None
+    """Square millimetres, for one unit."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,6 +13,7 @@ from tilewright.core.functions import FUNCTIONS
 from tilewright.core.records import check_version, place, validate
 from tilewright.hardware import units
 from tilewright.hardware.instructions import INSTRUCTIONS
+from tilewright.hardware.scaling import Scaling
 from tilewright.hardware.target import AddressRange, Arithmetic, CopyRoutines, Issue, Memory, Target, Toolchain, Vector
 from tilewright.hardware.target_schema import (
     ArithmeticSection,
@@ -21,6 +22,7 @@ from tilewright.hardware.target_schema import (
     TargetFile,
     ToolchainSection,
     VectorSection,
+    parse_law,
 )
 
 VERSION = 1
@@ -72,6 +74,7 @@ def _memories(file: TargetFile, frequency: float | None, document: Table) -> tup
             for key in ("read_bandwidth", "write_bandwidth", "bandwidth")
         }
         fanout = level.fanout or FanoutSection()
+        laws = {key: law for section in (file.scaling, level.scaling) for key, law in section or () if law is not None}
         memories.append(
             Memory(
                 level.name,
@@ -93,6 +96,9 @@ def _memories(file: TargetFile, frequency: float | None, document: Table) -> tup
                 sustained=level.sustained,
                 usable=level.usable,
                 block=level.block,
+                sum_bits=level.sum_bits or file.sum_bits,
+                area=_optional(units.parse_area, level.area),
+                scaling=Scaling(**{key: parse_law(law) for key, law in laws.items()}),
                 **rates,
             )
         )
@@ -134,7 +140,8 @@ def _arithmetic(section: ArithmeticSection, document: Table) -> Arithmetic:
             where = place(document, "arithmetic", "function_cycles", name)
             raise TilewrightError(f"unknown function {name!r}", where, suggest(name, FUNCTIONS))
     slow = tuple((name.lower(), cycles) for name, cycles in section.function_cycles.items())
-    return Arithmetic(section.name, section.cycles, slow, _optional(units.parse_energy, section.energy))
+    energy, area = _optional(units.parse_energy, section.energy), _optional(units.parse_area, section.area)
+    return Arithmetic(section.name, section.cycles, slow, energy, area)
 
 
 def _toolchain(section: ToolchainSection, document: Table) -> Toolchain:
@@ -167,6 +174,11 @@ def describe_target(target: Target) -> dict[str, Any]:
             level["access_size"] = level.pop("access_bytes")
         if "block" in level:
             level["block"] = list(memory.block)
+        if "scaling" in level:
+            laws = _changed(memory.scaling, Scaling()).items()
+            level["scaling"] = {
+                key: {f"{x} B": y for x, y in law} if isinstance(law, tuple) else law for key, law in laws
+            }
         if "fanout" in level:
             level["fanout"] = dict(zip("xy", memory.fanout, strict=True))
         instances *= memory.fanout[0] * memory.fanout[1]

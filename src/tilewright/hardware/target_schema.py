@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
+from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.records import Record, checked
 from tilewright.hardware import units
+from tilewright.hardware.scaling import Law
 
 MAX_LEVELS = 16
+MAX_EXPONENT = 4
 
 
 def _words(value: Any) -> Any:
@@ -18,11 +22,31 @@ def _words(value: Any) -> Any:
     return shlex.split(value) if isinstance(value, str) else value
 
 
+def parse_law(value: object) -> Law:
+    """Reads an exponent, or a table such as `{128 KiB: 41.8, 2 MiB: 199}`."""
+
+    def number(written: object) -> float:
+        quantity = units.number_and_unit(written)
+        return quantity[0] if quantity and not quantity[1] else -1
+
+    if not isinstance(value, Mapping):
+        if not 0 <= number(value) <= MAX_EXPONENT:
+            remedy = "Write an exponent such as 0.5, or figures by size such as {128 KiB: 42, 2 MiB: 199}."
+            raise TilewrightError(f"{str(value)[:40]!r} is not an exponent from 0 to {MAX_EXPONENT}", remedy=remedy)
+        return number(value)
+    table = {units.read_size(size)[0]: number(figure) for size, figure in value.items()}
+    if len(table) < max(2, len(value)) or not all(1e-12 <= figure <= 1e12 for figure in table.values()):
+        raise TilewrightError("a law needs two different sizes or more, each with a positive number that has no unit")
+    return tuple(sorted(table.items()))
+
+
 _QUANTITY = WithJsonSchema({"type": ["number", "string"]})
 Size = Annotated[Any, BeforeValidator(checked(units.read_size)), _QUANTITY]
 Bandwidth = Annotated[Any, BeforeValidator(checked(units.parse_bandwidth)), _QUANTITY]
 Energy = Annotated[Any, BeforeValidator(checked(units.parse_action_energy)), _QUANTITY]
 Leakage = Annotated[Any, BeforeValidator(checked(units.parse_energy)), _QUANTITY]
+Area = Annotated[Any, BeforeValidator(checked(units.parse_area)), _QUANTITY]
+SizeLaw = Annotated[Any, BeforeValidator(checked(parse_law)), WithJsonSchema({"type": ["number", "object"]})]
 Frequency = Annotated[Any, BeforeValidator(checked(units.parse_frequency)), _QUANTITY]
 BlockSide = Annotated[int, Field(ge=1, le=256, strict=True)]
 Words = Annotated[list[str], BeforeValidator(_words, json_schema_input_type=list[str] | str)]
@@ -36,6 +60,14 @@ Symbol = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*(::[A-Za-z_][A-Za
 class FanoutSection(Record):
     x: Count = 1
     y: Count = 1
+
+
+class ScalingSection(Record):
+    """How figures follow a size that a sweep changes. Each is an exponent, or a table of figures by size."""
+
+    energy: SizeLaw = None
+    area: SizeLaw = None
+    leakage: SizeLaw = None
 
 
 class MemorySection(Record):
@@ -60,7 +92,9 @@ class MemorySection(Record):
     keeps: list[Name] | None = None
     """The only tensors that it holds: names, or inputs, weights and outputs."""
     word_bits: Count | None = None
-    """The width of an element here, whatever its type."""
+    """The width of an element here. A sum that is wider than its operands keeps its own."""
+    sum_bits: Count | None = None
+    """The width of a sum here, whatever its type."""
     access_size: Size = None
     """What one access moves. By default, one element."""
     double_buffered: bool = False
@@ -73,6 +107,9 @@ class MemorySection(Record):
     update_energy: Energy = None
     leakage: Leakage = None
     """Of one instance in one cycle."""
+    area: Area = None
+    """Of one instance, in square millimetres."""
+    scaling: ScalingSection | None = None
     block: tuple[BlockSide, BlockSide, BlockSide] = (8, 8, 32)
     """For a scratchpad: the rows, columns and channels of one block of an image, where a schedule asks for blocks."""
     sustained: Rate = 1
@@ -105,6 +142,8 @@ class ArithmeticSection(Record):
     """The same, for statements that apply a slower function, such as exp."""
     energy: Energy = None
     """Of one statement."""
+    area: Area = None
+    """Of one unit, in square millimetres."""
 
 
 Overhead = Annotated[float, Field(ge=0, le=1 << 20, strict=True)]
@@ -201,6 +240,10 @@ class TargetFile(Record):
     """The core's own cycles to describe an asynchronous copy, start it and wait for it."""
     word_bits: Count | None = None
     """The default of every level's word_bits."""
+    sum_bits: Count | None = None
+    """The default of every level's sum_bits."""
+    scaling: ScalingSection | None = None
+    """The default of every level's scaling."""
     memories: list[MemorySection] = Field(min_length=1, max_length=MAX_LEVELS)
     """Outermost first."""
     arithmetic: ArithmeticSection | None = None

@@ -18,18 +18,22 @@ _AMOUNTS = {
 SIZES: Mapping[str, float] = {**_AMOUNTS, **{prefix[0]: scale for prefix, scale in _BINARY.items()}}
 FREQUENCIES: Mapping[str, float] = {"Hz": 1, "kHz": 1e3, "MHz": 1e6, "GHz": 1e9}
 ENERGIES: Mapping[str, float] = {"pJ": 1, "fJ": 1e-3, "nJ": 1e3, "uJ": 1e6}
+AREAS: Mapping[str, float] = {"mm2": 1, "um2": 1e-6, "cm2": 100}
 _PER_CYCLE = {f"{unit}/cycle": scale for unit, scale in _AMOUNTS.items()}
 _PER_SECOND = {f"{unit}/s": scale for unit, scale in _AMOUNTS.items()}
 
 LEAST_BARE_FREQUENCY = 10_000
 """A smaller number without a unit is more likely in megahertz or gigahertz than in hertz."""
 
-_QUANTITY = re.compile(r"\s*([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*([A-Za-z/ ]*?)\s*", re.ASCII)
+_QUANTITY = re.compile(
+    r"\s*([-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*([A-Za-z/ ]*?(?:(?<=[mM])2)?)\s*", re.ASCII
+)
 
 
 def number_and_unit(value: object) -> tuple[float, str] | None:
     """Splits `16 GB/s` into 16 and `GB/s`. Returns None for what is no quantity."""
     text = str(value) if isinstance(value, int | float | str) and not isinstance(value, bool) else ""
+    text = text.replace("\u00b2", "2").replace("^2", "2")
     match = _QUANTITY.fullmatch(re.sub("[\u00b5\u03bc]", "u", text).replace("\xa0", " ")) if len(text) <= 64 else None
     return (float(match[1].replace("_", "")), match[2].replace(" ", "")) if match else None
 
@@ -97,6 +101,11 @@ def parse_frequency(value: object) -> float:
 def parse_energy(value: object) -> float:
     """Picojoules."""
     return _split(value, ENERGIES, "an energy")[0]
+
+
+def parse_area(value: object) -> float:
+    """Square millimetres."""
+    return _split(value, AREAS, "an area")[0]
 
 
 def parse_action_energy(value: object) -> float:

@@ -112,6 +112,19 @@ class Workload:
     updated: Mapping[str, str] = field(default_factory=dict)
     """For each output that the caller also fills, the input that stands for what it held before."""
 
+    def __post_init__(self) -> None:
+        """Marks the sums. Where a product widens its operands, every tensor of its type is wide, as a bias is."""
+        sums = {x.target.buffer: x for x in self.statements if x.combiner == "add" and x.loads}
+        widened = {name for name, x in sums.items() if all(y.dtype.size < x.target.dtype.size for y in x.loads)}
+        types = {sums[name].target.dtype for name in widened if len(sums[name].loads) > 1}
+        tensors = dict(self.tensors)
+        for name, tensor in self.tensors.items():
+            if name in widened or tensor.dtype in types:
+                tensors[name] = replace(tensor, precision="wide")
+            elif name in sums and tensor.precision == "operand":
+                tensors[name] = replace(tensor, precision="sum")
+        object.__setattr__(self, "tensors", tensors)
+
     @functools.cached_property
     def by_name(self) -> dict[str, WorkloadStatement]:
         return {statement.name: statement for statement in self.statements}

@@ -17,8 +17,17 @@ MOST_TENSORS = 12
 
 
 def describe_simulation(name: str, simulation: Simulation, bound: Bound, explain: bool = False) -> dict[str, Any]:
-    target, levels = simulation.machine.target, {}
-    for level in simulation.levels:
+    target, levels, areas = simulation.machine.target, {}, simulation.machine.areas
+    copied = [phase.dma_bytes for phase in simulation.phases if phase.dma_bytes is not None]
+
+    def watts(picojoules: float | None, cycles: int) -> float | None:
+        return (
+            picojoules * 1e-12 * target.frequency / cycles
+            if picojoules is not None and target.frequency and cycles
+            else None
+        )
+
+    for level, area in zip(simulation.levels, areas, strict=False):
         tensors = {
             tensor: {
                 "reads": cost.reads,
@@ -39,6 +48,7 @@ def describe_simulation(name: str, simulation: Simulation, bound: Bound, explain
             "moved_bytes": math.ceil(level.moved_bytes),
             "cycles": level.cycles,
             "energy_pj": level.energy,
+            "area_mm2": area,
             "tensors": tensors,
         }
     return {
@@ -55,15 +65,21 @@ def describe_simulation(name: str, simulation: Simulation, bound: Bound, explain
         "energy_pj": simulation.energy,
         "lower_bound_energy_pj": None if simulation.energy is None else bound.energy,
         "leakage_energy_pj": None if simulation.energy is None else simulation.leakage_energy,
+        "power_w": watts(simulation.energy, simulation.cycles),
+        "area_mm2": simulation.machine.area,
+        "dma_bytes": sum(copied) if copied else None,
         "arithmetic": {
             "name": target.arithmetic.name,
             "units": simulation.machine.units,
             "cycles": simulation.arithmetic_cycles,
             "energy_pj": simulation.arithmetic_energy,
+            "area_mm2": areas[-1],
         },
         "levels": levels,
         "groups": [
-            {**asdict(phase), "statements": list(phase.statements), "operators": list(phase.operators)}
+            asdict(phase)
+            | {"statements": list(phase.statements), "operators": list(phase.operators)}
+            | {"power_w": watts(phase.energy_pj, phase.cycles)}
             for phase in simulation.phases
         ],
     }
@@ -75,6 +91,14 @@ def format_energy(picojoules: float | None) -> str:
     units = (("J", 1e12), ("mJ", 1e9), ("uJ", 1e6), ("nJ", 1e3))
     unit, scale = next((pair for pair in units if picojoules >= pair[1]), ("pJ", 1))
     return f"{picojoules / scale:.4g} {unit}"
+
+
+def format_power(watts: float | None) -> str:
+    return "" if watts is None else f"{watts:.3g} W" if watts >= 1 else f"{watts * 1e3:.3g} mW"
+
+
+def format_area(square_millimetres: float | None) -> str:
+    return "" if square_millimetres is None else f"{square_millimetres:.4g} mm2"
 
 
 def format_simulation(report: Mapping[str, Any]) -> str:
@@ -91,6 +115,9 @@ def format_simulation(report: Mapping[str, Any]) -> str:
     if report["energy_pj"] is not None:
         energy, least = format_energy(report["energy_pj"]), format_energy(report["lower_bound_energy_pj"])
         lines.append(f"  energy       {energy}, against a lower bound of {least}")
+    figures = {"power": format_power(report["power_w"]), "area": format_area(report["area_mm2"])}
+    figures["copies"] = f"{report['dma_bytes']:,} bytes" if report["dma_bytes"] else ""
+    lines += [f"  {label:13}{figure}" for label, figure in figures.items() if figure]
     rows = [
         (
             name,
@@ -100,6 +127,7 @@ def format_simulation(report: Mapping[str, Any]) -> str:
             f"{x['moved_bytes']:,}",
             f"{x['cycles']:,}" if x["cycles"] else "",
             format_energy(x["energy_pj"]),
+            format_area(x["area_mm2"]),
         )
         for name, x in levels.items()
         if x["tensors"]
@@ -113,6 +141,7 @@ def format_simulation(report: Mapping[str, Any]) -> str:
             "",
             f"{arithmetic['cycles']:,}",
             format_energy(arithmetic["energy_pj"]),
+            format_area(arithmetic["area_mm2"]),
         )
     )
     header = (
@@ -123,8 +152,9 @@ def format_simulation(report: Mapping[str, Any]) -> str:
         "bytes moved",
         "busy cycles",
         "" if report["energy_pj"] is None else "energy",
+        "" if report["area_mm2"] is None else "area",
     )
-    parts = ["\n".join(lines), format_table(header, rows, range(1, 7))]
+    parts = ["\n".join(lines), format_table(header, rows, range(1, 8))]
     counts = [(level, name, cost) for level, x in levels.items() for name, cost in x["tensors"].items()]
     if len({name for _, name, _ in counts}) <= MOST_TENSORS:
         keys = ("reads", "fills", "updates", "utilized_capacity", "utilized_instances")
@@ -137,13 +167,18 @@ def format_simulation(report: Mapping[str, Any]) -> str:
                 " + ".join(x["statements"]),
                 " + ".join(x["operators"]),
                 *(f"{x[key]:,}" for key in ("computes", "main_memory_bytes", "cycles")),
+                format_energy(x["energy_pj"]),
+                format_power(x["power_w"]),
                 x["bottleneck"],
             )
             for x in report["groups"]
         ]
-        operators = "operators" * any(x["operators"] for x in report["groups"])
-        columns = ("group", operators, "computes", f"{next(iter(levels))} bytes", "cycles", "bottleneck")
-        parts.append(format_table(columns, groups, (2, 3, 4)))
+        optional = {"operators": "operators", "energy_pj": "energy", "power_w": "power"}
+        operators, energy, power = (
+            label if any(x[key] for x in report["groups"]) else "" for key, label in optional.items()
+        )
+        columns = ("group", operators, "computes", f"{next(iter(levels))} bytes", "cycles", energy, power, "bottleneck")
+        parts.append(format_table(columns, groups, range(2, 7)))
     for level, name, cost in counts:
         if cost.get("explanation"):
             parts.append(

@@ -50,6 +50,8 @@ class Buffer:
     """In bytes, once it has been allocated."""
     constant: bool = False
     """Whether it is a parameter that is known at compile time, which a schedule may store in any layout."""
+    precision: Literal["operand", "sum", "wide"] = "operand"
+    """What an accelerator's `word_bits` and `sum_bits` make of its elements: see `cost.timing.word_bytes`."""
 
     @property
     def stored(self) -> Layout:

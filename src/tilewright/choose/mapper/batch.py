@@ -41,6 +41,7 @@ from tilewright.cost.timing import (
     largest,
     leakage,
     time_phases,
+    word_bytes,
 )
 from tilewright.cost.traffic import Rules
 from tilewright.kernel.mapping import ScopeSpec, TileSpec
@@ -148,9 +149,9 @@ class _Batch:
         energy = self._computes * (machine.target.arithmetic.energy or 0) + leakage(machine, cycles)
         traffic = np.zeros((len(machine.levels), genes.shape[1]))
         for (level, tensor, _), (reads, fills, updates, instances) in self._counts.items():
-            memory, size = machine.levels[level], workload.tensors[tensor].dtype.size
-            energy = energy + instances * access_energy(memory, size, reads, fills, updates)
-            traffic[level] += (reads + fills + updates) * instances * memory.word_bytes(size)
+            memory, buffer = machine.levels[level], workload.tensors[tensor]
+            energy = energy + instances * access_energy(memory, buffer, reads, fills, updates)
+            traffic[level] += (reads + fills + updates) * instances * word_bytes(memory, buffer)
         return Costs(cycles, energy, traffic, self._faults, self._steps, self._even)
 
     def _fault(self, what: str, ratio: Values) -> None:
@@ -314,7 +315,7 @@ class _Batch:
         place: _Around,
     ) -> Stream:
         """Counts one access at every level, from the arithmetic outward. Gives the arithmetic's own stream."""
-        machine, slots, element = self._machine, self._space.slots, self._workload.tensors[tensor].dtype.size
+        machine, slots, buffer = self._machine, self._space.slots, self._workload.tensors[tensor]
         home, scope = place.declared.get(tensor, (0, _Around({statement.name: _whole(statement)})))
         point, summed = tile_of(access, place.stretches[statement.name], False), written and bool(statement.combiner)
         spatial = place.spatial[len(scope.spatial) :]
@@ -326,7 +327,7 @@ class _Batch:
         if whole and tensor in place.declared:
             split = self._product(spatial, home) / math.prod(alike[level] for level in range(home))
             copies = self._product(scope.spatial) / self._product(scope.spatial, home)
-            size = np.ceil(whole.size / split) * copies * machine.levels[home].word_bytes(element)
+            size = np.ceil(whole.size / split) * copies * word_bytes(machine.levels[home], buffer)
             self._local[tensor] = np.maximum(self._local.get(tensor, 0), size)
         lives = self._product(scope.temporal) * self._product(scope.spatial)
         # Each entry is a stream that no level has served yet, with its words for the candidates where that is so.
@@ -342,7 +343,7 @@ class _Batch:
             keeps = 1 if level == home else keeps
             if isinstance(keeps, int) and not keeps:
                 continue
-            instances, word = self._product(place.spatial, level), memory.word_bytes(element)
+            instances, word = self._product(place.spatial, level), word_bytes(memory, buffer)
             fresh = lives * whole.mean * math.prod(alike[x] for x in range(level)) if summed and whole else 0.0
             counts = self._counts[level, tensor, statement.name]
             counts[3] = instances

@@ -10,7 +10,7 @@ from tilewright.choose.mapper.tiles import accesses
 from tilewright.core import scalar
 from tilewright.core.scalar import Apply
 from tilewright.cost.subscripts import distinct
-from tilewright.cost.timing import access_energy, largest, leakage, level_cycles
+from tilewright.cost.timing import access_energy, largest, leakage, level_cycles, word_bytes
 from tilewright.hardware.machine import Machine
 from tilewright.kernel.workload import Workload, WorkloadStatement
 
@@ -49,8 +49,8 @@ def lower_bound(workload: Workload, machine: Machine) -> Bound:
     main, loads = machine.levels[0], {(0, False): 0.0, (0, True): 0.0}
     energy = computes * (machine.target.arithmetic.energy or 0)
     for (tensor, written), size in words.items():
-        element = workload.tensors[tensor].dtype.size
-        loads[0, written] += size * main.word_bytes(element)
-        energy += float(access_energy(main, element, 0 if written else size, 0, size if written else 0))
+        buffer = workload.tensors[tensor]
+        loads[0, written] += size * word_bytes(main, buffer)
+        energy += float(access_energy(main, buffer, 0 if written else size, 0, size if written else 0))
     arithmetic, transfer = work / machine.units, float(largest(level_cycles(machine, loads).values()))
     return Bound(arithmetic, transfer, energy + leakage(machine, max(arithmetic, transfer)))

@@ -1,7 +1,7 @@
 # The array, the element types and the two memories' sizes are those of a Gemmini configuration
 # (ucb-bar/onnxruntime-riscv, systolic_params.h). Unlike Gemmini's, this scratchpad also takes results.
 # The rest are assumptions: the clock, the latency, and ports that move a row of the array in a cycle. The energies
-# are the eyeriss target's for each byte, and a quarter of its 16-bit multiplier's.
+# and areas are the eyeriss target's for each byte, and a quarter of its 16-bit multiplier's.
 version: 1
 name: systolic-npu
 description: A weight-stationary array of 16 x 16 multipliers, 8-bit.
@@ -20,6 +20,7 @@ memories:
     write_bandwidth: 32
     access_size: 16
     read_energy: 150 pJ
+    area: 2.325 mm2
     keeps: [inputs, weights, outputs]
   - name: accumulator
     size: 64 KiB
@@ -29,8 +30,11 @@ memories:
     write_bandwidth: 128
     access_size: 64
     read_energy: 600 pJ
+    area: 0.581 mm2
     keeps: [outputs]
     fanout: {x: 16, y: 16}
-  - {name: weight_register, kind: registers, size: 2, double_buffered: true, read_energy: 0.12 pJ, keeps: [weights]}
+  - {name: weight_register, kind: registers, size: 2, double_buffered: true, read_energy: 0.12 pJ, keeps: [weights],
+     area: 32 um2}
 arithmetic:
   energy: 0.55 pJ
+  area: 310 um2
