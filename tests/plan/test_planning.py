@@ -140,7 +140,7 @@ def test_the_layers_of_a_loop_count_once_for_each_iteration():
 
 
 def test_chains_end_at_their_smallest_tensors(monkeypatch):
-    monkeypatch.setattr("tilewright.plan.chains.WORTHWHILE", 100)  # every fusion that is tried is kept
+    monkeypatch.setattr("tilewright.plan.chains.CYCLES_PER_BYTE", 100)  # every fusion that is tried is kept
     net = Net()
     x = net.input(1, 16, 48, 48)
     for _ in range(2):

@@ -16,8 +16,10 @@ from tilewright.core.affine import Affine, affine, var
 from tilewright.core.dtypes import Shape
 from tilewright.core.intervals import Ranges, simplify
 from tilewright.core.scalar import Const, Expr, Holds, Load, Select
+from tilewright.core.sizes import size
 from tilewright.kernel.kernel import Kernel
 from tilewright.kernel.reads import Read, reads_of
+from tilewright.tree.formula import Formula, loops_over
 from tilewright.tree.nodes import Assign, Buffer, Extern, Loop
 from tilewright.tree.regions import Access, Region, accesses, footprint, ranges_inside
 
@@ -91,17 +93,25 @@ def window(
     sparse = buffer.order[:-1] if compact and all(isinstance(x.node, Assign) for x in own) else []
     origin, shape, steps = [], [], []
     for p, (span, extent) in enumerate(zip(_unclipped(needed, own, buffer, ranges), buffer.shape, strict=True)):
-        first, size, step = span.first, span.size(ranges), 1
-        if p not in padded and (size >= extent or (axes is not None and p not in axes)):
-            first, size = Affine(), extent
-        if size > 1 and p in sparse:
+        first, length, step = span.first, span.size(ranges), 1
+        if p not in padded and (length >= extent or (axes is not None and p not in axes)):
+            first, length = Affine(), extent
+        if length > 1 and p in sparse:
             step = math.gcd(*(_grain(access.element.indices[p], first) for access in own)) or 1
         origin.append(first)
-        shape.append((size - 1) // step + 1)
+        shape.append((length - 1) // step + 1)
         steps.append(step)
     overwritten = len(writes) == 1 and _covers(writes[0], steps)
     overwritten = overwritten and (len(own) == 1 or footprint(writes, buffer, ranges) == needed)
     return Window(buffer, tuple(origin), tuple(shape), tuple(steps), needed, value, padded, bool(writes), overwritten)
+
+
+def read_window(formula: Formula, load: Load, source: Buffer) -> Window:
+    """All that a load of the formula covers, with its padding. Its shape follows run-time sizes."""
+    needed = footprint(accesses(Assign(load, load), loops_over(formula.all_axes)), source, formula.ranges)
+    assert needed is not None
+    shape = tuple(size(span.last - span.first + 1) for span in needed)
+    return Window(source, tuple(span.first for span in needed), shape, (1,) * len(shape), needed)
 
 
 def block_windows(

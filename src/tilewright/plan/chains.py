@@ -8,38 +8,43 @@ from dataclasses import replace
 from tilewright.graph.ops.windows import Conv, Pool
 from tilewright.plan.groups import join, storage_users
 from tilewright.plan.layers import Item, Layer, Plan, map_blocks
+from tilewright.plan.partition import Run, partition
 from tilewright.plan.scheduler import Scheduler
 
 MAX_STAGES = 4
-WORTHWHILE = 1.03
-"""Layers that run apart also pay for their shared tensor in ways that their own estimates cannot see."""
+CYCLES_PER_BYTE = 1 / 32
+"""Layers that run apart pay about this much more for their shared tensor than their own estimates see."""
 
 
 def fuse_chains(plan: Plan, scheduler: Scheduler) -> Plan:
-    """Chains grow while that is predicted to be faster: over the largest tensors first, so as to end at small ones."""
+    """A run's price is the estimated change in cycles from running its layers apart."""
     if scheduler.plain or not scheduler.machine.target.caches:
         return plan
-    users, cache, schedule = storage_users(plan), scheduler.machine.private_cache(), scheduler.layer
-
-    def fused(first: Item, second: Item) -> Layer | None:
-        assert isinstance(first, Layer) and isinstance(second, Layer)
-        if len(first.stages + second.stages) > MAX_STAGES or not (both := join([first, second], users)):
-            return None
-        # Every row reads all the weights again.
-        if sum(view.buffer.bytes for view in both.views.values() if view.constant is not None) > cache // 4:
-            return None
-        apart = schedule(first).cycles + schedule(second).cycles
-        return both if schedule(both).cycles < apart * WORTHWHILE else None
+    users, cache = storage_users(plan), scheduler.machine.private_cache()
 
     def in_block(items: tuple[Item, ...]) -> tuple[Item, ...]:
         sizes = [_bytes_between(*pair) for pair in itertools.pairwise(items)]
-        chains = dict(enumerate(items))  # by the position of their last layer
-        for last in sorted((p for p, size in enumerate(sizes) if size > cache), key=lambda p: -sizes[p]):
-            following = next(p for p in itertools.count(last + 1) if p in chains)
-            if both := fused(chains[last], chains[following]):
-                chains[following] = both
-                del chains[last]
-        return tuple(chains.values())
+        paying = {(start, start + 1) for start in range(len(items))}
+
+        def offer(start: int, stop: int, _: float) -> Run | None:
+            if stop - start == 1:
+                return Run(items[start], 0)
+            # To schedule a run takes time, so it is tried only if it has a part that paid at each end.
+            if sizes[start] <= cache or not {(start, stop - 1), (start + 1, stop)} <= paying:
+                return None
+            layers = [item for item in items[start:stop] if isinstance(item, Layer)]
+            if not (joined := join(layers, users)) or len(joined.stages) > MAX_STAGES:
+                return None
+            # Every row reads all the weights again.
+            if sum(view.buffer.bytes for view in joined.views.values() if view.constant is not None) > cache // 4:
+                return None
+            apart = sum(scheduler.layer(x).cycles for x in layers) + CYCLES_PER_BYTE * sum(sizes[start : stop - 1])
+            price = scheduler.layer(joined).cycles - apart
+            if price < 0:
+                paying.add((start, stop))
+            return Run(joined, price)
+
+        return tuple(run.item for run in partition(len(items), MAX_STAGES, offer) or ())
 
     return replace(plan, items=map_blocks(plan.items, in_block))
 

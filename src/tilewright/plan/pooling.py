@@ -7,6 +7,7 @@ comparison, a root or a logarithm does. So only these layers may use such patche
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.core import scalar
@@ -54,11 +55,15 @@ def _pooled_axes(graph: Graph) -> dict[Value, set[int]]:
     pooled = {value: _units(value) for value in graph.outputs}
     steep: set[Value] = set()
     covered = set(graph.outputs)
+    # The other values are constants, or follow from sizes, as the count of a mean does.
+    data = set(graph.inputs)
+    for node in graph.nodes:
+        data.update(() if data.isdisjoint(node.inputs) else node.outputs)
     for node in reversed(graph.nodes):
         result = node.outputs[0] if len(node.outputs) == 1 else None
-        for value in (value for value in node.inputs if value.constant is None):
+        for value in (value for value in node.inputs if value in data):
             axes = (
-                _before(node, value, pooled[result])
+                _before(node, value, pooled[result], data)
                 if result in pooled and result in covered and result not in steep
                 else None
             )
@@ -86,15 +91,15 @@ def _skips_pixels(node: Node) -> bool:
     )
 
 
-def _before(node: Node, value: Value, after: set[int]) -> set[int] | None:
+def _before(node: Node, value: Value, after: set[int], data: set[Value]) -> set[int] | None:
     """The pooled axes of an input, given those of the result. None if the slope may be unbounded."""
-    result, varying = node.output, [x for x in node.inputs if x.constant is None]
+    result, varying = node.output, [x for x in node.inputs if x in data]
     match node.op:
         case Conv() | Pool(combiner="add" | "max" | "min") if varying == [node.inputs[0]]:
             return after - {0, 1}
         case Reduce("add" | "max" | "min", axes):
             return after | set(axes)
-        case Elementwise(expr) if value.dtype.is_float and _is_gentle(expr, node):
+        case Elementwise(expr) if value.dtype.is_float and _is_gentle(expr, [x in data for x in node.inputs]):
             return {axis - result.rank + value.rank for axis in after}
         case Transpose(permutation):
             return {permutation[axis] for axis in after}
@@ -107,22 +112,24 @@ def _before(node: Node, value: Value, after: set[int]) -> set[int] | None:
     return None
 
 
-def _is_gentle(expr: Expr, node: Node) -> bool:
+def _is_gentle(expr: Expr, varies: Sequence[bool]) -> bool:
+    """`varies` says for each operand whether it depends on the model's inputs."""
+
     def is_fixed(part: Expr) -> bool:
-        return all(node.inputs[x.position].constant is not None for x in scalar.walk(part) if isinstance(x, Operand))
+        return not any(varies[x.position] for x in scalar.walk(part) if isinstance(x, Operand))
 
     match expr:
         case Apply("mul", (left, right)):
             has_bound = any(is_fixed(x) or (isinstance(x, Apply) and x.function in _BOUNDED) for x in (left, right))
-            return has_bound and _is_gentle(left, node) and _is_gentle(right, node)
+            return has_bound and _is_gentle(left, varies) and _is_gentle(right, varies)
         case Apply("div", (left, right)):
-            return is_fixed(right) and _is_gentle(left, node)
+            return is_fixed(right) and _is_gentle(left, varies)
         case Apply(function, args) if function in _GENTLE:
-            return all(_is_gentle(arg, node) for arg in args)
+            return all(_is_gentle(arg, varies) for arg in args)
         case Select(Apply("lt" | "le" | "gt" | "ge", (x, Const(value=0))), then, otherwise):
             # Both sides of a leaky ReLU are multiples of what it tests, so they meet at zero.
             sides = (
                 y == x or (isinstance(y, Apply) and y.function == "mul" and x in y.args) for y in (then, otherwise)
             )
-            return all(sides) and _is_gentle(then, node) and _is_gentle(otherwise, node)
+            return all(sides) and _is_gentle(then, varies) and _is_gentle(otherwise, varies)
     return isinstance(expr, Operand) or is_fixed(expr)

@@ -1,7 +1,7 @@
 """Fits a model into a budget of RAM by fusing runs of layers, so that the tensors between them are never whole.
 
-A fused run slides down its image through line buffers, which computes nothing twice. The plan is cut into runs by
-dynamic programming: the fewest layers are fused such that every run fits.
+A fused run slides down its image through line buffers, which computes nothing twice. The fewest layers are fused
+such that every run fits.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeVar
 
 from tilewright.core.diagnostics import TilewrightError
@@ -18,7 +18,8 @@ from tilewright.hardware.target import MAX_ALIGNMENT, Target
 from tilewright.hardware.units import format_size
 from tilewright.plan import naming
 from tilewright.plan.groups import join, storage_users
-from tilewright.plan.layers import Item, Layer, Plan, all_layers, storage_used
+from tilewright.plan.layers import Layer, Plan, all_layers, storage_used
+from tilewright.plan.partition import Run, partition
 from tilewright.plan.scheduler import Scheduler
 from tilewright.plan.scratchpad import Room
 
@@ -26,13 +27,6 @@ MAX_RUN = 24
 ATTEMPTS = 4
 
 Result = TypeVar("Result")
-
-
-@dataclass(frozen=True, slots=True)
-class _Run:
-    item: Item
-    bytes: float
-    joins: int
 
 
 class _Cutter:
@@ -62,33 +56,33 @@ class _Cutter:
         live = {**self.live[start], **self.live[stop - 1]}
         return sum(n for x, n in live.items() if stop - start == 1 or self.first[x] < start or self.last[x] >= stop)
 
-    def _run(self, start: int, stop: int, low_memory: bool) -> _Run:
+    def _run(self, start: int, stop: int, low_memory: bool) -> Run | None:
+        """Its price counts the joins, and one more for saving memory at a cost in time."""
         items = self.plan.items[start:stop]
         layers = [item for item in items if isinstance(item, Layer) and item.stages]
         if len(items) == 1 and not layers:
-            return _Run(items[0], self.tensors(start, stop), 0)
+            return Run(items[0], 0, self.tensors(start, stop))
         if len(layers) < len(items) or not (layer := join(layers, self.users)):
-            return _Run(items[0], math.inf, 0)
+            return None
         layer = replace(layer, low_memory=self.level if low_memory else 0)
-        return _Run(layer, self.tensors(start, stop) + self.scratch(layer), stop - start - 1 + low_memory)
+        return Run(layer, stop - start - 1 + low_memory, self.tensors(start, stop) + self.scratch(layer))
 
-    def cut(self, budget: float) -> list[_Run] | None:
+    def cut(self, budget: float) -> list[Run] | None:
         """The runs with the fewest joins within `budget`."""
-        best: list[tuple[float, list[_Run]]] = [(0, [])]
-        for stop in range(1, len(self.plan.items) + 1):
-            found: tuple[float, list[_Run]] = (math.inf, [])
-            starts = range(stop - 1, max(-1, stop - 1 - MAX_RUN), -1)
-            for start, low_memory in [(stop - 1, False), *((start, True) for start in starts)]:
-                before, runs = best[start]
-                if before + stop - start - 1 + low_memory < found[0] and self.tensors(start, stop) <= budget:
-                    run = self.run(start, stop, low_memory)
-                    found = (before + run.joins, [*runs, run]) if run.bytes <= budget else found
-            best.append(found)
-        return best[-1][1] if best[-1][0] < math.inf else None
 
-    def least(self) -> list[_Run]:
+        def offer(start: int, stop: int, most: float) -> Run | None:
+            if stop - start >= most or self.tensors(start, stop) > budget:
+                return None
+            runs = (
+                self.run(start, stop, low_memory) for low_memory in ((True,) if stop - start > 1 else (False, True))
+            )
+            return next((run for run in runs if run and run.bytes <= budget), None)
+
+        return partition(len(self.plan.items), MAX_RUN, offer)
+
+    def least(self) -> list[Run]:
         """The runs with the least peak, by bisection."""
-        runs = [self.run(n, n + 1, False) for n in range(len(self.plan.items))]
+        runs = self.cut(math.inf) or []
         impossible = -1.0
         while impossible + 1 < (peak := max(run.bytes for run in runs)):
             middle = (impossible + peak) // 2
@@ -100,7 +94,7 @@ class _Cutter:
 def fit_in_ram(plan: Plan, limit: int, scheduler: Scheduler, build: Callable[[Plan], tuple[Result, int]]) -> Result:
     """What `build` makes of a plan that fits. It also gives the RAM that its result takes."""
 
-    def built(runs: Sequence[_Run]) -> tuple[Result, int]:
+    def built(runs: Sequence[Run]) -> tuple[Result, int]:
         return build(replace(plan, items=tuple(run.item for run in runs)))
 
     # Only on a VLIW core do fused layers spend memory on speed, which they can give up.

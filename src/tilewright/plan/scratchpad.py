@@ -26,7 +26,8 @@ from tilewright.kernel.kernel import Kernel
 from tilewright.plan import naming
 from tilewright.plan.groups import join, storage_users
 from tilewright.plan.kernels import kernel_of
-from tilewright.plan.layers import Item, Layer, Plan, View, storage_used
+from tilewright.plan.layers import Layer, Plan, View, storage_used
+from tilewright.plan.partition import Run, partition
 from tilewright.plan.scheduler import Scheduler
 from tilewright.steps.scheduled import Scheduled
 from tilewright.tree.nodes import Buffer, FloatMode
@@ -135,15 +136,16 @@ def _search(
 
 def chain_for_slicing(plan: Plan, float_mode: FloatMode) -> Plan:
     """Joins each convolution or pool to the next, where the two can be sliced together."""
-    users, items = storage_users(plan), list[Item]()
-    for item in plan.items:
-        pair = [x for x in (*items[-1:], item) if isinstance(x, Layer) and len(x.stages) == 1]
+    users = storage_users(plan)
+
+    def offer(start: int, stop: int, _: float) -> Run | None:
+        if stop - start == 1:
+            return Run(plan.items[start], 1)
+        pair = [x for x in plan.items[start:stop] if isinstance(x, Layer) and len(x.stages) == 1]
         both = join(pair, users) if len(pair) == 2 else None
-        if both and is_pair(kernel_of(both, float_mode)[0]):
-            items[-1] = both
-        else:
-            items.append(item)
-    return replace(plan, items=tuple(items))
+        return Run(both, 1) if both and is_pair(kernel_of(both, float_mode)[0]) else None
+
+    return replace(plan, items=tuple(run.item for run in partition(len(plan.items), 2, offer) or ()))
 
 
 def own_tensors(plan: Plan) -> dict[str, list[tuple[int, View]]]:

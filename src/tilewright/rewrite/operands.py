@@ -9,11 +9,12 @@ from tilewright.core import scalar
 from tilewright.core.affine import Affine
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Const, Expr, Load, holds, select
-from tilewright.core.sizes import possibly
+from tilewright.core.sizes import possibly, size
 from tilewright.hardware.target import Target
 from tilewright.kernel.directive import Extent, Name, Rewrite, ScheduleError, check_axis, reduction_stage
 from tilewright.kernel.kernel import Kernel, KernelStage
 from tilewright.kernel.reads import Read, is_padding, reads_of, replaced, with_term
+from tilewright.kernel.window import read_window
 from tilewright.tree.formula import Formula, subscripts
 from tilewright.tree.layout import Layout
 from tilewright.tree.nodes import Buffer
@@ -58,14 +59,14 @@ def operand_copy(
     last: int | None = None,
     convert: Callable[[Expr], Expr] = lambda value: value,
 ) -> tuple[KernelStage, Buffer, Load]:
-    """A stage that copies the box that `read` covers, its buffer, and the element of it that stands for `read`.
+    """A stage that copies the window that `read` covers, its buffer, and the element of it that stands for `read`.
 
     The copy keeps the order of the source's axes, except that axis `last` becomes the contiguous one.
     """
     indices = [index for index in read.load.indices if isinstance(index, Affine)]
-    box = [formula.reach(index) for index in indices]
+    part = read_window(formula, read.load, source)
+    box, shape = [(size(span.first), size(span.last)) for span in part.needed], part.shape
     order = sorted(source.order, key=lambda position: position == last)
-    shape = tuple(high - low + 1 for low, high in box)
     # The loops are named after the reader's, and so are free of theirs wherever the copy is moved.
     own, namer = dict(formula.axes), Namer()
     axes = tuple(

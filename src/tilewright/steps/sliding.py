@@ -10,10 +10,11 @@ from tilewright.core.intervals import Ranges, interval
 from tilewright.core.names import Namer
 from tilewright.core.scalar import holds
 from tilewright.kernel.directive import Name, ScheduleError
+from tilewright.kernel.window import window
 from tilewright.steps.step import Step, find_sites
 from tilewright.tree.layout import Layout, axis
 from tilewright.tree.nodes import Buffer, Function, Loop, Node, Scope, Tile, nest
-from tilewright.tree.regions import Span, accesses, footprint, ranges_inside
+from tilewright.tree.regions import Span, accesses, ranges_inside
 from tilewright.tree.traversal import declarations, read_buffers, rewrite, substitute, walk, writes, written_buffers
 
 
@@ -68,7 +69,8 @@ class Slide(Step):
         # The rows that each stage reads are found from unclipped loops, which keeps them linear.
         unclipped, clipped, folded, lead = [last_stage], list[Node](), {}, 0
         for name in reversed(self.buffers):
-            region = footprint(accesses(Scope(tuple(unclipped))), buffers[name], inside) or ()
+            read = window(accesses(Scope(tuple(unclipped))), buffers[name], inside)
+            region = read.needed if read else ()
             moving = [p for p, span in enumerate(region) if self.at in span.last.variables]
             step = region[moving[0]].last.coefficient(self.at) if len(moving) == 1 else None
             if not step or step < 0:
