@@ -33,6 +33,14 @@ def speech_encoder() -> onnx.ModelProto:
     return net.finish(_encoder(net, net.node("", "Transpose", x, perm=[0, 2, 1]), blocks=3, heads=4))
 
 
+def bert_block(tokens: int = 512, width: int = 768, heads: int = 12) -> onnx.ModelProto:
+    """One block of BERT-base, which normalizes after each sum."""
+    net = Network("bert", np.zeros((1, tokens, width), np.float32))
+    x = net.layer_norm("norm1", net.node("", "Add", net.input, _attention(net, "attn", net.input, heads)))
+    y = net.linear("fc2", net.gelu("act", net.linear("fc1", x, 4 * width)), width)
+    return net.finish(net.layer_norm("norm2", net.node("", "Add", x, y)))
+
+
 def _encoder(net: Network, x: Tensor, blocks: int, heads: int) -> Tensor:
     _, length, width = x.shape
     x = net.node("", "Add", x, net.parameter("pos_embed", net.random.normal(0.0, 0.2, (1, length, width))))
