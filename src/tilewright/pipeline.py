@@ -28,7 +28,7 @@ from tilewright.lower.dead_code import remove_dead_statements
 from tilewright.lower.find_transfers import find_transfers
 from tilewright.lower.hide_powers import hide_powers
 from tilewright.lower.hoist_copies import hoist_copies
-from tilewright.lower.hoist_scratch import hoist_scratch
+from tilewright.lower.hoist_scratch import hoist_scratch, with_scratch_parameters
 from tilewright.lower.overlap_stages import overlap_stages
 from tilewright.lower.pipeline_copies import pipeline_copies
 from tilewright.lower.prefetch_weights import prefetch_weights
@@ -60,7 +60,7 @@ from tilewright.quantize.weights import WeightFormat, compress_weights, packing_
 from tilewright.steps.schedule import Schedule, Section
 from tilewright.steps.scheduled import Scheduled
 from tilewright.tree.flatten_layouts import flatten_layouts
-from tilewright.tree.nodes import Buffer, FloatMode, Function, Program
+from tilewright.tree.nodes import Buffer, FloatMode, Function, Program, Scope
 from tilewright.tree.printer import format_program
 from tilewright.tree.simplify import simplify_function
 from tilewright.tree.verifier import verify_program
@@ -152,6 +152,16 @@ def compile_function(
     return Compilation(program, (record_of(function),), schedule, updates=updates)
 
 
+def lower_nest(function: Function, options: Options) -> Function:
+    """Schedules and lowers a nest for a caller that provides its working memory, as the last parameters.
+
+    Its arrays may have run-time extents without a useful bound, so no workspace can be planned for them.
+    """
+    scheduled = schedule_nest(function, options.target, options.threads, options.schedule, options.float_mode)
+    program = Program(Function("run", (), Scope(())), (scheduled.function,), (), (), {})
+    return with_scratch_parameters(lower_functions(options.after("schedule", program), options).functions[0])
+
+
 def compile_workload(
     workload: Workload,
     parameters: Sequence[Buffer],
@@ -228,7 +238,7 @@ def plan_and_lower(graph: Graph, options: Options) -> Compilation:
     return build(completed(given, result.schedule)) if isinstance(given, Schedule) else result
 
 
-def lower(program: Program, options: Options, scratchpad: Memory | None = None) -> Program:
+def lower_functions(program: Program, options: Options, scratchpad: Memory | None = None) -> Program:
     def each(name: str, change: Callable[[Function], Function]) -> Program:
         return options.after(name, replace(program, functions=tuple(map(change, program.functions))))
 
@@ -241,7 +251,11 @@ def lower(program: Program, options: Options, scratchpad: Memory | None = None) 
     program = each("remove_dead_statements", remove_dead_statements)
     program = each("assign_cores", lambda function: assign_cores(function, options.threads))
     program = each("flatten_layouts", flatten_layouts)
-    program = each("hide_powers", lambda function: hide_powers(function, options.target))
+    return each("hide_powers", lambda function: hide_powers(function, options.target))
+
+
+def lower(program: Program, options: Options, scratchpad: Memory | None = None) -> Program:
+    program = lower_functions(program, options, scratchpad)
     program = options.after("hoist_scratch", hoist_scratch(program))
     alignment = alignment_for(options.target)
     program = options.after("allocate", allocate(program, scratchpad, alignment))

@@ -38,7 +38,7 @@ def schedule_nest(
 def with_steps(function: Function, target: Target, threads: int, steps: Sequence[Directive]) -> Scheduled:
     """The scheduled nest, with the variables of its loops still skewed and shifted as the user's steps left them."""
     if not steps:
-        return Scheduled(Kernel.of(function), target)
+        return _as_written(function, target)
     from tilewright.choose.polyhedral.automatic import choose_steps
     from tilewright.steps.polyhedral.dead_stores import without_dead_clearing
     from tilewright.steps.polyhedral.directed import settled
@@ -50,7 +50,7 @@ def with_steps(function: Function, target: Target, threads: int, steps: Sequence
         steps = steps[1:]
         try:
             with limited_effort(f"scheduling {function.name}", AUTOMATIC_OPERATIONS):
-                start = Scheduled(Kernel.of(without_dead_clearing(function)), target)
+                start = _as_written(without_dead_clearing(function), target)
                 chosen = choose_steps(start.function, target, threads, how)
                 scheduled = settled(start, chosen) if chosen else None
         except TooIntricate as error:
@@ -58,11 +58,16 @@ def with_steps(function: Function, target: Target, threads: int, steps: Sequence
         except ScheduleError as error:
             notice(f"the automatic schedule of {function.name} is refused, so the loops keep their order: {error}")
         if not steps:
-            return scheduled or Scheduled(Kernel.of(function), target)
+            return scheduled or _as_written(function, target)
     with limited_effort(f"checking the schedule of {function.name}"):
-        scheduled = settled(scheduled or Scheduled(Kernel.of(without_dead_clearing(function)), target), steps)
+        scheduled = settled(scheduled or _as_written(without_dead_clearing(function), target), steps)
         is_tight = all(isinstance(step, Reschedule | HoldSums) for step in scheduled.steps)
         return scheduled if is_tight else replace(scheduled, tree=tighten(scheduled.function))
+
+
+def _as_written(function: Function, target: Target) -> Scheduled:
+    """Unlike a layer's arrays, those of a nest keep their run-time extents, and so are dense at every size."""
+    return Scheduled(Kernel.of(function), target, tree=function)
 
 
 def nest_steps(schedule: object, function: Function) -> tuple[Directive, ...]:

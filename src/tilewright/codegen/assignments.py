@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilewright.codegen.expressions import Code, Context, as_vector, element, expression, first_lane
-from tilewright.codegen.spelling import cpp_type, literal
+from tilewright.codegen.spelling import literal
 from tilewright.codegen.vectors import stride
 from tilewright.core import scalar
 from tilewright.core.functions import FUNCTIONS
@@ -34,9 +34,9 @@ def vector_assign(node: Assign, context: Context) -> str:
     first, step = first_lane(target, context), stride(target, context.buffers[target.buffer], lanes.name)
     in_register = target.buffer in context.vector_arrays
     if step == 0:
-        value = as_vector(expression(node.value, context), context).text
+        value = as_vector(expression(node.value, context), target.dtype, context).text
         if context.is_partial:
-            neutral = as_vector(Code(literal(identity(node.combiner, target.dtype))), context).text
+            neutral = as_vector(Code(literal(identity(node.combiner, target.dtype))), target.dtype, context).text
             value = f"tw::blend({value}, {neutral}{context.count()})"
         reduced = Code(f"tw::reduce_{node.combiner}({value})")
         stand_in = replace(node, value=Load("", (), target.dtype))
@@ -44,12 +44,12 @@ def vector_assign(node: Assign, context: Context) -> str:
     blended = in_register and context.vector_arrays[target.buffer][1] and context.is_partial
     if in_register and not blended:
         if node.value == Const(0, target.dtype) and not node.combiner:
-            return f"{first} = Vec<{cpp_type(target.dtype)}, {context.width()}>{{}};"
-        return _update(first, node, as_vector(expression(node.value, context), context), target, context)
+            return f"{first} = {context.dialect.zeros(target.dtype, context.width())};"
+        return _update(first, node, as_vector(expression(node.value, context), target.dtype, context), target, context)
     combined = scalar.apply(node.combiner, target, node.value) if node.combiner else node.value
-    value = as_vector(expression(combined, context), context).text
+    value = as_vector(expression(combined, context), target.dtype, context).text
     if blended:
         return f"{first} = tw::blend({value}, {first}{context.count()});"
     if step == 1:
-        return f"tw::store({first}, {value}{context.count()});"
-    return f"tw::store_strided({first}, {step}, {value}{context.count()});"
+        return f"{context.dialect.library}store({first}, {value}{context.count()});"
+    return f"{context.dialect.library}store_strided({first}, {step}, {value}{context.count()});"

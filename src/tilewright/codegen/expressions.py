@@ -9,7 +9,8 @@ import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from tilewright.codegen.spelling import cpp_type, index_text, literal
+from tilewright.codegen.dialect import CPP, Dialect
+from tilewright.codegen.spelling import index_text
 from tilewright.codegen.vectors import Lanes, stride
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, Atom, linear
@@ -17,6 +18,7 @@ from tilewright.core.dtypes import DType
 from tilewright.core.functions import FUNCTIONS
 from tilewright.core.intervals import Ranges, interval, simplify
 from tilewright.core.scalar import Apply, Cast, Checked, Const, Expr, Holds, Load, Position, Select
+from tilewright.core.sizes import surely
 from tilewright.tree.nodes import Buffer
 
 ATOM, UNARY, PRODUCT, SUM, COMPARISON, CHOICE = range(6)
@@ -25,8 +27,6 @@ ATOM, UNARY, PRODUCT, SUM, COMPARISON, CHOICE = range(6)
 _LOOSENESS = {"*": PRODUCT, "/": PRODUCT, "+": SUM, "-": SUM}
 _STORED_AS_BITS = {DType.F16: "half", DType.BF16: "bfloat16"}
 """The floats that C++ lacks, by their names in the compute library."""
-_MIXING = ("min", "max", "mul_high", "requantize")
-"""The functions whose scalar operands may differ in their C++ types."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +65,7 @@ class Context:
 
     named_widths: Mapping[Affine, str] = field(default_factory=dict)
     """In a tile whose versions have vectors of several widths: the width that goes with a count of lanes."""
+    dialect: Dialect = CPP
 
     def under(self, guard: Expr | None) -> Context:
         return self if guard is None else replace(self, guards=(*self.guards, guard))
@@ -82,7 +83,7 @@ class Context:
         return self.lanes.count not in self.named_widths or self.width() != self.index(self.lanes.count)
 
     def index(self, index: Affine) -> str:
-        return index_text(index, self.ranges, self.name, self.named_indices)
+        return index_text(index, self.ranges, self.name, self.named_indices, self.dialect.library)
 
     def varies(self, expr: Expr) -> bool:
         return self.lanes is not None and self.lanes.name in scalar.variables(expr)
@@ -112,9 +113,9 @@ def first_lane(load: Load, context: Context) -> str:
     return element(first, replace(context, lanes=None))
 
 
-def as_vector(code: Code, context: Context) -> Code:
+def as_vector(code: Code, dtype: DType, context: Context) -> Code:
     assert context.lanes
-    return code if code.is_vector else Code(f"tw::splat<{context.width()}>({code.text})", True)
+    return code if code.is_vector else Code(context.dialect.vector("splat", dtype, context.width(), code.text), True)
 
 
 def expression(expr: Expr, context: Context) -> Code:
@@ -128,12 +129,12 @@ def expression(expr: Expr, context: Context) -> Code:
         return _lane_by_lane(expr, context)
     match expr:
         case Const():
-            text = literal(expr)
+            text = context.dialect.literal(expr)
             return Code(text, looseness=UNARY if text.startswith("-") else ATOM)
         case Load():
             return _vector_load(expr, context) if context.lanes else Code(element(expr, context))
         case Position(index, dtype):
-            return Code(f"{cpp_type(dtype)}({context.index(index)})")
+            return Code(context.dialect.cast(dtype, context.index(index)))
         case Holds(constraints):
             tests = (
                 _constraint(c, context, -c in constraints)
@@ -141,6 +142,8 @@ def expression(expr: Expr, context: Context) -> Code:
                 if -c not in constraints[:n]
             )
             return Code(" && ".join(tests), looseness=COMPARISON)
+        case Apply("protects", (condition,)):
+            return expression(condition, context)
         case Apply():
             return _apply(expr, context)
         case Cast():
@@ -156,13 +159,13 @@ def _has_vector_form(expr: Expr, context: Context) -> bool:
         case Load():
             contiguous = stride(expr, context.buffers[expr.buffer], context.lanes.name) == 1
             return expr.buffer in context.vector_arrays or (contiguous and expr.dtype is not DType.BOOL)
-        case Apply(function, args):
-            return args[0].dtype.numpy.kind in FUNCTIONS[function].vector
+        case Apply():
+            return context.dialect.has_vector_form(expr)
         case Cast(value, dtype):
             return (value.dtype, dtype) != (DType.F64, DType.F16)
         case Select(condition):
             # A guard on the lane's own subscript protects loads that the other lanes must not make.
-            guards = any(isinstance(part, Holds) and context.varies(part) for part in scalar.walk(condition))
+            guards = any(map(context.varies, scalar.guards_in(condition)))
             return not guards and expr.dtype is not DType.BOOL
     return False
 
@@ -173,7 +176,7 @@ def _lane_by_lane(expr: Expr, context: Context) -> Code:
 
     def element(vector: str, dtype: DType) -> Code:
         # A lane of a mask is -1 where it is true, which must not be converted as a number.
-        return Code(f"bool({vector}[{lane}])" if dtype is DType.BOOL else f"{vector}[{lane}]")
+        return Code(context.dialect.cast(dtype, f"{vector}[{lane}]") if dtype is DType.BOOL else f"{vector}[{lane}]")
 
     known = {x: element(code.within(ATOM), x.dtype) if code.is_vector else code for x, code in context.named.items()}
     for load in scalar.loads(expr):
@@ -181,9 +184,8 @@ def _lane_by_lane(expr: Expr, context: Context) -> Code:
             known[load] = element(first_lane(load, context), load.dtype)
     inner = expression(expr, replace(context, lanes=None, named=known))
     value = f"{inner.within(ATOM)} ? -1 : 0" if expr.dtype is DType.BOOL else inner.text
-    result = cpp_type(DType.I32 if expr.dtype is DType.BOOL else expr.dtype)
-    function = f"[&](int {lane}) -> {result} {{ return {value}; }}"
-    return Code(f"tw::gather<{context.width()}>({function}{context.count()})", True)
+    result = DType.I32 if expr.dtype is DType.BOOL else expr.dtype
+    return Code(context.dialect.gather(result, context.width(), lane, value, context.count()), True)
 
 
 def _vector_load(load: Load, context: Context) -> Code:
@@ -192,7 +194,7 @@ def _vector_load(load: Load, context: Context) -> Code:
     if load.buffer in context.vector_arrays:
         return Code(first, True)
     count = "" if _reads_padding(load, context) else context.count()
-    return Code(f"tw::load<{context.width()}>({first}{count})", True)
+    return Code(context.dialect.vector("load", load.dtype, context.width(), first + count), True)
 
 
 def _reads_padding(load: Load, context: Context) -> bool:
@@ -202,7 +204,7 @@ def _reads_padding(load: Load, context: Context) -> bool:
     if load.buffer not in context.read_only or not isinstance(last, Affine):
         return False
     reach = interval(last, {**context.ranges, context.lanes.name: (0, context.lanes.width - 1)})[1]
-    return reach < context.buffers[load.buffer].shape[-1]
+    return surely(reach < context.buffers[load.buffer].shape[-1])
 
 
 def _constraint(constraint: Affine, context: Context, equality: bool) -> str:
@@ -229,29 +231,22 @@ def _apply(expr: Apply, context: Context) -> Code:
         if expr.function == "not":
             return Code(f"~{args[0].within(ATOM)}", True, UNARY)
         return Code(f"tw::{'both' if expr.function == 'and' else 'either'}({args[0].text}, {args[1].text})", True)
-    if expr.function == "shift_right" and isinstance(amount := expr.args[1], Const) and 0 <= amount.value < dtype.bits:
-        function = replace(function, symbol=">>")
-    if not function.symbol or (expr.function == "div" and dtype.is_integer):
+    if not (symbol := context.dialect.symbol(expr)):
         if is_vector and expr.function not in ("min", "max", "requantize"):
-            args = [as_vector(arg, context) for arg in args]
+            args = [as_vector(arg, dtype, context) for arg in args]
         elif is_vector and expr.function == "requantize":
-            args[0] = as_vector(args[0], context)
-        # A literal is an int, and GCC for microcontrollers makes int32_t a long, so no one type could be deduced.
-        ambiguous = dtype is DType.I32 and len(args) > 1 and not is_vector and expr.function not in _MIXING
-        name = f"{function.name}<int32_t>" if ambiguous else function.name
-        return Code(f"tw::{name}({', '.join(arg.text for arg in args)})", is_vector)
+            args[0] = as_vector(args[0], dtype, context)
+        return Code(context.dialect.function(expr, [arg.text for arg in args], is_vector), is_vector)
     if len(args) == 1:
-        code = Code(function.symbol + args[0].within(ATOM), is_vector, UNARY)
+        code = Code(symbol + args[0].within(ATOM), is_vector, UNARY)
     else:
-        looseness = _LOOSENESS.get(function.symbol, COMPARISON)
-        bitwise = function.symbol in ("&", "|", "^", ">>")
+        looseness = _LOOSENESS.get(symbol, COMPARISON)
+        bitwise = symbol in ("&", "|", "^", ">>", "<<", "%")
         left = args[0].within(UNARY if bitwise else min(looseness, SUM))
-        code = Code(
-            f"{left} {function.symbol} {args[1].within(UNARY if bitwise else looseness - 1)}", is_vector, looseness
-        )
+        code = Code(f"{left} {symbol} {args[1].within(UNARY if bitwise else looseness - 1)}", is_vector, looseness)
     # C++ computes narrow scalars as int.
     promoted = not is_vector and expr.dtype.is_integer and expr.dtype.size < 4
-    return Code(f"{cpp_type(expr.dtype)}({code.text})") if promoted else code
+    return Code(context.dialect.cast(expr.dtype, code.text)) if promoted else code
 
 
 def _cast(expr: Cast, context: Context) -> Code:
@@ -268,19 +263,20 @@ def _cast(expr: Cast, context: Context) -> Code:
     if source is target:
         return value
     if target is DType.BOOL:
-        return Code(f"{value.within(SUM)} != {literal(Const(0, source))}", value.is_vector, COMPARISON)
+        return Code(f"{value.within(SUM)} != {context.dialect.literal(Const(0, source))}", value.is_vector, COMPARISON)
+    width = context.width() if value.is_vector else ""
     if source.is_float and target.is_integer:
-        return Code(f"tw::truncate<{cpp_type(target)}>({value.text})", value.is_vector)
+        return Code(context.dialect.convert("truncate", target, width, value.text), value.is_vector)
     if not value.is_vector:
-        return Code(f"{cpp_type(target)}({value.text})")
+        return Code(context.dialect.cast(target, value.text))
     lanes = f"-{value.within(ATOM)}" if source is DType.BOOL else value.text
-    return Code(f"tw::convert<{cpp_type(target)}>({lanes})", True)
+    return Code(context.dialect.convert("convert", target, width, lanes), True)
 
 
 def _select(expr: Select, context: Context) -> Code:
     condition, *sides = (expression(part, context) for part in (expr.condition, expr.then, expr.otherwise))
     is_vector = condition.is_vector or any(side.is_vector for side in sides)
-    then, otherwise = (as_vector(side, context) for side in sides) if is_vector else sides
+    then, otherwise = (as_vector(side, expr.dtype, context) for side in sides) if is_vector else sides
     if condition.is_vector:
-        return Code(f"tw::select({condition.text}, {then.text}, {otherwise.text})", True)
+        return Code(f"{context.dialect.library}select({condition.text}, {then.text}, {otherwise.text})", True)
     return Code(f"{condition.within(COMPARISON)} ? {then.within(COMPARISON)} : {otherwise.text}", is_vector, CHOICE)

@@ -77,7 +77,9 @@ def _widening(tile: Tile, context: Context) -> str | None:
     if not in_register or not isinstance(update.value, Apply) or update.value.function != "mul":
         return None
     inside = replace(context, ranges=ranges, lanes=lanes)
-    factors = ", ".join(as_vector(expression(factor, inside), inside).text for factor in update.value.args)
+    factors = ", ".join(
+        as_vector(expression(factor, inside), factor.dtype, inside).text for factor in update.value.args
+    )
     return f"tw::multiply_add_i16({first_lane(update.target, inside)}, {factors});"
 
 

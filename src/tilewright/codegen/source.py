@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from tilewright.codegen.alignment import aligned_parameters
 from tilewright.codegen.copies import board_routines
 from tilewright.codegen.denormals import denormal_modes
 from tilewright.codegen.expressions import Context
-from tilewright.codegen.interface import WORKSPACE_ALIGN, Interface, entry_points, run_signature
+from tilewright.codegen.functions import (
+    EXACT,
+    FUSED,
+    array_extents,
+    cpp_names,
+    dimensions_of_function,
+    needs_context,
+    print_function,
+)
+from tilewright.codegen.interface import Interface, entry_points, run_signature
 from tilewright.codegen.sizes import OWN_NAMES, size_text
-from tilewright.codegen.spelling import RESERVED, comment, cpp_name, cpp_type, wrap_line
+from tilewright.codegen.spelling import comment, cpp_type, wrap_line
 from tilewright.codegen.statements import INDENT, StatementPrinter
 from tilewright.codegen.weights import weight_groups, weight_offsets
-from tilewright.core.affine import Symbol, affine
-from tilewright.core.names import Namer
-from tilewright.core.sizes import Dimension, dimensions_of, is_fixed
-from tilewright.tree.copies import uses_copies
+from tilewright.core.affine import Symbol
+from tilewright.core.sizes import is_fixed
 from tilewright.tree.nodes import (
-    CORES,
-    Assign,
-    Buffer,
     Call,
     Extern,
     Function,
@@ -32,7 +35,6 @@ from tilewright.tree.nodes import (
     Require,
     Scope,
     SetSize,
-    Tile,
 )
 from tilewright.tree.traversal import (
     can_fail,
@@ -40,32 +42,13 @@ from tilewright.tree.traversal import (
     declarations,
     local_buffers,
     read_buffers,
-    size_symbols,
     walk,
-    writes,
     written_buffers,
 )
 
 FIRST_CHECK_STATUS = 2
 STEPS_IN_A_PART = 500
 """A longer list of layers is cut into parts, since a C++ compiler's time for one function grows quadratically."""
-
-_FUSED = """\
-// Multiply-adds are fused, whatever the compiler's flags.
-#if defined(__clang__)
-#pragma clang fp contract(fast)
-#else
-#pragma GCC optimize("fp-contract=fast")
-#endif"""
-
-_EXACT = """\
-// Every float operation is rounded on its own, whatever the compiler's flags.
-#if defined(__clang__)
-#pragma float_control(precise, on)
-#pragma clang fp contract(off)
-#else
-#pragma GCC optimize("fp-contract=off")
-#endif"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,32 +61,15 @@ class Source:
     """What each status from `FIRST_CHECK_STATUS` on means."""
 
 
-def _names(reserved: Iterable[str]) -> tuple[Callable[[str], str], Namer]:
-    namer = Namer([*RESERVED, *reserved])
-    own = functools.cache(lambda name: namer(cpp_name(name.label if isinstance(name, Symbol) else name)))
-    return lambda name: size_text(name, own), namer
-
-
-def _dimensions(function: Function) -> list[Dimension]:
-    """The run-time sizes that a function takes, after its buffers."""
-    return dimensions_of(map(affine, size_symbols(function.body)))
-
-
 def _weight_paths(program: Program) -> dict[str, tuple[str, ...]]:
     """The members of `weights` that lead to each constant."""
     paths: dict[str, tuple[str, ...]] = {}
-    group_name, _ = _names(())
+    group_name, _ = cpp_names(())
     for group, members in weight_groups(program).items():
-        member_name, _ = _names(())
+        member_name, _ = cpp_names(())
         for member, constant in members.items():
             paths[constant] = (group_name(group), member_name(member)) if member else (group_name(group),)
     return paths
-
-
-def _needs_context(function: Function) -> bool:
-    loops = (loop for node in walk(function.body) if isinstance(node, Tile) for loop in node.loops)
-    in_routine = any(isinstance(node, Extern) and node.routine.takes_context for node in walk(function.body))
-    return in_routine or any(loop.binding == CORES for loop in loops) or uses_copies(function.body)
 
 
 def _unpadded_parameters(program: Program, interface: Interface) -> dict[str, set[str]]:
@@ -117,18 +83,14 @@ def _unpadded_parameters(program: Program, interface: Interface) -> dict[str, se
     return found
 
 
-def _extents(buffer: Buffer) -> list[int]:
-    return [max(extent, 1) for extent in buffer.stored.shape if extent != 1]
-
-
 class _SourcePrinter:
     def __init__(self, program: Program, interface: Interface, probes: bool) -> None:
         self.program, self.interface, self.probes = program, interface, probes
         self.headers = {"arithmetic.h", "probe.h"} if probes else {"arithmetic.h"}
         self.checks: dict[str, int] = {}
         self.functions = {function.name: function for function in program.functions}
-        self.dimensions = {name: _dimensions(function) for name, function in self.functions.items()}
-        self.traits = {name: (_needs_context(f), can_fail(f.body)) for name, f in self.functions.items()}
+        self.dimensions = {name: dimensions_of_function(function) for name, function in self.functions.items()}
+        self.traits = {name: (needs_context(f), can_fail(f.body)) for name, f in self.functions.items()}
         nodes = (node for function in (*program.functions, program.entry) for node in walk(function.body))
         self.routines = list(dict.fromkeys(node.routine for node in nodes if isinstance(node, Extern)))
         self.reserved = [routine.symbol.split("<")[0] for routine in self.routines]
@@ -137,7 +99,7 @@ class _SourcePrinter:
             *(port.symbol for port in interface.ports),
             *(OWN_NAMES if interface.sizes else ()),
         ]
-        self.global_name, self.global_namer = _names([*self.reserved, *taken])
+        self.global_name, self.global_namer = cpp_names([*self.reserved, *taken])
         self.weight_paths = _weight_paths(program)
         self.entry_buffers = declarations(program.entry)
         self.undeclared = {buffer.name for buffer in local_buffers(program.entry.body)}
@@ -150,32 +112,12 @@ class _SourcePrinter:
         return self.checks.setdefault(message, FIRST_CHECK_STATUS + len(self.checks))
 
     def function(self, function: Function) -> str:
-        name, namer = _names(self.reserved)
-        written, read = written_buffers(function.body), read_buffers(function.body)
-        symbols = dict(function.symbols) | {x: (x.low, x.high) for x in size_symbols(function.body)}
-        sizes = [f"int {name(x)}" for x in self.dimensions[function.name]]
-        parameters = []
-        for position, buffer in enumerate(function.parameters):
-            kind = "In" if buffer.name not in written else "InOut" if buffer.name in read else "Out"
-            kind = "Scratch" if position >= len(function.parameters) - function.scratch else kind
-            unused = "" if buffer.name in written or buffer.name in read else "[[maybe_unused]] "
-            shape = ", ".join([cpp_type(buffer.dtype), *map(str, _extents(buffer))])
-            parameters.append(f"{unused}{kind}<{shape}> {name(buffer.name)}")
-        takes_context, returns_status = self.traits[function.name]
-        parameters += sizes
-        if takes_context:
-            parameters.append("const tw_context& context")
-        buffers = {buffer.name: buffer for buffer in function.parameters}
-        computed = {x.buffer for node in walk(function.body) if isinstance(node, Assign | Extern) for x in writes(node)}
-        padded = buffers.keys() - computed - self.unpadded[function.name]
-        context = Context(name, self.headers, buffers, symbols, frozenset(padded))
-        body = StatementPrinter(namer, self.call, self.status).function_body(function.body, context)
-        if aligned := ", ".join(map(name, self.aligned[function.name])):
-            promise = f"{INDENT}tw::assume_aligned<{WORKSPACE_ALIGN}>({aligned});"
-            body = iter([*wrap_line(promise), *body])
-        result = "int" if returns_status else "void"
-        head = f"TW_LAYER {result} {self.function_name(function.name)}({', '.join(parameters)}) {{"
-        return "\n".join([*comment(function.note), *wrap_line(head), *body, "}"])
+        name, unpadded, aligned = (
+            self.function_name(function.name),
+            self.unpadded[function.name],
+            self.aligned[function.name],
+        )
+        return print_function(function, name, self.headers, self.status, self.reserved, unpadded, aligned)
 
     def function_name(self, name: str) -> str:
         return self.global_name(f" {name}")  # a key that no buffer has
@@ -196,9 +138,11 @@ class _SourcePrinter:
         arguments = []
         for argument, parameter in zip(call.arguments, self.functions[call.function].parameters, strict=True):
             text = context.name(argument)
-            if argument in self.program.constants and _extents(context.buffers[argument]) != _extents(parameter):
+            if argument in self.program.constants and array_extents(context.buffers[argument]) != array_extents(
+                parameter
+            ):
                 text = f"tw::tensor(&{text})"
-            arguments.append(text)
+            arguments.append(text if is_fixed(parameter.shape) else f"{text}.data")
         arguments += map(context.name, self.dimensions[call.function])
         text = f"{self.function_name(call.function)}({', '.join(arguments + ['context'] * takes_context)})"
         self.calls += 1
@@ -211,7 +155,7 @@ class _SourcePrinter:
         ]
 
     def steps(self, body: Node, context: Context) -> Iterator[str]:
-        printer = StatementPrinter(self.global_namer, self.call, self.status)
+        printer = StatementPrinter(self.global_namer, self.status, self.call)
         if not isinstance(body, Scope) or len(body.children) <= STEPS_IN_A_PART:
             yield from printer.lines(body, context, INDENT, True)
             return
@@ -274,7 +218,7 @@ class _SourcePrinter:
 
         def member(name: str) -> str:
             buffer, alignment = self.entry_buffers[name], offsets[name][1]
-            extents = "".join(f"[{extent}]" for extent in _extents(buffer))
+            extents = "".join(f"[{extent}]" for extent in array_extents(buffer))
             aligned = f"alignas({alignment}) " if alignment > buffer.dtype.size else ""
             return f"{aligned}{cpp_type(buffer.dtype)} {self.weight_paths[name][-1]}{extents};"
 
@@ -319,7 +263,7 @@ def print_source(program: Program, interface: Interface, probes: bool = False) -
         *comment(interface.banner),
         f'#include "{interface.name}.h"',
         "",
-        _EXACT if interface.exact else _FUSED,
+        EXACT if interface.exact else FUSED,
         "",
         *board_routines(interface.copies if "copies.h" in printer.headers else None),
         *(f'#include "tilewright/{header}"' for header in sorted(printer.headers)),

@@ -93,7 +93,9 @@ def comment(text: str, indent: str = "") -> list[str]:
     return [f"{indent}// {line}" for line in lines]
 
 
-def index_text(index: Affine, ranges: Ranges, name: Callable[[str], str], named: Mapping[Atom, str]) -> str:
+def index_text(
+    index: Affine, ranges: Ranges, name: Callable[[str], str], named: Mapping[Atom, str], library: str = "tw::"
+) -> str:
     """`named` has the parts that are already in variables."""
 
     def whole(value: Affine) -> str:
@@ -110,14 +112,15 @@ def index_text(index: Affine, ranges: Ranges, name: Callable[[str], str], named:
                 divisor = whole(affine(number))
                 divisor = divisor if divisor.isidentifier() or divisor.isdigit() else f"({divisor})"
                 if interval(value, ranges)[0] < 0:
-                    return f"tw::{'div_down' if isinstance(atom, FloorDiv) else 'wrap'}({whole(value)}, {divisor})"
+                    function = "div_down" if isinstance(atom, FloorDiv) else "wrap"
+                    return f"{library}{function}({whole(value)}, {divisor})"
                 operand = whole(value) if whole(value).isidentifier() else f"({whole(value)})"
                 text = f"{operand} {'/' if isinstance(atom, FloorDiv) else '%'} {divisor}"
                 return text if bare else f"({text})"
             case Min(values) | Max(values):
                 text = whole(values[-1])
                 for value in reversed(values[:-1]):
-                    text = f"tw::{'min' if isinstance(atom, Min) else 'max'}({whole(value)}, {text})"
+                    text = f"{library}{'min' if isinstance(atom, Min) else 'max'}({whole(value)}, {text})"
                 return text
 
     return whole(index)

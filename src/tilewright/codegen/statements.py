@@ -15,7 +15,7 @@ from tilewright.codegen.expressions import (
     expression,
 )
 from tilewright.codegen.instructions import instruction_call
-from tilewright.codegen.spelling import comment, cpp_type, wrap_line
+from tilewright.codegen.spelling import comment, wrap_line
 from tilewright.codegen.templates import share_bodies
 from tilewright.codegen.variables import is_used, name_indices, name_values, used_definitions
 from tilewright.codegen.vectors import lanes_of, vector_arrays
@@ -59,8 +59,9 @@ def _is_checked(body: Node) -> bool:
 @dataclass(frozen=True, slots=True)
 class StatementPrinter:
     namer: Namer
-    call: Callable[[Call, Context], list[str]]
     status: Callable[[Require], int]
+    call: Callable[[Call, Context], list[str]] | None = None
+    """Prints a call of a layer, which only the entry function has."""
     shares_bodies: bool = True
     """Whether the versions of a tile are printed as calls of one body."""
 
@@ -88,7 +89,7 @@ class StatementPrinter:
         match node:
             case Assign():
                 return self._assign(node, context)
-            case Call() if context.handles:
+            case Call() if self.call:
                 return self.call(node, context)
             case Call(tile, arguments):  # Within a layer, only the shared body of a tile is called.
                 return [f"{tile}({', '.join(arguments)});"]
@@ -128,9 +129,10 @@ class StatementPrinter:
             return
         if loop.binding == CORES:
             context.headers.add("threads.h")
-            yield f"{indent}tw::parallel_for<{loop.extent}>(context, [&](int {context.name(loop.name)}) {{"
+            opening, closing = context.dialect.parallel_loop(context.name(loop.name), loop.extent or 1)
+            yield indent + opening
             yield from self._body(tile, rest, inside, indent + INDENT)
-            yield f"{indent}}});"
+            yield indent + closing
             return
         bounds = []
         for bound, suffix in ((loop.start, "start"), (loop.stop, "stop")):
@@ -189,7 +191,7 @@ class StatementPrinter:
             context = replace(context, buffers=buffers, vector_arrays={**context.vector_arrays, **arrays})
             used = read_buffers(scope)
             for buffer in scope.buffers:
-                unused = "" if buffer.name in used else "[[maybe_unused]] "
+                unused = "" if buffer.name in used else context.dialect.unused
                 yield f"{indent}{unused}{_declaration(buffer, scope, context)};"
         previous: Node | None = None
         pending: list[str] = []
@@ -253,15 +255,17 @@ def _is_else(previous: Node | None, scope: Scope) -> bool:
 
 
 def _declaration(buffer: Buffer, scope: Scope, context: Context) -> str:
-    kind, shape = cpp_type(buffer.dtype), buffer.shape
+    dialect = context.dialect
+    kind, shape = dialect.type(buffer.dtype), buffer.shape
     if buffer.name in context.vector_arrays:
         lanes, blended = context.vector_arrays[buffer.name]
-        kind, shape, zeroed = f"Vec<{kind}, {context.width(lanes)}>", shape[:-1], blended
+        kind, shape, zeroed = dialect.vector_type(buffer.dtype, context.width(lanes)), shape[:-1], blended
     else:
         # Compilers cannot always see that a value set under a condition is only read under it.
         first = scope.children[0]
         zeroed = not (isinstance(first, Assign) and first.target.buffer == buffer.name)
         in_lanes = (op for op, loops in leaves(scope) if loops and loops[-1].binding == LANES)
         if shape and any(buffer.name in read_buffers(op) | written_buffers(op) for op in in_lanes):
-            kind = f"TW_FOR_VECTORS {kind}"
-    return f"{kind} {context.name(buffer.name)}{''.join(f'[{max(n, 1)}]' for n in shape)}{'{}' * zeroed}"
+            kind = dialect.for_vectors + kind
+    extents = "".join(f"[{max(n, 1)}]" for n in shape)
+    return f"{kind} {context.name(buffer.name)}{extents}{dialect.zeroed if zeroed else ''}"

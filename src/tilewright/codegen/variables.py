@@ -95,7 +95,7 @@ def name_values(expr: Expr, context: Context, fresh: Fresh) -> tuple[list[str], 
 
     def define(part: Expr, wanted: str = "x") -> None:
         code, variable = expression(part, context), fresh(wanted)
-        lines.append(f"const auto {variable} = {code.text};")
+        lines.append(f"{context.dialect.variable_type(part.dtype, code.is_vector)} {variable} = {code.text};")
         named[part] = Code(variable, code.is_vector)
 
     for part in order:

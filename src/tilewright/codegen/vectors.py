@@ -10,6 +10,7 @@ from tilewright.core.affine import Affine, total, var
 from tilewright.core.dtypes import DType
 from tilewright.core.intervals import Ranges, interval
 from tilewright.core.scalar import Load
+from tilewright.core.sizes import is_fixed
 from tilewright.tree.nodes import LANES, Assign, Buffer, Loop, Node, Scope, Tile
 from tilewright.tree.regions import loop_interval
 from tilewright.tree.traversal import children, reads, writes
@@ -35,6 +36,9 @@ def stride(element: Load, buffer: Buffer, name: str) -> int | None:
     """The elements between neighbouring lanes, or None if that is not constant."""
     if any(name in scalar.variables(index) for index in scalar.children(element)):
         return None
+    for axis, index in enumerate(element.indices):
+        if isinstance(index, Affine) and name in index.variables and not is_fixed(buffer.shape[axis + 1 :]):
+            return None
     pairs = zip(element.indices, buffer.stored.strides, strict=True)
     varying = (index * step for index, step in pairs if isinstance(index, Affine) and name in index.variables)
     return total(varying).coefficient(name)

@@ -94,6 +94,20 @@ def _fits(name: str, exact: Callable[[int, int], int], cost: int = 1) -> ScalarF
     return ScalarFunction(f"{name}_fits", 2, "i", evaluate, predicate=True, cost=cost, header="checks.h")
 
 
+C_LIBRARY: dict[str, Any] = {
+    **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log1p", "cbrt")},
+    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{name: getattr(np, f"arc{name[1:]}") for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh")},
+    "pow": np.power,
+    "fmin": np.fmin,
+    "fmax": np.fmax,
+    "trunc": np.trunc,
+    "erf": np.frompyfunc(math.erf, 1, 1),
+    "erfc": np.frompyfunc(math.erfc, 1, 1),
+    "round": np.frompyfunc(lambda x: np.trunc(x) + np.trunc(2 * np.modf(x)[0]), 1, 1),
+}
+"""Each of these has a row `c_<name>`, which calls the C library for floats as well, as a nest in C does."""
+
 _SETTINGS = {
     "requantize": ("", "lift", "multiplier", "offset", "shift"),
     "fixed_divide": ("", "", "fraction_bits"),
@@ -142,6 +156,7 @@ _ROWS = (
     ScalarFunction("and", 2, "b", np.logical_and, "&&", vector="b"),
     ScalarFunction("or", 2, "b", np.logical_or, "||", vector="b"),
     ScalarFunction("not", 1, "b", np.logical_not, "!", vector="b"),
+    ScalarFunction("protects", 1, "b", np.asarray, cost=0),  # a condition on data that keeps an access in bounds
     ScalarFunction("floor", 1, "f", np.floor, vector="f", cost=2),
     ScalarFunction("ceil", 1, "f", np.ceil, vector="f", cost=2),
     ScalarFunction("round", 1, "f", np.rint, vector="f", cost=2),  # ties go to even
@@ -175,6 +190,7 @@ _ROWS = (
     _libm("hypot", np.hypot, 2),
     _libm("copysign", np.copysign, 2),
     _libm("python_pow", _python_power, 2),
+    *(_libm(f"c_{name}", evaluate, evaluate.nin) for name, evaluate in C_LIBRARY.items()),
     *(
         ScalarFunction(
             name, arity, "i", evaluate, vector="i", cost=cost, header="fixed_point.h", settings=_SETTINGS.get(name, ())

@@ -240,6 +240,11 @@ def loads(expr: Expr) -> list[Load]:
     return [part for part in walk(expr) if isinstance(part, Load)]
 
 
+def guards_in(expr: Expr) -> list[Expr]:
+    """The conditions that may keep an access within its array, so that nothing under them may be loaded ahead."""
+    return [x for x in walk(expr) if isinstance(x, Holds) or (isinstance(x, Apply) and x.function == "protects")]
+
+
 def map_children(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
     match expr:
         case Apply():

@@ -12,6 +12,7 @@ from dataclasses import replace
 from tilewright.core.affine import var
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Load
+from tilewright.core.sizes import is_fixed
 from tilewright.lower.hoist_scratch import lives_in_registers
 from tilewright.tree.layout import Layout, axis
 from tilewright.tree.nodes import CORES, Buffer, Function, Loop, Node, Scope, Tile
@@ -59,6 +60,8 @@ def _privatize(body: Node, worker: str, workers: int) -> Node:
     def widened(buffer: Buffer) -> Buffer:
         if buffer.name not in private:
             return buffer
+        if not is_fixed(buffer.shape):
+            return replace(buffer, shape=(workers, *buffer.shape))
         stored = buffer.stored
         shifted = {f"d{position}": axis(position + 1) for position in range(len(buffer.shape))}
         layout = Layout((axis(0), *(i.substitute(shifted) for i in stored.indices)), (workers, *stored.shape))

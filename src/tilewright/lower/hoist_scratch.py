@@ -11,6 +11,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilewright.core.names import Namer
+from tilewright.core.sizes import is_fixed
 from tilewright.tree.nodes import REGISTERS, Buffer, Call, Function, Node, Program, Scope, Tile
 from tilewright.tree.traversal import declarations, rename_buffers, rewrite, walk
 
@@ -19,11 +20,11 @@ STACK_LIMIT = 4096
 
 
 def lives_in_registers(buffer: Buffer) -> bool:
-    return buffer.level == REGISTERS and buffer.bytes <= STACK_LIMIT
+    return buffer.level == REGISTERS and is_fixed(buffer.shape) and buffer.bytes <= STACK_LIMIT
 
 
 def hoist_scratch(program: Program) -> Program:
-    hoisted = {function.name: _hoist(function) for function in program.functions}
+    hoisted = {function.name: with_scratch_parameters(function) for function in program.functions}
     namer = Namer([*declarations(program.entry), *hoisted])
 
     def pass_scratch(node: Node) -> Node:
@@ -38,7 +39,7 @@ def hoist_scratch(program: Program) -> Program:
     return replace(program, entry=entry, functions=tuple(hoisted.values()))
 
 
-def _hoist(function: Function) -> Function:
+def with_scratch_parameters(function: Function) -> Function:
     loops = (loop.name for node in walk(function.body) if isinstance(node, Tile) for loop in node.loops)
     namer = Namer([*declarations(function), *loops])
     scratch: dict[str, Buffer] = {}

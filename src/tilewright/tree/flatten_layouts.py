@@ -15,6 +15,7 @@ from tilewright.core import scalar
 from tilewright.core.affine import Affine
 from tilewright.core.intervals import divisions, simplify
 from tilewright.core.scalar import Expr, Load
+from tilewright.core.sizes import is_fixed
 from tilewright.tree.nodes import Buffer, Function, Node, Scope
 from tilewright.tree.simplify import simplify_function
 from tilewright.tree.traversal import expressions, map_children, map_loads, map_own_expressions, rewrite, walk
@@ -45,7 +46,7 @@ def _for_all_buffers(function: Function, change: Change) -> Function:
 
 
 def _store(buffers: tuple[Buffer, ...], body: Node) -> tuple[tuple[Buffer, ...], Node]:
-    layouts = {buffer.name: buffer.stored for buffer in buffers}
+    layouts = {buffer.name: buffer.stored for buffer in buffers if is_fixed(buffer.shape)}
 
     def locate(load: Load) -> Load:
         if (layout := layouts.get(load.buffer)) is None:
@@ -53,8 +54,10 @@ def _store(buffers: tuple[Buffer, ...], body: Node) -> tuple[tuple[Buffer, ...],
         located = zip(layout.locate(load.indices), layout.shape, strict=True)
         return replace(load, indices=tuple(index for index, extent in located if extent != 1))
 
-    flat = (replace(b, shape=tuple(n for n in layouts[b.name].shape if n != 1), layout=None) for b in buffers)
-    return tuple(flat), map_loads(body, locate)
+    def flat(buffer: Buffer) -> Buffer:
+        return replace(buffer, shape=tuple(n for n in buffer.stored.shape if n != 1), layout=None)
+
+    return tuple(flat(x) if x.name in layouts else x for x in buffers), map_loads(body, locate)
 
 
 def _joined(indices: Indices, position: int, extent: int) -> tuple[Indices, bool]:
@@ -75,7 +78,7 @@ def _join_digits(buffers: tuple[Buffer, ...], body: Node) -> tuple[tuple[Buffer,
     result, moved = [], {}
     for buffer in buffers:
         shape, elements = buffer.shape, {load: load.indices for load in used[buffer.name]}
-        for p in reversed(range(1, len(shape))):
+        for p in reversed(range(1, len(shape))) if is_fixed(shape) else ():
             if not all(isinstance(index, Affine) for indices in elements.values() for index in indices[p - 1 : p + 1]):
                 continue
             joined = {load: _joined(indices, p, shape[p]) for load, indices in elements.items()}

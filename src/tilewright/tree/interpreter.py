@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from tilewright.core.affine import Affine
 from tilewright.core.diagnostics import TilewrightError, VerificationError
 from tilewright.core.dtypes import Array
 from tilewright.core.scalar import Expr, Holds, Load, Position
-from tilewright.core.sizes import Derived
+from tilewright.core.sizes import Derived, at_sizes, is_fixed
 from tilewright.tree.nodes import (
     Assign,
     Buffer,
@@ -59,8 +60,8 @@ class Interpreter:
         frame = _Frame(self)
         self._reserve(local_buffers(function.body))
         for parameter, stored in zip(function.parameters, memory, strict=True):
-            frame.bind(parameter, stored.view(np.uint8))
-        frame.variables.update({name: int(frame.memory[name][0]) for name, _ in function.symbols})
+            frame.bind(self.sized(parameter), stored.view(np.uint8))
+        frame.variables.update({x: int(frame.memory[x][0]) for x, _ in function.symbols if x in frame.memory})
         frame.run(function.body)
 
     def _reserve(self, buffers: Sequence[Buffer]) -> None:
@@ -68,6 +69,12 @@ class Interpreter:
         for level in {buffer.level for buffer in buffers if buffer.offset is not None}:
             size = max(b.offset + b.bytes for b in buffers if b.offset is not None and b.level == level)
             self._arenas.setdefault(level, np.full(size, _JUNK, np.uint8))
+
+    def sized(self, buffer: Buffer) -> Buffer:
+        """The buffer with the values of its run-time extents."""
+        if is_fixed(buffer.shape):
+            return buffer
+        return replace(buffer, shape=tuple(max(extent, 0) for extent in at_sizes(buffer.shape, self.sizes)))
 
     def allocate(self, buffer: Buffer) -> Array:
         if buffer.offset is None:
@@ -105,7 +112,7 @@ class _Frame:
             case Tile(loops, body):
                 self._iterate(loops, body)
             case Scope(children, buffers, guard) if guard is None or self._value(guard, node):
-                for buffer in buffers:
+                for buffer in map(self.interpreter.sized, buffers):
                     self.bind(buffer, self.interpreter.allocate(buffer))
                 for child in children:
                     self.run(child)
@@ -193,14 +200,16 @@ def run_function(
     function: Function, arrays: Mapping[str, Any], interpreter: Interpreter | None = None
 ) -> dict[str, Array]:
     """Every parameter's final value, by name. Those not in `arrays` start as junk, and `arrays` is not changed."""
+    interpreter = interpreter or Interpreter()
+    parameters = list(map(interpreter.sized, function.parameters))
     memory = [
         buffer.stored.pack(np.array(arrays[buffer.name], buffer.dtype.numpy).reshape(buffer.shape)).reshape(-1)
         if buffer.name in arrays
         else np.full(buffer.bytes, _JUNK, np.uint8).view(buffer.dtype.numpy)
-        for buffer in function.parameters
+        for buffer in parameters
     ]
-    (interpreter or Interpreter()).call(function, memory)
-    return {b.name: b.stored.unpack(stored, b.shape) for b, stored in zip(function.parameters, memory, strict=True)}
+    interpreter.call(function, memory)
+    return {b.name: b.stored.unpack(stored, b.shape) for b, stored in zip(parameters, memory, strict=True)}
 
 
 def run_program(program: Program, inputs: Sequence[Array], sizes: Mapping[str, int] | None = None) -> list[Array]:

@@ -10,6 +10,7 @@ from tilewright.core.diagnostics import VerificationError
 from tilewright.core.dtypes import DType
 from tilewright.core.intervals import Ranges, interval
 from tilewright.core.scalar import Load, Operand
+from tilewright.core.sizes import bound
 from tilewright.tree.nodes import (
     COPY_CHANNELS,
     COPY_STRIDES,
@@ -56,7 +57,8 @@ def verify_function(function: Function, functions: Mapping[str, Function] | None
     try:
         _expect(len(buffers) == len(function.parameters), "two parameters have one name")
         for name, _ in function.symbols:
-            _expect(name in buffers and buffers[name].dtype.is_integer, f"the symbol {name} is no integer parameter")
+            is_given = isinstance(name, Symbol) or (name in buffers and buffers[name].dtype.is_integer)
+            _expect(is_given, f"the symbol {name} is no size or integer parameter")
         _verify(function.body, buffers, dict(function.symbols), functions or {})
         _expect(not _unfinished_channels(function.body), "a copy is started and never waited for")
     except VerificationError as error:
@@ -139,5 +141,5 @@ def _verify_reach(element: Load, buffer: Buffer, ranges: Ranges) -> None:
     for index, extent in zip(element.indices, buffer.shape, strict=True):
         if isinstance(index, Affine):
             low, high = interval(index, ranges)
-            if high < 0 or low >= extent:
+            if high < 0 or low >= bound(extent):
                 raise VerificationError(f"{element} is never within {list(buffer.shape)}")

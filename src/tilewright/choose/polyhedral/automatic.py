@@ -14,6 +14,7 @@ from tilewright.choose.polyhedral.planner import Lines, Planner, loops_of
 from tilewright.choose.polyhedral.solver import solve
 from tilewright.choose.polyhedral.tile_sizes import Caches, tile_bytes
 from tilewright.core.diagnostics import notice
+from tilewright.core.sizes import typical
 from tilewright.hardware.target import Target
 from tilewright.kernel.directive import Directive
 from tilewright.steps.polyhedral.subnest import Subnest
@@ -49,7 +50,8 @@ def choose_steps(function: Function, target: Target, threads: int, how: Automati
         )
         return []
     nest, insists = open_nest(function), how != Automatic()
-    everything, estimator = replace(Subnest.of(nest), threads=threads), Estimator(target, nest.buffers)
+    buffers = {name: replace(x, shape=tuple(map(typical, x.shape))) for name, x in nest.buffers.items()}
+    everything, estimator = replace(Subnest.of(nest), threads=threads), Estimator(target, buffers)
     cycles = {tuple(part.units): part for part in everything.components()}
     runs = list(_runs(list(cycles), Caches.of(target)))
     best = {x: _Ranked([loops_of(part)], _cycles_as_written(part, estimator), True) for x, part in cycles.items()}

@@ -13,14 +13,17 @@ from typing import Any
 
 import islpy as isl
 
+from tilewright.core.affine import Symbol
 from tilewright.core.diagnostics import notice
 from tilewright.steps.polyhedral.model import union
 from tilewright.steps.polyhedral.subnest import Subnest
 from tilewright.steps.polyhedral.units import Band, Row, Unit
 from tilewright.steps.schedule import Automatic
+from tilewright.tree.polyhedra import Space
 
 TIME_LIMIT = 3.0
 """Seconds of processor time, for all the nests of one function."""
+_FAR = 1 << 62
 _PATIENCE = 8
 """How many times as long that may take by the clock."""
 
@@ -63,8 +66,18 @@ def _problem(group: Subnest) -> dict[str, object]:
     units, domain, exact = group.units, group.points, group.dependences
     boxes = union(_box(unit).identity() for unit in units).domain()
     attempts = [exact.gist_domain(known).gist_range(known) for known in (boxes, domain)] + [exact]
+    domain, attempts = _unbounded(domain, units[0]), [_unbounded(x, units[0]) for x in attempts]
     depth = max(sum(unit.extent(loop.name) > 1 for loop in unit.loops) for unit in units)
     return {"domain": str(domain), "depth": depth, "attempts": list(dict.fromkeys(map(str, attempts)))}
+
+
+def _unbounded(points: Any, unit: Unit) -> Any:
+    """The set or map without the upper limits of the run-time sizes."""
+    limits = tuple(
+        (x, (-high, high) if isinstance(x, Symbol) else (-_FAR, _FAR)) for x, (_, high) in unit.space.symbols
+    )
+    has_sizes = any(isinstance(name, Symbol) for name, _ in limits)
+    return points.gist_params(Space(limits).context()) if has_sizes else points
 
 
 def _box(unit: Unit) -> Any:
@@ -74,7 +87,7 @@ def _box(unit: Unit) -> Any:
     for constraint, axes in ((c, range(len(unit.loops))) for c in hull.get_constraints()):
         if sum(constraint.involves_dims(isl.dim_type.set, axis, 1) for axis in axes) <= 1:
             box = box.add_constraint(constraint)
-    for axis in range(len(unit.loops)):
+    for axis in (n for n, loop in enumerate(unit.loops) if not unit.is_open(loop.name)):
         box = box.lower_bound_val(isl.dim_type.set, axis, unit.domain.dim_min_val(axis))
         box = box.upper_bound_val(isl.dim_type.set, axis, unit.domain.dim_max_val(axis))
     return box

@@ -92,6 +92,12 @@ def even(extent: int, wanted: int, multiple: int = 1) -> int | None:
     return None if count == 1 else -(-extent // count // multiple) * multiple
 
 
+def _bounded(unit: Unit, loop: str, wanted: int, multiple: int = 1) -> int | None:
+    """As `even`, but a loop that can grow at run time is always cut."""
+    size = even(unit.extent(loop), wanted, multiple)
+    return size or (max(wanted // multiple, 1) * multiple if unit.is_open(loop) else None)
+
+
 def for_product(
     contraction: Contraction, shape: Product, caches: Caches | None, has_rest: bool
 ) -> Mapping[str, int | None]:
@@ -113,9 +119,9 @@ def for_product(
         }
     depth = max(4, caches.near // 2 // (width * size))
     side = max(1, min(_WIDEST, caches.far // (depth * size)))
-    sizes[contraction.depth] = even(unit.extent(contraction.depth), depth)
+    sizes[contraction.depth] = _bounded(unit, contraction.depth, depth)
     for name, multiple in ((contraction.rows, shape.rows), (contraction.columns, width)):
-        sizes[name] = even(unit.extent(name), side, multiple)
+        sizes[name] = _bounded(unit, name, side, multiple)
         if has_rest:
             # The work that is left to ordinary loops grows with the tile, and the packing shrinks with it.
             balanced = (1.4 if contraction.is_transposed else 2) * math.sqrt(unit.extent(name))

@@ -6,6 +6,7 @@ column. The rest of the tile keeps ordinary loops. Each element still takes its 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -122,7 +123,7 @@ def _separates(expr: Expr, target: Load, rows: str, columns: str) -> bool:
     if expr == target or not {rows, columns} <= scalar.variables(expr):
         return True
     is_plain = isinstance(expr, scalar.Apply | scalar.Cast | scalar.Select)
-    guards = isinstance(expr, scalar.Select) and any(isinstance(x, scalar.Holds) for x in scalar.walk(expr.condition))
+    guards = isinstance(expr, scalar.Select) and scalar.guards_in(expr.condition)
     return is_plain and not guards and all(_separates(part, target, rows, columns) for part in scalar.children(expr))
 
 
@@ -132,7 +133,7 @@ def _is_filter(statement: Assign, operands: Sequence[Load], columns: str, depth:
     return (
         all(_is_contiguous(load, columns) for load in moving)
         and any(depth in scalar.variables(load) for load in moving)
-        and not any(isinstance(part, scalar.Holds) for part in scalar.walk(statement.value))
+        and not scalar.guards_in(statement.value)
     )
 
 
@@ -177,7 +178,10 @@ def find_product(contraction: Contraction, work: Subnest) -> TileProduct | None:
                 return None
             fixed[name] = taken[0]
             continue
-        if whole is None or (gap := whole[1] - whole[0]).terms or gap.offset > MAX_OVERSIZE * unit.extent(name):
+        longest = math.inf if unit.is_open(name) else MAX_OVERSIZE * unit.extent(name)
+        if whole is None or (gap := whole[1] - whole[0]).terms or gap.offset > longest:
+            if contraction.is_matrix and unit.is_open(name):
+                return None  # Its packed operands would have no bound.
             low, high = axis_range(points, position)
             whole = affine(low), affine(high)
         axes[name] = TileSide(whole[0], (whole[1] - whole[0]).offset + 1, taken[0], taken[1] + 1)

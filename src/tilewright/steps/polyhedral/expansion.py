@@ -13,15 +13,17 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from tilewright.core.affine import Affine, var
+from tilewright.core.affine import Affine, Symbol, affine, var
+from tilewright.core.dtypes import Shape
 from tilewright.core.intervals import Ranges
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Load
+from tilewright.core.sizes import bound, size, typical
 from tilewright.steps.polyhedral.dependences import conflicts
 from tilewright.steps.polyhedral.model import pairs_where, statements_of
 from tilewright.tree import traversal
 from tilewright.tree.nodes import Assign, Buffer, Function, Loop, Node, Scope, Tile, nest
-from tilewright.tree.regions import ranges_inside
+from tilewright.tree.regions import ranges_inside, span
 
 SHORT_LOOP = 7
 """A loop of at most this many iterations, such as one over a filter's taps, is unrolled and not scheduled."""
@@ -46,7 +48,7 @@ def hoist_buffers(function: Function) -> tuple[Node, list[Buffer]]:
     loops = {loop.name for _, around in traversal.leaves(function.body) for loop in around}
     taken = Namer([*loops, *(buffer.name for buffer in function.parameters)])
     kept = Namer([*loops, *traversal.declarations(function)])
-    largest = max(math.prod(buffer.shape) for buffer in function.parameters)
+    largest = max((_elements(buffer.shape) for buffer in function.parameters), default=1)
     hoisted: list[Buffer] = []
     names = [buffer.name for buffer in traversal.local_buffers(function.body)]
 
@@ -68,6 +70,10 @@ def hoist_buffers(function: Function) -> tuple[Node, list[Buffer]]:
         return replace(node, buffers=(), children=tuple(visit(child, outer) for child in node.children))
 
     return visit(function.body, ()), hoisted
+
+
+def _elements(shape: Shape) -> int:
+    return math.prod(map(typical, shape))
 
 
 def _replaced(node: Node, buffer: Buffer, element: Load) -> Node:
@@ -109,10 +115,14 @@ def _expanded(buffer: Buffer, outer: tuple[Loop, ...], symbols: Ranges, limit: i
     """Adds axes for the innermost loops, while the buffer stays within `limit` elements. Outer ones reuse it."""
     ranges, shape, indices = ranges_inside(outer, symbols), buffer.shape, list[Affine]()
     for loop in reversed(outer):
-        low, high = ranges[loop.name]
-        if math.prod(shape) * (high - low + 1) > limit or high < low:
+        low, high = map(affine, ranges[loop.name])
+        values = span(var(loop.name), outer)
+        if (names := values.first.variables | values.last.variables) and all(isinstance(x, Symbol) for x in names):
+            low, high = values.first, values.last
+        extent = size(high - low + 1)
+        if _elements((extent, *shape)) > limit or bound(extent) < 1:
             break
-        shape = (high - low + 1, *shape)
+        shape = (extent, *shape)
         indices.insert(0, var(loop.name) - low)
     wide = replace(buffer, shape=shape, level="" if shape else buffer.level)
     return wide, wide.at(*indices)

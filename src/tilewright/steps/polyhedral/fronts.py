@@ -17,7 +17,7 @@ from dataclasses import replace
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, affine, var
 from tilewright.core.checks import has_checks
-from tilewright.core.scalar import Cast, Expr, Holds, Load, Select, holds
+from tilewright.core.scalar import Cast, Expr, Load, Select, holds
 from tilewright.steps.polyhedral.steady_state import copy_for
 from tilewright.tree import traversal
 from tilewright.tree.nodes import LANES, REGISTERS, Assign, Buffer, Loop, Node, Scope, Tile
@@ -34,7 +34,7 @@ def as_stores(node: Node) -> list[Assign]:
         if has_checks(child.value):
             return []
         value = _replaced(child.value, known)
-        if any(isinstance(part, Holds) for part in scalar.walk(value)) or _arrays(value) & {x.name for x in local}:
+        if scalar.guards_in(value) or _arrays(value) & {x.name for x in local}:
             return []
         if any(buffer.name == array and not buffer.shape for buffer in local):
             known[child.target] = value

@@ -25,7 +25,7 @@ MAX_PIECES = 4
 
 def has_vector_form(node: Node) -> bool:
     """Whether it is one store that tests no index."""
-    return isinstance(node, Assign) and not any(isinstance(part, Holds) for part in scalar.walk(node.value))
+    return isinstance(node, Assign) and not scalar.guards_in(node.value)
 
 
 def without_conditions(unit: Unit, domain: IslSet, move: Direction) -> list[Leaf]:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.core.affine import Affine, var
+from tilewright.core.affine import Affine, Symbol, var
 from tilewright.core.diagnostics import suggest
 from tilewright.core.intervals import interval
 from tilewright.core.names import Namer
@@ -58,11 +58,11 @@ def meeting(work: Subnest, condition: str) -> Subnest:
 
 
 def _own_names(unit: Unit) -> dict[str, Affine]:
-    return {name: var(name) for name in (*unit.space.variables, *dict(unit.space.symbols))}
+    return {name.removeprefix(Symbol.MARK): var(name) for name in (*dict(unit.space.symbols), *unit.space.variables)}
 
 
 def _value(text: str, names: Mapping[str, Affine], unit: Unit) -> Affine:
-    if len(values := parse_indices(text, names, f"for {unit.label}")) != 1:
+    if len(values := parse_indices(text.replace(Symbol.MARK, ""), names, f"for {unit.label}")) != 1:
         raise ScheduleError(f"{text.strip()!r} is not one value")
     (value,) = values
     if max(map(abs, interval(value, ranges_inside(unit.loops, dict(unit.space.symbols))))) >= 1 << 31:

@@ -11,15 +11,15 @@ from dataclasses import dataclass, replace
 import islpy as isl
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, var
-from tilewright.core.scalar import Expr, Holds
+from tilewright.core.affine import Affine, Symbol, var
+from tilewright.core.scalar import Expr
 from tilewright.steps.polyhedral.dependences import Dependence, direct_dependences
 from tilewright.steps.polyhedral.expansion import hoist_buffers, is_straight
 from tilewright.steps.polyhedral.model import statements_of, union
 from tilewright.tree import traversal
 from tilewright.tree.nodes import Assign, Buffer, Function, Loop, Node, Require, Scope, Tile, nest
 from tilewright.tree.polyhedra import IslMap, IslSet, Space, axis_range, is_affine
-from tilewright.tree.regions import Access, accesses
+from tilewright.tree.regions import Access, accesses, ranges_inside
 
 TYPICAL_SYMBOL = 100
 """What a run-time integer is taken to be, for estimates, if no array bounds it."""
@@ -56,6 +56,11 @@ class Unit:
 
     def extent(self, loop: str) -> int:
         return self.box[loop][1] - self.box[loop][0] + 1
+
+    def is_open(self, loop: str) -> bool:
+        """Whether a run-time size can make the loop longer than it typically is."""
+        low, high = ranges_inside(self.loops, dict(self.space.symbols))[loop]
+        return any(isinstance(name, Symbol) for name, _ in self.space.symbols) and high - low >= 2 * self.extent(loop)
 
 
 Row = Mapping[Unit, Affine]
@@ -99,7 +104,8 @@ class OpenNest:
 
 
 def typical_symbols(space: Space) -> dict[str, int]:
-    return {name: max(low, TYPICAL_SYMBOL) if high >= _UNBOUNDED else high for name, (low, high) in space.symbols}
+    guesses = {name: max(low, TYPICAL_SYMBOL) if high >= _UNBOUNDED else high for name, (low, high) in space.symbols}
+    return {name: name.typical if isinstance(name, Symbol) else guess for name, guess in guesses.items()}
 
 
 def open_nest(function: Function) -> OpenNest:
@@ -170,7 +176,7 @@ def _unrolled(node: Node) -> Node:
 
 def _under(guard: Expr, node: Node) -> Node:
     """A condition on data around one store becomes a select, which has vector code."""
-    if not isinstance(node, Assign) or any(isinstance(part, Holds) for part in scalar.walk(guard)):
+    if not isinstance(node, Assign) or scalar.guards_in(guard):
         return Scope((node,), guard=guard)
     value = scalar.apply(node.combiner, node.target, node.value) if node.combiner else node.value
     return replace(node, value=scalar.select(guard, value, node.target), combiner="")

@@ -97,6 +97,30 @@ TW_INLINE Tensor<T> tensor(void* memory, size_t offset) {
   return {reinterpret_cast<T*>(static_cast<char*>(memory) + offset)};
 }
 
+// A dense array whose inner extents are known only at run time: `rows(data, m, n)[i][j][k]`.
+template <class T, int Axes>
+struct Rows {
+  T* data;
+  ptrdiff_t strides[Axes];
+
+  TW_INLINE auto operator[](ptrdiff_t index) const {
+    if constexpr (Axes == 1) {
+      return data + index * strides[0];
+    } else {
+      Rows<T, Axes - 1> inner{data + index * strides[0], {}};
+      TW_UNROLL for (int axis = 1; axis < Axes; ++axis) inner.strides[axis - 1] = strides[axis];
+      return inner;
+    }
+  }
+};
+
+template <class T, class... Extents>
+TW_INLINE Rows<T, sizeof...(Extents)> rows(T* data, Extents... extents) {
+  Rows<T, sizeof...(Extents)> array{data, {ptrdiff_t(extents)...}};
+  TW_UNROLL for (int axis = int(sizeof...(Extents)) - 1; axis > 0; --axis) array.strides[axis - 1] *= array.strides[axis];
+  return array;
+}
+
 template <size_t Alignment, class... Arrays>
 TW_INLINE void assume_aligned(const Arrays&... arrays) {
   ((void)__builtin_assume_aligned(&arrays, Alignment), ...);

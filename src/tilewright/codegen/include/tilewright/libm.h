@@ -21,6 +21,22 @@ TW_BINARY(fmod)
 #undef TW_UNARY
 #undef TW_BINARY
 
+// A nest that is written in C gets the C library's own results, where a model gets polynomials.
+#define TW_C(name)                                          \
+  template <class T, class... Rest>                         \
+  TW_INLINE T c_##name(T x, Rest... rest) {                 \
+    if constexpr (sizeof(T) == 4) {                         \
+      return __builtin_##name##f(x, rest...);               \
+    } else {                                                \
+      return __builtin_##name(x, rest...);                  \
+    }                                                       \
+  }
+TW_C(exp) TW_C(exp2) TW_C(expm1) TW_C(log) TW_C(log1p) TW_C(cbrt) TW_C(pow) TW_C(erf) TW_C(erfc)
+TW_C(sin) TW_C(cos) TW_C(tan) TW_C(sinh) TW_C(cosh) TW_C(tanh)
+TW_C(asin) TW_C(acos) TW_C(atan) TW_C(asinh) TW_C(acosh) TW_C(atanh)
+TW_C(fmin) TW_C(fmax) TW_C(trunc) TW_C(round)
+#undef TW_C
+
 // Python's `**`: the C library's pow even for a square, which compilers would round differently as a product.
 template <class T>
 TW_INLINE T python_pow(T base, T exponent) {
