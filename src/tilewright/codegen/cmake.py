@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from tilewright.codegen.weights import DIGEST_BYTES
+from tilewright.codegen.cmake_board import board_flags
+from tilewright.codegen.weights import DIGEST_BYTES, section_macro
 from tilewright.hardware.target import Target, Toolchain
 
 # The targets that CMake makes itself, and the words that `target_link_libraries` reads as keywords.
@@ -69,7 +70,13 @@ def cmake_lists(
     ]
     if len(units) > 1 and not external_weights:
         lines += _weights_rules(name)
-    lines += _instruction_flags(library, target.toolchain or Toolchain())
+    toolchain = target.toolchain or Toolchain()
+    if toolchain.flash and toolchain.architecture == "arm":
+        if toolchain.extra_flags:
+            lines.append(f"target_compile_options({library} PRIVATE {_arguments(toolchain.extra_flags)})")
+        lines += board_flags(library, _arguments(toolchain.flags), target)
+    else:
+        lines += _instruction_flags(library, toolchain)
     threads = ["  find_package(Threads REQUIRED)", f"  target_link_libraries({library} PUBLIC Threads::Threads)"]
     lines += [
         "",
@@ -94,12 +101,15 @@ def cmake_lists(
 
 def _weights_rules(name: str) -> list[str]:
     """The digest is read from the unit, so that new weights leave `CMakeLists.txt` as it is."""
-    stem = f"${{CMAKE_CURRENT_SOURCE_DIR}}/{name}_weights"
+    stem, section = f"${{CMAKE_CURRENT_SOURCE_DIR}}/{name}_weights", section_macro(name)
     return [
         "",
         "# With link-time optimization, the linker would look for the weights and not find them.",
         f"set_source_files_properties({name}_weights.cpp PROPERTIES COMPILE_OPTIONS -fno-lto",
         f'  OBJECT_DEPENDS "{stem}.bin")',
+        f"if({section})",
+        f'  set_property(SOURCE {name}_weights.cpp APPEND PROPERTY COMPILE_DEFINITIONS "{section}=${{{section}}}")',
+        "endif()",
         "",
         "# The weights file must end with the digest that its unit states.",
         f"set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS {name}_weights.bin {name}_weights.cpp)",

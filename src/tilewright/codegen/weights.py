@@ -112,6 +112,11 @@ bool {check}(const tw_context& context) {{
 """
 
 
+def section_macro(name: str) -> str:
+    """The macro, and the variable of CMake, with which a build names the section of the weights."""
+    return f"{name.upper()}_WEIGHTS_SECTION"
+
+
 def linking_unit(name: str, namespace: str, weights: WeightsFile, check: str) -> str:
     """The unit that links the weights in. `check` names the function that `run` calls."""
     size, stamp = len(weights), weights.stamp
@@ -126,6 +131,9 @@ def linking_unit(name: str, namespace: str, weights: WeightsFile, check: str) ->
 #define SECTION ".const_data\\n.private_extern " WEIGHTS "\\n"
 #elif defined(_WIN32)
 #define SECTION ".section .rdata\\n"
+#elif defined({section_macro(name)})  // such as .external_flash, for a link script to place
+#define TW_EXPANDED(macro) TW_STRING(macro)
+#define SECTION ".section " TW_EXPANDED({section_macro(name)}) ", \\"a\\"\\n.hidden " WEIGHTS "\\n"
 #else
 #define SECTION ".section .rodata.{name}_weights, \\"a\\"\\n.hidden " WEIGHTS "\\n"
 #endif

@@ -23,6 +23,8 @@ class Instruction:
     adds up a run of bytes. `widening` multiplies and adds operands that fit 16 bits, and `transpose` turns a tile."""
     header: str = ""
     """The header of the compute library that implements it."""
+    macro: str = ""
+    """What a compiler for a microcontroller defines if the processor has it."""
     implied_by: str = ""
     """Another instruction, whose targets have this one too."""
     group: int = 1
@@ -59,11 +61,13 @@ _TABLE = (
     Instruction("dot_i8_u8", "dot", "dot_hvx.h", group=4, weights=(_U8,), aligned=True, rows=8, unroll=4),
     Instruction("sum_bytes", "sum", "dot_hvx.h", implied_by="dot_i8_u8", aligned=True),
     # Helium's vmladava, which adds to even registers only.
-    Instruction("dot_i8_i8_across", "dot", "dot_cortex_m.h", group=16, scalar_registers=9, accumulators=6),
+    Instruction(
+        "dot_i8_i8_across", "dot", "dot_cortex_m.h", "__ARM_FEATURE_MVE", group=16, scalar_registers=9, accumulators=6
+    ),
     # The Cortex-M4's smlad, for which each operand is unpacked into two registers.
     Instruction(
-        "dot_i8_i8_scalar", "dot", "dot_cortex_m.h", group=4, slots=5, unpacks=2, scalar_registers=8, rows=2,
-        accumulators=4,
+        "dot_i8_i8_scalar", "dot", "dot_cortex_m.h", "__ARM_FEATURE_DSP", group=4, slots=5, unpacks=2,
+        scalar_registers=8, rows=2, accumulators=4,
     ),
     Instruction("dot_i8_i8", "dot", "dot.h", group=4),
     Instruction("dot_u8_i8", "dot", "dot.h", group=4, input=_U8),

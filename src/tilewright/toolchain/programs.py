@@ -73,7 +73,13 @@ def _link(arguments: list[str], toolchain: Toolchain, compiler: Compiler, thread
         libraries = ["-lm", "-lpthread"] if threaded else ["-lm"]
         (compiler.for_c() if compiler.is_zig else compiler).run([*arguments, *libraries], folder)
     elif not compiler.is_zig:
-        compiler.run([*arguments, "-static", "-nostartfiles"], folder)
+        try:
+            compiler.run([*arguments, "-static", "-nostartfiles"], folder)
+        except BuildError as error:
+            # GCC asks for its C++ library, which is a package of its own and which the code does not use.
+            if "-lstdc++" not in str(error):
+                raise
+            compiler.run([*arguments, "-static", "-nostdlib", "-lm", "-lc", "-lgcc"], folder)
     else:
         try:
             compiler.run([*arguments, "-static", "-nostdlib"], folder)

@@ -57,7 +57,7 @@ void start_counter() {
   systick().control = 7;
   uint32_t trips = instructions / 2;
   const uint64_t before = ticks();
-  __asm__ volatile("1: subs %0, #1\n bne 1b" : "+r"(trips) : : "cc");
+  __asm__ volatile(".syntax unified\n1: subs %0, #1\n bne 1b" : "+l"(trips) : : "cc");
   const uint32_t taken = static_cast<uint32_t>(ticks() - before);
   instructions_per_tick = taken ? (instructions * 256 + taken / 2) / taken : 0;
 }
@@ -97,7 +97,9 @@ uint32_t counter() { return static_cast<uint32_t>(ticks() * instructions_per_tic
 }  // namespace tw_platform
 
 void _start() {
+#if defined(__ARM_FP) || defined(__ARM_FEATURE_MVE)
   *reinterpret_cast<volatile uint32_t*>(0xe000ed88) = 0xf << 20;  // full access to the floating-point and vector unit
   __asm__ volatile("dsb\n isb" : : : "memory");
+#endif
   start_program();
 }

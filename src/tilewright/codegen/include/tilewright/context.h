@@ -5,6 +5,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#if defined(TW_FOR_CORTEX_M) && __ARM_ARCH_PROFILE != 'M'
+#error "No Cortex-M is named for the model's library. Give -mcpu in the toolchain file or with add_compile_options."
+#elif defined(TW_LIBRARY_USES) && !(TW_LIBRARY_USES + 0)
+#error "The model's library was built for its own target, and this file for a processor without its instructions. \
+Give -mcpu in the toolchain file or with add_compile_options, so that it reaches the library too."
+#endif
+
 /* What a run returns. From TW_FAILED_CHECK on, the model's header lists the meanings. */
 enum {
   TW_STATE_FULL = -3,    /* the state has no room for what the run would add */

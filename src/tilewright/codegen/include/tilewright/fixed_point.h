@@ -8,7 +8,18 @@
 namespace tw {
 
 // floor(a * b / 2^32)
-inline int32_t mul_high(int32_t a, int32_t b) { return static_cast<int32_t>(int64_t{a} * b >> 32); }
+inline int32_t mul_high(int32_t a, int32_t b) {
+#if defined(__thumb__) && !defined(__thumb2__)
+  // These processors multiply only to 32 bits, and the compiler's routine for 64 takes twice as long.
+  const uint32_t a_low = a & 0xffff, b_low = b & 0xffff;
+  const int32_t a_high = a >> 16, b_high = b >> 16;
+  const int32_t first = a_high * static_cast<int32_t>(b_low) + static_cast<int32_t>(a_low * b_low >> 16);
+  const int32_t second = b_high * static_cast<int32_t>(a_low) + (first & 0xffff);
+  return a_high * b_high + (first >> 16) + (second >> 16);
+#else
+  return static_cast<int32_t>(int64_t{a} * b >> 32);
+#endif
+}
 
 template <class T, IfVector<T> = 0>
 __attribute__((always_inline)) inline T mul_high(T a, T b) {
