@@ -74,12 +74,21 @@ class Max:
 Atom = str | FloorDiv | Mod | Min | Max
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Affine:
     """`sum(coefficient * atom) + offset`. Build one with `var`, `affine` and the operators."""
 
     terms: tuple[tuple[Atom, int], ...] = ()
     offset: int = 0
+
+    def __hash__(self) -> int:
+        if (known := self.__dict__.get("_hash")) is None:
+            known = self.__dict__["_hash"] = hash((self.terms, self.offset))
+        return known
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Leaves out what is cached, since a hash differs from process to process."""
+        return Affine, (self.terms, self.offset)
 
     def __add__(self, other: Affine | int) -> Affine:
         if not isinstance(other, Affine):
@@ -102,7 +111,9 @@ class Affine:
     def __mul__(self, factor: int) -> Affine:
         if factor == 1:
             return self
-        return linear(((atom, c * int(factor)) for atom, c in self.terms), self.offset * int(factor))
+        if (factor := int(factor)) > 0:
+            return Affine(tuple([(atom, c * factor) for atom, c in self.terms]), self.offset * factor)
+        return linear(((atom, c * factor) for atom, c in self.terms), self.offset * factor)
 
     __rmul__ = __mul__
 
@@ -157,7 +168,9 @@ class Affine:
 
     @property
     def variables(self) -> frozenset[str]:
-        return frozenset().union(*(atom_variables(atom) for atom, _ in self.terms))
+        if (known := self.__dict__.get("_variables")) is None:
+            known = self.__dict__["_variables"] = frozenset().union(*(atom_variables(atom) for atom, _ in self.terms))
+        return known
 
     def coefficient(self, name: str) -> int | None:
         """How much this changes when `name` grows by one, or None if that is not constant."""
@@ -170,7 +183,7 @@ class Affine:
         return found
 
     def substitute(self, values: Mapping[str, Affine]) -> Affine:
-        if not any(not isinstance(atom, str) or atom in values for atom, _ in self.terms):
+        if self.variables.isdisjoint(values):
             return self
         return total(_substitute(atom, values) * c for atom, c in self.terms) + self.offset
 
@@ -182,7 +195,9 @@ class Affine:
         return result
 
     def __str__(self) -> str:
-        return format_sum([(str(atom), c) for atom, c in self.terms], self.offset)
+        if (known := self.__dict__.get("_text")) is None:
+            known = self.__dict__["_text"] = format_sum([(str(atom), c) for atom, c in self.terms], self.offset)
+        return known
 
     def __repr__(self) -> str:
         return f"Affine({self})"

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 
@@ -67,6 +68,14 @@ def simplify(value: Affine, ranges: Ranges) -> Affine:
     """An expression that equals `value` wherever the variables are within `ranges`."""
     if all(isinstance(atom, str) and not _is_fixed(atom, ranges) for atom, _ in value.terms):
         return value
+    # Symbols of different models may have one name, so each is told apart by its identity.
+    known = tuple([(x, ranges.get(x), isinstance(x, Symbol) and id(x)) for x in value.variables])
+    return _simplified(value, known)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _simplified(value: Affine, known: tuple[tuple[str, Interval | None, int], ...]) -> Affine:
+    ranges = {name: ends for name, ends, _ in known if ends is not None}
     result = _recombine(total(_simplify_atom(atom, ranges) * c for atom, c in value.terms) + value.offset)
     if divisions(result) < 2:
         return result

@@ -12,8 +12,8 @@ from tilewright.plan.partition import Run, partition
 from tilewright.plan.scheduler import Scheduler
 
 MAX_STAGES = 4
-CYCLES_PER_BYTE = 1 / 32
-"""Layers that run apart pay about this much more for their shared tensor than their own estimates see."""
+CYCLES_PER_BYTE, SLOWDOWN = 1 / 64, 1.03
+"""Layers that run apart pay about this much more for their shared tensors than their own estimates see."""
 
 
 def fuse_chains(plan: Plan, scheduler: Scheduler) -> Plan:
@@ -38,7 +38,8 @@ def fuse_chains(plan: Plan, scheduler: Scheduler) -> Plan:
             # Every row reads all the weights again.
             if sum(view.buffer.bytes for view in joined.views.values() if view.constant is not None) > cache // 4:
                 return None
-            apart = sum(scheduler.layer(x).cycles for x in layers) + CYCLES_PER_BYTE * sum(sizes[start : stop - 1])
+            apart = SLOWDOWN * sum(scheduler.layer(x).cycles for x in layers)
+            apart += CYCLES_PER_BYTE * sum(sizes[start : stop - 1])
             price = scheduler.layer(joined).cycles - apart
             if price < 0:
                 paying.add((start, stop))

@@ -19,6 +19,12 @@ from tilewright.tree.traversal import leaves, map_children
 
 LEAST_DISTANCE = 4096
 """Bytes. About what arrives from main memory within its latency, several times over."""
+FEWEST_PASSES = 2
+
+
+def _pass_number(loop: Loop, is_sized: bool) -> Affine:
+    number = var(loop.name) - loop.start
+    return number % FEWEST_PASSES if is_sized else number
 
 
 @dataclass(frozen=True)
@@ -74,9 +80,12 @@ class PrefetchPanel(Step):
             passes, panel, trips = [steps[-1]], width, {steps[-1].name: 1}
         elif moving and symbols_of([outer[moving - 1].stop]):
             panel = max(panel, address.coefficient(outer[moving - 1].name) or 0)
+        # A small size leaves few passes, so the first few must cover the panel. The later ones go over it again.
+        sized = {x.name for x in outer[moving:] if x in passes and symbols_of([x.stop])}
+        trips |= dict.fromkeys(sized, FEWEST_PASSES)
         share = math.ceil(panel / math.prod(trips[loop.name] for loop in passes))
         clock = total(
-            (var(loop.name) - loop.start) * math.prod(trips[later.name] for later in passes[p + 1 :])
+            _pass_number(loop, loop.name in sized) * math.prod(trips[later.name] for later in passes[p + 1 :])
             for p, loop in enumerate(passes)
         )
         fixed = passes if symbols_of([steps[-1].stop]) else steps
