@@ -20,8 +20,8 @@ from tilewright.api.compiler import compile
 from tilewright.api.model import CompiledModel
 from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.core.dtypes import Array
+from tilewright.frontend.limits import MAX_RANK
 from tilewright.frontend.onnx.inputs import declared_shape
-from tilewright.frontend.onnx.limits import MAX_RANK
 from tilewright.frontend.onnx.node import RunTimeShape
 from tilewright.frontend.onnx.reader import read_model
 

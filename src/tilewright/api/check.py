@@ -15,8 +15,8 @@ from tilewright.core.diagnostics import Problem, TilewrightError
 from tilewright.core.dtypes import format_shape
 from tilewright.frontend.custom import custom_importers
 from tilewright.frontend.onnx.importer import import_model
-from tilewright.frontend.onnx.inputs import BadPin
 from tilewright.frontend.onnx.reader import read_model
+from tilewright.frontend.problems import BadPin
 from tilewright.graph.nodes import Value
 from tilewright.graph.ops.control import count_macs
 from tilewright.graph.ops.quantized import Conversion

@@ -43,8 +43,8 @@ def command(
     """Write a model as a standard int8 QDQ model, and report the error."""
     from tilewright.api.sources import refuse_inapplicable
     from tilewright.frontend.custom import custom_importers
+    from tilewright.frontend.limits import MAX_FILE_BYTES, over_limit
     from tilewright.frontend.onnx.importer import import_model
-    from tilewright.frontend.onnx.limits import MAX_FILE_BYTES, over_limit
     from tilewright.pipeline import optimize
     from tilewright.qdq.export import export_qdq
     from tilewright.qdq.ports import to_integer_ports

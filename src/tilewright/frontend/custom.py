@@ -275,7 +275,7 @@ def _described(error: BaseException) -> str:
 
 
 def _types(given: Any, rule: str) -> tuple[TensorType, ...]:
-    from tilewright.frontend.onnx.limits import check_shape
+    from tilewright.frontend.limits import check_shape
 
     def is_one(entry: Any) -> bool:
         is_pair = isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[1], str | type | np.dtype)

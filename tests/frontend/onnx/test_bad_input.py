@@ -8,7 +8,8 @@ import onnx
 import pytest
 
 from tests.frontend.onnx.models import floats, one_node, parse, problems_of
-from tilewright.frontend.onnx import importer, limits
+from tilewright.frontend import limits
+from tilewright.frontend.onnx import importer
 from tilewright.frontend.onnx.importer import import_model
 from tilewright.graph.verifier import verify_graph
 

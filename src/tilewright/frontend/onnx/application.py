@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tilewright.frontend.onnx import limits
+from tilewright.frontend import limits
 from tilewright.frontend.onnx.node import OnnxNode
 from tilewright.frontend.onnx.operands import Nothing, Operand, TensorList, Text, Widened
 from tilewright.frontend.onnx.registry import Operator

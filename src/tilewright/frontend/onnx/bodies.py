@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tilewright.core.sizes import sizes_in
-from tilewright.frontend.onnx.limits import MAX_RANK, BoundedBuilder
+from tilewright.frontend.limits import MAX_RANK, BoundedBuilder
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Graph, Node, Value, expect_same, live_nodes
 from tilewright.graph.ops.control import COUNTER, Branch, Control, Repeat

@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tilewright.core.dtypes import Array, DType
-from tilewright.frontend.onnx.limits import check_table
+from tilewright.frontend.limits import check_table
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
 from tilewright.graph.ops.estimators import KEY_TYPES, WalkForest, ordered_keys

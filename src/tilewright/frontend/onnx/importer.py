@@ -14,6 +14,7 @@ from tilewright.core.diagnostics import Problem, TilewrightError, notice, sample
 from tilewright.core.dtypes import format_shape
 from tilewright.core.names import Namer
 from tilewright.core.sizes import bound, is_fixed
+from tilewright.frontend.limits import SizeNames
 from tilewright.frontend.onnx import structure
 from tilewright.frontend.onnx.inputs import (
     Pin,
@@ -24,15 +25,14 @@ from tilewright.frontend.onnx.inputs import (
     is_range,
     unused_sizes,
 )
-from tilewright.frontend.onnx.limits import SizeNames
 from tilewright.frontend.onnx.measuring import is_measured, with_counts
 from tilewright.frontend.onnx.operands import Operand, Text, Unknown, Widened
-from tilewright.frontend.onnx.problems import by_cause
 from tilewright.frontend.onnx.reader import Source, read_model
 from tilewright.frontend.onnx.registry import Operator, OperatorImporter
 from tilewright.frontend.onnx.schemas import NEWEST_OPSET, unsupported_opset
 from tilewright.frontend.onnx.tensors import ELEMENT_TYPES, type_name, unsupported_type
 from tilewright.frontend.onnx.translator import ExhaustedError, Frame, Translator, opsets_of
+from tilewright.frontend.problems import by_cause
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Count, Graph, Labels, Value, live_nodes
 

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeGuard
 
-import numpy as np
 from onnx import GraphProto, ValueInfoProto
 
 from tilewright.core.axis_order import axis_order_remedy, matches
 from tilewright.core.diagnostics import Problem, TilewrightError, notice, sample, suggest
-from tilewright.core.dtypes import Array, DType, Shape, convert
+from tilewright.core.dtypes import Shape
 from tilewright.core.intervals import Interval
 from tilewright.core.sizes import Size, size, whole
-from tilewright.frontend.onnx.limits import MAX_ELEMENTS, SizeNames, check_shape
+from tilewright.frontend.frozen import frozen_input
+from tilewright.frontend.limits import MAX_ELEMENTS, SizeNames, check_shape
 from tilewright.frontend.onnx.operands import Operand, Unknown
-from tilewright.frontend.onnx.problems import Symptom
 from tilewright.frontend.onnx.tensors import constant, dtype_of
+from tilewright.frontend.problems import BadPin, Symptom
 from tilewright.graph.nodes import TensorType, Value
 
 DOCS = "docs/models.md#pinning-shapes"
@@ -33,11 +32,6 @@ Declared = tuple[int | str, ...]
 """Extents, or names for them. A dimension with neither is the empty name."""
 Pin = int | Interval
 """An extent, or the least and the most that it can be."""
-
-
-@dataclass(frozen=True, slots=True)
-class BadPin(Problem):
-    """A fault in what the user pinned, and not in the model."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -236,32 +230,13 @@ def _bind(
         what = f"an input of the kind {kind!r} is not supported" if kind else "it has no type"
         raise TilewrightError(what, remedy="Export the model with tensors as inputs.", docs="docs/models.md#sequences")
     dtype, declared = dtype_of(info.type.tensor_type.elem_type), declared_shape(info)
-    array = _frozen(consts[info.name], dtype, declared) if info.name in consts else None
+    array = frozen_input(consts[info.name], dtype, declared) if info.name in consts else None
     if array is not None or info.name in shapes:
         shape = _pinned(info.name, declared, shapes[info.name] if array is None else array.shape, symbols, names)
     else:
         shape = _resolved(info.name, declared, symbols)
     check_shape(shape)
     return Value(info.name, TensorType(dtype, shape)) if array is None else constant(info.name, array)
-
-
-def _frozen(given: Any, dtype: DType, declared: Declared | None) -> Array:
-    try:
-        array = np.asarray(given)
-    except ValueError:
-        raise TilewrightError("its constant value is not a rectangular array of numbers") from None
-    if array.dtype.kind not in "biuf":
-        raise TilewrightError(f"the constant {given!r:.60} is not a number or an array of numbers")
-    converted = np.array(convert(array, dtype))
-    if not (
-        np.array_equal(np.isfinite(converted), np.isfinite(array)) if dtype.is_float else (converted == array).all()
-    ):
-        raise TilewrightError(f"the constant {given!r:.60} cannot be held in {dtype}, which is the input's type")
-    if declared is not None and array.ndim <= 1 and not fits(declared, array.shape):
-        # A command line gives a number or a flat list.
-        shape = tuple(1 if isinstance(extent, str) else extent for extent in declared)
-        return converted.reshape(shape) if math.prod(shape) == array.size else converted
-    return converted
 
 
 def _pinned(

@@ -90,6 +90,10 @@ class RunTimeShape(Problem):
 
     inputs: tuple[str, ...] = ()
 
+    @property
+    def cause(self) -> tuple[str, ...] | None:
+        return self.inputs or None
+
 
 class NotConstantError(Exception):
     """A value that decides a shape is known only at run time. The importer names the inputs that it comes from."""

@@ -12,7 +12,7 @@ from typing import BinaryIO
 from google.protobuf.message import DecodeError
 from onnx import TensorProto
 
-from tilewright.frontend.onnx.limits import MAX_NESTING
+from tilewright.frontend.limits import MAX_NESTING
 
 OWN_FILE = "in_model_file"
 """The key in `external_data` that stands in place of `location`."""

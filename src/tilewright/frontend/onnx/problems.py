@@ -1,10 +1,10 @@
-"""The problems that the importer finds at nodes, and how the many places of one cause become one problem."""
+"""The problems that the importer finds at nodes."""
 
 from __future__ import annotations
 
 import shlex
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import onnx
 from onnx import NodeProto
@@ -12,53 +12,20 @@ from onnx import NodeProto
 from tilewright.core.diagnostics import Origin, Problem
 from tilewright.core.dtypes import Shape
 from tilewright.core.sizes import Undecided, dimensions_of, sizes_in
-from tilewright.frontend.onnx.limits import MAX_RANK
+from tilewright.frontend.limits import MAX_RANK
 from tilewright.frontend.onnx.node import NotConstantError, RunTimeShape
 from tilewright.frontend.onnx.registry import built_in_operators, qualified
 from tilewright.frontend.onnx.runtime_schemas import remedy_for
 from tilewright.frontend.onnx.schemas import NEWEST_OPSET, signature_of
 from tilewright.frontend.onnx.structure import domain_of
+from tilewright.frontend.problems import Symptom
 from tilewright.graph.nodes import Node, Value
 
 _INVALID_DOCS = "docs/models.md#invalid-nodes"
-_SHOWN_PLACES = 5
 _NOT_NUMERIC = frozenset(
     ["CastMap", "DictVectorizer", "RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit", "Tokenizer"]
 )
 """Custom operators take only tensors of numbers, so they cannot stand in for these."""
-
-
-@dataclass(frozen=True, slots=True)
-class Symptom(Problem):
-    """A problem whose words differ from place to place. Those with an equal `cause` are reported as one."""
-
-    cause: Hashable = None
-
-
-def _cause(problem: Problem) -> Hashable:
-    if isinstance(problem, Symptom) and problem.cause is not None:
-        return problem.cause
-    if isinstance(problem, RunTimeShape) and problem.inputs:
-        return RunTimeShape, problem.inputs
-    return problem.what, problem.remedy
-
-
-def by_cause(problems: Iterable[Problem]) -> list[Problem]:
-    """The first problem of each cause, which also names a few of the other places and counts them."""
-    groups: dict[Hashable, list[Problem]] = {}
-    for problem in problems:
-        groups.setdefault(_cause(problem), []).append(problem)
-    return [_merged(group) for group in groups.values()]
-
-
-def _merged(group: Sequence[Problem]) -> Problem:
-    first, others = group[0], list(dict.fromkeys(problem.where for problem in group))[1:]
-    if not others:
-        return first
-    shown = ", ".join(others[:_SHOWN_PLACES])
-    if len(others) > _SHOWN_PLACES:
-        shown += f" and {len(others) - _SHOWN_PLACES:,} more, {len(others) + 1:,} places in all"
-    return replace(first, what=f"{first.what}. The same cause affects {shown}")
 
 
 def located(problems: Iterable[Problem], where: str) -> list[Problem]:

@@ -11,7 +11,8 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from tilewright.core.diagnostics import TilewrightError
-from tilewright.frontend.onnx.limits import MAX_FILE_BYTES, MAX_NESTING, check_node_count, over_limit
+from tilewright.frontend.files import read_file, refuse_other_formats
+from tilewright.frontend.limits import MAX_NESTING, check_node_count, over_limit
 from tilewright.frontend.onnx.outline import read_outline
 
 
@@ -25,22 +26,7 @@ class ModelFile(NamedTuple):
 Source = str | os.PathLike[str] | onnx.ModelProto | ModelFile
 
 DOCS = "docs/models.md#files"
-LFS_POINTER = b"version https://git-lfs"
-LFS_REMEDY = "Run `git lfs pull`, or download the file itself."
-
 _EXPORT = "Export the model to ONNX first."
-_SIGNATURES = (
-    (0, LFS_POINTER, "a Git LFS pointer", LFS_REMEDY),
-    (0, b"PK\x03\x04", "a zip archive, such as a PyTorch or Keras checkpoint", _EXPORT),
-    (0, b"\x89HDF", "an HDF5 file", _EXPORT),
-    (0, b"GGUF", "a GGUF file", _EXPORT),
-    (0, b"\x1f\x8b", "a gzip archive", "Unpack it first."),
-    (0, b"<!doctype html", "a web page", "Download the file itself, not the page that shows it."),
-    (0, b"<html", "a web page", "Download the file itself, not the page that shows it."),
-    (4, b"TFL3", "a TensorFlow Lite model", "Convert it with tf2onnx."),
-    (4, b"ORTM", "an ONNX Runtime (.ort) model", "Use the .onnx file that it was made from."),
-    (8, b'{"', "a safetensors file", _EXPORT),
-)
 
 
 def read_model(source: Source) -> ModelFile:
@@ -50,7 +36,7 @@ def read_model(source: Source) -> ModelFile:
         raise TilewrightError(f"a model is a path or an onnx.ModelProto, not {type(source).__name__}", docs=DOCS)
     path = None if isinstance(source, onnx.ModelProto) else Path(source)
     try:
-        model = source if isinstance(source, onnx.ModelProto) else _read(Path(source))
+        model = source if isinstance(source, onnx.ModelProto) else read_file(Path(source), ".onnx", _parse, DOCS)
         if not model.HasField("graph"):
             raise TilewrightError("this is not an ONNX model: it has no graph", remedy=_EXPORT, docs=DOCS)
         check_node_count(len(model.graph.node))
@@ -61,26 +47,7 @@ def read_model(source: Source) -> ModelFile:
     return ModelFile(model, path)
 
 
-def _read(path: Path) -> onnx.ModelProto:
-    try:
-        if path.is_dir():
-            raise TilewrightError("this is a folder", remedy="Name the .onnx file in it.", docs=DOCS)
-        if (size := path.stat().st_size) > MAX_FILE_BYTES:
-            raise over_limit(f"a file of {size:,} bytes", MAX_FILE_BYTES, "bytes", "Save it with external data.")
-        if not path.is_file():
-            raise TilewrightError("this is not a regular file", remedy="Save the model to a file.", docs=DOCS)
-        with path.open("rb") as file:
-            return _parse(file, size)
-    except FileNotFoundError:
-        raise TilewrightError("there is no such file", remedy="Check the path.", docs=DOCS) from None
-    except (OSError, ValueError) as error:
-        reason = error.strerror if isinstance(error, OSError) else error
-        raise TilewrightError(f"the file cannot be read: {reason}", docs=DOCS) from None
-
-
 def _parse(file: BinaryIO, size: int) -> onnx.ModelProto:
-    if not size:
-        raise TilewrightError("the file is empty", remedy="Export or download the model again.", docs=DOCS)
     try:
         model: onnx.ModelProto = onnx.ModelProto.FromString(read_outline(file, size))
         if model.HasField("graph"):
@@ -89,10 +56,7 @@ def _parse(file: BinaryIO, size: int) -> onnx.ModelProto:
         if "depth" in str(error).lower():
             raise over_limit("the nesting of graphs", MAX_NESTING, "levels") from None
     file.seek(0)
-    head = file.read(64).removeprefix(b"\xef\xbb\xbf").lower()
-    for offset, signature, kind, remedy in _SIGNATURES:
-        if head.startswith(signature.lower(), offset):
-            raise TilewrightError(f"this is {kind}, not an ONNX model", remedy=remedy, docs=DOCS)
+    refuse_other_formats(head := file.read(64), "an ONNX model", _EXPORT, DOCS)
     if head.startswith(b"\x08"):  # Every writer starts with the field ir_version.
         what = "the file starts like an ONNX model, but is truncated or damaged"
         raise TilewrightError(what, remedy="Export or download the model again.", docs=DOCS)

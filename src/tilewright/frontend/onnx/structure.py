@@ -9,7 +9,7 @@ import onnx
 from onnx import AttributeProto, GraphProto, NodeProto
 
 from tilewright.core.diagnostics import Origin, Problem, TilewrightError
-from tilewright.frontend.onnx.limits import MAX_NESTING, check_node_count, over_limit
+from tilewright.frontend.limits import MAX_NESTING, check_node_count, over_limit
 
 DOCS = "docs/models.md#graph-structure"
 _REMEDY = "Export the model again, or repair the graph."

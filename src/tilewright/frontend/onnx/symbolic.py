@@ -16,7 +16,7 @@ from tilewright.core.affine import Affine, Symbol, affine, var
 from tilewright.core.dtypes import Array, DType
 from tilewright.core.scalar import Apply, Cast, Const, Expr, Operand, Select
 from tilewright.core.sizes import Size, is_fixed, size, sizes_in, surely
-from tilewright.frontend.onnx.limits import MAX_RANK, BoundedBuilder
+from tilewright.frontend.limits import MAX_RANK, BoundedBuilder
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value
 from tilewright.graph.ops.elementwise import Elementwise

@@ -12,10 +12,10 @@ from onnx import TensorProto, numpy_helper
 
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import PORT_TYPES, Array, DType
-from tilewright.frontend.onnx.limits import check_shape, check_table
+from tilewright.frontend.files import LFS_POINTER, LFS_REMEDY
+from tilewright.frontend.limits import check_shape, check_table
 from tilewright.frontend.onnx.operands import Operand, Text, Widened
 from tilewright.frontend.onnx.outline import OWN_FILE
-from tilewright.frontend.onnx.reader import LFS_POINTER, LFS_REMEDY
 from tilewright.graph.nodes import TensorType, Value
 
 ELEMENT_TYPES = {dtype: int(onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy)) for dtype in PORT_TYPES}

@@ -17,7 +17,8 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from tilewright.core.diagnostics import Origin, Problem, TilewrightError, suggest
 from tilewright.core.sizes import Undecided, is_fixed
-from tilewright.frontend.onnx import limits, structure
+from tilewright.frontend import limits
+from tilewright.frontend.onnx import structure
 from tilewright.frontend.onnx.application import apply_importer, name_results, settled
 from tilewright.frontend.onnx.inputs import declared_shape
 from tilewright.frontend.onnx.node import NotConstantError, OnnxNode, Subgraph

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilewright.core.dtypes import Shape, format_shape
 from tilewright.core.sizes import larger
-from tilewright.frontend.onnx.limits import check_size
+from tilewright.frontend.limits import check_size
 from tilewright.frontend.onnx.node import OnnxNode, along
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder

@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import apply, cast
 from tilewright.core.sizes import larger
-from tilewright.frontend.onnx.limits import check_shape, check_table
+from tilewright.frontend.limits import check_shape, check_table
 from tilewright.frontend.onnx.measuring import extents, measure
 from tilewright.frontend.onnx.node import OnnxNode, known, single
 from tilewright.frontend.onnx.operands import Operand, Text, Widened

@@ -11,8 +11,8 @@ from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Apply
 from tilewright.core.scalar import Operand as Element
 from tilewright.core.sizes import Undecided, bound, dimensions_of, larger, sizes_in, smaller
+from tilewright.frontend.limits import MAX_ELEMENTS, MAX_UNROLLED, over_limit
 from tilewright.frontend.onnx.bodies import OpenBody, add_repeat, adopt, loop_body, nested, static_trips
-from tilewright.frontend.onnx.limits import MAX_ELEMENTS, MAX_UNROLLED, over_limit
 from tilewright.frontend.onnx.measuring import Rooms, given_range, measure, with_counts, without_counts
 from tilewright.frontend.onnx.node import (
     NotConstantError,

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Expr, apply, cast, select
-from tilewright.frontend.onnx.limits import check_shape
+from tilewright.frontend.limits import check_shape
 from tilewright.frontend.onnx.node import OnnxNode
 from tilewright.frontend.onnx.operands import Operand, Text
 from tilewright.frontend.onnx.operators.gathers import take

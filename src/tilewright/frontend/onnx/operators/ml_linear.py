@@ -6,7 +6,7 @@ import numpy as np
 
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Expr, apply, cast, clamp, select
-from tilewright.frontend.onnx.limits import check_table
+from tilewright.frontend.limits import check_table
 from tilewright.frontend.onnx.node import OnnxNode
 from tilewright.frontend.onnx.operands import Operand
 from tilewright.frontend.onnx.operators.ml_scores import (

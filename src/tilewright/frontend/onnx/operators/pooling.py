@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.core.dtypes import Array, DType, Shape
 from tilewright.core.scalar import Expr, apply, cast, clamp, select
 from tilewright.core.sizes import larger, possibly, smaller, surely
-from tilewright.frontend.onnx.limits import check_table
+from tilewright.frontend.limits import check_table
 from tilewright.frontend.onnx.measuring import extents
 from tilewright.frontend.onnx.node import OnnxNode, along, unsupported
 from tilewright.frontend.onnx.operators.convolution import auto_pad, window_of, written_window

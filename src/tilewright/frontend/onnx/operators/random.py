@@ -7,7 +7,7 @@ import zlib
 
 from tilewright.core.dtypes import DType, Shape
 from tilewright.core.scalar import apply, cast
-from tilewright.frontend.onnx.limits import BoundedBuilder, check_shape
+from tilewright.frontend.limits import BoundedBuilder, check_shape
 from tilewright.frontend.onnx.node import OnnxNode
 from tilewright.frontend.onnx.registry import operator
 from tilewright.frontend.onnx.tensors import dtype_of

@@ -14,7 +14,7 @@ import numpy as np
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Expr, apply, cast, clamp, number, select
 from tilewright.core.sizes import Size, bound, is_fixed, typical, whole
-from tilewright.frontend.onnx.limits import check_shape, check_table
+from tilewright.frontend.limits import check_shape, check_table
 from tilewright.frontend.onnx.measuring import extents, measure
 from tilewright.frontend.onnx.node import OnnxNode, along, known, normal_axes
 from tilewright.frontend.onnx.operators.gathers import take

@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Expr, apply, cast, clamp, number, select
 from tilewright.core.sizes import is_fixed, surely
-from tilewright.frontend.onnx.limits import check_shape, check_table
+from tilewright.frontend.limits import check_shape, check_table
 from tilewright.frontend.onnx.measuring import extents
 from tilewright.frontend.onnx.node import OnnxNode, along
 from tilewright.frontend.onnx.operators.convolution import add_channel_bias, conv_window

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilewright.core.dtypes import DType
-from tilewright.frontend.onnx.limits import MAX_SEQUENCE, over_limit
+from tilewright.frontend.limits import MAX_SEQUENCE, over_limit
 from tilewright.frontend.onnx.node import OnnxNode, known_integer, known_integers
 from tilewright.frontend.onnx.operands import Nothing, Operand, TensorList
 from tilewright.frontend.onnx.operators.control import tensors

@@ -7,7 +7,7 @@ import math
 from tilewright.core.dtypes import DType, format_shape
 from tilewright.core.scalar import apply
 from tilewright.core.sizes import possibly, same
-from tilewright.frontend.onnx.limits import check_shape
+from tilewright.frontend.limits import check_shape
 from tilewright.frontend.onnx.measuring import extents
 from tilewright.frontend.onnx.node import OnnxNode, listed, normal_axes, single
 from tilewright.frontend.onnx.operands import Operand

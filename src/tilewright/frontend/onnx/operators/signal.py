@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.core.dtypes import Array, DType
 from tilewright.core.scalar import Expr, apply, cast, select
 from tilewright.core.sizes import larger, smaller
-from tilewright.frontend.onnx.limits import check_size, check_table
+from tilewright.frontend.limits import check_size, check_table
 from tilewright.frontend.onnx.node import OnnxNode, along, known_integer, normal_axis, single
 from tilewright.frontend.onnx.operators.generators import positions
 from tilewright.frontend.onnx.registry import operator

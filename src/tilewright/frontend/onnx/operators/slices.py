@@ -7,7 +7,7 @@ import itertools
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Expr, apply, clamp, select
 from tilewright.core.sizes import bound, larger, possibly, same, smaller, surely
-from tilewright.frontend.onnx.limits import MAX_ELEMENTS
+from tilewright.frontend.limits import MAX_ELEMENTS
 from tilewright.frontend.onnx.measuring import listed_extents, measure
 from tilewright.frontend.onnx.node import NotConstantError, OnnxNode, known_integers, listed, normal_axes, single
 from tilewright.frontend.onnx.operators.generators import positions
