@@ -73,6 +73,8 @@ class Timed(NamedTuple):
     loads: Loads
     ramp: Amount
     """More cycles, to fill and drain the transfers that otherwise overlap the work."""
+    step: Amount = 0
+    """For a `Holder`, the cycles of the work on one set of its tiles."""
 
 
 def largest(values: Iterable[Amount]) -> Amount:
@@ -121,21 +123,28 @@ def _time(stage: Stage, machine: Machine, roofline: bool) -> Timed:
             loads = _summed([inner.loads, *(stream.loads for stream in stage.streams)])
             stalls, ramp = (0, 0) if roofline else _stalls(stage, inner.cycles, machine)
             cycles = inner.cycles + stalls + (stage.restarts - 1) * ramp
-            timed = Timed(cycles, inner.arithmetic, loads, inner.ramp + ramp)
+            timed = Timed(cycles, inner.arithmetic, loads, inner.ramp + ramp, inner.cycles / stage.steps)
         case Group():
-            timed = _time_group(stage, [_time(child, machine, roofline) for child in stage.children], machine)
+            children = [_time(child, machine, roofline) for child in stage.children]
+            timed = _time_group(stage, children, machine)
+            if stage.timing == "sequence" and not roofline and np.any(stage.steps > 1):
+                timed = timed._replace(cycles=timed.cycles - _fetched_early(stage, children, machine))
     return timed._replace(cycles=np.maximum(timed.cycles, _busy(machine, timed.loads)))
 
 
 def _stalls(holder: Holder, inner: Amount, machine: Machine) -> tuple[Amount, Amount]:
     """The cycles that the body waits for its tiles in the steady state, and at the two ends of the run.
 
-    A level fetches one step ahead, so a transfer hides behind one step's work and no more. A tensor that moves rarely
-    moves only on steps when the more frequent ones do.
+    A level fetches one step ahead, so a fetch hides behind one step's work and no more. A tensor that moves rarely
+    moves only on steps when the more frequent ones do. Nothing waits for a write-back, unless it takes the port that
+    the fetches need.
     """
     overlapped, streams = machine.levels[holder.level].overlapped, holder.streams
     step = inner / holder.steps if overlapped else 0
     bursts = [{port: amount / stream.transfers for port, amount in stream.loads.items()} for stream in streams]
+    every = _summed(bursts)
+    drained = {port: amount for port, amount in every.items() if _is_write_back(port, holder)}
+    posted = {port for port in drained if overlapped and not machine.levels[port[0]].bandwidth}
     stalls: Amount = 0
     for position, stream in enumerate(streams):
         along = [other.transfers >= stream.transfers for other in streams]
@@ -145,17 +154,42 @@ def _stalls(holder: Holder, inner: Amount, machine: Machine) -> tuple[Amount, Am
             if index != position
         )
         loads = _summed(
-            {port: x * moves for port, x in burst.items()} for burst, moves in zip(bursts, along, strict=True)
+            {port: x * moves for port, x in burst.items() if port not in posted}
+            for burst, moves in zip(bursts, along, strict=True)
         )
         latency = largest(other.latency * moves for other, moves in zip(streams, along, strict=True))
         stalls = stalls + (stream.transfers - rarer) * np.maximum(0, _busy(machine, loads) + latency - step)
     if not overlapped:
         return stalls, 0
-    every = _summed(bursts)
-    drained = {port: amount for port, amount in every.items() if port[1] and port[0] < holder.level}
     first = _busy(machine, {port: amount for port, amount in every.items() if port not in drained})
     first = first + largest(stream.latency for stream in streams)
     return stalls, np.minimum(step, first) + _busy(machine, drained)
+
+
+def _is_write_back(port: tuple[int, bool], holder: Holder) -> bool:
+    return port[1] and port[0] < holder.level
+
+
+def _fetched_early(group: Group, children: Sequence[Timed], machine: Machine) -> Amount:
+    """The stalls that a repeated sequence saves, since a child's first tiles arrive during the step before them.
+
+    That step belongs to the child before it, and may be longer than its own.
+    """
+    saved: Amount = 0
+    for position, (holder, child) in enumerate(zip(group.children, children, strict=True)):
+        before = group.children[position - 1]
+        if not (isinstance(holder, Holder) and isinstance(before, Holder) and holder.level == before.level):
+            continue
+        # A tile that the child before it writes cannot be fetched early.
+        is_early = (holder.restarts == 1) * machine.levels[holder.level].overlapped
+        shares = ((stream.loads, (stream.transfers >= group.steps) / stream.transfers) for stream in holder.streams)
+        first = _summed(
+            {port: x * share for port, x in loads.items() if not _is_write_back(port, holder)}
+            for loads, share in shares
+        )
+        hidden = np.minimum(_busy(machine, first), children[position - 1].step)
+        saved = saved + is_early * np.maximum(0, hidden - child.step)
+    return saved * (group.steps - 1)
 
 
 def _time_group(group: Group, children: Sequence[Timed], machine: Machine) -> Timed:

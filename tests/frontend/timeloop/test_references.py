@@ -27,5 +27,5 @@ def test_rtl_traffic_is_exact_and_cycles_are_close(data):
     assert len(rows) == 66
     assert all(ours == measured for _, ours, measured in rows)
     errors = [abs(error) for error, _, _ in rows]
-    assert sum(errors) / len(errors) < 0.025
-    assert max(errors) < 0.12
+    assert sum(errors) / len(errors) < 0.015
+    assert max(errors) < 0.08
