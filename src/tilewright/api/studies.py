@@ -101,7 +101,8 @@ def rules_for(study: Study, counting: Literal["exact", "timeloop"] | None = None
     """By default, those of the tool that the workload was written for."""
     counting = counting or ("exact" if study.dialect == "tilewright" else "timeloop")
     as_timeloop = study.dialect.startswith("timeloop") or (study.dialect, counting) == ("tilewright", "timeloop")
-    return Rules(counting, roofline=as_timeloop, fills_zeros=(study.dialect, counting) == ("timeloop-v3", "timeloop"))
+    fills_zeros = (study.dialect, counting) == ("timeloop-v3", "timeloop")
+    return Rules(counting, as_timeloop, fills_zeros, as_timeloop and counting == "timeloop", study.unlinked)
 
 
 def goal_for(

@@ -17,6 +17,10 @@ DOCS = "docs/mappings.md"
 
 def capacity_problems(held: Sequence[Held], machine: Machine) -> Iterator[Problem]:
     for memory, part in zip(machine.levels, held, strict=True):
+        room = memory.sparsity.metadata_size if memory.sparsity else None
+        if room is not None and part.metadata > room:
+            what = f"the metadata in {memory.name} needs {math.ceil(part.metadata):,} bytes and its store has {room:,}"
+            yield Problem(what, part.where, "Use smaller tiles there, or a leaner format.", "docs/sparsity.md")
         if memory.size is not None and part.bytes > memory.size:
             unit, name = (memory.word_bits / 8, "words") if memory.word_bits else (1, "bytes")
             needed, size = math.ceil(part.bytes / unit), int(memory.size / unit)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tilewright.core.diagnostics import Problem
 from tilewright.cost.blocks import blocks_of
 from tilewright.cost.limits import array_problems, capacity_problems
 from tilewright.cost.outline import outline
 from tilewright.cost.processor import processor_cost
+from tilewright.cost.sparsity import sparse_energy
 from tilewright.cost.timing import Group, Timed, access_energy, leakage, level_cycles, time_phases, word_bytes
 from tilewright.cost.traffic import Entry, Held, LevelCounts, Rules
 from tilewright.hardware.machine import Machine
@@ -33,6 +34,8 @@ class TensorCost:
     """The same three counts, for all instances and exact."""
     energy: float | None
     reasons: tuple[str, ...]
+    sparse: Mapping[str, int] = field(default_factory=dict)
+    """Where the target exploits zeros: the dense, gated and skipped words, and the bits of metadata."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +83,9 @@ class Simulation:
     phases: tuple[Phase, ...]
     capacity_problems: tuple[Problem, ...]
     array_problems: tuple[Problem, ...]
+    gated_computes: int = 0
+    skipped_computes: int = 0
+    """These are not among the `computes`. The skipped ones include those whose operands never arrive."""
 
     @property
     def problems(self) -> tuple[Problem, ...]:
@@ -126,10 +132,12 @@ def _simulate_levels(function: Function, machine: Machine, rules: Rules) -> Simu
     is_phased = isinstance(root.node, Scope) and root.node.timing == "sequence" and not root.level
     parts = traffic.stage.children if is_phased and isinstance(traffic.stage, Group) else [traffic.stage]
     timed = time_phases(parts, machine, rules.roofline)
+    if rules.walks and len(traffic.computes) == len(timed) == 1:
+        timed = [timed[0]._replace(cycles=_throttled(traffic, machine, timed[0].arithmetic))]
     phases = []
     for site, part in zip(root.children if is_phased else [root], timed, strict=True):
         names = tuple(dict.fromkeys(use.statement for use in site.uses))
-        computes = sum(traffic.computes[name] for name in names)
+        computes = sum(x.done for name in names for x in traffic.computes[name])
         origins = (x for leaf in site.walk() if isinstance(leaf.node, Assign) for x in leaf.node.origin)
         operators = tuple(dict.fromkeys(origin.operator for origin in origins if origin.operator))
         moved = math.ceil(sum(amount for (level, _), amount in part.loads.items() if not level))
@@ -149,18 +157,21 @@ def _simulate_levels(function: Function, machine: Machine, rules: Rules) -> Simu
                 tensors,
                 math.ceil(traffic.held[position].bytes),
                 whole_cycles(sum(part.get(position, 0) for part in busy)),
-                sum(sum(x.total.values()) * word_bytes(memory, x.tensor) for x in entries.values()),
+                sum(_moved_bytes(entry, memory) for entry in entries.values()),
                 None if memory.read_energy is None else sum(cost.energy or 0 for cost in tensors.values()),
             )
         )
-    computes, arithmetic = sum(traffic.computes.values()), machine.target.arithmetic
-    arithmetic_energy = None if arithmetic.energy is None else computes * arithmetic.energy
-    leaked = float(leakage(machine, cycles))
+    arithmetic, counted = machine.target.arithmetic, [x for own in traffic.computes.values() for x in own]
+    computes, gated = sum(x.done for x in counted), sum(x.gated for x in counted)
+    computing = {name: sum(x.energy(arithmetic) for x in own) for name, own in traffic.computes.items()}
+    arithmetic_energy = None if arithmetic.energy is None else sum(computing.values())
+    used = {p: max([1, *(cost.instances for cost in level.tensors.values())]) for p, level in enumerate(levels)}
+    leaked = float(leakage(machine, cycles, used))
     energy = sum(level.energy or 0 for level in levels) + (arithmetic_energy or 0) + leaked
     if machine.has_energy:
-        spent = _energy_by_statement(traffic, levels, (arithmetic_energy or 0) / max(computes, 1))
+        spent = _energy_by_statement(traffic, levels, computing)
         phases = [
-            replace(x, energy_pj=sum(spent[name] for name in x.statements) + float(leakage(machine, x.cycles)))
+            replace(x, energy_pj=sum(spent[name] for name in x.statements) + float(leakage(machine, x.cycles, used)))
             for x in phases
         ]
     return Simulation(
@@ -178,12 +189,27 @@ def _simulate_levels(function: Function, machine: Machine, rules: Rules) -> Simu
         tuple(phases),
         tuple(capacity_problems(traffic.held, machine)),
         tuple(array_problems(root, machine)),
+        gated,
+        sum(x.dense for x in counted) - computes - gated,
     )
 
 
-def _energy_by_statement(traffic: LevelCounts, levels: Sequence[LevelCost], each_compute: float) -> dict[str, float]:
+def _throttled(traffic: LevelCounts, machine: Machine, arithmetic: float) -> int:
+    """Timeloop's cycles. It slows the arithmetic by each port's demand, and its rounding error can add a cycle."""
+    cycles, slowdown = whole_cycles(arithmetic), 1.0
+    for position, memory in enumerate(machine.levels):
+        entries = [entry for (level, _), entry in traffic.entries.items() if level == position]
+        read, written = (sum(x.carried[port] / max(cycles, 1) for x in entries) for port in (False, True))
+        ports = (memory.read_bandwidth, read), (memory.write_bandwidth, written), (memory.bandwidth, read + written)
+        slowdown = min([slowdown, *(rate / demand for rate, demand in ports if rate and demand > rate * (1 + 1e-12))])
+    return math.ceil(max(cycles, 1) / slowdown)
+
+
+def _energy_by_statement(
+    traffic: LevelCounts, levels: Sequence[LevelCost], computing: Mapping[str, float]
+) -> dict[str, float]:
     """The statements that use a tensor share its energy at each level, as their accesses do."""
-    spent = defaultdict(float, {name: count * each_compute for name, count in traffic.computes.items()})
+    spent = defaultdict(float, computing)
     for (level, name), entry in traffic.entries.items():
         weights = {
             statement: float(access_energy(levels[level].memory, entry.tensor, x["reads"], x["fills"], x["updates"]))
@@ -206,6 +232,11 @@ def _bottleneck(part: Timed, machine: Machine) -> str:
     return max(limits, key=limits.__getitem__)
 
 
+def _moved_bytes(entry: Entry, memory: Memory) -> float:
+    metadata = sum(entry.sparse.get(f"metadata_{action}", 0) for action in entry.total) / 8
+    return sum(entry.total.values()) * word_bytes(memory, entry.tensor) + metadata
+
+
 def _tensor_cost(entry: Entry, memory: Memory) -> TensorCost:
     instances = max(entry.instances, 1)
     counts = [
@@ -216,6 +247,14 @@ def _tensor_cost(entry: Entry, memory: Memory) -> TensorCost:
     ]
     shares = (total / instances for total in entry.total.values())
     energy = float(access_energy(memory, entry.tensor, *shares)) * instances
+    sparse = {key: amount / instances for key, amount in entry.sparse.items()}
+    if sparse:
+        energy += sparse_energy(memory, word_bytes(memory, entry.tensor), sparse) * instances
+        for action, words in entry.fragments.items():
+            alone = (entry.total[action] / instances if x == action else 0 for x in entry.total)
+            energy += (
+                float(access_energy(memory, entry.tensor, *alone)) * instances * words / max(entry.total[action], 1)
+            )
     reads, fills, updates = counts
     return TensorCost(
         reads,
@@ -226,4 +265,5 @@ def _tensor_cost(entry: Entry, memory: Memory) -> TensorCost:
         entry.total,
         None if memory.read_energy is None else energy,
         tuple(entry.reasons),
+        {key: whole_cycles(amount) for key, amount in sorted(sparse.items()) if amount},
     )

@@ -227,5 +227,7 @@ def access_energy(memory: Memory, tensor: Buffer, reads: Amount, fills: Amount, 
     return sum(np.ceil(count / words - 1e-9) * energy for count, energy in actions if energy)
 
 
-def leakage(machine: Machine, cycles: Amount) -> Amount:
-    return cycles * sum(level.leakage * level.instances for level in machine.levels)
+def leakage(machine: Machine, cycles: Amount, used: Mapping[int, int] | None = None) -> Amount:
+    """`used` has the instances that a mapping keeps busy at each level. The least is one."""
+    counts = ((used or {}).get(p, 1) if x.power_gated else x.instances for p, x in enumerate(machine.levels))
+    return cycles * sum(level.leakage * count for level, count in zip(machine.levels, counts, strict=True))

@@ -6,14 +6,28 @@ next level out that holds the tensor serves it. `docs/simulation.md` gives the r
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from tilewright.cost.outline import Outline, Use, divided_level, functions_of, label_of
-from tilewright.cost.tally import Swept, UnitLoops, extents, iterations, tally
+from tilewright.cost.sparsity import Computes, Effect, SparseStatement
+from tilewright.cost.tally import Swept, UnitLoops, iterations, tally
 from tilewright.cost.timing import Computation, Group, Holder, Loads, Stage, Stream, word_bytes
+from tilewright.cost.uses import (
+    by_tensor,
+    crosses,
+    empties,
+    first_touches,
+    instance_count,
+    sharing_names,
+    slots,
+    spatial_names,
+    step_count,
+)
+from tilewright.cost.walk import Links, advances, is_regular, links
 from tilewright.hardware.machine import Machine
 from tilewright.tree.nodes import Buffer, Scope
 
@@ -25,6 +39,10 @@ class Rules:
     """Whether cycles are just the largest of the arithmetic's and each level's, as in Timeloop."""
     fills_zeros: bool = False
     """Whether the first tile of a sum counts as a fill, as in Timeloop v3."""
+    walks: bool = False
+    """Whether overlaps, and transfers between neighbouring units, are those that Timeloop's walk finds."""
+    unlinked: frozenset[tuple[str, str]] = frozenset()
+    """The levels whose arrays pass a tensor to no neighbour, each with that tensor."""
 
 
 @dataclass(slots=True)
@@ -38,6 +56,12 @@ class Entry:
     instances: int = 0
     reasons: list[str] = field(default_factory=list)
     by_statement: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    sparse: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """For all instances: the dense, gated and skipped words, the bits of metadata, and the words that are coded."""
+    fragments: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """For each action, the words by which compressed tiles fall short of whole accesses."""
+    carried: dict[bool, float] = field(default_factory=lambda: defaultdict(float))
+    """The bytes over one instance's ports, by whether they are written."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,13 +70,15 @@ class Held:
 
     tiles: tuple[tuple[str, float], ...] = ()
     where: str = ""
+    metadata: float = 0
+    """The bytes in a store of its own."""
 
     @property
     def bytes(self) -> float:
         return sum(size for _, size in self.tiles)
 
     def __add__(self, other: Held) -> Held:
-        return Held(self.tiles + other.tiles, self.where or other.where)
+        return Held(self.tiles + other.tiles, self.where or other.where, self.metadata + other.metadata)
 
 
 class LevelCounts:
@@ -62,15 +88,16 @@ class LevelCounts:
         self._machine, self._rules = machine, rules
         self._boxes = rules.counting == "timeloop"
         self.entries: dict[tuple[int, str], Entry] = {}
-        self.computes: dict[str, int] = defaultdict(int)
+        self.computes: dict[str, list[Computes]] = defaultdict(list)
+        self._effects: dict[tuple[Use, int], Effect] = {}
         self._forwarded: set[Use] = set()
         self.stage, self.held = self._visit(root, 0, ())
         local = {b.name for site in root.walk() if isinstance(site.node, Scope) for b in site.node.buffers}
-        for name, uses in _by_tensor(root.uses).items():
+        for name, uses in by_tensor(root.uses).items():
             self._entry(0, uses[0])
             if name not in local:
                 home = uses[0].levels[0]
-                self.held[home] += Held(((name, self._at_home(uses, home)),), root.where)
+                self.held[home] += self._held(home, uses[0], self._at_home(uses, home), 1, root.where)
 
     def _entry(self, level: int, use: Use) -> Entry:
         return self.entries.setdefault((level, use.tensor.name), Entry(use.tensor))
@@ -78,17 +105,48 @@ class LevelCounts:
     def _bytes(self, level: int, use: Use, words: float) -> float:
         return words * word_bytes(self._machine.levels[level], use.tensor)
 
-    def _count(self, level: int, use: Use, action: str, words: int, loads: Loads, reason: str) -> None:
-        instances = _instances(use.loops, level)
+    def _held(self, level: int, use: Use, words: int, copies: int, where: str) -> Held:
+        """The room that a tile of `words` elements takes."""
+        effect, metadata, entry = self._effects.get((use, level)), 0.0, self._entry(level, use)
+        if effect and effect.tile:
+            share = words / effect.tile.elements
+            words, metadata = math.ceil(effect.tile.room * share), effect.tile.metadata_room * share * copies
+        entry.capacity = max(entry.capacity, words)
+        size, sparsity = copies * self._bytes(level, use, words), self._machine.levels[level].sparsity
+        if sparsity and sparsity.metadata_size is not None:
+            return Held(((use.tensor.name, size),), where, metadata)
+        return Held(((use.tensor.name, size + metadata),), where)
+
+    def _count(self, level: int, use: Use, action: str, words: int, loads: Loads, reason: str) -> int:
+        """`words` is for dense tensors. Returns those that really move."""
+        instances = instance_count(use.loops, level)
         entry = self._entry(level, use)
         entry.instances = max(entry.instances, instances)
-        if words > 0:
-            entry.total[action] += words
-            entry.by_statement[use.statement][action] += words
-            entry.mean[action] += words / instances
-            entry.reasons.append(f"{words:,} {action} for {use.statement}: {reason}")
-            port = level, action != "reads"
-            loads[port] = loads.get(port, 0) + self._bytes(level, use, words / instances)
+        if words <= 0:
+            return 0
+        each = words / instances
+        carried = self._bytes(level, use, each)
+        if effect := self._effects.get((use, level)):
+            counts, active = effect.split(action, each, use.accumulated), instances * effect.active
+            for key in counts.keys() - {action}:
+                entry.sparse[key] += counts[key] * (instances if key.startswith("dense") else active)
+            dense, each, words = words, counts[action], round(counts[action] * active)
+            entry.fragments[action] += words * (effect.tile.fragmentation - 1 if effect.tile else 0)
+            carried = self._carried(level, use, action, counts)
+            reason += f", which is {dense:,} before zeros are left out" if words != dense else ""
+        entry.total[action] += words
+        entry.mean[action] += each
+        entry.by_statement[use.statement][action] += words
+        entry.reasons.append(f"{words:,} {action} for {use.statement}: {reason}")
+        port = level, action != "reads"
+        loads[port] = loads.get(port, 0) + carried
+        entry.carried[port[1]] += carried
+        return words
+
+    def _carried(self, level: int, use: Use, action: str, counts: Mapping[str, float]) -> float:
+        """The bytes that take a port's time: those that are gated too, and whole words of metadata."""
+        words, bits = (counts.get(key, 0) + counts.get(f"gated_{key}", 0) for key in (action, f"metadata_{action}"))
+        return self._bytes(level, use, words + bits // self._bytes(level, use, 8))
 
     def _visit(self, site: Outline, entered: int, scopes: tuple[Outline, ...]) -> tuple[Stage, list[Held]]:
         """`entered` is the deepest level whose tiles are already fixed by a node outside this one."""
@@ -101,80 +159,100 @@ class LevelCounts:
             stage, held = self._work(site), [Held()] * depth
         for level in reversed(range(entered + 1, min(site.level + 1, depth))):
             streams, restarts = [], 1
-            for uses in _slots(site, level):
+            for uses in slots(site, level):
                 stream, words = self._stream(uses, site, level, scopes)
                 copies = 2 if self._machine.levels[level].double_buffered else 1
-                held[level] = (
-                    Held(((uses[0].tensor.name, copies * self._bytes(level, uses[0], words)),), site.where)
-                    + held[level]
-                )
+                held[level] = self._held(level, uses[0], words, copies, site.where) + held[level]
                 streams.append(stream)
                 if not uses[0].written:
-                    restarts = max(restarts, _steps(site.loops[: uses[0].declared]))
+                    restarts = max(restarts, step_count(site.loops[: uses[0].declared]))
             fetched = [use for use in site.uses if use in self._forwarded and use.levels[0] == level]
             streams += [self._forward(use) for use in fetched]
-            stage = Holder(level, streams, _steps(site.loops), stage, restarts) if streams else stage
+            stage = Holder(level, streams, step_count(site.loops), stage, restarts) if streams else stage
         return stage, held
 
     def _work(self, site: Outline) -> Computation:
-        self.computes[label_of(site.node)] += iterations(site.loops).total
+        total = iterations(site.loops).total
+        computes = Computes(total, total)
+        if self._machine.target.exploits_zeros and site.uses:
+            statement = SparseStatement(site, self._machine, self._boxes)
+            computes = statement.computes(total)
+            self._effects |= statement.effects
+        self.computes[label_of(site.node)].append(computes)
         streams = []
         for use in site.uses:
             loads: Loads = {}
-            spread, merged = _spatial(use.loops), _merged(use, use.loops, use.levels[-1])
+            spread, merged = spatial_names(use.loops), sharing_names(use, use.loops, use.levels[-1])
             words = tally(use.loops, [Swept(use.subscripts, ())], spread, merged).total
-            reason = f"one for each of {iterations(site.loops).total:,} statements"
-            self._serve([use], use.levels[-1], words, iterations(site.loops).total, loads, reason)
+            self._serve([use], len(self._machine.levels), words, total, loads, f"one for each of {total:,} statements")
             streams.append(Stream(loads))
-        return Computation(
-            iterations(site.loops, True).total * self._machine.cycles_of(functions_of(site.node)), streams
-        )
+        cycles = iterations(site.loops, True).total * self._machine.cycles_of(functions_of(site.node))
+        return Computation(cycles * ((computes.done + computes.gated) / max(total, 1)), streams)
 
-    def _serve(self, uses: Sequence[Use], parent: int, words: int, wanted: int, loads: Loads, reason: str) -> None:
-        """Counts at `parent` the `words` that carry the `wanted` ones to the instances inside it."""
+    def _serve(self, uses: Sequence[Use], child: int, words: int, wanted: int, loads: Loads, reason: str) -> int:
+        """Counts the `words` that carry the `wanted` ones to `child`, at the level outside it. Returns the updates."""
+        use = uses[0]
+        parent = max(level for level in use.levels if level < child)
         if words != wanted:
             reason += f", with {wanted / max(words, 1):.3g} instances sharing each"
-        use = uses[0]
+        linked = round(words * math.prod(self._links(use, level).served for level in range(parent, child)))
+        if linked != words:
+            words, reason = linked, f"{reason}, less {words - linked:,} that units take from their neighbours"
         if not use.written:
             self._count(parent, use, "reads", words, loads, reason)
         elif use.accumulated:
-            fresh = _first_touches(use, parent)
+            fresh = first_touches(use, parent)
             self._count(parent, use, "reads", words - fresh, loads, f"{reason}, less {fresh:,} sums that start there")
-        if any(use.written for use in uses):
-            self._count(parent, use, "updates", words, loads, reason)
+        return self._count(parent, use, "updates", words, loads, reason) if any(x.written for x in uses) else 0
+
+    def _links(self, use: Use, level: int) -> Links:
+        is_linked = (
+            self._rules.walks and (self._machine.levels[level].name, use.tensor.name) not in self._rules.unlinked
+        )
+        return links(use, level, self._machine) if is_linked else Links()
 
     def _stream(self, uses: Sequence[Use], site: Outline, level: int, scopes: Sequence[Outline]) -> tuple[Stream, int]:
         use, outer = uses[0], site.loops
         parent = use.levels[use.levels.index(level) - 1]
-        reset = max([use.declared, *(len(scope.loops) for scope in scopes if _empties(scope, use.tensor.name))])
+        reset = max([use.declared, *(len(scope.loops) for scope in scopes if empties(scope, use.tensor.name))])
         arrivals, largest, reason = self._arrivals(uses, outer, reset, frozenset())
-        merged = _merged(use, outer, parent)
+        merged = sharing_names(use, outer, parent)
         served = self._arrivals(uses, outer, reset, merged)[0] if merged else arrivals
         loads: Loads = {}
-        if not use.written or (use.accumulated and self._rules.fills_zeros):
-            self._count(level, use, "fills", arrivals, loads, reason)
-        else:
-            fresh = _first_touches(use, level) if use.accumulated else arrivals
-            self._count(level, use, "fills", arrivals - fresh, loads, f"{reason}, less {fresh:,} sums that start here")
+        fills, why = arrivals, reason
+        if use.written and not (use.accumulated and self._rules.fills_zeros):
+            fresh = first_touches(use, level) if use.accumulated else arrivals
+            fills, why = arrivals - fresh, f"{reason}, less {fresh:,} sums that start here"
+        if passed := self._links(use, level - 1).passed:
+            # Timeloop divides what one array passes on among the instances of every array.
+            arrays, instances = instance_count(use.loops, level - 1), instance_count(use.loops, level)
+            self._count(level, use, "reads", passed // instances * instances, loads, "it passes them to a neighbour")
+            fills += passed // instances * instances - passed * arrays
+        filled = self._count(level, use, "fills", fills, loads, why)
         name = self._machine.levels[level].name
-        self._serve(
-            uses, parent, served, arrivals, loads, f"the {arrivals:,} words that pass through {name} ({reason})"
-        )
-        entry = self._entry(level, use)
-        entry.capacity = max(entry.capacity, largest)
+        reason = f"the {arrivals:,} words that pass through {name} ({reason})"
+        updated = self._serve(uses, level, served, arrivals, loads, reason)
+        if (use, level) in self._effects:
+            inside, outside = (self._effects[use, x].is_compressed for x in (level, parent))
+            if outside and not inside:
+                self._entry(level, use).sparse["decompressed"] += filled
+                self._entry(level, use).sparse["compressed"] += updated
         moving = {name for index in use.subscripts for name in index.variables}
         last = max([reset, *(p + 1 for p, loop in enumerate(outer) if loop.name in moving and not loop.binding)])
-        return Stream(loads, _steps(outer[:last]), self._machine.levels[parent].latency), largest
+        return Stream(loads, step_count(outer[:last]), self._machine.levels[parent].latency), largest
 
     def _arrivals(
         self, uses: Sequence[Use], outer: UnitLoops, reset: int, merged: frozenset[str]
     ) -> tuple[int, int, str]:
         """The words that the tiles bring in, the size of the largest tile, and how that comes about."""
         reaches = [Swept(use.subscripts, use.loops[len(outer) :]) for use in uses]
-        sums = tally(outer, reaches, _spatial(outer), merged, self._boxes)
+        sums = tally(outer, reaches, spatial_names(outer), merged, self._boxes)
         kept = sums.kept
-        if self._boxes and len(kept) > 1:
-            kept = (*tally(outer, reaches, _spatial(outer), merged, True, whole=True).kept[:-1], kept[-1])
+        if self._rules.walks and len(uses) == 1 and is_regular(uses[0]):
+            sequences = sums.total // max(1, sums.largest * step_count(outer))
+            kept = tuple(sequences * x.times * x.kept for x in advances(uses[0], len(outer)))
+        elif self._boxes and len(kept) > 1:
+            kept = (*tally(outer, reaches, spatial_names(outer), merged, True, whole=True).kept[:-1], kept[-1])
         steps = [(position, loop) for position, loop in enumerate(outer) if not loop.binding]
         credits = [(loop, words) for (position, loop), words in zip(steps, kept, strict=True) if position >= reset]
         reason = f"{iterations(outer).total:,} tiles of up to {sums.largest:,} make {sums.total:,}"
@@ -185,16 +263,16 @@ class LevelCounts:
         scope, depth = site.node, len(self._machine.levels)
         assert isinstance(scope, Scope)
         divided = divided_level(site, self._machine) if scope.timing != "sequence" else depth
-        by_tensor = _by_tensor(site.uses)
-        local = [by_tensor[buffer.name] for buffer in scope.buffers if buffer.name in by_tensor]
+        named = by_tensor(site.uses)
+        local = [named[buffer.name] for buffer in scope.buffers if buffer.name in named]
         for uses in local:
-            self._forwarded.update(use for use in uses if not use.written and _crosses(use, uses, divided))
+            self._forwarded.update(use for use in uses if not use.written and crosses(use, uses, divided))
         visited = [self._visit(child, site.level, (*scopes, site)) for child in site.children]
         parts = [held for _, held in visited]
         in_turn = scope.timing == "sequence" and scope.storage == "handed"
         for uses in local:
             home = uses[0].levels[0]
-            tile = Held(((uses[0].tensor.name, self._at_home(uses, home) * uses[0].tensor.copies),), site.where)
+            tile = self._held(home, uses[0], self._at_home(uses, home), uses[0].tensor.copies, site.where)
             users = [p for p, child in enumerate(site.children) if any(use in uses for use in child.uses)]
             if not in_turn:
                 users = users[:1] if home < divided else users[-1:]
@@ -206,10 +284,10 @@ class LevelCounts:
             else sum((part[level] for part in parts), Held(where=site.where))
             for level in range(depth)
         ]
-        return Group(scope.timing, [x for x, _ in visited], _steps(site.loops), scope.synchronized, divided), held
+        return Group(scope.timing, [x for x, _ in visited], step_count(site.loops), scope.synchronized, divided), held
 
-    def _at_home(self, uses: Sequence[Use], home: int) -> float:
-        """The bytes of a tensor in one instance of the level that it never leaves."""
+    def _at_home(self, uses: Sequence[Use], home: int) -> int:
+        """The elements of a tensor in one instance of the level that it never leaves."""
         words = 0
         for statement in {use.loops for use in uses}:
             own = [use for use in uses if use.loops == statement and len(use.subscripts) == len(uses[0].subscripts)]
@@ -217,107 +295,14 @@ class LevelCounts:
             spread = {loop.name for loop in statement if loop.binding and (loop.level < home or loop in outer)}
             reaches = [Swept(use.subscripts, statement[len(outer) :]) for use in own]
             if reaches:
-                side_by_side = _instances(outer, len(self._machine.levels)) // _instances(outer, home)
+                side_by_side = instance_count(outer, len(self._machine.levels)) // instance_count(outer, home)
                 words = max(words, tally(outer, reaches, spread, boxes=self._boxes).largest * side_by_side)
-        entry = self._entry(home, uses[0])
-        entry.capacity = max(entry.capacity, words)
-        return self._bytes(home, uses[0], words)
+        return words
 
     def _forward(self, use: Use) -> Stream:
         loads: Loads = {}
-        words, home = _first_touches(use, use.levels[0]), use.levels[0]
+        words, home = first_touches(use, use.levels[0]), use.levels[0]
         reason = "it is passed between instances, since it is made and used on different ones"
         self._count(home, use, "reads", words, loads, reason)
         self._count(home, use, "fills", words, loads, reason)
-        return Stream(loads, _steps(use.loops[: use.declared]))
-
-
-def _by_tensor(uses: Sequence[Use]) -> dict[str, list[Use]]:
-    found: dict[str, list[Use]] = {}
-    for use in uses:
-        found.setdefault(use.tensor.name, []).append(use)
-    return found
-
-
-def _slots(site: Outline, level: int) -> list[list[Use]]:
-    """The uses that share each tile: those of one tensor that move alike with the outer loops."""
-    slots: dict[object, list[Use]] = {}
-    for use in site.uses:
-        if level in use.levels[1:]:
-            strides = tuple(tuple(index.coefficient(loop.name) for loop in site.loops) for index in use.subscripts)
-            slots.setdefault((use.tensor.name, use.levels[: use.levels.index(level)], strides), []).append(use)
-    return list(slots.values())
-
-
-def _spatial(loops: UnitLoops) -> frozenset[str]:
-    return frozenset(loop.name for loop in loops if loop.binding)
-
-
-def _merged(use: Use, outer: UnitLoops, parent: int) -> frozenset[str]:
-    return use.shareable.intersection(loop.name for loop in outer if loop.level >= parent)
-
-
-def _steps(loops: UnitLoops) -> int:
-    return max(1, iterations(loops, True).total)
-
-
-def _instances(loops: UnitLoops, level: int) -> int:
-    """How many instances of `level` the loops keep busy."""
-    last = max((p + 1 for p, loop in enumerate(loops) if loop.binding and loop.level < level), default=0)
-    return max(1, iterations(loops[:last]).instances)
-
-
-def _empties(scope: Outline, tensor: str) -> bool:
-    """Whether a tile under `scope` is lost between its iterations: handed on, or out of date."""
-    assert isinstance(scope.node, Scope)
-    if len(scope.children) > 1 and scope.node.storage == "handed":
-        return True
-    users = [child for child in scope.children if any(use.tensor.name == tensor for use in child.uses)]
-    return len(users) > 1 and any(use.written and use.tensor.name == tensor for use in scope.uses)
-
-
-def _first_touches(use: Use, level: int) -> int:
-    """The distinct elements that each instance of `level` touches, summed over the instances."""
-    outer, inner = use.loops[: use.declared], use.loops[use.declared :]
-    spread = {loop.name for loop in use.loops if loop.binding and (loop.level < level or loop in outer)}
-    if _is_injective(use, inner):
-        # Counting the iterations gives the same, and does not have to list the gaps that other instances fill.
-        moving = {name for index in use.subscripts for name in index.variables}
-        counted = tuple(loop for loop in inner if loop.name in moving)
-        if all(x.start.variables | x.stop.variables <= moving | {y.name for y in outer} for x in counted):
-            rest = tuple(loop for loop in inner if loop.name not in moving)
-            return tally((*outer, *counted), [Swept((), rest)], spread).total
-    return tally(outer, [Swept(use.subscripts, inner)], spread).total
-
-
-def _is_injective(use: Use, inner: UnitLoops) -> bool:
-    ranges, names = extents(use.loops), {loop.name for loop in inner}
-    for index in use.subscripts:
-        spanned = 1
-        for stride, name in sorted((abs(c), str(name)) for name, c in index.terms if name in names):
-            if stride < spanned:
-                return False
-            spanned += stride * (ranges[name][1] - ranges[name][0])
-    return True
-
-
-def _crosses(reader: Use, uses: Sequence[Use], divided: int) -> bool:
-    """Whether a tensor that stays at one level is read on other instances of it than those that wrote it."""
-    home = reader.levels[0]
-
-    def placement(use: Use) -> list[object]:
-        ranges = extents(use.loops)
-        return [
-            (loop.level, loop.binding, ranges[loop.name], [index.coefficient(loop.name) for index in use.subscripts])
-            for loop in use.loops[use.declared :]
-            if loop.binding and loop.level < home
-        ]
-
-    if home >= divided:
-        return True
-    return any(
-        placement(use) != placement(reader)
-        or bool(placement(use) and _first_touches(use, home) != _first_touches(reader, home))
-        for use in uses
-        if use.written
-    )
+        return Stream(loads, step_count(use.loops[: use.declared]))

@@ -66,6 +66,8 @@ class Study:
     """What a `mapper` section asks the search to minimize, and where it says so."""
     search_problems: tuple[Problem, ...] = ()
     """What the files ask of a search that ours cannot do."""
+    unlinked: frozenset[tuple[str, str]] = frozenset()
+    """The levels whose arrays pass a tensor to no neighbour, each with that tensor."""
 
 
 @dataclass(slots=True)

@@ -1,4 +1,4 @@
-"""Checks the names in a target's `keeps`, which can be done only once the workload is known."""
+"""Checks the names in a target's `keeps` and `sparsity`, which can be done only once the workload is known."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ def check_keeps(target: Target, tensors: Collection[str], file: str = "") -> Non
     """A name that matches nothing would make the tensor that was meant bypass the level."""
     problems = [
         Problem(
-            f"the level {memory.name} keeps {name!r}, which is neither a tensor of the workload nor a role",
+            f"the level {memory.name} {verb} {name!r}, which is neither a tensor of the workload nor a role",
             file or target.name,
             suggest(name, [*ROLES, *tensors]),
             "docs/targets.md#a-level",
         )
         for memory in target.memories
-        for name in memory.keeps or ()
+        for verb, names in (("keeps", memory.keeps), ("has sparsity for", memory.sparsity and memory.sparsity.tensors))
+        for name in names or ()
         if name not in tensors and name.lower() not in ROLES
     ]
     if problems:

@@ -8,6 +8,7 @@ from typing import Literal
 
 from tilewright.core.dtypes import DType
 from tilewright.hardware.scaling import Scaling
+from tilewright.hardware.sparsity import Sparsity
 
 MAX_ALIGNMENT = 128
 """What the workspace and the scratchpad themselves are aligned to."""
@@ -60,6 +61,9 @@ class Memory:
     area: float | None = None
     """Square millimetres, for one instance."""
     scaling: Scaling = field(default_factory=Scaling)
+    power_gated: bool = False
+    """Whether the instances that a mapping leaves idle do not leak."""
+    sparsity: Sparsity | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +79,12 @@ class Arithmetic:
     """Picojoules a statement."""
     area: float | None = None
     """Square millimetres, for one unit."""
+    gates: bool = False
+    """Whether it idles for a cycle when an operand of a product is zero."""
+    skips: bool = False
+    """Whether it spends no cycle when the metadata of an operand says that it is zero."""
+    gated_energy: float = 0
+    skipped_energy: float = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -221,6 +231,10 @@ class Target:
     def units(self) -> int:
         """How many arithmetic units its arrays have in all."""
         return math.prod(x * y for x, y in (memory.fanout for memory in self.memories))
+
+    @property
+    def exploits_zeros(self) -> bool:
+        return self.arithmetic.gates or self.arithmetic.skips or any(memory.sparsity for memory in self.memories)
 
     @property
     def caches(self) -> tuple[Memory, ...]:

@@ -14,6 +14,7 @@ from tilewright.core.records import check_version, place, validate
 from tilewright.hardware import units
 from tilewright.hardware.instructions import INSTRUCTIONS
 from tilewright.hardware.scaling import Scaling
+from tilewright.hardware.sparsity_file import describe_sparsity, read_sparsity
 from tilewright.hardware.target import AddressRange, Arithmetic, CopyRoutines, Issue, Memory, Target, Toolchain, Vector
 from tilewright.hardware.target_schema import (
     ArithmeticSection,
@@ -92,6 +93,8 @@ def _memories(file: TargetFile, frequency: float | None, document: Table) -> tup
                 write_energy=_optional(units.parse_energy, level.write_energy),
                 update_energy=_optional(units.parse_energy, level.update_energy),
                 leakage=_optional(units.parse_energy, level.leakage) or 0,
+                power_gated=level.power_gated,
+                sparsity=read_sparsity(level.sparsity, place(document, "memories", position, "sparsity")),
                 multicast=level.multicast,
                 sustained=level.sustained,
                 usable=level.usable,
@@ -141,7 +144,8 @@ def _arithmetic(section: ArithmeticSection, document: Table) -> Arithmetic:
             raise TilewrightError(f"unknown function {name!r}", where, suggest(name, FUNCTIONS))
     slow = tuple((name.lower(), cycles) for name, cycles in section.function_cycles.items())
     energy, area = _optional(units.parse_energy, section.energy), _optional(units.parse_area, section.area)
-    return Arithmetic(section.name, section.cycles, slow, energy, area)
+    gated, skipped = (_optional(units.parse_energy, x) or 0 for x in (section.gated_energy, section.skipped_energy))
+    return Arithmetic(section.name, section.cycles, slow, energy, area, section.gates, section.skips, gated, skipped)
 
 
 def _toolchain(section: ToolchainSection, document: Table) -> Toolchain:
@@ -172,6 +176,8 @@ def describe_target(target: Target) -> dict[str, Any]:
             level["size"] = units.format_size(memory.size)
         if "access_bytes" in level:
             level["access_size"] = level.pop("access_bytes")
+        if memory.sparsity:
+            level["sparsity"] = describe_sparsity(memory.sparsity)
         if "block" in level:
             level["block"] = list(memory.block)
         if "scaling" in level:

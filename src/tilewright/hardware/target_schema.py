@@ -12,6 +12,7 @@ from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.records import Record, checked
 from tilewright.hardware import units
 from tilewright.hardware.scaling import Law
+from tilewright.hardware.sparsity_file import SparsitySection
 
 MAX_LEVELS = 16
 MAX_EXPONENT = 4
@@ -107,6 +108,10 @@ class MemorySection(Record):
     update_energy: Energy = None
     leakage: Leakage = None
     """Of one instance in one cycle."""
+    power_gated: bool = False
+    """Whether the instances that a mapping leaves idle do not leak."""
+    sparsity: SparsitySection | None = None
+    """The formats that leave zeros out, and the accesses that zeros save."""
     area: Area = None
     """Of one instance, in square millimetres."""
     scaling: ScalingSection | None = None
@@ -142,6 +147,12 @@ class ArithmeticSection(Record):
     """The same, for statements that apply a slower function, such as exp."""
     energy: Energy = None
     """Of one statement."""
+    gates: bool = False
+    """Whether it idles for a cycle when an operand of a product is zero."""
+    skips: bool = False
+    """Whether it spends no cycle when the metadata of an operand says that it is zero."""
+    gated_energy: Energy = None
+    skipped_energy: Energy = None
     area: Area = None
     """Of one unit, in square millimetres."""
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from tilewright.choose.mapper.bounds import Bound
 from tilewright.cost.simulate import Simulation
+from tilewright.hardware.sparsity import ACTIONS
 from tilewright.report.terminal import format_seconds, format_table
 
 FORMAT_VERSION = 1
@@ -36,6 +37,7 @@ def describe_simulation(name: str, simulation: Simulation, bound: Bound, explain
                 "utilized_capacity": cost.capacity,
                 "utilized_instances": cost.instances,
                 **{f"total_{action}": count for action, count in cost.totals.items()},
+                **{f"{key}_bits" if "metadata" in key else key: count for key, count in cost.sparse.items()},
                 "energy_pj": cost.energy,
                 **({"explanation": list(cost.reasons)} if explain else {}),
             }
@@ -60,6 +62,8 @@ def describe_simulation(name: str, simulation: Simulation, bound: Bound, explain
         "seconds": simulation.cycles / target.frequency if target.frequency else None,
         "lower_bound_cycles": math.ceil(bound.cycles * (1 - 1e-12)) + target.startup,
         "computes": simulation.computes,
+        "gated_computes": simulation.gated_computes,
+        "skipped_computes": simulation.skipped_computes,
         "utilization": simulation.utilization,
         "bottleneck": simulation.bottleneck,
         "energy_pj": simulation.energy,
@@ -101,6 +105,17 @@ def format_area(square_millimetres: float | None) -> str:
     return "" if square_millimetres is None else f"{square_millimetres:.4g} mm2"
 
 
+def _sparse_table(counts: Sequence[tuple[str, str, Mapping[str, Any]]]) -> str:
+    """The reads, fills and updates together, for the tensors that lose any to zeros or have metadata."""
+    keys, rows = ("dense_{}", "{}", "gated_{}", "skipped_{}", "metadata_{}_bits"), []
+    for level, name, cost in counts:
+        dense, moved, *rest = (sum(cost.get(key.format(action), 0) for action in ACTIONS) for key in keys)
+        if dense > moved or any(rest):
+            rows.append((level, name, *(f"{count:,}" for count in (dense, moved, *rest))))
+    header = ("level", "tensor", "dense words", "moved", "gated", "skipped", "metadata bits")
+    return format_table(header, rows, range(2, 7)) if rows else ""
+
+
 def format_simulation(report: Mapping[str, Any]) -> str:
     arithmetic, levels = report["arithmetic"], report["levels"]
     time = f" ({format_seconds(report['seconds'])})" if report["seconds"] else ""
@@ -112,6 +127,8 @@ def format_simulation(report: Mapping[str, Any]) -> str:
         f"  computes     {report['computes']:,}, on {arithmetic['units']:,} units that are {busy:.1%} busy",
         f"  bottleneck   {report['bottleneck']}",
     ]
+    if (gated := report.get("gated_computes", 0)) + (skipped := report.get("skipped_computes", 0)):
+        lines.insert(3, f"  zeros        {gated:,} more are gated, and {skipped:,} are skipped")
     if report["energy_pj"] is not None:
         energy, least = format_energy(report["energy_pj"]), format_energy(report["lower_bound_energy_pj"])
         lines.append(f"  energy       {energy}, against a lower bound of {least}")
@@ -161,6 +178,8 @@ def format_simulation(report: Mapping[str, Any]) -> str:
         table = [(level, name, *(f"{cost[key]:,}" for key in keys)) for level, name, cost in counts]
         header = ("level", "tensor", "reads", "fills", "updates", "capacity", "instances")
         parts.append(f"Words for one instance:\n{format_table(header, table, range(2, 7))}")
+        if sparse := _sparse_table(counts):
+            parts.append(f"What zeros change, for one instance:\n{sparse}")
     if len(report["groups"]) > 1:
         groups = [
             (

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tilewright.core.affine import Affine, Symbol, affine
+from tilewright.core.density import Density
 from tilewright.core.diagnostics import Origins
 from tilewright.core.dtypes import Array, DType, Shape
 from tilewright.core.intervals import Interval
@@ -52,6 +53,8 @@ class Buffer:
     """Whether it is a parameter that is known at compile time, which a schedule may store in any layout."""
     precision: Literal["operand", "sum", "wide"] = "operand"
     """What an accelerator's `word_bits` and `sum_bits` make of its elements: see `cost.timing.word_bytes`."""
+    density: Density | None = None
+    """The share of its elements that are not zero, for hardware that exploits zeros. None is all of them."""
 
     @property
     def stored(self) -> Layout:

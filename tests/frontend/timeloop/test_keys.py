@@ -91,9 +91,9 @@ def test_defaults_and_other_tools_attributes_change_nothing(study):
 def test_multicast_is_turned_off(study):
     reads = [
         study(spatial=spatial)["levels"]["Store"]["tensors"]["Vec"]["reads"]
-        for spatial in ("", "no_reuse: [Mat, Vec, Res]")
+        for spatial in ("", "no_multicast_no_reduction: [Mat, Vec, Res]")
     ]
-    assert reads == [8, 32]
+    assert reads == [4, 16]
 
 
 def test_energies_among_the_attributes_are_used(study):
