@@ -90,6 +90,8 @@ class Options:
     tuned: Mapping[str, Variant] | None = None
     """The variants of a tuning record, by key."""
     weights: WeightFormat | None = None
+    rounds_rows: bool = False
+    """Whether the activations that multiply compressed weights are rounded to 8 bits as the model runs."""
 
     def after(self, name: str, result: IR) -> IR:
         if self.dump:
@@ -128,7 +130,7 @@ def compile_graph(graph: Graph, options: Options) -> Compilation:
     graph = optimize(widen_weights(graph) if is_plain else graph, options)
     rounding = None
     if options.weights:
-        graph, rounding = compress_weights(graph, options.weights, options.calibration)
+        graph, rounding = compress_weights(graph, options.weights, options.calibration, options.rounds_rows)
         graph = widen_weights(graph) if is_plain else graph
     elif not is_plain:
         for packed in packing_steps(graph, bool(options.target.caches)):
@@ -208,7 +210,7 @@ def plan_and_lower(graph: Graph, options: Options) -> Compilation:
     graph = options.after("choose_forms", choose_forms(graph, options.float_mode)) if is_roomy else graph
     step = step_dimension(graph) if is_roomy else None
     graphs = [graph, specialized(graph, {step: 1})] if step else [graph]
-    graphs = [read_packed_weights(x, options.float_mode) for x in graphs]
+    graphs = read_packed_weights(graphs, options.float_mode, target)
     version = (Condition(1 - affine(step)), graphs[1]) if step else None
     layers = fuse_layers(graphs[0], is_roomy, version, shared_panels(graphs, target))
     layers = name_layers(mark_pooled(group_composites(layers), graphs[0]))

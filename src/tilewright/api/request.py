@@ -98,6 +98,7 @@ def _options(kind: Kind, given: Mapping[str, Any]) -> Options:
         quantize=quantize_options(given),
         calibration=given["calibration"],
         weights=_weights(given),
+        rounds_rows=given["weights"] is not None and given["quantize"] is not None,
         max_ram=None if given["max_ram"] is None else _count("max_ram", given["max_ram"], 1 << 62),
         external_weights=_flag("external_weights", given["external_weights"]),
         dump=None if given["dump_ir"] is None else _dumper(Path(given["dump_ir"])),
@@ -108,20 +109,25 @@ def _options(kind: Kind, given: Mapping[str, Any]) -> Options:
 def quantize_options(given: Mapping[str, Any]) -> QuantizeOptions | None:
     """Reads `quantize` and the arguments that refine it, which are refused without it."""
     refinements = ("calibration_method", "precisions", "min_snr_db")
-    if given["quantize"] is not None:
+    if given["quantize"] is not None and not given.get("weights"):
         return QuantizeOptions.checked(given["quantize"], *map(given.get, refinements))
     for name in refinements if given.get("weights") else ("calibration", *refinements):
         if is_given(given.get(name)):
+            if given.get("weights"):
+                raise TilewrightError(f"{describe_option(name)} is not used with --weights", remedy="Leave it out.")
             remedy = "Add a format, as in --quantize int8, or leave it out."
             raise TilewrightError(f"{describe_option(name)} is not used without --quantize", remedy=remedy)
     return None
 
 
 def _weights(given: Mapping[str, Any]) -> Any:
-    if given["weights"] is not None and given["quantize"] is not None:
-        remedy = "Keep one: --weights leaves the activations in float, and --quantize rounds them as well."
+    if given["weights"] is None:
+        return None
+    weights = choice("the weights' format", given["weights"], get_args(WeightFormat))
+    if given["quantize"] is not None and (given["quantize"] != "int8" or not weights.startswith("int")):
+        remedy = "Keep one. Only --quantize int8 goes with --weights, and only with int8 or int4."
         raise TilewrightError("--weights and --quantize both say how to store the weights", remedy=remedy)
-    return None if given["weights"] is None else choice("the weights' format", given["weights"], get_args(WeightFormat))
+    return weights
 
 
 def _state(given: Any) -> Any:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.core import random
+from tilewright.core.byte_products import dot_bytes, dot_nibbles
 from tilewright.core.fixed_point import ROUTINES
 
 
@@ -142,6 +143,8 @@ _ROWS = (
     ScalarFunction(
         "high_half", 1, "f", lambda x: (np.asarray(x).view(np.uint32) >> 16 << 16).view(np.float32), vector="f"
     ),
+    ScalarFunction("dot_bytes", 3, "i", dot_bytes, vector="i", cost=3, header="byte_products.h"),
+    ScalarFunction("dot_nibbles", 4, "i", dot_nibbles, vector="i", cost=5, header="byte_products.h"),
     ScalarFunction("eq", 2, "biuf", np.equal, "==", predicate=True, vector="iuf"),
     ScalarFunction("ne", 2, "biuf", np.not_equal, "!=", predicate=True, vector="iuf"),
     ScalarFunction("lt", 2, "iuf", np.less, "<", predicate=True, vector="iuf"),

@@ -11,6 +11,7 @@ from tilewright.graph.ops.control import all_nodes
 from tilewright.graph.ops.indexing import Gather
 from tilewright.graph.ops.packed import PackedProduct, StagedProduct
 from tilewright.graph.ops.reductions import Contract
+from tilewright.graph.ops.rounded import RoundedProduct
 from tilewright.hardware.target import Target
 from tilewright.tree.layout import Layout, axis
 
@@ -25,7 +26,7 @@ def shared_panels(graphs: Sequence[Graph], target: Target) -> dict[Value, Layout
     tables: set[Value] = set()
     readers: dict[Value, set[object]] = {}
     for node in (node for graph in graphs for node in all_nodes(graph)):
-        is_packed = isinstance(node.op, PackedProduct | StagedProduct)
+        is_packed = isinstance(node.op, PackedProduct | StagedProduct | RoundedProduct)
         for position, value in enumerate(node.inputs):
             if value.constant is not None and value.rank == 2:
                 readers.setdefault(value, set()).add(node.outputs[0].shape)

@@ -25,6 +25,7 @@ from tilewright.graph.ops.indexing import Gather
 from tilewright.graph.ops.packed import NIBBLES, Unpack, pack_halves
 from tilewright.graph.ops.quantized import Dequantize
 from tilewright.graph.ops.reductions import Contract
+from tilewright.graph.ops.rounded import BLOCK, RoundBlocks
 from tilewright.graph.packed_matrix import is_exact_in, packed_matrix
 from tilewright.optimize.contractions import fold_transposes
 from tilewright.optimize.rewriter import Rewriter, everywhere, rewrite
@@ -34,7 +35,6 @@ from tilewright.quantize.samples import Calibration, samples_for
 
 WeightFormat = Literal["f16", "bf16", "int8", "int4"]
 
-BLOCK = 32
 LEAST_COMPRESSED = 1024
 """Elements. A smaller matrix saves little, and is often one that matters much."""
 LEAST_UNASKED = 1 << 16
@@ -120,11 +120,17 @@ def _pack(
     return graph, rounded
 
 
-def compress_weights(graph: Graph, wanted: WeightFormat, samples: Calibration | None) -> tuple[Graph, dict[str, Any]]:
-    """Also gives the error report: of each matrix, and with `samples` of each output."""
+def compress_weights(
+    graph: Graph, wanted: WeightFormat, samples: Calibration | None, rounds_rows: bool = False
+) -> tuple[Graph, dict[str, Any]]:
+    """Also gives the error report: of each matrix, and with `samples` of each output.
+
+    With `rounds_rows`, what the matrices multiply is rounded to 8 bits as the model runs.
+    """
     wide = widen_weights(graph)
     packed, layers = _pack(wide, _matrices(wide, LEAST_COMPRESSED), wanted, True)
     packed = _keep_quantized(packed)
+    packed = everywhere(lambda part: rewrite(part, _round_rows))(packed) if rounds_rows else packed
     if not layers:
         what = (
             f"the model has no float32 matrix of {LEAST_COMPRESSED:,} weights or more that a product or a lookup reads"
@@ -138,7 +144,25 @@ def compress_weights(graph: Graph, wanted: WeightFormat, samples: Calibration | 
     outputs = [{"name": name, "snr_db": round(noise.snr_db, 1)} for name, noise in named]
     worst = min(outputs or layers, key=lambda entry: entry["snr_db"])
     notice(f"The weights are now {wanted}. The lowest signal to noise is {worst['snr_db']} dB, of {worst['name']!r}.")
-    return packed, {"format": f"{wanted} weights", "layers": layers, "outputs": outputs}
+    return packed, {
+        "format": f"{wanted} weights{' and int8 activations' if rounds_rows else ''}",
+        "layers": layers,
+        "outputs": outputs,
+    }
+
+
+def _round_rows(rewriter: Rewriter, node: Node) -> Value | None:
+    if not isinstance(op := node.op, Contract):
+        return None
+    for position, _ in _reads(node):
+        matrix, rows = (rewriter.producer(node.inputs[p]) for p in (position, 1 - position))
+        own, other = (op.right, op.left) if position else (op.left, op.right)
+        is_packed = matrix and isinstance(matrix.op, Unpack) and len(matrix.inputs) > 1
+        suits = other[-1] == own[0] and node.inputs[position].shape[0] % BLOCK == 0
+        if is_packed and suits and not (rows and isinstance(rows.op, RoundBlocks)):
+            inputs = [x if p == position else rewriter.add(RoundBlocks(), x) for p, x in enumerate(node.inputs)]
+            return rewriter.add(op, *inputs)
+    return None
 
 
 def _reads(node: Node) -> Iterator[tuple[int, int]]:

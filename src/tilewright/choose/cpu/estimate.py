@@ -236,7 +236,8 @@ class Nest:
         vectors = {**sizes, vector: -(-width // self.lanes)} if vector else sizes
         statements = math.prod(vectors.values())
         accumulators = math.prod(vectors[name] for name in self._kept)
-        loads, held, broadcasts = 0.0, [], 0
+        loads, broadcasts = 0.0, 0
+        held: dict[frozenset[str], dict[str, int]] = {}
         for operand, uses in zip(self.operands, self._uses, strict=True):
             if not operand.written:
                 count = math.prod(distinct(axis, vectors) for axis in operand.subscripts)
@@ -245,12 +246,14 @@ class Nest:
                 slides = is_run and self._slides(operand.subscripts[-1], vector)
                 loads += count * (min(width, self.lanes) if gathered else self._unaligned if slides else 1)
                 if count < statements:
-                    held.append(count)
+                    # Several elements of one array are used in turn.
+                    held.setdefault(uses.intersection(tile), {})[operand.name] = count
                 elif vector not in uses and self.target.caches:
                     broadcasts = 1
-        # Of the operands that are used more than once, the largest streams through one register.
+        # The operands that are used more than once go by the loops that they follow. The largest set is streamed.
+        sets = [sum(counts.values()) for counts in held.values()]
         reduces = self._kept != {name for name, extent in self.extents.items() if extent > 1 or name in self._kept}
-        registers = (accumulators if reduces else 1) + sum(held) - max(held, default=0) + 1
+        registers = (accumulators if reduces else 1) + sum(sets) - max(sets, default=0) + 1
         # A scalar that is used once still needs a register to be broadcast into.
         registers += max(broadcasts, self.instructions > 1)
         spills = max(0, registers - unit.registers)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,8 @@ from tilewright.tree.nodes import Buffer
 
 NIBBLES = 8
 """In one word."""
+_NIBBLES_IN_PLACE = 4
+T = TypeVar("T")
 _ROWS_IN_A_WORD = {DType.I32: NIBBLES, DType.F32: 2}
 
 
@@ -30,6 +32,11 @@ def pack_nibbles(values: Array) -> Array:
     rows = values.astype(np.uint8, copy=False).reshape(-1, NIBBLES // 2, 2, values.shape[1])
     pairs = np.ascontiguousarray(np.moveaxis(rows[:, :, 0] | (rows[:, :, 1] << 4), 1, 2))
     return pairs.view("<i4")[..., 0].astype(np.int32, copy=False)
+
+
+def unpack_nibbles(words: Array) -> Array:
+    shifts = np.arange(0, 32, 4, dtype=np.int32)[:, None]
+    return ((words[:, None] >> shifts).astype(np.int8) & 15).reshape(len(words) * NIBBLES, words.shape[1])
 
 
 def pack_halves(values: Array) -> Array:
@@ -62,7 +69,7 @@ class Unpack(Formulaic):
     def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
         values, *parameters = inputs
         if values.dtype == np.int32:
-            values = (values[:, None] >> np.arange(0, 32, 4, dtype=np.int32)[:, None]) & 15
+            values = unpack_nibbles(values)
         if values.dtype == np.float32:
             halves = [FUNCTIONS[name].evaluate(values) for name in ("low_half", "high_half")]
             return (np.stack(halves, 1).reshape(2 * len(values), values.shape[1]),)
@@ -101,40 +108,79 @@ def _product_type(rows: TensorType, unpack: Unpack, packed: Sequence[TensorType]
     return (TensorType(DType.F32, (*rows.shape[:-1], unpack.infer(*packed)[0].shape[1])),)
 
 
+def _group(unpack: Unpack, stored: DType, depth: int, parameters: int) -> int:
+    """How many products are summed as they are stored, before that sum is scaled."""
+    if parameters and (unpack.block < depth or parameters > 1):
+        return math.gcd(unpack.block, NIBBLES)
+    return _ROWS_IN_A_WORD.get(stored, 1)
+
+
+def _nibble_weights(depth: int) -> Array:
+    return np.float32(16) ** -(np.arange(depth, dtype=np.float32) % _NIBBLES_IN_PLACE)
+
+
+def packed_operands(builder: Builder, rows: Value, unpack: Unpack, parts: Sequence[Value]) -> tuple[Value, ...]:
+    """What `PackedProduct` takes for these rows: themselves, and for weights with a zero point, each group's sum."""
+    depth, operands = rows.shape[-1], [rows]
+    if parts[0].dtype is DType.I32:
+        operands = [builder.named(builder.apply("mul", rows, builder.constant(_nibble_weights(depth))), "scaled")]
+    if len(parts) == 3:
+        group = _group(unpack, parts[0].dtype, depth, 2)
+        groups = builder.reshape(rows, (*rows.shape[:-1], depth // group, group))
+        operands.append(builder.named(builder.reduce("add", groups, [rows.rank], keep=False), "total"))
+    return tuple(operands)
+
+
 @dataclass(frozen=True)
 class PackedProduct(Contract):
-    """`rows @ Unpack(...)`, which widens each weight where it is used. That suits few rows, and reorders the sum."""
+    """`rows @ Unpack(...)`, which widens each weight where it is used. That suits few rows, and reorders the sum.
+
+    It takes `packed_operands`, and then the stored parts. A nibble is masked where it lies in its half of a word,
+    which multiplies it by a power of 16, and the rows have been divided by the same.
+    """
 
     unpack: Unpack = field(default_factory=Unpack)
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
-        return _product_type(inputs[0], self.unpack, inputs[1:])
+        return _product_type(inputs[0], self.unpack, _stored_parts(inputs))
 
     def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
-        return super().evaluate(inputs[0], *self.unpack.evaluate(*inputs[1:]))
+        rows, parts = inputs[0], _stored_parts(inputs)
+        rows = rows / _nibble_weights(rows.shape[-1]) if parts[0].dtype == np.int32 else rows
+        return super().evaluate(rows, *self.unpack.evaluate(*parts))
 
     def macs(self, *inputs: TensorType) -> int:
-        return inputs[0].size * inputs[1].shape[1]
+        return inputs[0].size * inputs[-1].shape[1]
 
     def roles(self, count: int) -> tuple[str, ...]:
-        return "left", *self.unpack.roles(count - 1)
+        parts = _stored_parts(range(count))
+        return *("left", "total")[: parts[0]], *self.unpack.roles(len(parts))
 
     def formula(self, inputs: Sequence[Buffer], output: TensorType) -> Formula:
-        """Eight products at a time are summed as they are stored, and only that sum is scaled."""
-        (data, stored, *parameters), block, n = inputs, self.unpack.block, var("n")
+        data, (stored, *parameters), n = inputs[0], _stored_parts(inputs), var("n")
         axes, depth = tuple(zip(self.result, output.shape, strict=True)), data.shape[-1]
-        group = _ROWS_IN_A_WORD.get(stored.dtype, 1)
-        if parameters and (block < depth or len(parameters) > 1):
-            group = math.gcd(block, NIBBLES)
-        block = block or depth
+        group, block = _group(self.unpack, stored.dtype, depth, len(parameters)), self.unpack.block or depth
         steps = (("block", depth // block), ("k", block // group)) if block < depth else (("k", depth // group),)
-        first = var("k") * group + (var("block") * block if block < depth else 0)
-        given = [data.at(*subscripts(axes[:-1]), first + j) for j in range(group)]
-        term = _sum([x * _stored_element(stored, first + j, n) for j, x in enumerate(given)])
+        first, row = var("k") * group + (var("block") * block if block < depth else 0), subscripts(axes[:-1])
+
+        def weight(j: int) -> Expr:
+            if stored.dtype is not DType.I32:
+                return _stored_element(stored, first + j, n)
+            half, place = divmod(j, _NIBBLES_IN_PLACE)
+            word: Expr = stored.at(first // NIBBLES, n)
+            return cast((apply("shift_right", word, 16) if half else word) & 15 << 4 * place, DType.F32)
+
+        term = _sum([data.at(*row, first + j) * weight(j) for j in range(group)])
         factors = [cast(x.at(var("block") if block < depth else 0, n), DType.F32) for x in parameters]
-        scale, term = factors[0] if factors else None, term - factors[1] * _sum(given) if factors[1:] else term
+        scale = factors[0] if factors else None
+        term = term - factors[1] * inputs[1].at(*row, first // group) if factors[1:] else term
         reduction = Reduction("add", steps, term * scale if scale and block < depth else term)
         return Formula.of(axes, reduction.result * scale if scale and block == depth else reduction.result, reduction)
+
+
+def _stored_parts(inputs: Sequence[T]) -> Sequence[T]:
+    """Only a product with a zero point has five inputs, of which the second has the sums."""
+    return inputs[2:] if len(inputs) == 5 else inputs[1:]
 
 
 def _sum(terms: Sequence[Expr]) -> Expr:

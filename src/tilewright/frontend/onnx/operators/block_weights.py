@@ -13,7 +13,10 @@ from tilewright.frontend.onnx.operators.fused_layers import add_bias
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
+from tilewright.graph.ops.rounded import BLOCK, RoundBlocks
 from tilewright.graph.packed_matrix import packed_matrix
+
+_INT8_ACCURACY = 4
 
 
 def _unpacked(values: Array, bits: int) -> Array:
@@ -24,7 +27,8 @@ def _unpacked(values: Array, bits: int) -> Array:
 
 
 @operator(
-    "com.microsoft::MatMulNBits", note="The weights must be constant. It computes in float32 at any accuracy_level."
+    "com.microsoft::MatMulNBits",
+    note="The weights must be constant. At accuracy_level 4, the input is rounded to 8 bits.",
 )
 def matmul_n_bits(b: Builder, node: OnnxNode, x: Value, weights: Value, scales: Value, *others: Value | None) -> Value:
     zeros, groups, bias = (*others, None, None, None)[:3]
@@ -43,7 +47,10 @@ def matmul_n_bits(b: Builder, node: OnnxNode, x: Value, weights: Value, scales: 
         expect(zero.shape[1] == blocks, f"the zero points {zeros.type} do not fit {blocks} blocks")
     scale = known(scales, "the scales").reshape(width, blocks)
     matrix = packed_matrix(b, q.T, scale.T, zero.T, block, weights.name)
-    return b.cast(add_bias(b, b.matmul(b.cast(x, DType.F32), matrix), bias and b.cast(bias, DType.F32)), x.dtype)
+    rows = b.cast(x, DType.F32)
+    if node.integer("accuracy_level") == _INT8_ACCURACY and depth % BLOCK == block % BLOCK == 0:
+        rows = b.add(RoundBlocks(), rows)
+    return b.cast(add_bias(b, b.matmul(rows, matrix), bias and b.cast(bias, DType.F32)), x.dtype)
 
 
 @operator("com.microsoft::GatherBlockQuantized", widened=True, note="For a constant table of integers.")
