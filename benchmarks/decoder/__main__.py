@@ -62,12 +62,25 @@ def accuracy(path: Path, tokenizer: CompiledTokenizer) -> None:
     text = tokenizer.encode(inspect.getdoc(argparse) + inspect.getdoc(textwrap.TextWrapper)).ids[:512]
     reference.reset()
     exact = advance(reference, text)
-    print_heading(f"Divergence from float32 over {len(text)} tokens", ["Ours", "ONNX Runtime's", "Ours, of its file"])
+    print_heading(f"Divergence from float32 over {len(text)} tokens", ["Ours", "--quantize int8", "ONNX Runtime's"])
     for form in ("int8", "int4"):
-        theirs = quantized_file(path, form)
-        own, same = (tw.compile(x, state="auto", dims=DIMS, weights=w) for x, w in ((path, form), (theirs, None)))
-        sessions = own.session(), RuntimeSession(theirs), same.session()
+        ours = (tw.compile(path, state="auto", dims=DIMS, weights=form, quantize=x) for x in (None, "int8"))
+        sessions = *(model.session() for model in ours), RuntimeSession(quantized_file(path, form))
         print_row(form, [f"{divergence(advance(x, text), exact):.5f}" for x in sessions])
+
+
+def decoding(session, tokens: list[int], past: int):
+    """Fills the cache, and gives a function that takes some steps from there."""
+    session.truncate(min(session.length, past))
+    while session.length < past:
+        advance(session, tokens[session.length : min(past, session.length + 512)])
+
+    def steps() -> None:
+        session.truncate(past)
+        for token in tokens[:STEPS]:
+            advance(session, [token])
+
+    return steps
 
 
 def speed(path: Path, programs: Path, threads: int) -> None:
@@ -76,28 +89,24 @@ def speed(path: Path, programs: Path, threads: int) -> None:
     print_heading(f"Tokens a second on {threads} thread(s): ours / llama.cpp's", columns)
     runtime = RuntimeSession(quantized_file(path, "dynamic"), threads)
     for form, kind in (("int8", "Q8_0"), ("int4", "Q4_0")):
-        start = time.perf_counter()
-        model = tw.compile(path, state="auto", dims=DIMS, weights=form, threads=threads, last_row=["logits"])
-        advance(session := model.session(), tokens[:64])
-        cells = [f"{time.perf_counter() - start:.0f}", f"{model.report['weights_bytes'] / 1e6:.0f}"]
+        sessions, rows = {}, {}
+        for name, quantize in ((form, None), (f"{form}, --quantize int8", "int8")):
+            start, options = time.perf_counter(), {"weights": form, "quantize": quantize, "threads": threads}
+            model = tw.compile(path, state="auto", dims=DIMS, last_row=["logits"], **options)
+            sessions[name] = model.session()
+            advance(sessions[name], tokens[:64])
+            rows[name] = [f"{time.perf_counter() - start:.0f}", f"{model.report['weights_bytes'] / 1e6:.0f}"]
         for past in (64, 2000):
-            session.truncate(min(session.length, 64))
-            while session.length < past:
-                advance(session, tokens[session.length : min(past, session.length + 512)])
-
-            def steps(session=session, past=past) -> None:
-                session.truncate(past)
-                for token in tokens[:STEPS]:
-                    advance(session, [token])
-
+            sides = {name: decoding(session, tokens, past) for name, session in sessions.items()}
             # The peer is another process, so our turns come before and after its own.
-            turns = [interleaved_medians({"": steps}, 0.1)[""]]
-            peer = llama_rate(programs, kind, threads, past, 0, STEPS)
-            turns.append(interleaved_medians({"": steps}, 0.1)[""])
-            cells.append(f"{STEPS / np.mean(turns):.0f} / {peer:.0f}")
-        sides = {x: lambda x=x: (x.reset(), advance(x, tokens[:128])) for x in (session, runtime)}
-        ours, theirs = (128 / median for median in interleaved_medians(sides, 0.1).values())
-        print_row(form, [*cells, f"{ours:.0f} / {llama_rate(programs, kind, threads, 0, 128, 0):.0f}", f"{theirs:.0f}"])
+            before, peer = interleaved_medians(sides, 0.1), llama_rate(programs, kind, threads, past, 0, STEPS)
+            for name, after in interleaved_medians(sides, 0.1).items():
+                rows[name].append(f"{2 * STEPS / (before[name] + after):.0f} / {peer:.0f}")
+        every = {**sessions, "": runtime}
+        sides = {name: lambda x=x: (x.reset(), advance(x, tokens[:128])) for name, x in every.items()}
+        times, peer = interleaved_medians(sides, 0.1), llama_rate(programs, kind, threads, 0, 128, 0)
+        for name, cells in rows.items():
+            print_row(name, [*cells, f"{128 / times[name]:.0f} / {peer:.0f}", f"{128 / times['']:.0f}"])
 
 
 def main() -> None:

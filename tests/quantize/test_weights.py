@@ -12,8 +12,8 @@ from tests.frontend.onnx.models import floats, one_node, onnx_runtime, parse
 from tests.harness import assert_close, run_guarded
 
 RANDOM = np.random.default_rng(0)
-LEAST_SNR = {"f16": 70, "bf16": 52, "int8": 44, "int4": 21}
-BITS = {"f16": 16, "bf16": 16, "int8": 8.5, "int4": 4.75}
+LEAST_SNR = {"f16": 70, "bf16": 52, "int8": 46, "int4": 21}
+BITS = {"f16": 16, "bf16": 16, "int8": 8.75, "int4": 4.75}
 
 
 def product(weights, rows="rows"):
@@ -101,3 +101,54 @@ def test_a_prompt_and_single_steps_share_the_packed_weights():
 def test_a_model_without_matrices_is_an_error():
     with pytest.raises(tw.TilewrightError, match="no float32 matrix"):
         tw.compile(product(floats(4, 4), 1), weights="int8")
+
+
+def rounded_rows(x):
+    blocks = x.reshape(-1, 32).astype(np.float64)
+    step = np.abs(blocks).max(1, keepdims=True) / 127
+    return (np.rint(blocks / np.where(step, step, 1)) * step).reshape(x.shape)
+
+
+@pytest.mark.parametrize("target", ["host", "generic"])
+@pytest.mark.parametrize(("bits", "block", "rows"), [(4, 32, 1), (4, 64, 11), (8, 32, 7)])
+def test_a_file_that_asks_for_8_bit_activations_gets_them(bits, block, rows, target):
+    depth, width, x = 128, 40, floats(rows, 128)
+    q = RANDOM.integers(0, 256, (width, depth // block, block * bits // 8), np.uint8)
+    # The largest sums that a block can have, and a block without a scale.
+    q[0], q[1], x[0, :32], x[0, 32:64], x[0, 64:96] = 255, 0, 3, -3, 0
+    operands, attributes = [x, q, floats(width, depth // block)], {"K": depth, "N": width, "bits": bits}
+    source, inputs = contributed("MatMulNBits", operands, [1, 2], block_size=block, accuracy_level=4, **attributes)
+    in_float = contributed("MatMulNBits", operands, [1, 2], block_size=block, **attributes)[0]
+    (name,) = inputs
+    (expected,) = onnx_runtime(in_float).run(None, {name: rounded_rows(x).astype(np.float32)})
+    model = tw.compile(source, target, inputs=inputs)
+    assert_close(*run_guarded(model, inputs).values(), expected, 2e-5)
+    assert_close(*model.evaluate(inputs).values(), expected, 2e-5)
+    assert ("byte_products.h" in model.project.source.text) == (target == "host")
+
+
+@on("aarch64")
+@pytest.mark.parametrize("weights", ["int4", "int8"])
+def test_rounded_activations_on_other_processors(target, weights):
+    model, x = tw.compile(product(floats(64, 37), 5), target, weights=weights, quantize="int8"), {"x": floats(5, 64)}
+    assert_close(model.run(x)["y"], model.evaluate(x)["y"], 1e-5)
+
+
+def test_a_rounded_row_that_is_not_finite_spoils_only_its_own_results():
+    model, x = tw.compile(product(floats(64, 48), 3), weights="int4", quantize="int8"), floats(3, 64)
+    x[0, 5], x[1, 40] = np.nan, np.inf
+    assert np.isfinite(model.run({"x": x})["y"]).sum(1).tolist() == [0, 0, 48]
+
+
+def test_a_decoder_with_rounded_activations_stores_its_tied_table_once():
+    model = tw.compile(decoder(), state="auto", dims=DIMS, weights="int8", quantize="int8")
+    session, tokens = model.session(), list(range(30, 38))
+    logits = np.concatenate([advance(session, tokens[:7]), advance(session, tokens[7:])])
+    assert_close(logits, expected_logits(tokens), 0.03)
+    matrices = [x for x in decoder().graph.initializer if x.name.endswith("_weight") or x.name == "table"]
+    assert model.report["weights_bytes"] < 1.2 * sum(np.prod(x.dims) for x in matrices)
+
+
+def test_only_integer_weights_go_with_rounded_activations():
+    with pytest.raises(tw.TilewrightError, match="only with int8 or int4"):
+        tw.compile(product(floats(64, 64), 1), weights="f16", quantize="int8")

@@ -55,11 +55,17 @@ def quantized_tensors(graph: onnx.GraphProto) -> tuple[set[str], set[str]]:
                 continue
             varying.update(node.output)
             rounds = _rounds(node)
-            if rounds or not after.isdisjoint(read):
+            if rounds or _rounds_inside(node) or not after.isdisjoint(read):
                 after.update(node.output)
             if rounds or (node.op_type in _KEEP_STEPS.split() and not steps.isdisjoint(read)):
                 steps.update(node.output)
     return steps, after
+
+
+def _rounds_inside(node: onnx.NodeProto) -> bool:
+    """Whether it takes and gives floats, and may round its input to 8 bits."""
+    is_int8 = any((x.name, x.i) == ("accuracy_level", 4) for x in node.attribute)
+    return is_int8 or any(_rounds_inside(inner) for body in subgraphs(node) for inner in body.node)
 
 
 def _rounds(node: onnx.NodeProto) -> bool:

@@ -145,6 +145,7 @@ _ROWS = (
     ),
     ScalarFunction("dot_bytes", 3, "i", dot_bytes, vector="i", cost=3, header="byte_products.h"),
     ScalarFunction("dot_nibbles", 4, "i", dot_nibbles, vector="i", cost=5, header="byte_products.h"),
+    ScalarFunction("nibble_total", 1, "i", np.asarray, vector="i", header="byte_products.h"),  # ends four dot_nibbles
     ScalarFunction("eq", 2, "biuf", np.equal, "==", predicate=True, vector="iuf"),
     ScalarFunction("ne", 2, "biuf", np.not_equal, "!=", predicate=True, vector="iuf"),
     ScalarFunction("lt", 2, "iuf", np.less, "<", predicate=True, vector="iuf"),

@@ -14,12 +14,14 @@ from tilewright.kernel.directive import Name, Size
 from tilewright.steps.loops import trip_count
 from tilewright.steps.step import Step, declared
 from tilewright.tree.nodes import LANES, Assign, Function, Loop, Node, Prefetch, Scope, Tile, nest
-from tilewright.tree.regions import ranges_inside
+from tilewright.tree.regions import ranges_inside, span
 from tilewright.tree.traversal import leaves, map_children
 
 LEAST_DISTANCE = 4096
 """Bytes. About what arrives from main memory within its latency, several times over."""
 FEWEST_PASSES = 2
+MOST_LINES = 8
+"""A step that needs more cache lines than this is left to the processor's own prefetcher."""
 
 
 def _pass_number(loop: Loop, is_sized: bool) -> Affine:
@@ -78,7 +80,8 @@ class PrefetchPanel(Step):
         panel = width * math.prod(trips[loop.name] for loop in steps)
         if symbols_of([steps[-1].stop]):
             passes, panel, trips = [steps[-1]], width, {steps[-1].name: 1}
-        elif moving and symbols_of([outer[moving - 1].stop]):
+        elif moving and (symbols_of([outer[moving - 1].stop]) or span(address, tile).size(ranges) > panel):
+            # The tile of a few rows may take several panels, which lie one after the other.
             panel = max(panel, address.coefficient(outer[moving - 1].name) or 0)
         # A small size leaves few passes, so the first few must cover the panel. The later ones go over it again.
         sized = {x.name for x in outer[moving:] if x in passes and symbols_of([x.stop])}
@@ -92,4 +95,5 @@ class PrefetchPanel(Step):
         start = scalar.substitute(load, {loop.name: loop.start for loop in (*fixed, *tile)})
         assert isinstance(start, Load)
         distance, line = max(panel, LEAST_DISTANCE // load.dtype.size), max(1, self.line // load.dtype.size)
-        return [Prefetch(start, clock * share + distance + offset) for offset in range(0, share, line)]
+        offsets = range(0, share, line) if share <= MOST_LINES * line else ()
+        return [Prefetch(start, clock * share + distance + offset) for offset in offsets]

@@ -18,7 +18,7 @@ from tilewright.choose.cpu.estimate import Estimate, Nest, Operand
 from tilewright.choose.cpu.finalists import LEAST_CYCLES, cheapest
 from tilewright.choose.cpu.pointwise import constants_in_order
 from tilewright.choose.cpu.roles import LoopRoles, collapsing, ordering, storage_order
-from tilewright.choose.cpu.tiling import RegisterTiling, follows_size, is_cold, tiling_steps
+from tilewright.choose.cpu.tiling import RegisterTiling, follows_size, is_cold, tiling_steps, unpacks
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, FloorDiv, Min, Mod
 from tilewright.core.scalar import Load
@@ -32,6 +32,8 @@ MAX_TAPS = 7
 """The widest row of a window that is unrolled, so that neighbouring results share their loads."""
 CANDIDATES = 4
 STREAMING_WIDTHS = (1, 2, 4)
+"""In vectors."""
+WIDEST, WIDEST_UNPACKING = 8, 4
 """In vectors."""
 MAX_ROWS = 16
 RAGGED_PENALTY = 1.01
@@ -189,7 +191,9 @@ def register_tiles(
     # A ragged last panel is padded, which takes room in a scratchpad. In-order cores need every tile to choose from.
     may_roll = _only_streams(roles, machine)
     whole = lanes > 1 and not machine.target.caches and not machine.target.issue and math.gcd(vectors, 6) > 1
-    widths = [count for count in range(1, min(vectors, 8) + 1) if not whole or vectors % count == 0]
+    # A long term has work enough in few vectors, and needs registers for its own values.
+    widest = WIDEST_UNPACKING if unpacks(roles) else WIDEST
+    widths = [count for count in range(1, min(vectors, widest) + 1) if not whole or vectors % count == 0]
     for rows in [name for name in _row_loops(roles, others, sliding, machine) if len(_heights(roles, name)) > 1] or [
         ""
     ]:

@@ -28,6 +28,8 @@ from tilewright.tree.layout import Layout, axis
 from tilewright.tree.nodes import CORES, LANES, Loop
 
 _FEW_ROWS = 8
+_LIGHT_TERM = 8
+"""Instructions."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,8 +151,15 @@ def tiling_steps(roles: LoopRoles, tiling: RegisterTiling, machine: Machine, cop
     steps += [Bind(LANE, LANES, label)] if lanes > 1 else []
     if tiling.instruction and (lanes == 1) == bool(INSTRUCTIONS[tiling.instruction].scalar_registers):
         steps.append(Tensorize(tiling.instruction, (LANE, GROUP) if lanes > 1 else (GROUP,), label))
-    fetched = [x for x in loads if (x in cold and x not in streamed) or _is_long_history(roles, x, machine)]
-    return steps + [PrefetchPanel(load.buffer, label) for load in fetched]
+    # A stream that is read as fast as it comes is left to the processor. One that is unpacked would fall behind.
+    fetched = [x for x in cold if x not in streamed or unpacks(roles)]
+    fetched += [x for x in loads if _is_long_history(roles, x, machine)]
+    return steps + [PrefetchPanel(name, label) for name in dict.fromkeys(load.buffer for load in fetched)]
+
+
+def unpacks(roles: LoopRoles) -> bool:
+    """Whether each step of the reduction is much more than a multiply-add, as it is for packed weights."""
+    return roles.update is not None and scalar.instruction_count(roles.update.value) > _LIGHT_TERM
 
 
 def _is_long_history(roles: LoopRoles, load: Load, machine: Machine) -> bool:

@@ -142,7 +142,7 @@ class RoundedProduct(Contract):
             given = (words.at(*place, j) for j in range(i, _WORDS, bits))
             dot = apply("dot_bytes" if bits == 8 else "dot_nibbles", dot, stored.at(block * bits + i, n), *given)
         scale, *zero = (cast(x.at(block * BLOCK // self.unpack.block, n), DType.F32) for x in parameters)
-        term = cast(dot, DType.F32) * peak.at(*place, 0)
+        term = cast(dot if bits == 8 else apply("nibble_total", dot), DType.F32) * peak.at(*place, 0)
         term = term - zero[0] * total.at(*place, 0) if zero else term
         reduction = Reduction("add", (("block", words.shape[-2]),), term * scale)
         return Formula.of(axes, reduction.result * (1 / 127), reduction)

@@ -89,19 +89,29 @@ TW_INLINE V dot_bytes(V total, V weights, V inputs) {
   return dot_bytes_portable(total, weights, inputs);
 }
 
-// The low nibble of each byte of `weights` multiplies `low_inputs`, and the high one `high_inputs`.
+// The low nibble of each byte of `weights` multiplies `low_inputs`, and the high one `high_inputs`. Up to four calls
+// may add to a `total` that starts at zero, and `nibble_total` then gives its value. Until then it may be in two halves.
 template <class V>
 TW_INLINE V dot_nibbles(V total, V weights, V low_inputs, V high_inputs) {
   const V low = weights & 0x0f0f0f0f, high = (weights >> 4) & 0x0f0f0f0f;
 #if defined(TW_VNNI)
-  if constexpr (multiplies_bytes<V>) return add_byte_products(add_byte_products(total, low, low_inputs), high, high_inputs);
+  if constexpr (multiplies_bytes<V>) {
+    return add_byte_products(add_byte_products(total, low, low_inputs), high, high_inputs);
+  }
 #elif defined(__AVX2__)
   if constexpr (multiplies_bytes<V>) {
-    const V pairs = add_shorts(byte_pair_sums(low, low_inputs), byte_pair_sums(high, high_inputs));
-    return total + short_pair_sums(pairs, spread<V>(0x00010001));
+    return add_shorts(add_shorts(total, byte_pair_sums(low, low_inputs)), byte_pair_sums(high, high_inputs));
   }
 #endif
   return dot_bytes(dot_bytes(total, low, low_inputs), high, high_inputs);
+}
+
+template <class V>
+TW_INLINE V nibble_total(V total) {
+#if defined(__AVX2__) && !defined(TW_VNNI)
+  if constexpr (multiplies_bytes<V>) return short_pair_sums(total, spread<V>(0x00010001));
+#endif
+  return total;
 }
 
 #undef TW_VNNI
