@@ -29,6 +29,7 @@ from tilewright.lower.find_transfers import find_transfers
 from tilewright.lower.hide_powers import hide_powers
 from tilewright.lower.hoist_copies import hoist_copies
 from tilewright.lower.hoist_scratch import hoist_scratch, with_scratch_parameters
+from tilewright.lower.join_clamps import join_clamps
 from tilewright.lower.overlap_stages import overlap_stages
 from tilewright.lower.pipeline_copies import pipeline_copies
 from tilewright.lower.prefetch_weights import prefetch_weights
@@ -253,12 +254,13 @@ def lower_functions(program: Program, options: Options, scratchpad: Memory | Non
     program = each("remove_dead_statements", remove_dead_statements)
     program = each("assign_cores", lambda function: assign_cores(function, options.threads))
     program = each("flatten_layouts", flatten_layouts)
+    program = each("join_clamps", join_clamps) if Machine(options.target).is_microcontroller else program
     return each("hide_powers", lambda function: hide_powers(function, options.target))
 
 
 def lower(program: Program, options: Options, scratchpad: Memory | None = None) -> Program:
     program = lower_functions(program, options, scratchpad)
     program = options.after("hoist_scratch", hoist_scratch(program))
-    alignment = alignment_for(options.target)
-    program = options.after("allocate", allocate(program, scratchpad, alignment))
+    alignment, overlay = alignment_for(options.target), Machine(options.target).is_microcontroller
+    program = options.after("allocate", allocate(program, scratchpad, alignment, overlay))
     return options.after("prefetch_weights", prefetch_weights(program, scratchpad, alignment))

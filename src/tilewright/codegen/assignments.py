@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from tilewright.codegen.dialect import CPP
 from tilewright.codegen.expressions import Code, Context, as_vector, element, expression, first_lane
 from tilewright.codegen.spelling import literal
 from tilewright.codegen.vectors import stride
 from tilewright.core import scalar
+from tilewright.core.dtypes import DType
 from tilewright.core.functions import FUNCTIONS
-from tilewright.core.scalar import Const, Expr, Load
+from tilewright.core.scalar import Apply, Cast, Const, Expr, Load
 from tilewright.tree.formula import identity
 from tilewright.tree.nodes import Assign
 
@@ -47,6 +49,16 @@ def vector_assign(node: Assign, context: Context) -> str:
             return f"{first} = {context.dialect.zeros(target.dtype, context.width())};"
         return _update(first, node, as_vector(expression(node.value, context), target.dtype, context), target, context)
     combined = scalar.apply(node.combiner, target, node.value) if node.combiner else node.value
+    is_whole = step == 1 and not in_register and not context.is_partial and context.dialect is CPP
+    if is_whole and isinstance(combined, Cast) and target.dtype.is_integer and target.dtype.size < 4:
+        source, name = combined.value, "narrowed"
+        match source:
+            case Apply("clamp", (x, Const(target.dtype.lowest), Const(target.dtype.highest))) if (
+                source not in context.named
+            ):
+                source, name = x, "saturated"
+        if source.dtype is DType.I32 and (wide := expression(source, context)).is_vector:
+            return f"tw::store_{name}({first}, {wide.text});"
     value = as_vector(expression(combined, context), target.dtype, context).text
     if blended:
         return f"{first} = tw::blend({value}, {first}{context.count()});"

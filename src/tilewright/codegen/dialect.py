@@ -69,7 +69,7 @@ class Dialect:
         return f"tw::parallel_for<{count}>(context, [&](int {name}) {{", "});"
 
 
-_MIXING = ("min", "max", "mul_high", "requantize")
+_MIXING = ("min", "max", "clamp", "mul_high", "requantize")
 """The functions whose scalar operands may differ in their C++ types."""
 
 CPP = Dialect()

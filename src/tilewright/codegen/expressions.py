@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from tilewright.codegen.dialect import CPP, Dialect
-from tilewright.codegen.spelling import index_text
+from tilewright.codegen.spelling import cpp_type, index_text
 from tilewright.codegen.vectors import Lanes, stride
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, Atom, linear
@@ -52,6 +52,8 @@ class Context:
     handles: bool = False
     """Whether buffers are flat `tw::Tensor`s, as in the entry function."""
     vector_arrays: Mapping[str, tuple[Lanes, bool]] = field(default_factory=dict)
+    scalar_lanes: frozenset[str] = frozenset()
+    """The arrays of vectors whose lanes are each in a scalar register."""
     guards: tuple[Expr, ...] = ()
     """The conditions of the scopes around this point. They do not narrow `ranges`."""
     lanes: Lanes | None = None
@@ -192,7 +194,7 @@ def _vector_load(load: Load, context: Context) -> Code:
     assert context.lanes
     first = first_lane(load, context)
     if load.buffer in context.vector_arrays:
-        return Code(first, True)
+        return Code(f"{first}.joined()" if load.buffer in context.scalar_lanes else first, True)
     count = "" if _reads_padding(load, context) else context.count()
     return Code(context.dialect.vector("load", load.dtype, context.width(), first + count), True)
 
@@ -232,7 +234,7 @@ def _apply(expr: Apply, context: Context) -> Code:
             return Code(f"~{args[0].within(ATOM)}", True, UNARY)
         return Code(f"tw::{'both' if expr.function == 'and' else 'either'}({args[0].text}, {args[1].text})", True)
     if not (symbol := context.dialect.symbol(expr)):
-        if is_vector and expr.function not in ("min", "max", "requantize"):
+        if is_vector and expr.function not in ("min", "max", "clamp", "requantize"):
             args = [as_vector(arg, dtype, context) for arg in args]
         elif is_vector and expr.function == "requantize":
             args[0] = as_vector(args[0], dtype, context)
@@ -269,6 +271,10 @@ def _cast(expr: Cast, context: Context) -> Code:
         return Code(context.dialect.convert("truncate", target, width, value.text), value.is_vector)
     if not value.is_vector:
         return Code(context.dialect.cast(target, value.text))
+    widens = source.is_integer and target.is_integer and source.size < target.size and context.dialect is CPP
+    is_loaded = widens and value.text.startswith("tw::load<")
+    if is_loaded and isinstance(load := expr.value, Load) and (not context.count() or _reads_padding(load, context)):
+        return Code(f"tw::load_as<{cpp_type(target)}, {width}>({first_lane(load, context)})", True)
     lanes = f"-{value.within(ATOM)}" if source is DType.BOOL else value.text
     return Code(context.dialect.convert("convert", target, width, lanes), True)
 

@@ -66,10 +66,12 @@ def print_function(
     reserved: Iterable[str] = (),
     unpadded: Collection[str] = (),
     aligned: Sequence[str] = (),
+    overlaid: Collection[str] = (),
 ) -> str:
     """The function, named `title`. The headers that it needs are added to `headers`, and `status` numbers its checks.
 
-    An array with run-time extents is passed as a pointer. The arrays in `unpadded` may end before their shapes do.
+    An array with run-time extents is passed as a pointer. The arrays in `unpadded` may end before their shapes do,
+    and those in `overlaid` may share bytes with each other.
     """
     name, namer = cpp_names(reserved)
     written, read = written_buffers(function.body), read_buffers(function.body)
@@ -85,6 +87,8 @@ def print_function(
         if is_fixed(buffer.shape):
             kind = "In" if buffer.name not in written else "InOut" if buffer.name in read else "Out"
             kind = "Scratch" if position >= len(function.parameters) - function.scratch else kind
+            if buffer.name in overlaid:
+                kind, element = "tw::Overlaid", element if buffer.name in written else f"const {element}"
             parameters.append(f"{unused}{kind}<{', '.join([element, *map(str, array_extents(buffer))])}> {own}")
             continue
         pointer = name(f" {buffer.name}_data") if buffer.shape[1:] else own

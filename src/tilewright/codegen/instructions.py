@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from tilewright.codegen.expressions import Context, as_vector, element, expression, first_lane
+from tilewright.codegen.cortex_m import dot_call, pad_call, window_call
+from tilewright.codegen.expressions import Context, element, expression, first_lane
 from tilewright.codegen.spelling import literal
 from tilewright.codegen.vectors import lanes_of, stride
 from tilewright.core import scalar
@@ -25,8 +26,14 @@ WIDEST_WORD = 8
 def instruction_call(tile: Tile, context: Context) -> str | None:
     """The call for a tensorized subtree, or None where its layouts do not suit it and it is printed as its loops."""
     instruction = INSTRUCTIONS[tile.instruction]
-    printers = {"widening": _widening, "transpose": _transpose, "quantize": _quantize}
-    if call := printers.get(instruction.kind, _grouped)(tile, context):
+    printers = {
+        "widening": _widening,
+        "transpose": _transpose,
+        "quantize": _quantize,
+        "window": window_call,
+        "pad": pad_call,
+    }
+    if call := printers.get(instruction.kind, dot_call if instruction.scalar_registers else _grouped)(tile, context):
         context.headers.add(instruction.header)
     return call
 
@@ -34,7 +41,7 @@ def instruction_call(tile: Tile, context: Context) -> str | None:
 def _grouped(tile: Tile, context: Context) -> str | None:
     """`for lane: for q: sum[lane] += x[q] * w[lane, q]`, in which `q` and then `lane` are contiguous.
 
-    An instruction with a scalar accumulator has no loop over lanes.
+    A sum of bytes has no loop over lanes.
     """
     *lane, group = tile.loops
     assert isinstance(tile.body, Assign)
@@ -77,9 +84,7 @@ def _widening(tile: Tile, context: Context) -> str | None:
     if not in_register or not isinstance(update.value, Apply) or update.value.function != "mul":
         return None
     inside = replace(context, ranges=ranges, lanes=lanes)
-    factors = ", ".join(
-        as_vector(expression(factor, inside), factor.dtype, inside).text for factor in update.value.args
-    )
+    factors = ", ".join(expression(factor, inside).text for factor in update.value.args)
     return f"tw::multiply_add_i16({first_lane(update.target, inside)}, {factors});"
 
 

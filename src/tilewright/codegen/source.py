@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from tilewright.codegen.alignment import aligned_parameters
+from tilewright.codegen.alignment import aligned_parameters, overlaid_parameters
 from tilewright.codegen.copies import board_routines
 from tilewright.codegen.denormals import denormal_modes
 from tilewright.codegen.expressions import Context
@@ -103,7 +103,7 @@ class _SourcePrinter:
         self.weight_paths = _weight_paths(program)
         self.entry_buffers = declarations(program.entry)
         self.undeclared = {buffer.name for buffer in local_buffers(program.entry.body)}
-        self.aligned = aligned_parameters(program)
+        self.aligned, self.overlaid = aligned_parameters(program), overlaid_parameters(program)
         self.calls, self.denormals = 0, _denormal_switches(program, probes)
         self.unpadded = _unpadded_parameters(program, interface)
 
@@ -117,7 +117,8 @@ class _SourcePrinter:
             self.unpadded[function.name],
             self.aligned[function.name],
         )
-        return print_function(function, name, self.headers, self.status, self.reserved, unpadded, aligned)
+        overlaid = self.overlaid[function.name]
+        return print_function(function, name, self.headers, self.status, self.reserved, unpadded, aligned, overlaid)
 
     def function_name(self, name: str) -> str:
         return self.global_name(f" {name}")  # a key that no buffer has

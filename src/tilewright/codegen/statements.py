@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.codegen.assignments import scalar_assign, vector_assign
 from tilewright.codegen.copies import copy_statement
+from tilewright.codegen.cortex_m import saves_flash, scalar_lanes
 from tilewright.codegen.expressions import (
     ATOM,
     Context,
@@ -189,6 +190,9 @@ class StatementPrinter:
             buffers = {**context.buffers, **{buffer.name: buffer for buffer in scope.buffers}}
             arrays = vector_arrays(scope, buffers, context.ranges)
             context = replace(context, buffers=buffers, vector_arrays={**context.vector_arrays, **arrays})
+            if in_scalars := scalar_lanes(scope, arrays):
+                context.headers.add("dot_cortex_m.h")
+                context = replace(context, scalar_lanes=context.scalar_lanes | in_scalars)
             used = read_buffers(scope)
             for buffer in scope.buffers:
                 unused = "" if buffer.name in used else context.dialect.unused
@@ -237,6 +241,8 @@ def _while_flag(loop: Loop, body: Node) -> Load | None:
 
 def _steps_a_tile(loop: Loop, rest: Sequence[Loop], body: Node) -> bool:
     """Whether a short loop runs over a register tile. A compiler that unrolled it too would run out of registers."""
+    if saves_flash(body):
+        return True
     statements = [(op, loops) for op, loops in leaves(body, tuple(rest)) if isinstance(op, Assign)]
     reduces = all(op.combiner and loops and all(x.unroll or x.binding for x in loops[:-1]) for op, loops in statements)
     return reduces and any(x.unroll for _, loops in statements for x in loops) and (loop.extent or 0) <= SHORT_LOOP
@@ -260,6 +266,7 @@ def _declaration(buffer: Buffer, scope: Scope, context: Context) -> str:
     if buffer.name in context.vector_arrays:
         lanes, blended = context.vector_arrays[buffer.name]
         kind, shape, zeroed = dialect.vector_type(buffer.dtype, context.width(lanes)), shape[:-1], blended
+        kind = f"tw::ScalarLanes<{context.width(lanes)}>" if buffer.name in context.scalar_lanes else kind
     else:
         # Compilers cannot always see that a value set under a condition is only read under it.
         first = scope.children[0]

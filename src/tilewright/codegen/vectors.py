@@ -100,6 +100,7 @@ def _elements(
         inside = dict(ranges)
         for loop in node.loops:
             inside[loop.name] = loop_interval(loop, inside)
-        ranges, lanes = inside, lanes_of(node.loops[0 if node.instruction else -1], node.body, buffers, inside)
+        loop = next((x for x in node.loops if node.instruction and x.binding == LANES), node.loops[-1])
+        ranges, lanes = inside, lanes_of(loop, node.body, buffers, inside)
     for child in children(node):
         yield from _elements(child, buffers, ranges, lanes)

@@ -130,6 +130,7 @@ _ROWS = (
     ScalarFunction("abs", 1, "iuf", np.abs, vector="iuf"),
     ScalarFunction("min", 2, "biuf", np.minimum, vector="iuf"),  # NaN wins
     ScalarFunction("max", 2, "biuf", np.maximum, vector="iuf"),
+    ScalarFunction("clamp", 3, "i", lambda x, low, high: np.minimum(np.maximum(x, low), high), vector="i", cost=2),
     ScalarFunction("lesser", 2, "iuf", lambda a, b: np.where(b < a, b, a), vector="iuf"),  # Python's min and max
     ScalarFunction("greater", 2, "iuf", lambda a, b: np.where(b > a, b, a), vector="iuf"),
     ScalarFunction("bit_and", 2, "iu", np.bitwise_and, "&", vector="iu"),

@@ -17,7 +17,7 @@ from tilewright.core.scalar import Apply, Cast, Const, Expr, Holds, Load, Select
 from tilewright.core.sizes import is_fixed
 from tilewright.cost.blocks import CodeBlock, Element, Executed
 from tilewright.cost.subscripts import distinct, linear_subscripts
-from tilewright.hardware.instructions import INSTRUCTIONS
+from tilewright.hardware.instructions import INSTRUCTIONS, MOVE_CYCLES, ROW_CYCLES, Instruction
 from tilewright.hardware.machine import Machine
 from tilewright.tree.nodes import COPY, REGISTERS, Assign, Extern, Prefetch, Require, Scope, StartCopy
 
@@ -29,6 +29,10 @@ SUBSCRIPT_DIVISION = 14
 """The instructions for an address whose subscript is divided by other than a power of two, as in a line buffer."""
 ROUTINE_STEP = 12
 """The instructions that an outside routine is taken to spend on each element of its operands."""
+TILE_START = 4
+"""The instructions that give a microcontroller's micro-kernel its addresses."""
+GROUP_LOOP = 0.1
+"""What the loop over the groups of such a kernel adds, as a share of a dot product's `slots`."""
 MISPREDICTED = 0.25
 """The share of the branches on data that are taken to be mispredicted."""
 WORD = 8
@@ -106,6 +110,12 @@ class Translation:
                 pass
             case Assign() if instruction and (row := INSTRUCTIONS[instruction]).kind == "quantize":
                 mix.vector += self.count * math.ceil(self.group / row.group) * row.slots
+            case Assign() if instruction and INSTRUCTIONS[instruction].kind == "pad":
+                mix.scalar += self.count * (ROW_CYCLES + MOVE_CYCLES * self.group / max(self.unit.bytes, 4))
+            case Assign() if instruction and INSTRUCTIONS[instruction].kind == "window":
+                self._add_window(node)
+            case Assign() if instruction and (row := INSTRUCTIONS[instruction]).scalar_registers:
+                self._add_scalar_dots(node, row)
             case Assign(value=Load()) if instruction:
                 self._add_transpose(node)
             case Assign(value=value) if instruction and not isinstance(value, Apply):  # a sum of bytes
@@ -128,6 +138,31 @@ class Translation:
             case Extern(routine, sources, targets):
                 elements = sum(math.prod(self.element(x).buffer.shape) for x in (*sources, *targets))
                 mix.scalar += self.count * (routine.instructions or elements * ROUTINE_STEP)
+
+    def _add_scalar_dots(self, update: Assign, dot: Instruction) -> None:
+        """Each group of each operand is loaded and unpacked once for a whole tile."""
+        *loops, _ = (x for x in self.executed.loops[self.depth :] if x.kind in ("group", "lanes"))
+
+        def times(load: Load | None = None) -> float:
+            return self.count * math.prod(x.mean for x in loops if not load or x.loop.name in self.element(load).names)
+
+        operands = sum(map(times, scalar.loads(update.value)))
+        self.mix.loads += operands
+        self.mix.multiply_adds += times() * max(dot.unpacks, 1)
+        self.mix.scalar += operands * dot.unpacks + self.count * TILE_START
+        self.mix.scalar += times() * GROUP_LOOP * dot.slots
+
+    def _add_window(self, update: Assign) -> None:
+        """Each column of the inputs and of the weights is loaded once. A scalar core packs its rows in pairs."""
+        rows, taps, results = [x for x in self.executed.loops if x.kind == "group"][-3:]
+        x = self.element(scalar.loads(update.value)[0])
+        step = (x.stride(results.loop.name) or 1) // (x.stride(taps.loop.name) or 1)
+        shares = not self.lane or results.most + taps.most + 2 <= self.unit.registers
+        columns = (results.mean - 1) * (min(step, taps.most) if shares else taps.most) + 2 * taps.most
+        self.mix.loads += self.count * columns * rows.most
+        self.mix.scalar += self.count * (TILE_START + (0 if self.lane else columns * (rows.most // 2)))
+        products = 2 * rows.most if self.lane else math.ceil(rows.most / 2)
+        self.mix.multiply_adds += self.count * results.mean * taps.most * products
 
     def _add_transpose(self, copy: Assign) -> None:
         """The long rows are moved, and shuffled once for each bit of their number. Short rows may lie apart."""
@@ -222,10 +257,6 @@ class Translation:
             count = self.count * self.lanes
         if product.dtype.is_float:
             additions = 0 if self.fuses else count
-        elif instruction and instruction.unpacks:
-            count *= instruction.unpacks
-            operands = sum(self._times(self.element(x).names, x) for x in scalar.loads(product))
-            self.mix.scalar += instruction.unpacks * operands
         elif self.issue.window:
             # The instructions that add products of bytes also add those of pairs in one step.
             additions = 0 if instruction and {"dot_u8_i8", "dot_i8_i8"} & self.unit.instructions else count

@@ -13,20 +13,23 @@ from tilewright.core.dtypes import DType
 
 _I8, _U8, _I16, _BF16 = DType.I8, DType.U8, DType.I16, DType.BF16
 NARROW = (_I8, _U8, _I16)
+MOVE_CYCLES, ROW_CYCLES = 3, 45
+"""The instructions of `pad_row` for each word or vector that it moves, and for each call."""
 
 
 @dataclass(frozen=True, slots=True)
 class Instruction:
     name: str
-    kind: Literal["dot", "sum", "widening", "transpose", "quantize", "fma"]
+    kind: Literal["dot", "window", "sum", "widening", "transpose", "pad", "quantize", "fma"]
     """A `dot` adds the products of a group of neighbouring inputs and a group of weights to each accumulator. A `sum`
-    adds up a run of bytes. `widening` multiplies and adds operands that fit 16 bits, and `transpose` turns a tile."""
+    adds up a run of bytes. `widening` multiplies and adds operands that fit 16 bits, and `transpose` turns a tile. A
+    `window` adds a window's products to each of a few neighbouring results, and `pad` copies a row with its padding."""
     header: str = ""
     """The header of the compute library that implements it."""
     macro: str = ""
     """What a compiler for a microcontroller defines if the processor has it."""
     implied_by: str = ""
-    """Another instruction, whose targets have this one too."""
+    """Other instructions, with spaces between them, whose targets have this one too."""
     group: int = 1
     input: DType = _I8
     """The type of a dot product's broadcast operand, or one of the size that a transpose moves."""
@@ -40,7 +43,9 @@ class Instruction:
     aligned: bool = False
     """Whether it is much slower unless each group of inputs is aligned."""
     scalar_registers: int = 0
-    """If its one accumulator is a scalar: how many accumulators and operands a tile may hold."""
+    """If its accumulators are scalars: how many accumulators and operands a tile may hold.
+
+    On a core with vectors, the lanes of one vector of results are summed in scalars, and joined at the end."""
     rows: int = 0
     """The most rows that a tile may have, if that is fewer than its registers allow."""
     accumulators: int = 0
@@ -52,30 +57,37 @@ class Instruction:
         return height <= (self.rows or height) and height * width <= (self.accumulators or height * width)
 
     def is_among(self, offered: frozenset[str]) -> bool:
-        return self.name in offered or self.implied_by in offered
+        return self.name in offered or not offered.isdisjoint(self.implied_by.split())
 
 
+_CORTEX_M = "dot_i8_i8_scalar dot_i8_i8_across"
 _TABLE = (
     Instruction("fma", "fma"),
     # Hexagon's vrmpy, with the inputs in a scalar register. With more rows, Clang gives each its own pointer.
     Instruction("dot_i8_u8", "dot", "dot_hvx.h", group=4, weights=(_U8,), aligned=True, rows=8, unroll=4),
     Instruction("sum_bytes", "sum", "dot_hvx.h", implied_by="dot_i8_u8", aligned=True),
-    # Helium's vmladava, which adds to even registers only.
+    # Helium's vmladava, which adds to even registers only. For short sums it takes 8 bytes, widened as they are loaded.
     Instruction(
-        "dot_i8_i8_across", "dot", "dot_cortex_m.h", "__ARM_FEATURE_MVE", group=16, scalar_registers=9, accumulators=6
+        "dot_i8_i8_across", "dot", "dot_cortex_m.h", "__ARM_FEATURE_MVE", group=16, scalar_registers=9, accumulators=4,
+    ),
+    Instruction(
+        "dot_i8_i8_across_8", "dot", "dot_cortex_m.h", implied_by="dot_i8_i8_across", group=8, scalar_registers=9,
+        accumulators=4,
     ),
     # The Cortex-M4's smlad, for which each operand is unpacked into two registers.
     Instruction(
         "dot_i8_i8_scalar", "dot", "dot_cortex_m.h", "__ARM_FEATURE_DSP", group=4, slots=5, unpacks=2,
         scalar_registers=8, rows=2, accumulators=4,
     ),
+    Instruction("window_i8", "window", "window_cortex_m.h", implied_by=_CORTEX_M, scalar_registers=9),
+    Instruction("pad_row", "pad", "pad_row.h", implied_by=_CORTEX_M),
     Instruction("dot_i8_i8", "dot", "dot.h", group=4),
     Instruction("dot_u8_i8", "dot", "dot.h", group=4, input=_U8),
     Instruction("dot_i16_i16", "dot", "dot.h", group=2, input=_I16, weights=NARROW, slots=2),
     # AVX-512's vdpbf16ps and Arm's bfdot.
     Instruction("dot_bf16", "dot", "bfloat16.h", group=2, input=_BF16, weights=(_BF16,), accumulator=DType.F32),
     # The product of pairs serves too, with one of each pair zero.
-    Instruction("widening_i16", "widening", "dot.h", implied_by="dot_i16_i16"),
+    Instruction("widening_i16", "widening", "dot.h", implied_by="dot_i16_i16 dot_i8_i8_across"),
     # For vectors without floats: a division by a constant and its rounding to a byte, in integers.
     Instruction("quantize_f32", "quantize", "quantize.h", group=32, slots=34),
     Instruction("transpose_i8", "transpose", "transpose.h"),

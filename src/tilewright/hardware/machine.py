@@ -38,6 +38,11 @@ class Machine:
         return target.units == 1 and bool(target.toolchain or target.vector.bytes or target.cores > 1)
 
     @property
+    def is_microcontroller(self) -> bool:
+        """Whether its program runs from flash, with one level of RAM. Plans for it weigh RAM as well as time."""
+        return bool(self.target.toolchain and self.target.toolchain.flash) and len(self.target.memories) == 1
+
+    @property
     def issue(self) -> Issue:
         return self.target.issue or (OUT_OF_ORDER if self.target.caches else Issue())
 

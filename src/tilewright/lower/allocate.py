@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.hardware.target import MAX_ALIGNMENT, Memory
+from tilewright.lower.overlay import find_leads, pack_overlaid
 from tilewright.tree.copies import uses_copies
 from tilewright.tree.liveness import Lifetime, lifetimes
 from tilewright.tree.nodes import Buffer, Call, Function, Node, Program, Scope
@@ -43,11 +44,15 @@ def live_buffers(program: Program) -> list[Placed]:
     return [(buffer, spans[buffer.name]) for buffer in local_buffers(program.entry.body) if buffer.name in spans]
 
 
-def allocate(program: Program, scratchpad: Memory | None = None, alignment: int = 64) -> Program:
+def allocate(program: Program, scratchpad: Memory | None = None, alignment: int = 64, overlay: bool = False) -> Program:
+    """With `overlay`, a layer's result may be written over the part of an input that the layer has finished with."""
     live = live_buffers(program)
     placed = _in_scratchpad(program, live, scratchpad, alignment) if scratchpad else {}
     rest = [(replace(buffer, level=""), lifetime) for buffer, lifetime in live if buffer.name not in placed]
-    offsets = pack([block_of(*entry, alignment) for entry in rest])
+    blocks = [block_of(*entry, alignment) for entry in rest]
+    offsets = pack(blocks)
+    if overlay:
+        offsets = pack_overlaid(blocks, find_leads(program, rest), offsets)
     placed |= {buffer.name: replace(buffer, offset=x) for (buffer, _), x in zip(rest, offsets, strict=True)}
     return with_buffers(program, placed)
 
@@ -105,4 +110,5 @@ def workspace_of(program: Program) -> Workspace:
         for inside in (False, True)
     )
     size = -(-main // MAX_ALIGNMENT) * MAX_ALIGNMENT + near if near else main
-    return Workspace(size, max(live_bytes([Block(x.bytes, lifetime) for x, lifetime in live])), tuple(live), near)
+    peak = max(live_bytes([Block(x.bytes, lifetime) for x, lifetime in live]))
+    return Workspace(size, min(peak, size), tuple(live), near)

@@ -88,8 +88,8 @@ class BlockPlanner:
     def _formula(self, node: Node, op: Formulaic) -> None:
         value = node.output
         inlined = {x: self.deferred[x] for x in node.inputs if x in self.deferred and self._inlines(x, node)}
-        # One reduction can take an epilogue. The last does, and the others are stored.
-        reductions = [x for x, deferred in inlined.items() if deferred.formula.reduction]
+        # One reduction can take an epilogue. The last of the widest type does, and the others are stored.
+        reductions = sorted((x for x in inlined if inlined[x].formula.reduction), key=lambda x: x.dtype.size)
         for other in reductions[:-1]:
             del inlined[other]
         if not inlined and (view := self._as_view(node)):

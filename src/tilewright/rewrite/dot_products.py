@@ -65,11 +65,11 @@ def _factors(term: Expr, along: str, dtype: DType) -> tuple[Read, Read] | None:
 
 
 def _grouped(
-    formula: Formula, data: Read, source: Buffer, size: int, joinable: bool
+    formula: Formula, data: Read, source: Buffer, dot: Instruction, joinable: bool
 ) -> tuple[Axes, dict[str, Affine], int, int] | None:
     """The new reduction axes, the old ones in their terms, the count of real terms, and the grouped axis of `data`."""
     assert formula.reduction
-    ranges, indices = formula.ranges, data.load.indices
+    ranges, indices, size = formula.ranges, data.load.indices, dot.group
     runs = [(x, n, p) for x, n in formula.reduction.axes if n != 1 and (p := axis_along(data, x)) is not None]
     if not runs:
         return None
@@ -80,9 +80,11 @@ def _grouped(
     term = var(name) * size + var(GROUP)
     values, count = {name: term}, extent
     # A few channels run on into the next pixel of the window's row, which leaves fewer groups half empty.
+    # Where each instruction counts, as with scalar accumulators, it also saves a loop.
     stored = [p for index in source.stored.indices for p in range(len(indices)) if index == axis(p) and p != position]
     row = next((run for run in runs if [run[2]] == stored[-1:]), None)
-    if joinable and row and extent % size and indices[position] == var(name) and source.shape[position] == extent:
+    pays = extent % size or dot.scalar_registers
+    if joinable and row and pays and indices[position] == var(name) and source.shape[position] == extent:
         values, count = {row[0]: term // extent, name: term % extent}, extent * row[1]
     kept = tuple(pair for pair in formula.reduction.axes if pair[0] not in values)
     return (*kept, (name, -(-count // size)), (GROUP, size)), values, count, position
@@ -164,7 +166,7 @@ def _match(formula: Formula, along: str, dot: Instruction, buffers: Mapping[str,
     reuse = math.prod(extent for name, extent in formula.extents.items() if name not in scalar.variables(weights.load))
     if not constant and reuse < MIN_REUSE:
         return None
-    if not (grouped := _grouped(formula, data, buffers[data.load.buffer], dot.group, constant and not dot.aligned)):
+    if not (grouped := _grouped(formula, data, buffers[data.load.buffer], dot, constant and not dot.aligned)):
         return None
     axes, values, count, position = grouped
     run, runs = axes[-2]

@@ -11,7 +11,7 @@ from tilewright.core.diagnostics import suggest
 from tilewright.core.dtypes import DType
 from tilewright.core.intervals import interval
 from tilewright.core.names import Namer
-from tilewright.core.scalar import Apply, Cast, Load
+from tilewright.core.scalar import Apply, Cast, Const, Holds, Load, Select
 from tilewright.hardware.instructions import INSTRUCTIONS, NARROW, Instruction
 from tilewright.hardware.machine import BINDINGS
 from tilewright.hardware.target import Target
@@ -144,10 +144,20 @@ def _computes(instruction: Instruction, loops: Sequence[Loop], statement: Node) 
     is_serial = not last.binding and last.start == Affine() and last.step == 1
     match instruction.kind, statement:
         case "dot", Assign(_, Apply("mul", (Cast(Load() as x), Cast(Load() as w)), instruction.accumulator), "add"):
-            lanes = [] if instruction.scalar_registers else [LANES]
+            # With scalar accumulators it takes a whole tile, and a run of groups.
+            is_tile = all(x.extent and x.start == Affine() and x.step == 1 and x.binding != CORES for x in others)
+            fits = is_tile if instruction.scalar_registers else [loop.binding for loop in others] == [LANES]
             has_types = x.dtype is instruction.input and w.dtype in instruction.weights
             is_group = is_serial and last.extent == instruction.group
-            return has_types and is_group and [loop.binding for loop in others] == lanes
+            return has_types and is_group and fits
+        case "window", Assign(
+            _, Apply("mul", (Cast(Load(dtype=DType.I8)), Cast(Load(dtype=DType.I8))), DType.I32), "add"
+        ):
+            is_tile = [loop.binding for loop in loops] in (["", "", ""], ["", "", "", LANES])
+            return is_tile and all(x.extent and x.start == Affine() and x.step == 1 for x in loops)
+        case "pad", Assign(target, Select(Holds(), Load() as source, Const()), ""):
+            is_plain = all(not x.binding and x.step == 1 for x in loops) and statement.injective
+            return is_plain and len(loops) <= 2 and source.dtype.size == 1 and source.buffer != target.buffer
         case "sum", Assign(_, Cast(Load(dtype=DType.I8), DType.I32), "add"):
             return not others and is_serial and (last.extent or 1) % 4 == 0
         case "widening", Assign(_, Apply("mul", (Cast(a), Cast(b)), DType.I32), "add"):

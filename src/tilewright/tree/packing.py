@@ -36,10 +36,11 @@ def extent(blocks: Sequence[Block], offsets: Sequence[int]) -> int:
 
 def first_gap(block: Block, placed: Iterable[tuple[Block, int]]) -> int:
     """The lowest offset at which `block` is clear of those that have theirs."""
-    return _lowest(block, sorted((at, at + x.size) for x, at in placed if x.lifetime.overlaps(block.lifetime)))
+    return lowest_gap(block, sorted((at, at + x.size) for x, at in placed if x.lifetime.overlaps(block.lifetime)))
 
 
-def _lowest(block: Block, taken: Sequence[tuple[int, int]]) -> int:
+def lowest_gap(block: Block, taken: Sequence[tuple[int, int]]) -> int:
+    """The lowest offset at which `block` is clear of the sorted ranges in `taken`."""
     offset = 0
     for start, end in taken:
         if offset + block.size <= start:
@@ -97,7 +98,7 @@ def _place(
     for number in order:
         block = blocks[number]
         taken = sorted((offsets[n], offsets[n] + blocks[n].size) for n in neighbours[number] if offsets[n] >= 0)
-        offset = _lowest(block, taken)
+        offset = lowest_gap(block, taken)
         if ceiling is not None and offset:
             top = (ceiling - block.size) // block.alignment * block.alignment
             if top > offset and all(end <= top or start >= top + block.size for start, end in taken):

@@ -167,7 +167,8 @@ def _narrow_products(scheduled: Scheduled, label: str) -> list[Step]:
     updates = (x for op, x in leaves(scheduled.function.body) if isinstance(op, Assign) and op.label == label)
     lanes = next((loops[-1].name for loops in updates if loops and loops[-1].binding == LANES), "")
     instructions = offered(scheduled.target.vector.instructions, "widening")
-    return [Tensorize(instruction.name, (lanes,), label) for instruction in instructions if lanes]
+    is_free = not any(isinstance(step, Tensorize) and step.of == label for step in scheduled.steps)
+    return [Tensorize(instruction.name, (lanes,), label) for instruction in instructions if lanes and is_free]
 
 
 def _input_sums(roles: LoopRoles) -> list[Step]:

@@ -132,8 +132,9 @@ def operand_copies(kernel: Kernel, stage: KernelStage, along: str, machine: Mach
     """Copies the operands for which an inner loop would otherwise test a bound, or gather its vector."""
     formula, buffers, namer, steps = stage.formula, kernel.buffers, Namer(kernel.buffers), []
     assert formula.reduction
-    # On a scalar core a padded copy gains a few percent, which is not worth its RAM.
-    may_pad = not kernel.low_memory and (machine.target.caches or machine.lanes(formula.reduction.term.dtype) > 1)
+    # On a scalar core a padded copy is worth its RAM only if whole rows are copied at once.
+    copies_fast = machine.lanes(formula.reduction.term.dtype) > 1 or offered(machine.target.vector.instructions, "pad")
+    may_pad = not kernel.low_memory and bool(machine.target.caches or copies_fast)
     # A guarded vector shares no packet of a VLIW core, so there a padded line buffer is worth its few rows.
     may_pad = may_pad or (kernel.low_memory == 1 and machine.is_vliw)
     left: Counter[str] = Counter()

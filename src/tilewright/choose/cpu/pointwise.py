@@ -10,8 +10,8 @@ from tilewright.choose.cpu.roles import LoopRoles, collapsing, on_lanes, storage
 from tilewright.choose.cpu.transposes import schedule_transpose
 from tilewright.core import scalar
 from tilewright.core.dtypes import DType
-from tilewright.core.scalar import Holds, Position
-from tilewright.hardware.instructions import offered
+from tilewright.core.scalar import Holds, Load, Position, Select
+from tilewright.hardware.instructions import MOVE_CYCLES, ROW_CYCLES, offered
 from tilewright.hardware.machine import Machine
 from tilewright.kernel.reads import quantization_of
 from tilewright.steps.binding import Parallel, Tensorize
@@ -31,6 +31,8 @@ def schedule_pointwise(roles: LoopRoles, machine: Machine) -> Candidate:
     roles = roles.then(*constants_in_order(roles, loops))
     loads = [store.target, *roles.tensor_loads(store.value)]
     roles = roles.then(*collapsing(roles, loops, loads, [store.value]))
+    if padded := _by_padded_rows(roles, machine):
+        return padded
     if transposed := schedule_transpose(roles, machine):
         return transposed
     store = roles.store
@@ -72,6 +74,23 @@ def schedule_pointwise(roles: LoopRoles, machine: Machine) -> Candidate:
     steps += on_lanes(inner.name, lanes, label)
     steps += [Parallel(shared, label)] if shared else []
     return Candidate(roles.scheduled.then(*steps), estimates[shared])
+
+
+def _by_padded_rows(roles: LoopRoles, machine: Machine) -> Candidate | None:
+    """For a copy with padding: one call for each row, whose pixels lie inside the source or outside it as a whole."""
+    store, pad = roles.store, next(iter(offered(machine.target.vector.instructions, "pad")), None)
+    if not pad or not isinstance(store.value, Select) or not isinstance(source := store.value.then, Load):
+        return None
+    tested = scalar.variables(store.value.condition)
+    row = roles.loops[-1:] if roles.loops and roles.loops[-1].name in tested else roles.loops[-2:]
+    steps = [roles.extent(loop) for loop in row[1:]] + [1]
+    if not row or any([roles.stride(x, loop.name) for loop in row] != steps for x in (store.target, source)):
+        return None
+    if not (copied := roles.scheduled.attempt(Tensorize(pad.name, tuple(loop.name for loop in row), roles.label))):
+        return None
+    length = math.prod(map(roles.extent, row))
+    each = ROW_CYCLES + MOVE_CYCLES * length / max(machine.target.vector.bytes, 4)
+    return Candidate(copied, each * math.prod(roles.extents.values()) / max(length, 1))
 
 
 def constants_in_order(roles: LoopRoles, loops: list[Loop]) -> list[Step]:

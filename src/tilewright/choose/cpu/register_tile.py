@@ -19,10 +19,12 @@ from tilewright.choose.cpu.finalists import LEAST_CYCLES, cheapest
 from tilewright.choose.cpu.pointwise import constants_in_order
 from tilewright.choose.cpu.roles import LoopRoles, collapsing, ordering, storage_order
 from tilewright.choose.cpu.tiling import RegisterTiling, follows_size, is_cold, tiling_steps, unpacks
+from tilewright.choose.cpu.windows import window_tile
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, FloorDiv, Min, Mod
+from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Load
-from tilewright.hardware.instructions import INSTRUCTIONS
+from tilewright.hardware.instructions import INSTRUCTIONS, MOVE_CYCLES, ROW_CYCLES
 from tilewright.hardware.machine import Machine
 from tilewright.rewrite.input_sums import GROUP
 from tilewright.steps.step import Simplify
@@ -38,6 +40,10 @@ WIDEST, WIDEST_UNPACKING = 8, 4
 MAX_ROWS = 16
 RAGGED_PENALTY = 1.01
 """A remainder needs its own copy of the code, which is worth a little time."""
+FLASH_WEIGHT = 16
+"""How many times more that copy is worth on a microcontroller."""
+BYTE_CYCLES = 2
+"""On a microcontroller, the cycles that a layer may spend to do without one byte of RAM."""
 
 
 def schedule_tiled(
@@ -62,7 +68,9 @@ def schedule_tiled(
     tiles = register_tiles(roles, machine, along, nest)
     tiles = (x for x in tiles if not instruction or INSTRUCTIONS[instruction].allows(x[0].height, x[0].width))
     # Without caches, the order of the loops around a tile has no bearing on which tile is best.
-    best = sorted(tiles, key=lambda pair: pair[1])
+    best = sorted(tiles, key=lambda pair: pair[1] * _unpacking(pair[0], instruction))
+    if not instruction and (window := window_tile(roles, machine, along)):
+        best = [(window, 0)]
     # Tiles that load a vector for each operation all reach about the same estimate. What tells them apart is whether
     # their rows share cache sets, which only the cost of their trees shows. So the best of a few widths are built.
     is_open = _only_streams(roles, machine) and any(cycles >= LEAST_CYCLES for _, cycles in best[:1])
@@ -98,6 +106,12 @@ def schedule_tiled(
     return cheapest(finalists, machine) if finalists else None
 
 
+def _unpacking(tiling: RegisterTiling, instruction: str) -> float:
+    """How many times slower a tile is for unpacking its operands, which its rows and its columns share."""
+    unpacks = INSTRUCTIONS[instruction].unpacks if instruction else 0
+    return 1 + unpacks * (1 / tiling.height + 1 / tiling.width)
+
+
 def _only_streams(roles: LoopRoles, machine: Machine) -> bool:
     """Whether every loop over the results moves through the data, as in a pool or a depthwise convolution."""
     assert roles.update
@@ -110,6 +124,10 @@ def _only_streams(roles: LoopRoles, machine: Machine) -> bool:
 def _with_accumulators_of(instruction: str, machine: Machine) -> Machine:
     """The machine with the registers that the instruction's accumulators are in."""
     if not instruction or not (registers := INSTRUCTIONS[instruction].scalar_registers):
+        return machine
+    # The lanes of a vector of results can be summed in scalars, if the instruction has that many accumulators.
+    dot, lanes = INSTRUCTIONS[instruction], machine.lanes(DType.I32)
+    if 1 < lanes <= dot.accumulators and not dot.unpacks:
         return machine
     unit = replace(machine.target.vector, bytes=0, registers=registers)
     return replace(machine, target=replace(machine.target, vector=unit))
@@ -218,6 +236,7 @@ def _remainder_penalty(roles: LoopRoles, tiling: RegisterTiling, lanes: int) -> 
     extents, others = roles.extents, [loop.name for loop in roles.loops if loop.name != tiling.vector]
     vectors = math.ceil(extents[tiling.vector] / lanes)
     ragged = bool(extents.get(tiling.rows, 1) % tiling.height) + bool(vectors % (tiling.width // lanes))
+    ragged *= FLASH_WEIGHT if Machine(roles.scheduled.target).is_microcontroller else 1
     ragged += 0 if tiling.rows in others[-1:] else 3  # rows that lie apart touch more cache lines and pages
     return RAGGED_PENALTY**ragged
 
@@ -263,13 +282,17 @@ def _staging_cycles(roles: LoopRoles, tiling: RegisterTiling, name: str, machine
     for cut in tiling.cuts(())[: len(tiling.outer)]:
         blocks *= math.ceil(sizes[cut.dimension] / cut.size)
         sizes[cut.dimension] = cut.size
-    spans = (_span(index, sizes, roles) for index in load.indices if isinstance(index, Affine))
+    spans = [_span(index, sizes, roles) if isinstance(index, Affine) else 1 for index in load.indices]
     size = math.prod(spans) * load.dtype.size
     memories = machine.target.memories
     level = next((memory for memory in reversed(memories) if 2 * size <= (memory.size or math.inf)), memories[0])
     shared = machine.threads if tiling.parallel in tiling.outer else 1
     # A few channels fill little of a vector.
     rate = min(level.write_bandwidth or 16, roles.buffers[name].stored.shape[-1] * load.dtype.size / 2)
+    if machine.is_microcontroller:
+        rows = math.prod(spans[axis] for axis in roles.buffers[name].order[:-2])
+        moves = size / max(machine.target.vector.bytes, 4)
+        return blocks * (moves * MOVE_CYCLES + rows * ROW_CYCLES) + size * BYTE_CYCLES
     # Of blocks that cost about the same, the smaller needs less memory.
     return blocks * size / rate / shared + size / 32
 

@@ -49,6 +49,8 @@ class RegisterTiling:
     parallel: str = ""
     instruction: str = ""
     """A dot product, which takes the reduction's loop `GROUP` at once."""
+    window: str = ""
+    """An instruction that takes the whole reduction at once, for all rows of the tile."""
 
     def cuts(self, reduction: Sequence[str]) -> list[Cut]:
         sizes = {self.vector: self.width, self.rows: self.height}
@@ -149,8 +151,7 @@ def tiling_steps(roles: LoopRoles, tiling: RegisterTiling, machine: Machine, cop
     steps += [Unroll(name, of=label) for name in (*tile, tiling.taps) if name]
     steps += _unrolled_groups(roles, tiling)
     steps += [Bind(LANE, LANES, label)] if lanes > 1 else []
-    if tiling.instruction and (lanes == 1) == bool(INSTRUCTIONS[tiling.instruction].scalar_registers):
-        steps.append(Tensorize(tiling.instruction, (LANE, GROUP) if lanes > 1 else (GROUP,), label))
+    steps += _tensorized(roles, tiling, tile, lanes)
     # A stream that is read as fast as it comes is left to the processor. One that is unpacked would fall behind.
     fetched = [x for x in cold if x not in streamed or unpacks(roles)]
     fetched += [x for x in loads if _is_long_history(roles, x, machine)]
@@ -160,6 +161,17 @@ def tiling_steps(roles: LoopRoles, tiling: RegisterTiling, machine: Machine, cop
 def unpacks(roles: LoopRoles) -> bool:
     """Whether each step of the reduction is much more than a multiply-add, as it is for packed weights."""
     return roles.update is not None and scalar.instruction_count(roles.update.value) > _LIGHT_TERM
+
+
+def _tensorized(roles: LoopRoles, tiling: RegisterTiling, tile: Sequence[str], lanes: int) -> list[Step]:
+    """An instruction with scalar accumulators takes all that it can of the tile and of the innermost run of groups."""
+    lane, reduction = [LANE] if lanes > 1 else [], [loop.name for loop in roles.steps]
+    if tiling.window:
+        return [Tensorize(tiling.window, (*reduction, tiling.rows, *lane), roles.label)]
+    if tiling.instruction and INSTRUCTIONS[tiling.instruction].scalar_registers:
+        run = [x.name for x in roles.steps if x.name != GROUP and x.extent != 1][-1:]
+        return [Tensorize(tiling.instruction, (*run, *(lane or tile), GROUP), roles.label)]
+    return [Tensorize(tiling.instruction, (LANE, GROUP), roles.label)] if tiling.instruction and lane else []
 
 
 def _is_long_history(roles: LoopRoles, load: Load, machine: Machine) -> bool:

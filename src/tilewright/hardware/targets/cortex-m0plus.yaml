@@ -12,6 +12,7 @@ vector:
   multiply_adds: 1
   latency: 1
   loads: 1
+  instructions: [pad_row]
 issue: {loop: 8, iteration: 2, branch: 3, call: 20}
 arithmetic:
   function_cycles: {requantize: 22, mul_high: 18, div: 60, sqrt: 300, round: 100}

@@ -14,11 +14,22 @@ constexpr T highest = is_signed<T> ? T(~uint64_t{0} >> (65 - 8 * sizeof(T))) : T
 template <class T>
 constexpr T lowest = is_signed<T> ? T(~highest<T>) : T(0);
 
+// Whether V is a vector of 16 bytes, with signed integers as large as T.
+template <class V, class T>
+constexpr bool is_whole_signed =
+    sizeof(V) == 16 && sizeof(Lane<V>) == sizeof(T) && is_signed<Lane<V>> && !is_float<Lane<V>>;
+
 // The result is NaN if either operand is. One operand may be a scalar and the other a vector.
 template <class A, class B>
 TW_INLINE constexpr auto min(A a, B b) {
   if constexpr (lanes<A> == 1 && lanes<B> == 1) {
     return b < a || b != b ? b : a;
+#if defined(TW_GCC_MVE)
+  } else if constexpr (is_whole_signed<A, int32_t>) {
+    return (A)vminq_s32((int32x4_t)a, (int32x4_t)spread<A>(b));
+  } else if constexpr (is_whole_signed<A, int8_t>) {
+    return (A)vminq_s8((int8x16_t)a, (int8x16_t)spread<A>(b));
+#endif
   } else if constexpr (lanes<B> == 1) {
     return b != b ? spread<A>(b) : spread<A>(b) < a ? spread<A>(b) : a;
   } else {
@@ -30,11 +41,44 @@ template <class A, class B>
 TW_INLINE constexpr auto max(A a, B b) {
   if constexpr (lanes<A> == 1 && lanes<B> == 1) {
     return b > a || b != b ? b : a;
+#if defined(TW_GCC_MVE)
+  } else if constexpr (is_whole_signed<A, int32_t>) {
+    return (A)vmaxq_s32((int32x4_t)a, (int32x4_t)spread<A>(b));
+  } else if constexpr (is_whole_signed<A, int8_t>) {
+    return (A)vmaxq_s8((int8x16_t)a, (int8x16_t)spread<A>(b));
+#endif
   } else if constexpr (lanes<B> == 1) {
     return b != b ? spread<A>(b) : spread<A>(b) > a ? spread<A>(b) : a;
   } else {
     return b != b ? b : b > spread<B>(a) ? b : spread<B>(a);
   }
+}
+
+template <class V, class Low, class High>
+TW_INLINE V clamp(V x, Low low, High high) {
+#if defined(__ARM_FEATURE_SAT) && !defined(__clang__)
+  if constexpr (lanes<V> == 1 && sizeof(V) == 4) {
+    if (__builtin_constant_p(low) && __builtin_constant_p(high)) {
+      if (low == -128 && high == 127) return __builtin_arm_ssat(x, 8);
+      if (low == 0 && high == 255) return __builtin_arm_usat(x, 8);
+      if (low == -32768 && high == 32767) return __builtin_arm_ssat(x, 16);
+    }
+  }
+#endif
+  return min(max(x, low), high);
+}
+
+// Stores each 32-bit lane as the nearest value of the type T.
+template <class T, class V>
+TW_INLINE void store_saturated(T& first, V value) {
+#if defined(__ARM_FEATURE_MVE)
+  // Unlike a clamp, this keeps no constants in the eight vector registers.
+  if constexpr (sizeof(V) == 16 && sizeof(T) == 1 && is_signed<T>) {
+    __asm__("vqmovnb.s32 %q0, %q0\n\tvqmovnb.s16 %q0, %q0" : "+w"(value));
+    return store_narrowed(first, value);
+  }
+#endif
+  store_narrowed(first, clamp(value, int32_t{lowest<T>}, int32_t{highest<T>}));
 }
 
 // Clang gives some of Helium's fixed-point conversions the wrong count of bits, so it must not see a power of two.

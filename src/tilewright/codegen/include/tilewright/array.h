@@ -18,6 +18,10 @@
 #define TW_UNROLL _Pragma("GCC unroll 64")
 #define TW_ROLLED _Pragma("GCC unroll 1")
 #pragma GCC optimize("no-predictive-commoning")  // it would carry a window's inputs along, and spill the tile
+#if defined(__ARM_ARCH_PROFILE) && __ARM_ARCH_PROFILE == 'M'
+#pragma GCC optimize("no-schedule-insns")  // it would start all of a tile's loads first, and spill the sums
+#pragma GCC optimize("no-thread-jumps")  // it would write a loop of two iterations twice, which takes flash
+#endif
 #if defined(__x86_64__)
 #pragma GCC optimize("ira-region=all")  // or it keeps a bias in registers through a tile's loop, and spills the weights
 #endif
@@ -68,6 +72,9 @@ template <class T, size_t... Extents>
 using InOut = Out<T, Extents...>;
 template <class T, size_t... Extents>
 using Scratch = Out<T, Extents...>;
+// The exception, which saves RAM: a result that is written over the part of an input that the layer has finished with.
+template <class T, size_t... Extents>
+using Overlaid = typename ArrayOf<T, Extents...>::Type&;
 
 // In a namespace of its own, or a call of a layer would also find the library's functions of the same name.
 namespace handles {

@@ -117,9 +117,14 @@ TW_INLINE void dot_i16_i16(V& sum, const int16_t& x, const W& w) {
   }
 }
 
-// sum += a * b, where every lane of `a` and `b` fits 16 bits.
-template <class V>
-TW_INLINE void multiply_add_i16(V& sum, V a, V b) {
+// sum += a * b, where every lane of `a` and `b` fits 16 bits. Either may be a scalar.
+template <class V, class A, class B>
+TW_INLINE void multiply_add_i16(V& sum, A first, B second) {
+  const V a = spread<V>(first), b = spread<V>(second);
+#if defined(TW_GCC_MVE)
+  if constexpr (sizeof(V) == 16 && lanes<A> == 1) return void(sum = (V)vmlaq_n_s32((int32x4_t)sum, (int32x4_t)b, first));
+  if constexpr (sizeof(V) == 16 && lanes<B> == 1) return void(sum = (V)vmlaq_n_s32((int32x4_t)sum, (int32x4_t)a, second));
+#endif
 #ifdef TW_HVX_INLINE
   if constexpr (hvx::holds<V>) {
     sum = hvx::first_part<V>(Q6_Vw_vmpyieacc_VwVwVh(hvx::whole(sum), hvx::whole(a), hvx::whole(b)));

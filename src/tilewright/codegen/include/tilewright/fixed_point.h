@@ -61,8 +61,13 @@ __attribute__((always_inline)) inline T mul_high(T a, T b) {
 // floor((x * multiplier / 2^(32 - lift) + offset) / 2^shift): a sum of products, at the scale of the next tensor.
 // The offset holds the bias, the zero points, any residual, and the half that rounds to nearest.
 inline int32_t requantize(int32_t x, int32_t lift, int32_t multiplier, int32_t offset, int32_t shift) {
-  const int32_t product = mul_high(static_cast<int32_t>(static_cast<uint32_t>(x) << (lift & 31)), multiplier);
-  return static_cast<int32_t>(static_cast<uint32_t>(product) + static_cast<uint32_t>(offset)) >> (shift & 31);
+  x = static_cast<int32_t>(static_cast<uint32_t>(x) << (lift & 31));
+#if defined(__ARM_FEATURE_SIMD32) && !defined(__clang__)
+  __asm__("smmla %0, %1, %2, %3" : "=r"(x) : "r"(x), "r"(multiplier), "r"(offset));
+#else
+  x = static_cast<int32_t>(static_cast<uint32_t>(mul_high(x, multiplier)) + static_cast<uint32_t>(offset));
+#endif
+  return x >> (shift & 31);
 }
 
 // Every operand after the first may be a vector or a scalar.

@@ -208,6 +208,32 @@ TW_INLINE void store(T& first, V value) {
   __builtin_memcpy(&first, &value, sizeof value);
 }
 
+// Loads integers and widens them to the type Wide, which Helium does in one instruction.
+template <class Wide, int Lanes, class T>
+TW_INLINE Vec<Wide, Lanes> load_as(const T& first) {
+#if defined(TW_GCC_MVE)
+  using V = Vec<Wide, Lanes>;
+  if constexpr (sizeof(V) == 16 && sizeof(T) == 1 && sizeof(Wide) == 4) {
+    return is_signed<T> ? (V)vldrbq_s32((const int8_t*)&first) : (V)vldrbq_u32((const uint8_t*)&first);
+  } else if constexpr (sizeof(V) == 16 && sizeof(T) == 1 && sizeof(Wide) == 2) {
+    return is_signed<T> ? (V)vldrbq_s16((const int8_t*)&first) : (V)vldrbq_u16((const uint8_t*)&first);
+  } else if constexpr (sizeof(V) == 16 && sizeof(T) == 2 && sizeof(Wide) == 4) {
+    return is_signed<T> ? (V)vldrhq_s32((const int16_t*)&first) : (V)vldrhq_u32((const uint16_t*)&first);
+  }
+#endif
+  return convert<Wide>(load<Lanes>(first));
+}
+
+// Stores the low bits of each 32-bit lane.
+template <class T, class V>
+TW_INLINE void store_narrowed(T& first, V value) {
+#if defined(TW_GCC_MVE)
+  if constexpr (sizeof(V) == 16 && sizeof(T) == 1) return vstrbq_s32((int8_t*)&first, (int32x4_t)value);
+  if constexpr (sizeof(V) == 16 && sizeof(T) == 2) return vstrhq_s32((int16_t*)&first, (int32x4_t)value);
+#endif
+  store(first, convert<T>(value));
+}
+
 // The mask of the first `count` lanes of V.
 template <class V>
 TW_INLINE auto first_lanes(int count) {

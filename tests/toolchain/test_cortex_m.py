@@ -1,0 +1,107 @@
+"""Random chains of int8 layers give NumPy's bits on every Cortex-M, with their tensors written over each other."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tests.devices import needs
+from tests.harness import assert_close, build, source_of
+from tests.layers import Net
+from tilewright.core.dtypes import DType
+from tilewright.core.scalar import apply, cast
+from tilewright.graph.evaluator import evaluate
+from tilewright.graph.ops.index_maps import Transpose
+from tilewright.hardware.load import load_target
+from tilewright.tree.interpreter import run_program
+
+GCC = "arm-none-eabi-g++ -Wall -Wextra -Werror"
+
+
+def layer(net, x, filters, **window):
+    """A convolution whose results use the whole range of a byte."""
+    sums = net.conv(x, filters, **window)
+    depth = x.shape[1] // window.get("groups", 1) * window.get("kernel", 3) ** (x.rank - 2)
+    multiplier = net.constant((net.random.uniform(0.5, 1, (filters, *[1] * (x.rank - 2))) * 2**31).astype(np.int32))
+    shift = 13 + round(np.log2(depth) / 2)
+
+    def byte(total, m):
+        return cast(apply("min", apply("max", apply("requantize", total, 8, m, 1 << 12, shift), -128), 127), DType.I8)
+
+    return net.map(byte, sums, multiplier)
+
+
+def image(net, height, width, channels):
+    return net.add(Transpose((0, 3, 1, 2)), net.input(1, height, width, channels, dtype=DType.I8))
+
+
+def random_chain(seed, layers=6):
+    net = Net(seed)
+    pick = lambda *options: options[net.random.integers(len(options))]  # noqa: E731
+    x = image(net, pick(9, 14, 21), pick(5, 12, 13), pick(1, 3, 8))
+    for _ in range(layers):
+        channels, window = x.shape[1], {"kernel": pick(1, 2, 3, 3, 3, 5), "stride": pick(1, 1, 1, 1, 2)}
+        window |= {"dilation": pick(1, 1, 1, 2)}
+        if channels > 1 and pick(True, False):
+            y = layer(net, x, channels, groups=channels, **window)
+        else:
+            y = layer(net, x, pick(6, 8, 16, 20, 32, 144), **window)
+        x = net.map(lambda a, b: apply("bit_xor", a, b), x, y) if y.shape == x.shape and pick(True, False) else y
+    return net, net.graph(net.inputs, [x])
+
+
+def check(net, graph, target, run=lambda model, feeds: model.run(feeds).values(), **options):
+    feeds = {value.name: net.values(value.shape, value.dtype) for value in net.inputs}
+    model = build(graph, target, **options)
+    for actual, expected in zip(run(model, feeds), evaluate(graph, list(feeds.values())), strict=True):
+        assert_close(actual, expected)
+    return model
+
+
+@needs("cortex-m4")
+@pytest.mark.parametrize(("target", "seed"), [("cortex-m4", 0), ("cortex-m55", 1)])
+def test_a_random_chain_is_exact(target, seed):
+    check(*random_chain(seed), target)
+
+
+@pytest.mark.tools
+@pytest.mark.parametrize(
+    ("target", "cxx", "seed"),
+    [
+        ("cortex-m0plus", GCC, 2),
+        ("cortex-m4", GCC, 3),
+        ("cortex-m7", None, 4),
+        ("cortex-m33", GCC, 5),
+        ("cortex-m55", GCC, 6),
+        ("cortex-m55", GCC, 7),
+    ],
+)
+def test_a_random_chain_is_exact_on_each_core_and_with_gcc(target, cxx, seed):
+    check(*random_chain(seed), target, cxx=cxx)
+
+
+def separable(net):
+    x = layer(net, image(net, 24, 6, 4), 16, kernel=1)
+    for _ in range(2):
+        x = layer(net, layer(net, x, 16, groups=16), 16, kernel=1)
+    return net.graph(net.inputs, [layer(net, x, 4, kernel=1)])
+
+
+def test_a_microcontroller_keeps_one_tensor_and_a_few_rows():
+    net, tensor = Net(), 24 * 6 * 16
+    graph = separable(net)
+    model = check(net, graph, "cortex-m4", lambda model, x: run_program(model.compilation.program, [*x.values()]))
+    assert model.report["ram_bytes"] < 1.8 * tensor
+    assert "tw::Overlaid" in source_of(model) and "tw::window_i8<" in source_of(model)
+    board = load_target("cortex-m4")
+    with_system = replace(board, toolchain=replace(board.toolchain, flash=None))
+    assert build(graph, with_system).report["ram_bytes"] > 2 * tensor
+
+
+def test_a_residual_is_stored_as_bytes():
+    net = Net()
+    x = image(net, 8, 8, 16)
+    shortcut, sums = layer(net, x, 16, kernel=1), net.conv(layer(net, x, 16), 16)
+    total = net.map(lambda a, b: cast(apply("shift_right", a, 12) + cast(b, DType.I32), DType.I8), sums, shortcut)
+    report = build(net.graph(net.inputs, [layer(net, total, 4, kernel=1)]), "cortex-m4").report
+    assert max(buffer["bytes"] for buffer in report["buffers"]) < 4 * 8 * 8 * 16
