@@ -57,7 +57,7 @@ def fuse_elementwise(graph: Graph) -> Graph:
             group, repeats = first, first.uses[value]
             group.layer = group.layer or layer
         else:
-            group, repeats = _Group(), 1
+            group, repeats = _Group(layer=layer), 1
         group.members.append(node)
         group.size += repeats * (size(node.op.expr) - 1)
         for position, count in operand_uses(node.op.expr).items():
