@@ -11,7 +11,7 @@ from tilewright.core import scalar
 from tilewright.core.dtypes import DType, convert
 from tilewright.core.functions import FUNCTIONS
 from tilewright.core.scalar import Operand, apply, cast, select
-from tilewright.graph.nodes import Count, Node, Operation, Quantization, TensorType, Value
+from tilewright.graph.nodes import Count, Node, Operation, Value
 from tilewright.graph.ops.control import Branch, Repeat
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.index_maps import Broadcast, Transpose
@@ -205,13 +205,10 @@ def test_equal_work_is_shared_and_remembers_both_origins():
     assert [[origin.name for origin in node.origin] for node in graph.nodes] == [["n0", "n2"], ["n1", "n3"]]
 
 
-def test_work_that_differs_in_a_zero_or_in_meaning_is_not_shared():
+def test_work_that_differs_in_a_zero_is_not_shared():
     s = Sketch()
-    x, q = s.input(4), s.input(4, dtype=DType.I8)
-    negated = s.apply("neg", q)
-    meant = Value("meant", TensorType(DType.I8, (4,), Quantization((0.5,), (0,))))
-    s.nodes.append(replace(s.nodes[-1], outputs=(meant,)))
-    graph = s.finish(s.pad(x, [(1, 1)], 0.0), s.pad(x, [(1, 1)], -0.0), negated, meant)
+    x = s.input(4)
+    graph = s.finish(s.pad(x, [(1, 1)], 0.0), s.pad(x, [(1, 1)], -0.0))
     assert declines(graph, share_common_subexpressions)
 
 

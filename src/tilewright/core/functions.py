@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.core import random
+from tilewright.core import random, rounding
 from tilewright.core.byte_products import dot_bytes, dot_nibbles
 from tilewright.core.fixed_point import ROUTINES
 
@@ -111,6 +111,8 @@ C_LIBRARY: dict[str, Any] = {
 
 _SETTINGS = {
     "requantize": ("", "lift", "multiplier", "offset", "shift"),
+    "rescale": ("", "multiplier", "shift"),
+    "rescale_ties_up": ("", "multiplier", "shift"),
     "fixed_divide": ("", "", "fraction_bits"),
     "fixed_rsqrt": ("", "fraction_bits"),
     "fixed_sqrt": ("", "fraction_bits"),
@@ -198,13 +200,14 @@ _ROWS = (
     *(_libm(f"c_{name}", evaluate, evaluate.nin) for name, evaluate in C_LIBRARY.items()),
     *(
         ScalarFunction(
-            name, arity, "i", evaluate, vector="i", cost=cost, header="fixed_point.h", settings=_SETTINGS.get(name, ())
+            name, arity, "i", evaluate, vector="i", cost=cost, header=header, settings=_SETTINGS.get(name, ())
         )
-        for name, arity, evaluate, cost in ROUTINES
-    ),
-    *(
-        ScalarFunction(name, arity, "i", evaluate, vector="i", cost=cost, header="random.h")
-        for name, arity, evaluate, cost in random.ROUTINES
+        for header, rows in (
+            ("fixed_point.h", ROUTINES),
+            ("random.h", random.ROUTINES),
+            ("rounding.h", rounding.ROUTINES),
+        )
+        for name, arity, evaluate, cost in rows
     ),
 )
 

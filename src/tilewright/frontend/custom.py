@@ -42,7 +42,7 @@ class Tensor(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class CustomOp:
-    """An ONNX operator that is computed by your own C++ function (`source`) or loop nest (`body`).
+    """An operator of a model that is computed by your own C++ function (`source`) or loop nest (`body`).
 
     The C++ is called as `symbol(inputs..., outputs..., scratch..., arguments...)`, with a pointer to each dense
     row-major tensor. The rules `outputs`, `scratch` and `arguments` run at compile time. They take the node's inputs,
@@ -50,7 +50,7 @@ class CustomOp:
     """
 
     name: str
-    """The node's `op_type`."""
+    """The node's `op_type` in ONNX, or the operator's name in a .tflite file."""
     _: KW_ONLY
     outputs: Callable[..., Any]
     """The shape rule: gives `(shape, dtype)`, or an input that the output is like, or a list of these."""
@@ -125,7 +125,15 @@ def custom_importers(custom_ops: Iterable[CustomOp]) -> dict[str, Callable[..., 
     """The `custom` table of the ONNX importer."""
     from tilewright.frontend.onnx.registry import qualified
 
-    return {qualified(*key): functools.partial(_import, op) for key, op in _indexed(custom_ops).items()}
+    def importer(op: CustomOp, builder: Builder, node: OnnxNode, *inputs: Value | None) -> tuple[Value, ...]:
+        return import_custom(op, builder, node.attributes, inputs)
+
+    return {qualified(*key): functools.partial(importer, op) for key, op in _indexed(custom_ops).items()}
+
+
+def by_name(custom_ops: Iterable[CustomOp]) -> dict[str, CustomOp]:
+    """Returns the operators for a format that has no domains."""
+    return {name: op for (_, name), op in _indexed(custom_ops).items()}
 
 
 def reference_operators(custom_ops: Iterable[CustomOp]) -> list[Any]:
@@ -157,9 +165,11 @@ def _indexed(custom_ops: Iterable[CustomOp]) -> dict[tuple[str, str], CustomOp]:
     return table
 
 
-def _import(op: CustomOp, builder: Builder, node: OnnxNode, *inputs: Value | None) -> tuple[Value, ...]:
+def import_custom(
+    op: CustomOp, builder: Builder, attributes: Mapping[str, Any], inputs: Sequence[Value | None]
+) -> tuple[Value, ...]:
     try:
-        return builder.add_many(_operation(op, inputs, _settings(op, node.attributes)), *filter(None, inputs))
+        return builder.add_many(_operation(op, inputs, _settings(op, attributes)), *filter(None, inputs))
     except OperandError as error:
         raise TilewrightError(str(error), docs=DOCS) from error
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -63,8 +63,6 @@ class TensorType:
     dtype: DType
     shape: Shape
     """An extent may be a `Size`."""
-    quantization: Quantization | None = field(default=None, compare=False)
-    """What the integers mean. Operations compute on the integers alone."""
 
     @staticmethod
     def of(array: Array) -> TensorType:
@@ -218,6 +216,8 @@ class Graph:
     """A constant for each input of the model that has a default, under its name, whether it is in `inputs` or not."""
     state: int = 0
     """How many of the last inputs are state. Each is what its output, counted from the end, last was."""
+    grids: Mapping[str, Quantization] = field(default_factory=dict)
+    """What the integers of the quantized inputs and outputs mean, by name."""
 
     @property
     def dimensions(self) -> list[Dimension]:

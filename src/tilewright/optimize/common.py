@@ -37,11 +37,9 @@ def _key(node: Node) -> Hashable:
     if not node.op.folds or isinstance(node.op, Control):
         return node
     inputs = tuple(
-        (x.type, x.type.quantization, x.constant.tobytes())
-        if x.constant is not None and x.type.bytes <= _COMPARED_BYTES
-        else x
+        (x.type, x.constant.tobytes()) if x.constant is not None and x.type.bytes <= _COMPARED_BYTES else x
         for x in node.inputs
     )
     # The text of the fields tells 0.0 from -0.0, which compare equal.
     numbers = tuple(repr(field) for field in vars(node.op).values() if isinstance(field, float))
-    return node.op, numbers, inputs, tuple(value.type.quantization for value in node.outputs)
+    return node.op, numbers, inputs

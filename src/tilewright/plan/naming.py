@@ -8,8 +8,9 @@ from dataclasses import replace
 from tilewright.core import scalar
 from tilewright.core.diagnostics import Origin, Origins, merge_origins
 from tilewright.core.dtypes import format_shape
+from tilewright.core.functions import FUNCTIONS
 from tilewright.core.names import Namer, identifier
-from tilewright.core.scalar import Apply, Load
+from tilewright.core.scalar import Apply, Cast, Load
 from tilewright.graph.nodes import Node
 from tilewright.graph.ops.reductions import Contract, Reduce
 from tilewright.graph.ops.windows import Conv, Pool
@@ -18,6 +19,7 @@ from tilewright.tree.nodes import Tile
 from tilewright.tree.traversal import local_buffers, walk
 
 _COMBINED = {"add": "sum", "mul": "product", "max": "maximum", "min": "minimum"}
+_CONSTANT_ROLES = {"add": "bias", "sub": "offset", "mul": "scale", "mul_high": "multiplier"}
 _KERAS_MODEL = re.compile(r"(model|functional|sequential|StatefulPartitionedCall)(_\d+)?")
 _TENSORFLOW_OPERATION = re.compile(r"(Conv2D|depthwise|BiasAdd|AvgPool|MaxPool|FusedBatchNormV3)\d*(_prequant)?")
 
@@ -120,9 +122,9 @@ def operand_names(layer: Layer) -> dict[str, str]:
     for stage in layer.stages:
         for part in scalar.walk(stage.formula.value):
             if isinstance(part, Apply):
-                # What `requantize` does with each of its arguments.
-                steps = ("", "", "mul_high", "add", "") if part.function == "requantize" else (part.function,) * 5
-                uses.update({x.buffer: step for x, step in zip(part.args, steps, strict=False) if isinstance(x, Load)})
+                roles = FUNCTIONS[part.function].settings or (_CONSTANT_ROLES.get(part.function, ""),) * len(part.args)
+                read = (x.value if isinstance(x, Cast) and FUNCTIONS[part.function].settings else x for x in part.args)
+                uses.update({x.buffer: role for x, role in zip(read, roles, strict=True) if isinstance(x, Load)})
     produced = {stage.output: stage for stage in layer.stages}
 
     def role(name: str) -> str:
@@ -143,9 +145,7 @@ def operand_names(layer: Layer) -> dict[str, str]:
         if view.constant is None:
             return {"left": "input", "right": "other", "": "residual"}.get(given, given)
         if given in ("", "input"):
-            return {"add": "bias", "sub": "offset", "mul": "scale", "mul_high": "multiplier"}.get(
-                uses.get(name, ""), "values"
-            )
+            return uses.get(name) or "values"
         return "weight" if given in ("left", "right") else given
 
     namer = Namer(taken)

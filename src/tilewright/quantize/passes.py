@@ -35,7 +35,7 @@ def lower_quantized(graph: Graph) -> Graph:
         part = split_operations(part, everything=False)
         return convert(part, island_recipe(part))[0]
 
-    return _expand_conversions(to_integers(make_signed(graph)))
+    return expand_conversions(to_integers(make_signed(graph)))
 
 
 def quantize(graph: Graph, options: QuantizeOptions, calibration: Calibration | None) -> tuple[Graph, dict[str, Any]]:
@@ -43,7 +43,7 @@ def quantize(graph: Graph, options: QuantizeOptions, calibration: Calibration | 
     if options.precision is Precision.BF16:
         return to_bfloat16(lower_quantized(graph), options, calibration)
     quantized, report = quantize_after_training(graph, options, calibration)
-    return _expand_conversions(quantized), report
+    return expand_conversions(quantized), report
 
 
 def float_ops(graph: Graph) -> int:
@@ -52,7 +52,7 @@ def float_ops(graph: Graph) -> int:
     return sum(touches_floats(x) and x not in edges and not isinstance(x.op, Control) for x in all_nodes(graph))
 
 
-def _expand_conversions(graph: Graph) -> Graph:
+def expand_conversions(graph: Graph) -> Graph:
     """Those of inputs and outputs stay whole, so that no integer layer is fused with a float operation."""
     edges = _edge_nodes(graph)
     return expand_composites(graph, lambda node: isinstance(node.op, Conversion) and node not in edges)

@@ -44,9 +44,20 @@ class Conversion(Composite):
 class Quantize(Conversion):
     """`saturate(round(x / scale) + zero_point)` in the zero point's type. Ties go to even, and NaN gives 0."""
 
+    ties_away: bool = False
+    """Whether ties go away from zero instead, as in TensorFlow Lite. NaN then gives the zero point."""
+
     def element(self, x: Expr, scale: Expr, zero_point: Expr) -> Expr:
-        steps = cast(apply("round", cast(x, scale.dtype) / scale), scale.dtype.arithmetic)
+        quotient = cast(x, scale.dtype) / scale
+        steps = cast(rounded_away(quotient) if self.ties_away else apply("round", quotient), scale.dtype.arithmetic)
         return cast(_shifted(steps, "add", zero_point), zero_point.dtype)
+
+
+def rounded_away(x: Expr) -> Expr:
+    """Returns the float32 `x` rounded with ties away from zero, and saturated to the range of int32."""
+    # With a whole half, the sum for the largest float below 0.5 would round up to 1.
+    half = 0.5 - 2.0**-25
+    return cast(cast(x + scalar.select(x < 0, scalar.Const(-half, x.dtype), half), DType.I32), x.dtype)
 
 
 @dataclass(frozen=True)
