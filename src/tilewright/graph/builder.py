@@ -199,10 +199,13 @@ class Builder:
         filled = [value for value in values if value.shape[axis]] or values[:1]
         return filled[0] if len(filled) == 1 else self.add(Concat(axis), *filled)
 
-    def reduce(self, combiner: str, value: Value, axes: Iterable[int], keep: bool = True) -> Value:
+    def reduce(
+        self, combiner: str, value: Value, axes: Iterable[int], keep: bool = True, accumulator: DType | None = None
+    ) -> Value:
         ordered = tuple(sorted(set(axes)))
-        op = Reduce(combiner, ordered)
-        result = value if op.infer(value.type)[0].shape == value.shape else self.add(op, value)
+        op = Reduce(combiner, ordered, accumulator)
+        (reduced,) = op.infer(value.type)
+        result = self.cast(value, reduced.dtype) if reduced.shape == value.shape else self.add(op, value)
         return result if keep else self.reshape(result, (n for p, n in enumerate(value.shape) if p not in ordered))
 
     def contract(self, equation: str, left: Value, right: Value, accumulator: DType | None = None) -> Value:

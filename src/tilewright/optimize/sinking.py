@@ -138,8 +138,8 @@ def _below_axis_operation(rewriter: Rewriter, node: Node) -> Value | None:
     order = view.op.permutation
     op: Operation
     match node.op:
-        case Reduce(combiner, axes):
-            op = Reduce(combiner, tuple(sorted(order[axis] for axis in axes)))
+        case Reduce(combiner, axes, accumulator):
+            op = Reduce(combiner, tuple(sorted(order[axis] for axis in axes)), accumulator)
         case Pad(pads, fill):
             op = Pad(_undone(order, pads), fill)
         case Slice(starts, steps, shape):

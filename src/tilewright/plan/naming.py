@@ -12,6 +12,7 @@ from tilewright.core.functions import FUNCTIONS
 from tilewright.core.names import Namer, identifier
 from tilewright.core.scalar import Apply, Cast, Load
 from tilewright.graph.nodes import Node
+from tilewright.graph.ops.composites import Group
 from tilewright.graph.ops.reductions import Contract, Reduce
 from tilewright.graph.ops.windows import Conv, Pool
 from tilewright.plan.layers import Layer, Plan, all_layers, map_layers
@@ -92,6 +93,8 @@ def _kind(node: Node) -> str:
             return f"product {left},{right}->{result}"
         case Reduce(combiner, axes):
             return f"{_COMBINED[combiner]} along axes {list(axes)}"
+        case Group(name=name):
+            return name
     return type(node.op).__name__.lower()
 
 

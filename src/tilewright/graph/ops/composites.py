@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from tilewright.core.dtypes import Array, DType
 from tilewright.core.scalar import apply, cast, select
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Operation, TensorType, Value, expect, expect_same
+from tilewright.graph.evaluator import evaluate
+from tilewright.graph.nodes import Graph, Operation, TensorType, Value, expect, expect_same
 from tilewright.graph.ops.elementwise import expect_broadcast
 
 
@@ -20,6 +22,27 @@ class Composite(Operation):
 
     def expand(self, builder: Builder, *inputs: Value) -> tuple[Value, ...]:
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Group(Composite):
+    """The operations that `build` adds for one input, such as the steps of an integer softmax."""
+
+    build: Callable[[Builder, Value], Value] = field(repr=False)
+    name: str
+
+    def _graph(self, tensor: TensorType) -> Graph:
+        builder, x = Builder(), Value("input", tensor)
+        return builder.graph([x], [self.build(builder, x)])
+
+    def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
+        return (self._graph(inputs[0]).outputs[0].type,)
+
+    def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
+        return tuple(evaluate(self._graph(TensorType.of(inputs[0])), inputs))
+
+    def expand(self, builder: Builder, *inputs: Value) -> tuple[Value, ...]:
+        return (self.build(builder, inputs[0]),)
 
 
 def _widened(values: Array) -> Array:

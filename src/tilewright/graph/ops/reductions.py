@@ -44,15 +44,18 @@ class Reduce(Formulaic):
 
     combiner: str
     axes: tuple[int, ...]
+    accumulator: DType | None = None
+    """A wider integer type for the result."""
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         shape = inputs[0].shape
         expect(all(0 <= axis < len(shape) for axis in self.axes), f"{inputs[0]} has no axes {list(self.axes)}")
         expect(inputs[0].dtype is not DType.BOOL or self.combiner in ("min", "max"), "bool has no sum or product")
-        return (TensorType(inputs[0].dtype, tuple(1 if p in self.axes else n for p, n in enumerate(shape))),)
+        kept = tuple(1 if p in self.axes else n for p, n in enumerate(shape))
+        return (TensorType(self.accumulator or inputs[0].dtype, kept),)
 
     def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
-        dtype = DType.of(inputs[0].dtype)
+        dtype = self.accumulator or DType.of(inputs[0].dtype)
         start = identity(self.combiner, dtype).value
         with np.errstate(all="ignore"):
             result = COMBINERS[self.combiner].reduce(

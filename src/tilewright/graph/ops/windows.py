@@ -137,12 +137,15 @@ class Pool(Formulaic):
 
     window: Window
     combiner: str
+    accumulator: DType | None = None
+    """A wider integer type for a sum."""
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
-        return (TensorType(inputs[0].dtype, inputs[0].shape[:2] + self.window.output_shape(inputs[0].shape)),)
+        shape = inputs[0].shape[:2] + self.window.output_shape(inputs[0].shape)
+        return (TensorType(self.accumulator or inputs[0].dtype, shape),)
 
     def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
-        dtype = DType.of(inputs[0].dtype)
+        dtype = self.accumulator or DType.of(inputs[0].dtype)
         patches = self.window.patches(inputs[0], identity(self.combiner, dtype).value)
         taps = (patches[(..., *tap)].astype(dtype.arithmetic.numpy) for tap in np.ndindex(self.window.kernel))
         result = next(taps)

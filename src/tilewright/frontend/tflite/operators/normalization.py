@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from tilewright.core.dtypes import Array, DType
@@ -21,19 +23,17 @@ from tilewright.frontend.tflite.tables import exponential, interpolation_table, 
 from tilewright.frontend.tflite.tensors import Tensor
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
-from tilewright.graph.ops.composites import Softmax
+from tilewright.graph.ops.composites import Group, Softmax
 from tilewright.quantize.requantize import shifted
 
 _SUM_BITS = 12
 """The integer bits of a sum of exponentials."""
 
 
-def _gaps(b: Builder, x: Tensor, most: int, dtype: DType) -> Value:
+def _gaps(b: Builder, x: Value, most: int, dtype: DType) -> Value:
     """Returns how far each element is below the largest of its row, up to `most`."""
-    peak = b.reduce("max", x.value, [x.axis(-1)])
-    return b.map(
-        lambda x, peak: cast(apply("min", cast(peak, DType.I32) - cast(x, DType.I32), most), dtype), x.value, peak
-    )
+    peak = b.named(b.reduce("max", x, [x.rank - 1]), "peak")
+    return b.map(lambda x, peak: cast(apply("min", cast(peak, DType.I32) - cast(x, DType.I32), most), dtype), x, peak)
 
 
 def _exponents(scale: float) -> tuple[Array, Array]:
@@ -45,7 +45,7 @@ def _exponents(scale: float) -> tuple[Array, Array]:
 
 def _sum_of_powers(b: Builder, powers: Value) -> Value:
     terms = b.map(lambda x: shifted(shifted(x, 1 - _SUM_BITS) + 1, -1), powers)
-    return b.reduce("add", terms, [powers.rank - 1])
+    return b.named(b.reduce("add", terms, [powers.rank - 1]), "total")
 
 
 @operator("SOFTMAX", types=REAL)
@@ -53,28 +53,34 @@ def softmax(b: Builder, node: TfliteNode, x: Tensor) -> Value:
     beta = node.option("beta")
     if not x.is_quantized:
         return b.add(Softmax(x.axis(-1)), b.map(lambda x: x * beta, x.value))
-    if x.dtype is DType.I16:
-        return _softmax_of_halves(b, x, beta)
     expect(node.output.is_quantized, f"its result cannot be {node.output.dtype.value}")
-    dtype, table = node.output.dtype, _exponents(beta * x.scale)[1]
+    kernel = functools.partial(_softmax_of_bytes, node.output.dtype) if x.dtype is DType.I8 else _softmax_of_halves
+    return b.add(Group(functools.partial(kernel, x.scale * beta), "softmax"), x.value)
+
+
+def _softmax_of_bytes(dtype: DType, scale: float, b: Builder, x: Value) -> Value:
+    table = _exponents(scale)[1]
     # The entries that are too small to change the sum or a result become one zero.
     table = np.append(table[shifted_array(table, _SUM_BITS) > 0], 0)[:256]
-    powers = b.take(b.constant(table, DType.I32, "powers"), _gaps(b, x, len(table) - 1, DType.U8), 0)
+    powers = b.named(b.take(b.constant(table, DType.I32, "powers"), _gaps(b, x, len(table) - 1, DType.U8), 0), "powers")
     total, to = _sum_of_powers(b, powers), Destination.whole(dtype, int(dtype.lowest))
-    shift = b.map(lambda total: _SUM_BITS + 30 - dtype.bits - apply("sign_bits", total), total)
 
-    def inverse(total: Expr, shift: Expr) -> Expr:
-        return select(shift > 31, 0, apply("reciprocal_of_one_plus", normalized(total)))
+    def shift(total: Expr) -> Expr:
+        return _SUM_BITS + 30 - dtype.bits - apply("sign_bits", total)
 
-    return b.map(lambda *args: to.finish(apply("rescale_ties_up", *args)), powers, b.map(inverse, total, shift), shift)
+    def inverse(total: Expr) -> Expr:
+        return select(shift(total) > 31, 0, apply("reciprocal_of_one_plus", normalized(total)))
+
+    parts = powers, b.named(b.map(inverse, total), "inverse"), b.named(b.map(shift, total), "shift")
+    return b.map(lambda *args: to.finish(apply("rescale_ties_up", *args)), *parts)
 
 
-def _softmax_of_halves(b: Builder, x: Tensor, beta: float) -> Value:
+def _softmax_of_halves(scale: float, b: Builder, x: Value) -> Value:
     def read(table: Array, position: Value) -> Value:
         within = b.map(lambda x: clamp(x, 0, 65535), position)
         return interpolated(b, table, within, 7, lambda entry, rise: entry + shifted(rise + 64, -7))
 
-    factor, exponentials = x.scale * beta / (10 / 65535), interpolation_table(np.exp, 10 / 65535, 32767)
+    factor, exponentials = scale / (10 / 65535), interpolation_table(np.exp, 10 / 65535, 32767)
     powers = read(exponentials, b.map(lambda gap: multiplied(-gap, factor) + 65535, _gaps(b, x, 65535, DType.I32)))
     total = b.reduce("add", powers, [x.rank - 1])
     spare = b.apply("sign_bits", total)
@@ -93,7 +99,7 @@ def _softmax_of_halves(b: Builder, x: Tensor, beta: float) -> Value:
 def log_softmax(b: Builder, node: TfliteNode, x: Tensor) -> Value:
     if not x.is_quantized:
         return b.add(Softmax(x.axis(-1), log=True), x.value)
-    (exponents, powers), gaps = _exponents(x.scale), _gaps(b, x, 255, DType.U8)
+    (exponents, powers), gaps = _exponents(x.scale), _gaps(b, x.value, 255, DType.U8)
     total = logarithm(b, _sum_of_powers(b, b.take(b.constant(powers, DType.I32, "powers"), gaps, 0)))
     # Every result below -16 saturates.
     table = b.constant(np.where(powers > 0, np.maximum(exponents, -17 << 26), -17 << 26), DType.I32, "exponents")

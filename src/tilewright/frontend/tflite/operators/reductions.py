@@ -19,10 +19,10 @@ from tilewright.graph.ops.windows import Pool, Window
 from tilewright.quantize.scaled import compact
 
 
-def _pooled(b: Builder, x: Value, window: Window, combiner: str) -> Value:
+def _pooled(b: Builder, x: Value, window: Window, combiner: str, accumulator: DType | None = None) -> Value:
     if window.kernel == x.shape[2:] and not any(map(any, window.pads)):
-        return b.reduce(combiner, x, (2, 3))
-    return b.add(Pool(window, combiner), x)
+        return b.reduce(combiner, x, (2, 3), accumulator=accumulator)
+    return b.add(Pool(window, combiner, accumulator), x)
 
 
 @operator("AVERAGE_POOL_2D", "MAX_POOL_2D", types=REAL)
@@ -62,7 +62,7 @@ def _average(b: Builder, x: Value, window: Window) -> Value:
         return cast(select(total < 0, -size, size), x.dtype)
 
     constants = b.constant(cells, DType.I32, "cells"), b.constant(-(-(1 << 30) // cells), DType.I32, "multiplier")
-    return b.map(element, _pooled(b, b.cast(x, DType.I32), window, "add"), *constants)
+    return b.map(element, _pooled(b, x, window, "add", DType.I32), *constants)
 
 
 def _axes(x: Tensor, axes: Tensor) -> set[int]:
@@ -90,7 +90,7 @@ def mean(b: Builder, node: TfliteNode, x: Tensor, axes: Tensor) -> Value:
         # TFLite Micro divides the multiplier, rounding down, and leaves it as much as a bit short of 31.
         shift = min(count.bit_length() - 1, 31 + exponent)
         multiplier, exponent = (multiplier << shift) // count, exponent - shift
-    total = b.reduce("add", b.cast(x.value, DType.I32), summed, keep)
+    total = b.reduce("add", x.value, summed, keep, DType.I32)
     sums = Sums(total, count * int(x.dtype.lowest), count * int(x.dtype.highest), np.array(-count * x.zero_point))
     return requantized(b, sums, (multiplier, exponent), Destination.of(node.output), node.rounding)
 
