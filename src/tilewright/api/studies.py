@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
@@ -10,13 +11,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tilewright.api.sources import Kind, kind_of, refuse_inapplicable
+from tilewright.choose.mapper.nearest import ImpossibleConstraints
 from tilewright.choose.mapper.search import Goal, Objective
 from tilewright.core.choices import choice
-from tilewright.core.diagnostics import TilewrightError, notice
+from tilewright.core.diagnostics import Problem, TilewrightError, notice
+from tilewright.core.documents import format_document
 from tilewright.core.dtypes import Shape
 from tilewright.cost.model import call_costs
 from tilewright.cost.processor import Cost
 from tilewright.cost.traffic import Rules
+from tilewright.frontend.mapping.file import describe_mapping
 from tilewright.frontend.study import Study, read_study
 from tilewright.hardware.load import load_target
 from tilewright.hardware.machine import Machine
@@ -155,7 +159,12 @@ def solve(study: Study, machine: Machine, goal: Goal, fuse: bool = True) -> Cost
     elif study.search_problems:
         raise TilewrightError(study.search_problems)
     else:
-        mapped = find_mapping(study.workload, machine, goal, study.mapping, study.constraints, fuse)
+        try:
+            mapped = find_mapping(study.workload, machine, goal, study.mapping, study.constraints, fuse)
+        except ImpossibleConstraints as error:
+            nodes = textwrap.indent(format_document({"mapping": describe_mapping(error.nearest)}).rstrip(), "  ")
+            nearest = Problem(f"The nearest mapping is:\n{nodes}", docs="docs/search.md#constraints")
+            raise TilewrightError([*error.problems, nearest]) from None
     for problem in mapped.simulation.problems:
         notice(f"The files turn this check off: {problem.where}: {problem.what}")
     return mapped

@@ -85,7 +85,7 @@ class LevelCounts:
     """The counts of one tree: `entries` by level and tensor, `held` by level, and `stage` to be timed."""
 
     def __init__(self, root: Outline, machine: Machine, rules: Rules) -> None:
-        self._machine, self._rules = machine, rules
+        self._root, self._machine, self._rules = root, machine, rules
         self._boxes = rules.counting == "timeloop"
         self.entries: dict[tuple[int, str], Entry] = {}
         self.computes: dict[str, list[Computes]] = defaultdict(list)
@@ -97,7 +97,7 @@ class LevelCounts:
             self._entry(0, uses[0])
             if name not in local:
                 home = uses[0].levels[0]
-                self.held[home] += self._held(home, uses[0], self._at_home(uses, home), 1, root.where)
+                self.held[home] += self._held(home, uses[0], self._at_home(uses, home, True), 1, root.where)
 
     def _entry(self, level: int, use: Use) -> Entry:
         return self.entries.setdefault((level, use.tensor.name), Entry(use.tensor))
@@ -269,10 +269,10 @@ class LevelCounts:
             self._forwarded.update(use for use in uses if not use.written and crosses(use, uses, divided))
         visited = [self._visit(child, site.level, (*scopes, site)) for child in site.children]
         parts = [held for _, held in visited]
-        in_turn = scope.timing == "sequence" and scope.storage == "handed"
+        in_turn, is_root = scope.timing == "sequence" and scope.storage == "handed", site is self._root
         for uses in local:
             home = uses[0].levels[0]
-            tile = self._held(home, uses[0], self._at_home(uses, home), uses[0].tensor.copies, site.where)
+            tile = self._held(home, uses[0], self._at_home(uses, home, is_root), uses[0].tensor.copies, site.where)
             users = [p for p, child in enumerate(site.children) if any(use in uses for use in child.uses)]
             if not in_turn:
                 users = users[:1] if home < divided else users[-1:]
@@ -286,8 +286,11 @@ class LevelCounts:
         ]
         return Group(scope.timing, [x for x, _ in visited], step_count(site.loops), scope.synchronized, divided), held
 
-    def _at_home(self, uses: Sequence[Use], home: int) -> int:
+    def _at_home(self, uses: Sequence[Use], home: int, is_root: bool) -> int:
         """The elements of a tensor in one instance of the level that it never leaves."""
+        if is_root and home and self._machine.levels[home].instances == 1:
+            # A tensor that stays on chip between groups is stored whole, and without its readers' padding.
+            return math.prod(uses[0].tensor.shape)
         words = 0
         for statement in {use.loops for use in uses}:
             own = [use for use in uses if use.loops == statement and len(use.subscripts) == len(uses[0].subscripts)]

@@ -71,6 +71,8 @@ class Constraint:
     keep: tuple[str, ...] = ()
     bypass: tuple[str, ...] = ()
     where: str = field(default="", compare=False)
+    stationary: str = ""
+    """The role of the tensor that stays in the levels inside, in every product."""
 
 
 def children(spec: Spec) -> tuple[Spec, ...]:

@@ -175,6 +175,11 @@ class Workload:
             return Function(identifier(self.name), parameters, body.children[0])
         return Function(identifier(self.name), parameters, replace(body, buffers=inner, storage=storage, note=note))
 
+    def holding(self, levels: Mapping[str, str]) -> Workload:
+        """The same workload, in which these tensors stay whole at these levels and never reach main memory."""
+        tensors = {name: replace(x, level=levels[name]) if name in levels else x for name, x in self.tensors.items()}
+        return replace(self, tensors=tensors) if levels else self
+
     def saving(self) -> Iterator[Workload]:
         """For each output that the caller also fills, the copy that saves what it held before."""
         for output, before in self.updated.items():

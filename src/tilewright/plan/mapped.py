@@ -6,13 +6,14 @@ import difflib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.choose.mapper.build import build, groups_of
+from tilewright.choose.mapper.build import build, groups_of, resident_tensors
 from tilewright.choose.mapper.fusion import DOCS, respelled
 from tilewright.choose.mapper.processor import ProcessorTranslator
 from tilewright.choose.mapper.translate import Translator
-from tilewright.core.diagnostics import TilewrightError, merge_origins, notice
+from tilewright.core.diagnostics import TilewrightError, merge_origins, notice, suggest
 from tilewright.core.dtypes import Array
 from tilewright.core.names import Namer, identifier
+from tilewright.cost.copies import scratchpad_of
 from tilewright.cost.simulate import simulate
 from tilewright.cost.traffic import Rules
 from tilewright.hardware.keeps import check_keeps
@@ -25,7 +26,7 @@ from tilewright.plan.assembly import LayerRecord
 from tilewright.plan.wrapping import wrap_function
 from tilewright.steps.describe import describe_schedule
 from tilewright.steps.levels import Mapped
-from tilewright.steps.schedule import Schedule, Section
+from tilewright.steps.schedule import Keep, Schedule, Section
 from tilewright.steps.scheduled import Scheduled
 from tilewright.tree.nodes import Assign, Buffer, Call, FloatMode, Function, Node, Program, Scope, Tile
 from tilewright.tree.traversal import rewrite
@@ -63,6 +64,9 @@ def schedule_groups(
     native = (
         mapping if given.is_checked else _native(workload, replace(given, mapping=mapping), target, machine.threads)
     )
+    if native and (scratchpad := scratchpad_of(target)):
+        resident = resident_tensors(workload, native, machine)
+        workload = workload.holding({name: level for name, level in resident.items() if level == scratchpad.name})
     for group, spec in groups_of(workload, native or mapping):
         translator = ProcessorTranslator(group, machine, float_mode) if native else Translator(group, target, None)
         translator.translate(spec)
@@ -105,14 +109,27 @@ def _replayed(workload: Workload, schedule: Schedule, target: Target) -> Groups:
     sections = [replace(x, layers=x.layers or every.layers) for x in schedule.sections or [every]]
     nests = (ScopeSpec(tuple(OpSpec(name, x.where) for name in x.layers), where=x.where) for x in sections)
     order = respelled(ScopeSpec(tuple(nests), where=sections[0].where), workload)
-    groups = []
+    workload, groups = workload.holding(_kept(workload, sections, target)), []
     for section, (group, _) in zip(sections, groups_of(workload, order), strict=True):
         if section.computes not in ("", found := _dimensions(group)):
             what = f"{' + '.join(section.layers)} has the dimensions ({found}) here, not ({section.computes})"
             raise ScheduleError(what, section.where, "Compile with the mapping to get a new schedule.", DOCS)
         steps = section.steps[1:] if section.steps[:1] == (Mapped(),) else section.steps
-        groups.append((group, Scheduled(group.kernel, target).then(*steps)))
+        groups.append((group, Scheduled(group.kernel, target).then(*(x for x in steps if not isinstance(x, Keep)))))
     return groups
+
+
+def _kept(workload: Workload, sections: Sequence[Section], target: Target) -> dict[str, str]:
+    """The tensors that stay in the scratchpad between groups."""
+    steps, scratchpad = [x for y in sections for x in y.steps if isinstance(x, Keep)], scratchpad_of(target)
+    internal = [name for name in workload.tensors if workload.is_internal(name)]
+    for step in steps:
+        if step.array not in internal:
+            raise step.blamed(ScheduleError("names no tensor between statements", remedy=suggest(step.array, internal)))
+        if step.blocked or not scratchpad or step.memory != scratchpad.name:
+            remedy = f"Write keep({step.array!r}, {scratchpad.name!r})." if scratchpad else "Remove it."
+            raise step.blamed(ScheduleError("a mapping's tensor is kept only as it is, in a scratchpad", remedy=remedy))
+    return {step.array: step.memory for step in steps}
 
 
 def _dimensions(group: Workload) -> str:
@@ -120,7 +137,10 @@ def _dimensions(group: Workload) -> str:
 
 
 def schedule_of(groups: Groups) -> Schedule:
-    return Schedule.of(Section(tuple(x.by_name), (Mapped(), *y.steps), _dimensions(x)) for x, y in groups)
+    def kept(group: Workload) -> list[Keep]:
+        return [Keep(name, level) for name in group.outputs if (level := group.tensors[name].level)]
+
+    return Schedule.of(Section(tuple(x.by_name), (Mapped(), *kept(x), *y.steps), _dimensions(x)) for x, y in groups)
 
 
 def mapped_program(
@@ -140,7 +160,8 @@ def mapped_program(
     assert isinstance(call, Call)
     arguments = dict(zip((x.name for x in parameters), call.arguments, strict=True))
     namer = Namer(("run", *(x.name for x in program.entry.parameters)))
-    tensors = {x: replace(buffer, name=namer(x)) for x, buffer in workload.tensors.items() if x not in arguments}
+    placed = {**workload.tensors, **{x: group.tensors[x] for group, _ in groups for x in group.outputs}}
+    tensors = {x: replace(buffer, name=namer(x)) for x, buffer in placed.items() if x not in arguments}
     arguments |= {name: buffer.name for name, buffer in tensors.items()}
     weights: dict[Buffer, tuple[Buffer, Array]] = {}
 

@@ -9,7 +9,7 @@ from tilewright.choose.mapper.bounds import lower_bound
 from tilewright.choose.mapper.build import build
 from tilewright.choose.mapper.search import Goal, search
 from tilewright.choose.mapper.space import SearchSpace
-from tilewright.choose.mapper.templates import templates
+from tilewright.choose.mapper.templates import Arrangement, arrangements, template
 from tilewright.choose.mapper.variation import Breeder, size_of
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.cost.simulate import simulate
@@ -54,8 +54,8 @@ DEEP = Machine.of(
 )
 def test_a_batch_agrees_with_the_simulator_where_tiles_divide(lines, counting):
     work, rules, checked = workload(*lines, m=16, n=8, k=8, c=4, p=16, r=4), Rules(counting), 0
-    for template in templates(work, DEEP, ()):
-        space = SearchSpace(work, template, DEEP, (), open_ended=True)
+    for arrangement in arrangements(work, "sequence", DEEP, ()):
+        space = SearchSpace(work, template(work, arrangement, DEEP, ()), DEEP, (), open_ended=True)
         genes = Breeder(space, 1).random(200)
         costs = evaluate(space, genes, rules)
         for column in np.flatnonzero(costs.even)[:12]:
@@ -111,7 +111,7 @@ def test_the_search_equals_brute_force(line, sizes):
 @pytest.mark.parametrize("line", [PRODUCT, "O[n, m] += I[m + k] * W[n, k]"])
 def test_evolution_finds_what_enumeration_does(line, objective):
     work, machine = workload(line, m=8, n=6, k=5), small_machine(16, (3, 1), keeps=None)
-    space = SearchSpace(work, next(templates(work, machine, ())), machine, (), open_ended=True)
+    space = SearchSpace(work, template(work, Arrangement(), machine, ()), machine, (), open_ended=True)
     evolved, listed = (search(space, Goal(objective), limit) for limit in (0, size_of(space)))
     assert evolved.candidates < listed.candidates / 10
     assert evolved.estimate == listed.estimate
@@ -145,8 +145,8 @@ def test_constraints_are_kept():
 
 def test_an_unknown_has_one_value_everywhere():
     inner = TileSpec("buffer", (LoopSpec("m", "T"), LoopSpec("n", "T"), LoopSpec("k", "?")), OpSpec("C"))
-    template = TileSpec("DRAM", tuple(LoopSpec(name, "?") for name in "mnk"), inner)
-    mapping = find_mapping(workload(PRODUCT, m=12, n=24, k=4), small_machine(30), Goal(), template).mapping
+    given = TileSpec("DRAM", tuple(LoopSpec(name, "?") for name in "mnk"), inner)
+    mapping = find_mapping(workload(PRODUCT, m=12, n=24, k=4), small_machine(30), Goal(), given).mapping
     factors = {split.dimension: split.factor for split in mapping.body.splits}
     assert factors["m"] == factors["n"] > 1
 

@@ -5,29 +5,17 @@ The walk also settles each candidate's factors: every loop cuts what the outer o
 
 from __future__ import annotations
 
-import functools
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.choose.mapper.fusion import demands, follows_readers
+from tilewright.choose.mapper.fusion import follows_readers
+from tilewright.choose.mapper.places import Around, Holding, accesses_of, stretches_at, whole_stretches
 from tilewright.choose.mapper.space import RANKS, Genes, SearchSpace, TemplateNode
-from tilewright.choose.mapper.tiles import (
-    AccessAxes,
-    AccessAxis,
-    Steps,
-    Stretch,
-    Stretches,
-    TileShape,
-    Values,
-    accesses,
-    sharing,
-    spanned,
-    tile_of,
-)
+from tilewright.choose.mapper.tiles import AccessAxes, Steps, Stretch, Stretches, TileShape, Values, sharing, tile_of
 from tilewright.core import scalar
 from tilewright.core.scalar import Apply
 from tilewright.cost.timing import (
@@ -40,12 +28,13 @@ from tilewright.cost.timing import (
     access_energy,
     largest,
     leakage,
+    level_cycles,
     time_phases,
     word_bytes,
 )
 from tilewright.cost.traffic import Rules
 from tilewright.kernel.mapping import ScopeSpec, TileSpec
-from tilewright.kernel.workload import Workload, WorkloadStatement
+from tilewright.kernel.workload import WorkloadStatement
 from tilewright.tree.nodes import CORES, LANES
 
 _TILE_POSITIONS = 4 * RANKS * RANKS
@@ -62,47 +51,14 @@ class Costs:
     steps: Genes
     even: Values
     """Whether every tile divides its dimension."""
-
-
-@dataclass(frozen=True, slots=True)
-class _Around:
-    stretches: Mapping[str, Stretches]
-    temporal: tuple[int, ...] = ()
-    spatial: tuple[int, ...] = ()
-    level: int = 0
-    holders: Mapping[int, _Holder] = field(default_factory=dict)
-    kept: Mapping[tuple[int, str], Values] = field(default_factory=dict)
-    declared: Mapping[str, tuple[int, _Around]] = field(default_factory=dict)
-    """Each local tensor's home, and the place of its scope."""
-    reset: Values = 0.0
-    """The position of the innermost loop outside a scope that hands the memory on."""
-    unshared: frozenset[int] = frozenset()
-
-
-@dataclass(slots=True)
-class _Holder:
-    place: _Around
-    steps: Steps
-    streams: list[Stream] = field(default_factory=list)
-    bytes: Values = 0.0
-    restarts: Values = 1.0
-
-
-@functools.lru_cache(maxsize=256)
-def _accesses(statement: WorkloadStatement) -> list[tuple[str, AccessAxes, int]]:
-    return accesses(statement.loads, statement.extents) + accesses([statement.target], statement.extents)
-
-
-@functools.lru_cache(maxsize=256)
-def _links(
-    statement: WorkloadStatement, workload: Workload
-) -> list[tuple[str, list[tuple[WorkloadStatement, AccessAxis]]]]:
-    links = []
-    for name, _, read in demands(statement, workload):
-        offsets = [index.offset for _, index in read]
-        terms = dict.fromkeys((reader, tuple((str(x), c) for x, c in index.terms)) for reader, index in read)
-        links.append((name, [(reader, AccessAxis(own, max(offsets) - min(offsets))) for reader, own in terms]))
-    return links
+    held: list[Values]
+    """Bytes in one instance, by level."""
+    spent: Mapping[tuple[int, str], Values]
+    """Energy, by level and tensor."""
+    busy: Values
+    """The cycles of the busiest resource on the chip."""
+    unit_cycles: Values
+    """The cycles of the arithmetic, times the units that it takes of the outermost array."""
 
 
 def evaluate(space: SearchSpace, genes: Genes, rules: Rules) -> Costs:
@@ -128,17 +84,20 @@ class _Batch:
         space, machine, workload, genes = self._space, self._machine, self._workload, self._genes
         for first, *others in space.ties.values():
             genes[others] = genes[first]
-        leading = {x.name: _whole(x) for x in workload.statements if not follows_readers(x, workload)}
-        stage, held, _ = self._visit(space.root, _Around(leading))
+        leading = {x.name: whole_stretches(x) for x in workload.statements if not follows_readers(x, workload)}
+        stage, held, units = self._visit(space.root, Around(leading))
+        for tensor, home in space.resident.items():
+            buffer = workload.tensors[tensor]
+            held[home] = held[home] + math.prod(buffer.shape) * word_bytes(machine.levels[home], buffer)
         for memory, needed in zip(machine.levels[1:], held[1:], strict=True):
             if memory.size is not None:
                 self._fault(f"the capacity of {memory.name}", needed / memory.size)
         for name, (first, *others) in space.ties.items():
             for other in others:
                 self._fault(f"the single value of {name}", _ratio(genes[first], genes[other]))
-        for slots, low, high, what in space.limits:
-            product = genes[slots].prod(0)
-            self._fault(what, np.maximum(low / product, product / high))
+        for limit in space.limits:
+            product = genes[limit.loops].prod(0)
+            self._fault(limit.rule, np.maximum(limit.low / product, product / limit.high))
         is_phased = isinstance(space.root.spec, ScopeSpec) and space.root.spec.timing == "sequence"
         timed = time_phases(
             stage.children if is_phased and isinstance(stage, Group) else [stage], machine, self._rules.roofline
@@ -147,30 +106,22 @@ class _Batch:
             genes.shape[1], machine.target.startup
         )
         energy = self._computes * (machine.target.arithmetic.energy or 0) + leakage(machine, cycles)
-        traffic = np.zeros((len(machine.levels), genes.shape[1]))
+        traffic, spent = np.zeros((len(machine.levels), genes.shape[1])), dict[tuple[int, str], Values]()
         for (level, tensor, _), (reads, fills, updates, instances) in self._counts.items():
             memory, buffer = machine.levels[level], workload.tensors[tensor]
-            energy = energy + instances * access_energy(memory, buffer, reads, fills, updates)
+            own = instances * access_energy(memory, buffer, reads, fills, updates)
+            energy, spent[level, tensor] = energy + own, spent.get((level, tensor), 0) + own
             traffic[level] += (reads + fills + updates) * instances * word_bytes(memory, buffer)
-        return Costs(cycles, energy, traffic, self._faults, self._steps, self._even)
+        inner = {port: amount for port, amount in timed[0].loads.items() if port[0]}
+        busy = largest([timed[0].arithmetic, *level_cycles(machine, inner).values()])
+        unit_cycles = timed[0].arithmetic * units.get(next((p for p, x in enumerate(machine.arrays) if x), 0), 1)
+        return Costs(cycles, energy, traffic, self._faults, self._steps, self._even, held, spent, busy, unit_cycles)
 
     def _fault(self, what: str, ratio: Values) -> None:
         self._faults[what] = np.maximum(self._faults.get(what, 1.0), ratio)
 
-    def _stretches(self, statement: WorkloadStatement, place: _Around) -> Stretches:
-        if statement.name in place.stretches:
-            return place.stretches[statement.name]
-        stretches = _whole(statement)
-        theirs = {reader: self._stretches(reader, place) for reader in self._workload.readers[statement.target.buffer]}
-        for name, read in _links(statement, self._workload):
-            spans, full = [spanned(axis, theirs[reader]) for reader, axis in read], statement.extents[name]
-            if spans[0].moves and all(span.moves.keys() == spans[0].moves.keys() for span in spans):
-                length, mean = largest(x.length for x in spans), largest(x.mean for x in spans)
-                moving = (length < full) & functools.reduce(np.logical_or, (x != 0 for x in spans[0].moves.values()))
-                moves = {loop: move * moving for loop, move in spans[0].moves.items()}
-                overlaps = any(span.overlaps for span in spans)
-                stretches[name] = Stretch(np.where(moving, length, full), np.where(moving, mean, full), moves, overlaps)
-        return stretches
+    def _stretches(self, statement: WorkloadStatement, place: Around) -> Stretches:
+        return stretches_at(statement, self._workload, place.stretches)
 
     def _product(self, loops: tuple[int, ...], below: int | None = None) -> Values:
         """Multiplies the factors of loops that the walk has already settled."""
@@ -179,14 +130,14 @@ class _Batch:
             self._products[chosen] = self._genes[list(chosen)].prod(0)
         return self._products[chosen]
 
-    def _visit(self, part: TemplateNode, place: _Around) -> tuple[Stage, list[Values], dict[int, Values]]:
+    def _visit(self, part: TemplateNode, place: Around) -> tuple[Stage, list[Values], dict[int, Values]]:
         """The stage, the bytes held at each level, and the units taken of each array."""
         levels, entered = range(place.level + 1, min(part.level + 1, len(self._machine.levels))), {}
         if levels:
             loops = list(place.temporal)
             steps = Steps(loops, self._genes[loops], self._position[loops])
-            entered = {level: _Holder(place, steps) for level in levels}
-        inside = replace(place, level=part.level, holders={**place.holders, **entered})
+            entered = {level: Holding(place, steps) for level in levels}
+        inside = place._replace(level=part.level, holders={**place.holders, **entered})
         if isinstance(part.spec, TileSpec):
             stage, held, units = self._visit(part.children[0], self._cut(part, inside))
             if part.spec.spatial:
@@ -202,11 +153,11 @@ class _Batch:
             )
         return stage, held, units
 
-    def _cut(self, part: TemplateNode, place: _Around) -> _Around:
+    def _cut(self, part: TemplateNode, place: Around) -> Around:
         assert isinstance(part.spec, TileSpec)
         genes, stretches = (
             self._genes,
-            {name: dict(x) for name, x in place.stretches.items() if name in part.statements},
+            {name: dict(x) for name, x in place.stretches.items() if name in part.leaders},
         )
         for loop in part.slots:
             slot = self._space.slots[loop]
@@ -216,6 +167,8 @@ class _Batch:
                 genes[loop] = np.ceil(length / genes[list(slot.later)].prod(0))
             elif slot.fixed:
                 genes[loop] = slot.fixed
+            elif slot.arrays:
+                genes[loop] = np.minimum(genes[loop], np.ceil(length / genes[list(slot.arrays)].prod(0)))
             step = np.minimum(length, slot.step) if slot.step else np.ceil(length / genes[loop])
             step = np.minimum(length, np.ceil(step / slot.multiple) * slot.multiple) if slot.multiple > 1 else step
             self._steps[loop] = step if slot.statements else 2**62
@@ -225,16 +178,18 @@ class _Batch:
                 self._fault(
                     f"the factor {name}={slot.fixed} at {part.spec.where or part.spec.level}", slot.fixed / trips
                 )
+            moves = trips > 1
             for statement in slot.statements:
                 old = stretches[statement][name]
+                last = old.last if part.spec.spatial else np.maximum(old.last, self._position[loop] * moves)
                 stretches[statement][name] = Stretch(
-                    step, old.mean / trips, {**old.moves, loop: step * (trips > 1)}, old.overlaps
+                    step, old.mean / trips, {**old.moves, loop: step * moves}, old.overlaps, last
                 )
         kept = {(part.level, tensor): genes[row] for tensor, row in part.keeps.items()}
         kept |= {(part.level, tensor): 0 for tensor in part.bypass}
-        place = replace(place, stretches=stretches, kept={**place.kept, **kept})
+        place = place._replace(stretches={**stretches}, kept={**place.kept, **kept})
         if not part.spec.spatial:
-            return replace(place, temporal=(*place.temporal, *part.slots))
+            return place._replace(temporal=(*place.temporal, *part.slots))
         spatial, slots = (*place.spatial, *part.slots), self._space.slots
         for axis in dict.fromkeys(slots[loop].split.binding for loop in part.slots):
             own = tuple(x for x in spatial if (slots[x].level, slots[x].split.binding) == (part.level, axis))
@@ -243,23 +198,22 @@ class _Batch:
             if axis in (CORES, LANES) and own:
                 self._fault(f"the one loop on {axis}", (genes[list(own)] > 1).sum(0))
         shares = part.spec.multicast and self._machine.levels[part.level].multicast
-        return replace(place, spatial=spatial, unshared=place.unshared.union(() if shares else part.slots))
+        return place._replace(spatial=spatial, unshared=place.unshared.union(() if shares else part.slots))
 
-    def _innermost(self, place: _Around) -> float:
+    def _innermost(self, place: Around) -> float:
         """A position inside every loop around the place, and outside all others."""
         return (self._space.slots[place.temporal[-1]].tile + 1) * _TILE_POSITIONS - 1 if place.temporal else 0
 
     def _scope(
-        self, part: TemplateNode, spec: ScopeSpec, place: _Around
+        self, part: TemplateNode, spec: ScopeSpec, place: Around
     ) -> tuple[Stage, list[Values], dict[int, Values]]:
         workload, depth = self._workload, len(self._machine.levels)
         for tensor in reversed(part.homes):
-            writer = workload.writers[tensor][0]
-            place = replace(place, stretches={**place.stretches, writer.name: self._stretches(writer, place)})
+            self._stretches(workload.writers[tensor][0], place)
         handed = (spec.storage == "handed") if part.handed is None else self._genes[part.handed] > 0
         reset = np.where(handed & (len(part.children) > 1), self._innermost(place), place.reset)
         declared = {tensor: (home, place) for tensor, home in part.homes.items()}
-        inside = replace(place, reset=reset, declared={**place.declared, **declared})
+        inside = place._replace(reset=reset, declared={**place.declared, **declared})
         stages, parts, taken = zip(*(self._visit(child, inside) for child in part.children), strict=True)
         units = {level: largest(x.get(level, 1.0) for x in taken) for level in set().union(*taken)}
         divided, in_turn = depth, handed & (spec.timing == "sequence")
@@ -288,7 +242,7 @@ class _Batch:
         ]
         return Group(spec.timing, stages, self._product(place.temporal), spec.synchronized, divided), held, units
 
-    def _work(self, part: TemplateNode, place: _Around) -> Computation:
+    def _work(self, part: TemplateNode, place: Around) -> Computation:
         statement = self._workload.by_name[part.statements[0]]
         stretches = place.stretches[statement.name]
         for name, stretch in stretches.items():
@@ -297,7 +251,7 @@ class _Batch:
         computes = steps * self._product(place.spatial) * math.prod(x.mean for x in stretches.values())
         self._computes = self._computes + computes
         outer = {level: self._stretches(statement, holder.place) for level, holder in place.holders.items()}
-        *read, written = _accesses(statement)
+        *read, written = accesses_of(statement)
         streams = [self._follow(statement, *access, False, computes, outer, place) for access in read]
         streams.append(self._follow(statement, *written, True, computes, outer, place))
         functions = (x.function for x in scalar.walk(statement.value) if isinstance(x, Apply))
@@ -312,15 +266,16 @@ class _Batch:
         written: bool,
         computes: Values,
         outer: Mapping[int, Stretches],
-        place: _Around,
+        place: Around,
     ) -> Stream:
         """Counts one access at every level, from the arithmetic outward. Gives the arithmetic's own stream."""
         machine, slots, buffer = self._machine, self._space.slots, self._workload.tensors[tensor]
-        home, scope = place.declared.get(tensor, (0, _Around({statement.name: _whole(statement)})))
+        outside = self._space.resident.get(tensor, 0), Around({statement.name: whole_stretches(statement)})
+        home, scope = place.declared.get(tensor, outside)
         point, summed = tile_of(access, place.stretches[statement.name], False), written and bool(statement.combiner)
         spatial = place.spatial[len(scope.spatial) :]
         arrays = {level: [x for x in spatial if slots[x].level == level] for level in range(len(machine.levels))}
-        alike = {level: sharing(point, loops, self._genes) for level, loops in arrays.items()}
+        alike = {level: sharing(point, loops, self._genes) if loops else 1.0 for level, loops in arrays.items()}
         whole: TileShape | None = None
         if summed or tensor in place.declared:
             whole = tile_of(access, self._stretches(statement, scope), False)
@@ -377,17 +332,13 @@ class _Batch:
             waiting = [*passed, (stream.loads, arrivals, keeps)]
         return first
 
-    def _latency(self, statement: WorkloadStatement, tensor: str, level: int, home: int, place: _Around) -> Values:
+    def _latency(self, statement: WorkloadStatement, tensor: str, level: int, home: int, place: Around) -> Values:
         """That of the next level out that holds the tensor."""
         latency: Values = self._machine.levels[home].latency
         for outer in range(home + 1, level):
             if self._machine.can_keep(outer, tensor, statement.role(tensor)):
                 latency = latency + (self._machine.levels[outer].latency - latency) * place.kept.get((outer, tensor), 1)
         return latency
-
-
-def _whole(statement: WorkloadStatement) -> dict[str, Stretch]:
-    return {name: Stretch(float(extent), float(extent), {}) for name, extent in statement.axes}
 
 
 def _ratio(first: Values, second: Values) -> Values:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.choose.mapper.fusion import respelled
+from tilewright.choose.mapper.fusion import held_tensors, respelled
 from tilewright.choose.mapper.translate import Translator
 from tilewright.cost.processor import Cost
 from tilewright.cost.simulate import Simulation, simulate
@@ -28,14 +28,20 @@ class Built:
 
 
 def groups_of(workload: Workload, mapping: Spec) -> list[tuple[Workload, Spec]]:
-    """The parts of a mapping that run one after the other, and pass their results through main memory."""
-    is_list = isinstance(mapping, ScopeSpec) and mapping.timing == "sequence" and not mapping.holds
-    specs = mapping.children if isinstance(mapping, ScopeSpec) and is_list else (mapping,)
+    """The parts of a mapping that run one after the other, each as one function."""
+    specs = mapping.children if isinstance(mapping, ScopeSpec) and mapping.timing == "sequence" else (mapping,)
     return [(workload.part(tuple(workload.by_name[name] for name in operations(x))), x) for x in specs]
+
+
+def resident_tensors(workload: Workload, mapping: Spec, machine: Machine) -> dict[str, str]:
+    """The level of each tensor that stays on chip from one group to another."""
+    is_list = isinstance(mapping, ScopeSpec) and mapping.timing == "sequence" and mapping.holds
+    return held_tensors(mapping, None, workload, machine) if isinstance(mapping, ScopeSpec) and is_list else {}
 
 
 def build(workload: Workload, mapping: Spec, machine: Machine) -> Built:
     mapping, parts = respelled(mapping, workload), []
+    workload = workload.holding(resident_tensors(workload, mapping, machine))
     for group, spec in groups_of(workload, mapping):
         translator = Translator(group, machine.target, machine)
         plain = translator.translate(spec)
@@ -45,7 +51,8 @@ def build(workload: Workload, mapping: Spec, machine: Machine) -> Built:
 
 def joined(workload: Workload, parts: Sequence[Built], scope: ScopeSpec | None = None) -> Built:
     """The groups one after the other, under `scope` if the mapping has one for that."""
-    scope = replace(scope or ScopeSpec(()), children=tuple(part.mapping for part in parts))
+    holds = tuple((name, x.level) for name, x in workload.tensors.items() if x.level and workload.is_internal(name))
+    scope = replace(scope or ScopeSpec(()), children=tuple(part.mapping for part in parts), holds=holds)
     function = workload.function([part.function.body for part in parts], scope.storage, scope.where)
     return Built(function, scope if len(parts) > 1 else parts[0].mapping)
 
@@ -61,6 +68,6 @@ def simulate_mapping(
         return counted
     costs = code_costs(workload, built.mapping, machine)
     whole, pairs = sum(costs, Cost()), zip(counted.phases, costs[-len(counted.phases) :], strict=False)
-    phases = tuple(replace(phase, cycles=cost.cycles, bottleneck=cost.bottleneck) for phase, cost in pairs)
+    phases = tuple(replace(x, cycles=y.cycles, bottleneck=y.bottleneck, dma_bytes=y.dma_bytes) for x, y in pairs)
     busy = counted.utilization * counted.cycles / max(whole.cycles, 1)
     return replace(counted, cycles=whole.cycles, utilization=busy, bottleneck=whole.bottleneck, phases=phases)

@@ -118,6 +118,16 @@ def home_level(scope: ScopeSpec, tensor: str, outer: int | None, workload: Workl
     return home
 
 
+def held_tensors(scope: ScopeSpec, outer: int | None, workload: Workload, machine: Machine) -> dict[str, str]:
+    """The level of each tensor that the scope declares. With no tile around it, main memory goes without saying."""
+    tensors = declared_tensors(scope, workload)
+    if stray := [name for name, _ in scope.holds if name not in tensors]:
+        what = f"this scope cannot hold {stray[0]}, which does not pass between its children alone"
+        raise TilewrightError(what, scope.where, docs=DOCS)
+    homes = {tensor: home_level(scope, tensor, outer, workload, machine) for tensor in tensors}
+    return {tensor: machine.levels[home].name for tensor, home in homes.items() if home or outer is not None}
+
+
 def _first_holder(tiles: list[TileSpec], tensor: str, machine: Machine) -> int | None:
     levels = (machine.level(x.level, x.where) for x in tiles if not x.spatial and tensor not in x.bypass)
     return next(levels, None)

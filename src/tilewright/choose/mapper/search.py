@@ -6,11 +6,9 @@ built as trees, and the simulator has the last word on them.
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -18,13 +16,16 @@ import numpy as np
 from tilewright.choose.mapper.batch import Costs, evaluate
 from tilewright.choose.mapper.bounds import lower_bound
 from tilewright.choose.mapper.build import Built, CodeCosts, build, simulate_mapping
+from tilewright.choose.mapper.seeds import Seeds
 from tilewright.choose.mapper.space import Genes, SearchSpace
 from tilewright.choose.mapper.tiles import Values
 from tilewright.choose.mapper.variation import Breeder, enumerated, size_of
 from tilewright.core.diagnostics import Problem, TilewrightError
 from tilewright.cost.simulate import Simulation
+from tilewright.cost.timing import level_cycles
 from tilewright.cost.traffic import Rules
 from tilewright.hardware.machine import Machine
+from tilewright.kernel.workload import Workload
 
 Objective = Literal["latency", "energy", "edp"]
 
@@ -37,6 +38,9 @@ _SLOPES = (0, 0, 0.03, 0.1) * 3
 _LONG_RUN = 100_000
 _NEAR_TIE = 0.02
 """In a long run of our own template, halving the tie-breaker is worth 1.4% of the objective."""
+_TOLL = 0.1
+"""In a long run of several statements, a cycle of main memory's port is worth this share of a cycle of latency."""
+_TIE = 1e-9
 _FINALISTS = 3
 _COMPILED_FINALISTS = 2
 """On a processor each finalist is compiled, which takes far longer than to simulate it."""
@@ -51,6 +55,12 @@ class Goal:
     """Scales the number of candidates."""
     unchecked: frozenset[str] = frozenset()
     code_costs: CodeCosts | None = None
+    guide: float = _TIE
+    """The weight of the tie-breaker."""
+    toll: float = 0
+    """The cycles that the search adds for each byte that crosses main memory."""
+    tolerance: float = 3e-3
+    """A search does not go on for gains that are smaller than this share of the objective."""
 
     def value(self, cycles: Values, energy: Values) -> Values:
         return cycles if self.objective == "latency" else energy if self.objective == "energy" else cycles * energy
@@ -60,6 +70,9 @@ class Goal:
 class Found:
     built: Built
     simulation: Simulation
+    genes: Genes = field(default_factory=lambda: np.ones(0))
+    steps: Genes = field(default_factory=lambda: np.ones(0))
+    """These two give the same mapping in any other space of the same shape."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,30 +82,28 @@ class Outcome:
     estimate: float
     """The objective's value for the first, or infinity if it is not legal."""
     candidates: int
+    cycles: float
+    energy: float
+    main_memory_bytes: float
+    held: Sequence[float]
+    """These four are estimates for the first. The last has the bytes in each level."""
 
 
-@dataclass(frozen=True, slots=True)
-class _Scored:
-    genes: Genes
-    main: Values
-    """The logarithm of the objective, or for an illegal candidate, a great value that says how far off it is."""
-    minor: Values
-    even: Values
+_MAIN, _MINOR, _EVEN, _CYCLES, _ENERGY, _MOVED, _HELD = range(7)
+_Scored = Genes
+"""A column for each candidate, with the rows above, then one for each further level, and then its genes.
 
-    def take(self, columns: Values) -> _Scored:
-        return _Scored(self.genes[:, columns], self.main[columns], self.minor[columns], self.even[columns])
+`_MAIN` is the logarithm of the objective, or for an illegal candidate, a great value that says how far off it is.
+"""
 
-    def best(self, count: int, guide: float) -> _Scored:
-        """Of candidates with the same score, only the first."""
-        return self.take(np.unique(self.main + guide * self.minor, return_index=True)[1][:count])
 
-    def __add__(self, other: _Scored) -> _Scored:
-        parts = zip(
-            (self.genes, self.main, self.minor, self.even),
-            (other.genes, other.main, other.minor, other.even),
-            strict=True,
-        )
-        return _Scored(*(np.concatenate(pair, -1) for pair in parts))
+def _best(scored: _Scored, count: int, guide: float) -> _Scored:
+    """Of candidates with the same score, only the first."""
+    return scored.take(np.unique(scored[_MAIN] + guide * scored[_MINOR], return_index=True)[1][:count], 1)
+
+
+def _genes(scored: _Scored, space: SearchSpace) -> Genes:
+    return scored[len(scored) - space.rows :]
 
 
 def _enforced_faults(costs: Costs, goal: Goal) -> Iterator[tuple[str, Values]]:
@@ -108,60 +119,107 @@ def _tie_breaker(goal: Goal, machine: Machine, cycles: Values, energy: Values, t
 
 
 def _score(space: SearchSpace, genes: Genes, goal: Goal) -> _Scored:
-    costs = evaluate(space, genes, goal.rules)
-    excess = sum((np.log(ratio) for _, ratio in _enforced_faults(costs, goal)), np.zeros(genes.shape[1]))
-    main = np.log(np.maximum(goal.value(costs.cycles, costs.energy), 1e-9))
-    minor = _tie_breaker(goal, space.machine, costs.cycles, costs.energy, costs.traffic)
+    costs, count = evaluate(space, genes, goal.rules), genes.shape[1]
+    hard, soft = np.ones(count), np.ones(count)
+    for what, ratio in _enforced_faults(costs, goal):
+        product = soft if space.lenient and what.startswith("the constraint") else hard
+        product *= ratio
+    excess = np.log(hard) + np.log(soft) + 1e3 * (space.lenient & (hard > 1 + 1e-12))
+    main = np.log(np.maximum(goal.value(costs.cycles + goal.toll * costs.traffic[0], costs.energy), 1e-9))
+    # A nest that has time to spare while it waits for main memory is the better start for the next search.
+    minor = _tie_breaker(goal, space.machine, costs.cycles, costs.energy, costs.traffic) + 0.02 * np.log1p(costs.busy)
     # Rounding hides the last bits of the logarithm, which differ between processors.
-    main = np.where(excess > 1e-12, _ILLEGAL * (1 + excess) + main, main).round(11)
-    return _Scored(genes, main, minor.round(6), costs.even)
+    main = np.where(excess > 1e-12, _ILLEGAL * (1 + excess.round(9)) + main, main).round(11)
+    figures = main, minor.round(6), costs.even, costs.cycles, costs.energy, costs.traffic[0], *costs.held
+    scored = np.empty((len(figures) + len(genes), count))
+    for row, values in enumerate(figures):
+        scored[row] = values
+    scored[len(figures) :] = genes
+    return scored
 
 
-def _guide(space: SearchSpace) -> float:
-    """The weight of the tie-breaker."""
-    steps = sum(statement.points for statement in space.workload.statements) / space.machine.units
-    return _NEAR_TIE if space.open_ended and steps >= _LONG_RUN else 1e-9
+def with_near_ties(goal: Goal, workload: Workload, machine: Machine) -> Goal:
+    """The goal for a search of our own templates, which does not pay dearly for the last cycles of a long run."""
+    if sum(statement.points for statement in workload.statements) / machine.units < _LONG_RUN:
+        return goal
+    byte_cycles = float(level_cycles(machine, {(0, False): 1.0}).get(0, 0))
+    has_toll = goal.objective == "latency" and len(workload.statements) > 1 and not machine.is_processor
+    return replace(goal, guide=_NEAR_TIE, toll=_TOLL * byte_cycles if has_toll else 0)
 
 
 def _finalists(scored: _Scored, guide: float) -> _Scored:
     """The estimates are exact only for tiles that divide, so the best of those is always kept."""
-    return scored.best(_FINALISTS, guide) + scored.take(scored.even).best(1, guide)
+    even = np.where(scored[_EVEN], scored[_MAIN] + guide * scored[_MINOR], np.inf)
+    return np.hstack([_best(scored, _FINALISTS, guide), scored[:, [even.argmin()]][:, : int(scored[_EVEN].any())]])
 
 
-def search(space: SearchSpace, goal: Goal, exhaustive: int = EXHAUSTIVE) -> Outcome:
-    guide = _guide(space)
+def search(
+    space: SearchSpace, goal: Goal, exhaustive: int = EXHAUSTIVE, seeds: Seeds | None = None, floor: float | None = None
+) -> Outcome:
+    """It starts from `seeds`, and adds its results to them. It stops soon once the objective is near `floor`."""
     if (candidates := size_of(space)) <= max(exhaustive, 1):
-        batches = (_finalists(_score(space, genes, goal), guide) for genes in enumerated(space, 4096))
-        best = _finalists(functools.reduce(operator.add, batches), guide)
+        batches = (_finalists(_score(space, genes, goal), goal.guide) for genes in enumerated(space, 4096))
+        best = survivors = _finalists(np.hstack(list(batches)), goal.guide)
     else:
-        best, candidates = _evolve(space, goal, guide)
-    return Outcome(best.genes, float(np.exp(best.main[0])) if best.main[0] < _ILLEGAL else np.inf, candidates)
+        if floor is None:
+            bound = lower_bound(space.workload, space.machine)
+            floor = goal.value(bound.cycles + space.machine.target.startup, bound.energy)
+        best, pools, candidates = _evolve(space, goal, seeds, math.log(1.005 * floor + 1e-9))
+        survivors = np.hstack([best, pools[:, ::_PARENTS]])
+    main, _, _, cycles, energy, moved, *held = best[: len(best) - space.rows, 0].tolist()
+    if seeds and main < _ILLEGAL:
+        seeds.remember(space, _genes(survivors, space))
+    estimate = math.exp(main) if main < _ILLEGAL else math.inf
+    return Outcome(_genes(best, space), estimate, candidates, cycles, energy, moved, held)
 
 
-def _evolve(space: SearchSpace, goal: Goal, guide: float) -> tuple[_Scored, int]:
-    breeder, islands, share = Breeder(space, 0), len(_SLOPES), _BATCH // len(_SLOPES)
-    start = _score(space, breeder.random(2 * _BATCH), goal)
-    pools = [start.take(slice(p, None, islands)).best(_PARENTS, guide + slope) for p, slope in enumerate(_SLOPES)]
-    best, generations, stale, record = _finalists(start, guide), 2, 0, np.inf
-    patience = goal.effort * (4 + len(space.free) / 4)
-    bound = lower_bound(space.workload, space.machine)
-    near = math.log(1.005 * goal.value(bound.cycles + space.machine.target.startup, bound.energy) + 1e-9)
-    # Next to the lower bound, only the tie-breaker is left to improve.
-    while stale < patience / (3 if best.main[0] < near else 1) and generations < 8 * patience:
-        parents = np.concatenate([pool.genes[:, np.arange(_PARENTS) % len(pool.main)] for pool in pools], 1)
-        brood = _score(space, breeder.offspring(parents, islands, _BATCH), goal)
-        for p, slope in enumerate(_SLOPES):
-            pools[p] = (brood.take(slice(p * share, (p + 1) * share)) + pools[p]).best(_PARENTS, guide + slope)
-        best, generations = _finalists(best + brood, guide), generations + 1
-        reached = best.main[0] + 0.02 * best.minor[0]
-        stale, record = (0, reached) if reached < record - 3e-3 else (stale + 1, record)
-    return best, generations * _BATCH
+def _selected(pools: _Scored | None, brood: _Scored, guide: float) -> _Scored:
+    """For each island in turn, the best of its parents and its part of the brood. Equal scores count once."""
+    islands, scored = len(_SLOPES), brood if pools is None else np.hstack([brood, pools])
+    columns = np.arange(scored.shape[1])
+    columns = np.hstack([part.reshape(islands, -1) for part in np.split(columns, [brood.shape[1]])])
+    scores = scored[_MAIN, columns] + (guide + np.array(_SLOPES))[:, None] * scored[_MINOR, columns]
+    order = scores.argsort(1, kind="stable")
+    is_repeated = np.diff(np.take_along_axis(scores, order, 1), prepend=-np.inf) == 0
+    order = np.take_along_axis(order, is_repeated.argsort(1, kind="stable")[:, :_PARENTS], 1)
+    return scored.take(np.take_along_axis(columns, order, 1).ravel(), 1)
 
 
-def _rank(simulation: Simulation, goal: Goal, guide: float) -> float:
+def _evolve(space: SearchSpace, goal: Goal, seeds: Seeds | None, near: float) -> tuple[_Scored, _Scored, int]:
+    """Gives the finalists, the last parents and the number of candidates."""
+    breeder, islands = Breeder(space, 0), len(_SLOPES)
+    is_seeded = seeds is not None and seeds.knows(space.workload)
+    genes = breeder.random(_BATCH if is_seeded else 2 * _BATCH)
+    if seeds:
+        planted = genes[:, 1 : _BATCH * 7 // 8]
+        if distinct := seeds.plant(space, planted):
+            is_repeated = np.arange(planted.shape[1]) >= distinct
+            breeder.respread(planted, np.where(is_repeated, 0.4 / len(space.workload.statements), 0))
+            breeder.mutate(planted, np.where(is_repeated, 0.7, 0))
+    # Each island gets candidates of every kind.
+    start = _score(space, genes.take(np.arange(genes.shape[1]).reshape(-1, islands).T.ravel(), 1), goal)
+    pools, best, candidates = _selected(None, start, goal.guide), _finalists(start, goal.guide), genes.shape[1]
+    patience, stale = goal.effort * (4 + len(space.free) / 4), 0
+    record = best[_MAIN, 0] + 0.02 * best[_MINOR, 0]
+    for generation in range(math.ceil(6 * max(patience, 1))):
+        # Next to the floor, only the tie-breaker is left to improve.
+        allowed = patience / 3 if best[_MAIN, 0] < near else patience if best[_MAIN, 0] < _ILLEGAL else max(patience, 4)
+        is_hopeless = is_seeded and len(space.workload.statements) > 1 and best[_MAIN, 0] >= _ILLEGAL
+        if stale >= allowed or (is_hopeless and generation >= allowed):
+            break
+        brood = _score(space, breeder.offspring(_genes(pools, space), islands, _BATCH), goal)
+        pools, candidates = _selected(pools, brood, goal.guide), candidates + _BATCH
+        best = _finalists(np.hstack([best, _finalists(brood, goal.guide)]), goal.guide)
+        reached = best[_MAIN, 0] + 0.02 * best[_MINOR, 0]
+        stale, record = (0, reached) if reached < record - goal.tolerance else (stale + 1, record)
+    return best, pools, candidates
+
+
+def _rank(simulation: Simulation, goal: Goal) -> float:
     traffic = (level.moved_bytes for level in simulation.levels)
     minor = _tie_breaker(goal, simulation.machine, simulation.cycles, simulation.energy, traffic)
-    return math.log(max(goal.value(simulation.cycles, simulation.energy), 1e-9)) + guide * float(minor)
+    cycles = simulation.cycles + goal.toll * simulation.levels[0].moved_bytes
+    return math.log(max(goal.value(cycles, simulation.energy), 1e-9)) + goal.guide * float(minor)
 
 
 def settle(space: SearchSpace, finalists: Genes, goal: Goal) -> Found | tuple[Problem, ...]:
@@ -183,9 +241,9 @@ def settle(space: SearchSpace, finalists: Genes, goal: Goal) -> Found | tuple[Pr
         if problems := (*simulation.enforced(goal.unchecked), *(Problem(f"{what} cannot be met") for what in asked)):
             reasons.append(problems)
         else:
-            legal.append(Found(built, simulation))
+            legal.append(Found(built, simulation, genes[:, column], costs.steps[:, column]))
             # The finalists come best first, so one that lives up to its estimate will not be beaten by much.
-            is_as_good = goal.value(simulation.cycles, simulation.energy) <= estimates[column] * (1 + 1e-9)
+            is_as_good = goal.value(simulation.cycles, simulation.energy) <= estimates[column] * (1 + goal.tolerance)
             if is_as_good or (space.machine.is_processor and len(legal) == _COMPILED_FINALISTS):
                 break
-    return min(legal, key=lambda found: _rank(found.simulation, goal, _guide(space))) if legal else reasons[0]
+    return min(legal, key=lambda found: _rank(found.simulation, goal)) if legal else reasons[0]

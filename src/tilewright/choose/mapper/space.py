@@ -5,13 +5,16 @@ There is a row for the factor of each loop, one for its rank within its tile, an
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
+from tilewright.choose.mapper.constraints import dimensions_of, innermost_of, is_role, lists_tensor
 from tilewright.choose.mapper.fusion import declared_tensors, follows_readers, home_level
 from tilewright.hardware.machine import Machine
 from tilewright.kernel.mapping import FREE, Constraint, LoopSpec, OpSpec, ScopeSpec, Spec, operations
@@ -39,6 +42,18 @@ class Slot:
     """The size of its parts, if the template settles that."""
     multiple: int = 1
     """What the size of its parts is rounded up to: the size that the template gives the next loop inside it."""
+    arrays: tuple[int, ...] = ()
+    """The spatial loops further in over the same dimension, for which it leaves enough."""
+
+
+class Limit(NamedTuple):
+    """A constraint's bounds on the product of some loops' factors."""
+
+    loops: list[int]
+    low: int
+    high: int
+    rule: str
+    where: str
 
 
 @dataclass(slots=True)
@@ -56,15 +71,28 @@ class TemplateNode:
     handed: int | None = None
     """The row that says whether a scope's children use the memory in turn."""
     homes: dict[str, int] = field(default_factory=dict)
+    leaders: frozenset[str] = frozenset()
+    """The statements that a tile's loops can cut. The others follow their readers."""
 
 
 class SearchSpace:
-    """With `open_ended`, the order of the loops, the bypassing and the storage of scopes are searched too."""
+    """With `open_ended`, the order of the loops, the bypassing and the storage of scopes are searched too.
+
+    A `lenient` space also has the candidates whose factors break a constraint.
+    """
 
     def __init__(
-        self, workload: Workload, template: Spec, machine: Machine, constraints: Sequence[Constraint], open_ended: bool
+        self,
+        workload: Workload,
+        template: Spec,
+        machine: Machine,
+        constraints: Sequence[Constraint],
+        open_ended: bool,
+        lenient: bool = False,
     ) -> None:
-        self.workload, self.machine = workload, machine
+        self.workload, self.machine, self.lenient = workload, machine, lenient
+        self.resident = {name: machine.level(x.level) for name, x in workload.tensors.items() if x.level}
+        """The level of each tensor that stays on chip between this group and another."""
         self._constraints, self.open_ended = constraints, open_ended
         self.slots: list[Slot] = []
         self.flags = 0
@@ -75,9 +103,8 @@ class SearchSpace:
         self.ordered: list[int] = []
         """The loops whose rank is free."""
         leading = {x.name for x in workload.statements if not follows_readers(x, workload)}
-        self.root = self._part(template, None, leading, {}, set())
-        self.limits: list[tuple[list[int], int, int, str]] = []
-        """Loops, the bounds on the product of their factors, and the constraint that sets them."""
+        self.root = self._part(template, None, leading, self.resident, set())
+        self.limits: list[Limit] = []
         self._constrain()
         self.ties: dict[str, list[int]] = {}
         for position, slot in enumerate(self.slots):
@@ -100,7 +127,8 @@ class SearchSpace:
                 self.chains.setdefault((spec.name, name), [])
             return TemplateNode(spec, len(self.machine.levels), inside)
         if isinstance(spec, ScopeSpec):
-            part = TemplateNode(spec, outer or 0, inside, handed=self._flag() if self.open_ended else None)
+            part = TemplateNode(spec, outer or 0, inside)
+            part.handed = self._flag() if self.open_ended and spec.timing == "sequence" else None
             part.homes = {
                 x: home_level(spec, x, outer, workload, self.machine) for x in declared_tensors(spec, workload)
             }
@@ -109,8 +137,9 @@ class SearchSpace:
             return part
         level = self.machine.level(spec.level, spec.where)
         part, memory = TemplateNode(spec, level, inside), self.machine.levels[level]
+        part.leaders, last = frozenset(leading.intersection(inside)), workload.by_name[inside[-1]]
         own = [constraint for constraint in self._constraints if constraint.level == memory.name]
-        pinned = [name for constraint in own for name in constraint.innermost] if not spec.spatial else []
+        pinned = [name for constraint in own for name in innermost_of(constraint, last)] if not spec.spatial else []
         self._tiles += 1
         for rank, split in enumerate(spec.splits):
             cut = tuple(x for x in inside if x in leading and split.dimension in workload.by_name[x].extents)
@@ -130,14 +159,15 @@ class SearchSpace:
         users = [workload.by_name[name] for name in inside]
         touched = {load.buffer: user for user in users for load in (*user.loads, user.target)}
         deeper = [x for x in touched if homes.get(x, 0) < level and (x in homes or not workload.is_internal(x))]
-        barred = [x for x in deeper if level not in entered and any(x in constraint.bypass for constraint in own)]
+        barred = [x for x in deeper if level not in entered and any(lists_tensor(y.bypass, x, touched[x]) for y in own)]
         part.bypass = tuple(dict.fromkeys((*spec.bypass, *barred)))
         if self.open_ended and level not in entered and not spec.spatial and memory.kind != "cache":
             roles = {tensor: touched[tensor].role(tensor) for tensor in deeper}
             for tensor, role in roles.items():
                 # A level that is built for one kind of tensor holds it, unless several of that kind compete.
                 is_dedicated = memory.keeps is not None and list(roles.values()).count(role) == 1
-                is_settled = is_dedicated or tensor in part.bypass or any(tensor in x.keep for x in own)
+                is_kept = any(lists_tensor(x.keep, tensor, touched[tensor]) for x in own)
+                is_settled = is_dedicated or is_kept or tensor in part.bypass
                 if not is_settled and self.machine.can_keep(level, tensor, role):
                     part.keeps[tensor] = self._flag()
         part.children = [self._part(spec.body, level, leading, homes, entered | {level})]
@@ -149,20 +179,22 @@ class SearchSpace:
         return -self.flags
 
     def _constrain(self) -> None:
-        for constraint in self._constraints:
+        for constraint, statement in itertools.product(self._constraints, self.workload.statements):
             level = self.machine.level(constraint.level)
-            for (statement, name), chain in self.chains.items():
-                for spatial, table in ((False, constraint.temporal), (True, constraint.spatial)):
-                    extent = self.workload.by_name[statement].extents[name]
-                    if name not in table or extent == 1:
-                        continue
-                    low, high = (bound or extent for bound in table[name])
-                    own = [
-                        p for p in chain if (self.slots[p].level, bool(self.slots[p].split.binding)) == (level, spatial)
-                    ]
-                    if own or low > 1:
-                        self.limits.append((own, low, high, f"the constraint on {name} at {constraint.where}"))
-                    for slot in (self.slots[position] for position in own):
+            for kind, table in (("temporal", constraint.temporal), ("spatial", constraint.spatial)):
+                for name, bounds in table.items():
+                    dimensions = dimensions_of([name], statement)
+                    extent = math.prod(statement.extents[x] for x in dimensions)
+                    low, high = (bound or extent for bound in bounds)
+                    # A role is for a whole model, whose smaller layers give it all that they have.
+                    low, place = min(low, extent) if is_role(name) else low, (level, kind == "spatial")
+                    chains = (p for x in dimensions for p in self.chains[statement.name, x])
+                    own = [p for p in chains if (self.slots[p].level, bool(self.slots[p].split.binding)) == place]
+                    if extent > 1 and (own or low > 1):
+                        asked = f"{low}" if low == high else f"at least {low}" if low > 1 else f"at most {high}"
+                        rule = f"the constraint that {name} has a {kind} factor of {asked} at {constraint.level}"
+                        self.limits.append(Limit(own, low, high, rule, constraint.where))
+                    for slot in (self.slots[position] for position in own if not self.lenient):
                         slot.most = min(slot.most, high)
                         slot.fixed = low if low == high and len(own) == 1 and slot.fixed is None else slot.fixed
 
@@ -177,6 +209,8 @@ class SearchSpace:
                 slot.step = (
                     slot.split.size or slot.step or (math.prod(later) if later and slot.fixed is None else 0) or None
                 )
+                inner = (p for p in chain[index + 1 :] if self.slots[p].split.binding)
+                slot.arrays = tuple(inner) if self.open_ended and below[chain[index]] == 1 else ()
             free = [p for p, slot in zip(chain, slots, strict=True) if slot.fixed is None and slot.split.size is None]
             sized = [slot.split.size for slot in slots[chain.index(free[-1]) + 1 :]] if free else []
             if sized and all(sized) and sized[-1] == 1:

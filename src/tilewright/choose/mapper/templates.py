@@ -5,46 +5,27 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Literal, NamedTuple
 
+from tilewright.choose.mapper.constraints import has_no_loop, has_roles, is_product, lists_tensor, may_bind
 from tilewright.choose.mapper.fusion import demands, follows_readers
 from tilewright.choose.mapper.processor import best_register_tile
 from tilewright.core import scalar
 from tilewright.core.affine import Affine
-from tilewright.core.diagnostics import TilewrightError
 from tilewright.hardware.machine import BINDINGS, Machine
 from tilewright.kernel.mapping import FREE, Constraint, LoopSpec, OpSpec, ScopeSpec, Spec, TileSpec
-from tilewright.kernel.workload import Workload, WorkloadStatement, spelled
+from tilewright.kernel.workload import Workload, WorkloadStatement
 from tilewright.tree.nodes import CORES, LANES
 
 
-def checked_constraints(
-    constraints: Sequence[Constraint], workload: Workload, machine: Machine
-) -> tuple[Constraint, ...]:
-    """With every name spelled as the workload and the machine spell it."""
-    dimensions = {name: extent for statement in workload.statements for name, extent in statement.axes}
+class Arrangement(NamedTuple):
+    """How the statements of a group are put together."""
 
-    def check(constraint: Constraint) -> Constraint:
-        def dimension(name: str) -> str:
-            return spelled(name, dimensions, "dimension", constraint.where)
-
-        def tensor(name: str) -> str:
-            return spelled(name, workload.tensors, "tensor", constraint.where)
-
-        level = machine.level(constraint.level, constraint.where)
-        if constraint.bypass and not level:
-            raise TilewrightError("main memory cannot be bypassed", constraint.where)
-        return replace(
-            constraint,
-            level=machine.levels[level].name,
-            temporal={dimension(name): bounds for name, bounds in constraint.temporal.items()},
-            spatial={dimension(name): bounds for name, bounds in constraint.spatial.items()},
-            innermost=tuple(map(dimension, constraint.innermost)),
-            axes={axis: tuple(map(dimension, names)) for axis, names in constraint.axes.items()},
-            keep=tuple(map(tensor, constraint.keep)),
-            bypass=tuple(map(tensor, constraint.bypass)),
-        )
-
-    return tuple(map(check, constraints))
+    timing: Literal["sequence", "parallel", "pipeline"] = "sequence"
+    home: int = 0
+    """The level of the tensors that pass between them. It is 0 if none does."""
+    is_staged: bool = False
+    """Whether that level fetches one tile for them all, so that its transfers overlap the work of all."""
 
 
 def is_fusable(group: Workload) -> bool:
@@ -53,8 +34,49 @@ def is_fusable(group: Workload) -> bool:
     return all(x.fixed is None for x in group.statements) and all(follows_readers(x, group) for x in producers)
 
 
-def templates(group: Workload, machine: Machine, constraints: Sequence[Constraint]) -> Iterator[Spec]:
-    """For one statement, its nest. For several, a fusion at each level that can hold what passes between them."""
+def is_independent(group: Workload) -> bool:
+    """Whether the statements can all run at once."""
+    written = {x.target.buffer for x in group.statements}
+    is_apart = all(x.fixed is None and written.isdisjoint(y.buffer for y in x.loads) for x in group.statements)
+    return is_apart and len(written) == len(group.statements)
+
+
+def arrangements(
+    group: Workload,
+    timing: Literal["sequence", "parallel", "pipeline"],
+    machine: Machine,
+    constraints: Sequence[Constraint],
+) -> Iterator[Arrangement]:
+    """Statements that depend on each other can be fused at each level that can hold what passes between them."""
+    if len(group.statements) == 1 or timing == "parallel":
+        yield Arrangement(timing)
+        return
+    passed = [statement.target.buffer for statement in group.statements[:-1]]
+    users = [(tensor, user) for tensor in passed for user in (*group.writers[tensor], *group.readers[tensor])]
+    # Shared loops are the last statement's, so they cannot respect a constraint on the roles in an earlier product.
+    ruled = [
+        machine.level(x.level) for x in constraints if has_roles(x) and any(map(is_product, group.statements[:-1]))
+    ]
+    homes = [
+        home
+        for home in range(1, min([len(machine.levels) - 1, *(max(level, 1) for level in ruled)]) + 1)
+        if all(may_stay(tensor, user, home, machine, constraints) for tensor, user in users)
+    ]
+    for home in homes if timing == "sequence" else homes[:1]:
+        yield Arrangement(timing, home)
+        if home == 1 and timing == "sequence" and not machine.is_processor:
+            yield Arrangement(timing, home, is_staged=True)
+
+
+def may_stay(
+    tensor: str, user: WorkloadStatement, level: int, machine: Machine, constraints: Sequence[Constraint]
+) -> bool:
+    own = (constraint for constraint in constraints if constraint.level == machine.levels[level].name)
+    is_barred = any(lists_tensor(constraint.bypass, tensor, user) for constraint in own)
+    return not is_barred and machine.can_keep(level, tensor, user.role(tensor))
+
+
+def template(group: Workload, arrangement: Arrangement, machine: Machine, constraints: Sequence[Constraint]) -> Spec:
     depth, last = len(machine.levels), group.statements[-1]
     is_free = all(machine.level(constraint.level) < depth - 2 for constraint in constraints)
     tiles = _register_tiles(group, machine) if machine.is_processor and is_free else {}
@@ -64,18 +86,18 @@ def templates(group: Workload, machine: Machine, constraints: Sequence[Constrain
             return _nest(statement, range(first, depth), OpSpec(statement.name), machine, constraints)
         return _processor_nest(statement, first, tiles[statement.name], machine, constraints)
 
+    timing, home, is_staged = arrangement
     if len(group.statements) == 1:
-        yield own_nest(last, 0)
-        return
-    passed = [statement.target.buffer for statement in group.statements[:-1]]
-    for home in range(1, depth):
-        name = machine.levels[home].name
-        barred = {tensor for constraint in constraints if constraint.level == name for tensor in constraint.bypass}
-        users = ((tensor, user) for tensor in passed for user in (*group.writers[tensor], *group.readers[tensor]))
-        if barred.isdisjoint(passed) and all(machine.can_keep(home, x, user.role(x)) for x, user in users):
-            children = tuple(_temporal(x, home - 1, own_nest(x, home), machine, constraints) for x in group.statements)
-            scope = ScopeSpec(children, holds=tuple((tensor, name) for tensor in passed))
-            yield _nest(last, range(home), scope, machine, constraints)
+        return own_nest(last, 0)
+    if timing == "parallel":
+        return ScopeSpec(tuple(own_nest(x, 0) for x in group.statements), timing, "shared")
+    name, children = machine.levels[home].name, tuple(own_nest(x, home) for x in group.statements)
+    if not is_staged:
+        pairs = zip(group.statements, children, strict=True)
+        children = tuple(_temporal(x, home - 1, child, machine, constraints) for x, child in pairs)
+    holds = tuple((statement.target.buffer, name) for statement in group.statements[:-1])
+    scope = ScopeSpec(children, timing, "handed" if timing == "sequence" else "shared", holds=holds)
+    return _nest(last, range(home), TileSpec(name, (), scope) if is_staged else scope, machine, constraints)
 
 
 def _register_tiles(group: Workload, machine: Machine) -> dict[str, dict[str, int]]:
@@ -147,7 +169,10 @@ def _nest(
             for axis in BINDINGS
             if axis in machine.arrays[level]
             for dimension in _spreadable(statement, axis)
-            if all(dimension in x.axes.get(axis, (dimension,)) and x.spatial.get(dimension) != (1, 1) for x in own)
+            if all(
+                may_bind(x, statement, dimension, axis) and not has_no_loop(x.spatial, statement, dimension)
+                for x in own
+            )
         )
         body = _temporal(statement, level, TileSpec(name, splits, body, True) if splits else body, machine, constraints)
     return body
@@ -160,7 +185,11 @@ def _temporal(
     if memory.keeps == ():
         return body
     own = [constraint for constraint in constraints if constraint.level == memory.name]
-    free = (name for name, extent in statement.axes if extent > 1 and all(x.temporal.get(name) != (1, 1) for x in own))
+    free = (
+        name
+        for name, extent in statement.axes
+        if extent > 1 and not any(has_no_loop(x.temporal, statement, name) for x in own)
+    )
     return TileSpec(memory.name, tuple(LoopSpec(name, FREE) for name in free), body)
 
 

@@ -15,6 +15,7 @@ import numpy as np
 
 from tilewright.core.scalar import Load
 from tilewright.cost.subscripts import Subscript, distinct, extent, linearized
+from tilewright.cost.timing import largest
 
 Values = Any
 """An array with an entry for each candidate, or a number that they share."""
@@ -30,6 +31,8 @@ class Stretch(NamedTuple):
     """How far each outer loop moves it."""
     overlaps: bool = False
     """Whether it has a halo."""
+    last: Values = 0.0
+    """The position of the innermost temporal loop that moves it."""
 
 
 class AccessAxis(NamedTuple):
@@ -66,7 +69,7 @@ def spanned(axis: AccessAxis, stretches: Stretches) -> Stretch:
             moves[loop] = moves.get(loop, 0) + c * move
     length = extent(axis.subscript, {name: stretches[name].length for name, _ in axis.subscript}) + axis.spread
     mean = extent(axis.subscript, {name: np.maximum(stretches[name].mean, 1) for name, _ in axis.subscript})
-    return Stretch(length, mean + axis.spread, moves, True)
+    return Stretch(length, mean + axis.spread, moves, True, largest(stretches[x].last for x, _ in axis.subscript))
 
 
 class TileShape(NamedTuple):
@@ -91,6 +94,13 @@ def tile_of(access: AccessAxes, stretches: Stretches, boxes: bool) -> TileShape:
     return TileShape(size, mean, axes)
 
 
+def _running(combine: np.ufunc, rows: Values) -> Values:
+    """Accumulates down the rows, in place. NumPy's own accumulation goes column by column, which is slower."""
+    for row in range(1, len(rows)):
+        combine(rows[row - 1], rows[row], out=rows[row])
+    return rows
+
+
 @dataclass
 class Steps:
     """The temporal loops outside a node. A greater `position` is further in."""
@@ -111,15 +121,8 @@ class Steps:
     def _sorted(self) -> tuple[Values, Values, Values, Values]:
         order = self.position.argsort(0) * self.trips.shape[1] + np.arange(self.trips.shape[1])
         trips = self.trips.take(order)
-        advances = np.diff(trips.cumprod(0), axis=0, prepend=1.0)
+        advances = np.diff(_running(np.multiply, trips.copy()), axis=0, prepend=1.0)
         return order, trips - 1, self.position.take(order), advances
-
-    def _last_moving(self, spans: Iterable[Stretch], floor: Values) -> Values:
-        for span in spans:
-            for loop, move in span.moves.items():
-                if (row := self._rows.get(loop)) is not None:
-                    floor = np.maximum(floor, self.position[row] * (move != 0))
-        return floor
 
     def _through(self, position: Values) -> Values:
         return np.where(self.position <= position, self.trips, 1.0).prod(0)
@@ -132,8 +135,8 @@ class Steps:
         halos = [
             (span, pitch) for span, pitch in tile.axes if span.overlaps and not self._rows.keys().isdisjoint(span.moves)
         ]
-        last = self._last_moving((span for span, _ in tile.axes if not span.overlaps), reset)
-        transfers = self._through(self._last_moving((span for span, _ in halos), last))
+        last = functools.reduce(np.maximum, (x.last for x, _ in tile.axes if x.moves and not x.overlaps), reset)
+        transfers = self._through(functools.reduce(np.maximum, (span.last for span, _ in halos), last))
         if not halos:
             return transfers, transfers
         order, rewinds, position, advances = self._sorted
@@ -145,7 +148,7 @@ class Steps:
             for loop in self._rows.keys() & span.moves.keys():
                 moves[self._rows[loop]] = span.moves[loop]
             moves = moves.take(order)
-            undone = (moves * rewinds).cumsum(0)
+            undone = _running(np.add, moves * rewinds)
             shift = np.abs(moves - undone[-1] + undone)
             shared = np.maximum(0, 1 - shift / span.length)
             if boxes:

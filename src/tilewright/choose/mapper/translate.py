@@ -12,11 +12,11 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tilewright.choose.mapper.fusion import DOCS, declared_tensors, demands, follows_readers, home_level
+from tilewright.choose.mapper.fusion import DOCS, declared_tensors, demands, follows_readers, held_tensors
 from tilewright.core import scalar
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.hardware.machine import Machine
@@ -215,13 +215,8 @@ class Translator:
 
     def scope(self, spec: ScopeSpec, around: Surroundings) -> Spec:
         workload, machine, tensors = self.workload, self.machine, declared_tensors(spec, self.workload)
-        if stray := [name for name, _ in spec.holds if name not in tensors]:
-            what = f"this scope cannot hold {stray[0]}, which does not pass between its children alone"
-            raise TilewrightError(what, spec.where, docs=DOCS)
-        holds: Mapping[str, str] = dict(spec.holds)
+        holds = held_tensors(spec, around.level, workload, machine) if machine else dict(spec.holds)
         if machine:
-            homes = {x: home_level(spec, x, around.level, workload, machine) for x in tensors}
-            holds = {x: machine.levels[home].name for x, home in homes.items() if home or around.level is not None}
             self.apply(spec, *(StoreIn(x, memory) for x, memory in holds.items()))
         if len(spec.children) > 1:
             parts = [tuple(operations(child)) for child in spec.children]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from tilewright.choose.mapper.arrays import SpatialLoop, full_arrays, uniform
 from tilewright.choose.mapper.space import RANKS, Genes, SearchSpace
 
 Indices = npt.NDArray[np.int64]
@@ -41,6 +43,7 @@ def enumerated(space: SearchSpace, batch: int) -> Iterator[Genes]:
         yield genes
 
 
+@functools.lru_cache(maxsize=1024)
 def _divisors(extent: int) -> list[int]:
     found, rest = {1}, extent
     for prime in range(2, min(math.isqrt(extent) + 1, _LARGEST_PRIME)):
@@ -62,20 +65,36 @@ class _Table:
         return drawn
 
 
-class Breeder:
-    """Draws only uniform numbers from its generator, whose stream NumPy keeps the same between releases."""
+def _ways_to_spread(space: SearchSpace) -> Iterator[tuple[list[int], Genes]]:
+    """For each statement whose own spatial loops are all free: those loops, and good factors for them."""
+    for statement in space.workload.statements if space.open_ended else ():
+        own = (part for part in space.parts() if part.statements == (statement.name,))
+        rows = [loop for part in own for loop in part.slots if space.slots[loop].split.binding]
+        if rows and all(loop in space.free for loop in rows):
+            slots, names = [space.slots[loop] for loop in rows], list(statement.extents)
+            axes = list(dict.fromkeys((x.level, x.split.binding) for x in slots))
+            loops = (
+                SpatialLoop(names.index(x.split.dimension), axes.index((x.level, x.split.binding)), x.most)
+                for x in slots
+            )
+            sizes = tuple(space.machine.arrays[level][binding] for level, binding in axes)
+            yield rows, full_arrays(tuple(loops), tuple(statement.extents.values()), sizes)
 
+
+class Breeder:
     def __init__(self, space: SearchSpace, seed: int) -> None:
         self._space, self._bits, slots = space, np.random.PCG64(seed), space.slots
         self._count, free = len(slots), set(space.free)
         chain_of = {loop: chain for chain in space.chains.values() for loop in chain}
         self._most = np.array([slot.most for slot in slots], float)
         self._room = np.array([space.machine.arrays[x.level].get(x.split.binding, 0) for x in slots], float)
-        self._peers = [
-            [p for p, other in enumerate(slots) if (other.tile, other.split.binding) == (slot.tile, slot.split.binding)]
-            for slot in slots
-        ]
-        self._axis = np.array([[p in peers for p in range(len(slots))] for peers in self._peers], float)
+        by_axis: dict[tuple[int, str], list[int]] = {}
+        for position, slot in enumerate(slots):
+            by_axis.setdefault((slot.tile, slot.split.binding), []).append(position)
+        self._peers = [by_axis[slot.tile, slot.split.binding] for slot in slots]
+        widest = max(map(len, self._peers), default=0)
+        self._axis = np.array([[*peers, *[-1] * (widest - len(peers))] for peers in self._peers], np.int64).T
+        """For each loop, a column with the loops that are bound to the same axis. It is padded with -1."""
         self._divisors = _Table([[x for x in _divisors(slot.extent) if x <= max(slot.most, 1)] for slot in slots])
         self._ratios = _Table([[*_divisors(slot.extent)[1:4], 2] for slot in slots])
         self._along = _Table(
@@ -103,11 +122,19 @@ class Breeder:
         if len(names) == 1:
             dimensions = list(space.workload.statements[0].extents)
             blocks[: self._count] = [dimensions.index(slot.split.dimension) + 1 for slot in slots]
+        self._arrays = list(_ways_to_spread(space))
         self._blocks = blocks
         """What is inherited as one: a statement's own choices, or with one statement, a dimension's factors."""
 
     def _uniform(self, *shape: int) -> Genes:
-        return (self._bits.random_raw(math.prod(shape)) >> np.uint64(11)).reshape(shape) * 2.0**-53
+        return uniform(self._bits, *shape)
+
+    def respread(self, genes: Genes, odds: Genes | float) -> None:
+        """Gives each statement another way to fill the arrays, with that probability."""
+        for rows, ways in self._arrays:
+            columns = np.flatnonzero(self._uniform(genes.shape[1]) < odds)
+            picks = (self._uniform(len(columns)) ** 2 * ways.shape[1]).astype(np.int64)
+            genes[np.ix_(rows, columns)] = ways.take(picks, 1)
 
     def _pick(self, limit: int, count: int) -> Indices:
         return (self._uniform(count) * limit).astype(np.int64)
@@ -125,6 +152,7 @@ class Breeder:
             for _ in range(3):
                 rows = own[self._pick(len(own), count)]
                 genes[rows, columns] = np.clip(self._filling(genes, rows, columns), 1, self._most[rows])
+        self.respread(genes, 0.5)
         genes[self._ranks] = np.floor(self._uniform(len(self._ranks), count) * RANKS)
         genes[2 * self._count :] = self._uniform(space.flags, count) < 0.8
         genes[:, :1] = space.plainest(1)
@@ -132,7 +160,8 @@ class Breeder:
 
     def _filling(self, genes: Genes, rows: Indices, columns: Indices) -> Genes:
         """The factor that fills the loop's axis of its array."""
-        taken = np.where(self._axis[rows].T, genes[: self._count, columns], 1).prod(0)
+        peers = self._axis.take(rows, 1)
+        taken = np.where(peers < 0, 1, genes[peers, columns]).prod(0)
         filling: Genes = np.floor(self._room[rows] * genes[rows, columns] / taken)
         return filling
 
@@ -140,19 +169,26 @@ class Breeder:
         """`parents` holds the same number from each island, best first, and so does the result."""
         each = parents.shape[1] // islands
         first = np.repeat(np.arange(islands) * each, count // islands)
-        genes = parents[:, first + (self._uniform(len(first)) ** 2 * each).astype(np.int64)]
-        crossed = self._uniform(len(first)) < 0.2
-        inherits = (self._uniform(int(self._blocks.max()) + 1, len(first)) < 0.5)[self._blocks] & crossed
-        genes = np.ascontiguousarray(np.where(inherits, parents[:, first + self._pick(each, len(first))], genes))
-        for chance in (1, 0.5, 0.25, 0.1):
-            columns = np.flatnonzero(self._uniform(len(first)) < chance * np.where(crossed, 0.5, 1))
+        genes = parents.take(first + (self._uniform(len(first)) ** 2 * each).astype(np.int64), 1)
+        is_crossed = self._uniform(len(first)) < 0.2
+        crossed = np.flatnonzero(is_crossed)
+        inherits = (self._uniform(int(self._blocks.max()) + 1, len(crossed)) < 0.5)[self._blocks]
+        mates = parents.take(first[crossed] + self._pick(each, len(crossed)), 1)
+        genes[:, crossed] = np.where(inherits, mates, genes.take(crossed, 1))
+        self.respread(genes, 0.15 / math.sqrt(len(self._arrays) or 1))
+        self.mutate(genes, np.where(is_crossed, 0.5, 1))
+        return genes
+
+    def mutate(self, genes: Genes, odds: Genes) -> None:
+        """Changes each candidate with the probability in `odds`, and some of them several times."""
+        for chance in (1, 0.6, 0.25) if len(self._rows) else ():
+            columns = np.flatnonzero(self._uniform(len(odds)) < chance * odds)
             rows = self._rows[self._pick(len(self._rows), len(columns))]
             factors, flags = rows < self._count, rows >= 2 * self._count
             self._change_factors(genes, rows[factors], columns[factors])
             genes[rows[flags], columns[flags]] = 1 - genes[rows[flags], columns[flags]]
             ranks = ~factors & ~flags
             genes[rows[ranks], columns[ranks]] = self._pick(RANKS, int(ranks.sum()))
-        return genes
 
     def _change_factors(self, genes: Genes, rows: Indices, columns: Indices) -> None:
         count, old = len(rows), genes[rows, columns]
@@ -166,13 +202,13 @@ class Breeder:
             np.ceil(old / ratio),
             old + 1,
             old - 1,
-            1,
+            np.ones(count),
             divisor,
             divisor,
             filling,
             sparing,
         )
-        new = np.clip(np.choose(self._pick(len(options), count), options), 1, self._most[rows])
+        new = np.array(options)[self._pick(len(options), count), np.arange(count)].clip(1, self._most[rows])
         # What one loop gains, another over the same dimension may lose, and so may another in the same tile.
         for table, rounded in ((self._along, np.ceil), (self._across, np.floor)):
             other = table.draw(rows, self._uniform(count))

@@ -121,6 +121,8 @@ class ConstraintSection(Record):
     lanes: list[str] | None = None
     keep: list[str] = Field(default=[])
     bypass: list[str] = Field(default=[])
+    stationary: Literal["inputs", "weights", "outputs"] | None = None
+    """The operand of every product that stays in the units that this level feeds."""
 
 
 class MappingFile(Record):
@@ -172,6 +174,7 @@ def read_contents(document: Table, dimensions: Mapping[str, int] | None = None) 
             tuple(entry.keep),
             tuple(entry.bypass),
             place(document, "constraints", position),
+            entry.stationary or "",
         )
         for position, entry in enumerate(file.constraints)
     )
