@@ -11,12 +11,13 @@ if TYPE_CHECKING:
     from tilewright.api.compiler import compile
     from tilewright.api.model import CompiledModel
     from tilewright.api.nest import LoopNest
+    from tilewright.api.optimize import optimize_c
     from tilewright.choose.scratchpad.options import Slicing
     from tilewright.frontend.custom import CustomOp
     from tilewright.steps.schedule import Schedule
 
 __version__ = "0.1.0"
-__all__ = ["CompiledModel", "CustomOp", "LoopNest", "Schedule", "Slicing", "TilewrightError", "compile"]
+__all__ = ["CompiledModel", "CustomOp", "LoopNest", "Schedule", "Slicing", "TilewrightError", "compile", "optimize_c"]
 
 # Loaded on first use, so that the command line starts without NumPy and ONNX.
 _HOMES = {
@@ -24,6 +25,7 @@ _HOMES = {
     "CompiledModel": "api.model",
     "CustomOp": "frontend.custom",
     "LoopNest": "api.nest",
+    "optimize_c": "api.optimize",
     "Schedule": "steps.schedule",
     "Slicing": "choose.scratchpad.options",
 }

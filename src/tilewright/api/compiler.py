@@ -73,11 +73,13 @@ def compile(
     tune: float | None = None,
     tuning: str | os.PathLike[str] | None = None,
     external_weights: bool | None = None,
+    defines: Mapping[str, object] | None = None,
+    include_dirs: Sequence[str | os.PathLike[str]] = (),
     name: str | None = None,
     cxx: str | None = None,
     dump_ir: str | os.PathLike[str] | None = None,
 ) -> CompiledModel:
-    """Compiles an ONNX model (a path or a `ModelProto`), a Python function that holds a loop nest, or a workload file.
+    """Compiles an ONNX model (a path or a `ModelProto`), a loop nest in Python or in C, or a workload file.
 
     Bad input raises `TilewrightError`, and so does an argument that does not apply to the source.
     """
@@ -160,6 +162,22 @@ def _compile_nest(request: Request) -> CompiledModel:
     return from_function(function, options, request.name, request.cxx, request.consts, nest=nest, workload=workload)
 
 
+def _compile_c(request: Request) -> CompiledModel:
+    from tilewright.api.c_nests import CArguments  # These import islpy.
+    from tilewright.frontend.c.fixed import fixed_nest
+
+    nest, options = fixed_nest(request.source, request.inputs, request.consts, _pinned_shapes(request)), request.options
+    workload = nest_workload(nest.function) if is_mapped(options.schedule) else None
+    frozen, arguments = {**nest.pins, **request.consts}, CArguments(nest)
+    model = from_function(nest.function, options, request.name, request.cxx, frozen, nest.results, arguments, workload)
+    inputs, outputs = (
+        tuple(replace(port, shape=nest.shapes.get(port.name, port.shape)) for port in ports)
+        for ports in (model.interface.inputs, model.interface.outputs)
+    )
+    interface = replace(model.interface, inputs=inputs, outputs=outputs)
+    return CompiledModel(model.compilation, interface, options, request.cxx, frozen, arguments)
+
+
 def _compile_workload(request: Request) -> CompiledModel:
     workload, schedule = mapped.file_workload(request.source, request.dims, request.options.schedule)
     function, overwritten = mapped.file_signature(workload), set(workload.outputs) - workload.updated.keys()
@@ -180,6 +198,7 @@ def _compile_workload(request: Request) -> CompiledModel:
 _COMPILERS: Mapping[Kind, Callable[[Request], CompiledModel]] = {
     Kind.ONNX: _compile_onnx,
     Kind.NEST: _compile_nest,
+    Kind.C: _compile_c,
     Kind.WORKLOAD: _compile_workload,
 }
 

@@ -29,6 +29,15 @@ def _onnx_inputs(path: str, dims: Mapping[str, int]) -> Declared:
     return Declared(shapes, stored & shapes.keys())
 
 
+def _c_inputs(path: str, defines: Mapping[str, object] | None = None, include_dirs: Sequence[str] = ()) -> Declared:
+    """Which variables a run needs is known only once the sizes are, so none is required here."""
+    from tilewright.api.c_nests import load_c  # These import islpy.
+    from tilewright.frontend.c.fixed import parameter_names
+
+    names = parameter_names(load_c(path, defines, include_dirs))
+    return Declared(dict.fromkeys(names), set(names))
+
+
 _INPUTS: Mapping[Kind, Callable[[str, Mapping[str, int]], Declared]] = {
     Kind.ONNX: _onnx_inputs,
     Kind.NEST: lambda path, dims: Declared(dict.fromkeys(load_nest(path).parameters)),
@@ -37,10 +46,14 @@ _INPUTS: Mapping[Kind, Callable[[str, Mapping[str, int]], Declared]] = {
 
 
 def declared_inputs(
-    path: str, shapes: Mapping[str, Sequence[Any]], dims: Mapping[str, Any], frozen: Collection[str]
+    path: str,
+    shapes: Mapping[str, Sequence[Any]],
+    dims: Mapping[str, Any],
+    frozen: Collection[str],
+    **preprocessor: Any,
 ) -> Declared:
     """Returns the inputs that a run takes, with their shapes as far as the source and the options settle them."""
-    declared = _INPUTS[kind_of(path)](path, dims)
+    declared = _c_inputs(path, **preprocessor) if kind_of(path) is Kind.C else _INPUTS[kind_of(path)](path, dims)
     pinned = {name: None if name in frozen else shapes.get(name, shape) for name, shape in declared.shapes.items()}
     pinned = {name: shape and [None if isinstance(n, tuple) else n for n in shape] for name, shape in pinned.items()}
     return Declared(pinned, {*declared.optional, *(name for name in frozen if name in pinned)})

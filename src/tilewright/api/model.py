@@ -105,6 +105,8 @@ class CompiledModel:
         arrays = [*arrays, *first_state(graph, arrays).values()] if graph and graph.state else arrays
         with seeded(_checked_seed(seed)):
             results = evaluate(graph, arrays) if graph else run_program(model.compilation.program, arrays)
+        if not graph:
+            results = [np.reshape(x, port.shape) for x, port in zip(results, model.interface.outputs, strict=True)]
         return model.results([np.array(result) for result in results])
 
     def profile(self, inputs: Mapping[str, Any], seconds: float = 0.3, layers: bool = False) -> dict[str, Any]:

@@ -6,6 +6,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tilewright.api.c_nests import c_function
+from tilewright.api.sources import Kind, kind_of, refuse_inapplicable
 from tilewright.choose.nest import nest_steps, with_steps
 from tilewright.choose.polyhedral.slices import take_slice
 from tilewright.core.diagnostics import TilewrightError
@@ -23,16 +25,26 @@ from tilewright.tree.printer import format_tree
 
 
 class LoopNest:
-    """Takes a function, or `file.py:function`, with `inputs` and `consts` as for `tw.compile`.
+    """Takes a function, `file.py:function` or a C file, with the other arguments as for `tw.compile`.
 
     Printing it lists its statements and their dependences.
     """
 
     def __init__(
-        self, source: Any, inputs: Mapping[str, Any] | None = None, consts: Mapping[str, Any] | None = None
+        self,
+        source: Any,
+        inputs: Mapping[str, Any] | None = None,
+        consts: Mapping[str, Any] | None = None,
+        *,
+        defines: Mapping[str, object] | None = None,
+        include_dirs: Sequence[str] = (),
     ) -> None:
         if not all(isinstance(given, Mapping | None) for given in (inputs, consts)):
             raise TilewrightError("inputs and consts must be dicts", remedy='Pass {"name": value}.')
+        refuse_inapplicable(kind_of(source, Kind.NEST), {"defines": defines, "include_dirs": include_dirs})
+        if kind_of(source) is Kind.C:
+            self._function = c_function(source, inputs, consts, defines, include_dirs)
+            return
         source = load_nest(os.fspath(source)) if isinstance(source, str | os.PathLike) else source
         self._function = import_nest(source, inputs, consts)
 

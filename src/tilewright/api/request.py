@@ -17,7 +17,7 @@ from tilewright.codegen.naming import model_name
 from tilewright.core.choices import choice
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.frontend.custom import CustomOp
-from tilewright.frontend.nest import NestSource, load_nest
+from tilewright.frontend.nest import load_nest
 from tilewright.hardware.load import load_target
 from tilewright.hardware.target import Target
 from tilewright.pipeline import Options
@@ -61,6 +61,10 @@ def checked_request(given: Mapping[str, Any]) -> Request:
             raise TilewrightError(f"{argument} is {given[argument]!r:.80}", remedy="Give a path.")
     if kind is Kind.NEST and isinstance(source, str | os.PathLike):
         source = load_nest(os.fspath(source))
+    if kind is Kind.C:
+        from tilewright.api.c_nests import load_c  # This imports islpy.
+
+        source = load_c(source, given["defines"], given["include_dirs"])
     options = _options(kind, given)
     if (given["tune"] is not None or given["tuning"] is not None) and options.schedule != "auto":
         raise TilewrightError("only the automatic schedule can be tuned", remedy="Leave out --tune and --tuning.")
@@ -74,10 +78,7 @@ def checked_request(given: Mapping[str, Any]) -> Request:
         consts=_mapping("consts", given["consts"]),
         shapes={name: _shape(name, x, kind) for name, x in _mapping("shapes", given["shapes"]).items()},
         dims={name: _pin(x, kind) for name, x in _mapping("dims", given["dims"]).items()},
-        typical={
-            name: _count(f"the typical size of {name!r}", x, 1 << 31)
-            for name, x in _mapping("typical", given["typical"]).items()
-        },
+        typical=_typical(given["typical"]),
         state=_state(given["state"]),
         last_row=_names("last_row", given["last_row"]),
         custom_ops=given["custom_ops"],
@@ -89,7 +90,7 @@ def checked_request(given: Mapping[str, Any]) -> Request:
 def _options(kind: Kind, given: Mapping[str, Any]) -> Options:
     float_mode = given["float_mode"]
     if float_mode is None:
-        float_mode = "exact" if kind is Kind.NEST else "fast"
+        float_mode = "exact" if kind in (Kind.NEST, Kind.C) else "fast"
     return Options(
         target=_buildable(given["target"]),
         threads=_count("threads", given["threads"], MAX_THREADS),
@@ -104,6 +105,17 @@ def _options(kind: Kind, given: Mapping[str, Any]) -> Options:
         dump=None if given["dump_ir"] is None else _dumper(Path(given["dump_ir"])),
         verify=bool(os.environ.get("TILEWRIGHT_VERIFY")),
     )
+
+
+def nest_options(target: Any, threads: Any, float_mode: Any, typical: Any) -> tuple[Options, dict[str, int]]:
+    """Checks the arguments of `tilewright.optimize_c`."""
+    mode = choice("the float mode", "exact" if float_mode is None else float_mode, get_args(FloatMode))
+    verify = bool(os.environ.get("TILEWRIGHT_VERIFY"))
+    return Options(_buildable(target), _count("threads", threads, MAX_THREADS), mode, verify=verify), _typical(typical)
+
+
+def _typical(given: Any) -> dict[str, int]:
+    return {name: _count(f"the typical size of {name!r}", x, 1 << 31) for name, x in _mapping("typical", given).items()}
 
 
 def quantize_options(given: Mapping[str, Any]) -> QuantizeOptions | None:
@@ -195,7 +207,7 @@ def _count(argument: str, value: Any, limit: int) -> int:
 def _stem(source: Any) -> str:
     if isinstance(source, str | os.PathLike):
         return Path(source).stem
-    return source.name if isinstance(source, NestSource) else getattr(source, "__name__", "")
+    return str(getattr(source, "__name__", None) or getattr(source, "name", ""))
 
 
 def _dumper(folder: Path) -> Callable[[str, str], None]:

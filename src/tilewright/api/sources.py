@@ -17,21 +17,25 @@ from tilewright.core.diagnostics import Problem, TilewrightError
 class Kind(enum.Enum):
     ONNX = "an ONNX model"
     NEST = "a loop nest"
+    C = "a C file"
     WORKLOAD = "a workload file"
 
 
 _FILE_NAMES = {Kind.ONNX: r"\.onnx$", Kind.NEST: r"\.py(:[^:/\\]*)?$", Kind.WORKLOAD: r"\.(ya?ml|json)$"}
+_FILE_NAMES[Kind.C] = r"\.c(:[^:/\\]*)?$"
 
 _IN_INTEGERS = "Only an ONNX model can be quantized. Give the arrays integer types instead."
 _TUNED = "Only an ONNX model can be tuned."
 _LIMITED_OPTIONS = {
-    "shapes": ("--shape", {Kind.ONNX, Kind.NEST}, "Set a file's extents with --dim."),
+    "shapes": ("--shape", {Kind.ONNX, Kind.NEST, Kind.C}, "Set a file's extents with --dim."),
     "dims": ("--dim", {Kind.ONNX, Kind.WORKLOAD}, "Give an array's shape with --shape, and a number with --const."),
     "typical": ("--typical", {Kind.ONNX}, "Only an ONNX model can have a range of sizes."),
     "state": ("--state", {Kind.ONNX}, "A loop nest updates its arrays in place."),
     "last_row": ("--last-row", {Kind.ONNX}, "Leave it out."),
     "weights": ("--weights", {Kind.ONNX}, "Only an ONNX model has weights to compress."),
     "dtypes": ("--dtype", {Kind.NEST}, "The file itself gives the element types."),
+    "defines": ("-D", {Kind.C}, "Only a C file has macros."),
+    "include_dirs": ("-I", {Kind.C}, "Only a C file has headers."),
     "custom_ops": ("--custom-ops", {Kind.ONNX}, "Leave it out."),
     "quantize": ("--quantize", {Kind.ONNX}, _IN_INTEGERS),
     "calibration": ("--calibration", {Kind.ONNX}, _IN_INTEGERS),
@@ -50,6 +54,14 @@ def kind_of(source: object, otherwise: Kind = Kind.ONNX) -> Kind:
         name = os.fsdecode(source)
         return next((kind for kind, ending in _FILE_NAMES.items() if re.search(ending, name, re.IGNORECASE)), otherwise)
     return Kind.NEST if callable(source) else otherwise
+
+
+def split_function(source: object) -> tuple[str, str]:
+    """The path and the function's name in `file.c:function`. The name may be empty."""
+    if not isinstance(source, str | os.PathLike) or kind_of(source) is not Kind.C:
+        raise TilewrightError("is not a C file", f"{source!s:.200}", "Give file.c or file.c:function.")
+    path, name = re.findall(r"(?s)^(.*?)(?::([^:/\\]*))?$", os.fsdecode(source))[0]
+    return path, name
 
 
 def is_given(value: object) -> bool:

@@ -44,6 +44,8 @@ class Pins:
     dtypes: Mapping[str, str] = field(default_factory=dict)
     quantize: str | None = None
     calibration: str | None = None
+    defines: Mapping[str, object] = field(default_factory=dict)
+    include_dirs: Sequence[str] = ()
 
 
 def study_kind(path: str) -> Kind:
@@ -61,6 +63,10 @@ def model_workload(path: str, pins: Pins) -> Workload:
     from tilewright.frontend.onnx.importer import import_model
     from tilewright.plan.statements import graph_workload
 
+    if study_kind(path) is Kind.C:
+        from tilewright.api.c_nests import c_function
+
+        return nest_workload(c_function(path, {}, pins.consts, pins.defines, pins.include_dirs, pins.shapes))
     if study_kind(path) is Kind.NEST:
         return nest_workload(
             import_nest(load_nest(path), example_inputs(pins.shapes, pins.dtypes), pins.consts, "exact")

@@ -156,6 +156,11 @@ def _reference(
     if request.kind is Kind.NEST:
         assert model.nest
         title, reference = "Python", nest_reference(model.nest.source)
+    elif request.kind is Kind.C:
+        from tilewright.api.c_nests import CArguments  # This imports islpy.
+
+        assert isinstance(model.nest, CArguments)
+        title, reference = "the C code", model.nest.reference()
     elif request.kind is Kind.WORKLOAD:
         title, reference = "NumPy", mapped.file_reference(request.source, request.dims)
     else:

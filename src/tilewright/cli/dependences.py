@@ -16,8 +16,11 @@ def read_nest(options: SourceOptions) -> LoopNest:
     from tilewright.api.nest import LoopNest
     from tilewright.frontend.nest import example_inputs
 
+    if options.kind is Kind.C:
+        examples = example_inputs(options.shapes, dict.fromkeys(options.shapes, "float64"))
+        return LoopNest(options.model, examples, options.consts, **options.preprocessor)
     if options.kind is not Kind.NEST:
-        raise TilewrightError("is not a loop nest", options.model, "Name a Python function as file.py:function.")
+        raise TilewrightError("is not a loop nest", options.model, "Name it as file.py:function, or give a C file.")
     return LoopNest(options.model, example_inputs(options.shapes, options.dtypes), options.consts)
 
 

@@ -43,6 +43,8 @@ FloatModeName = Annotated[
         "and is never the default.",
     ),
 ]
+Defines = Annotated[list[str] | None, Option("--define", "-D", metavar="NAME[=VALUE]", help="A macro for a C file.")]
+IncludeDirs = Annotated[list[str] | None, Option("--include", "-I", metavar="DIR", help="A folder of C headers.")]
 InputFiles = Annotated[
     list[str] | None,
     Option("--input", metavar="[NAME=]FILE", help="Samples: an .npz, .npy or ONNX .pb file, or a folder."),
@@ -62,6 +64,11 @@ def assignments(flag: str, texts: Sequence[str] | None, example: str, parse: Cal
         if found.setdefault(name, parsed) != parsed:
             raise TilewrightError(f"gives {name!r} two different values", flag, "Keep one.")
     return found
+
+
+def macro_values(texts: Sequence[str] | None) -> dict[str, str | None]:
+    """As for a C compiler, the last `-D` of a name counts."""
+    return {name: value if sign else None for name, sign, value in (text.partition("=") for text in texts or ())}
 
 
 def _files_read(sources: Iterable[FilePath | None]) -> Iterator[FilePath]:
@@ -118,6 +125,12 @@ class PinOptions:
     dim: list[str] | None
     const: list[str] | None
     dtype: list[str] | None
+    define: list[str] | None
+    include: list[str] | None
+
+    @property
+    def preprocessor(self) -> dict[str, Any]:
+        return {"defines": macro_values(self.define), "include_dirs": self.include or ()}
 
     @property
     def shapes(self) -> dict[str, tuple[Any, ...]]:
@@ -140,7 +153,9 @@ class PinOptions:
 class SourceOptions(PinOptions):
     """What to read."""
 
-    model: Annotated[str, Argument(metavar="MODEL", help="An .onnx file, file.py:function, or a .yaml workload.")]
+    model: Annotated[
+        str, Argument(metavar="MODEL", help="An .onnx file, file.py:function, file.c, or a .yaml workload.")
+    ]
     shape: Annotated[
         list[str] | None,
         Option(metavar="NAME=1x3x224x224", help="Pin an input's shape. An extent may be a range: 32..960."),
@@ -151,10 +166,12 @@ class SourceOptions(PinOptions):
     const: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Freeze an input to a value.")] = None
     dtype: Annotated[list[str] | None, Option(metavar="NAME=TYPE", help="An argument's type in a loop nest.")] = None
     custom_ops: Annotated[list[str] | None, Option(metavar="FILE.py", help="Run this file for its operators.")] = None
+    define: Defines = None
+    include: IncludeDirs = None
 
     def __post_init__(self) -> None:
         given = {"shapes": self.shape, "dims": self.dim, "dtypes": self.dtype, "custom_ops": self.custom_ops}
-        refuse_inapplicable(self.kind, given)
+        refuse_inapplicable(self.kind, given | self.preprocessor)
 
     @property
     def kind(self) -> Kind:
@@ -187,7 +204,7 @@ class SourceOptions(PinOptions):
         from tilewright.api.declared import declared_inputs, without_state
         from tilewright.api.samples import read_runs
 
-        declared = declared_inputs(self.model, self.shapes, self.dims, self.consts)
+        declared = declared_inputs(self.model, self.shapes, self.dims, self.consts, **self.preprocessor)
         declared = without_state(declared, self.model, self.pairs if self.kind is Kind.ONNX else {})
         if not files and (needed := declared.required):
             remedy = "Pass --input FILE.npz. `validate` and `bench` can make up random inputs."
@@ -288,6 +305,7 @@ class ModelOptions(SourceOptions):
         same = "target consts threads quantize calibration schedule float_mode shapes dims calibration_method"
         return {
             **{name: getattr(self, name) for name in (*same.split(), "tune", "tuning", "name", "cxx", "dump_ir")},
+            **self.preprocessor,
             "source": self.model,
             "inputs": inputs,
             "external_weights": self.external_weights,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from tilewright.cli.options import PinOptions
+from tilewright.cli.options import Defines, IncludeDirs, PinOptions
 from tilewright.core.choices import choice
 from tilewright.core.diagnostics import TilewrightError
 
@@ -36,7 +36,8 @@ class StudyOptions(PinOptions):
     files: Annotated[
         list[str],
         Argument(
-            metavar="FILE...", help="A model (.onnx or file.py:function), and our, Timeloop's or TileFlow's files."
+            metavar="FILE...",
+            help="A model (.onnx, file.py:function, file.c), and our, Timeloop's or TileFlow's files.",
         ),
     ]
     targets: Annotated[
@@ -53,6 +54,8 @@ class StudyOptions(PinOptions):
     dtype: Annotated[list[str] | None, Option(metavar="NAME=TYPE", help="An argument's type in a loop nest.")] = None
     quantize: Annotated[str | None, Option(metavar="int8|fx8|fx16|fx32", help="Map a model in integers.")] = None
     calibration: Annotated[str | None, Option(metavar="FILE", help="Samples for --quantize.")] = None
+    define: Defines = None
+    include: IncludeDirs = None
 
     @property
     def target(self) -> str | None:
@@ -64,7 +67,9 @@ class StudyOptions(PinOptions):
     def pins(self) -> Pins:
         from tilewright.api.studies import Pins
 
-        return Pins(self.shapes, self.dims, self.consts, self.dtypes, self.quantize, self.calibration)
+        return Pins(
+            self.shapes, self.dims, self.consts, self.dtypes, self.quantize, self.calibration, **self.preprocessor
+        )
 
     @property
     def rule(self) -> Any:

@@ -1,0 +1,1 @@
+"""PolyBench/C through `tilewright optimize`."""

@@ -1,0 +1,113 @@
+/* What rewritten C files use. Each paragraph defines one name, and is copied into the files that need it. */
+
+#define TW_HAS_TYPE(value, type) __builtin_types_compatible_p(__typeof__(value), type)
+
+#define TW_LENGTH(row) (long long)(sizeof(row) / sizeof((row)[0]))
+
+#define TW_AUTO __extension__ const __auto_type
+
+#define TW_PRAGMA(text) _Pragma(#text)
+
+#ifdef __clang__
+#define TW_UNROLL _Pragma("clang loop unroll(full)")
+#else
+#define TW_UNROLL _Pragma("GCC unroll 64")
+#endif
+
+#ifdef __clang__
+#define TW_ROLLED _Pragma("clang loop unroll(disable)")
+#else
+#define TW_ROLLED _Pragma("GCC unroll 1")
+#endif
+
+#ifdef _OPENMP
+#define TW_THREADS(count) TW_PRAGMA(omp parallel for num_threads(count) schedule(static, 1))
+#else
+#define TW_THREADS(count)
+#endif
+
+static inline int tw_min(int tw_a, int tw_b) { return tw_b < tw_a ? tw_b : tw_a; }
+
+static inline int tw_max(int tw_a, int tw_b) { return tw_b > tw_a ? tw_b : tw_a; }
+
+/* Division of subscripts that may be negative rounds down, unlike that of C. */
+static inline int tw_div_down(int tw_a, int tw_b) { return (tw_a < 0 ? tw_a - (tw_b - 1) : tw_a) / tw_b; }
+
+static inline int tw_wrap(int tw_a, int tw_b) { return tw_a - tw_div_down(tw_a, tw_b) * tw_b; }
+
+/* Evaluates each operand once. */
+#define TW_BINARY(a, b, result) __extension__({ const __auto_type tw_a = (a); const __auto_type tw_b = (b); result; })
+
+#define tw_lesser(a, b) TW_BINARY(a, b, tw_b < tw_a ? tw_b : tw_a)
+
+#define tw_greater(a, b) TW_BINARY(a, b, tw_b > tw_a ? tw_b : tw_a)
+
+#define tw_abs(a) TW_BINARY(a, 0, tw_a < tw_b ? -tw_a : tw_a)
+
+/* A quotient that is computed and not used must not trap. */
+#define TW_TRAPS(divisor) ((divisor) == 0 || ((__typeof__(divisor))-1 < 1 && (divisor) + 1 == 0))
+
+#define tw_div(a, b) TW_BINARY(a, b, TW_TRAPS(tw_b) ? tw_a * tw_b : tw_a / tw_b)
+
+#define tw_fmod(a, b) TW_BINARY(a, b, TW_TRAPS(tw_b) ? 0 : tw_a % tw_b)
+
+/* The vector that starts at an element, whatever its alignment. */
+#define tw_load(type, first) \
+  __extension__({ type tw_loaded; __builtin_memcpy(&tw_loaded, &(first), sizeof tw_loaded); tw_loaded; })
+
+#define tw_store(first, value) \
+  __extension__({ const __auto_type tw_stored = (value); __builtin_memcpy(&(first), &tw_stored, sizeof tw_stored); })
+
+#define TW_LANES(vector) (int)(sizeof(vector) / sizeof((vector)[0]))
+
+#define tw_store_strided(first, stride, value) __extension__({ const __auto_type tw_stored = (value); \
+  TW_UNROLL for (int tw_lane = 0; tw_lane < TW_LANES(tw_stored); ++tw_lane) \
+    (&(first))[tw_lane * (stride)] = tw_stored[tw_lane]; })
+
+/* Subtracting keeps the sign of -0.0, which adding would lose. */
+#define tw_splat(type, value) ((value) - (type){0})
+
+#define tw_convert(type, value) __builtin_convertvector(value, type)
+
+/* The vector that has `value` in each `lane`. */
+#define tw_gather(type, lane, value) __extension__({ type tw_lanes = {0}; \
+  TW_UNROLL for (int lane = 0; lane < TW_LANES(tw_lanes); ++lane) tw_lanes[lane] = (value); \
+  tw_lanes; })
+
+#define TW_BLEND(mask, a, b) \
+  (__typeof__(a))(((__typeof__(mask))(a) & (mask)) | ((__typeof__(mask))(b) & ~(mask)))
+
+#define tw_select(mask, a, b) \
+  TW_BINARY(a, b, const __auto_type tw_mask = __builtin_convertvector(mask, __typeof__(tw_a < tw_b)); \
+    TW_BLEND(tw_mask, tw_a, tw_b))
+
+/* Compilers turn this loop into one instruction, which they do not find in a blend. */
+#define TW_PICK(a, b, test) TW_BINARY(a, b, __typeof__(tw_a + tw_b) tw_picked = tw_a; \
+  for (int tw_lane = 0; tw_lane < TW_LANES(tw_a); ++tw_lane) \
+    tw_picked[tw_lane] = tw_b[tw_lane] test tw_a[tw_lane] ? tw_b[tw_lane] : tw_a[tw_lane]; \
+  tw_picked)
+
+#define tw_lesser_lanes(a, b) TW_PICK(a, b, <)
+
+#define tw_greater_lanes(a, b) TW_PICK(a, b, >)
+
+/* The rows from `first` up to `stop` of an array, each of `bytes`. */
+typedef struct { const void* tw_array; long long tw_first, tw_stop, tw_bytes; } tw_rows;
+/* Whether any of the first `written` arrays shares a byte with another. */
+static inline int tw_overlap(const tw_rows* tw_all, int tw_count, int tw_written) {
+  for (const tw_rows* tw_a = tw_all; tw_a < tw_all + tw_written; ++tw_a) {
+    for (const tw_rows* tw_b = tw_a + 1; tw_b < tw_all + tw_count; ++tw_b) {
+      const long long tw_gap = (long long)(__UINTPTR_TYPE__)tw_b->tw_array - (long long)(__UINTPTR_TYPE__)tw_a->tw_array;
+      if (tw_a->tw_first * tw_a->tw_bytes < tw_gap + tw_b->tw_stop * tw_b->tw_bytes &&
+          tw_gap + tw_b->tw_first * tw_b->tw_bytes < tw_a->tw_stop * tw_a->tw_bytes) return 1;
+    }
+  }
+  return 0;
+}
+
+/* Takes whole cache lines from a block of memory. */
+static inline char* tw_take(char** tw_rest, long long tw_bytes) {
+  char* const tw_start = *tw_rest + (-(__UINTPTR_TYPE__)*tw_rest & 63);
+  *tw_rest = tw_start + tw_bytes;
+  return tw_start;
+}

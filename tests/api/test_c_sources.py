@@ -1,0 +1,106 @@
+"""A C file as the source of each command."""
+
+import json
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tilewright.cli import main
+
+SOURCE = """\
+#include <math.h>
+#include "sizes.h"
+
+void product(int n, int m, real alpha, real C[n][m], const real *A, const real B[n][m]) {
+  for (int i = 0; i < n; i++)
+    for (int j = 0; j < m; j++)
+      for (int k = 0; k < n; k++) C[i][j] += alpha * A[i * n + k] * B[k][j];
+}
+
+float smooth(int n, float u[N], const unsigned char weight[N]) {
+  const float taps[3] = {0.25f, 0.5f};
+  float total = 0;
+  int i;
+#pragma scop
+  for (i = 1; i < n - 1; i++) {
+    u[i] = taps[0] * u[i - 1] + taps[1] * u[i] + taps[2] + expf(u[i + 1]) + (weight[i] - 200) / 3;
+    total += u[i];
+  }
+#pragma endscop
+  return total;
+}
+
+void count(int n, const int *values, int *counts) {
+  for (int i = 0; i < n; i++) counts[values[i]]++;
+}
+
+void waits(int n, double *a) {
+  for (int i = 0; i < n; i++)
+    while (a[i] > 1) a[i] /= 2;
+}
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "include").mkdir()
+    (tmp_path / "include" / "sizes.h").write_text("typedef double real;\n#ifndef N\n#define N 40\n#endif\n")
+    (tmp_path / "loops.c").write_text(SOURCE)
+    monkeypatch.chdir(tmp_path)
+
+
+def command(capsys, *words):
+    with pytest.raises(SystemExit) as stopped:
+        main([*words, "-I", "include"])
+    output = capsys.readouterr()
+    return stopped.value.code, output.out + output.err
+
+
+def test_a_function_with_variable_length_and_flattened_arrays_runs():
+    generator = np.random.default_rng(0)
+    A, B = generator.integers(9, size=(2, 20, 20)) * 1.0
+    inputs = {"n": 20, "m": 7, "alpha": 2.0, "C": np.ones((20, 7)), "A": A.ravel(), "B": B[:, :7].copy()}
+    model = tw.compile("loops.c:product", inputs=inputs, include_dirs=["include"])
+    for run in (model.run, model.evaluate):
+        assert np.array_equal(run(inputs)["C"], 1 + 2 * A @ B[:, :7])
+    with pytest.raises(tw.TilewrightError, match="overlap"):
+        model.run({**inputs, "B": inputs["C"]})
+
+
+@pytest.mark.parametrize("source", ["loops.c", "loops.c:smooth"])
+def test_validate_compares_with_the_c_code(source, capsys):
+    status, text = command(capsys, "validate", source, "-DN=24", "--tolerance", "0", "--json")
+    assert status == 0, text
+    assert {x["name"] for x in json.loads(text)["outputs"]} == {"u", "total" if source == "loops.c" else "result"}
+
+
+def test_a_size_stays_an_argument_within_the_declared_extents():
+    model = tw.compile("loops.c:smooth", defines={"N": 5}, include_dirs=["include"])
+    inputs = {"u": np.zeros(5, np.float32), "weight": np.full(5, 195, np.uint8)}
+    assert model.evaluate({**inputs, "n": 3})["u"].tolist() == [0, 0, 0, 0, 0]
+    with pytest.raises(tw.TilewrightError, match="n must be from 0 to 5"):
+        model.evaluate({**inputs, "n": 6})
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "expected"),
+    [
+        ("compile loops.c:product -o out --const n=8 --const m=9", 0, "Written to out"),
+        ("compile loops.c:product -o out", 2, "loops.c:4: the shape of"),
+        ("check loops.c:waits", 1, "loops.c:29: while is not supported"),
+        ("check loops.c:produce", 2, "Did you mean 'product'?"),
+        ("dependences loops.c:product --const n=8 --const m=9", 0, "(0, 0, 1)"),
+        ("picture loops.c:product --const n=8 --const m=9 -o order.svg", 0, ""),
+        ("map loops.c:product --const n=8 --const m=8 --const alpha=1 --target eyeriss --effort 0.05", 0, "cycles"),
+        ("optimize loops.c -o loops.c", 2, "this is one of the inputs"),
+        ("optimize loops.c -o include/sizes.h", 2, "this is one of the inputs"),
+        ("optimize loops.c:waits -o new.c", 0, "waits is left as it was\n  loops.c:29: while is not supported"),
+        ("optimize loops.c:product -o new.c --typical n=300", 0, "elements of C stay in registers"),
+        ("optimize loops.c:product -o new.c --typical k=300", 2, "no region has a size 'k'"),
+        ("check model.onnx", 2, "-I (include_dirs= in Python) does not apply"),
+    ],
+)
+def test_commands(words, status, expected, capsys):
+    actual, text = command(capsys, *words.split())
+    assert expected in text and actual == status
