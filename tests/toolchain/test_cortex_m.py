@@ -9,7 +9,8 @@ from tests.devices import needs
 from tests.harness import assert_close, build, source_of
 from tests.layers import Net
 from tilewright.core.dtypes import DType
-from tilewright.core.scalar import apply, cast
+from tilewright.core.functions import FUNCTIONS
+from tilewright.core.scalar import apply, cast, select
 from tilewright.graph.evaluator import evaluate
 from tilewright.graph.ops.index_maps import Transpose
 from tilewright.hardware.load import load_target
@@ -105,3 +106,24 @@ def test_a_residual_is_stored_as_bytes():
     total = net.map(lambda a, b: cast(apply("shift_right", a, 12) + cast(b, DType.I32), DType.I8), sums, shortcut)
     report = build(net.graph(net.inputs, [layer(net, total, 4, kernel=1)]), "cortex-m4").report
     assert max(buffer["bytes"] for buffer in report["buffers"]) < 4 * 8 * 8 * 16
+
+
+@pytest.mark.tools
+def test_float_vectors_are_right_in_every_lane_with_gcc_for_helium():
+    net = Net()
+    x, y = net.input(64), net.input(64)
+    rows = [row for row in FUNCTIONS.values() if "f" in row.vector and "half" not in row.name]
+    outputs = [net.map(lambda *a, row=row: cast(apply(row.name, *a[: row.arity]), DType.F32), x, y) for row in rows]
+    outputs += [
+        net.map(lambda a, b: select(apply("and", apply("lt", a, b), apply("gt", a, 0.0)), a, b), x, y),
+        net.map(lambda a, b: select(apply("or", apply("ne", a, a), apply("not", apply("le", a, b))), 1 + a, b), x, y),
+        net.map(lambda a: cast(apply("round", a / 0.02) + 3.0, DType.I8), x),
+        net.map(lambda a: cast(a * 1e9, DType.I32), x),
+    ]
+    graph, feeds = net.graph(net.inputs, outputs), [net.values((64,)) for _ in "xy"]
+    feeds[0][1:40:5] = np.nan, np.inf, -np.inf, -0.0, 100, -100, 0.01, 0.03
+    feeds[1][2:22:5] = np.nan, np.inf, 0, feeds[0][17]
+    results = build(graph, "cortex-m55", cxx=GCC).run({"x0": feeds[0], "x1": feeds[1]})
+    names = [*(row.name for row in rows), "and", "or", "quantize", "truncate"]
+    for name, actual, expected in zip(names, results.values(), evaluate(graph, feeds), strict=True):
+        np.testing.assert_allclose(actual, expected, 1e-5 * (actual.dtype.kind == "f"), 1e-6, err_msg=name)

@@ -1,6 +1,5 @@
 """Each device's own integer kernels give NumPy's bits on full-range data, and are really in its code."""
 
-import subprocess
 from dataclasses import replace
 
 import numpy as np
@@ -21,7 +20,6 @@ from tilewright.hardware.load import load_target
 
 I8, I16, I32, F32 = DType.I8, DType.I16, DType.I32, DType.F32
 HEXAGON = load_target("hexagon-v66")
-RELU = '<ir_version: 10, opset_import: ["": 21]> g (float[64] x) => (float[64] y) { y = Relu(x) }'
 INSTRUCTIONS = {
     "aarch64": ("sdot", "smax"),
     "riscv64": ("vwmacc", "vmulh", "vmax"),
@@ -115,12 +113,6 @@ def test_keyword_spotting_gives_the_hosts_bits(data, target):
     assert model.report["weights_bytes"] < 28_000  # 22,016 weights, and a multiplier and an offset for each channel
     if model.options.target.issue:
         assert model.report["predicted"]["compute_cycles"] == pytest.approx(model.profile(inputs)["packets"], rel=0.15)
-
-
-def test_float_vectors_are_refused_where_gcc_would_miscompile_them(tmp_path):
-    build(RELU, "cortex-m55", name="net").save(tmp_path)
-    command = ["g++", "-std=c++17", "-fsyntax-only", "-DTW_GCC_MVE", tmp_path / "net.cpp"]
-    assert "Build with Clang" in subprocess.run(command, capture_output=True, text=True, check=False).stderr
 
 
 def patch_and_add(a, b):

@@ -245,6 +245,8 @@ def _apply(expr: Apply, context: Context) -> Code:
         looseness = _LOOSENESS.get(symbol, COMPARISON)
         bitwise = symbol in ("&", "|", "^", ">>", "<<", "%")
         left = args[0].within(UNARY if bitwise else min(looseness, SUM))
+        if function.predicate and is_vector and dtype is DType.F32 and context.dialect is CPP:
+            left = f"tw::compared({as_vector(args[0], dtype, context).text})"
         code = Code(f"{left} {symbol} {args[1].within(UNARY if bitwise else looseness - 1)}", is_vector, looseness)
     # C++ computes narrow scalars as int.
     promoted = not is_vector and expr.dtype.is_integer and expr.dtype.size < 4

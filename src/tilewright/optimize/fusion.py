@@ -46,7 +46,8 @@ def takes_epilogue(node: Node) -> bool:
 @everywhere
 def fuse_elementwise(graph: Graph) -> Graph:
     consumers, outputs = graph.consumers(), set(graph.outputs)
-    layers = _layers_finished(graph, consumers)
+    places = {node: place for place, node in enumerate(graph.nodes)}
+    layers = _layers_finished(graph, consumers, places)
     groups: dict[Node, _Group] = {}
     for node in reversed(graph.nodes):
         if not isinstance(node.op, Elementwise):
@@ -57,7 +58,7 @@ def fuse_elementwise(graph: Graph) -> Graph:
             group, repeats = first, first.uses[value]
             group.layer = group.layer or layer
         else:
-            group, repeats = _Group(layer=layer), 1
+            group, repeats = _Group(layer=_latest_layer(node, layers, places)), 1
         group.members.append(node)
         group.size += repeats * (size(node.op.expr) - 1)
         for position, count in operand_uses(node.op.expr).items():
@@ -67,20 +68,24 @@ def fuse_elementwise(graph: Graph) -> Graph:
     return replace(graph, nodes=tuple(_fused(groups[node]) if node in groups else node for node in kept))
 
 
-def _layers_finished(graph: Graph, consumers: Mapping[Value, list[Node]]) -> dict[Value, Node]:
+def _layers_finished(
+    graph: Graph, consumers: Mapping[Value, list[Node]], places: Mapping[Node, int]
+) -> dict[Value, Node]:
     """For each value that only elementwise nodes read, the latest layer whose result it is on the way from."""
-    places = {node: place for place, node in enumerate(graph.nodes)}
     layers: dict[Value, Node] = {}
     for node in graph.nodes:
         if not all(isinstance(consumer.op, Elementwise) for consumer in consumers[node.outputs[0]]):
             continue
         if takes_epilogue(node):
             layers[node.output] = node
-        elif isinstance(node.op, Elementwise):
-            before = [layers[x] for x in node.inputs if x in layers and x.shape == node.output.shape]
-            if before:
-                layers[node.output] = max(before, key=places.__getitem__)
+        elif isinstance(node.op, Elementwise) and (layer := _latest_layer(node, layers, places)):
+            layers[node.output] = layer
     return layers
+
+
+def _latest_layer(node: Node, layers: Mapping[Value, Node], places: Mapping[Node, int]) -> Node | None:
+    before = (layers[x] for x in node.inputs if x in layers and x.shape == node.output.shape)
+    return max(before, key=places.__getitem__, default=None)
 
 
 def _may_join(node: Node, layer: Node | None, group: _Group) -> bool:

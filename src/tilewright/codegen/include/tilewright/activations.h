@@ -43,7 +43,8 @@ TW_INLINE V lifted_exp(V x, V lift, float least) {
   const V n = shifted - rounding_shift;
   const V r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts, the first of which multiplies exactly
   const V power = polynomial(r, 0.0013814613f, 0.00836871f, 0.04166839f, 0.16666521f, 0.49999994f, 1.0f, 1.0f);
-  return x < least ? V{} : x <= 88.72283f ? scale_by_power_of_two(power, shifted + lift) : x * infinity;
+  return compared(x) < least ? V{} : compared(x) <= 88.72283f ? scale_by_power_of_two(power, shifted + lift)
+      : x * infinity;
 }
 
 // Relative error 2e-7, before a subnormal result is rounded. A logarithm or a quotient that follows needs those.
@@ -52,7 +53,7 @@ TW_INLINE V exp(V x) {
   if constexpr (sizeof(Lane<V>) == 8) {
     return each_lane([](double v) { return __builtin_exp(v); }, x);
   } else {
-    const auto tiny = x < -87.0f;
+    const auto tiny = compared(x) < -87.0f;
     return lifted_exp(x, tiny ? spread<V>(32.0f) : V{}, -104.0f) * (tiny ? spread<V>(0x1p-32f) : spread<V>(1.0f));
   }
 }
@@ -99,7 +100,7 @@ TW_INLINE V erf(V x) {
                                   -0.37612626f, 1.1283791f);
     const V log_complement = polynomial(a, 1.5423461e-4f, -0.0026390336f, 0.020630995f, -0.10064288f, -0.6409159f,
                                         -1.1254593f, -7.336008e-4f);
-    return with_sign_of(a < 1.0f ? near : 1.0f - exp_beside_one(log_complement), x);
+    return with_sign_of(compared(a) < 1.0f ? near : 1.0f - exp_beside_one(log_complement), x);
   }
 }
 
@@ -107,7 +108,7 @@ TW_INLINE V erf(V x) {
 template <class V>
 TW_INLINE V sigmoid(V x) {
   const V power = exp(-abs(x)), one = spread<V>(Lane<V>(1));
-  return (x < Lane<V>(0) ? power : one) / (power + one);
+  return (compared(x) < Lane<V>(0) ? power : one) / (power + one);
 }
 
 // Relative error 3e-7, down to results of 1e-35.
@@ -128,8 +129,8 @@ TW_INLINE V gelu(V x) {
     const V shifted = log2_tail + rounding_shift;
     const V fraction = log2_tail - (shifted - rounding_shift);
     const V power = polynomial(fraction, 0.0013264727f, 0.009671513f, 0.055507336f, 0.24022242f, 0.693147f, 1.0f);
-    const V tail = a < 6.0f ? scale_by_power_of_two(power, shifted) : V{};
-    return x * (x < 0.0f ? tail : 1.0f - tail);
+    const V tail = compared(a) < 6.0f ? scale_by_power_of_two(power, shifted) : V{};
+    return x * (compared(x) < 0.0f ? tail : 1.0f - tail);
   }
 }
 

@@ -14,10 +14,9 @@ constexpr T highest = is_signed<T> ? T(~uint64_t{0} >> (65 - 8 * sizeof(T))) : T
 template <class T>
 constexpr T lowest = is_signed<T> ? T(~highest<T>) : T(0);
 
-// Whether V is a vector of 16 bytes, with signed integers as large as T.
+// Whether V is a vector of 16 bytes whose lanes have the type T.
 template <class V, class T>
-constexpr bool is_whole_signed =
-    sizeof(V) == 16 && sizeof(Lane<V>) == sizeof(T) && is_signed<Lane<V>> && !is_float<Lane<V>>;
+constexpr bool is_vector_of = sizeof(V) == 16 && is_same<Lane<V>, T>;
 
 // The result is NaN if either operand is. One operand may be a scalar and the other a vector.
 template <class A, class B>
@@ -25,15 +24,15 @@ TW_INLINE constexpr auto min(A a, B b) {
   if constexpr (lanes<A> == 1 && lanes<B> == 1) {
     return b < a || b != b ? b : a;
 #if defined(TW_GCC_MVE)
-  } else if constexpr (is_whole_signed<A, int32_t>) {
+  } else if constexpr (is_vector_of<A, int32_t>) {
     return (A)vminq_s32((int32x4_t)a, (int32x4_t)spread<A>(b));
-  } else if constexpr (is_whole_signed<A, int8_t>) {
+  } else if constexpr (is_vector_of<A, int8_t>) {
     return (A)vminq_s8((int8x16_t)a, (int8x16_t)spread<A>(b));
 #endif
   } else if constexpr (lanes<B> == 1) {
-    return b != b ? spread<A>(b) : spread<A>(b) < a ? spread<A>(b) : a;
+    return compared(b) != b ? spread<A>(b) : compared(spread<A>(b)) < a ? spread<A>(b) : a;
   } else {
-    return b != b ? b : b < spread<B>(a) ? b : spread<B>(a);
+    return compared(b) != b ? b : compared(b) < spread<B>(a) ? b : spread<B>(a);
   }
 }
 
@@ -42,15 +41,15 @@ TW_INLINE constexpr auto max(A a, B b) {
   if constexpr (lanes<A> == 1 && lanes<B> == 1) {
     return b > a || b != b ? b : a;
 #if defined(TW_GCC_MVE)
-  } else if constexpr (is_whole_signed<A, int32_t>) {
+  } else if constexpr (is_vector_of<A, int32_t>) {
     return (A)vmaxq_s32((int32x4_t)a, (int32x4_t)spread<A>(b));
-  } else if constexpr (is_whole_signed<A, int8_t>) {
+  } else if constexpr (is_vector_of<A, int8_t>) {
     return (A)vmaxq_s8((int8x16_t)a, (int8x16_t)spread<A>(b));
 #endif
   } else if constexpr (lanes<B> == 1) {
-    return b != b ? spread<A>(b) : spread<A>(b) > a ? spread<A>(b) : a;
+    return compared(b) != b ? spread<A>(b) : compared(spread<A>(b)) > a ? spread<A>(b) : a;
   } else {
-    return b != b ? b : b > spread<B>(a) ? b : spread<B>(a);
+    return compared(b) != b ? b : compared(b) > spread<B>(a) ? b : spread<B>(a);
   }
 }
 
@@ -92,11 +91,11 @@ TW_INLINE float opaque(float x) {
 // Python's min and max: the first operand, unless the second compares as less or greater.
 template <class V>
 TW_INLINE V lesser(V a, V b) {
-  return b < a ? b : a;
+  return compared(b) < a ? b : a;
 }
 template <class V>
 TW_INLINE V greater(V a, V b) {
-  return b > a ? b : a;
+  return compared(b) > a ? b : a;
 }
 
 template <class V>
@@ -177,13 +176,13 @@ template <class T, class V>
 TW_INLINE Like<T, V> truncate(V x) {
   using Result = Like<T, V>;
   const V high = spread<V>(static_cast<Lane<V>>(highest<T>)), low = spread<V>(static_cast<Lane<V>>(lowest<T>));
-  const V number = select(x == x, x, V{});
+  const V number = select(compared(x) == x, x, V{});
   if constexpr (sizeof(T) < 4 && sizeof(Lane<V>) >= 4) {
     // The limits of a narrow type are exact as floats, and clamping there needs no masks of another width.
-    const V raised = select(number > low, number, low);
-    return convert<T>(convert<int32_t>(select(raised < high, raised, high)));
+    const V raised = select(compared(number) > low, number, low);
+    return convert<T>(convert<int32_t>(select(compared(raised) < high, raised, high)));
   } else {
-    const auto above = x >= high, below = x <= low;
+    const auto above = compared(x) >= high, below = compared(x) <= low;
     const Result inside = convert<T>(select(above, V{}, select(below, V{}, number)));
     return select(above, spread<Result>(highest<T>), select(below, spread<Result>(lowest<T>), inside));
   }

@@ -16,7 +16,7 @@ template <class V>
 TW_INLINE Like<uint16_t, V> to_bfloat16(V value) {
   using Bits = Like<uint32_t, V>;
   const Bits all = bits<Bits>(value), rounded = all + 0x7fffu + ((all >> 16) & 1u);
-  return convert<uint16_t>((value == value ? rounded : all | 0x400000u) >> 16);
+  return convert<uint16_t>((compared(value) == value ? rounded : all | 0x400000u) >> 16);
 }
 
 // sum[l] += x[0] * w[2 * l] + x[1] * w[2 * l + 1] for every lane l. The caller pads `w` to whole vectors.

@@ -20,11 +20,6 @@ namespace {
 
 template <class T, int Lanes>
 struct VecOf {
-#if defined(TW_GCC_MVE) && !defined(TW_TRUST_GCC_MVE)
-  static_assert(T(0.5) == T(0) || T(0.5) == T(1),
-                "GCC 12 compares only the first lane of Helium's float vectors. Build with Clang, or compile the model "
-                "for a target file that has 'floats: false' under 'vector'. See `tilewright docs devices#gcc`.");
-#endif
   typedef T Type __attribute__((vector_size(Lanes * sizeof(T))));
 };
 template <class T, int Lanes>
@@ -71,11 +66,57 @@ template <class T>
 constexpr bool is_float = T(0.5) != T(0) && T(0.5) != T(1);
 template <class T>
 constexpr bool is_signed = T(-1) < T(1);
+template <class A, class B>
+constexpr bool is_same = __is_same(A, B);
 
 template <class To, class From>
 TW_INLINE To bits(From value) {
   return __builtin_bit_cast(To, value);
 }
+
+// Every comparison that may be of float vectors is written `compared(a) < b`. For Helium, GCC 12 compares only their
+// first lanes, so there `compared` gives a type with its own operators.
+template <class V>
+TW_INLINE constexpr V compared(V value) {
+  return value;
+}
+
+#if defined(TW_GCC_MVE)
+struct ComparedFloats {
+  using Floats = Vec<float, 4>;
+  using Mask = Vec<int32_t, 4>;
+  Floats value;
+
+  TW_INLINE ComparedFloats(Floats all) : value(all) {}
+  TW_INLINE ComparedFloats(float each) : value{each, each, each, each} {}
+};
+
+#if __ARM_FEATURE_MVE & 2
+// Helium's `lt` and `le` hold for NaN, so their operands are exchanged.
+#define TW_COMPARE(condition, symbol, a, b)                                       \
+  __asm__("vcmp.f32 " condition ", %q1, %q2\n\tvpsel %q0, %q3, %q4"               \
+          : "=w"(mask) : "w"(a), "w"(b), "w"(~ComparedFloats::Mask{}), "w"(ComparedFloats::Mask{}) : "p0")
+#else
+#define TW_COMPARE(condition, symbol, a, b) \
+  for (int i = 0; i < 4; ++i) mask[i] = a[i] symbol b[i] ? -1 : 0
+#endif
+#define TW_COMPARISON(name, condition, symbol, first, second)                             \
+  TW_INLINE ComparedFloats::Mask operator name(ComparedFloats left, ComparedFloats right) { \
+    ComparedFloats::Mask mask{};                                                          \
+    TW_COMPARE(condition, symbol, first.value, second.value);                             \
+    return mask;                                                                          \
+  }
+TW_COMPARISON(==, "eq", ==, left, right)
+TW_COMPARISON(!=, "ne", !=, left, right)
+TW_COMPARISON(>, "gt", >, left, right)
+TW_COMPARISON(>=, "ge", >=, left, right)
+TW_COMPARISON(<, "gt", >, right, left)
+TW_COMPARISON(<=, "ge", >=, right, left)
+#undef TW_COMPARISON
+#undef TW_COMPARE
+
+TW_INLINE ComparedFloats compared(Vec<float, 4> value) { return value; }
+#endif
 
 // A scalar in every lane of V. A vector is passed through.
 template <class V, class T>
@@ -156,13 +197,19 @@ TW_INLINE Like<T, V> convert(V value) {
   } else if constexpr (lanes<V> == 8 && hvx::holds<V> && hvx::holds<Like<T, V>>) {
     return hvx::convert_few<Like<T, V>>(value);
 #endif
+#if defined(TW_GCC_MVE) && __ARM_FEATURE_MVE & 2
+  } else if constexpr (sizeof(V) == 16 && is_same<Lane<V>, float> && is_same<T, int32_t>) {
+    return (Like<T, V>)vcvtq_s32_f32((float32x4_t)value);
+  } else if constexpr (sizeof(V) == 16 && is_same<Lane<V>, int32_t> && is_same<T, float>) {
+    return (Like<T, V>)vcvtq_f32_s32((int32x4_t)value);
+#endif
 #if !defined(__clang__)
   } else if constexpr (!is_float<T> && !is_float<Lane<V>> && (sizeof(T) > sizeof(Lane<V>))) {
     return widen<T>(value);
   } else if constexpr (sizeof(T) == 1 && sizeof(Lane<V>) == 4 && !is_float<Lane<V>>) {
     return narrow_to_bytes<T>(value);
   } else if constexpr (is_float<T> && sizeof(Lane<V>) < 4) {
-    return __builtin_convertvector(widen<int32_t>(value), Like<T, V>);
+    return convert<T>(widen<int32_t>(value));
 #endif
   } else {
     return __builtin_convertvector(value, Like<T, V>);
