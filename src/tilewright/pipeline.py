@@ -56,6 +56,7 @@ from tilewright.plan.statements import graph_workload
 from tilewright.plan.wrapping import record_of, wrap_function
 from tilewright.quantize.options import QuantizeOptions
 from tilewright.quantize.passes import float_ops, lower_quantized, quantize
+from tilewright.quantize.ports import with_grids
 from tilewright.quantize.samples import Calibration
 from tilewright.quantize.weights import WeightFormat, compress_weights, packing_steps, widen_weights
 from tilewright.steps.schedule import Schedule, Section
@@ -136,7 +137,7 @@ def compile_graph(graph: Graph, options: Options) -> Compilation:
     elif not is_plain:
         for packed in packing_steps(graph, bool(options.target.caches)):
             graph = packed
-    quantized = bool(options.quantize) or any(isinstance(node.op, Quantize) for node in graph.nodes)
+    quantized = bool(options.quantize or graph.grids) or any(isinstance(node.op, Quantize) for node in graph.nodes)
     graph, findings = to_integers(graph, options)
     announce("Scheduling the layers")
     compilation = plan_and_lower(graph, options)
@@ -191,7 +192,7 @@ def optimize(graph: Graph, options: Options | None = None) -> Graph:
 
 def to_integers(graph: Graph, options: Options) -> tuple[Graph, dict[str, object]]:
     """Quantizes as asked, or else only what the model itself did. Also gives what the report says of that."""
-    findings: dict[str, object] = {}
+    findings, graph = dict[str, object](), with_grids(graph)
     if options.quantize:
         progress("Calibrating and quantizing")
         result, findings["quantization"] = quantize(graph, options.quantize, options.calibration)

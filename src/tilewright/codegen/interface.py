@@ -14,6 +14,7 @@ from tilewright.codegen.spelling import WIDTH, comment_text, cpp_type, string_li
 from tilewright.codegen.state import StateMemory
 from tilewright.core.dtypes import Array, DType, Shape, format_shape
 from tilewright.core.sizes import Size, at_sizes, is_fixed, largest_shape, surely
+from tilewright.graph.nodes import Quantization
 from tilewright.hardware.target import MAX_ALIGNMENT, CopyRoutines
 
 WORKSPACE_ALIGN = MAX_ALIGNMENT
@@ -38,6 +39,8 @@ class Port:
     """For an array that a loop nest changes in place: the buffer of the input that may be the same memory."""
     labels: tuple[str, ...] = ()
     """The text that each value of an int64 output stands for."""
+    grid: Quantization | None = None
+    """The one scale and zero point of a quantized tensor."""
 
     @property
     def bytes(self) -> int:
@@ -221,6 +224,16 @@ def _labels(macro: str, labels: Sequence[str]) -> list[str]:
     return [f"#define {macro}_LABEL_COUNT {len(labels)}", *lines]
 
 
+def _grid(macro: str, grid: Quantization | None) -> list[str]:
+    if grid is None:
+        return []
+    (scale,), zero_point = grid.scale, grid.zero_point[0]
+    return [
+        f"#define {macro}_SCALE {np.float32(scale)!s}f /* value = (integer - zero point) * scale */",
+        f"#define {macro}_ZERO_POINT {zero_point if zero_point >= 0 else f'({zero_point})'}",
+    ]
+
+
 def print_header(interface: Interface, checks: Sequence[tuple[int, str]]) -> str:
     macro = interface.macro
     plain, with_context = _c_signatures(interface.name)
@@ -259,7 +272,7 @@ def print_header(interface: Interface, checks: Sequence[tuple[int, str]]) -> str
                 about += "; may be the same array as its input"
             lines.append(f"#define {macro}_{kind}_{number}_BYTES {port.bytes} /* {about} */")
             lines.append(f"#define {macro}_{kind}_{number}_ELEMENTS {port.bytes // port.dtype.size}")
-            lines += _labels(f"{macro}_{kind}_{number}", port.labels)
+            lines += _labels(f"{macro}_{kind}_{number}", port.labels) + _grid(f"{macro}_{kind}_{number}", port.grid)
     lines += ["", "#ifdef __cplusplus", 'extern "C" {', "#endif", ""]
     lines += interface.sizes.prototypes(interface.name) + interface.state.prototypes(interface.name)
     refusals = f"TW_BAD_ARGUMENT{', TW_BAD_SIZE' if interface.sizes else ''}"

@@ -2,7 +2,7 @@
 
 A rule looks back from its node through `Rewriter.producer`, and either declines with None or builds the values that
 replace the node's results. The nodes that it builds are offered to the rule in turn, so each rewrite must make
-progress. A replaced value keeps its identity, and with that its name and its quantization.
+progress. A replaced value keeps its identity, and with that its name.
 """
 
 from __future__ import annotations

@@ -22,10 +22,16 @@ class QuantizeOptions:
     """By the name of a node of the user's model, or a pattern with `*`. The last that matches wins."""
     min_snr_db: float | None = None
     """The error budget: layers are widened until every float output has this signal-to-noise ratio."""
+    integer_io: bool = False
+    """Whether the inputs and outputs are integers too."""
 
     @staticmethod
     def checked(
-        precision: object, method: object = None, overrides: object = None, min_snr_db: object = None
+        precision: object,
+        method: object = None,
+        overrides: object = None,
+        min_snr_db: object = None,
+        integer_io: object = None,
     ) -> QuantizeOptions:
         """From the user's own values, where None stands for the default."""
         base = Precision.named(precision, "quantize")
@@ -44,7 +50,15 @@ class QuantizeOptions:
             raise TilewrightError(what, "quantize", "Leave them out. --precision LAYER=float spares a layer.", DOCS)
         if min_snr_db is not None and not (isinstance(min_snr_db, numbers.Real) and math.isfinite(min_snr_db)):
             raise TilewrightError(f"the error budget cannot be {min_snr_db!r}", "", "Give decibels, such as 30.", DOCS)
-        return QuantizeOptions(base, chosen, layers, None if min_snr_db is None else float(min_snr_db))
+        if not isinstance(integer_io, bool | None):
+            raise TilewrightError(f"integer_io is {integer_io!r:.80}", remedy="Give True or False.")
+        if base is Precision.BF16 and integer_io:
+            raise TilewrightError(
+                "bf16 has no integers for the inputs and outputs", "--integer-io", "Leave it out.", DOCS
+            )
+        return QuantizeOptions(
+            base, chosen, layers, None if min_snr_db is None else float(min_snr_db), bool(integer_io)
+        )
 
     def override(self, names: Iterable[str]) -> Precision | None:
         """For a layer that is made of the nodes with these names."""

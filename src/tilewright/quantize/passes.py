@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from tilewright.core.scalar import Cast, Operand
-from tilewright.graph.nodes import Graph, Node, Value
+from tilewright.graph.nodes import Graph
 from tilewright.graph.ops.control import Control, all_nodes
-from tilewright.graph.ops.elementwise import Elementwise
-from tilewright.graph.ops.quantized import Conversion, Dequantize, Quantize
+from tilewright.graph.ops.quantized import Conversion, Dequantize
 from tilewright.optimize.composites import expand_composites
 from tilewright.optimize.rewriter import everywhere
 from tilewright.quantize.bfloat16 import to_bfloat16
-from tilewright.quantize.convert import constant_grid, convert
+from tilewright.quantize.convert import convert
 from tilewright.quantize.islands import island_recipe
-from tilewright.quantize.moves import VIEWS
 from tilewright.quantize.options import QuantizeOptions
+from tilewright.quantize.ports import edge_nodes, to_integer_ports
 from tilewright.quantize.post_training import quantize_after_training
 from tilewright.quantize.precisions import Precision
 from tilewright.quantize.prepare import split_operations, touches_floats
@@ -43,52 +41,16 @@ def quantize(graph: Graph, options: QuantizeOptions, calibration: Calibration | 
     if options.precision is Precision.BF16:
         return to_bfloat16(lower_quantized(graph), options, calibration)
     quantized, report = quantize_after_training(graph, options, calibration)
-    return expand_conversions(quantized), report
+    return expand_conversions(to_integer_ports(quantized) if options.integer_io else quantized), report
 
 
 def float_ops(graph: Graph) -> int:
     """The nodes that work on floats, other than to convert an input or an output of the model."""
-    edges = _edge_nodes(graph)
+    edges = edge_nodes(graph)
     return sum(touches_floats(x) and x not in edges and not isinstance(x.op, Control) for x in all_nodes(graph))
 
 
 def expand_conversions(graph: Graph) -> Graph:
-    """Those of inputs and outputs stay whole, so that no integer layer is fused with a float operation."""
-    edges = _edge_nodes(graph)
+    """Expands all conversions but those of inputs and outputs, which must not be fused into an integer layer."""
+    edges = edge_nodes(graph)
     return expand_composites(graph, lambda node: isinstance(node.op, Conversion) and node not in edges)
-
-
-def _only_moves(node: Node) -> bool:
-    if isinstance(node.op, Elementwise):
-        expr = node.op.expr
-        return (
-            isinstance(expr, Cast)
-            and isinstance(expr.value, Operand)
-            and expr.dtype.is_float
-            and expr.value.dtype.is_float
-        )
-    return isinstance(node.op, VIEWS)
-
-
-def _edge_nodes(graph: Graph) -> set[Node]:
-    """The Quantize of each input and the Dequantize of each output, with any change of shape on the way."""
-    producers = graph.producers()
-
-    def way_back(value: Value) -> tuple[list[Node], Value]:
-        steps = []
-        while value in producers and _only_moves(producers[value]):
-            steps.append(producers[value])
-            value = producers[value].inputs[0]
-        return steps, value
-
-    edges: set[Node] = set()
-    for node in graph.nodes:
-        if isinstance(node.op, Quantize) and constant_grid(node):
-            steps, source = way_back(node.inputs[0])
-            edges.update([node, *steps] if source in graph.inputs else [])
-    for value in graph.outputs:
-        steps, source = way_back(value)
-        last = producers.get(source)
-        if last and isinstance(last.op, Dequantize) and constant_grid(last):
-            edges.update([last, *steps])
-    return edges

@@ -22,7 +22,8 @@ from tilewright.quantize.errors import Rounded, announce_poor_outputs, error_rep
 from tilewright.quantize.growth import growing_tensors
 from tilewright.quantize.moves import moved_inputs
 from tilewright.quantize.options import QuantizeOptions
-from tilewright.quantize.placement import Placement, choose_grids, place, product_of
+from tilewright.quantize.placement import Placement, Storage, choose_grids, place, product_of
+from tilewright.quantize.ports import float_ports
 from tilewright.quantize.precisions import Precision
 from tilewright.quantize.prepare import shrink_masks, split_operations
 from tilewright.quantize.recipe import Recipe
@@ -80,6 +81,9 @@ def quantize_after_training(
             chosen |= {x: least for x in nodes if not _is_layer(x) and x not in fixed and least is Precision.FX32}
         placement, statistics = place(graph, chosen, unfused, growing), calibrated.statistics
         stored, operands = (choose_grids(x, statistics, options.method) for x in (placement.stored, placement.operands))
+        if options.integer_io:
+            ports = (x for x in float_ports(graph) if x in statistics)
+            stored |= choose_grids(dict.fromkeys(ports, Storage(options.precision)), statistics, options.method)
         integer = {node for node in nodes if chosen[node] is not Precision.FLOAT}
         return Recipe(integer, stored, operands, chosen, statistics, options.method)
 
