@@ -8,25 +8,40 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright.core.dtypes import DType
-from tilewright.core.scalar import apply
+from tilewright.core.scalar import Const, apply, select
+from tilewright.core.sizes import is_fixed
 from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.composites import Normalize
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.index_maps import Reshape
+from tilewright.graph.ops.indexing import Check
 from tilewright.graph.ops.reductions import Contract
 from tilewright.graph.ops.windows import Conv, Pool, Window
 from tilewright.optimize.rewriter import Rewriter, Rule, everywhere, rewrite
 from tilewright.plan.masks import skip_masked_blocks
 from tilewright.tree.nodes import FloatMode, may_reorder
 
+MANY_CHECKS = 1024
 SEPARATE_GAIN = 2
 """A pool is separated if that divides its operations by more than this, which pays for the second pass."""
 
 
 def choose_forms(graph: Graph, float_mode: FloatMode) -> Graph:
-    rules: list[Rule] = [_widen_halves, _separate_pool]
+    rules: list[Rule] = [_widen_halves, _separate_pool, _check_once]
     rules += [_group_normalization, skip_masked_blocks] if may_reorder(float_mode) else []
     return everywhere(lambda block: rewrite(block, *rules))(graph)
+
+
+def _check_once(rewriter: Rewriter, node: Node) -> Value | None:
+    """Checks the count of bad indices. Adding the zero that this passes on keeps the order, and copies nothing."""
+    if not isinstance(node.op, Check) or node.output.dtype is not DType.I64 or not is_fixed(node.inputs[1].shape):
+        return None
+    indices, valid = node.inputs
+    if valid.type.size < MANY_CHECKS or not (test := rewriter.producer(valid)) or not isinstance(test.op, Elementwise):
+        return None
+    failed = rewriter.add(Elementwise(select(test.op.expr, Const(0, indices.dtype), 1)), *test.inputs)
+    passes = rewriter.map(lambda n: apply("eq", n, 0), rewriter.reduce("add", failed, range(valid.rank), keep=False))
+    return rewriter.apply("add", indices, rewriter.add(node.op, rewriter.constant(0, indices.dtype), passes))
 
 
 def _widen_halves(rewriter: Rewriter, node: Node) -> Value | None:

@@ -60,6 +60,7 @@ class BlockPlanner:
         self.homes = addressing.find_homes(self.graph, self.consumers, self.destination)
         self.parts = addressing.find_parts(self.graph, self.consumers) if model.shares_arrays else {}
         self.in_place: dict[Value, addressing.Part] = {}
+        self.planar: set[Node] = set()
         self.wholes: dict[Value, View] = {}
         self.emitted: list[Item] = []
 
@@ -124,10 +125,12 @@ class BlockPlanner:
 
     def _operand(self, node: Node, value: Value) -> View:
         order = layouts.wanted_by(node, value)
-        if order and value in self.stored and not layouts.is_worth_a_copy(node):
+        in_planes = layouts.stays_in_planes(node, self.wanted.get(node.output))
+        if order and value in self.stored and (in_planes or not layouts.is_worth_a_copy(node)):
             # Its rows serve as well as its channels, if they are contiguous.
             stored = self.stored[value]
             if layouts.has_order(stored.buffer, layouts.row_major(value.rank)) and (value, order) not in self.reordered:
+                self.planar.update([node] if in_planes else [])
                 return stored
         return self._store(value, order)
 
@@ -219,7 +222,8 @@ class BlockPlanner:
     def _order(self, value: Value, deferred: _Deferred) -> Order | None:
         wanted = self.wanted.get(value)
         if isinstance(deferred.op, Conv | Pool):
-            return wanted if layouts.is_planar(value) else layouts.channels_last(value.rank)
+            is_planar = layouts.is_planar(value) or not self.planar.isdisjoint(deferred.nodes)
+            return wanted if is_planar else layouts.channels_last(value.rank)
         if isinstance(deferred.op, Contract):
             # Vectors run along the weights' own axis, which therefore stays contiguous.
             op, order = deferred.op, wanted or layouts.row_major(value.rank)

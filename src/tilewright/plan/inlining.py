@@ -62,7 +62,7 @@ def can_inline(formula: Formula, value: Value, consumer: Node) -> bool:
         case Concat():
             return is_index_map(formula)
         case Gather():
-            return value is not consumer.inputs[0] and is_index_map(formula)
+            return value is not consumer.inputs[0] and (is_index_map(formula) or value.shape == result.shape)
     return False
 
 

@@ -31,6 +31,7 @@ FEW_CHANNELS = 8
 """A dense convolution reads so few channels as fast from planes, so an image is not transposed first."""
 COLOURS = 3
 MOST_PLANES = 32
+LEAST_ROW = 28
 
 
 def row_major(rank: int) -> Order:
@@ -107,6 +108,14 @@ def is_worth_a_copy(node: Node) -> bool:
     window, (filters, channels) = node.op.window, map(bound, node.inputs[1].shape[:2])
     is_product = max(window.kernel) == 1 and channels <= MOST_PLANES
     return max(window.strides) > 1 or (filters >= FEW_CHANNELS and not is_product)
+
+
+def stays_in_planes(node: Node, wanted: Order | None) -> bool:
+    """Whether it is a grouped convolution between planes, which would spend more on two transposes than on itself."""
+    if not isinstance(node.op, Conv) or not node.output.dtype.is_float or wanted != row_major(node.output.rank):
+        return False
+    has_few_filters = node.op.groups > 1 and bound(node.inputs[1].shape[0]) < FEW_CHANNELS * node.op.groups
+    return has_few_filters and max(node.op.window.strides) == 1 and bound(node.output.shape[-1]) >= LEAST_ROW
 
 
 def demands(graph: Graph) -> dict[Value, Order]:

@@ -98,7 +98,7 @@ def _product(may_reorder: bool, words: _Words, rewriter: Rewriter, node: Node) -
         labels = leading + "k", "kn", leading + "n"
         rounding, in_words = rewriter.producer(data), _as_words(packed, words)
         if in_words and rounding and isinstance(rounding.op, RoundBlocks):
-            operands = rounded_operands(rewriter, rounding.inputs[0])
+            operands: Sequence[Value] = rounded_operands(rewriter, rounding.inputs[0])
             result = rewriter.add(RoundedProduct(*labels, unpack=in_words[0]), *operands, *in_words[1])
         elif may_reorder and math.prod(map(usual, data.shape[:-1])) <= FEW_ROWS:
             operands = packed_operands(rewriter, data, packed.op, packed.parts)

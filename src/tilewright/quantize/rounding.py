@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright.core.dtypes import Array
 
-_SHARES = {4: (1.0, 0.94, 0.88), 8: (1.0, 1.008, 1.016, 0.995)}
+_SHARES = {4: (1.0, 0.94, 0.88), 8: (1.0, 1.006, 1.012, 1.018, 0.996)}
 """The parts of a block's range that its steps may span. A few weights are clipped, or all fall nearer to a step."""
 _CHUNK = 1 << 16
 """Weights that are rounded at once, so that the trials stay in cache."""
