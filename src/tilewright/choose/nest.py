@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tilewright.core.diagnostics import notice
+from tilewright.core.sizes import Dimension, is_fixed
 from tilewright.hardware.target import Target
 from tilewright.kernel.directive import Directive, ScheduleError
 from tilewright.kernel.kernel import Kernel
+from tilewright.steps.regions import Inside, change_region, region_names
 from tilewright.steps.reschedule import HoldSums, Reschedule
 from tilewright.steps.schedule import DOCS, Automatic, Schedule, format_steps
 from tilewright.steps.scheduled import Scheduled
 from tilewright.steps.transforms import Shift, Skew
-from tilewright.tree.nodes import Assign, FloatMode, Function
-from tilewright.tree.traversal import rewrite
+from tilewright.tree.nodes import Assign, Block, FloatMode, Function, Node, Tile
+from tilewright.tree.traversal import children, local_buffers, rewrite
 
 AUTOMATIC_OPERATIONS = 12_000_000
 MAX_STEPS = 200
@@ -51,8 +53,9 @@ def with_steps(function: Function, target: Target, threads: int, steps: Sequence
         try:
             with limited_effort(f"scheduling {function.name}", AUTOMATIC_OPERATIONS):
                 start = _as_written(without_dead_clearing(function), target)
+                start = _inside_blocks(start, threads, lambda region, n: choose_steps(region, target, n, how))
                 chosen = choose_steps(start.function, target, threads, how)
-                scheduled = settled(start, chosen) if chosen else None
+                scheduled = settled(start, chosen) if chosen or start.steps else None
         except TooIntricate as error:
             notice(f"{error.problems[0].what}; keeping the loops' order")
         except ScheduleError as error:
@@ -61,13 +64,42 @@ def with_steps(function: Function, target: Target, threads: int, steps: Sequence
             return scheduled or _as_written(function, target)
     with limited_effort(f"checking the schedule of {function.name}"):
         scheduled = settled(scheduled or _as_written(without_dead_clearing(function), target), steps)
-        is_tight = all(isinstance(step, Reschedule | HoldSums) for step in scheduled.steps)
+        is_tight = all(isinstance(step, Reschedule | HoldSums | Inside) for step in scheduled.steps)
         return scheduled if is_tight else replace(scheduled, tree=tighten(scheduled.function))
 
 
 def _as_written(function: Function, target: Target) -> Scheduled:
     """Unlike a layer's arrays, those of a nest keep their run-time extents, and so are dense at every size."""
     return Scheduled(Kernel.of(function), target, tree=function)
+
+
+def _inside_blocks(start: Scheduled, threads: int, choose: Callable[[Function, int], list[Directive]]) -> Scheduled:
+    """Schedules each nest that is under control from data, if it has loops to reorder or work for threads."""
+    from tilewright.steps.polyhedral.directed import settled
+
+    function, steps = start.function, list[Directive]()
+    has_heap = any(isinstance(name, Dimension) for name, _ in function.symbols)
+
+    def schedule(region: Function) -> Function:
+        # A loop over a row of a sparse matrix is too short to share.
+        workers = 1 if any(isinstance(name, Dimension) and name.measured for name, _ in region.symbols) else threads
+        chosen = choose(region, workers) if _depth(region.body) > 1 or workers > 1 else []
+        if not any(isinstance(step, Reschedule) for step in chosen):
+            return region
+        result = settled(Scheduled(Kernel.of(region), start.target), chosen).function
+        if not has_heap and not all(is_fixed(buffer.shape) for buffer in local_buffers(result.body)):
+            return region
+        steps.append(Inside(name, tuple(chosen)))
+        return result
+
+    for name in region_names(function):
+        function = change_region(function, name, schedule)
+    return replace(start, steps=tuple(steps), tree=function) if steps else start
+
+
+def _depth(node: Node) -> int:
+    inner = 0 if isinstance(node, Block) else max(map(_depth, children(node)), default=0)
+    return inner + (len(node.loops) if isinstance(node, Tile) else 0)
 
 
 def nest_steps(schedule: object, function: Function) -> tuple[Directive, ...]:

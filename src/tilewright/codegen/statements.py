@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from tilewright.codegen.assignments import scalar_assign, vector_assign
+from tilewright.codegen.checks import SHARED_STATUS, Failure, check_lines, deferred_check, requirement
+from tilewright.codegen.control import INDENT, Jumps, block_lines
 from tilewright.codegen.copies import copy_statement
 from tilewright.codegen.cortex_m import saves_flash, scalar_lanes
 from tilewright.codegen.expressions import (
@@ -18,20 +19,24 @@ from tilewright.codegen.expressions import (
 from tilewright.codegen.instructions import instruction_call
 from tilewright.codegen.spelling import comment, wrap_line
 from tilewright.codegen.templates import share_bodies
-from tilewright.codegen.variables import is_used, name_indices, name_values, used_definitions
+from tilewright.codegen.variables import is_used, name_indices, used_definitions
 from tilewright.codegen.vectors import lanes_of, vector_arrays
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, Max, Min
-from tilewright.core.checks import checks_of, has_checks, without_checks
+from tilewright.core.affine import Affine, Max, Min, affine
+from tilewright.core.checks import checks_of, without_checks
+from tilewright.core.dtypes import DType
 from tilewright.core.names import Namer
-from tilewright.core.scalar import Holds, Load
+from tilewright.core.scalar import Const, Expr, Holds, Load
+from tilewright.tree.blocks import has_blocks
 from tilewright.tree.nodes import (
     CORES,
     LANES,
     Assign,
+    Block,
     Buffer,
     Call,
     Extern,
+    Leave,
     Loop,
     Node,
     Prefetch,
@@ -45,16 +50,14 @@ from tilewright.tree.nodes import (
 from tilewright.tree.regions import loop_interval
 from tilewright.tree.traversal import can_fail, leaves, read_buffers, walk, written_buffers
 
-INDENT = "  "
 SHORT_LOOP = 128
-CHECKS = "tw_checks"
-"""The variable in which a function notes the first of its checks that fails."""
+NO_MEMORY = Require(Const(False, DType.BOOL), "there is not enough memory for a local array")
 LONG_BOUND = 32
 """A loop bound with a minimum or maximum, of more characters than this, gets a name."""
 
 
-def _is_checked(body: Node) -> bool:
-    return any(isinstance(node, Assign) and has_checks(node.value) for node in walk(body))
+def _fails_in_threads(node: Node) -> bool:
+    return isinstance(node, Tile) and any(loop.binding == CORES for loop in node.loops) and can_fail(node)
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,15 +68,16 @@ class StatementPrinter:
     """Prints a call of a layer, which only the entry function has."""
     shares_bodies: bool = True
     """Whether the versions of a tile are printed as calls of one body."""
+    jumps: Jumps = field(default_factory=Jumps)
+    failure: Failure = field(default_factory=Failure)
 
     def function_body(self, body: Node, context: Context) -> Iterator[str]:
         """The lines between a function's braces, with the return of its status if it can fail."""
-        if is_checked := _is_checked(body):
-            context.headers.add("checks.h")
-            yield f"{INDENT}tw::Checks {CHECKS};"
+        if any(map(_fails_in_threads, walk(body))):
+            yield f"{INDENT}tw::Checks {SHARED_STATUS};"
         yield from self.lines(body, context, INDENT, True)
         if can_fail(body):
-            yield f"{INDENT}return {f'{CHECKS}.status()' if is_checked else 'TW_OK'};"
+            yield f"{INDENT}return TW_OK;"
 
     def lines(self, node: Node, context: Context, indent: str, own_block: bool = False) -> Iterator[str]:
         """`own_block` says that the node is alone between braces, so its variables need no more."""
@@ -83,6 +87,8 @@ class StatementPrinter:
                 yield from self._loops(node, node.loops, context, indent)
             case Scope():
                 yield from self._scope(node, context, indent, own_block)
+            case Block():
+                yield from self._data_block(node, context, indent, own_block)
             case _:
                 yield from (part for line in self._leaf(node, context) for part in wrap_line(indent + line))
 
@@ -90,6 +96,8 @@ class StatementPrinter:
         match node:
             case Assign():
                 return self._assign(node, context)
+            case Leave():
+                return [self.jumps.statement(node)]
             case Call() if self.call:
                 return self.call(node, context)
             case Call(tile, arguments):  # Within a layer, only the shared body of a tile is called.
@@ -132,8 +140,10 @@ class StatementPrinter:
             context.headers.add("threads.h")
             opening, closing = context.dialect.parallel_loop(context.name(loop.name), loop.extent or 1)
             yield indent + opening
-            yield from self._body(tile, rest, inside, indent + INDENT)
+            yield from replace(self, failure=Failure(in_thread=True))._body(tile, rest, inside, indent + INDENT)
             yield indent + closing
+            if can_fail(tile):
+                yield f"{indent}if ({SHARED_STATUS}.status()) return {SHARED_STATUS}.status();"
             return
         bounds = []
         for bound, suffix in ((loop.start, "start"), (loop.stop, "stop")):
@@ -152,7 +162,11 @@ class StatementPrinter:
         test = f"{name} {'<>'[loop.step < 0]} {bounds[1]}{condition}"
         pragma = "TW_UNROLL " if loop.unroll else "TW_ROLLED " if _steps_a_tile(loop, rest, tile.body) else ""
         head = f"{indent}{pragma}for (int {name} = {bounds[0]}; {test}; {advance})"
-        body = list(self._body(tile, rest, inside, indent + INDENT))
+        printer, deferred = replace(self, jumps=self.jumps.in_loop(tile)), None if rest else deferred_check(tile.body)
+        if deferred:
+            printer = replace(printer, failure=Failure(flag=self.namer("failed")))
+            yield f"{indent}int {printer.failure.flag} = 0;"
+        body = list(printer._body(tile, rest, inside, indent + INDENT))
         if (
             len(body) == 1
             and len(head) + len(body[0].strip()) < 100
@@ -162,6 +176,42 @@ class StatementPrinter:
             yield f"{head} {body[0].strip()}"
         else:
             yield from (f"{head} {{", *body, f"{indent}}}")
+        if deferred:
+            yield indent + self.failure.when(printer.failure.flag, self.status(requirement(deferred)))
+
+    def _data_block(self, block: Block, context: Context, indent: str, own_block: bool) -> Iterator[str]:
+        def lines(node: Node, jumps: Jumps, indent: str, own_block: bool) -> Iterator[str]:
+            return replace(self, jumps=jumps).lines(node, context, indent, own_block)
+
+        if not block.indices:
+            label = self.namer(f"after_{block.label}") if block.label else ""
+            yield from block_lines(block, label, self.jumps, context, indent, lines)
+            return
+        inner = indent if own_block else indent + INDENT
+        printed = list(self._data_block(replace(block, indices=()), context, inner, True))
+        for index in reversed(block.indices):
+            checks, known = self._checks([index.value], context)
+            name, value = context.name(index.name), expression(without_checks(index.value), known).text
+            unused = "" if is_used(name, printed) else context.dialect.unused
+            own = [*checks, f"{unused}const int {name} = {context.dialect.cast(DType.I32, value)};"]
+            printed[:0] = (part for line in own for part in wrap_line(inner + line))
+        yield from printed if own_block else (f"{indent}{{", *printed, f"{indent}}}")
+
+    def _checks(self, exprs: Sequence[Expr], context: Context) -> tuple[list[str], Context]:
+        """The lines before a statement whose value is the first of `exprs`, and the context for that value."""
+        checks = list(dict.fromkeys(check for expr in exprs for check in checks_of(expr)))
+        value = without_checks(exprs[0]) if checks else exprs[0]
+        return check_lines(checks, value, context, self.namer.local, self.status, self.failure)
+
+    def _on_heap(self, buffer: Buffer, context: Context) -> list[str]:
+        context.headers.update(("heap.h", "checks.h"))
+        memory, extents = self.namer.local("memory"), [context.index(affine(x)) for x in buffer.shape]
+        array = f"tw::rows({', '.join([f'{memory}.data', *extents[1:]])})" if extents[1:] else f"{memory}.data"
+        return [
+            f"tw::Heap<{context.dialect.type(buffer.dtype)}> {memory}({', '.join(extents)});",
+            self.failure.when(f"!{memory}.data", self.status(NO_MEMORY)),
+            f"const auto {context.name(buffer.name)} = {array};",
+        ]
 
     def _body(self, tile: Tile, rest: Sequence[Loop], context: Context, indent: str) -> Iterator[str]:
         with self.namer.block():
@@ -195,13 +245,16 @@ class StatementPrinter:
                 context = replace(context, scalar_lanes=context.scalar_lanes | in_scalars)
             used = read_buffers(scope)
             for buffer in scope.buffers:
+                if buffer.is_on_heap:
+                    yield from (indent + line for line in self._on_heap(buffer, context))
+                    continue
                 unused = "" if buffer.name in used else context.dialect.unused
                 yield f"{indent}{unused}{_declaration(buffer, scope, context)};"
         previous: Node | None = None
         pending: list[str] = []
         definitions: dict[int, list[str]] = {}
         children = scope.children
-        if self.shares_bodies and not context.handles:
+        if self.shares_bodies and not context.handles and not _may_jump(children):
             definitions, children = share_bodies(children, context, indent, self.namer, self._block)
         for position, child in enumerate(children):
             if pending and isinstance(child, Scope) and _is_else(previous, child) and position not in definitions:
@@ -220,17 +273,22 @@ class StatementPrinter:
             return list(replace(self, shares_bodies=shares_bodies)._contents(scope, context, indent + INDENT))
 
     def _assign(self, node: Assign, context: Context) -> list[str]:
-        checks = list(dict.fromkeys(checks_of(node.value)))
-        if checks:
-            node = replace(node, value=without_checks(node.value))
-        # The conditions share their variables with each other and with the value.
-        everything = functools.reduce(lambda rest, x: replace(x, value=rest, dtype=rest.dtype), checks, node.value)
-        lines, context = name_values(everything, context, self.namer.local)
-        for check in checks:
-            status = self.status(Require(check.valid, check.message, (check.origin,)))
-            lines += comment(f"{check.origin}: {check.message}")
-            lines.append(f"{CHECKS}.require({expression(check.valid, context).text}, {status}{context.count()});")
+        lines, context = self._checks([node.value, node.target], context)
+        if can_fail(node):
+            node = replace(
+                node, target=replace(node.target, indices=_unchecked(node.target)), value=without_checks(node.value)
+            )
         return [*lines, vector_assign(node, context) if context.lanes else scalar_assign(node, context)]
+
+
+def _unchecked(element: Load) -> tuple[Affine | Expr, ...]:
+    return tuple(without_checks(index) if isinstance(index, Expr) else index for index in element.indices)
+
+
+def _may_jump(children: Sequence[Node]) -> bool:
+    """Whether the versions of a tile may leave early, which they could not do from inside a lambda."""
+    versions = [child for child in children if isinstance(child, Scope) and child.guard is not None]
+    return len(versions) > 1 and any(can_fail(version) or has_blocks(version) for version in versions)
 
 
 def _while_flag(loop: Loop, body: Node) -> Load | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, total, var
+from tilewright.core.checks import has_checks
 from tilewright.core.dtypes import DType
 from tilewright.core.intervals import Ranges, interval
 from tilewright.core.scalar import Load
@@ -64,6 +65,8 @@ def _has_vector_form(node: Node, name: str, buffers: Mapping[str, Buffer]) -> bo
         case Scope(parts, declared, guard):
             uniform = not declared and (guard is None or name not in scalar.variables(guard))
             return uniform and all(_has_vector_form(part, name, buffers) for part in parts)
+        case Assign() if any(map(has_checks, (*reads(node), *writes(node)))):
+            return False  # A lane that is not chosen would follow a subscript that no check has seen.
         case Assign(target, _, combiner) if target.dtype is not DType.BOOL:
             step = stride(target, buffers[target.buffer], name)
             reduces_lanes = bool(combiner) and target.dtype is target.dtype.arithmetic

@@ -160,6 +160,9 @@ _ROWS = (
     _fits("mul", operator.mul),
     _fits("shift_left", lambda x, count: x << min(max(count, 0), 64), cost=3),
     _fits("pow", lambda base, exponent: base ** min(max(exponent, 0), 64), cost=60),
+    # Whether Python takes a subscript for an axis of some extent, and the position that it then stands for.
+    ScalarFunction("is_subscript", 2, "i", lambda i, n: (-n <= i) & (i < n), predicate=True, header="checks.h"),
+    ScalarFunction("from_either_end", 2, "i", lambda i, n: np.where(i < 0, i + n, i), header="checks.h"),
     ScalarFunction("and", 2, "b", np.logical_and, "&&", vector="b"),
     ScalarFunction("or", 2, "b", np.logical_or, "||", vector="b"),
     ScalarFunction("not", 1, "b", np.logical_not, "!", vector="b"),
@@ -195,6 +198,8 @@ _ROWS = (
     _libm("log10", np.log10),
     _libm("atan2", np.arctan2, 2),
     _libm("hypot", np.hypot, 2),
+    # A number that compares with the third argument as `hypot` of the first two does, and is quicker to find.
+    ScalarFunction("hypot_against", 3, "f", lambda x, y, _: np.hypot(x, y), cost=5, header="libm.h"),
     _libm("copysign", np.copysign, 2),
     _libm("python_pow", _python_power, 2),
     *(_libm(f"c_{name}", evaluate, evaluate.nin) for name, evaluate in C_LIBRARY.items()),

@@ -14,7 +14,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ from tilewright.core.affine import Affine, Max, Min, affine, linear
 from tilewright.core.intervals import Interval
 from tilewright.core.scalar import Apply, Expr, Holds, Load, Position
 from tilewright.core.sizes import typical_value
+from tilewright.tree.blocks import nominal
 from tilewright.tree.nodes import CORES, LANES, Assign, Buffer, Function, Loop, Node, Prefetch, Scope, StartCopy, Tile
 from tilewright.tree.regions import loop_interval
 from tilewright.tree.traversal import children, expressions, size_symbols, walk
@@ -286,7 +287,7 @@ def _under_guard(scope: Scope, place: _Points) -> _Points | None:
 def count_macs(function: Function) -> int:
     """The products that the statements of a function add to something."""
     total = 0.0
-    for executed in blocks_of(function).all_operations():
+    for executed in blocks_of(replace(function, body=nominal(function.body))).all_operations():
         if isinstance(op := executed.node, Assign):
             sums = [x for x in scalar.walk(op.value) if isinstance(x, Apply) and x.function in ("add", "sub")]
             terms = [arg for part in sums for arg in part.args] + ([op.value] if op.combiner == "add" else [])

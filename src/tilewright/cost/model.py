@@ -15,6 +15,7 @@ from tilewright.cost.copies import copy_cycles
 from tilewright.cost.processor import Cost, processor_cost
 from tilewright.cost.simulate import simulate
 from tilewright.hardware.machine import Machine
+from tilewright.tree.blocks import nominal
 from tilewright.tree.copies import count_copies
 from tilewright.tree.nodes import Call, Function, Loop, Node, Program, Scope, StartCopy
 from tilewright.tree.traversal import children, leaves
@@ -28,6 +29,7 @@ def cost(tree: Function | Program, machine: Machine, constants: Collection[str] 
     """
     if isinstance(tree, Program):
         return sum(call_costs(tree, machine), Cost())
+    tree = replace(tree, body=nominal(tree.body))
     if machine.is_processor or machine.target.toolchain:
         return processor_cost(tree, machine, constants)[0]
     simulation = simulate(tree, machine)

@@ -55,7 +55,7 @@ def _share(loop: Loop, worker: str, workers: int) -> Loop:
 
 
 def _privatize(body: Node, worker: str, workers: int) -> Node:
-    private = {buffer.name for buffer in local_buffers(body) if not lives_in_registers(buffer)}
+    private = {x.name for x in local_buffers(body) if not lives_in_registers(x) and not x.is_on_heap}
 
     def widened(buffer: Buffer) -> Buffer:
         if buffer.name not in private:

@@ -22,7 +22,7 @@ def remove_dead_statements(function: Function) -> Function:
         own = node.target.buffer if isinstance(node, Assign) else ""
         needed.update(load.buffer for load in reads(node) if load.buffer != own)
         match node:
-            case Assign() if has_checks(node.value):
+            case Assign() if has_checks(node.value) or has_checks(node.target):
                 needed.add(own)
             case Extern():
                 needed.update(load.buffer for load in node.writes)

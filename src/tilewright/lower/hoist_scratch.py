@@ -23,6 +23,10 @@ def lives_in_registers(buffer: Buffer) -> bool:
     return buffer.level == REGISTERS and is_fixed(buffer.shape) and buffer.bytes <= STACK_LIMIT
 
 
+def _stays(buffer: Buffer) -> bool:
+    return lives_in_registers(buffer) or buffer.is_on_heap
+
+
 def hoist_scratch(program: Program) -> Program:
     hoisted = {function.name: with_scratch_parameters(function) for function in program.functions}
     namer = Namer([*declarations(program.entry), *hoisted])
@@ -44,21 +48,21 @@ def with_scratch_parameters(function: Function) -> Function:
     namer = Namer([*declarations(function), *loops])
     scratch: dict[str, Buffer] = {}
     scopes = (node for node in walk(function.body) if isinstance(node, Scope))
-    staying = {buffer.name for scope in scopes for buffer in scope.buffers if lives_in_registers(buffer)}
+    staying = {buffer.name for scope in scopes for buffer in scope.buffers if _stays(buffer)}
 
     def rule(node: Node) -> Node:
-        if not isinstance(node, Scope) or all(map(lives_in_registers, node.buffers)):
+        if not isinstance(node, Scope) or all(map(_stays, node.buffers)):
             return node
         renamed: dict[str, str] = {}
         for buffer in node.buffers:
-            if lives_in_registers(buffer):
+            if _stays(buffer):
                 continue
             moved = replace(buffer, level="" if buffer.level == REGISTERS else buffer.level, constant=False)
             # Siblings in sequence may declare one name. They share the memory if they agree on its shape.
             if buffer.name in staying or scratch.setdefault(buffer.name, moved) != moved:
                 renamed[buffer.name] = namer(buffer.name)
                 scratch[renamed[buffer.name]] = replace(moved, name=renamed[buffer.name])
-        kept = replace(node, buffers=tuple(filter(lives_in_registers, node.buffers)))
+        kept = replace(node, buffers=tuple(filter(_stays, node.buffers)))
         return rename_buffers(kept, renamed) if renamed else kept
 
     body = rewrite(function.body, rule)

@@ -14,7 +14,7 @@ from tilewright.core.intervals import Ranges
 from tilewright.core.names import Namer
 from tilewright.hardware.target import Target
 from tilewright.kernel.directive import Directive, ScheduleError
-from tilewright.tree.nodes import Assign, Buffer, Function, Loop, Node, Scope, Tile
+from tilewright.tree.nodes import Assign, Block, Buffer, Function, Loop, Node, Scope, Tile
 from tilewright.tree.regions import ranges_inside
 from tilewright.tree.simplify import narrowed, simplify_function
 from tilewright.tree.traversal import children, declarations, map_children, walk
@@ -110,7 +110,7 @@ def find_sites(function: Function, name: str, of: str = "") -> list[Site]:
     def search(node: Node, ranges: Ranges, buffers: Mapping[str, Buffer]) -> Iterator[Site]:
         if site := _site_at(node, name, of, ranges, buffers):
             yield site
-        elif children(node):
+        elif children(node) and not isinstance(node, Block):
             inside = _inside(node, ranges, buffers)
             for child in children(node):
                 yield from search(child, *inside)
@@ -127,7 +127,7 @@ def change_loops(function: Function, name: str, of: str, change: Callable[[Site]
         if site := _site_at(node, name, of, ranges, buffers):
             found = True
             return change(site)
-        if not any(isinstance(child, Tile | Scope) for child in children(node)):
+        if isinstance(node, Block) or not any(isinstance(child, Tile | Scope) for child in children(node)):
             return node
         inside = _inside(node, ranges, buffers)
         return map_children(node, lambda child: visit(child, *inside))
@@ -138,6 +138,9 @@ def change_loops(function: Function, name: str, of: str, change: Callable[[Site]
             raise ScheduleError(f"there is no statement {of!r}", remedy=suggest(of, sorted(labels(body))))
         tiles = (node for node in walk(body) if isinstance(node, Tile) and (not of or of in labels(node)))
         known = dict.fromkeys(loop.name for tile in tiles for loop in tile.loops)
+        if name in known:
+            remedy = "Write the step below inside('S1'):, with the label of a statement in the loop."
+            raise ScheduleError(f"the loop {name!r} is under control that depends on data", remedy=remedy)
         around = f" around {of!r}" if of else ""
         raise ScheduleError(f"there is no loop {name!r}{around}", remedy=suggest(name, known))
     return replace(function, body=body)

@@ -21,10 +21,12 @@ from tilewright.core.scalar import Expr, Holds, Load, Position
 from tilewright.core.sizes import Derived, at_sizes, is_fixed
 from tilewright.tree.nodes import (
     Assign,
+    Block,
     Buffer,
     Call,
     Extern,
     Function,
+    Leave,
     Loop,
     Node,
     Program,
@@ -82,6 +84,10 @@ class Interpreter:
         return self._arenas[buffer.level][buffer.offset :]
 
 
+class _Leaving(Exception):
+    """Its argument is the label of the block that is left."""
+
+
 class _Variables(dict[str, int]):
     """Loop variables, and behind them the run-time sizes."""
 
@@ -116,6 +122,10 @@ class _Frame:
                     self.bind(buffer, self.interpreter.allocate(buffer))
                 for child in children:
                     self.run(child)
+            case Block():
+                self._run_block(node)
+            case Leave(label):
+                raise _Leaving(label)
             case Assign(target, value, combiner):
                 result = self._value(scalar.apply(combiner, target, value) if combiner else value, node)
                 self.memory[target.buffer][self._access(target, node, True)] = result
@@ -135,6 +145,17 @@ class _Frame:
             case WaitForCopies(channel):
                 for to, to_offsets, origin, offsets in self.interpreter._copies.pop(channel, ()):
                     to[to_offsets] = origin[offsets]
+
+    def _run_block(self, block: Block) -> None:
+        for index in block.indices:
+            self.interpreter.sizes[index.name] = int(self._value(index.value, block))
+        try:
+            self.run(block.body)
+            while block.repeats:
+                self.run(block.body)
+        except _Leaving as leaving:
+            if leaving.args != (block.label,):
+                raise
 
     def _start_copy(self, copy: StartCopy) -> None:
         run, *counts = (x.evaluate(self.variables) for x in (copy.run, *(stride.count for stride in copy.strides)))

@@ -13,7 +13,7 @@ from tilewright.core.diagnostics import Origins
 from tilewright.core.dtypes import Array, DType, Shape
 from tilewright.core.intervals import Interval
 from tilewright.core.scalar import Expr, Load
-from tilewright.core.sizes import largest_shape
+from tilewright.core.sizes import Dimension, dimensions_of, largest_shape
 from tilewright.tree.layout import Layout
 
 REGISTERS = "registers"
@@ -76,6 +76,11 @@ class Buffer:
             math.prod(self.layout.shape if self.layout else largest_shape(self.shape)) * self.dtype.size * self.copies
         )
 
+    @property
+    def is_on_heap(self) -> bool:
+        """Whether its shape depends on data, so that its memory cannot be set aside before the run."""
+        return any(size.measured for size in dimensions_of(map(affine, self.shape)))
+
     def at(self, *indices: Affine | Expr | int) -> Load:
         return Load(self.name, tuple(i if isinstance(i, Expr) else affine(i) for i in indices), self.dtype)
 
@@ -137,6 +142,38 @@ class Scope:
     note: str = ""
     synchronized: bool = True
     """Whether parallel or pipelined children wait for each other after every iteration."""
+
+
+@dataclass(frozen=True, slots=True)
+class DataIndex:
+    """A variable of affine expressions whose value comes from data. The value is known to be in the name's range."""
+
+    name: Dimension
+    value: Expr
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """Control that depends on data. A schedule moves a block as a whole, and orders the nests inside it separately.
+
+    `while c: s` is a block that repeats, and that starts by leaving unless `c` holds. `break` leaves a block around its
+    loop, and `continue` one around the loop's body.
+    """
+
+    body: Node
+    label: str = ""
+    """What a `Leave` calls it."""
+    repeats: bool = False
+    """Whether the body runs again and again, until it is left."""
+    indices: tuple[DataIndex, ...] = ()
+    """They are computed in order, before the body."""
+
+
+@dataclass(frozen=True, slots=True)
+class Leave:
+    """Goes on after the enclosing block that has this label."""
+
+    label: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -257,8 +294,8 @@ class WaitForCopies:
 COPY_CHANNELS = 8
 COPY_STRIDES = 2
 
-Op = Assign | Call | Extern | Require | SetSize | Prefetch | StartCopy | WaitForCopies
-Node = Scope | Tile | Op
+Op = Assign | Call | Extern | Leave | Require | SetSize | Prefetch | StartCopy | WaitForCopies
+Node = Scope | Tile | Block | Op
 
 
 @dataclass(frozen=True, slots=True)

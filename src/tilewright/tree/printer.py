@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from tilewright.core.dtypes import format_shape
 from tilewright.tree.nodes import (
     Assign,
+    Block,
     Buffer,
     Call,
     Extern,
     Function,
+    Leave,
     Loop,
     Node,
     Prefetch,
@@ -58,6 +60,12 @@ def _lines(node: Node, depth: int) -> Iterator[str]:
             yield from (f"{indent}  buffer {format_buffer(buffer)}" for buffer in buffers)
             for child in children:
                 yield from _lines(child, depth + 1)
+        case Block(body, label, repeats, indices):
+            words = ["repeat" if repeats else "block", label, ", ".join(f"{x.name} = {x.value}" for x in indices)]
+            yield f"{indent}{' '.join(filter(None, words))}:"
+            yield from _lines(body, depth + 1)
+        case Leave(label):
+            yield f"{indent}leave {label}"
         case Assign(target, value, combiner):
             yield f"{indent}{target} {'+' if combiner == 'add' else combiner}= {value}"
         case Call(function, arguments):

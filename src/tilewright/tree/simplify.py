@@ -12,8 +12,8 @@ from dataclasses import replace
 from tilewright.core import scalar
 from tilewright.core.affine import Affine
 from tilewright.core.intervals import Ranges, interval, simplify
-from tilewright.core.scalar import Const, Expr, Holds
-from tilewright.tree.nodes import Assign, Function, Loop, Node, Scope, Tile
+from tilewright.core.scalar import Const, Expr, Holds, Load, Position
+from tilewright.tree.nodes import Assign, Block, Function, Loop, Node, Scope, Tile
 from tilewright.tree.regions import loop_interval
 from tilewright.tree.traversal import map_own_expressions, substitute
 
@@ -30,6 +30,8 @@ def simplify_expression(expr: Expr, ranges: Ranges) -> Expr:
         return Affine() if low >= 0 else Affine((), -1) if high < 0 else constraint
 
     def rule(part: Expr) -> Expr:
+        if isinstance(part, Load) and scalar.children(part):
+            return replace(part, indices=tuple(x.index if isinstance(x, Position) else x for x in part.indices))
         return scalar.holds(*map(decided, part.constraints)) if isinstance(part, Holds) else part
 
     return scalar.rewrite(scalar.map_indices(expr, lambda index: simplify(index, ranges)), rule)
@@ -46,6 +48,8 @@ def simplify_tree(node: Node, ranges: Ranges, keep_units: bool = False) -> Node:
         case Scope():
             inside = narrowed(ranges, node.guard)
             return _tidy_scope(node, [simplify_tree(child, inside, keep_units) for child in node.children])
+        case Block(body):
+            return replace(node, body=simplify_tree(body, ranges, keep_units))
         case Assign(instance=instance) if instance:
             return replace(node, instance=tuple(simplify(index, ranges) for index in instance))
     return node

@@ -12,6 +12,7 @@ from tilewright.core.scalar import Expr, Load, Position
 from tilewright.core.sizes import is_fixed, largest_shape
 from tilewright.tree.nodes import (
     Assign,
+    Block,
     Buffer,
     Call,
     Extern,
@@ -29,13 +30,13 @@ from tilewright.tree.nodes import (
 
 
 def children(node: Node) -> tuple[Node, ...]:
-    if isinstance(node, Tile):
+    if isinstance(node, Tile | Block):
         return (node.body,)
     return node.children if isinstance(node, Scope) else ()
 
 
 def map_children(node: Node, change: Callable[[Node], Node]) -> Node:
-    if isinstance(node, Tile):
+    if isinstance(node, Tile | Block):
         return replace(node, body=change(node.body))
     return replace(node, children=tuple(map(change, node.children))) if isinstance(node, Scope) else node
 
@@ -57,8 +58,8 @@ def leaves(node: Node, loops: tuple[Loop, ...] = ()) -> Iterator[tuple[Op, tuple
     """Every operation with the loops around it, outermost first."""
     if isinstance(node, Tile):
         yield from leaves(node.body, loops + node.loops)
-    elif isinstance(node, Scope):
-        for child in node.children:
+    elif isinstance(node, Scope | Block):
+        for child in children(node):
             yield from leaves(child, loops)
     else:
         yield node, loops
@@ -81,6 +82,8 @@ def expressions(node: Node) -> tuple[Expr, ...]:
             return node.target, node.source, Position(node.run), *(Position(stride.count) for stride in node.strides)
         case Scope(guard=Expr() as guard):
             return (guard,)
+        case Block():
+            return tuple(index.value for index in node.indices)
     return ()
 
 
@@ -122,7 +125,7 @@ def free_variables(node: Node) -> set[str]:
     )
     for loop in reversed(node.loops) if isinstance(node, Tile) else ():
         used = used - {loop.name} | loop.start.variables | loop.stop.variables
-    return used
+    return used - {index.name for index in node.indices} if isinstance(node, Block) else used
 
 
 def size_symbols(node: Node) -> list[Symbol]:
@@ -181,6 +184,8 @@ def map_own_expressions(node: Node, change: Callable[[Expr], Expr]) -> Node:
             return StartCopy(element(node.target), element(node.source), count(node.run), strides, node.channel)
         case Scope(guard=Expr() as guard):
             return replace(node, guard=change(guard))
+        case Block():
+            return replace(node, indices=tuple(replace(x, value=change(x.value)) for x in node.indices))
     return node
 
 
@@ -220,4 +225,6 @@ def rename_buffers(node: Node, names: Mapping[str, str]) -> Node:
 
 def can_fail(node: Node) -> bool:
     """Whether a check in the subtree can end the run with an error."""
-    return any(isinstance(x, Require) or (isinstance(x, Assign) and has_checks(x.value)) for x in walk(node))
+    if any(isinstance(part, Require) or any(map(has_checks, expressions(part))) for part in walk(node)):
+        return True
+    return any(isinstance(x, Block) and any(b.is_on_heap for b in local_buffers(x)) for x in walk(node))

@@ -11,6 +11,7 @@ from tilewright.core.dtypes import DType
 from tilewright.core.intervals import Ranges, interval
 from tilewright.core.scalar import Load, Operand
 from tilewright.core.sizes import bound
+from tilewright.tree.blocks import exits
 from tilewright.tree.nodes import (
     COPY_CHANNELS,
     COPY_STRIDES,
@@ -60,6 +61,7 @@ def verify_function(function: Function, functions: Mapping[str, Function] | None
             is_given = isinstance(name, Symbol) or (name in buffers and buffers[name].dtype.is_integer)
             _expect(is_given, f"the symbol {name} is no size or integer parameter")
         _verify(function.body, buffers, dict(function.symbols), functions or {})
+        _expect(not exits(function.body), "it leaves a block that it is not in")
         _expect(not _unfinished_channels(function.body), "a copy is started and never waited for")
     except VerificationError as error:
         raise VerificationError(f"in {function.name}: {error}") from None

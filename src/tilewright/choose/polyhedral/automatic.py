@@ -21,8 +21,8 @@ from tilewright.steps.polyhedral.subnest import Subnest
 from tilewright.steps.polyhedral.units import Band, Unit, open_nest, original_order
 from tilewright.steps.reschedule import HoldSums, Reschedule
 from tilewright.steps.schedule import Automatic
-from tilewright.tree import traversal
-from tilewright.tree.nodes import Assign, Function
+from tilewright.tree.blocks import statements_in
+from tilewright.tree.nodes import Function
 
 MIN_GAIN = 1.1
 """A smaller predicted gain is within the error of the estimate, and the user's own loops are easier to read."""
@@ -44,7 +44,7 @@ class _Ranked:
 
 def choose_steps(function: Function, target: Target, threads: int, how: Automatic) -> list[Directive]:
     """With any choice in `how` but the default, the schedule is used whatever is predicted for it."""
-    if sum(isinstance(node, Assign) for node in traversal.walk(function.body)) > MAX_STATEMENTS:
+    if len(statements_in(function.body)) > MAX_STATEMENTS:
         notice(
             f"{function.name} keeps its loops' order: it is past the scheduler's limit of {MAX_STATEMENTS} statements"
         )

@@ -15,7 +15,7 @@ from tilewright.core.names import Namer
 from tilewright.core.scalar import Load, holds
 from tilewright.steps.polyhedral.steady_state import copy_for
 from tilewright.tree import traversal
-from tilewright.tree.nodes import REGISTERS, Assign, Buffer, Function, Loop, Node, Scope, Tile
+from tilewright.tree.nodes import REGISTERS, Assign, Block, Buffer, Function, Loop, Node, Scope, Tile
 from tilewright.tree.polyhedra import Space
 
 
@@ -24,6 +24,8 @@ def hold_accumulators(function: Function) -> Function:
     fresh = Namer([*loops, *traversal.declarations(function)])
 
     def visit(node: Node, space: Space) -> Node:
+        if isinstance(node, Block):
+            return node
         if isinstance(node, Scope) and node.guard is not None:
             space = space.where(node.guard)
         if isinstance(node, Tile):
@@ -42,7 +44,7 @@ def _is_hidden(loop: Loop, statement: Assign, space: Space) -> bool:
     """Whether the loop stays on one element, and reads others of its array that are never that one."""
     target = statement.target
     others = [load for load in scalar.loads(statement.value) if load.buffer == target.buffer and load != target]
-    if not others or loop.binding or loop.unroll or loop.name in scalar.variables(target):
+    if not others or scalar.children(target) or loop.binding or loop.unroll or loop.name in scalar.variables(target):
         return False
 
     def may_be_target(load: Load) -> bool:

@@ -21,6 +21,7 @@ from tilewright.steps.polyhedral.subnest import Subnest
 from tilewright.steps.polyhedral.tighten import parts_of
 from tilewright.steps.polyhedral.units import Unit
 from tilewright.tree import traversal
+from tilewright.tree.blocks import has_data_subscripts
 from tilewright.tree.nodes import Assign, Loop
 from tilewright.tree.polyhedra import IslMap, IslSet, Space, axis_range
 from tilewright.tree.regions import span
@@ -87,6 +88,8 @@ class TileProduct:
 
 def find_contraction(work: Subnest, unit: Unit) -> Contraction | None:
     if not isinstance(statement := unit.node, Assign) or statement.target.dtype in (DType.BOOL, DType.F16):
+        return None
+    if has_data_subscripts(statement):
         return None
     moves = work.moves(unit)
     free = [name for name in unit.space.variables if any(move[name] for move in moves) and unit.extent(name) > 1]

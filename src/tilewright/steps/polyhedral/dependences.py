@@ -96,7 +96,7 @@ def direct_dependences(statements: Sequence[Statement], arrays: Sequence[str] = 
     times = union(statement.times(depth) for statement in statements)
     by_name = {statement.name: statement for statement in statements}
     found = []
-    for array in arrays or dict.fromkeys(statement.node.target.buffer for statement in statements):
+    for array in arrays or dict.fromkeys(name for statement in statements for name in statement.written):
         touches = [(s, r) for s in statements for r in s.references if r.element.buffer == array]
         reads = union(r.relation for _, r in touches if not r.is_write)
         writes = union(r.relation for _, r in touches if r.is_write)

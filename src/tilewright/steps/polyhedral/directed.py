@@ -12,18 +12,21 @@ from dataclasses import replace
 
 from tilewright.hardware.target import Target
 from tilewright.kernel.directive import Directive, Rewrite, ScheduleError
+from tilewright.kernel.kernel import Kernel
 from tilewright.steps.affine_loops import Loops, Product, Transform
 from tilewright.steps.binding import Bind, Parallel, Unroll, Vectorize
 from tilewright.steps.loops import Collapse, Distribute, Partition, Peel, Sink, Split
 from tilewright.steps.ordering import Reorder, StripMine, TileLoops
 from tilewright.steps.polyhedral.legality import Original
 from tilewright.steps.polyhedral.model import pairs_where, shared_loops
+from tilewright.steps.regions import Inside, change_region
 from tilewright.steps.reschedule import HoldSums, Reschedule
 from tilewright.steps.schedule import DOCS
 from tilewright.steps.scheduled import Scheduled, misplaced
 from tilewright.steps.step import Simplify, Step
 from tilewright.steps.transforms import Fuse, Reverse, Scale, Shift, Skew
 from tilewright.tree import traversal
+from tilewright.tree.blocks import has_blocks
 from tilewright.tree.nodes import Function, Node, Scope, Tile
 
 MAX_SUGGESTED = 4
@@ -46,7 +49,7 @@ def settled(start: Scheduled, directives: Sequence[Directive]) -> Scheduled:
             continue
         for directive in group:
             function = carry_out(function, directive, target)
-            if not isinstance(directive, Reschedule | HoldSums) and (violation := Original(function).race()):
+            if not isinstance(directive, Reschedule | HoldSums | Inside) and (violation := Original(function).race()):
                 raise directive.blamed(ScheduleError(f"is illegal: {violation.what}", docs=DOCS))
     return replace(scheduled, steps=(*start.steps, *directives), tree=function)
 
@@ -60,8 +63,18 @@ def carry_out(function: Function, directive: Directive, target: Target) -> Funct
     try:
         if isinstance(directive, Transform | Loops | Product):
             raise ScheduleError("can only stand inside reschedule()", remedy="Indent it under a line `reschedule():`.")
+        if isinstance(directive, Inside):
+            steps = directive.body
+            return change_region(
+                function, directive.statement, lambda x: settled(Scheduled(Kernel.of(x), target), steps).function
+            )
         if not isinstance(directive, Step):
             raise misplaced(directive)
+        if has_blocks(function.body) and not (
+            keeps_statements(directive) or isinstance(directive, Reschedule | HoldSums)
+        ):
+            remedy = "Use steps that only reorder loops, or write it below inside(...) for a nest without such control."
+            raise ScheduleError("does not apply to loops with control that depends on data", remedy=remedy)
         for step in directive.expand(function, target):
             conflict = None if keeps_statements(step) else step.conflict(function)
             function = step.rewrite(function)

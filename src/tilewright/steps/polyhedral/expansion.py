@@ -13,6 +13,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from tilewright.core import scalar
 from tilewright.core.affine import Affine, Symbol, affine, var
 from tilewright.core.dtypes import Shape
 from tilewright.core.intervals import Ranges
@@ -22,7 +23,8 @@ from tilewright.core.sizes import bound, size, typical
 from tilewright.steps.polyhedral.dependences import conflicts
 from tilewright.steps.polyhedral.model import pairs_where, statements_of
 from tilewright.tree import traversal
-from tilewright.tree.nodes import Assign, Buffer, Function, Loop, Node, Scope, Tile, nest
+from tilewright.tree.blocks import outline
+from tilewright.tree.nodes import Assign, Block, Buffer, Function, Loop, Node, Scope, Tile, nest
 from tilewright.tree.regions import ranges_inside, span
 
 SHORT_LOOP = 7
@@ -35,11 +37,11 @@ def unrolled_size(node: Node) -> float:
     if isinstance(node, Tile):
         extents = [math.inf if x.extent is None or x.extent > SHORT_LOOP else max(x.extent, 1) for x in node.loops]
         return math.prod(extents) * unrolled_size(node.body)
-    return max(1, sum(map(unrolled_size, traversal.children(node))))
+    return 1 if isinstance(node, Block) else max(1, sum(map(unrolled_size, traversal.children(node))))
 
 
 def is_straight(node: Node) -> bool:
-    has_loops = any(isinstance(part, Tile) for part in traversal.walk(node))
+    has_loops = any(isinstance(part, Tile) for part in outline(node))
     return not has_loops or unrolled_size(node) <= MAX_UNROLLED
 
 
@@ -95,6 +97,8 @@ def _stand_in(function: Function, outer: tuple[Loop, ...], scope: Scope, buffer:
     if buffer.shape or scope.guard is not None or not isinstance(last, Assign) or last.target.dtype is not buffer.dtype:
         return None
     if not last.target.indices or last.target.buffer in {declared.name for declared in scope.buffers}:
+        return None
+    if scalar.children(last.target):
         return None
     # The model needs only the names of the arrays.
     used = traversal.read_buffers(scope) | traversal.written_buffers(scope)

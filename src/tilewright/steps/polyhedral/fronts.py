@@ -20,6 +20,7 @@ from tilewright.core.checks import has_checks
 from tilewright.core.scalar import Cast, Expr, Load, Select, holds
 from tilewright.steps.polyhedral.steady_state import copy_for
 from tilewright.tree import traversal
+from tilewright.tree.blocks import has_data_subscripts
 from tilewright.tree.nodes import LANES, REGISTERS, Assign, Buffer, Loop, Node, Scope, Tile
 
 
@@ -31,7 +32,7 @@ def as_stores(node: Node) -> list[Assign]:
     for child in children:
         if not isinstance(child, Assign) or child.combiner or (array := child.target.buffer) in stores:
             return []
-        if has_checks(child.value):
+        if has_checks(child.value) or has_data_subscripts(child):
             return []
         value = _replaced(child.value, known)
         if scalar.guards_in(value) or _arrays(value) & {x.name for x in local}:

@@ -33,7 +33,8 @@ from tilewright.steps.polyhedral.model import (
     statements_of,
     union,
 )
-from tilewright.tree.nodes import CORES, LANES, Assign, Function, Node, Scope, Tile
+from tilewright.tree.blocks import first_statement
+from tilewright.tree.nodes import CORES, LANES, Assign, Block, Function, Node, Scope, Tile
 from tilewright.tree.polyhedra import IslMap, IslSet, first_point, format_point
 from tilewright.tree.traversal import leaves, map_children, rewrite, walk
 
@@ -74,8 +75,9 @@ class Original:
         numbers = itertools.count()
 
         def mark(node: Node, loops: tuple[Affine, ...]) -> Node:
-            if isinstance(node, Assign):
-                return replace(node, instance=(*node.instance, *loops, affine(next(numbers))))
+            if isinstance(node, Assign | Block):
+                own = (*loops, affine(next(numbers))) if first_statement(node) else ()
+                return rewrite(node, lambda x: replace(x, instance=x.instance + own) if isinstance(x, Assign) else x)
             inside = (*loops, *(var(loop.name) for loop in node.loops)) if isinstance(node, Tile) else loops
             return map_children(node, lambda child: mark(child, inside))
 
@@ -169,7 +171,7 @@ class Original:
         """A value in a buffer that is declared inside loops must still be there when it is read."""
         before, after = self.statements, list(traced)
         private = {r.element.buffer for s in (*before, *after) for r in s.references if r.private}
-        private &= {s.node.target.buffer for s in before} & {s.node.target.buffer for s in after}
+        private &= {name for s in before for name in s.written} & {name for s in after for name in s.written}
 
         def flows(dependences: Iterable[Dependence], array: str) -> IslMap:
             return union(d.pairs for d in dependences if d.kind == "flow" and d.array == array)
@@ -185,7 +187,7 @@ class Original:
             return bool(moved.is_equal(flows(conflicts(a, b), array)))
 
         for array in sorted(private):
-            writers = [statement for statement in after if statement.node.target.buffer == array]
+            writers = [statement for statement in after if array in statement.written]
             if all(shares_as_before(a, b, array) for a in writers for b in after):
                 continue
             back = union(traced.values())

@@ -2,6 +2,7 @@
 
 A buffer that is declared inside loops is a new one in each iteration, so those loops lead its subscripts. A subscript
 that depends on data touches its whole axis. What a guard reads is counted as read by each statement under it.
+A block is one statement, which may read and write whatever it names.
 Elements are told apart by where they are stored, since the rows of a line buffer share their places.
 """
 
@@ -9,7 +10,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import islpy as isl
 
@@ -17,8 +18,9 @@ from tilewright.core import scalar
 from tilewright.core.affine import Affine, affine, var
 from tilewright.core.scalar import Expr, Load, Select
 from tilewright.kernel.directive import ScheduleError
+from tilewright.tree.blocks import first_statement, outer_accesses
 from tilewright.tree.layout import Layout
-from tilewright.tree.nodes import Assign, Call, Extern, Function, Loop, Node, Require, Scope, Tile, may_reorder
+from tilewright.tree.nodes import Assign, Block, Call, Extern, Function, Loop, Node, Require, Scope, Tile, may_reorder
 from tilewright.tree.polyhedra import IslMap, IslSet, Space
 from tilewright.tree.printer import format_tree
 
@@ -59,6 +61,10 @@ class Statement:
         """Whether this is a step of a reduction whose order is free."""
         node = self.node
         return bool(node.combiner) and (may_reorder(node.float_mode) or not node.target.dtype.is_float)
+
+    @property
+    def written(self) -> list[str]:
+        return [reference.element.buffer for reference in self.references if reference.is_write]
 
     def times(self, depth: int) -> IslMap:
         """Maps iterations to times, which run in lexicographic order. `depth` is the most loops around a statement."""
@@ -105,6 +111,13 @@ def statements_of(function: Function, prefix: str = "S") -> list[Statement]:
                 references = tuple(_references(node, guards, name, space, arrays))
                 place = (*path, next(numbers))
                 found.append(Statement(name, node, loops, guards, place, space, space.points(name), references))
+            case Block() if first := first_statement(node):
+                name, unsure = f"{prefix}{len(found)}", replace(space, exact=False)
+                touched = [(x.element, space, x.is_write) for x in outer_accesses(node)]
+                touched += [(*read, False) for guard in guards for read in _loads(guard, space)]
+                references = tuple(_relations(touched, name, space, arrays))
+                whole, place = replace(first, value=first.target, combiner=""), (*path, next(numbers))
+                found.append(Statement(name, whole, loops, guards, place, unsure, space.points(name), references))
             case Call() | Extern() | Require() if loops or not isinstance(node, Require):
                 what = "loops around outside code, a call or a check of data cannot be rescheduled"
                 raise ScheduleError(what, node.origin[0] if node.origin else function.name)
@@ -118,8 +131,14 @@ def _references(
 ) -> Iterator[AccessRelation]:
     sources = [node.value, *guards, *((node.target,) if node.combiner else scalar.children(node.target))]
     read = dict.fromkeys(found for source in sources for found in _loads(source, space))
+    return _relations([*((*found, False) for found in read), (node.target, space, True)], name, space, arrays)
+
+
+def _relations(
+    touched: Iterable[tuple[Load, Space, bool]], name: str, space: Space, arrays: _Arrays
+) -> Iterator[AccessRelation]:
     domains = functools.cache(lambda where: where.points(name))
-    for element, where, is_write in (*((*found, False) for found in read), (node.target, space, True)):
+    for element, where, is_write in touched:
         array, private, layout = arrays[element.buffer]
         indices = [
             *map(var, space.variables[:private]),

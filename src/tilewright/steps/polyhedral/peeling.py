@@ -16,7 +16,7 @@ from tilewright.steps.polyhedral.generate import Leaf
 from tilewright.steps.polyhedral.subnest import Direction
 from tilewright.steps.polyhedral.units import Unit, typical_symbols
 from tilewright.tree import traversal
-from tilewright.tree.nodes import Assign, Loop, Node, Tile
+from tilewright.tree.nodes import Assign, Block, Loop, Node, Tile
 from tilewright.tree.polyhedra import IslSet, first_point
 from tilewright.tree.regions import span
 
@@ -80,6 +80,8 @@ def _resolved(
             return Const(bool(scalar.evaluate(part, lambda leaf: None)), DType.BOOL)
         return part
 
+    if isinstance(node, Block):
+        return node
     node = traversal.map_own_expressions(
         node, lambda expr: scalar.rewrite(scalar.map_indices(expr, unclamped), decided)
     )

@@ -17,9 +17,10 @@ from tilewright.steps.polyhedral.dependences import Dependence, direct_dependenc
 from tilewright.steps.polyhedral.expansion import hoist_buffers, is_straight
 from tilewright.steps.polyhedral.model import statements_of, union
 from tilewright.tree import traversal
-from tilewright.tree.nodes import Assign, Buffer, Function, Loop, Node, Require, Scope, Tile, nest
+from tilewright.tree.blocks import has_blocks, has_data_subscripts, outer_accesses, statements_in
+from tilewright.tree.nodes import Assign, Block, Buffer, Function, Loop, Node, Require, Scope, Tile, nest
 from tilewright.tree.polyhedra import IslMap, IslSet, Space, axis_range, is_affine
-from tilewright.tree.regions import Access, accesses, ranges_inside
+from tilewright.tree.regions import Access, ranges_inside
 
 TYPICAL_SYMBOL = 100
 """What a run-time integer is taken to be, for estimates, if no array bounds it."""
@@ -42,7 +43,7 @@ class Unit:
 
     @functools.cached_property
     def labels(self) -> list[str]:
-        return [node.label for node in traversal.walk(self.node) if isinstance(node, Assign)]
+        return [statement.label for statement in statements_in(self.node)]
 
     @property
     def label(self) -> str:
@@ -52,7 +53,7 @@ class Unit:
     def accesses(self) -> list[Access]:
         """Its accesses to arrays that are declared outside it."""
         local = {buffer.name for buffer in traversal.local_buffers(self.node)}
-        return [access for access in accesses(self.node) if access.element.buffer not in local]
+        return [access for access in outer_accesses(self.node) if access.element.buffer not in local]
 
     def extent(self, loop: str) -> int:
         return self.box[loop][1] - self.box[loop][0] + 1
@@ -127,7 +128,7 @@ def _analysed(function: Function, identity: int) -> tuple[OpenNest, str]:
     units, projections, statements = list[Unit](), list[IslMap](), statements_of(opened)
     remaining = iter(statements)
     for node, loops, space in _split(body, (), Space(function.symbols), ()):
-        members = [next(remaining) for part in traversal.walk(node) if isinstance(part, Assign)]
+        members = [next(remaining) for _ in statements_in(node)]
         name = f"U{len(units)}"
         if members and not (domain := space.points(name)).is_empty():
             units.append(
@@ -154,8 +155,8 @@ def _split(
                 space, guards = space.where(guard), guards if is_affine(guard) else (*guards, guard)
             for child in children:
                 yield from _split(child, loops, space, guards)
-        case Tile() | Scope() | Assign():
-            node = traversal.rewrite(node, _unrolled)
+        case Tile() | Scope() | Block() | Assign():
+            node = node if has_blocks(node) else traversal.rewrite(node, _unrolled)
             for guard in reversed(guards):
                 node = _under(guard, node)
             yield node, loops, space
@@ -176,7 +177,7 @@ def _unrolled(node: Node) -> Node:
 
 def _under(guard: Expr, node: Node) -> Node:
     """A condition on data around one store becomes a select, which has vector code."""
-    if not isinstance(node, Assign) or scalar.guards_in(guard):
+    if not isinstance(node, Assign) or scalar.guards_in(guard) or has_data_subscripts(node):
         return Scope((node,), guard=guard)
     value = scalar.apply(node.combiner, node.target, node.value) if node.combiner else node.value
     return replace(node, value=scalar.select(guard, value, node.target), combiner="")

@@ -3,35 +3,35 @@
 
 #include "arithmetic.h"
 
+#define TW_RARELY(condition) __builtin_expect(condition, 0)
+
 namespace tw {
 namespace {
 
-// The status of the first check that failed. The loops run on to their end, which is safe because no arithmetic traps
-// and no subscript depends on data. Threads may share it: whichever fails first had only right values to work on.
+// The status of a check that failed in one of several threads. That thread stops, and the others finish their shares.
 class Checks {
  public:
-  // `valid` is a bool or a mask, of which the first `count` lanes are in use.
-  template <class V>
-  TW_INLINE void require(V valid, int status, int count = lanes<V>) {
-    if (__builtin_expect(any_false(valid, count), 0) && !__atomic_load_n(&first, __ATOMIC_RELAXED)) {
-      __atomic_store_n(&first, status, __ATOMIC_RELAXED);
-    }
-  }
-
-  int status() const { return first; }
+  void fail(int status) { __atomic_store_n(&failed, status, __ATOMIC_RELAXED); }
+  int status() const { return failed; }
 
  private:
-  template <class V>
-  TW_INLINE static bool any_false(V valid, int count) {
-    if constexpr (lanes<V> == 1) {
-      return !valid && count > 0;
-    } else {
-      return reduce(blend(V(~valid), V{}, count), [](auto a, auto b) -> decltype(a) { return a | b; }) != 0;
-    }
-  }
-
-  int first = 0;
+  int failed = 0;
 };
+
+// Whether the first `count` lanes of a mask are true.
+template <class V>
+TW_INLINE bool all(V mask, int count = lanes<V>) {
+  return reduce(blend(V(~mask), V{}, count), [](auto a, auto b) -> decltype(a) { return a | b; }) == 0;
+}
+
+// A negative subscript counts from the end. Both functions start with one test, which compilers then make only once.
+TW_INLINE bool is_subscript(int64_t index, int64_t extent) {
+  return !TW_RARELY(uint64_t(index) >= uint64_t(extent)) || uint64_t(index) + uint64_t(extent) < uint64_t(extent);
+}
+
+TW_INLINE int64_t from_either_end(int64_t index, int64_t extent) {
+  return TW_RARELY(uint64_t(index) >= uint64_t(extent)) ? index + extent : index;
+}
 
 template <class T>
 TW_INLINE bool add_fits(T a, T b) {

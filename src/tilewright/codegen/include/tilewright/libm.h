@@ -37,9 +37,25 @@ TW_C(asin) TW_C(acos) TW_C(atan) TW_C(asinh) TW_C(acosh) TW_C(atanh)
 TW_C(fmin) TW_C(fmax) TW_C(trunc) TW_C(round)
 #undef TW_C
 
+// For a `limit` whose square is far from overflow and underflow. Only near it is the slow hypot needed.
+template <class T>
+TW_INLINE T hypot_against(T x, T y, T limit) {
+  const T square = x * x + y * y;
+  if (square < limit * limit * T(0.99999)) return 0;
+  return square > limit * limit * T(1.00001) ? 2 * limit : hypot(x, y);
+}
+
 // Python's `**`: the C library's pow even for a square, which compilers would round differently as a product.
 template <class T>
 TW_INLINE T python_pow(T base, T exponent) {
+#if defined(__GLIBC__) && (defined(__FMA__) || defined(__aarch64__))
+  // In this range the error of glibc's pow is so small that it rounds a square correctly, unless that is nearly a tie.
+  if constexpr (sizeof(T) == 8) {
+    const T square = base * base, error = __builtin_fma(base, base, -square);
+    const bool is_clear = __builtin_fma(error, 1.04, square) == square && square < 1e30 && (square > 1e-30 || base == 0);
+    if (exponent == 2 && __builtin_expect(is_clear, 1)) return square;
+  }
+#endif
   const volatile T unknown = exponent;
   return sizeof(T) == 4 ? T(__builtin_powf(base, unknown)) : T(__builtin_pow(base, unknown));
 }

@@ -1,0 +1,89 @@
+"""Prints the checks of a loop nest. One that fails ends the run at once, so nothing goes on with a wrong value."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from tilewright.codegen.expressions import ATOM, Context, expression
+from tilewright.codegen.spelling import comment
+from tilewright.codegen.variables import Fresh, name_values
+from tilewright.core import scalar
+from tilewright.core.checks import checks_of
+from tilewright.core.scalar import Apply, Checked, Expr
+from tilewright.tree.blocks import has_data_subscripts
+from tilewright.tree.nodes import Assign, Node, Require, Scope
+from tilewright.tree.traversal import walk
+
+SHARED_STATUS = "tw_checks"
+"""The variable in which threads note a check that fails."""
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """What a failed check does at some place in a function."""
+
+    in_thread: bool = False
+    flag: str = ""
+    """In a loop that goes on to its end: the variable that records the failure."""
+
+    def unless(self, valid: Expr, status: int, context: Context) -> str:
+        code = expression(valid, context)
+        passed = f"tw::all({code.text}{context.count()})" if code.is_vector else code.within(ATOM)
+        return f"{self.flag} |= !{passed};" if self.flag else self.when(f"!{passed}", status)
+
+    def when(self, condition: str, status: int) -> str:
+        result = f"{SHARED_STATUS}.fail({status})" if self.in_thread else status
+        return f"if (TW_RARELY({condition})) return {result};"
+
+
+def requirement(check: Checked) -> Require:
+    return Require(check.valid, check.message, (check.origin,))
+
+
+def check_lines(
+    checks: Sequence[Checked],
+    value: Expr,
+    context: Context,
+    fresh: Fresh,
+    status: Callable[[Require], int],
+    failure: Failure,
+) -> tuple[list[str], Context]:
+    """The checks and the variables that come before a statement, and the context in which to print its value."""
+    lines: list[str] = []
+
+    def make(check: Checked) -> None:
+        context.headers.add("checks.h")
+        lines.extend(comment(f"{check.origin}: {check.message}"))
+        lines.append(failure.unless(check.valid, status(requirement(check)), context))
+
+    # No variable may load an element before its subscript is checked.
+    guarding = max((n + 1 for n, check in enumerate(checks) if _applies(check, ("is_subscript",))), default=0)
+    for check in checks[:guarding]:
+        named, context = name_values(check.valid, context, fresh)
+        lines += named
+        make(check)
+    # The other conditions share their variables with each other and with the value.
+    rest = checks[guarding:]
+    everything = functools.reduce(lambda inner, x: replace(x, value=inner, dtype=inner.dtype), rest, value)
+    named, context = name_values(everything, context, fresh)
+    lines += named
+    for check in rest:
+        make(check)
+    return lines, context
+
+
+def deferred_check(body: Node) -> Checked | None:
+    """The only check of an innermost loop, if it can wait for the loop's end. An exit would prevent vector code."""
+    nodes = list(walk(body))
+    if not all(isinstance(node, Scope | Assign) for node in nodes):
+        return None
+    checks = [check for node in nodes if isinstance(node, Assign) for check in checks_of(node.value)]
+    if len({(check.origin, check.message) for check in checks}) != 1 or has_data_subscripts(body):
+        return None
+    return None if _applies(checks[0], ("add_fits", "sub_fits", "mul_fits")) else checks[0]
+
+
+def _applies(check: Checked, functions: Sequence[str]) -> bool:
+    return any(isinstance(part, Apply) and part.function in functions for part in scalar.walk(check.valid))
