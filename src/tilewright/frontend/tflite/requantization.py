@@ -19,6 +19,7 @@ from tilewright.core.dtypes import Array, DType
 from tilewright.core.scalar import Expr, apply, cast, clamp
 from tilewright.frontend.tflite.registry import Rounding, TfliteNode
 from tilewright.frontend.tflite.tensors import Tensor
+from tilewright.frontend.tflite.thresholds import Staircase, fit_line
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import OperandError, Value, expect
 from tilewright.quantize.requantize import integers, requantize, shifted
@@ -27,6 +28,8 @@ from tilewright.quantize.scaled import Grid, Scaled, Term, compact
 ACTIVATIONS = {0: (-math.inf, math.inf), 1: (0.0, math.inf), 2: (-1.0, 1.0), 3: (0.0, 6.0)}
 """The fused activations by their numbers in the schema: none, RELU, RELU_N1_TO_1 and RELU6."""
 INT32 = int(DType.I32.lowest), int(DType.I32.highest)
+MOST_CHANNELS = 1 << 14
+"""A line is fitted for no more channels than this, since each takes a few hundred tests."""
 f32 = np.float32
 """TFLite Micro computes factors in float64, but limits and tables in float32, and its bits depend on that."""
 
@@ -131,6 +134,8 @@ def requantized(
         return rounded_once(b, [term], sums.bias * term.scale, to)
     # A clamp at the zero point hides which way the ties of negative results go.
     is_rectified = to.low >= to.zero_point or bool((sums.low + sums.bias >= 0).all())
+    if is_rectified and (fitted := _by_one_line(b, sums, multiplier, exponent, to)):
+        return fitted
 
     def element(x: Expr, bias: Expr, lift: Expr, multiplier: Expr, shift: Expr) -> Expr:
         lifted = apply("shift_left", cast(x, DType.I32) + bias, cast(lift, DType.I32))
@@ -144,6 +149,25 @@ def requantized(
         _constant(b, np.maximum(exponent, 0), DType.I8, "lift"),
         _constant(b, multiplier, DType.I32, "multiplier"),
         _constant(b, np.maximum(-exponent, 0), DType.I8, "shift"),
+    )
+
+
+def _by_one_line(b: Builder, sums: Sums, multiplier: Array, exponent: Array, to: Destination) -> Value | None:
+    """Returns the same bytes by one `requantize`, if a line with the same steps is found."""
+    arrays = np.broadcast_arrays(sums.low, sums.high, sums.bias, multiplier, -exponent)
+    if to.dtype.bits > 8 or exponent.max() > 0 or multiplier.min() < 0 or arrays[0].size > MOST_CHANNELS:
+        return None
+    low, high, bias, factor, shift = (x.astype(np.int64).reshape(-1, 1) for x in arrays)
+    if not (line := fit_line(Staircase(low, high, bias, factor, shift, to.zero_point, (to.low, to.high)))):
+        return None
+
+    def element(x: Expr, slope: Expr, offset: Expr) -> Expr:
+        total = apply("requantize", cast(x, DType.I32), line.lift, slope, offset, line.shift)
+        return cast(clamp(total, to.low, to.high), to.dtype)
+
+    slope, offset = (x.reshape(arrays[0].shape) for x in (line.slope, line.offset))
+    return b.map(
+        element, sums.value, _constant(b, slope, DType.I32, "multiplier"), _constant(b, offset, DType.I32, "offset")
     )
 
 

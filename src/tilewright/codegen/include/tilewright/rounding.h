@@ -5,13 +5,34 @@
 
 #include "fixed_point.h"
 
+#if defined(__ARM_FEATURE_MVE)
+#include <arm_mve.h>
+#endif
+
 namespace tw {
 namespace {
+
+#if defined(__thumb__) && !defined(__thumb2__)
+constexpr bool multiplies_wide = false;
+#else
+constexpr bool multiplies_wide = true;
+#endif
 
 // a * b / 2^31, rounded to nearest with ties upward. The operands must not both be INT32_MIN.
 template <class T>
 TW_INLINE T rounded_product(T a, T b) {
+#if defined(__ARM_FEATURE_MVE)
+  if constexpr (sizeof(T) == 16) return (T)vqrdmulhq_s32((int32x4_t)a, (int32x4_t)b);
+#endif
+#if defined(__thumb2__)
   if constexpr (lanes<T> == 1) {
+    int32_t low, high;  // The shift leaves bit 30 of the product in the carry.
+    __asm__("smull %0, %1, %2, %3\n\tlsrs %0, %0, #31\n\tadc %0, %0, %1, lsl #1"
+            : "=r"(low), "=r"(high) : "r"(a), "r"(b) : "cc");
+    return low;
+  }
+#endif
+  if constexpr (lanes<T> == 1 && multiplies_wide) {
     return static_cast<int32_t>((int64_t{a} * b + (1 << 30)) >> 31);
   } else {
     using Unsigned = Like<uint32_t, T>;
@@ -23,6 +44,9 @@ TW_INLINE T rounded_product(T a, T b) {
 // x / 2^shift for a shift from 0 to 31, rounded to nearest with ties upward.
 template <class T>
 TW_INLINE T rounded_shift(T x, T shift) {
+#if defined(__ARM_FEATURE_MVE)
+  if constexpr (sizeof(T) == 16) return (T)vrshlq_s32((int32x4_t)x, (int32x4_t)-shift);
+#endif
   using Unsigned = Like<uint32_t, T>;
   return (x >> shift) + (T)((Unsigned)x << 1 >> (Unsigned)shift & 1);
 }
