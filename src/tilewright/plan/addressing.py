@@ -3,16 +3,21 @@
     %a = Conv(%x, @v);  %b = Conv(%x, @w);  %c = Concat<1>(%a, %b)
 
 Each convolution writes its own channels of `c`: `b` has the layout `(d0, d2, d3, d1 + 64)` in the array of `c`. A slice
-that a window reads is such a box too. And where a result is only a view of a tensor, that tensor is written there.
+that a window reads is such a box too, and an image that is enlarged by repeating its pixels has a layout like
+`(d0, d2 // 2, d3 // 2, d1)`. Where a result is only a view of a tensor, that tensor is written there.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from tilewright.core.affine import Affine
 from tilewright.core.dtypes import Shape
+from tilewright.core.intervals import simplify
+from tilewright.core.scalar import Load
 from tilewright.core.sizes import is_fixed, largest_shape
 from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.elementwise import Elementwise
@@ -22,7 +27,8 @@ from tilewright.graph.ops.windows import Conv, Pool
 from tilewright.plan import layouts
 from tilewright.plan.layers import View
 from tilewright.plan.layouts import Order
-from tilewright.tree.layout import axis
+from tilewright.tree.formula import Formula
+from tilewright.tree.layout import Layout, axis
 from tilewright.tree.nodes import Buffer
 
 LEAST_RUN = 8
@@ -81,6 +87,34 @@ def box_of(whole: Buffer, starts: Shape, shape: Shape) -> Buffer | None:
     return replace(
         whole, shape=shape, layout=replace(stored, indices=tuple(x.substitute(moved) for x in stored.indices))
     )
+
+
+def repeated(source: Buffer, formula: Formula, readers: Sequence[Node]) -> Buffer | None:
+    """The image that an index map enlarges from `source`, as a buffer over the same array.
+
+    Only convolutions that pad it may read it. They copy or transform their input first, outside their inner loops.
+    """
+    load, shape = formula.value, tuple(extent for _, extent in formula.axes)
+    assert isinstance(load, Load)
+    convolves = all(
+        isinstance(x.op, Conv)
+        and x.op.groups == 1
+        and any(map(any, x.op.window.pads))
+        and x.inputs[1].constant is not None
+        for x in readers
+    )
+    if not convolves or not is_fixed(shape + source.shape) or not source.dtype.is_float or len(shape) < 3:
+        return None
+    if math.prod(shape) <= math.prod(source.shape) or shape[1] <= layouts.FEW_CHANNELS:
+        return None
+    names = {name: axis(position) for position, (name, _) in enumerate(formula.axes)}
+    located = zip(source.stored.locate(load.indices), source.stored.shape, strict=True)
+    long = [(simplify(i, formula.ranges).substitute(names), n) for i, n in located if isinstance(i, Affine) and n != 1]
+    indices, extents = zip(*([(axis(0), 1)] if shape[0] == 1 else []), *long, strict=True)
+    is_channels_last = [x.variables for x in indices] == [axis(p).variables for p in layouts.channels_last(len(shape))]
+    if not is_channels_last or indices[-1].coefficient("d1") != 1:
+        return None
+    return replace(source, shape=shape, layout=Layout(indices, extents))
 
 
 def is_whole(buffer: Buffer) -> bool:

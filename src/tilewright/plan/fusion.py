@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from tilewright.core.scalar import Const, Expr
+from tilewright.core.scalar import Const, Expr, Load
 from tilewright.core.sizes import bound, is_fixed
 from tilewright.graph.nodes import Formulaic, Graph, Node, Operation, Procedural, Value
 from tilewright.graph.ops.control import Branch, Repeat
@@ -117,8 +117,14 @@ class BlockPlanner:
             roles.update(deferred.roles)
         nodes = tuple(dict.fromkeys((*(part for deferred in inlined.values() for part in deferred.nodes), node)))
         group = self.groups.get(node) or next((x.group for x in inlined.values() if x.group), None)
-        self.deferred[value] = _Deferred(formula, nodes, anchor, group, roles)
         readers = self.consumers[value]
+        if isinstance(formula.value, Load) and is_index_map(formula) and value not in self.destination:
+            source = self.model.views[formula.value.buffer]
+            may_share = self.model.shares_arrays and source.constant is None and readers
+            if may_share and (buffer := addressing.repeated(source.buffer, formula, readers)):
+                self.stored[value] = self.model.box(buffer, source.storage, value.name)
+                return
+        self.deferred[value] = _Deferred(formula, nodes, anchor, group, roles)
         shared = len(readers) > 1 and not is_index_map(formula)
         if value in self.destination or shared or not any(self._inlines(value, reader) for reader in readers):
             self._store(value)

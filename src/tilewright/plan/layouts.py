@@ -86,8 +86,12 @@ def order_before(view: Node, after: Order) -> Order | None:
 
 def wanted_by(node: Node, value: Value) -> Order | None:
     """The order that `node` needs for this input in order to run at speed."""
-    if not isinstance(node.op, Conv | Pool) or value is not node.inputs[0]:
+    if not isinstance(node.op, Conv | Pool):
         return None
+    if value is not node.inputs[0]:
+        # Vectors run along the filters of a kernel that is computed in the run.
+        is_dense = isinstance(node.op, Conv) and node.op.groups == 1 and value.dtype.is_float
+        return (*range(2, value.rank), 1, 0) if is_dense and value.constant is None else None
     planar = isinstance(node.op, Conv) and node.op.groups == 1 and value.shape[1] <= FEW_CHANNELS
     return None if planar or is_planar(value) else channels_last(value.rank)
 

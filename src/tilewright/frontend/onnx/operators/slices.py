@@ -166,6 +166,10 @@ def _extended(b: Builder, x: Value, axis: int, width: tuple[int, int], mode: str
     # Copies of slices run as vectors, which a gather does not.
     if mode == "reflect" and all(surely(amount < extent) for amount in width):
         return b.concat([b.part(x, axis, before, before, -1), x, b.part(x, axis, extent - 2, after, -1)], axis)
+    if mode == "edge" and surely(extent > 0):
+        ends = zip((0, extent - 1), width, strict=True)
+        shapes = [(b.part(x, axis, end, 1), (*x.shape[:axis], count, *x.shape[axis + 1 :])) for end, count in ends]
+        return b.concat([b.broadcast(*shapes[0]), x, b.broadcast(*shapes[1])], axis)
     if mode == "wrap" and all(surely(amount <= extent) for amount in width):
         return b.concat([b.part(x, axis, extent - before, before), x, b.part(x, axis, 0, after)], axis)
 
