@@ -31,7 +31,7 @@ def test_a_gate_scales_the_weights_of_one_image(batch, stored):
         a = Conv(x, u)  mean = GlobalAveragePool(a)  gate = Sigmoid(mean)  gated = Mul(gate, a)  y = Conv(gated, v)
     }}"""
     layers = layers_of(text, floats(batch, 3, 13, 14), u=floats(24, 3, 1, 1), v=floats(20, 24, 1, 1))
-    assert passes_over(layers, "x24x13x14") == stored
+    assert passes_over(layers, "x24x13x14") == stored and not any(x.startswith("copy: 20") for x in layers)
 
 
 def test_narrow_convolutions_of_one_input_are_one():

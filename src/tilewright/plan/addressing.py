@@ -18,7 +18,7 @@ from tilewright.core.affine import Affine
 from tilewright.core.dtypes import Shape
 from tilewright.core.intervals import simplify
 from tilewright.core.scalar import Load
-from tilewright.core.sizes import is_fixed, largest_shape
+from tilewright.core.sizes import bound, is_fixed, largest_shape, usual
 from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.index_maps import Concat, Pad, Reshape, Slice, Transpose
@@ -57,14 +57,16 @@ def find_parts(graph: Graph, consumers: Mapping[Value, Sequence[Node]]) -> dict[
     """The values that can be written straight into a concatenation. Of several, it is the first."""
     found: dict[Value, Part] = {}
     for node in graph.nodes:
-        is_joined = isinstance(node.op, Concat) and is_fixed(node.output.shape) and node.output.type.size
-        for value, part in parts_of(node) if is_joined else ():
-            if (
-                value not in found
-                and value.constant is None
-                and is_fixed(value.shape)
-                and reads_boxes(consumers[value])
-            ):
+        if (
+            not isinstance(node.op, Concat)
+            or not node.output.type.size
+            or not is_fixed([node.output.shape[node.op.axis]])
+        ):
+            continue
+        for value, part in parts_of(node):
+            # Extents that are written differently are equal in any run that gets this far, but their bounds may differ.
+            fits = all(bound(own) <= bound(n) for own, n in zip(value.shape, node.output.shape, strict=True))
+            if value not in found and value.constant is None and fits and reads_boxes(consumers[value]):
                 found[value] = part
     return found
 
@@ -78,7 +80,7 @@ def box_of(whole: Buffer, starts: Shape, shape: Shape) -> Buffer | None:
     stored = whole.stored
     run = 1
     for position, extent in reversed(list(zip(layouts.order_of(whole), stored.shape, strict=True))):
-        run *= shape[position]
+        run *= usual(shape[position])
         if shape[position] != extent:
             break
     if run < LEAST_RUN:

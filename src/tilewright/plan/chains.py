@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import replace
 
+from tilewright.core.sizes import usual
 from tilewright.graph.ops.windows import Conv, Pool
 from tilewright.plan.groups import join, storage_users
 from tilewright.plan.layers import Item, Layer, Plan, map_blocks
@@ -51,9 +53,10 @@ def fuse_chains(plan: Plan, scheduler: Scheduler) -> Plan:
 
 
 def _bytes_between(first: Item, second: Item) -> int:
-    """Zero unless both are convolutions or pools."""
+    """At the usual sizes. Zero unless both are convolutions or pools."""
     if isinstance(first, Layer) and isinstance(second, Layer) and _is_window(first) and _is_window(second):
-        return first.views[first.outputs[0]].buffer.bytes
+        buffer = first.views[first.outputs[0]].buffer
+        return math.prod(map(usual, buffer.shape)) * buffer.dtype.size
     return 0
 
 

@@ -45,6 +45,11 @@ class _Deferred:
     roles: Mapping[str, str]
 
 
+def _is_broadcast(operand: Buffer, result: Value) -> bool:
+    """Whether it has fewer long axes than the result, and so says little about the result's order."""
+    return sum(extent != 1 for extent in operand.shape) < sum(extent != 1 for extent in result.shape)
+
+
 class BlockPlanner:
     """Plans one graph, whose inputs are in `inputs` and whose outputs must end up in `results`."""
 
@@ -240,6 +245,8 @@ class BlockPlanner:
         if wanted and is_index_map(deferred.formula):
             return wanted
         views = {load.buffer: self.model.views[load.buffer] for load in KernelStage("", "", deferred.formula).loads()}
+        if wanted and all(x.constant is not None or _is_broadcast(x.buffer, value) for x in views.values()):
+            return wanted
         constants = frozenset(name for name, view in views.items() if view.constant is not None)
         buffers = {name: view.buffer for name, view in views.items()}
         return layouts.following(deferred.formula, value.shape, buffers, constants) or wanted

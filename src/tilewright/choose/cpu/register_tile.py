@@ -98,7 +98,7 @@ def schedule_tiled(
     def built(tiling: RegisterTiling) -> Candidate | None:
         for moved in dict.fromkeys([tuple(copies), ()]):
             if done := roles.scheduled.attempt(*tiling_steps(roles, tiling, machine, moved)):
-                return Candidate(done, nest.estimate(tiling.cuts(reduction), along, machine.threads).cycles, variants)
+                return Candidate(done, nest.cycles(tiling.cuts(reduction), along, machine.threads), variants)
         return None
 
     count = None if is_open and variant not in variants else 1
