@@ -10,7 +10,7 @@ from tilewright.hardware.load import load_target
 from tilewright.kernel.directive import ScheduleError
 from tilewright.kernel.kernel import Kernel
 from tilewright.steps.binding import Bind, Parallel, SplitAccumulator, Unroll
-from tilewright.steps.guards import SkipPadding
+from tilewright.steps.guards import SkipPadding, Unswitch
 from tilewright.steps.layouts import Relayout
 from tilewright.steps.loops import Collapse, Distribute, Partition, Peel, Split
 from tilewright.steps.ordering import Reorder
@@ -108,6 +108,16 @@ def test_sliding_computes_nothing_twice():
 def test_padding_that_adds_nothing_is_skipped():
     result = scheduled(chain(), SkipPadding((), "y"))
     assert run(chain())[1].writes["sum"] - run(result)[1].writes["sum"] == 4
+
+
+def test_a_loop_that_passes_all_its_tests_runs_without_them():
+    x, y = ints("x", 10), ints("y", 4, 4)
+    place = 3 * i + j - 1
+    body = Assign(y.at(i, j), select(holds(place, 9 - place), x.at(place), 7), label="y")
+    result = scheduled(Function("windows", (x, y), Tile((Loop.over("i", 4), Loop.over("j", 4)), body)), Unswitch("j"))
+    inside, edge = result.body.body.children
+    assert inside.guard == holds(3 * i - 1, 7 - 3 * i) and inside.children[0].body.value == x.at(place)
+    assert edge.children[0].body == body
 
 
 def recurrence(rows, columns):

@@ -111,7 +111,15 @@ def schedule_direct(start: Scheduled, machine: Machine, variant: Variant | None 
         scheduled, cycles = _with_shared_loops(scheduled, machine)
     elif machine.target.caches:
         scheduled = scheduled.attempt(JoinPixels()) or scheduled
-    return schedule_stages(Candidate(scheduled, cycles), machine, vectors, fused, variant)
+    found = schedule_stages(Candidate(scheduled, cycles), machine, vectors, fused, variant)
+    return replace(found, cycles=math.hypot(found.cycles, _streaming_cycles(start.kernel, machine))) if fused else found
+
+
+def _streaming_cycles(kernel: Kernel, machine: Machine) -> float:
+    """The time for the tensors that come from main memory. Each stage's own estimate sees only one block of them."""
+    main, tensors = machine.target.memories[0], (x.bytes for x in kernel.parameters if not x.constant)
+    far = sum(size for size in tensors if machine.target.caches and machine.resident_level(size) == main.name)
+    return far / (main.read_bandwidth or math.inf)
 
 
 def schedule_stages(

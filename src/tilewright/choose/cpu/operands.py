@@ -11,7 +11,7 @@ from tilewright.core.affine import Affine
 from tilewright.core.dtypes import DType
 from tilewright.core.intervals import interval
 from tilewright.core.names import Namer
-from tilewright.core.sizes import bound, is_fixed
+from tilewright.core.sizes import bound, is_fixed, symbols_of
 from tilewright.hardware.instructions import offered
 from tilewright.hardware.machine import Machine
 from tilewright.kernel.kernel import Kernel, KernelStage
@@ -31,6 +31,7 @@ WASTE = 1.2
 """An axis whose instructions are within this factor of the least possible needs no rival."""
 RIVAL_FACTOR = 4
 MAX_PARTS = 8
+LEAST_COPIED_REUSE = 4
 MIN_PANEL_REUSE = 8
 """With fewer results for each weight, a panel is read only once, and need not stay in cache."""
 
@@ -147,7 +148,9 @@ def operand_copies(kernel: Kernel, stage: KernelStage, along: str, machine: Mach
         counted = formula.reduction.combiner == "add" and read.fill and read.fill.value
         # A guard on the lanes would have each vector gathered.
         on_lanes = read.guard and along in scalar.variables(read.guard)
-        pays = transposes or (read.guard and (broadcast or ((counted or on_lanes) and may_pad)))
+        # With run-time sizes, no tile is known to be free of padding.
+        is_sized = read.guard and symbols_of(read.guard.constraints) and _reuse(read, formula) > LEAST_COPIED_REUSE
+        pays = transposes or (read.guard and (broadcast or ((counted or on_lanes or is_sized) and may_pad)))
         if pays and read.is_linear and is_padding(read, source, formula):
             name = namer("padded" if read.guard else f"{source.name}_transposed")
             steps.append(CopyOperand(source.name, name, stage.label, innermost, left[source.name]))

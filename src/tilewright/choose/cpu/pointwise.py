@@ -6,7 +6,7 @@ import math
 
 from tilewright.choose.candidate import Candidate
 from tilewright.choose.cpu.estimate import Cut, Nest
-from tilewright.choose.cpu.roles import LoopRoles, collapsing, on_lanes, storage_order
+from tilewright.choose.cpu.roles import LANE, LoopRoles, collapsing, on_lanes, storage_order
 from tilewright.choose.cpu.transposes import schedule_transpose
 from tilewright.core import scalar
 from tilewright.core.dtypes import DType
@@ -15,6 +15,7 @@ from tilewright.hardware.instructions import MOVE_CYCLES, ROW_CYCLES, offered
 from tilewright.hardware.machine import Machine
 from tilewright.kernel.reads import quantization_of
 from tilewright.steps.binding import Parallel, Tensorize
+from tilewright.steps.guards import Unswitch
 from tilewright.steps.layouts import Relayout
 from tilewright.steps.loops import Partition, Peel
 from tilewright.steps.step import Step
@@ -71,7 +72,10 @@ def schedule_pointwise(roles: LoopRoles, machine: Machine) -> Candidate:
         steps.append(Partition(inner.name, edges, label))
     elif lanes > 1 and inner.extent is None and extents[inner.name] <= FEW_VECTORS * lanes:
         steps.append(Peel(inner.name, label))
-    steps += on_lanes(inner.name, lanes, label)
+    vectors = on_lanes(inner.name, lanes, label)
+    if vectors and _has_moving_edge(roles, inner):
+        vectors.insert(1, Unswitch(LANE, label))
+    steps += vectors
     steps += [Parallel(shared, label)] if shared else []
     return Candidate(roles.scheduled.then(*steps), estimates[shared])
 
@@ -105,6 +109,12 @@ def constants_in_order(roles: LoopRoles, loops: list[Loop]) -> list[Step]:
             if (long := [p for p in order if buffer.shape[p] > 1]) != sorted(long):
                 steps.append(Relayout.to(buffer, Layout.ordered(buffer.shape, order)))
     return steps
+
+
+def _has_moving_edge(roles: LoopRoles, loop: Loop) -> bool:
+    """Whether a guard on this loop changes at a point that another variable decides, so that no partition finds it."""
+    tests = (x for part in scalar.walk(roles.store.value) if isinstance(part, Holds) for x in part.constraints)
+    return any(x.coefficient(loop.name) and len(x.variables) > 1 for x in tests)
 
 
 def _guard_edges(roles: LoopRoles, loop: Loop) -> tuple[int, ...]:

@@ -183,6 +183,7 @@ def _is_long_history(roles: LoopRoles, load: Load, machine: Machine) -> bool:
     is_given = not buffer.constant and buffer in roles.scheduled.function.parameters
     return (
         is_long
+        and len(roles.steps) == 1
         and is_given
         and rows <= _FEW_ROWS
         and bool(machine.target.caches)
