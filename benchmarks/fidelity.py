@@ -6,6 +6,7 @@ python -m benchmarks.fidelity
 import csv
 import json
 import os
+import re
 from pathlib import Path
 
 from tilewright.api.studies import rules_for
@@ -50,6 +51,41 @@ def compare_timeloop(case):
     return ours, theirs, error
 
 
+def compare_sparse(case, expanded=True):
+    """Our counts and those in Timeloop's printed statistics, and the relative errors in the energy and the area."""
+    inputs = ["parsed-processed-input.yaml"] if expanded else ["arch.yaml", "problem.yaml"]
+    result = simulate_files([*(case / name for name in inputs), *case.glob("timeloop-*.yaml")])
+    text = next(case.glob("*.stats.txt")).read_text()
+    # A case without any optimization is printed with shorter labels, and has no gated or skipped counts.
+    text = text.replace("  Computes (total)", "  Actual Computes (total)").replace("  Scalar ", "  Actual scalar ")
+    text = text.replace("Utilized capacity", "Max utilized data storage capacity")
+
+    def figure(label, part):
+        found = re.search(rf"{re.escape(label)}\s*[:=]\s*([\d.]+)", part)
+        return float(found[1]) if found else 0
+
+    summary, (_, unit, *levels) = (
+        text.partition("Summary Stats")[2],
+        re.split(r"\n=== ", text.partition("\nNetworks")[0]),
+    )
+    ours = {"": (result.cycles, result.computes)}
+    theirs = {"": (figure("Cycles", summary), figure("Actual Computes (total)", unit))}
+    area = figure("Area (total)", unit)
+    for part in levels:
+        level = next(x for x in result.levels if x.memory.name == part.split()[0])
+        area += figure(" Area", part) * figure(" Instances", part)
+        _, *tensors = re.split(r"\n    (\w+):\n", part)
+        for name, stats in zip(tensors[::2], tensors[1::2], strict=True):
+            cost, states = level.tensors[name], {"Actual": "", "Gated": "gated_", "Skipped": "skipped_"}
+            counts = {"reads": cost.reads, "fills": cost.fills, "updates": cost.updates, **cost.sparse}
+            keys = [(state, action) for state in states for action in ("reads", "fills", "updates")]
+            ours[level.memory.name, name] = [cost.capacity, *(counts.get(states[x] + y, 0) for x, y in keys)]
+            labels = ["Max utilized data storage capacity", *(f"{x} scalar {y} (per-instance)" for x, y in keys)]
+            theirs[level.memory.name, name] = [figure(label, stats) for label in labels]
+    energy = figure("Total", summary) * figure("Computes", summary) / 1000
+    return ours, theirs, abs(result.energy / energy - 1), abs(result.machine.area * 1e6 / area - 1)
+
+
 def compare_rtl(folder):
     """For each measured row: the relative error in cycles, and our main-memory words beside the measured ones."""
     paths = [folder / "arch/arch.yaml", folder / "prob/prob.yaml", folder / "map/map.yaml"]
@@ -71,6 +107,9 @@ def main():
         cases = [compare_timeloop(case) for case in sorted((DATA / "timeloop" / version).iterdir())]
         equal, worst = sum(ours == theirs for ours, theirs, _ in cases), max(error for _, _, error in cases)
         print(f"| Timeloop {version} | {len(cases)} | {equal} | storage energy: {worst:.2%} at worst |")
+    cases = [compare_sparse(case) for case in sorted((DATA / "timeloop/sparse").iterdir())]
+    equal, worst = sum(ours == theirs for ours, theirs, *_ in cases), max(error for _, _, error, _ in cases)
+    print(f"| Sparseloop | {len(cases)} | {equal} | energy: {worst:.2%} at worst |")
     rows = list(compare_rtl(DATA / "tileflow/rtl-fused-2mm"))
     errors, equal = [abs(error) for error, _, _ in rows], sum(ours == theirs for _, ours, theirs in rows)
     mean = sum(errors) / len(rows)

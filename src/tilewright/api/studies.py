@@ -10,18 +10,21 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
+from tilewright.api.densities import measure_densities, with_given_densities
 from tilewright.api.sources import Kind, kind_of, refuse_inapplicable
 from tilewright.choose.mapper.nearest import ImpossibleConstraints
 from tilewright.choose.mapper.search import Goal, Objective
 from tilewright.core.choices import choice
 from tilewright.core.diagnostics import Problem, TilewrightError, notice
-from tilewright.core.documents import format_document
+from tilewright.core.documents import format_document, read_text
 from tilewright.core.dtypes import Shape
 from tilewright.cost.model import call_costs
 from tilewright.cost.processor import Cost
 from tilewright.cost.traffic import Rules
+from tilewright.frontend.densities import with_densities
 from tilewright.frontend.mapping.file import describe_mapping
 from tilewright.frontend.study import Study, read_study
+from tilewright.frontend.timeloop.templates import is_template
 from tilewright.hardware.load import load_target
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Target
@@ -36,7 +39,7 @@ MAX_THREADS = 4096
 
 @dataclass(frozen=True, slots=True)
 class Pins:
-    """What fixes the sizes and the types of a workload."""
+    """What fixes the sizes, the types and the densities of a workload."""
 
     shapes: Mapping[str, Shape] = field(default_factory=dict)
     dims: Mapping[str, int] = field(default_factory=dict)
@@ -46,6 +49,8 @@ class Pins:
     calibration: str | None = None
     defines: Mapping[str, object] = field(default_factory=dict)
     include_dirs: Sequence[str] = ()
+    samples: str | None = None
+    densities: Mapping[str, str] = field(default_factory=dict)
 
 
 def study_kind(path: str) -> Kind:
@@ -74,7 +79,8 @@ def model_workload(path: str, pins: Pins) -> Workload:
     wanted = quantize_options(asdict(pins))
     options = pipeline.Options(load_target("host"), quantize=wanted, calibration=pins.calibration)
     graph = pipeline.optimize(import_model(path, shapes=pins.shapes, dims=pins.dims, consts=pins.consts), options)
-    return graph_workload(pipeline.to_integers(graph, options)[0], Path(path).stem)
+    graph = pipeline.to_integers(graph, options)[0]
+    return graph_workload(graph, Path(path).stem, lambda expanded: measure_densities(expanded, pins.samples))
 
 
 def load_study(
@@ -89,16 +95,20 @@ def load_study(
             raise TilewrightError(
                 "a mapping is for one size, not for a range", flag, "Give one size.", "docs/sizes.md#limits"
             )
-    refuse_inapplicable(study_kind(models[0]) if models else Kind.WORKLOAD, asdict(pins))
-    if models:
-        return read_study(files, target, model_workload(models[0], pins), None, with_mapping)
-    if pins.consts:
+    has_template = pins.defines and any(is_template(read_text(path)) for path in files)
+    options = asdict(replace(pins, defines={}) if has_template else pins)
+    refuse_inapplicable(study_kind(models[0]) if models else Kind.WORKLOAD, options)
+    if pins.consts and not models:
         raise TilewrightError(
             "a workload file has no values that change its cost", "--const", "Set extents with --dim."
         )
-    if small := [name for name, extent in pins.dims.items() if not 1 <= extent <= 2**40]:
+    if small := [name for name, extent in pins.dims.items() if not models and not 1 <= extent <= 2**40]:
         raise TilewrightError(f"{small[0]} must be from 1 up to the limit of 2**40", "--dim")
-    return read_study(files, target, None, pins.dims, with_mapping)
+    workload, dims = (model_workload(models[0], pins), None) if models else (None, pins.dims)
+    study = read_study(files, target, workload, dims, with_mapping, defines=pins.defines)
+    if (pins.samples or pins.densities) and not study.target.exploits_zeros:
+        notice(f"{study.target.name} does not gate, skip or compress, so densities change nothing there.")
+    return replace(study, workload=with_given_densities(study.workload, pins.densities))
 
 
 def machine_for(target: Target, threads: int) -> Machine:
@@ -160,6 +170,10 @@ def _code_costs(workload: Workload, mapping: Spec, machine: Machine) -> list[Cos
 def solve(study: Study, machine: Machine, goal: Goal, fuse: bool = True) -> CostedMapping:
     """Costs the study's mapping, after a search for whatever it leaves open."""
     goal = replace(goal, code_costs=_code_costs)
+    if not machine.target.exploits_zeros:
+        # Layers that differ only in their densities then share one search.
+        sparse = [name for name, tensor in study.workload.tensors.items() if tensor.density]
+        study = replace(study, workload=with_densities(study.workload, dict.fromkeys(sparse)))
     if study.mapping is not None and not has_unknowns(study.mapping):
         mapped = cost_mapping(study.workload, study.mapping, machine, goal)
     elif study.search_problems:

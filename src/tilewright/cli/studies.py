@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from tilewright.cli.options import Defines, IncludeDirs, PinOptions
+from tilewright.cli.options import Defines, IncludeDirs, PinOptions, assignments
 from tilewright.core.choices import choice
 from tilewright.core.diagnostics import TilewrightError
 
@@ -54,6 +54,12 @@ class StudyOptions(PinOptions):
     dtype: Annotated[list[str] | None, Option(metavar="NAME=TYPE", help="An argument's type in a loop nest.")] = None
     quantize: Annotated[str | None, Option(metavar="int8|fx8|fx16|fx32", help="Map a model in integers.")] = None
     calibration: Annotated[str | None, Option(metavar="FILE", help="Samples for --quantize.")] = None
+    samples: Annotated[str | None, Option(metavar="FILE", help="Inputs on which to measure a model's densities.")] = (
+        None
+    )
+    density: Annotated[list[str] | None, Option(metavar="NAME=SHARE", help="The share of a tensor that is not 0.")] = (
+        None
+    )
     define: Defines = None
     include: IncludeDirs = None
 
@@ -67,9 +73,12 @@ class StudyOptions(PinOptions):
     def pins(self) -> Pins:
         from tilewright.api.studies import Pins
 
-        return Pins(
-            self.shapes, self.dims, self.consts, self.dtypes, self.quantize, self.calibration, **self.preprocessor
-        )
+        zeros: dict[str, Any] = {
+            "samples": self.samples,
+            "densities": assignments("--density", self.density, "weights=0.25", str),
+        }
+        sizes = self.shapes, self.dims, self.consts, self.dtypes
+        return Pins(*sizes, self.quantize, self.calibration, **self.preprocessor, **zeros)
 
     @property
     def rule(self) -> Any:

@@ -9,7 +9,7 @@ import io
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,9 @@ _INTEGER = re.compile(r"[-+]?\d+(_\d+)*|0x[0-9a-fA-F]+", re.ASCII)
 _FLOAT = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _FENCE = re.compile(r"^```\w* *$", re.MULTILINE)
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+
+Tagged = Callable[[str, str, str], Any]
+"""Gives the value of a word with a tag, such as `!include base.yaml`, from the tag, the word and its place."""
 
 
 class Table(dict[str, Any]):
@@ -48,9 +51,9 @@ class Table(dict[str, Any]):
 class Items(list[Any]):
     """A YAML sequence, with the place of each item."""
 
-    def __init__(self, where: str = "") -> None:
+    def __init__(self, where: str = "", tag: str = "") -> None:
         super().__init__()
-        self.where = where
+        self.where, self.tag = where, tag
         self.places: list[str] = []
 
 
@@ -92,16 +95,21 @@ def read_document(path: str | os.PathLike[str]) -> Table:
     return parse_document(read_text(path), os.fspath(path))
 
 
-def parse_document(text: str, file: str) -> Table:
+def parse_document(text: str, file: str, places: Sequence[str] = (), tagged: Tagged | None = None) -> Table:
+    """`places` says where each line came from, if the text was put together from several files."""
+
+    def place(line: int) -> str:
+        return places[min(line, len(places) - 1)] if places else f"{file}:{line + 1}"
+
     # Each line and each comma brings a value. Counting them is much quicker than parsing.
     if sum(1 + line.count(",") for line in re.findall(r"^ *([^#\s][^#\n]*)", text, re.MULTILINE)) > MAX_VALUES:
         raise TilewrightError(f"the file is over the limit of {MAX_VALUES:,} values", file)
     try:
-        documents = _Builder(_events(text), file).documents()
+        documents = _Builder(_events(text), place, tagged).documents()
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         remedy = "Indent with spaces." if "\\t" in str(error.problem) else ""
-        where = f"{file}:{mark.line + 1}" if mark else file
+        where = place(mark.line) if mark else file
         raise TilewrightError(f"this is not valid YAML: {error.problem or error.context}", where, remedy) from None
     except (YAMLError, AssertionError, ValueError, OverflowError) as error:
         raise TilewrightError(f"this is not valid YAML: {str(error).splitlines()[0]}", file) from None
@@ -124,8 +132,8 @@ def parse_scalar(text: str) -> Any:
 
 
 class _Builder:
-    def __init__(self, stream: Iterator[Any], file: str) -> None:
-        self._stream, self._file = stream, file
+    def __init__(self, stream: Iterator[Any], place: Callable[[int], str], tagged: Tagged | None) -> None:
+        self._stream, self._place, self._tagged = stream, place, tagged
         self._anchors: dict[str, tuple[Any, int, int]] = {}
         self._count = self._deepest = 0
 
@@ -134,7 +142,7 @@ class _Builder:
         return [document for document in found if document is not None]
 
     def _where(self, event: Any) -> str:
-        return f"{self._file}:{event.start_mark.line + 1}"
+        return self._place(event.start_mark.line)
 
     def _spend(self, values: int, depth: int, where: str) -> None:
         self._count += values
@@ -143,6 +151,12 @@ class _Builder:
             raise TilewrightError(f"the nesting is over the limit of {MAX_DEPTH} levels", where)
         if self._count > MAX_VALUES:
             raise TilewrightError(f"with its aliases expanded, this is over the limit of {MAX_VALUES:,} values", where)
+
+    def _charge(self, value: Any, depth: int, where: str) -> None:
+        """A value from another file counts towards this one's limits."""
+        self._spend(1, depth, where)
+        for part in value.values() if isinstance(value, Table) else value if isinstance(value, Items) else ():
+            self._charge(part, depth + 1, where)
 
     def _value(self, event: Any, depth: int) -> Any:
         where = self._where(event)
@@ -154,10 +168,13 @@ class _Builder:
             return value
         count, deepest, self._deepest = self._count, self._deepest, depth
         self._spend(1, depth, where)
-        if isinstance(event, events.ScalarEvent):
+        if isinstance(event, events.ScalarEvent) and self._tagged and str(event.tag).startswith("!include"):
+            value = self._tagged(str(event.tag), event.value, where)
+            self._charge(value, depth, where)
+        elif isinstance(event, events.ScalarEvent):
             value = event.value if event.style else parse_scalar(event.value)
         elif isinstance(event, events.SequenceStartEvent):
-            value = Items(where)
+            value = Items(where, str(event.tag or ""))
             while not isinstance(item := next(self._stream), events.SequenceEndEvent):
                 value.append(self._value(item, depth + 1))
                 value.places.append(self._where(item))
@@ -169,24 +186,40 @@ class _Builder:
         return value
 
     def _table(self, table: Table, depth: int) -> Table:
-        merged: list[Any] = []
+        merged: list[tuple[Any, bool]] = []
         while not isinstance(event := next(self._stream), events.MappingEndEvent):
             where = self._where(event)
             if not isinstance(event, events.ScalarEvent):
                 raise TilewrightError("a key must be a plain word", where)
             key, value = event.value, self._value(next(self._stream), depth + 1)
             if key in ("<<", "<<<"):
-                merged += value if isinstance(value, Items) else [value]
+                merged += [(x, key == "<<<") for x in (value if isinstance(value, Items) else [value])]
             elif key in table and table[key] != value:
                 raise TilewrightError(f"{key!r} is given twice, first at {table.at(key)}", where, "Remove one.")
             else:
                 table.put(key, value, where)
-        for source in merged:
+        for source, is_deep in merged:
             if not isinstance(source, Table):
                 raise TilewrightError("only keys and values can be merged with '<<'", table.where)
-            for key in (key for key in source if key not in table):
-                table.put(key, source[key], source.at(key))
+            table = _merged(table, source, is_deep)
         return table
+
+
+def _merged(own: Table, base: Table, is_deep: bool) -> Table:
+    """Timeloop's `<<<` is deep: it also merges the tables and joins the lists that both have, unless `!nomerge`."""
+    table = Table(own.where, own.tag)
+    for key, value in own.items():
+        other = base.get(key) if is_deep and getattr(value, "tag", "") != "!nomerge" else None
+        if isinstance(value, Table) and isinstance(other, Table):
+            value = _merged(value, other, True)
+        elif isinstance(value, Items) and isinstance(other, Items):
+            joined = Items(value.where)
+            joined[:], joined.places = value + other, value.places + other.places
+            value = joined
+        table.put(key, value, own.at(key))
+    for key in (key for key in base if key not in own):
+        table.put(key, base[key], base.at(key))
+    return table
 
 
 def format_document(values: Mapping[str, Any]) -> str:

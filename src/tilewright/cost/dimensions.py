@@ -28,7 +28,7 @@ class Factor(NamedTuple):
         return re.fullmatch(rf"{identifier(dimension, 'i')}[\d_]*", self.name) is not None
 
 
-class Operand(NamedTuple):
+class Footprint(NamedTuple):
     use: Use
     strides: tuple[Mapping[Direction, int], ...]
     """For each subscript, how far one step along each dimension moves it."""
@@ -59,7 +59,7 @@ def sizes_of(factors: Iterable[Factor]) -> dict[Direction, int]:
     return sizes
 
 
-def factored(uses: Sequence[Use]) -> tuple[list[Factor], list[Operand]]:
+def factored(uses: Sequence[Use]) -> tuple[list[Factor], list[Footprint]]:
     """The loops around the uses of one statement, innermost first, and how each use moves with them."""
     loops, factors = uses[0].loops, []
     ranges, steps = extents(loops), dict[Direction, str]()
@@ -73,4 +73,4 @@ def factored(uses: Sequence[Use]) -> tuple[list[Factor], list[Operand]]:
     def strides(use: Use) -> tuple[Mapping[Direction, int], ...]:
         return tuple({x: abs(c) for x, name in steps.items() if (c := at.coefficient(name))} for at in use.subscripts)
 
-    return factors, [Operand(use, strides(use)) for use in uses]
+    return factors, [Footprint(use, strides(use)) for use in uses]

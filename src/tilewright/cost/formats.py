@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewright.core.density import Density
-from tilewright.cost.dimensions import Factor, Operand, sizes_of
-from tilewright.hardware.sparsity import Format, Rank
+from tilewright.cost.dimensions import Factor, Footprint, sizes_of
+from tilewright.hardware.sparsity import Format, FormatRank
 
 Tiers = list[list[Factor]]
 """The loops of each rank. The ranks and their loops are innermost first."""
@@ -75,7 +75,7 @@ def tiers_of(form: Format | None, loops: Sequence[Factor], inner: Tiers) -> Tier
 
 
 def stored(
-    operand: Operand, form: Format, tiers: Tiers, entry_bits: int | None, access_words: float, as_timeloop: bool
+    operand: Footprint, form: Format, tiers: Tiers, entry_bits: int | None, access_words: float, as_timeloop: bool
 ) -> Stored:
     density, tile = operand.density, operand.tile(sizes_of(x for tier in tiers for x in tier))
     elements, chances = math.prod(tile), density.chances(operand.shape, tile)
@@ -119,7 +119,7 @@ def _either(given: int | None, default: int) -> int:
 
 
 def _entries(
-    rank: Rank, fibers: int, length: int, live: float, filled: float, as_timeloop: bool
+    rank: FormatRank, fibers: int, length: int, live: float, filled: float, as_timeloop: bool
 ) -> tuple[float, float]:
     """A rank's entries and pointers, if the share `live` of its fibers and `filled` of its positions has nonzeros."""
     match rank.encoding:

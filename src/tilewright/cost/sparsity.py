@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewright.core.scalar import Apply, Cast, Const, Expr, Holds, Load, Select
-from tilewright.cost.dimensions import Direction, Factor, Operand, factored, sizes_of
+from tilewright.cost.dimensions import Direction, Factor, Footprint, factored, sizes_of
 from tilewright.cost.formats import Stored, Tiers, stored, tiers_of
 from tilewright.cost.outline import Outline, Use
 from tilewright.cost.timing import word_bytes
@@ -86,6 +86,13 @@ def multiplied(value: Expr) -> set[str]:
     return set()
 
 
+def is_called(name: str, tensor: str, roles: Mapping[str, str]) -> bool:
+    """Whether a target's `name` stands for one of a statement's tensors, which have `roles`."""
+    if name in roles:
+        return name == tensor
+    return name.lower() == (tensor.lower() if tensor.lower() in ROLES else roles[tensor])
+
+
 class SparseStatement:
     """The `effects` for each use of one statement and each level that holds it, and what is left to compute."""
 
@@ -94,7 +101,7 @@ class SparseStatement:
         self._factors, self._operands = factored(site.uses)
         node, read = site.node, [use.tensor.name for use in site.uses if not use.written]
         written = next((use.tensor.name for use in site.uses if use.written), "")
-        self._roles = {use: role_of(use.tensor.name, written, read) for use in site.uses}
+        self._roles = {use.tensor.name: role_of(use.tensor.name, written, read) for use in site.uses}
         product = multiplied(node.value) if isinstance(node, Assign) and node.combiner == "add" else set()
         self._multiplied = [x for x in self._operands if x.use.tensor.name in product and not x.use.written]
         self._absent: dict[tuple[Use, bool], float] = {}
@@ -103,14 +110,10 @@ class SparseStatement:
         for operand in self._operands:
             self._follow(operand)
 
-    def _is(self, name: str, operand: Operand) -> bool:
-        """A tensor that is called by the name of a role has that role."""
-        own = operand.use.tensor.name
-        if any(name == use.tensor.name for use in self._roles):
-            return name == own
-        return name.lower() == (own.lower() if own.lower() in ROLES else self._roles[operand.use])
+    def _is(self, name: str, operand: Footprint) -> bool:
+        return is_called(name, operand.use.tensor.name, self._roles)
 
-    def _follow(self, operand: Operand) -> None:
+    def _follow(self, operand: Footprint) -> None:
         use, depth = operand.use, len(self._machine.levels)
         children = dict(zip(use.levels, (*use.levels[1:], depth), strict=True))
         tiles: dict[int, tuple[Stored, bool]] = {}
@@ -140,7 +143,7 @@ class SparseStatement:
         memory = self._machine.levels[level]
         return max(1, (memory.access_bytes or 0) / word_bytes(memory, use.tensor))
 
-    def _saving(self, operand: Operand, level: int, child: int) -> tuple[float, str]:
+    def _saving(self, operand: Footprint, level: int, child: int) -> tuple[float, str]:
         """The share of the accesses that `level` leaves out, and how. It also acts for the levels that are bypassed."""
         offered = [x for y in self._machine.levels[level:child] if y.sparsity for x in y.sparsity.savings]
         best, skips, empties = 0.0, False, dict[Use, float]()
@@ -154,7 +157,7 @@ class SparseStatement:
             self._absent[use, skips] = max(self._absent.get((use, skips), 0), chance)
         return best, "skipped_" if skips else "gated_"
 
-    def _meets_only_zeros(self, operand: Operand, condition: Operand, level: int, child: int) -> float:
+    def _meets_only_zeros(self, operand: Footprint, condition: Footprint, level: int, child: int) -> float:
         """The probability that all of `condition` is zero that one access to `operand` at `level` is used with."""
         factors, depth = [x for x in self._factors if x.level >= level], len(self._machine.levels)
         between = [x for x in factors if x.level < child]

@@ -41,7 +41,7 @@ class Rules:
     """Whether the first tile of a sum counts as a fill, as in Timeloop v3."""
     walks: bool = False
     """Whether overlaps, and transfers between neighbouring units, are those that Timeloop's walk finds."""
-    unlinked: frozenset[tuple[str, str]] = frozenset()
+    unlinked: tuple[tuple[str, str], ...] = ()
     """The levels whose arrays pass a tensor to no neighbour, each with that tensor."""
 
 

@@ -9,13 +9,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from tilewright.core.diagnostics import Problem, TilewrightError, notice, suggest
-from tilewright.core.documents import Table, as_typed, parse_document, read_document, read_text
+from tilewright.core.documents import Table, as_typed, read_text
 from tilewright.core.records import normal
+from tilewright.frontend.densities import with_densities
 from tilewright.frontend.mapping.file import Contents, read_contents
 from tilewright.frontend.timeloop import directives, keys, mapper, unmodelled
-from tilewright.frontend.timeloop.architecture import read_architecture
+from tilewright.frontend.timeloop.architecture import Architecture, read_architecture
 from tilewright.frontend.timeloop.printed import is_printed, read_printed
 from tilewright.frontend.timeloop.problem import is_tileflow, read_problem
+from tilewright.frontend.timeloop.sparse import read_densities, targets_of
+from tilewright.frontend.timeloop.tables import read_tables
+from tilewright.frontend.timeloop.templates import load_document
 from tilewright.frontend.timeloop.tileflow import read_tree
 from tilewright.hardware.keeps import check_keeps
 from tilewright.hardware.load import builtin_names, load_target
@@ -29,13 +33,13 @@ from tilewright.kernel.workload import Workload
 Dialect = Literal["tilewright", "timeloop-v3", "timeloop-v4", "tileflow"]
 FilePath = str | os.PathLike[str]
 
-_SINGLE = ("architecture", "problem", "ert")
+_SINGLE = ("architecture", "problem", "ert", "art")
 _CONSTRAINTS = ("architecture_constraints", "mapspace_constraints", "constraints", "mapspace")
 _MERGED = ("macro", "variables", "check")
 _MAPPERS = ("mapper", "tileflow_mapper")
-_WITHOUT_EFFECT = {"model", "output", "verbose", "dumped_by_timeloop_front_end", "ert_summary", "art_summary", "art"}
+_WITHOUT_EFFECT = {"model", "output", "verbose", "dumped_by_timeloop_front_end", "ert_summary", "art_summary"}
 _WITHOUT_EFFECT |= {"compound_components", "components"}
-"""These name the tools' output files, give areas, or tell Accelergy how to make the energy table."""
+"""These name the tools' output files, or tell Accelergy how to make its tables."""
 _FOREIGN = {
     *_SINGLE,
     *_CONSTRAINTS,
@@ -66,7 +70,7 @@ class Study:
     """What a `mapper` section asks the search to minimize, and where it says so."""
     search_problems: tuple[Problem, ...] = ()
     """What the files ask of a search that ours cannot do."""
-    unlinked: frozenset[tuple[str, str]] = frozenset()
+    unlinked: tuple[tuple[str, str], ...] = ()
     """The levels whose arrays pass a tensor to no neighbour, each with that tensor."""
 
 
@@ -77,20 +81,22 @@ class _Gathered:
     printed: list[tuple[str, str]] = field(default_factory=list)
     foreign: dict[str, list[tuple[Any, str]]] = field(default_factory=dict)
 
-    def add(self, path: str, dimensions: Mapping[str, int]) -> None:
+    def add(self, path: str, dimensions: Mapping[str, int], defines: Mapping[str, object] | None) -> None:
         if is_printed(as_typed(text := read_text(path))):
             self.printed.append((as_typed(text), path))
             return
-        document = parse_document(text, path)
+        document = load_document(text, path, defines)
         found = set(map(normal, document))
         if "memories" in found or len(found & TargetFile.model_fields.keys() - {"version"}) > 1:
             self.targets.append((read_target(document), path))
         elif found & {"version", "workload", "target"} and not found & set(_SINGLE):
             self.own.append((read_contents(document, dimensions), path))
         else:
-            table = keys.section(document, path, "this file", sorted({*_FOREIGN, "version"}))
+            # Timeloop gathers constraints from every key that ends in the word.
+            more = {key for key in found if key.endswith("_constraints")} - set(_CONSTRAINTS)
+            table = keys.section(document, path, "this file", sorted({*_FOREIGN, *more, "version"}))
             for key in (key for key, value in table.items() if value not in ([], {}, "")):
-                self.foreign.setdefault(key, []).append((table[key], table.at(key)))
+                self.foreign.setdefault("constraints" if key in more else key, []).append((table[key], table.at(key)))
 
     def single(self, key: str) -> tuple[Any, str]:
         return _only(self.foreign.get(key, []), repr(key)) or (None, "")
@@ -99,7 +105,7 @@ class _Gathered:
         values: dict[str, Any] = {}
         for table, where in self.foreign.get(key, []):
             keys.section(table, where, repr(key))
-            for name, value in table.items():
+            for name, value in ((name, value) for name, value in table.items() if name != "version"):
                 if values.setdefault(name, value) != value:
                     raise TilewrightError(f"{name} is {value} here and {values[name]} in another file", table.at(name))
         return values
@@ -119,23 +125,22 @@ def read_study(
     dimensions: Mapping[str, int] | None = None,
     with_mapping: bool = True,
     fallback: Target | None = None,
+    defines: Mapping[str, object] | None = None,
 ) -> Study:
-    """`workload` is that of a model, if one was given. `dimensions` set extents and TileFlow's macros."""
+    """`workload` is that of a model, if one was given.
+
+    `dimensions` set extents and TileFlow's macros, and `defines` the variables of templates.
+    """
     files, given = _Gathered(), dict(dimensions or {})
-    if target is not None and _is_architecture(target):
+    if target is not None and _is_architecture(target, defines):
         paths, target = [*paths, os.fspath(target)], None  # type: ignore[arg-type]
     for path in paths:
-        files.add(os.fspath(path), given)
-    for entry in files.foreign.get("sparse_optimizations", []):
-        unmodelled.refuse_sparsity(*entry)
+        files.add(os.fspath(path), given, defines)
     for entry in files.foreign.get("globals", []):
         unmodelled.refuse_switches(*entry)
     variables = {**files.merged("variables"), **files.merged("macro"), **given}
     problem, architecture = files.single("problem"), files.single("architecture")
-    described = read_architecture(*architecture, files.single("ert")[0], variables) if architecture[0] else None
-    if described is None and files.single("ert")[0]:
-        remedy = "Add the architecture that it is for, or put the energies in the target file."
-        raise TilewrightError("an energy table needs an 'architecture'", files.single("ert")[1], remedy)
+    described = _architecture(files, variables)
     targets = files.targets + ([(described.target, architecture[1])] if described else [])
     named = [(contents.target, path) for contents, path in files.own if contents.target]
     chosen = load_target(target) if target is not None else _choose_target(targets, named, fallback)
@@ -151,6 +156,7 @@ def read_study(
     dialect: Dialect = "tilewright"
     if problem[0]:
         workload = read_problem(*problem, variables, given)
+        workload = with_densities(workload, read_densities(problem[0], workload, variables))
         is_v3 = described is not None and not described.is_v4
         dialect = "tileflow" if is_tileflow(problem[0]) else "timeloop-v3" if is_v3 else "timeloop-v4"
         _check_given(given, files)
@@ -163,6 +169,8 @@ def read_study(
     listed = [x for key in _CONSTRAINTS for entry in files.foreign.get(key, []) for x in directives.listed(*entry)]
     listed = [*(described.directives if described else ()), *listed]
     constraints = directives.read_constraints(listed, workload, machine)
+    flat = [entry for entry in files.foreign.get("mapping", []) if with_mapping and not isinstance(entry[0], Table)]
+    mapped = [x for entry in flat for x in directives.listed(*entry)]
     mappers = [entry for key in _MAPPERS for entry in files.foreign.get(key, [])]
     checks = keys.section(_table(files.merged("check")), "", "'check'", ("mem", "loopcount", "spatial"))
     study = Study(
@@ -175,8 +183,22 @@ def read_study(
         sections[0][0] if sections else None,
         mapper.read_objective(mappers),
         tuple(mapper.search_problems(mappers, listed)),
+        directives.read_unlinked([*listed, *mapped], workload, machine),
     )
     return replace(study, mapping=_mapping(files, study, machine, variables)) if with_mapping else study
+
+
+def _architecture(files: _Gathered, variables: Mapping[str, Any]) -> Architecture | None:
+    architecture, energies, areas = (files.single(key) for key in ("architecture", "ert", "art"))
+    optimizations = files.foreign.get("sparse_optimizations", [])
+    if architecture[0]:
+        return read_architecture(*architecture, read_tables(energies, areas), optimizations, variables)
+    parts = [("an energy table", energies[1]), ("an area table", areas[1])]
+    parts += [("a sparse optimization", entry.where) for x in optimizations for _, entry in targets_of(*x)]
+    for what, where in (part for part in parts if part[1]):
+        remedy = "Add the architecture that it is for, or say the same in the target file."
+        raise TilewrightError(f"{what} needs an 'architecture'", where, remedy)
+    return None
 
 
 def _table(values: Mapping[str, Any]) -> Table:
@@ -185,10 +207,10 @@ def _table(values: Mapping[str, Any]) -> Table:
     return table
 
 
-def _is_architecture(target: FilePath | Target) -> bool:
+def _is_architecture(target: FilePath | Target, defines: Mapping[str, object] | None) -> bool:
     if isinstance(target, Target) or target in builtin_names() or not os.path.isfile(target):
         return False
-    return "architecture" in map(normal, read_document(target))
+    return "architecture" in map(normal, load_document(read_text(target), os.fspath(target), defines))
 
 
 def builtin_target(name: str, path: str) -> Target:

@@ -20,7 +20,7 @@ COSTED = (*(f"{x}{y}{z}" for x in STATES for y in ("", "metadata_") for z in ACT
 
 
 @dataclass(frozen=True, slots=True)
-class Rank:
+class FormatRank:
     """One tier of a format. Compressed sparse rows are `offsets` over `coordinates`."""
 
     encoding: Encoding
@@ -35,7 +35,7 @@ class Rank:
 @dataclass(frozen=True, slots=True)
 class Format:
     tensor: str
-    ranks: tuple[Rank, ...]
+    ranks: tuple[FormatRank, ...]
     """Outermost first."""
     inner_first: bool = False
     """Whether loops are given to ranks from the innermost outward."""

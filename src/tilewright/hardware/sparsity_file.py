@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field, WithJsonSchema
 from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.core.records import Record, checked, normal
 from tilewright.hardware import units
-from tilewright.hardware.sparsity import COSTED, Encoding, Format, Rank, Saving, Sparsity
+from tilewright.hardware.sparsity import COSTED, Encoding, Format, FormatRank, Saving, Sparsity
 
 DOCS = "docs/sparsity.md"
 MAX_RANKS = 16
@@ -82,7 +82,7 @@ def read_sparsity(section: SparsitySection | None, where: str) -> Sparsity | Non
     formats = (
         Format(
             name,
-            tuple(Rank(x.encoding, tuple(map(tuple, x.dimensions)), x.bits, x.pointer_bits) for x in ranks),
+            tuple(FormatRank(x.encoding, tuple(map(tuple, x.dimensions)), x.bits, x.pointer_bits) for x in ranks),
             name in section.inner_first,
         )
         for name, ranks in section.formats.items()
@@ -106,7 +106,7 @@ def describe_sparsity(sparsity: Sparsity) -> dict[str, Any]:
     def given(**values: Any) -> dict[str, Any]:
         return {key: value for key, value in values.items() if value not in (None, [], {})}
 
-    def rank(x: Rank) -> dict[str, Any] | str:
+    def rank(x: FormatRank) -> dict[str, Any] | str:
         more = given(dimensions=[*map(list, x.dimensions)], bits=x.bits, pointer_bits=x.pointer_bits)
         return {"encoding": x.encoding, **more} if more else x.encoding
 

@@ -8,11 +8,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tilewright.core import scalar
 from tilewright.core.affine import Affine
+from tilewright.core.density import Density
 from tilewright.core.diagnostics import Problem, TilewrightError, merge_origins
 from tilewright.core.dtypes import Array
 from tilewright.core.intervals import simplify
@@ -34,7 +35,10 @@ _LARGEST_EXPRESSION = 200
 _LOOP_NAMES = (*"abcdefghijklmnopqrstuvwxyz", *(f"i{p}" for p in range(32)), "running", "sum")
 
 
-def graph_workload(graph: Graph, name: str = "model") -> Workload:
+def graph_workload(
+    graph: Graph, name: str = "model", measure: Callable[[Graph], Mapping[Value, Density]] | None = None
+) -> Workload:
+    """`measure` gives the densities of the values of the graph, once its composites are expanded."""
     if sizes := list(sizes_in(tuple(x.shape for node in graph.nodes for x in (*node.inputs, *node.outputs)))):
         names = " and ".join(x.label for x in dimensions_of(size.affine for size in sizes))
         what = f"a mapping is for fixed sizes, and this model's depend on {names}"
@@ -45,9 +49,11 @@ def graph_workload(graph: Graph, name: str = "model") -> Workload:
         graph = expand_composites(graph)
     namer, labels, tensors, constants = Namer(_LOOP_NAMES), Namer(), dict[str, Buffer](), dict[str, Array]()
     buffers: dict[Value, Buffer] = {}
+    densities = measure(graph) if measure else {}
 
     def declare(wanted: str, like: Value | Buffer) -> Buffer:
-        buffer = Buffer(namer(identifier(wanted, "tensor")), like.dtype, like.shape)
+        density = densities.get(like) if isinstance(like, Value) else None
+        buffer = Buffer(namer(identifier(wanted, "tensor")), like.dtype, like.shape, density=density)
         return tensors.setdefault(buffer.name, buffer)
 
     def buffer_of(value: Value) -> Buffer:

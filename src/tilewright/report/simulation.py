@@ -128,7 +128,7 @@ def format_simulation(report: Mapping[str, Any]) -> str:
         f"  bottleneck   {report['bottleneck']}",
     ]
     if (gated := report.get("gated_computes", 0)) + (skipped := report.get("skipped_computes", 0)):
-        lines.insert(3, f"  zeros        {gated:,} more are gated, and {skipped:,} are skipped")
+        lines.insert(3, f"  zeros        {gated:,} more computes are gated, and {skipped:,} skipped")
     if report["energy_pj"] is not None:
         energy, least = format_energy(report["energy_pj"]), format_energy(report["lower_bound_energy_pj"])
         lines.append(f"  energy       {energy}, against a lower bound of {least}")

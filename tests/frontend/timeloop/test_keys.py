@@ -48,20 +48,27 @@ def energies(*names):
     return f"ERT: {{tables: [{', '.join(f'{{name: {x}, actions: [{{name: leak, energy: 1}}]}}' for x in names)}]}}"
 
 
+def saving(entry, level="Store"):
+    return f"sparse_optimizations: {{targets: [{{name: {level}, action-optimization: [{entry}]}}]}}"
+
+
+EITHER = "{target: Mat, condition-on: [Vec]}, {target: Vec, condition-on: [Mat]}"
+
+
 @pytest.mark.parametrize(
     ("parts", "key"),
     [
-        (
-            {"rest": "sparse_optimizations: {targets: [{name: Unit, compute-optimization: [{type: gating}]}]}"},
-            "sparse_",
-        ),
+        ({"rest": saving("{type: skipping-spatial, target: Vec, condition-on: [Mat]}")}, "skipping-spatial"),
+        ({"rest": saving(f"{{type: skipping, options: [{EITHER}]}}")}, "options"),
+        ({"rest": saving("{type: gating, target: Vex, condition-on: [Mat]}", "Stor")}, "'Stor'"),
+        ({"store": "read_bandwith: 1"}, "read_bandwidth"),
         ({"store": "per_dataspace_bandwidth_consumption_scale: {Mat: 1 / 2}"}, "consumption_scale"),
         ({"store": "network-fill-latency: 3"}, "network_fill_latency"),
         ({"store": "network_drain_latency: 3"}, "network_drain_latency"),
         ({"store": "reduction_supported: false"}, "reduction_supported"),
         ({"store": "min-utilization: 0.5"}, "min_utilization"),
         ({"store": "addr-gen-energy: 0.1"}, "addr_gen_energy"),
-        ({"store": "power_gated_at: Store", "rest": energies("Store", "Unit")}, "power_gated_at"),
+        ({"store": "power_gated_at: chip", "rest": energies("Store", "Unit")}, "power_gated_at"),
         ({"network": "- {name: Bus, class: XY_NoC}", "rest": energies("Bus")}, "network Bus"),
         ({"rest": energies("Stor", "Unit")}, "'Stor'"),
         ({"temporal": "no_reuse: [Vec]"}, "no_reuse"),
@@ -79,9 +86,10 @@ def test_what_is_not_modelled_is_refused(study, parts, key):
 def test_defaults_and_other_tools_attributes_change_nothing(study):
     harmless = {
         "store": "network_fill_latency: 0, reduction_supported: true, metadata_storage_depth: 64, "
+        "real_depth: 3, power_gated_at: Store, "
         "per_dataspace_bandwidth_consumption_scale: {Mat: 1}",
-        "unit": "dac_datawidth: 1",
-        "spatial": "no_link_transfer: [Vec], no_reuse: []",
+        "unit": "dac_datawidth: 1, width_a: 8, num_instances: 2",
+        "spatial": "no_link_transfer: [], no_reuse: []",
         "rest": "sparse_optimizations: {targets: [{name: Store, action_optimization: []}]}\n"
         "mapper: {optimization_metric: last_level_accesses, max_temporal_loops_in_a_mapping: 2}",
     }
@@ -91,9 +99,9 @@ def test_defaults_and_other_tools_attributes_change_nothing(study):
 def test_multicast_is_turned_off(study):
     reads = [
         study(spatial=spatial)["levels"]["Store"]["tensors"]["Vec"]["reads"]
-        for spatial in ("", "no_multicast_no_reduction: [Mat, Vec, Res]")
+        for spatial in ("", "no_link_transfer: [Vec]", "no_multicast_no_reduction: ['*']", "no_reuse: ['*']")
     ]
-    assert reads == [4, 16]
+    assert reads == [4, 8, 16, 32]
 
 
 def test_energies_among_the_attributes_are_used(study):

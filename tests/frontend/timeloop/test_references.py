@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.fidelity import compare_rtl, compare_timeloop, simulate_files
+from benchmarks.fidelity import compare_rtl, compare_sparse, compare_timeloop, simulate_files
 
 
 def test_every_timeloop_case_matches(data):
@@ -12,6 +12,16 @@ def test_every_timeloop_case_matches(data):
         ours, theirs, energy_error = compare_timeloop(case)
         assert ours == theirs, case
         assert energy_error < 0.01, case
+
+
+@pytest.mark.parametrize("expanded", [False, True])
+def test_every_sparse_case_matches(data, expanded):
+    cases = sorted((data / "timeloop/sparse").iterdir())
+    assert len(cases) == 8
+    for case in cases[::3] if expanded else cases:
+        ours, theirs, energy_error, area_error = compare_sparse(case, expanded)
+        assert ours == theirs, case
+        assert energy_error < 1e-3 and area_error < 1e-3, case
 
 
 def test_a_printed_mapping_costs_the_same_as_its_yaml(data):

@@ -23,6 +23,7 @@ from tilewright.core.records import normal
 from tilewright.frontend.mapping.file import format_mapping
 from tilewright.frontend.study import Study
 from tilewright.frontend.timeloop.printed import is_printed
+from tilewright.frontend.timeloop.templates import is_template, load_document
 from tilewright.hardware.load import builtin_names, target_text
 from tilewright.hardware.target import Target
 from tilewright.hardware.target_file import describe_target, read_target
@@ -88,7 +89,7 @@ def load_studies(paths: Sequence[str], target: str | None, pins: Pins, with_mapp
             return True
         if is_printed(as_typed(text := read_text(path))):
             return False
-        return any(normal(key) in ("workload", "problem") for key in parse_document(text, path))
+        return any(normal(key) in ("workload", "problem") for key in load_document(text, path, pins.defines))
 
     workloads = [path for path in dict.fromkeys(paths) if has_workload(path)]
     shared = [path for path in paths if path not in workloads]
@@ -151,7 +152,7 @@ def variants(
     document = _plain(describe_target(target))
     if source is not None and (source.lower() in builtin_names() or os.path.isfile(source)):
         text = target_text(source) if source.lower() in builtin_names() else read_text(source)
-        written = _plain(parse_document(text, source))
+        written = {} if is_template(text) else _plain(parse_document(text, source))
         document = written if "memories" in written else document
     found = []
     for values in itertools.product(*settings.values()):

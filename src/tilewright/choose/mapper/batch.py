@@ -16,6 +16,7 @@ from tilewright.choose.mapper.fusion import follows_readers
 from tilewright.choose.mapper.places import Around, Holding, accesses_of, stretches_at, whole_stretches
 from tilewright.choose.mapper.space import RANKS, Genes, SearchSpace, TemplateNode
 from tilewright.choose.mapper.tiles import AccessAxes, Steps, Stretch, Stretches, TileShape, Values, sharing, tile_of
+from tilewright.choose.mapper.zeros import shares_of
 from tilewright.core import scalar
 from tilewright.core.scalar import Apply
 from tilewright.cost.timing import (
@@ -107,11 +108,12 @@ class _Batch:
         )
         energy = self._computes * (machine.target.arithmetic.energy or 0) + leakage(machine, cycles)
         traffic, spent = np.zeros((len(machine.levels), genes.shape[1])), dict[tuple[int, str], Values]()
-        for (level, tensor, _), (reads, fills, updates, instances) in self._counts.items():
+        for (level, tensor, name), (reads, fills, updates, instances) in self._counts.items():
             memory, buffer = machine.levels[level], workload.tensors[tensor]
-            own = instances * access_energy(memory, buffer, reads, fills, updates)
+            packing = shares_of(workload.by_name[name], workload, machine).packing(tensor, level)
+            own = instances * packing.energy * access_energy(memory, buffer, reads, fills, updates)
             energy, spent[level, tensor] = energy + own, spent.get((level, tensor), 0) + own
-            traffic[level] += (reads + fills + updates) * instances * word_bytes(memory, buffer)
+            traffic[level] += (reads + fills + updates) * instances * (packing.moved * word_bytes(memory, buffer))
         inner = {port: amount for port, amount in timed[0].loads.items() if port[0]}
         busy = largest([timed[0].arithmetic, *level_cycles(machine, inner).values()])
         unit_cycles = timed[0].arithmetic * units.get(next((p for p, x in enumerate(machine.arrays) if x), 0), 1)
@@ -249,13 +251,14 @@ class _Batch:
             self._fault(f"the coverage of {name} in {statement.name}", stretch.length)
         steps = self._product(place.temporal)
         computes = steps * self._product(place.spatial) * math.prod(x.mean for x in stretches.values())
-        self._computes = self._computes + computes
+        done, busy = shares_of(statement, self._workload, self._machine).work(place.kept)
+        self._computes = self._computes + computes * done
         outer = {level: self._stretches(statement, holder.place) for level, holder in place.holders.items()}
         *read, written = accesses_of(statement)
         streams = [self._follow(statement, *access, False, computes, outer, place) for access in read]
         streams.append(self._follow(statement, *written, True, computes, outer, place))
         functions = (x.function for x in scalar.walk(statement.value) if isinstance(x, Apply))
-        return Computation(steps * self._machine.cycles_of(functions), streams)
+        return Computation(steps * (busy * self._machine.cycles_of(functions)), streams)
 
     def _follow(
         self,
@@ -282,11 +285,12 @@ class _Batch:
         if whole and tensor in place.declared:
             split = self._product(spatial, home) / math.prod(alike[level] for level in range(home))
             copies = self._product(scope.spatial) / self._product(scope.spatial, home)
-            size = np.ceil(whole.size / split) * copies * word_bytes(machine.levels[home], buffer)
+            room = shares_of(statement, self._workload, machine).packing(tensor, home).room
+            size = np.ceil(whole.size / split * room) * copies * word_bytes(machine.levels[home], buffer)
             self._local[tensor] = np.maximum(self._local.get(tensor, 0), size)
         lives = self._product(scope.temporal) * self._product(scope.spatial)
         # Each entry is a stream that no level has served yet, with its words for the candidates where that is so.
-        first = Stream({})
+        first, shares = Stream({}), shares_of(statement, self._workload, machine)
         waiting: list[tuple[Loads, Values, Values]] = [(first.loads, computes * loads, 1.0)]
         for level in reversed(range(home, len(machine.levels))):
             memory, array = machine.levels[level], arrays[level]
@@ -298,12 +302,14 @@ class _Batch:
             keeps = 1 if level == home else keeps
             if isinstance(keeps, int) and not keeps:
                 continue
-            instances, word = self._product(place.spatial, level), word_bytes(memory, buffer)
+            instances, packing = self._product(place.spatial, level), shares.packing(tensor, level)
+            word = word_bytes(memory, buffer) * packing.moved
             fresh = lives * whole.mean * math.prod(alike[x] for x in range(level)) if summed and whole else 0.0
             counts = self._counts[level, tensor, statement.name]
             counts[3] = instances
             for ports, words, mask in waiting:
-                share = mask * keeps / instances
+                left = shares.unskipped.get((tensor, level), 1) if ports is first.loads else 1
+                share = mask * left * keeps / instances
                 if summed or not written:
                     reads = np.maximum(0, words - fresh) * share
                     ports[level, False], counts[0] = reads * word, counts[0] + reads
@@ -325,7 +331,10 @@ class _Batch:
             latency = self._latency(statement, tensor, level, home, place) * keeps
             stream = Stream({(level, True): fills * keeps / instances * word}, transfers, latency)
             holder.streams.append(stream)
-            holder.bytes = holder.bytes + tile.size * keeps * word
+            room = tile.size if packing.room == 1 else np.ceil(tile.size * packing.room)
+            holder.bytes = holder.bytes + room * keeps * word_bytes(memory, buffer)
+            if packing.crowding:
+                self._fault(f"the metadata in {memory.name}", (tile.size > 1) * tile.size * keeps * packing.crowding)
             if not written and scope.temporal:
                 holder.restarts = np.maximum(holder.restarts, self._product(scope.temporal) * keeps)
             passed = [] if isinstance(keeps, int) else [(x, words, mask * (1 - keeps)) for x, words, mask in waiting]

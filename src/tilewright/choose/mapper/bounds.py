@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tilewright.choose.mapper.fusion import demands, follows_readers
 from tilewright.choose.mapper.tiles import accesses
+from tilewright.choose.mapper.zeros import shares_of
 from tilewright.core import scalar
 from tilewright.core.scalar import Apply
 from tilewright.cost.subscripts import distinct
@@ -29,7 +30,7 @@ class Bound:
 
 def lower_bound(workload: Workload, machine: Machine) -> Bound:
     needed: dict[WorkloadStatement, dict[str, int]] = {}
-    words: dict[tuple[str, bool], int] = {}
+    words: dict[tuple[str, bool], float] = {}
     work = computes = 0.0
     for statement in (x for x in reversed(workload.statements) if x.fixed is None):
         # A fused producer can skip what a strided reader never touches.
@@ -38,13 +39,15 @@ def lower_bound(workload: Workload, machine: Machine) -> Bound:
             touched = (distinct(tuple((str(x), c) for x, c in at.terms), needed[reader]) for reader, at in read)
             sizes[name] = min(sizes[name], max(touched))
         functions = (part.function for part in scalar.walk(statement.value) if isinstance(part, Apply))
-        computes += math.prod(sizes.values())
-        work += math.prod(sizes.values()) * machine.cycles_of(functions)
+        shares = shares_of(statement, workload, machine)
+        computes += math.prod(sizes.values()) * shares.computes
+        work += math.prod(sizes.values()) * shares.cycles * machine.cycles_of(functions)
         for tensor, access, _ in accesses([*statement.loads, statement.target], statement.extents):
             written = tensor == statement.target.buffer
             if tensor in workload.outputs if written else tensor not in workload.writers:
                 size = math.prod(distinct(axis.subscript, sizes) for axis in access)
                 size = min(size, math.prod(workload.tensors[tensor].shape))
+                size *= shares.packing(tensor, 0).moved * shares.needed.get(tensor, 1)
                 words[tensor, written] = max(words.get((tensor, written), 0), size)
     main, loads = machine.levels[0], {(0, False): 0.0, (0, True): 0.0}
     energy = computes * (machine.target.arithmetic.energy or 0)

@@ -14,6 +14,7 @@ from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.core.documents import Table, format_document
 from tilewright.core.dtypes import PORT_TYPES, DType
 from tilewright.core.records import Record, check_version, checked, place, validate
+from tilewright.frontend.densities import DensityEntry, density_of, with_densities
 from tilewright.frontend.mapping.einsum import Line, read_einsum
 from tilewright.hardware.machine import BINDINGS
 from tilewright.kernel.mapping import FREE, MAX_NESTING, Constraint, LoopSpec, OpSpec, ScopeSpec, Spec, TileSpec
@@ -105,6 +106,8 @@ class WorkloadSection(Record):
     """For tensors of another type."""
     outputs: list[str] = Field(default=[])
     """By default, the tensors that no later statement reads."""
+    densities: dict[str, DensityEntry] = Field(default={})
+    """For tensors with zeros, the share of their elements that are not zero."""
 
 
 class ConstraintSection(Record):
@@ -196,7 +199,13 @@ def _workload(section: WorkloadSection, extents: Mapping[str, int], document: Ta
     types = {tensor: dtype(name, "types", tensor) for tensor, name in section.types.items()}
     name = section.name or Path(document.where.rpartition(":")[0]).stem
     where = place(document, "workload", "outputs" if section.outputs else "types")
-    return read_einsum(name, lines, extents, dtype(section.type, "type"), types, section.outputs, where)
+    workload = read_einsum(name, lines, extents, dtype(section.type, "type"), types, section.outputs, where)
+    densities = {}
+    for written, given in section.densities.items():
+        where = place(document, "workload", "densities", written)
+        tensor = workload.tensors[spelled(written, workload.tensors, "tensor", where)]
+        densities[tensor.name] = density_of(tensor, given.density, given.distribution, given.band, where)
+    return with_densities(workload, densities)
 
 
 def _nest(nodes: list[NodeSection], document: Table, path: _Path, depth: int) -> Spec:

@@ -1,10 +1,8 @@
-"""Reads an architecture, in the `subtree` form of v3 and TileFlow or the `nodes` form of v4, with its energy table."""
+"""Reads an architecture, in the `subtree` form of v3 and TileFlow or the `nodes` form of v4, with its tables."""
 
 from __future__ import annotations
 
-import difflib
 import itertools
-import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,36 +10,15 @@ from typing import Any
 
 from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.core.documents import Table
-from tilewright.frontend.timeloop.keys import DOCS, count, entries, number, required, section
-from tilewright.frontend.timeloop.unmodelled import ATTRIBUTES, refuse, refuse_attributes, refuse_sparsity, unmodelled
-from tilewright.hardware.target import Arithmetic, Memory, Target
+from tilewright.frontend.timeloop.components import ALIASES, Component, check_spelling, read_arithmetic, read_memory
+from tilewright.frontend.timeloop.keys import DOCS, count, entries, names, required, section
+from tilewright.frontend.timeloop.sparse import targets_of
+from tilewright.frontend.timeloop.tables import Tables
+from tilewright.frontend.timeloop.unmodelled import refuse, refuse_attributes, unmodelled
+from tilewright.hardware.target import Memory, Target
 from tilewright.hardware.target_schema import MAX_LEVELS
+from tilewright.kernel.workload import spelled
 
-_ALIASES = {
-    "datawidth": "word_bits",
-    "word_width": "word_bits",
-    "n_words": "block_size",
-    "memory_width": "width",
-    "memory_depth": "depth",
-    "data_storage_width": "width",
-    "data_storage_depth": "depth",
-    "mesh_x": "meshx",
-    "mesh_y": "meshy",
-}
-_READ = {
-    "word_bits",
-    "block_size",
-    "cluster_size",
-    "width",
-    "depth",
-    "entries",
-    "sizekb",
-    "instances",
-    "meshx",
-    "meshy",
-}
-_READ |= {"read_bandwidth", "write_bandwidth", "shared_bandwidth", "bandwidth", "multiple_buffering", *_ALIASES}
-_READ |= {"vector_access_energy", *ATTRIBUTES}
 _NODE_KEYS = {
     "name",
     "class",
@@ -60,17 +37,8 @@ _POWER_GATING = ("has_power_gating", "power_gated_at")
 _NETWORK = re.compile("noc|network|multicast|reduction_?tree")
 _MAX_INSTANCES = 1 << 30
 _ARITHMETIC = re.compile("mac|comput|multiplier|adder|alu")
+_PRODUCTS = re.compile("mac|comput")
 _STORAGE = re.compile("[ds]ram|regfile|buffer|storage")
-
-
-@dataclass(frozen=True, slots=True)
-class _Component:
-    name: str
-    kind: str
-    attributes: Table
-    instances: int
-    mesh_x: int | None
-    where: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,70 +54,74 @@ def spatial_level(name: str) -> str:
     return f"inter_{name}_spatial"
 
 
-def read_architecture(document: Any, where: str, energies: Any, variables: Mapping[str, Any]) -> Architecture:
+def read_architecture(
+    document: Any, where: str, tables: Tables, optimizations: Sequence[tuple[Any, str]], variables: Mapping[str, Any]
+) -> Architecture:
+    """`optimizations` are the `sparse_optimizations` sections that stand outside the architecture."""
     root = section(document, where, "the architecture", _NODE_KEYS)
     version = str(root.get("version", "0.4" if "nodes" in root else "0.3"))
     if version not in ("0.1", "0.2", "0.3", "0.4"):
         raise TilewrightError(f"this architecture has version {version}", root.at("version"), "0.2 to 0.4 are read.")
     directives: list[Table] = []
     found = list(_nodes(root, variables, directives) if "nodes" in root else _subtree(root, Table(), 1, variables))
-    components = [x for x in found if not _NETWORK.search(x.kind)]
-    is_arithmetic = [bool(_ARITHMETIC.search(x.kind) and not _STORAGE.search(x.kind)) for x in components]
-    components = components[: is_arithmetic.index(True) + 1] if any(is_arithmetic) else components
-    if len(components) < 2 or (not any(is_arithmetic) and _STORAGE.search(components[-1].kind)):
-        raise TilewrightError(
-            "the architecture needs storage levels and then an arithmetic unit", root.where, docs=DOCS
-        )
-    if any(is_arithmetic) and len(components) < len(is_arithmetic) and not all(is_arithmetic[len(components) :]):
-        raise TilewrightError(
-            f"a storage level follows the arithmetic unit {components[-1].name}", components[-1].where
-        )
-    if len(components) > MAX_LEVELS + 1:
-        raise TilewrightError(f"the architecture is over the limit of {MAX_LEVELS} levels", root.where)
-    table, places = _energies(energies, where)
-    _refuse_unused(found, components, table, places, variables)
-    for component in components:
-        key, action = ("energy", "compute") if component is components[-1] else ("vector_access_energy", "read")
-        if key in component.attributes and component.name not in table:
-            table[component.name] = {action: number(component.attributes[key], component.where, key, variables)}
-    if version != "0.4":
-        # Before v4, every access to a level costs as much as the dearest kind.
-        for actions in table.values():
-            actions |= dict.fromkeys(("read", "write"), max(actions.get(x, 0) for x in ("read", "write", "update")))
+    components = _in_order(found, root.where)
+    positions = {component.name: position for position, component in enumerate(components)}
+    for name, entry in (target for given in optimizations for target in targets_of(*given)):
+        at = positions[spelled(name, positions, "storage level or arithmetic unit", entry.where)]
+        components[at] = replace(components[at], optimizations=(*components[at].optimizations, entry))
+    _refuse_unused(found, components, tables, variables)
     memories: list[Memory] = []
-    mesh_x = components[0].mesh_x or components[0].instances
+    mesh_x, is_sparse = components[0].mesh_x or components[0].instances, any(x.optimizations for x in components)
     for component, inner in itertools.pairwise(components):
         if any(memory.name == component.name for memory in memories):
             raise TilewrightError(f"two levels are named {component.name!r}", component.where, "Rename one.")
         fanout = _fanout(component, mesh_x, inner)
         mesh_x *= fanout[0]
-        memory = _memory(component, not memories, table.get(component.name, {}), variables)
+        memory = read_memory(component, not memories, tables, variables, version == "0.4", is_sparse)
         memories.append(replace(memory, fanout=fanout))
-    actions = table.get(components[-1].name, {})
-    energy = next(
-        (actions[name] for name in ("compute", "mac_random", "mac", "random_compute") if name in actions), None
-    )
-    target = Target("the architecture", tuple(memories), arithmetic=Arithmetic(components[-1].name, energy=energy))
+    target = Target("the architecture", tuple(memories), arithmetic=read_arithmetic(components[-1], tables, variables))
     return Architecture(target, version == "0.4", tuple(directives))
 
 
+def _in_order(found: Sequence[Component], where: str) -> list[Component]:
+    """The storage levels as they are listed, and then the arithmetic unit, wherever that is listed.
+
+    A class that we do not know is storage if it comes before the arithmetic unit. After it, it is another tool's.
+    """
+    parts = [x for x in found if not _NETWORK.search(x.kind)]
+    others = [x for x in parts if not _STORAGE.search(x.kind)]
+    units = [x for x in others if _PRODUCTS.search(x.kind)] or [x for x in others if _ARITHMETIC.search(x.kind)]
+    unit = units[0] if units else parts[-1] if parts and parts[-1] in others else None
+    last = next((position for position, part in enumerate(parts) if part is unit), 0)
+    levels = [
+        part
+        for position, part in enumerate(parts)
+        if _STORAGE.search(part.kind) or (position < last and not _ARITHMETIC.search(part.kind))
+    ]
+    if unit is None or not levels:
+        raise TilewrightError("the architecture needs storage levels and an arithmetic unit", where, docs=DOCS)
+    if len(levels) > MAX_LEVELS:
+        raise TilewrightError(f"the architecture is over the limit of {MAX_LEVELS} levels", where)
+    return [*levels, unit]
+
+
 def _refuse_unused(
-    found: Sequence[_Component],
-    levels: Sequence[_Component],
-    energies: Mapping[str, Mapping[str, float]],
-    places: Mapping[str, str],
-    variables: Mapping[str, Any],
+    found: Sequence[Component], levels: Sequence[Component], tables: Tables, variables: Mapping[str, Any]
 ) -> None:
     """`levels` are the components that are modelled: the storage levels and then the arithmetic unit."""
+    energies, places = tables.energies, tables.places
     for level in levels[:-1]:
         refuse_attributes(level.attributes, variables)
     for network in (x for x in found if _NETWORK.search(x.kind)):
         refuse_attributes(network.attributes, variables, is_network=True)
-        if any(energies.get(network.name, {}).values()):
+        if network.name in tables.active:
             refuse([unmodelled(f"the network {network.name}", places[network.name], "adds energy")])
     if any(energies.get(level.name, {}).get("leak") for level in levels[:-1]):
-        gated = ((x.attributes, key) for x in found for key in _POWER_GATING if x.attributes.get(key))
-        refuse(unmodelled(key, attributes.at(key), "lowers the leakage") for attributes, key in gated)
+        # By default each instance has a gate of its own, which the front end writes out as the component's name.
+        shared = (
+            (x, key) for x in found for key in _POWER_GATING if x.attributes.get(key) not in (None, False, x.name)
+        )
+        refuse(unmodelled(key, x.attributes.at(key), "makes instances share a power gate") for x, key in shared)
     # The table may list components that are turned off, so a spare entry is a mistake only if a level lacks one.
     lacking = [x.name for x in levels if x.name not in energies and x.kind != "dummy_storage"]
     if lacking and (spare := [name for name in energies if name not in {x.name for x in found}]):
@@ -157,22 +129,26 @@ def _refuse_unused(
         raise TilewrightError(what, places[spare[0]], suggest(spare[0], lacking), DOCS)
 
 
-def _attributes(node: Table, inherited: Table) -> Table:
+def _attributes(node: Table, inherited: Table, variables: Mapping[str, Any]) -> Table:
     own, merged = section(node.get("attributes"), node.at("attributes"), "attributes"), Table(node.where)
-    for key in own:
-        # Other tools have attributes of their own, such as `dac_datawidth`, so only a near miss is taken for a mistake.
-        is_qualified = key.startswith("metadata_") or key.partition("_")[2] in ("datawidth", "width", "depth")
-        if key not in _READ and not is_qualified and difflib.get_close_matches(key, _READ, 1, 0.8):
-            raise TilewrightError(f"unknown attribute {key!r}", own.at(key), suggest(key, sorted(_READ)), DOCS)
-    if "sparse_optimizations" in node:
-        refuse_sparsity(node["sparse_optimizations"], node.at("sparse_optimizations"))
+    check_spelling(own)
     for key in _POWER_GATING:
         if node.get(key):
             own.put(key, node[key], node.at(key))
-    for source in (inherited, own):
-        for key, value in source.items():
-            merged.put(_ALIASES.get(key, key), value, source.at(key))
+    for key, value in inherited.items():
+        merged.put(key, value, inherited.at(key))
+    for written, value in own.items():
+        key = ALIASES.get(written, written)
+        if isinstance(value, str) and value.lower() == written:
+            # As in `depth: depth`, which passes on what the name means further out.
+            value = inherited.get(key, variables.get(value, value))
+        merged.put(key, value, own.at(written))
     return merged
+
+
+def _optimizations(node: Table, name: str) -> tuple[Table, ...]:
+    key = "sparse_optimizations"
+    return tuple(entry for _, entry in targets_of(node[key], node.at(key), name)) if node.get(key) else ()
 
 
 def _named(node: Table, variables: Mapping[str, Any]) -> tuple[str, int]:
@@ -186,49 +162,68 @@ def _named(node: Table, variables: Mapping[str, Any]) -> tuple[str, int]:
     return match[1], count(match[3], node.at("name"), "the last instance", variables, first) - first + 1
 
 
-def _subtree(node: Table, inherited: Table, copies: int, variables: Mapping[str, Any]) -> Iterator[_Component]:
-    attributes = _attributes(node, inherited)
+def _subtree(node: Table, inherited: Table, copies: int, variables: Mapping[str, Any]) -> Iterator[Component]:
+    attributes = _attributes(node, inherited, variables)
     for item, where in entries(node.get("local"), node.at("local"), "'local'"):
         local = section(item, where, "a component", _NODE_KEYS)
-        (name, instances), own = _named(local, variables), _attributes(local, attributes)
+        (name, instances), own = _named(local, variables), _attributes(local, attributes, variables)
         given = {
             key: count(own[key], own.at(key), key, variables) for key in ("instances", "meshx", "meshy") if key in own
         }
         instances = given.get("instances", instances * copies)
         mesh_x = given.get("meshx") or (max(1, instances // given["meshy"]) if "meshy" in given else None)
         if local.get("enabled", True):
-            yield _Component(name, str(local.get("class", "")).lower(), own, instances, mesh_x, where)
+            kind = str(local.get("class", "")).lower()
+            yield Component(name, kind, own, instances, mesh_x, where, _optimizations(local, name))
     for item, where in entries(node.get("subtree"), node.at("subtree"), "'subtree'"):
         child = section(item, where, "a subtree", _NODE_KEYS)
         yield from _subtree(child, attributes, copies * _named(child, variables)[1], variables)
 
 
-def _leaves(group: Table) -> Iterator[Table]:
+def _leaves(group: Table) -> Iterator[tuple[Table, list[str]]]:
+    """Each node, with the data spaces that pass it by, since a branch beside it keeps them."""
+    branches = []
     for item, where in entries(group["nodes"], group.at("nodes"), "'nodes'"):
         node = section(item, where, "a node", _NODE_KEYS)
         tags = ("!Component", "!Element", "!Container", "!Hierarchical", "!Parallel", "!Pipelined", "!Nothing")
         if node.tag and node.tag.lower() not in map(str.lower, tags):
             raise TilewrightError(f"unknown tag {node.tag}", where, suggest(node.tag, tags), DOCS)
         if "nodes" in node:
-            yield from _leaves(node)
-        elif node.get("enabled", True) and node.tag.lower() != "!nothing":
-            yield node
+            branches.append(list(_leaves(node)))
+        elif node.get("enabled", True):
+            branches.append([(node, [])])
+    kept = [{name for node, _ in branch for name in _kept(node)} for branch in branches]
+    beside = set[str]().union(*kept) if group.tag.lower() == "!parallel" else set()
+    for branch, own in zip(branches, kept, strict=True):
+        yield from ((node, [*passing, *sorted(beside - own)]) for node, passing in branch)
 
 
-def _nodes(root: Table, variables: Mapping[str, Any], directives: list[Table]) -> Iterator[_Component]:
+def _kept(node: Table) -> list[str]:
+    constraints = section(node.get("constraints"), node.at("constraints"), "'constraints'")
+    spaces = section(constraints.get("dataspace"), constraints.at("dataspace"), "a dataspace constraint")
+    return [name for key in ("keep", "keep_only") for name in names(spaces.get(key)) if name != "*"]
+
+
+def _nodes(root: Table, variables: Mapping[str, Any], directives: list[Table]) -> Iterator[Component]:
     inherited, instances, mesh_x = Table(), 1, 1
-    for node in _leaves(root):
-        name, attributes = str(required(node, "name", "this node")), _attributes(node, inherited)
+    for node, passing in (x for x in _leaves(root) if x[0].tag.lower() != "!nothing"):
+        name, attributes = str(required(node, "name", "this node")), _attributes(node, inherited, variables)
         mesh = section(node.get("spatial"), node.at("spatial"), "'spatial'", ("meshx", "meshy"))
-        x, y = (count(mesh.get(key, 1), mesh.at(key), key, variables) for key in ("meshx", "meshy"))
+        x, y = (count(mesh.get(key, 1), mesh.at(key), key, {**variables, **attributes}) for key in ("meshx", "meshy"))
         if x * y > 1:
-            yield _Component(spatial_level(name), "dummy_storage", Table(), instances, mesh_x, node.where)
+            yield Component(spatial_level(name), "dummy_storage", Table(), instances, mesh_x, node.where)
             instances, mesh_x = instances * x * y, mesh_x * x
         is_container = node.tag.lower() == "!container" or (not node.tag and "class" not in node)
         if is_container:
             inherited = attributes
+            for entry in _optimizations(node, name):
+                raise TilewrightError(f"{name} is a container, so it has no accesses to save", entry.where, docs=DOCS)
         else:
-            yield _Component(name, str(node.get("class", "")).lower(), attributes, instances, mesh_x, node.where)
+            kind = str(node.get("class", "")).lower()
+            yield Component(name, kind, attributes, instances, mesh_x, node.where, _optimizations(node, name))
+            if passing and _STORAGE.search(kind):
+                directives.append(Table(node.where))
+                directives[-1].update(type="dataspace", target=name, bypass=passing)
         constraints = section(node.get("constraints"), node.at("constraints"), "'constraints'")
         for kind in constraints:
             directive = section(constraints[kind], constraints.at(kind), f"a {kind} constraint")
@@ -238,7 +233,7 @@ def _nodes(root: Table, variables: Mapping[str, Any], directives: list[Table]) -
                 directives.append(directive)
 
 
-def _fanout(outer: _Component, mesh_x: int, inner: _Component) -> tuple[int, int]:
+def _fanout(outer: Component, mesh_x: int, inner: Component) -> tuple[int, int]:
     if inner.instances > _MAX_INSTANCES:
         raise TilewrightError(f"{inner.name} is over the limit of 2**30 instances", inner.where)
     units, rest = divmod(inner.instances, outer.instances)
@@ -254,58 +249,3 @@ def _fanout(outer: _Component, mesh_x: int, inner: _Component) -> tuple[int, int
         what = f"a meshX of {inner.mesh_x} does not fit {units} of {inner.name} under each of a row of {mesh_x}"
         raise TilewrightError(what, inner.where, docs=DOCS)
     return x, units // x
-
-
-def _memory(component: _Component, is_main: bool, actions: Mapping[str, float], variables: Mapping[str, Any]) -> Memory:
-    if component.kind == "dummy_storage":
-        return Memory(component.name, "registers", instances=component.instances, keeps=())
-    attributes, known = component.attributes, {**variables, **component.attributes}
-
-    def amount(key: str) -> float | None:
-        if key not in attributes:
-            return None
-        if (value := number(attributes[key], attributes.at(key), key, known)) < 1e-9:
-            raise TilewrightError(f"{key} must be more than zero", attributes.at(key), docs=DOCS)
-        return value
-
-    width, cluster = amount("width"), amount("cluster_size") or 1
-    bits = max(1, round(amount("word_bits") or (width or 16) / (amount("block_size") or 1) / cluster))
-    block = amount("block_size") or max(1, (width or bits) // (bits * cluster))
-    words = amount("entries") or (amount("depth") or 0) * block or (amount("sizekb") or 0) * 8192 // bits
-    word, half = bits / 8, (amount("bandwidth") or 0) / 2
-    read, write, both = amount("read_bandwidth") or half, amount("write_bandwidth") or half, amount("shared_bandwidth")
-    return Memory(
-        component.name,
-        "main" if is_main else "registers" if "reg" in component.kind else "scratchpad",
-        math.ceil(words // (amount("multiple_buffering") or 1) * word) if words else None,
-        read * word or None,
-        write * word or None,
-        instances=component.instances,
-        bandwidth=both and both * word,
-        word_bits=bits,
-        access_bytes=block * word,
-        read_energy=actions.get("read"),
-        write_energy=actions.get("write"),
-        update_energy=actions.get("update"),
-        leakage=actions.get("leak", 0),
-    )
-
-
-def _energies(document: Any, where: str) -> tuple[dict[str, dict[str, float]], dict[str, str]]:
-    """Returns picojoules by component and action, and each component's place.
-
-    Of an action's variants, Timeloop takes the dearest.
-    """
-    table = section(document, where, "the energy table", ("version", "tables"))
-    found: dict[str, dict[str, float]] = {}
-    places = {}
-    for item, place in entries(table.get("tables"), table.at("tables"), "'tables'"):
-        component = section(item, place, "an energy entry", ("name", "actions"))
-        name = re.sub(r"\[[^\]]*\]", "", str(required(component, "name", "this entry"))).rpartition(".")[2]
-        places[name] = place
-        for entry, line in entries(component.get("actions"), place, "'actions'"):
-            action = section(entry, line, "an action", ("name", "arguments", "energy"))
-            energy = number(required(action, "energy", "this action"), action.at("energy"), "an energy", {})
-            actions, key = found.setdefault(name, {}), str(required(action, "name", "this action"))
-            actions[key] = max(actions.get(key, 0), energy)
-    return found, places

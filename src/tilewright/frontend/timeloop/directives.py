@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tilewright.core import scalar
-from tilewright.core.diagnostics import TilewrightError
+from tilewright.core.diagnostics import TilewrightError, notice
 from tilewright.core.documents import Table
 from tilewright.frontend.timeloop.architecture import spatial_level
 from tilewright.frontend.timeloop.keys import (
@@ -38,7 +39,6 @@ _UNMODELLED = {
 }
 _KEYS = {"target", "type", "factors", "permutation", "split", "keep", "bypass", "keep_only", "bypass_only"}
 _KEYS |= {"factors_only", "default_max_factor", "default_min_factor", "must_iterate", "no_iteration_over_dataspaces"}
-# Transfers between neighbours are never counted, so `no_link_transfer` is always met.
 _KEYS |= {"no_link_transfer", "maximize_dims", *_UNMODELLED}
 
 
@@ -88,6 +88,16 @@ def _multicast_keys(directive: Table, workload: Workload) -> list[str]:
     """Returns the keys of a spatial directive that turn multicast off for every data space."""
     keys = ("no_multicast_no_reduction", "no_reuse")
     return [key for key in keys if _data_spaces(directive, key, workload) == set(workload.tensors)]
+
+
+def read_unlinked(directives: Iterable[Table], workload: Workload, machine: Machine) -> tuple[tuple[str, str], ...]:
+    """The levels whose arrays pass a data space to no neighbour, each with that data space."""
+    return tuple(
+        (machine.levels[level].name, tensor)
+        for level, kind, directive in _classified(directives, machine, workload)
+        for key in (("no_link_transfer", "no_reuse") if kind == "spatial" else ())
+        for tensor in sorted(_data_spaces(directive, key, workload))
+    )
 
 
 def _kept(directive: Table, workload: Workload) -> dict[str, bool]:
@@ -205,7 +215,33 @@ def read_constraints(directives: Iterable[Table], workload: Workload, machine: M
             axes["x"] = (*order[:split], *(rest if split > len(order) else ()))
             axes["y"] = (*order[split:], *(rest if split < len(dimensions) else ()))
         constraints.append(Constraint(name, spatial=bounds, axes=axes, where=where))
-    return tuple(constraints)
+    return _within_extents(constraints, dimensions, machine) if len(workload.statements) == 1 else tuple(constraints)
+
+
+def _within_extents(
+    constraints: Sequence[Constraint], extents: Mapping[str, int], machine: Machine
+) -> tuple[Constraint, ...]:
+    """Constraints are written once for many layers, so a factor may be more than a layer can use.
+
+    From the innermost level outward, each is lowered to the least that needs no more passes.
+    """
+    fitted, left = list(constraints), dict(extents)
+    for level, kind in ((x, kind) for x in reversed(range(len(machine.levels))) for kind in ("spatial", "temporal")):
+        taken: dict[str, int] = {}
+        for position, constraint in ((p, x) for p, x in enumerate(fitted) if machine.level(x.level) == level):
+            bounds = dict(getattr(constraint, kind))
+            for name, (low, high) in ((name, x) for name, x in bounds.items() if x[0] > 1):
+                least = -(-left[name] // -(-left[name] // low)) if low == high else min(low, left[name])
+                if least != low:
+                    notice(
+                        f"{constraint.where}: {name} has an extent of {extents[name]}, so {low} is taken as {least}."
+                    )
+                bounds[name] = least, least if low == high else high
+                taken[name] = max(taken.get(name, 1), least)
+            changes: dict[str, Any] = {kind: bounds}
+            fitted[position] = replace(constraint, **changes)
+        left |= {name: -(-left[name] // factor) for name, factor in taken.items()}
+    return tuple(fitted)
 
 
 def _bounds(directive: Table, dimensions: Mapping[str, int], workload: Workload) -> dict[str, tuple[int, int]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import math
 import operator
 import re
@@ -24,18 +25,37 @@ _ARITHMETIC: Mapping[type, Callable[[Any, Any], Any]] = {
     ast.Mult: operator.mul,
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
     ast.Pow: math.pow,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+_FUNCTIONS: Mapping[str, Callable[..., Any]] = {
+    **{name: getattr(math, name) for name in ("ceil", "floor", "log", "log2", "log10", "sqrt", "pow")},
+    "min": min,
+    "max": max,
+    "abs": abs,
+    "int": int,
+    "float": float,
+    "round": lambda value: round(value),
 }
 
 
 def section(value: Any, where: str, what: str, known: Collection[str] | None = None) -> Table:
-    """The table with its keys in lower case and with underscores, and without the empty ones."""
+    """The table with its keys in lower case and with underscores, and without the empty ones.
+
+    Timeloop passes over any key with `ignore` in its name, so files keep their anchors under those.
+    """
     if value is None:
         return Table(where)
     if not isinstance(value, Table):
         raise TilewrightError(f"{what} needs keys and values, not {str(value)[:40]!r}", where, docs=DOCS)
     table = Table(value.where, value.tag)
-    for key, part in value.items():
+    for key, part in ((key, part) for key, part in value.items() if "ignore" not in key):
         if known is not None and normal(key) not in known:
             raise TilewrightError(f"unknown key {key!r} in {what}", value.at(key), suggest(normal(key), known), DOCS)
         if part is not None:
@@ -76,12 +96,19 @@ def number(value: Any, where: str, what: str, variables: Mapping[str, Any], pend
                 return -evaluate(operand)
             case ast.Name(name) if name in variables and name not in pending and len(pending) < 8:
                 return number(variables[name], where, what, variables, (*pending, name))
+            case ast.Name(name) if name not in variables and name.lower() in variables:
+                return evaluate(ast.Name(name.lower()))
             case ast.Name(name):
                 near = suggest(name, set(variables) - set(pending))
                 near = near if near.startswith("Did") else f"Define it under 'macro', or pass --dim {name}=NUMBER."
                 raise TilewrightError(f"{what} is {name!r}, which has no value", where, near, DOCS)
-            case ast.BinOp(left, sign, right) if type(sign) in _ARITHMETIC:
+            case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]) if type(sign) in _ARITHMETIC:
                 return _ARITHMETIC[type(sign)](evaluate(left), evaluate(right))
+            case ast.IfExp(test, then, otherwise):
+                return evaluate(then if evaluate(test) else otherwise)
+            case ast.Call(ast.Name(name), arguments, []) if name in _FUNCTIONS:
+                with contextlib.suppress(TypeError):
+                    return _FUNCTIONS[name](*map(evaluate, arguments))
         raise TilewrightError(f"{what} must be a number, not {str(value)[:40]!r}", where, docs=DOCS)
 
     if isinstance(value, bool) or not isinstance(value, int | float | str):

@@ -48,12 +48,18 @@ def read_problem(document: Any, where: str, variables: Mapping[str, Any], given:
     for name in dimensions:
         if name not in instance and name not in given:
             near = suggest(name, unknown)
+            if str(problem.get("version")) == "0.4" and not near.startswith("Did"):
+                notice(f"{instance.where}: the instance gives no extent for {name}, so it is 1.")
+                continue
             remedy = f"Is {near[13:-1]} meant for it?" if near.startswith("Did") else f"Add it, or pass --dim {name}=1."
             raise TilewrightError(f"the instance gives no extent for {name}", instance.where, remedy, DOCS)
     for key in unknown:
         if (near := suggest(key, sorted(set(coefficients) - set(instance)))).startswith("Did") and key[0] == near[14]:
             raise TilewrightError(f"the shape has no coefficient {key!r}", instance.at(key), near, DOCS)
-    extents = {name: _extent(name, instance, variables, given) for name in dimensions}
+        for name in (x for x in coefficients if x.lower() == key.lower() and instance[key] != coefficients[x]):
+            notice(f"{instance.at(key)}: {key} is not used, as in Timeloop. The coefficient is spelled {name}.")
+    known = (name for name in dimensions if name in instance or name in given)
+    extents = dict.fromkeys(dimensions, 1) | {name: _extent(name, instance, variables, given) for name in known}
     statement = _statement(shape, str(shape.get("name", "problem")), extents, coefficients)
     return _workload(statement.name, [statement], [statement.target.buffer])
 

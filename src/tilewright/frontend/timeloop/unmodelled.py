@@ -10,7 +10,7 @@ from typing import Any
 
 from tilewright.core.diagnostics import Problem, TilewrightError
 from tilewright.core.documents import Table
-from tilewright.frontend.timeloop.keys import DOCS, entries, number, section
+from tilewright.frontend.timeloop.keys import DOCS, number, section
 
 ATTRIBUTES: Mapping[str, tuple[float, str]] = {
     "network_fill_latency": (0, "adds cycles"),
@@ -56,22 +56,6 @@ def refuse_attributes(attributes: Table, variables: Mapping[str, Any], is_networ
         for key, (default, effect) in (_NETWORK_ATTRIBUTES if is_network else ATTRIBUTES).items()
         if key in attributes and differs(key, default)
     )
-
-
-def refuse_sparsity(value: Any, where: str) -> None:
-    """`value` is a `sparse_optimizations` section. Densities alone change no count, so they pass."""
-    table = section(value, where, "'sparse_optimizations'") if not isinstance(value, list) else None
-    if table is not None and "targets" not in table:
-        targets = [table]
-    else:
-        listed = value if table is None else table["targets"]
-        targets = [section(*target, "a target") for target in entries(listed, where, "'targets'")]
-    if any(_has_content(part) for x in targets for key, part in x.items() if key not in ("name", "target", "version")):
-        refuse([unmodelled("sparse_optimizations", where, "gates, skips or compresses accesses")])
-
-
-def _has_content(value: Any) -> bool:
-    return any(map(_has_content, value.values())) if isinstance(value, Mapping) else bool(value)
 
 
 def refuse_switches(value: Any, where: str) -> None:
