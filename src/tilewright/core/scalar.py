@@ -122,11 +122,20 @@ class Holds(Expr):
     dtype: DType = DType.BOOL
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Apply(Expr):
     function: str
     args: tuple[Expr, ...]
     dtype: DType
+
+    def __hash__(self) -> int:
+        """It is kept, or hashing every part of a long expression would take quadratic time."""
+        if (known := self.__dict__.get("_hash")) is None:
+            known = self.__dict__["_hash"] = hash((self.function, self.args, self.dtype))
+        return known
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Apply, (self.function, self.args, self.dtype)
 
 
 @dataclass(frozen=True, slots=True)

@@ -64,6 +64,17 @@ def _transform_cycles(problem: WinogradProblem, machine: Machine, inverse: bool)
     return Nest(machine.target, sizes, operands, lanes, adds).estimate(cuts, channel).cycles
 
 
+def _least_cycles(problem: WinogradProblem, machine: Machine) -> float:
+    """No choice of tiles and blocks is estimated below this: the transforms, and the products at full speed."""
+    extents, target = _largest(problem), machine.target
+    products = math.prod(extents.values()) / machine.lanes(problem.sum_type) / (problem.dot.group if problem.dot else 1)
+    transforms = sum(_transform_cycles(problem, machine, inverse) for inverse in (False, True))
+    weights = extents["e"] * extents["k"] * extents["c"] * problem.spectrum_type.size
+    main, is_far = target.memories[0], machine.weights_level(weights - problem.kernel.bytes) == target.memories[0].name
+    streaming = weights / (main.read_bandwidth or math.inf) if is_far else 0
+    return (math.hypot(products / target.vector.multiply_adds, streaming) + transforms) / machine.threads
+
+
 def _choices(problem: WinogradProblem, machine: Machine) -> Iterator[_Choice]:
     extents, target, lanes = _largest(problem), machine.target, machine.lanes(problem.sum_type)
     instructions, instruction = 1 if "fma" in target.vector.instructions else 2, ""
@@ -138,7 +149,12 @@ def schedule_winograd(start: Scheduled, machine: Machine, direct: Candidate, tun
     """The better of the direct form and Winograd's, with the variants of both."""
     problems = winograd_problems(start.kernel, machine.target)
     best: dict[Variant, _Choice] = {}
-    for choice in sorted((x for problem in problems for x in _choices(problem, machine)), key=lambda x: x.cycles):
+    choices, fastest = list[_Choice](), direct.cycles
+    for least, problem in sorted(((_least_cycles(x, machine), x) for x in problems), key=lambda pair: pair[0]):
+        if least < fastest or (tuned and tuned.winograd == problem.outputs):
+            choices += _choices(problem, machine)
+            fastest = min([fastest, *(x.cycles for x in choices)])
+    for choice in sorted(choices, key=lambda x: x.cycles):
         best.setdefault(Variant(choice.tiling.height, choice.tiling.width, choice.problem.outputs), choice)
     variants = {**direct.variants, **{variant: choice.cycles for variant, choice in best.items()}}
     for variant in sorted(variants, key=lambda x: (x != tuned, variants[x])):
