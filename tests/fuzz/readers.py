@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.fuzz import models, texts
+from tests.fuzz import models, texts, tflite_models
 from tilewright.core.diagnostics import TilewrightError
 
 
@@ -21,6 +21,9 @@ READERS = {
     "onnx-files": Reader(models.damaged_model, models.read_model),
     "onnx-nodes": Reader(models.damaged_node, models.read_model),
     "onnx-compiled": Reader(models.damaged_node, models.compile_model),
+    "tflite-files": Reader(tflite_models.damaged_file, tflite_models.read_model),
+    "tflite-operators": Reader(tflite_models.damaged_operator, tflite_models.read_model),
+    "tflite-compiled": Reader(tflite_models.damaged_operator, tflite_models.compile_model),
     "arrays": Reader(models.damaged_arrays, models.read_arrays),
     "calibration": Reader(models.damaged_arrays, models.read_calibration),
     "nests": Reader(texts.damaged_nest, texts.read_nest),

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tilewright.api.compiler import compile_request, from_graph
+from tilewright.api.graphs import import_graph
 from tilewright.api.request import Request
-from tilewright.api.sources import Kind
+from tilewright.api.sources import MODELS, Kind
 from tilewright.api.trial_inputs import trial_inputs
 from tilewright.codegen.interface import Port
 from tilewright.core.diagnostics import Problem, TilewrightError
 from tilewright.core.dtypes import format_shape
-from tilewright.frontend.custom import custom_importers
-from tilewright.frontend.onnx.importer import import_model
 from tilewright.frontend.onnx.reader import read_model
 from tilewright.frontend.problems import BadPin
+from tilewright.frontend.tflite.reader import read_tflite
 from tilewright.graph.nodes import Value
 from tilewright.graph.ops.control import count_macs
 from tilewright.graph.ops.quantized import Conversion
@@ -37,7 +37,7 @@ def check(request: Request) -> Findings:
     _refuse_bad_usage(request)
     findings = Findings()
     try:
-        (_examine_model if request.kind is Kind.ONNX else _examine_loops)(request, findings.facts)
+        (_examine_model if request.kind in MODELS else _examine_loops)(request, findings.facts)
     except TilewrightError as error:
         if any(isinstance(problem, BadPin) for problem in error.problems):
             raise
@@ -50,6 +50,8 @@ def _refuse_bad_usage(request: Request) -> None:
         raise TilewrightError("--tune measures layers, and `check` runs nothing", remedy="Give it to `compile`.")
     if request.kind is Kind.ONNX:
         read_model(request.source)
+    if request.kind is Kind.TFLITE:
+        read_tflite(request.source)
     for path in (request.source, request.options.calibration):
         if isinstance(path, str | os.PathLike) and not os.path.exists(path):
             raise TilewrightError("there is no such file", path, "Check the path.")
@@ -67,17 +69,10 @@ def _examine_loops(request: Request, facts: dict[str, Any]) -> None:
 
 def _examine_model(request: Request, facts: dict[str, Any]) -> None:
     """Goes as far through the compiler as problems can still appear."""
-    options, custom = request.options, custom_importers(request.custom_ops)
-    graph = import_model(
-        request.source,
-        shapes=request.shapes,
-        dims=request.dims,
-        typical=request.typical,
-        consts=request.consts,
-        custom=custom,
-    )
-    facts["inputs"] = {value.name: _described(value) for value in graph.inputs}
-    facts["outputs"] = {name: _described(value) for name, value in zip(graph.output_names, graph.outputs, strict=True)}
+    options, graph = request.options, import_graph(request)
+    inputs, outputs = (values[: len(values) - graph.state] for values in (graph.inputs, graph.outputs))
+    facts["inputs"] = {value.name: _described(value) for value in inputs}
+    facts["outputs"] = {name: _described(value) for name, value in zip(graph.output_names, outputs, strict=False)}
     if graph.dimensions:
         facts["sizes"] = {x.label: [x.low, x.high] for x in graph.dimensions}
     facts["macs"] = count_macs(graph.nodes)
@@ -86,7 +81,7 @@ def _examine_model(request: Request, facts: dict[str, Any]) -> None:
         # Any samples will do to find the operations that have no integer form.
         plain = from_graph(graph, replace(options, quantize=None, max_ram=None, schedule="none", dump=None))
         options = replace(options, calibration=trial_inputs(plain, TRIAL_SAMPLES))
-    is_quantized = options.quantize or any(isinstance(node.op, Conversion) for node in graph.nodes)
+    is_quantized = options.quantize or graph.grids or any(isinstance(node.op, Conversion) for node in graph.nodes)
     is_planned = options.max_ram or options.dump or request.tuning or options.schedule != "auto"
     if is_quantized or is_planned or options.target != load_target("host"):
         report: Any = compile_request(replace(request, options=options)).report

@@ -13,12 +13,13 @@ import tilewright
 from tilewright.api import mapped
 from tilewright.api.arrays import as_array, conform
 from tilewright.api.defaults import Defaults
+from tilewright.api.graphs import import_graph
 from tilewright.api.model import CompiledModel
 from tilewright.api.nest_arguments import NestArguments
 from tilewright.api.request import Request, checked_request
 from tilewright.api.session import state_memory
 from tilewright.api.sizes import outside_range, sizing_of
-from tilewright.api.sources import Kind
+from tilewright.api.sources import MODELS, Kind
 from tilewright.api.tuning import record_path, tuned_model
 from tilewright.api.weights import has_external_weights
 from tilewright.codegen.interface import STATE_NAMES, Interface, Port
@@ -27,13 +28,13 @@ from tilewright.codegen.spelling import RESERVED, cpp_name
 from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.core.dtypes import Array, format_shape
 from tilewright.core.names import Namer
-from tilewright.frontend.custom import CustomOp, custom_importers
+from tilewright.frontend.custom import CustomOp
 from tilewright.frontend.mapping.from_nest import nest_workload
 from tilewright.frontend.nest import example_inputs, import_nest
-from tilewright.frontend.onnx.importer import import_model
 from tilewright.frontend.onnx.inputs import Pin, declared_shape, format_pins, is_range
 from tilewright.frontend.onnx.node import RunTimeShape
 from tilewright.frontend.onnx.reader import read_model
+from tilewright.frontend.tflite.registry import Rounding
 from tilewright.graph.nodes import Graph
 from tilewright.graph.state import automatic_pairs, with_state
 from tilewright.hardware.target import Target
@@ -70,6 +71,8 @@ def compile(
     calibration_method: str | None = None,
     precisions: Mapping[str, str] | None = None,
     min_snr_db: float | None = None,
+    integer_io: bool | None = None,
+    rounding: Rounding | None = None,
     tune: float | None = None,
     tuning: str | os.PathLike[str] | None = None,
     external_weights: bool | None = None,
@@ -79,7 +82,7 @@ def compile(
     cxx: str | None = None,
     dump_ir: str | os.PathLike[str] | None = None,
 ) -> CompiledModel:
-    """Compiles an ONNX model (a path or a `ModelProto`), a loop nest in Python or in C, or a workload file.
+    """Compiles an ONNX model (a path or a `ModelProto`), a .tflite file, a loop nest in Python or C, or a workload.
 
     Bad input raises `TilewrightError`, and so does an argument that does not apply to the source.
     """
@@ -90,8 +93,8 @@ def compile_request(request: Request) -> CompiledModel:
     return _COMPILERS[request.kind](request)
 
 
-def _compile_onnx(request: Request) -> CompiledModel:
-    graph, frozen = _import_onnx(request)
+def _compile_model(request: Request) -> CompiledModel:
+    graph, frozen = _import(request)
     if request.state:
         pairs, inputs = request.state, (x.name for x in graph.inputs)
         graph = with_state(graph, automatic_pairs(inputs, graph.output_names) if isinstance(pairs, str) else pairs)
@@ -119,7 +122,7 @@ def _compile_onnx(request: Request) -> CompiledModel:
         inputs = {name: value for name, value in request.inputs.items() if name not in defaults}
         shapes = {name: shape for name, shape in request.shapes.items() if name not in defaults}
         plain = replace(options, dump=None)
-        return _compile_onnx(replace(request, inputs={**inputs, **given}, shapes=shapes, options=plain, tune=None))
+        return _compile_model(replace(request, inputs={**inputs, **given}, shapes=shapes, options=plain, tune=None))
 
     defaults = {x.name: x.constant for x in graph.defaults if x.constant is not None and x.name not in request.consts}
     examples = {name: value for name, value in request.inputs.items() if name not in frozen}
@@ -131,18 +134,14 @@ def _compile_onnx(request: Request) -> CompiledModel:
     return model
 
 
-def _import_onnx(request: Request) -> tuple[Graph, dict[str, Array]]:
+def _import(request: Request) -> tuple[Graph, dict[str, Array]]:
     """Also returns the examples that were frozen: those of inputs that have a default and decide a shape."""
-    request = replace(request, source=read_model(request.source))
-    shapes, custom = _pinned_shapes(request), custom_importers(request.custom_ops)
+    request = replace(request, source=read_model(request.source)) if request.kind is Kind.ONNX else request
+    request = replace(request, shapes=_pinned_shapes(request))
     frozen: dict[str, Array] = {}
     while True:
         try:
-            consts = {**request.consts, **frozen}
-            graph = import_model(
-                request.source, shapes=shapes, dims=request.dims, typical=request.typical, consts=consts, custom=custom
-            )
-            return graph, frozen
+            return import_graph(replace(request, consts={**request.consts, **frozen})), frozen
         except TilewrightError as error:
             names = {name for problem in error.problems if isinstance(problem, RunTimeShape) for name in problem.inputs}
             if names := (names & request.inputs.keys()) - frozen.keys():
@@ -196,7 +195,8 @@ def _compile_workload(request: Request) -> CompiledModel:
 
 
 _COMPILERS: Mapping[Kind, Callable[[Request], CompiledModel]] = {
-    Kind.ONNX: _compile_onnx,
+    Kind.ONNX: _compile_model,
+    Kind.TFLITE: _compile_model,
     Kind.NEST: _compile_nest,
     Kind.C: _compile_c,
     Kind.WORKLOAD: _compile_workload,
@@ -212,7 +212,7 @@ def _pinned_shapes(request: Request) -> dict[str, tuple[Any, ...]]:
     if request.kind is Kind.ONNX and request.inputs and any(map(is_range, request.dims.values())):
         declared = {info.name: declared_shape(info) for info in read_model(request.source)[0].graph.input}
     for name, value in {**request.inputs, **request.consts}.items():
-        is_pinned_by_example = request.kind is Kind.ONNX and name not in request.consts
+        is_pinned_by_example = request.kind in MODELS and name not in request.consts
         if name not in shapes and not is_pinned_by_example:
             continue
         shape, axes = as_array(name, value).shape, declared.get(name) or ()
@@ -242,12 +242,15 @@ def from_graph(
     inputs, results = (values[: len(values) - graph.state] for values in (graph.inputs, graph.outputs))
     interface = _interface(compilation, options, name, [*(value.name for value in inputs), *outputs[: len(results)]])
     assert compilation.graph
-    labels = {x.output: x.names for x in graph.labels}
+    labels, grids = {x.output: x.names for x in graph.labels}, compilation.graph.grids
     interface = replace(
         interface,
-        inputs=tuple(replace(port, shape=x.shape) for port, x in zip(interface.inputs, inputs, strict=True)),
+        inputs=tuple(
+            replace(port, shape=x.shape, grid=grids.get(port.name))
+            for port, x in zip(interface.inputs, inputs, strict=True)
+        ),
         outputs=tuple(
-            replace(port, shape=x.shape, labels=labels.get(number, ()))
+            replace(port, shape=x.shape, labels=labels.get(number, ()), grid=grids.get(port.name))
             for number, (port, x) in enumerate(zip(interface.outputs, results, strict=True))
         ),
         state=state_memory(compilation.graph, compilation.program),

@@ -15,6 +15,8 @@ from tilewright.api.sources import Kind, kind_of
 from tilewright.frontend.nest import load_nest
 from tilewright.frontend.onnx.inputs import declared_shape
 from tilewright.frontend.onnx.reader import read_model
+from tilewright.frontend.tflite.importer import port_records
+from tilewright.frontend.tflite.reader import read_tflite
 from tilewright.graph.state import automatic_pairs
 from tilewright.samples.columns import Declared
 
@@ -29,6 +31,11 @@ def _onnx_inputs(path: str, dims: Mapping[str, int]) -> Declared:
     return Declared(shapes, stored & shapes.keys())
 
 
+def _tflite_inputs(path: str, dims: Mapping[str, int]) -> Declared:
+    """An open batch keeps the extent that the file gives it, so that more samples are more runs."""
+    return Declared({name: list(record.shape) for name, record in port_records(read_tflite(path))[0].items()})
+
+
 def _c_inputs(path: str, defines: Mapping[str, object] | None = None, include_dirs: Sequence[str] = ()) -> Declared:
     """Which variables a run needs is known only once the sizes are, so none is required here."""
     from tilewright.api.c_nests import load_c  # These import islpy.
@@ -40,6 +47,7 @@ def _c_inputs(path: str, defines: Mapping[str, object] | None = None, include_di
 
 _INPUTS: Mapping[Kind, Callable[[str, Mapping[str, int]], Declared]] = {
     Kind.ONNX: _onnx_inputs,
+    Kind.TFLITE: _tflite_inputs,
     Kind.NEST: lambda path, dims: Declared(dict.fromkeys(load_nest(path).parameters)),
     Kind.WORKLOAD: lambda path, dims: Declared(file_shapes(path, dims)),
 }

@@ -18,6 +18,7 @@ from tilewright.core.choices import choice
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.frontend.custom import CustomOp
 from tilewright.frontend.nest import load_nest
+from tilewright.frontend.tflite.registry import Rounding
 from tilewright.hardware.load import load_target
 from tilewright.hardware.target import Target
 from tilewright.pipeline import Options
@@ -48,6 +49,7 @@ class Request:
     state: Mapping[str, str] | Literal["auto"]
     last_row: Sequence[str]
     custom_ops: Sequence[CustomOp]
+    rounding: Rounding
     tune: float | None
     tuning: str | os.PathLike[str] | None
 
@@ -82,6 +84,9 @@ def checked_request(given: Mapping[str, Any]) -> Request:
         state=_state(given["state"]),
         last_row=_names("last_row", given["last_row"]),
         custom_ops=given["custom_ops"],
+        rounding=choice(
+            "the rounding", "double" if given["rounding"] is None else given["rounding"], get_args(Rounding)
+        ),
         tune=given["tune"],
         tuning=given["tuning"],
     )
@@ -120,7 +125,7 @@ def _typical(given: Any) -> dict[str, int]:
 
 def quantize_options(given: Mapping[str, Any]) -> QuantizeOptions | None:
     """Reads `quantize` and the arguments that refine it, which are refused without it."""
-    refinements = ("calibration_method", "precisions", "min_snr_db")
+    refinements = ("calibration_method", "precisions", "min_snr_db", "integer_io")
     if given["quantize"] is not None and not given.get("weights"):
         return QuantizeOptions.checked(given["quantize"], *map(given.get, refinements))
     for name in refinements if given.get("weights") else ("calibration", *refinements):

@@ -16,35 +16,49 @@ from tilewright.core.diagnostics import Problem, TilewrightError
 
 class Kind(enum.Enum):
     ONNX = "an ONNX model"
+    TFLITE = "a TensorFlow Lite model"
     NEST = "a loop nest"
     C = "a C file"
     WORKLOAD = "a workload file"
 
 
-_FILE_NAMES = {Kind.ONNX: r"\.onnx$", Kind.NEST: r"\.py(:[^:/\\]*)?$", Kind.WORKLOAD: r"\.(ya?ml|json)$"}
-_FILE_NAMES[Kind.C] = r"\.c(:[^:/\\]*)?$"
+MODELS = {Kind.ONNX, Kind.TFLITE}
 
-_IN_INTEGERS = "Only an ONNX model can be quantized. Give the arrays integer types instead."
-_TUNED = "Only an ONNX model can be tuned."
+_FILE_NAMES = {
+    Kind.ONNX: r"\.onnx$",
+    Kind.TFLITE: r"\.(tflite|tfl|lite)$",
+    Kind.NEST: r"\.py(:[^:/\\]*)?$",
+    Kind.C: r"\.c(:[^:/\\]*)?$",
+    Kind.WORKLOAD: r"\.(ya?ml|json)$",
+}
+
+_IN_INTEGERS = "Only a model can be quantized. Give the arrays integer types instead."
+_TUNED = "Only a model can be tuned."
 _LIMITED_OPTIONS = {
-    "shapes": ("--shape", {Kind.ONNX, Kind.NEST, Kind.C}, "Set a file's extents with --dim."),
+    "shapes": ("--shape", {*MODELS, Kind.NEST, Kind.C}, "Set a file's extents with --dim."),
     "dims": ("--dim", {Kind.ONNX, Kind.WORKLOAD}, "Give an array's shape with --shape, and a number with --const."),
     "typical": ("--typical", {Kind.ONNX}, "Only an ONNX model can have a range of sizes."),
-    "state": ("--state", {Kind.ONNX}, "A loop nest updates its arrays in place."),
+    "state": (
+        "--state",
+        {Kind.ONNX},
+        "The variables of a .tflite file are state already, and a loop nest updates its arrays in place.",
+    ),
     "last_row": ("--last-row", {Kind.ONNX}, "Leave it out."),
-    "weights": ("--weights", {Kind.ONNX}, "Only an ONNX model has weights to compress."),
+    "weights": ("--weights", MODELS, "Only a model has weights to compress."),
     "dtypes": ("--dtype", {Kind.NEST}, "The file itself gives the element types."),
     "defines": ("-D", {Kind.C}, "Only a C file has macros, and only a template has variables."),
     "include_dirs": ("-I", {Kind.C}, "Only a C file has headers."),
-    "custom_ops": ("--custom-ops", {Kind.ONNX}, "Leave it out."),
-    "quantize": ("--quantize", {Kind.ONNX}, _IN_INTEGERS),
+    "custom_ops": ("--custom-ops", MODELS, "Leave it out."),
+    "quantize": ("--quantize", MODELS, _IN_INTEGERS),
     "samples": ("--samples", {Kind.ONNX}, "Give densities in the file, or with --density."),
-    "calibration": ("--calibration", {Kind.ONNX}, _IN_INTEGERS),
-    "calibration_method": ("--calibration-method", {Kind.ONNX}, _IN_INTEGERS),
-    "precisions": ("--precision", {Kind.ONNX}, _IN_INTEGERS),
-    "min_snr_db": ("--min-snr", {Kind.ONNX}, _IN_INTEGERS),
-    "tune": ("--tune", {Kind.ONNX}, _TUNED),
-    "tuning": ("--tuning", {Kind.ONNX}, _TUNED),
+    "calibration": ("--calibration", MODELS, _IN_INTEGERS),
+    "calibration_method": ("--calibration-method", MODELS, _IN_INTEGERS),
+    "precisions": ("--precision", MODELS, _IN_INTEGERS),
+    "min_snr_db": ("--min-snr", MODELS, _IN_INTEGERS),
+    "integer_io": ("--integer-io", MODELS, _IN_INTEGERS),
+    "rounding": ("--rounding", {Kind.TFLITE}, "Leave it out: only TensorFlow Lite rounds twice."),
+    "tune": ("--tune", MODELS, _TUNED),
+    "tuning": ("--tuning", MODELS, _TUNED),
 }
 """By its name in Python: each option's flag, the kinds that it applies to, and the remedy for the others."""
 
@@ -66,8 +80,10 @@ def split_function(source: object) -> tuple[str, str]:
 
 
 def is_given(value: object) -> bool:
-    """An empty list or dict asks for nothing."""
-    return value is not None and not (isinstance(value, list | tuple | Mapping) and len(value) == 0)
+    """An empty list or dict asks for nothing, and neither does False."""
+    return (
+        value is not None and value is not False and not (isinstance(value, list | tuple | Mapping) and len(value) == 0)
+    )
 
 
 def describe_option(name: str) -> str:

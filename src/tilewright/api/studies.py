@@ -66,6 +66,7 @@ def model_workload(path: str, pins: Pins) -> Workload:
     from tilewright.frontend.mapping.from_nest import nest_workload
     from tilewright.frontend.nest import example_inputs, import_nest, load_nest
     from tilewright.frontend.onnx.importer import import_model
+    from tilewright.frontend.tflite.importer import import_tflite
     from tilewright.plan.statements import graph_workload
 
     if study_kind(path) is Kind.C:
@@ -78,7 +79,11 @@ def model_workload(path: str, pins: Pins) -> Workload:
         )
     wanted = quantize_options(asdict(pins))
     options = pipeline.Options(load_target("host"), quantize=wanted, calibration=pins.calibration)
-    graph = pipeline.optimize(import_model(path, shapes=pins.shapes, dims=pins.dims, consts=pins.consts), options)
+    if study_kind(path) is Kind.TFLITE:
+        graph = import_tflite(path, shapes=pins.shapes, consts=pins.consts)
+    else:
+        graph = import_model(path, shapes=pins.shapes, dims=pins.dims, consts=pins.consts)
+    graph = pipeline.optimize(graph, options)
     graph = pipeline.to_integers(graph, options)[0]
     return graph_workload(graph, Path(path).stem, lambda expanded: measure_densities(expanded, pins.samples))
 

@@ -8,7 +8,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,16 +16,20 @@ import onnx
 
 from tilewright.api import mapped
 from tilewright.api.comparison import Comparison, Rounding, compare
+from tilewright.api.graphs import import_graph
+from tilewright.api.integer_ports import IntegerPorts
 from tilewright.api.layer_results import layer_results, layer_tensors
 from tilewright.api.model import CompiledModel
 from tilewright.api.references import Reference, nest_reference, onnx_reference, quantized_tensors
 from tilewright.api.request import Request
 from tilewright.api.sizes import labelled, trial_sizes
-from tilewright.api.sources import Kind
+from tilewright.api.sources import MODELS, Kind
+from tilewright.api.tflite_references import LITERT, TFLITE_REFERENCES, tflite_reference
 from tilewright.api.trial_inputs import Sample, trial_inputs
 from tilewright.core.choices import choice
 from tilewright.core.diagnostics import TilewrightError, notice
 from tilewright.core.dtypes import Array, DType
+from tilewright.frontend.tflite.reader import read_tflite
 from tilewright.graph.state import first_state
 from tilewright.quantize.samples import Calibration, samples_for
 
@@ -46,11 +50,11 @@ class Settings:
 
     @staticmethod
     def checked(kind: Kind, reference: str, tolerance: float | None, layers: bool) -> Settings:
-        reference = choice("--reference", reference, REFERENCES)
+        reference = choice("--reference", reference, TFLITE_REFERENCES if kind is Kind.TFLITE else REFERENCES)
         if tolerance is not None and not 0 <= tolerance < math.inf:
             raise TilewrightError(f"--tolerance cannot be {tolerance}", remedy="Give a share, such as 0.001.")
         for flag, is_given in (("--reference", reference != "auto"), ("--layers", layers)):
-            if is_given and kind is not Kind.ONNX:
+            if is_given and kind not in MODELS:
                 raise TilewrightError(f"{flag} does not apply to {kind.value}", remedy="Leave it out.")
         return Settings(reference, tolerance, layers)
 
@@ -91,20 +95,21 @@ def validate(
     names = [port.name for port in model.interface.outputs]
 
     graph, interface = model.compilation.graph, model.interface
+    integers = IntegerPorts.of(model)
 
     def expect(sample: Sample, carried: Sample | None = None) -> dict[str, Array]:
         if graph and graph.state and not carried:
             carried = first_state(graph, model.arguments(sample))
-        given = {**_as_run(model, sample), **request.consts, **(carried or {})}
+        given = {**integers.to_floats(_as_run(model, sample)), **request.consts, **(carried or {})}
         found = {name: np.asarray(x) for name, x in reference(given).items()}
         return found | {name: found[name][..., -1:, :] for name in request.last_row}
 
     origin, sizing = "", model.interface.sizes
     if not samples and calibration is not None and graph:
         # Random inputs would lie outside the calibrated ranges.
-        first = itertools.islice(samples_for(graph, calibration), DEFAULT_SAMPLES)
+        first = itertools.islice(samples_for(integers.taking_floats(graph), calibration), DEFAULT_SAMPLES)
         ports = [port.name for port in model.interface.inputs]
-        samples, origin = [dict(zip(ports, sample, strict=False)) for sample in first], "calibration"
+        samples, origin = [integers.to_integers(dict(zip(ports, x, strict=False))) for x in first], "calibration"
     elif not samples:
         sizes = trial_sizes(model.interface, SIZED_SAMPLES) if sizing else []
         samples = trial_inputs(
@@ -120,10 +125,11 @@ def validate(
         if sizing:
             memory = session.memory if session else None
             tried.append(labelled(sizing, interface.size_values(model.arguments(sample, memory), memory)))
-        results, expected = (session or model).run(sample), expect(sample, carried)
+        results, expected = integers.to_floats((session or model).run(sample)), expect(sample, carried)
         for name, array in results.items():
             outputs[name, name].append((array, expected[name]))
         for layer, tensor, array in layer_results(model, sample, expected) if settings.layers and not carried else ():
+            array = _in_order_of(array, expected[tensor], request.kind) if tensor in expected else array
             if tensor in expected and (array.shape, array.dtype) == (expected[tensor].shape, expected[tensor].dtype):
                 layers[layer, tensor].append((array, expected[tensor]))
         if session and graph:
@@ -161,6 +167,8 @@ def _reference(
 
         assert isinstance(model.nest, CArguments)
         title, reference = "the C code", model.nest.reference()
+    elif request.kind is Kind.TFLITE:
+        return _tflite_reference(request, model, settings)
     elif request.kind is Kind.WORKLOAD:
         title, reference = "NumPy", mapped.file_reference(request.source, request.dims)
     else:
@@ -179,6 +187,34 @@ def _reference(
         return Rounding.HALF if dtype == np.float16 or has_halves else Rounding.FLOAT
 
     return title, reference, rounding_of
+
+
+def _tflite_reference(
+    request: Request, model: CompiledModel, settings: Settings
+) -> tuple[str, Reference, Callable[[str, np.dtype[Any]], Rounding]]:
+    shapes = {port.name: port.shape for port in model.interface.inputs}
+    file, graph = read_tflite(request.source), import_graph(replace(request, shapes=shapes, rounding="double"))
+    tensors = layer_tensors(model) if settings.layers else []
+    title, reference = tflite_reference(file, graph, request.consts, settings.reference, tensors)
+    # LiteRT rounds some integers in another way, and float work before a rounding may move its result by a step.
+    departs = title == LITERT or request.rounding == "single" or model.compilation.findings["float_ops"]
+    has_scales = any(x.quantization for part in file.subgraphs for x in part.tensors)
+    is_rounded = request.options.quantize or request.options.weights or (has_scales and departs)
+
+    def rounding_of(tensor: str, dtype: np.dtype[Any]) -> Rounding:
+        if is_rounded and (dtype.kind == "f" or dtype.itemsize < 4 or tensor in graph.grids) and dtype.kind != "b":
+            return Rounding.QUANTIZED
+        return Rounding.FLOAT if dtype.kind == "f" else Rounding.NONE
+
+    return title, reference, rounding_of
+
+
+def _in_order_of(array: Array, expected: Array, kind: Kind) -> Array:
+    """A convolution in a .tflite file has its channels last, and in the graph first. Its shape may fit both ways."""
+    if kind is not Kind.TFLITE or array.ndim != 4 or (moved := array.transpose(0, 2, 3, 1)).shape != expected.shape:
+        return array
+    fitting = (x for x in (moved, array) if x.shape == expected.shape)
+    return min(fitting, key=lambda x: np.abs(x.astype(np.float64) - expected).sum())
 
 
 def _survey(expect: Callable[[Sample], Mapping[str, Array]], samples: Sequence[Sample]) -> list[Mapping[str, Array]]:

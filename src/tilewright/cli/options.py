@@ -34,6 +34,7 @@ Precisions = Annotated[
     list[str] | None, Option(metavar="LAYER=fx16", help="Another format for a layer; * is any text.")
 ]
 MinSnr = Annotated[float | None, Option(metavar="DB", help="Widen layers until the outputs have this signal to noise.")]
+IntegerIo = Annotated[bool, Option("--integer-io", help="Take and give integers instead of floats.")]
 FloatModeName = Annotated[
     str | None,
     Option(
@@ -154,7 +155,7 @@ class SourceOptions(PinOptions):
     """What to read."""
 
     model: Annotated[
-        str, Argument(metavar="MODEL", help="An .onnx file, file.py:function, file.c, or a .yaml workload.")
+        str, Argument(metavar="MODEL", help="An .onnx or .tflite file, file.py:function, file.c, or a .yaml workload.")
     ]
     shape: Annotated[
         list[str] | None,
@@ -235,6 +236,11 @@ class ModelOptions(SourceOptions):
     calibration_method: CalibrationMethod = None
     precision: Precisions = None
     min_snr: MinSnr = None
+    integer_io: IntegerIo = False
+    rounding: Annotated[
+        str | None,
+        Option(metavar="double|single", help="double gives TFLite Micro's bits. single is cheaper."),
+    ] = None
     max_ram: Annotated[str | None, Option(metavar="SIZE", help="The most RAM to use, such as 256KiB.")] = None
     schedule: Annotated[
         str,
@@ -317,6 +323,8 @@ class ModelOptions(SourceOptions):
             "custom_ops": self.operators,
             "precisions": assignments("--precision", self.precision, "conv1=fx16", str),
             "min_snr_db": self.min_snr,
+            "integer_io": self.integer_io,
+            "rounding": self.rounding,
         }
 
 

@@ -11,6 +11,7 @@ from typer import Option
 
 from tilewright.cli.options import (
     CalibrationMethod,
+    IntegerIo,
     Json,
     MinSnr,
     Precisions,
@@ -19,7 +20,7 @@ from tilewright.cli.options import (
     check_destinations,
     with_options,
 )
-from tilewright.core.diagnostics import log
+from tilewright.core.diagnostics import TilewrightError, log
 
 if TYPE_CHECKING:
     from tilewright.frontend.onnx.reader import Source
@@ -36,12 +37,12 @@ def command(
     calibration_method: CalibrationMethod = None,
     precision: Precisions = None,
     min_snr: MinSnr = None,
-    integer_io: Annotated[bool, Option("--integer-io", help="Take and give integers instead of floats.")] = False,
+    integer_io: IntegerIo = False,
     report: Annotated[str | None, Option(metavar="FILE", help="Also save the error report, as JSON.")] = None,
     as_json: Json = False,
 ) -> None:
     """Write a model as a standard int8 QDQ model, and report the error."""
-    from tilewright.api.sources import refuse_inapplicable
+    from tilewright.api.sources import Kind, refuse_inapplicable
     from tilewright.frontend.custom import custom_importers
     from tilewright.frontend.limits import MAX_FILE_BYTES, over_limit
     from tilewright.frontend.onnx.importer import import_model
@@ -53,6 +54,9 @@ def command(
     from tilewright.toolchain.files import write_atomically
 
     refuse_inapplicable(options.kind, {"quantize": "int8"})
+    if options.kind is Kind.TFLITE:
+        remedy = "Quantize a float .tflite file as you compile it: `compile --quantize int8 --calibration FILE`."
+        raise TilewrightError("`quantize` writes ONNX, so it takes only an ONNX model", options.model, remedy)
     overrides = assignments("--precision", precision, "conv1=fx16", str)
     chosen = QuantizeOptions.checked("int8", calibration_method, overrides, min_snr)
     check_destinations([output, report], [*options.sources, calibration])

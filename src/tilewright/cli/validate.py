@@ -30,17 +30,21 @@ def command(
         ),
     ] = None,
     reference: Annotated[
-        str, Option(metavar="auto|onnx|onnxruntime", help="auto is ONNX Runtime, if installed.")
+        str,
+        Option(
+            metavar="NAME",
+            help="onnxruntime or onnx; for .tflite, tflite-micro, litert or numpy. auto takes the first that runs.",
+        ),
     ] = "auto",
     as_json: Json = False,
 ) -> None:
     """Compare the compiled code with a reference, on your inputs or on random ones."""
-    from tilewright.api.sources import Kind
+    from tilewright.api.sources import MODELS
     from tilewright.api.validation import Settings, validate
     from tilewright.report.terminal import format_json
 
     settings, calibration = Settings.checked(options.kind, reference, tolerance, layers), options.calibration
-    if not files and not options.quantize and options.kind is Kind.ONNX:
+    if not files and not options.quantize and options.kind in MODELS:
         options = dataclasses.replace(options, calibration=None)  # It only gives the samples.
     samples = options.runs(files).samples if files else []
     model = options.compile(samples[0] if samples else None)

@@ -41,7 +41,9 @@ def quantize(graph: Graph, options: QuantizeOptions, calibration: Calibration | 
     if options.precision is Precision.BF16:
         return to_bfloat16(lower_quantized(graph), options, calibration)
     quantized, report = quantize_after_training(graph, options, calibration)
-    return expand_conversions(to_integer_ports(quantized) if options.integer_io else quantized), report
+    if options.integer_io:
+        quantized, report["integer_io"] = to_integer_ports(quantized)
+    return expand_conversions(quantized), report
 
 
 def float_ops(graph: Graph) -> int:

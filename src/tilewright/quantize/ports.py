@@ -70,8 +70,8 @@ def float_ports(graph: Graph) -> list[Value]:
     return [x for x in ports if x.dtype.is_float]
 
 
-def to_integer_ports(graph: Graph) -> Graph:
-    """Drops the conversion of each input and output of a graph that has just been quantized."""
+def to_integer_ports(graph: Graph) -> tuple[Graph, list[dict[str, object]]]:
+    """Drops the conversion of each input and output of a graph that has just been quantized, and describes those."""
     producers, consumers, wanted = graph.producers(), graph.consumers(), float_ports(graph)
     inputs, outputs, grids = list(graph.inputs), list(graph.outputs), dict(graph.grids)
     given: dict[Value, Value] = {}
@@ -90,7 +90,11 @@ def to_integer_ports(graph: Graph) -> Graph:
     kept = (x for x in graph.nodes if given.keys().isdisjoint(x.outputs))
     nodes = [replace(x, inputs=tuple(given.get(value, value) for value in x.inputs)) for x in kept]
     result = replace(graph, inputs=tuple(inputs), nodes=live_nodes(nodes, outputs), outputs=tuple(outputs), grids=grids)
-    names = dict(zip(result.outputs, result.output_names, strict=False))
-    for value in float_ports(result):
-        notice(f"{names.get(value, value.name)!r} stays {value.dtype.value}, since it is not quantized with one scale.")
-    return result
+    named = {x.name: x for x in inputs} | dict(zip(graph.output_names, outputs, strict=False))
+    for name in (name for name, x in named.items() if x in float_ports(result)):
+        notice(f"{name!r} stays {named[name].dtype.value}, since it is not quantized with one scale.")
+    return result, [
+        {"name": name, "dtype": named[name].dtype.value, "scale": grid.scale[0], "zero_point": grid.zero_point[0]}
+        for name, grid in grids.items()
+        if name not in graph.grids
+    ]

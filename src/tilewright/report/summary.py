@@ -29,7 +29,8 @@ Report = dict[str, Any]
 
 def _port(port: Port) -> Report:
     extents = {} if is_fixed(port.shape) else {"extents": list(map(str, port.shape))}
-    return {"name": port.name, "dtype": port.dtype.value, "shape": list(largest_shape(port.shape)), **extents}
+    grid = {"scale": port.grid.scale[0], "zero_point": port.grid.zero_point[0]} if port.grid else {}
+    return {"name": port.name, "dtype": port.dtype.value, "shape": list(largest_shape(port.shape)), **extents, **grid}
 
 
 def _origin(origin: Origin) -> Report:

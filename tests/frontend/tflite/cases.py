@@ -4,6 +4,7 @@ import itertools
 import math
 
 import numpy as np
+from flatbuffers import flexbuffers
 
 from tests.frontend.tflite.models import Graph
 
@@ -513,6 +514,19 @@ def lstm(g, name, dtype):
     options = {"fusedActivationFunction": 4, "cellClip": g.pick(0.0, 1.0, 10.0), "timeMajor": time_major}
     result = g.like(hidden, (*lead, size))
     return g.add(name, operands, result, "UnidirectionalSequenceLSTM", asymmetricQuantizeInputs=g.pick(0, 1), **options)
+
+
+@case("TFLite_Detection_PostProcess", "float32")
+def detect(g, name, dtype):
+    """Enough boxes survive, since TFLite Micro leaves the rows past the count unwritten."""
+    count, known, most = 60, g.integer(1, 4), g.integer(1, 8)
+    anchors = np.hstack([g.rng.random((count, 2)), g.rng.uniform(0.1, 0.3, (count, 2))])
+    inputs = [g.input((1, count, 4), dtype), g.input((1, count, known + g.pick(0, 1)), dtype, low=0, high=1)]
+    options = {"max_detections": most, "max_classes_per_detection": 1, "num_classes": known}
+    options |= {"use_regular_nms": bool(g.pick(0, 1)), "detections_per_class": 9, "nms_iou_threshold": 0.2}
+    options |= {"nms_score_threshold": 0.2, "y_scale": 10.0, "x_scale": 9.0, "h_scale": 5.0, "w_scale": 6.0}
+    results = [g.tensor(shape, dtype) for shape in ((1, most, 4), (1, most), (1, most), (1,))]
+    return g.add(name, [*inputs, g.constant(anchors, dtype)], results, custom=flexbuffers.Dumps(options))
 
 
 def _handle(g, name):

@@ -28,6 +28,8 @@ class Tensor:
     """The name of the state that a variable tensor holds, or that a resource handle refers to."""
     is_flipped: bool = False
     """Whether the file has it as uint8."""
+    name: str = ""
+    """The file's name for it. A value that stands in for the tensor, such as a transpose, has another."""
 
     @property
     def shape(self) -> Shape:
@@ -47,7 +49,7 @@ class Tensor:
 
     @property
     def scale(self) -> float:
-        (scale, *others), name = self._parameters.scale, self.value.name
+        (scale, *others), name = self._parameters.scale, self.name
         expect(not others, f"the tensor {name!r} has a scale for each channel, where it can have only one")
         expect(0 < scale < math.inf, f"the tensor {name!r} has the scale {scale}")
         return scale
@@ -55,14 +57,14 @@ class Tensor:
     @property
     def zero_point(self) -> int:
         first, *others = self.quantization.zero_point if self.quantization and self.dtype.is_integer else (0,)
-        expect(set(others) <= {first}, f"the tensor {self.value.name!r} has a zero point for each channel")
+        expect(set(others) <= {first}, f"the tensor {self.name!r} has a zero point for each channel")
         fits = self.dtype.lowest <= first <= self.dtype.highest
-        expect(fits, f"the zero point {first} of the tensor {self.value.name!r} does not fit {self.dtype.value}")
+        expect(fits, f"the zero point {first} of the tensor {self.name!r} does not fit {self.dtype.value}")
         return first
 
     def scales(self, axis: int) -> Array:
         """Returns one scale, or one for each entry along `axis`, as a vector of float64."""
-        scales, name = np.array(self._parameters.scale), self.value.name
+        scales, name = np.array(self._parameters.scale), self.name
         fits = scales.size == 1 or (self._parameters.axis == axis and scales.size == self.shape[axis])
         expect(fits, f"the {scales.size} scales of the tensor {name!r} are not along its axis {axis}")
         expect(bool(((scales >= 0) & (scales < math.inf)).all()), f"a scale of {name!r} is negative or not finite")
@@ -71,7 +73,7 @@ class Tensor:
     @property
     def _parameters(self) -> Quantization:
         if self.quantization is None:
-            raise OperandError(f"the {self.dtype.value} tensor {self.value.name!r} has no scale and zero point")
+            raise OperandError(f"the {self.dtype.value} tensor {self.name!r} has no scale and zero point")
         return self.quantization
 
     def holding(self, value: Value) -> Tensor:
@@ -80,7 +82,7 @@ class Tensor:
     def known(self, role: str) -> Array:
         """Returns the contents of an operand that decides a shape."""
         if self.value.constant is None:
-            raise OperandError(f"{role} ({self.value.name!r}) must be a constant, or an input frozen with --const")
+            raise OperandError(f"{role} ({self.name!r}) must be a constant, or an input frozen with --const")
         expect(self.dtype.is_integer, f"{role} must be integers, not {self.dtype.value}")
         return self.value.constant
 
@@ -96,7 +98,7 @@ class Tensor:
         return number % rank
 
     def expect_rank(self, *ranks: int) -> None:
-        expect(self.rank in ranks, f"{self.value.name!r} has {self.rank} axes, not {' or '.join(map(str, ranks))}")
+        expect(self.rank in ranks, f"{self.name!r} has {self.rank} axes, not {' or '.join(map(str, ranks))}")
 
     def as_stored(self, b: Builder) -> Value:
         """Returns the value in the type that the file gives it."""
@@ -121,7 +123,9 @@ def declared(record: TensorRecord, name: str) -> Tensor:
         assert quantization
         quantization = replace(quantization, zero_point=tuple(zero - 128 for zero in quantization.zero_point))
         dtype, contents = DType.I8, None if contents is None else np.asarray(contents ^ 128).view(np.int8)
-    return Tensor(Value(name, TensorType(dtype, record.shape), contents), quantization, is_flipped=is_flipped)
+    return Tensor(
+        Value(name, TensorType(dtype, record.shape), contents), quantization, is_flipped=is_flipped, name=name
+    )
 
 
 def _contents(record: TensorRecord, dtype: DType, name: str) -> Array | None:
