@@ -41,6 +41,10 @@ def with_steps(function: Function, target: Target, threads: int, steps: Sequence
     """The scheduled nest, with the variables of its loops still skewed and shifted as the user's steps left them."""
     if not steps:
         return _as_written(function, target)
+    if target.gpu:
+        from tilewright.choose.gpu.nest import with_gpu_steps
+
+        return with_gpu_steps(_as_written(function, target), steps)
     from tilewright.choose.polyhedral.automatic import choose_steps
     from tilewright.steps.polyhedral.dead_stores import without_dead_clearing
     from tilewright.steps.polyhedral.directed import settled

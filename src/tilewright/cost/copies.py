@@ -6,7 +6,9 @@ from tilewright.hardware.target import MAX_ALIGNMENT, Memory, Target
 
 
 def scratchpad_of(target: Target) -> Memory | None:
-    """The one that generated code uses: the innermost."""
+    """The one that generated code uses: the innermost. A GPU's shared memory lasts only for a block, and is none."""
+    if target.gpu:
+        return None
     return next((memory for memory in reversed(target.memories[1:]) if memory.kind == "scratchpad"), None)
 
 

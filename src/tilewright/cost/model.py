@@ -12,6 +12,7 @@ from tilewright.core.scalar import Holds
 from tilewright.core.sizes import typical_value
 from tilewright.cost.blocks import UNBOUNDED_TRIPS
 from tilewright.cost.copies import copy_cycles
+from tilewright.cost.gpu import gpu_cost
 from tilewright.cost.processor import Cost, processor_cost
 from tilewright.cost.simulate import simulate
 from tilewright.hardware.machine import Machine
@@ -30,6 +31,8 @@ def cost(tree: Function | Program, machine: Machine, constants: Collection[str] 
     if isinstance(tree, Program):
         return sum(call_costs(tree, machine), Cost())
     tree = replace(tree, body=nominal(tree.body))
+    if machine.target.gpu:
+        return gpu_cost(tree, machine.target)
     if machine.is_processor or machine.target.toolchain:
         return processor_cost(tree, machine, constants)[0]
     simulation = simulate(tree, machine)

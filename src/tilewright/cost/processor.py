@@ -26,6 +26,8 @@ class Cost:
     dma_bytes: int = 0
     limits: Mapping[str, float] = field(default_factory=dict)
     """The cycles by what limits them: `arithmetic`, `loads`, `issue`, `latency`, `threads`, or a level of memory."""
+    global_bytes: int = 0
+    """What a GPU's threads read and write in global memory."""
 
     @property
     def bottleneck(self) -> str:
@@ -38,12 +40,13 @@ class Cost:
             self.copy_cycles + other.copy_cycles,
             self.dma_bytes + other.dma_bytes,
             dict(Counter(self.limits) + Counter(other.limits)),
+            self.global_bytes + other.global_bytes,
         )
 
     def __mul__(self, times: int) -> Cost:
         limits = {name: cycles * times for name, cycles in self.limits.items()}
         cycles, computing, copying = self.cycles * times, self.compute_cycles * times, self.copy_cycles * times
-        return Cost(cycles, computing, copying, self.dma_bytes * times, limits)
+        return Cost(cycles, computing, copying, self.dma_bytes * times, limits, self.global_bytes * times)
 
 
 def processor_cost(function: Function, machine: Machine, constants: Collection[str] = ()) -> tuple[Cost, list[Fetch]]:

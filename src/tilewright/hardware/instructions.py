@@ -20,7 +20,7 @@ MOVE_CYCLES, ROW_CYCLES = 3, 45
 @dataclass(frozen=True, slots=True)
 class Instruction:
     name: str
-    kind: Literal["dot", "window", "sum", "widening", "transpose", "pad", "quantize", "fma"]
+    kind: Literal["dot", "window", "sum", "widening", "transpose", "pad", "quantize", "fma", "mma"]
     """A `dot` adds the products of a group of neighbouring inputs and a group of weights to each accumulator. A `sum`
     adds up a run of bytes. `widening` multiplies and adds operands that fit 16 bits, and `transpose` turns a tile. A
     `window` adds a window's products to each of a few neighbouring results, and `pad` copies a row with its padding."""
@@ -93,6 +93,9 @@ _TABLE = (
     Instruction("transpose_i8", "transpose", "transpose.h"),
     # Any vector unit for floats has the shuffles that turn a square of 4-byte elements.
     Instruction("transpose_32", "transpose", "transpose_words.h", implied_by="fma", input=DType.F32),
+    # A GPU's tensor cores. TF32 keeps only 10 bits of each float32 operand's fraction.
+    Instruction("mma_f16", "mma", "gpu_tensor_cores.h", input=DType.F16, accumulator=DType.F32),
+    Instruction("mma_tf32", "mma", "gpu_tensor_cores.h", input=DType.F32, accumulator=DType.F32),
 )  # fmt: skip
 INSTRUCTIONS = {instruction.name: instruction for instruction in _TABLE}
 """Of the dot products that a target offers, the first that fits is used."""

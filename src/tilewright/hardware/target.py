@@ -200,6 +200,25 @@ class Toolchain:
 
 
 @dataclass(frozen=True, slots=True)
+class Gpu:
+    """An NVIDIA GPU. The last three fields repeat what the target's memories say."""
+
+    capability: int
+    """The compute capability, times ten."""
+    tensor_macs: int = 0
+    """The multiply-adds on float16 in a cycle of one multiprocessor's tensor cores."""
+    registers: int = 65536
+    resident_threads: int = 2048
+    resident_blocks: int = 32
+    """These three are the most that one multiprocessor holds."""
+    launch: int = 3000
+    """The cycles between one kernel and the next."""
+    multiprocessors: int = 1
+    lanes: int = 1
+    block_shared_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class Target:
     name: str
     memories: tuple[Memory, ...]
@@ -226,6 +245,7 @@ class Target:
     """How many times slower than from the shared cache a core reads what another core has just written."""
     copy_start: float = 24
     """The core's own cycles to describe an asynchronous copy, start it and wait for it."""
+    gpu: Gpu | None = None
 
     @property
     def units(self) -> int:

@@ -15,10 +15,21 @@ from tilewright.hardware import units
 from tilewright.hardware.instructions import INSTRUCTIONS
 from tilewright.hardware.scaling import Scaling
 from tilewright.hardware.sparsity_file import describe_sparsity, read_sparsity
-from tilewright.hardware.target import AddressRange, Arithmetic, CopyRoutines, Issue, Memory, Target, Toolchain, Vector
+from tilewright.hardware.target import (
+    AddressRange,
+    Arithmetic,
+    CopyRoutines,
+    Gpu,
+    Issue,
+    Memory,
+    Target,
+    Toolchain,
+    Vector,
+)
 from tilewright.hardware.target_schema import (
     ArithmeticSection,
     FanoutSection,
+    GpuSection,
     RegionSection,
     TargetFile,
     ToolchainSection,
@@ -36,9 +47,10 @@ def read_target(document: Table) -> Target:
     check_version(document, "target file", VERSION)
     file = validate(TargetFile, document, DOCS)
     frequency = _optional(units.parse_frequency, file.frequency)
+    memories = _memories(file, frequency, document)
     return Target(
         file.name,
-        _memories(file, frequency, document),
+        memories,
         _vector(file.vector or VectorSection(), document),
         file.cores,
         frequency,
@@ -48,6 +60,7 @@ def read_target(document: Table) -> Target:
         file.description.strip(),
         file.barrier,
         issue=Issue(**file.issue.model_dump()) if file.issue else None,
+        gpu=_gpu(file.gpu, memories, document) if file.gpu else None,
         **{key: getattr(file, key) for key in _OVERHEADS},
     )
 
@@ -109,6 +122,15 @@ def _memories(file: TargetFile, frequency: float | None, document: Table) -> tup
         if instances > 1 << 30:
             raise TilewrightError("the arrays are over the limit of 2**30 units", where)
     return tuple(memories)
+
+
+def _gpu(section: GpuSection, memories: tuple[Memory, ...], document: Table) -> Gpu:
+    shared = [memory for memory in memories if memory.kind == "scratchpad"]
+    if len(shared) != 1 or not shared[0].size:
+        remedy = "Give it one level for shared memory, as `tilewright targets cuda-sm80` shows."
+        raise TilewrightError("a GPU needs just one scratchpad, with a size", place(document, "gpu"), remedy)
+    (x, y), size = shared[0].fanout, shared[0].size
+    return Gpu(**section.model_dump(), multiprocessors=shared[0].instances, lanes=x * y, block_shared_bytes=size)
 
 
 def _bytes_a_cycle(bandwidth: object, frequency: float | None, where: str) -> float | None:
@@ -204,6 +226,8 @@ def describe_target(target: Target) -> dict[str, Any]:
         file["vector"] = {**asdict(target.vector), "instructions": sorted(target.vector.instructions)}
     if target.issue:
         file["issue"] = asdict(target.issue)
+    if target.gpu:
+        file["gpu"] = {key: getattr(target.gpu, key) for key in GpuSection.model_fields}
     if target.toolchain:
         file["toolchain"] = _changed(target.toolchain, Toolchain())
     return file

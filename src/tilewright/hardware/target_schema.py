@@ -229,6 +229,21 @@ class ToolchainSection(Record):
     """For weights that do not fit the flash."""
 
 
+class GpuSection(Record):
+    capability: Annotated[int, Field(ge=80, le=999, strict=True)]
+    """The compute capability, times ten."""
+    tensor_macs: Annotated[int, Field(ge=0, le=1 << 20, strict=True)] = 0
+    """The multiply-adds on float16 in a cycle of one multiprocessor's tensor cores."""
+    registers: Count = 65536
+    """The registers of one multiprocessor."""
+    resident_threads: Count = 2048
+    """The most threads that one multiprocessor holds."""
+    resident_blocks: Count = 32
+    """The most blocks that one multiprocessor holds."""
+    launch: Cycles = 3000
+    """The cycles between one kernel and the next."""
+
+
 class TargetFile(Record):
     """A machine, for Tilewright."""
 
@@ -261,5 +276,7 @@ class TargetFile(Record):
     vector: VectorSection | None = None
     issue: IssueSection | None = None
     """How a core issues instructions. By default it is out of order if there are caches, and else in order."""
+    gpu: GpuSection | None = None
+    """With this, the generated code is CUDA."""
     toolchain: ToolchainSection | None = None
     """Omit it for a machine that is only simulated."""

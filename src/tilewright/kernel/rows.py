@@ -32,7 +32,9 @@ def _dense_place(shape: Shape) -> Expr:
 def pack(source: Buffer, flat: Buffer) -> Node:
     """Copies the elements of `source`, in row-major order, to the start of the vector `flat`."""
     axes = axes_for(source.shape)
-    return nest(loops_over(axes), Assign(flat.at(_dense_place(source.shape)), source.at(*subscripts(axes))))
+    return nest(
+        loops_over(axes), Assign(flat.at(_dense_place(source.shape)), source.at(*subscripts(axes)), injective=True)
+    )
 
 
 def unpack(flat: Buffer, target: Buffer) -> Node:

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from tilewright.core.names import Namer
 from tilewright.core.sizes import is_fixed
-from tilewright.tree.nodes import REGISTERS, Buffer, Call, Function, Node, Program, Scope, Tile
+from tilewright.tree.nodes import PRIVATE, REGISTERS, SHARED, Buffer, Call, Function, Node, Program, Scope, Tile
 from tilewright.tree.traversal import declarations, rename_buffers, rewrite, walk
 
 STACK_LIMIT = 4096
@@ -20,6 +20,9 @@ STACK_LIMIT = 4096
 
 
 def lives_in_registers(buffer: Buffer) -> bool:
+    """Or in a GPU's shared memory, which is no part of the workspace either."""
+    if buffer.level in (SHARED, PRIVATE):
+        return True
     return buffer.level == REGISTERS and is_fixed(buffer.shape) and buffer.bytes <= STACK_LIMIT
 
 

@@ -6,6 +6,7 @@ import difflib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from tilewright.choose.gpu.mapped import bind_mapping
 from tilewright.choose.mapper.build import build, groups_of, resident_tensors
 from tilewright.choose.mapper.fusion import DOCS, respelled
 from tilewright.choose.mapper.processor import ProcessorTranslator
@@ -68,9 +69,13 @@ def schedule_groups(
         resident = resident_tensors(workload, native, machine)
         workload = workload.holding({name: level for name, level in resident.items() if level == scratchpad.name})
     for group, spec in groups_of(workload, native or mapping):
-        translator = ProcessorTranslator(group, machine, float_mode) if native else Translator(group, target, None)
+        is_processor = native and not target.gpu
+        levels = machine if native else None
+        translator = (
+            ProcessorTranslator(group, machine, float_mode) if is_processor else Translator(group, target, levels)
+        )
         translator.translate(spec)
-        groups.append((group, translator.scheduled))
+        groups.append((group, bind_mapping(translator.scheduled) if target.gpu else translator.scheduled))
     return groups
 
 

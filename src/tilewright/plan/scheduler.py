@@ -12,6 +12,7 @@ from typing import NamedTuple
 from tilewright.choose.candidate import Candidate, Variant
 from tilewright.choose.cpu.choice import choose_for_cpu
 from tilewright.choose.cpu.direct import least_scratch
+from tilewright.choose.gpu.choice import choose_for_gpu
 from tilewright.core.dtypes import DType
 from tilewright.core.sizes import bound, is_fixed, typical
 from tilewright.hardware.machine import Machine
@@ -74,6 +75,10 @@ class Scheduler:
         return Scheduler(machine, self.float_mode, self.plain, self.tuned)
 
     def kernel(self, kernel: Kernel) -> Candidate:
+        if self.machine.target.gpu and not self.plain:
+            if kernel not in self._chosen:
+                self._chosen[kernel] = choose_for_gpu(kernel, self.machine)
+            return self._chosen[kernel]
         if self.plain or not kernel.stages:
             return Candidate(Scheduled(kernel, self.machine.target))
         if kernel not in self._chosen:

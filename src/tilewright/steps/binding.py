@@ -16,11 +16,27 @@ from tilewright.hardware.instructions import INSTRUCTIONS, NARROW, Instruction
 from tilewright.hardware.machine import BINDINGS
 from tilewright.hardware.target import Target
 from tilewright.kernel.directive import MAX_UNROLL, Count, Name, ScheduleError, target_instruction
-from tilewright.kernel.reads import quantization_of
+from tilewright.kernel.reads import quantization_of, reads_of
+from tilewright.steps.gpu_threads import check_gpu
 from tilewright.steps.loops import Peel, Sink, Split, first_conflict, trip_count
 from tilewright.steps.step import Site, Step, change_loops, find_sites, fresh_name
 from tilewright.tree.formula import identity
-from tilewright.tree.nodes import CORES, LANES, REGISTERS, Assign, Buffer, Function, Loop, Node, Scope, Tile, nest
+from tilewright.tree.launches.forms import GPU_BINDINGS
+from tilewright.tree.nodes import (
+    CONCURRENT,
+    CORES,
+    LANES,
+    REGISTERS,
+    Assign,
+    Buffer,
+    Function,
+    Loop,
+    Node,
+    Scope,
+    Tile,
+    may_reorder,
+    nest,
+)
 from tilewright.tree.regions import accesses, ranges_inside
 
 
@@ -54,11 +70,19 @@ def _check_short(site: Site, purpose: str, remedy: str) -> None:
 
 @dataclass(frozen=True)
 class Bind(Step):
-    """Runs a loop's iterations at the same time: on `lanes` of a vector, on `cores`, or along an array's `x` or `y`."""
+    """Runs a loop's iterations at the same time: on `lanes` of a vector, on `cores`, or along an array's `x` or `y`.
+
+    A GPU has `blocks`, `warps` and `threads`.
+    """
 
     loop: Name
     to: str
     of: Name = ""
+
+    def expand(self, function: Function, target: Target) -> Sequence[Step]:
+        if self.to in GPU_BINDINGS:
+            check_gpu(target)
+        return (self,)
 
     def rewrite(self, function: Function) -> Function:
         def bound(site: Site) -> Node:
@@ -66,13 +90,13 @@ class Bind(Step):
                 _check_short(site, "a vector", "Split it first, or use vectorize.")
             return site.with_loops(replace(site.loop, binding=self.to))
 
-        if self.to not in BINDINGS:
-            raise ScheduleError(f"a loop cannot be bound to {self.to!r}", remedy=suggest(self.to, BINDINGS))
+        if self.to not in (known := BINDINGS + GPU_BINDINGS):
+            raise ScheduleError(f"a loop cannot be bound to {self.to!r}", remedy=suggest(self.to, known))
         return change_loops(function, self.loop, self.of, bound)
 
     def conflict(self, function: Function) -> str | None:
         """Lanes can add into one element, and so can an array's units. Threads cannot."""
-        return first_conflict(function, self.loop, self.of, reductions=self.to != CORES)
+        return first_conflict(function, self.loop, self.of, reductions=self.to not in CONCURRENT)
 
 
 @dataclass(frozen=True)
@@ -138,6 +162,15 @@ class Tensorize(Step):
         return result
 
 
+def suits_tensor_cores(instruction: Instruction, update: Assign) -> bool:
+    """Whether it adds a product of the instruction's type, in a float mode that allows how the instruction rounds."""
+    is_product = isinstance(update.value, Apply) and update.value.function == "mul" and update.combiner == "add"
+    factors = [x.value if isinstance(x, Cast) else x for x in scalar.children(update.value)]
+    are_reads = all([read.whole for read in reads_of(x)] == [x] and x.dtype is instruction.input for x in factors)
+    is_allowed = update.float_mode == "fastest" if instruction.input is DType.F32 else may_reorder(update.float_mode)
+    return is_product and are_reads and is_allowed and update.target.dtype is instruction.accumulator
+
+
 def _computes(instruction: Instruction, loops: Sequence[Loop], statement: Node) -> bool:
     """Whether the statement and its loops have the instruction's form. In each form, any order of loops is legal."""
     *others, last = loops
@@ -158,6 +191,8 @@ def _computes(instruction: Instruction, loops: Sequence[Loop], statement: Node) 
         case "pad", Assign(target, Select(Holds(), Load() as source, Const()), ""):
             is_plain = all(not x.binding and x.step == 1 for x in loops) and statement.injective
             return is_plain and len(loops) <= 2 and source.dtype.size == 1 and source.buffer != target.buffer
+        case "mma", Assign():
+            return len(others) == 4 and is_serial and suits_tensor_cores(instruction, statement)
         case "sum", Assign(_, Cast(Load(dtype=DType.I8), DType.I32), "add"):
             return not others and is_serial and (last.extent or 1) % 4 == 0
         case "widening", Assign(_, Apply("mul", (Cast(a), Cast(b)), DType.I32), "add"):

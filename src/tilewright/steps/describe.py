@@ -8,6 +8,7 @@ from tilewright.core import scalar
 from tilewright.core.intervals import interval
 from tilewright.kernel.directive import Rewrite
 from tilewright.steps.binding import SplitAccumulator, Tensorize
+from tilewright.steps.gpu_threads import describe_bindings
 from tilewright.steps.loops import Split, trip_count
 from tilewright.steps.scheduled import Scheduled
 from tilewright.steps.sliding import Slide
@@ -33,6 +34,7 @@ def describe_schedule(scheduled: Scheduled) -> str:
         loops = (loop for node in walk(scheduled.tree.body) if isinstance(node, Tile) for loop in node.loops)
         if shared := dict.fromkeys(loop.name for loop in loops if loop.binding == CORES):
             notes.append(f"{', '.join(shared)} on threads")
+        notes += describe_bindings(scheduled.tree)
     return "; ".join(notes)
 
 

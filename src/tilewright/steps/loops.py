@@ -18,13 +18,8 @@ from tilewright.steps.step import Site, Step, change_loops, find_sites
 from tilewright.tree.layout import Layout, axis
 from tilewright.tree.nodes import Buffer, Function, Loop, Node, Scope, Tile, nest
 from tilewright.tree.regions import bounds, loop_span, ranges_inside
+from tilewright.tree.regions import trip_count as trip_count
 from tilewright.tree.traversal import map_loads, substitute, walk
-
-
-def trip_count(loop: Loop) -> Affine:
-    if loop.step == 1 and not loop.start.terms:
-        return loop.stop + -loop.start.offset
-    return ((loop.stop - loop.start) * (1 if loop.step > 0 else -1)).ceil_div(abs(loop.step))
 
 
 def _is_multiple(value: Affine, factor: int) -> bool:

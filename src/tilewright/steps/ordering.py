@@ -13,7 +13,7 @@ from tilewright.kernel.directive import Name, ScheduleError, Size, checked
 from tilewright.steps.independence import carried_by
 from tilewright.steps.step import Site, Step, change_loops, find_sites
 from tilewright.steps.transforms import loop_names
-from tilewright.tree.nodes import CORES, Function, Loop, Node, Scope, Tile, nest
+from tilewright.tree.nodes import CONCURRENT, Function, Loop, Node, Scope, Tile, nest
 from tilewright.tree.regions import ranges_inside
 
 
@@ -61,7 +61,7 @@ class Reorder(Step):
             if old != (new := self._order(old)):
                 fixed = next(p for p, (a, b) in enumerate(zip(old, new, strict=True)) if a != b)
                 ranges, old, new = ranges_inside(old[:fixed], site.ranges), old[fixed:], new[fixed:]
-                sums = all(loop.binding != CORES for loop in old)  # threads cannot add into one element
+                sums = all(loop.binding not in CONCURRENT for loop in old)  # threads cannot add into one element
                 carried = {x.name: carried_by(x.name, old, site.tile.body, ranges, site.buffers, sums) for x in old}
                 before, after = ([loop.name for loop in loops if carried[loop.name]] for loops in (old, new))
                 if before != after:

@@ -21,6 +21,11 @@ REGISTERS = "registers"
 
 CORES = "cores"
 LANES = "lanes"
+BLOCKS, WARPS, THREADS = "blocks", "warps", "threads"
+CONCURRENT = (CORES, BLOCKS, WARPS, THREADS)
+"""The bindings whose iterations cannot add into one element."""
+SHARED, PRIVATE = "shared memory", "private registers"
+"""The levels of a block's buffers once a kernel for a GPU is lowered. A private one's first axis is the thread."""
 
 COPY = "copy"
 """The instruction of a tile that only moves elements, and is to be run by the copy engine."""
@@ -291,10 +296,15 @@ class WaitForCopies:
     channel: int = 0
 
 
+@dataclass(frozen=True, slots=True)
+class Barrier:
+    """The threads of a GPU's block wait here for each other. Lowering derives it, and no step writes one."""
+
+
 COPY_CHANNELS = 8
 COPY_STRIDES = 2
 
-Op = Assign | Call | Extern | Leave | Require | SetSize | Prefetch | StartCopy | WaitForCopies
+Op = Assign | Call | Extern | Leave | Require | SetSize | Prefetch | StartCopy | WaitForCopies | Barrier
 Node = Scope | Tile | Block | Op
 
 

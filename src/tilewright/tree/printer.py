@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from tilewright.core.dtypes import format_shape
 from tilewright.tree.nodes import (
     Assign,
+    Barrier,
     Block,
     Buffer,
     Call,
@@ -83,6 +84,8 @@ def _lines(node: Node, depth: int) -> Iterator[str]:
             yield f"{indent}start on {channel}: {target} <- {source}, {run}{repeats}"
         case WaitForCopies(channel):
             yield f"{indent}wait on {channel}"
+        case Barrier():
+            yield f"{indent}barrier"
 
 
 def format_tree(node: Node) -> str:

@@ -36,6 +36,12 @@ class Access:
     loops: tuple[Loop, ...]
 
 
+def trip_count(loop: Loop) -> Affine:
+    if loop.step == 1 and not loop.start.terms:
+        return loop.stop + -loop.start.offset
+    return ((loop.stop - loop.start) * (1 if loop.step > 0 else -1)).ceil_div(abs(loop.step))
+
+
 def loop_span(loop: Loop) -> Span:
     """The least and the greatest value of the loop's variable."""
     extent = loop.extent

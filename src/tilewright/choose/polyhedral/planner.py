@@ -92,7 +92,7 @@ class Planner:
             self.threaded |= set(work.units)
             work = replace(work, threads=1)
         loops |= {x.tile_name: x.tiles for x in rows if x.size}
-        work, lines = _defined(work, rows)
+        work, lines = defined(work, rows)
         points = [x for x in rows if x.size != 1 and not (sunk and x.row is sunk.row)]
         band = band.with_innermost(sunk.row) if sunk else band
         body = self._tiles(work.inside(*loops.values()), points, band)
@@ -152,7 +152,7 @@ class Planner:
         return [replace(line, when=when, lanes=lanes, unroll=last.size == WAVE, peel=peel) for when in parts]
 
 
-def _defined(work: Subnest, rows: Sequence[BandRow]) -> tuple[Subnest, Lines]:
+def defined(work: Subnest, rows: Sequence[BandRow]) -> tuple[Subnest, Lines]:
     """The lines that give a band's rows their names and their tiles, and the subnest below those lines."""
     owners: dict[str, list[str]] = {}
     for unit in work.units:

@@ -34,7 +34,7 @@ from tilewright.steps.polyhedral.model import (
     union,
 )
 from tilewright.tree.blocks import first_statement
-from tilewright.tree.nodes import CORES, LANES, Assign, Block, Function, Node, Scope, Tile
+from tilewright.tree.nodes import CONCURRENT, LANES, Assign, Block, Function, Node, Scope, Tile
 from tilewright.tree.polyhedra import IslMap, IslSet, first_point, format_point
 from tilewright.tree.traversal import leaves, map_children, rewrite, walk
 
@@ -157,7 +157,7 @@ class Original:
                 loop = a.loops[level]
                 # Lanes can add into one element, and so can an array's units. Threads cannot.
                 sums = loop.binding != LANES or loop.name not in scalar.variables(a.node.target)
-                if loop.binding != CORES and sums and is_free_reduction(conflict):
+                if loop.binding not in CONCURRENT and sums and is_free_reduction(conflict):
                     continue
                 if (pairs := conflict.pairs & carried_by(a, b, level)).is_empty():
                     continue

@@ -7,10 +7,21 @@
 // A layer stays a function of its own, so that it shows in profiles and layers that reuse memory are not interleaved.
 #define TW_LAYER __attribute__((noinline))
 #define TW_INLINE inline __attribute__((always_inline))
+#if defined(__CUDACC__)
+#define TW_COLD __host__ __device__ __noinline__
+#else
+#define TW_COLD __attribute__((noinline, cold))
+#endif
 // The body of a tile that comes in several sizes is written once, as a lambda, and compiled in place for each size.
 #define TW_TILE __attribute__((always_inline))
 // Register tiles stay in registers only if their own loops are unrolled, and those around them are not.
-#if defined(__clang__)
+#if defined(__CUDACC__) && defined(__CUDA_ARCH__)
+#define TW_UNROLL _Pragma("unroll")
+#define TW_ROLLED _Pragma("unroll 1")
+#elif defined(__CUDACC__)
+#define TW_UNROLL
+#define TW_ROLLED
+#elif defined(__clang__)
 #define TW_UNROLL _Pragma("clang loop unroll(full)")
 #define TW_ROLLED _Pragma("clang loop unroll(disable)")
 #pragma clang diagnostic ignored "-Wpass-failed"
@@ -146,12 +157,12 @@ constexpr Size<Extents...> size{};
 
 // Division of subscripts that may be negative rounds down, unlike that of C++.
 template <class T>
-constexpr T div_down(T value, int divisor) {
+TW_INLINE constexpr T div_down(T value, int divisor) {
   return (value < 0 ? value - (divisor - 1) : value) / divisor;
 }
 
 template <class T>
-constexpr T wrap(T value, int divisor) {
+TW_INLINE constexpr T wrap(T value, int divisor) {
   return value - div_down(value, divisor) * divisor;
 }
 

@@ -115,7 +115,7 @@ TW_INLINE V pow(V x, V y) {
 constexpr float largest_reduced_angle = 0x1p21f;
 
 template <bool Cosine>
-__attribute__((noinline, cold)) void replace_large_angles(float* results, const float* angles, int count) {
+TW_COLD void replace_large_angles(float* results, const float* angles, int count) {
   for (int i = 0; i < count; ++i) {
     const float angle = angles[i];
     if (abs(angle) > largest_reduced_angle) results[i] = Cosine ? __builtin_cosf(angle) : __builtin_sinf(angle);

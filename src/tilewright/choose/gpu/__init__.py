@@ -1,0 +1,1 @@
+"""The chooser for GPUs."""

@@ -1,0 +1,117 @@
+"""Chooses the steps for a loop nest on a GPU.
+
+isl finds loops that carry no dependence, as far out as it can, by wavefronts if need be. Those are moved outside the
+others of their band and become a launch. The loops around them run on the host. A plain product is tiled.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright.choose.gpu.choice import best_product
+from tilewright.choose.gpu.products import find_product
+from tilewright.choose.polyhedral.automatic import MAX_STATEMENTS
+from tilewright.choose.polyhedral.planner import Lines, around, defined, loops_of
+from tilewright.choose.polyhedral.solver import solve
+from tilewright.choose.polyhedral.tiling import rows_of
+from tilewright.core import scalar
+from tilewright.core.diagnostics import notice
+from tilewright.kernel.directive import Directive, ScheduleError
+from tilewright.steps.gpu_threads import Grid
+from tilewright.steps.gpu_tiles import SumInRegister
+from tilewright.steps.polyhedral.directed import settled
+from tilewright.steps.polyhedral.subnest import Subnest, slope
+from tilewright.steps.polyhedral.units import Band, Row, open_nest, original_order
+from tilewright.steps.reschedule import Reschedule
+from tilewright.steps.schedule import Automatic
+from tilewright.steps.scheduled import Scheduled
+from tilewright.tree.nodes import Assign
+from tilewright.tree.polyhedra import TooIntricate, limited_effort
+from tilewright.tree.traversal import leaves
+
+OPERATIONS = 12_000_000
+
+
+def choose_for_nest(start: Scheduled, how: Automatic) -> Scheduled:
+    scheduled, name = start, start.function.name
+    try:
+        if sum(isinstance(op, Assign) for op, _ in leaves(start.function.body)) <= MAX_STATEMENTS:
+            with limited_effort(f"scheduling {name}", OPERATIONS):
+                scheduled = _rescheduled(start, how)
+    except TooIntricate as error:
+        notice(f"{error.problems[0].what}; keeping the loops' order")
+    except ScheduleError as error:
+        notice(f"the loops of {name} keep their order: {error}")
+    statements = [(op, loops) for op, loops in leaves(scheduled.function.body) if isinstance(op, Assign)]
+    for op, loops in statements:
+        summed = [loop.name for loop in loops if loop.name not in scalar.variables(op.target)]
+        is_last = bool(summed) and [loop.name for loop in loops[-len(summed) :]] == summed
+        if is_last and len(loops) - len(summed) >= 2 and sum(x.label == op.label for x, _ in statements) == 1:
+            held = scheduled.attempt(SumInRegister(summed[0], op.label))
+            product = held and find_product(held.function, op.label, start.target)
+            scheduled = (best_product(held, product) if held and product else None) or scheduled
+    return scheduled.then(Grid())
+
+
+def _rescheduled(start: Scheduled, how: Automatic) -> Scheduled:
+    parts = Subnest.of(open_nest(start.function)).components()
+    wanted = [part for part in parts if _needs_solver(part)]
+    found = dict(zip(wanted, solve(wanted, Automatic(how.algorithm, "parallelism")) if wanted else [], strict=True))
+    lines = [line for part in parts for line in _bands(part, found.get(part) or _as_written(part))]
+    return start.then(Reschedule(tuple(lines))) if lines else start
+
+
+def _own_rows(work: Subnest) -> list[Row]:
+    bands, rows = original_order(work.units), list[Row]()
+    while len(bands) == 1 and bands[0].rows:
+        rows, bands = [*rows, *bands[0].rows], bands[0].inner
+    return rows
+
+
+def _needs_solver(work: Subnest) -> bool:
+    """A statement that is alone needs none if one of its own loops carries nothing, wherever that is put."""
+    if len(work.units) > 1:
+        return True
+    return bool(rows := _own_rows(work)) and not any(map(work.is_parallel, rows))
+
+
+def _as_written(work: Subnest) -> Sequence[Band]:
+    if _needs_solver(work):
+        return original_order(work.units)
+    return [Band(tuple(work.units), tuple(_own_rows(work)))]
+
+
+def _bands(work: Subnest, bands: Sequence[Band]) -> Lines:
+    parts = ((work.only(unit for unit in work.units if unit in band.units), band) for band in bands)
+    return [line for part, band in parts if part.domains for line in _band(part, band.rows, band.inner)]
+
+
+def _band(work: Subnest, rows: Sequence[Row], inner: Sequence[Band]) -> Lines:
+    """Each cycle of dependences gets loops of its own, the parallel ones first."""
+    lines: Lines = []
+    for part in work.components():
+        unit = part.main
+        left = [x for x in rows if len(part.units) > 1 or any(slope(x[unit], move) != 0 for move in part.moves(unit))]
+        if not left:
+            lines += _bands(part, inner) if any(band.rows for band in inner) else [loops_of(part)]
+            continue
+        chosen = [row for row in left if part.is_parallel(row)] or left[:1]
+        named = rows_of(part, chosen)
+        part, definitions = defined(part, named)
+        body = _band(part.inside(*chosen), [x for x in left if all(x is not y for y in chosen)], inner)
+        lines += [*definitions, around(loops_of(part, ", ".join(x.axis for x in named)), body)]
+    return lines
+
+
+def with_gpu_steps(start: Scheduled, steps: Sequence[Directive]) -> Scheduled:
+    """From the first step that the quick test does not pass, isl decides."""
+    scheduled = start
+    for position, step in enumerate(steps):
+        if isinstance(step, Automatic) and not position:
+            scheduled = choose_for_nest(start, step)
+        elif longer := scheduled.attempt(step):
+            scheduled = longer
+        else:
+            with limited_effort(f"checking the schedule of {start.function.name}"):
+                return settled(scheduled, steps[position:])
+    return scheduled
