@@ -56,7 +56,7 @@ expect 0 dependences nest.py:smooth --shape a=16
 expect 0 picture nest.py:smooth --shape a=16 -o nest.svg
 expect 0 map product.yaml --target eyeriss --effort 0.1 -o mapping.yaml
 expect 0 simulate mapping.yaml --target eyeriss --html simulation.html
-expect 0 explore product.yaml --target eyeriss --effort 0.1 --vary global_buffer.size=1KiB,8KiB -o sweep
+expect 0 explore product.yaml --target eyeriss --effort 0.1 --vary global_buffer.size=1KiB,8KiB,64KiB --budget 2 -o sweep
 if grep -q 'Error\|status' sweep/results.csv; then
     cat sweep/results.csv
     exit 1

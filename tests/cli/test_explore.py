@@ -1,7 +1,10 @@
 import csv
+import itertools
 import json
+import math
 import os
 import socket
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -10,7 +13,10 @@ import pytest
 
 import tilewright
 from tilewright.api.sweep import runners
-from tilewright.api.sweep.folder import Folder
+from tilewright.api.sweep.folder import FIGURES, Folder
+from tilewright.api.sweep.points import evaluate_point
+from tilewright.hardware.load import load_target
+from tilewright.report.terminal import format_count
 
 WORKLOAD = """\
 version: 1
@@ -117,6 +123,7 @@ def test_a_cluster_gives_the_local_result_when_a_worker_stops(explore, monkeypat
     from distributed import LocalCluster
 
     expected, loopback = explore("local")[0], "127.0.0.1:0"
+    searched = explore("local search", "--budget=5")[0]
     options = {
         "dashboard_address": loopback,
         "worker_dashboard_address": loopback,
@@ -127,6 +134,98 @@ def test_a_cluster_gives_the_local_result_when_a_worker_stops(explore, monkeypat
         after_recording(monkeypatch, 1, lambda: cluster.sync(nanny.close, timeout=5))
         assert explore("cluster", "--scheduler", cluster.scheduler_address)[0] == expected
         assert len(cluster.scheduler.workers) == 1
+        assert explore("cluster search", "--budget=5", "--scheduler", cluster.scheduler_address)[0] == searched
+
+
+@pytest.fixture
+def in_process(explore, cli, monkeypatch):
+    """Runs a sweep whose points `evaluate` maps in this process, and gives its rows."""
+
+    def run(*options, evaluate=evaluate_point):
+        def run_here(points, jobs):
+            yield from ((key, evaluate(point)) for key, point in points.items())
+
+        monkeypatch.setattr("tilewright.api.sweep.run.run_locally", run_here)
+        status, output, errors = cli("explore", "=a&b.yaml", "--effort=0.1", "--json", *options)
+        assert status == 0, errors
+        return json.loads(output)["points"]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("law", "growth"),
+    [("", 4**0.54), ("scaling: {energy: 1}", 4), ("scaling: {energy: {64 KiB: 1, 256 KiB: 4, 1 MiB: 9}}", 3)],
+)
+def test_energy_and_area_follow_the_size_by_the_targets_law(law, growth, in_process, cli, tmp_path):
+    (tmp_path / "mine.yaml").write_text(f"{cli('targets', 'eyeriss')[1]}\n{law}")
+    small, large = in_process("--target=mine.yaml", "--vary=global_buffer.size=128,512KiB")
+    before, after = (load_target(f"sweep/points/{x['point']}.target.yaml").memories[1] for x in (small, large))
+    assert before == load_target("mine.yaml").memories[1]
+    assert (after.read_energy, after.write_energy) == pytest.approx((74.144 * growth, 75.215 * growth))
+    assert large["area_mm2"] - small["area_mm2"] == pytest.approx(1.162549 * (4**0.96 - 1))
+    assert large["energy_pj"] > small["energy_pj"]
+    assert large["power_w"] == pytest.approx(large["energy_pj"] * 1e-12 / large["seconds"])
+
+
+def test_a_figure_that_is_varied_is_not_scaled_and_designs_over_the_area_are_left_out(in_process):
+    varied = "--vary=global_buffer.size=8,512,1024KiB", "--vary=global_buffer.read_energy=74.144"
+    rows = in_process("--target=eyeriss", *varied, "--max-area=6 mm²")
+    assert [row["global_buffer.size"] for row in rows] == ["8KiB", "512KiB"]
+    assert load_target(f"sweep/points/{rows[1]['point']}.target.yaml").memories[1].read_energy == 74.144
+
+
+def test_more_of_a_resource_never_gives_a_worse_point(in_process, cli):
+    def unlucky(point):
+        """The search of the largest design maps it as if it had one column of units."""
+        if point.study.mapping or list(point.settings.values()) != ["14", "16"]:
+            return evaluate_point(point)
+        main, buffer, *others = point.study.target.memories
+        target = replace(point.study.target, memories=(main, replace(buffer, fanout=(1, 12)), *others))
+        return evaluate_point(replace(point, study=replace(point.study, target=target)))
+
+    varied = "--target=eyeriss", "--vary=global_buffer.fanout.x=4,14", "--vary=DRAM.bandwidth=8,16"
+    rows = in_process(*varied, evaluate=unlucky)
+    least, wider, larger, most = (row["cycles"] for row in rows)
+    assert most <= min(wider, larger) and max(wider, larger) <= least
+    files = (f"sweep/points/{rows[-1]['point']}.{kind}.yaml" for kind in ("target", "mapping"))
+    assert json.loads(cli("simulate", *files, "--json")[1])["cycles"] == most
+    assert in_process(*varied) == rows
+
+
+def test_a_fifth_of_500_designs_finds_the_best_within_the_area(in_process, monkeypatch):
+    def cycles(x, y, kibibytes):
+        """A bumpy slope, whose lowest point within the area is on neither edge."""
+        return round(1e6 / (x * y) * (1 + 0.05 * math.sin(7 * x + 3 * y)) + 4e4 / kibibytes**0.5)
+
+    def area(x, y, kibibytes):
+        return x * y * 5668.54e-6 + 1.162549 * (kibibytes / 128) ** 0.96
+
+    def evaluate(point):
+        buffer = point.study.target.memories[1]
+        return dict.fromkeys(FIGURES) | {"cycles": cycles(*buffer.fanout, buffer.size // 1024)}
+
+    monkeypatch.setattr(Folder, "_save", lambda *_: None)
+    sides, sizes = range(2, 21, 2), (16, 32, 64, 128, 256)
+    listed = ",".join(map(str, sides))
+    varied = [f"--vary=global_buffer.fanout.{axis}={listed}" for axis in "xy"]
+    varied.append(f"--vary=global_buffer.size={','.join(map(str, sizes))}KiB")
+    rows = in_process("--target=eyeriss", *varied, "--budget=100", "--max-area=2", evaluate=evaluate)
+    best = min(cycles(*design) for design in itertools.product(sides, sides, sizes) if area(*design) <= 2)
+    assert len({row["point"] for row in rows}) == len(rows) == 100
+    assert all(row["area_mm2"] <= 2 for row in rows)
+    assert min(row["cycles"] for row in rows) <= 1.02 * best
+
+
+def test_the_page_says_where_each_points_cycles_and_energy_go(in_process, tmp_path):
+    rows = in_process(*SWEEP)
+    page = (tmp_path / "sweep/sweep.html").read_text()
+    assert "=a&amp;b.yaml" in page and "=a&b.yaml" not in page and "capacity of global_buffer" in page
+    for row in rows[2:]:
+        details = page.split(f'id="point-{row["point"]}"')[1].split("</details>")[0]
+        assert page.count(f'href="#point-{row["point"]}"') == 2
+        assert f"{row['cycles']:,} cycles" in details and "weight_spad" in details
+        assert f"<title>{row['bottleneck']}: {format_count(row['cycles'])}</title>" in page
 
 
 def test_bad_sweeps_are_refused(explore, cli, tmp_path, monkeypatch):
@@ -139,6 +238,13 @@ def test_bad_sweeps_are_refused(explore, cli, tmp_path, monkeypatch):
     assert "Did you mean 'size'" in errors("--vary=global_buffer.sise=1")
     assert "Did you mean 'KiB'" in errors("--vary=global_buffer.size=1KiiB")
     assert "Did you mean 'cycles'" in errors("--axes=units,cycels")
+    assert "The smallest takes 2.115 mm2" in errors("--max-area=2mm2")
+    assert "The smallest takes 0.9" in errors("--max-area=.5", "--budget=1", "--vary=global_buffer.size=8KiB,2KiB,1KiB")
+    assert "gpu has no figures for area" in errors("--target=gpu", "--max-area=9")
+    assert "gpu has no figures for area" in errors("--target=gpu", "--axes=area_mm2,cycles")
+    assert "--max-area: 'mm' is not a unit of an area" in errors("--max-area=9mm")
+    assert "not from 1" in errors("--budget=0")
+    assert "not an exponent" in errors("--vary=global_buffer.scaling.energy=-1")
     assert not (tmp_path / "sweep").exists()
     (tmp_path / "results.csv").write_text("mine")
     assert "not from a sweep of ours" in errors("-o", ".")

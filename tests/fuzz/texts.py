@@ -13,7 +13,7 @@ from benchmarks.nests.cases import CASES
 from tests.fuzz.models import whole_models
 from tests.fuzz.mutations import mutate_bytes, mutate_text
 from tilewright.api.studies import Pins, goal_for, load_study, machine_for, solve
-from tilewright.api.sweep.points import parse_settings, variants
+from tilewright.api.sweep.settings import Variants, parse_settings
 from tilewright.choose.scratchpad.options import parse_slicing
 from tilewright.cli.options import SourceOptions
 from tilewright.frontend.nest import import_nest, load_nest
@@ -176,7 +176,11 @@ _OPTIONS = {
     "blocks": ("blocks:h_split=2,k_split=1,fuse", parse_slicing),
     "vary": (
         "global_buffer.size=64KiB,128KiB",
-        lambda text: variants(load_target("eyeriss"), "eyeriss", parse_settings([text])),
+        lambda text: [
+            Variants(load_target("eyeriss"), "eyeriss").target({name: value})
+            for name, values in parse_settings([text]).items()
+            for value in values
+        ],
     ),
 }
 

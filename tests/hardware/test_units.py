@@ -3,7 +3,7 @@
 import pytest
 
 from tilewright import TilewrightError
-from tilewright.api.sweep.points import parse_settings
+from tilewright.api.sweep.settings import parse_settings
 from tilewright.core.documents import parse_document, read_document
 from tilewright.hardware import units
 from tilewright.hardware.load import target_text

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +13,7 @@ from tilewright.core.choices import choice
 from tilewright.core.diagnostics import TilewrightError, notice, printable
 
 MAX_JOBS = 256
+MAX_BUDGET = 5000
 MOST_SHOWN = 24
 """Points. Of more, only the front is printed."""
 
@@ -32,15 +32,19 @@ def command(
     fusion: Fusion = True,
     from_scratch: FromScratch = False,
     axes: Annotated[str | None, Option(metavar="X,Y", help="The two columns of the Pareto front.")] = None,
+    budget: Annotated[int | None, Option(metavar="N", help="Search for the best design, and map only N.")] = None,
+    max_area: Annotated[str | None, Option(metavar="AREA", help="Leave out larger designs, as in 5mm2.")] = None,
     jobs: Annotated[int | None, Option(metavar="N", help="Local processes. By default, one for each core.")] = None,
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster instead.")] = None,
     as_json: Json = False,
 ) -> None:
     """Map workloads onto targets and their variants, and show the Pareto front."""
     from tilewright.api.studies import OBJECTIVES, check_search_options, check_threads, goal_for
-    from tilewright.api.sweep.folder import PLOT, TABLE
-    from tilewright.api.sweep.points import Point, load_studies, parse_settings, variants
+    from tilewright.api.sweep.designs import Designs
+    from tilewright.api.sweep.folder import PAGE, PLOT, TABLE
+    from tilewright.api.sweep.points import MEASURES, Point, load_studies
     from tilewright.api.sweep.run import run_sweep
+    from tilewright.api.sweep.settings import parse_settings
     from tilewright.hardware.load import load_target
     from tilewright.report.terminal import format_json, format_table
 
@@ -50,25 +54,23 @@ def command(
         raise TilewrightError("a cluster has its own number of workers", "--jobs", "Give --jobs or --scheduler.")
     if jobs is not None and not 1 <= jobs <= MAX_JOBS:
         raise TilewrightError(f"{jobs} is not from 1 up to the limit of {MAX_JOBS}", "--jobs")
+    if budget is not None and not 1 <= budget <= MAX_BUDGET:
+        raise TilewrightError(f"{budget} is not from 1 up to the limit of {MAX_BUDGET:,}", "--budget")
     sources: list[str | None] = [*dict.fromkeys(options.targets or ())] or [None]
-    points = [
-        Point(
-            name,
-            {"target": source, **chosen} if source and len(sources) > 1 else chosen,
-            replace(study, target=target),
-            goal_for(study, aim, options.rule, effort),
-            options.threads,
-            fusion,
-        )
-        for source in sources
-        for name, study in load_studies(options.files, source, options.pins, not from_scratch).items()
-        for chosen, target in variants(study.target, source, settings)
-    ]
+    designs = Designs(
+        {source: load_studies(options.files, source, options.pins, not from_scratch) for source in sources},
+        settings,
+        lambda name, chosen, study: Point(
+            name, chosen, study, goal_for(study, aim, options.rule, effort), options.threads, fusion
+        ),
+        None if max_area is None else _area(max_area),
+    )
+    points = designs.sample
     check_threads([point.study.target for point in points], options.threads)
     # The objective also chooses an axis of the front.
     check_search_options([point.study for point in points], None, fusion)
     folder, wanted = Path(output), None if axes is None else axes.split(",")
-    rows, front = run_sweep(points, folder, wanted, jobs or load_target("host").cores, scheduler)
+    rows, front = run_sweep(designs, folder, wanted, jobs or load_target("host").cores, scheduler, budget)
     failed = [row for row in rows if row["error"]]
     if len(failed) == len(rows):
         raise TilewrightError(f"every point failed, the first because {failed[0]['error']}", folder / TABLE)
@@ -77,14 +79,27 @@ def command(
     if as_json:
         print(format_json({"format_version": 1, "axes": front, "points": rows}))
         return
-    energy = ["energy_pj"] if all(row["energy_pj"] for row in rows if not row["error"]) else []
-    columns = list(dict.fromkeys(["workload", *points[0].settings, *front, "cycles", *energy, "bottleneck"]))
+    known = [name for name in ("energy_pj", "area_mm2") if all(row[name] for row in rows if not row["error"])]
+    columns = list(dict.fromkeys(["workload", *points[0].settings, *front, "cycles", *known, "bottleneck"]))
     best, done = [row for row in rows if row["pareto"]], [row for row in rows if not row["error"]]
     shown = done if len(done) <= MOST_SHOWN else best
     cells = [[*(_cell(row[name]) for name in columns), "*" if row["pareto"] else ""] for row in shown]
     table = format_table([*columns, "front"], cells, range(1, len(columns) - 1))
     title = f"Predicted. The Pareto front of {front[0]} and {front[1]} has {len(best)} of {len(rows)} points."
-    print(printable(f"{title}\n{table}\nWritten to {folder / TABLE} and {folder / PLOT}"))
+    lines, measure = [title, table], MEASURES[points[0].goal.objective]
+    for name in dict.fromkeys(row["workload"] for row in done) if points[0].settings else ():
+        least = min((row for row in done if row["workload"] == name), key=lambda row: row[measure])
+        lines.append(f"The least {measure} for {name}: {' '.join(f'{x}={least[x]}' for x in points[0].settings)}")
+    print(printable("\n".join([*lines, f"Written to {folder / PAGE}, {folder / TABLE} and {folder / PLOT}"])))
+
+
+def _area(text: str) -> float:
+    from tilewright.hardware.units import parse_area
+
+    try:
+        return parse_area(text)
+    except TilewrightError as error:
+        raise TilewrightError(error.problems[0].what, "--max-area", error.problems[0].remedy) from None
 
 
 def _cell(value: str | float) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tilewright.choose.mapper.floors import Demand, floor, least_fused_bytes
 from tilewright.choose.mapper.places import accesses_of
@@ -13,10 +13,12 @@ from tilewright.choose.mapper.templates import Arrangement, arrangements
 from tilewright.hardware.machine import Machine
 from tilewright.kernel.mapping import Constraint
 from tilewright.kernel.workload import Workload
-from tilewright.plan.residence import Placement, Residence
+from tilewright.plan.residence import Residence, Situation
 
 Figures = tuple[float, float, float]
 """Cycles, energy, and bytes of main memory."""
+Reach = Literal["alone", "fused", "any"]
+"""What a guess counts on: no fusion, statements in turn that are fused at the outermost level, or any arrangement."""
 
 
 class Prices(NamedTuple):
@@ -56,39 +58,38 @@ class Guesses:
         self._floors: dict[Hashable, list[tuple[Arrangement, Figures, float]]] = {}
         self._excess: dict[int, float] = {}
 
-    def floors(self, placement: Placement) -> dict[Arrangement, Figures]:
+    def floors(self, situation: Situation) -> dict[Arrangement, Figures]:
         """The best figures to hope for, in each arrangement that might fit."""
-        piece, group, level = placement.piece, placement.piece.group, self._residence.level
+        piece, group, level = situation.piece, situation.piece.group, self._residence.level
         if group.statements[0].fixed is not None:
             return {Arrangement(): (0, 0, 0)}
-        if placement.key not in self._floors:
-            known = self._floors[placement.key] = []
+        if situation.key not in self._floors:
+            known = self._floors[situation.key] = []
             tensors = [[name for name, _, _ in accesses_of(x)] for x in group.statements]
             for each in arrangements(group, piece.timing, self._machine, self._constraints):
-                memory, homes = self._machine.levels[each.home], dict.fromkeys(placement.kept, level)
+                memory, homes = self._machine.levels[each.home], dict.fromkeys(situation.kept, level)
                 homes |= {x.target.buffer: each.home for x in group.statements[:-1] if each.home}
                 fused = least_fused_bytes(group, memory) if each.home else 0
                 if fused <= (memory.size or math.inf):
                     figures = floor([self._demands[x] for x in piece.kinds], tensors, homes, each, self._machine)
-                    needed = self._residence.size(placement.kept) + (fused if each.home == level else 0)
+                    needed = self._residence.size(situation.kept) + (fused if each.home == level else 0)
                     known.append((each, figures, needed))
-        return {each: figures for each, figures, needed in self._floors[placement.key] if needed <= placement.room}
+        return {each: figures for each, figures, needed in self._floors[situation.key] if needed <= situation.room}
 
-    def learn(self, placement: Placement, arrangement: Arrangement, cost: float) -> None:
+    def learn(self, situation: Situation, arrangement: Arrangement, cost: float) -> None:
         """Shares out among a group's statements what it costs above its floor."""
-        kinds, floors = placement.piece.kinds, self.floors(placement)
-        if math.isfinite(cost) and placement.piece.group.statements[0].fixed is None and arrangement in floors:
+        kinds, floors = situation.piece.kinds, self.floors(situation)
+        if math.isfinite(cost) and situation.piece.group.statements[0].fixed is None and arrangement in floors:
             excess = max(0, cost - self._prices.cost(floors[arrangement])) / sum(self._weights[x] for x in kinds)
             for kind in kinds:
                 self._excess[kind] = min(self._excess.get(kind, math.inf), excess * self._weights[kind])
 
-    def cost(self, placement: Placement, doubt: float, is_bold: bool) -> float:
-        """`doubt` is the share of the excess that is expected to remain.
-
-        A guess that is not bold counts only on statements that run in turn, fused at the outermost level.
-        """
-        piece, floors = placement.piece, self.floors(placement)
-        usable = [x for x in floors if is_bold or (x.timing == "sequence" and x.home == next(iter(floors)).home)]
+    def cost(self, situation: Situation, doubt: float, reach: Reach) -> float:
+        """`doubt` is the share of the excess that is expected to remain."""
+        piece = situation.piece
+        floors = self.floors(situation) if reach != "alone" or len(piece.kinds) == 1 else {}
+        outermost = min((x.home for x in floors), default=0)
+        usable = [x for x in floors if reach == "any" or (x.timing, x.home) == ("sequence", outermost)]
         if not usable:
             return math.inf
         least = min(self._prices.cost(floors[x]) for x in usable)

@@ -40,7 +40,9 @@ class Piece:
         return self.first + len(self.group.statements)
 
 
-class Placement(NamedTuple):
+class Situation(NamedTuple):
+    """A piece as a plan has it."""
+
     piece: Piece
     kept: frozenset[str]
     """Its operands and results that are on chip."""
@@ -49,7 +51,7 @@ class Placement(NamedTuple):
 
     @property
     def key(self) -> Hashable:
-        """Placements with one key differ only in names and in their room."""
+        """Situations with one key differ only in names and in their room."""
         return self.piece.shape, tuple(name in self.kept for name in self.piece.group.tensors)
 
 
@@ -84,10 +86,10 @@ class Residence:
         return iter(dict.fromkeys((new, new.intersection(forced))))
 
     def cheapest(
-        self, pieces: Mapping[int, Sequence[Piece]], price: Callable[[Placement], float], forced: Collection[str] = ()
-    ) -> tuple[float, list[Placement]]:
+        self, pieces: Mapping[int, Sequence[Piece]], price: Callable[[Situation], float], forced: Collection[str] = ()
+    ) -> tuple[float, list[Situation]]:
         """`pieces` are listed by their first statement. The cost is infinite if there is no way."""
-        paths: list[dict[frozenset[str], tuple[float, tuple[Placement, ...]]]] = [{} for _ in range(self._count + 1)]
+        paths: list[dict[frozenset[str], tuple[float, tuple[Situation, ...]]]] = [{} for _ in range(self._count + 1)]
         paths[0][frozenset()] = 0, ()
         for first, states in enumerate(paths[:-1]):
             ranked = sorted(states, key=lambda live: states[live][0])
@@ -96,11 +98,11 @@ class Residence:
                     if self.size(held) >= self.capacity:
                         continue
                     kept = held.intersection(piece.group.tensors)
-                    placement = Placement(piece, kept, self.capacity - math.ceil(self.size(held - kept)))
-                    cost = states[live][0] + price(placement)
+                    situation = Situation(piece, kept, self.capacity - math.ceil(self.size(held - kept)))
+                    cost = states[live][0] + price(situation)
                     after = frozenset(name for name in held if piece.stop in self._spans[name])
                     if cost < paths[piece.stop].get(after, (math.inf,))[0]:
-                        paths[piece.stop][after] = cost, (*states[live][1], placement)
+                        paths[piece.stop][after] = cost, (*states[live][1], situation)
         cost, path = paths[-1].get(frozenset(), (math.inf, ()))
         return cost, list(path)
 

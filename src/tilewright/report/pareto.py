@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tilewright.report.html.markup import Content, Markup, element
@@ -20,6 +20,8 @@ class Dot(NamedTuple):
     y: float
     label: str
     description: str
+    key: str = ""
+    """The name of its point."""
 
 
 def front(dots: Sequence[Dot]) -> list[Dot]:
@@ -40,7 +42,9 @@ def _text(x: float, y: float, text: str, **style: str | float) -> Markup:
     return element("text", _clean(text), x=x, y=y, **style)
 
 
-def _panel(title: str, dots: Sequence[Dot], x_name: str, y_name: str, legend: str) -> Iterator[Content]:
+def _panel(
+    title: str, dots: Sequence[Dot], x_name: str, y_name: str, legend: str, linked: Collection[str] = ()
+) -> Iterator[Content]:
     yield _text(LEFT, 24, title[-60:], font_size=15, font_weight="bold")
     if not dots:
         yield _text(_WIDTH / 2, _HEIGHT / 2, "No point has a result.", text_anchor="middle")
@@ -55,7 +59,8 @@ def _panel(title: str, dots: Sequence[Dot], x_name: str, y_name: str, legend: st
     for group, radius, colour in ((sorted(set(dots) - set(best)), 3.5, _OTHER), (best, 5, _FRONT)):
         for dot in group:
             tip = element("title", _clean(f"{dot.description}: {x_name} {dot.x:g}, {y_name} {dot.y:g}"))
-            yield element("circle", tip, cx=plot.x(dot.x), cy=plot.y(dot.y), r=radius, fill=colour)
+            mark = element("circle", tip, cx=plot.x(dot.x), cy=plot.y(dot.y), r=radius, fill=colour)
+            yield element("a", mark, href=f"#point-{dot.key}") if dot.key in linked else mark
     taken: list[tuple[float, float, float]] = []
     for dot in dict.fromkeys([*best, *(sorted(dots) if len(dots) <= _MOST_LABELS else ())]):
         label, left, line = dot.label[-24:], plot.x(dot.x) + 8, plot.y(dot.y) - 8
@@ -63,6 +68,14 @@ def _panel(title: str, dots: Sequence[Dot], x_name: str, y_name: str, legend: st
         if all(end < first or left > last or abs(line - other) >= LINE_HEIGHT for first, last, other in taken):
             yield _text(left, line, label, fill=_FRONT if dot in best else _CAPTION)
             taken.append((left, end, line))
+
+
+def draw_panel(
+    title: str, dots: Sequence[Dot], x_name: str, y_name: str, legend: str, linked: Collection[str]
+) -> Markup:
+    """One workload's plot for a web page, on which the points `linked` have details."""
+    marks = _panel(title, dots, x_name, y_name, legend, linked)
+    return element("svg", marks, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", style=f"max-width:{_WIDTH}px", role="group")
 
 
 def draw_fronts(panels: Mapping[str, Sequence[Dot]], x_name: str, y_name: str, legend: str) -> str:

@@ -176,8 +176,8 @@ def format_simulation(report: Mapping[str, Any]) -> str:
     if len({name for _, name, _ in counts}) <= MOST_TENSORS:
         keys = ("reads", "fills", "updates", "utilized_capacity", "utilized_instances")
         table = [(level, name, *(f"{cost[key]:,}" for key in keys)) for level, name, cost in counts]
-        header = ("level", "tensor", "reads", "fills", "updates", "capacity", "instances")
-        parts.append(f"Words for one instance:\n{format_table(header, table, range(2, 7))}")
+        headings = ("level", "tensor", "reads", "fills", "updates", "capacity", "instances")
+        parts.append(f"Words for one instance:\n{format_table(headings, table, range(2, 7))}")
         if sparse := _sparse_table(counts):
             parts.append(f"What zeros change, for one instance:\n{sparse}")
     if len(report["groups"]) > 1:

@@ -1,4 +1,4 @@
-"""A sweep's folder: a journal with a line for each finished point, and the table and the plot made from it.
+"""A sweep's folder: a journal with a line for each finished point, and the table, plot and page made from it.
 
 The journal also has the digest of each file that we wrote, which tells those from the ones that the user has edited.
 """
@@ -17,17 +17,21 @@ from typing import Any
 
 from tilewright.api.sweep.points import DOCS, Point, Result
 from tilewright.core.diagnostics import TilewrightError
+from tilewright.core.documents import read_document
+from tilewright.frontend.mapping.file import read_contents
 from tilewright.hardware.load import target_text
+from tilewright.kernel.mapping import Spec
 from tilewright.toolchain.cache import digest
 from tilewright.toolchain.files import locked_folder, place_for_edited, report_edited, unwritable, write_atomically
 
-JOURNAL, TABLE, PLOT, POINTS = "journal.jsonl", "results.csv", "pareto.svg", "points"
+JOURNAL, TABLE, PLOT, PAGE, POINTS = "journal.jsonl", "results.csv", "pareto.svg", "sweep.html", "points"
 FIGURES = (
     "cycles",
     "lower_bound_cycles",
     "seconds",
     "energy_pj",
     "edp",
+    "power_w",
     "utilization",
     "main_memory_bytes",
     "bottleneck",
@@ -47,7 +51,7 @@ class Folder:
                 if (path / JOURNAL).exists():
                     self._check_header()
                     self._catch_up()
-                elif taken := [name for name in (TABLE, PLOT, POINTS) if os.path.lexists(path / name)]:
+                elif taken := [name for name in (TABLE, PLOT, PAGE, POINTS) if os.path.lexists(path / name)]:
                     what = "this is not from a sweep of ours"
                     raise TilewrightError(what, path / taken[0], "Choose another folder.", DOCS)
                 else:
@@ -76,17 +80,25 @@ class Folder:
                     self.results[entry["key"]] = entry["result"]
 
     def record(self, key: str, point: Point, result: Result) -> None:
-        self.results[key] = result = dict(result)
+        result = dict(result)
         files = {f"{POINTS}/{key}.target.yaml": target_text(point.study.target)}
         if mapping := result.pop("mapping", None):
             files[f"{POINTS}/{key}.mapping.yaml"] = mapping
         self._save(files, None if result.get("transient") else {"key": key, "result": result})
+        # Saving reads the journal, which may have an earlier result for this point.
+        self.results[key] = result
 
-    def write(self, rows: Sequence[Mapping[str, Any]], plot: str) -> None:
+    def mapping(self, key: str) -> Spec | None:
+        """The one that a finished point has saved, unless its file is gone or spoilt."""
+        with contextlib.suppress(TilewrightError):
+            return read_contents(read_document(self.path / POINTS / f"{key}.mapping.yaml")).mapping
+        return None
+
+    def write(self, rows: Sequence[Mapping[str, Any]], plot: str, page: str) -> None:
         text = io.StringIO()
         table = [list(rows[0]), *(row.values() for row in rows)]
         csv.writer(text).writerows(map(_cell, row) for row in table)
-        self._save({TABLE: text.getvalue(), PLOT: plot})
+        self._save({TABLE: text.getvalue(), PLOT: plot, PAGE: page})
 
     def _save(self, texts: Mapping[str, str], entry: Mapping[str, Any] | None = None) -> None:
         """Writes files, and then the journal's `entry`. A file that we did not write is kept under another name."""

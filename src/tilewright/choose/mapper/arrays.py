@@ -45,4 +45,5 @@ def full_arrays(loops: tuple[SpatialLoop, ...], extents: tuple[int, ...], axes: 
             left[table[rows, 0], columns], free[axis] = steps, free[axis] // factor
     distinct = np.unique((factors * uniform(bits, len(loops), 1)).sum(0).round(9), return_index=True)[1]
     distinct.sort()
-    return factors.take(distinct[left.prod(0)[distinct].argsort(kind="stable")[:_KEPT]], 1)
+    ways: Genes = factors.take(distinct[left.prod(0)[distinct].argsort(kind="stable")[:_KEPT]], 1)
+    return ways

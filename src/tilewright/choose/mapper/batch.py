@@ -85,7 +85,9 @@ class _Batch:
         space, machine, workload, genes = self._space, self._machine, self._workload, self._genes
         for first, *others in space.ties.values():
             genes[others] = genes[first]
-        leading = {x.name: whole_stretches(x) for x in workload.statements if not follows_readers(x, workload)}
+        leading: dict[str, Stretches] = {
+            x.name: whole_stretches(x) for x in workload.statements if not follows_readers(x, workload)
+        }
         stage, held, units = self._visit(space.root, Around(leading))
         for tensor, home in space.resident.items():
             buffer = workload.tensors[tensor]

@@ -125,7 +125,11 @@ def _score(space: SearchSpace, genes: Genes, goal: Goal) -> _Scored:
         product = soft if space.lenient and what.startswith("the constraint") else hard
         product *= ratio
     excess = np.log(hard) + np.log(soft) + 1e3 * (space.lenient & (hard > 1 + 1e-12))
-    main = np.log(np.maximum(goal.value(costs.cycles + goal.toll * costs.traffic[0], costs.energy), 1e-9))
+    cycles = costs.cycles + goal.toll * costs.traffic[0]
+    if space.machine.is_processor and space.open_ended:
+        # Whatever the ports allow, each load and store is an instruction. So sums should stay in their registers.
+        cycles = cycles + costs.traffic[-2] / max(space.machine.target.vector.bytes, 8) / space.machine.issue.slots
+    main = np.log(np.maximum(goal.value(cycles, costs.energy), 1e-9))
     # A nest that has time to spare while it waits for main memory is the better start for the next search.
     minor = _tie_breaker(goal, space.machine, costs.cycles, costs.energy, costs.traffic) + 0.02 * np.log1p(costs.busy)
     # Rounding hides the last bits of the logarithm, which differ between processors.

@@ -161,7 +161,9 @@ class SearchSpace:
         deeper = [x for x in touched if homes.get(x, 0) < level and (x in homes or not workload.is_internal(x))]
         barred = [x for x in deeper if level not in entered and any(lists_tensor(y.bypass, x, touched[x]) for y in own)]
         part.bypass = tuple(dict.fromkeys((*spec.bypass, *barred)))
-        if self.open_ended and level not in entered and not spec.spatial and memory.kind != "cache":
+        # A processor's core would wait for each element that it read from main memory.
+        may_bypass = memory.kind == "registers" if self.machine.is_processor else memory.kind != "cache"
+        if self.open_ended and level not in entered and not spec.spatial and may_bypass:
             roles = {tensor: touched[tensor].role(tensor) for tensor in deeper}
             for tensor, role in roles.items():
                 # A level that is built for one kind of tensor holds it, unless several of that kind compete.

@@ -134,7 +134,7 @@ class Breeder:
         for rows, ways in self._arrays:
             columns = np.flatnonzero(self._uniform(genes.shape[1]) < odds)
             picks = (self._uniform(len(columns)) ** 2 * ways.shape[1]).astype(np.int64)
-            genes[np.ix_(rows, columns)] = ways.take(picks, 1)
+            genes[np.array(rows)[:, None], columns] = ways.take(picks, 1)
 
     def _pick(self, limit: int, count: int) -> Indices:
         return (self._uniform(count) * limit).astype(np.int64)
@@ -169,7 +169,7 @@ class Breeder:
         """`parents` holds the same number from each island, best first, and so does the result."""
         each = parents.shape[1] // islands
         first = np.repeat(np.arange(islands) * each, count // islands)
-        genes = parents.take(first + (self._uniform(len(first)) ** 2 * each).astype(np.int64), 1)
+        genes: Genes = parents.take(first + (self._uniform(len(first)) ** 2 * each).astype(np.int64), 1)
         is_crossed = self._uniform(len(first)) < 0.2
         crossed = np.flatnonzero(is_crossed)
         inherits = (self._uniform(int(self._blocks.max()) + 1, len(crossed)) < 0.5)[self._blocks]

@@ -48,5 +48,13 @@ def energy(picojoules: float) -> str:
     return format_scaled(picojoules, 1000, ("pJ", "nJ", "µJ", "mJ", "J"))
 
 
+def power(watts: float) -> str:
+    return format_scaled(watts * 1e6, 1000, ("µW", "mW", "W"))
+
+
+def area(square_millimetres: float) -> str:
+    return f"{square_millimetres:.3g} mm²" if square_millimetres < 1000 else f"{square_millimetres:,.0f} mm²"
+
+
 def percent(share: float) -> str:
     return f"{share:.0%}" if share >= 0.1 or share == 0 else f"{share:.1%}" if share >= 0.001 else "<0.1%"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import resources
 
 from tilewright.report.html import charts, listings, tables
@@ -45,13 +45,15 @@ def render_page(
         tables.quantization_table(report),
         listings.code(report, sources or {}, trees or {}),
     ]
-    sections = [section for section in candidates if section]
-    name = report.get("name") or "Report"
+    return render_sections(report.get("name") or "Report", _setting(report), [x for x in candidates if x])
+
+
+def render_sections(name: str, setting: str, sections: Sequence[Section]) -> str:
     links = element("nav", (element("a", section.title, href=f"#{_anchor(section)}") for section in sections))
     head = element("head", _SETTINGS, element("title", f"{name} - Tilewright"), element("style", _asset("style.css")))
     body = element(
         "body",
-        element("header", element("h1", name, " ", element("small", _setting(report))), links),
+        element("header", element("h1", name, " ", element("small", setting)), links),
         element("main", map(_render_section, sections)),
         element("script", _asset("script.js")),
     )
@@ -75,7 +77,7 @@ def _with_groups_as_layers(report: Record, function: str | None) -> Record:
             "macs": group["computes"],
             "nodes": [{"operator": operator} for operator in group["operators"]],
             "traffic_bytes": group["main_memory_bytes"],
-            "predicted": {"cycles": group["cycles"], "bottleneck": group["bottleneck"]},
+            "predicted": {key: group.get(key) for key in ("cycles", "bottleneck", "energy_pj", "power_w")},
         }
         for group in groups
     ]

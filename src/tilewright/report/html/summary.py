@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from tilewright.report.html.figures import (
     Format,
     Record,
+    area,
     count,
     duration,
     energy,
@@ -14,6 +15,7 @@ from tilewright.report.html.figures import (
     figure,
     number_cell,
     percent,
+    power,
     share_cell,
     size,
 )
@@ -60,7 +62,11 @@ def _cards(report: Record) -> Iterator[Markup]:
             written("{}", size, "predicted", "dma_bytes") if copies else "",
             written("{} measured", size, "measured", "dma_bytes") if copies else "",
         ],
-        "Predicted energy": [written("{}", energy, "predicted", "energy_pj") or written("{}", energy, "energy_pj")],
+        "Predicted energy": [
+            written("{}", energy, "predicted", "energy_pj") or written("{}", energy, "energy_pj"),
+            written("{}", power, "power_w"),
+        ],
+        "Area": [written("{}", area, "area_mm2")],
         "Worst output": [f"{min(ratios):.1f} dB", "signal to noise"] if ratios else [],
         "Bottleneck": [(report.get("predicted") or report).get("bottleneck") or ""],
     }

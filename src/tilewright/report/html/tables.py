@@ -5,6 +5,7 @@ from __future__ import annotations
 from tilewright.report.html.figures import (
     Format,
     Record,
+    area,
     count,
     duration,
     energy,
@@ -12,6 +13,7 @@ from tilewright.report.html.figures import (
     figure,
     number_cell,
     percent,
+    power,
     share_cell,
     size,
     text_cell,
@@ -24,6 +26,8 @@ _LAYER_COLUMNS = (
     ("Weights", size, ("weights_bytes",)),
     ("Predicted cycles", count, ("predicted", "cycles")),
     ("Predicted time", duration, ("predicted", "seconds")),
+    ("Energy", energy, ("predicted", "energy_pj")),
+    ("Power", power, ("predicted", "power_w")),
     ("Measured time", duration, ("measured", "seconds")),
     ("Measured packets", count, ("measured", "packets")),
     ("Predicted copies", size, ("predicted", "dma_bytes")),
@@ -120,10 +124,11 @@ def level_table(report: Record) -> Section | None:
             share_cell(figure(part, "cycles"), figure(report, "cycles")),
             number_cell(figure(part, "energy_pj"), energy),
             share_cell(figure(part, "energy_pj"), figure(report, "energy_pj")),
+            number_cell(figure(part, "area_mm2"), area),
         ]
         for name, part in parts.items()
     ]
-    headings = ["Level", "Instances", "Size", "Full", "Moved", "Busy", "Energy", "Share of energy"]
+    headings = ["Level", "Instances", "Size", "Full", "Moved", "Busy", "Energy", "Share of energy", "Area"]
     return Section("Levels", "Predicted. The busiest is the bottleneck.", table(headings, rows)) if rows else None
 
 
