@@ -1,0 +1,96 @@
+"""Builds one draw, and holds its results against the source's oracle and against NumPy."""
+
+import os
+import re
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import tilewright as tw
+from tests.combinations.sources import SOURCES
+
+OPTIONS = {
+    "target": ["host"] * 6 + ["generic", "aarch64", "cortex-m4", "cortex-m55", "hexagon-v66"],
+    "threads": [1, 1, 2, 3],
+    "weights": [None] * 6 + ["f16", "bf16", "int8", "int4"],
+    "quantize": [None] * 6 + ["int8", "int8", "fx16", "fx32", "bf16"],
+    "max_ram": [None] * 3 + ["less"],
+    "float_mode": [None] * 4 + ["exact", "fused", "fastest"],
+    "schedule": ["auto"] * 7 + ["none"],
+}
+LEAST_SNR = {"f16": 40, "bf16": 25, "int8": 8, "int4": 3, "fx16": 25, "fx32": 40}
+"""In decibels. These catch a wrong computation. The tests of each format hold its accuracy."""
+_NAMES_A_CAUSE = re.compile(r"--[a-z]|`[a-z_]+`|\blimit\b|\btarget\b")
+
+
+def draw(seed, folder):
+    random = np.random.default_rng(seed)
+    make = SOURCES[seed % len(SOURCES)]
+    source, options = make(random, folder), {name: x[random.integers(len(x))] for name, x in OPTIONS.items()}
+    # Most draws that could only be refused are spared, but not all.
+    if random.random() < 0.85:
+        options.update({} if source.is_model else {"weights": None, "quantize": None})
+        options.update({"weights": None} if options["quantize"] not in (None, "int8") else {})
+        options.update({"threads": 1} if options["target"] != "host" else {})
+    return make.__name__, source, options
+
+
+def _compiled(source, options):
+    needs_samples = options["quantize"] not in (None, "bf16") and source.is_model
+    given = {**source.options, **options, "calibration": source.feeds if needs_samples else None, "max_ram": None}
+    model = tw.compile(source.given, **given)
+    if not options["max_ram"]:
+        return model, given
+    given["max_ram"] = max(model.report["ram_bytes"] * 3 // 4, 1)
+    try:
+        model = tw.compile(source.given, **given)
+    except tw.TilewrightError as refusal:
+        if not (advice := re.search(r"--max-ram (\d+)", str(refusal))):
+            raise
+        given["max_ram"] = int(advice[1])
+        model = tw.compile(source.given, **given)
+    assert model.report["ram_bytes"] <= given["max_ram"]
+    return model, given
+
+
+def _snr(found, wanted):
+    found, wanted = found.astype(np.float64), wanted.astype(np.float64)
+    return 10 * np.log10((np.square(wanted).sum() + 1e-30) / (np.square(found - wanted).sum() + 1e-30))
+
+
+def check(seed):
+    """Gives the refusal, or the empty string if the build works. Any other outcome raises."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        _, source, options = draw(seed, folder)
+        before = os.listdir(folder)
+        try:
+            model, given = _compiled(source, options)
+            model.save(folder / "out")
+        except tw.TilewrightError as refusal:
+            assert os.listdir(folder) == before and _NAMES_A_CAUSE.search(str(refusal)), refusal
+            return str(refusal)
+        if seed % 4 == 0:
+            again = tw.compile(source.given, **{**given, "schedule": model.schedule})
+            assert again.project.files == model.project.files, "the schedule does not replay"
+    runner = model.session() if "state" in source.options else model
+    results = [list(runner.run(feed).values()) for feed in source.feeds]
+    formats = [options[name] for name in ("weights", "quantize") if options[name]]
+    for found, wanted in zip(sum(results, []), sum(map(list, source.expected), []), strict=True):  # noqa: RUF017
+        assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+        if formats:
+            assert _snr(found, wanted) >= min(map(LEAST_SNR.get, formats)), f"{_snr(found, wanted):.1f} dB"
+        else:
+            np.testing.assert_allclose(
+                found, wanted, rtol=0, atol=source.tolerance * np.abs(wanted.astype(float)).max()
+            )
+    for found, wanted in zip(results[0], model.evaluate(source.feeds[0]).values(), strict=True):
+        if model.report["float_ops"] == 0 and options["quantize"]:
+            np.testing.assert_array_equal(found, wanted)
+        else:
+            # Where floats are rounded to a few bits, a difference of one ulp can move a value by a whole step.
+            assert _snr(found, wanted) >= (30 if options["quantize"] else 70), (
+                f"{_snr(found, wanted):.1f} dB from NumPy"
+            )
+    return ""
