@@ -1,4 +1,4 @@
-"""Each operator in each of its types, on seeded random cases, against TFLite Micro. LiteRT runs the hybrid ones."""
+"""Each operator in each of its types, on seeded random cases, against TFLite Micro."""
 
 from pathlib import Path
 
@@ -16,10 +16,12 @@ from tilewright.graph.evaluator import evaluate
 from tilewright.graph.state import first_state
 
 RUNS = 3
+ON_LITERT = [(name, dtype) for name, dtype in CASES if dtype == "hybrid" or name == "SPACE_TO_BATCH_ND"]
+"""TFLite Micro refuses hybrid models, and pads that operator's input with a value that it never sets."""
 
 
-def expected_of(g, samples, is_hybrid=False):
-    return (run_litert if is_hybrid else run_micro)(g.contents(), samples)
+def expected_of(g, samples, on_litert=False):
+    return (run_litert if on_litert else run_micro)(g.contents(), samples)
 
 
 def assert_same(g, results, expected):
@@ -32,7 +34,7 @@ def assert_same(g, results, expected):
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [key if key[1] == "hybrid" else pytest.param(*key, marks=pytest.mark.x86_64) for key in CASES],
+    [key if key in ON_LITERT else pytest.param(*key, marks=pytest.mark.x86_64) for key in CASES],
 )
 def test_the_graph_computes_what_the_runtime_does(name, dtype, tmp_path):
     g = Graph(seed=0)
@@ -40,20 +42,20 @@ def test_the_graph_computes_what_the_runtime_does(name, dtype, tmp_path):
         add_case(g, name, dtype)
     graph, samples = import_tflite(g.save(tmp_path / "case.tflite")), [g.sample() for _ in range(RUNS)]
     state = list(first_state(graph, []).values())
-    for sample, expected in zip(samples, expected_of(g, samples, dtype == "hybrid"), strict=True):
+    for sample, expected in zip(samples, expected_of(g, samples, (name, dtype) in ON_LITERT), strict=True):
         results = evaluate(graph, [*sample.values(), *state])
         state = results[len(expected) :]
         assert_same(g, results[: len(expected)], expected)
 
 
-def compiled_cases(keys, seed, path, target="host", is_hybrid=False, **options):
+def compiled_cases(keys, seed, path, target="host", on_litert=False, **options):
     """One model holds all the cases, so that one build serves them."""
     g = Graph(seed)
     for key in keys:
         add_case(g, *key)
     model, samples = tw.compile(g.save(path), target, **options), [g.sample() for _ in range(RUNS)]
     runner = model.session() if model.interface.state else model
-    for sample, expected in zip(samples, expected_of(g, samples, is_hybrid), strict=True):
+    for sample, expected in zip(samples, expected_of(g, samples, on_litert), strict=True):
         assert_same(g, runner.run(sample).values(), expected)
     return model, samples[0]
 
@@ -62,12 +64,12 @@ def compiled_cases(keys, seed, path, target="host", is_hybrid=False, **options):
 @pytest.mark.tools
 @pytest.mark.parametrize("part", range(4))
 def test_the_code_computes_what_tflite_micro_does(part, tmp_path):
-    compiled_cases([key for key in CASES if key[1] != "hybrid"][part::4], 1, tmp_path / "cases.tflite")
+    compiled_cases([key for key in CASES if key not in ON_LITERT][part::4], 1, tmp_path / "cases.tflite")
 
 
 @pytest.mark.tools
 def test_hybrid_code_computes_what_litert_does(tmp_path):
-    compiled_cases([key for key in CASES if key[1] == "hybrid"], 1, tmp_path / "cases.tflite", is_hybrid=True)
+    compiled_cases(ON_LITERT, 1, tmp_path / "cases.tflite", on_litert=True)
 
 
 ROUNDING_CASES = [
@@ -95,15 +97,17 @@ def test_the_code_gives_the_bits_of_evaluate(tmp_path):
 
 @pytest.mark.x86_64
 @pytest.mark.parametrize("name", ["ADD", "SUB"])
-@pytest.mark.parametrize("scales", [(0.05, 0.031, 0.07), (0.5, 0.25, 1.0), (0.002, 0.9, 0.11)])
-def test_every_pair_of_bytes_is_summed_as_tflite_micro_does(name, scales, tmp_path):
-    """With scales that are powers of two, the ties of negative sums rule out the short form."""
+@pytest.mark.parametrize(
+    ("scales", "is_short"), [((0.05, 0.031, 0.07), False), ((0.5, 0.25, 1.0), True), ((0.002, 0.9, 0.11), True)]
+)
+def test_every_pair_of_bytes_is_summed_as_tflite_micro_does(name, scales, is_short, tmp_path):
+    """With the first scales, many sums are so near a tie that no short form rounds them all alike."""
     g, every = Graph(), np.arange(-128, 128, dtype=np.int8)
     x, y = g.input((256, 1), "int8", (scales[0], 7)), g.input((256,), "int8", (scales[1], -128))
     g.output(g.add(name, [x, y], g.tensor((256, 256), "int8", (scales[2], 3)), name.title()))
     graph, sample = import_tflite(g.save(tmp_path / "sum.tflite")), {x.name: every[:, None], y.name: every}
     assert_same(g, evaluate(graph, list(sample.values())), expected_of(g, [sample])[0])
-    assert ("rescale" in str(graph.nodes[-1].op.expr)) == (scales[2] == 1)
+    assert ("rescale" not in str(graph.nodes[-1].op.expr)) == is_short
 
 
 @pytest.mark.x86_64

@@ -148,9 +148,7 @@ def _blocks(x: Tensor, blocks: Tensor) -> list[int]:
 @operator("SPACE_TO_BATCH_ND")
 def space_to_batch(b: Builder, node: TfliteNode, x: Tensor, blocks: Tensor, amounts: Tensor) -> Value:
     sizes, count = _blocks(x, blocks), x.rank - 2
-    padded = b.pad(x.value, [(0, 0), *_pads(amounts, count), (0, 0)])
-    if x.zero_point and padded is not x.value:
-        node.note_departure("pads with 0 and not with the zero point")
+    padded = b.pad(x.value, [(0, 0), *_pads(amounts, count), (0, 0)], x.zero_point)
     coarse = [extent // size for extent, size in zip(padded.shape[1:-1], sizes, strict=True)]
     split = b.reshape(padded, (x.shape[0], *(n for pair in zip(coarse, sizes, strict=True) for n in pair), x.shape[-1]))
     moved = b.transpose(split, (*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count + 2, 2)))
