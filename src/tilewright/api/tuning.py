@@ -21,8 +21,9 @@ from tilewright.api.model import CompiledModel
 from tilewright.api.sizes import named_sizes
 from tilewright.api.trial_inputs import trial_inputs
 from tilewright.choose.candidate import Variant
-from tilewright.core.diagnostics import TilewrightError, notice, progress
+from tilewright.core.diagnostics import TilewrightError, notice
 from tilewright.core.documents import read_text
+from tilewright.core.progress import tracked
 from tilewright.core.sizes import at_sizes
 from tilewright.toolchain.files import write_atomically
 from tilewright.toolchain.native import needs_simulator
@@ -115,10 +116,10 @@ def _tune(build: Build, known: Mapping[str, Variant], seconds: float, inputs: Ma
         current = known.get(key, ranked[0])
         pending[key] = [x for x in ranked if x != current and predicted[x] <= PLAUSIBLE * predicted[ranked[0]]]
         winners[key] = current, 1.0
-    for number in range(min(MAX_ROUNDS, max(map(len, pending.values()), default=0))):
+    rounds = range(min(MAX_ROUNDS, max(map(len, pending.values()), default=0)))
+    for number in tracked(rounds, f"Tuning {len(layers)} layers"):
         if number and time.monotonic() > deadline:
             break
-        progress(f"Tuning {len(layers)} layers, round {number + 1}")
         trial = {key: rest[number] for key, rest in pending.items() if number < len(rest)}
         for key, ratio in _ratios(build({**known, **trial}), base, sample, min(2.0, seconds / 10)).items():
             if key in trial and ratio < MARGIN * winners[key][1]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping
 from typing import TypeVar
 
-from tilewright.core.diagnostics import TilewrightError, progress
+from tilewright.core.diagnostics import TilewrightError
+from tilewright.core.progress import tracked
 from tilewright.quantize.precisions import DOCS, Precision
 
 Layer = TypeVar("Layer", bound=Hashable)
@@ -28,9 +29,8 @@ def widen(
     """
     if snr_with({}) >= min_snr_db:
         return {}
-    progress(f"Measuring the sensitivity of {len(precisions)} layers")
     steps = []
-    for layer, precision in precisions.items():
+    for layer, precision in tracked(precisions.items(), "Measuring each layer's sensitivity"):
         snr_db = snr_alone(layer)
         while precision.rank < Precision.FX32.rank:
             steps.append((snr_db, layer, precision := precision.wider))

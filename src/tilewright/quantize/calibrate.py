@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.core.diagnostics import TilewrightError, notice, progress
+from tilewright.core.diagnostics import TilewrightError, notice
 from tilewright.core.dtypes import Array
+from tilewright.core.progress import tracked
 from tilewright.core.sizes import open_shape
 from tilewright.graph.nodes import Graph, Value
 from tilewright.graph.ops.composites import Attention
@@ -57,8 +57,8 @@ def calibrate(graph: Graph, calibration: Calibration, detailed: Mapping[Value, i
         _MEASURING_BYTES // (sum(x.type.bytes for x in graph.inputs) + 1),
     )
     kept: list[list[Array]] = []
-    count, reported = 0, time.monotonic()
-    for count, sample in enumerate(samples_for(graph, calibration), 1):
+    count = 0
+    for count, sample in enumerate(tracked(samples_for(graph, calibration), "Calibrating"), 1):
         for position, result in enumerate(evaluate_watched(graph, sample, observe)):
             if np.isnan(result).any():
                 name = graph.output_names[position] if graph.output_names else graph.outputs[position].name
@@ -68,9 +68,6 @@ def calibrate(graph: Graph, calibration: Calibration, detailed: Mapping[Value, i
                 )
         if len(kept) < min(max(min(affordable), 4), 64):
             kept.append(sample)
-        if time.monotonic() - reported > 5:
-            progress(f"Calibrated on {count} samples so far")
-            reported = time.monotonic()
     if growing or any(isinstance(node.op, Repeat | Attention) for node in all_nodes(graph)):
         for sample, is_small in at_either_end(graph, kept):
             # The model need not accept a sample that the user did not give.

@@ -10,8 +10,7 @@ from dataclasses import dataclass, replace
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, affine, minimum, var
 from tilewright.core.dtypes import format_shape
-from tilewright.core.intervals import Interval
-from tilewright.core.intervals import Ranges, interval
+from tilewright.core.intervals import Interval, Ranges, interval
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Load, holds
 from tilewright.hardware.target import Target

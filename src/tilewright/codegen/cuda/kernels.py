@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from tilewright.codegen.control import INDENT
 from tilewright.codegen.cuda.statements import CUDA, DeviceFailure, KernelPrinter
 from tilewright.codegen.expressions import ATOM, Context, expression
 from tilewright.codegen.functions import cpp_names
 from tilewright.codegen.spelling import comment, cpp_type, wrap_line
-from tilewright.codegen.control import INDENT
 from tilewright.codegen.statements import StatementPrinter
 from tilewright.codegen.variables import is_used, name_indices, used_definitions
 from tilewright.core import scalar
@@ -85,7 +85,9 @@ def print_layer(function: Function, around: Surroundings, is_gated: bool | None)
 
     def launched(launch: Tile, context: Context) -> str:
         may_skip = is_gated is not None and (is_gated or stops or _needs_valid_data(launch))
-        printer = KernelPrinter(namer, around.status, failure=DeviceFailure(goes_on=cooperates(launch)), words=around.words)
+        printer = KernelPrinter(
+            namer, around.status, failure=DeviceFailure(goes_on=cooperates(launch)), words=around.words
+        )
         lines, arguments = _kernel(launch, titles[id(launch)], symbols, may_skip, printer, context)
         kernels.extend([*lines, ""])
         extents = [context.index(loop.stop) for loop in launch.loops if loop.extent != 1] or ["1"]

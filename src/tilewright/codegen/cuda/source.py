@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from tilewright.codegen.control import INDENT
 from tilewright.codegen.cuda.interface import TENSOR_ALIGN, control_bytes, other_functions, run_signature
 from tilewright.codegen.cuda.kernels import OWN_NAMES, Surroundings, host_sizes, print_layer
 from tilewright.codegen.expressions import ATOM, Context, expression
@@ -16,7 +17,6 @@ from tilewright.codegen.interface import Interface, Port
 from tilewright.codegen.sizes import size_text
 from tilewright.codegen.source import FIRST_CHECK_STATUS, Source
 from tilewright.codegen.spelling import comment, cpp_type, wrap_line
-from tilewright.codegen.control import INDENT
 from tilewright.codegen.weights import WeightsFile, weight_offsets
 from tilewright.core.affine import Symbol, var
 from tilewright.core.diagnostics import TilewrightError

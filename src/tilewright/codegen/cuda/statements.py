@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from tilewright.codegen.checks import Failure
+from tilewright.codegen.control import INDENT
 from tilewright.codegen.dialect import Dialect
 from tilewright.codegen.expressions import ATOM, Code, Context, element, expression
 from tilewright.codegen.spelling import cpp_type, wrap_line
-from tilewright.codegen.checks import Failure
-from tilewright.codegen.control import INDENT
 from tilewright.codegen.statements import StatementPrinter
 from tilewright.codegen.variables import name_indices, used_definitions
 from tilewright.core import scalar
@@ -56,7 +56,11 @@ class DeviceFailure(Failure):
     """Whether the thread must not end, because others will wait for it."""
 
     def when(self, condition: str, status: int) -> str:
-        return f"if ({condition}) control.note({status});" if self.goes_on else f"if ({condition}) return control.stop({status});"
+        return (
+            f"if ({condition}) control.note({status});"
+            if self.goes_on
+            else f"if ({condition}) return control.stop({status});"
+        )
 
 
 @dataclass(frozen=True, slots=True)

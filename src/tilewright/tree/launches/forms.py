@@ -21,8 +21,7 @@ from tilewright.core.checks import has_checks
 from tilewright.core.intervals import Ranges, interval, simplify
 from tilewright.core.scalar import Const, Expr, Holds, holds
 from tilewright.core.sizes import dimensions_of
-from tilewright.tree.nodes import Barrier
-from tilewright.tree.nodes import BLOCKS, SHARED, THREADS, WARPS, Assign, Buffer, Loop, Node, Scope, Tile
+from tilewright.tree.nodes import BLOCKS, SHARED, THREADS, WARPS, Assign, Barrier, Buffer, Loop, Node, Scope, Tile
 from tilewright.tree.regions import ranges_inside, span, trip_count
 from tilewright.tree.traversal import local_buffers, walk
 

@@ -18,16 +18,17 @@ from tilewright.core.intervals import Ranges
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Expr, holds
 from tilewright.hardware.target import Gpu
+from tilewright.tree.blocks import has_data_subscripts
 from tilewright.tree.flatten_layouts import flatten_layouts
 from tilewright.tree.launches.barriers import insert_barriers
 from tilewright.tree.launches.copies import double_buffer
 from tilewright.tree.launches.forms import (
     DOCS,
-    cooperates,
     LAUNCH,
     band_of,
     bounding_box,
     constraints_of,
+    cooperates,
     guarded,
     has_bindings,
     is_known_on_host,
@@ -41,7 +42,6 @@ from tilewright.tree.launches.threads import assign_threads, sequential
 from tilewright.tree.nodes import (
     BLOCKS,
     REGISTERS,
-    Barrier,
     Buffer,
     Function,
     Loop,
@@ -52,7 +52,6 @@ from tilewright.tree.nodes import (
     nest,
     sequence,
 )
-from tilewright.tree.blocks import has_data_subscripts
 from tilewright.tree.regions import ranges_inside
 from tilewright.tree.traversal import can_fail, declarations, rewrite, substitute, walk, written_buffers
 
@@ -74,7 +73,9 @@ def _check(launch: Tile, function: Function, gpu: Gpu) -> None:
     if (needed := shared_offsets(launch)[1]) > gpu.block_shared_bytes:
         what = f"a block needs {needed:,} bytes of shared memory, over the device's limit of {gpu.block_shared_bytes:,}"
         raise TilewrightError(what, f"the layer {function.name}", "Make its tiles smaller.", DOCS)
-    must_stop = any(isinstance(node, Require) for node in walk(launch)) or (can_fail(launch) and has_data_subscripts(launch))
+    must_stop = any(isinstance(node, Require) for node in walk(launch)) or (
+        can_fail(launch) and has_data_subscripts(launch)
+    )
     if must_stop and cooperates(launch):
         what = f"a check would end one of {threads_of(launch)} threads that wait for each other"
         raise TilewrightError(what, f"the layer {function.name}", "Bind its loops to blocks alone.", DOCS)
