@@ -99,9 +99,7 @@ def _shares(statement: WorkloadStatement, workload: Workload, machine: Machine, 
     absent, idle = (set[str]().union(*(found[x] for x in product)) & product for found in (skipped, gated))
     marked = {tensor for tensor, _ in packings} & product
     absent |= marked if unit.skips or (marked == product and len(product) > 1) else set()
-    offered = (
-        (position, x.tensor) for position, _, level in sparse for x in level.savings if saves and machine.units > 1
-    )
+    offered = ((position, x.tensor) for position, _, level in sparse for x in level.savings if saves)
     savers = dict.fromkeys((p, x) for p, name in offered for x in sorted(product) if is_called(name, x, roles))
     return Shares(
         nonzero(product if unit.gates else absent | idle),
