@@ -33,6 +33,7 @@ READERS = {
     "targets-compiled": Reader(texts.odd_target, texts.compile_for_target),
     "mappings": Reader(texts.damaged_mapping, texts.read_study),
     "timeloop": Reader(texts.damaged_foreign_study, texts.read_study),
+    "sparsity": Reader(texts.damaged_sparse_study, texts.read_study),
     "options": Reader(texts.damaged_option, texts.read_option),
 }
 

@@ -160,6 +160,22 @@ def damaged_foreign_study(rng):
     return {name: text.encode() for name, text in files.items()} | {name: damaged}
 
 
+_SPARSE_MAPPING = """mapping:
+  - {temporal: DRAM, loops: {m: 8, k: 4}}
+  - {temporal: buffer, loops: {k: 2, n: 128}}
+  - {spatial: buffer, x: {k: 8}, y: {k: 8}}
+  - {temporal: registers, loops: {m: 32, n: 2}, bypass: [C]}
+  - op: product
+"""
+
+
+def damaged_sparse_study(rng):
+    files = {path.name: path.read_text() for path in sorted(ROOT.glob("examples/sparsity/*.yaml"))}
+    files["product.yaml"] += _SPARSE_MAPPING
+    name, other = rng.sample(list(files), 2)
+    return {other: files[other].encode(), name: _damaged(files[name], rng, files[other])}
+
+
 def read_study(folder):
     """A mapping is checked as its tree is built and costed. Searches are left out, since they are slow by right."""
     study = load_study(sorted(map(str, folder.iterdir())), None, Pins())

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tilewright.core.density import Density
+from tilewright.core.density import Density, Distribution
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.documents import parse_scalar
 from tilewright.core.dtypes import Array, DType
@@ -60,6 +60,6 @@ def with_given_densities(workload: Workload, given: Mapping[str, str]) -> Worklo
             remedy = f"Write it as {name}=0.25 or {name}=0.5:structured."
             raise TilewrightError(f"cannot read {text[:40]!r}", "--density", remedy, DOCS)
         for tensor in groups[spelled(name, groups, "tensor", "--density")]:
-            distribution = "structured" if kind == "structured" else None
+            distribution: Distribution = "structured" if kind == "structured" else "uniform"
             densities[tensor] = density_of(workload.tensors[tensor], share, distribution, None, "--density")
     return with_densities(workload, densities)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -73,12 +73,9 @@ class StudyOptions(PinOptions):
     def pins(self) -> Pins:
         from tilewright.api.studies import Pins
 
-        zeros: dict[str, Any] = {
-            "samples": self.samples,
-            "densities": assignments("--density", self.density, "weights=0.25", str),
-        }
-        sizes = self.shapes, self.dims, self.consts, self.dtypes
-        return Pins(*sizes, self.quantize, self.calibration, **self.preprocessor, **zeros)
+        pins = Pins(self.shapes, self.dims, self.consts, self.dtypes, self.quantize, self.calibration)
+        densities = assignments("--density", self.density, "weights=0.25", str)
+        return replace(pins, samples=self.samples, densities=densities, **self.preprocessor)
 
     @property
     def rule(self) -> Any:

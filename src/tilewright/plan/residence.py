@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from tilewright.choose.mapper.templates import may_stay
+from tilewright.choose.mapper.zeros import whole_bytes
 from tilewright.cost.copies import scratchpad_of
-from tilewright.cost.timing import word_bytes
 from tilewright.hardware.machine import Machine
 from tilewright.kernel.mapping import Constraint
 from tilewright.kernel.workload import Workload
@@ -65,10 +65,10 @@ class Residence:
         self._bytes: dict[str, float] = {}
         self._spans: dict[str, range] = {}
         for name, writers in workload.writers.items() if self.level else ():
-            users, buffer = (*writers, *workload.readers[name]), workload.tensors[name]
+            users = (*writers, *workload.readers[name])
             can_stay = all(may_stay(name, user, self.level, machine, constraints) for user in users)
             if can_stay and workload.is_internal(name) and workload.readers[name]:
-                self._bytes[name] = math.prod(buffer.shape) * word_bytes(memory, buffer)
+                self._bytes[name] = whole_bytes(name, self.level, workload, machine)
                 self._spans[name] = range(position[writers[0]], max(position[user] for user in users) + 1)
         self.obvious, taken = set[str](), [0.0] * self._count
         for name in sorted(self._bytes, key=self._bytes.__getitem__):

@@ -16,7 +16,7 @@ from tilewright.choose.mapper.fusion import follows_readers
 from tilewright.choose.mapper.places import Around, Holding, accesses_of, stretches_at, whole_stretches
 from tilewright.choose.mapper.space import RANKS, Genes, SearchSpace, TemplateNode
 from tilewright.choose.mapper.tiles import AccessAxes, Steps, Stretch, Stretches, TileShape, Values, sharing, tile_of
-from tilewright.choose.mapper.zeros import shares_of
+from tilewright.choose.mapper.zeros import shares_of, whole_bytes
 from tilewright.core import scalar
 from tilewright.core.scalar import Apply
 from tilewright.cost.timing import (
@@ -90,8 +90,7 @@ class _Batch:
         }
         stage, held, units = self._visit(space.root, Around(leading))
         for tensor, home in space.resident.items():
-            buffer = workload.tensors[tensor]
-            held[home] = held[home] + math.prod(buffer.shape) * word_bytes(machine.levels[home], buffer)
+            held[home] = held[home] + whole_bytes(tensor, home, workload, machine)
         for memory, needed in zip(machine.levels[1:], held[1:], strict=True):
             if memory.size is not None:
                 self._fault(f"the capacity of {memory.name}", needed / memory.size)

@@ -70,6 +70,13 @@ def shares_of(statement: WorkloadStatement, workload: Workload, machine: Machine
     return _shares(statement, workload, machine) if machine.target.exploits_zeros else _DENSE
 
 
+def whole_bytes(tensor: str, level: int, workload: Workload, machine: Machine) -> float:
+    """The most room that all of a tensor takes in a level, in the format of any statement that uses it."""
+    buffer, users = workload.tensors[tensor], (*workload.writers.get(tensor, ()), *workload.readers[tensor])
+    room = max((shares_of(x, workload, machine).packing(tensor, level).room for x in users), default=1)
+    return math.ceil(math.prod(buffer.shape) * room) * word_bytes(machine.levels[level], buffer)
+
+
 @functools.lru_cache(maxsize=256)
 def _shares(statement: WorkloadStatement, workload: Workload, machine: Machine, saves: bool = True) -> Shares:
     roles = {x.buffer: statement.role(x.buffer) for x in (*statement.loads, statement.target)}

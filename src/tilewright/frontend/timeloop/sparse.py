@@ -39,10 +39,10 @@ def read_densities(problem: Table, workload: Workload, variables: Mapping[str, A
     outer = section(problem, problem.where, "the problem")
     instance = section(outer["instance"], outer.at("instance"), "the instance") if "instance" in outer else outer
     common = next((key for key in ("commondensity", "common_density") if key in instance), "")
-    listed = instance.get("densities")
+    listed = instance.get("densities", Table())
     section(listed, instance.at("densities"), "'densities'")
     written = {name: (instance[common], instance.at(common)) for name in workload.tensors if common}
-    for name, value in (listed or {}).items():
+    for name, value in listed.items():
         if name in workload.tensors:
             written[name] = value, listed.at(name)
         elif not common:

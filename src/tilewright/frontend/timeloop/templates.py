@@ -10,7 +10,7 @@ import glob
 import os
 import re
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -146,7 +146,7 @@ class _Loader:
             folders.append(os.path.join(os.path.dirname(path), str(folder)))
             return ""
 
-        functions = {
+        functions: dict[str, Callable[..., Any]] = {
             "cwd": lambda: os.path.dirname(os.path.abspath(path)),
             "add_to_path": add_to_path,
             "find_path": lambda name: os.path.abspath(find(name)[0]),
