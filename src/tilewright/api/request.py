@@ -68,6 +68,8 @@ def checked_request(given: Mapping[str, Any]) -> Request:
 
         source = load_c(source, given["defines"], given["include_dirs"])
     options = _options(kind, given)
+    if options.target.gpu:
+        _refuse_for_gpu(options, given)
     if (given["tune"] is not None or given["tuning"] is not None) and options.schedule != "auto":
         raise TilewrightError("only the automatic schedule can be tuned", remedy="Leave out --tune and --tuning.")
     return Request(
@@ -90,6 +92,16 @@ def checked_request(given: Mapping[str, Any]) -> Request:
         tune=given["tune"],
         tuning=given["tuning"],
     )
+
+
+def _refuse_for_gpu(options: Options, given: Mapping[str, Any]) -> None:
+    names = ("quantize", "weights", "state", "max_ram", "tune", "tuning")
+    used = [f"--{x.replace('_', '-')}" for x in names if is_given(given[x])]
+    used += ["--threads"] if options.threads > 1 else []
+    used += ["--link-weights"] if options.external_weights is False else []
+    if used:
+        what = f"{used[0]} does not apply to the GPU {options.target.name}"
+        raise TilewrightError(what, remedy="Leave it out, or choose a processor as the target.", docs="docs/gpu.md")
 
 
 def _options(kind: Kind, given: Mapping[str, Any]) -> Options:

@@ -43,7 +43,7 @@ def _origin(origin: Origin) -> Report:
 
 def _predicted(cost: Cost) -> Report:
     keys = ("cycles", "compute_cycles", "copy_cycles", "dma_bytes", "bottleneck")
-    return {key: getattr(cost, key) for key in keys}
+    return {key: getattr(cost, key) for key in (*keys, *(["global_bytes"] if cost.global_bytes else []))}
 
 
 def _layer(record: LayerRecord, cost: Cost) -> Report:
