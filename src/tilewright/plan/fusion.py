@@ -35,7 +35,7 @@ MOST_PARTS = 16
 
 
 @dataclass(frozen=True, slots=True)
-class _Deferred:
+class Deferred:
     """A value that has a formula and no storage yet."""
 
     formula: Formula
@@ -59,7 +59,7 @@ class BlockPlanner:
         self.consumers, self.wanted = self.graph.consumers(), layouts.demands(self.graph)
         self.stored: dict[Value, View] = dict(zip(self.graph.inputs, inputs, strict=True))
         self.reordered: dict[tuple[Value, Order], View] = {}
-        self.deferred: dict[Value, _Deferred] = {}
+        self.deferred: dict[Value, Deferred] = {}
         self.results = list(zip(self.graph.outputs, results, strict=True))
         self.destination = dict(reversed(self.results))
         self.homes = addressing.find_homes(self.graph, self.consumers, self.destination)
@@ -129,8 +129,12 @@ class BlockPlanner:
             if may_share and (buffer := addressing.repeated(source.buffer, formula, readers)):
                 self.stored[value] = self.model.box(buffer, source.storage, value.name)
                 return
-        self.deferred[value] = _Deferred(formula, nodes, anchor, group, roles)
-        shared = len(readers) > 1 and not is_index_map(formula)
+        self._defer(value, Deferred(formula, nodes, anchor, group, roles))
+
+    def _defer(self, value: Value, deferred: Deferred) -> None:
+        """Leaves the value for its readers to compute, or stores it now."""
+        self.deferred[value], readers = deferred, self.consumers[value]
+        shared = len(readers) > 1 and not is_index_map(deferred.formula)
         if value in self.destination or shared or not any(self._inlines(value, reader) for reader in readers):
             self._store(value)
 
@@ -230,7 +234,7 @@ class BlockPlanner:
             self.wholes[joined] = self._place(joined, self.wanted.get(joined, order))
         return self.wholes[joined]
 
-    def _order(self, value: Value, deferred: _Deferred) -> Order | None:
+    def _order(self, value: Value, deferred: Deferred) -> Order | None:
         wanted = self.wanted.get(value)
         if isinstance(deferred.op, Conv | Pool):
             is_planar = layouts.is_planar(value) or not self.planar.isdisjoint(deferred.nodes)
@@ -270,8 +274,7 @@ class BlockPlanner:
         self._assign(target, source.buffer.at(*subscripts(axes_for(source.buffer.shape))))
 
     def _concat(self, node: Node, op: Concat) -> None:
-        maps = {x: self.deferred[x].formula for x in node.inputs if x in self.deferred}
-        maps = {x: formula for x, formula in maps.items() if is_index_map(formula)}
+        maps = {x: self.deferred[x].formula for x in node.inputs if x in self.deferred and self._inlines(x, node)}
         views = {x: self._store(x) for x in node.inputs if x not in maps}
         largest = views.get(max(node.inputs, key=lambda x: bound(x.type.size)))
         order = layouts.order_of(largest.buffer) if largest else layouts.row_major(node.output.rank)
