@@ -11,9 +11,12 @@ from benchmarks.models.storage import hub_file
 def resnet(depth: int) -> onnx.ModelProto:
     from safetensors.numpy import load_file
 
-    blocks, bottleneck = {18: ((2, 2, 2, 2), False), 50: ((3, 4, 6, 3), True)}[depth]
     trained = load_file(hub_file(f"timm/resnet{depth}.a1_in1k", "model.safetensors"))
-    net = Network(f"resnet{depth}", np.zeros((1, 3, 224, 224), np.float32), trained)
+    return resnet_in(Network(f"resnet{depth}", np.zeros((1, 3, 224, 224), np.float32), trained), depth)
+
+
+def resnet_in(net: Network, depth: int) -> onnx.ModelProto:
+    blocks, bottleneck = {18: ((2, 2, 2, 2), False), 50: ((3, 4, 6, 3), True)}[depth]
     x = net.node("act1", "Relu", net.batch_norm("bn1", net.convolution("conv1", net.input, 64, 7, stride=2)))
     x = net.node("maxpool", "MaxPool", x, kernel_shape=[3, 3], pads=[1] * 4, strides=[2, 2])
     for stage, count in enumerate(blocks):

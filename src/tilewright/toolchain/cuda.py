@@ -156,6 +156,9 @@ class DeviceModel:
         except OSError as error:
             raise TilewrightError(f"the built model cannot be loaded: {error}", docs=DOCS) from None
         self._library.tw_error_text.restype = ctypes.c_char_p
+        self._is_emulated = hasattr(self._library, "tw_global_bytes")
+        self.global_bytes = 0
+        """What the threads of the last run read and wrote in global memory. Only the emulator counts it."""
         self._on_host = {number for number, port in enumerate(interface.inputs) if port.buffer in on_host}
         self._on_host.add(len(interface.inputs))
         lasting = contextlib.ExitStack()
@@ -169,7 +172,9 @@ class DeviceModel:
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         name = self._project.interface.name
         with self._on_device(inputs) as (arguments, results):
+            before = self._counted_bytes()
             self._call(f"{name}_run", *arguments, None)
+            self.global_bytes = self._counted_bytes() - before
             self._call(f"{name}_finish", self._workspace, None)
             for result, memory in zip(results, arguments[1], strict=True):
                 self._call("tw_move", _pointer(result), ctypes.c_void_p(memory), _size(result), 0)
@@ -182,14 +187,11 @@ class DeviceModel:
             self._call("tw_time", *arguments, count, _pointer(milliseconds))
         return milliseconds.astype(np.float64) / 1000
 
-    def global_bytes(self, inputs: Sequence[Array]) -> int:
-        """What the threads of one run read and write in global memory. Only the emulator counts it."""
-        count = self._library.tw_global_bytes
-        count.restype = ctypes.c_uint64
-        with _libraries:
-            before = count()
-            self.run(inputs)
-            return int(count() - before)
+    def _counted_bytes(self) -> int:
+        if not self._is_emulated:
+            return 0
+        self._library.tw_global_bytes.restype = ctypes.c_uint64
+        return int(self._library.tw_global_bytes())
 
     @contextlib.contextmanager
     def _on_device(self, inputs: Sequence[Array]) -> Iterator[tuple[tuple[Any, ...], list[Array]]]:
@@ -221,7 +223,7 @@ class DeviceModel:
             self._project.check_status(status)
             return
         text, error = self._library.tw_error_text(status).decode(errors="replace"), CUDA_ERROR - status
-        if error == _LAUNCH_FAILURE and hasattr(self._library, "tw_global_bytes"):
+        if error == _LAUNCH_FAILURE and self._is_emulated:
             remedy = "If the schedule is the automatic one, please report this."
             raise TilewrightError(f"the emulator stopped at {text}", f"{self._project.interface.name}.cu", remedy, DOCS)
         remedy = "Install a driver for this nvcc: 580 or later for CUDA 13." if error == _OLD_DRIVER else ""

@@ -1,0 +1,1 @@
+"""The CUDA targets against PyTorch: `python -m benchmarks.gpu`."""
