@@ -262,6 +262,7 @@ def lower_functions(program: Program, options: Options, scratchpad: Memory | Non
 def lower(program: Program, options: Options, scratchpad: Memory | None = None) -> Program:
     program = lower_functions(program, options, scratchpad)
     program = options.after("hoist_scratch", hoist_scratch(program))
-    alignment, overlay = alignment_for(options.target), Machine(options.target).is_microcontroller
-    program = options.after("allocate", allocate(program, scratchpad, alignment, overlay))
+    alignment, is_small = alignment_for(options.target), Machine(options.target).is_microcontroller
+    program = replace(program, alignment=8) if is_small else program  # Gaps between weights would take flash.
+    program = options.after("allocate", allocate(program, scratchpad, alignment, overlay=is_small))
     return options.after("prefetch_weights", prefetch_weights(program, scratchpad, alignment))

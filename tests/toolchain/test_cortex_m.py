@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from elftools.elf.elffile import ELFFile
 
 from tests.devices import needs
 from tests.harness import assert_close, build, source_of
@@ -14,6 +15,9 @@ from tilewright.core.scalar import apply, cast, select
 from tilewright.graph.evaluator import evaluate
 from tilewright.graph.ops.index_maps import Transpose
 from tilewright.hardware.load import load_target
+from tilewright.toolchain.compilers import find_compiler
+from tilewright.toolchain.footprint import stack_depth
+from tilewright.toolchain.programs import unit_flags
 from tilewright.tree.interpreter import run_program
 
 GCC = "arm-none-eabi-g++ -Wall -Wextra -Werror"
@@ -127,3 +131,34 @@ def test_float_vectors_are_right_in_every_lane_with_gcc_for_helium():
     names = [*(row.name for row in rows), "and", "or", "quantize", "truncate"]
     for name, actual, expected in zip(names, results.values(), evaluate(graph, feeds), strict=True):
         np.testing.assert_allclose(actual, expected, 1e-5 * (actual.dtype.kind == "f"), 1e-6, err_msg=name)
+
+
+@pytest.mark.parametrize("cxx", [None, pytest.param("arm-none-eabi-g++", marks=pytest.mark.tools)])
+def test_the_report_has_the_flash_and_the_stack_that_the_compiler_states(cxx, tmp_path):
+    model = build(separable(Net()), "cortex-m55", cxx=cxx)
+    model.save(tmp_path)
+    board, compiler = model.options.target.toolchain, find_compiler(cxx)
+    usage = ["-Xclang", "-stack-usage-file", "-Xclang", str(tmp_path / "model.su")] if compiler.is_zig else []
+    compiler.run(
+        [*unit_flags(model.project, board, compiler), "-fstack-usage", *usage, "-c", "model.cpp", "-o", "model.o"],
+        tmp_path,
+    )
+    frames = {
+        line.split("\t")[0]: int(line.split("\t")[1]) for line in (tmp_path / "model.su").read_text().splitlines()
+    }
+    callers = sum(size for name, size in frames.items() if "run" in name or "pad_row" in name)
+    assert max(frames.values()) < model.report["stack_bytes"] <= max(frames.values()) + callers
+    with (tmp_path / "model.o").open("rb") as file:
+        code = sum(x["sh_size"] for x in ELFFile(file).iter_sections() if x.name.startswith((".text", ".rodata")))
+    weights = (tmp_path / "model_weights.bin").stat().st_size
+    assert model.report["flash_bytes"] == pytest.approx(code + weights, abs=32)
+
+
+def test_the_stack_is_that_of_the_deepest_chain_of_calls():
+    def function(name, *lines):
+        return "\n\t".join([f"\t.type {name}, %function\n{name}:", ".fnstart", *lines, ".fnend\n"])
+
+    leaf = function("leaf", ".save {r4, r5, lr}", ".vsave {d8-d11}", ".pad #100", "bl memcpy", "bne .L3", "bx lr")
+    top = function("top", ".save {r4-r7, lr}", "bl leaf", "b.w other")
+    assert stack_depth(leaf + function("other", ".pad #8") + top) == (20 + 12 + 32 + 100, ["memcpy"])
+    assert stack_depth(function("again", "bl again"))[0] is None

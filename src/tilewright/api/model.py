@@ -39,8 +39,9 @@ from tilewright.hardware.target import Toolchain
 from tilewright.pipeline import Compilation, Options
 from tilewright.report.sizes import describe_sizes
 from tilewright.report.summary import Report, summarize
-from tilewright.toolchain.compilers import Compiler, compiler_for
+from tilewright.toolchain.compilers import BuildError, Compiler, compiler_for, find_compiler
 from tilewright.toolchain.files import write_project
+from tilewright.toolchain.footprint import measure_footprint
 from tilewright.toolchain.images import raw_image
 from tilewright.toolchain.native import NativeModel, build_library, needs_simulator
 from tilewright.toolchain.programs import build_assembly, build_program
@@ -152,7 +153,19 @@ class CompiledModel:
         if graph and (self.interface.sizes or any(isinstance(x, SetSize) for x in walk(program.entry.body))):
             machine, points = Machine(options.target, options.threads), reported_sizes(self.interface.sizes)
             summary["sizes"] = describe_sizes(graph, program, self.interface, machine, points)
-        return {**summary, **compilation.findings}
+        return {**summary, **self._footprint(), **compilation.findings}
+
+    def _footprint(self) -> Report:
+        """For a microcontroller. Unless `cxx` is given, none of the target file's commands and flags are used."""
+        if not self._toolchain.flash or self._toolchain.architecture != "arm":
+            return {}
+        if self._cxx:
+            return measure_footprint(self.project, self._toolchain, self._compiler)
+        plain = replace(self._toolchain, flags=(), extra_flags=(), copies=None)
+        try:
+            return measure_footprint(self.project, plain, find_compiler()) if plain.triple else {}
+        except BuildError:  # as when a custom operator includes a header of the firmware
+            return {"flash_bytes": None, "stack_bytes": None}
 
     def report_at(self, sizes: Mapping[str, int]) -> Report:
         """The report, with the work and the predictions for these run-time sizes in place of the typical ones."""

@@ -20,9 +20,10 @@ def command(
     """Write a model as a C++ project, and on request as assembly and a program."""
     from tilewright.report.terminal import format_json, format_summary
 
-    if options.cxx and emit.lower() == "cpp" and options.tune is None and options.tuning is None:
+    model = options.compile()
+    is_built = emit.lower() != "cpp" or options.tune is not None or options.tuning is not None
+    if options.cxx and not is_built and "flash_bytes" not in model.report:
         remedy = "Add --emit asm or --emit bin, or set CXX for CMake."
         raise TilewrightError("nothing is built, so no compiler is used", "--cxx", remedy)
-    model = options.compile()
     model.save(output, emit.lower())
     print(format_json(model.report) if as_json else f"{format_summary(model.report)}\nWritten to {output}")

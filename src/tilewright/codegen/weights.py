@@ -37,13 +37,13 @@ def weight_groups(program: Program) -> dict[str, dict[str, str]]:
         groups.setdefault(name[:cut], {})[name[cut + 1 :]] = name
     # With the most aligned members first, only the end of a group is padded.
     return {
-        group: dict(sorted(members.items(), key=lambda member: -_alignment(buffers[member[1]])))
+        group: dict(sorted(members.items(), key=lambda member: -_alignment(buffers[member[1]], program)))
         for group, members in groups.items()
     }
 
 
-def _alignment(buffer: Buffer) -> int:
-    return max(buffer.dtype.size, min(VECTOR_ALIGNMENT, 1 << max(buffer.bytes, 1).bit_length() - 1))
+def _alignment(buffer: Buffer, program: Program) -> int:
+    return max(buffer.dtype.size, min(program.alignment, 1 << max(buffer.bytes, 1).bit_length() - 1))
 
 
 def _rounded_up(size: int, alignment: int) -> int:
@@ -55,10 +55,10 @@ def weight_offsets(program: Program) -> tuple[dict[str, tuple[int, int]], int]:
     offsets, end, widest = {}, 0, 1
     buffers = {buffer.name: buffer for buffer in program.entry.parameters}
     for members in weight_groups(program).values():
-        strictest = max(_alignment(buffers[name]) for name in members.values())
+        strictest = max(_alignment(buffers[name], program) for name in members.values())
         for name in members.values():
             buffer = buffers[name]
-            offsets[name] = start, _ = _rounded_up(end, _alignment(buffer)), _alignment(buffer)
+            offsets[name] = start, _ = _rounded_up(end, _alignment(buffer, program)), _alignment(buffer, program)
             end = start + max(buffer.bytes, buffer.dtype.size)
         end, widest = end if "" in members else _rounded_up(end, strictest), max(widest, strictest)
     return offsets, _rounded_up(end, widest)

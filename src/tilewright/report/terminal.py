@@ -121,6 +121,12 @@ def format_summary(report: Mapping[str, Any]) -> str:
         ),
         ("caller's RAM", f"{_size(ports)} of inputs and outputs"),
     ]
+    if report.get("flash_bytes"):
+        code, stack = f"{report['code_bytes']:,} bytes of code from {report['measured_with']}", report["stack_bytes"]
+        outside = ", ".join(report["library_calls"][:4]) + (" and others" if report["library_calls"][4:] else "")
+        rows.append(("flash", f"{_size(report['flash_bytes'])}: the weights, and {code}"))
+        rows.append(("stack", "not known" if stack is None else _size(stack)))
+        rows += [("not counted", f"the library's {outside}")] if outside else []
     if "state_bytes" in report:
         rows.append(("state", f"{_size(report['state_bytes'])} for each session"))
     if predicted["cycles"]:

@@ -19,7 +19,7 @@ _OVERFLOW = re.compile(r"region .(\w+).:? overflowed by (\d+) byte")
 
 
 def build_assembly(project: Project, toolchain: Toolchain, compiler: Compiler) -> bytes:
-    flags = _flags(project, toolchain, compiler)
+    flags = unit_flags(project, toolchain, compiler)
 
     def build(folder: Path) -> Path:
         write_files(folder, project.build_files)
@@ -35,7 +35,7 @@ def build_program(project: Project, toolchain: Toolchain, compiler: Compiler) ->
     runner = runner_files(project, toolchain, freestanding)
     files = {**project.build_files, **runner}
     units = [*project.units, *(name for name in runner if name.endswith(".cpp"))]
-    flags = _flags(project, toolchain, compiler)
+    flags = unit_flags(project, toolchain, compiler)
 
     def build(folder: Path) -> Path:
         project.announce_build()
@@ -58,7 +58,7 @@ def build_program(project: Project, toolchain: Toolchain, compiler: Compiler) ->
     return cached(build_key(project, files, flags, toolchain, compiler), ".elf", build)
 
 
-def _flags(project: Project, toolchain: Toolchain, compiler: Compiler) -> list[str]:
+def unit_flags(project: Project, toolchain: Toolchain, compiler: Compiler) -> list[str]:
     flags = ["-std=c++17", "-O2", "-g0", "-I.", *project.flags, *compiler.target_flags(toolchain)]
     if compiler.is_freestanding(toolchain):
         flags += ["-ffreestanding", "-fbuiltin", "-fno-stack-protector", "-fno-unwind-tables", "-fomit-frame-pointer"]

@@ -335,6 +335,8 @@ class Program:
     """By parameter name, as they are stored."""
     state: tuple[str, ...] = field(default=(), kw_only=True)
     """The parameters that it updates, and that keep their contents between runs."""
+    alignment: int = field(default=128, kw_only=True)
+    """The most that a constant is aligned to."""
 
 
 def nest(loops: Iterable[Loop], body: Node) -> Node:

@@ -16,6 +16,7 @@ from tilewright.hardware.instructions import offered
 from tilewright.hardware.machine import Machine
 
 MAX_STEP = 4
+FEW_RESULTS = 4
 
 
 def window_tile(roles: LoopRoles, machine: Machine, along: str) -> RegisterTiling | None:
@@ -42,6 +43,8 @@ def window_tile(roles: LoopRoles, machine: Machine, along: str) -> RegisterTilin
         most = machine.target.vector.registers - 2
         sharing = most - roles.extents[taps]
         most = sharing if sharing > 1 and extent % sharing == 0 else most
+    # A longer tile would save few instructions, and take more flash.
+    most = min(most, FEW_RESULTS + (extent == FEW_RESULTS + 1) if step == tap else FEW_RESULTS - 1)
     if roles.stride(x, rows) is None or min(extent, most) < 2:
         return None
     height = math.ceil(extent / math.ceil(extent / most))

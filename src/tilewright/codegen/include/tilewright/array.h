@@ -31,7 +31,7 @@
 #pragma GCC optimize("no-predictive-commoning")  // it would carry a window's inputs along, and spill the tile
 #if defined(__ARM_ARCH_PROFILE) && __ARM_ARCH_PROFILE == 'M'
 #pragma GCC optimize("no-schedule-insns")  // it would start all of a tile's loads first, and spill the sums
-#pragma GCC optimize("no-thread-jumps")  // it would write a loop of two iterations twice, which takes flash
+#pragma GCC optimize("no-thread-jumps", "no-tree-ch")  // they write a loop of two iterations twice, which takes flash
 #endif
 #if defined(__x86_64__)
 #pragma GCC optimize("ira-region=all")  // or it keeps a bias in registers through a tile's loop, and spills the weights

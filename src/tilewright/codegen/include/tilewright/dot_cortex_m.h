@@ -148,10 +148,10 @@ TW_INLINE int32x4_t load_group(const int8_t* base) {
   } else {
     int32x4_t group;
     const auto& bytes = *reinterpret_cast<const int8_t(*)[1024]>(base);
-#define TW_LOAD(instruction) __asm__(instruction " %q0, [%1, %2]" : "=w"(group) : "r"(base), "i"(Offset), "m"(bytes))
-    if constexpr (G == 8) TW_LOAD("vldrb.s16");
-    if constexpr (G == 16 && Aligned) TW_LOAD("vldrw.32");
-    if constexpr (G == 16 && !Aligned) TW_LOAD("vldrb.8");
+#define TW_LOAD(name, registers) __asm__(name " %q0, [%1, %2]" : "=w"(group) : registers(base), "i"(Offset), "m"(bytes))
+    if constexpr (G == 8) TW_LOAD("vldrb.s16", "l");  // A load that widens takes only the first eight.
+    if constexpr (G == 16 && Aligned) TW_LOAD("vldrw.32", "r");
+    if constexpr (G == 16 && !Aligned) TW_LOAD("vldrb.8", "r");
 #undef TW_LOAD
     return group;
   }

@@ -62,7 +62,7 @@ __attribute__((always_inline)) inline T mul_high(T a, T b) {
 // The offset holds the bias, the zero points, any residual, and the half that rounds to nearest.
 inline int32_t requantize(int32_t x, int32_t lift, int32_t multiplier, int32_t offset, int32_t shift) {
   x = static_cast<int32_t>(static_cast<uint32_t>(x) << (lift & 31));
-#if defined(__ARM_FEATURE_SIMD32) && !defined(__clang__)
+#if defined(__ARM_FEATURE_SIMD32)
   __asm__("smmla %0, %1, %2, %3" : "=r"(x) : "r"(x), "r"(multiplier), "r"(offset));
 #else
   x = static_cast<int32_t>(static_cast<uint32_t>(mul_high(x, multiplier)) + static_cast<uint32_t>(offset));
