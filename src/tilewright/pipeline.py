@@ -52,6 +52,7 @@ from tilewright.plan.ram import fit_in_ram, share_ram
 from tilewright.plan.replay import Trees, checked_for, replay
 from tilewright.plan.scheduler import Scheduler, Tunable
 from tilewright.plan.scratchpad import Room
+from tilewright.plan.settings import share_settings
 from tilewright.plan.statements import graph_workload
 from tilewright.plan.wrapping import record_of, wrap_function
 from tilewright.quantize.options import QuantizeOptions
@@ -210,6 +211,8 @@ def plan_and_lower(graph: Graph, options: Options) -> Compilation:
     # Arrays that several layers fill live longer, and cannot be sliced or kept in a scratchpad one by one.
     is_roomy = bool(target.caches) and not scratchpad_of(target) and options.max_ram is None
     graph = options.after("choose_forms", choose_forms(graph, options.float_mode)) if is_roomy else graph
+    if Machine(target).is_microcontroller and not target.vector.bytes:  # Vectors have no registers to spare for it.
+        graph = options.after("share_settings", share_settings(graph))
     step = step_dimension(graph) if is_roomy else None
     graphs = [graph, specialized(graph, {step: 1})] if step else [graph]
     graphs = read_packed_weights(graphs, options.float_mode, target)

@@ -159,6 +159,8 @@ class StatementPrinter:
             condition, tile = f" && {element(flag, context)}", replace(tile, body=replace(tile.body, guard=None))
         name = context.name(loop.name)
         advance = {1: f"++{name}", -1: f"--{name}"}.get(loop.step, f"{name} {'+-'[loop.step < 0]}= {abs(loop.step)}")
+        if bounds == ["0", "2"] and not loop.unroll and saves_flash(tile.body):
+            bounds[1] = "tw::two()"
         test = f"{name} {'<>'[loop.step < 0]} {bounds[1]}{condition}"
         pragma = "TW_UNROLL " if loop.unroll else "TW_ROLLED " if _steps_a_tile(loop, rest, tile.body) else ""
         head = f"{indent}{pragma}for (int {name} = {bounds[0]}; {test}; {advance})"

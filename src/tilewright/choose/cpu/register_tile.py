@@ -42,6 +42,8 @@ RAGGED_PENALTY = 1.01
 """A remainder needs its own copy of the code, which is worth a little time."""
 FLASH_WEIGHT = 16
 """How many times more that copy is worth on a microcontroller."""
+CODE_CYCLES = 16
+"""On a microcontroller, the cycles that a layer may spend to do without one instruction in flash."""
 BYTE_CYCLES = 2
 """On a microcontroller, the cycles that a layer may spend to do without one byte of RAM."""
 
@@ -229,7 +231,8 @@ def register_tiles(
             tiling = RegisterTiling(along, count * lanes, rows, height, unrolled, inner=(along, *others))
             estimate = nest.estimate(tiling.cuts(reduction), along)
             if estimate.registers <= machine.tile_registers or (count, height) == (1, 1):
-                yield tiling, _tile_cycles(estimate) * _remainder_penalty(roles, tiling, lanes)
+                code = count * height * (nest.instructions + nest.epilogue) if machine.is_microcontroller else 0
+                yield tiling, _tile_cycles(estimate) * _remainder_penalty(roles, tiling, lanes) + code * CODE_CYCLES
 
 
 def _remainder_penalty(roles: LoopRoles, tiling: RegisterTiling, lanes: int) -> float:

@@ -44,7 +44,10 @@ def window_tile(roles: LoopRoles, machine: Machine, along: str) -> RegisterTilin
         sharing = most - roles.extents[taps]
         most = sharing if sharing > 1 and extent % sharing == 0 else most
     # A longer tile would save few instructions, and take more flash.
-    most = min(most, FEW_RESULTS + (extent == FEW_RESULTS + 1) if step == tap else FEW_RESULTS - 1)
+    if step > tap:
+        most = min(most, 2 if lanes == 1 and extent % 2 == 0 else 3)
+    elif extent > FEW_RESULTS + 1:
+        most = min(most, FEW_RESULTS)
     if roles.stride(x, rows) is None or min(extent, most) < 2:
         return None
     height = math.ceil(extent / math.ceil(extent / most))

@@ -5,7 +5,11 @@
 #include <stdint.h>
 
 // A layer stays a function of its own, so that it shows in profiles and layers that reuse memory are not interleaved.
+#if defined(__clang__) && defined(__ARM_ARCH_PROFILE) && __ARM_ARCH_PROFILE == 'M' && !defined(__ARM_FEATURE_MVE)
+#define TW_LAYER __attribute__((noinline, cold))  // Clang then unrolls only what it is told to, which saves flash.
+#else
 #define TW_LAYER __attribute__((noinline))
+#endif
 #define TW_INLINE inline __attribute__((always_inline))
 #if defined(__CUDACC__)
 #define TW_COLD __host__ __device__ __noinline__
@@ -31,7 +35,6 @@
 #pragma GCC optimize("no-predictive-commoning")  // it would carry a window's inputs along, and spill the tile
 #if defined(__ARM_ARCH_PROFILE) && __ARM_ARCH_PROFILE == 'M'
 #pragma GCC optimize("no-schedule-insns")  // it would start all of a tile's loads first, and spill the sums
-#pragma GCC optimize("no-thread-jumps", "no-tree-ch")  // they write a loop of two iterations twice, which takes flash
 #endif
 #if defined(__x86_64__)
 #pragma GCC optimize("ira-region=all")  // or it keeps a bias in registers through a tile's loop, and spills the weights
@@ -154,6 +157,16 @@ struct Size {
 };
 template <int... Extents>
 constexpr Size<Extents...> size{};
+
+// The bound of a loop of two iterations. GCC for a microcontroller would write its body twice, which takes flash.
+TW_INLINE int two() {
+  int count = 2;
+#if !defined(__clang__) && defined(__thumb__)
+  __asm__("" : "+r"(count));
+  if (count < 1) __builtin_unreachable();
+#endif
+  return count;
+}
 
 // Division of subscripts that may be negative rounds down, unlike that of C++.
 template <class T>

@@ -47,15 +47,37 @@ TW_INLINE T rounded_shift(T x, T shift) {
 #if defined(__ARM_FEATURE_MVE)
   if constexpr (sizeof(T) == 16) return (T)vrshlq_s32((int32x4_t)x, (int32x4_t)-shift);
 #endif
+#if defined(__thumb2__)
+  if constexpr (lanes<T> == 1) {
+    // The carry is cleared, and is then the last bit that is shifted out.
+    __asm__("cmn %0, #0\n\tasrs %0, %0, %1\n\tadc %0, %0, #0" : "+&r"(x) : "r"(shift) : "cc");
+    return x;
+  }
+#endif
   using Unsigned = Like<uint32_t, T>;
   return (x >> shift) + (T)((Unsigned)x << 1 >> (Unsigned)shift & 1);
 }
 
 // x * multiplier / 2^(31 + shift), rounded twice: first with ties upward, and then with ties away from zero.
 template <class T>
-TW_INLINE T rescale(T x, T multiplier, T shift) {
+TW_INLINE T rescale_in_place(T x, T multiplier, T shift) {
   const T product = rounded_product(x, multiplier), count = shift & 31;
   return rounded_shift<T>(product + ((product & -count) >> 31), count);
+}
+
+[[maybe_unused]] __attribute__((noinline, const)) int32_t rescale_by_call(int32_t x, int32_t multiplier, int32_t shift) {
+  return rescale_in_place(x, multiplier, shift);
+}
+
+template <class T>
+TW_INLINE T rescale(T x, T multiplier, T shift) {
+#if defined(__ARM_ARCH_PROFILE) && __ARM_ARCH_PROFILE == 'M'
+  // A copy for each result of a register tile would take more flash than it saves time.
+  if constexpr (lanes<T> == 1) {
+    if (!__builtin_constant_p(shift)) return rescale_by_call(x, multiplier, shift);
+  }
+#endif
+  return rescale_in_place(x, multiplier, shift);
 }
 
 // The same where x is not negative, and never above zero where it is. That is enough before a ReLU.
