@@ -255,6 +255,7 @@ def _tensor_cost(entry: Entry, memory: Memory) -> TensorCost:
             energy += (
                 float(access_energy(memory, entry.tensor, *alone)) * instances * words / max(entry.total[action], 1)
             )
+    energy *= max(1, min(memory.cluster, memory.instances / instances))
     reads, fills, updates = counts
     return TensorCost(
         reads,

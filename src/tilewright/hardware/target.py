@@ -63,6 +63,8 @@ class Memory:
     scaling: Scaling = field(default_factory=Scaling)
     power_gated: bool = False
     """Whether the instances that a mapping leaves idle do not leak."""
+    cluster: int = 1
+    """How many instances share one wide RAM. If any of them is busy, all pay the energy of its accesses."""
     sparsity: Sparsity | None = None
 
 

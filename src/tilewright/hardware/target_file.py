@@ -107,6 +107,7 @@ def _memories(file: TargetFile, frequency: float | None, document: Table) -> tup
                 update_energy=_optional(units.parse_energy, level.update_energy),
                 leakage=_optional(units.parse_energy, level.leakage) or 0,
                 power_gated=level.power_gated,
+                cluster=level.cluster,
                 sparsity=read_sparsity(level.sparsity, place(document, "memories", position, "sparsity")),
                 multicast=level.multicast,
                 sustained=level.sustained,

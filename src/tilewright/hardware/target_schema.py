@@ -110,6 +110,8 @@ class MemorySection(Record):
     """Of one instance in one cycle."""
     power_gated: bool = False
     """Whether the instances that a mapping leaves idle do not leak."""
+    cluster: Count = 1
+    """How many instances share one wide RAM. If any of them is busy, all pay the energy of its accesses."""
     sparsity: SparsitySection | None = None
     """The formats that leave zeros out, and the accesses that zeros save."""
     area: Area = None

@@ -111,9 +111,9 @@ def read_memory(
     words = amount("entries") or (amount("depth") or 0) * block or (amount("sizekb") or 0) * 8192 // bits
     word, half = bits / 8, (amount("bandwidth") or 0) / 2
     read, write, both = amount("read_bandwidth") or half, amount("write_bandwidth") or half, amount("shared_bandwidth")
+    cluster = max(1, min(int(cluster or (width or 0) // (bits * block)), 1 << 20))
     if component.name in tables.energies:
         # The instances of a cluster share one wide RAM, and the table's figure is for all of it.
-        cluster = cluster or max(1, (width or 0) // (bits * block))
         energies = {key: x if key == "leak" else x / cluster for key, x in tables.energies[component.name].items()}
     else:
         energy = _amount(component, "vector_access_energy", variables, 0)
@@ -136,6 +136,7 @@ def read_memory(
         update_energy=energies.get("updates"),
         leakage=energies.get("leak", 0),
         area=area,
+        cluster=cluster,
         power_gated=bool(energies.get("leak")),
         sparsity=_sparsity(component, energies, variables) if is_sparse else None,
     )
