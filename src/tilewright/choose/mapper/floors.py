@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.choose.mapper.batch import Costs
+from tilewright.choose.mapper.bounds import lower_bound
 from tilewright.choose.mapper.fusion import demands
 from tilewright.choose.mapper.places import accesses_of
 from tilewright.choose.mapper.templates import Arrangement
@@ -61,7 +62,10 @@ def demand_of(single: Workload, machine: Machine, costs: Costs) -> Demand:
             energy.append(float(needed) - saved if level else 0)
         seen.add(tensor)
         touches.append(Touch(written, [size * word_bytes(memory, buffer) for memory in machine.levels], energy))
-    return Demand(first(costs.busy), first(costs.unit_cycles), first(costs.energy), bool(statement.reduced), touches)
+    # A nest that waits for main memory had no reason to use the chip well.
+    bound = lower_bound(single, machine)
+    cycles = bound.arithmetic if bound.main_memory > bound.arithmetic else first(costs.busy)
+    return Demand(cycles, first(costs.unit_cycles), first(costs.energy), bool(statement.reduced), touches)
 
 
 def floor(

@@ -168,7 +168,8 @@ def search(
         if floor is None:
             bound = lower_bound(space.workload, space.machine)
             floor = goal.value(bound.cycles + space.machine.target.startup, bound.energy)
-        best, pools, candidates = _evolve(space, goal, seeds, math.log(1.005 * floor + 1e-9))
+        slack = 1 + 0.005 * math.sqrt(len(space.workload.statements))
+        best, pools, candidates = _evolve(space, goal, seeds, math.log(slack * floor + 1e-9))
         survivors = np.hstack([best, pools[:, ::_PARENTS]])
     main, _, _, cycles, energy, moved, *held = best[: len(best) - space.rows, 0].tolist()
     if seeds and main < _ILLEGAL:
@@ -205,7 +206,7 @@ def _evolve(space: SearchSpace, goal: Goal, seeds: Seeds | None, near: float) ->
     pools, best, candidates = _selected(None, start, goal.guide), _finalists(start, goal.guide), genes.shape[1]
     patience, stale = goal.effort * (4 + len(space.free) / 4), 0
     record = best[_MAIN, 0] + 0.02 * best[_MINOR, 0]
-    for generation in range(math.ceil(6 * max(patience, 1))):
+    for generation in range(math.ceil((4 if is_seeded else 8) * max(patience, 1.5))):
         # Next to the floor, only the tie-breaker is left to improve.
         allowed = patience / 3 if best[_MAIN, 0] < near else patience if best[_MAIN, 0] < _ILLEGAL else max(patience, 4)
         is_hopeless = is_seeded and len(space.workload.statements) > 1 and best[_MAIN, 0] >= _ILLEGAL
