@@ -1,5 +1,6 @@
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -67,6 +68,30 @@ def test_a_batch_agrees_with_the_simulator_where_tiles_divide(lines, counting):
             assert any(np.broadcast_to(x, 200)[column] > 1 for x in costs.faults.values()) == bool(result.problems)
             checked += 1
     assert checked >= 12
+
+
+@pytest.mark.parametrize(
+    ("timing", "second"),
+    [("pipeline", "X[m, n] = exp(C[m, n])"), ("parallel", CONVOLUTION), ("sequence", "X[m] max= C[m, n]")],
+)
+def test_a_batch_agrees_on_concurrent_scopes_and_on_tensors_that_stay_on_chip(timing, second):
+    main, *others = DEEP.target.memories
+    machine = Machine.of(replace(DEEP.target, memories=(replace(main, fanout=(1, 1)), *others)))
+    work = workload(PRODUCT, second, m=16, n=8, k=8, c=4, p=16, r=4).holding({"A": "L1"})
+    given = template(work, next(arrangements(work, timing, machine, ())), machine, ())
+    space = SearchSpace(work, given, machine, (), open_ended=True)
+    genes = Breeder(space, 1).random(500)
+    costs = evaluate(space, genes, Rules())
+    is_legal = np.all([np.broadcast_to(ratio, 500) <= 1 for ratio in costs.faults.values()], 0)
+    columns = np.flatnonzero(costs.even & is_legal)[:5]
+    assert len(columns) == 5
+    for column in columns:
+        mapping = space.mapping(genes[:, column], costs.steps[:, column])
+        result = simulate(build(work, mapping, machine).function, machine)
+        assert (result.cycles, result.problems) == (costs.cycles[column], ())
+        # A pipeline that runs only once needs one copy of what it passes on, and the batch counts two.
+        spare = costs.held[1][column] - result.levels[1].occupied_bytes
+        assert spare == 0 or (timing == "pipeline" and spare == 512)
 
 
 def every_mapping(work):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.choose.mapper.fusion import follows_readers
-from tilewright.choose.mapper.places import Around, Holding, accesses_of, stretches_at, whole_stretches
+from tilewright.choose.mapper.places import TILE_POSITIONS, Around, Holding, accesses_of, stretches_at, whole_stretches
 from tilewright.choose.mapper.space import RANKS, Genes, SearchSpace, TemplateNode
 from tilewright.choose.mapper.tiles import AccessAxes, Steps, Stretch, Stretches, TileShape, Values, sharing, tile_of
 from tilewright.choose.mapper.zeros import shares_of, whole_bytes
@@ -37,8 +37,6 @@ from tilewright.cost.traffic import Rules
 from tilewright.kernel.mapping import ScopeSpec, TileSpec
 from tilewright.kernel.workload import WorkloadStatement
 from tilewright.tree.nodes import CORES, LANES
-
-_TILE_POSITIONS = 4 * RANKS * RANKS
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +70,7 @@ class _Batch:
         self._space, self._machine, self._workload, self._rules = space, space.machine, space.workload, rules
         self._genes, self._boxes, count = genes, rules.counting == "timeloop", len(space.slots)
         self._steps = np.ones((count, genes.shape[1]))
-        fixed = [slot.tile * _TILE_POSITIONS + position % RANKS for position, slot in enumerate(space.slots)]
+        fixed = [slot.tile * TILE_POSITIONS + position % RANKS for position, slot in enumerate(space.slots)]
         self._position = genes[count : 2 * count] * RANKS + np.array(fixed).reshape(-1, 1)
         self._faults: dict[str, Values] = {}
         self._counts: dict[tuple[int, str, str], list[Values]] = defaultdict(lambda: [0.0, 0.0, 0.0, 1.0])
@@ -203,10 +201,6 @@ class _Batch:
         shares = part.spec.multicast and self._machine.levels[part.level].multicast
         return place._replace(spatial=spatial, unshared=place.unshared.union(() if shares else part.slots))
 
-    def _innermost(self, place: Around) -> float:
-        """A position inside every loop around the place, and outside all others."""
-        return (self._space.slots[place.temporal[-1]].tile + 1) * _TILE_POSITIONS - 1 if place.temporal else 0
-
     def _scope(
         self, part: TemplateNode, spec: ScopeSpec, place: Around
     ) -> tuple[Stage, list[Values], dict[int, Values]]:
@@ -214,7 +208,7 @@ class _Batch:
         for tensor in reversed(part.homes):
             self._stretches(workload.writers[tensor][0], place)
         handed = (spec.storage == "handed") if part.handed is None else self._genes[part.handed] > 0
-        reset = np.where(handed & (len(part.children) > 1), self._innermost(place), place.reset)
+        reset = np.where(handed & (len(part.children) > 1), place.innermost(self._space), place.reset)
         declared = {tensor: (home, place) for tensor, home in part.homes.items()}
         inside = place._replace(reset=reset, declared={**place.declared, **declared})
         stages, parts, taken = zip(*(self._visit(child, inside) for child in part.children), strict=True)
@@ -223,6 +217,9 @@ class _Batch:
         if spec.timing != "sequence" and len(stages) > 1:
             arrays = [level for level in range(part.level, depth) if self._machine.arrays[level]]
             level = min(units or arrays, default=part.level)
+            if self._space.open_ended and len(units) > 1:
+                # The simulator divides the outermost array that a child uses, so that must be this one.
+                self._fault("the use of the array that is divided", 1 + (units[level] == 1))
             divided, units[level] = level + 1, sum(x.get(level, 1.0) for x in taken)
             copies = self._product(place.spatial, divided) / self._product(place.spatial, level)
             available = math.prod(self._machine.arrays[level].values())
@@ -320,7 +317,7 @@ class _Batch:
                 break
             holder = place.holders[level]
             tile = tile_of(access, outer[level], self._boxes)
-            reset = np.maximum(holder.place.reset, self._innermost(scope))
+            reset = np.maximum(holder.place.reset, scope.innermost(self._space))
             reloads, transfers = holder.steps.reloads(tile, reset, self._boxes)
             arrivals = reloads * tile.mean * instances
             fills = (

@@ -10,9 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.choose.mapper.fusion import demands
+from tilewright.choose.mapper.space import RANKS, SearchSpace
 from tilewright.choose.mapper.tiles import AccessAxes, AccessAxis, Steps, Stretch, Stretches, Values, accesses, spanned
 from tilewright.cost.timing import Stream, largest
 from tilewright.kernel.workload import Workload, WorkloadStatement
+
+TILE_POSITIONS = 4 * RANKS * RANKS
 
 
 class Around(NamedTuple):
@@ -27,6 +30,10 @@ class Around(NamedTuple):
     reset: Values = 0.0
     """The position of the innermost loop outside a scope that hands the memory on."""
     unshared: frozenset[int] = frozenset()
+
+    def innermost(self, space: SearchSpace) -> float:
+        """A position inside every loop around the place, and outside all others."""
+        return (space.slots[self.temporal[-1]].tile + 1) * TILE_POSITIONS - 1 if self.temporal else 0
 
 
 @dataclass(slots=True)

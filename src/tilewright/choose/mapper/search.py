@@ -199,7 +199,8 @@ def _evolve(space: SearchSpace, goal: Goal, seeds: Seeds | None, near: float) ->
         planted = genes[:, 1 : _BATCH * 7 // 8]
         if distinct := seeds.plant(space, planted):
             is_repeated = np.arange(planted.shape[1]) >= distinct
-            breeder.respread(planted, np.where(is_repeated, 0.4 / len(space.workload.statements), 0))
+            odds = np.where(is_repeated, 0.4 / len(space.workload.statements), 0)
+            breeder.respread(planted, 0.9 if space.is_concurrent else odds)
             breeder.mutate(planted, np.where(is_repeated, 0.7, 0))
     # Each island gets candidates of every kind.
     start = _score(space, genes.take(np.arange(genes.shape[1]).reshape(-1, islands).T.ravel(), 1), goal)

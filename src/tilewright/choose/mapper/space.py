@@ -116,6 +116,7 @@ class SearchSpace:
             for p, x in enumerate(self.slots)
             if x.fixed is None and x.later is None and x.most > 1 and x.split.size is None
         ]
+        self.is_concurrent = any(isinstance(x.spec, ScopeSpec) and x.spec.timing != "sequence" for x in self.parts())
         self.rows = 2 * len(self.slots) + self.flags
 
     def _part(

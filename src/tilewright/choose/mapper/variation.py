@@ -73,12 +73,24 @@ def _ways_to_spread(space: SearchSpace) -> Iterator[tuple[list[int], Genes]]:
         if rows and all(loop in space.free for loop in rows):
             slots, names = [space.slots[loop] for loop in rows], list(statement.extents)
             axes = list(dict.fromkeys((x.level, x.split.binding) for x in slots))
-            loops = (
+            loops = [
                 SpatialLoop(names.index(x.split.dimension), axes.index((x.level, x.split.binding)), x.most)
                 for x in slots
-            )
+            ]
             sizes = tuple(space.machine.arrays[level][binding] for level, binding in axes)
-            yield rows, full_arrays(tuple(loops), tuple(statement.extents.values()), sizes)
+            ways = [
+                full_arrays(tuple(loops), tuple(statement.extents.values()), part)
+                for part in (_parts(sizes, [level for level, _ in axes]) if space.is_concurrent else [sizes])
+            ]
+            count = min(way.shape[1] for way in ways)
+            yield rows, np.stack([way[:, :count] for way in ways], 2).reshape(len(rows), -1)
+
+
+def _parts(sizes: tuple[int, ...], levels: Sequence[int]) -> list[tuple[int, ...]]:
+    """The axes that a statement might get, when others run beside it: some rows of the outermost array."""
+    axis = max((p for p, level in enumerate(levels) if level == levels[0]), key=sizes.__getitem__)
+    rows = dict.fromkeys(max(1, x) for x in (sizes[axis] - 1, 1, *(sizes[axis] * x // 4 for x in (2, 1, 3))))
+    return [(*sizes[:axis], count, *sizes[axis + 1 :]) for count in rows]
 
 
 class Breeder:
@@ -152,7 +164,7 @@ class Breeder:
             for _ in range(3):
                 rows = own[self._pick(len(own), count)]
                 genes[rows, columns] = np.clip(self._filling(genes, rows, columns), 1, self._most[rows])
-        self.respread(genes, 0.5)
+        self.respread(genes, 0.9 if space.is_concurrent else 0.5)
         genes[self._ranks] = np.floor(self._uniform(len(self._ranks), count) * RANKS)
         genes[2 * self._count :] = self._uniform(space.flags, count) < 0.8
         genes[:, :1] = space.plainest(1)
