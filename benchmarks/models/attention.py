@@ -6,10 +6,10 @@ import onnx
 from benchmarks.models.network import Network, Tensor
 
 
-def vision_transformer() -> onnx.ModelProto:
+def vision_transformer(size: int = 224) -> onnx.ModelProto:
     """The shape of DeiT-Tiny: 197 tokens of 192 features, 3 heads and 12 blocks."""
     width = 192
-    net = Network("vit", np.zeros((1, 3, 224, 224), np.float32))
+    net = Network("vit", np.zeros((1, 3, size, size), np.float32))
     x = net.convolution("patch_embed.proj", net.input, width, 16, stride=16, padding=0, bias=True)
     x = net.node("patch_embed", "Transpose", net.node("patch_embed", "Reshape", x, [0, width, -1]), perm=[0, 2, 1])
     batch = net.node("", "Shape", net.input, end=1)
@@ -19,10 +19,10 @@ def vision_transformer() -> onnx.ModelProto:
     return net.finish(net.linear("head", net.node("", "Gather", x, 0, axis=1), 1000))
 
 
-def speech_encoder() -> onnx.ModelProto:
+def speech_encoder(frames: int = 1200) -> onnx.ModelProto:
     """Twelve seconds of an 80-band spectrogram: 1-D convolutions, then attention over 600 steps."""
     width = 144
-    net = Network("speech", np.zeros((1, 80, 1200), np.float32))
+    net = Network("speech", np.zeros((1, 80, frames), np.float32))
     x = net.gelu("act1", net.convolution("conv1", net.input, width, 3, bias=True))
     x = net.gelu("act2", net.convolution("conv2", x, width, 3, stride=2, bias=True))
     for index, dilation in enumerate((1, 2)):
