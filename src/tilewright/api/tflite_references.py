@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import os
 import tempfile
@@ -42,7 +43,7 @@ class _Micro:
         elements = sum(np.prod(x.shape, dtype=int) + 64 for part in file.subgraphs for x in part.tensors)
         mode = runtime.InterpreterConfig["kPreserveAllTensors" if keeps_tensors else "kAllocationRecording"]
         self.outputs, arena = len(graph.outputs), _ARENA_BYTES + 16 * int(elements)
-        self.start = lambda: runtime.Interpreter.from_bytes(file.contents, None, arena, mode)
+        self.start = functools.partial(runtime.Interpreter.from_bytes, file.contents, None, arena, mode)
         self.reset()
 
     def reset(self) -> None:

@@ -76,8 +76,8 @@ def to_integer_ports(graph: Graph) -> tuple[Graph, list[dict[str, object]]]:
     inputs, outputs, grids = list(graph.inputs), list(graph.outputs), dict(graph.grids)
     given: dict[Value, Value] = {}
     for place, value in enumerate(graph.inputs):
-        (reader, *others) = consumers[value] or [None]
-        if value in wanted and value not in outputs and reader and not others and (grid := _one_grid(reader, Quantize)):
+        reader = consumers[value][0] if len(consumers[value]) == 1 else None
+        if value in wanted and value not in outputs and reader and (grid := _one_grid(reader, Quantize)):
             given[reader.output] = inputs[place] = Value(value.name, reader.output.type)
             grids[value.name] = grid
     for place, (name, value) in enumerate(

@@ -424,6 +424,9 @@ def slice_box(g, name, dtype):
     x = g.input(g.shape(), dtype)
     firsts = [g.integer(0, n - 1) for n in x.shape]
     sizes = [g.integer(1, n - first) for n, first in zip(x.shape, firsts, strict=True)]
+    if g.pick(0, 1):
+        start = g.input([len(sizes)], "int32", low=0, high=min(np.subtract(x.shape, sizes)))
+        return g.add(name, [x, start, g.constant(sizes)], g.like(x, sizes))
     given = [-1 if first + size == n else size for n, first, size in zip(x.shape, firsts, sizes, strict=True)]
     return g.add(name, [x, g.constant(firsts), g.constant(given)], g.like(x, sizes))
 

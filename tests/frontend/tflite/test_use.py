@@ -122,6 +122,23 @@ def test_float_work_between_conversions_stays_in_float(tmp_path):
     assert result.tolist() == [0.5, 0.5, 2.5, 0, 127, 0]
 
 
+def test_uint8_parts_on_other_grids_are_joined_as_litert_does(tmp_path):
+    g = Graph()
+    parts = [g.input([200], "uint8", grid) for grid in ((0.02, 100), (0.05, 128))]
+    g.output(g.add("CONCATENATION", parts, g.tensor([400], "uint8", (0.05, 128)), "Concatenation"))
+    sample = g.sample()
+    (result,) = evaluate(import_tflite(g.save(tmp_path / "net.tflite")), list(sample.values()))
+    assert result.dtype == np.uint8 and np.abs(result.astype(int) - run_litert(g.contents(), [sample])[0][0]).max() <= 1
+
+
+def test_a_variable_tensor_keeps_what_an_operator_writes_to_it(tmp_path):
+    g = Graph()
+    x, total = g.input([2], "int8", (1.0, 0)), g.tensor([2], "int8", (1.0, -100), variable=True)
+    g.output(g.add("ADD", [x, total], total, "Add"))
+    session = tw.compile(g.save(tmp_path / "net.tflite")).session()
+    assert [session.run({"t_0": np.int8([1, 5])})["t_1"].tolist() for _ in range(2)] == [[-99, -95], [-98, -90]]
+
+
 def test_a_custom_operator_gets_its_options_and_scales(tmp_path):
     g = Graph()
     x = g.input([4], "int8", (0.5, 3))

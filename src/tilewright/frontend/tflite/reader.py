@@ -210,16 +210,18 @@ class _Parser:
             raise _damaged(f"it refers to operator code {code}, but has {len(self.codes)}")
         inputs, outputs = self._list(operator.InputsAsNumpy()), self._list(operator.OutputsAsNumpy())
         custom = bytes(self._list(operator.CustomOptionsAsNumpy()))
-        return OperatorRecord(*self.codes[code], inputs, outputs, self._options(operator), custom)
+        name, is_custom = self.codes[code]
+        return OperatorRecord(name, is_custom, inputs, outputs, self._options(operator), custom)
 
     def _options(self, operator: Any) -> dict[str, Any]:
         kind, table = _names(self.schema.BuiltinOptions).get(operator.BuiltinOptionsType()), operator.BuiltinOptions()
         if table is None or kind in (None, "NONE"):
             return {}
-        options = getattr(self.schema, str(kind))()
+        reader = getattr(self.schema, str(kind))
+        options = reader()
         options.Init(table.Bytes, table.Pos)
         found = {}
-        for key, accessor in _fields(type(options)).items():
+        for key, accessor in _fields(reader).items():
             value = getattr(options, accessor)()
             if accessor.endswith("AsNumpy"):
                 value = self._list(value)

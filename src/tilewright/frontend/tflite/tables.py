@@ -92,7 +92,8 @@ def interpolation_table(function: Callable[[Array], Array], scale: float, zero_p
 
     values = nearest(scaled(points[:-1])).astype(f32)
     error = nearest((scaled(points[1:]) + values) / f32(2)) - nearest(scaled(points[:-1] + step / f32(2)))
-    return np.clip(np.append(values - nearest(error / 2), nearest(scaled(np.array(last)))), -32768, 32767).astype(int)
+    table = np.append(values - nearest(error / 2), nearest(scaled(np.array(last))))
+    return np.asarray(np.clip(table, -32768, 32767), int)
 
 
 def sigmoid_table() -> Array:

@@ -18,7 +18,7 @@ from tilewright.frontend.problems import Symptom
 from tilewright.frontend.tflite.reader import AGAIN, DOCS, MAX_OPERATORS, OperatorRecord, Subgraph, TfliteFile
 from tilewright.frontend.tflite.registry import Frame, Rounding, TfliteNode, built_in_operators
 from tilewright.frontend.tflite.tensors import Tensor, declared
-from tilewright.frontend.tflite.variables import read_variable
+from tilewright.frontend.tflite.variables import read_variable, write_variable
 from tilewright.graph.nodes import OperandError, Value, expect
 
 _ACCELERATORS = {
@@ -86,7 +86,8 @@ class Translator:
             results = importer(node, operands)
             expect(len(results) == len(outputs), f"it has {len(outputs)} outputs, not {len(results)}")
             finished = [self._finished(frame, *pair) for pair in zip(results, outputs, strict=True)]
-            tensors.known.update(zip(record.outputs, finished, strict=True))
+            for place, tensor in zip(record.outputs, finished, strict=True):
+                tensors.write(place, tensor)
             return
         except OperandError as error:
             remedy = "Check the shapes given to the inputs." if self.resized else AGAIN
@@ -129,12 +130,22 @@ class _Tensors:
     def declared(self, place: int) -> Tensor:
         return declared(self.graph.tensors[place], self.graph.tensors[place].name or f"tensor_{place}")
 
+    def _variable(self, place: int) -> str:
+        record = self.graph.tensors[place]
+        return f"{record.name or 'tensor'} ({self.number}.{place})" if record.is_variable else ""
+
+    def write(self, place: int, tensor: Tensor) -> None:
+        """A variable tensor that was read before carries what an operator gives it into the next run."""
+        if (variable := self._variable(place)) in self.frame.after:
+            write_variable(self.frame, variable, tensor)
+        else:
+            self.known[place] = tensor
+
     def read(self, place: int) -> Tensor:
         if place in self.known:
             return self.known[place]
         tensor = self.declared(place)
-        if self.graph.tensors[place].is_variable:
-            variable = f"{tensor.value.name} ({self.number}.{place})"
+        if variable := self._variable(place):
             return replace(tensor, value=read_variable(self.frame, variable, tensor), variable=variable)
         is_there = tensor.value.constant is not None or place in self.lost
         expect(is_there, f"the tensor {tensor.value.name!r} is read, but has no data and nothing computes it first")

@@ -32,6 +32,15 @@ def quantize(b: Builder, node: TfliteNode, x: Tensor) -> Value:
     return requantized(b, Sums.of(x), x.scale / result.scale, to, node.rounding)
 
 
+def on_output_grid(b: Builder, node: TfliteNode, x: Tensor) -> Value:
+    """Returns the operand of an operator that does not rescale. TFLite Micro refuses one that is on another grid."""
+    result = node.output
+    if not (x.is_quantized and x.quantization and result.quantization):
+        return x.value
+    is_same = abs(x.scale - result.scale) <= 1e-6 and x.zero_point == result.zero_point
+    return x.value if is_same else quantize(b, node, x)
+
+
 @operator("DEQUANTIZE", types=(DType.F16, DType.I8, DType.I16))
 def dequantize(b: Builder, node: TfliteNode, x: Tensor) -> Value:
     return b.cast(x.value, DType.F32) if x.dtype is DType.F16 else dequantized(b, x)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -38,10 +39,18 @@ def _finished(b: Builder, node: TfliteNode, layer: Linear, is_asymmetric: bool =
     return requantized(b, sums, x.scale * layer.scales / result.scale, to, node.rounding, is_wide)
 
 
+def _kernel(node: TfliteNode, weights: Tensor) -> Tensor:
+    weights.expect_rank(4)
+    if weights.is_flipped or not weights.quantization or not any(weights.quantization.zero_point):
+        return weights
+    node.note_departure("ignores the zero point of the kernel")
+    return replace(weights, quantization=replace(weights.quantization, zero_point=(0,)))
+
+
 @operator("CONV_2D", "DEPTHWISE_CONV_2D", types=REAL)
 def convolution(b: Builder, node: TfliteNode, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Value:
     x, is_depthwise = channels_first(b, x), node.operator != "CONV_2D"
-    weights.expect_rank(4)
+    weights = _kernel(node, weights)
     kernel = weights.holding(b.transpose(weights.value, (3, 0, 1, 2) if is_depthwise else (0, 3, 1, 2)))
     expect(kernel.value.type.size > 0, "its kernel is empty")
     op = Conv(window_of(node, kernel.shape[2:], x.shape[2:]), x.shape[1] // kernel.shape[1])
@@ -55,10 +64,11 @@ def transposed_convolution(
     b: Builder, node: TfliteNode, shape: Tensor, weights: Tensor, x: Tensor, bias: Tensor | None = None
 ) -> Value:
     x = channels_first(b, x)
-    weights.expect_rank(4)
+    weights = _kernel(node, weights)
     if weights.is_quantized and not x.is_quantized:
         weights = Tensor(dequantized(b, weights))
-    extents = tuple(shape.integers("the output's shape", 4)[1:3])
+    is_declared = shape.value.constant is None and node.output.rank == 4  # TFLite Micro never reads the operand.
+    extents = node.output.shape[1:3] if is_declared else tuple(shape.integers("the output's shape", 4)[1:3])
     channels, kernel = weights.shape[0], weights.holding(b.transpose(weights.value, (3, 0, 1, 2)))
     expect(min(*extents, *kernel.shape, *x.shape) > 0, "its input, its kernel or its output is empty")
     expect(kernel.shape[0] == x.shape[1], f"the kernel {weights.value.type} does not fit {x.shape[1]} channels")

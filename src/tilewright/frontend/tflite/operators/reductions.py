@@ -9,6 +9,7 @@ import numpy as np
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Expr, apply, cast, clamp, select
 from tilewright.frontend.limits import check_table
+from tilewright.frontend.tflite.operators.conversions import on_output_grid
 from tilewright.frontend.tflite.registry import FLOAT, NUMBERS, REAL, TfliteNode, operator
 from tilewright.frontend.tflite.requantization import Destination, Sums, activated, requantized, split_factor
 from tilewright.frontend.tflite.tensors import Tensor
@@ -40,7 +41,7 @@ def pool(b: Builder, node: TfliteNode, x: Tensor) -> Value:
     if not x.is_quantized:
         return channels_last(b, activated(b, node, result))
     to = Destination.of(node.output, node.option("fused_activation_function"))
-    return channels_last(b, b.map(lambda x: clamp(x, to.low, to.high), result))
+    return channels_last(b, b.map(lambda x: clamp(x, to.low, to.high), on_output_grid(b, node, x.holding(result))))
 
 
 def _average(b: Builder, x: Value, window: Window) -> Value:
@@ -72,9 +73,8 @@ def _axes(x: Tensor, axes: Tensor) -> set[int]:
 @operator("REDUCE_MAX", "REDUCE_MIN", types=NUMBERS)
 @operator("REDUCE_ALL", types=(DType.BOOL,))
 def extreme(b: Builder, node: TfliteNode, x: Tensor, axes: Tensor) -> Value:
-    return b.reduce(
-        "max" if node.operator == "REDUCE_MAX" else "min", x.value, _axes(x, axes), node.option("keep_dims")
-    )
+    combiner = "max" if node.operator == "REDUCE_MAX" else "min"
+    return on_output_grid(b, node, x.holding(b.reduce(combiner, x.value, _axes(x, axes), node.option("keep_dims"))))
 
 
 @operator("MEAN", "SUM", types=REAL)

@@ -61,7 +61,7 @@ def resize_bilinear(b: Builder, node: TfliteNode, x: Tensor, size: Tensor) -> Va
         above, below = _ratio(node, old, new)
         if x.is_quantized:
             step = (one * above + below // 2) // below
-            at = np.arange(new) * step + (step // 2 - one // 2 if is_centred else 0)
+            at: Array = np.arange(new) * step + (step // 2 - one // 2 if is_centred else 0)
         else:
             half = f32(0.5 if is_centred else 0)
             at = (np.arange(new, dtype=f32) + half) * (f32(above) / f32(below)) - half

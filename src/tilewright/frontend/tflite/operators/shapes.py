@@ -7,13 +7,13 @@ import math
 import numpy as np
 
 from tilewright.core.dtypes import DType
-from tilewright.core.scalar import select
+from tilewright.core.scalar import apply, select
 from tilewright.frontend.limits import check_shape, check_table
+from tilewright.frontend.tflite.operators.conversions import on_output_grid
 from tilewright.frontend.tflite.registry import TfliteNode, operator
 from tilewright.frontend.tflite.tensors import Tensor
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
-from tilewright.graph.ops.elementwise import broadcast_shapes
 
 
 def _shape(tensor: Tensor) -> list[int]:
@@ -61,7 +61,10 @@ def shape_of(b: Builder, node: TfliteNode, x: Tensor) -> Value:
 
 @operator("BROADCAST_ARGS", types=(DType.I32, DType.I64))
 def broadcast_arguments(b: Builder, node: TfliteNode, first: Tensor, second: Tensor) -> Value:
-    return b.constant(broadcast_shapes([tuple(_shape(first)), tuple(_shape(second))]), first.dtype)
+    first.expect_rank(1)
+    second.expect_rank(1)
+    padded = (b.pad(x.value, [(max(first.shape + second.shape) - x.shape[0], 0)], 1) for x in (first, second))
+    return b.map(lambda x, y: select(apply("eq", x, 1), y, x), *padded)
 
 
 @operator("BROADCAST_TO")
@@ -82,9 +85,7 @@ def zeros_like(b: Builder, node: TfliteNode, x: Tensor) -> Value:
 @operator("CONCATENATION")
 def concatenation(b: Builder, node: TfliteNode, x: Tensor, *others: Tensor) -> Value:
     expect(not node.option("fused_activation_function"), "it cannot have a fused activation")
-    is_shared = not x.is_flipped or all(part.quantization == node.output.quantization for part in (x, *others))
-    expect(is_shared, "its uint8 inputs have other scales than its output")
-    return b.concat([part.value for part in (x, *others)], x.axis(node.option("axis")))
+    return b.concat([on_output_grid(b, node, part) for part in (x, *others)], x.axis(node.option("axis")))
 
 
 @operator("PACK")

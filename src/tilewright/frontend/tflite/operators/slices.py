@@ -12,7 +12,7 @@ from tilewright.frontend.tflite.registry import TfliteNode, operator
 from tilewright.frontend.tflite.tensors import Tensor
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
-from tilewright.graph.ops.indexing import Gather, Scatter
+from tilewright.graph.ops.indexing import Check, Gather, Scatter
 
 
 def _parts(b: Builder, x: Tensor, axis: int, sizes: list[int]) -> list[Value]:
@@ -53,10 +53,18 @@ def reverse(b: Builder, node: TfliteNode, x: Tensor, axes: Tensor) -> Value:
 
 @operator("SLICE")
 def slice_box(b: Builder, node: TfliteNode, x: Tensor, begin: Tensor, size: Tensor) -> Value:
-    result = x.value
-    for axis, (first, count) in enumerate(
-        zip(begin.integers("the start", x.rank), size.integers("the size", x.rank), strict=True)
-    ):
+    result, counts = x.value, size.integers("the size", x.rank)
+    if begin.value.constant is None:
+        expect(begin.shape == (x.rank,) and begin.dtype.is_integer, "its start does not fit its input")
+        for axis in (axis for axis in range(x.rank) if counts[axis] != x.shape[axis]):
+            expect(0 <= counts[axis] < x.shape[axis], f"with a start that is data, axis {axis} needs a size that fits")
+            check_table(counts[axis])
+            first, room = b.cast(b.part(begin.value, 0, axis, 1), DType.I64), x.shape[axis] - counts[axis]
+            valid = b.map(lambda i, room: (i >= 0) & (i <= room), first, b.constant(room, DType.I64))
+            first = b.add(Check("a slice starts outside its input"), first, valid)
+            result = b.take(result, b.apply("add", first, b.positions(counts[axis])), axis)
+        return result
+    for axis, (first, count) in enumerate(zip(begin.integers("the start", x.rank), counts, strict=True)):
         count = x.shape[axis] - first if count == -1 else count
         expect(0 <= first <= first + count <= x.shape[axis], f"the slice leaves axis {axis} of {x.value.type}")
         result = b.part(result, axis, first, count)
