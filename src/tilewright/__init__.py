@@ -9,6 +9,7 @@ from tilewright.core.diagnostics import TilewrightError
 
 if TYPE_CHECKING:
     from tilewright.api.compiler import compile
+    from tilewright.api.jit import jit
     from tilewright.api.model import CompiledModel
     from tilewright.api.nest import LoopNest
     from tilewright.api.optimize import optimize_c
@@ -17,13 +18,24 @@ if TYPE_CHECKING:
     from tilewright.steps.schedule import Schedule
 
 __version__ = "0.1.0"
-__all__ = ["CompiledModel", "CustomOp", "LoopNest", "Schedule", "Slicing", "TilewrightError", "compile", "optimize_c"]
+__all__ = [
+    "CompiledModel",
+    "CustomOp",
+    "LoopNest",
+    "Schedule",
+    "Slicing",
+    "TilewrightError",
+    "compile",
+    "jit",
+    "optimize_c",
+]
 
 # Loaded on first use, so that the command line starts without NumPy and ONNX.
 _HOMES = {
     "compile": "api.compiler",
     "CompiledModel": "api.model",
     "CustomOp": "frontend.custom",
+    "jit": "api.jit",
     "LoopNest": "api.nest",
     "optimize_c": "api.optimize",
     "Schedule": "steps.schedule",

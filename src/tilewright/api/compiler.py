@@ -30,7 +30,7 @@ from tilewright.core.dtypes import Array, format_shape
 from tilewright.core.names import Namer
 from tilewright.frontend.custom import CustomOp
 from tilewright.frontend.mapping.from_nest import nest_workload
-from tilewright.frontend.nest import example_inputs, import_nest
+from tilewright.frontend.nest import example_inputs, import_with_ports
 from tilewright.frontend.onnx.inputs import Pin, declared_shape, format_pins, is_range
 from tilewright.frontend.onnx.node import RunTimeShape
 from tilewright.frontend.onnx.reader import read_model
@@ -155,10 +155,11 @@ def _compile_nest(request: Request) -> CompiledModel:
     options = request.options
     without_example = {name: shape for name, shape in _pinned_shapes(request).items() if name not in request.inputs}
     examples = {**example_inputs(without_example), **request.inputs}
-    function = import_nest(request.source, examples, request.consts, options.float_mode)
-    workload = nest_workload(function) if is_mapped(options.schedule) else None
-    nest = NestArguments(request.source, examples, request.consts, options.float_mode)
-    return from_function(function, options, request.name, request.cxx, request.consts, nest=nest, workload=workload)
+    found = import_with_ports(request.source, examples, request.consts, options.float_mode)
+    workload = nest_workload(found.function) if is_mapped(options.schedule) else None
+    nest = NestArguments(request.source, examples, request.consts, options.float_mode, found.complex_ports)
+    frozen = {**nest.as_ports(request.consts), **found.tables}
+    return from_function(found.function, options, request.name, request.cxx, frozen, found.results, nest, workload)
 
 
 def _compile_c(request: Request) -> CompiledModel:

@@ -14,7 +14,9 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.diagnostics import TilewrightError
+from tilewright.core.dtypes import Array
 from tilewright.frontend.nest import NestSource, import_nest, scalar_types
+from tilewright.frontend.nest.arguments import as_parts
 from tilewright.frontend.nest.source import DOCS, source_of
 from tilewright.tree.nodes import FloatMode, Function
 
@@ -25,15 +27,18 @@ _Scalars = tuple[tuple[str, type, Any], ...]
 class NestArguments:
     """Holds the types that a nest was compiled for."""
 
+    complex_ports: Collection[str] = ()
+
     def __init__(
         self,
         source: Callable[..., object] | NestSource,
         examples: Mapping[str, Any],
         consts: Mapping[str, Any],
         float_mode: FloatMode,
+        complex_ports: Collection[str] = (),
     ) -> None:
         source = source if isinstance(source, NestSource) else source_of(source)
-        self.source = source
+        self.source, self.complex_ports = source, complex_ports
         self.scalar_types = scalar_types(source, examples, consts)
         """For each scalar parameter, its class, such as `float` or `np.int32`."""
         given = {**examples, **consts}
@@ -53,6 +58,22 @@ class NestArguments:
                 return None
 
         self._tree: Callable[[_Scalars, bool], Function | None] = tree
+
+    def as_ports(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The inputs as the code takes them, with a last axis for the parts of complex numbers."""
+        if not self.complex_ports or not isinstance(inputs, Mapping):
+            return inputs
+        parts = {x: np.asarray(inputs[x]) for x in self.complex_ports if x in inputs}
+        return {
+            **inputs,
+            **{name: as_parts(x.astype(np.result_type(x, 1j))) for name, x in parts.items() if x.dtype.kind in "biufc"},
+        }
+
+    def from_ports(self, outputs: Mapping[str, Array]) -> dict[str, Array]:
+        return {
+            name: x.view(f"c{2 * x.itemsize}")[..., 0] if name in self.complex_ports else x
+            for name, x in outputs.items()
+        }
 
     def check(self, inputs: Mapping[str, Any], written: Collection[str]) -> None:
         """`inputs` have the right names and shapes, and values that the compiled types can hold."""
@@ -84,7 +105,7 @@ def _scalar(value: Any) -> Any:
     """A subclass of a Python number, such as an enumeration's member, computes as that number."""
     if isinstance(value, np.ndarray | np.generic):
         return value[()] if isinstance(value, np.ndarray) else value
-    return next((kind(value) for kind in (bool, int, float) if isinstance(value, kind)), np.asarray(value)[()])
+    return next((kind(value) for kind in (bool, int, float, complex) if isinstance(value, kind)), np.asarray(value)[()])
 
 
 def _spelled(kind: type) -> str:

@@ -15,6 +15,7 @@ from tilewright.core.diagnostics import TilewrightError, notice
 from tilewright.core.dtypes import Array
 from tilewright.frontend.custom import CustomOp, reference_operators
 from tilewright.frontend.nest import NestSource
+from tilewright.frontend.nest.results import named_results
 from tilewright.frontend.onnx.maps import without_maps
 from tilewright.frontend.onnx.structure import names_read, subgraphs
 
@@ -34,11 +35,11 @@ def nest_reference(source: NestSource) -> Reference:
         arguments = {name: copy.copy(value) for name, value in inputs.items()}
         try:
             with np.errstate(all="ignore"):
-                function(**arguments)
+                returned = function(**arguments)
         except (ArithmeticError, IndexError, TypeError, ValueError) as error:
             what = f"Python raises {type(error).__name__} on these inputs ({error})"
             raise TilewrightError(what, source.name, "Pass inputs that it accepts with --input.") from None
-        return arguments
+        return arguments | {name: np.asarray(value) for name, value in named_results(returned)}
 
     return run
 

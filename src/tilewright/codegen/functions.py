@@ -15,7 +15,7 @@ from tilewright.core.names import Namer
 from tilewright.core.sizes import Dimension, dimensions_of, is_fixed
 from tilewright.tree.copies import uses_copies
 from tilewright.tree.nodes import CORES, Assign, Buffer, Extern, Function, Require, Tile
-from tilewright.tree.traversal import can_fail, read_buffers, size_symbols, walk, writes, written_buffers
+from tilewright.tree.traversal import can_fail, local_buffers, read_buffers, size_symbols, walk, writes, written_buffers
 
 FUSED = """\
 // Multiply-adds are fused, whatever the compiler's flags.
@@ -45,7 +45,9 @@ def cpp_names(reserved: Iterable[str]) -> tuple[Callable[[str], str], Namer]:
 def dimensions_of_function(function: Function) -> list[Dimension]:
     """The run-time sizes that a function takes, after its buffers."""
     strides = (extent for buffer in function.parameters for extent in buffer.shape[1:])
-    return dimensions_of(map(affine, (*size_symbols(function.body), *strides)))
+    local = (extent for buffer in local_buffers(function.body) for extent in buffer.shape)
+    given = [size for size in dimensions_of(map(affine, local)) if not size.measured]
+    return dimensions_of(map(affine, (*size_symbols(function.body), *strides, *given)))
 
 
 def needs_context(function: Function) -> bool:

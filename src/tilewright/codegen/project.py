@@ -113,6 +113,12 @@ def library_headers(names: Iterable[str], architecture: str = "") -> dict[str, b
     return dict(sorted(found.items()))
 
 
+def compiler_flags(is_exact: bool) -> tuple[str, ...]:
+    """Integers wrap, and math functions need not set errno, which lets them be single instructions."""
+    contract = f"-ffp-contract={'off' if is_exact else 'fast'}"
+    return "-fno-exceptions", "-fno-rtti", "-fwrapv", "-fno-math-errno", "-ftree-vectorize", contract
+
+
 def generate_project(program: Program, interface: Interface, target: Target, probes: bool = False) -> Project:
     nodes = [node for function in (*program.functions, program.entry) for node in walk(function.body)]
     threaded = any(loop.binding == CORES for node in nodes if isinstance(node, Tile) for loop in node.loops)
@@ -122,15 +128,7 @@ def generate_project(program: Program, interface: Interface, target: Target, pro
         source = replace(source, text=source.text + _NO_FAST_MATH)
     check = f"has_weights_for_{hashlib.sha256(source.text.encode()).hexdigest()[:16]}"
     source = replace(source, text=source.text.replace(UNNAMED_CHECK, check))
-    # Integers wrap, and math functions need not set errno, which lets them be single instructions.
-    flags = (
-        "-fno-exceptions",
-        "-fno-rtti",
-        "-fwrapv",
-        "-fno-math-errno",
-        "-ftree-vectorize",
-        f"-ffp-contract={'off' if interface.exact else 'fast'}",
-    )
+    flags = compiler_flags(interface.exact)
     texts = {
         f"{name}.h": print_header(interface, list(enumerate(source.checks, FIRST_CHECK_STATUS))),
         f"{name}.cpp": source.text,

@@ -131,7 +131,7 @@ def wrap_line(line: str) -> list[str]:
     indent = " " * (len(line) - len(line.lstrip()) + 4)
     lines: list[str] = []
     depth = 0
-    while len(line) > WIDTH and '"' not in line:
+    while len(line) > WIDTH and '"' not in line and not line.lstrip().startswith("//"):
         breaks, level, brackets = [], depth, 0
         for position, character in enumerate(line[:WIDTH]):
             level += (character in "({") - (character in ")}")

@@ -214,6 +214,7 @@ def _nest(
     expect(all(isinstance(x, int | float) for x in consts.values()), "an attribute of a `body` must be one number")
     function = import_nest(body, examples, consts)
     expect(written_buffers(function.body).isdisjoint(names[: len(inputs)]), "the `body` writes one of its inputs")
+    expect(len(function.parameters) == len(names), "the `body` returns a value, or reads a global array")
     expect(not function.symbols, "a bound or a subscript of the `body` is a scalar input: make that an attribute")
     return function
 

@@ -12,34 +12,31 @@ A = np.zeros((8, 8), np.float32)
 
 def imported(tmp_path, body, **inputs):
     path = tmp_path / "nest.py"
-    path.write_text("def f(A, n, m):\n  for i in range(8):\n" + "".join(f"    {line}\n" for line in body.splitlines()))
+    lines = "".join(f"    {line}\n" for line in body.splitlines())
+    path.write_text(f"def f(A, n, m):\n  for i in range(8):\n{lines}import numpy as np")
     return import_nest(load_nest(f"{path}:f"), {"A": A, **inputs})
 
 
 @pytest.mark.parametrize(
     ("body", "line", "message"),
     [
-        ("A[i, i * i] = 0", 3, "i \\* i is not affine"),
-        ("A[i, int(A[0, 0])] = 0", 3, "not affine"),
         ("A[i, i / 2] = 0", 3, "not an integer"),
-        ("for j in range(n * m):\n  A[i, 0] = 1", 3, "bound n \\* m is not affine"),
-        ("for j in range(0, 8, n):\n  A[i, j] = 1", 3, "step n is not a constant"),
         ("A[0, 0] = 1\nA[i, i + 1] = 0", 4, "out of bounds .* at i=7, where the subscript is 8"),
-        ("A[i, -1] = 0", 3, "negative"),
+        ("A[i, -9] = 0", 3, "out of bounds"),
+        ("A[i, 1:] = A[0]", 3, "shapes do not match: an axis of 7 meets one of 8"),
+        ("A[i] = np.zeros(n)", 3, "not made of constant sizes"),
+        ("A[i, 0] = f(A, n, m)", 3, "calls itself"),
+        ("A[i, 0] = 1j", 3, "complex number is stored"),
+        ("s = [0]\ns[0] = 1", 4, "cannot be assigned"),
+        ("try:\n  pass\nfinally:\n  pass", 3, "`try:` is not supported"),
+        ("if A[i, 0]:\n  return 1", 1, "same number of values"),
         ("for t in range(n):\n  A[i - 1, 0] = 0", 4, "negative .* at n=1, i=0, t=0"),
         ("A[i, 0] = s\ns = 1", 3, "s can be read before it is set at i=0"),
         ("if A[i, 0] > 0:\n  s = 1\nA[i, 1] = s", 5, "before it is set"),
         ("s += 1\nA[i, 0] = s", 3, "before it is set"),
-        ("while n:\n  pass", 3, "`while n:` is not supported"),
-        ("break", 3, "not supported"),
-        ("A[i, :] = 0", 3, "slice"),
-        ("A[i] = 0", 3, "not one element"),
         ("A[i, 0, 0] = 0", 3, "3 subscripts for 2 axes"),
-        ("A[i, 0] = (1 +\n  sum(i))", 4, "sum cannot be called"),
+        ("A[i, 0] = (1 +\n  hash(i))", 4, "hash cannot be called"),
         ("A[i, 0] = nn", 3, "not defined\n  Did you mean 'n'"),
-        ("i = 2", 3, "loop's variable"),
-        ("for j in range(3):\n  pass\nA[i, j] = 0", 5, "has ended"),
-        ("for x in A:\n  pass", 3, "loop over A"),
         ("A[i, 0] = 1 << 70", 3, "limit"),
         ("A[i, 0] = " + "+".join("i" * 300), 3, "limit"),
     ],
@@ -51,7 +48,7 @@ def test_refusals(tmp_path, body, line, message):
 
 def test_every_problem_is_listed(tmp_path):
     with pytest.raises(TilewrightError) as caught:
-        imported(tmp_path, "A[i * i, 0] = 0\nprint(i)\nA[0, 0] = [1]")
+        imported(tmp_path, "A[i / 2, 0] = 0\nprint(i)\nA[0, 0] = [1]")
     assert [problem.where[-1] for problem in caught.value.problems] == ["3", "4", "5"]
 
 
@@ -68,14 +65,14 @@ def test_symbols_get_the_range_that_is_safe(tmp_path):
 def test_arguments_are_checked(tmp_path):
     with pytest.raises(TilewrightError, match="--shape A="):
         imported(tmp_path, "A[i, 0] = 1", A=None)
-    with pytest.raises(TilewrightError, match="complex64 is not supported"):
-        imported(tmp_path, "A[i, 0] = 1", A=A.astype(np.complex64))
+    with pytest.raises(TilewrightError, match="object is not supported"):
+        imported(tmp_path, "A[i, 0] = 1", A=A.astype(object))
     with pytest.raises(TilewrightError, match="no parameter 'a'\n  Did you mean 'A'"):
         imported(tmp_path, "A[i, 0] = 1", a=A)
     with pytest.raises(TilewrightError, match="writes none"):
         imported(tmp_path, "s = A[i, 0]")
     with pytest.raises(TilewrightError, match="not a plain function"):
-        import_nest(lambda A: None)
+        import_nest(abs)
 
 
 def test_a_file_is_read_and_not_run(tmp_path):

@@ -93,7 +93,6 @@ _RULES: dict[Any, _Rule] = {
     bool: (_ONE, lambda value: typed(values.truth(value), True)),
     min: (_SEVERAL, lambda *operands: functools.reduce(functools.partial(extreme, "min"), operands)),
     max: (_SEVERAL, lambda *operands: functools.reduce(functools.partial(extreme, "max"), operands)),
-    np.isnan: (_ONE, lambda value: typed(values.truth(operate("ne", value, value)))),
 }
 
 
@@ -169,7 +168,7 @@ def _rule(function: object, name: str) -> _Rule:
     for known, rule in _RULES.items():
         if known is function:
             return rule
-    raise Refusal(f"{name} cannot be called in a nest", "Use min, max, abs and math.*, or write its body in place.")
+    raise Refusal(f"{name} cannot be called in a nest", "Write it as a helper function, or call it outside.")
 
 
 def cheaper(expr: Expr, mode: FloatMode) -> Expr:
@@ -177,6 +176,10 @@ def cheaper(expr: Expr, mode: FloatMode) -> Expr:
     match expr:
         case Apply("python_pow", (base, exponent)) if mode != "exact":
             return base * base if exponent == Const(2, base.dtype) else apply("pow", base, exponent)
+        case Apply("lt" | "le" | "gt" | "ge", (Apply("hypot", parts) as length, Const(limit) as bound)) if (
+            1e-9 < limit < 1e9
+        ):
+            return replace(expr, args=(apply("hypot_against", *parts, Const(limit, length.dtype)), bound))
         # A double has enough digits that rounding a root twice does no harm.
         case Cast(Apply("sqrt", (Cast(value, DType.F64),)), DType.F32) if value.dtype is DType.F32:
             return apply("sqrt", value)

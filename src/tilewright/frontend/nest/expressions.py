@@ -1,77 +1,32 @@
-"""Python expressions to values, noting each array access and each doubtful read for `safety` to check."""
+"""Python expressions to meanings. An expression that needs statements, such as a helper's call, emits them first."""
 
 from __future__ import annotations
 
 import ast
 import builtins
-import contextlib
-import math
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field, replace
-
-import numpy as np
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine
-from tilewright.core.diagnostics import Origin, Problem, TilewrightError, suggest
+from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.core.dtypes import DType
-from tilewright.core.scalar import Expr, Load
-from tilewright.frontend.nest import failures, values, variables
-from tilewright.frontend.nest.calls import as_taken, call
-from tilewright.frontend.nest.module_names import Unknown
-from tilewright.frontend.nest.operators import OPERATORS, operate
-from tilewright.frontend.nest.pending import PendingChecks
-from tilewright.frontend.nest.proofs import CheckName
-from tilewright.frontend.nest.source import DOCS, NestSource
+from tilewright.core.scalar import Const, Expr, Load
+from tilewright.frontend.nest import array_calls, complexes, objects, reductions, storage, values, variables
+from tilewright.frontend.nest.arithmetic import FUNCTION_OF, as_number, operation
+from tilewright.frontend.nest.arrays import Array
+from tilewright.frontend.nest.complexes import Complex
+from tilewright.frontend.nest.emitter import Emitter, Frame
+from tilewright.frontend.nest.facts import Site
+from tilewright.frontend.nest.failures import Demand
+from tilewright.frontend.nest.source import NestSource, as_definition
+from tilewright.frontend.nest.subscripts import Slice, integer, subscript
 from tilewright.frontend.nest.values import Refusal, Value
-from tilewright.frontend.nest.variables import Meaning, Scalar, State, Static, Unusable, View
-from tilewright.tree.nodes import Loop
+from tilewright.frontend.nest.variables import DOUBT, Choice, Meaning, Static
+from tilewright.tree.nodes import Scope
+from tilewright.tree.traversal import written_buffers
 
 MAX_EVALUATIONS = 200_000
-MAX_INDEX_CONSTANT = 1 << 31
-
-FUNCTION_OF: dict[type, str] = {
-    ast.Add: "add",
-    ast.Sub: "sub",
-    ast.Mult: "mul",
-    ast.Div: "div",
-    ast.FloorDiv: "floor_div",
-    ast.Mod: "mod",
-    ast.Pow: "pow",
-    ast.LShift: "shift_left",
-    ast.RShift: "shift_right",
-    ast.USub: "neg",
-    ast.Invert: "bit_not",
-    ast.BitAnd: "bit_and",
-    ast.BitOr: "bit_or",
-    ast.BitXor: "bit_xor",
-    ast.Eq: "eq",
-    ast.NotEq: "ne",
-    ast.Lt: "lt",
-    ast.LtE: "le",
-    ast.Gt: "gt",
-    ast.GtE: "ge",
-}
-
-
-@dataclass(frozen=True, slots=True)
-class Place:
-    """Where something happens: inside which loops, under which conditions, and when."""
-
-    loops: tuple[Loop, ...] = ()
-    guards: tuple[Expr, ...] = ()
-    order: tuple[int, ...] = (0,)
-    """The number of each enclosing loop's statement, and then of this one."""
-    origin: Origin = field(default_factory=Origin)
-
-
-@dataclass(slots=True)
-class Observations:
-    accesses: list[tuple[Place, View, str]] = field(default_factory=list)
-    """With the text of each."""
-    loops: list[tuple[Place, Loop]] = field(default_factory=list)
-    doubtful_reads: list[tuple[Place, str]] = field(default_factory=list)
-    assignments: list[tuple[Place, str]] = field(default_factory=list)
 
 
 class UnsetRead(Refusal):
@@ -79,255 +34,290 @@ class UnsetRead(Refusal):
         super().__init__(f"{name} is read before it is set", "Give it a value on every path that leads here.")
 
 
-class Evaluator:
-    """Evaluates expressions at `place`, with the variables in `state`."""
+@dataclass(frozen=True, slots=True)
+class Undecided:
+    """The variable that holds a result which may be one of several arrays. Only an assignment can take it."""
 
-    def __init__(self, source: NestSource, state: State, wanted: Collection[CheckName] | None) -> None:
-        self.pending = PendingChecks(wanted)
-        self.source = source
-        self.state = state
-        self.place = Place()
-        self.seen = Observations()
-        self.unset_reads: list[Problem] = []
-        self._evaluations = 0
-        names = (node for statement in source.definition.body for node in ast.walk(statement))
-        self._locals = {node.id for node in names if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    name: str
 
-    @contextlib.contextmanager
-    def under(self, guard: Expr) -> Iterator[None]:
-        outside = self.place.guards
-        self.place = replace(self.place, guards=(*outside, guard))
-        try:
-            yield
-        finally:
-            self.place = replace(self.place, guards=outside)
 
-    def problem(self, refusal: Refusal) -> Problem:
-        where = replace(self.place.origin, line=refusal.line or self.place.origin.line)
-        return Problem(refusal.what, str(where), refusal.remedy, DOCS)
+@dataclass(frozen=True, slots=True)
+class InnerFunction:
+    site: Site
+    source: NestSource = field(compare=False)
+    enclosing: Frame = field(compare=False)
 
-    def demand(self, node: ast.AST, demands: Iterable[failures.Demand]) -> None:
-        origin = self.source.origin(node) if hasattr(node, "lineno") else self.place.origin
-        self.pending.add(node, demands, self.place.guards, origin)
 
-    def operation(self, node: ast.AST, op: ast.AST, *parts: ast.expr) -> Value:
-        operator, operands = OPERATORS[FUNCTION_OF[type(op)]], [self.value(part) for part in parts]
-        result = operate(operator, *operands)
-        self.demand(node, failures.of_operation(operator, operands, result))
-        if result.only and result.only.kind == values.INT and isinstance(last := operands[-1].constant, int):
-            is_mask = isinstance(op, ast.BitAnd) and last >= 0
-            if is_mask or (isinstance(op, ast.Mod) and last > 0 and last.bit_count() == 1):
-                self.pending.allow_wrapping(parts[0])
-        return result
+class Evaluator(Emitter):
+    _evaluations = 0
 
-    def value(self, node: ast.expr) -> Value:
-        return self.as_value(self.meaning(node), node)
-
-    def as_value(self, meaning: Meaning, node: ast.expr) -> Value:
-        if isinstance(meaning, View) and not meaning.shape:
-            return values.typed(meaning.buffer.at(*meaning.indices))
-        if isinstance(meaning, View):
-            raise Refusal(f"{ast.unparse(node)} is an array, not one element", "Write a loop over its elements.")
-        if not isinstance(meaning, Value):
-            raise Refusal(f"{ast.unparse(node)} is not a number")
-        return meaning
-
-    def index(self, node: ast.expr, role: str) -> Affine:
-        value = self.value(node)
-        if (index := value.index) is None:
-            if not all(case.expr.dtype.is_integer for case in value.cases):
-                raise Refusal(f"the {role} {ast.unparse(node)} is not an integer")
-            remedy = "Add up loop variables and integer parameters, times constants, with min, max, // and %."
-            raise Refusal(f"the {role} {ast.unparse(node)} is not affine", remedy)
-        if any(abs(c) >= MAX_INDEX_CONSTANT for c in (index.offset, *(c for _, c in index.terms))):
-            raise Refusal(f"the {role} {ast.unparse(node)} is past the limit of {MAX_INDEX_CONSTANT - 1}")
-        return index
-
-    def constant_index(self, node: ast.expr, role: str) -> int:
-        if (constant := self.index(node, role).constant) is None:
-            raise Refusal(
-                f"the {role} {ast.unparse(node)} is not a constant", "If it is a parameter, put it in consts."
-            )
-        return constant
-
-    def condition(self, node: ast.expr) -> Expr:
-        match node:
-            case ast.BoolOp(op, [first, *rest]):
-                head = self.condition(first)
-                going_on = head if isinstance(op, ast.And) else values.negation(head)
-                if going_on == values.FALSE:
-                    return head
-                with self.under(going_on):
-                    tail = self.condition(ast.BoolOp(op, rest) if len(rest) > 1 else rest[0])
-                return _short_circuit(head, tail, isinstance(op, ast.And))
-            case ast.UnaryOp(ast.Not(), operand):
-                return values.negation(self.condition(operand))
-        value = self._unless_unset(node)
-        return values.truth(value) if value else Load("unset:", (), DType.BOOL)
-
-    def _unless_unset(self, node: ast.expr) -> Value | None:
-        """Goes on past an unset scalar, since what follows may be what sets it for the next iteration."""
-        try:
-            return self.value(node)
-        except UnsetRead as refusal:
-            self.unset_reads.append(self.problem(refusal))
-            return None
-
-    def element(self, node: ast.Subscript) -> Load:
-        view = self._subscript(node)
-        if not isinstance(view, View) or view.shape:
-            raise Refusal(f"{ast.unparse(node)} is not one element of an array", "Write a loop over the elements.")
-        return view.buffer.at(*view.indices)
+    def branch(self, condition: Expr, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
+        """Emits an `if` with an `else`."""
+        raise NotImplementedError
 
     def meaning(self, node: ast.expr) -> Meaning:
         self._evaluations += 1
         if self._evaluations > MAX_EVALUATIONS:
-            raise TilewrightError(f"the function is past the limit of {MAX_EVALUATIONS} operations", self.place.origin)
-        try:
+            raise TilewrightError(f"the function is past the limit of {MAX_EVALUATIONS} operations", self.origin)
+        with self.at(node):
             return self._meaning(node)
-        except Refusal as refusal:
-            refusal.line = refusal.line or getattr(node, "lineno", 0)
-            raise
+
+    def in_order(self, steps: Sequence[Callable[[], Meaning]]) -> list[Meaning]:
+        """What each step gives. One that reads what a later step changes is kept in a scalar first."""
+        found, marks = [], []
+        for number, step in enumerate(steps):
+            meaning = step()
+            is_disturbed = self.facts.marked and self.site(f"operand {number}") in self.facts.marked
+            found.append(storage.settled(self, meaning) if is_disturbed else meaning)
+            marks.append(len(self.nodes))
+        for number, (meaning, mark) in enumerate(zip(found, marks, strict=True)):
+            if self.is_changed_since(mark, meaning):
+                self.facts.marked.add(self.site(f"operand {number}"))
+        return found
+
+    def is_changed_since(self, mark: int, meaning: Meaning) -> bool:
+        written = written_buffers(Scope(tuple(self.nodes[mark:])))
+        exprs = storage.expressions_of(meaning) if written else []
+        return any(load.buffer in written for expr in exprs for load in scalar.loads(expr))
+
+    def meanings(self, nodes: Sequence[ast.expr]) -> list[Meaning]:
+        return self.in_order([functools.partial(self.meaning, node) for node in nodes])
 
     def _meaning(self, node: ast.expr) -> Meaning:
         match node:
             case ast.Constant(constant):
-                return Static(constant) if isinstance(constant, str) else values.number(constant)
+                return objects.from_python(self, constant, "a constant")
             case ast.Name(name):
                 return self._name(name)
             case ast.Tuple(items) | ast.List(items):
-                return tuple(map(self.meaning, items))
+                return tuple(self._spread(items))
             case ast.Attribute(owner, name):
-                return _attribute(self.meaning(owner), name, node)
+                return objects.attribute(self, self.meaning(owner), name)
+            case ast.Slice(start, stop, step):
+                ends = [self.meaning(x) if x else Static(None) for x in (start, stop, step)]
+                return Static(Slice(*(None if x == Static(None) else integer(self, x, "bound") for x in ends)))
             case ast.Subscript():
-                found = self._subscript(node)
-                return self.as_value(found, node) if isinstance(found, View) and not found.shape else found
-            case ast.UnaryOp(ast.Not()):
+                found = self.subscripted(node)
+                if not isinstance(found, Array):
+                    return found
+                return storage.with_held_subscripts(self, found) if found.shape and found.is_stored else _plain(found)
+            case ast.UnaryOp(ast.Not()) | ast.Compare(comparators=[_, _, *_]):
                 return values.typed(self.condition(node), True)
             case ast.UnaryOp(ast.UAdd(), operand):
-                value = self.value(operand)
-                is_bool = value.only and value.only.kind == values.BOOL
-                return values.typed(values.convert(value, DType.I64), True) if is_bool else value
+                value = self.meaning(operand)
+                is_bool = isinstance(value, Value) and value.only and value.only.kind == values.BOOL
+                return operation(self, "add", value, values.number(0)) if is_bool else value
             case ast.UnaryOp(op, operand):
-                return self.operation(node, op, operand)
-            case ast.BinOp(left, op, right) if type(op) in FUNCTION_OF:
-                return self.operation(node, op, left, right)
-            case ast.Compare(left, [op], [right]) if type(op) in FUNCTION_OF:
-                return self.operation(node, op, left, right)
-            case ast.Compare(left, [op, *ops], [right, *rest]) if ops:
-                return self.value(
-                    ast.BoolOp(ast.And(), [ast.Compare(left, [op], [right]), ast.Compare(right, ops, rest)])
-                )
-            case ast.BoolOp(op, [first, *rest]):
-                return self._boolean(first, ast.BoolOp(op, rest) if len(rest) > 1 else rest[0], isinstance(op, ast.And))
+                return operation(self, FUNCTION_OF[type(op)], self.meaning(operand))
+            case ast.BinOp(left, op, right):
+                return self.binary(op, left, *self.meanings([left, right]))
+            case ast.Compare(left, [op], [right]):
+                return objects.compare(self, op, *self.meanings([left, right]))
+            case ast.BoolOp(op, operands):
+                return self._boolean(operands, isinstance(op, ast.And))
             case ast.IfExp(test, then, otherwise):
-                return self._choice(self.condition(test), then, otherwise)
+                return self._choice(
+                    "", self.condition(test), lambda: self.meaning(then), lambda: self.meaning(otherwise)
+                )
+            case ast.Lambda():
+                return self.inner_function(as_definition(node))
             case ast.Call():
                 return self._call(node)
-        raise Refusal(f"`{ast.unparse(node)}` is not supported in a nest")
+        raise Refusal(f"`{self.text}` is not supported in a nest")
 
-    def _boolean(self, first: ast.expr, second: ast.expr, is_and: bool) -> Value:
-        head = self.value(first)
-        test = values.truth(head)
-        result = self._choice(test, second, first) if is_and else self._choice(test, first, second)
-        if (only := result.only) and only.expr.dtype is DType.BOOL:
-            return values.typed(
-                self.condition(ast.BoolOp(ast.And() if is_and else ast.Or(), [first, second])), only.weak
-            )
+    def inner_function(self, definition: ast.FunctionDef) -> Static:
+        source = self.frame.source
+        return Static(
+            InnerFunction(self.site("function"), NestSource(definition, source.file, source.outer), self.frame)
+        )
+
+    def binary(self, op: ast.operator, left: ast.expr, first: Meaning, second: Meaning) -> Meaning:
+        if isinstance(op, ast.MatMult):
+            return reductions.product(self, first, second)
+        if isinstance(first, tuple) and isinstance(second, tuple) and isinstance(op, ast.Add):
+            return (*first, *second)
+        result = operation(self, FUNCTION_OF[type(op)], first, second)
+        is_integer = isinstance(result, Value) and any(case.kind == values.INT for case in result.cases)
+        if is_integer and isinstance(second, Value) and isinstance(last := second.constant, int):
+            is_mask = isinstance(op, ast.BitAnd) and last >= 0
+            if is_mask or (isinstance(op, ast.Mod) and last > 0 and last.bit_count() == 1):
+                self.pending.allow_wrapping(left)
         return result
 
-    def _choice(self, test: Expr, then: ast.expr, otherwise: ast.expr) -> Value:
-        if test in (values.TRUE, values.FALSE):
-            return self.value(then if test == values.TRUE else otherwise)
+    def _spread(self, nodes: Sequence[ast.expr]) -> list[Meaning]:
+        """The meanings of a tuple's entries or of a call's arguments, with each `*t` taken apart."""
+        found = self.meanings([node.value if isinstance(node, ast.Starred) else node for node in nodes])
+        spread: list[Meaning] = []
+        for node, meaning in zip(nodes, found, strict=True):
+            if isinstance(node, ast.Starred) and not isinstance(meaning, tuple):
+                raise Refusal(f"{ast.unparse(node.value)} is not a tuple")
+            spread += meaning if isinstance(node, ast.Starred) and isinstance(meaning, tuple) else [meaning]
+        return spread
+
+    def subscripted(self, node: ast.Subscript) -> Meaning:
+        """What the subscripts select. An element of an array is an array without axes."""
+        owner, parts = self.operands_of(node)
+        return self.selected(owner, parts)
+
+    def operands_of(self, node: ast.Subscript) -> tuple[Meaning, tuple[Meaning, ...]]:
+        def owner() -> Meaning:
+            if not isinstance(node.value, ast.Subscript):
+                return self.meaning(node.value)
+            with self.at(node.value):
+                return self.subscripted(node.value)
+
+        first, given = self.in_order([owner, lambda: self.meaning(node.slice)])
+        if isinstance(node.slice, ast.List):
+            given = array_calls.from_entries(self, given)
+        return first, given if isinstance(given, tuple) else (given,)
+
+    def selected(self, owner: Meaning, parts: Sequence[Meaning]) -> Meaning:
+        if not isinstance(owner, Array):
+            return objects.entry(self, owner, parts)
+        if mask := array_calls.mask_among(parts):
+            return array_calls.compress(self, owner, mask)
+        return subscript(self, owner, parts)
+
+    def condition(self, node: ast.expr) -> Expr:
+        with self.at(node):
+            match node:
+                case ast.BoolOp(op, operands):
+                    tests = [functools.partial(self.condition, operand) for operand in operands]
+                    return self._every(tests, isinstance(op, ast.And))
+                case ast.UnaryOp(ast.Not(), operand):
+                    return values.negation(self.condition(operand))
+                case ast.Compare(left, [_, _, *_] as ops, rights):
+                    last = [self.meaning(left)]
+
+                    def test(op: ast.cmpop, right: ast.expr) -> Expr:
+                        last.append(self.meaning(right))
+                        return self._truth(objects.compare(self, op, *last[-2:]))
+
+                    return self._every([functools.partial(test, *pair) for pair in zip(ops, rights, strict=True)], True)
+            meaning = self._unless_unset(lambda: self.meaning(node))
+            return Load("unset:", (), DType.BOOL) if meaning is None else self._truth(meaning)
+
+    def _truth(self, meaning: Meaning) -> Expr:
+        if isinstance(meaning, Static | tuple):
+            return Const(bool(meaning.value if isinstance(meaning, Static) else meaning), DType.BOOL)
+        return complexes.truth(as_number(self, meaning))
+
+    def _every(self, tests: Sequence[Callable[[], Expr]], is_and: bool) -> Expr:
+        """The tests joined by `and`, or by `or`. Each is made only if those before it do not decide."""
+        head = tests[0]()
+        going_on = head if is_and else values.negation(head)
+        if len(tests) == 1 or going_on == values.FALSE:
+            return head
+        hint, mark = f"{len(tests)}", self._mark()
+        if self.site(f"branches {hint}") in self.facts.marked:
+            rest = lambda: values.typed(self._every(tests[1:], is_and), True)  # noqa: E731
+            return self._truth(self._choice(hint, going_on, rest, lambda: values.number(not is_and)))
+        with self.under(going_on):
+            tail = self._every(tests[1:], is_and)
+        if self._mark() != mark:
+            self.facts.marked.add(self.site(f"branches {hint}"))
+        return values.and_then(head, tail) if is_and else values.or_else(head, tail)
+
+    def _mark(self) -> tuple[int, int]:
+        """It changes when a statement is emitted."""
+        return len(self.nodes), len(self.openings)
+
+    def _boolean(self, operands: Sequence[ast.expr], is_and: bool) -> Meaning:
+        head = self.meaning(operands[0])
+        if len(operands) == 1:
+            return head
+        test, rest = self._truth(head), functools.partial(self._boolean, operands[1:], is_and)
+        result = self._choice(f"{len(operands)}", test if is_and else values.negation(test), rest, lambda: head)
+        match result:
+            case Value((values.Case(scalar.Select(_, tail, other, DType.BOOL), weak),)) if other == test:
+                return values.typed(values.and_then(test, tail) if is_and else values.or_else(test, tail), weak)
+        return result
+
+    def _choice(self, hint: str, test: Expr, then: Callable[[], Meaning], otherwise: Callable[[], Meaning]) -> Meaning:
+        if isinstance(test, Const):
+            return then() if test.value else otherwise()
+        site, mark = self.site(f"branches {hint}"), self._mark()
+        if site in self.facts.marked:
+            name = self.fresh("chosen")
+            sides = (lambda side=side: self.store(storage.bind(self, name, side())) for side in (then, otherwise))
+            self.branch(test, *sides)
+            return self.taken(name)
         with self.under(test):
             chosen = self._unless_unset(then)
         with self.under(values.negation(test)):
-            other = self._unless_unset(otherwise) if chosen else self.value(otherwise)
-        sides = [side for side in (chosen, other) if side]
-        return values.conditional(test, *sides) if len(sides) == 2 else sides[0]
+            other = otherwise() if chosen is None else self._unless_unset(otherwise)
+        found = [side for side in (chosen, other) if side is not None]
+        numbers = [side for side in found if isinstance(side, Value | Complex)]
+        if self._mark() != mark or len(numbers) < len(found):
+            self.facts.marked.add(site)
+        return complexes.conditional(test, *numbers) if len(numbers) == 2 else found[0]
+
+    def _unless_unset(self, evaluate: Callable[[], Meaning]) -> Meaning | None:
+        """Goes on past an unset scalar, since what follows may be what sets it for the next iteration."""
+        try:
+            return evaluate()
+        except UnsetRead as refusal:
+            self.unset_reads.append(self.problem(refusal))
+            return None
+
+    def taken(self, name: str) -> Meaning:
+        """What a variable that the source does not have holds. The variable is then gone."""
+        if any(isinstance(x, Choice) and variables.root(key) == name for key, x in self.state.items()):
+            return Static(Undecided(name))
+        try:
+            return storage.read(self, name)
+        finally:
+            self.state = variables.without(self.state, name)
 
     def _name(self, name: str) -> Meaning:
-        match self.state.get(name):
-            case Scalar() as bound:
-                if not bound.surely_set:
-                    self.seen.doubtful_reads.append((self.place, name))
-                return variables.read(name, bound)
-            case Unusable(reason):
-                raise Refusal(f"{name} {reason}")
-            case View() | Static() | tuple() as meaning:
-                return meaning
-        if name in self._locals:
-            raise UnsetRead(name)
-        if name not in self.source.outer and not hasattr(builtins, name):
-            raise Refusal(f"{name} is not defined", suggest(name, self.state))
-        return _outer(self.source.outer[name] if name in self.source.outer else getattr(builtins, name), name)
+        frame: Frame | None = self.frame
+        while frame:
+            if name in frame.direct:
+                return frame.direct[name]
+            if (key := name + frame.suffix) in self.state:
+                if key + DOUBT in self.state:
+                    self._doubt(key)
+                return storage.read(self, key)
+            if name in _assigned(frame.source.definition):
+                raise UnsetRead(name)
+            frame = frame.enclosing
+        outer = self.frame.source.outer
+        if name not in outer and not hasattr(builtins, name):
+            raise Refusal(f"{name} is not defined", suggest(name, filter(str.isidentifier, self.state)))
+        return objects.from_python(self, outer[name] if name in outer else getattr(builtins, name), name)
 
-    def _subscript(self, node: ast.Subscript) -> Meaning:
-        owner = self.meaning(node.value)
-        parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
-        if any(isinstance(part, ast.Slice) for part in parts):
-            raise Refusal(f"the slice in {ast.unparse(node)} is not supported", "Write a loop over its elements.")
-        if isinstance(owner, tuple):
-            if not -len(owner) <= (entry := self.constant_index(node.slice, "subscript")) < len(owner):
-                raise Refusal(f"{ast.unparse(node.value)} has {len(owner)} entries, and no entry {entry}")
-            return owner[entry]
-        if not isinstance(owner, View):
-            raise Refusal(f"{ast.unparse(node.value)} is not an array")
-        if len(parts) > len(owner.shape):
-            raise Refusal(f"{ast.unparse(node)} has {len(parts)} subscripts for {len(owner.shape)} axes")
-        view = View(owner.buffer, (*owner.indices, *(self.index(part, "subscript") for part in parts)))
-        self.seen.accesses.append((replace(self.place, origin=self.source.origin(node)), view, ast.unparse(node)))
-        return view
+    def _doubt(self, name: str) -> None:
+        if self.site("set") in self.facts.general:
+            self.demand([Demand(variables.set_flag(name), "is read before it is set")])
+        elif not self.frame.stands_for:
+            self.seen.doubtful_reads.append((self.site("set"), self.now(), name))
 
     def _call(self, node: ast.Call) -> Meaning:
-        callee, name = self.meaning(node.func), ast.unparse(node.func)
-        if not isinstance(callee, Static) or node.keywords:
-            raise Refusal(f"`{ast.unparse(node)}` is not supported in a nest")
-        arguments = [self.meaning(argument) for argument in node.args]
-        match arguments:
-            case [View(shape=(extent, *_))] if callee.value is len:
-                return values.number(extent)
-            case [tuple(items)] if callee.value is len:
-                return values.number(len(items))
-            case [Static(str(text))] if callee.value is float and text.lstrip("+-").lower() in ("inf", "nan"):
-                return values.number(float(text))
-            case [tuple(items)] if callee.value is min or callee.value is max:
-                return call(callee.value, name, [self.as_value(item, node.args[0]) for item in items])
-        operands = [as_taken(callee.value, self.as_value(*x)) for x in zip(arguments, node.args, strict=True)]
-        result = call(callee.value, name, operands)
-        self.demand(node, failures.of_call(callee.value, operands, result))
-        return result
+        callee, names = self.meaning(node.func), [keyword.arg for keyword in node.keywords if keyword.arg]
+        if not isinstance(callee, Static) or len(names) < len(node.keywords):
+            raise Refusal(f"`{self.text}` is not supported in a nest")
+        arguments = self._spread([*node.args, *(keyword.value for keyword in node.keywords)])
+        count = len(arguments) - len(names)
+        keywords = dict(zip(names, arguments[count:], strict=True))
+        if isinstance(callee.value, InnerFunction):
+            return self.inline(callee.value, arguments[:count], keywords)
+        return objects.call(self, callee.value, ast.unparse(node.func), arguments[:count], keywords)
 
 
-def _short_circuit(head: Expr, tail: Expr, is_and: bool) -> Expr:
-    """`and` or `or`. Both sides of those are evaluated, so a read that only `head` keeps in bounds needs a select."""
-    if scalar.loads(tail) and any(isinstance(part, scalar.Holds) for part in scalar.walk(head)):
-        return scalar.select(head, tail, values.FALSE) if is_and else scalar.select(head, values.TRUE, tail)
-    return values.both(head, tail) if is_and else values.either(head, tail)
+def _plain(array: Array) -> Meaning:
+    return array if array.shape else array.element
 
 
-def _outer(found: object, name: str) -> Meaning:
-    if isinstance(found, int | float | np.generic):
-        return values.number(found)
-    if isinstance(found, tuple):
-        return tuple(_outer(item, name) for item in found)
-    if isinstance(found, Unknown):
-        raise Refusal(f"{name} {found.reason}, and the file is not run", found.remedy)
-    if isinstance(found, np.ndarray | list):
-        raise Refusal(f"{name} is an array from outside the function", "Pass it as a parameter.")
-    return Static(found)
+@functools.lru_cache(maxsize=64)
+def _assigned(definition: ast.FunctionDef) -> frozenset[str]:
+    return frozenset(stored_names(definition.body))
 
 
-def _attribute(owner: Meaning, name: str, node: ast.expr) -> Meaning:
-    match owner, name:
-        case View(shape=shape), "shape":
-            return tuple(map(values.number, shape))
-        case View(shape=shape), "size" | "ndim":
-            return values.number(math.prod(shape) if name == "size" else len(shape))
-        case View(buffer), "dtype":
-            return Static(buffer.dtype.numpy)
-        case Static(np.dtype() as dtype), "type":
-            return Static(dtype.type)
-        case Static(module), _ if (module is math or module is np) and name in vars(module):
-            return _outer(vars(module)[name], name)
-    raise Refusal(f"`{ast.unparse(node)}` is not supported in a nest")
+def stored_names(nodes: Sequence[ast.AST]) -> set[str]:
+    """The variables that the statements assign, without those of the functions inside them."""
+    found: set[str] = set()
+    for node in nodes:
+        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            found.add(node.id)
+        found |= {node.name} if isinstance(node, ast.FunctionDef) else stored_names(list(ast.iter_child_nodes(node)))
+    return found

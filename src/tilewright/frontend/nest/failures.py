@@ -32,6 +32,24 @@ class Demand:
     """What the message says of the operation if `valid` is false."""
 
 
+_ERRORS: dict[str, tuple[type[Exception], ...]] = {
+    "divides by zero": (ZeroDivisionError,),
+    "raises zero to a negative power": (ZeroDivisionError,),
+    "is out of bounds": (IndexError,),
+    "is NaN": (ValueError, OverflowError),
+    "does not fit": (OverflowError, ValueError),
+    OVERFLOW: (OverflowError,),
+    "too large for a float": (OverflowError,),
+    "before it is set": (UnboundLocalError,),
+    "not enough memory": (MemoryError,),
+}
+
+
+def python_errors(message: str) -> tuple[type[Exception], ...]:
+    """What Python raises where the check with this message fails. It is one of two where that depends on the value."""
+    return next((kinds for words, kinds in _ERRORS.items() if words in message.rpartition("`")[2]), (ValueError,))
+
+
 def of_operation(op: Operator, operands: Sequence[Value], result: Value) -> Iterator[Demand]:
     if result.constant is None:
         for cases in itertools.product(*(operand.cases for operand in operands)):

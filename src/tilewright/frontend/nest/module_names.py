@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import cmath
 import contextlib
 import math
 import operator
@@ -13,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-_MODULES = {"math": math, "numpy": np}
+_MODULES = {"math": math, "cmath": cmath, "numpy": np}
 _ARITHMETIC: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -40,7 +41,7 @@ class Unknown:
 
 
 def module_names(module: ast.Module) -> dict[str, object]:
-    """What each name holds once the whole file has run."""
+    """What each name holds once the whole file has run. For a function that is its definition."""
     names: dict[str, object] = {}
     # A function may be called at any time, so what it can change is never known.
     shared = {name for node in ast.walk(module) if isinstance(node, ast.Global) for name in node.names}
@@ -56,11 +57,19 @@ def module_names(module: ast.Module) -> dict[str, object]:
                 found |= {a.asname or a.name: members[a.name] for a in aliases if a.name in members}
                 if aliases[0].name == "*":
                     found |= {name: members[name] for name in members.get("__all__", members) if name in members}
+            case ast.FunctionDef() if not is_decorated(statement):
+                found[statement.name] = statement
             case ast.Assign([target], value) | ast.AnnAssign(target, ast.expr() as value):
                 with contextlib.suppress(ArithmeticError, LookupError, RecursionError, TypeError, ValueError):
                     found |= _unpack(target, _constant(value, names))
         names |= found | dict.fromkeys(shared, Unknown("is declared `global` in a function"))
     return names
+
+
+def is_decorated(definition: ast.FunctionDef) -> bool:
+    """Whether it has a decorator that could change what it does. Those that only compile it do not."""
+    names = (ast.unparse(x.func if isinstance(x, ast.Call) else x) for x in definition.decorator_list)
+    return any(name.rpartition(".")[2] not in ("jit", "njit") for name in names)
 
 
 def _at_top_level(node: ast.AST) -> Iterator[ast.AST]:
@@ -105,13 +114,13 @@ def _unpack(target: ast.expr, value: Any) -> dict[str, object]:
 
 def _constant(node: ast.expr, names: Mapping[str, object]) -> Any:
     match node:
-        case ast.Constant(bool() | int() | float() as value):
+        case ast.Constant(bool() | int() | float() | complex() as value):
             return value
         case ast.Name(name):
             return names[name] if name in names else vars(builtins)[name]
         case ast.Tuple(items):
             return tuple(_constant(item, names) for item in items)
-        case ast.Attribute(owner, name) if (module := _constant(owner, names)) is math or module is np:
+        case ast.Attribute(owner, name) if (module := _constant(owner, names)) in _MODULES.values():
             return vars(module)[name]
         case ast.UnaryOp(op, operand):
             return _ARITHMETIC[type(op)](_number(operand, names))

@@ -15,7 +15,7 @@ from tilewright.core import scalar
 from tilewright.core.affine import Affine, maximum, minimum
 from tilewright.core.dtypes import DType
 from tilewright.core.functions import FUNCTIONS
-from tilewright.core.scalar import Const, Expr, Position, apply, cast, holds, select
+from tilewright.core.scalar import Const, Expr, apply, cast, holds, select
 from tilewright.frontend.nest import values
 from tilewright.frontend.nest.values import Case, Kind, Refusal, Value, convert, typed
 from tilewright.frontend.nest.wide_indices import MAX_INDEX, parts_beyond
@@ -73,12 +73,12 @@ def operate(op: Operator | str, *operands: Value) -> Value:
         for cases in combinations
     ]
     gathered = values.gather(results)
-    # If Python's own arithmetic is only on constants, and NumPy's would give the same, NumPy's serves for every case.
+    # Where Python's own arithmetic is in NumPy's type, or on constants and gives the same, NumPy's serves for all.
     if len(strong := {signature for signature in signatures if not signature[1].weak}) == 1:
         ((dtype, kind),) = strong
         if all(
-            not result.weak or _agrees(op, cases, dtype, cast(result.expr, kind.dtype))
-            for cases, result in zip(combinations, results, strict=True)
+            (own[0], own[1].dtype) == (dtype, kind.dtype) or _agrees(op, cases, dtype, cast(result.expr, kind.dtype))
+            for cases, result, own in zip(combinations, results, signatures, strict=True)
         ):
             return Value(gathered, _compute(op.function, [convert(operand, dtype) for operand in operands]))
     return Value(gathered)
@@ -134,8 +134,6 @@ def _on_cases(op: Operator, cases: Sequence[Case]) -> Case:
     dtype, kind = signature(op, cases)
     if all(isinstance(case.expr, Const) for case in cases) and (folded := _fold(op, cases)) is not None:
         return folded
-    if op.function == "pow" and kind == values.INT and not isinstance(cases[1].expr, Const | Position):
-        raise Refusal("the type of an integer's power depends on the exponent's sign", "Make the base a float.")
     indices = [case.index for case in cases if case.index is not None]
     # Narrower integers may wrap where an index would not.
     if len(indices) == len(cases) and dtype in (DType.I32, DType.I64):
@@ -149,7 +147,7 @@ def _on_cases(op: Operator, cases: Sequence[Case]) -> Case:
 
 def _stays_in_64_bits(index: Affine) -> bool:
     ranges = dict.fromkeys(index.variables, (-MAX_INDEX, MAX_INDEX))
-    return next(parts_beyond(index, ranges, int(DType.I64.highest)), None) is None
+    return next(parts_beyond(index, ranges, limit=int(DType.I64.highest)), None) is None
 
 
 def _fold(op: Operator, cases: Sequence[Case]) -> Case | None:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import ast
-import textwrap
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tilewright.core.diagnostics import Origin
@@ -14,8 +13,6 @@ from tilewright.frontend.nest.proofs import CheckName
 from tilewright.frontend.nest.values import TRUE
 
 _KEEP_LOW_BITS = (ast.Add, ast.Sub, ast.Mult, ast.BitAnd, ast.BitOr, ast.BitXor)
-_QUOTED = 60
-"""The most characters of an expression that a message repeats."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,14 +32,11 @@ class PendingChecks:
     """How many guards are around the statement. Any others are inside its expressions."""
     entries: list[_Entry] = field(default_factory=list)
 
-    def add(self, node: ast.AST, demands: Iterable[Demand], guards: Sequence[Expr], origin: Origin) -> None:
+    def add(self, node: ast.AST, message: str, demand: Demand, guards: Sequence[Expr], origin: Origin) -> None:
         own = tuple(guards[self.outer_guards :])
-        for demand in demands:
-            message = f"`{textwrap.shorten(ast.unparse(node), _QUOTED, placeholder=' ...')}` {demand.otherwise}"
-            if self.wanted is not None and (origin, message) not in self.wanted:
-                continue
-            if not any(x.demand == demand and x.guards == own[: len(x.guards)] for x in self.entries):
-                self.entries.append(_Entry(node, demand, own, origin, message))
+        is_known = any(x.demand == demand and x.guards == own[: len(x.guards)] for x in self.entries)
+        if not is_known and (self.wanted is None or (origin, message) in self.wanted):
+            self.entries.append(_Entry(node, demand, own, origin, message))
 
     def allow_wrapping(self, node: ast.expr) -> None:
         """For a Python integer of which only the low bits are used, as in `(state * a + c) & mask`."""
@@ -50,7 +44,9 @@ class PendingChecks:
         self.entries = [x for x in self.entries if x.node not in wrapping or x.demand.otherwise != OVERFLOW]
 
     def around(self, value: Expr) -> Expr:
-        for entry in reversed(self.entries):
+        """`value` with the checks, which are then no longer pending."""
+        entries, self.entries = self.entries, []
+        for entry in reversed(entries):
             valid = entry.demand.valid
             for guard in reversed(entry.guards):
                 valid = select(guard, valid, TRUE)

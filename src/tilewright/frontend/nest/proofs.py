@@ -26,7 +26,7 @@ from tilewright.core.intervals import Ranges, interval
 from tilewright.core.scalar import Apply, Cast, Checked, Const, Expr, Holds, Load, Position, Select
 from tilewright.core.value_ranges import FALSE, TRUE, Range
 from tilewright.frontend.nest.values import negation
-from tilewright.tree.nodes import Assign, Loop, Node, Scope, Tile
+from tilewright.tree.nodes import Assign, Block, Leave, Loop, Node, Scope, Tile
 from tilewright.tree.regions import bounds, loop_interval
 from tilewright.tree.simplify import narrowed
 from tilewright.tree.traversal import children as children_of
@@ -37,6 +37,8 @@ CheckName = tuple[Origin, str]
 
 _PATIENCE = 3
 """After this many passes, a range that still grows is taken to its type's end."""
+_MOST_RUNS = 1 << 56
+"""No statement runs more often than this, which would take years."""
 _OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
 _MIRRORS = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
 
@@ -48,6 +50,8 @@ class _Point:
     indices: Ranges
     loops: tuple[Loop, ...] = ()
     known: dict[Expr, Range] = field(default_factory=dict)
+    repeats: bool = False
+    """Whether it is inside a `while`."""
 
     def without(self, buffers: set[str]) -> _Point:
         kept = {x: found for x, found in self.known.items() if buffers.isdisjoint(_buffers(x))}
@@ -85,6 +89,13 @@ class _Analysis:
                     self.in_sequence([body], inside)
             case Scope(children):
                 point = self.in_sequence(children, point)
+            case Block(body, _, repeats, indices):
+                changed = point.without(written_buffers(body))
+                inside = replace(changed, repeats=True) if repeats else point
+                for index in indices:
+                    self.range(index.value, point)
+                self.in_sequence([body], inside)
+                point = changed
             case Assign():
                 point = self._assign(node, point)
         return point
@@ -106,6 +117,7 @@ class _Analysis:
                 self.in_sequence(children_of(side), self._assume(condition, is_true, point)).known
                 for side, is_true in ((node, True), (otherwise, False))
             )
+            taken = skipped if isinstance(node.children[-1], Leave) else taken
             point, previous = replace(point, known={x: taken[x] | skipped[x] for x in taken if x in skipped}), None
         return point
 
@@ -113,10 +125,12 @@ class _Analysis:
         target = node.target
         whole = scalar.apply(node.combiner, target, node.value) if node.combiner else node.value
         found, after = self.range(whole, point), point.without({target.buffer})
+        self.range(target, point)
         if target.indices or target.buffer in self.parameters:
             return after
         if target.dtype.is_integer and (step := self._step(without_checks(whole), target, point)):
             runs = math.prod(high - low + 1 for low, high in (point.indices[loop.name] for loop in point.loops))
+            runs = _MOST_RUNS if point.repeats else min(runs, _MOST_RUNS)
             self._increments.setdefault(target, {})[id(node)] = Range(runs * min(step.low, 0), runs * max(step.high, 0))
         else:
             self._settings[target] = self._settings.get(target, found) | found
@@ -156,6 +170,9 @@ class _Analysis:
                 return Range(*point.indices[buffer])
             case Load(buffer, ()) if buffer not in self.parameters:
                 return self.lifelong.get(expr, FALSE)
+            case Load():
+                for subscript in scalar.children(expr):
+                    self.range(subscript, point)
             case Position(index):
                 return self._index(index, point)
             case Holds(constraints):

@@ -9,16 +9,17 @@ import ast
 import contextlib
 import copy
 import dis
+import functools
 import inspect
 import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType
 from typing import Any
 
 from tilewright.core.diagnostics import Origin, TilewrightError, suggest
-from tilewright.frontend.nest.module_names import bound_names, module_names
+from tilewright.frontend.nest.module_names import bound_names, is_decorated, module_names
 
 DOCS = "docs/loop-nests.md"
 MAX_FILE_BYTES = 4 << 20
@@ -32,6 +33,8 @@ class NestSource:
     file: str
     outer: Mapping[str, object]
     """The globals and closure variables that are known."""
+    defaults: Mapping[str, object] = field(default_factory=dict)
+    """The defaults of a live function's parameters, as they were when it was defined."""
 
     def __post_init__(self) -> None:
         pending: list[tuple[ast.AST, int]] = [(self.definition, 0)]
@@ -51,6 +54,14 @@ class NestSource:
         arguments = self.definition.args
         return {argument.arg: argument for argument in (*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs)}
 
+    @property
+    def written_defaults(self) -> dict[str, ast.expr]:
+        given = self.definition.args
+        last = zip([*given.posonlyargs, *given.args][::-1], given.defaults[::-1], strict=False)
+        return {
+            x.arg: default for x, default in (*last, *zip(given.kwonlyargs, given.kw_defaults, strict=True)) if default
+        }
+
     def origin(self, node: ast.AST) -> Origin:
         return Origin(file=self.file, line=getattr(node, "lineno", self.definition.lineno))
 
@@ -60,14 +71,38 @@ class NestSource:
         definition.decorator_list, definition.returns = [], None
         definition.args = ast.arguments([], [ast.arg(name) for name in self.parameters], None, [], [], None, [])
         namespace: dict[str, Any] = dict(self.outer)
-        exec(compile(ast.fix_missing_locations(ast.Module([definition], [])), self.file, "exec"), namespace)
+        helpers = [copy.deepcopy(x) for x in _helpers(definition, self.outer, {self.name})]
+        for helper in helpers:
+            helper.decorator_list, helper.returns = [], None
+            for parameter in (x for x in ast.walk(helper.args) if isinstance(x, ast.arg)):
+                parameter.annotation = None
+        exec(compile(ast.fix_missing_locations(ast.Module([*helpers, definition], [])), self.file, "exec"), namespace)
         function: Callable[..., object] = namespace[self.name]
         return function
 
 
+def _helpers(definition: ast.FunctionDef, outer: Mapping[str, object], seen: set[str]) -> Iterator[ast.FunctionDef]:
+    """The functions of a file that the definition names, directly or through each other."""
+    for name in (node.id for node in ast.walk(definition) if isinstance(node, ast.Name)):
+        if name not in seen and isinstance(helper := outer.get(name), ast.FunctionDef):
+            seen.add(name)
+            yield from (*_helpers(helper, outer, seen), helper)
+
+
+def as_definition(node: ast.Lambda) -> ast.FunctionDef:
+    body: list[ast.stmt] = [ast.copy_location(ast.Return(node.body), node)]
+    return ast.copy_location(ast.FunctionDef(name="anonymous", args=node.args, body=body, decorator_list=[]), node)  # type: ignore[call-overload,no-any-return,unused-ignore]
+
+
+def plain_function(function: Any) -> Any:
+    """The Python function behind one that `tw.jit` or Numba compiles."""
+    return getattr(function, "py_func", function)
+
+
 def source_of(function: Callable[..., object]) -> NestSource:
+    function = plain_function(function)
     name = getattr(function, "__name__", repr(function))
-    if not inspect.isfunction(function) or name == "<lambda>" or hasattr(function, "__wrapped__"):
+    if not inspect.isfunction(function) or hasattr(function, "__wrapped__"):
         raise TilewrightError(f"{name} is not a plain function", remedy="Define it with `def`, without a decorator.")
     code = function.__code__
     try:
@@ -80,11 +115,15 @@ def source_of(function: Callable[..., object]) -> NestSource:
         with contextlib.suppress(ValueError):
             outer[variable] = cell.cell_contents
     module = _parse("".join(lines), code.co_filename)
+    parameters = inspect.signature(function).parameters.values()
+    defaults = {x.name: x.default for x in parameters if x.default is not x.empty}
     for node in ast.walk(module):
-        if not isinstance(node, ast.FunctionDef) or node.name != code.co_name:
+        if isinstance(node, ast.Lambda) and code.co_name == "<lambda>":
+            node = as_definition(node)
+        elif not isinstance(node, ast.FunctionDef) or node.name != code.co_name:
             continue
         if min([node.lineno, *(part.lineno for part in node.decorator_list)]) == code.co_firstlineno:
-            source = NestSource(node, code.co_filename, outer)
+            source = NestSource(node, code.co_filename, outer, defaults)
             if _is_compiled_from(code, node):
                 return source
     raise TilewrightError(f"{name} is not in its file as it was imported", code.co_filename, "Import it again.")
@@ -115,7 +154,7 @@ def _is_compiled_from(code: CodeType, definition: ast.FunctionDef) -> bool:
             alone = compile(ast.Module([definition], []), code.co_filename, "exec", dont_inherit=True)
         except SyntaxError:
             return True  # It has `nonlocal`, which the translation refuses with a better message.
-    fresh = next(x for x in alone.co_consts if isinstance(x, CodeType) and x.co_name == code.co_name)
+    fresh = next(x for x in alone.co_consts if isinstance(x, CodeType) and x.co_name == definition.name)
     return words(fresh) == words(code)
 
 
@@ -136,7 +175,7 @@ def load_nest(text: str) -> NestSource:
     if name not in functions:
         what = f"has no function {name!r}" if name else "needs the name of a function, as in file.py:function"
         raise TilewrightError(what, file, suggest(name, functions))
-    if functions[name].decorator_list:
+    if is_decorated(functions[name]):
         where = Origin(file=file, line=functions[name].lineno)
         raise TilewrightError(f"{name} has a decorator, which could change what it does", where, "Remove it.")
     for later in module.body[module.body.index(functions[name]) + 1 :]:
@@ -146,6 +185,7 @@ def load_nest(text: str) -> NestSource:
     return NestSource(functions[name], file, module_names(module))
 
 
+@functools.lru_cache(maxsize=8)
 def _parse(content: str | bytes, file: str) -> ast.Module:
     try:
         with warnings.catch_warnings():

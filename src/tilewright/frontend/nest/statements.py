@@ -1,4 +1,4 @@
-"""Python statements to tree nodes, in one pass over the function.
+"""Python statements to tree nodes, in one pass over the function. The bodies of helpers are translated in place.
 
 What a loop's body does to a variable is not known when its first line is translated, nor is it known which of a
 scalar's slots will be read. A pass adds what it learns to `Facts`, and is repeated until it learns nothing.
@@ -7,331 +7,305 @@ scalar's slots will be read. A pass adds what it learns to `Facts`, and is repea
 from __future__ import annotations
 
 import ast
-import itertools
-import math
-from collections.abc import Collection, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
-from tilewright.core import scalar
-from tilewright.core.affine import Affine, affine, var
-from tilewright.core.diagnostics import Problem
-from tilewright.core.dtypes import DType
-from tilewright.core.scalar import Apply, Const, Expr, Load
-from tilewright.frontend.nest import failures, values, variables
-from tilewright.frontend.nest.arguments import check_shape
-from tilewright.frontend.nest.calls import cheaper, converted
-from tilewright.frontend.nest.expressions import FUNCTION_OF, Evaluator, UnsetRead
-from tilewright.frontend.nest.operators import fits
+from tilewright.core.diagnostics import suggest
+from tilewright.core.scalar import Expr, Load
+from tilewright.frontend.nest import library, objects, storage, values, variables
+from tilewright.frontend.nest.arguments import Arguments, helper_source
+from tilewright.frontend.nest.assignments import Assigner, mentioned
+from tilewright.frontend.nest.emitter import Emitter, Frame
+from tilewright.frontend.nest.expressions import InnerFunction, UnsetRead, stored_names
+from tilewright.frontend.nest.facts import Facts
 from tilewright.frontend.nest.pending import PendingChecks
-from tilewright.frontend.nest.proofs import CheckName
-from tilewright.frontend.nest.source import NestSource
-from tilewright.frontend.nest.values import Refusal, Value
-from tilewright.frontend.nest.variables import Meaning, Scalar, State, Static, Unusable, View
-from tilewright.tree.formula import axes_for
-from tilewright.tree.nodes import Assign, Buffer, FloatMode, Loop, Node, Scope, Tile, nest
-from tilewright.tree.regions import bounds
-from tilewright.tree.traversal import written_buffers
+from tilewright.frontend.nest.source import NestSource, source_of
+from tilewright.frontend.nest.values import Refusal
+from tilewright.frontend.nest.variables import ENDED, Meaning, State, Static
+from tilewright.tree.nodes import Block, FloatMode, Leave, Node, Scope
 
-MAX_LOOP_DEPTH = 16
-MAX_EXPRESSION_SIZE = 20_000
+Deliver = Callable[[Emitter, Meaning], None]
+"""Hands on what the function returns."""
+Jump = type[ast.stmt]
+"""The kind of statement that leaves a block, such as `ast.Break`."""
 
-_ALLOCATORS = {np.empty: 0, np.zeros: 0, np.ones: 1, np.empty_like: 0, np.zeros_like: 0, np.ones_like: 1}
-_REMEDIES: dict[type, str] = {
-    ast.While: "Use `for ... in range(...)` with an `if` inside.",
-    ast.Break: "Keep a flag in a scalar, and test it with `if`.",
-    ast.Continue: "Write `if condition: continue` directly in the loop's body.",
-    ast.Return: "Write results into an array that is a parameter.",
-}
+_SMALL_ARGUMENT = 16
+_library_source = functools.cache(source_of)
 
 
 @dataclass(slots=True)
-class Facts:
-    slots: set[str] = field(default_factory=set)
-    """Those that something reads."""
-    loop_heads: dict[ast.For, State] = field(default_factory=dict)
+class Exit:
+    """The end of a loop, of an iteration or of a function, and the states in which jumps arrive there."""
+
+    kind: Jump
+    label: str
+    result: str = ""
+    """For a helper: the variable that holds what it returns."""
+    states: list[State] = field(default_factory=list)
+    is_used: bool = False
+    """Whether a `Leave` names it."""
+    is_expected: bool = False
+    """Whether one is still to come, which may cut short the iterations of what stands before it."""
 
 
-class Translator(Evaluator):
+class StatementTranslator(Assigner):
     def __init__(
-        self, source: NestSource, state: State, facts: Facts, mode: FloatMode, wanted: Collection[CheckName] | None
+        self, source: NestSource, arguments: Arguments, facts: Facts, mode: FloatMode, deliver: Deliver
     ) -> None:
-        super().__init__(source, dict(state), wanted)
-        self.facts = facts
-        self.mode = mode
-        self.problems: list[Problem] = []
-        self.arrays: list[Buffer] = []
-        self._numbers = itertools.count()
-        self._counters: list[str] = []
+        super().__init__(source, arguments, facts, mode)
+        self.deliver = deliver
+        self.exits: list[Exit] = []
+        self.raised: dict[str, tuple[type[Exception], str]] = {}
+        """By the message of its check: the class and the text of what a `raise` or an `assert` raises."""
+        self._callers: list[ast.FunctionDef] = [source.definition]
+
+    def loop_statement(self, statement: ast.For | ast.While) -> None:
+        raise NotImplementedError
 
     def translate(self) -> list[Node]:
-        """The function's body, after the copies of scalar parameters that it changes."""
-        self.place = replace(self.place, origin=self.source.origin(self.source.definition))
-        nodes: list[Node] = []
-        for name, bound in self.state.items():
-            if isinstance(bound, Scalar):
-                nodes += self._store(variables.stores(name, variables.read(name, bound), self.facts.slots))
-        return nodes + self._block(self.source.definition.body)
+        given = self.frame.source.definition.args
+        if given.vararg or given.kwarg:
+            self.problems.append(self.problem(Refusal("a nest cannot take *args or **kwargs", "Name each parameter.")))
+        return self.collect(lambda: self._function_body(self.arguments.meanings, ""))
 
-    def _block(self, statements: Sequence[ast.stmt], ends_iteration: bool = False) -> list[Node]:
-        nodes: list[Node] = []
-        enclosing = self.pending
-        for position, statement in enumerate(statements):
-            self.pending = PendingChecks(enclosing.wanted, len(self.place.guards))
-            order = (*self.place.order[:-1], next(self._numbers))
-            self.place = replace(self.place, order=order, origin=self.source.origin(statement))
-            try:
-                match statement:
-                    case ast.If(test, [*then, ast.Continue()], otherwise) if ends_iteration:
-                        rest = [*otherwise, *statements[position + 1 :]]
-                        nodes += self._after_checks(self._if(test, then, rest, True))
-                        break
-                    case _:
-                        nodes += self._after_checks(self._statement(statement))
-            except Refusal as refusal:
-                refusal.line = refusal.line or statement.lineno
-                found = self.unset_reads if isinstance(refusal, UnsetRead) else self.problems
-                found.append(self.problem(refusal))
-        self.pending = enclosing
-        return nodes
+    def is_irregular(self) -> bool:
+        return super().is_irregular() or any(x.is_used or x.is_expected for x in self.exits)
 
-    def _after_checks(self, nodes: list[Node]) -> list[Node]:
-        """Puts a statement's checks into its first assignment, or else into one of their own."""
-        if not self.pending.entries:
-            return nodes
-        if not nodes or not isinstance(nodes[0], Assign):
-            unread = Load(f"checked:{next(self._numbers)}", (), DType.BOOL)
-            origin = (self.pending.entries[0].origin,)
-            nodes = [Assign(unread, values.TRUE, label="check", float_mode=self.mode, origin=origin), *nodes]
-        first = nodes[0]
-        assert isinstance(first, Assign)
-        value = scalar.rewrite(self.pending.around(first.value), lambda part: cheaper(part, self.mode))
-        return [replace(first, value=value), *nodes[1:]]
-
-    def _statement(self, statement: ast.stmt) -> list[Node]:
-        match statement:
-            case ast.Pass() | ast.Expr(ast.Constant()) | ast.AnnAssign(value=None):
-                return []
-            case ast.For(ast.Name(name), orelse=[]):
-                return self._for(statement, name)
-            case ast.For():
-                raise Refusal("a loop must be `for name in range(...)`, with one variable and no `else`")
-            case ast.If(test, then, otherwise):
-                return self._if(test, then, otherwise)
-            case ast.Assign([ast.Name(name)], ast.Call() as made) if self._allocator(made):
-                return self._allocate(name, made)
-            case ast.Assign(targets, value):
-                meaning = self.meaning(value)
-                return self._assign([pair for target in targets for pair in _unpack(target, meaning)], value)
-            case ast.AnnAssign(target, ast.expr() as value):
-                return self._assign([(target, self.meaning(value))], value)
-            case ast.AugAssign(target, op, value) if type(op) in FUNCTION_OF:
-                if isinstance(target, ast.Name) and isinstance(self.state.get(target.id), View):
-                    raise Refusal(f"{target.id} is an array, not one element", "Give it subscripts, or [()].")
-                return self._assign([(target, self.operation(statement, op, target, value))], value)
-            case ast.Assert(test):
-                if self.condition(test) != values.TRUE:
-                    raise Refusal("the assertion is false, or not known at compile time")
-                return []
-            case ast.Return(value) if statement is self.source.definition.body[-1] and self._returns_nothing_new(value):
-                return []
-        text = ast.unparse(statement).splitlines()[0]
-        raise Refusal(f"`{text}` is not supported in a nest", _REMEDIES.get(type(statement), ""))
-
-    def _returns_nothing_new(self, node: ast.expr | None) -> bool:
-        if node is None or (isinstance(node, ast.Constant) and node.value is None):
-            return True
-        meaning = self.meaning(node)
-        parts = meaning if isinstance(meaning, tuple) else (meaning,)
-        return all(isinstance(part, View) and not part.indices and part.buffer not in self.arrays for part in parts)
-
-    def _for(self, statement: ast.For, name: str) -> list[Node]:
-        if name in self._counters:
-            raise Refusal(f"{name} is already the variable of an outer loop", "Rename one of them.")
-        if len(self._counters) == MAX_LOOP_DEPTH:
-            raise Refusal(f"loops nest deeper than the limit of {MAX_LOOP_DEPTH}")
-        taken = {*self.source.parameters, *(loop.name for loop in self.place.loops)}
-        variable = next(candidate for n in itertools.count() if (candidate := name + "_" * n) not in taken)
-        loop = Loop(variable, *self._range(statement.iter))
-        before, outside = self.state, self.place
-        self.seen.loops.append((outside, loop))
-        ended = {name: Unusable("is the variable of a loop that has ended")}
-        head = variables.join(before, self.facts.loop_heads.get(statement, before))
-        self.state = head | {name: variables.binding(values.position(var(variable)))}
-        self.place = replace(outside, loops=(*outside.loops, loop), order=(*outside.order, 0))
-        self._counters.append(name)
-        body = self._block(statement.body, ends_iteration=True)
-        self._counters.pop()
-        after = variables.forget(self.state, variable) | ended
-        self.facts.loop_heads[statement] = variables.join(head, after)
-        always_runs = bounds((loop.stop - loop.start) * (1 if loop.step > 0 else -1), outside.loops)[0] > 0
-        self.state, self.place = after if always_runs else variables.join(before, after), outside
-        return [Tile((loop,), Scope(tuple(body)))]
-
-    def _range(self, node: ast.expr) -> tuple[Affine, Affine, int]:
-        match node:
-            case ast.Call(callee, [inner], []) if self._is(callee, reversed):
-                start, stop, step = self._range(inner)
-                sign = 1 if step > 0 else -1
-                return start + ((stop - start) * sign - 1) // abs(step) * step, start - sign, -step
-            case ast.Call(callee, [stop_node], []) if self._is(callee, range):
-                return affine(0), self.index(stop_node, "bound"), 1
-            case ast.Call(callee, [start_node, stop_node, *rest], []) if self._is(callee, range) and len(rest) < 2:
-                if (step := self.constant_index(rest[0], "step") if rest else 1) == 0:
-                    raise Refusal("the step of a range is zero")
-                return self.index(start_node, "bound"), self.index(stop_node, "bound"), step
-        raise Refusal(f"a loop over {ast.unparse(node)} is not supported", "Loop over range(...), and use subscripts.")
-
-    def _is(self, node: ast.expr, known: object) -> bool:
-        meaning = self.meaning(node)
-        return isinstance(meaning, Static) and meaning.value is known
-
-    def _if(
-        self, test: ast.expr, then: Sequence[ast.stmt], otherwise: Sequence[ast.stmt], ends_iteration: bool = False
-    ) -> list[Node]:
-        condition, place, before = self.condition(test), self.place, self.state
-        if isinstance(condition, Const):
-            return self._block(then if condition.value else otherwise, ends_iteration)
-        condition = _checked(condition)
-        sides, states = [], []
-        for guard, statements in ((condition, then), (values.negation(condition), otherwise)):
-            self.state = dict(before)
-            with self.under(guard):
-                sides.append(self._block(statements, ends_iteration))
-            states.append(self.state)
-        self.state, self.place = variables.join(*states), place
-        is_data = bool(scalar.loads(condition))
-        match sides:
-            case [[Assign() as a], [Assign() as b]] if a.target == b.target and (is_data or not a.target.indices):
-                return self._store([(a.target, scalar.select(condition, _whole(a), _whole(b)))])
-            case [[Assign()] as only, []]:
-                return [Scope(tuple(only), guard=condition)]
-        # A schedule may test a guard again for each statement under it, so they must not change what it reads.
-        first: list[Node] = []
-        if {load.buffer for load in scalar.loads(condition)} & written_buffers(Scope((*sides[0], *sides[1]))):
-            first, condition = self._hold("condition", condition)
-        guards = (condition, values.negation(condition))
-        return first + [Scope(tuple(side), guard=guard) for side, guard in zip(sides, guards, strict=True) if side]
-
-    def _hold(self, name: str, expr: Expr) -> tuple[list[Node], Expr]:
-        """Computes `expr` now, into a new scalar."""
-        held = Load(f"{name}:{next(self._numbers)}", (), expr.dtype)
-        return self._store([(held, expr)]), held
-
-    def _assign(self, pairs: Sequence[tuple[ast.expr, Meaning]], source: ast.expr) -> list[Node]:
-        """All the values are computed before any of the targets changes."""
-        stores: list[tuple[Load, Expr]] = []
-        for target, meaning in pairs:
-            if isinstance(target, ast.Subscript):
-                element, value = self.element(target), self.as_value(meaning, source)
-                _check_range(value, element.dtype)
-                demands = failures.of_conversion(value, element.dtype, is_store=True)
-                self.demand(target, (replace(x, otherwise=f"is given a value that {x.otherwise}") for x in demands))
-                stores.append((element, converted(value, element.dtype, is_store=True)))
-            elif not isinstance(target, ast.Name):
-                raise Refusal(f"{ast.unparse(target)} cannot be assigned in a nest")
-            elif target.id in self._counters:
-                raise Refusal(f"{target.id} is a loop's variable, and cannot be assigned", "Use another name.")
-            elif isinstance(meaning, Value):
-                stores += variables.stores(target.id, meaning, self.facts.slots)
-                self.state = self.state | {target.id: variables.binding(meaning)}
-                self.seen.assignments.append((self.place, target.id))
-            elif not _is_static(meaning):
-                raise Refusal(f"{target.id} would hold a tuple of computed values", "Use a scalar for each.")
-            else:
-                self.state = self.state | {target.id: meaning}
-        first: list[Node] = []
-        for position, (element, expr) in enumerate(stores[1:], 1):
-            if {load.buffer for load in scalar.loads(_checked(expr))} & {
-                early.buffer for early, _ in stores[:position]
-            }:
-                nodes, held = self._hold(f"next_{element.buffer.partition(':')[0]}", expr)
-                first, stores[position] = first + nodes, (element, held)
-        return first + self._store(stores)
-
-    def _store(self, stores: Sequence[tuple[Load, Expr]]) -> list[Node]:
-        nodes: list[Node] = []
-        for target, expr in stores:
-            value, combiner = scalar.rewrite(_checked(expr), lambda part: cheaper(part, self.mode)), ""
-            match value:
-                case Apply("add" | "mul" | "min" | "max" as function, (left, right)) if left == target:
-                    value, combiner = right, function
-            nodes.append(Assign(target, value, combiner, float_mode=self.mode, origin=(self.place.origin,)))
-        return nodes
-
-    def _allocator(self, node: ast.Call) -> object:
-        return next((known for known in _ALLOCATORS if self._is(node.func, known)), None)
-
-    def _allocate(self, name: str, node: ast.Call) -> list[Node]:
-        """`np.zeros` and its kin. `np.empty` is cleared too, so that no result depends on the workspace."""
-        allocator = self._allocator(node)
-        given = dict(zip(("shape", "dtype"), node.args, strict=False)) | {k.arg or "": k.value for k in node.keywords}
-        if "shape" not in given or len(node.args) > 2 or given.keys() - {"shape", "dtype"}:
-            raise Refusal(f"{ast.unparse(node.func)} may be given a shape and a dtype, and nothing else")
-        like, dtype = self.meaning(given["shape"]), DType.F64
-        if isinstance(like, View) and ast.unparse(node.func).endswith("_like"):
-            shape, dtype = like.shape, like.buffer.dtype
-        else:
-            extents = [
-                p.constant if isinstance(p, Value) else None for p in (like if isinstance(like, tuple) else [like])
-            ]
-            shape = tuple(extent for extent in extents if isinstance(extent, int) and extent >= 0)
-            if len(shape) != len(extents):
-                raise Refusal(f"the shape of {name} is not made of constant sizes", "Put its parameters in consts.")
-        if "dtype" in given:
-            dtype = _dtype(self.meaning(given["dtype"]), given["dtype"])
-        check_shape(name, shape)
-        self.arrays.append(buffer := Buffer(f"{name}:{next(self._numbers)}", dtype, shape))
-        self.state = self.state | {name: View(buffer)}
-        taken = {*self.source.parameters, *(loop.name for loop in self.place.loops)}
-        free = (f"{axis}{'_' * n}" for n in itertools.count() for axis, _ in axes_for((0,) * 8))
-        loops = [
-            Loop.over(axis, extent) for extent, axis in zip(shape, (x for x in free if x not in taken), strict=False)
-        ]
-        fill = next(value for known, value in _ALLOCATORS.items() if known is allocator)
-        (clear,) = self._store([(buffer.at(*(var(loop.name) for loop in loops)), Const(fill, dtype))])
-        assert isinstance(clear, Assign)
-        return [nest(loops, replace(clear, label=f"clear_{name}"))] if math.prod(shape) else []
-
-
-def _unpack(target: ast.expr, meaning: Meaning) -> list[tuple[ast.expr, Meaning]]:
-    if not isinstance(target, ast.Tuple | ast.List):
-        return [(target, meaning)]
-    if not isinstance(meaning, tuple) or len(meaning) != len(target.elts):
-        raise Refusal(f"{ast.unparse(target)} needs {len(target.elts)} values")
-    return [pair for part, item in zip(target.elts, meaning, strict=True) for pair in _unpack(part, item)]
-
-
-def _is_static(meaning: Meaning) -> bool:
-    if isinstance(meaning, Value):
-        return meaning.index is not None or meaning.constant is not None
-    return not isinstance(meaning, tuple) or all(map(_is_static, meaning))
-
-
-def _dtype(meaning: Meaning, node: ast.expr) -> DType:
-    if isinstance(meaning, Static) and isinstance(meaning.value, type | str | np.dtype):
+    @contextlib.contextmanager
+    def exit(self, kind: Jump, hint: str, result: str = "", is_expected: bool = False) -> Iterator[Exit]:
+        """Puts a block around what is emitted meanwhile, if a jump needs one."""
+        own = Exit(kind, f"{hint}_{self.number(hint)}", result, is_expected=is_expected)
+        start, count, guards = len(self.nodes), len(self.openings), self.place.guards
+        self.exits.append(own)
         try:
-            return values.element_type(np.dtype(meaning.value))
-        except (SyntaxError, TypeError, ValueError):
-            pass
-    raise Refusal(f"{ast.unparse(node)} is not an element type")
+            yield own
+        finally:
+            self.exits.pop()
+        if own.is_used:
+            self.close(count, forces=True)
+            body = self.nodes[start:]
+            is_loop = len(body) == 1 and isinstance(body[0], Block) and body[0].repeats and not body[0].label
+            self.nodes[start:] = [
+                replace(body[0], label=own.label) if is_loop else Block(Scope(tuple(body)), own.label)
+            ]  # type: ignore[arg-type,call-arg]
+        self.place = replace(self.place, guards=guards)
+        self.state = variables.join(self.state, *map(self.in_scope, own.states))
+
+    def jump(self, kind: Jump, tail: Jump | None = None) -> None:
+        """`tail` is the kind of jump that would only go where the code goes anyway."""
+        target = next(x for x in reversed(self.exits) if x.kind is kind)
+        if kind is not tail:
+            target.is_used = True
+            self.emit(Leave(target.label))
+        target.states.append(self.state)
+        self.state = ENDED
+
+    def block(self, statements: Sequence[ast.stmt], tail: Jump | None = None) -> None:
+        left = list(statements)
+        while left and self.state is not ENDED:
+            match left[0]:
+                case ast.If(test, then, otherwise) if left[1:] and (_ends(then, tail) or _ends(otherwise, tail)):
+                    # What follows becomes the other branch, which leaves nothing to jump over.
+                    sides = (then, otherwise + left[1:]) if _ends(then, tail) else (then + left[1:], otherwise)
+                    left = [ast.copy_location(ast.If(test, *sides), left[0])]
+            count = 1
+            if undecided := self._undecided(left[:1]):
+                count = max(n + 1 for n, statement in enumerate(left) if self._undecided([statement]) & undecided)
+            now, left = left[:count], left[count:]
+            if undecided:
+                self.split(self._undecided(now), functools.partial(self.block, now, None if left else tail))
+            else:
+                self._attempt(now[0], None if left else tail)
+
+    def _undecided(self, statements: Sequence[ast.stmt]) -> set[str]:
+        """The variables in the statements that may name one of several arrays."""
+        roots = {variables.root(name) for name, bound in self.state.items() if isinstance(bound, variables.Choice)}
+        match statements:
+            case [ast.Assign([ast.Name()], value)] if roots:
+                return roots & self.keys(mentioned([value]))
+        return roots and roots & self.keys(mentioned(statements))
+
+    def _attempt(self, statement: ast.stmt, tail: Jump | None) -> None:
+        outside, count, in_flight, name = self.pending, len(self.openings), set(self.in_flight), self.target_name
+        self.pending, self.target_name = PendingChecks(self.facts.wanted, len(self.place.guards)), "values"
+        origin = self.place.origin
+        try:
+            with self.at(statement):
+                self.place = replace(self.place, origin=self.origin)
+                self._statement(statement, tail)
+                self.emit()
+        except Refusal as refusal:
+            (self.unset_reads if isinstance(refusal, UnsetRead) else self.problems).append(self.problem(refusal))
+        self.close(count)
+        self.pending, self.in_flight, self.target_name = outside, in_flight, name
+        self.place = replace(self.place, origin=origin)
+
+    def _statement(self, statement: ast.stmt, tail: Jump | None) -> None:
+        match statement:
+            case ast.Pass() | ast.AnnAssign(value=None):
+                pass
+            case ast.Expr(value):
+                self.meaning(value)
+            case ast.For() | ast.While():
+                self.loop_statement(statement)
+            case ast.If(test, then, otherwise):
+                self.branch(self.condition(test), lambda: self.block(then, tail), lambda: self.block(otherwise, tail))
+            case ast.Assign(targets, value):
+                self.assignment_statement(targets, value)
+            case ast.AnnAssign(target, ast.expr() as value):
+                self.assignment_statement([target], value)
+            case ast.AugAssign(target, op, value):
+                self.update_statement(target, op, value)
+            case ast.Break() | ast.Continue():
+                self.jump(type(statement), tail)
+            case ast.Return(value):
+                self.decided(self.meaning(value) if value else Static(None), functools.partial(self._return, tail=tail))
+            case ast.Assert(test, text):
+                self._fail_unless(self.condition(test), AssertionError, text)
+            case ast.Raise(ast.Call(kind, [text], [])):
+                self._raise(kind, text)
+            case ast.Raise(ast.Call(kind, [], []) | (ast.Name() as kind)):
+                self._raise(kind, None)
+            case ast.FunctionDef(name, decorator_list=[]):
+                self.store(storage.bind(self, name + self.frame.suffix, self.inner_function(statement)))
+            case _:
+                raise Refusal(f"`{self.text}` is not supported in a nest")
+
+    def _raise(self, kind: ast.expr, text: ast.expr | None) -> None:
+        found = self.meaning(kind)
+        if not (isinstance(found, Static) and isinstance(found.value, type) and issubclass(found.value, Exception)):
+            raise Refusal(f"{ast.unparse(kind)} is not a class of exceptions")
+        self._fail_unless(values.FALSE, found.value, text)
+        self.state = ENDED
+
+    def _fail_unless(self, valid: Expr, kind: type[Exception], text: ast.expr | None) -> None:
+        if valid == values.TRUE:
+            return
+        words = "" if text is None else str(text.value) if isinstance(text, ast.Constant) else ast.unparse(text)
+        check = self.checked(valid, values.TRUE, "")
+        message = f"{kind.__name__}: {words or self.text}"
+        self.raised[message] = kind, words
+        unread = Load(f"checked:{self.number('check')}", (), values.TRUE.dtype)
+        self.emit(replace(self.assignment(unread, replace(check, message=message)), label="check"))  # type: ignore[type-var]
+
+    def _return(self, meaning: Meaning, tail: Jump | None) -> None:
+        if name := next(x for x in reversed(self.exits) if x.kind is ast.Return).result:
+            self.store(storage.bind(self, name, meaning))
+        else:
+            self.deliver(self, meaning)
+        self.jump(ast.Return, tail)
+
+    def _function_body(self, given: Mapping[str, Meaning], result: str) -> None:
+        definition = self.frame.source.definition
+        flags = map(variables.set_flag, sorted(self.keys(stored_names(definition.body))))
+        self.store([(flag, values.FALSE) for flag in flags if flag.buffer in self.facts.slots])
+        self.store(
+            [x for name, meaning in given.items() for x in storage.bind(self, name + self.frame.suffix, meaning)]
+        )
+        self.emit()
+        with self.exit(ast.Return, definition.name, result):
+            end = [] if _ends(definition.body, ast.Return) else [ast.copy_location(ast.Return(None), definition)]
+            self.block([*definition.body, *end], ast.Return)
+
+    def inline(self, function: object, arguments: Sequence[Meaning], keywords: Mapping[str, Meaning]) -> Meaning:
+        inner = function if isinstance(function, InnerFunction) else None
+        is_ours = getattr(function, "__module__", "") == library.__name__
+        source = inner.source if inner else _library_source(function) if is_ours else self._source(function)
+        if any(_is_same(source.definition, caller) for caller in self._callers):
+            raise Refusal(f"{source.name} calls itself, which is not supported in a nest", "Write it as a loop.")
+        stands_for = self.frame.stands_for or ((self.origin, self.text) if is_ours else None)
+        frame = Frame(
+            source, f"@{self.number('call')}", self.site(source.name), stands_for, {}, inner and inner.enclosing
+        )
+        given, result = self._parameters(frame, arguments, keywords), self.fresh("result")
+        site, caller = self.site("variables"), self.frame
+        body = [
+            x for x in source.definition.body if not (isinstance(x, ast.Expr) and isinstance(x.value, ast.Constant))
+        ]
+        formula = body[0].value if body and isinstance(body[0], ast.Return) and site not in self.facts.marked else None
+        if formula:
+            frame.direct = {name: self._cheap(meaning) for name, meaning in given.items()}
+        elif not is_ours:
+            given = {name: storage.materialized(self, meaning, name) for name, meaning in given.items()}
+        self._callers.append(source.definition)
+        self.frame = frame
+        try:
+            if not formula:
+                self._function_body(given, result)
+            else:
+                mark, found = len(self.nodes), self.meaning(formula)
+                if self.is_changed_since(mark, tuple(frame.direct.values())):
+                    self.facts.marked.add(site)
+                return found
+        finally:
+            self.frame = caller
+            self._callers.pop()
+        if self.state is ENDED or result not in self.state:
+            raise Refusal(f"{source.name} never returns")
+        self.state = {key: bound for key, bound in self.state.items() if not variables.root(key).endswith(frame.suffix)}
+        if isinstance(self.state[result], variables.Unusable):
+            raise Refusal(f"what {source.name} returns {self.state[result].reason}")  # type: ignore[union-attr]
+        found = self.taken(result)
+        self.in_flight |= {array.buffer for array in _arrays(found) if array.is_stored}
+        return found
+
+    def _source(self, function: object) -> NestSource:
+        if function not in self.facts.sources:
+            source = helper_source(function, self.frame.source)
+            assert source
+            self.facts.sources[function] = source
+        return self.facts.sources[function]
+
+    def _cheap(self, meaning: Meaning) -> Meaning:
+        """The argument of a helper that is one formula, which may repeat it."""
+        is_small = all(values.is_smaller(expr, _SMALL_ARGUMENT) for expr in storage.expressions_of(meaning))
+        return meaning if is_small else storage.settled(self, meaning)
+
+    def _parameters(
+        self, frame: Frame, arguments: Sequence[Meaning], keywords: Mapping[str, Meaning]
+    ) -> dict[str, Meaning]:
+        source = frame.source
+        declared, names = source.definition.args, list(source.parameters)
+        count = len(names) - len(declared.kwonlyargs)
+        if declared.kwarg or (len(arguments) > count and not declared.vararg):
+            raise Refusal(
+                f"{source.name} takes **kwargs" if declared.kwarg else f"{source.name} takes {count} argument(s)"
+            )
+        given = dict(zip(names[:count], arguments, strict=False))
+        for name, meaning in keywords.items():
+            if name in given or name not in names:
+                raise Refusal(f"{source.name} cannot be given {name}", suggest(name, set(names) - given.keys()))
+            given[name] = meaning
+        for name in (name for name in names if name not in given):
+            if name in source.defaults:
+                given[name] = objects.from_python(self, source.defaults[name], name)
+            elif name in source.written_defaults:
+                given[name] = self._default(frame, source.written_defaults[name])
+            else:
+                raise Refusal(f"{source.name} is not given {name}")
+        return given | ({declared.vararg.arg: tuple(arguments[count:])} if declared.vararg else {})
+
+    def _default(self, frame: Frame, node: ast.expr) -> Meaning:
+        caller, self.frame = self.frame, frame
+        try:
+            return self.meaning(node)
+        finally:
+            self.frame = caller
 
 
-def _check_range(value: Value, dtype: DType) -> None:
-    for case in value.cases:
-        if dtype.is_integer and case.kind == values.INT and isinstance(case.expr, Const) and not fits(case.expr, dtype):
-            raise Refusal(f"{case.expr} does not fit in {dtype.value}")
+def _arrays(meaning: Meaning) -> list[variables.Array]:
+    if isinstance(meaning, tuple):
+        return [array for part in meaning for array in _arrays(part)]
+    return [meaning] if isinstance(meaning, variables.Array) else []
 
 
-def _checked(expr: Expr) -> Expr:
-    if next(itertools.islice(scalar.walk(expr), MAX_EXPRESSION_SIZE, None), None) is not None:
-        remedy = "Break it up with scalars, and give the operands of min and max one type."
-        raise Refusal(f"the expression grows past the limit of {MAX_EXPRESSION_SIZE} operations", remedy)
-    return expr
+def _is_same(a: ast.FunctionDef, b: ast.FunctionDef) -> bool:
+    return (a.name, a.lineno, a.col_offset) == (b.name, b.lineno, b.col_offset)
 
 
-def _whole(statement: Assign) -> Expr:
-    return (
-        scalar.apply(statement.combiner, statement.target, statement.value) if statement.combiner else statement.value
-    )
+def _ends(statements: Sequence[ast.stmt], kind: Jump | None) -> bool:
+    """Whether the statements always end with a jump of this kind."""
+    last = statements[-1] if statements else None
+    return (_ends(last.body, kind) and _ends(last.orelse, kind)) if isinstance(last, ast.If) else type(last) is kind

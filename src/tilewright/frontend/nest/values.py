@@ -7,12 +7,17 @@ every use converts all the cases to one type, and then nothing of them is left i
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from tilewright.core import scalar
 from tilewright.core.affine import Affine, affine
+from tilewright.core.checks import has_checks
+from tilewright.core.diagnostics import Origin
 from tilewright.core.dtypes import DType, Number
 from tilewright.core.scalar import Apply, Const, Expr, Holds, Position, Select, apply, cast, holds, select
 
@@ -24,7 +29,8 @@ class Refusal(Exception):
 
     def __init__(self, what: str, remedy: str = "") -> None:
         super().__init__(what)
-        self.what, self.remedy, self.line = what, remedy, 0
+        self.what, self.remedy = what, remedy
+        self.origin: Origin | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +93,7 @@ def number(value: object) -> Value:
     if isinstance(value, int) and not -(1 << 63) <= value < 1 << 63:
         raise Refusal("an integer is past the limit of 64 bits", "Write it as a float, or as np.uint64.")
     if not isinstance(value, int | float):
-        raise Refusal(f"a {type(value).__name__} is not a real number")
+        raise Refusal(f"a {type(value).__name__} is not a number")
     kind = BOOL if isinstance(value, bool) else INT if isinstance(value, int) else FLOAT
     return typed(Const(value, kind.dtype), True)
 
@@ -96,7 +102,22 @@ def element_type(dtype: np.dtype[np.generic]) -> DType:
     try:
         return DType.of(dtype)
     except ValueError:
-        raise Refusal(f"the type {dtype} is not supported", "Use bool, an integer type or a float type.") from None
+        raise Refusal(
+            f"the type {dtype} is not supported", "Use bool, an integer, a float or a complex type."
+        ) from None
+
+
+def single(value: Value) -> Case:
+    """The value in one type, whichever path was taken: the type in which its cases would meet."""
+    if value.only:
+        return value.only
+    examples = [case.expr.dtype.numpy.type(0).item() if case.weak else case.expr.dtype.numpy for case in value.cases]
+    return Case(convert(value, DType.of(np.result_type(*examples))), all(case.weak for case in value.cases))
+
+
+def is_smaller(expr: Expr, size: int) -> bool:
+    """Whether it has at most `size` parts. It does not walk all of a large one."""
+    return next(itertools.islice(scalar.walk(expr), size, None), None) is None
 
 
 def python_value(case: Case) -> object:
@@ -162,8 +183,22 @@ def either(a: Expr, b: Expr) -> Expr:
     return (b if b.value else a) if isinstance(b, Const) else apply("or", a, b)
 
 
+def and_then(head: Expr, tail: Expr) -> Expr:
+    """`head and tail`. `both` evaluates both sides, so a read that only `head` keeps in bounds needs a select."""
+    return select(head, tail, FALSE) if _depends(tail, head) else both(head, tail)
+
+
+def or_else(head: Expr, tail: Expr) -> Expr:
+    return select(head, TRUE, tail) if _depends(tail, head) else either(head, tail)
+
+
+def _depends(tail: Expr, head: Expr) -> bool:
+    loads = [load for load in scalar.loads(tail) if load.indices]
+    return any(map(scalar.children, loads)) or has_checks(tail) or bool(loads and scalar.guards_in(head))
+
+
 def choose(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
-    if isinstance(then, Const | Position | Holds) and then == otherwise:
+    if then == otherwise:
         return then
     if then is TRUE and otherwise is FALSE:
         return condition
@@ -173,14 +208,20 @@ def choose(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
 def gather(cases: Iterable[Case]) -> tuple[Case, ...]:
     """Joins the cases that have one type."""
     found: dict[Kind, Case] = {}
-    for case in cases:
+    listed = list(cases)
+    for case in listed:
         if (earlier := found.get(case.kind)) is not None:
             index = case.index if case.index == earlier.index else None
             case = Case(
                 choose(earlier.when, earlier.expr, case.expr), case.weak, index, either(earlier.when, case.when)
             )
         found[case.kind] = case
-    return tuple(replace(case, when=TRUE) for case in found.values()) if len(found) == 1 else tuple(found.values())
+    # The commonest type is the one that is left, or else the conditions would multiply with every operation.
+    kinds = [case.kind for case in listed]
+    if kinds.count(commonest := max(found, key=kinds.count)) > 1 or len(found) == 1:
+        others = functools.reduce(either, (case.when for kind, case in found.items() if kind != commonest), FALSE)
+        found[commonest] = replace(found[commonest], when=negation(others))
+    return tuple(found.values())
 
 
 def merged_type(kinds: Iterable[Kind]) -> DType | None:
@@ -194,6 +235,6 @@ def conditional(condition: Expr, then: Value, otherwise: Value) -> Value:
     if isinstance(condition, Const):
         return then if condition.value else otherwise
     sides = ((condition, then), (negation(condition), otherwise))
-    cases = gather(replace(case, when=both(when, case.when)) for when, side in sides for case in side.cases)
+    cases = gather(replace(case, when=and_then(when, case.when)) for when, side in sides for case in side.cases)
     dtype = merged_type(case.kind for case in cases)
     return Value(cases, choose(condition, convert(then, dtype), convert(otherwise, dtype)) if dtype else None)
