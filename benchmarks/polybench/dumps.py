@@ -34,11 +34,12 @@ def check_dumps(kernels, folder, threads, sizes, compilers):
                 command = [
                     CLANG if compiler == "clang" else compiler,
                     "-march=native",
+                    "-ffp-contract=off",
                     "-DPOLYBENCH_DUMP_ARRAYS",
                     *flags,
                 ]
                 sides = (
-                    (kernel.path.read_bytes(), ["-O1", "-ffp-contract=off"]),
+                    (kernel.path.read_bytes(), ["-O1"]),
                     (ours, ["-O2", *(["-fopenmp"] if threads > 1 and compiler == "gcc" else [])]),
                 )
                 programs = (

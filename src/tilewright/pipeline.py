@@ -32,8 +32,10 @@ from tilewright.lower.hoist_scratch import hoist_scratch, with_scratch_parameter
 from tilewright.lower.join_clamps import join_clamps
 from tilewright.lower.overlap_stages import overlap_stages
 from tilewright.lower.pipeline_copies import pipeline_copies
+from tilewright.lower.prefetch_columns import prefetch_columns
 from tilewright.lower.prefetch_weights import prefetch_weights
 from tilewright.lower.start_copies import start_copies
+from tilewright.lower.whole_vectors import whole_vectors
 from tilewright.optimize.passes import PASSES
 from tilewright.optimize.versions import specialized, step_dimension
 from tilewright.plan.assembly import LayerRecord, assemble
@@ -152,9 +154,14 @@ def compile_function(
     options.after("import", wrap_function(function, constants)[0])
     scheduled = schedule_nest(function, options.target, options.threads, options.schedule, options.float_mode)
     schedule = Schedule.of([Section((function.name,), scheduled.steps)])
-    program, updates = wrap_function(scheduled.function, constants, overwritten)
+    program, updates = wrap_function(_with_inner_loops(scheduled.function, options), constants, overwritten)
     program = lower(options.after("schedule", program), options, scratchpad_of(options.target))
     return Compilation(program, (record_of(function),), schedule, updates=updates)
+
+
+def _with_inner_loops(nest: Function, options: Options) -> Function:
+    """The passes that only nests need. They come after the schedule, whose checks they would slow down."""
+    return prefetch_columns(whole_vectors(nest), options.target)
 
 
 def lower_nest(function: Function, options: Options) -> Function:
@@ -163,7 +170,7 @@ def lower_nest(function: Function, options: Options) -> Function:
     Its arrays may have run-time extents without a useful bound, so no workspace can be planned for them.
     """
     scheduled = schedule_nest(function, options.target, options.threads, options.schedule, options.float_mode)
-    program = Program(Function("run", (), Scope(())), (scheduled.function,), (), (), {})
+    program = Program(Function("run", (), Scope(())), (_with_inner_loops(scheduled.function, options),), (), (), {})
     return with_scratch_parameters(lower_functions(options.after("schedule", program), options).functions[0])
 
 

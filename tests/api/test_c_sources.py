@@ -83,6 +83,14 @@ def test_a_size_stays_an_argument_within_the_declared_extents():
         model.evaluate({**inputs, "n": 6})
 
 
+def test_a_subscript_from_data_is_checked():
+    inputs = {"n": 3, "values": np.int32([0, 2, 2]), "counts": np.zeros(3, np.int32)}
+    model = tw.compile("loops.c:count", inputs=inputs, include_dirs=["include"])
+    assert model.run(inputs)["counts"].tolist() == [1, 0, 2]
+    with pytest.raises(tw.TilewrightError, match="a subscript of counts is out of bounds"):
+        model.run({**inputs, "values": np.int32([0, 1 << 30, 2])})
+
+
 @pytest.mark.parametrize(
     ("words", "status", "expected"),
     [

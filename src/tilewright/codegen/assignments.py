@@ -9,6 +9,7 @@ from tilewright.codegen.expressions import Code, Context, as_vector, element, ex
 from tilewright.codegen.spelling import literal
 from tilewright.codegen.vectors import stride
 from tilewright.core import scalar
+from tilewright.core.affine import affine
 from tilewright.core.dtypes import DType
 from tilewright.core.functions import FUNCTIONS
 from tilewright.core.scalar import Apply, Cast, Const, Expr, Load
@@ -63,5 +64,6 @@ def vector_assign(node: Assign, context: Context) -> str:
     if blended:
         return f"{first} = tw::blend({value}, {first}{context.count()});"
     if step == 1:
-        return f"{context.dialect.library}store({first}, {value}{context.count()});"
-    return f"{context.dialect.library}store_strided({first}, {step}, {value}{context.count()});"
+        return context.dialect.store(target.dtype, context.width(), f"{first}, {value}{context.count()}") + ";"
+    distance = context.index(affine(step or 0))
+    return f"{context.dialect.library}store_strided({first}, {distance}, {value}{context.count()});"

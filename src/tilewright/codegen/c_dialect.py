@@ -70,6 +70,9 @@ class C(Dialect):
     def vector(self, name: str, dtype: DType, width: str, arguments: str) -> str:
         return f"tw_{name}({self.vector_type(dtype, width)}, {arguments})"
 
+    def store(self, dtype: DType, width: str, arguments: str) -> str:
+        return self.vector("store", dtype, width, arguments)
+
     def gather(self, dtype: DType, width: str, lane: str, value: str, count: str) -> str:
         return f"tw_gather({self.vector_type(dtype, width)}, {lane}, {value})"
 
@@ -112,7 +115,8 @@ def library_for(code: str, present: str) -> list[str]:
         pending += [defined[name] for name in names & defined.keys()]
     wanted -= set(re.findall(r"\b(?:tw|TW)_\w+", present))
     types = [
-        f"typedef {kind} {name} __attribute__((vector_size({int(found[1]) * dtype.size}), may_alias));"
+        f"typedef {kind} {name} __attribute__((vector_size({int(found[1]) * dtype.size}), aligned({dtype.size})"
+        f"{'' if dtype.is_float else ', may_alias'}));"
         for name in sorted(wanted)
         for dtype, kind in _TYPES.items()
         if (found := re.fullmatch(rf"tw_{dtype}x(\d+)", name))

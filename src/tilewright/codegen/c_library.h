@@ -51,12 +51,14 @@ static inline int tw_wrap(int tw_a, int tw_b) { return tw_a - tw_div_down(tw_a, 
 
 #define tw_fmod(a, b) TW_BINARY(a, b, TW_TRAPS(tw_b) ? 0 : tw_a % tw_b)
 
-/* The vector that starts at an element, whatever its alignment. */
-#define tw_load(type, first) \
-  __extension__({ type tw_loaded; __builtin_memcpy(&tw_loaded, &(first), sizeof tw_loaded); tw_loaded; })
+/* The vector that starts at an element. Its type asks for no more alignment than the element's. */
+#define tw_load(type, first) (*(const type*)&(first))
 
-#define tw_store(first, value) \
-  __extension__({ const __auto_type tw_stored = (value); __builtin_memcpy(&(first), &tw_stored, sizeof tw_stored); })
+#define tw_store(type, first, value) (*(type*)&(first) = (value))
+
+/* Asks for the cache line that is `offset` elements on, which may lie beyond the array. */
+#define tw_prefetch(element, offset) \
+  __builtin_prefetch((const void*)((__UINTPTR_TYPE__)&(element) + (__UINTPTR_TYPE__)(offset) * sizeof(element)))
 
 #define TW_LANES(vector) (int)(sizeof(vector) / sizeof((vector)[0]))
 

@@ -44,6 +44,9 @@ class Dialect:
         """The library's `load` or `splat`, which makes a vector."""
         return f"tw::{name}<{width}>({arguments})"
 
+    def store(self, dtype: DType, width: str, arguments: str) -> str:
+        return f"tw::store({arguments})"
+
     def gather(self, dtype: DType, width: str, lane: str, value: str, count: str) -> str:
         """The vector that has `value` in each `lane`."""
         return f"tw::gather<{width}>([&](int {lane}) -> {self.type(dtype)} {{ return {value}; }}{count})"

@@ -115,7 +115,7 @@ class StatementPrinter:
             case SetSize(size, value):
                 return [f"{context.name(size)} = {expression(value, context).text};"]
             case Prefetch(load, ahead):
-                return [f"tw::prefetch({element(load, context)}, {context.index(ahead)});"]
+                return [f"{context.dialect.library}prefetch({element(load, context)}, {context.index(ahead)});"]
             case StartCopy() | WaitForCopies():
                 return [copy_statement(node, context)]
         raise TypeError(f"cannot print {node!r}")

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, total, var
+from tilewright.core.affine import Affine, affine, total, var
 from tilewright.core.checks import has_checks
 from tilewright.core.dtypes import DType
 from tilewright.core.intervals import Ranges, interval
 from tilewright.core.scalar import Load
-from tilewright.core.sizes import is_fixed
+from tilewright.core.sizes import Derived, is_fixed
 from tilewright.tree.nodes import LANES, Assign, Buffer, Loop, Node, Scope, Tile
 from tilewright.tree.regions import loop_interval
 from tilewright.tree.traversal import children, reads, writes
@@ -37,12 +38,18 @@ def stride(element: Load, buffer: Buffer, name: str) -> int | None:
     """The elements between neighbouring lanes, or None if that is not constant."""
     if any(name in scalar.variables(index) for index in scalar.children(element)):
         return None
-    for axis, index in enumerate(element.indices):
-        if isinstance(index, Affine) and name in index.variables and not is_fixed(buffer.shape[axis + 1 :]):
-            return None
+    if not is_fixed(buffer.shape):
+        return _stride_at_run_time(element, buffer, name)
     pairs = zip(element.indices, buffer.stored.strides, strict=True)
     varying = (index * step for index, step in pairs if isinstance(index, Affine) and name in index.variables)
     return total(varying).coefficient(name)
+
+
+def _stride_at_run_time(element: Load, buffer: Buffer, name: str) -> int | None:
+    """The stride may be a size, but not a product of sizes."""
+    steps = [index.coefficient(name) if isinstance(index, Affine) else 0 for index in element.indices]
+    found = sum(step * math.prod(buffer.shape[axis + 1 :]) for axis, step in enumerate(steps) if step)
+    return None if None in steps or any(isinstance(x, Derived) for x in affine(found).variables) else found
 
 
 def lanes_of(loop: Loop, body: Node, buffers: Mapping[str, Buffer], ranges: Ranges) -> Lanes | None:

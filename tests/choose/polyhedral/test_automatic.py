@@ -165,13 +165,15 @@ def loops_of(function):
 
 def test_a_stencil_is_tiled_in_time_with_the_users_subscripts_and_no_test():
     function = full_size("jacobi_2d")
-    assert [names[:2] + names[-3:] for names in loops_of(function)] == [["t_tile", "i_tile", "t", "i", "j"]] * 2
+    assert [names[:2] + names[-4:-1] for names in loops_of(function)] == [["t_tile", "i_tile", "t", "i", "j"]] * 2
     assert not any(isinstance(node, Scope) and node.guard is not None for node in traversal.walk(function.body))
-    assert "v[i, j] = " in format_function(function)
+    assert "v[i, j + lane] = " in format_function(function)
 
 
-def test_threads_share_a_wavefront_of_tiles():
-    assert loops_of(full_size("jacobi_2d", 2))[0][:2] == ["front", f"t_tile@{CORES}"]
+def test_threads_start_a_stencils_diamonds_at_once_and_a_recurrences_tiles_in_turn():
+    function = full_size("jacobi_2d", 2)
+    assert loops_of(function)[0][:2] == ["front", f"i_tile@{CORES}"] and "i_back = 2 * t - i" in function.note
+    assert loops_of(full_size("gauss_seidel", 2))[0][:2] == ["front", f"t_tile@{CORES}"]
 
 
 def test_a_recurrence_gets_a_wavefront_innermost():
@@ -235,7 +237,7 @@ def test_a_front_is_not_a_sliver_of_a_wide_vector(eager):
 
 
 def test_a_stencil_keeps_short_rows_whole():
-    assert loops_of(full_size("heat_3d"))[0] == ["t_tile", "i_tile", "j_tile", "t", "i", "j", "k"]
+    assert loops_of(full_size("heat_3d"))[0][:-1] == ["t_tile", "i_tile", "j_tile", "t", "i", "j", "k"]
 
 
 @pytest.mark.parametrize(("start", "is_held"), [(1, True), (0, False)])
@@ -250,7 +252,7 @@ def test_an_element_stays_in_a_scalar_unless_the_loop_reads_it_by_another_name(s
 
 
 def test_clamps_leave_the_inner_loop():
-    assert "image[y, x - 1] + image[y, x + 1]" in format_function(full_size("unsharp_mask"))
+    assert "image[y, lane + x - 1] + image[y, lane + x + 1]" in format_function(full_size("unsharp_mask"))
 
 
 def test_without_a_gain_the_order_is_kept():

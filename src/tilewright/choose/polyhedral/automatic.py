@@ -6,11 +6,12 @@ the planner tiles it, and the plan replaces the loops as written only if it is p
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.choose.polyhedral.inner_loop import Estimator, has_conditions
-from tilewright.choose.polyhedral.planner import Lines, Planner, loops_of
+from tilewright.choose.polyhedral.inner_loop import Estimator, has_conditions, is_stencil
+from tilewright.choose.polyhedral.planner import Lines, Planner, joined, loops_of
+from tilewright.choose.polyhedral.shapes import arrays_of, outer_row, streamed_rows, undecided
 from tilewright.choose.polyhedral.solver import solve
 from tilewright.choose.polyhedral.tile_sizes import Caches, tile_bytes
 from tilewright.core.diagnostics import notice
@@ -26,12 +27,17 @@ from tilewright.tree.nodes import Function
 
 MIN_GAIN = 1.1
 """A smaller predicted gain is within the error of the estimate, and the user's own loops are easier to read."""
-_SINKING_GAIN = 1.3
+_SINKING_GAIN = 1.1
+_SHARED_STREAM = 0.7
+"""The share of their time that two sweeps take when they read their matrix once."""
+_UNALIGNED = 1.25
+"""How much longer a stencil takes with the stores that a compiler gives it, which cross cache lines."""
 MIN_CYCLES = 2000
 MAX_STATEMENTS = 100
 MAX_FUSED = 12
 
 Units = tuple[Unit, ...]
+Bands = Sequence[Band]
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,14 +65,16 @@ def choose_steps(function: Function, target: Target, threads: int, how: Automati
         part for x, part in cycles.items() if any(u.loops for u in x) and (insists or best[x].cycles >= MIN_CYCLES)
     ]
     wanted += [everything.only(sum(run, ())) for run in runs if len(run) > 1]
-    for work, bands in zip(wanted, solve(wanted, how) if wanted else [], strict=True):
+    shapes = _shapes(wanted, () if insists else nest.freed, how) if wanted else []
+    solved: dict[Units, Bands] = {}
+    for work, bands in shapes:
         if bands is not None:
             found, group = _planned(Planner(estimator, sinks=False), work, bands), tuple(work.units)
             found = found if insists else _sunk_if_faster(found, work, bands, estimator)
             if insists or group not in best or found.cycles * MIN_GAIN < best[group].cycles:
-                best[group] = found
+                best[group], solved[group] = found, bands
     chosen: list[_Ranked] = []
-    for run in runs:
+    for run in _with_shared_streams(runs, everything, best, solved, estimator) if threads == 1 else runs:
         apart, fused = [best[group] for group in run], best.get(sum(run, ()))
         chosen += [fused] if fused and fused.cycles * MIN_GAIN < sum(part.cycles for part in apart) else apart
     if not insists and (
@@ -74,7 +82,51 @@ def choose_steps(function: Function, target: Target, threads: int, how: Automati
         or sum(part.cycles for part in chosen) * MIN_GAIN >= _cycles_as_written(everything, estimator)
     ):
         return [HoldSums()]
-    return [Reschedule(tuple(line for part in chosen for line in part.lines)), HoldSums()]
+    return [Reschedule(tuple(joined([line for part in chosen for line in part.lines]))), HoldSums()]
+
+
+def _shapes(wanted: Sequence[Subnest], freed: Sequence[str], how: Automatic) -> list[tuple[Subnest, Bands | None]]:
+    """The bands that isl finds for each group.
+
+    isl fuses what it can under a loop that carries a dependence. For a group with a `freed` array, it is also asked for
+    each cycle inside the outermost loop by itself.
+    """
+    rows = {x: row for x in wanted if arrays_of(x.units) & set(freed) and (row := outer_row(x))}
+    cycles = {work: work.inside(row).components() for work, row in rows.items()}
+    problems = [*wanted, *(part for parts in cycles.values() for part in parts)]
+    found = dict(zip(problems, solve(problems, how), strict=True))
+    shapes = [(work, found[work]) for work in wanted]
+    for work, parts in cycles.items():
+        if all(found[part] for part in parts):
+            inner = tuple(band for part in parts for band in undecided(part, found[part] or ()))
+            shapes.append((work, (Band(tuple(work.units), (rows[work],), inner),)))
+    return shapes
+
+
+def _with_shared_streams(
+    runs: Sequence[list[Units]],
+    everything: Subnest,
+    best: dict[Units, _Ranked],
+    solved: Mapping[Units, Bands],
+    estimator: Estimator,
+) -> Iterator[list[Units]]:
+    """Two neighbours that each stream one large matrix take it a few rows at a time, as in `A.T @ (A @ x)`.
+
+    Their plan is added to `best`.
+    """
+    caches = Caches.of(estimator.target)
+    for run in runs:
+        position = 0
+        while caches and position + 1 < len(run):
+            pair = run[position] + run[position + 1]
+            row = streamed_rows(pair, caches) if len(pair) == 2 else None
+            if row and (work := everything.only(pair)).reversed_by(row).is_empty():
+                inner = tuple(band for unit in pair for band in solved.get((unit,)) or original_order([unit]))
+                planner, apart = Planner(estimator, sinks=False), best[pair[:1]].cycles + best[pair[1:]].cycles
+                best[pair] = _Ranked(planner.bands(work, [Band(pair, (row,), inner)]), _SHARED_STREAM * apart)
+                run = [*run[:position], pair, *run[position + 2 :]]
+            position += 1
+        yield run
 
 
 def _runs(cycles: Sequence[Units], caches: Caches | None) -> Iterator[list[Units]]:
@@ -83,14 +135,11 @@ def _runs(cycles: Sequence[Units], caches: Caches | None) -> Iterator[list[Units
     def sweeps(group: Units) -> bool:
         return all(unit.loops and unit.count <= tile_bytes([unit]) for unit in group)
 
-    def arrays(units: Sequence[Unit]) -> set[str]:
-        return {access.element.buffer for unit in units for access in unit.accesses}
-
     run: list[Units] = []
     for group in (*cycles, ()):
-        joined = sum(run, ())
-        if run and not (sweeps(joined) and sweeps(group) and arrays(joined) & arrays(group) and len(run) < MAX_FUSED):
-            yield from [run] if caches and tile_bytes(joined) > caches.far // 2 else ([single] for single in run)
+        both = sum(run, ())
+        if run and not (sweeps(both) and sweeps(group) and arrays_of(both) & arrays_of(group) and len(run) < MAX_FUSED):
+            yield from [run] if caches and tile_bytes(both) > caches.far // 2 else ([single] for single in run)
             run = []
         run.append(group)
 
@@ -132,11 +181,18 @@ def _cycles_as_written(work: Subnest, estimator: Estimator) -> float:
             inside = work.inside(row)
             return sum(cycles(inside, inner) for inner in band.inner)
         total, carried = 0.0, not work.is_parallel(row)
+        waits = estimator.round_trip if carried and len(work.components()) < len(band.units) else 0
         for unit in band.units:
             last = unit.loops[-1]
             move = {last.name: last.step}
             compute = estimator.cycles(unit, move, carried, unit.extent(last.name), not has_conditions(unit, move))
-            total += unit.count * (compute + memory * estimator.streamed(unit, move))
+            if (
+                not carried
+                and is_stencil(unit.node)
+                and estimator.own_lanes(unit.node, move, unit.extent(last.name)) > 1
+            ):
+                compute *= _UNALIGNED
+            total += unit.count * (compute + waits / len(band.units) + memory * estimator.streamed(unit, move))
         return total
 
     return sum(cycles(work, band) for band in original_order(work.units))

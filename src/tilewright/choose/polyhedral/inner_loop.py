@@ -25,9 +25,10 @@ _CACHE_WAY = 4096
 """Addresses this far apart share a set of the nearest cache."""
 WAVE = 8
 """Iterations in an unrolled innermost loop across rows: enough independent chains to hide each other's latency."""
-_SHORT_ROW = 96
 _SCALAR_ISSUE = 4
 """Scalar operations a cycle."""
+_DIVISION = 4.5
+"""Cycles between two divisions of floats, whether of scalars or of vectors."""
 _LOOP_START = 6
 """Cycles to enter and leave a loop."""
 
@@ -43,6 +44,11 @@ class Estimator:
     target: Target
     buffers: Mapping[str, Buffer]
 
+    @property
+    def round_trip(self) -> float:
+        """The cycles that an iteration waits when several statements feed each other through memory."""
+        return 2 * self.target.vector.latency
+
     def cycles(self, unit: Unit, move: Direction | None, carried: bool, trips: float, vector: bool = True) -> float:
         """The cycles of one iteration of a loop of `trips`, with the data in cache."""
         touched = {(a.element, a.is_write): _repeats(a.loops) for a in unit.accesses}
@@ -51,11 +57,14 @@ class Estimator:
         scattered = sum(count for key, count in touched.items() if strides[key] > 1)
         if trips == WAVE and sum(map(bool, (move or {}).values())) > 1 and self.has_vector_fronts(unit):
             written = {element.buffer for element, is_write in touched if is_write}
-            scattered -= sum(element.buffer in written and not is_write for element, is_write in touched)
+            scattered -= sum(
+                x.buffer in written and not is_write and strides[x, is_write] > 1 for x, is_write in touched
+            )
         statements = [(node, loops) for node, loops in traversal.leaves(unit.node) if isinstance(node, Assign)]
         work = sum((scalar.instruction_count(x.value) + bool(x.combiner)) * _repeats(loops) for x, loops in statements)
         ports = self.target.vector.loads
-        serial = max(moving / ports, (moving + work + 1) / _SCALAR_ISSUE)
+        divisions = sum(_divisions(x.value) * _repeats(loops) for x, loops in statements)
+        serial = max(moving / ports, (moving + work + 1) / _SCALAR_ISSUE, divisions * _DIVISION)
         # A stride of a line or more keeps a line busy for each access.
         serial += 0.25 * len({key[0].buffer for key, step in strides.items() if step * key[0].dtype.size >= CACHE_LINE})
         if move is None:
@@ -82,18 +91,21 @@ class Estimator:
         """The width of vector to write a loop that carries nothing in, or 1 to leave that to the C++ compiler.
 
         Compilers do well with plain loops, which are easier to read, unless the array that is written is read
-        elsewhere too: then they test for overlap at run time, or give up. They also unroll a stencil's row further
-        than pays if it is short.
+        elsewhere too: then they test for overlap at run time, or give up. They do not align the stores of a
+        stencil either, nor gather the rows of a strip to share a division.
         """
         if not isinstance(node, Assign):
             return 1
         loads = scalar.loads(node.value)
         steps = [stride(element, self.buffers[element.buffer], move) for element in (node.target, *loads)]
         in_place = any(load.buffer == node.target.buffer and load != node.target for load in loads)
-        is_short = WAVE < trips <= _SHORT_ROW and len({load.buffer for load in loads}) < len(loads)
-        if not (in_place or is_short) or steps[0] != 1 or not set(steps) <= {0, 1}:
+        is_plain = steps[0] == 1 and set(steps) <= {0, 1} and (in_place or (trips > WAVE and is_stencil(node)))
+        if not is_plain and not (trips == WAVE and _divisions(node.value) and sum(map(bool, move.values())) == 1):
             return 1
-        return min(self.target.vector.lanes(part.dtype) for part in scalar.walk(node.value))
+        return min(
+            trips if trips == WAVE else CACHE_LINE,
+            *(self.target.vector.lanes(part.dtype) for part in scalar.walk(node.value)),
+        )
 
     def streamed(self, unit: Unit, move: Direction | None, tiled: bool = False) -> float:
         """The bytes that one iteration brings into the cache. In a tile, the rest of a line is used before it goes."""
@@ -139,6 +151,17 @@ def _operands(expr: Expr, function: str) -> list[Expr]:
     if not isinstance(expr, Apply) or expr.function != function:
         return [expr]
     return [operand for argument in expr.args for operand in _operands(argument, function)]
+
+
+def _divisions(expr: Expr) -> int:
+    parts = set(scalar.walk(expr))
+    return sum(isinstance(x, Apply) and x.function == "div" and x.dtype.is_float for x in parts)
+
+
+def is_stencil(node: Node) -> bool:
+    """Whether it is a store that reads several elements of one array."""
+    arrays = [load.buffer for load in set(scalar.loads(node.value)) if load.indices] if isinstance(node, Assign) else []
+    return len(set(arrays)) < len(arrays)
 
 
 def _repeats(loops: Sequence[Loop]) -> int:

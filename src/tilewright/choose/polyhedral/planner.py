@@ -10,20 +10,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.choose.polyhedral.inner_loop import WAVE, Estimator, has_conditions
-from tilewright.choose.polyhedral.sharing import around_pivot, is_worth_sharing, share
+from tilewright.choose.polyhedral.pivots import around_pivot
+from tilewright.choose.polyhedral.sharing import is_worth_sharing, share
 from tilewright.choose.polyhedral.tile_sizes import register_tile
 from tilewright.choose.polyhedral.tiling import (
     BandRow,
-    BandTiling,
+    around_inner_bands,
     choose_tiling,
     lag_for,
     ordered,
     rows_of,
-    sinkable,
     wavefront_pays,
     wavefront_row,
 )
-from tilewright.core.affine import var
+from tilewright.core.affine import Symbol, var
 from tilewright.kernel.directive import Directive
 from tilewright.steps.affine_loops import Loops, Transform
 from tilewright.steps.ordering import TileLoops
@@ -51,6 +51,16 @@ def around(line: Loops, body: Sequence[Directive]) -> Loops:
     return replace(line, body=tuple(own))
 
 
+def joined(lines: Lines) -> Lines:
+    """Neighbouring lines that only run statements as they were written become one."""
+    kept: Lines = []
+    for line in lines:
+        if kept and all(isinstance(x, Loops) and x == Loops(of=x.of) and x.of for x in (kept[-1], line)):
+            line = Loops(of=", ".join(x.of for x in (kept.pop(), line) if isinstance(x, Loops)))
+        kept.append(line)
+    return kept
+
+
 class Planner:
     """Plans one group of units, and keeps what it predicts for each.
 
@@ -69,38 +79,37 @@ class Planner:
 
     def bands(self, work: Subnest, bands: Sequence[Band]) -> Lines:
         parts = ((work.only(unit for unit in work.units if unit in band.units), band) for band in bands)
-        return [line for part, band in parts if part.domains for line in self._band(part, band)]
+        return joined([line for part, band in parts if part.domains for line in self._band(part, band)])
 
     def _band(self, work: Subnest, band: Band) -> Lines:
         if not band.rows:
             return [loops_of(part) for part in work.components()]
-        sunk = None
         if band.goes_deeper(work.main):
-            outer = [replace(x, size=1) for x in rows_of(work, band.rows)]
-            sunk = sinkable(work, outer, self.estimator) if self.sinks else None
-            tiling = BandTiling((*(x for x in outer if x.row is not sunk.row), sunk) if sunk else tuple(outer))
+            tiling, band = around_inner_bands(work, band, self.estimator, self.sinks)
         else:
             tiling = choose_tiling(work, band.rows, self.estimator)
-        self.traffic |= dict.fromkeys(work.units, tiling.traffic)
+        self.traffic |= {unit: min(tiling.traffic, self.traffic.get(unit, 1)) for unit in work.units}
         rows, loops, shared = list(tiling.rows), dict[str, Row](), ""
         if work.threads > 1 and is_worth_sharing(work):
             may_pivot = len(work.units) == 1 and len(rows) > 1 and not work.is_parallel(rows[0].row)
             if may_pivot and (parts := around_pivot(work, rows[0].row)):
                 return [around(replace(loops_of(x), when=when), self._band(x, band)) for when, x in parts.items()]
-            rows, loops, shared = share(work, rows)
+            rows, loops, shared = share(work, rows, tiling.has_wavefront)
         if shared:
             self.threaded |= set(work.units)
             work = replace(work, threads=1)
-        loops |= {x.tile_name: x.tiles for x in rows if x.size}
+        loops |= {x.tile_name: x.tiles for x in rows if x.size and not x.is_cut}
         work, lines = defined(work, rows)
-        points = [x for x in rows if x.size != 1 and not (sunk and x.row is sunk.row)]
-        band = band.with_innermost(sunk.row) if sunk else band
+        points = [x for x in rows if x.size != 1 and not x.bounds_only]
+        work = replace(work, sizes={**work.sizes, **{x.axis: x.size for x in rows if x.bounds_only and x.size}})
         body = self._tiles(work.inside(*loops.values()), points, band)
         return (
             [*lines, around(replace(loops_of(work, ", ".join(loops)), threads=shared), body)] if loops else lines + body
         )
 
     def _tiles(self, work: Subnest, rows: Sequence[BandRow], band: Band) -> Lines:
+        if self.sinks and not rows:
+            return self.bands(work, band.inner)
         return [line for part in work.components() for line in self._tile(part, rows, band)]
 
     def _tile(self, work: Subnest, rows: Sequence[BandRow], band: Band) -> Lines:
@@ -114,7 +123,8 @@ class Planner:
         return self._cycle(work, rows, band)
 
     def _loop(self, line: Loops, inside: Subnest, rows: Sequence[BandRow], band: Band) -> Lines:
-        return [around(line, [x for part in inside.components() for x in self._cycle(part, rows, band)])]
+        parts = [inside] if self.sinks and not rows else inside.components()
+        return [around(line, [x for part in parts for x in self._cycle(part, rows, band)])]
 
     def _cycle(self, work: Subnest, rows: Sequence[BandRow], band: Band) -> Lines:
         main = work.main
@@ -157,9 +167,11 @@ def defined(work: Subnest, rows: Sequence[BandRow]) -> tuple[Subnest, Lines]:
     owners: dict[str, list[str]] = {}
     for unit in work.units:
         known = work.names(unit)
-        if text := ", ".join(f"{x.axis} = {x.row[unit]}" for x in rows if known.get(x.axis) != x.row[unit]):
+        if text := ", ".join(
+            f"{x.axis} = {x.row[unit]}".replace(Symbol.MARK, "") for x in rows if known.get(x.axis) != x.row[unit]
+        ):
             owners.setdefault(text, []).append(unit.label)
     lines: Lines = [Transform(text, ", ".join(labels)) for text, labels in owners.items()]
-    if sizes := {x.axis: x.size for x in rows if x.size and x.size > 1}:
+    if sizes := {x.axis: x.size for x in rows if x.size and x.size > 1 and not x.is_cut}:
         lines.append(TileLoops(tuple(sizes), tuple(sizes.values())))
     return replace(work, axes={**work.axes, **{(u, x.axis): x.row[u] for x in rows for u in work.units}}), lines

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tilewright.choose.polyhedral.inner_loop import WAVE
 from tilewright.choose.polyhedral.tile_sizes import even
 from tilewright.choose.polyhedral.tiling import BandRow, wavefront_row
-from tilewright.core import scalar
-from tilewright.core.affine import Affine
+from tilewright.core.affine import var
 from tilewright.kernel.directive import MAX_SIZE
-from tilewright.steps.polyhedral.rebuild import meeting
 from tilewright.steps.polyhedral.subnest import Subnest
 from tilewright.steps.polyhedral.units import Row
-from tilewright.tree.nodes import Assign
 
 MIN_PARALLEL_CYCLES = 20_000
 """Less work than this does not pay for waking threads."""
@@ -42,17 +39,22 @@ def _cycles(work: Subnest, tile: Sequence[BandRow] = ()) -> float:
     return count * math.prod(d.trips / d.extent for d in tile) * len(work.units) / 4
 
 
-def share(work: Subnest, dimensions: list[BandRow]) -> Sharing:
+def share(work: Subnest, dimensions: list[BandRow], has_wavefront: bool) -> Sharing:
+    """With `has_wavefront`, the innermost loops run along diagonals, which need their tiles as they are."""
     for position, dimension in enumerate(dimensions):
         if dimension.extent >= work.threads * dimension.multiple and work.is_parallel(dimension.row):
             cut, is_even = _parallel(work, dimension, position == len(dimensions) - 1)
             rows = [*dimensions[:position], cut, *dimensions[position + 1 :]]
-            if is_even:
+            # A count that is known only at run time is dealt out in turn, and neighbouring strips share cache lines.
+            is_strip = cut.size == WAVE and cut.name and work.main.is_open(cut.name)
+            group = -(-cut.extent // (WAVE * TURNS * work.threads)) if is_strip else 1
+            if is_even and group == 1:
                 return rows, {cut.tile_name: cut.tiles}, cut.tile_name
             # A tile always goes to the same thread, and so stays in one core's cache, however the loop's bounds move.
-            turns = {unit: value % work.threads for unit, value in cut.tiles.items()}
-            return rows, {f"thread = {cut.tile_name} % {work.threads}": turns, cut.tile_name: cut.tiles}, "thread"
-    return _wavefront(work, dimensions)
+            turns = {unit: value // group % work.threads for unit, value in cut.tiles.items()}
+            turn = f"{cut.tile_name} // {group}" if group > 1 else cut.tile_name
+            return rows, {f"thread = {turn} % {work.threads}": turns, cut.tile_name: cut.tiles}, "thread"
+    return _wavefront(work, dimensions, has_wavefront)
 
 
 def _parallel(work: Subnest, dimension: BandRow, is_last: bool) -> tuple[BandRow, bool]:
@@ -63,15 +65,33 @@ def _parallel(work: Subnest, dimension: BandRow, is_last: bool) -> tuple[BandRow
     if dimension.size == 1 or (is_even and dimension.size is None and dimension.multiple == 1 and not is_last):
         dimension = replace(dimension, size=1)
     else:
-        count = threads * max(
-            1 if is_even else TURNS, -(-dimension.extent // (min(dimension.trips, _LONGEST_TILE) * threads))
-        )
-        multiple = _LINE_ELEMENTS if is_last and dimension.extent >= _LINE_ELEMENTS * count else dimension.multiple
+        # A register tile of columns is far narrower than the part of a row that a thread should stream.
+        longest = min(dimension.extent if is_last and dimension.multiple > 1 else dimension.trips, _LONGEST_TILE)
+        count = threads * max(1 if is_even else TURNS, -(-dimension.extent // (longest * threads)))
+        line = _LINE_ELEMENTS if is_last and dimension.extent >= _LINE_ELEMENTS * count else 1
+        multiple = max(line, dimension.multiple)
         dimension = replace(dimension, size=even(dimension.extent, -(-dimension.extent // count), multiple) or 1)
     return dimension, is_even
 
 
-def _wavefront(work: Subnest, dimensions: list[BandRow]) -> Sharing:
+def _speed(work: Subnest, time: BandRow, space: BandRow) -> int:
+    """How far the skew moves `space` in each step."""
+    return space.row[work.main].coefficient(time.name) or 0
+
+
+def _mirrored(work: Subnest, time: BandRow, space: BandRow) -> BandRow | None:
+    """For a stencil's rows `t` and `2 * t + i`, the row `2 * t - i`, if no dependence goes backwards in it."""
+    speed = _speed(work, time, space)
+    if speed <= 0 or time.row[work.main] != var(time.name) or not time.size or time.size == 1:
+        return None
+    for shifts in (2, 1, 0):
+        row = {u: time.row[u] * (2 * speed) - x + x.offset * shifts for u, x in space.row.items()}
+        if work.reversed_by(row).is_empty():
+            return BandRow(row, f"{space.axis}_back", "", space.extent, bounds_only=True)
+    return None
+
+
+def _wavefront(work: Subnest, dimensions: list[BandRow], has_wavefront: bool) -> Sharing:
     moving = [dimension for dimension in dimensions if dimension.extent >= 2 * work.threads][:2]
     sized = {
         d: replace(d, size=d.size or min(_LONGEST_TILE, max(2, -(-d.extent // (2 * TURNS * work.threads)))))
@@ -81,33 +101,15 @@ def _wavefront(work: Subnest, dimensions: list[BandRow]) -> Sharing:
     if len(moving) < 2 or _cycles(work, cut) < MIN_PARALLEL_CYCLES / 4:
         return dimensions, {}, ""
     a, b = sized.values()
+    if not has_wavefront and (mirrored := _mirrored(work, a, b)) is not None:
+        # Diamonds: every tile of the first front starts at once, where parallelograms start one after the other.
+        side = max(a.trips * _speed(work, a, b), 2 * b.trips)
+        mirrored, b = replace(mirrored, size=side), replace(b, size=side)
+        cut = [replace(a, size=None) if x is a else b if x.row is b.row else x for x in cut]
+        front = f"front = {mirrored.tile_name} + {b.tile_name}"
+        return [*cut, mirrored], {front: wavefront_row(mirrored.tiles, b.tiles), b.tile_name: b.tiles}, b.tile_name
     return (
         cut,
         {f"front = {a.tile_name} + {b.tile_name}": wavefront_row(a.tiles, b.tiles), a.tile_name: a.tiles},
         a.tile_name,
     )
-
-
-def around_pivot(work: Subnest, row: Row) -> dict[str, Subnest]:
-    """If one iteration of `row` writes what all the others read: those before it, that one, and those after it.
-
-    In `d[i, j] = min(d[i, j], d[i, k] + d[k, j])` the loop over `j` carries dependences only to and from `j == k`.
-    Each part is given by its condition.
-    """
-    if not isinstance(statement := work.main.node, Assign):
-        return {}
-    loads = (load for load in scalar.loads(statement.value) if load.buffer == statement.target.buffer)
-    for written, read in (pair for load in loads for pair in zip(statement.target.indices, load.indices, strict=True)):
-        if not isinstance(written, Affine) or not isinstance(read, Affine) or not (written - read).terms:
-            continue
-        for signs in (("<", "==", ">"), (">", "==", "<")):
-            conditions = [f"{written} {sign} {read}" for sign in signs]
-            before, pivot, after = parts = [meeting(work, condition) for condition in conditions]
-            backwards = (
-                work.dependences.intersect_domain(late.points).intersect_range(early.points)
-                for early, late in itertools.combinations(parts, 2)
-            )
-            if all(pairs.is_empty() for pairs in backwards) and all(part.is_parallel(row) for part in parts):
-                found = zip(conditions, (before, replace(pivot, threads=1), after), strict=True)
-                return {condition: part for condition, part in found if part.domains}
-    return {}

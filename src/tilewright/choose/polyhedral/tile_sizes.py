@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.choose.cpu.estimate import Cut, Nest, Operand
@@ -21,8 +21,8 @@ Sizes = dict[str, int | None]
 
 TIME_STEPS = 16
 """A tile of this many steps cuts the traffic from outside the cache to where it no longer shows."""
-_WIDEST = 384
-"""Rows or columns in a tile of a product, above which packing its operands no longer shows."""
+_WIDEST, _TALLEST, _DEEPEST = 256, 1024, 256
+"""The columns, rows and terms in a tile of a product, above which packing and the loads of its sums no longer show."""
 _STREAMS = 8
 """Rows of an array that can be read side by side, with each still fetched ahead."""
 
@@ -71,6 +71,16 @@ def register_tile(contraction: Contraction, target: Target) -> Product:
         lanes = min(lanes, *(vector.lanes(part.dtype) for part in scalar.walk(contraction.statement.value)))
         return Product(label, 1, max(1, min(chains, extent // lanes)), lanes)
     rows, vectors = _matrix_tile(target, contraction.statement.target.dtype.size, lanes, -(-extent // lanes))
+    # Each further operand of the columns takes registers, and so does a product that is not added at once.
+    operands = {
+        x
+        for x in scalar.loads(contraction.statement.value)
+        if scalar.variables(x) >= {contraction.columns, contraction.depth}
+    }
+    while (
+        rows > 1 and len(operands) > 1 and (rows + len(operands) + 1) * vectors + 2 * len(operands) > vector.registers
+    ):
+        rows -= 1
     return Product(label, rows, vectors, lanes)
 
 
@@ -99,9 +109,12 @@ def _bounded(unit: Unit, loop: str, wanted: int, multiple: int = 1) -> int | Non
 
 
 def for_product(
-    contraction: Contraction, shape: Product, caches: Caches | None, has_rest: bool
+    contraction: Contraction, shape: Product, caches: Caches | None, ragged: Collection[str], threads: int
 ) -> Mapping[str, int | None]:
-    """A panel of columns stays in the nearest cache, and the packed rows stream from the next."""
+    """A strip of rows stays in the nearest cache, and the packed columns stream from the next.
+
+    Along the loops in `ragged`, a part of each tile is left to ordinary loops.
+    """
     unit, size = contraction.unit, contraction.statement.target.dtype.size
     sizes: Sizes = dict.fromkeys(unit.space.variables, 1)
     width = shape.vectors * shape.lanes
@@ -117,13 +130,14 @@ def for_product(
             contraction.columns: width,
             contraction.depth: even(unit.extent(contraction.depth), depth),
         }
-    depth = max(4, caches.near // 2 // (width * size))
-    side = max(1, min(_WIDEST, caches.far // (depth * size)))
+    depth = max(4, min(_DEEPEST, caches.near // 2 // (shape.rows * size)))
     sizes[contraction.depth] = _bounded(unit, contraction.depth, depth)
-    for name, multiple in ((contraction.rows, shape.rows), (contraction.columns, width)):
+    widest = max(1, min(_WIDEST, caches.far // 2 // (depth * size)))
+    tallest = min(_TALLEST // min(threads, 2), 8 * widest)
+    for name, multiple, side in ((contraction.rows, shape.rows, tallest), (contraction.columns, width, widest)):
         sizes[name] = _bounded(unit, name, side, multiple)
-        if has_rest:
+        if name in ragged:
             # The work that is left to ordinary loops grows with the tile, and the packing shrinks with it.
             balanced = (1.4 if contraction.is_transposed else 2) * math.sqrt(unit.extent(name))
-            sizes[name] = multiple * max(1, round(min(side, balanced) / multiple))
+            sizes[name] = multiple * max(1, round(min(widest, balanced) / multiple))
     return sizes

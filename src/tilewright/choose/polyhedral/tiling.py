@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.choose.polyhedral.inner_loop import CACHE_LINE, WAVE, Estimator, stride
+from tilewright.choose.polyhedral.pivots import around_pivot
 from tilewright.choose.polyhedral.tile_sizes import TIME_STEPS, Caches, even, for_product, register_tile, tile_bytes
 from tilewright.core.names import Namer
 from tilewright.steps.polyhedral.contraction import Contraction, find_contraction
 from tilewright.steps.polyhedral.subnest import Subnest
-from tilewright.steps.polyhedral.units import Row, Unit
+from tilewright.steps.polyhedral.units import Band, Row, Unit
 
 _TILE_ROWS = 16
 """The rows in a tile of a stencil, below which its edges show."""
@@ -33,6 +34,10 @@ class BandRow:
     size: int | None = None
     """The length of a tile. 1 leaves the loop outside the tiles, and None leaves it whole."""
     multiple: int = 1
+    bounds_only: bool = False
+    """Whether it only shapes the tiles, so that the band has no loop over it inside them."""
+    is_cut: bool = False
+    """Whether a band further out has already made its tiles."""
 
     @property
     def trips(self) -> int:
@@ -53,6 +58,7 @@ class BandTiling:
     """The outermost comes first."""
     traffic: float = 1
     """The share of the traffic from beyond the caches that is left."""
+    has_wavefront: bool = False
 
 
 def _loops_for(unit: Unit, rows: Sequence[Row]) -> list[str]:
@@ -67,9 +73,11 @@ def _loops_for(unit: Unit, rows: Sequence[Row]) -> list[str]:
 def rows_of(work: Subnest, rows: Sequence[Row]) -> list[BandRow]:
     names, fresh = _loops_for(work.main, [*work.outer, *rows])[len(work.outer) :], Namer()
     axes = [fresh(f"{name}s" if name.endswith("_tile") else name or "step") for name in names]
-    return [
-        BandRow(row, axis, x, work.main.extent(x) if x else 1) for row, axis, x in zip(rows, axes, names, strict=True)
-    ]
+    found = []
+    for row, axis, name in zip(rows, axes, names, strict=True):
+        extent, strip = work.main.extent(name) if name else 1, work.sizes.get(axis)
+        found.append(BandRow(row, axis, name, min(extent, strip or extent), is_cut=strip == WAVE))
+    return found
 
 
 def cost_inside(work: Subnest, dimensions: Sequence[BandRow], last: BandRow, estimator: Estimator) -> float:
@@ -78,8 +86,8 @@ def cost_inside(work: Subnest, dimensions: Sequence[BandRow], last: BandRow, est
     if (move := inner.direction(main, last.row)) is None:
         return math.inf
     cycle = next(part for part in inner.components() if main in part.domains)
-    cycles = estimator.cycles(main, move, not cycle.is_parallel(last.row), last.trips)
-    return cycles + (2 * estimator.target.vector.latency if len(cycle.units) > 1 else 0)
+    is_free = cycle.is_parallel(last.row) or (len(cycle.units) == 1 and around_pivot(cycle, last.row))
+    return estimator.cycles(main, move, not is_free, last.trips) + (estimator.round_trip if len(cycle.units) > 1 else 0)
 
 
 def ordered(work: Subnest, dimensions: Sequence[BandRow], estimator: Estimator) -> list[BandRow]:
@@ -113,7 +121,26 @@ def sinkable(work: Subnest, dimensions: Sequence[BandRow], estimator: Estimator)
     if not costs:
         return None
     best = min(costs, key=costs.__getitem__)
+    written = (
+        access.element
+        for unit in work.units
+        for access in unit.accesses
+        if access.is_write and unit.count * 2 > work.main.count
+    )
+    if any(abs(stride(x, estimator.buffers[x.buffer], {best.name: 1})) * x.dtype.size >= CACHE_LINE for x in written):
+        return replace(best, size=WAVE)
     return replace(best, size=_LONG_ROW if best.extent > 2 * _LONG_ROW else None)
+
+
+def around_inner_bands(work: Subnest, band: Band, estimator: Estimator, sinks: bool) -> tuple[BandTiling, Band]:
+    """The tiling of a band that has others inside it, and the band with the row that moves into those, if one does."""
+    outer = [replace(x, size=1) for x in rows_of(work, band.rows)]
+    if not sinks or (sunk := sinkable(work, outer, estimator)) is None:
+        return BandTiling(tuple(outer)), band
+    # The statements then take a strip in turn, while it is in the cache.
+    shared = tile_bytes(work.units) / max(sum(tile_bytes([x]) for x in work.units), 1) if sunk.size == WAVE else 1
+    rows = (*(x for x in outer if x.row is not sunk.row), replace(sunk, bounds_only=True))
+    return BandTiling(rows, shared), band.with_innermost(sunk.row)
 
 
 def wavefront_row(outer: Row, inner: Row, lag: int = 1) -> Row:
@@ -147,6 +174,9 @@ def choose_tiling(work: Subnest, rows: Sequence[Row], estimator: Estimator) -> B
     """The band must hold all the remaining loops of the main unit."""
     dimensions = rows_of(work, rows)
     caches = Caches.of(estimator.target)
+    strip = next((d for d in dimensions if d.is_cut), None)
+    if strip and work.inside(*(d.row for d in dimensions if d is not strip)).is_parallel(strip.row):
+        return BandTiling((*(replace(d, size=1) for d in dimensions if d is not strip), replace(strip, size=WAVE)))
     if contraction := find_contraction(work, work.main):
         return _for_contraction(work, dimensions, contraction, estimator, caches)
     dimensions = ordered(work, dimensions, estimator)
@@ -157,7 +187,7 @@ def choose_tiling(work: Subnest, rows: Sequence[Row], estimator: Estimator) -> B
     if wavefront_pays(work, dimensions, estimator):
         *others, outer, inner = tiling.rows
         others = [replace(other, size=other.size or 1) for other in others]
-        tiling = replace(tiling, rows=(*others, replace(outer, size=WAVE), inner))
+        tiling = replace(tiling, rows=(*others, replace(outer, size=WAVE), inner), has_wavefront=True)
     return tiling
 
 
@@ -174,8 +204,11 @@ def _for_contraction(
     work: Subnest, dimensions: list[BandRow], contraction: Contraction, estimator: Estimator, caches: Caches | None
 ) -> BandTiling:
     shape = register_tile(contraction, estimator.target)
-    has_rest = not all(work.is_parallel(d.row) for d in dimensions if d.name in contraction.axes)
-    sizes = for_product(contraction, shape, caches, has_rest)
+    ragged = {d.name for d in dimensions if d.name in contraction.axes and not work.is_parallel(d.row)}
+    for loop in contraction.unit.loops:
+        if contraction.depth in (tied := {loop.name, *loop.start.variables, *loop.stop.variables}):
+            ragged |= tied
+    sizes = for_product(contraction, shape, caches, ragged, work.threads)
     multiples = {contraction.rows: shape.rows, contraction.columns: shape.vectors * shape.lanes}
     sized = [replace(d, size=sizes.get(d.name), multiple=multiples.get(d.name, 1) if d.name else 1) for d in dimensions]
     order = [*contraction.axes, contraction.depth] if contraction.rows else [contraction.depth, contraction.columns]
@@ -197,7 +230,11 @@ def _for_locality(work: Subnest, dimensions: list[BandRow], estimator: Estimator
         return tile_bytes(units, lengths, still)
 
     def sized(sizes: Sequence[int | None], traffic: float) -> BandTiling:
-        tiles = (replace(d, size=n if n and n < d.extent else None) for d, n in zip(dimensions, sizes, strict=True))
+        pairs = zip(dimensions, sizes, strict=True)
+        tiles = (
+            replace(d, size=n if n and (n < d.extent or (d.name and work.main.is_open(d.name))) else None)
+            for d, n in pairs
+        )
         return BandTiling(tuple(tiles), traffic)
 
     whole: list[int | None] = [None] * len(dimensions)
@@ -222,7 +259,7 @@ def _for_locality(work: Subnest, dimensions: list[BandRow], estimator: Estimator
             side //= 2
         while side < 4 * _TILE_ROWS and touched(sizes(2 * side, length)) <= budget // 2:
             side *= 2
-        return sized(sizes(side, length), 1 / steps)
+        return sized(sizes(side, length if length < inner.extent else None), 1 / steps)
     if touched(whole) <= caches.near:
         return BandTiling(tuple(dimensions))
     # An array that the inner loop crosses, and another loop runs along: a transposition.

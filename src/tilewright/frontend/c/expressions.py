@@ -145,9 +145,8 @@ class Expressions(Names):
 
     def _compare(self, symbol: str, a: Value, b: Value, node: Syntax) -> Expr:
         gap = None if a.index is None or b.index is None else self.as_affine(a.index - b.index)
-        if gap is None or not (
-            self.in_bound or gap.variables <= self.findings.sizes or gap.variables & self.loop_names
-        ):
+        sizes = self.findings.sizes
+        if gap is None or not (sizes is None or gap.variables <= sizes or gap.variables & self.loop_names):
             if (
                 isinstance(a.expr, scalar.Cast)
                 and a.expr.value.dtype is DType.BOOL

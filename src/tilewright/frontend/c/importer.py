@@ -124,9 +124,10 @@ def _size_macros(translator: Translator) -> set[str]:
 
 def _sizes(translator: Translator) -> set[str]:
     indices = [x for rows in translator.findings.rows.values() for x in rows.extents]
-    for touch in translator.touches:
-        indices += [index for index in touch.indices if isinstance(index, Affine)]
-        indices += [bound for loop in touch.place.loops for bound in (loop.start, loop.stop)]
+    indices += [
+        *translator.bounds,
+        *(x for touch in translator.touches for x in touch.indices if isinstance(x, Affine)),
+    ]
     return {name for index in indices for name in index.variables if name in translator.scalars}
 
 

@@ -37,7 +37,8 @@ class Names:
         self.arguments: Mapping[str, Value] = {}
         """The parameters and variables of the helper function that is being written out."""
         self.calls: tuple[str, ...] = ()
-        self.work, self.in_bound = 0, False
+        self.work = 0
+        self.bounds: list[Affine] = []
         self._loops: dict[str, list[str]] = {}
         self._macros = {(x.file, x.line): x for x in self.source.macros_at(region.line).values()}
         references = (x["referencedDecl"] for x in descendants(*region.statements) if "referencedDecl" in x)

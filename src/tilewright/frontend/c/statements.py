@@ -245,9 +245,8 @@ class Translator(Expressions):
         """The loop with its end, and the part of its condition that does not change."""
         outer, noted, sign = self.place, len(self.needs), 1 if loop.step > 0 else -1
         self.place = replace(outer, loops=(*outer.loops, replace(loop, stop=loop.start + sign)))
-        self.in_bound = True
         condition = self.condition(test)
-        self.place, self.in_bound = outer, False
+        self.place = outer
         match condition:
             case Apply("not", (Holds((gap, _)),)) if abs(loop.step) == 1 and gap.coefficient(loop.name) in (1, -1):
                 left = gap * (-sign * (gap.coefficient(loop.name) or 0))
@@ -260,6 +259,7 @@ class Translator(Expressions):
             raise Unsupported(test, f"the condition is not an affine bound on {counter.text}", _COUNTED)
         lows, highs = limits(moving, loop.name)
         loop = replace(loop, stop=minimum(*highs) + 1 if sign > 0 else maximum(*lows) - 1)
+        self.bounds += [loop.start, loop.stop, *constraints]
         # The condition is also tested where it ends the loop.
         end: Affine = (maximum if sign > 0 else minimum)(loop.start + sign, loop.stop + loop.step)
         for number, need in enumerate(self.needs[noted:], noted):

@@ -90,8 +90,8 @@ class Findings:
     """The scalars that are constants, by their names in C."""
     macros: set[str] = field(default_factory=set)
     """The macros that are sizes at run time."""
-    sizes: set[str] = field(default_factory=set)
-    """The integers that bounds and subscripts name."""
+    sizes: set[str] | None = None
+    """The integers that bounds and subscripts name. At first, any may be one."""
     rows: dict[str, Rows] = field(default_factory=dict)
     protecting: set[str] = field(default_factory=set)
     """The ids of the conditions on data without which an access might be out of bounds."""

@@ -30,6 +30,8 @@ from tilewright.tree.regions import ranges_inside, span
 SHORT_LOOP = 7
 """A loop of at most this many iterations, such as one over a filter's taps, is unrolled and not scheduled."""
 MAX_UNROLLED = 160
+MAX_COPIES = 1 << 16
+"""The elements in all copies of an array that each iteration has for itself. More would leave the cache."""
 
 
 def unrolled_size(node: Node) -> float:
@@ -118,6 +120,7 @@ def _stand_in(function: Function, outer: tuple[Loop, ...], scope: Scope, buffer:
 def _expanded(buffer: Buffer, outer: tuple[Loop, ...], symbols: Ranges, limit: int) -> tuple[Buffer, Load]:
     """Adds axes for the innermost loops, while the buffer stays within `limit` elements. Outer ones reuse it."""
     ranges, shape, indices = ranges_inside(outer, symbols), buffer.shape, list[Affine]()
+    limit = min(limit, MAX_COPIES) if buffer.shape else limit
     for loop in reversed(outer):
         low, high = map(affine, ranges[loop.name])
         values = span(var(loop.name), outer)

@@ -24,7 +24,7 @@ from tilewright.steps.polyhedral.fronts import with_fronts
 from tilewright.steps.polyhedral.steady_state import in_vectors, negated, unrolled_when_full, with_steady_state
 from tilewright.steps.polyhedral.units import Row, Unit
 from tilewright.tree import traversal
-from tilewright.tree.nodes import Assign, Loop, Node, Scope, Tile, sequence
+from tilewright.tree.nodes import LANES, Assign, Loop, Node, Scope, Tile, sequence
 from tilewright.tree.polyhedra import IslSet, Space
 
 
@@ -178,10 +178,11 @@ class _Generator:
         name = Namer([*self.reserved, *inner, *local])(wanted)
         moved = Loop(name, loop.start * sign + rest, loop.stop * sign + rest, loop.step * sign, loop.binding)
         body = traversal.substitute(body, {loop.name: (var(name) - rest) * sign})
+        lane = Loop.over(Namer([*self.reserved, name])("lane"), level.lanes, LANES)
+        if level.unroll and not level.unroll % level.lanes:
+            return unrolled_when_full(moved, body, level.unroll, lane)
         if level.lanes > 1 and moved.step == 1:
-            return in_vectors(moved, body, level.lanes, Namer([*self.reserved, name])("lane"))
-        if level.unroll:
-            return unrolled_when_full(moved, body, level.unroll)
+            return in_vectors(moved, body, level.lanes, lane.name)
         fresh = Namer([*self.reserved, *inner, name])
         return with_steady_state(moved, body, functools.partial(with_fronts, fresh=fresh) if level.fronts else None)
 

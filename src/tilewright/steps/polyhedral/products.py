@@ -1,10 +1,12 @@
 """The loops of a product within one tile, with its running sums in registers. Each sum keeps the order of its terms.
 
-pack the operands, so that each is read in order
-for each panel of columns, for each strip of rows:
-    sum[r, v, lane] = C[...]
-    for k: sum[r, v, lane] += A_rows[strip, r, k] * B_columns[panel, k, v, lane]
-    C[...] = sum[r, v, lane]
+pack the panels of columns, so that each is read in order
+for each strip of rows:
+    pack the strip
+    for each panel:
+        sum[r, v, lane] = C[...]
+        for k: sum[r, v, lane] += A_rows[r, k] * B_columns[panel, k, v, lane]
+        C[...] = sum[r, v, lane]
 
 A strip that an edge cuts goes through a small buffer, so there is one inner loop whatever the shape of the domain.
 Sums that have only rows, or only columns, use each operand once, so they pack nothing.
@@ -145,6 +147,7 @@ def _matrix(sums: _HeldSums, height: int, width: int, fresh: Fresh) -> Node:
     panels = _Panels(fresh("panel"), column, width, product.sides[contraction.columns], sums.column)
     cut = {contraction.rows: strips, contraction.columns: panels}
     packed: dict[Expr, tuple[Buffer, Node, Load]] = {}
+    fills: dict[str, list[Node]] = {name: [] for name in cut}
 
     def with_packs(expr: Expr) -> Expr:
         own = scalar.variables(expr) & cut.keys()
@@ -155,6 +158,7 @@ def _matrix(sums: _HeldSums, height: int, width: int, fresh: Fresh) -> Node:
         if expr not in packed:
             (name,) = own
             packed[expr] = _pack(sums, expr, name, cut[name], fresh)
+            fills[name].append(packed[expr][1])
         return packed[expr][2]
 
     from_packs = replace(product, statement=replace(product.statement, value=with_packs(product.statement.value)))
@@ -182,7 +186,8 @@ def _matrix(sums: _HeldSums, height: int, width: int, fresh: Fresh) -> Node:
     touched = holds(*doubtful([span(face, inside).last for face in faces]))
     body = Scope((load, sums.update(statement, statement.target), store), (sums.buffer,), touched)
     note = f"{height}x{width} elements of {statement.target.buffer} stay in registers"
-    children = (*(fill for _, fill, _ in packed.values()), Tile((panels.loop, strips.loop), body, note=note))
+    strip = Scope((*fills[contraction.rows], Tile((panels.loop,), body, note=note)))
+    children = (*(Tile((panels.loop,), fill) for fill in fills[contraction.columns]), Tile((strips.loop,), strip))
     return Scope(children, tuple(buffer for buffer, _, _ in packed.values()))
 
 
@@ -192,17 +197,18 @@ def _clipped(loop: Loop, constraints: Sequence[Affine]) -> Loop:
 
 
 def _pack(sums: _HeldSums, expr: Expr, name: str, panels: _Panels, fresh: Fresh) -> tuple[Buffer, Node, Load]:
-    """The buffer for an operand that the loop `name` moves, the loops that fill it, and how the inner loop reads it."""
+    """The buffer for an operand that the loop `name` moves, the loops that fill one block, and its element."""
     contraction, sources, side = sums.product.contraction, scalar.loads(expr), panels.side
     along_depth = any(contraction.depth in scalar.variables(replace(x, indices=x.indices[-1:])) for x in sources)
     order = -1 if along_depth and name == contraction.rows else 1
     depth = sums.product.sides[contraction.depth]
     title = next((x.buffer for x in sources if name in scalar.variables(x)), name)
-    shape = (-(-side.size // panels.width), *(depth.size, panels.width)[::order])
+    blocks = {} if name == contraction.rows else {var(panels.name): -(-side.size // panels.width)}
+    shape = (*blocks.values(), *(depth.size, panels.width)[::order])
     buffer = Buffer(fresh(f"{title}_{'rows' if name == contraction.rows else 'columns'}"), expr.dtype, shape)
 
     def at(place: Affine) -> Load:
-        return buffer.at(var(panels.name), *(var(contraction.depth) - depth.origin, place)[::order])
+        return buffer.at(*blocks, *(var(contraction.depth) - depth.origin, place)[::order])
 
     place, steps = var(panels.within), sums.steps(in_order=False)
     places = Loop(panels.within, maximum(0, side.first - panels.start), minimum(panels.width, side.stop - panels.start))
@@ -210,4 +216,15 @@ def _pack(sums: _HeldSums, expr: Expr, name: str, panels: _Panels, fresh: Fresh)
     fill = sums.copy((places, steps) if along_depth else (steps, places), at(place), value)
     # What lies past the edge is computed on and thrown away, but junk there could be slow: subnormal, say.
     clear = sums.copy((Loop(panels.within, places.stop, affine(panels.width)), steps), at(place), Const(0, expr.dtype))
-    return buffer, Tile((panels.loop,), Scope((fill, clear))), at(panels.used)
+    if along_depth:
+        return buffer, Scope((fill, clear)), at(panels.used)
+    is_whole = holds(
+        *(panels.start - x for x in parts_of(side.first, Max)),
+        *(x - panels.start - panels.width for x in parts_of(side.stop, Min)),
+    )
+    whole = sums.copy((steps, replace(Loop.over(panels.within, panels.width), unroll=True)), at(place), value)
+    return (
+        buffer,
+        Scope((Scope((whole,), guard=is_whole), Scope((fill, clear), guard=negated(is_whole)))),
+        at(panels.used),
+    )

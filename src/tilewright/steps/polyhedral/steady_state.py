@@ -6,12 +6,13 @@ import itertools
 from collections.abc import Callable
 from dataclasses import replace
 
+from tilewright.core import scalar
 from tilewright.core.affine import Affine, FloorDiv, Max, Min, affine, maximum, minimum, var
 from tilewright.core.scalar import Expr, Holds, Load, holds
 from tilewright.steps.polyhedral.scan import limits
 from tilewright.steps.polyhedral.tighten import flatten_extremes, parts_of
 from tilewright.tree import traversal
-from tilewright.tree.nodes import LANES, Assign, Loop, Node, Scope, Tile
+from tilewright.tree.nodes import LANES, Assign, Loop, Node, Scope, Tile, sequence
 
 
 def in_vectors(loop: Loop, body: Node, lanes: int, lane: str) -> Node:
@@ -22,15 +23,39 @@ def in_vectors(loop: Loop, body: Node, lanes: int, lane: str) -> Node:
     )
 
 
-def unrolled_when_full(loop: Loop, body: Node, trips: int) -> Node:
-    """Two versions of a loop that is cut short only at the edges of its tile: unrolled, and as it was."""
+def unrolled_when_full(loop: Loop, body: Node, trips: int, lanes: Loop) -> Node:
+    """Two versions of a loop that is cut short only at the edges of its tile: unrolled, and as it was.
+
+    The unrolled one runs in vectors if `lanes` has more than one iteration.
+    """
     starts, stops = parts_of(loop.start, Max), parts_of(loop.stop, Min)
     for start, stop in itertools.product(starts, stops):
         if loop.step == 1 and (stop - start).constant == trips:
             full = holds(*map(_undivided, (*(start - x for x in starts), *(x - stop for x in stops))))
-            unrolled = Tile((replace(loop, start=start, stop=stop, unroll=True),), body)
-            return Scope((Scope((unrolled,), guard=full), Scope((Tile((loop,), body),), guard=negated(full))))
+            steps = replace(loop, start=start, stop=stop, step=lanes.stop.offset, unroll=True)
+            moved = traversal.substitute(body, {loop.name: var(loop.name) + var(lanes.name)})
+            unrolled = Tile((steps, lanes), moved) if steps.step > 1 else Tile((steps,), body)
+            return _versions(full, unrolled, Tile((loop,), body))
     return Tile((loop,), body)
+
+
+def _versions(full: Expr, unrolled: Node, ragged: Node) -> Scope:
+    return Scope((Scope((unrolled,), guard=full), Scope((ragged,), guard=negated(full))))
+
+
+def _as_versions(node: Node) -> tuple[Expr, Node, Node] | None:
+    """The test and the two versions of code whose every part has the same two."""
+    match node:
+        case Scope((Scope((full,), (), Holds() as test), Scope((ragged,), (), other)), (), None) if other == negated(
+            test
+        ):
+            is_unrolled = any(x.unroll for _, loops in traversal.leaves(full) for x in loops)
+            return (test, full, ragged) if is_unrolled else None
+        case Scope(children, (), None) if children:
+            parts = [part for child in children if (part := _as_versions(child))]
+            if len(parts) == len(children) and len({part[0] for part in parts}) == 1:
+                return parts[0][0], sequence(*(part[1] for part in parts)), sequence(*(part[2] for part in parts))
+    return None
 
 
 def _undivided(constraint: Affine) -> Affine:
@@ -45,8 +70,13 @@ def _undivided(constraint: Affine) -> Affine:
 def with_steady_state(loop: Loop, body: Node, steady: Callable[[Loop, Node], Node] | None) -> Node:
     """If `body` is from `unrolled_when_full`, cuts the loop around it into a ramp up, the full part and a ramp down.
 
-    `steady` builds the full part, in place of a plain loop.
+    `steady` builds the full part, in place of a plain loop. A test that the loop does not change moves out of it.
     """
+    if versions := _as_versions(body):
+        test, whole, short = versions
+        if loop.name not in scalar.variables(test) and not loop.binding:
+            return _versions(test, Tile((loop,), whole), Tile((loop,), short))
+        body = _versions(*versions)
     match body:
         case Scope((Scope((Tile((inner,)) as full,), guard=Holds(constraints)), Scope((ragged,), guard=other))) if (
             inner.unroll and other == negated(Holds(constraints))

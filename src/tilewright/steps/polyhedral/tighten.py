@@ -7,7 +7,9 @@ for i in max(0, 8 * o)..8 * o + 8:                for i in 8 * o..min(8 * o + 8,
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+
+import islpy as isl
 
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, FloorDiv, Max, Min, affine, maximum, minimum
@@ -15,12 +17,13 @@ from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Const, Expr, Holds, holds
 from tilewright.steps.polyhedral.scan import limits
 from tilewright.tree.nodes import LANES, Function, Loop, Node, Scope, Tile, nest
-from tilewright.tree.polyhedra import Space, is_affine
+from tilewright.tree.polyhedra import IslSet, Space, is_affine
 from tilewright.tree.simplify import NOTHING, simplify_tree
 
 
 def tighten(function: Function) -> Function:
-    body = _tighten(function.body, Space(function.symbols))
+    outside = Space(function.symbols)
+    body = _tighten(function.body, _Place(outside, outside.points()))
     return replace(function, body=simplify_tree(body, dict(function.symbols), keep_units=True))
 
 
@@ -43,13 +46,33 @@ def parts_of(bound: Affine, kind: type[Min] | type[Max]) -> tuple[Affine, ...]:
     return (bound,)
 
 
-def _tighten(node: Node, space: Space) -> Node:
+@dataclass(frozen=True, slots=True)
+class _Place:
+    """A space with its points, which are narrowed step by step, since isl is slow to read a long list of bounds."""
+
+    space: Space
+    points: IslSet
+
+    def _narrowed(self, inner: Space) -> _Place:
+        added = replace(inner, constraints=inner.constraints[len(self.space.constraints) :]).points()
+        points = self.points.add_dims(isl.dim_type.set, len(inner.variables) - len(self.space.variables))
+        return _Place(inner, points & added)
+
+    def inside(self, loop: Loop) -> _Place:
+        place = self._narrowed(self.space.inside(loop))
+        return replace(place, points=place.points.coalesce())
+
+    def where(self, guard: Expr) -> _Place:
+        return self._narrowed(self.space.where(guard))
+
+
+def _tighten(node: Node, space: _Place) -> Node:
     if isinstance(node, Tile):
         loop, body = _absorbed(node.loops[0], _sunk(nest(node.loops[1:], node.body)))
         implied = _implied_in(space)
         loop = replace(loop, start=_plain(loop.start, implied), stop=_plain(loop.stop, implied))
         inside = space.inside(loop)
-        return NOTHING if inside.points().is_empty() else replace(node, loops=(loop,), body=_tighten(body, inside))
+        return NOTHING if inside.points.is_empty() else replace(node, loops=(loop,), body=_tighten(body, inside))
     if not isinstance(node, Scope):
         return node
     if node.guard is not None:
@@ -59,9 +82,9 @@ def _tighten(node: Node, space: Space) -> Node:
             return holds(*(c for c in part.constraints if not implied(c))) if isinstance(part, Holds) else part
 
         guard, inside = scalar.rewrite(node.guard, rule), space.where(node.guard)
-        if inside.points().is_empty():
+        if inside.points.is_empty():
             return NOTHING
-        always = is_affine(guard) and space.points().is_subset(inside.points())
+        always = is_affine(guard) and space.points.is_subset(inside.points)
         node, space = replace(node, guard=Const(True, DType.BOOL) if always else guard), inside
     return replace(node, children=tuple(_tighten(child, space) for child in node.children))
 
@@ -98,9 +121,9 @@ def _absorbed(loop: Loop, body: Node) -> tuple[Loop, Node]:
     return _absorbed(loop, replace(body, guard=None if isinstance(rest, Const) else rest))
 
 
-def _implied_in(space: Space) -> Callable[[Affine], bool]:
+def _implied_in(space: _Place) -> Callable[[Affine], bool]:
     """A test of whether something is at least zero throughout."""
-    return lambda value: bool(space.where(holds(-value - 1)).points().is_empty())
+    return lambda value: bool(space.where(holds(-value - 1)).points.is_empty())
 
 
 def _plain(value: Affine, implied: Callable[[Affine], bool]) -> Affine:

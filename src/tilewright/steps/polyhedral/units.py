@@ -13,9 +13,11 @@ import islpy as isl
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, Symbol, var
 from tilewright.core.scalar import Expr
-from tilewright.steps.polyhedral.dependences import Dependence, direct_dependences
+from tilewright.steps.polyhedral.commuting import needed_dependences, tables_of
+from tilewright.steps.polyhedral.dependences import Dependence
 from tilewright.steps.polyhedral.expansion import hoist_buffers, is_straight
 from tilewright.steps.polyhedral.model import statements_of, union
+from tilewright.steps.polyhedral.privatization import privatize_arrays
 from tilewright.tree import traversal
 from tilewright.tree.blocks import has_blocks, has_data_subscripts, outer_accesses, statements_in
 from tilewright.tree.nodes import Assign, Block, Buffer, Function, Loop, Node, Require, Scope, Tile, nest
@@ -102,6 +104,8 @@ class OpenNest:
     hoisted: tuple[Buffer, ...]
     buffers: Mapping[str, Buffer]
     requirements: tuple[Require, ...]
+    freed: tuple[str, ...]
+    """The arrays whose updates may come in any order, and those of which iterations now have their own copies."""
 
 
 def typical_symbols(space: Space) -> dict[str, int]:
@@ -123,7 +127,7 @@ def open_nest(function: Function) -> OpenNest:
 @functools.lru_cache(maxsize=1)
 def _analysed(function: Function, identity: int) -> tuple[OpenNest, str]:
     requirements = tuple(node for node in traversal.walk(function.body) if isinstance(node, Require))
-    body, hoisted = hoist_buffers(function)
+    body, hoisted = hoist_buffers(privatize_arrays(function))
     opened = replace(function, parameters=(*function.parameters, *hoisted), body=body)
     units, projections, statements = list[Unit](), list[IslMap](), statements_of(opened)
     remaining = iter(statements)
@@ -136,12 +140,12 @@ def _analysed(function: Function, identity: int) -> tuple[OpenNest, str]:
             )
             outer = [var(loop.name) for loop in loops]
             projections += [member.space.mapping(outer, member.name, name) for member in members]
-    onto, direct = union(projections), direct_dependences(statements)
+    onto, direct = union(projections), needed_dependences(statements)
     pairs = union(dependence.pairs for dependence in direct).apply_domain(onto).apply_range(onto)
     pairs = pairs.subtract(union(unit.domain.identity() for unit in units)).coalesce()
-    return OpenNest(units, pairs, direct, onto, tuple(hoisted), traversal.declarations(opened), requirements), str(
-        pairs
-    )
+    buffers = traversal.declarations(opened)
+    freed = (*tables_of(statements), *(x.name for x in hoisted if len(x.shape) > 1))
+    return OpenNest(units, pairs, direct, onto, tuple(hoisted), buffers, requirements, freed), str(pairs)
 
 
 def _split(
