@@ -14,7 +14,7 @@ from tilewright.core.checks import checks_of
 from tilewright.core.scalar import Apply, Checked, Expr
 from tilewright.tree.blocks import has_data_subscripts
 from tilewright.tree.nodes import Assign, Node, Require, Scope
-from tilewright.tree.traversal import walk
+from tilewright.tree.traversal import expressions, walk
 
 SHARED_STATUS = "tw_checks"
 """The variable in which threads note a check that fails."""
@@ -83,6 +83,15 @@ def deferred_check(body: Node) -> Checked | None:
     if len({(check.origin, check.message) for check in checks}) != 1 or has_data_subscripts(body):
         return None
     return None if _applies(checks[0], ("add_fits", "sub_fits", "mul_fits")) else checks[0]
+
+
+def is_short_with_exit(body: Node) -> bool:
+    """Whether an innermost loop does little but follow one subscript from data, as in a histogram or a sparse row."""
+    nodes = list(walk(body))
+    if len(nodes) > 4 or not all(isinstance(node, Scope | Assign) for node in nodes):
+        return False
+    checks = {check for node in nodes for expr in expressions(node) for check in checks_of(expr)}
+    return len(checks) == 1 and _applies(checks.pop(), ("is_subscript",))
 
 
 def _applies(check: Checked, functions: Sequence[str]) -> bool:

@@ -6,7 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from tilewright.codegen.assignments import scalar_assign, vector_assign
-from tilewright.codegen.checks import SHARED_STATUS, Failure, check_lines, deferred_check, requirement
+from tilewright.codegen.checks import (
+    SHARED_STATUS,
+    Failure,
+    check_lines,
+    deferred_check,
+    is_short_with_exit,
+    requirement,
+)
 from tilewright.codegen.control import INDENT, Jumps, block_lines
 from tilewright.codegen.copies import copy_statement
 from tilewright.codegen.cortex_m import saves_flash, scalar_lanes
@@ -163,6 +170,7 @@ class StatementPrinter:
             bounds[1] = "tw::two()"
         test = f"{name} {'<>'[loop.step < 0]} {bounds[1]}{condition}"
         pragma = "TW_UNROLL " if loop.unroll else "TW_ROLLED " if _steps_a_tile(loop, rest, tile.body) else ""
+        pragma = pragma or ("TW_IN_FOURS " if not rest and is_short_with_exit(tile.body) else "")
         head = f"{indent}{pragma}for (int {name} = {bounds[0]}; {test}; {advance})"
         printer, deferred = replace(self, jumps=self.jumps.in_loop(tile)), None if rest else deferred_check(tile.body)
         if deferred:

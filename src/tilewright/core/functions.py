@@ -162,6 +162,7 @@ _ROWS = (
     _fits("pow", lambda base, exponent: base ** min(max(exponent, 0), 64), cost=60),
     # Whether Python takes a subscript for an axis of some extent, and the position that it then stands for.
     ScalarFunction("is_subscript", 2, "i", lambda i, n: (-n <= i) & (i < n), predicate=True, header="checks.h"),
+    ScalarFunction("within", 2, "i", lambda i, n: np.clip(i, -n, n), header="checks.h"),
     ScalarFunction("from_either_end", 2, "i", lambda i, n: np.where(i < 0, i + n, i), header="checks.h"),
     ScalarFunction("and", 2, "b", np.logical_and, "&&", vector="b"),
     ScalarFunction("or", 2, "b", np.logical_or, "||", vector="b"),

@@ -33,7 +33,7 @@ _SHORT_AXIS = 4
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class SizeSource:
     """Where a size comes from, as the entry in C++ and its caller in Python write it."""
 
     cpp: str
@@ -45,7 +45,7 @@ class Source:
 class Binding:
     call: Call
     arguments: Arguments = field(default_factory=lambda: Arguments(is_open=True))
-    sizes: dict[str, Source] = field(default_factory=dict)
+    sizes: dict[str, SizeSource] = field(default_factory=dict)
     arrays: dict[str, list[int]] = field(default_factory=dict)
     """For each buffer that is an argument's memory, the leaves that are in it."""
     shared: set[str] = field(default_factory=set)
@@ -102,7 +102,7 @@ class _Binder:
         planned = round(_PLANNED_ELEMENTS ** (1 / max(self.rank, 1)))
         return max(value, planned * max(value, 1) // max(self.longest, 1) if is_extent else min(planned, 1000))
 
-    def _size(self, label: str, value: int, source: Source) -> Dimension:
+    def _size(self, label: str, value: int, source: SizeSource) -> Dimension:
         if value > MAX_INDEX:
             raise Refusal(f"it has an axis longer than the limit of {MAX_INDEX} elements")
         high = OPEN_LIMIT if value <= OPEN_LIMIT else MAX_INDEX
@@ -123,7 +123,9 @@ class _Binder:
         shape = tuple(
             size(
                 self._size(
-                    f"{leaf.name}_{axis}", extent, Source(f"x{number}->shape[{axis}]", f"x{number}.shape[{axis}]", True)
+                    f"{leaf.name}_{axis}",
+                    extent,
+                    SizeSource(f"x{number}->shape[{axis}]", f"x{number}.shape[{axis}]", True),
                 )
             )
             for axis, extent in enumerate(leaf.value.shape)
@@ -167,6 +169,6 @@ class _Binder:
             return Complex(real, imag, example.weak)
         kind = example.cases[0].kind
         if in_indices and kind.dtype.is_integer and abs(int(leaf.value)) <= OPEN_LIMIT:
-            index = var(self._size(leaf.name, int(leaf.value), Source(name, f"int({name})", False)))
+            index = var(self._size(leaf.name, int(leaf.value), SizeSource(name, f"int({name})", False)))
             return Value((Case(cast(Position(index), kind.dtype), kind.weak, index),))
         return Value((Case(self._buffer(leaf.name, kind.dtype, name), kind.weak),))

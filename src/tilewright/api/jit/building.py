@@ -6,7 +6,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
-from tilewright.api.jit.binding import bind
+from tilewright.api.jit.binding import SizeSource, bind
 from tilewright.api.jit.calls import Call, Sharing
 from tilewright.api.jit.entry import Entry
 from tilewright.api.jit.returning import Returns
@@ -31,7 +31,7 @@ from tilewright.pipeline import Options, lower_nest
 from tilewright.toolchain.compilers import compiler_for
 from tilewright.toolchain.native import build_library, needs_simulator
 from tilewright.tree import traversal
-from tilewright.tree.nodes import Function, Require
+from tilewright.tree.nodes import Function, Require, Scope
 
 
 def build_version(call: Call, sharing: Sharing, settings: Settings) -> tuple[Path, bool]:
@@ -44,6 +44,8 @@ def build_version(call: Call, sharing: Sharing, settings: Settings) -> tuple[Pat
     source = source_of(call.function)
     returns = Returns(binding := bind(source, call, sharing))
     done = translate(source, binding.arguments, options.float_mode, returns)
+    for number, name in enumerate(binding.arguments.formulas.values()):
+        binding.sizes[name] = SizeSource(f"d{number}", f"d{number}", False)
     limits, is_usual = dict(done.function.symbols), not done.will_fail and not done.is_large
     options = replace(options, schedule=read_schedule(settings.schedule) if is_usual else "none")
     function = lower_nest(_within(done.function, limits), options)
@@ -57,7 +59,7 @@ def _within(function: Function, limits: Ranges) -> Function:
     """The function for sizes within these limits. Its symbols are only those that its loops and subscripts name."""
     sizes = [Dimension(x.label, *limits[x], min(x.typical, limits[x][1])) for x in limits if isinstance(x, Dimension)]
     body = traversal.substitute(function.body, {size: var(size) for size in sizes})
-    used = traversal.free_variables(body)
+    used = traversal.free_variables(traversal.rewrite(body, lambda x: Scope(()) if isinstance(x, Require) else x))
     return replace(function, body=body, symbols=tuple((size, limits[size]) for size in sizes if size in used))
 
 

@@ -17,11 +17,19 @@ from tilewright.codegen.statements import NO_MEMORY
 from tilewright.core.affine import affine
 from tilewright.core.dtypes import DType
 from tilewright.core.intervals import Ranges
+from tilewright.core.scalar import Apply, Expr, Position
 from tilewright.core.sizes import is_fixed
 from tilewright.lower.hoist_scratch import STACK_LIMIT
 from tilewright.tree.nodes import Buffer, Function, Require
 from tilewright.tree.traversal import can_fail, written_buffers
 
+_IN_PYTHON = {
+    "add": "({0} + {1})",
+    "sub": "({0} - {1})",
+    "mul": "({0} * {1})",
+    "floor_div": "({1} and {0} // {1})",
+    "mod": "({1} and {0} % {1})",
+}
 _CTYPES = {DType.F64: "c_double", DType.I64: "c_int64", DType.U64: "c_uint64"}
 
 
@@ -67,6 +75,7 @@ class Entry:
             else:
                 bits = f"{name}.view(np.uint16)" if isinstance(value, np.float16) else name
                 yield Parameter(f"int64_t {name}", "c_int64", name if type(value) is int else f"int({bits})")
+        yield from (Parameter(f"int64_t d{n}", "c_int64", f"d{n}") for n in range(len(self.binding.arguments.formulas)))
         yield from (Parameter(f"const tw::NumPyArray* r{n}", "py_object", f"r{n}") for n in self.returns.dtypes)
         if len(self.outputs) > len(self.returns.dtypes):
             yield Parameter("char* results", "c_void_p", "byref(results)")
@@ -76,7 +85,8 @@ class Entry:
         values, outcomes = self.binding.call.values, self.returns.outcomes or ["None"]
         limits = {f"x{n}": (DType.I64.lowest, DType.I64.highest) for n, x in enumerate(values) if isinstance(x, int)}
         limits |= {x.cpp: self.limits[name] for name, x in self.binding.sizes.items() if not x.is_extent}
-        lines = [f"if not {low} <= {name} <= {high}: return OTHER" for name, (low, high) in limits.items()]
+        lines = [f"d{n} = {self._formula(expr)}" for n, expr in enumerate(self.binding.arguments.formulas)]
+        lines += [f"if not {low} <= {name} <= {high}: return OTHER" for name, (low, high) in limits.items()]
         for number, dtype in self.returns.dtypes.items():
             shape = self.outputs[number].shape[: -1 if dtype.startswith("complex") else None]
             lines.append(
@@ -88,6 +98,11 @@ class Entry:
         lines += [f"if {self.returns.selector} == {n}: return {text}" for n, text in enumerate(outcomes) if n]
         names = "".join(f"x{number}, " for number in range(len(values)))
         return "\n    ".join([f"def run({names}is_checked=False):", *lines, f"return {outcomes[0]}"])
+
+    def _formula(self, expr: Expr) -> str:
+        if isinstance(expr, Apply):
+            return _IN_PYTHON[expr.function].format(*map(self._formula, expr.args))
+        return f"({self.returns.in_python(expr.index) if isinstance(expr, Position) else expr})"
 
     def cpp(self, title: str, status: Callable[[Require], int]) -> str:
         lines, passed, no_memory = list(self._tests(status)), [], status(NO_MEMORY)

@@ -5,18 +5,22 @@ from __future__ import annotations
 import ast
 import inspect
 import math
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from tilewright.core.affine import var
+from tilewright.core import scalar
+from tilewright.core.affine import Affine, var
 from tilewright.core.choices import choice
 from tilewright.core.diagnostics import Problem, TilewrightError, notice, suggest
 from tilewright.core.dtypes import PORT_TYPES, DType, Shape
 from tilewright.core.dtypes import Array as Values
 from tilewright.core.intervals import Interval
 from tilewright.core.names import Namer
+from tilewright.core.scalar import Apply, Const, Expr, Position
+from tilewright.core.sizes import Dimension
 from tilewright.frontend.nest import complexes, values
 from tilewright.frontend.nest.arrays import Array
 from tilewright.frontend.nest.complexes import Complex
@@ -30,6 +34,14 @@ MAX_SYMBOL = 1 << 24
 """The limit of a run-time integer that no larger array bounds. It leaves room to skew a loop within 32 bits."""
 OPEN_LIMIT = 1 << 30
 _OPEN_LIMITS = (OPEN_LIMIT, OPEN_LIMIT, 1 << 28, 1 << 26)
+DERIVING: dict[str, Callable[..., int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "floor_div": lambda a, b: b and a // b,
+    "mod": lambda a, b: b and a % b,
+}
+"""The operations that may make a size of others. A division by zero is reported where the function has it."""
 _TAKE_EXTENTS = ("empty", "zeros", "ones", "full", "eye", "identity", "arange", "reshape", "ndindex", "roll")
 
 
@@ -47,17 +59,36 @@ class Arguments:
     """The run-time integers that may be used in bounds and subscripts."""
     examples: dict[str, int] = field(default_factory=dict)
     """The values that the symbols are known to take in some run."""
+    formulas: dict[Expr, Dimension] = field(default_factory=dict)
+    """The symbols that follow from others."""
     outer_arrays: dict[int, Array] = field(default_factory=dict)
     """The arrays that global names hold, by their `id`."""
     tables: dict[str, Values] = field(default_factory=dict)
     """The values of those arrays by buffer, if they are compiled in as constants."""
 
-    def limits(self, depth: int) -> dict[str, Interval] | None:
-        """The ranges of open sizes that leave room to skew loops of this depth within 32 bits, if the examples fit."""
+    def limits(self, depth: int, names: Collection[str]) -> dict[str, Interval] | None:
+        """The ranges that leave room within 32 bits to skew loops of this depth over `names`, if the examples fit."""
         limit = _OPEN_LIMITS[min(depth, len(_OPEN_LIMITS) - 1)]
-        if any(abs(value) > limit for value in self.examples.values()):
+        if any(abs(value) > (limit if name in names else OPEN_LIMIT) for name, value in self.examples.items()):
             return None
-        return {name: (max(low, -limit), min(high, limit)) for name, (low, high) in self.symbols.items()}
+        return self.symbols | {
+            x: (max(low, -limit), min(high, limit)) for x, (low, high) in self.symbols.items() if x in names
+        }
+
+    def derived(self, expr: Expr) -> Affine | None:
+        """A symbol for an integer that follows from open sizes, such as `n * m`. The caller computes its value."""
+        parts = (x for x in scalar.walk(expr) if not isinstance(x, Position | Const))
+        is_plain = all(isinstance(x, Apply) and x.function in DERIVING and x.dtype is DType.I64 for x in parts)
+        if not self.is_open or not is_plain or not scalar.variables(expr) <= self.examples.keys():
+            return None
+        if expr not in self.formulas:
+            sizes = {name: name.typical for name in self.examples if isinstance(name, Dimension)}
+            value, typical = (_exact_value(expr, x) for x in (self.examples, sizes))
+            if abs(value) > OPEN_LIMIT:
+                return None
+            name = Dimension(f"size_{len(self.formulas)}_", -OPEN_LIMIT, OPEN_LIMIT, max(1, min(typical, OPEN_LIMIT)))
+            self.formulas[expr], self.symbols[name], self.examples[name] = name, (name.low, name.high), value
+        return var(self.formulas[expr])
 
     def add(self, name: str, dtype: DType, shape: Shape) -> Buffer:
         name = Namer(self.buffers)(name)
@@ -76,6 +107,13 @@ class Arguments:
             array = self.add_array(Namer(self.meanings)(name), found.dtype, found.shape)
             self.outer_arrays[id(found)], self.tables[array.buffer] = array, as_parts(found).copy()
         return self.outer_arrays[id(found)]
+
+
+def _exact_value(expr: Expr, sizes: Mapping[str, int]) -> int:
+    if isinstance(expr, Apply):
+        return DERIVING[expr.function](*(_exact_value(operand, sizes) for operand in expr.args))
+    assert isinstance(expr, Position | Const)
+    return int(expr.index.evaluate(sizes) if isinstance(expr, Position) else expr.value)
 
 
 def as_parts(array: Values) -> Values:

@@ -83,3 +83,5 @@ class Observations:
     assignments: list[tuple[Place, str]] = field(default_factory=list)
     alike: list[tuple[Affine, Affine]] = field(default_factory=list)
     """The extents that are assumed to be equal."""
+    digits: dict[Expr, Affine] = field(default_factory=dict)
+    """The subscripts such as `i * n + j` that need no check, each with the number of rows."""

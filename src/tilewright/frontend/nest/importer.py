@@ -16,6 +16,7 @@ from tilewright.core.names import Namer
 from tilewright.core.scalar import Checked, Expr
 from tilewright.frontend.nest.arguments import Arguments, bind_arguments
 from tilewright.frontend.nest.facts import Facts
+from tilewright.frontend.nest.flat_arrays import with_rows
 from tilewright.frontend.nest.hoisted_checks import hoist_checks
 from tilewright.frontend.nest.loops import Translator
 from tilewright.frontend.nest.proofs import doubtful_checks
@@ -131,7 +132,7 @@ def translate(source: NestSource, arguments: Arguments, mode: FloatMode, deliver
         facts, will_fail = facts.with_general(verdict.general), will_fail or verdict.will_fail
     body = Scope(tuple(nodes))
     depth = max((len(loops) for _, loops in traversal.leaves(body)), default=0)
-    usual = arguments.limits(depth) if arguments.is_open else dict(verdict.symbols)
+    usual = arguments.limits(depth, traversal.free_variables(body)) if arguments.is_open else dict(verdict.symbols)
     ranges = arguments.symbols if usual is None else usual
     if any(has_checks(expr) for node in traversal.walk(body) for expr in traversal.expressions(node)):
         # Translating again leaves no trace of the checks that were proven, such as scalars that only they read.
@@ -145,6 +146,8 @@ def translate(source: NestSource, arguments: Arguments, mode: FloatMode, deliver
         source.name, (*arguments.buffers.values(), *outputs), sequence(*tests, whole), tuple(ranges.items())
     )
     function = replace(function, body=traversal.rewrite(function.body, _without_folders), origin=(_in_file(origin),))
+    digits = {scalar.substitute(x, verdict.merged): rows for x, rows in translator.seen.digits.items()}
+    function = with_rows(function, digits, arguments.buffers) if digits else function
     return Translation(label_statements(function), translator, will_fail, usual is None)
 
 

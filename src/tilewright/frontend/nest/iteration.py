@@ -98,7 +98,10 @@ def picked(emitter: Emitter, entries: Sequence[Meaning], position: Expr) -> Mean
 
 def _bound(emitter: Emitter, meaning: Meaning, role: str) -> Index:
     value = integer(emitter, meaning, role)
-    held = value if value.index is not None else settled(emitter, values.typed(values.convert(value, DType.I64)), role)
+    number = values.convert(value, DType.I64)
+    if index := value.index or emitter.arguments.derived(number):
+        return index
+    held = settled(emitter, values.typed(number), role)
     assert isinstance(held, Value)
     return as_index(held)
 

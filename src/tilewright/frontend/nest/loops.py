@@ -159,9 +159,9 @@ class Translator(StatementTranslator):
             if isinstance(end, Affine):
                 return end
             start, stop = as_expression(own.start), as_expression(own.stop)
-            fits = values.both(end >= -MAX_DATA_BOUND, end <= MAX_DATA_BOUND)
+            fits = scalar.apply("is_subscript", end, MAX_DATA_BOUND)
             valid = values.either(fits, start >= stop if step > 0 else start <= stop)
-            value = scalar.clamp(end, -MAX_DATA_BOUND, MAX_DATA_BOUND)
+            value = scalar.apply("within", end, MAX_DATA_BOUND)
             checked = self.checked(valid, value, f"has a bound past the limit of {MAX_DATA_BOUND}")
             return self.data_index(f"{name}_{hint}", checked, affine(-MAX_DATA_BOUND), affine(MAX_DATA_BOUND), False)
 

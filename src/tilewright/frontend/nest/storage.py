@@ -270,9 +270,10 @@ def as_extent(emitter: Emitter, value: Meaning) -> Affine:
     """The extent of a new array."""
     if not isinstance(value, Value) or not all(case.expr.dtype.is_integer for case in value.cases):
         raise Refusal(f"the shape in `{emitter.text}` is not made of integers")
-    if value.index is not None and emitter.assume("extent", scalar.holds(value.index), is_error=True):
-        return value.index
     number, limit = values.convert(value, DType.I64), 1 << 30
+    index = value.index or emitter.arguments.derived(number)
+    if index and emitter.assume("extent", scalar.holds(index), is_error=True):
+        return index
     is_fixed = all(load.buffer in emitter.arguments.scalars for load in scalar.loads(number))
     for opening in emitter.openings if is_fixed else ():
         if not opening.is_bounded and getattr(opening.index.value, "value", None) == number:

@@ -17,6 +17,7 @@ from tilewright.frontend.nest import values
 from tilewright.frontend.nest.arrays import Array, Index, as_expression, as_index, axes, axis, plus, times
 from tilewright.frontend.nest.broadcasting import broadcast
 from tilewright.frontend.nest.emitter import Emitter
+from tilewright.frontend.nest.flat_arrays import flat_position
 from tilewright.frontend.nest.values import Refusal, Value
 from tilewright.frontend.nest.variables import Meaning, Static
 from tilewright.frontend.nest.wide_indices import MAX_INDEX
@@ -91,7 +92,7 @@ def position_in(emitter: Emitter, value: Value, extent: Affine, number: int = 0)
         inside = (values.either(values.negation(when), holds(index, extent - 1 - index)) for when, index in pieces)
         if all(emitter.assume(f"pieces {number}", condition) for condition in inside):
             return expr
-    return _checked(emitter, value, extent, number)
+    return flat_position(emitter, expr, extent) or _checked(emitter, value, extent, number)
 
 
 def _affine_position(emitter: Emitter, given: Affine, extent: Affine, number: int) -> Index | None:

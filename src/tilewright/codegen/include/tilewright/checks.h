@@ -4,6 +4,12 @@
 #include "arithmetic.h"
 
 #define TW_RARELY(condition) __builtin_expect(condition, 0)
+// Compilers do not unroll a loop that has a way out, though a short one gains as much as any.
+#if defined(__clang__)
+#define TW_IN_FOURS _Pragma("clang loop unroll_count(4)")
+#else
+#define TW_IN_FOURS _Pragma("GCC unroll 4")
+#endif
 
 namespace tw {
 namespace {
@@ -31,6 +37,11 @@ TW_INLINE bool is_subscript(int64_t index, int64_t extent) {
 
 TW_INLINE int64_t from_either_end(int64_t index, int64_t extent) {
   return TW_RARELY(uint64_t(index) >= uint64_t(extent)) ? index + extent : index;
+}
+
+// A loop's bound, limited to -limit..limit.
+TW_INLINE int64_t within(int64_t bound, int64_t limit) {
+  return TW_RARELY(uint64_t(bound) >= uint64_t(limit)) ? min(max(bound, -limit), limit) : bound;
 }
 
 template <class T>
