@@ -12,7 +12,7 @@ _WIDTH, _HEIGHT = 720, 400
 _RIGHT, _TOP = 130, 56
 _FRONT, _OTHER, _GRID, _INK, _CAPTION = "#0b62b8", "#9aa3ad", "#e4e7eb", "#1f2933", "#52606d"
 _MOST_LABELS = 24
-"""A plot with more points than this labels only those on the front."""
+"""A plot with more points than this labels only those on the front, and none if those are over a third as many."""
 
 
 class Dot(NamedTuple):
@@ -49,9 +49,16 @@ def _panel(
     if not dots:
         yield _text(_WIDTH / 2, _HEIGHT / 2, "No point has a result.", text_anchor="middle")
         return
-    yield _text(LEFT, 43, "Blue is the Pareto front." + (f" Labels: {legend[:70]}" if legend else ""), fill=_CAPTION)
+    best = front(dots)
+    labelled = [*best, *sorted(dots)] if len(dots) <= _MOST_LABELS else best if 3 * len(best) <= _MOST_LABELS else []
+    yield _text(
+        LEFT,
+        43,
+        "Blue is the Pareto front." + (f" Labels: {legend[:70]}" if legend and labelled else ""),
+        fill=_CAPTION,
+    )
     across, up = fitted(_clean(x_name), [dot.x for dot in dots]), fitted(_clean(y_name), [dot.y for dot in dots])
-    plot, best = Plot(across, up, _HEIGHT, _WIDTH - _RIGHT, _TOP), front(dots)
+    plot = Plot(across, up, _HEIGHT, _WIDTH - _RIGHT, _TOP)
     yield plot.frame()
     stairs = "".join(f"H{plot.x(dot.x):.1f}V{plot.y(dot.y):.1f}" for dot in best[1:])
     start = f"M{plot.x(best[0].x):.1f} {plot.y(best[0].y):.1f}"
@@ -62,7 +69,7 @@ def _panel(
             mark = element("circle", tip, cx=plot.x(dot.x), cy=plot.y(dot.y), r=radius, fill=colour)
             yield element("a", mark, href=f"#point-{dot.key}") if dot.key in linked else mark
     taken: list[tuple[float, float, float]] = []
-    for dot in dict.fromkeys([*best, *(sorted(dots) if len(dots) <= _MOST_LABELS else ())]):
+    for dot in dict.fromkeys(labelled):
         label, left, line = dot.label[-24:], plot.x(dot.x) + 8, plot.y(dot.y) - 8
         end = left + LETTER_WIDTH * len(label)
         if all(end < first or left > last or abs(line - other) >= LINE_HEIGHT for first, last, other in taken):

@@ -83,35 +83,29 @@ def _title(row: Record, columns: Iterable[str]) -> str:
     return ", ".join(row[name] if name == "workload" else f"{name} = {row[name]}" for name in columns)
 
 
-def _bar(parts: Mapping[str, float | None], most: float, colours: Mapping[str, str], write: Format) -> Cell | None:
-    """The bars of one column have one scale."""
-    boxes, left = [], 0.0
-    for name in (name for name in colours if parts.get(name)):
-        amount = parts[name] or 0
-        hint = element("title", f"{name}: {write(amount)}")
-        boxes.append(
-            element("rect", hint, x=f"{left / most:.2%}", width=f"{amount / most:.2%}", height=14, fill=colours[name])
-        )
-        left += amount
-    return Cell(element("svg", boxes, height=14, style="width:11rem"), left) if boxes else None
+def _bar(parts: Mapping[str, float | None], colours: Mapping[str, str], write: Format) -> Cell | None:
+    """Each part's share of the whole."""
+    boxes, left, whole = [], 0.0, sum(amount or 0 for amount in parts.values())
+    for name, colour in colours.items():
+        if amount := parts.get(name):
+            hint, share = element("title", f"{name}: {write(amount)}"), amount / whole
+            boxes.append(element("rect", hint, x=f"{left:.2%}", width=f"{share:.2%}", height=14, fill=colour))
+            left += share
+    return Cell(element("svg", boxes, height=14, style="width:10rem")) if boxes else None
 
 
 def _overview(points: Sequence[tuple[Record, Record]], columns: Collection[str]) -> Content:
     names = dict.fromkeys(name for _, parts in points for name in (*parts["energy"], *parts["limits"]))
     used = [name for name in names if any(x["energy"].get(name) or x["limits"].get(name) for _, x in points)]
     colours = {name: _COLOURS[position % len(_COLOURS)] for position, name in enumerate(used)}
-    most: dict[tuple[str, str], float] = {}
-    for row, _ in points:
-        for key in ("cycles", "energy_pj"):
-            most[row["workload"], key] = max(most.get((row["workload"], key), 0), row[key] or 0)
     rows = [
         [
             Cell(element("a", ", ".join(row[name] for name in columns), href=f"#point-{row['point']}")),
             Cell("●", 1) if row["pareto"] else Cell("", 0),
             *(number_cell(row[key], write) for _, key, write in _COLUMNS),
             Cell(row["bottleneck"]),
-            _bar(parts["limits"], most[row["workload"], "cycles"], colours, count),
-            _bar(parts["energy"], most[row["workload"], "energy_pj"], colours, energy),
+            _bar(parts["limits"], colours, count),
+            _bar(parts["energy"], colours, energy),
         ]
         for row, parts in points
     ]
