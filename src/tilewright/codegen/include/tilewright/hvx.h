@@ -104,6 +104,13 @@ TW_HVX_INLINE V mul_high(V a, V b) {
   return first_part<V>(Q6_V_hi_W(Q6_W_vmpyoacc_WVwVh(even, whole(a), whole(b))));
 }
 
+// a * b / 2^31, rounded. Clang also takes a product that wraps, and is then shifted right, for one that does not wrap.
+template <class V>
+TW_HVX_INLINE V rounded_product(V a, V b) {
+  const Register even = Q6_Vw_vmpye_VwVuh(whole(a), whole(b));
+  return first_part<V>(Q6_Vw_vmpyoacc_VwVwVh_s1_rnd_sat_shift(even, whole(a), whole(b)));
+}
+
 }  // namespace hvx
 }  // namespace
 }  // namespace tw

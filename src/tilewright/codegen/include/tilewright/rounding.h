@@ -21,6 +21,11 @@ constexpr bool multiplies_wide = true;
 // a * b / 2^31, rounded to nearest with ties upward. The operands must not both be INT32_MIN.
 template <class T>
 TW_INLINE T rounded_product(T a, T b) {
+#ifdef TW_HVX_INLINE
+  if constexpr (lanes<T> > 1) {
+    if constexpr (hvx::holds<T>) return hvx::rounded_product(a, b);
+  }
+#endif
 #if defined(__ARM_FEATURE_MVE)
   if constexpr (sizeof(T) == 16) return (T)vqrdmulhq_s32((int32x4_t)a, (int32x4_t)b);
 #endif
