@@ -6,6 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tilewright.core.diagnostics import TilewrightError
+from tilewright.core.packages import explaining_missing_packages
 
 if TYPE_CHECKING:
     from tilewright.api.compiler import compile
@@ -46,7 +47,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"tilewright.{_HOMES[name]}"), name)
+    with explaining_missing_packages():
+        return getattr(importlib.import_module(f"tilewright.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -10,7 +10,7 @@ from tilewright.choose.candidate import Variant
 from tilewright.choose.nest import schedule_nest
 from tilewright.choose.scratchpad.options import Slicing
 from tilewright.core.affine import affine
-from tilewright.core.diagnostics import progress
+from tilewright.core.diagnostics import notice, progress
 from tilewright.core.dtypes import Array
 from tilewright.core.sizes import Condition
 from tilewright.cost.copies import alignment_for, scratchpad_of
@@ -34,6 +34,7 @@ from tilewright.lower.overlap_stages import overlap_stages
 from tilewright.lower.pipeline_copies import pipeline_copies
 from tilewright.lower.prefetch_columns import prefetch_columns
 from tilewright.lower.prefetch_weights import prefetch_weights
+from tilewright.lower.share_weights import share_weights
 from tilewright.lower.start_copies import start_copies
 from tilewright.lower.whole_vectors import whole_vectors
 from tilewright.optimize.passes import PASSES
@@ -47,7 +48,7 @@ from tilewright.plan.layers import Plan, constant_bytes
 from tilewright.plan.mapped import is_mapped, mapped_program, schedule_groups, schedule_of
 from tilewright.plan.naming import name_layers
 from tilewright.plan.packed import read_packed_weights
-from tilewright.plan.panels import shared_panels
+from tilewright.plan.panels import common_panel, shared_panels
 from tilewright.plan.pooling import mark_pooled
 from tilewright.plan.ports import fuse_layers
 from tilewright.plan.ram import fit_in_ram, share_ram
@@ -97,6 +98,15 @@ class Options:
     weights: WeightFormat | None = None
     rounds_rows: bool = False
     """Whether the activations that multiply compressed weights are rounded to 8 bits as the model runs."""
+    lesser_targets: tuple[Target, ...] = ()
+    """The further targets of a library that chooses at run time, with the best first."""
+
+    @property
+    def targets(self) -> tuple[Target, ...]:
+        return (self.target, *self.lesser_targets)
+
+    def alone(self, target: Target) -> Options:
+        return replace(self, target=target, lesser_targets=())
 
     def after(self, name: str, result: IR) -> IR:
         if self.dump:
@@ -123,6 +133,8 @@ class Compilation:
     """Whether it rounds activations to integers, on request or because the model does."""
     tunable: Mapping[str, Tunable] = field(default_factory=dict)
     """What tuning may choose from, by layer. It is filled only if there is a tuning record."""
+    lesser: tuple[Compilation, ...] = ()
+    """The program, layers and schedule for each of the lesser targets. All programs have the same constants."""
 
 
 def compile_graph(graph: Graph, options: Options) -> Compilation:
@@ -151,6 +163,10 @@ def compile_graph(graph: Graph, options: Options) -> Compilation:
 def compile_function(
     function: Function, constants: Mapping[str, Array], options: Options, overwritten: Collection[str] = ()
 ) -> Compilation:
+    if options.lesser_targets:
+        return in_one_library(
+            [compile_function(function, constants, options.alone(x), overwritten) for x in options.targets]
+        )
     options.after("import", wrap_function(function, constants)[0])
     scheduled = schedule_nest(function, options.target, options.threads, options.schedule, options.float_mode)
     schedule = Schedule.of([Section((function.name,), scheduled.steps)])
@@ -224,32 +240,52 @@ def plan_and_lower(graph: Graph, options: Options) -> Compilation:
     graphs = [graph, specialized(graph, {step: 1})] if step else [graph]
     graphs = read_packed_weights(graphs, options.float_mode, target)
     version = (Condition(1 - affine(step)), graphs[1]) if step else None
-    layers = fuse_layers(graphs[0], is_roomy, version, shared_panels(graphs, target))
+    panel = common_panel(options.targets)
+    layers = fuse_layers(graphs[0], is_roomy, version, shared_panels(graphs, target, panel))
     layers = name_layers(mark_pooled(group_composites(layers), graphs[0]))
-    machine, trees = Machine(target, options.threads, constant_bytes(layers)), Trees()
+    machine, trees = Machine(target, options.threads, constant_bytes(layers), panel), Trees()
     scheduler = Scheduler(machine, options.float_mode, given == "none", options.tuned)
     if options.dump or options.verify:
         options.after("fuse_layers", assemble(layers, lambda _, x: Scheduled(x, target), options.float_mode)[0])
 
-    def build(schedule: Schedule) -> Compilation:
+    def build(schedule: Schedule, scheduler: Scheduler, trees: Trees) -> Compilation:
         program, records, schedule = replay(layers, schedule, scheduler, trees)
         memory = scratchpad_of(target)
         if memory and schedule.scratchpad_bytes is not None:
             memory = replace(memory, size=min(schedule.scratchpad_bytes, memory.size or schedule.scratchpad_bytes))
-        return Compilation(lower(options.after("schedule", program), options, memory), records, schedule)
+        own = options.alone(scheduler.machine.target)
+        return Compilation(lower(options.after("schedule", program), own, memory), records, schedule)
 
     if isinstance(given, Schedule) and not leaves_choices(given := checked_for(layers, given), layers):
-        return build(given)
+        return build(given, scheduler, trees)
     scheduler = scheduler.for_plan(layers)
+    # The targets of one library have the same layers, joined in the same way.
+    builders = [(scheduler, trees), *((scheduler.follower(x), Trees()) for x in options.lesser_targets)]
 
     def choose(joined: Plan, room: Room | None = None) -> tuple[Compilation, int]:
-        result = build(choose_schedule(joined, scheduler, given if isinstance(given, Slicing) else None, room, trees))
-        return replace(result, tunable=scheduler.tunable(joined)), workspace_of(result.program).bytes
+        slicing = given if isinstance(given, Slicing) else None
+        built = [build(choose_schedule(joined, x, slicing, room, known), x, known) for x, known in builders]
+        result = replace(built[0], tunable=scheduler.tunable(joined), lesser=tuple(built[1:]))
+        return result, max(workspace_of(x.program).bytes for x in built)
 
     result, ram = choose(fuse_chains(layers, scheduler))
     if (limit := options.max_ram) is not None and ram > limit:
         result = fit_in_ram(layers, limit, scheduler, lambda plan: share_ram(plan, target, limit, choose))
-    return build(completed(given, result.schedule)) if isinstance(given, Schedule) else result
+    if isinstance(given, Schedule):
+        return build(completed(given, result.schedule), scheduler, trees)
+    return in_one_library([result, *result.lesser]) if result.lesser else result
+
+
+def in_one_library(built: Sequence[Compilation]) -> Compilation:
+    """From the compilation for each target, with the best first."""
+    programs = share_weights([x.program for x in built])
+    first, *lesser = (replace(x, program=program) for x, program in zip(built, programs, strict=True))
+    alone, together = (
+        sum(x.bytes for x in p.entry.parameters if x.name in p.constants) for p in (built[0].program, first.program)
+    )
+    if together > 1.1 * alone + 4096:
+        notice(f"These targets read some weights in different forms, which adds {together - alone:,} bytes.")
+    return replace(first, lesser=tuple(lesser))
 
 
 def lower_functions(program: Program, options: Options, scratchpad: Memory | None = None) -> Program:

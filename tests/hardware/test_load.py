@@ -121,9 +121,9 @@ V4 = V3 + " avx512f avx512bw avx512cd avx512dq avx512vl"
         ("x86_64", f"flags : {V4} avx512_vnni", "x86_64_v4-prefer_256_bit+avx512vnni", 64, "fma dot_u8_i8 dot_i16_i16"),
         ("x86_64", f"flags : {V4} avx_vnni", "x86_64_v4-prefer_256_bit", 64, "fma dot_i16_i16"),
         ("x86_64", f"flags : {V3} avx_vnni", "x86_64_v3+avxvnni", 32, "fma dot_u8_i8 dot_i16_i16"),
-        ("AMD64", "", "x86_64", 16, "dot_i16_i16"),
+        ("AMD64", "", "x86_64", 16, "dot_i16_i16 transpose_32"),
         ("aarch64", "Features : fp asimd asimddp", "generic+dotprod", 16, "fma dot_i8_i8"),
-        ("aarch64", "Features : asimd asimddp\nFeatures : asimd", "generic", 16, "fma"),
+        ("aarch64", "Features : asimd asimddp\nFeatures : asimd", "generic", 16, "fma dot_i8_i8_pairs"),
         ("s390x", "", "", 0, ""),
     ],
 )

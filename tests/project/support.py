@@ -63,3 +63,15 @@ def tilewright(*arguments, **options):
 def contents(folder):
     """Every file under a folder, with its bytes."""
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def dense_model(rows=192, quantized=False, seed=0):
+    """Two layers with weights, and their inputs. With the default rows, it has enough work to be given threads."""
+    random = np.random.default_rng(seed)
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 21]>
+        dense (float[{rows}, 160] x) => (float[{rows}, 40] y) {{
+            a = MatMul(x, first)  b = Relu(a)  y = MatMul(b, second) }}""")
+    for name, shape in (("first", (160, 208)), ("second", (208, 40))):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(random.standard_normal(shape, np.float32), name))
+    inputs = {"x": random.standard_normal((rows if isinstance(rows, int) else 8, 160), np.float32)}
+    return model, inputs, {"quantize": "int8", "calibration": [inputs]} if quantized else {}

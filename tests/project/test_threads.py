@@ -105,6 +105,7 @@ def test_the_pool_stops_on_request_and_on_unloading_and_starts_anew_after_a_fork
         "-shared",
         "-fPIC",
         "-pthread",
+        '-DTW_SYSTEM_ROOT="/nowhere"',  # Or a CPU quota would change the number of threads.
         tmp_path / "net.cpp",
         "-o",
         tmp_path / "net.so",
@@ -120,7 +121,7 @@ def test_a_collected_model_leaves_no_thread_and_no_library():
     for model in (first, second):
         model.run(ONES)
     added = [now - then for now, then in zip(threads_and_libraries(), before, strict=True)]
-    assert [len(each) for each in added] == [2, 1]
+    assert len(added[0]) <= 2 and len(added[1]) == 1  # Other models may have started the pool's threads.
     del model, second
     gc.collect()
     assert (first.run(ONES)["y"] == 192).all()  # They shared the library.

@@ -83,7 +83,7 @@ def _examine_model(request: Request, facts: dict[str, Any]) -> None:
         options = replace(options, calibration=trial_inputs(plain, TRIAL_SAMPLES))
     is_quantized = options.quantize or graph.grids or any(isinstance(node.op, Conversion) for node in graph.nodes)
     is_planned = options.max_ram or options.dump or request.tuning or options.schedule != "auto"
-    if is_quantized or is_planned or options.target != load_target("host"):
+    if is_quantized or is_planned or options.targets != (load_target("host"),):
         report: Any = compile_request(replace(request, options=options)).report
         if is_quantized:
             facts["float_ops"] = report["float_ops"]

@@ -28,6 +28,7 @@ from tilewright.codegen.spelling import RESERVED, cpp_name
 from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.core.dtypes import Array, format_shape
 from tilewright.core.names import Namer
+from tilewright.core.packages import explaining_missing_packages
 from tilewright.frontend.custom import CustomOp
 from tilewright.frontend.mapping.from_nest import nest_workload
 from tilewright.frontend.nest import example_inputs, import_with_ports
@@ -37,7 +38,7 @@ from tilewright.frontend.onnx.reader import read_model
 from tilewright.frontend.tflite.registry import Rounding
 from tilewright.graph.nodes import Graph
 from tilewright.graph.state import automatic_pairs, with_state
-from tilewright.hardware.target import Target
+from tilewright.hardware.families import Named
 from tilewright.hardware.units import format_size
 from tilewright.kernel.workload import Workload
 from tilewright.lower.allocate import workspace_of
@@ -51,7 +52,7 @@ from tilewright.tree.nodes import FloatMode, Function
 
 def compile(
     source: Any,
-    target: str | os.PathLike[str] | Target = "host",
+    target: Named | Sequence[Named] = "host",
     inputs: Mapping[str, Any] | None = None,
     consts: Mapping[str, Any] | None = None,
     threads: int = 1,
@@ -89,6 +90,7 @@ def compile(
     return compile_request(checked_request(dict(locals())))
 
 
+@explaining_missing_packages()
 def compile_request(request: Request) -> CompiledModel:
     return _COMPILERS[request.kind](request)
 
@@ -299,7 +301,8 @@ def _interface(compilation: Compilation, options: Options, name: str, port_names
         )
         raise TilewrightError(what, remedy="Raise --max-ram, quantize the model, or give it a smaller input.")
     threads = f"{options.threads} threads" if options.threads > 1 else "one thread"
-    banner = f"{name}, compiled by Tilewright {tilewright.__version__} for {options.target.name} and {threads}."
+    targets = ", ".join(target.name for target in options.targets)
+    banner = f"{name}, compiled by Tilewright {tilewright.__version__} for {targets} and {threads}."
     inputs, outputs = tuple(ports[: len(program.inputs)]), tuple(ports[len(program.inputs) :])
     exact, copies = options.float_mode == "exact", options.target.toolchain.copies if options.target.toolchain else None
     interface = Interface(name, banner, inputs, outputs, needed, exact, workspace.scratchpad_bytes, copies)

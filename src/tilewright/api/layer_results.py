@@ -29,6 +29,7 @@ def layer_results(
     A tensor whose shape depends on data takes that of the array with its name in `like`, or else is left out.
     So is a tensor that is stored in the state.
     """
+    model = model.running
     interface, arrays = model.interface, model.arguments(inputs)
     sizes = interface.size_values(arrays)
     views = [

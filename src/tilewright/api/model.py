@@ -22,9 +22,10 @@ from tilewright.api.defaults import Defaults
 from tilewright.api.nest_arguments import NestArguments
 from tilewright.api.session import Session
 from tilewright.api.sizes import check_sizes, labelled, reported_sizes
+from tilewright.api.targets import common_interface, own_interface
 from tilewright.api.weights import LARGE_WEIGHTS, check_linkable
 from tilewright.codegen.interface import Interface
-from tilewright.codegen.project import Project, generate_project
+from tilewright.codegen.project import Part, Project, generate_project
 from tilewright.codegen.weights import weights_file_bytes
 from tilewright.core.choices import choice
 from tilewright.core.contents import Contents
@@ -43,9 +44,9 @@ from tilewright.toolchain.compilers import BuildError, Compiler, compiler_for, f
 from tilewright.toolchain.files import write_project
 from tilewright.toolchain.footprint import measure_footprint
 from tilewright.toolchain.images import raw_image
-from tilewright.toolchain.native import NativeModel, build_library, needs_simulator
-from tilewright.toolchain.programs import build_assembly, build_program
-from tilewright.toolchain.simulator import SimulatedModel, check_simulator
+from tilewright.toolchain.native import NativeModel, build_library, needs_simulator, runs_here
+from tilewright.toolchain.programs import build_assembly, build_program, program_name
+from tilewright.toolchain.simulator import SimulatedModel, check_simulator, simulated_model
 from tilewright.toolchain.weights import mapped_weights, packed_weights
 from tilewright.tree.interpreter import run_program
 from tilewright.tree.nodes import SetSize
@@ -69,6 +70,13 @@ class CompiledModel:
     ) -> None:
         self.compilation, self.interface, self.options, self._cxx = compilation, interface, options, cxx
         self._frozen, self.nest = dict(frozen), nest
+        self._parts = [Part(compilation.program, interface, options.target)]
+        for lesser, target in zip(compilation.lesser, options.lesser_targets, strict=True):
+            self._parts.append(
+                Part(lesser.program, own_interface(interface, lesser.program, compilation.graph), target)
+            )
+        if compilation.lesser:
+            self.interface = common_interface([part.interface for part in self._parts])
         self.defaults: Defaults[CompiledModel] | None = None
         self._declared = [(port.name, port.dtype.numpy, port.shape) for port in interface.inputs]
         self._loaded: dict[bool, NativeModel] = {}
@@ -92,6 +100,29 @@ class CompiledModel:
             )
         arrays, runner = model.arguments(inputs, state), model._loaded.get(False) or model.simulated or model.native()
         return model.results(runner.run(arrays, _checked_seed(seed), state))
+
+    @property
+    def for_each_target(self) -> list[CompiledModel]:
+        """The library's code for each of its targets, as models of their own, with the best first."""
+        return self._separate if self.compilation.lesser else [self]
+
+    @functools.cached_property
+    def _separate(self) -> list[CompiledModel]:
+        models = []
+        for built, part in zip((self.compilation, *self.compilation.lesser), self._parts, strict=True):
+            alone = replace(
+                self.compilation, program=built.program, layers=built.layers, schedule=built.schedule, lesser=()
+            )
+            options = self.options.alone(part.target)
+            models.append(CompiledModel(alone, part.interface, options, self._cxx, self._frozen, self.nest))
+            models[-1].defaults = self.defaults
+        return models
+
+    @property
+    def running(self) -> CompiledModel:
+        """The model for the target whose code a run takes here."""
+        models = self.for_each_target
+        return next((x for x in models if runs_here(x.options.target)), models[0])
 
     def session(self) -> Session:
         """A stream of runs with its own state. `run` on the model itself is the first run of a new session."""
@@ -121,11 +152,14 @@ class CompiledModel:
         return model._measure(model.arguments(inputs), seconds, layers)
 
     def _measure(self, arrays: list[Array], seconds: float, layers: bool) -> dict[str, Any]:
-        if self.simulated:
-            return self._count(self.simulated, arrays)
-        native = self.native()
+        if (simulated := self.simulated) and not simulated.tick:
+            return self._count(simulated, arrays)
+        native = None if simulated else self.native()
 
         def timed() -> float:
+            if simulated:
+                return simulated.simulate(arrays).total.packets * simulated.tick
+            assert native
             start = time.perf_counter()
             native.run(arrays)
             return time.perf_counter() - start
@@ -136,7 +170,7 @@ class CompiledModel:
             "fastest_seconds": min(times),
             "runs": len(times),
         }
-        if self.interface.scratchpad_bytes:
+        if native and self.interface.scratchpad_bytes:
             result["dma_bytes"] = native.copied_bytes(arrays)
         if layers:
             medians = np.median(_repeat(lambda: self.layer_seconds(arrays), seconds), axis=0)
@@ -153,6 +187,10 @@ class CompiledModel:
         if graph and (self.interface.sizes or any(isinstance(x, SetSize) for x in walk(program.entry.body))):
             machine, points = Machine(options.target, options.threads), reported_sizes(self.interface.sizes)
             summary["sizes"] = describe_sizes(graph, program, self.interface, machine, points)
+        if compilation.lesser:
+            own = [model.report for model in self.for_each_target]
+            summary["ram_bytes"] = self.interface.workspace_bytes
+            summary["targets"] = [{key: x[key] for key in ("target", "ram_bytes", "predicted")} for x in own]
         return {**summary, **self._footprint(), **compilation.findings}
 
     def _footprint(self) -> Report:
@@ -191,13 +229,14 @@ class CompiledModel:
         `emit="asm"` adds the assembly, and `emit="bin"` adds that and a program.
         """
         emit = choice("what to emit", emit, EMITS)
-        write_project(Path(folder), {**self._files(), **self.built_files(emit)}, [f"{self.interface.name}.elf"])
+        program = program_name(self.interface.name, self._toolchain)
+        write_project(Path(folder), {**self._files(), **self.built_files(emit)}, [program])
 
     def load_weights(self, path: str | os.PathLike[str]) -> None:
         """Makes later runs read the weights from the file that `save` wrote. It is mapped, so processes share it."""
         if not isinstance(path, str | os.PathLike):
             raise TilewrightError(f"the weights file is {path!r:.60}", remedy="Give a path.")
-        if self.project.weights is None or needs_simulator(self.options.target):
+        if self.project.weights is None or needs_simulator(self.running.options.target):
             what = "runs on a simulator, with its weights linked in" if self.project.weights else "has no weights"
             raise TilewrightError(f"the model {what}", remedy="Leave out `load_weights`.")
         with self.lock:
@@ -206,9 +245,11 @@ class CompiledModel:
     def built_files(self, emit: str) -> dict[str, bytes]:
         name, toolchain, files = self.interface.name, self._toolchain, {}
         if emit != "cpp":
-            files[f"{name}.s"] = build_assembly(self.project, toolchain, self._compiler)
+            for unit in self.project.interface.dispatch.units(name):
+                files[f"{unit.removesuffix('.cpp')}.s"] = build_assembly(self.project, unit, toolchain, self._compiler)
         if emit == "bin":
-            elf = files[f"{name}.elf"] = build_program(self.project, toolchain, self._compiler).read_bytes()
+            elf = build_program(self.project, toolchain, self._compiler).read_bytes()
+            files[program_name(name, toolchain)] = elf
             regions = {f"{name}.bin": toolchain.flash, f"{name}_external.bin": toolchain.external_flash}
             files |= {path: image for path, region in regions.items() if region and (image := raw_image(elf, region))}
         return files
@@ -221,12 +262,14 @@ class CompiledModel:
 
     def _files(self) -> dict[str, Contents]:
         reports = {"report.json": json.dumps(self.report, indent=1) + "\n", "report.html": self.page()}
-        reports[f"{self.interface.name}.schedule"] = self.schedule
+        units = self.project.interface.dispatch.units(self.interface.name)
+        for unit, model in zip(units, self.for_each_target, strict=True):
+            reports[f"{unit.removesuffix('.cpp')}.schedule"] = model.schedule
         return {**self.project.files, **{name: text.encode(errors="replace") for name, text in reports.items()}}
 
     @functools.cached_property
     def project(self) -> Project:
-        return generate_project(self.compilation.program, self.interface, self.options.target)
+        return generate_project(self.interface, self._parts)
 
     @property
     def _compiler(self) -> Compiler:
@@ -236,7 +279,7 @@ class CompiledModel:
         if not probes and external_weights == self.interface.external_weights:
             return self.project
         interface = replace(self.interface, external_weights=external_weights)
-        return generate_project(self.compilation.program, interface, self.options.target, probes)
+        return generate_project(interface, self._parts, probes)
 
     def native(self, probes: bool = False) -> NativeModel:
         with self.lock:
@@ -253,13 +296,13 @@ class CompiledModel:
     @functools.cached_property
     def simulated(self) -> SimulatedModel | None:
         """None if the code runs natively. Probes cost a simulator nothing, so one build serves every purpose."""
-        if not needs_simulator(self.options.target):
+        if not needs_simulator(self.running.options.target):
             return None
         check_simulator(self._toolchain)
         check_linkable(weights_file_bytes(self.compilation.program), "Run it with --target host, or use `evaluate`.")
         project = self._project_to_run(probes=True, external_weights=False)
         program = build_program(project, self._toolchain, self._compiler)
-        return SimulatedModel(project, program, self._toolchain.simulator)
+        return simulated_model(project, program, self._toolchain)
 
     def _count(self, simulated: SimulatedModel, arrays: list[Array]) -> dict[str, Any]:
         run = simulated.simulate(arrays)
@@ -275,8 +318,12 @@ class CompiledModel:
 
     def layer_seconds(self, arrays: list[Array]) -> Array:
         seconds = np.zeros(len(self.compilation.layers))
+        if self.simulated:
+            for number, count in self.simulated.simulate(arrays).layers.items():
+                seconds[number] = count.packets * self.simulated.tick
+            return seconds
         with self.lock:
-            probed = self.native(probes=True)
+            probed = self.running.native(probes=True)
             probed.probe(seconds)
             probed.run(arrays)
         return seconds
@@ -334,7 +381,7 @@ class CompiledModel:
         return {port.name: array for port, array in zip(self.interface.outputs, arrays, strict=False)}
 
     def __repr__(self) -> str:
-        return f"<CompiledModel {self.interface.name} for {self.options.target.name}>"
+        return f"<CompiledModel {self.interface.name} for {', '.join(x.name for x in self.options.targets)}>"
 
 
 def _checked_seed(seed: Any) -> int:

@@ -13,14 +13,14 @@ import numpy as np
 
 from tilewright.api.schedules import read_schedule
 from tilewright.api.sources import Kind, describe_option, is_given, kind_of, refuse_inapplicable
+from tilewright.api.targets import refuse_for_several
 from tilewright.codegen.naming import model_name
 from tilewright.core.choices import choice
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.frontend.custom import CustomOp
 from tilewright.frontend.nest import load_nest
 from tilewright.frontend.tflite.registry import Rounding
-from tilewright.hardware.load import load_target
-from tilewright.hardware.target import Target
+from tilewright.hardware.families import load_targets
 from tilewright.pipeline import Options
 from tilewright.quantize.options import QuantizeOptions
 from tilewright.quantize.weights import WeightFormat
@@ -70,6 +70,7 @@ def checked_request(given: Mapping[str, Any]) -> Request:
     options = _options(kind, given)
     if options.target.gpu:
         _refuse_for_gpu(options, given)
+    refuse_for_several(kind, options, given)
     if (given["tune"] is not None or given["tuning"] is not None) and options.schedule != "auto":
         raise TilewrightError("only the automatic schedule can be tuned", remedy="Leave out --tune and --tuning.")
     return Request(
@@ -108,8 +109,10 @@ def _options(kind: Kind, given: Mapping[str, Any]) -> Options:
     float_mode = given["float_mode"]
     if float_mode is None:
         float_mode = "exact" if kind in (Kind.NEST, Kind.C) else "fast"
+    target, *lesser = load_targets(given["target"])
     return Options(
-        target=_buildable(given["target"]),
+        target=target,
+        lesser_targets=tuple(lesser),
         threads=_count("threads", given["threads"], MAX_THREADS),
         float_mode=choice("the float mode", float_mode, get_args(FloatMode)),
         schedule=read_schedule(given["schedule"]),
@@ -171,18 +174,6 @@ def _names(argument: str, given: Any) -> list[str]:
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         raise TilewrightError(f"{argument} is {given!r:.80}", remedy="Give a name, or a list of names.")
     return list(dict.fromkeys(names))
-
-
-def _buildable(target: Any) -> Target:
-    if not isinstance(target, str | os.PathLike | Target):
-        raise TilewrightError(
-            f"target is {type(target).__name__}", remedy="Give a target's name or the path of its file."
-        )
-    loaded = load_target(target)
-    if loaded.toolchain is None:
-        what = f"the target {loaded.name} has no toolchain, so it can be simulated but not compiled for"
-        raise TilewrightError(what, remedy="Use `tilewright map`, or choose another --target.", docs="docs/targets.md")
-    return loaded
 
 
 def _mapping(argument: str, value: Any) -> Mapping[str, Any]:

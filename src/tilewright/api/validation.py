@@ -120,13 +120,17 @@ def validate(
     layers: dict[tuple[str, str], list[tuple[Array, Array]]] = defaultdict(list)
     # The samples are one session, unless they were made up with sizes that do not follow each other.
     session = model.session() if interface.state and not (origin and sizing) else None
+    # A library's lesser targets are checked too, as far as this machine or a simulator can run them.
+    lesser = model.for_each_target[model.for_each_target.index(model.running) + 1 :]
+    others = [x.session() if session else x for x in lesser]
     carried, tried = Sample(), list[dict[str, int]]()
     for sample in samples:
         if sizing:
             memory = session.memory if session else None
             tried.append(labelled(sizing, interface.size_values(model.arguments(sample, memory), memory)))
         results, expected = integers.to_floats((session or model).run(sample)), expect(sample, carried)
-        for name, array in results.items():
+        also = (integers.to_floats(x.run(sample)).items() for x in others)
+        for name, array in itertools.chain(results.items(), *also):
             outputs[name, name].append((array, expected[name]))
         for layer, tensor, array in layer_results(model, sample, expected) if settings.layers and not carried else ():
             array = _in_order_of(array, expected[tensor], request.kind) if tensor in expected else array

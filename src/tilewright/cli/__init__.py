@@ -14,6 +14,7 @@ import pkgutil
 import signal
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -21,6 +22,7 @@ from typer.core import TyperCommand
 
 import tilewright
 from tilewright.core.diagnostics import TilewrightError, log, printable
+from tilewright.core.packages import explaining_missing_packages
 
 _FIRST = ("check", "compile", "run", "validate", "bench", "quantize", "simulate", "map", "explore", "targets")
 _SINGLE_FILES = {
@@ -53,7 +55,7 @@ class _Command(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         given = self.make_parser(ctx).parse_args(list(args))[2]
         for option in given:
-            if option.name in _SINGLE_FILES and given.count(option) > 1:
+            if option.name in _SINGLE_FILES and not option.multiple and given.count(option) > 1:
                 raise TilewrightError("is given twice", option.opts[0], _SINGLE_FILES[option.name])
         return super().parse_args(ctx, args)
 
@@ -64,9 +66,21 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+def _show_cmake_folder(wanted: bool) -> None:
+    if wanted:
+        print(Path(tilewright.__file__).with_name("cmake").as_posix())
+        raise typer.Exit
+
+
 def _root(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+    cmake_dir: Annotated[
+        bool,
+        typer.Option(
+            "--cmake-dir", callback=_show_cmake_folder, is_eager=True, help="Show where the CMake package is."
+        ),
     ] = False,
 ) -> None:
     """Compiles ONNX models and loop nests to readable, dependency-free C++, and predicts their cost."""
@@ -97,7 +111,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         try:
-            build_app()(arguments, prog_name="tilewright")
+            with explaining_missing_packages():
+                build_app()(arguments, prog_name="tilewright")
         finally:
             sys.stdout.flush()
     except TilewrightError as error:

@@ -43,12 +43,12 @@ def command(
     model = options.compile(given)
     sizing = model.interface.sizes
     given = given or trial_inputs(model, 1, sizes=[named_sizes(model.interface, wanted, "--size")])[0]
-    measured, report = model.profile(given, seconds, layers or bool(html)), model.report
+    measured, report = model.profile(given, seconds, layers or bool(html)), model.running.report
     if sizing:
         sizes = model.interface.size_values(model.arguments(given))
-        measured["sizes"], report = labelled(sizing, sizes), model.report_at(sizes)
+        measured["sizes"], report = labelled(sizing, sizes), model.running.report_at(sizes)
     if html:
-        write_atomically(Path(html), model.page(measured, report).encode(errors="replace"))
+        write_atomically(Path(html), model.running.page(measured, report).encode(errors="replace"))
     if as_json:
         for layer, described in zip(measured.get("layers", ()), report["layers"], strict=False):
             layer["predicted"] = described["predicted"]

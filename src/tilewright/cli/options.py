@@ -72,7 +72,7 @@ def macro_values(texts: Sequence[str] | None) -> dict[str, str | None]:
     return {name: value if sign else None for name, sign, value in (text.partition("=") for text in texts or ())}
 
 
-def _files_read(sources: Iterable[FilePath | None]) -> Iterator[FilePath]:
+def files_read(sources: Iterable[FilePath | None]) -> Iterator[FilePath]:
     """A source may be written NAME=FILE or FILE:function, be a folder, or have its weights in other files."""
     from tilewright.api.declared import external_files
     from tilewright.samples.files import sample_files
@@ -91,7 +91,7 @@ def check_destinations(destinations: Iterable[FilePath | None], sources: Sequenc
     for path in (x for x in destinations if x is not None):
         if os.path.isdir(path or ".") or not os.path.isdir(os.path.dirname(path) or "."):
             raise TilewrightError("is not a file in an existing folder", path, "Give the name of the file to write.")
-        if os.path.exists(path) and any(os.path.samefile(path, source) for source in _files_read(sources)):
+        if os.path.exists(path) and any(os.path.samefile(path, source) for source in files_read(sources)):
             raise TilewrightError(
                 "this is one of the inputs, or a part of one", path, "Choose another name for the output."
             )
@@ -217,7 +217,10 @@ class SourceOptions(PinOptions):
 class ModelOptions(SourceOptions):
     """What to read, and how to compile it."""
 
-    target: Annotated[str, Option(metavar="NAME|FILE", help="See `tilewright targets`.")] = "host"
+    target: Annotated[
+        list[str] | None,
+        Option(metavar="NAME|FILE", help="See `tilewright targets`. Repeat it for a library that chooses at run time."),
+    ] = None
     typical: Annotated[list[str] | None, Option(metavar="NAME=N", help="The size within a range to be fastest at.")] = (
         None
     )
@@ -266,7 +269,7 @@ class ModelOptions(SourceOptions):
 
     @property
     def sources(self) -> list[str | None]:
-        return [*super().sources, self.target, self.calibration, self.schedule, self.tuning]
+        return [*super().sources, *(self.target or ()), self.calibration, self.schedule, self.tuning]
 
     @property
     def pairs(self) -> dict[str, str] | str:
@@ -308,11 +311,12 @@ class ModelOptions(SourceOptions):
         """Returns the arguments of `tilewright.compile`."""
         if self.kind is Kind.NEST:
             inputs = self._nest_examples(inputs or {})
-        same = "target consts threads quantize calibration schedule float_mode shapes dims calibration_method"
+        same = "consts threads quantize calibration schedule float_mode shapes dims calibration_method"
         return {
             **{name: getattr(self, name) for name in (*same.split(), "tune", "tuning", "name", "cxx", "dump_ir")},
             **self.preprocessor,
             "source": self.model,
+            "target": self.target or "host",
             "inputs": inputs,
             "external_weights": self.external_weights,
             "state": self.pairs,

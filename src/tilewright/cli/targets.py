@@ -20,7 +20,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """List the built-in targets, or print one."""
-    from tilewright.hardware.load import builtin_names, load_target, target_text
+    from tilewright.hardware.load import FAMILIES, builtin_names, load_target, target_text
     from tilewright.hardware.target_file import describe_target
     from tilewright.hardware.target_schema import TargetFile
     from tilewright.report.terminal import format_json
@@ -48,3 +48,5 @@ def command(
         width = max(map(len, builtin_names()))
         for target in sorted(map(load_target, builtin_names()), key=lambda target: target.toolchain is None):
             print(f"{target.name:<{width}}  {target.description}{' Simulated only.' * (target.toolchain is None)}")
+        for family, members in FAMILIES.items():
+            print(f"{family:<{width}}  One library for {', '.join(members)}, which chooses at run time.")

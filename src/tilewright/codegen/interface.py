@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tilewright.codegen.dispatch import Dispatch
 from tilewright.codegen.naming import hides_system_header, namespace_name
 from tilewright.codegen.sizes import Sizing
 from tilewright.codegen.spelling import WIDTH, comment_text, cpp_type, string_literal, wrap_line
@@ -66,6 +67,7 @@ class Interface:
     """Whether the caller gives the weights at run time."""
     sizes: Sizing = field(default_factory=Sizing)
     state: StateMemory = field(default_factory=StateMemory)
+    dispatch: Dispatch = field(default_factory=Dispatch)
 
     @property
     def ports(self) -> tuple[Port, ...]:
@@ -128,8 +130,7 @@ class Interface:
             lines += wrap_line(f"  const tw::Extent extents[] = {{{extents}}};")
             lines.append(f"  if (tw::outputs_overlap(extents, {len(self.inputs)})) return TW_BAD_ARGUMENT;")
         if self.has_weights:
-            parameter, argument = ("const tw_context&", "context") if self.external_weights else ("", "")
-            lines.append(f"  extern bool {UNNAMED_CHECK}({parameter});  // in {self.name}_weights.cpp")
+            argument = "context" if self.external_weights else ""
             lines.append(f"  if (!{UNNAMED_CHECK}({argument})) return TW_WRONG_WEIGHTS;")
         if self.threaded:
             lines.append("  const tw::KeepAwake keep_awake;")
@@ -173,8 +174,8 @@ def _c_signatures(name: str) -> tuple[str, str]:
 
 
 def entry_points(interface: Interface) -> list[str]:
-    """What follows the typed `run` that takes a context, from inside the model's namespace."""
-    plain, with_context = _c_signatures(interface.name)
+    """What follows the function that lists the layers, from inside the model's namespace."""
+    (plain, with_context), dispatch, mark = _c_signatures(interface.name), interface.dispatch, interface.dispatch.mark
     arguments = [f"static_cast<const {cpp_type(x.dtype)}*>(inputs[{n}])" for n, x in enumerate(interface.inputs)]
     symbols, needed = [port.symbol for port in interface.ports], ["!context"]
     if interface.sizes:
@@ -188,27 +189,29 @@ def entry_points(interface: Interface) -> list[str]:
     lists = [("inputs", interface.inputs or interface.sizes), ("outputs", interface.outputs or interface.state)]
     lend = ["  tw_context context{};", "  context.workspace = workspace;"]
     return [
-        *wrap_line(f"{run_signature(interface, 'void* workspace')} {{"),
+        *dispatch.chooser(run_signature(interface, "const tw_context& context"), ", ".join([*symbols, "context"])),
+        *wrap_line(f"{mark}{run_signature(interface, 'void* workspace')} {{"),
         *lend,
         *wrap_line(f"  return run({', '.join([*symbols, 'context'])});"),
         "}",
         "",
         f"}}  // namespace {interface.namespace}",
         "",
-        f"{with_context} {{",
+        *wrap_line(f"{mark}{with_context} {{"),
         *(f"  (void){name};" for name, ports in lists if not ports),
         f"  if ({' || '.join([*(f'!{name}' for name, ports in lists if ports), *needed])}) return TW_BAD_ARGUMENT;",
         *wrap_line(f"  return ::{interface.namespace}::run({', '.join([*arguments, '*context'])});"),
         "}",
         "",
-        f"{plain} {{",
+        *wrap_line(f"{mark}{plain} {{"),
         *lend,
         f"  return {interface.name}_run_with(inputs, outputs, &context);",
         "}",
         "",
-        f"void {interface.name}_stop_threads(void) {{{' tw::stop_threads(); ' if interface.threaded else ''}}}",
-        *interface.state.functions(interface.name),
-        *interface.sizes.functions(interface.name, interface.namespace, [port.shape for port in interface.outputs]),
+        f"{mark}void {interface.name}_stop_threads(void) {{{' tw::stop_threads(); ' if interface.threaded else ''}}}",
+        *dispatch.functions(interface.name, interface.namespace),
+        *interface.state.functions(interface.name, mark),
+        *interface.sizes.functions(interface.name, interface.namespace, [x.shape for x in interface.outputs], mark),
     ]
 
 
@@ -275,7 +278,9 @@ def print_header(interface: Interface, checks: Sequence[tuple[int, str]]) -> str
             lines += _labels(f"{macro}_{kind}_{number}", port.labels) + _grid(f"{macro}_{kind}_{number}", port.grid)
     lines += ["", "#ifdef __cplusplus", 'extern "C" {', "#endif", ""]
     lines += interface.sizes.prototypes(interface.name) + interface.state.prototypes(interface.name)
+    lines += interface.dispatch.prototypes(interface.name)
     refusals = f"TW_BAD_ARGUMENT{', TW_BAD_SIZE' if interface.sizes else ''}"
+    refusals += ", TW_WRONG_PROCESSOR" if interface.dispatch else ""
     lines.append(
         f"/* Both return TW_OK (0), {refusals} or TW_WRONG_WEIGHTS{', or one of these:' if checks else '. */'}"
     )
@@ -285,7 +290,7 @@ def print_header(interface: Interface, checks: Sequence[tuple[int, str]]) -> str
         f"{plain};",
         f"{with_context};",
         "",
-        "/* Ends the model's own threads, if it has any. The next run starts them again. */",
+        "/* Ends the threads that all models share, if this one uses them. The next run starts them again. */",
         f"void {interface.name}_stop_threads(void);",
         "",
         "#ifdef __cplusplus",

@@ -5,24 +5,26 @@ from __future__ import annotations
 import functools
 import hashlib
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from importlib import resources
+from typing import NamedTuple
 
-from tilewright.codegen.cmake import cmake_lists
+from tilewright.codegen.cmake import Library, cmake_lists
 from tilewright.codegen.denormals import without_denormal_weights
+from tilewright.codegen.dispatch import dispatch_for
 from tilewright.codegen.interface import UNNAMED_CHECK, Interface, print_header
-from tilewright.codegen.source import FIRST_CHECK_STATUS, Source, print_source
+from tilewright.codegen.source import FIRST_CHECK_STATUS, Source, print_chooser, print_source
 from tilewright.codegen.spelling import comment, cpp_type
 from tilewright.codegen.weights import WeightsFile, checking_unit, linking_unit
 from tilewright.core.contents import Contents
 from tilewright.core.diagnostics import TilewrightError, progress
 from tilewright.core.sizes import is_fixed
-from tilewright.hardware.target import Target
-from tilewright.tree.nodes import CORES, Extern, Program, Tile
+from tilewright.hardware.target import Target, Toolchain
+from tilewright.tree.nodes import CORES, Extern, Node, Program, Tile
 from tilewright.tree.traversal import walk
 
-BAD_SIZE, STATE_FULL = -2, -3
+BAD_SIZE, STATE_FULL, WRONG_PROCESSOR = -2, -3, -4
 LONG_SOURCE = 40_000
 """Characters of C++ from which a build takes long enough to be announced."""
 
@@ -48,6 +50,8 @@ class Project:
     """What the code needs from any compiler, besides the target's instructions."""
     has_users_code: bool
     """Whether the source holds the C++ of a custom operator, which may include any file."""
+    target_units: Mapping[str, Target] = field(default_factory=dict)
+    """In a library for several targets, the unit with each one's layers."""
 
     @property
     def threaded(self) -> bool:
@@ -85,6 +89,9 @@ class Project:
         if status >= FIRST_CHECK_STATUS:
             message = self.source.checks[status - FIRST_CHECK_STATUS]
             raise TilewrightError(message, remedy="Check the values of the inputs.")
+        if status == WRONG_PROCESSOR:
+            what = f"the processor lacks instructions that code for {self.interface.dispatch.targets[-1]} uses"
+            raise TilewrightError(what, remedy="Choose another --target, or add one.", docs="docs/shipping.md")
         if status == STATE_FULL:
             raise TilewrightError("the state is full", remedy="Reset the session.")
         if status == BAD_SIZE:
@@ -113,39 +120,64 @@ def library_headers(names: Iterable[str], architecture: str = "") -> dict[str, b
     return dict(sorted(found.items()))
 
 
-def compiler_flags(is_exact: bool) -> tuple[str, ...]:
-    """Integers wrap, and math functions need not set errno, which lets them be single instructions."""
-    contract = f"-ffp-contract={'off' if is_exact else 'fast'}"
-    return "-fno-exceptions", "-fno-rtti", "-fwrapv", "-fno-math-errno", "-ftree-vectorize", contract
+class Part(NamedTuple):
+    """What one target adds to a library."""
+
+    program: Program
+    interface: Interface
+    """With the workspace that this program needs."""
+    target: Target
 
 
-def generate_project(program: Program, interface: Interface, target: Target, probes: bool = False) -> Project:
-    nodes = [node for function in (*program.functions, program.entry) for node in walk(function.body)]
-    threaded = any(loop.binding == CORES for node in nodes if isinstance(node, Tile) for loop in node.loops)
-    interface = replace(interface, has_weights=bool(program.constants), threaded=threaded)
-    name, source = interface.name, print_source(program, interface, probes)
-    if any(buffer.dtype.is_float for function in program.functions for buffer in function.parameters):
-        source = replace(source, text=source.text + _NO_FAST_MATH)
-    check = f"has_weights_for_{hashlib.sha256(source.text.encode()).hexdigest()[:16]}"
-    source = replace(source, text=source.text.replace(UNNAMED_CHECK, check))
-    flags = compiler_flags(interface.exact)
-    texts = {
-        f"{name}.h": print_header(interface, list(enumerate(source.checks, FIRST_CHECK_STATUS))),
-        f"{name}.cpp": source.text,
-        "main.cpp": _example(interface),
-    }
-    headers = [*source.headers, "weights_file.h" if interface.external_weights else "context.h"]
-    files = dict[str, Contents](library_headers(headers, target.toolchain.architecture if target.toolchain else ""))
-    units = [f"{name}.cpp"]
+def generate_project(interface: Interface, parts: Sequence[Part], probes: bool = False) -> Project:
+    """`parts` have the best target first, and all have the same constants."""
+    name, program, targets = interface.name, parts[0].program, [part.target for part in parts]
+    dispatch, sources = dispatch_for(targets), list[Source]()
+    for position, part in enumerate(parts):
+        own = replace(
+            part.interface,
+            has_weights=bool(program.constants),
+            external_weights=interface.external_weights,
+            threaded=_is_threaded(part.program),
+            dispatch=replace(dispatch, own=position),
+        )
+        sources.append(print_source(part.program, own, probes, sources[-1].checks if sources else ()))
+    threaded = any(_is_threaded(part.program) for part in parts)
+    interface = replace(interface, has_weights=bool(program.constants), threaded=threaded, dispatch=dispatch)
+    has_floats = any(buffer.dtype.is_float for function in program.functions for buffer in function.parameters)
+    layers = [source.text + _NO_FAST_MATH if has_floats else source.text for source in sources]
+    check = f"has_weights_for_{hashlib.sha256(''.join(layers).encode()).hexdigest()[:16]}"
+    layers = [text.replace(UNNAMED_CHECK, check) for text in layers]
+    headers = frozenset().union(*(source.headers for source in sources))
+    source = replace(sources[0], text=layers[0], headers=headers, checks=sources[-1].checks)
+    units = {f"{name}.cpp": print_chooser(interface)} if dispatch.is_several else {}
+    units.update(zip(dispatch.units(name), layers, strict=True))
+    architecture = (targets[0].toolchain or Toolchain()).architecture
+    needed = [*headers, "weights_file.h" if interface.external_weights else "context.h"]
+    files = dict[str, Contents](library_headers(needed, architecture))
     if program.constants:
         weights = files[f"{name}_weights.bin"] = WeightsFile(without_denormal_weights(program))
         unit = checking_unit if interface.external_weights else linking_unit
-        texts[f"{name}_weights.cpp"] = unit(name, interface.namespace, weights, check)
-        units.append(f"{name}_weights.cpp")
-    texts["CMakeLists.txt"] = cmake_lists(name, units, flags, target, threaded, interface.external_weights)
+        units[f"{name}_weights.cpp"] = unit(name, interface.namespace, weights, check)
+    library = Library(name, tuple(targets), interface.exact, threaded, interface.external_weights)
+    texts = {
+        **units,
+        f"{name}.h": print_header(interface, list(enumerate(source.checks, FIRST_CHECK_STATUS))),
+        "main.cpp": _example(interface),
+        "CMakeLists.txt": cmake_lists(library, bool(program.constants)),
+    }
     files.update({path: text.encode() for path, text in texts.items()})
-    has_users_code = any(isinstance(node, Extern) and node.routine.source for node in nodes)
-    return Project(interface, source, files, tuple(units), flags, has_users_code)
+    has_users_code = any(isinstance(node, Extern) and node.routine.source for node in _nodes(program))
+    apart = library.layer_units if dispatch.is_several else {}
+    return Project(interface, source, files, tuple(units), library.flags, has_users_code, apart)
+
+
+def _nodes(program: Program) -> Iterator[Node]:
+    return (node for function in (*program.functions, program.entry) for node in walk(function.body))
+
+
+def _is_threaded(program: Program) -> bool:
+    return any(loop.binding == CORES for node in _nodes(program) if isinstance(node, Tile) for loop in node.loops)
 
 
 def _example(interface: Interface) -> str:
@@ -208,11 +240,13 @@ def _example(interface: Interface) -> str:
             "    return 2;",
             "  }",
         ]
+    lacking = '    if (status == TW_WRONG_PROCESSOR) fprintf(stderr, "this processor lacks the instructions\\n");'
     wrong = '    if (status == TW_WRONG_WEIGHTS) fprintf(stderr, "%s is cut short, or of another build\\n", weights);'
     lines += [
         f"  if (const int status = ::{interface.namespace}::run({arguments})) {{",
         '    fprintf(stderr, "the run failed with status %d\\n", status);',
         *([wrong] if interface.external_weights else []),
+        *([lacking] if interface.dispatch else []),
         "    return 1;",
         "  }",
     ]

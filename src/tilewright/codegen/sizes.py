@@ -17,13 +17,13 @@ OWN_NAMES = ("sizes", "Sizes", "plan", "plans", "plan_for", "WorkspacePlan")
 """What the code of a model with run-time sizes declares."""
 
 
-def size_text(symbol: str, name: Callable[[str], str]) -> str:
+def size_text(symbol: str, name: Callable[[str], str], library: str = "tw::") -> str:
     """A product or a quotient of sizes is written out wherever it is used. `name` gives that of a dimension."""
     if not isinstance(symbol, Derived):
         return name(symbol)
-    parts = [index_text(part, {}, lambda x: size_text(x, name), {}) for part in symbol.parts]
+    parts = [index_text(part, {}, lambda x: size_text(x, name, library), {}, library) for part in symbol.parts]
     parts = [part if part.replace(".", "").isidentifier() else f"({part})" for part in parts]
-    return f"({parts[0]} / tw::max({parts[1]}, 1))" if symbol.is_quotient else f"({' * '.join(parts)})"
+    return f"({parts[0]} / {library}max({parts[1]}, 1))" if symbol.is_quotient else f"({' * '.join(parts)})"
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,13 @@ class Sizing:
         namer = Namer(RESERVED)
         return {dimension: namer(cpp_name(dimension.label, "size")) for dimension in self.dimensions}
 
-    def text(self, value: Affine | int) -> str:
+    def text(self, value: Affine | int, library: str = "tw::") -> str:
         """In terms of a variable `sizes`."""
-        return index_text(affine(value), {}, lambda x: size_text(x, lambda name: f"sizes.{self.fields[name]}"), {})
+
+        def symbol(name: str) -> str:
+            return size_text(name, lambda x: f"sizes.{self.fields[x]}", library)
+
+        return index_text(affine(value), {}, symbol, {}, library)
 
     def product(self, factor: int, shape: Shape) -> str:
         sizes = [extent for extent in shape if isinstance(extent, Size)]
@@ -68,8 +72,8 @@ class Sizing:
     def offset(self, buffer: str, at_largest: int | None) -> str:
         return f"plan.offsets[{self._slots[buffer]}]" if self._slots else str(at_largest)
 
-    def plans(self) -> list[str]:
-        """The table of workspaces, and the function that picks one."""
+    def plans(self, mark: str) -> list[str]:
+        """The table of workspaces, and the function that picks one. `mark` is that of a public function."""
         if not self._slots:
             return []
         lines = [
@@ -79,11 +83,13 @@ class Sizing:
         ]
         for plan in self.classes:
             lines += wrap_line(f"  {{{plan.bytes}, {{{', '.join(map(str, plan.offsets.values()))}}}}},")
-        lines += ["};", "", "const WorkspacePlan& plan_for(const Sizes& sizes) {"]
+        lines += ["};", "", f"{mark}const WorkspacePlan& plan_for(const Sizes& sizes) {{"]
         for number, plan in enumerate(self.classes[:-1]):
-            test = " && ".join(f"sizes.{self.fields[name]} <= {most}" for name, most in plan.limits.items())
-            lines += wrap_line(f"  if ({test}) return plans[{number}];")
+            lines += wrap_line(f"  if ({self._holds(plan)}) return plans[{number}];")
         return [*lines, f"  return plans[{len(self.classes) - 1}];", "}", ""]
+
+    def _holds(self, plan: SizeClass) -> str:
+        return " && ".join(f"sizes.{self.fields[name]} <= {most}" for name, most in plan.limits.items())
 
     def opening(self, name: str) -> list[str]:
         lines = [f"  if (const int status = {name}_check_sizes(&sizes)) return status;"] if self else []
@@ -126,10 +132,11 @@ class Sizing:
             "",
         ]
 
-    def functions(self, name: str, namespace: str, outputs: Sequence[Shape]) -> list[str]:
+    def functions(self, name: str, namespace: str, outputs: Sequence[Shape], mark: str) -> list[str]:
         if not self:
             return []
-        check, workspace, shape = self._signatures(name)
+        check, workspace, shape = (mark + signature for signature in self._signatures(name))
+        text = functools.partial(self.text, library="tw::plain::" if mark else "tw::")
         alias = f"  [[maybe_unused]] const {name}_sizes& sizes = *given;"
         lines = ["", f"{check} {{", "  if (!given) return TW_BAD_ARGUMENT;", alias]
         lines += [
@@ -137,14 +144,16 @@ class Sizing:
             for x in self.dimensions
         ]
         for condition, reason in self.conditions:
-            test = f" {'!=' if condition.is_equality else '<'} ".join(map(self.text, condition.sides()))
+            test = f" {'!=' if condition.is_equality else '<'} ".join(map(text, condition.sides()))
             lines += [*comment(f"Or else {reason}.", "  "), *wrap_line(f"  if ({test}) return TW_BAD_SIZE;")]
         lines += ["  return TW_OK;", "}", "", f"{workspace} {{", f"  if ({name}_check_sizes(given)) return 0;", alias]
+        for plan in () if self._slots else self.classes[:-1]:  # The plans themselves are with each target's layers.
+            lines += wrap_line(f"  if ({self._holds(plan)}) return {plan.bytes};")
         needed = f"::{namespace}::plan_for(sizes).bytes" if self._slots else f"{name.upper()}_WORKSPACE_BYTES"
         lines += [f"  return {needed};", "}", "", f"{shape} {{"]
         lines += [f"  if (const int status = {name}_check_sizes(given)) return status;", alias]
         lines += [f"  if (!shape || output < 0 || output >= {len(outputs)}) return TW_BAD_ARGUMENT;"]
         for number, extents in enumerate(outputs):
-            stores = " ".join(f"shape[{axis}] = {self.text(extent)};" for axis, extent in enumerate(extents))
+            stores = " ".join(f"shape[{axis}] = {text(extent)};" for axis, extent in enumerate(extents))
             lines += wrap_line(f"  if (output == {number}) {{ {stores} }}") if extents else []
         return [*lines, "  return TW_OK;", "}"]

@@ -19,7 +19,7 @@ from tilewright.codegen.functions import (
     needs_context,
     print_function,
 )
-from tilewright.codegen.interface import Interface, entry_points, run_signature
+from tilewright.codegen.interface import UNNAMED_CHECK, Interface, entry_points, run_signature
 from tilewright.codegen.sizes import OWN_NAMES, size_text
 from tilewright.codegen.spelling import comment, cpp_type, wrap_line
 from tilewright.codegen.statements import INDENT, StatementPrinter
@@ -84,10 +84,11 @@ def _unpadded_parameters(program: Program, interface: Interface) -> dict[str, se
 
 
 class _SourcePrinter:
-    def __init__(self, program: Program, interface: Interface, probes: bool) -> None:
+    def __init__(self, program: Program, interface: Interface, probes: bool, checks: Iterable[str]) -> None:
         self.program, self.interface, self.probes = program, interface, probes
         self.headers = {"arithmetic.h", "probe.h"} if probes else {"arithmetic.h"}
-        self.checks: dict[str, int] = {}
+        self.headers |= {"processor.h"} if interface.dispatch else set()
+        self.checks = {message: status for status, message in enumerate(checks, FIRST_CHECK_STATUS)}
         self.functions = {function.name: function for function in program.functions}
         self.dimensions = {name: dimensions_of_function(function) for name, function in self.functions.items()}
         self.traits = {name: (needs_context(f), can_fail(f.body)) for name, f in self.functions.items()}
@@ -232,7 +233,8 @@ class _SourcePrinter:
         lines += ["};", f"static_assert(sizeof(Weights) == {size});"]
         if not self.interface.external_weights:
             lines += [f'extern "C" const Weights {symbol};', f"static constexpr const Weights& weights = {symbol};"]
-        return [*lines, ""]
+        parameter = "const tw_context&" if self.interface.external_weights else ""
+        return [*lines, f"bool {UNNAMED_CHECK}({parameter});  // in {symbol}.cpp", ""]
 
 
 def _calls(node: Node, enclosed: bool = False) -> Iterator[tuple[Call, bool]]:
@@ -255,9 +257,12 @@ def _denormal_switches(program: Program, probes: bool) -> list[str]:
     return switches
 
 
-def print_source(program: Program, interface: Interface, probes: bool = False) -> Source:
-    """With `probes`, each layer is followed by a mark through which it can be timed or inspected."""
-    printer = _SourcePrinter(program, interface, probes)
+def print_source(program: Program, interface: Interface, probes: bool = False, checks: Iterable[str] = ()) -> Source:
+    """With `probes`, each layer is followed by a mark through which it can be timed or inspected.
+
+    `checks` are those to which another target's source has given their statuses.
+    """
+    printer = _SourcePrinter(program, interface, probes, checks)
     functions = {function.name: printer.function(function) for function in program.functions}
     entry = printer.entry()
     lines = [
@@ -278,13 +283,30 @@ def print_source(program: Program, interface: Interface, probes: bool = False) -
         "using tw::In, tw::InOut, tw::Out, tw::Scratch, tw::Vec;",
         "",
         *(f"{text}\n" for text in functions.values()),
-        *interface.sizes.plans(),
+        *interface.sizes.plans(interface.dispatch.mark),
         "}  // namespace",
         "",
-        *entry,
+        *interface.dispatch.around(entry),
         "",
-        *entry_points(interface),
+        *([f"}}  // namespace {interface.namespace}"] if interface.dispatch.is_several else entry_points(interface)),
     ]
     # The engine for tests comes with the project, though the model does not include it.
     headers = frozenset([*printer.headers, *["checked_copies.h"] * ("copies.h" in printer.headers)])
     return Source("\n".join(lines) + "\n", headers, functions, tuple(printer.checks))
+
+
+def print_chooser(interface: Interface) -> str:
+    """`NAME.cpp` of a library for several targets, which has only the entry points."""
+    headers = ["processor.h", "threads.h"] if interface.threaded else ["processor.h"]
+    lines = [
+        *comment(interface.banner),
+        "// Compile this file for any processor, and each target's file with the flags of that target.",
+        f'#include "{interface.name}.h"',
+        "",
+        *(f'#include "tilewright/{header}"' for header in headers),
+        "",
+        f"namespace {interface.namespace} {{",
+        "",
+        *entry_points(interface),
+    ]
+    return "\n".join(lines) + "\n"

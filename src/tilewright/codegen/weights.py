@@ -28,7 +28,7 @@ def weight_groups(program: Program) -> dict[str, dict[str, str]]:
 
     A constant that is named otherwise is a group of its own, whose one member has the empty name.
     """
-    roles = {buffer.name for function in program.functions for buffer in function.parameters}
+    roles = {buffer.name for function in program.functions for buffer in function.parameters} | program.shared_roles
     groups: dict[str, dict[str, str]] = {}
     buffers = {buffer.name: buffer for buffer in program.entry.parameters}
     for name in program.constants:
@@ -129,6 +129,8 @@ def linking_unit(name: str, namespace: str, weights: WeightsFile, check: str) ->
 
 #if defined(__APPLE__)
 #define SECTION ".const_data\\n.private_extern " WEIGHTS "\\n"
+#elif defined(__wasm__)
+#define SECTION ".section .rodata.{name}_weights, \\"\\", @\\n.hidden " WEIGHTS "\\n.size " WEIGHTS ", {size}\\n"
 #elif defined(_WIN32)
 #define SECTION ".section .rdata\\n"
 #elif defined({section_macro(name)})  // such as .external_flash, for a link script to place

@@ -1,4 +1,4 @@
-"""Describes the machine that we run on, from what Linux tells about it.
+"""Describes the machine that we run on, from what its system tells about it.
 
 Sizes and features are read. Bandwidths, latencies and issue rates cannot be. Those by which tiles are chosen are
 typical of the vector width, and those that only predictions use are typical of the processor's family.
@@ -6,12 +6,12 @@ typical of the vector width, and those that only predictions use are typical of 
 
 from __future__ import annotations
 
-import os
 import platform
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tilewright.hardware.cores import usable_cores
 from tilewright.hardware.target import OUT_OF_ORDER, Memory, Target, Toolchain, Vector
 
 _V2 = {"cx16", "lahf_lm", "popcnt", "sse4_1", "sse4_2", "ssse3"}
@@ -50,8 +50,8 @@ _OTHER = _Family(4, 3, 64, (24, 16, 4), (14, 45, 300), 8)
 
 
 def detect_host(root: Path = Path("/"), machine: str = "", cores: int = 0) -> Target:
-    """`root` is where /proc and /sys are. What they do not tell is taken from the least machine of the family."""
-    info = _read(root / "proc/cpuinfo")
+    """`root` is where /proc and /sys are. What cannot be found out is taken from the least machine of the family."""
+    info = _read(listing) if (listing := root / "proc/cpuinfo").exists() else _described_by_archspec()
     listed = re.findall(r"^(?:flags|Features)\s*:(.*)$", info, re.MULTILINE)
     features = set.intersection(*(set(line.split()) for line in listed)) if listed else set()
     match (machine or platform.machine()).lower():
@@ -61,7 +61,7 @@ def detect_host(root: Path = Path("/"), machine: str = "", cores: int = 0) -> Ta
             vector, toolchain = _aarch64(features)
         case _:
             vector, toolchain = Vector(), Toolchain()
-    cores = cores or (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+    cores = cores or usable_cores(root)
     processor = root / "sys/devices/system/cpu/cpu0"
     family = _family(info, vector)
     memories = _memories(_caches(processor) or _USUAL_CACHES, vector, cores, family)
@@ -82,6 +82,18 @@ def detect_host(root: Path = Path("/"), machine: str = "", cores: int = 0) -> Ta
     return Target("host", memories, vector, cores, frequency, toolchain, description=description, issue=issue)
 
 
+def _described_by_archspec() -> str:
+    """The processor of a system without /proc, such as Windows or macOS, in the words of /proc/cpuinfo."""
+    from archspec.cpu import TARGETS
+    from archspec.cpu.detect import detected_info
+
+    # The nearest known model would hide features: a virtual machine often lacks one that the model is known by.
+    found = detected_info()
+    if found.vendor == "Apple":  # macOS names the chip and lists no features. The M1 is the least of them.
+        found = TARGETS[found.name if TARGETS[found.name].features else "m1"]
+    return f"vendor_id : {found.vendor}\nflags : {' '.join(found.features)}"
+
+
 def _family(info: str, vector: Vector) -> _Family:
     number = re.search(r"^cpu family\s*: *(\d+)", info, re.MULTILINE)
     if "AuthenticAMD" in info and number and int(number[1]) >= 0x17:
@@ -100,8 +112,7 @@ def _read(path: Path) -> str:
 
 def _x86_64(features: set[str]) -> tuple[Vector, Toolchain]:
     instructions = {"dot_i16_i16"}
-    if features >= _V3:
-        instructions.add("fma")
+    instructions.add("fma" if features >= _V3 else "transpose_32")
     if features >= _V4:
         # Without the change of preference, Clang splits each 64-byte vector in two. Loads are rated below their peak
         # of 2, which they miss while lines stream in: with it, tiles are chosen that measure 10% slower on Ice Lake.
@@ -112,7 +123,7 @@ def _x86_64(features: set[str]) -> tuple[Vector, Toolchain]:
     elif features >= _V2:
         vector, cpu, dot, flags = Vector(16, 16, 1), "x86_64_v2", "", ["-march=x86-64-v2"]
     else:
-        vector, cpu, dot, flags = Vector(16, 16, 1), "x86_64", "", []
+        vector, cpu, dot, flags = Vector(16, 16, 1), "x86_64", "", ["-march=x86-64"]
     if dot in features:
         instructions.add("dot_u8_i8")
         cpu += f"+{dot.replace('_', '')}"
@@ -126,7 +137,7 @@ def _x86_64(features: set[str]) -> tuple[Vector, Toolchain]:
 
 def _aarch64(features: set[str]) -> tuple[Vector, Toolchain]:
     if "asimddp" not in features:
-        return Vector(16, 32, 2, instructions=frozenset({"fma"})), Toolchain("aarch64", "generic")
+        return Vector(16, 32, 2, instructions=frozenset({"fma", "dot_i8_i8_pairs"})), Toolchain("aarch64", "generic")
     instructions, extensions = {"fma", "dot_i8_i8"}, "+dotprod"
     if "bf16" in features:
         instructions, extensions = instructions | {"dot_bf16"}, f"{extensions}+bf16"

@@ -82,6 +82,8 @@ _TABLE = (
     Instruction("window_i8", "window", "window_cortex_m.h", implied_by=_CORTEX_M, scalar_registers=9),
     Instruction("pad_row", "pad", "pad_row.h", implied_by=_CORTEX_M),
     Instruction("dot_i8_i8", "dot", "dot.h", group=4),
+    # NEON's smull and sadalp. It reads the weights as the last one does, so one library can have both.
+    Instruction("dot_i8_i8_pairs", "dot", "dot.h", implied_by="dot_i8_i8", group=4, slots=4),
     Instruction("dot_u8_i8", "dot", "dot.h", group=4, input=_U8),
     Instruction("dot_i16_i16", "dot", "dot.h", group=2, input=_I16, weights=NARROW, slots=2),
     # AVX-512's vdpbf16ps and Arm's bfdot.

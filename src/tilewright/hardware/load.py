@@ -12,13 +12,20 @@ from tilewright.hardware.target import Target
 
 _FOLDER = Path(__file__).parent / "targets"
 
+FAMILIES = {"x86-64-any": ("x86-64-v4", "x86-64-v3", "x86-64"), "aarch64-any": ("aarch64", "aarch64-base")}
+"""Names for several targets in one library."""
+
 
 def builtin_names() -> list[str]:
     return ["host", *sorted(path.stem for path in _FOLDER.glob("*.yaml"))]
 
 
+def plain_name(name: str) -> str:
+    return name.lower().replace("_", "-")
+
+
 def _builtin_name(target: str | os.PathLike[str]) -> str | None:
-    name = target.lower().replace("_", "-") if isinstance(target, str) else None
+    name = plain_name(target) if isinstance(target, str) else None
     return name if name in builtin_names() else None
 
 
@@ -31,8 +38,17 @@ def load_target(target: str | os.PathLike[str] | Target = "host") -> Target:
     if name := _builtin_name(target):
         return _builtin(name)
     path = os.fspath(target)
-    if not os.path.lexists(path) and os.sep not in path and not path.lower().endswith((".yaml", ".yml", ".json")):
-        raise TilewrightError(f"there is no target or file named {path!r}", remedy=suggest(path, builtin_names()))
+    if members := FAMILIES.get(plain_name(path)):
+        raise TilewrightError(
+            f"{path} is several targets, and one is needed here", remedy=f"Give {' or '.join(members)}."
+        )
+    if (
+        not os.path.lexists(path)
+        and not os.path.dirname(path)
+        and not path.lower().endswith((".yaml", ".yml", ".json"))
+    ):
+        remedy = suggest(path, [*builtin_names(), *FAMILIES])
+        raise TilewrightError(f"there is no target or file named {path!r}", remedy=remedy)
     return _read(path)
 
 

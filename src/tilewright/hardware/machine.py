@@ -25,6 +25,10 @@ class Machine:
     threads: int = 1
     weights_bytes: float = 0
     """The size of the whole model's weights, which decides in which level they are when a layer starts."""
+    panel: int = 0
+    """In a library for several targets, the width of every panel of weights. Otherwise each tile has its own."""
+    lead: Target | None = None
+    """The best target of such a library, if it is another. Its choices settle how the weights are stored."""
 
     @staticmethod
     def of(target: Target, threads: int | None = None) -> Machine:
@@ -105,6 +109,10 @@ class Machine:
     def tile_registers(self) -> int:
         """Compilers for cores with caches start a load ahead of its use, and spill a sum if no register is free."""
         return self.target.vector.registers - bool(self.target.caches)
+
+    def suits_panels(self, width: int, extent: int) -> bool:
+        """Whether a tile of this width, along an axis of this extent, reads whole panels."""
+        return not self.panel or width % self.panel == 0 or width >= extent
 
     def resident_level(self, size: float) -> str:
         """The level where `size` bytes are found when they are used again, with room for as much again beside them."""

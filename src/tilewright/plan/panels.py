@@ -1,4 +1,7 @@
-"""Settles the layout of the matrices of weights that are stored once for readers with different schedules."""
+"""Settles the layout of the matrices of weights that are stored once for readers with different schedules.
+
+Such readers are the two versions of a decoder, and the targets of one library.
+"""
 
 from __future__ import annotations
 
@@ -19,8 +22,16 @@ LEAST_PANEL = 16
 """Columns. In float32 that is a cache line."""
 
 
-def shared_panels(graphs: Sequence[Graph], target: Target) -> dict[Value, Layout]:
-    """Panels of two vectors, which suit a tile of many rows. A tile of one row takes several panels at once."""
+def common_panel(targets: Sequence[Target]) -> int:
+    """The width of the panels that several targets read, which is one of the widest vectors. It is 0 for one target."""
+    return max(LEAST_PANEL, *(target.vector.lanes(DType.F32) for target in targets)) if len(targets) > 1 else 0
+
+
+def shared_panels(graphs: Sequence[Graph], target: Target, common: int = 0) -> dict[Value, Layout]:
+    """Panels of two vectors, which suit a tile of many rows, unless there is a `common` width.
+
+    A tile of one row takes several panels at once.
+    """
     lanes = target.vector.lanes(DType.F32)
     columns: dict[Value, int] = {}
     tables: set[Value] = set()
@@ -36,7 +47,7 @@ def shared_panels(graphs: Sequence[Graph], target: Target) -> dict[Value, Layout
                 )
                 if (along := 1 if is_packed else _own_axis(node, position)) is not None:
                     columns[value] = along
-    width = max(2 * lanes, LEAST_PANEL)
+    width = common or max(2 * lanes, LEAST_PANEL)
     # A table that is only looked up in has each column in one piece.
     layouts = {value: Layout.ordered(value.shape, (1, 0)) for value in tables - columns.keys()}
     for value, along in columns.items():

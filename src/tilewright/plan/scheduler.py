@@ -16,6 +16,7 @@ from tilewright.choose.gpu.choice import choose_for_gpu
 from tilewright.core.dtypes import DType
 from tilewright.core.sizes import bound, is_fixed, typical
 from tilewright.hardware.machine import Machine
+from tilewright.hardware.target import Target
 from tilewright.kernel.kernel import Kernel
 from tilewright.plan.in_place import update_in_place
 from tilewright.plan.kernels import kernel_of, layer_macs
@@ -55,6 +56,7 @@ class Scheduler:
     ) -> None:
         self.machine, self.float_mode, self.plain, self.tuned = machine, float_mode, plain, tuned
         self._chosen: dict[Kernel, Candidate] = {}
+        self._lead: Scheduler | None = None
 
     def for_plan(self, plan: Plan) -> Scheduler:
         """This scheduler, or one for a single thread if the plan is a small model that gains too little from more.
@@ -74,6 +76,12 @@ class Scheduler:
     def on(self, machine: Machine) -> Scheduler:
         return Scheduler(machine, self.float_mode, self.plain, self.tuned)
 
+    def follower(self, target: Target) -> Scheduler:
+        """The scheduler for a lesser target of the same library. It stores the weights as this one does."""
+        follower = self.on(replace(self.machine, target=target, lead=self.machine.target))
+        follower._lead = self
+        return follower
+
     def kernel(self, kernel: Kernel) -> Candidate:
         if self.machine.target.gpu and not self.plain:
             if kernel not in self._chosen:
@@ -83,7 +91,8 @@ class Scheduler:
             return Candidate(Scheduled(kernel, self.machine.target))
         if kernel not in self._chosen:
             variant = self.tuned.get(tuning_key(kernel, self.machine)) if self.tuned else None
-            self._chosen[kernel] = choose_for_cpu(kernel, self.machine, variant)
+            lead = self._lead.kernel(kernel) if self._lead else None
+            self._chosen[kernel] = choose_for_cpu(kernel, self.machine, variant, lead)
         return self._chosen[kernel]
 
     def layer(self, layer: Layer) -> Candidate:

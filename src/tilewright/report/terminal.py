@@ -96,7 +96,6 @@ def _size_table(points: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def format_summary(report: Mapping[str, Any]) -> str:
-    predicted = report["predicted"]
     rows = [
         (kind, f"{_cell(port['name'])}: {port['dtype']} {port_shape(port)}")
         for kind in ("input", "output")
@@ -129,10 +128,12 @@ def format_summary(report: Mapping[str, Any]) -> str:
         rows += [("not counted", f"the library's {outside}")] if outside else []
     if "state_bytes" in report:
         rows.append(("state", f"{_size(report['state_bytes'])} for each session"))
-    if predicted["cycles"]:
+    targets = report.get("targets", [report])
+    for target, predicted in ((x["target"], x["predicted"]) for x in targets if x["predicted"]["cycles"]):
         time = f", {format_seconds(predicted['seconds'])}" if predicted["seconds"] else ""
-        rows.append(("predicted", f"{format_count(predicted['cycles'])} cycles{time}"))
+        where = f" on {_cell(target)}" if len(targets) > 1 else ""
+        rows.append(("predicted", f"{format_count(predicted['cycles'])} cycles{time}{where}"))
     threads = f"{report['threads']} threads" if report["threads"] > 1 else "1 thread"
-    title = f"{report['name']} for {_cell(report['target'])}, {threads}"
+    title = f"{report['name']} for {', '.join(_cell(x['target']) for x in targets)}, {threads}"
     lines = [title, *(f"  {label:<14} {text}" for label, text in rows)]
     return "\n".join([*lines, *(_size_table(sizes["points"]) if sizes["points"] else ())])

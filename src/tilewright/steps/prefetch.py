@@ -95,5 +95,21 @@ class PrefetchPanel(Step):
         start = scalar.substitute(load, {loop.name: loop.start for loop in (*fixed, *tile)})
         assert isinstance(start, Load)
         distance, line = max(panel, LEAST_DISTANCE // load.dtype.size), max(1, self.line // load.dtype.size)
-        offsets = range(0, share, line) if share <= MOST_LINES * line else ()
+        streams = [0] if symbols_of([steps[-1].stop]) else _panels_of_tile(address, tile, panel, ranges)
+        if len(streams) > 1 and moving:
+            distance = max(distance, address.coefficient(outer[moving - 1].name) or 0)
+        lines = range(0, share, line) if share <= MOST_LINES * line else ()
+        offsets = (stream + offset for stream in streams for offset in lines)
         return [Prefetch(start, clock * share + distance + offset) for offset in offsets]
+
+
+def _panels_of_tile(address: Affine, tile: tuple[Loop, ...], panel: int, ranges: Ranges) -> list[int]:
+    """Where each panel that a tile reads starts, from the first. A tile can be wider than the panels that it shares."""
+    found = {0}
+    for loop in (x for x in tile if x.binding != LANES and x.name in address.variables):
+        first = address.substitute({loop.name: loop.start})
+        for count in range(1, interval(trip_count(loop), ranges)[1]):
+            apart = simplify(address.substitute({loop.name: loop.start + count}), ranges) - simplify(first, ranges)
+            if not apart.terms and apart.offset >= panel and apart.offset % panel == 0:
+                found.add(apart.offset)
+    return sorted(found)

@@ -38,9 +38,14 @@ def zig_cache_folder() -> Path:
     return usual if os.access(usual, os.W_OK) else _private_folder("zig")
 
 
+def _user() -> int:
+    """Windows gives every file the owner 0, and keeps a user's cache folder private by its access list."""
+    return os.geteuid() if hasattr(os, "geteuid") else 0
+
+
 def _private_folder(name: str) -> Path:
     """A folder in the cache that belongs to this user alone. Users who share a cache have one each."""
-    root, user = cache_folder(), os.geteuid()
+    root, user = cache_folder(), _user()
     root.mkdir(0o700, parents=True, exist_ok=True)
     for folder in (root / name, root / f"{name}-{user}"):
         folder.mkdir(0o700, exist_ok=True)
@@ -85,7 +90,7 @@ def _is_whole(entry: Path) -> bool:
     """The size is part of an entry, so a file that a crash or a full disk cut short is built again."""
     with contextlib.suppress(OSError):
         status = entry.stat()
-        if status.st_uid == os.geteuid() and entry.with_suffix(".size").read_bytes() == b"%d" % status.st_size:
+        if status.st_uid == _user() and entry.with_suffix(".size").read_bytes() == b"%d" % status.st_size:
             os.utime(entry)
             return True
     return False

@@ -8,16 +8,20 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from tilewright.codegen.project import Project
 from tilewright.core.diagnostics import TilewrightError
+from tilewright.hardware.families import for_any_processor
 from tilewright.hardware.target import Toolchain
 from tilewright.toolchain.cache import zig_cache_folder
 
 DOCS = "docs/devices.md#your-own-board"
+LIBRARY_SUFFIX = ".dll" if sys.platform == "win32" else ".so"
 
 
 class BuildError(TilewrightError):
@@ -55,10 +59,31 @@ class Compiler:
             return toolchain.triple.endswith("-none") or "-freestanding" in toolchain.triple
         return bool(toolchain.flash) or "-ffreestanding" in (*self.command, *toolchain.flags, *toolchain.extra_flags)
 
+    def link_library(self, flags: Sequence[str], sources: Sequence[str], folder: Path, threaded: bool = True) -> Path:
+        """Makes a shared library for this machine, from C++ files and objects in `folder`."""
+        result = folder / f"library{LIBRARY_SUFFIX}"
+        if sys.platform == "linux":
+            # Zig would otherwise spend over a minute building a C++ library that the code does not use.
+            alone = ["-nostdlib"] if self.is_zig else []
+            libraries = ["-lc", "-lm", "-Wl,-z,defs", *(["-lpthread"] if threaded else [])]
+            self.run([*flags, *alone, "-shared", *sources, "-o", result.name, *libraries], folder)
+            return result
+        objects = [self.compile(flags, x, folder) if x.endswith(".cpp") else x for x in sources]
+        exports = ["-Wl,--export-all-symbols"] if sys.platform == "win32" else []
+        (self.for_c() if self.is_zig else self).run(
+            ["-O2", "-g0", "-shared", *objects, *exports, "-o", result.name], folder
+        )
+        return result
+
+    def compile(self, flags: Sequence[str], unit: str, folder: Path) -> str:
+        """Gives the name of the object."""
+        self.run([*flags, "-c", unit, "-o", result := f"{unit}.o"], folder)
+        return result
+
     def run(self, arguments: Sequence[str], folder: Path) -> bytes:
         """Gives what the compiler wrote to standard output."""
         # Zig's cache does not notice a change in a file that is only included as binary, so each build has its own.
-        with tempfile.TemporaryDirectory(prefix="tilewright-zig-") as cache:
+        with tempfile.TemporaryDirectory(prefix="tilewright-zig-", ignore_cleanup_errors=True) as cache:
             environment = {**os.environ, "ZIG_LOCAL_CACHE_DIR": cache}
             if self.is_zig:
                 environment.setdefault("ZIG_GLOBAL_CACHE_DIR", str(zig_cache_folder()))
@@ -76,6 +101,14 @@ class Compiler:
                 "The code needs GCC 11 or Clang 14, or later. If it is about generated code, please report this.",
             )
         return result.stdout
+
+
+def unit_toolchain(project: Project, unit: str, toolchain: Toolchain) -> Toolchain:
+    """How `toolchain` compiles one unit. Only layers use a target's instructions, so the rest runs on any processor."""
+    if unit not in project.target_units:
+        return toolchain if unit == project.units[0] and not project.target_units else for_any_processor(toolchain)
+    own = project.target_units[unit].toolchain or toolchain
+    return replace(toolchain, cpu=own.cpu, flags=own.flags, extra_flags=own.extra_flags)
 
 
 def compiler_for(toolchain: Toolchain, cxx: str | None = None) -> Compiler:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import itertools
 import os
 import shutil
@@ -18,6 +17,7 @@ from tilewright.core.diagnostics import TilewrightError, notice
 from tilewright.toolchain.manifest import MANIFEST, Change, Manifest, is_edited, plan_change, read_manifest
 
 _DRAFT = ".tilewright-draft-"
+_LOCK = ".tilewright-lock"
 
 
 def write_files(folder: Path, files: Mapping[str, Contents]) -> None:
@@ -52,10 +52,9 @@ def _copy_permissions(old: Path, new: Path) -> None:
     """Opens `new` to those who could use `old`, and to no one else."""
     status = old.stat()
     mode = stat.S_IMODE(status.st_mode) & 0o777
-    with contextlib.suppress(OSError):  # Only root can give a file away.
-        os.chown(new, status.st_uid, -1)
-    with contextlib.suppress(OSError):
-        os.chown(new, -1, status.st_gid)
+    for owners in ((status.st_uid, -1), (-1, status.st_gid)) if hasattr(os, "chown") else ():
+        with contextlib.suppress(OSError):  # Only root can give a file away.
+            os.chown(new, *owners)
     if new.stat().st_gid != status.st_gid:
         mode &= 0o707 | (mode & 0o007) << 3
     with contextlib.suppress(OSError):  # Some file systems have no modes or access lists.
@@ -80,28 +79,24 @@ def report_edited(path: Path, place: Path) -> None:
 
 @contextlib.contextmanager
 def locked_folder(folder: Path) -> Iterator[None]:
-    """Makes the folder, and keeps our other processes and threads out of it. A failure removes what was made here.
+    """Makes the folder, and keeps our other processes and threads out of it. A failure removes what was made here."""
+    from filelock import FileLock
 
-    The lock is on the folder itself, so it leaves no file there, and holds under every path that leads to the folder.
-    """
     missing = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
-    with contextlib.ExitStack() as stack:
-        while True:
-            folder.mkdir(parents=True, exist_ok=True)
-            stack.callback(os.close, handle := os.open(folder, os.O_RDONLY))
-            with contextlib.suppress(OSError):  # Some network file systems have no locks.
-                fcntl.flock(handle, fcntl.LOCK_EX)
-                stack.callback(fcntl.flock, handle, fcntl.LOCK_UN)  # Closing is not enough after a fork.
-            # The process that held the lock may have failed, and removed the folder.
-            if folder.exists() and os.path.samestat(os.fstat(handle), folder.stat()):
-                break
-        try:
-            yield
-        except BaseException:
-            with contextlib.suppress(OSError):
-                for path in missing:
-                    path.rmdir()
-            raise
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(folder / _LOCK):
+            try:
+                yield
+            finally:
+                # Whoever waits then locks a new file. Windows refuses this, and there the release removes the file.
+                with contextlib.suppress(OSError):
+                    (folder / _LOCK).unlink()
+    except BaseException:
+        with contextlib.suppress(OSError):
+            for path in missing:
+                path.rmdir()
+        raise
 
 
 def write_project(folder: Path, files: Mapping[str, Contents], programs: Collection[str] = ()) -> None:

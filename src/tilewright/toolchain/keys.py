@@ -40,7 +40,15 @@ def build_key(
 ) -> str:
     """`files` are all that is written for the build, and `flags` those with which the project's units are compiled."""
     settings = [f"{name}={os.environ[name]}" for name in _SETTINGS if name in os.environ]
-    parts: list[str | bytes] = [compiler.identity, *flags, *settings, *files, *map(fingerprint, files.values())]
+    processors = [repr(target.toolchain) for target in project.target_units.values()]
+    parts: list[str | bytes] = [
+        *processors,
+        compiler.identity,
+        *flags,
+        *settings,
+        *files,
+        *map(fingerprint, files.values()),
+    ]
     # The default compiler is pinned, so with our own code and flags it reads nothing that can change.
     if not compiler.is_zig or project.has_users_code or toolchain.copies or toolchain.extra_flags or settings:
         text = _preprocessed(project, files, flags, toolchain, compiler)
@@ -71,11 +79,13 @@ def _named_files(words: Sequence[str]) -> Iterator[str]:
     for piece in list(pieces):
         if piece.startswith("@"):
             pieces += re.split(r"[\s,=]+", os.fsdecode(_contents(piece[1:])))
-    paths = [match[1] for piece in pieces if (match := re.fullmatch(r"(?:@|-[A-Za-z]+)?(/.*)", piece))]
+    paths = [
+        match[1] for piece in pieces if (match := re.fullmatch(r"(?:@|-[A-Za-z]+?)??((?:[A-Za-z]:)?[/\\].*)", piece))
+    ]
     yield from paths
     for library in (piece[2:] for piece in pieces if piece.startswith("-l")):
         name = library[1:] if library.startswith(":") else f"lib{library}.a"
-        yield from (f"{folder}/{name}" for folder in [*paths, *os.environ.get("LIBRARY_PATH", "").split(":")])
+        yield from (f"{folder}/{name}" for folder in [*paths, *os.environ.get("LIBRARY_PATH", "").split(os.pathsep)])
 
 
 def _contents(path: str) -> bytes:

@@ -92,7 +92,7 @@ def _keep_model(folder: Path, old: Manifest, other: str, files: Mapping[str, Con
             carry(path, sharing.own_path(other, path), sharing.own_copy(other, path, (folder / path).read_bytes()))
         elif other_version and path in library:
             carry(path, f"{sharing.LIBRARY}{other}/{PurePosixPath(path).name}", (folder / path).read_bytes())
-        elif other_version and path == f"{other}.cpp":
+        elif other_version and sharing.is_source(other, path):
             carry(path, path, sharing.with_own_library(other, (folder / path).read_bytes()))
         else:
             change.manifest.digests[path] = old.digests[path]

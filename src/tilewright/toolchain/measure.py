@@ -19,7 +19,7 @@ from tilewright.core.diagnostics import TilewrightError, notice
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Memory, Target
 from tilewright.toolchain.cache import cached, digest
-from tilewright.toolchain.compilers import compiler_for
+from tilewright.toolchain.compilers import LIBRARY_SUFFIX, compiler_for
 from tilewright.toolchain.files import write_files
 
 LINE, PAGE = 64, 4096
@@ -43,17 +43,16 @@ class Probes:
         self.seconds, self.threads = seconds, min(max(target.cores, 2), MOST_THREADS)
         compiler, source = compiler_for(target.toolchain), Path(__file__).with_suffix(".cpp")
         files = {**library_headers(["threads.h", "vector.h"]), source.name: source.read_bytes()}
-        flags = ["-std=c++17", "-O2", "-g0", "-ffp-contract=fast", "-fno-exceptions", "-shared", "-fPIC", "-I."]
-        flags += [f"-DTW_VECTOR_BYTES={target.vector.bytes}", f"-DTW_THREADS={self.threads}", source.name]
-        flags += [*compiler.target_flags(target.toolchain), "-o", "measure.so", "-nostdlib", "-lc", "-lpthread"]
+        flags = ["-std=c++17", "-O2", "-g0", "-ffp-contract=fast", "-fno-exceptions", "-fPIC", "-I."]
+        flags += [f"-DTW_VECTOR_BYTES={target.vector.bytes}", f"-DTW_THREADS={self.threads}"]
+        flags += compiler.target_flags(target.toolchain)
 
         def build(folder: Path) -> Path:
             write_files(folder, files)
-            compiler.run(flags, folder)
-            return folder / "measure.so"
+            return compiler.link_library(flags, [source.name], folder)
 
         key = digest([compiler.identity, *flags, *files.values()])
-        self._library = ctypes.CDLL(str(cached(key, ".so", build)))
+        self._library = ctypes.CDLL(str(cached(key, LIBRARY_SUFFIX, build)))
         self.frequency = 1 / self.step_seconds("clock_cycle")
 
     def cycles(self, name: str, data: Any = None, count: int = 0) -> float:

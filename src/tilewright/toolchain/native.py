@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import _ctypes
 import ctypes
+import functools
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -17,12 +19,17 @@ from tilewright.codegen.interface import WORKSPACE_ALIGN
 from tilewright.codegen.project import Project
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Array
+from tilewright.hardware.instructions import INSTRUCTIONS
 from tilewright.hardware.load import load_target
 from tilewright.hardware.target import Target, Toolchain
 from tilewright.toolchain.cache import cached
-from tilewright.toolchain.compilers import Compiler
+from tilewright.toolchain.compilers import LIBRARY_SUFFIX, Compiler, unit_toolchain
 from tilewright.toolchain.files import write_files
 from tilewright.toolchain.keys import build_key
+from tilewright.toolchain.runner import WASM
+
+POOL_BYTES = 1 << 17
+_POOL_LOCK = threading.Lock()
 
 Inspect = ctypes.CFUNCTYPE(None, ctypes.c_int)
 
@@ -50,7 +57,7 @@ def runs_here(target: Target) -> bool:
     return not wanted.architecture or (
         wanted.architecture == host.toolchain.architecture
         and target.vector.bytes <= host.vector.bytes
-        and target.vector.instructions <= host.vector.instructions
+        and all(INSTRUCTIONS[name].is_among(host.vector.instructions) for name in target.vector.instructions)
     )
 
 
@@ -58,6 +65,8 @@ def needs_simulator(target: Target) -> bool:
     """A simulator that the target names is used, unless it is QEMU standing in for the processor that we run on."""
     toolchain = target.toolchain or Toolchain()
     emulates_host = toolchain.simulator[:1] == (f"qemu-{toolchain.architecture}",) and not toolchain.compiler
+    if toolchain.architecture == WASM:
+        return True
     if toolchain.simulator and not (emulates_host and runs_here(target)):
         return True
     if not runs_here(target):
@@ -68,21 +77,36 @@ def needs_simulator(target: Target) -> bool:
 
 def build_library(project: Project, target: Target, compiler: Compiler) -> Path:
     toolchain = replace(target.toolchain or Toolchain(), triple="")
-    flags = ["-std=c++17", "-O2", "-g0", *project.flags, *compiler.target_flags(toolchain)]
-    flags += ["-fPIC", "-I."]
-    link = ["-shared", *project.units, "-o", "model.so"]
-    if sys.platform == "linux":
-        link += ["-lc", "-lm", "-Wl,-z,defs", *(["-lpthread"] if project.threaded else [])]
-        if compiler.is_zig:  # It would otherwise spend over a minute building a C++ library that the code does not use.
-            flags.append("-nostdlib")
+
+    def flags(unit: str) -> list[str]:
+        own = compiler.target_flags(unit_toolchain(project, unit, toolchain))
+        return ["-std=c++17", "-O2", "-g0", *project.flags, *own, "-fPIC", "-I."]
 
     def build(folder: Path) -> Path:
         project.announce_build()
         write_files(folder, project.build_files)
-        compiler.run([*flags, *link], folder)
-        return folder / "model.so"
+        sources = [compiler.compile(flags(x), x, folder) if x in project.target_units else x for x in project.units]
+        return compiler.link_library(common, sources, folder, project.threaded)
 
-    return cached(build_key(project, project.build_files, flags, toolchain, compiler), ".so", build)
+    common = flags(project.units[0])
+    return cached(build_key(project, project.build_files, common, toolchain, compiler), LIBRARY_SUFFIX, build)
+
+
+def share_thread_pool(library: ctypes.CDLL) -> None:
+    """Makes a library with threads use the one pool of this process. The loader keeps libraries apart."""
+    if hasattr(library, "tw_lent_pool_1"):
+        with _POOL_LOCK:
+            ctypes.c_void_p.in_dll(library, "tw_lent_pool_1").value = _thread_pool()
+
+
+@functools.cache
+def _thread_pool() -> int:
+    """The address of the pool's data. It is never freed, since the threads outlive the interpreter."""
+    allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(
+        ("PyMem_RawCalloc", ctypes.pythonapi)
+    )
+    start: int = allocate(1, POOL_BYTES + WORKSPACE_ALIGN)
+    return start + -start % WORKSPACE_ALIGN
 
 
 def aligned_bytes(size: int) -> Array:
@@ -101,11 +125,14 @@ def _address(array: Any) -> int:
 def _unload(stop_threads: int, handle: int) -> None:
     # The loader keeps some libraries for good, such as those with a custom operator's thread-local variables.
     ctypes.CFUNCTYPE(None)(stop_threads)()
-    _ctypes.dlclose(handle)
+    if sys.platform == "win32":
+        _ctypes.FreeLibrary(handle)
+    else:
+        _ctypes.dlclose(handle)
 
 
 class NativeModel:
-    """A loaded model. Any number of threads may run it at once. Its threads and its library go when it is collected."""
+    """A loaded model. Any number of threads may run it at once. The threads and its library go when it is collected."""
 
     def __init__(self, project: Project, library: Path, weights: Array | None = None) -> None:
         """`weights` are the contents of the weights file, if the code takes them at run time."""
@@ -120,6 +147,7 @@ class NativeModel:
                 f"the built model cannot be loaded: {error}", remedy="Check --cxx and the target."
             ) from None
         weakref.finalize(self._library, _unload, ctypes.addressof(stop_threads), self._library._handle).atexit = False
+        share_thread_pool(self._library)
         self._entry.argtypes = (ctypes.c_void_p,) * 3
         self._check_status = project.check_status
         self._results = [(port.shape, port.dtype.numpy) for port in interface.outputs]

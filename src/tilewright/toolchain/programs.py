@@ -3,74 +3,88 @@
 from __future__ import annotations
 
 import re
+import sys
 from pathlib import Path
 
 from tilewright.codegen.project import Project
 from tilewright.core.diagnostics import TilewrightError, progress
+from tilewright.hardware.families import for_any_processor
 from tilewright.hardware.target import Toolchain
 from tilewright.toolchain.cache import cached, digest
-from tilewright.toolchain.compilers import DOCS, BuildError, Compiler
+from tilewright.toolchain.compilers import DOCS, BuildError, Compiler, unit_toolchain
 from tilewright.toolchain.files import write_files
 from tilewright.toolchain.keys import build_key
-from tilewright.toolchain.runner import FOLDER, LINK_SCRIPT, NO_ROOM, runner_files, runtime_file
+from tilewright.toolchain.runner import FOLDER, LINK_SCRIPT, NO_ROOM, WASM, runner_files, runtime_file
 
 _OVERFLOW = re.compile(r"region .(\w+).:? overflowed by (\d+) byte")
 """As GNU's linker and LLVM's say it."""
 
 
-def build_assembly(project: Project, toolchain: Toolchain, compiler: Compiler) -> bytes:
-    flags = unit_flags(project, toolchain, compiler)
+def program_name(name: str, toolchain: Toolchain) -> str:
+    is_windows = "windows" in toolchain.triple or (sys.platform == "win32" and not toolchain.triple)
+    if "macos" in toolchain.triple or (sys.platform == "darwin" and not toolchain.triple):
+        return name
+    return name + (".wasm" if toolchain.architecture == WASM else ".exe" if is_windows else ".elf")
+
+
+def build_assembly(project: Project, unit: str, toolchain: Toolchain, compiler: Compiler) -> bytes:
+    flags = unit_flags(project, toolchain, compiler, unit)
 
     def build(folder: Path) -> Path:
         write_files(folder, project.build_files)
-        compiler.run([*flags, "-S", project.units[0], "-o", "model.s"], folder)
+        compiler.run([*flags, "-S", unit, "-o", "model.s"], folder)
         return folder / "model.s"
 
-    return cached(build_key(project, project.build_files, flags, toolchain, compiler), ".s", build).read_bytes()
+    return cached(
+        digest([unit, build_key(project, project.build_files, flags, toolchain, compiler)]), ".s", build
+    ).read_bytes()
 
 
 def build_program(project: Project, toolchain: Toolchain, compiler: Compiler) -> Path:
-    """An ELF file that runs the model once, as `runtime/runner.cpp` describes."""
+    """A program that runs the model once, as `runtime/runner.cpp` describes."""
     freestanding = compiler.is_freestanding(toolchain)
     runner = runner_files(project, toolchain, freestanding)
     files = {**project.build_files, **runner}
     units = [*project.units, *(name for name in runner if name.endswith(".cpp"))]
-    flags = unit_flags(project, toolchain, compiler)
+    flags, result = unit_flags(project, toolchain, compiler), program_name("program", toolchain)
 
     def build(folder: Path) -> Path:
         project.announce_build()
         write_files(folder, files)
-        objects = [f"{number}.o" for number in range(len(units))]
-        for unit, result in zip(units, objects, strict=True):
+        objects = []
+        for unit in units:
             # Or the compiler would turn the loops of memcpy into calls of memcpy.
             own = ["-fno-builtin"] if freestanding and unit.startswith(FOLDER) else []
-            compiler.run([*flags, *own, "-c", unit, "-o", result], folder)
-        link = [*objects, *(["-T", LINK_SCRIPT] if LINK_SCRIPT in files else []), "-o", "program"]
+            objects.append(compiler.compile([*unit_flags(project, toolchain, compiler, unit), *own], unit, folder))
+        link = [*objects, *(["-T", LINK_SCRIPT] if LINK_SCRIPT in files else []), "-o", result]
         try:
-            _link(link, toolchain, compiler, project.threaded, folder)
+            _link(link, for_any_processor(toolchain), compiler, project.threaded, folder)
         except BuildError as error:
             if not (full := _OVERFLOW.search(str(error))):
                 raise
             what = f"the program is {int(full[2]):,} bytes or more over the limit that the board's {full[1]} sets"
             raise TilewrightError(what, remedy=NO_ROOM, docs=DOCS) from None
-        return folder / "program"
+        return folder / result
 
-    return cached(build_key(project, files, flags, toolchain, compiler), ".elf", build)
+    return cached(build_key(project, files, flags, toolchain, compiler), Path(result).suffix or ".program", build)
 
 
-def unit_flags(project: Project, toolchain: Toolchain, compiler: Compiler) -> list[str]:
-    flags = ["-std=c++17", "-O2", "-g0", "-I.", *project.flags, *compiler.target_flags(toolchain)]
+def unit_flags(project: Project, toolchain: Toolchain, compiler: Compiler, unit: str = "") -> list[str]:
+    """The default `unit` is the model's own source."""
+    own = compiler.target_flags(unit_toolchain(project, unit or project.units[0], toolchain))
+    flags = ["-std=c++17", "-O2", "-g0", "-I.", *project.flags, *own]
     if compiler.is_freestanding(toolchain):
         flags += ["-ffreestanding", "-fbuiltin", "-fno-stack-protector", "-fno-unwind-tables", "-fomit-frame-pointer"]
         flags += ["-fno-threadsafe-statics", "-DTW_NO_THREAD_POOL"]
-    return [*flags, "-nostdlib"] if compiler.is_zig else flags
+        flags += ["-nostdlib"] if compiler.is_zig else []
+    return flags
 
 
 def _link(arguments: list[str], toolchain: Toolchain, compiler: Compiler, threaded: bool, folder: Path) -> None:
     arguments = [*compiler.target_flags(toolchain), "-O2", *arguments]
     if not compiler.is_freestanding(toolchain):
         # As C, since Zig would otherwise spend over a minute on a C++ library that the code does not use.
-        libraries = ["-lm", "-lpthread"] if threaded else ["-lm"]
+        libraries = ["-lm", "-lpthread"] if threaded and not arguments[-1].endswith(".exe") else ["-lm"]
         (compiler.for_c() if compiler.is_zig else compiler).run([*arguments, *libraries], folder)
     elif not compiler.is_zig:
         try:

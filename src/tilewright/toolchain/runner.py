@@ -14,6 +14,7 @@ from tilewright.toolchain.compilers import DOCS
 
 FOLDER = "tilewright/runner"
 LINK_SCRIPT = f"{FOLDER}/link.ld"
+WASM = "wasm32"
 CODE_ALLOWANCE = 192 << 10
 """The flash that must be left for the code, or else the weights go to the external flash."""
 STACK_BYTES = 8 << 10
@@ -30,6 +31,8 @@ def runtime_file(name: str) -> bytes:
 def platform_units(toolchain: Toolchain, freestanding: bool) -> tuple[str, ...]:
     if not freestanding:
         return ("hosted.cpp",)
+    if toolchain.architecture == WASM:
+        return ("wasi.cpp", "memory.cpp")
     return ("cortex_m.cpp" if toolchain.flash else "linux.cpp", "memory.cpp")
 
 

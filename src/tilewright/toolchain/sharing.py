@@ -47,6 +47,11 @@ def shared_files(model: str, files: Mapping[str, Contents], built: Iterable[str]
     return {**files, **own, CMAKE_LISTS: shared_cmake_lists(scripts).encode()}
 
 
+def is_source(model: str, path: str) -> bool:
+    """Whether this is the model's source, or that for one of its targets."""
+    return bool(re.fullmatch(rf"{model}(\.[\w-]+)?\.cpp", path)) and path != own_path(model, "main.cpp")
+
+
 def with_own_library(model: str, source: bytes) -> bytes:
     """The source of a model whose version of the compute library has moved to `tilewright/MODEL/`."""
     return re.sub(rb'(#include "tilewright/)(\w+\.h")', rb"\g<1>%s/\2" % model.encode(), source)

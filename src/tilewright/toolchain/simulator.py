@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import io
 import math
 import os
 import re
-import resource
 import shutil
 import signal
 import struct
 import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +27,7 @@ from tilewright.codegen.project import Project
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Array
 from tilewright.hardware.target import Toolchain
+from tilewright.toolchain.wasm import TICK, WasmProgram, runtime
 
 TIME_LIMIT = 600.0
 """Seconds for one run, unless TILEWRIGHT_TIME_LIMIT gives another number."""
@@ -75,7 +78,9 @@ def _system_family(program: str) -> str:
 
 
 def check_simulator(toolchain: Toolchain) -> None:
-    if reason := missing_simulator(toolchain):
+    if not toolchain.simulator:
+        runtime()
+    elif reason := missing_simulator(toolchain):
         remedy = "`compile` needs no simulator, and `evaluate` computes the results without one."
         raise TilewrightError(reason, remedy=remedy, docs="docs/devices.md#simulators")
 
@@ -93,11 +98,14 @@ def time_limit() -> float:
 
 @dataclass(frozen=True, slots=True)
 class SimulatedModel:
-    """Each run is a process of its own, so any number of threads may run it at once."""
+    """Any number of threads may run it at once."""
 
     project: Project
-    program: Path
-    command: tuple[str, ...]
+    simulator: str
+    execute: Callable[[bytes], tuple[int, bytes, str]]
+    """Runs the program on this input, and gives its exit status, its output and its log."""
+    tick: float = 0
+    """The seconds in one step of the program's count, if that is of time and not of packets."""
 
     def run(self, inputs: Sequence[Array], seed: int = 0, state: Array | None = None) -> list[Array]:
         return self.simulate(inputs, seed=seed, state=state).outputs
@@ -115,18 +123,18 @@ class SimulatedModel:
         state = interface.state.new() if state is None else state
         given = b"".join([*tensors, key, state.tobytes(), *(struct.pack("<iIII", *dump) for dump in dumps)])
         start = time.perf_counter()
-        status, written, log = _execute([*self.command, str(self.program)], given)
+        status, written, log = self.execute(given)
         seconds, total, layers = time.perf_counter() - start, None, dict[int, Count]()
         for kind, number, packets, copied in _MEASUREMENT.findall(log):
             if kind == "status":
-                self.project.check_status(int(number))
+                self.project.check_status(ctypes.c_int32(int(number)).value)
                 total = Count(int(packets), int(copied))
             else:
                 before = layers.get(int(number), Count(0, 0))
                 layers[int(number)] = Count(before.packets + int(packets), before.dma_bytes + int(copied))
         ports = interface.outputs
         if total is None or status or len(written) < sum(port.bytes for port in ports) + state.size:
-            raise _failure(self.command[0], status, log)
+            raise _failure(self.simulator, status, log)
         outputs, end = [], len(written) - state.size
         state[:] = np.frombuffer(written[end:], np.uint8)
         for port, shape in zip(ports[::-1], shapes[::-1], strict=True):
@@ -137,6 +145,14 @@ class SimulatedModel:
             if dump.layer in layers:
                 dumped[dump] = stream.read(dump.bytes)
         return Simulation(outputs[::-1], total, layers, dumped, seconds)
+
+
+def simulated_model(project: Project, program: Path, toolchain: Toolchain) -> SimulatedModel:
+    if toolchain.simulator:
+        return SimulatedModel(
+            project, toolchain.simulator[0], functools.partial(_execute, [*toolchain.simulator, str(program)])
+        )
+    return SimulatedModel(project, "wasmtime", WasmProgram(program).execute, TICK)
 
 
 def _execute(command: list[str], given: bytes) -> tuple[int, bytes, str]:
@@ -167,14 +183,19 @@ def _execute(command: list[str], given: bytes) -> tuple[int, bytes, str]:
             ) from None
         finally:
             if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)  # with whatever a wrapper script has started
+                if sys.platform == "win32":
+                    process.kill()
+                else:
+                    os.killpg(process.pid, signal.SIGKILL)  # with whatever a wrapper script has started
                 process.wait()
         return status, (folder / "output").read_bytes(), (folder / "log").read_bytes().decode(errors="replace")
 
 
 def _forbid_core_dump(process: int) -> None:
     """QEMU would leave one of a faulting program in the user's folder."""
-    if hasattr(resource, "prlimit"):
+    if sys.platform == "linux":
+        import resource
+
         with contextlib.suppress(OSError):
             resource.prlimit(process, resource.RLIMIT_CORE, (0, 0))
 

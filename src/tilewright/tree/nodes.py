@@ -337,6 +337,8 @@ class Program:
     """The parameters that it updates, and that keep their contents between runs."""
     alignment: int = field(default=128, kw_only=True)
     """The most that a constant is aligned to."""
+    shared_roles: frozenset[str] = field(default=frozenset(), kw_only=True)
+    """If programs for other targets have the same constants: the names of all their functions' parameters."""
 
 
 def nest(loops: Iterable[Loop], body: Node) -> Node:

@@ -6,6 +6,7 @@ import concurrent.futures
 import logging
 import multiprocessing
 import pickle
+import sys
 from collections.abc import Generator, Mapping
 from typing import Any
 
@@ -32,8 +33,10 @@ def run_locally(points: Mapping[str, Point], jobs: int) -> Results:
 
     if not points:
         return
-    context: Any = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__])
+    # Windows cannot fork.
+    context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
+    if sys.platform != "win32":
+        context.set_forkserver_preload([__name__])
     pool: Any = ProcessPool(min(jobs, len(points)), initializer=_quiet, context=context)
     try:
         keys = {pool.schedule(_evaluate, [pickle.dumps(point)]): key for key, point in points.items()}

@@ -15,8 +15,10 @@ from tilewright.rewrite.operands import StoreAlong
 from tilewright.steps.scheduled import Scheduled
 
 
-def choose_for_cpu(kernel: Kernel, machine: Machine, variant: Variant | None = None) -> Candidate:
-    """The tuned `variant` is taken if it is among the candidates."""
+def choose_for_cpu(
+    kernel: Kernel, machine: Machine, variant: Variant | None = None, lead: Candidate | None = None
+) -> Candidate:
+    """The tuned `variant` is taken if it is among the candidates. `lead` is what the machine's lead has chosen."""
     start = Scheduled(kernel, machine.target)
     direct = schedule_direct(start, machine, variant)
     # Winograd multiplies the weights, which a core without a cache hierarchy has no room for.
@@ -26,7 +28,7 @@ def choose_for_cpu(kernel: Kernel, machine: Machine, variant: Variant | None = N
         direct = cheapest([direct, *(schedule_direct(start, machine, variant, axis) for axis in rivals)], machine)
     if steps := _along_shared_rows(kernel, machine):
         return min(direct, schedule_direct(start.then(*steps), machine, variant), key=lambda found: found.cycles)
-    return schedule_winograd(start, machine, direct, variant)
+    return schedule_winograd(start, machine, direct, variant, lead)
 
 
 def _along_shared_rows(kernel: Kernel, machine: Machine) -> list[StoreAlong]:

@@ -48,8 +48,13 @@ def with_operands(start: Scheduled, machine: Machine, axis: str = "") -> tuple[S
     kernel, scheduled, vectors = start.kernel, start, {}
     reassociate = may_reorder(kernel.float_mode)
     may_split = len(kernel.stages) == 1 and machine.target.caches and not kernel.low_memory
-    for stage in (stage for stage in kernel.stages if stage.formula.reduction):
-        along, label = axis or vector_axis(stage, kernel.buffers, machine, reassociate), stage.label
+    for stage in kernel.stages:
+        if not stage.formula.reduction:
+            continue
+        # The axis of the vectors decides how weights are stored, so it is the same for all targets of a library.
+        has_weights = any(x.buffer in kernel.constants for x in scalar.loads(stage.formula.reduction.term))
+        deciding = replace(machine, target=machine.lead) if machine.lead and has_weights else machine
+        along, label = axis or vector_axis(stage, kernel.buffers, deciding, reassociate), stage.label
         if grouped := with_dot_product(scheduled, stage, along):
             scheduled, vectors[label] = grouped[0], Vectors(grouped[1].loop, grouped[1].instruction)
             continue

@@ -214,6 +214,10 @@ def register_tiles(
     # A long term has work enough in few vectors, and needs registers for its own values.
     widest = WIDEST_UNPACKING if unpacks(roles) else WIDEST
     widths = [count for count in range(1, min(vectors, widest) + 1) if not whole or vectors % count == 0]
+    if machine.panel and any(map(roles.is_constant, sliding)):
+        widths = [
+            n for n in widths if machine.suits_panels(n * lanes, extents[along]) or machine.panel % (n * lanes) == 0
+        ]
     for rows in [name for name in _row_loops(roles, others, sliding, machine) if len(_heights(roles, name)) > 1] or [
         ""
     ]:

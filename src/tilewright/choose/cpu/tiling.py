@@ -67,8 +67,8 @@ def follows_size(loop: Loop) -> bool:
     return not loop.start.terms and bool(symbols_of([loop.stop]))
 
 
-def packed_layout(roles: LoopRoles, load: Load, tiling: RegisterTiling, lanes: int) -> Layout | None:
-    """Panels of the tile's width, each holding its reduction in the order of the loops."""
+def packed_layout(roles: LoopRoles, load: Load, tiling: RegisterTiling, lanes: int, panel: int = 0) -> Layout | None:
+    """Panels of the tile's width, or of the width `panel`, each holding its reduction in the order of the loops."""
     shape, order = roles.buffers[load.buffer].shape, [loop.name for loop in roles.steps]
     if not all(isinstance(index, Affine) for index in load.indices):
         return None
@@ -87,6 +87,8 @@ def packed_layout(roles: LoopRoles, load: Load, tiling: RegisterTiling, lanes: i
         return Layout.ordered(shape, rest + reduced + along)
     # In a grouped convolution, each group's filters have panels of their own.
     grouped = extent < shape[position] and all(x == tiling.vector or c % extent == 0 for x, c in index.terms)
+    if panel:
+        tiling, lanes, grouped = replace(tiling, width=panel), panel, grouped and extent % panel != 0
     groups, member = ([axis(position) // extent], axis(position) % extent) if grouped else ([], axis(position))
     width = min(tiling.width, math.ceil(extent / lanes) * lanes if extent > lanes else 1 << (extent - 1).bit_length())
     # Axes that are walked inside a panel's loop are stored inside the panel, so that prefetches run straight on.
@@ -113,7 +115,7 @@ def tiling_steps(roles: LoopRoles, tiling: RegisterTiling, machine: Machine, cop
         alone = sum(other.buffer == load.buffer for other in loads) == 1
         panels = replace(tiling, width=lanes) if load in streamed else tiling
         is_free = roles.is_constant(load) and not roles.buffers[load.buffer].is_blocked
-        if is_free and alone and (layout := packed_layout(roles, load, panels, lanes)):
+        if is_free and alone and (layout := packed_layout(roles, load, panels, lanes, machine.panel)):
             steps.append(Relayout.to(roles.buffers[load.buffer], layout))
     order, shared, block = [], "", ""
     final = {tiling.vector: tiling.width, tiling.rows: tiling.height}

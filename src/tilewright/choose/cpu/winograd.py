@@ -102,7 +102,8 @@ def _choices(problem: WinogradProblem, machine: Machine) -> Iterator[_Choice]:
     for count, height in itertools.product(range(1, 5), range(1, min(MAX_ROWS, extents["p"]) + 1)):
         tiling = RegisterTiling("k", count * lanes, "p", height, inner=("k", "e", "p"), instruction=instruction)
         needed = count * height + min(count, height) + instructions
-        if needed <= machine.tile_registers and (count - 1) * lanes < extents["k"]:
+        is_useful = (count - 1) * lanes < extents["k"] and machine.suits_panels(tiling.width, extents["k"])
+        if needed <= machine.tile_registers and is_useful:
             ragged = bool(extents["p"] % height) + bool(extents["k"] % tiling.width)
             tiles.append(
                 (nest.estimate(cuts(tiling, extents["p"]), "k").compute_cycles * RAGGED_PENALTY**ragged, tiling)
@@ -145,9 +146,16 @@ def _build(start: Scheduled, choice: _Choice, machine: Machine) -> Scheduled | N
     return roles.scheduled.attempt(*tiling_steps(roles, tiling, machine), Simplify()) if roles else None
 
 
-def schedule_winograd(start: Scheduled, machine: Machine, direct: Candidate, tuned: Variant | None) -> Candidate:
-    """The better of the direct form and Winograd's, with the variants of both."""
+def schedule_winograd(
+    start: Scheduled, machine: Machine, direct: Candidate, tuned: Variant | None, lead: Candidate | None = None
+) -> Candidate:
+    """The better of the direct form and Winograd's, with the variants of both.
+
+    Each form has weights of its own, so with a `lead` it takes the form that the lead has.
+    """
     problems = winograd_problems(start.kernel, machine.target)
+    if lead:
+        problems = (x for x in problems if Winograd(x.outputs) in lead.scheduled.steps)
     best: dict[Variant, _Choice] = {}
     choices, fastest = list[_Choice](), direct.cycles
     for least, problem in sorted(((_least_cycles(x, machine), x) for x in problems), key=lambda pair: pair[0]):
@@ -157,7 +165,7 @@ def schedule_winograd(start: Scheduled, machine: Machine, direct: Candidate, tun
     for choice in sorted(choices, key=lambda x: x.cycles):
         best.setdefault(Variant(choice.tiling.height, choice.tiling.width, choice.problem.outputs), choice)
     variants = {**direct.variants, **{variant: choice.cycles for variant, choice in best.items()}}
-    for variant in sorted(variants, key=lambda x: (x != tuned, variants[x])):
+    for variant in sorted(variants, key=lambda x: (bool(lead) and x not in best, x != tuned, variants[x])):
         if variant not in best:
             break
         if scheduled := _build(start, best[variant], machine):

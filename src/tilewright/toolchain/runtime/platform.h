@@ -13,6 +13,7 @@ size_t read(void* data, size_t bytes);
 size_t write(Stream stream, const void* data, size_t bytes);
 
 // The packets or instructions executed so far, modulo 2^32. Always zero where nothing counts them.
+// WebAssembly runs at its real speed, so there it is the time, in steps of 10 ns.
 uint32_t counter();
 
 int run();  // the program

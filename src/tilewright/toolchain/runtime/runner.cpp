@@ -68,7 +68,7 @@ char* append(char* text, const char* word, uint64_t number) {
   return append_number(text, number);
 }
 
-void report(const char* heading, int number, Totals measured) {
+void report(const char* heading, uint32_t number, Totals measured) {
   char line[128];
   char* end = append(append(append(line, heading, number), " count ", measured.count), " copied ", measured.copied);
   *end++ = '\n';
@@ -118,6 +118,7 @@ void probe(int layer) {
 
 int tw_platform::run() {
   size_t got = 0, wanted = 0;
+  totals = at_last_probe = {};  // A WebAssembly module is run many times.
   for (int i = 0; i < tw_model::input_count; ++i) {
     got += read_all(tw_model::memories[i], tw_model::sizes[i]);
     wanted += tw_model::sizes[i];

@@ -14,10 +14,11 @@ Give -mcpu in the toolchain file or with add_compile_options, so that it reaches
 
 /* What a run returns. From TW_FAILED_CHECK on, the model's header lists the meanings. */
 enum {
-  TW_CUDA_ERROR = -1000, /* less a cudaError_t, in code for a GPU */
-  TW_STATE_FULL = -3,    /* the state has no room for what the run would add */
-  TW_BAD_SIZE = -2,      /* a run-time size is outside its range, or the sizes do not fit together */
-  TW_WRONG_WEIGHTS = -1, /* the weights file is cut short, or is that of another compile */
+  TW_CUDA_ERROR = -1000,   /* less a cudaError_t, in code for a GPU */
+  TW_WRONG_PROCESSOR = -4, /* the processor lacks instructions that the model was built with */
+  TW_STATE_FULL = -3,      /* the state has no room for what the run would add */
+  TW_BAD_SIZE = -2,        /* a run-time size is outside its range, or the sizes do not fit together */
+  TW_WRONG_WEIGHTS = -1,   /* the weights file is cut short, or is that of another compile */
   TW_OK = 0,
   TW_BAD_ARGUMENT = 1, /* a null pointer, misaligned memory, or an output that overlaps another tensor */
   TW_FAILED_CHECK = 2

@@ -6,7 +6,7 @@
 
 #include "vector.h"
 
-#if defined(__ARM_FEATURE_DOTPROD)
+#if defined(__aarch64__) && defined(__ARM_NEON)
 #include <arm_neon.h>
 #endif
 
@@ -69,11 +69,27 @@ TW_INLINE void dot_i8_i8(V& sum, const int8_t& x, const int8_t& w) {
   dot_portable<4>(sum, x, w);
 }
 
+// The same for NEON without that instruction. The shuffles are of the operands, so a tile does each of them once.
+template <class V>
+TW_INLINE void dot_i8_i8_pairs(V& sum, const int8_t& x, const int8_t& w) {
+#if defined(__aarch64__) && defined(__ARM_NEON)
+  if constexpr (sizeof(V) == 16) {
+    using Pairs = Vec<int16_t, 8>;
+    const auto halves = [](Pairs pairs) { return (int8x16_t)shuffled<0, 2, 4, 6, 1, 3, 5, 7>(pairs, pairs); };
+    const int8x16_t weights = halves((Pairs)load<16>(w)), group = halves((Pairs)spread_group<V>(x));
+    const int32x4_t half = vpadalq_s16((int32x4_t)sum, vmull_s8(vget_low_s8(weights), vget_low_s8(group)));
+    sum = (V)vpadalq_s16(half, vmull_high_s8(weights, group));
+    return;
+  }
+#endif
+  dot_portable<4>(sum, x, w);
+}
+
 #if defined(__AVX512BW__)
 constexpr size_t widest_pairs = 64;
 #elif defined(__AVX2__)
 constexpr size_t widest_pairs = 32;
-#elif defined(__SSE2__)
+#elif defined(__SSE2__) || defined(__wasm_simd128__)
 constexpr size_t widest_pairs = 16;
 #else
 constexpr size_t widest_pairs = 0;
@@ -101,6 +117,8 @@ TW_INLINE void add_pair_products(V& sum, V a, V b) {
     total += sum;
   }
 #endif
+#elif defined(__wasm_simd128__)
+  total += (V)__builtin_wasm_dot_s_i32x4_i16x8((Vec<int16_t, 8>)a, (Vec<int16_t, 8>)b);
 #else
   total += (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
 #endif

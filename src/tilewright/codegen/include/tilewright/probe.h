@@ -1,7 +1,7 @@
 // Only in the builds that time or inspect layers: a mark after each layer.
 #pragma once
 
-#include <time.h>
+#include "clock.h"
 
 struct TwProbe {
   double* seconds;              // if set, each layer's time is added to its entry
@@ -18,9 +18,7 @@ namespace {
 
 // A negative `layer` marks the start of a run.
 inline void probe(int layer) {
-  timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  const double seconds = static_cast<double>(now.tv_sec) + 1e-9 * static_cast<double>(now.tv_nsec);
+  const double seconds = 1e-9 * static_cast<double>(nanoseconds());
   if (layer >= 0 && tw_probe.seconds) tw_probe.seconds[layer] += seconds - tw_probe.last;
   if (layer >= 0 && tw_probe.inspect) tw_probe.inspect(layer);
   tw_probe.last = seconds;
