@@ -53,14 +53,20 @@ class Outcome:
     peak_bytes: int
 
 
-def call(program: Path, inputs: Iterable[np.ndarray], like: Iterable[np.ndarray], calls: int = 2) -> Outcome:
+def call(
+    program: Path,
+    inputs: Iterable[np.ndarray],
+    like: Iterable[np.ndarray],
+    calls: int = 2,
+    emulator: Sequence[str] = (),
+) -> Outcome:
     """Run the C program. `like` gives the shapes and types of the outputs."""
     given, blank = list(inputs), [np.zeros_like(output) for output in like]
     files = [program.with_name(f"tensor{index}.bin") for index in range(len(given) + len(blank))]
     for file, tensor in zip(files, given + blank, strict=True):
         file.write_bytes(tensor.tobytes())
     launched = time.clock_gettime(time.CLOCK_MONOTONIC)
-    *clock, peak = execute(program, calls, len(given), *files).split()
+    *clock, peak = execute(*emulator, program, calls, len(given), *files).split()
     starts, ends = np.array(clock, float).reshape(-1, 2).T
     if any(file.read_bytes() != tensor.tobytes() for file, tensor in zip(files, given, strict=False)):
         raise RuntimeError("the model wrote to an input")
