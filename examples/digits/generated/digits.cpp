@@ -11,6 +11,7 @@
 #include "tilewright/activations.h"
 #include "tilewright/arithmetic.h"
 #include "tilewright/denormals.h"
+#include "tilewright/processor.h"
 
 namespace digits {
 
@@ -32,6 +33,7 @@ struct Weights {
 static_assert(sizeof(Weights) == 54144);
 extern "C" const Weights digits_weights;
 static constexpr const Weights& weights = digits_weights;
+bool has_weights_for_7eb708bafe77898d();  // in digits_weights.cpp
 
 namespace {
 
@@ -277,13 +279,16 @@ TW_LAYER void softmax(In<float, 10> input, Out<float, 10> output, Scratch<float>
 
 }  // namespace
 
+namespace for_x86_64_v3 {
+
+TW_ANY_PROCESSOR bool runs_here() { return tw::runs_here(); }
+
 int run(const float* image, float* probabilities, const tw_context& context) {
   if (!image || !probabilities || !context.workspace ||
       reinterpret_cast<uintptr_t>(context.workspace) % DIGITS_WORKSPACE_ALIGN) return TW_BAD_ARGUMENT;
   const tw::Extent extents[] = {{image, 256}, {probabilities, 40}};
   if (tw::outputs_overlap(extents, 1)) return TW_BAD_ARGUMENT;
-  extern bool has_weights_for_19fc87e2cfba24ad();  // in digits_weights.cpp
-  if (!has_weights_for_19fc87e2cfba24ad()) return TW_WRONG_WEIGHTS;
+  if (!has_weights_for_7eb708bafe77898d()) return TW_WRONG_WEIGHTS;
   void* const workspace = context.workspace;
   tw::Denormals denormals;  // restores the caller's mode on return
   const auto conv1_out = tw::tensor<float>(workspace, 40960);
@@ -309,7 +314,14 @@ int run(const float* image, float* probabilities, const tw_context& context) {
   return TW_OK;
 }
 
-int run(const float* image, float* probabilities, void* workspace) {
+}  // namespace for_x86_64_v3
+
+TW_ANY_PROCESSOR int run(const float* image, float* probabilities, const tw_context& context) {
+  if (for_x86_64_v3::runs_here()) return for_x86_64_v3::run(image, probabilities, context);
+  return TW_WRONG_PROCESSOR;
+}
+
+TW_ANY_PROCESSOR int run(const float* image, float* probabilities, void* workspace) {
   tw_context context{};
   context.workspace = workspace;
   return run(image, probabilities, context);
@@ -317,18 +329,23 @@ int run(const float* image, float* probabilities, void* workspace) {
 
 }  // namespace digits
 
-int digits_run_with(const void* const* inputs, void* const* outputs, const tw_context* context) {
+TW_ANY_PROCESSOR int digits_run_with(const void* const* inputs, void* const* outputs, const tw_context* context) {
   if (!inputs || !outputs || !context) return TW_BAD_ARGUMENT;
   return ::digits::run(static_cast<const float*>(inputs[0]), static_cast<float*>(outputs[0]), *context);
 }
 
-int digits_run(const void* const* inputs, void* const* outputs, void* workspace) {
+TW_ANY_PROCESSOR int digits_run(const void* const* inputs, void* const* outputs, void* workspace) {
   tw_context context{};
   context.workspace = workspace;
   return digits_run_with(inputs, outputs, &context);
 }
 
-void digits_stop_threads(void) {}
+TW_ANY_PROCESSOR void digits_stop_threads(void) {}
+
+TW_ANY_PROCESSOR const char* digits_target(void) {
+  if (::digits::for_x86_64_v3::runs_here()) return "x86-64-v3";
+  return nullptr;
+}
 
 #if defined(__FAST_MATH__) || defined(__ASSOCIATIVE_MATH__) || __FINITE_MATH_ONLY__
 #error "-ffast-math and -Ofast change the results. Add -fno-fast-math for this file."

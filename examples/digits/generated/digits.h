@@ -22,11 +22,14 @@
 extern "C" {
 #endif
 
-/* Both return TW_OK (0), TW_BAD_ARGUMENT or TW_WRONG_WEIGHTS. */
+/* The name of the target whose code runs on this processor. Null means that runs are refused. */
+const char* digits_target(void);
+
+/* Both return TW_OK (0), TW_BAD_ARGUMENT, TW_WRONG_PROCESSOR or TW_WRONG_WEIGHTS. */
 int digits_run(const void* const* inputs, void* const* outputs, void* workspace);
 int digits_run_with(const void* const* inputs, void* const* outputs, const tw_context* context);
 
-/* Ends the model's own threads, if it has any. The next run starts them again. */
+/* Ends the threads that all models share, if this one uses them. The next run starts them again. */
 void digits_stop_threads(void);
 
 #ifdef __cplusplus

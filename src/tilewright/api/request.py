@@ -131,7 +131,10 @@ def nest_options(target: Any, threads: Any, float_mode: Any, typical: Any) -> tu
     """Checks the arguments of `tilewright.optimize_c`."""
     mode = choice("the float mode", "exact" if float_mode is None else float_mode, get_args(FloatMode))
     verify = bool(os.environ.get("TILEWRIGHT_VERIFY"))
-    return Options(_buildable(target), _count("threads", threads, MAX_THREADS), mode, verify=verify), _typical(typical)
+    only, *others = load_targets(target)
+    if others:
+        raise TilewrightError("several targets need a library, which only `compile` writes", remedy="Give one target.")
+    return Options(only, _count("threads", threads, MAX_THREADS), mode, verify=verify), _typical(typical)
 
 
 def _typical(given: Any) -> dict[str, int]:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import _ctypes
 import ctypes
-import functools
 import sys
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -26,10 +24,8 @@ from tilewright.toolchain.cache import cached
 from tilewright.toolchain.compilers import LIBRARY_SUFFIX, Compiler, unit_toolchain
 from tilewright.toolchain.files import write_files
 from tilewright.toolchain.keys import build_key
+from tilewright.toolchain.pool import share_thread_pool
 from tilewright.toolchain.runner import WASM
-
-POOL_BYTES = 1 << 17
-_POOL_LOCK = threading.Lock()
 
 Inspect = ctypes.CFUNCTYPE(None, ctypes.c_int)
 
@@ -90,23 +86,6 @@ def build_library(project: Project, target: Target, compiler: Compiler) -> Path:
 
     common = flags(project.units[0])
     return cached(build_key(project, project.build_files, common, toolchain, compiler), LIBRARY_SUFFIX, build)
-
-
-def share_thread_pool(library: ctypes.CDLL) -> None:
-    """Makes a library with threads use the one pool of this process. The loader keeps libraries apart."""
-    if hasattr(library, "tw_lent_pool_1"):
-        with _POOL_LOCK:
-            ctypes.c_void_p.in_dll(library, "tw_lent_pool_1").value = _thread_pool()
-
-
-@functools.cache
-def _thread_pool() -> int:
-    """The address of the pool's data. It is never freed, since the threads outlive the interpreter."""
-    allocate = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(
-        ("PyMem_RawCalloc", ctypes.pythonapi)
-    )
-    start: int = allocate(1, POOL_BYTES + WORKSPACE_ALIGN)
-    return start + -start % WORKSPACE_ALIGN
 
 
 def aligned_bytes(size: int) -> Array:

@@ -13,9 +13,10 @@ from tilewright.api.jit.returning import Returns
 from tilewright.api.jit.versions import OTHER_SIZES, Settings
 from tilewright.api.request import nest_options
 from tilewright.api.schedules import read_schedule
+from tilewright.codegen.cmake import compiler_flags
 from tilewright.codegen.functions import EXACT, FUSED, needs_context, print_function
 from tilewright.codegen.interface import Interface
-from tilewright.codegen.project import Project, compiler_flags, library_headers
+from tilewright.codegen.project import Project, library_headers
 from tilewright.codegen.source import Source
 from tilewright.codegen.spelling import cpp_name, string_literal
 from tilewright.core.affine import var

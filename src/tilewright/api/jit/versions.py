@@ -26,6 +26,7 @@ from tilewright.hardware.load import load_target
 from tilewright.hardware.target import Target, Toolchain
 from tilewright.toolchain.cache import cached, digest
 from tilewright.toolchain.compilers import compiler_for
+from tilewright.toolchain.pool import share_thread_pool
 
 MAY_OVERLAP, OTHER_SIZES = -1, -2
 """The statuses of a call that is not for this version. Positive ones are failed checks."""
@@ -105,6 +106,7 @@ def _load(path: Path, call: Call, is_kept: bool) -> Version:
         raise TilewrightError(
             f"the built function cannot be loaded: {error}", remedy="Check cxx and the target."
         ) from None
+    share_thread_pool(library)
     described = json.loads(ctypes.c_char_p.in_dll(library, "tw_description").value or b"")
     library.tw_call.argtypes = [getattr(ctypes, name) for name in described["parameters"]]
     library.tw_free.argtypes, library.tw_free.restype = [ctypes.c_void_p], None
