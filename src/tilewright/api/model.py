@@ -365,7 +365,8 @@ class CompiledModel:
         return {name: value for name, value in inputs.items() if name not in self._frozen}
 
     def _nest_arguments(self, inputs: Mapping[str, Any]) -> list[Array]:
-        arrays = conform_all(self.interface.inputs, self._without_frozen(inputs), may_round=False)
+        given = self.nest.as_ports(inputs) if self.nest else inputs
+        arrays = conform_all(self.interface.inputs, self._without_frozen(given), may_round=False)
         if self.nest:
             self.nest.check(inputs, {port.name for port in self.interface.outputs})
         return arrays
@@ -378,7 +379,8 @@ class CompiledModel:
             arrays = arrays[: min(count.count for count in graph.counts)]
         for labels in graph.labels if graph else ():
             arrays[labels.output] = np.asarray(np.array(labels.names)[arrays[labels.output]])
-        return {port.name: array for port, array in zip(self.interface.outputs, arrays, strict=False)}
+        named = {port.name: array for port, array in zip(self.interface.outputs, arrays, strict=False)}
+        return self.nest.from_ports(named) if self.nest else named
 
     def __repr__(self) -> str:
         return f"<CompiledModel {self.interface.name} for {', '.join(x.name for x in self.options.targets)}>"
