@@ -37,6 +37,7 @@ class C(Dialect):
     unused = "__attribute__((unused)) "
     zeroed = " = {0}"
     for_vectors = ""
+    in_fours = ""
 
     def type(self, dtype: DType) -> str:
         return _TYPES[dtype]

@@ -16,6 +16,8 @@ class Dialect:
     unused = "[[maybe_unused]] "
     zeroed = "{}"
     for_vectors = "TW_FOR_VECTORS "
+    in_fours = "TW_IN_FOURS "
+    """What stands before a loop that is to be unrolled four times."""
 
     def type(self, dtype: DType) -> str:
         return cpp_type(dtype)

@@ -34,6 +34,7 @@ from tilewright.core.checks import checks_of, without_checks
 from tilewright.core.dtypes import DType
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Const, Expr, Holds, Load
+from tilewright.core.sizes import is_fixed
 from tilewright.tree.blocks import has_blocks
 from tilewright.tree.nodes import (
     CORES,
@@ -170,7 +171,8 @@ class StatementPrinter:
             bounds[1] = "tw::two()"
         test = f"{name} {'<>'[loop.step < 0]} {bounds[1]}{condition}"
         pragma = "TW_UNROLL " if loop.unroll else "TW_ROLLED " if _steps_a_tile(loop, rest, tile.body) else ""
-        pragma = pragma or ("TW_IN_FOURS " if not rest and is_short_with_exit(tile.body) else "")
+        if not pragma and not rest and (is_short_with_exit(tile.body) or _crosses_rows(loop, tile.body, context)):
+            context.headers.update(["checks.h"] if (pragma := context.dialect.in_fours) else [])
         head = f"{indent}{pragma}for (int {name} = {bounds[0]}; {test}; {advance})"
         printer, deferred = replace(self, jumps=self.jumps.in_loop(tile)), None if rest else deferred_check(tile.body)
         if deferred:
@@ -299,6 +301,16 @@ def _may_jump(children: Sequence[Node]) -> bool:
     """Whether the versions of a tile may leave early, which they could not do from inside a lambda."""
     versions = [child for child in children if isinstance(child, Scope) and child.guard is not None]
     return len(versions) > 1 and any(can_fail(version) or has_blocks(version) for version in versions)
+
+
+def _crosses_rows(loop: Loop, body: Node, context: Context) -> bool:
+    """Whether the loop is one store that steps by a run-time stride, which compilers leave as it is."""
+    if not isinstance(body, Assign) or body.combiner or scalar.instruction_count(body.value) > 2:
+        return False
+    elements = (
+        x for x in (body.target, *scalar.loads(body.value)) if not is_fixed(context.buffers[x.buffer].shape[1:])
+    )
+    return any(isinstance(index, Affine) and loop.name in index.variables for x in elements for index in x.indices[:-1])
 
 
 def _while_flag(loop: Loop, body: Node) -> Load | None:

@@ -269,8 +269,10 @@ def _for_locality(work: Subnest, dimensions: list[BandRow], estimator: Estimator
             across, along = (abs(stride(element, buffer, {d.name: 1})) * buffer.dtype.size for d in (inner, dimension))
             if across >= CACHE_LINE > along > 0:
                 side = CACHE_LINE // along
-                tile = [*(2 * side if n == position else 1 for n in range(len(outer))), max(side, caches.near // 512)]
-                return sized(tile, 1)
+                # Short runs of stores are not fetched ahead, so rows are long unless their lines would share a set.
+                is_crowded = estimator.crowds_a_set(work.main, {inner.name: 1})
+                height, length = (2 * side, caches.near // 512) if is_crowded else (8 * side, caches.far // 512)
+                return sized([*(height if n == position else 1 for n in range(len(outer))), max(side, length)], 1)
     separate = sum(touched(whole, units=[unit]) for unit in work.units)
     if len(work.components()) > 1 and touched(whole) > budget:
         length = inner.extent

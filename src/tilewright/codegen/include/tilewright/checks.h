@@ -4,7 +4,7 @@
 #include "arithmetic.h"
 
 #define TW_RARELY(condition) __builtin_expect(condition, 0)
-// Compilers do not unroll a loop that has a way out, though a short one gains as much as any.
+// Compilers do not unroll a loop that has a way out or a run-time stride, though a short one gains as much as any.
 #if defined(__clang__)
 #define TW_IN_FOURS _Pragma("clang loop unroll_count(4)")
 #else
