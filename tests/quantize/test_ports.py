@@ -12,14 +12,17 @@ DIGITS = Path(__file__).parents[2] / "examples" / "digits"
 
 
 def test_the_header_has_the_grids_of_a_model_with_integer_ports():
-    model = build("""<ir_version: 10, opset_import: ["": 21]>
+    model = build(
+        """<ir_version: 10, opset_import: ["": 21]>
         net (uint8[2,3] x, int8[6] plain) => (int8[6] y, int8[6] same)
         <float a = {0.25}, uint8 za = {130}, float b = {0.001}, int8 zb = {-7}, int64[1] flat = {6}> {
             row = Reshape (x, flat)
             real = DequantizeLinear (row, a, za)
             y = QuantizeLinear (real, b, zb)
             same = Neg (plain)
-        }""")
+        }""",
+        name="model",
+    )
     lines = [line.split()[1:3] for line in model.project.files["model.h"].decode().splitlines()]
     grids = {line[0]: line[1] for line in lines if line[1:] and line[0].endswith(("_SCALE", "_ZERO_POINT"))}
     assert grids == {

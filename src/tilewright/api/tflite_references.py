@@ -152,9 +152,9 @@ def _session(
 ) -> Reference:
     """A runtime keeps its state to itself. So the state outputs are ones, and state inputs of zero restart it."""
     given, wanted = port_records(file)
-    records, own = file.subgraphs[0].tensors, len(graph.inputs) - graph.state
+    main, own = file.subgraphs[0], len(graph.inputs) - graph.state
     shapes = {name: record.shape for name, record in given.items()} | {x.name: x.shape for x in graph.inputs[:own]}
-    produced = {records[number].name: number for x in file.subgraphs[0].operators for number in x.outputs}
+    produced = {main.name_of(number): number for x in main.operators for number in x.outputs}
     inner = {name: produced[name] for name in tensors if name in produced}
     with _failing_as(title):
         runtime = start(file, list(shapes.values()), bool(inner))

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+from ai_edge_litert import schema_py_generated as schema
 
 import tilewright as tw
 from tests.devices import on
-from tests.frontend.tflite.models import run_litert, run_micro
+from tests.frontend.tflite.models import Graph, run_litert, run_micro
 from tests.harness import assert_close
 
 SMALL = ["hello_world_int8", "micro_speech_quantized", "keyword_scrambled", "trained_lstm_int8"]
@@ -36,6 +37,21 @@ def assert_agrees(path, count, target="host", reference=run_micro, tolerance=1e-
 def test_an_integer_model_gives_the_bits_of_tflite_micro(name, data):
     model = assert_agrees(data / "tflite" / f"{name}.tflite", 100 if name in SMALL else 20)
     assert model.report["float_ops"] == 0
+
+
+@pytest.mark.x86_64
+@pytest.mark.tools
+def test_each_layer_of_the_scrambled_model_gives_those_bits(data, tmp_path):
+    """Its weights are random, so that its own output hardly varies."""
+    file = schema.ModelT.InitFromPackedBuf((data / "tflite" / "keyword_scrambled.tflite").read_bytes())
+    file.subgraphs[0].outputs = [operator.outputs[0] for operator in file.subgraphs[0].operators]
+    (g := Graph()).file = file
+    model = tw.compile(g.save(tmp_path / "layers.tflite"))
+    session, samples = model.session(), list(samples_for(model, 1000))
+    expected = run_micro(g.contents(), samples)
+    assert len({layers[1].tobytes() for layers in expected}) > 100
+    for sample, layers in zip(samples, expected, strict=True):
+        assert [x.tobytes() for x in session.run(sample).values()] == [x.tobytes() for x in layers]
 
 
 @pytest.mark.x86_64

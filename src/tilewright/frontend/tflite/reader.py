@@ -65,6 +65,9 @@ class Subgraph:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
 
+    def name_of(self, number: int) -> str:
+        return self.tensors[number].name or f"tensor_{number}"
+
 
 @dataclass(frozen=True, slots=True)
 class TfliteFile:

@@ -29,8 +29,8 @@ _ACCELERATORS = {
 }
 """The custom operators that hold a whole compiled network."""
 _MOST_CUSTOM_OPTIONS = 1000
-_UNTELLING = re.compile(r"(Identity|(Stateful)?PartitionedCall)[\w:]*|")
-"""The names that the converter gives to the outputs of any model. An operator has the name of its first result."""
+_UNTELLING = re.compile(r"(Identity|(Stateful)?PartitionedCall)[\w:]*|tensor_\d+|")
+"""The names of any model's outputs, and of tensors that have none. An operator has the name of its first result."""
 
 
 class TooLargeError(Exception):
@@ -69,7 +69,7 @@ class Translator:
         return [tensors.read(place) for place in graph.outputs]
 
     def _operator(self, record: OperatorRecord, position: int, tensors: _Tensors) -> None:
-        frame, named = tensors.frame, (tensors.graph.tensors[place].name for place in record.outputs)
+        frame, named = tensors.frame, map(tensors.graph.name_of, record.outputs)
         name = next(named, "")
         origin = Origin(f"{record.name.lower()}_{position}" if _UNTELLING.fullmatch(name) else name, record.name)
         frame.builder.origin, frame.builder.name = (origin,), name or origin.name
@@ -128,11 +128,10 @@ class _Tensors:
         """The results of operators that were refused. Of their readers, only the names are checked."""
 
     def declared(self, place: int) -> Tensor:
-        return declared(self.graph.tensors[place], self.graph.tensors[place].name or f"tensor_{place}")
+        return declared(self.graph.tensors[place], self.graph.name_of(place))
 
     def _variable(self, place: int) -> str:
-        record = self.graph.tensors[place]
-        return f"{record.name or 'tensor'} ({self.number}.{place})" if record.is_variable else ""
+        return f"{self.graph.name_of(place)} ({self.number}.{place})" if self.graph.tensors[place].is_variable else ""
 
     def write(self, place: int, tensor: Tensor) -> None:
         """A variable tensor that was read before carries what an operator gives it into the next run."""
