@@ -10,7 +10,7 @@ from tilewright.choose.candidate import Variant
 from tilewright.choose.nest import schedule_nest
 from tilewright.choose.scratchpad.options import Slicing
 from tilewright.core.affine import affine
-from tilewright.core.diagnostics import notice, progress
+from tilewright.core.diagnostics import TilewrightError, notice, progress
 from tilewright.core.dtypes import Array
 from tilewright.core.sizes import Condition
 from tilewright.cost.copies import alignment_for, scratchpad_of
@@ -20,8 +20,9 @@ from tilewright.graph.ops.quantized import Quantize
 from tilewright.graph.printer import format_graph
 from tilewright.graph.verifier import verify_graph
 from tilewright.hardware.machine import Machine
-from tilewright.hardware.target import Memory, Target
+from tilewright.hardware.target import MAX_ALIGNMENT, Gpu, Memory, Target
 from tilewright.kernel.workload import Workload
+from tilewright.lower.align_tensors import align_tensors
 from tilewright.lower.allocate import allocate, workspace_of
 from tilewright.lower.assign_cores import assign_cores
 from tilewright.lower.dead_code import remove_dead_statements
@@ -66,6 +67,8 @@ from tilewright.quantize.weights import WeightFormat, compress_weights, packing_
 from tilewright.steps.schedule import Schedule, Section
 from tilewright.steps.scheduled import Scheduled
 from tilewright.tree.flatten_layouts import flatten_layouts
+from tilewright.tree.launches.forms import VECTOR_BYTES
+from tilewright.tree.launches.lowering import lower_launches
 from tilewright.tree.nodes import Buffer, FloatMode, Function, Program, Scope
 from tilewright.tree.printer import format_program
 from tilewright.tree.simplify import simplify_function
@@ -142,8 +145,8 @@ def compile_graph(graph: Graph, options: Options) -> Compilation:
     announce(f"Optimizing {len(graph.nodes):,} operations")
     macs = count_macs(graph.nodes)
     graph = options.after("import", graph)
-    # Integer code and mappings work on plain matrices.
-    is_plain = bool(options.quantize) or is_mapped(options.schedule)
+    # Integer code, mappings and GPUs work on plain matrices.
+    is_plain = bool(options.quantize or options.target.gpu) or is_mapped(options.schedule)
     graph = optimize(widen_weights(graph) if is_plain else graph, options)
     rounding = None
     if options.weights:
@@ -177,7 +180,7 @@ def compile_function(
 
 def _with_inner_loops(nest: Function, options: Options) -> Function:
     """The passes that only nests need. They come after the schedule, whose checks they would slow down."""
-    return prefetch_columns(whole_vectors(nest), options.target)
+    return nest if options.target.gpu else prefetch_columns(whole_vectors(nest), options.target)
 
 
 def lower_nest(function: Function, options: Options) -> Function:
@@ -185,6 +188,9 @@ def lower_nest(function: Function, options: Options) -> Function:
 
     Its arrays may have run-time extents without a useful bound, so no workspace can be planned for them.
     """
+    if options.target.gpu:
+        what = f"a nest that takes arrays of any size cannot be compiled for {options.target.name}"
+        raise TilewrightError(what, remedy="Use `compile`, which fixes their shapes.", docs="docs/gpu.md")
     scheduled = schedule_nest(function, options.target, options.threads, options.schedule, options.float_mode)
     program = Program(Function("run", (), Scope(())), (_with_inner_loops(scheduled.function, options),), (), (), {})
     return with_scratch_parameters(lower_functions(options.after("schedule", program), options).functions[0])
@@ -232,7 +238,7 @@ def plan_and_lower(graph: Graph, options: Options) -> Compilation:
         workload = graph_workload(graph)
         return compile_workload(workload, workload.kernel.parameters, workload.constants, options, workload.outputs)
     # Arrays that several layers fill live longer, and cannot be sliced or kept in a scratchpad one by one.
-    is_roomy = bool(target.caches) and not scratchpad_of(target) and options.max_ram is None
+    is_roomy = bool(target.caches) and not (scratchpad_of(target) or target.gpu) and options.max_ram is None
     graph = options.after("choose_forms", choose_forms(graph, options.float_mode)) if is_roomy else graph
     if Machine(target).is_microcontroller and not target.vector.bytes:  # Vectors have no registers to spare for it.
         graph = options.after("share_settings", share_settings(graph))
@@ -242,7 +248,8 @@ def plan_and_lower(graph: Graph, options: Options) -> Compilation:
     version = (Condition(1 - affine(step)), graphs[1]) if step else None
     panel = common_panel(options.targets)
     layers = fuse_layers(graphs[0], is_roomy, version, shared_panels(graphs, target, panel))
-    layers = name_layers(mark_pooled(group_composites(layers), graphs[0]))
+    layers = group_composites(layers)
+    layers = name_layers(layers if target.gpu else mark_pooled(layers, graphs[0]))
     machine, trees = Machine(target, options.threads, constant_bytes(layers), panel), Trees()
     scheduler = Scheduler(machine, options.float_mode, given == "none", options.tuned)
     if options.dump or options.verify:
@@ -268,7 +275,7 @@ def plan_and_lower(graph: Graph, options: Options) -> Compilation:
         result = replace(built[0], tunable=scheduler.tunable(joined), lesser=tuple(built[1:]))
         return result, max(workspace_of(x.program).bytes for x in built)
 
-    result, ram = choose(fuse_chains(layers, scheduler))
+    result, ram = choose(layers if target.gpu else fuse_chains(layers, scheduler))
     if (limit := options.max_ram) is not None and ram > limit:
         result = fit_in_ram(layers, limit, scheduler, lambda plan: share_ram(plan, target, limit, choose))
     if isinstance(given, Schedule):
@@ -305,7 +312,16 @@ def lower_functions(program: Program, options: Options, scratchpad: Memory | Non
     return each("hide_powers", lambda function: hide_powers(function, options.target))
 
 
+def lower_for_gpu(program: Program, options: Options, gpu: Gpu) -> Program:
+    functions = (lower_launches(remove_dead_statements(x), gpu) for x in program.functions)
+    program = options.after("lower_launches", replace(program, functions=tuple(functions)))
+    program = options.after("hoist_scratch", hoist_scratch(program))
+    return options.after("allocate", allocate(align_tensors(program, VECTOR_BYTES), None, MAX_ALIGNMENT))
+
+
 def lower(program: Program, options: Options, scratchpad: Memory | None = None) -> Program:
+    if options.target.gpu:
+        return lower_for_gpu(program, options, options.target.gpu)
     program = lower_functions(program, options, scratchpad)
     program = options.after("hoist_scratch", hoist_scratch(program))
     alignment, is_small = alignment_for(options.target), Machine(options.target).is_microcontroller

@@ -13,6 +13,7 @@ import tilewright
 from tilewright.api import mapped
 from tilewright.api.arrays import as_array, conform
 from tilewright.api.defaults import Defaults
+from tilewright.api.gpu import GpuModel
 from tilewright.api.graphs import import_graph
 from tilewright.api.model import CompiledModel
 from tilewright.api.nest_arguments import NestArguments
@@ -177,7 +178,7 @@ def _compile_c(request: Request) -> CompiledModel:
         for ports in (model.interface.inputs, model.interface.outputs)
     )
     interface = replace(model.interface, inputs=inputs, outputs=outputs)
-    return CompiledModel(model.compilation, interface, options, request.cxx, frozen, arguments)
+    return type(model)(model.compilation, interface, options, request.cxx, frozen, arguments)
 
 
 def _compile_workload(request: Request) -> CompiledModel:
@@ -259,7 +260,7 @@ def from_graph(
         state=state_memory(compilation.graph, compilation.program),
         sizes=sizing_of(compilation.graph, compilation.program),
     )
-    return CompiledModel(compilation, interface, options, cxx, frozen or {})
+    return _model_class(options)(compilation, interface, options, cxx, frozen or {})
 
 
 def from_function(
@@ -281,7 +282,13 @@ def from_function(
         compilation = compile_function(function, constants, options, overwritten)
     program = compilation.program
     names = [*program.inputs, *(compilation.updates.get(output, output) for output in program.outputs)]
-    return CompiledModel(compilation, _interface(compilation, options, name, names), options, cxx, frozen or {}, nest)
+    return _model_class(options)(
+        compilation, _interface(compilation, options, name, names), options, cxx, frozen or {}, nest
+    )
+
+
+def _model_class(options: Options) -> type[CompiledModel]:
+    return GpuModel if options.target.gpu else CompiledModel
 
 
 def _interface(compilation: Compilation, options: Options, name: str, port_names: Sequence[str]) -> Interface:
@@ -306,4 +313,6 @@ def _interface(compilation: Compilation, options: Options, name: str, port_names
     inputs, outputs = tuple(ports[: len(program.inputs)]), tuple(ports[len(program.inputs) :])
     exact, copies = options.float_mode == "exact", options.target.toolchain.copies if options.target.toolchain else None
     interface = Interface(name, banner, inputs, outputs, needed, exact, workspace.scratchpad_bytes, copies)
+    if options.target.gpu:
+        return interface
     return replace(interface, external_weights=has_external_weights(program, interface, options.external_weights))

@@ -97,6 +97,7 @@ def why_emulated(target: Target) -> str:
 def _runner_files(project: Project) -> dict[str, Contents]:
     name = project.interface.name
     head = f'#define TW_MODEL_SOURCE "{name}.cu"\n#define TW_MODEL_RUN {name}_run\n'
+    head += f"#define TW_MODEL_WAITS {project.interface.macro}_RUN_WAITS\n"
     files = {path: contents for path, contents in project.files.items() if path.endswith((".h", ".cu"))}
     return {**files, RUNNER: head.encode() + runtime_file("gpu_runner.cu")}
 

@@ -51,7 +51,7 @@ def other_functions(interface: Interface, weights: WeightsFile | None, words: st
 
 
 def print_cuda_header(
-    interface: Interface, weights_bytes: int, on_host: Collection[str], checks: Sequence[tuple[int, str]]
+    interface: Interface, weights_bytes: int, on_host: Collection[str], checks: Sequence[tuple[int, str]], waits: bool
 ) -> str:
     name, macro, sizes = interface.name, interface.macro, interface.sizes
     upload, finish = _signatures(name)
@@ -92,7 +92,9 @@ def print_cuda_header(
         "/* Checks the weights file's contents, copies them to the device, and waits for the copy. Call it once. */",
         f"{upload};",
         "",
-        "/* Enqueues one run, and does not wait. It allocates nothing, and can be captured in a CUDA graph. */",
+        "/* Enqueues one run, and allocates nothing. It waits for the stream only to learn whether a long loop goes",
+        " * on. Where it never does, it can be captured in a CUDA graph. */",
+        f"#define {macro}_RUN_WAITS {int(waits)}",
         *wrap_line(f"{run_signature(f'{name}_run')};"),
         "",
         "/* Waits for the stream, and returns any error of its kernels, or the last run's first failed check. */",

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from tilewright.codegen.cmake import cmake_targets
 from tilewright.codegen.cuda.interface import print_cuda_header
-from tilewright.codegen.cuda.source import host_inputs, print_cuda
+from tilewright.codegen.cuda.source import host_inputs, print_cuda, waits_for_device
 from tilewright.codegen.interface import Interface
 from tilewright.codegen.project import Project, library_headers
 from tilewright.codegen.source import FIRST_CHECK_STATUS
@@ -26,7 +26,7 @@ def generate_cuda_project(program: Program, interface: Interface, target: Target
     flags += target.toolchain.extra_flags if target.toolchain else ()
     checks = list(enumerate(source.checks, FIRST_CHECK_STATUS))
     texts = {
-        f"{name}.h": print_cuda_header(interface, len(weights or b""), on_host, checks),
+        f"{name}.h": print_cuda_header(interface, len(weights or b""), on_host, checks, waits_for_device(program)),
         f"{name}.cu": source.text,
         "main.cpp": _example(interface, weights is not None, on_host),
         "CMakeLists.txt": _cmake_lists(name, flags, target.gpu.capability),

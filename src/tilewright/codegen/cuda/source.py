@@ -1,7 +1,7 @@
 """Prints `NAME.cu`: the kernels of each layer, and the entry that enqueues them.
 
-The entry never waits for the device. Where the model decides something from its data, a kernel of one thread writes
-that to a control word, and the kernels that depend on it read the word.
+Where the model decides something from its data, a kernel of one thread writes that to a control word, and the kernels
+that depend on it read the word. The entry waits for the device only to learn whether a long loop goes on.
 """
 
 from __future__ import annotations
@@ -19,17 +19,17 @@ from tilewright.codegen.source import FIRST_CHECK_STATUS, Source
 from tilewright.codegen.spelling import comment, cpp_type, wrap_line
 from tilewright.codegen.weights import WeightsFile, weight_offsets
 from tilewright.core.affine import Symbol, var
-from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import DType
-from tilewright.core.scalar import Expr, cast, holds, select
+from tilewright.core.scalar import Expr, Load, cast, holds, select
 from tilewright.core.sizes import Dimension, is_fixed
-from tilewright.plan.assembly import UNBOUNDED_ITERATIONS
 from tilewright.tree.flatten_layouts import flatten_layouts
-from tilewright.tree.launches.forms import DOCS, LAUNCH, is_known_on_host, launches_in
+from tilewright.tree.launches.forms import LAUNCH, is_known_on_host, launches_in
 from tilewright.tree.nodes import BLOCKS, Call, Extern, Function, Loop, Node, Program, Require, Scope, SetSize, Tile
 from tilewright.tree.traversal import can_fail, children, declarations, read_buffers, walk
 
 FIRST_FREE_WORD = 2
+MOST_STEPS_AHEAD = 256
+"""A loop that may end early is enqueued whole if it has no more iterations than this."""
 
 _EXACT = """\
 #if defined(__CUDACC__) && !defined(TW_NO_FUSED_MULTIPLY_ADD)
@@ -53,6 +53,18 @@ def control_words(program: Program) -> int:
     checks = any(isinstance(x, Require) and not is_known_on_host(x.condition, symbols) for x in nodes)
     fails = any(can_fail(launch) for function in program.functions for launch in launches_in(function.body))
     return FIRST_FREE_WORD + words if words or checks or fails else 0
+
+
+def waits_for_device(program: Program) -> bool:
+    return any(map(_is_awaited, walk(program.entry.body)))
+
+
+def _is_awaited(node: Node) -> bool:
+    """Whether it is a long loop that is over once its data say so."""
+    match node:
+        case Tile((loop,), Scope(guard=Load(indices=()))):
+            return (loop.extent or 0) > MOST_STEPS_AHEAD
+    return False
 
 
 class _EntryPrinter:
@@ -104,29 +116,25 @@ class _EntryPrinter:
             case Require() | SetSize():
                 return self._on_device("check" if isinstance(node, Require) else "measure", node, gate)
             case Tile((loop,), body):
-                if loop.extent == UNBOUNDED_ITERATIONS:
-                    self._refuse_endless(body)
                 name = self.name(loop.name)
                 head = f"for (int {name} = 0; {name} < {self.context.index(loop.stop)}; ++{name}) {{"
-                return [head, *(INDENT + line for line in self._lines(body, gate)), "}"]
+                lines = self._branch(body, gate, True) if _is_awaited(node) else self._lines(body, gate)
+                return [head, *(INDENT + line for line in lines), "}"]
             case Scope(guard=Expr() as guard) if not is_known_on_host(guard, self.symbols):
-                return self._branch(node, guard, gate)
+                return self._branch(node, gate, False)
         lines = [line for child in children(node) for line in self._lines(child, gate)]
         if not isinstance(node, Scope) or node.guard is None:
             return lines
         return [f"if ({expression(node.guard, self.context).text}) {{", *(INDENT + line for line in lines), "}"]
 
-    def _refuse_endless(self, body: Node) -> None:
-        origin = next((x.origin[0] for x in walk(body) if isinstance(x, Call) and x.origin), "")
-        what = "a loop without a bound on its iterations has no form for a GPU, whose work is enqueued ahead"
-        raise TilewrightError(what, origin, "Give the Loop a constant trip count.", DOCS)
-
-    def _branch(self, scope: Scope, guard: Expr, outer: Dimension | None) -> list[str]:
-        words = self.around.words
+    def _branch(self, scope: Node, outer: Dimension | None, ends_loop: bool) -> list[str]:
+        assert isinstance(scope, Scope) and scope.guard is not None
+        words, guard = self.around.words, scope.guard
         gate = Dimension(f"taken_{len(words)}", 0, 1, measured=True)
         value = cast(guard, DType.I32) if outer is None else select(holds(var(outer) - 1), cast(guard, DType.I32), 0)
         lines = self._on_device("decide", SetSize(gate, value), None)
         self.gated[next(reversed(self.gated))] = None  # It must close its gate even where the outer one is closed.
+        lines += [f"if (!queue.turns_out_true({words[gate]})) break;"] if ends_loop else []
         inside = (line for child in scope.children for line in self._lines(child, gate))
         restored = words[outer] if outer else 0
         return [*lines, f"queue.control.gate = {words[gate]};", *inside, f"queue.control.gate = {restored};"]
@@ -222,6 +230,6 @@ def print_cuda(program: Program, interface: Interface, weights: WeightsFile | No
         "}",
         "",
         *other_functions(interface, weights, words),
-        *interface.sizes.functions(interface.name, namespace, [port.shape for port in interface.outputs]),
+        *interface.sizes.functions(interface.name, namespace, [port.shape for port in interface.outputs], ""),
     ]
     return Source("\n".join(lines) + "\n", frozenset(order), functions, tuple(printer.checks))

@@ -19,6 +19,7 @@ const char* tw_error_text(int status) { return cudaGetErrorString(cudaError_t(TW
 
 #if defined(__CUDACC__)
 // Captures one run in a graph, replays that `count` times, and writes the milliseconds of each replay.
+// A model that waits for the device cannot be captured, and is run directly.
 int tw_time(const void* const* inputs, void* const* outputs, void* workspace, const void* weights, int count,
             float* milliseconds) {
   cudaStream_t stream = nullptr;
@@ -28,13 +29,16 @@ int tw_time(const void* const* inputs, void* const* outputs, void* workspace, co
   int status = TW_OK;
   const auto succeeds = [&](cudaError_t error) { return !(status = status ? status : status_of(error)); };
   if (succeeds(cudaStreamCreate(&stream)) && succeeds(cudaEventCreate(&before)) && succeeds(cudaEventCreate(&after)) &&
-      succeeds(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal))) {
+      !TW_MODEL_WAITS && succeeds(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal))) {
     status = TW_MODEL_RUN(inputs, outputs, workspace, weights, stream);
     if (succeeds(cudaStreamEndCapture(stream, &graph))) succeeds(cudaGraphInstantiate(&replay, graph, 0));
   }
   for (int run = 0; run < count && !status; ++run) {
-    if (succeeds(cudaEventRecord(before, stream)) && succeeds(cudaGraphLaunch(replay, stream)) &&
-        succeeds(cudaEventRecord(after, stream)) && succeeds(cudaEventSynchronize(after))) {
+    if (succeeds(cudaEventRecord(before, stream))) {
+      status = replay ? status_of(cudaGraphLaunch(replay, stream))
+                      : TW_MODEL_RUN(inputs, outputs, workspace, weights, stream);
+    }
+    if (succeeds(cudaEventRecord(after, stream)) && succeeds(cudaEventSynchronize(after))) {
       succeeds(cudaEventElapsedTime(&milliseconds[run], before, after));
     }
   }

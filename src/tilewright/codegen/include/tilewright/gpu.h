@@ -61,6 +61,16 @@ struct Queue {
   void clear(void* memory, size_t bytes) {
     if (!status) status = status_of(cudaMemsetAsync(memory, 0, bytes, stream));
   }
+  // Waits for the stream. It is false once anything has stopped the run.
+  bool turns_out_true(int word) {
+    int stopped = 0, value = 0;
+    const auto fetch = [&](int& to, int from) {
+      if (!status) status = status_of(cudaMemcpyAsync(&to, control.words + from, 4, cudaMemcpyDeviceToHost, stream));
+    };
+    fetch(stopped, Control::stopped), fetch(value, word);
+    fail(status_of(cudaStreamSynchronize(stream)));
+    return !status && !stopped && value;
+  }
   void fail(int reason) { status = status ? status : reason; }
 };
 

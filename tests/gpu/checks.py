@@ -1,0 +1,52 @@
+"""Small models, and what the emulator and NVIDIA's tools say about them."""
+
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from tests.harness import assert_close
+from tilewright.toolchain.cuda import find_nvcc, run_nvcc
+from tilewright.toolchain.files import write_files
+
+TARGETS = ("cuda-sm80", "cuda-sm90")
+
+
+def normal(*shape, dtype=np.float32):
+    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+
+
+def onnx_model(text, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in weights.items())
+    return model
+
+
+def product(m, n, k, dtype=np.float32):
+    kind = {np.float16: "float16", np.float32: "float"}[dtype]
+    return onnx_model(f"g ({kind}[{m},{k}] a, {kind}[{k},{n}] b) => ({kind}[{m},{n}] c) {{ c = MatMul(a, b) }}")
+
+
+def assert_agrees(model, inputs, tolerance=1e-4):
+    found = model.run(inputs)
+    for name, wanted in model.evaluate(inputs).items():
+        assert_close(found[name], wanted, max(tolerance, 2e-3) if wanted.dtype == np.float16 else tolerance)
+
+
+def machine_code(model):
+    """The disassembly. It is an error if nvcc warns, or if a kernel spills registers."""
+    target, name = model.options.target, model.interface.name
+    with tempfile.TemporaryDirectory() as folder:
+        write_files(Path(folder), {x: y for x, y in model.project.files.items() if x.endswith((".h", ".cu"))})
+        flags = ["-c", "-Xptxas=-warn-spills", "-Xcompiler=-Wall,-Wextra", f"{name}.cu", "-o", "model.o"]
+        said = run_nvcc(model.project, target, flags, Path(folder))
+        assert not said, said
+        dump = [Path(find_nvcc(target).command[0]).with_name("cuobjdump"), "-sass", "model.o"]
+        return subprocess.run(dump, cwd=folder, capture_output=True, text=True, check=True).stdout
+
+
+def opcodes(listing):
+    return re.findall(r"\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", listing)

@@ -1,0 +1,47 @@
+import onnx
+import pytest
+
+import tilewright as tw
+from tests.gpu.checks import onnx_model, product
+from tilewright.hardware.load import target_text
+
+
+@pytest.fixture
+def path(tmp_path):
+    onnx.save(product(40, 40, 40), tmp_path / "net.onnx")
+    return tmp_path / "net.onnx"
+
+
+def test_compile_writes_a_project_and_validate_says_that_it_emulates(cli, path):
+    assert cli("compile", path, "--target", "cuda-sm80", "-o", path.parent / "out")[0] == 0
+    assert {"net.cu", "net.h", "main.cpp", "CMakeLists.txt", "report.html"} <= {
+        x.name for x in (path.parent / "out").iterdir()
+    }
+    status, out, err = cli("validate", path, "--target", "cuda-sm80")
+    assert status == 0 and "emulated on the processor" in out + err
+
+
+def test_bench_never_times_the_emulator(cli, path):
+    status, _, err = cli("bench", path, "--target", "cuda-sm80")
+    assert status and "there is no GPU to time the code on" in err
+
+
+@pytest.mark.parametrize(
+    "option", [("--threads", 2), ("--max-ram", 100000), ("--weights", "int8"), ("--link-weights",)]
+)
+def test_options_for_processors_are_refused_by_name(cli, path, option):
+    status, _, err = cli("compile", path, "--target", "cuda-sm80", "-o", path.parent / "out", *option)
+    assert status and f"{option[0]} does not apply to the GPU" in err
+
+
+def test_an_operator_without_a_form_is_named():
+    source = onnx_model("g (float[4] x) => (float[4] y) { [noise] y = RandomNormalLike(x) }")
+    with pytest.raises(tw.TilewrightError, match=r"noise.*draws random numbers has no form for a GPU"):
+        tw.compile(source, "cuda-sm80")
+
+
+def test_a_missing_compiler_is_named(cli, path):
+    target = path.with_name("mine.yaml")
+    target.write_text(target_text("cuda-sm80").replace("toolchain: {}", "toolchain: {compiler: [absent-nvcc]}"))
+    status, _, err = cli("compile", path, "--target", target, "-o", path.parent / "out", "--emit", "asm")
+    assert status and "NVIDIA's compiler absent-nvcc was not found" in err

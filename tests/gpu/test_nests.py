@@ -1,0 +1,96 @@
+import math
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from benchmarks.nests.cases import CASES
+from tests.gpu.checks import assert_agrees, normal
+from tests.harness import assert_close, source_of
+
+
+@pytest.mark.parametrize(
+    "case",
+    [x if x.name in ("gauss_seidel", "gemm", "lu") else pytest.param(x, marks=pytest.mark.tools) for x in CASES],
+    ids=[x.name for x in CASES],
+)
+def test_nests_agree_with_python_and_use_many_threads(case):
+    arguments = case.arguments({1: 200, 2: 34, 3: 8}[case.axes])
+    model = tw.compile(case.kernel, "cuda-sm80", arguments)
+    found = model.run(arguments)
+    case.kernel(**arguments)
+    for name, array in found.items():
+        assert_close(array, arguments[name], 1e-6)
+    assert "threadIdx" in source_of(model)
+
+
+def blur(y, x):
+    for i in range(y.shape[0]):
+        y[i] = x[i] + x[i + 1] + x[i + 2]
+
+
+STAGED = (
+    "split('i', 64, 'block', 'i')\nbind('block', 'blocks')\nbind('i', 'threads')\nstage('x', 'block', memory='shared')"
+)
+
+
+def test_a_users_staging_gets_a_cooperative_copy_and_a_barrier():
+    arguments = {"y": normal(200), "x": normal(202)}
+    model = tw.compile(blur, "cuda-sm80", arguments, schedule=STAGED)
+    assert_agrees(model, arguments, 0)
+    assert source_of(model).count("__syncthreads") == 1
+    assert model.device().global_bytes == model.report["predicted"]["global_bytes"] < 3 * 202 * 4
+
+
+@pytest.mark.parametrize(
+    ("target", "schedule", "message"),
+    [
+        ("cuda-sm80", "bind('i', 'threads')", "a block would have 40,000 threads, over the limit of 1,024"),
+        (
+            "cuda-sm80",
+            STAGED.replace("64", "30000").replace("bind('i', 'threads')", "spread('i', 64)"),
+            "takes 120008 bytes, over the limit of 101376 for shared",
+        ),
+        ("host", "bind('i', 'blocks')", "is for a GPU"),
+    ],
+)
+def test_a_schedule_that_the_device_cannot_run_is_refused(target, schedule, message):
+    with pytest.raises(tw.TilewrightError, match=message):
+        tw.compile(blur, target, {"y": normal(40000), "x": normal(40002)}, schedule=schedule)
+
+
+def running_sum(x):
+    for i in range(1, x.shape[0]):
+        x[i] += x[i - 1]
+
+
+def test_dependent_iterations_cannot_be_threads():
+    with pytest.raises(tw.TilewrightError, match="depend"):
+        tw.compile(running_sum, "cuda-sm80", {"x": normal(64)}, schedule="bind('i', 'threads')")
+
+
+def root(y, x):
+    for i in range(y.shape[0]):
+        y[i] = math.sqrt(x[i])
+
+
+def test_a_failed_check_on_the_device_is_reported():
+    arguments = {"y": np.zeros(300), "x": np.full(300, 7.0)}
+    model = tw.compile(root, "cuda-sm80", arguments)
+    with pytest.raises(tw.TilewrightError, match=r"test_nests\.py"):
+        model.run({**arguments, "x": 200.0 - np.arange(300)})
+    assert_agrees(model, arguments)
+
+
+def test_a_searched_mapping_compiles(cli, tmp_path):
+    workload = "{version: 1, workload: {dimensions: {m: 64, n: 64, k: 32}, statements: ['C[m,n] += A[m,k] * B[k,n]']}}"
+    (tmp_path / "product.yaml").write_text(workload)
+    assert (
+        cli("map", tmp_path / "product.yaml", "--target", "cuda-sm80", "--effort", 0.1, "-o", tmp_path / "found.yaml")[
+            0
+        ]
+        == 0
+    )
+    model, a, b = tw.compile(tmp_path / "found.yaml", "cuda-sm80"), normal(64, 32), normal(32, 64)
+    assert_close(model.run({"A": a, "B": b})["C"], a @ b)
+    assert "blockIdx" in source_of(model) and "threadIdx" in source_of(model)

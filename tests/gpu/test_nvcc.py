@@ -1,0 +1,65 @@
+import subprocess
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.gpu.checks import TARGETS, machine_code, normal, onnx_model, opcodes, product
+from tests.random_graphs.case import model_of
+from tests.random_graphs.generator import BATCH, generate
+from tilewright.toolchain.cuda import DeviceModel, build_for_device, device_capability, find_nvcc
+
+pytestmark = pytest.mark.tools
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("dtype", "float_mode", "arithmetic"),
+    [
+        (np.float32, "fast", "FFMA"),
+        (np.float16, "fast", "HMMA.16816.F32"),
+        (np.float32, "fastest", "HMMA.1688.F32.TF32"),
+    ],
+)
+def test_a_large_product_has_the_instructions_it_should_and_no_local_memory(target, dtype, float_mode, arithmetic):
+    found = opcodes(machine_code(tw.compile(product(4096, 4096, 4096, dtype), target, float_mode=float_mode)))
+    assert found.count(arithmetic) >= 32
+    assert any(x.startswith("LDGSTS") and "128" in x for x in found)
+    assert not any(x.startswith(("LDL", "STL")) for x in found)
+
+
+@pytest.mark.parametrize(("target", "first"), [(TARGETS[0], 0), (TARGETS[1], BATCH)])
+def test_random_graphs_build_without_warnings_or_spills(target, first):
+    assert opcodes(machine_code(tw.compile(model_of(*map(generate, range(first, first + BATCH))), target)))
+
+
+def layer():
+    return tw.compile(
+        onnx_model("g (float[8,40] x) => (float[8,36] y) { y = MatMul(x, w) }", w=normal(40, 36)),
+        TARGETS[0],
+        name="net",
+    )
+
+
+def test_the_cmake_project_builds_and_its_example_reports_what_cuda_says(tmp_path):
+    (model := layer()).save(tmp_path / "the model")
+    nvcc = find_nvcc(model.options.target).command[0]
+    subprocess.run(
+        ["cmake", "-S", "the model", "-B", "build", f"-DCMAKE_CUDA_COMPILER={nvcc}"], cwd=tmp_path, check=True
+    )
+    subprocess.run(["cmake", "--build", "build"], cwd=tmp_path, check=True)
+    done = subprocess.run([tmp_path / "build" / "net_example"], capture_output=True, text=True)
+    has_gpu = isinstance(device_capability(), int)
+    assert done.returncode == 0 if has_gpu else "the run failed with status -10" in done.stderr
+
+
+def test_the_library_for_the_device_runs_or_gives_cudas_error(monkeypatch):
+    monkeypatch.delenv("TILEWRIGHT_EMULATE")
+    model, inputs = layer(), {"x": normal(8, 40)}
+    if model.emulated:
+        with pytest.raises(tw.TilewrightError, match=r"CUDA error \d+: "):
+            DeviceModel(model.project, build_for_device(model.project, model.options.target), (), None).run(
+                [inputs["x"]]
+            )
+    else:
+        np.testing.assert_allclose(model.run(inputs)["y"], model.evaluate(inputs)["y"], atol=1e-4)
