@@ -72,7 +72,7 @@ class Sizing:
     def offset(self, buffer: str, at_largest: int | None) -> str:
         return f"plan.offsets[{self._slots[buffer]}]" if self._slots else str(at_largest)
 
-    def plans(self, mark: str) -> list[str]:
+    def plans(self, mark: str = "") -> list[str]:
         """The table of workspaces, and the function that picks one. `mark` is that of a public function."""
         if not self._slots:
             return []
@@ -132,7 +132,7 @@ class Sizing:
             "",
         ]
 
-    def functions(self, name: str, namespace: str, outputs: Sequence[Shape], mark: str) -> list[str]:
+    def functions(self, name: str, namespace: str, outputs: Sequence[Shape], mark: str = "") -> list[str]:
         if not self:
             return []
         check, workspace, shape = (mark + signature for signature in self._signatures(name))

@@ -109,5 +109,5 @@ class StateMemory:
     def prototypes(self, name: str) -> list[str]:
         return [line for about, head, _ in self._functions(name) for line in (f"/* {about} */", f"{head};", "")]
 
-    def functions(self, name: str, mark: str) -> list[str]:
+    def functions(self, name: str, mark: str = "") -> list[str]:
         return [line for _, head, body in self._functions(name) for line in ("", f"{mark}{head} {{", *body, "}")]
