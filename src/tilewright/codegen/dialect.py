@@ -13,6 +13,8 @@ from tilewright.core.scalar import Apply, Const
 class Dialect:
     library = "tw::"
     """What the names of the compute library start with."""
+    index = "int"
+    """The type of loop variables."""
     unused = "[[maybe_unused]] "
     zeroed = "{}"
     for_vectors = "TW_FOR_VECTORS "
@@ -77,4 +79,11 @@ class Dialect:
 _MIXING = ("min", "max", "clamp", "mul_high", "requantize")
 """The functions whose scalar operands may differ in their C++ types."""
 
-CPP = Dialect()
+
+class _WideIndices(Dialect):
+    """With run-time bounds, a compiler cannot tell that 32-bit subscripts do not wrap, and recomputes each address."""
+
+    index = "int64_t"
+
+
+CPP, WIDE_CPP = Dialect(), _WideIndices()

@@ -158,7 +158,7 @@ class StatementPrinter:
             text = context.index(bound)
             if len(text) > LONG_BOUND and any(isinstance(atom, Min | Max) for atom, _ in bound.terms):
                 name = self.namer.local(f"{context.name(loop.name)}_{suffix}")
-                yield from wrap_line(f"{indent}const int {name} = {text};")
+                yield from wrap_line(f"{indent}const {context.dialect.index} {name} = {text};")
                 text = name
             bounds.append(text)
         condition = ""
@@ -173,7 +173,7 @@ class StatementPrinter:
         pragma = "TW_UNROLL " if loop.unroll else "TW_ROLLED " if _steps_a_tile(loop, rest, tile.body) else ""
         if not pragma and not rest and (is_short_with_exit(tile.body) or _crosses_rows(loop, tile.body, context)):
             context.headers.update(["checks.h"] if (pragma := context.dialect.in_fours) else [])
-        head = f"{indent}{pragma}for (int {name} = {bounds[0]}; {test}; {advance})"
+        head = f"{indent}{pragma}for ({context.dialect.index} {name} = {bounds[0]}; {test}; {advance})"
         printer, deferred = replace(self, jumps=self.jumps.in_loop(tile)), None if rest else deferred_check(tile.body)
         if deferred:
             printer = replace(printer, failure=Failure(flag=self.namer("failed")))
@@ -205,7 +205,8 @@ class StatementPrinter:
             checks, known = self._checks([index.value], context)
             name, value = context.name(index.name), expression(without_checks(index.value), known).text
             unused = "" if is_used(name, printed) else context.dialect.unused
-            own = [*checks, f"{unused}const int {name} = {context.dialect.cast(DType.I32, value)};"]
+            kind = context.dialect.index
+            own = [*checks, f"{unused}const {kind} {name} = ({kind})({value});"]
             printed[:0] = (part for line in own for part in wrap_line(inner + line))
         yield from printed if own_block else (f"{indent}{{", *printed, f"{indent}}}")
 

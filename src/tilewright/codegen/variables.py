@@ -53,7 +53,7 @@ def name_indices(
             if isinstance(atom, FloorDiv | Mod):
                 wanted = f"{context.name(name)}_{kind}" + (f"_{atom.divisor}" if is_fixed([atom.divisor]) else "")
             variable = fresh(wanted)
-            lines[variable] = f"const int {variable} = {context.index(affine(atom))};"
+            lines[variable] = f"const {context.dialect.index} {variable} = {context.index(affine(atom))};"
             context = replace(context, named_indices={**context.named_indices, atom: variable})
     return lines, context
 
