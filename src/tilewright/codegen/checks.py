@@ -11,7 +11,7 @@ from tilewright.codegen.spelling import comment
 from tilewright.codegen.variables import Fresh, name_values
 from tilewright.core import scalar
 from tilewright.core.checks import checks_of
-from tilewright.core.scalar import Apply, Checked, Expr
+from tilewright.core.scalar import Apply, Checked, Const, Expr, Select
 from tilewright.tree.blocks import has_data_subscripts
 from tilewright.tree.nodes import Assign, Node, Require, Scope
 from tilewright.tree.traversal import expressions, walk
@@ -52,6 +52,7 @@ def check_lines(
 ) -> tuple[list[str], Context]:
     """The checks and the variables that come before a statement, and the context in which to print its value."""
     lines: list[str] = []
+    checks = [replace(check, valid=_likely_first(check.valid)) for check in checks]
 
     def make(check: Checked) -> None:
         context.headers.add("checks.h")
@@ -72,6 +73,16 @@ def check_lines(
     for check in rest:
         make(check)
     return lines, context
+
+
+def _likely_first(valid: Expr) -> Expr:
+    """`c ? valid : true` as `valid || !c`, whose first test a processor predicts, where `valid` reads no array."""
+    match valid:
+        case Select(condition, inner, Const(True)) if not any(load.indices for load in scalar.loads(inner)):
+            return _likely_first(inner) | ~condition
+        case Select(condition, Const(True), inner) if not any(load.indices for load in scalar.loads(inner)):
+            return _likely_first(inner) | condition
+    return valid
 
 
 def deferred_check(body: Node) -> Checked | None:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
-from tilewright.codegen.dialect import CPP, WIDE_CPP
+from tilewright.codegen.dialect import WIDE_CPP
 from tilewright.codegen.expressions import Context
 from tilewright.codegen.interface import WORKSPACE_ALIGN
 from tilewright.codegen.sizes import size_text
@@ -84,7 +84,10 @@ def print_function(
     buffers = {buffer.name: buffer for buffer in function.parameters}
     computed = {x.buffer for node in walk(function.body) if isinstance(node, Assign | Extern) for x in writes(node)}
     context = Context(name, headers, buffers, symbols, frozenset(buffers.keys() - computed - set(unpadded)))
-    context = replace(context, dialect=CPP if all(is_fixed(x.shape) for x in function.parameters) else WIDE_CPP)
+    if any(isinstance(x, Dimension) for x, _ in function.symbols) or not all(
+        is_fixed(x.shape) for x in buffers.values()
+    ):
+        context = replace(context, dialect=WIDE_CPP)
     parameters, opening = [], []
     for position, buffer in enumerate(function.parameters):
         unused = "" if buffer.name in written or buffer.name in read else "[[maybe_unused]] "

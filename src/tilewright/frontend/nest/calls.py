@@ -180,6 +180,10 @@ def cheaper(expr: Expr, mode: FloatMode) -> Expr:
             1e-9 < limit < 1e9
         ):
             return replace(expr, args=(apply("hypot_against", *parts, Const(limit, length.dtype)), bound))
+        case Apply("floor_div" | "mod" as name, (x, Const(int(divisor)))) if divisor > 1 and divisor.bit_count() == 1:
+            return (
+                apply("bit_and", x, divisor - 1) if name == "mod" else apply("shift_right", x, divisor.bit_length() - 1)
+            )
         # A double has enough digits that rounding a root twice does no harm.
         case Cast(Apply("sqrt", (Cast(value, DType.F64),)), DType.F32) if value.dtype is DType.F32:
             return apply("sqrt", value)

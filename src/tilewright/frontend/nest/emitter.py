@@ -15,6 +15,7 @@ from tilewright.core.affine import Affine, Symbol, var
 from tilewright.core.checks import has_checks
 from tilewright.core.diagnostics import Origin, Problem
 from tilewright.core.dtypes import DType
+from tilewright.core.functions import FUNCTIONS
 from tilewright.core.intervals import Interval
 from tilewright.core.scalar import Apply, Checked, Expr, Holds, Load
 from tilewright.core.sizes import Dimension
@@ -204,7 +205,9 @@ class Emitter:
         """All the values are computed before any of the targets changes."""
         ready = list(stores)
         for position, (element, expr) in enumerate(ready[1:], 1):
-            if {x.buffer for x in scalar.loads(self.finished(expr))} & {x.buffer for x, _ in ready[:position]}:
+            is_changed = {x.buffer for x in scalar.loads(self.finished(expr))} & {x.buffer for x, _ in ready[:position]}
+            # The scalar also keeps a schedule from parting two stores that share a slow function, as complex ones do.
+            if is_changed or (_slow_parts(expr) & _slow_parts(stores[position - 1][1])):
                 ready[position] = element, self.hold(f"next_{element.buffer.partition(':')[0]}", expr)
         if ready:
             self.emit(*(self.assignment(*pair) for pair in ready))
@@ -290,3 +293,7 @@ class Emitter:
         body = [replace(node, label=label) if label and isinstance(node, Assign) else node for node in body]
         if all(loop.extent != 0 for loop in loops):
             self.emit(*([Tile(loops, Scope(tuple(body)))] if loops else body))
+
+
+def _slow_parts(expr: Expr) -> set[Expr]:
+    return {part for part in scalar.walk(expr) if isinstance(part, Apply) and FUNCTIONS[part.function].cost > 4}

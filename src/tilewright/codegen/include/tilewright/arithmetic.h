@@ -176,6 +176,9 @@ template <class T, class V>
 TW_INLINE Like<T, V> truncate(V x) {
   using Result = Like<T, V>;
   const V high = spread<V>(static_cast<Lane<V>>(highest<T>)), low = spread<V>(static_cast<Lane<V>>(lowest<T>));
+  if constexpr (lanes<V> == 1 && sizeof(T) == 8) {
+    if (__builtin_expect(x >= low && x < high, 1)) return static_cast<T>(x);
+  }
   const V number = select(compared(x) == x, x, V{});
   if constexpr (sizeof(T) < 4 && sizeof(Lane<V>) >= 4) {
     // The limits of a narrow type are exact as floats, and clamping there needs no masks of another width.
