@@ -32,6 +32,7 @@ workload:
   dimensions: {m: 16, n: 12, k: 10}
   statements: ["C[m, n] += A[m, k] * B[k, n]"]
 END
+echo 'void twice(int n, float *a) { for (int i = 0; i < n; i++) a[i] *= 2; }' >nest.c
 cat >nest.py <<'END'
 def smooth(a):
     for t in range(4):
@@ -52,6 +53,7 @@ expect 0 bench "$model"
 expect 0 quantize "$model" --calibration "$samples" --integer-io -o int8.onnx
 expect 0 compile int8.onnx --target cortex-m4 --emit bin -o out
 expect 0 validate nest.py:smooth --shape a=16
+expect 0 optimize nest.c -o optimized.c
 expect 0 dependences nest.py:smooth --shape a=16
 expect 0 picture nest.py:smooth --shape a=16 -o nest.svg
 expect 0 map product.yaml --target eyeriss --effort 0.1 -o mapping.yaml

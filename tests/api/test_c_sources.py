@@ -68,6 +68,20 @@ def test_a_function_with_variable_length_and_flattened_arrays_runs():
         model.run({**inputs, "B": inputs["C"]})
 
 
+def test_one_build_takes_every_size_in_its_ranges(capsys):
+    model = tw.compile("loops.c:product", dims={"n": (1, 300), "m": (0, 500)}, include_dirs=["include"])
+    for n, m in ((1, 0), (3, 2), (277, 131)):
+        A, B = (np.random.default_rng(0).integers(9, size=(n, columns)) * 1.0 for columns in (n, m))
+        for run in (model.run, model.evaluate) if m == 2 else (model.run,):
+            assert np.array_equal(run({"alpha": 2.0, "C": np.ones((n, m)), "A": A, "B": B})["C"], 1 + 2 * A @ B)
+    with pytest.raises(tw.TilewrightError, match="outside its range"):
+        model.run({"alpha": 2.0, "C": np.ones((1, 501)), "A": np.ones((1, 1)), "B": np.ones((1, 501))})
+    ranges = ("loops.c:product", "--dim", "n=1..9", "--dim", "m=5", "--schedule", "none")
+    assert "Sizes tried: n=1; n=9" in command(capsys, "validate", *ranges, "--tolerance", "0")[1]
+    assert "Measured at n=4" in command(capsys, "bench", *ranges, "--size", "n=4", "--seconds", "0")[1]
+    assert command(capsys, "compile", *ranges, "-o", "out")[0] == 0
+
+
 @pytest.mark.parametrize("source", ["loops.c", "loops.c:smooth"])
 def test_validate_compares_with_the_c_code(source, capsys):
     status, text = command(capsys, "validate", source, "-DN=24", "--tolerance", "0", "--json")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.fuzz import models, texts, tflite_models
+from tests.fuzz import c_files, models, texts, tflite_models
 from tilewright.core.diagnostics import TilewrightError
 
 
@@ -28,6 +28,7 @@ READERS = {
     "calibration": Reader(models.damaged_arrays, models.read_calibration),
     "nests": Reader(texts.damaged_nest, texts.read_nest),
     "nests-compiled": Reader(texts.damaged_nest, texts.compile_nest),
+    "c-files": Reader(c_files.damaged_c, c_files.read_c_file),
     "schedules": Reader(texts.damaged_schedule, texts.read_schedule),
     "targets": Reader(texts.damaged_target, texts.read_target),
     "targets-compiled": Reader(texts.odd_target, texts.compile_for_target),

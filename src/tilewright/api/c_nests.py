@@ -16,6 +16,7 @@ from tilewright.api.sources import split_function
 from tilewright.codegen.c_dialect import C
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Shape
+from tilewright.core.sizes import Dimension, size
 from tilewright.frontend.c.clang import descendants, parts, place, read_c
 from tilewright.frontend.c.fixed import FixedNest, fixed_nest, region_of
 from tilewright.frontend.c.regions import Region
@@ -38,6 +39,21 @@ def c_function(
 ) -> Function:
     """The tree of `file.c` or `file.c:function`, for the commands that only analyse it."""
     return fixed_nest(load_c(source, defines, include_dirs), inputs or {}, consts or {}, shapes or {}).function
+
+
+def c_sizes(dims: Mapping[str, Any], typical: Mapping[str, int]) -> tuple[dict[str, int], dict[str, Dimension]]:
+    """The integers that `dims` pins, and those that it gives a range."""
+    ranged = {}
+    for name, pin in dims.items():
+        low, high, *rest = (*pin, None, None)[: max(len(pin), 2)] if isinstance(pin, tuple) else (pin, pin)
+        if rest or type(low) is not int or type(high) is not int or not 0 <= low <= typical.get(name, high) <= high:
+            remedy = "Give a size, or a range that is not negative and holds the typical size."
+            raise TilewrightError(f"{pin!r:.60} is not a size for {name!r}", "--dim", remedy)
+        if low < high:
+            ranged[name] = Dimension(name, low, high, typical.get(name))
+    for name in typical.keys() - ranged.keys():
+        raise TilewrightError(f"{name!r} has no range", "--typical", "Give it one with --dim.")
+    return {name: int(np.min(pin)) for name, pin in dims.items() if name not in ranged}, ranged
 
 
 class CArguments(NestArguments):
@@ -64,7 +80,11 @@ class CArguments(NestArguments):
             arrays = {
                 x.name: np.array(inputs.get(x.name, 0), x.dtype.numpy, order="C") for x in nest.function.parameters
             }
-            library.tw_reference((ctypes.c_void_p * len(arrays))(*(array.ctypes.data for array in arrays.values())))
+            extents = {
+                x: n for y in nest.function.parameters for x, n in zip(y.shape, arrays[y.name].shape, strict=False)
+            }
+            given = [*arrays.values(), *(np.array(extents[size(x)], np.int64) for x in nest.sizes)]
+            library.tw_reference((ctypes.c_void_p * len(given))(*(array.ctypes.data for array in given)))
             return arrays
 
         return run
@@ -74,6 +94,8 @@ def _wrapper(nest: FixedNest) -> bytes:
     """A function that declares the region's variables from an array of pointers, and holds the region's own text."""
     translation, region = nest.translation, nest.translation.region
     places = {x.name: f"tw_arguments[{n}]" for n, x in enumerate(nest.function.parameters)}
+    known = {name: repr(+value) for name, value in nest.pins.items()}
+    known |= {x.label: f"*(long long*)tw_arguments[{n}]" for n, x in enumerate(nest.sizes, len(places))}
     updated = {variable: name for name, variable in translation.updated.items()}
     before, after = [], []
     for key, variable in translation.notes.variables.items():
@@ -85,13 +107,13 @@ def _wrapper(nest: FixedNest) -> bytes:
             rows = "".join(f"[{n}]" for n in shape[1:]) if variable.type.extents[1:] else ""
             before.append(f"{kind} (*{text}){rows} = {given or 0};")
         else:
-            value = f"*({kind}*){given}" if given else repr(+nest.pins.get(text, 0))
+            value = f"*({kind}*){given}" if given else known.get(text, "0")
             before.append(f"{kind} {text} = {value};")
             after += [f"*({kind}*){given} = {text};"] if given and variable in updated else []
     result = translation.result
     kind = C().type(result.dtype) if result else "void"
     stored = f"*({kind}*){places[result.name]} = " if result else ""
-    sizes = [f"const int {name} = {value};" for name, value in nest.pins.items() if isinstance(value, int)]
+    sizes = [f"const int {name} = {value};" for name, value in known.items() if isinstance(nest.pins.get(name, 0), int)]
     head = f"\n\nstatic {kind} tw_region(void** tw_arguments) {{\n{' '.join(sizes)}\n".encode()
     head += _own_declarations(region) + f"\n{{\n{' '.join(before)}\n{{\n".encode()
     tail = f"\n}}\n{' '.join(after)}\n}}\n}}\n"

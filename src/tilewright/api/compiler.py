@@ -24,7 +24,7 @@ from tilewright.api.sources import MODELS, Kind
 from tilewright.api.tuning import record_path, tuned_model
 from tilewright.api.weights import has_external_weights
 from tilewright.codegen.interface import STATE_NAMES, Interface, Port
-from tilewright.codegen.sizes import OWN_NAMES
+from tilewright.codegen.sizes import OWN_NAMES, Sizing
 from tilewright.codegen.spelling import RESERVED, cpp_name
 from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.core.dtypes import Array, format_shape
@@ -43,6 +43,7 @@ from tilewright.hardware.families import Named
 from tilewright.hardware.units import format_size
 from tilewright.kernel.workload import Workload
 from tilewright.lower.allocate import workspace_of
+from tilewright.lower.size_classes import size_classes
 from tilewright.optimize.narrowing import last_rows
 from tilewright.pipeline import Compilation, Options, compile_function, compile_graph, compile_workload
 from tilewright.plan.mapped import is_mapped
@@ -166,18 +167,23 @@ def _compile_nest(request: Request) -> CompiledModel:
 
 
 def _compile_c(request: Request) -> CompiledModel:
-    from tilewright.api.c_nests import CArguments  # These import islpy.
+    from tilewright.api.c_nests import CArguments, c_sizes  # These import islpy.
     from tilewright.frontend.c.fixed import fixed_nest
 
-    nest, options = fixed_nest(request.source, request.inputs, request.consts, _pinned_shapes(request)), request.options
+    pins, ranged = c_sizes(request.dims, request.typical)
+    if ranged and is_mapped(request.options.schedule):
+        raise TilewrightError("a mapping is for one size, not for a range", "--dim", "Give one size.")
+    consts, options = {**pins, **request.consts}, request.options
+    nest = fixed_nest(request.source, request.inputs, consts, _pinned_shapes(request), ranged)
     workload = nest_workload(nest.function) if is_mapped(options.schedule) else None
-    frozen, arguments = {**nest.pins, **request.consts}, CArguments(nest)
+    frozen, arguments = {**nest.pins, **consts}, CArguments(nest)
     model = from_function(nest.function, options, request.name, request.cxx, frozen, nest.results, arguments, workload)
     inputs, outputs = (
         tuple(replace(port, shape=nest.shapes.get(port.name, port.shape)) for port in ports)
         for ports in (model.interface.inputs, model.interface.outputs)
     )
-    interface = replace(model.interface, inputs=inputs, outputs=outputs)
+    sizing = Sizing(nest.sizes, (), size_classes(model.compilation.program, ())) if nest.sizes else Sizing()
+    interface = replace(model.interface, inputs=inputs, outputs=outputs, sizes=sizing)
     return type(model)(model.compilation, interface, options, request.cxx, frozen, arguments)
 
 

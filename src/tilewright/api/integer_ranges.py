@@ -18,7 +18,7 @@ from tilewright.core import scalar
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Array, DType, Shape
 from tilewright.core.scalar import Apply, Cast, Const, Expr, Operand
-from tilewright.core.sizes import Dimension, at_sizes
+from tilewright.core.sizes import Dimension, at_sizes, bound
 from tilewright.graph.evaluator import evaluate
 from tilewright.graph.nodes import Graph, Node, Value, live_nodes
 from tilewright.graph.ops.control import Control, Repeat
@@ -56,7 +56,7 @@ def integer_ranges(model: CompiledModel, sizes: Mapping[str, int] | None = None)
     if graph:
         found = _of_graph(graph, model.compilation.quantized, sizes or {})
         return {port.name: found[x] for port, x in zip(ports, graph.inputs, strict=False) if x in found}
-    longest = max((extent for port in ports for extent in port.shape), default=0)
+    longest = max((bound(extent) for port in ports for extent in port.shape), default=0)
     for name, (low, high) in (
         symbol for function in model.compilation.program.functions for symbol in function.symbols
     ):

@@ -135,10 +135,11 @@ class CompiledModel:
         model, inputs = self.defaults.resolve(self, inputs) if self.defaults else (self, inputs)
         arrays, graph = model.arguments(inputs), model.compilation.graph
         arrays = [*arrays, *first_state(graph, arrays).values()] if graph and graph.state else arrays
+        sizes = {} if graph else model.interface.size_values(arrays)
         with seeded(_checked_seed(seed)):
-            results = evaluate(graph, arrays) if graph else run_program(model.compilation.program, arrays)
+            results = evaluate(graph, arrays) if graph else run_program(model.compilation.program, arrays, sizes)
         if not graph:
-            results = [np.reshape(x, port.shape) for x, port in zip(results, model.interface.outputs, strict=True)]
+            results = list(map(np.reshape, results, model.interface.call_shapes(arrays)[1]))
         return model.results([np.array(result) for result in results])
 
     def profile(self, inputs: Mapping[str, Any], seconds: float = 0.3, layers: bool = False) -> dict[str, Any]:
@@ -212,7 +213,7 @@ class CompiledModel:
             summary = summarize(
                 compilation.program, compilation.layers, self.interface, options.target, options.threads
             )
-        described = self.report["sizes"]
+        described = self.report.get("sizes", {"dimensions": [], "points": []})
         given = labelled(self.interface.sizes, sizes)
         dimensions = [{**x, "typical": given.get(x["name"], x["typical"])} for x in described["dimensions"]]
         changed = {key: summary[key] for key in ("macs", "executed_macs", "predicted", "layers")}
@@ -367,6 +368,8 @@ class CompiledModel:
     def _nest_arguments(self, inputs: Mapping[str, Any]) -> list[Array]:
         given = self.nest.as_ports(inputs) if self.nest else inputs
         arrays = conform_all(self.interface.inputs, self._without_frozen(given), may_round=False)
+        if self.interface.sizes:
+            check_sizes(self.interface, arrays)
         if self.nest:
             self.nest.check(inputs, {port.name for port in self.interface.outputs})
         return arrays

@@ -17,8 +17,8 @@ from tilewright.codegen.spelling import comment
 from tilewright.core.diagnostics import Problem, TilewrightError, suggest
 from tilewright.core.names import Namer
 from tilewright.core.progress import tracked
-from tilewright.frontend.c.clang import DOCS, CFile, Unsupported, read_c
-from tilewright.frontend.c.regions import Region, marked_regions, whole_body
+from tilewright.frontend.c.clang import CFile, Unsupported, read_c
+from tilewright.frontend.c.regions import Region, marked_regions, only_function, whole_body
 from tilewright.frontend.c.sized import sized_nest
 from tilewright.pipeline import Options, lower_nest
 from tilewright.tree import traversal
@@ -85,10 +85,7 @@ def optimize_c(
     options, sizes = nest_options(target, threads, float_mode, typical)
     path, name = split_function(source)
     file = read_c(path, defines, include_dirs)
-    regions = marked_regions(file, name) or ([whole_body(file, name, after_declarations=True)] if name else [])
-    if not regions:
-        remedy = f"Put #pragma scop and #pragma endscop around the loops, or name a function as {path}:function."
-        raise TilewrightError("has no region to optimize", path, remedy, DOCS)
+    regions = marked_regions(file, name) or [whole_body(file, name or only_function(file), after_declarations=True)]
     fresh = Namer([*re.findall(r"\w+", file.text.decode(errors="replace")), *file.reserved, *file.functions])
     outcomes, printed = [], []
     for region in tracked(regions, "Optimizing"):

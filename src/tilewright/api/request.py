@@ -189,12 +189,14 @@ def _pin(extent: Any, kind: Kind) -> Any:
     """A range as a tuple, and numbers as Python's own. The reader of the source refuses anything else."""
     if not isinstance(extent, list | tuple):
         return int(extent) if isinstance(extent, np.integer) else extent
-    if kind is not Kind.ONNX:
+    if kind not in (Kind.ONNX, Kind.C):
         raise TilewrightError(f"a range of sizes does not apply to {kind.value}", remedy="Give one size.")
     return tuple(int(end) if isinstance(end, np.integer) else end for end in extent)
 
 
 def _shape(name: str, shape: Any, kind: Kind) -> tuple[Any, ...]:
+    if kind is Kind.C and isinstance(shape, list | tuple) and any(isinstance(x, list | tuple) for x in shape):
+        raise TilewrightError("a C array takes its ranges from its sizes", f"input {name!r}", "Use --dim n=1..512.")
     pins = tuple(_pin(extent, kind) for extent in shape) if isinstance(shape, list | tuple | np.ndarray) else (None,)
     if not all(isinstance(pin, int | tuple) for pin in pins):
         raise TilewrightError(f"{shape!r:.80} is not a shape", f"input {name!r}", "Give a tuple of whole numbers.")

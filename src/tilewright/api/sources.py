@@ -36,8 +36,12 @@ _IN_INTEGERS = "Only a model can be quantized. Give the arrays integer types ins
 _TUNED = "Only a model can be tuned."
 _LIMITED_OPTIONS = {
     "shapes": ("--shape", {*MODELS, Kind.NEST, Kind.C}, "Set a file's extents with --dim."),
-    "dims": ("--dim", {Kind.ONNX, Kind.WORKLOAD}, "Give an array's shape with --shape, and a number with --const."),
-    "typical": ("--typical", {Kind.ONNX}, "Only an ONNX model can have a range of sizes."),
+    "dims": (
+        "--dim",
+        {Kind.ONNX, Kind.C, Kind.WORKLOAD},
+        "Give an array's shape with --shape, and a number with --const.",
+    ),
+    "typical": ("--typical", {Kind.ONNX, Kind.C}, "Only an ONNX model or a C file can have a range of sizes."),
     "state": (
         "--state",
         {Kind.ONNX},

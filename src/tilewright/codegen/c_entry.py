@@ -7,16 +7,18 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.codegen.c_dialect import C
+from tilewright.codegen.control import INDENT
 from tilewright.codegen.expressions import ATOM, Context, expression
+from tilewright.codegen.functions import dimensions_of_function
 from tilewright.codegen.spelling import RESERVED, WIDTH, comment, wrap_line
-from tilewright.codegen.statements import INDENT, StatementPrinter
+from tilewright.codegen.statements import StatementPrinter
 from tilewright.core.affine import Affine, Symbol, affine, maximum
 from tilewright.core.intervals import simplify
 from tilewright.core.names import Namer, identifier
 from tilewright.core.scalar import Expr, Holds, holds
-from tilewright.core.sizes import Dimension, dimensions_of
+from tilewright.core.sizes import Dimension
 from tilewright.tree.nodes import LANES, Buffer, Function, Loop, Node, Tile
-from tilewright.tree.traversal import read_buffers, rewrite, size_symbols, written_buffers
+from tilewright.tree.traversal import read_buffers, rewrite, written_buffers
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +83,7 @@ def _whole_vectors(node: Node) -> Node:
 
 class _Printer:
     def __init__(self, function: Function, site: CallSite, macros: Collection[str]) -> None:
-        self.function, self.site = function, site
+        self.function, self.site, self._sizes = function, site, dimensions_of_function(function)
         self.written, self.namer = (
             written_buffers(function.body),
             Namer([*RESERVED, *macros, "memory", "rest", "arrays"]),
@@ -117,11 +119,6 @@ class _Printer:
         extents = (self._extent(extent) for extent in buffer.shape[first_axis:])
         factors = (x if x.isalnum() or x.isidentifier() or x.startswith("tw_") else f"({x})" for x in extents)
         return " * ".join([f"{buffer.dtype.size}LL", *factors])
-
-    @property
-    def _sizes(self) -> list[Dimension]:
-        strides = (extent for buffer in self.function.parameters for extent in buffer.shape[1:])
-        return dimensions_of(map(affine, (*size_symbols(self.function.body), *strides)))
 
     def loops(self, title: str, exact: bool) -> list[str]:
         parameters, used = [f"int {self.name(x)}" for x in self._sizes], read_buffers(self.function.body) | self.written

@@ -23,7 +23,7 @@ from tilewright.core import scalar
 from tilewright.core.affine import Affine, Max, Min, affine, linear
 from tilewright.core.intervals import Interval
 from tilewright.core.scalar import Apply, Expr, Holds, Load, Position
-from tilewright.core.sizes import typical_value
+from tilewright.core.sizes import typical, typical_value
 from tilewright.tree.blocks import nominal
 from tilewright.tree.nodes import CORES, LANES, Assign, Buffer, Function, Loop, Node, Prefetch, Scope, StartCopy, Tile
 from tilewright.tree.regions import loop_interval
@@ -144,7 +144,8 @@ def blocks_of(function: Function, threads: int = 1) -> CodeBlock:
     """With `threads`, only the busiest thread's share of each loop that is bound to cores is counted."""
     points = {name: np.array([min(max(1, low), high)]) for name, (low, high) in function.symbols}
     points |= {name: np.array([typical_value(affine(name))]) for name in size_symbols(function.body)}
-    buffers, root = {buffer.name: buffer for buffer in function.parameters}, CodeBlock(())
+    buffers = {x.name: replace(x, shape=tuple(map(typical, x.shape))) for x in function.parameters}
+    root = CodeBlock(())
     _Walk(function.body).add(function.body, _Points(points, np.ones(1), dict(function.symbols), buffers, threads), root)
     return root
 

@@ -91,7 +91,34 @@ def normal_equations(out, A):
             out[1, j] += A[i, j] * partial[i]
 
 
+def folding(best, score):
+    for i in range(best.shape[0] - 1, -1, -1):
+        for j in range(i + 1, best.shape[0]):
+            best[i, j] = max(best[i, j], best[i, j - 1] + score[i, j])
+            for k in range(i + 1, j):
+                best[i, j] = max(best[i, j], best[i, k] + best[k + 1, j])
+
+
+def rows_in_place(A, row):
+    for i in range(A.shape[0]):
+        for j in range(A.shape[1]):
+            row[0, j] = 0
+            for k in range(A.shape[1]):
+                row[0, j] += A[i, k] * (j - k)
+        for j in range(A.shape[1]):
+            A[i, j] = row[0, j] / 64
+
+
+def tridiagonal(x, p):
+    for i in range(x.shape[0]):
+        for j in range(1, x.shape[1]):
+            p[i, j] = x[j, i] / (p[i, j - 1] + 2)
+        for j in range(x.shape[1] - 2, -1, -1):
+            x[j, i] = p[i, j] * x[j + 1, i]
+
+
 OTHERS = [
+    *(folding, rows_in_place, tridiagonal),
     *(triangular_product, back_substitution, scaled_product, shortest_two_hops),
     *(batched, padded_filter, transposed, normal_equations),
 ]
@@ -101,7 +128,8 @@ def small_arguments(kernel, size):
     if case := BY_NAME.get(kernel.__name__):
         return case.arguments({1: 8 * size, 2: size, 3: size // 2}[case.axes])
     names = kernel.__code__.co_varnames[:2]
-    return dict(zip(names, np.random.default_rng(0).random((2, size, size)), strict=True))
+    values = np.random.default_rng(0).random((2, size, size))
+    return dict(zip(names, (values * 99).astype(np.int32) if kernel is folding else values, strict=True))
 
 
 def assert_as_python(kernel, arguments, actual):
@@ -249,6 +277,15 @@ def test_an_element_stays_in_a_scalar_unless_the_loop_reads_it_by_another_name(s
 
     function = import_nest(accumulate, {"a": np.zeros(9)}, {"first": start})
     assert ("sum += a[j]" in format_function(schedule_nest(function, TARGET, 1, "auto", "exact").function)) == is_held
+
+
+@pytest.mark.parametrize(
+    ("kernel", "size", "expected"),
+    [(folding, 900, "product(of='S1'"), (rows_in_place, 200, "row_own")],
+)
+def test_tables_and_temporaries_get_vector_code(kernel, size, expected):
+    function = schedule_nest(import_nest(kernel, small_arguments(kernel, size)), TARGET, 1, "auto", "exact").function
+    assert expected in format_function(function)
 
 
 def test_clamps_leave_the_inner_loop():

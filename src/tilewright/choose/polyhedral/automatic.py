@@ -95,7 +95,7 @@ def _shapes(wanted: Sequence[Subnest], freed: Sequence[str], how: Automatic) -> 
     cycles = {work: work.inside(row).components() for work, row in rows.items()}
     problems = [*wanted, *(part for parts in cycles.values() for part in parts)]
     found = dict(zip(problems, solve(problems, how), strict=True))
-    shapes = [(work, found[work]) for work in wanted]
+    shapes: list[tuple[Subnest, Bands | None]] = [(work, found[work]) for work in wanted]
     for work, parts in cycles.items():
         if all(found[part] for part in parts):
             inner = tuple(band for part in parts for band in undecided(part, found[part] or ()))

@@ -58,13 +58,17 @@ def share(work: Subnest, dimensions: list[BandRow], has_wavefront: bool) -> Shar
 
 
 def _parallel(work: Subnest, dimension: BandRow, is_last: bool) -> tuple[BandRow, bool]:
-    """The row with a tile for each thread or turn, and whether all its tiles hold the same work."""
+    """The row with a tile for each thread or turn, and whether all its tiles hold the same work.
+
+    A row that is moved inside other loops keeps its long tiles if they are dealt out in turn: a processor reads ahead
+    past the end of a short one, into lines that another thread is writing.
+    """
     main, threads = work.main, work.threads
     is_box = main.count * 1.5 > math.prod(map(main.extent, main.space.variables))
     is_even = is_box and work.domains[main].is_equal(main.domain)
     if dimension.size == 1 or (is_even and dimension.size is None and dimension.multiple == 1 and not is_last):
         dimension = replace(dimension, size=1)
-    else:
+    elif not (dimension.bounds_only and dimension.size and not is_even):
         # A register tile of columns is far narrower than the part of a row that a thread should stream.
         longest = min(dimension.extent if is_last and dimension.multiple > 1 else dimension.trips, _LONGEST_TILE)
         count = threads * max(1 if is_even else TURNS, -(-dimension.extent // (longest * threads)))

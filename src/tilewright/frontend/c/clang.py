@@ -132,7 +132,7 @@ def _flags(defines: Mapping[str, object], include_dirs: Sequence[Any]) -> tuple[
     for name, value in defines.items():
         if not re.fullmatch(r"[A-Za-z_]\w*(\([\w ,.]*\))?", str(name)) or not str(value).isprintable():
             raise TilewrightError(f"cannot define {name!r} as {value!r}", "-D", "Write it as -D NAME or -D NAME=VALUE.")
-    folders = include_dirs if isinstance(include_dirs, list | tuple) else [include_dirs]
+    folders: Sequence[Any] = include_dirs if isinstance(include_dirs, list | tuple) else [include_dirs]
     for folder in folders:
         if not isinstance(folder, str | os.PathLike) or not os.path.isdir(folder):
             raise TilewrightError(f"there is no folder {str(folder)!r}", "-I", "Check the path.")

@@ -252,7 +252,9 @@ class Expressions(Names):
                 return self.address(children[0])
             case "BinaryOperator", "+" | "-" as symbol:
                 return self._moved(children, 1 if symbol == "+" else -1)
-        self.type(children[0] if children else node)
+        for part in descendants(node):
+            if part.get("kind") == "DeclRefExpr" and "(" not in part["type"]["qualType"]:
+                self.type(part)
         if bare(node)["kind"] in ("MemberExpr", "CallExpr"):
             self.value(bare(node))
         remedy = "Use subscripts on an array, or on a pointer that does not change."

@@ -4,32 +4,32 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from types import MappingProxyType
 from typing import Any
 
 import islpy as isl
 import numpy as np
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, affine
+from tilewright.core.affine import Affine, var
 from tilewright.core.diagnostics import TilewrightError, suggest
-from tilewright.core.dtypes import DType, Number, Shape, format_shape
+from tilewright.core.dtypes import DType, Number, Shape
 from tilewright.core.scalar import Checked, Expr, Load
+from tilewright.core.sizes import Dimension, is_fixed, size
 from tilewright.frontend.c.clang import DOCS, CFile, Unsupported, descendants, named, parts
-from tilewright.frontend.c.extents import failing_sizes, reach, within_rows
+from tilewright.frontend.c.extents import failing_sizes, within_rows
 from tilewright.frontend.c.importer import Translation, translate
-from tilewright.frontend.c.regions import Region, assigned, marked_regions, whole_body
-from tilewright.frontend.c.sized import local_extents, size_ranges
+from tilewright.frontend.c.regions import Region, assigned, marked_regions, only_function, whole_body
+from tilewright.frontend.c.shapes import MAX_ELEMENTS, extents_for, sized_by
+from tilewright.frontend.c.sized import local_extents, size_ranges, with_sizes
 from tilewright.frontend.c.statements import MAX_LISTED
-from tilewright.frontend.c.types import extent_value
 from tilewright.frontend.c.typical import extents_of
-from tilewright.frontend.c.variables import Need, Variable
+from tilewright.frontend.c.variables import Need
 from tilewright.tree import traversal
 from tilewright.tree.nodes import Assign, Buffer, Function, Node, Require, sequence
 from tilewright.tree.polyhedra import Space, axis_range, limited_effort
-
-MAX_ELEMENTS = (1 << 31) - 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +40,8 @@ class FixedNest:
     """The scalars that have become constants."""
     shapes: Mapping[str, Shape]
     """The shape in which the caller has each array. That of a flattened array differs from its parameter's."""
+    sizes: tuple[Dimension, ...]
+    """The extents that a run reads from its arrays."""
 
     @property
     def results(self) -> set[str]:
@@ -51,10 +53,10 @@ class FixedNest:
 
 def region_of(source: CFile, name: str) -> Region:
     """The body of the named function, or else the one marked region, with the declarations that only it needs."""
-    regions = [whole_body(source, name)] if name else marked_regions(source)
+    regions = ([] if name else marked_regions(source)) or [whole_body(source, name or only_function(source))]
     if len(regions) != 1:
         remedy = f"Name a function as {source.path}:function, or mark one region with #pragma scop and #pragma endscop."
-        raise TilewrightError(f"has {len(regions) or 'no'} marked regions", source.path, remedy, DOCS)
+        raise TilewrightError(f"has {len(regions)} marked regions", source.path, remedy, DOCS)
     (region,) = regions
     used = dict.fromkeys(named(node) for node in descendants(*region.statements) if node.get("kind") == "DeclRefExpr")
     own = [source.declarations[key] for key in used if key not in region.declared and _is_own(region, key)]
@@ -93,9 +95,13 @@ def _translated(region: Region, pins: Mapping[str, Number], flat: Sequence[str] 
 
 
 def fixed_nest(
-    region: Region, inputs: Mapping[str, Any], consts: Mapping[str, Any], given_shapes: Mapping[str, Shape]
+    region: Region,
+    inputs: Mapping[str, Any],
+    consts: Mapping[str, Any],
+    given_shapes: Mapping[str, Shape],
+    ranged: Mapping[str, Dimension] = MappingProxyType({}),
 ) -> FixedNest:
-    """An integer that sizes an array is frozen to its example. Others stay arguments, unless they are in `consts`."""
+    """An integer that sizes an array is frozen to its example, unless it is `ranged`. Others stay arguments."""
     values = {name: np.asarray(value) for name, value in {**inputs, **consts}.items()}
     for name in (name for name, value in values.items() if value.dtype.kind not in "biuf" or value.itemsize > 8):
         raise TilewrightError("is not a number or an array of numbers", f"input {name!r}")
@@ -104,25 +110,36 @@ def fixed_nest(
     pins = {name: number for name, number in numbers.items() if name in consts}
     first = _translated(region, pins)
     known = {*parameter_names(region), *first.updated}
-    for name in (name for name in (*values, *shapes) if name not in known):
+    for name in (name for name in (*values, *shapes, *ranged) if name not in known):
         raise TilewrightError(f"{region.name} has no variable {name!r}", region.origin, suggest(name, sorted(known)))
-    for name in _sizing(first):
-        shown = (shapes[x.name][axis] for x, axis in _sized_by(first, name) if len(shapes.get(x.name, ())) > axis)
+    for name in (name for name in _sizing(first) if name not in ranged):
+        shown = (shapes[x.name][axis] for x, axis in sized_by(first, name) if len(shapes.get(x.name, ())) > axis)
         if (value := numbers.get(name, next(shown, None))) is not None:
             pins[name] = value
-    _check_pins(first, pins)
+    _check_pins(first, {**pins, **{name: x.high for name, x in ranged.items()}})
+    for name in ranged.keys() & pins.keys():
+        raise TilewrightError(f"{name} is both a constant and a range", "--dim", "Keep one.")
     translation = _translated(region, pins)
     lengths = {x: math.prod(y.offset for y in translation.row_lengths(x)) for x in translation.touches}
     if flat := [x.text for x, n in lengths.items() if n > 1 and math.prod(shapes.get(x.name, (n,))) % n]:
         translation = _translated(region, pins, flat)
     try:
         with limited_effort("checking the subscripts"):
-            nest = _bound(translation, pins, shapes)
+            nest = _bound(translation, pins, ranged, shapes)
     except Unsupported as error:
         raise region.source.refusal(error) from None
     used = {*pins, *(buffer.name for buffer in nest.function.parameters)}
-    unused = (Buffer(name, DType.of(x.dtype), x.shape) for name, x in values.items() if name not in used)
-    return replace(nest, function=replace(nest.function, parameters=(*nest.function.parameters, *unused)))
+    unused = [Buffer(name, DType.of(x.dtype), x.shape) for name, x in values.items() if name not in used]
+    tests = [
+        Require(
+            scalar.apply("eq", x.at(), scalar.number(size(ranged[x.name]), x.dtype)),
+            f"{x.name} must be the arrays' extent",
+        )
+        for x in unused
+        if ranged.get(x.name) in nest.sizes and not x.shape
+    ]
+    parameters, body = (*nest.function.parameters, *unused), sequence(*tests, nest.function.body)
+    return replace(nest, function=replace(nest.function, parameters=parameters, body=body))
 
 
 def _sizing(translation: Translation) -> list[str]:
@@ -143,14 +160,6 @@ def _sizing(translation: Translation) -> list[str]:
     return sorted(name for name in names if not (name in scalars and scalars[name].factors))
 
 
-def _sized_by(translation: Translation, name: str) -> Iterator[tuple[Variable, int]]:
-    """The axes whose extent is just this integer."""
-    for array in translation.touches:
-        for axis, text in enumerate(extents_of(translation, array)):
-            if [extent_value(text, {name: n}) for n in (1, 2)] == [1, 2]:
-                yield array, axis
-
-
 def _check_pins(translation: Translation, pins: Mapping[str, Number]) -> None:
     for key, variable in translation.notes.variables.items():
         value, dtype = pins.get(variable.text), variable.type.dtype
@@ -165,55 +174,36 @@ def _check_pins(translation: Translation, pins: Mapping[str, Number]) -> None:
             )
 
 
-def _shape(translation: Translation, array: Variable, pins: Mapping[str, Number], given: Shape | None) -> Shape:
-    """The shape of an array's parameter, from the caller's, from its declaration, or from what the region touches."""
-    known = {name: int(value) for name, value in pins.items() if math.isfinite(value)}
-    declared, rows = (
-        [extent_value(text, known) for text in extents_of(translation, array)],
-        translation.row_lengths(array),
-    )
-    inner = [*(x.constant for x in rows), *declared[1:]]
-    ends = reach(translation.touches[array], 0, {})
-    if given is not None and not rows and len(declared) > 1 and len(given) == len(declared):
-        inner = [own if own is not None else x for own, x in zip(inner, given[1:], strict=True)]
-    row = math.prod(x or 0 for x in inner)
-    count = math.prod(given) if given is not None else declared[0] and declared[0] * (1 if rows else row)
-    if count is None and ends and not ends[1].terms:
-        count = max(ends[1].offset + 1, 0) * row
-    if count is None or None in inner:
-        names = sorted({x for value in (*rows, *(ends or ())) for x in value.variables} - pins.keys())
-        remedy = f"Give its sizes, as in --const {names[0]}=1000, " if names else ""
-        remedy = f"{remedy}{'or pass' if remedy else 'Pass'} an example, or --shape {array.name}=ROWSxCOLUMNS."
-        raise Unsupported(array.declaration, f"the shape of {array.text} is not known", remedy)
-    shape = (count // row if row else 0, *(x or 0 for x in inner))
-    if given is not None and len(declared) > 1 and tuple(given[1:]) != shape[1:]:
-        what = f"{array.text} has rows of {format_shape(shape[1:])}, and is given the shape {format_shape(given)}"
-        raise Unsupported(array.declaration, what, "Correct the shape or the sizes.")
-    if not 0 <= math.prod(shape) <= MAX_ELEMENTS or min(shape) < 0:
-        raise Unsupported(array.declaration, f"{array.text} is not within the limit of {MAX_ELEMENTS} elements")
-    return shape
-
-
-def _bound(translation: Translation, pins: Mapping[str, Number], given: Mapping[str, Shape]) -> FixedNest:
-    notes, needs, shapes = translation.notes, list(translation.notes.needs), dict[str, Shape]()
-    for array, touches in translation.touches.items():
-        if translation.is_local(array):
-            extents = local_extents(translation, array, {})
-            if unknown := sorted({name for extent in extents for name in extent.variables}):
-                raise Unsupported(
-                    array.declaration, f"the shape of {array.text} is not known", f"Pass --const {unknown[0]}=N."
-                )
-            shapes[array.name] = tuple(extent.offset for extent in extents)
-        else:
-            shapes[array.name] = _shape(translation, array, pins, given.get(array.name))
-        needs += [need for touch in touches for need in within_rows(touch, list(map(affine, shapes[array.name])))]
+def _bound(
+    translation: Translation, pins: Mapping[str, Number], ranged: Mapping[str, Dimension], given: Mapping[str, Shape]
+) -> FixedNest:
+    notes, needs = translation.notes, list(translation.notes.needs)
+    extents = {x: extents_for(translation, x, pins, ranged, given.get(x.name)) for x in translation.touches}
+    outer = [array for array in translation.touches if not translation.is_local(array)]
+    sizes = {name: x for name, x in ranged.items() if any(var(name) in extents[array] for array in outer)}
+    for array, own in extents.items():
+        needs += [need for touch in translation.touches[array] for need in within_rows(touch, own)]
+        for name in (name for extent in own for name in extent.variables - sizes.keys()):
+            raise Unsupported(array.declaration, f"{name} is the extent of no parameter", f"Pass --const {name}=N.")
+    values = {name: var(dimension) for name, dimension in sizes.items()}
+    shapes = {array.name: tuple(size(x.substitute(values)) for x in own) for array, own in extents.items()}
     names = traversal.free_variables(translation.body) & notes.scalars.keys()
     for variable in (notes.scalars[name] for name in sorted(names) if notes.scalars[name].factors):
         what = f"a bound or a subscript multiplies {' and '.join(variable.factors)}"
         raise Unsupported(translation.region.function, what, f"Pass --const {variable.factors[0]}=N.")
-    symbols, tests = _valid_sizes(translation, needs, size_ranges(translation, names))
+    ranges = size_ranges(translation, names)
+    for name, dimension in ranged.items():
+        low, high = ranges.get(name, (0, MAX_ELEMENTS))
+        if not low <= dimension.low <= dimension.high <= high:
+            raise Unsupported(translation.region.function, f"the range of {name} passes the limit of {low} to {high}")
+    ranges |= {name: (x.low, x.high) for name, x in ranged.items() if name in names or name in sizes}
+    symbols, tests = _valid_sizes(translation, needs, ranges)
+    for name in (name for name, limits in symbols if name in sizes and limits != ranges[name]):
+        low, high = dict(symbols)[name]
+        what = f"the subscripts are in bounds only for {name} from {low} to {high}"
+        raise Unsupported(translation.region.function, what, f"Pass --dim {name}={low}..{high}.")
     body = traversal.rewrite(translation.body, functools.partial(_with_checks, shapes=shapes, translation=translation))
-    outer = [array for array in translation.touches if not translation.is_local(array)]
+    body = with_sizes(sequence(*tests, body), sizes)
     parameters = [*translation.scalars(body), *(Buffer(x.name, x.type.dtype, shapes[x.name]) for x in outer)]
     order = [x.get("name") for x in parts(translation.region.function)]
     parameters.sort(key=lambda x: order.index(x.name) if x.name in order else len(order))
@@ -221,12 +211,14 @@ def _bound(translation: Translation, pins: Mapping[str, Number], given: Mapping[
         raise Unsupported(
             translation.region.function, f"{translation.region.name} writes none of its arrays, and returns nothing"
         )
-    function = translation.function(parameters, sequence(*tests, body), shapes)
+    function = translation.function(parameters, body, shapes)
     ports = {
         x.name: given.get(x.name, (math.prod(shapes[x.name]),) if translation.row_lengths(x) else shapes[x.name])
         for x in outer
+        if is_fixed(shapes[x.name])
     }
-    return FixedNest(replace(function, symbols=symbols), translation, pins, ports)
+    symbols = tuple((sizes.get(name, name), limits) for name, limits in symbols)
+    return FixedNest(replace(function, symbols=symbols), translation, pins, ports, tuple(sizes.values()))
 
 
 def _valid_sizes(

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tilewright.core.diagnostics import Origin, TilewrightError, suggest
+from tilewright.core.diagnostics import Origin, TilewrightError, sample, suggest
 from tilewright.frontend.c.clang import DOCS, CFile, Syntax, Unsupported, bare, descendants, named, parts, place
 
 _LOOPS = ("ForStmt", "WhileStmt", "DoStmt")
@@ -140,6 +140,17 @@ def function_named(source: CFile, name: str) -> Syntax:
     if name not in own:
         raise TilewrightError(f"defines no function {name!r}", source.path, suggest(name, own))
     return own[name]
+
+
+def only_function(source: CFile) -> str:
+    """The one function of a file without marked regions that has loops. Beside others, `main` does not count."""
+    own = (name for name, x in source.functions.items() if place(parts(x)[-1])["file"] == source.path)
+    names = [name for name in own if any(x.get("kind") == "ForStmt" for x in descendants(source.functions[name]))]
+    if len(kept := [name for name in names if name != "main"] or names) != 1:
+        what = f"has no marked region, and {f'loops in {sample(kept)}' if kept else 'no function with a loop'}"
+        remedy = f"Name a function as {source.path}:function, or put #pragma scop and #pragma endscop around the loops."
+        raise TilewrightError(what, source.path, remedy, DOCS)
+    return kept[0]
 
 
 def whole_body(source: CFile, name: str, after_declarations: bool = False) -> Region:

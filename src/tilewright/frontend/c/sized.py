@@ -23,7 +23,7 @@ from tilewright.frontend.c.regions import Region
 from tilewright.frontend.c.typical import lengthens, typical_sizes
 from tilewright.frontend.c.variables import LONG_SIZE, Need, Variable
 from tilewright.tree import traversal
-from tilewright.tree.nodes import Buffer, Function, Tile
+from tilewright.tree.nodes import Buffer, Function, Loop, Node, Tile
 from tilewright.tree.polyhedra import Space
 from tilewright.tree.regions import ranges_inside
 
@@ -39,6 +39,12 @@ def sized_nest(region: Region, typical: Mapping[str, int]) -> tuple[Function, Ca
     if not any(isinstance(node, Tile) for node in traversal.walk(translation.body)):
         raise Unsupported({"range": {"begin": {"line": region.line}}}, "it has no loop with an effect")
     return _Binder(translation, typical).bound()
+
+
+def with_sizes(body: Node, sizes: Mapping[str, Dimension]) -> Node:
+    """The tree with run-time sizes in place of these integers, in its indices and in its values."""
+    body = traversal.substitute(body, {name: var(x) for name, x in sizes.items()})
+    return traversal.map_loads(body, lambda x: Position(var(sizes[x.buffer]), x.dtype) if x.buffer in sizes else x)
 
 
 def size_ranges(translation: Translation, names: set[str]) -> dict[str, tuple[int, int]]:
@@ -64,9 +70,9 @@ def size_ranges(translation: Translation, names: set[str]) -> dict[str, tuple[in
     raise Unsupported(translation.region.function, "a bound or a subscript can pass the limit of 32 bits")
 
 
-def _in_loops(translation: Translation) -> Iterator[tuple[tuple, Affine]]:  # type: ignore[type-arg]
+def _in_loops(translation: Translation) -> Iterator[tuple[tuple[Loop, ...], Affine]]:
     """Each bound, subscript and condition of the tree, with the loops around it."""
-    pending = [((), translation.body)]
+    pending: list[tuple[tuple[Loop, ...], Node]] = [((), translation.body)]
     while pending:
         loops, node = pending.pop()
         if isinstance(node, Tile):
@@ -81,7 +87,7 @@ class _Binder:
         self.translation, self.notes, self.region = translation, translation.notes, translation.region
         indices = [x for array in translation.touches for x in translation.row_lengths(array)]
         indices += [need.value for need in self.notes.needs]
-        places = {x.place for x in (*self.notes.needs, *self.notes.touches)}
+        places = {x.place for x in self.notes.needs} | {x.place for x in self.notes.touches}
         indices += [x for place in places for loop in place.loops for x in (loop.start, loop.stop)]
         indices += [x for place in places for guard in place.guards for x in scalar.indices_of(guard)]
         indices += [x for touch in self.notes.touches for x in touch.indices if isinstance(x, Affine)]
@@ -148,10 +154,7 @@ class _Binder:
                 ends, is_written = reach(touches, 0, self.ranges), any(touch.is_write for touch in touches)
                 reaches[array] = ends and Reach(array.name, self._sized(ends[0]), self._sized(ends[1] + 1), is_written)
             needs += [need for touch in touches for need in within_rows(touch, [None, *inner])]
-        body = traversal.substitute(translation.body, {name: var(x) for name, x in self.sizes.items()})
-        body = traversal.map_loads(
-            body, lambda x: Position(var(self.sizes[x.buffer]), x.dtype) if x.buffer in self.sizes else x
-        )
+        body = with_sizes(translation.body, self.sizes)
         scalars, written = translation.scalars(body), traversal.written_buffers(body)
         function = translation.function([*scalars, *arrays], body, shapes)
         function = replace(function, symbols=tuple((x, (x.low, x.high)) for x in traversal.size_symbols(body)))
@@ -211,7 +214,7 @@ class _Binder:
                 node = next(x.node for x in touches[a] if not isinstance(x.indices[0], Affine))
                 what = f"a subscript of {a.text} is not affine, so an overlap with {b.text} cannot be ruled out"
                 raise Unsupported(
-                    node, what, f"Declare the parameter {(a if a.type.is_pointer else b).text} with `restrict`."
+                    node, what, f"Add `restrict` to the parameter {(a if a.type.is_pointer else b).text!r}."
                 )
 
     def _met(self, needs: list[Need], key: tuple[object, ...]) -> Iterator[Expr]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, Atom, affine, atom_variables, linear, maximum, minimum
+from tilewright.core.affine import Affine, Atom, Max, Min, affine, atom_variables, linear, maximum, minimum
 from tilewright.core.dtypes import DType, Number
 from tilewright.core.scalar import Apply, Const, Expr, Holds, Position
 
@@ -140,6 +140,13 @@ def chosen(condition: Expr, then: Value, otherwise: Value) -> Value:
             for gap, pick in ((a - b, maximum), (b - a, minimum)):
                 if (test - gap).constant in (0, -1):
                     return Value(result, Polynomial.of(pick(a, b)), then.needs + otherwise.needs)
+            # `v < low ? low : min(v, high)` is a clamp wherever `low <= high`.
+            for limit, rest, holding in ((a, b, test), (b, a, -test - 1)):
+                for kind, sign, pick in ((Min, 1, maximum), (Max, -1, minimum)):
+                    values = next((x.values for x, _ in rest.terms if isinstance(x, kind) and affine(x) == rest), ())
+                    if own := [x for x in values if (holding - (limit - x) * sign).constant in (0, -1)]:
+                        gaps = (Polynomial.of((x - limit) * sign) for x in values if x not in own)
+                        return Value(result, Polynomial.of(pick(limit, rest)), (*then.needs, *otherwise.needs, *gaps))
         case Apply("lt" | "le" | "gt" | "ge" as name, operands) if {then.expr, otherwise.expr} == set(operands):
             is_least = (name[0] == "l") == (operands[0] == then.expr)
             if then.dtype.is_integer:

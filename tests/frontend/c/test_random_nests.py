@@ -1,0 +1,16 @@
+"""Random C nests agree bit for bit with GCC."""
+
+import pytest
+
+from tests.frontend.c.random_c import compare
+
+
+def test_a_few(tmp_path):
+    assert compare(range(20, 24), tmp_path)[0] == []
+
+
+@pytest.mark.tools
+@pytest.mark.parametrize("first", [0, 10, 30, 50])
+def test_more_of_them_on_two_threads(first, tmp_path):
+    left, reordered = compare(range(first, first + 10), tmp_path, threads=2)
+    assert not left and reordered
