@@ -33,7 +33,9 @@ def test_the_header_has_the_grids_of_a_model_with_integer_ports():
     }
 
 
-@pytest.mark.parametrize(("precision", "dtype"), [("int8", "int8"), ("fx16", "int16")])
+@pytest.mark.parametrize(
+    ("precision", "dtype"), [("int8", "int8"), pytest.param("fx16", "int16", marks=pytest.mark.tools)]
+)
 def test_quantization_can_leave_integer_inputs_and_outputs(precision, dtype):
     path, samples = DIGITS / "digits.onnx", DIGITS / "samples.npz"
     model = tw.compile(path, quantize=precision, calibration=samples, integer_io=True)

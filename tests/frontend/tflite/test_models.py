@@ -9,8 +9,9 @@ from tests.devices import on
 from tests.frontend.tflite.models import Graph, run_litert, run_micro
 from tests.harness import assert_close
 
-SMALL = ["hello_world_int8", "micro_speech_quantized", "keyword_scrambled", "trained_lstm_int8"]
-LARGE = ["ad01_int8", "kws_ref_model", "pretrainedResnet_quant", "vww_96_int8", "dtln_noise_suppression"]
+SMALL = ["micro_speech_quantized", "trained_lstm_int8"]
+LARGE = ["ad01_int8", "kws_ref_model", "pretrainedResnet_quant", "vww_96_int8"]
+LARGE += ["dtln_noise_suppression", "hello_world_int8", "keyword_scrambled"]
 
 
 def samples_for(model, count):
