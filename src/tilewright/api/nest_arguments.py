@@ -105,7 +105,8 @@ def _scalar(value: Any) -> Any:
     """A subclass of a Python number, such as an enumeration's member, computes as that number."""
     if isinstance(value, np.ndarray | np.generic):
         return value[()] if isinstance(value, np.ndarray) else value
-    return next((kind(value) for kind in (bool, int, float, complex) if isinstance(value, kind)), np.asarray(value)[()])
+    kinds: tuple[Any, ...] = bool, int, float, complex
+    return next((kind(value) for kind in kinds if isinstance(value, kind)), np.asarray(value)[()])
 
 
 def _spelled(kind: type) -> str:

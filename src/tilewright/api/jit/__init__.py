@@ -16,8 +16,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from tilewright.api.jit.calls import OVERLAP, Call, Miss, Sharing, guarded
+from tilewright.api.jit.settings import Settings
 from tilewright.api.jit.surroundings import Surroundings
-from tilewright.api.jit.versions import Settings, Version, find_version
+from tilewright.api.jit.versions import Version, find_version
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.hardware.target import Target
 

@@ -15,7 +15,7 @@ from tilewright.core.affine import affine, var
 from tilewright.core.diagnostics import Problem, TilewrightError
 from tilewright.core.dtypes import DType
 from tilewright.core.names import Namer, identifier
-from tilewright.core.scalar import Position, cast
+from tilewright.core.scalar import Load, Position, cast
 from tilewright.core.sizes import Dimension, size
 from tilewright.frontend.nest import arrays, complexes
 from tilewright.frontend.nest.arguments import OPEN_LIMIT, Arguments, names_in_indices
@@ -156,7 +156,7 @@ class _Binder:
         parts = (self.arguments.buffers[name].at(arrays.plus(place, affine(end))) for end in ends)
         return Array(tuple(parts), tuple(map(affine, shape)), True)
 
-    def _buffer(self, name: str, dtype: DType, cpp: str) -> Any:
+    def _buffer(self, name: str, dtype: DType, cpp: str) -> Load:
         buffer = self.arguments.add(name, dtype, ())
         self.arguments.scalars.add(buffer.name)
         self.binding.scalars[buffer.name] = f"{cpp_type(dtype)}({cpp})"

@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from tilewright.api.jit.binding import SizeSource, bind
-from tilewright.api.jit.calls import Call, Sharing
+from tilewright.api.jit.calls import OTHER_SIZES, Call, Sharing
 from tilewright.api.jit.entry import Entry
 from tilewright.api.jit.returning import Returns
-from tilewright.api.jit.versions import OTHER_SIZES, Settings
+from tilewright.api.jit.settings import Settings
 from tilewright.api.request import nest_options
 from tilewright.api.schedules import read_schedule
 from tilewright.codegen.cmake import compiler_flags

@@ -27,6 +27,8 @@ class Miss:
 
 
 OTHER, OVERLAP = Miss(), Miss()
+MAY_OVERLAP, OTHER_SIZES = -1, -2
+"""The statuses of a call that is not for this version. Positive ones are failed checks."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,59 +9,19 @@ import builtins
 import ctypes
 import functools
 import json
-import os
 import shutil
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-import tilewright
-from tilewright.api.jit.calls import DOCS, OTHER, OVERLAP, Call, Miss, Sharing
-from tilewright.core.diagnostics import TilewrightError, suggest
-from tilewright.hardware.load import load_target
-from tilewright.hardware.target import Target, Toolchain
-from tilewright.toolchain.cache import cached, digest
-from tilewright.toolchain.compilers import compiler_for
+from tilewright.api.jit.calls import MAY_OVERLAP, OTHER, OVERLAP, Call, Miss, Sharing
+from tilewright.api.jit.settings import Settings
+from tilewright.core.diagnostics import TilewrightError
+from tilewright.toolchain.cache import cached
 from tilewright.toolchain.pool import share_thread_pool
-
-MAY_OVERLAP, OTHER_SIZES = -1, -2
-"""The statuses of a call that is not for this version. Positive ones are failed checks."""
-
-
-@dataclass(frozen=True)
-class Settings:
-    threads: int = 1
-    float_mode: str = "exact"
-    schedule: Any = "auto"
-    target: str | os.PathLike[str] | Target = "host"
-    cxx: str | None = None
-
-    @staticmethod
-    def checked(given: Mapping[str, Any]) -> Settings:
-        names = [field.name for field in fields(Settings)]
-        for name in given.keys() - names:
-            raise TilewrightError(f"tw.jit has no option {name!r}", remedy=suggest(name, names), docs=DOCS)
-        return Settings(**given)
-
-    @functools.cached_property
-    def text(self) -> str:
-        """It changes when anything does that is not the function or its arguments."""
-        target = load_target(self.target)
-        compiler = compiler_for(target.toolchain or Toolchain(), self.cxx)
-        machine = repr(target).translate(str.maketrans("{}(),", "     ")).split()  # Sets print in any order.
-        own = self.threads, self.float_mode, str(self.schedule), sorted(machine), compiler.identity
-        return repr((own, _our_files(), sys.version, np.__version__))
-
-
-@functools.cache
-def _our_files() -> str:
-    root = Path(tilewright.__file__).parent
-    files = sorted(path for ending in ("*.py", "*.h") for path in root.rglob(ending))
-    return digest(f"{path.relative_to(root)} {(status := path.stat()).st_size} {status.st_mtime_ns}" for path in files)
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,7 +76,8 @@ def _load(path: Path, call: Call, is_kept: bool) -> Version:
     def failed(status: int) -> Miss:
         if status < 0:
             return OVERLAP if status == MAY_OVERLAP else OTHER
-        raise _error(*described["checks"][status - 1], classes)
+        where, message, kinds, words = described["checks"][status - 1]
+        raise _error(where, message, kinds, words, classes)
 
     names: dict[str, Any] = {
         "np": np,

@@ -82,7 +82,7 @@ class Arguments:
         if not self.is_open or not is_plain or not scalar.variables(expr) <= self.examples.keys():
             return None
         if expr not in self.formulas:
-            sizes = {name: name.typical for name in self.examples if isinstance(name, Dimension)}
+            sizes: dict[str, int] = {name: name.typical for name in self.examples if isinstance(name, Dimension)}
             value, typical = (_exact_value(expr, x) for x in (self.examples, sizes))
             if abs(value) > OPEN_LIMIT:
                 return None

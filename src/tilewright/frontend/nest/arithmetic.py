@@ -120,7 +120,7 @@ def _array_power(base: Value, exponent: Value) -> Value | None:
         return None
     x = base.only.expr
     shortcuts = {2: lambda: x * x, 1: lambda: x, 0.5: lambda: apply("sqrt", x), -1: lambda: 1 / x}
-    return typed(shortcuts[exponent.constant]()) if exponent.constant in shortcuts else None  # type: ignore[index,no-untyped-call]
+    return typed(shortcuts[exponent.constant]()) if exponent.constant in shortcuts else None
 
 
 def _wrapped(emitter: Emitter, result: Value, dividend: Value, divisor: Value) -> Value | None:

@@ -1,8 +1,7 @@
-"""NumPy's functions that make arrays, view them, or work on each element. Parameters have NumPy's names."""
+"""NumPy's functions that view an array or work on each element. Parameters have NumPy's names."""
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,188 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.core.affine import Affine, affine, maximum, minimum
+from tilewright.core.affine import Affine, affine, minimum
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Const, Expr, apply, cast, holds, select
 from tilewright.frontend.nest import arrays, complexes, library, values
-from tilewright.frontend.nest.arithmetic import as_number, as_real, cast_element, elementwise, operation, part_of
+from tilewright.frontend.nest.arithmetic import as_real, elementwise, operation, part_of
+from tilewright.frontend.nest.array_makers import NONE, Handler, as_array, as_axis, ufunc
 from tilewright.frontend.nest.arrays import Array, Index, as_expression, as_value, axes, axis, plus, times
 from tilewright.frontend.nest.broadcasting import same_extent
-from tilewright.frontend.nest.calls import operator_of
 from tilewright.frontend.nest.complexes import Complex, Number
 from tilewright.frontend.nest.emitter import Emitter
-from tilewright.frontend.nest.storage import allocate, as_extent, copied, element_stores, fill, materialized, simple
+from tilewright.frontend.nest.storage import allocate, as_extent, fill, materialized, simple
 from tilewright.frontend.nest.subscripts import Slice, integer, subscript
 from tilewright.frontend.nest.values import Refusal, Value, typed
 from tilewright.frontend.nest.variables import Meaning, Static
-
-Handler = Callable[..., Meaning]
-NONE = Static(None)
-
-
-def as_dtype(meaning: Meaning) -> np.dtype[Any]:
-    if isinstance(meaning, Static) and isinstance(meaning.value, type | str | np.dtype):
-        try:
-            complexes.part_type(dtype := np.dtype(meaning.value))
-            return dtype
-        except (SyntaxError, TypeError, ValueError):
-            pass
-    raise Refusal("a dtype is not an element type that is known at compile time")
-
-
-def as_array(emitter: Emitter, meaning: Meaning) -> Array:
-    if isinstance(meaning, Array):
-        return meaning
-    return (
-        from_entries(emitter, meaning)
-        if isinstance(meaning, tuple)
-        else Array.computing(as_number(emitter, meaning), ())
-    )
-
-
-def as_constant(emitter: Emitter, meaning: Meaning, role: str) -> int:
-    if not isinstance(meaning, Value) or not isinstance(meaning.constant, int):
-        raise Refusal(f"the {role} in `{emitter.text}` is not a constant integer")
-    return meaning.constant
-
-
-def as_axis(emitter: Emitter, meaning: Meaning, array: Array) -> int:
-    if not -len(array.shape) <= (number := as_constant(emitter, meaning, "axis")) < len(array.shape):
-        raise Refusal(f"`{emitter.text}` names axis {number} of an array with {len(array.shape)}")
-    return number % len(array.shape)
-
-
-def converted(array: Array, dtype: np.dtype[Any]) -> Array:
-    return array if array.dtype == dtype else Array.computing(cast_element(array.element, dtype), array.shape)
-
-
-def ufunc(emitter: Emitter, function: np.ufunc, *operands: Meaning) -> Meaning:
-    operator = operator_of(function)
-    assert operator
-    return operation(emitter, operator, *operands)
-
-
-def _maker(value: int | None) -> Handler:
-    def make(emitter: Emitter, shape: Meaning, dtype: Meaning = NONE) -> Meaning:
-        # A compiled model clears an empty array too, so that no result depends on its workspace.
-        start = values.number(value or 0) if value is not None or not emitter.arguments.is_open else NONE
-        return _full(emitter, shape, start, Static(float) if dtype == NONE else dtype)
-
-    return make
-
-
-def _full(emitter: Emitter, shape: Meaning, fill_value: Meaning, dtype: Meaning = NONE) -> Meaning:
-    extents = tuple(as_extent(emitter, extent) for extent in (shape if isinstance(shape, tuple) else (shape,)))
-    kind = as_array(emitter, fill_value).dtype if dtype == NONE else as_dtype(dtype)
-    array = allocate(emitter, extents, kind, name := emitter.target_name)
-    if fill_value != NONE:
-        source = fill_value if isinstance(fill_value, Array) else as_number(emitter, fill_value)
-        fill(emitter, array, source, f"clear_{name}")
-    return array
-
-
-def _maker_like(value: int | None) -> Handler:
-    def make(emitter: Emitter, a: Meaning, dtype: Meaning = NONE) -> Meaning:
-        array = as_array(emitter, a)
-        return _maker(value)(
-            emitter, tuple(map(as_value, array.shape)), Static(array.dtype) if dtype == NONE else dtype
-        )
-
-    return make
-
-
-def _full_like(emitter: Emitter, a: Meaning, fill_value: Meaning, dtype: Meaning = NONE) -> Meaning:
-    array = as_array(emitter, a)
-    return _full(
-        emitter, tuple(map(as_value, array.shape)), fill_value, Static(array.dtype) if dtype == NONE else dtype
-    )
-
-
-def from_entries(emitter: Emitter, entries: Meaning, dtype: Meaning = NONE) -> Array:
-    """`np.array` of nested tuples or lists."""
-
-    def leaves(meaning: Meaning, place: tuple[int, ...]) -> list[tuple[tuple[int, ...], Meaning]]:
-        if not isinstance(meaning, tuple):
-            return [(place, meaning)]
-        return [leaf for number, item in enumerate(meaning) for leaf in leaves(item, (*place, number))]
-
-    found = leaves(entries, ())
-    outer = [1 + max(column) for column in zip(*(place for place, _ in found), strict=False)] or [0]
-    items = [as_array(emitter, item) for _, item in found]
-    if (
-        len(found) != math.prod(outer)
-        or len({(len(x), len(y.shape)) for (x, _), y in zip(found, items, strict=True)}) > 1
-    ):
-        raise Refusal(f"the entries in `{emitter.text}` do not have one shape")
-    kind = np.result_type(*(x.dtype for x in items), *([] if items else [float])) if dtype == NONE else as_dtype(dtype)
-    array = allocate(emitter, (*map(affine, outer), *(items[0].shape if items else ())), kind, emitter.target_name)
-    for (place, given), item in zip(found, items, strict=True):
-        target = functools.reduce(Array.row, map(affine, place), array)
-        if item.shape:
-            fill(emitter, target, item)
-        else:
-            emitter.store(element_stores(emitter, target, as_number(emitter, given)))
-    return array
-
-
-def _array(emitter: Emitter, object: Meaning, dtype: Meaning = NONE) -> Meaning:
-    if isinstance(object, tuple):
-        return from_entries(emitter, object, dtype)
-    array = as_array(emitter, object)
-    return copied(emitter, array if dtype == NONE else converted(array, as_dtype(dtype)), emitter.target_name)
-
-
-def _asarray(emitter: Emitter, a: Meaning, dtype: Meaning = NONE) -> Meaning:
-    array = as_array(emitter, a)
-    return array if dtype == NONE else converted(array, as_dtype(dtype))
-
-
-def _astype(emitter: Emitter, a: Meaning, dtype: Meaning) -> Meaning:
-    result = replace(converted(as_array(emitter, a), as_dtype(dtype)), is_stored=False)
-    return result if result.shape else result.element
-
-
-def _fill(emitter: Emitter, a: Meaning, value: Meaning) -> Meaning:
-    if (array := as_array(emitter, a)).is_stored:
-        fill(emitter, array, as_number(emitter, value))
-    return NONE
-
-
-def _arange(
-    emitter: Emitter, start: Meaning, stop: Meaning = NONE, step: Meaning = NONE, dtype: Meaning = NONE
-) -> Meaning:
-    given = (values.number(0), start) if stop == NONE else (start, stop)
-    first, last, stride = (as_real(emitter, x) for x in (*given, values.number(1) if step == NONE else step))
-    if first.index is not None and last.index is not None and stride.constant and stride.index is not None:
-        size = stride.index.offset
-        count = maximum(((last.index - first.index) * (1 if size > 0 else -1)).ceil_div(abs(size)), 0)
-        count = arrays.trips(count) if emitter.bounds(arrays.trips(count))[0] >= 0 else count
-        return _asarray(emitter, Array((as_expression(first.index + axis(0) * size),), (count,)), dtype)
-    is_whole = all(case.expr.dtype.is_integer for value in (first, last, stride) for case in value.cases)
-    held = (as_real(emitter, simple(emitter, value)) for value in (first, last, stride))
-    a, b, c = (values.convert(value, DType.I64 if is_whole else DType.F64) for value in held)
-    length = -apply("floor_div", a - b, c) if is_whole else cast(apply("ceil", (b - a) / c), DType.I64)
-    count = as_extent(emitter, typed(emitter.checked(apply("ne", c, 0), apply("max", length, 0), "divides by zero")))
-    return _asarray(emitter, Array((a + cast(as_expression(axis(0)), a.dtype) * (a + c - a),), (count,)), dtype)
-
-
-def _linspace(
-    emitter: Emitter, start: Meaning, stop: Meaning, num: Meaning = NONE, endpoint: Meaning = NONE
-) -> Meaning:
-    count = as_value(as_extent(emitter, values.number(50) if num == NONE else num))
-    given = [
-        as_real(emitter, start),
-        as_real(emitter, stop),
-        count,
-        values.number(True) if endpoint == NONE else endpoint,
-    ]
-    return emitter.inline(library.evenly_spaced, given, {})
-
-
-def _eye(emitter: Emitter, N: Meaning, M: Meaning = NONE, *, dtype: Meaning = NONE) -> Meaning:
-    rows = as_extent(emitter, N)
-    ones = Array((holds(axis(0) - axis(1), axis(1) - axis(0)),), (rows, rows if M == NONE else as_extent(emitter, M)))
-    return converted(ones, np.dtype(float) if dtype == NONE else as_dtype(dtype))
 
 
 def _transpose(emitter: Emitter, a: Meaning, *order: Meaning) -> Meaning:
@@ -366,13 +197,10 @@ def _conjugate(emitter: Emitter, x: Meaning) -> Meaning:
     return elementwise(emitter, lambda z: replace(z, imag=-z.imag) if isinstance(z, Complex) else z, [x])
 
 
-_copy: Handler = lambda emitter, a: _array(emitter, a)  # noqa: E731
 METHODS: dict[str, Handler] = {
-    "astype": _astype,
     "clip": _clip,
     "conj": _conjugate,
     "conjugate": _conjugate,
-    "copy": _copy,
     "diagonal": diagonal,
     "ravel": raveled,
     "reshape": _reshape,
@@ -380,15 +208,6 @@ METHODS: dict[str, Handler] = {
 }
 FUNCTIONS: dict[Any, Handler] = {
     **{getattr(np, name): handler for name, handler in METHODS.items()},
-    **{getattr(np, name): _maker(value) for name, value in (("empty", None), ("zeros", 0), ("ones", 1))},
-    **{getattr(np, f"{name}_like"): _maker_like(x) for name, x in (("empty", None), ("zeros", 0), ("ones", 1))},
-    **dict.fromkeys((np.asarray, np.ascontiguousarray), _asarray),
-    **dict.fromkeys((np.eye, np.identity), _eye),
-    np.full: _full,
-    np.full_like: _full_like,
-    np.array: _array,
-    np.arange: _arange,
-    np.linspace: _linspace,
     np.roll: _roll,
     np.diff: _diff,
     np.concatenate: _concatenate,
@@ -413,6 +232,5 @@ FUNCTIONS: dict[Any, Handler] = {
     np.logical_not: _each(values.negation, complexes.truth),
 }
 METHODS |= {
-    "fill": _fill,
     "flatten": lambda emitter, a: materialized(emitter, replace(raveled(emitter, a), is_stored=False)),
 }

@@ -136,7 +136,7 @@ def _substituted(expr: Expr, places: Mapping[str, Index]) -> Expr:
 
 
 def product(extents: Sequence[Index]) -> Index:
-    return functools.reduce(times, extents, affine(1))
+    return functools.reduce(times, extents[1:], extents[0]) if extents else affine(1)
 
 
 def times(a: Index, b: Index) -> Index:

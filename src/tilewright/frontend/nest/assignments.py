@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.core import scalar
 from tilewright.core.affine import affine
 from tilewright.core.scalar import Const, Expr, apply
-from tilewright.frontend.nest import array_calls, library, reductions, storage, values, variables
+from tilewright.frontend.nest import array_calls, array_makers, library, reductions, storage, values, variables
 from tilewright.frontend.nest.arithmetic import as_number, as_real, has_arrays
 from tilewright.frontend.nest.arrays import Array
 from tilewright.frontend.nest.broadcasting import broadcast_onto, same_extent
@@ -162,7 +162,7 @@ class Assigner(Evaluator):
 
     def _write(self, place: Meaning, source: Meaning) -> storage.Stores:
         """Stores into many elements at once, or gives the stores of one."""
-        source = array_calls.from_entries(self, source) if isinstance(source, tuple) else source
+        source = array_makers.from_entries(self, source) if isinstance(source, tuple) else source
         given = source if isinstance(source, Array) and source.shape else as_number(self, source)
         match place:
             case Array(shape=()) if not isinstance(given, Array):

@@ -21,6 +21,7 @@ from tilewright.core.scalar import Apply, Checked, Expr, Holds, Load
 from tilewright.core.sizes import Dimension
 from tilewright.frontend.nest import values, variables
 from tilewright.frontend.nest.arguments import Arguments
+from tilewright.frontend.nest.arrays import Array
 from tilewright.frontend.nest.calls import cheaper
 from tilewright.frontend.nest.facts import Assumption, Facts, Observations, Place, Site
 from tilewright.frontend.nest.failures import Demand
@@ -96,7 +97,7 @@ class Emitter:
 
     def site(self, hint: str) -> Site:
         span = (getattr(self.node, name, 0) for name in ("lineno", "col_offset", "end_lineno", "end_col_offset"))
-        return self.frame.path, type(self.node), *span, hint
+        return self.frame.path, type(self.node).__name__, tuple(span), hint
 
     def number(self, hint: str) -> int:
         """A number that this visit of the site has in every pass."""
@@ -242,7 +243,7 @@ class Emitter:
             self.place = replace(self.place, loops=self.place.loops[:-1], order=self.place.order[:-1])
             self.state = self.in_scope(self.state)
 
-    def named_arrays(self) -> Iterator[variables.Array]:
+    def named_arrays(self) -> Iterator[Array]:
         return variables.arrays_in(self.state.values())
 
     def in_scope(self, state: State) -> State:

@@ -12,7 +12,16 @@ from tilewright.core import scalar
 from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Const, Expr, Load
-from tilewright.frontend.nest import array_calls, complexes, objects, reductions, storage, values, variables
+from tilewright.frontend.nest import (
+    array_calls,
+    array_makers,
+    complexes,
+    objects,
+    reductions,
+    storage,
+    values,
+    variables,
+)
 from tilewright.frontend.nest.arithmetic import FUNCTION_OF, as_number, operation
 from tilewright.frontend.nest.arrays import Array
 from tilewright.frontend.nest.complexes import Complex
@@ -168,7 +177,7 @@ class Evaluator(Emitter):
 
         first, given = self.in_order([owner, lambda: self.meaning(node.slice)])
         if isinstance(node.slice, ast.List):
-            given = array_calls.from_entries(self, given)
+            given = array_makers.from_entries(self, given)
         return first, given if isinstance(given, tuple) else (given,)
 
     def selected(self, owner: Meaning, parts: Sequence[Meaning]) -> Meaning:

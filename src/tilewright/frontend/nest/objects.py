@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.affine import affine
-from tilewright.frontend.nest import array_calls, arrays, complexes, iteration, reductions, values
+from tilewright.frontend.nest import array_calls, array_makers, arrays, complexes, iteration, reductions, values
 from tilewright.frontend.nest.arithmetic import FUNCTION_OF, as_number, operation, part_of, scalar_call
 from tilewright.frontend.nest.arrays import Array, as_expression, as_value
 from tilewright.frontend.nest.complexes import Complex
@@ -29,7 +29,7 @@ from tilewright.frontend.nest.variables import Meaning, Static
 MAX_ENTRIES = 1024
 LIBRARIES = (math, cmath, np, np.linalg)
 """The modules whose functions and constants are known, and taken never to change."""
-_METHODS = array_calls.METHODS | reductions.METHODS
+_METHODS = array_makers.METHODS | array_calls.METHODS | reductions.METHODS
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +67,7 @@ def attribute(emitter: Emitter, owner: Meaning, name: str) -> Meaning:
         case Array() | Value() | Complex(), _ if name in _METHODS:
             return Static(_Method(name, owner))
         case tuple(), _ if name in (fields := getattr(owner, "_fields", ())):
-            return owner[fields.index(name)]  # type: ignore[index,no-any-return]
+            return owner[fields.index(name)]
         case Static(np.dtype() | np.finfo() | np.iinfo() as described), _ if hasattr(described, name):
             return from_python(emitter, getattr(described, name), name)
         case Static(holder), _ if name in getattr(holder, "__dict__", ()) and not isinstance(holder, ast.AST):
@@ -83,7 +83,7 @@ def entry(emitter: Emitter, owner: Meaning, parts: Sequence[Meaning]) -> Meaning
         given = (ends.start, ends.stop, ends.step)
         if any(x is not None and x.constant is None for x in given) or (ends.step and not ends.step.constant):
             raise Refusal(f"the slice of a tuple in `{emitter.text}` is not constant")
-        return owner[slice(*(x and x.constant for x in given))]
+        return owner[slice(*(None if x is None else int(x.constant or 0) for x in given))]
     value = integer(emitter, parts[0], "subscript")
     if isinstance(number := value.constant, int) or not owner:
         if not isinstance(number, int) or not -len(owner) <= number < len(owner):
@@ -114,7 +114,7 @@ def compare(emitter: Emitter, op: ast.cmpop, left: Meaning, right: Meaning) -> M
 def call(emitter: Emitter, function: Any, name: str, given: Sequence[Meaning], named: Mapping[str, Meaning]) -> Meaning:
     if isinstance(function, _Method):
         return _checked_call(_METHODS[function.name], name, emitter, [function.owner, *given], named)
-    for table in (array_calls.FUNCTIONS, reductions.FUNCTIONS, iteration.FUNCTIONS):
+    for table in (array_makers.FUNCTIONS, array_calls.FUNCTIONS, reductions.FUNCTIONS, iteration.FUNCTIONS):
         if handler := next((handler for known, handler in table.items() if known is function), None):
             return _checked_call(handler, name, emitter, given, named)
     package = str(getattr(function, "__module__", "")).partition(".")[0]
@@ -132,7 +132,7 @@ def call(emitter: Emitter, function: Any, name: str, given: Sequence[Meaning], n
         case [Static(str(text))] if function is float and text.lstrip("+-").lower() in ("inf", "infinity", "nan"):
             return values.number(float(text))
         case [Static()] if function is np.finfo or function is np.iinfo or function is np.dtype:
-            return _described(function, array_calls.as_dtype(given[0]))
+            return _described(function, array_makers.as_dtype(given[0]))
         case [tuple(items)] if function is min or function is max:
             return items[0] if len(items) == 1 else scalar_call(emitter, function, name, items)
         case [Array(shape=(_,)) as array] if function is min or function is max:
@@ -150,7 +150,7 @@ def _described(function: Any, dtype: np.dtype[Any]) -> Static:
 
 
 def _checked_call(
-    handler: array_calls.Handler, name: str, emitter: Emitter, given: Sequence[Meaning], named: Mapping[str, Meaning]
+    handler: array_makers.Handler, name: str, emitter: Emitter, given: Sequence[Meaning], named: Mapping[str, Meaning]
 ) -> Meaning:
     signature = inspect.signature(handler)
     try:

@@ -13,7 +13,8 @@ from tilewright.core.dtypes import DType
 from tilewright.core.scalar import cast
 from tilewright.frontend.nest import arrays, complexes, library, values
 from tilewright.frontend.nest.arithmetic import as_number, as_real, cast_element, operation, part_of
-from tilewright.frontend.nest.array_calls import NONE, Handler, as_array, as_axis, converted, diagonal, raveled, ufunc
+from tilewright.frontend.nest.array_calls import diagonal, raveled
+from tilewright.frontend.nest.array_makers import NONE, Handler, as_array, as_axis, as_dtype, converted, ufunc
 from tilewright.frontend.nest.arrays import Array, as_expression, axes, trips
 from tilewright.frontend.nest.broadcasting import nonempty, same_extent
 from tilewright.frontend.nest.emitter import Emitter
@@ -48,12 +49,7 @@ def _along(emitter: Emitter, array: Array, axis: Meaning, dtype: np.dtype[Any], 
 def _widened(emitter: Emitter, a: Meaning, dtype: Meaning = NONE) -> Array:
     """The array in the type of its sum."""
     array = as_array(emitter, a)
-    wanted = (
-        np.zeros(1, array.dtype).sum().dtype
-        if not isinstance(dtype, Static) or dtype == NONE
-        else np.dtype(dtype.value)
-    )  # type: ignore[call-overload]
-    return converted(array, wanted)
+    return converted(array, np.zeros(1, array.dtype).sum().dtype if dtype == NONE else as_dtype(dtype))
 
 
 def _sum(emitter: Emitter, a: Meaning, axis: Meaning = NONE, dtype: Meaning = NONE) -> Meaning:

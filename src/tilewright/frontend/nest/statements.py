@@ -16,6 +16,7 @@ from tilewright.core.diagnostics import suggest
 from tilewright.core.scalar import Expr, Load
 from tilewright.frontend.nest import library, objects, storage, values, variables
 from tilewright.frontend.nest.arguments import Arguments, helper_source
+from tilewright.frontend.nest.arrays import Array
 from tilewright.frontend.nest.assignments import Assigner, mentioned
 from tilewright.frontend.nest.emitter import Emitter, Frame
 from tilewright.frontend.nest.expressions import InnerFunction, UnsetRead, stored_names
@@ -86,10 +87,11 @@ class StatementTranslator(Assigner):
         if own.is_used:
             self.close(count, forces=True)
             body = self.nodes[start:]
-            is_loop = len(body) == 1 and isinstance(body[0], Block) and body[0].repeats and not body[0].label
-            self.nodes[start:] = [
-                replace(body[0], label=own.label) if is_loop else Block(Scope(tuple(body)), own.label)
-            ]  # type: ignore[arg-type,call-arg]
+            match body:
+                case [Block(label="", repeats=True) as loop]:
+                    self.nodes[start:] = [replace(loop, label=own.label)]
+                case _:
+                    self.nodes[start:] = [Block(Scope(tuple(body)), own.label)]
         self.place = replace(self.place, guards=guards)
         self.state = variables.join(self.state, *map(self.in_scope, own.states))
 
@@ -217,7 +219,12 @@ class StatementTranslator(Assigner):
             raise Refusal(f"{source.name} calls itself, which is not supported in a nest", "Write it as a loop.")
         stands_for = self.frame.stands_for or ((self.origin, self.text) if is_ours else None)
         frame = Frame(
-            source, f"@{self.number('call')}", self.site(source.name), stands_for, {}, inner and inner.enclosing
+            source,
+            f"@{self.number('call')}",
+            self.site(source.name),
+            stands_for,
+            {},
+            inner.enclosing if inner else None,
         )
         given, result = self._parameters(frame, arguments, keywords), self.fresh("result")
         site, caller = self.site("variables"), self.frame
@@ -295,10 +302,10 @@ class StatementTranslator(Assigner):
             self.frame = caller
 
 
-def _arrays(meaning: Meaning) -> list[variables.Array]:
+def _arrays(meaning: Meaning) -> list[Array]:
     if isinstance(meaning, tuple):
         return [array for part in meaning for array in _arrays(part)]
-    return [meaning] if isinstance(meaning, variables.Array) else []
+    return [meaning] if isinstance(meaning, Array) else []
 
 
 def _is_same(a: ast.FunctionDef, b: ast.FunctionDef) -> bool:

@@ -70,7 +70,7 @@ def read(emitter: Emitter, name: str) -> Meaning:
                 emitter.facts.slots.add(slot.buffer)  # This saves a pass for each link in a chain of scalars.
             return complexes.from_parts(value, variables.read(name + IMAG, imag)) if isinstance(imag, Scalar) else value
         case Pack(kind, length):
-            return tuple.__new__(kind, [read(emitter, f"{name}.{n}") for n in range(length)])  # type: ignore[no-any-return]
+            return tuple.__new__(kind, [read(emitter, f"{name}.{n}") for n in range(length)])
         case Unusable(reason):
             raise Refusal(f"{name.partition('@')[0]} {reason}")
         case Choice():

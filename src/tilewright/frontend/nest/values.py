@@ -21,7 +21,8 @@ from tilewright.core.diagnostics import Origin
 from tilewright.core.dtypes import DType, Number
 from tilewright.core.scalar import Apply, Const, Expr, Holds, Position, Select, apply, cast, holds, select
 
-TRUE, FALSE = Const(True, DType.BOOL), Const(False, DType.BOOL)
+TRUE: Expr = Const(True, DType.BOOL)
+FALSE: Expr = Const(False, DType.BOOL)
 
 
 class Refusal(Exception):

@@ -114,8 +114,8 @@ def _join_two(a: State, b: State) -> State:
         first, second = x or y, y or x
         assert first and second
         if isinstance(first, Array | Choice) and isinstance(second, Array | Choice):
-            sides = zip((x and first, y and second), counts, strict=True)
-            columns[name] = sum((_options(side or _options(first, 1)[0], count) for side, count in sides), ())
+            some = _options(first, 1)[0]
+            columns[name] = _options(first if x else some, counts[0]) + _options(second if y else some, counts[1])
         else:
             joined[name] = _join_bindings(first, second)
     return joined | _from_columns(columns)
