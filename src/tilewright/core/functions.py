@@ -65,6 +65,18 @@ _erf = np.vectorize(math.erf, otypes=[np.float64])
 _erfc = np.vectorize(math.erfc, otypes=[np.float64])
 
 
+def _of_math(function: Callable[[float], float]) -> Callable[[Any], Any]:
+    """The function for arrays. It is infinite where `math` raises an error."""
+
+    def total(x: float) -> float:
+        try:
+            return function(x)
+        except (OverflowError, ValueError):
+            return math.inf
+
+    return np.vectorize(total, otypes=[np.float64])
+
+
 def _sigmoid(x: Any) -> Any:
     return 1 / (1 + np.exp(-x))
 
@@ -197,6 +209,9 @@ _ROWS = (
     _elementary("atanh", np.arctanh, 48),
     _libm("log2", np.log2),
     _libm("log10", np.log10),
+    _libm("erfc", _erfc),
+    _libm("tgamma", _of_math(math.gamma)),
+    _libm("lgamma", _of_math(math.lgamma)),
     _libm("atan2", np.arctan2, 2),
     _libm("hypot", np.hypot, 2),
     # A number that compares with the third argument as `hypot` of the first two does, and is quicker to find.

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright.core.dtypes import DType
+from tilewright.core.functions import FUNCTIONS
 from tilewright.core.scalar import Const, apply, cast, holds, select
 from tilewright.frontend.nest import calls, complexes, failures, values
 from tilewright.frontend.nest.arrays import Array, as_expression
@@ -91,6 +92,8 @@ def operation(emitter: Emitter, op: Operator | str, *operands: Meaning) -> Meani
             return _on_complex(emitter, operator, numbers, is_array)
         if is_array and operator.function == "pow" and (power := _array_power(*reals)):
             return power
+        if FUNCTIONS[operator.function].predicate and (mixed := _mixed_signs(operator, *reals)):
+            return mixed
         result = operate(operator, *reals)
         if operator.function == "mod" and result.index is None and (wrapped := _wrapped(emitter, result, *reals)):
             return wrapped
@@ -112,6 +115,18 @@ def _on_complex(emitter: Emitter, operator: Operator, numbers: Sequence[Number],
 def _shortened(emitter: Emitter, number: Number) -> Number:
     parts = [number.real, number.imag] if isinstance(number, Complex) else [case.expr for case in number.cases]
     return number if all(values.is_smaller(part, _LONG_PART) for part in parts) else simple(emitter, number)
+
+
+def _mixed_signs(operator: Operator, a: Value, b: Value) -> Value | None:
+    """Compares a uint64 with a signed integer of NumPy's, which have no type in common."""
+    types = [[case.expr.dtype for case in value.cases if not case.weak] for value in (a, b)]
+    for unsigned, other in ((0, 1), (1, 0)):
+        if types[unsigned] == [DType.U64] and any(dtype.kind == "i" for dtype in types[other]):
+            signed = values.convert((a, b)[other], DType.I64)
+            if_negative = bool(operator.ufunc(*((0, -1) if other else (-1, 0))))
+            wrapped = apply(operator.function, *(values.convert(value, DType.U64) for value in (a, b)))
+            return typed(select(signed < 0, Const(if_negative, DType.BOOL), wrapped))
+    return None
 
 
 def _array_power(base: Value, exponent: Value) -> Value | None:
@@ -144,6 +159,8 @@ def scalar_call(emitter: Emitter, function: object, name: str, operands: Sequenc
         return operation(emitter, operator, *operands)
     if isinstance(function, type) and issubclass(function, np.number | np.bool_) and has_arrays(operands):
         return elementwise(emitter, lambda x: cast_element(x, np.dtype(function)), operands[:1])
+    if function not in (complex, np.complex64, np.complex128) and not complexes.name_in_cmath(function):
+        calls.rule_for(function, name)
     numbers = [as_number(emitter, operand) for operand in operands]
     if function in (complex, np.complex64, np.complex128) and len(numbers) in (1, 2):
         dtype = DType.F32 if function is np.complex64 else DType.F64

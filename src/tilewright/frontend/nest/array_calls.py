@@ -14,7 +14,7 @@ from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Const, Expr, apply, cast, holds, select
 from tilewright.frontend.nest import arrays, complexes, library, values
 from tilewright.frontend.nest.arithmetic import as_real, elementwise, operation, part_of
-from tilewright.frontend.nest.array_makers import NONE, Handler, as_array, as_axis, ufunc
+from tilewright.frontend.nest.array_makers import NONE, Handler, as_array, as_axis, as_constant, ufunc
 from tilewright.frontend.nest.arrays import Array, Index, as_expression, as_value, axes, axis, plus, times
 from tilewright.frontend.nest.broadcasting import same_extent
 from tilewright.frontend.nest.complexes import Complex, Number
@@ -152,7 +152,9 @@ def masked(emitter: Emitter, array: Array, mask: Array) -> tuple[Array, Array]:
     if len(mask.shape) not in (1, len(array.shape)):
         raise Refusal(f"the mask in `{emitter.text}` has neither one axis nor all of the array's")
     if len(mask.shape) > 1:
-        shape = tuple(same_extent(emitter, *pair) for pair in zip(array.shape, mask.shape, strict=True))
+        shape = tuple(
+            same_extent(emitter, *pair, f"{n}") for n, pair in enumerate(zip(array.shape, mask.shape, strict=True))
+        )
         return raveled(emitter, replace(array, shape=shape)), raveled(emitter, replace(mask, shape=shape))
     extent = same_extent(emitter, array.shape[0], mask.shape[0])
     return replace(array, shape=(extent, *array.shape[1:])), replace(mask, shape=(extent,))
@@ -193,6 +195,25 @@ def _sign(x: Expr) -> Expr:
     return select(x > 0, Const(1, x.dtype), below)
 
 
+def _round(emitter: Emitter, a: Meaning, decimals: Meaning = NONE) -> Meaning:
+    if (digits := 0 if decimals == NONE else as_constant(emitter, decimals, "number of decimals")) < 0:
+        raise Refusal(f"`{emitter.text}` rounds to a negative number of decimals")
+    if as_array(emitter, a).dtype.kind in "iu":
+        return operation(emitter, "add", a, values.number(0))
+    scale = values.number(10.0**digits)
+    return operation(emitter, "div", ufunc(emitter, np.rint, operation(emitter, "mul", a, scale)), scale)
+
+
+def _cross(emitter: Emitter, a: Meaning, b: Meaning) -> Meaning:
+    vectors = as_array(emitter, a), as_array(emitter, b)
+    for number, vector in enumerate(vectors):
+        if len(vector.shape) != 1:
+            raise Refusal(f"`{emitter.text}` needs two vectors")
+        same_extent(emitter, vector.shape[0], affine(3), f"vector {number}")
+    x, y = ([vector.at([(axis(0) + n) % 3], [affine(3)]) for n in (1, 2)] for vector in vectors)
+    return operation(emitter, "sub", operation(emitter, "mul", x[0], y[1]), operation(emitter, "mul", x[1], y[0]))
+
+
 def _conjugate(emitter: Emitter, x: Meaning) -> Meaning:
     return elementwise(emitter, lambda z: replace(z, imag=-z.imag) if isinstance(z, Complex) else z, [x])
 
@@ -220,7 +241,9 @@ FUNCTIONS: dict[Any, Handler] = {
     np.imag: lambda emitter, val: part_of(emitter, val, "imag"),
     np.angle: lambda emitter, z: elementwise(emitter, lambda x: complexes.operate("phase", [x]), [z]),
     np.square: lambda emitter, x: ufunc(emitter, np.multiply, x, x),
-    np.round: lambda emitter, a: a if as_array(emitter, a).dtype.kind in "iu" else ufunc(emitter, np.rint, a),
+    **dict.fromkeys((np.round, np.around), _round),
+    np.trunc: _each(lambda x: select(x < 0, apply("ceil", x), apply("floor", x)) if x.dtype.is_float else x, _real),
+    np.cross: _cross,
     np.sign: _each(_sign, _real),
     np.isnan: _each(lambda x: apply("ne", x, x), _as_float),
     np.isinf: _each(lambda x: apply("eq", apply("abs", x), math.inf), _as_float),

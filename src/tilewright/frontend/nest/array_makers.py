@@ -191,6 +191,14 @@ def _eye(emitter: Emitter, N: Meaning, M: Meaning = NONE, *, dtype: Meaning = NO
     return converted(ones, np.dtype(float) if dtype == NONE else as_dtype(dtype))
 
 
+def copy_to(emitter: Emitter, dst: Meaning, src: Meaning) -> Meaning:
+    target, source = as_array(emitter, dst), as_array(emitter, src)
+    if not target.is_stored or not np.can_cast(source.dtype, target.dtype, "same_kind"):
+        raise Refusal(f"`{emitter.text}` does not write an array that can take {source.dtype}")
+    fill(emitter, target, source)
+    return target
+
+
 def _copy(emitter: Emitter, a: Meaning) -> Meaning:
     return _array(emitter, a)
 
@@ -198,6 +206,7 @@ def _copy(emitter: Emitter, a: Meaning) -> Meaning:
 METHODS: dict[str, Handler] = {"astype": _astype, "copy": _copy, "fill": _fill}
 FUNCTIONS: dict[Any, Handler] = {
     np.copy: _copy,
+    np.copyto: copy_to,
     **{getattr(np, name): _maker(value) for name, value in (("empty", None), ("zeros", 0), ("ones", 1))},
     **{getattr(np, f"{name}_like"): _maker_like(x) for name, x in (("empty", None), ("zeros", 0), ("ones", 1))},
     **dict.fromkeys((np.asarray, np.ascontiguousarray), _asarray),

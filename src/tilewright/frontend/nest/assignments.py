@@ -109,7 +109,7 @@ class Assigner(Evaluator):
         for name in self.keys(stored_names(targets) - mentioned([value])):
             if not isinstance(self.state.get(name), variables.Scalar | None) and not self.frame.enclosing:
                 self.state = variables.without(self.state, name)
-        return self.decided(self.meaning(value), functools.partial(self.assign, targets))
+        return self.decided(self.meaning(value, may_be_undecided=True), functools.partial(self.assign, targets))
 
     def assign(self, targets: Sequence[ast.expr], meaning: Meaning) -> None:
         """All the values are computed before any of the targets changes."""

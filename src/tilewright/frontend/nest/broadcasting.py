@@ -43,10 +43,10 @@ def broadcast_onto(emitter: Emitter, target: Array, source: Array) -> tuple[Arra
     return target.at([axis(number) for number in range(rank)], shape), source.at(indices, shape)
 
 
-def same_extent(emitter: Emitter, a: Affine, b: Affine) -> Affine:
+def same_extent(emitter: Emitter, a: Affine, b: Affine, hint: str = "") -> Affine:
     """The extent of two axes that must be alike, such as those that a product sums over."""
     _refuse_if_known(emitter, a, b)
-    if a == b or emitter.assume("alike", _equal(a, b), is_error=True):
+    if a == b or emitter.assume(f"same {hint}", _equal(a, b), is_error=True):
         return _either(emitter, a, b)
     return _checked_extent(emitter, _equal(a, b), as_expression(a), a)
 

@@ -18,7 +18,22 @@ from tilewright.frontend.nest.values import Case, Refusal, Value, convert, typed
 from tilewright.tree.nodes import FloatMode
 
 _IN_MATH = (
-    *("sqrt", "exp", "expm1", "log", "log2", "log10", "log1p", "erf", "pow", "fmod", "hypot", "copysign"),
+    *(
+        "sqrt",
+        "exp",
+        "expm1",
+        "log",
+        "log2",
+        "log10",
+        "log1p",
+        "erf",
+        "erfc",
+        "lgamma",
+        "pow",
+        "fmod",
+        "hypot",
+        "copysign",
+    ),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 )
 _TYPES = {dtype.value: dtype for dtype in PORT_TYPES}
@@ -76,6 +91,7 @@ _RULES: dict[Any, _Rule] = {
     },
     math.log: (range(1, 3), _double(_log)),
     math.pow: (_TWO, _double(functools.partial(apply, "python_pow"))),
+    math.gamma: (_ONE, _double(functools.partial(apply, "tgamma"))),
     math.fabs: (_ONE, _double(lambda x: apply("abs", x))),
     math.exp2: (_ONE, _double(lambda x: apply("pow", 2.0, x))),
     math.cbrt: (_ONE, _double(_cbrt)),
@@ -97,7 +113,7 @@ _RULES: dict[Any, _Rule] = {
 
 
 def call(function: object, name: str, operands: Sequence[Value]) -> Value:
-    counts, build = _rule(function, name)
+    counts, build = rule_for(function, name)
     if len(operands) not in counts:
         taken = f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else str(counts[0])
         raise Refusal(f"{name} is given {len(operands)} argument(s), and a nest may give it {taken}")
@@ -160,7 +176,7 @@ def converted(value: Value, dtype: DType, is_store: bool) -> Expr:
     return convert(Value(tuple(cases)), dtype)
 
 
-def _rule(function: object, name: str) -> _Rule:
+def rule_for(function: object, name: str) -> _Rule:
     if dtype := scalar_type(function):
         return _ONE, lambda value: typed(converted(value, dtype, is_store=False))
     if op := operator_of(function):

@@ -64,12 +64,15 @@ class Evaluator(Emitter):
         """Emits an `if` with an `else`."""
         raise NotImplementedError
 
-    def meaning(self, node: ast.expr) -> Meaning:
+    def meaning(self, node: ast.expr, may_be_undecided: bool = False) -> Meaning:
         self._evaluations += 1
         if self._evaluations > MAX_EVALUATIONS:
             raise TilewrightError(f"the function is past the limit of {MAX_EVALUATIONS} operations", self.origin)
         with self.at(node):
-            return self._meaning(node)
+            found = self._meaning(node)
+            if isinstance(found, Static) and isinstance(found.value, Undecided) and not may_be_undecided:
+                raise Refusal(f"`{self.text}` may be one of several arrays", "Assign it to a variable first.")
+            return found
 
     def in_order(self, steps: Sequence[Callable[[], Meaning]]) -> list[Meaning]:
         """What each step gives. One that reads what a later step changes is kept in a scalar first."""
@@ -132,7 +135,10 @@ class Evaluator(Emitter):
                 return self.inner_function(as_definition(node))
             case ast.Call():
                 return self._call(node)
-        raise Refusal(f"`{self.text}` is not supported in a nest")
+        is_list = isinstance(node, ast.ListComp | ast.GeneratorExp)
+        raise Refusal(
+            f"`{self.text}` is not supported in a nest", "Write a loop that fills an array." if is_list else ""
+        )
 
     def inner_function(self, definition: ast.FunctionDef) -> Static:
         source = self.frame.source

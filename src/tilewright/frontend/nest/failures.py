@@ -190,6 +190,8 @@ _DOMAINS: dict[object, Callable[..., Expr]] = {
     math.acosh: lambda x: x < 1,
     math.atanh: lambda x: apply("abs", x) >= 1,
     math.fmod: _outside_fmod,
+    math.gamma: lambda x: both(x <= 0, apply("eq", apply("floor", x), x)),
+    math.lgamma: lambda x: both(both(x <= 0, _is_finite(x)), apply("eq", apply("floor", x), x)),
     math.pow: lambda base, exponent: either(_is_pole(base, exponent), _is_complex(base, exponent)),
 }
 """For each function of `math`, the arguments that it refuses. NaN passes through all of them."""
@@ -199,6 +201,8 @@ _OVERFLOWS: dict[object, Callable[..., Expr]] = {
     **dict.fromkeys((math.exp, math.expm1), lambda x: both(x > _LARGEST_LOG, x < math.inf)),
     math.exp2: lambda x: both(x >= np.finfo(np.float64).maxexp, x < math.inf),
     math.sinh: lambda x: _overflows(apply("sinh", x), x),
+    math.gamma: lambda x: _overflows(apply("tgamma", x), x),
+    math.lgamma: lambda x: _overflows(apply("lgamma", x), x),
     math.cosh: lambda x: _overflows(apply("cosh", x), x),
     math.pow: lambda base, exponent: _overflows(apply("python_pow", base, exponent), base, exponent),
 }

@@ -167,6 +167,35 @@ def insertion_point(a: Any, x: Any, is_right: Any) -> Any:
     return np.int64(low)
 
 
+def common_divisor(a: Any, b: Any) -> Any:
+    a, b = abs(int(a)), abs(int(b))
+    while b:
+        a, b = b, a % b
+    return a
+
+
+def bin_count(bins: Any, least: Any) -> Any:
+    count = int(least)
+    for x in bins:
+        count = max(count, min(int(x), 1 << 62) + 1, 1)
+    return count
+
+
+def bin_totals(bins: Any, weights: Any, out: Any) -> Any:
+    for i in range(len(bins)):
+        if bins[i] < 0:
+            raise ValueError("np.bincount is given a negative number")
+        out[max(int(bins[i]), 0)] += weights[i]
+    return out
+
+
+def interpolated(x: Any, xs: Any, ys: Any) -> Any:
+    right = insertion_point(xs, x, True)
+    if right == 0 or right == len(xs):
+        return x if x != x else ys[max(right - 1, 0)]
+    return (ys[right] - ys[right - 1]) / (xs[right] - xs[right - 1]) * (x - xs[right - 1]) + ys[right - 1]
+
+
 def evenly_spaced(start: Any, stop: Any, count: Any, endpoint: Any) -> Any:
     out = np.arange(count) * (np.float64(stop - start) / max(count - 1 if endpoint else count, 1)) + start
     out = out.copy()

@@ -15,7 +15,17 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.affine import affine
-from tilewright.frontend.nest import array_calls, array_makers, arrays, complexes, iteration, reductions, values
+from tilewright.frontend.nest import (
+    array_calls,
+    array_makers,
+    arrays,
+    complexes,
+    iteration,
+    library,
+    reductions,
+    searches,
+    values,
+)
 from tilewright.frontend.nest.arithmetic import FUNCTION_OF, as_number, operation, part_of, scalar_call
 from tilewright.frontend.nest.arrays import Array, as_expression, as_value
 from tilewright.frontend.nest.complexes import Complex
@@ -29,7 +39,7 @@ from tilewright.frontend.nest.variables import Meaning, Static
 MAX_ENTRIES = 1024
 LIBRARIES = (math, cmath, np, np.linalg)
 """The modules whose functions and constants are known, and taken never to change."""
-_METHODS = array_makers.METHODS | array_calls.METHODS | reductions.METHODS
+_METHODS = array_makers.METHODS | array_calls.METHODS | reductions.METHODS | searches.METHODS
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +82,8 @@ def attribute(emitter: Emitter, owner: Meaning, name: str) -> Meaning:
             return from_python(emitter, getattr(described, name), name)
         case Static(holder), _ if name in getattr(holder, "__dict__", ()) and not isinstance(holder, ast.AST):
             return from_python(emitter, vars(holder)[name], name)
-    raise Refusal(f"`{emitter.text}` is not supported in a nest")
+    remedy = "Fill an array that is large enough, and take a slice of it." if name == "append" else ""
+    raise Refusal(f"`{emitter.text}` is not supported in a nest", remedy)
 
 
 def entry(emitter: Emitter, owner: Meaning, parts: Sequence[Meaning]) -> Meaning:
@@ -114,14 +125,31 @@ def compare(emitter: Emitter, op: ast.cmpop, left: Meaning, right: Meaning) -> M
 def call(emitter: Emitter, function: Any, name: str, given: Sequence[Meaning], named: Mapping[str, Meaning]) -> Meaning:
     if isinstance(function, _Method):
         return _checked_call(_METHODS[function.name], name, emitter, [function.owner, *given], named)
-    for table in (array_makers.FUNCTIONS, array_calls.FUNCTIONS, reductions.FUNCTIONS, iteration.FUNCTIONS):
+    for table in (
+        array_makers.FUNCTIONS,
+        array_calls.FUNCTIONS,
+        reductions.FUNCTIONS,
+        searches.FUNCTIONS,
+        iteration.FUNCTIONS,
+    ):
         if handler := next((handler for known, handler in table.items() if known is function), None):
             return _checked_call(handler, name, emitter, given, named)
+    if (
+        function is round
+        and len(given) == 2
+        and isinstance(given[0], Value)
+        and not any(x.weak for x in given[0].cases)
+    ):
+        return call(emitter, np.round, name, given, named)
     package = str(getattr(function, "__module__", "")).partition(".")[0]
     if package == "numba" and getattr(function, "__name__", "") == "prange":
         return call(emitter, range, name, given, named)
     if isinstance(function, ast.FunctionDef) or (inspect.isfunction(plain_function(function)) and package != "numpy"):
         return emitter.inline(function, given, named)
+    if isinstance(function, np.ufunc) and [*named, *["out"] * (len(given) - function.nin)] == ["out"]:
+        return array_makers.copy_to(
+            emitter, named.get("out", given[-1]), call(emitter, function, name, given[: function.nin], {})
+        )
     match given:
         case _ if named:
             raise Refusal(f"`{emitter.text}` is not supported in a nest")
@@ -137,6 +165,10 @@ def call(emitter: Emitter, function: Any, name: str, given: Sequence[Meaning], n
             return items[0] if len(items) == 1 else scalar_call(emitter, function, name, items)
         case [Array(shape=(_,)) as array] if function is min or function is max:
             return reductions.python_extreme(emitter, function, array)
+        case [Value() as a, Value() as b] if function is math.gcd:
+            return emitter.inline(
+                library.common_divisor, [integer(emitter, a, "operand"), integer(emitter, b, "operand")], {}
+            )
         case [first, second] if function is divmod:
             return operation(emitter, "floor_div", first, second), operation(emitter, "mod", first, second)
     return scalar_call(emitter, function, name, given)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,11 +16,20 @@ from tilewright.core.scalar import cast
 from tilewright.frontend.nest import arrays, complexes, library, values
 from tilewright.frontend.nest.arithmetic import as_number, as_real, cast_element, operation, part_of
 from tilewright.frontend.nest.array_calls import diagonal, raveled
-from tilewright.frontend.nest.array_makers import NONE, Handler, as_array, as_axis, as_dtype, converted, ufunc
+from tilewright.frontend.nest.array_makers import (
+    NONE,
+    Handler,
+    as_array,
+    as_axis,
+    as_constant,
+    as_dtype,
+    converted,
+    ufunc,
+)
 from tilewright.frontend.nest.arrays import Array, as_expression, axes, trips
 from tilewright.frontend.nest.broadcasting import nonempty, same_extent
 from tilewright.frontend.nest.emitter import Emitter
-from tilewright.frontend.nest.storage import allocate, element_stores, fill, materialized
+from tilewright.frontend.nest.storage import allocate, element_stores, materialized
 from tilewright.frontend.nest.values import Refusal, typed
 from tilewright.frontend.nest.variables import Meaning, Static
 
@@ -28,7 +39,7 @@ _BLOCK = 8
 """NumPy adds fewer numbers than this one after the other."""
 
 
-def _along(emitter: Emitter, array: Array, axis: Meaning, dtype: np.dtype[Any], line: _Line) -> Meaning:
+def along(emitter: Emitter, array: Array, axis: Meaning, dtype: np.dtype[Any], line: _Line) -> Meaning:
     """Reduces one axis, or all of them from the last to the first."""
     if not array.shape:
         return line(array.at([], [affine(1)]), True)
@@ -43,7 +54,7 @@ def _along(emitter: Emitter, array: Array, axis: Meaning, dtype: np.dtype[Any], 
         emitter.store(element_stores(emitter, result.at(indices), as_number(emitter, found), is_cast=True))
 
     emitter.for_each([trips(extent) for extent in result.shape], write)
-    return _along(emitter, result, axis, dtype, line) if axis == NONE else result
+    return along(emitter, result, axis, dtype, line) if axis == NONE else result
 
 
 def _widened(emitter: Emitter, a: Meaning, dtype: Meaning = NONE) -> Array:
@@ -65,18 +76,18 @@ def _sum(emitter: Emitter, a: Meaning, axis: Meaning = NONE, dtype: Meaning = NO
 
     if axis == NONE and len(array.shape) > 1 and all(not extent.terms for extent in array.shape):
         array = raveled(emitter, array)
-    return _along(emitter, array, axis, array.dtype, line)
+    return along(emitter, array, axis, array.dtype, line)
 
 
 def _prod(emitter: Emitter, a: Meaning, axis: Meaning = NONE) -> Meaning:
     array = _widened(emitter, a)
     one = complexes.number(array.dtype.type(1))
-    return _along(
+    return along(
         emitter, array, axis, array.dtype, lambda row, _: emitter.inline(library.running_product, [row, one], {})
     )
 
 
-def _floats(emitter: Emitter, a: Meaning) -> Array:
+def floats(emitter: Emitter, a: Meaning) -> Array:
     array = as_array(emitter, a)
     return array if array.dtype.kind in "fc" else converted(array, np.dtype(float))
 
@@ -87,7 +98,7 @@ def _count(emitter: Emitter, array: Array, axis: Meaning) -> Meaning:
 
 
 def _mean(emitter: Emitter, a: Meaning, axis: Meaning = NONE) -> Meaning:
-    array = _floats(emitter, a)
+    array = floats(emitter, a)
     return operation(emitter, "div", _sum(emitter, array, axis), _count(emitter, array, axis))
 
 
@@ -98,7 +109,7 @@ def _squares(emitter: Emitter, array: Meaning) -> Meaning:
 
 
 def _var(emitter: Emitter, a: Meaning, axis: Meaning = NONE, *, ddof: Meaning = NONE) -> Meaning:
-    mean = _mean(emitter, array := _floats(emitter, a), axis)
+    mean = _mean(emitter, array := floats(emitter, a), axis)
     if isinstance(mean, Array):
         number, rank = as_axis(emitter, axis, array), len(array.shape)
         mean = mean.at([x for n, x in enumerate(axes(rank)) if n != number], array.shape)
@@ -114,12 +125,12 @@ def _std(emitter: Emitter, a: Meaning, axis: Meaning = NONE, *, ddof: Meaning = 
 
 
 def _norm(emitter: Emitter, x: Meaning, *, axis: Meaning = NONE) -> Meaning:
-    squares = as_array(emitter, _squares(emitter, _floats(emitter, x)))
+    squares = as_array(emitter, _squares(emitter, floats(emitter, x)))
     is_vector = len(squares.shape) == 1 and axis == NONE
     return ufunc(emitter, np.sqrt, _any_order(emitter, squares) if is_vector else _sum(emitter, squares, axis))
 
 
-def _filled(emitter: Emitter, a: Meaning, axis: Meaning) -> Array:
+def filled(emitter: Emitter, a: Meaning, axis: Meaning) -> Array:
     """The array, once it is certain that the axes to reduce have elements."""
     array = as_array(emitter, a)
     reduced = range(len(array.shape)) if axis == NONE else [as_axis(emitter, axis, array)]
@@ -131,8 +142,8 @@ def _filled(emitter: Emitter, a: Meaning, axis: Meaning) -> Array:
 
 def _extreme(pick: object) -> Handler:
     def reduce(emitter: Emitter, a: Meaning, axis: Meaning = NONE) -> Meaning:
-        array = _filled(emitter, a, axis)
-        return _along(
+        array = filled(emitter, a, axis)
+        return along(
             emitter, array, axis, array.dtype, lambda row, _: emitter.inline(library.extreme, [row, Static(pick)], {})
         )
 
@@ -146,9 +157,9 @@ def python_extreme(emitter: Emitter, function: object, array: Array) -> Meaning:
 
 def _position(is_better: object) -> Handler:
     def reduce(emitter: Emitter, a: Meaning, axis: Meaning = NONE) -> Meaning:
-        array = _filled(emitter, raveled(emitter, a) if axis == NONE else a, axis)
+        array = filled(emitter, raveled(emitter, a) if axis == NONE else a, axis)
         search = library.position_of_extreme
-        return _along(
+        return along(
             emitter,
             array,
             axis,
@@ -167,7 +178,7 @@ def _quantifier(is_all: bool) -> Handler:
             )
             return typed(values.negation(found) if is_all else found)
 
-        return _along(emitter, as_array(emitter, a), axis, np.dtype(bool), line)
+        return along(emitter, as_array(emitter, a), axis, np.dtype(bool), line)
 
     return reduce
 
@@ -208,45 +219,27 @@ def _any_order(emitter: Emitter, vector: Array) -> Meaning:
     return emitter.inline(function, [vector, complexes.number(vector.dtype.type(0))], {})
 
 
-def _vector(emitter: Emitter, a: Meaning) -> Array:
-    if len((array := as_array(emitter, a)).shape) != 1:
-        raise Refusal(f"`{emitter.text}` needs an array with one axis")
-    return array
+def _keeping_axes(reduce: Handler) -> Handler:
+    """The reduction with a further parameter `keepdims`."""
 
+    @functools.wraps(reduce)
+    def wrapped(emitter: Emitter, a: Meaning, *given: Meaning, keepdims: Meaning = NONE, **named: Meaning) -> Meaning:
+        result = reduce(emitter, a, *given, **named)
+        if keepdims == NONE or not as_constant(emitter, keepdims, "keepdims"):
+            return result
+        array, axis, found = (
+            as_array(emitter, a),
+            given[0] if given else named.get("axis", NONE),
+            as_array(emitter, result),
+        )
+        kept = [n for n in range(len(array.shape)) if axis != NONE and n != as_axis(emitter, axis, array)]
+        shape = [found.shape[kept.index(n)] if n in kept else affine(1) for n in range(len(array.shape))]
+        return found.at([arrays.axis(n) for n in kept], shape)
 
-def _argsort(emitter: Emitter, a: Meaning, *, kind: Meaning = NONE) -> Meaning:
-    return emitter.inline(library.sorted_order, [materialized(emitter, _vector(emitter, a))], {})
-
-
-def _sort(emitter: Emitter, a: Meaning) -> Array:
-    array = as_array(emitter, materialized(emitter, _vector(emitter, a)))
-    return replace(array.at(as_array(emitter, _argsort(emitter, array)).parts, array.shape), is_stored=False)
-
-
-def _sort_in_place(emitter: Emitter, a: Meaning) -> Meaning:
-    if (array := _vector(emitter, a)).is_stored:
-        fill(emitter, array, _sort(emitter, array))
-    return NONE
-
-
-def _median(emitter: Emitter, a: Meaning) -> Meaning:
-    ordered = _sort(emitter, _filled(emitter, raveled(emitter, _floats(emitter, a)), NONE))
-    low, high, last = (
-        ordered.row(x).element for x in ((ordered.shape[0] - 1) // 2, ordered.shape[0] // 2, ordered.shape[0] - 1)
-    )
-    middle = as_number(emitter, operation(emitter, "div", operation(emitter, "add", low, high), values.number(2)))
-    return complexes.conditional(values.truth(as_real(emitter, operation(emitter, "eq", last, last))), middle, last)
-
-
-def _searchsorted(emitter: Emitter, a: Meaning, v: Meaning, side: Meaning = NONE) -> Meaning:
-    array, is_right = _vector(emitter, a), values.number(side == Static("right"))
-    wanted = as_array(emitter, v)
-    lines = wanted.at(axes(len(wanted.shape)), [*wanted.shape, affine(1)])
-
-    def line(row: Array, _: bool) -> Meaning:
-        return emitter.inline(library.insertion_point, [array, row.row(affine(0)).element, is_right], {})
-
-    return _along(emitter, lines, values.number(-1), np.dtype(np.int64), line)
+    own = inspect.signature(reduce)
+    keepdims = inspect.Parameter("keepdims", inspect.Parameter.KEYWORD_ONLY, default=NONE)
+    wrapped.__signature__ = own.replace(parameters=[*own.parameters.values(), keepdims])  # type: ignore[attr-defined]
+    return wrapped
 
 
 METHODS: dict[str, Handler] = {
@@ -254,7 +247,6 @@ METHODS: dict[str, Handler] = {
     "any": _quantifier(False),
     "argmax": _position(np.greater),
     "argmin": _position(np.less),
-    "argsort": _argsort,
     "cumprod": _scan(np.multiply),
     "cumsum": _scan(np.add),
     "dot": product,
@@ -262,23 +254,22 @@ METHODS: dict[str, Handler] = {
     "mean": _mean,
     "min": _extreme(np.minimum),
     "prod": _prod,
-    "searchsorted": _searchsorted,
     "std": _std,
     "sum": _sum,
     "trace": lambda emitter, a: _sum(emitter, diagonal(emitter, a)),
     "var": _var,
+}
+METHODS |= {
+    name: _keeping_axes(METHODS[name]) for name in ("all", "any", "max", "mean", "min", "prod", "std", "sum", "var")
 }
 FUNCTIONS: dict[Any, Handler] = {
     **{getattr(np, name): handler for name, handler in METHODS.items()},
     np.amax: METHODS["max"],
     np.amin: METHODS["min"],
     np.count_nonzero: count_nonzero,
-    np.linalg.norm: _norm,
+    np.linalg.norm: _keeping_axes(_norm),
     np.matmul: product,
-    np.median: _median,
-    np.sort: _sort,
     all: METHODS["all"],
     any: METHODS["any"],
     sum: _python_sum,
 }
-METHODS["sort"] = _sort_in_place

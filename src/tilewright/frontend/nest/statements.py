@@ -149,7 +149,7 @@ class StatementTranslator(Assigner):
             case ast.Pass() | ast.AnnAssign(value=None):
                 pass
             case ast.Expr(value):
-                self.meaning(value)
+                self.decided(self.meaning(value, may_be_undecided=True), lambda _: None)
             case ast.For() | ast.While():
                 self.loop_statement(statement)
             case ast.If(test, then, otherwise):
@@ -163,7 +163,9 @@ class StatementTranslator(Assigner):
             case ast.Break() | ast.Continue():
                 self.jump(type(statement), tail)
             case ast.Return(value):
-                self.decided(self.meaning(value) if value else Static(None), functools.partial(self._return, tail=tail))
+                self.decided(
+                    self.meaning(value, True) if value else Static(None), functools.partial(self._return, tail=tail)
+                )
             case ast.Assert(test, text):
                 self._fail_unless(self.condition(test), AssertionError, text)
             case ast.Raise(ast.Call(kind, [text], [])):
@@ -242,7 +244,7 @@ class StatementTranslator(Assigner):
             if not formula:
                 self._function_body(given, result)
             else:
-                mark, found = len(self.nodes), self.meaning(formula)
+                mark, found = len(self.nodes), self.meaning(formula, may_be_undecided=True)
                 if self.is_changed_since(mark, tuple(frame.direct.values())):
                     self.facts.marked.add(site)
                 return found

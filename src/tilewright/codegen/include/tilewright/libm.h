@@ -14,6 +14,9 @@ namespace {
   TW_INLINE double name(double a, double b) { return __builtin_##name(a, b); }
 TW_UNARY(log2)
 TW_UNARY(log10)
+TW_UNARY(erfc)
+TW_UNARY(tgamma)
+TW_UNARY(lgamma)
 TW_BINARY(atan2)
 TW_BINARY(hypot)
 TW_BINARY(copysign)
