@@ -34,12 +34,12 @@ def cached(name: str, build: Callable[[], onnx.ModelProto]) -> Path:
     return path
 
 
-def data_file(name: str) -> Path:
-    """A file in the `models` folder of the outside data."""
+def data_file(name: str, folder: str = "models") -> Path:
+    """A file in a folder of the outside data."""
     default = Path(__file__).resolve().parents[3] / "shared" / "data"
-    path = Path(os.environ.get("TILEWRIGHT_DATA") or default) / "models" / name
+    path = Path(os.environ.get("TILEWRIGHT_DATA") or default) / folder / name
     if not path.is_file():
-        raise Unavailable(f"{path} is missing; set TILEWRIGHT_DATA to the folder that holds models/{name}")
+        raise Unavailable(f"{path} is missing; set TILEWRIGHT_DATA to the folder that holds {folder}/{name}")
     return path
 
 
