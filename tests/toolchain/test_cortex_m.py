@@ -14,6 +14,7 @@ from tilewright.core.functions import FUNCTIONS
 from tilewright.core.scalar import apply, cast, select
 from tilewright.graph.evaluator import evaluate
 from tilewright.graph.ops.index_maps import Transpose
+from tilewright.graph.ops.reductions import Contract
 from tilewright.hardware.load import load_target
 from tilewright.toolchain.compilers import find_compiler
 from tilewright.toolchain.footprint import stack_depth
@@ -162,3 +163,23 @@ def test_the_stack_is_that_of_the_deepest_chain_of_calls():
     top = function("top", ".save {r4-r7, lr}", "bl leaf", "b.w other")
     assert stack_depth(leaf + function("other", ".pad #8") + top) == (20 + 12 + 32 + 100, ["memcpy"])
     assert stack_depth(function("again", "bl again"))[0] is None
+
+
+@pytest.mark.tools
+@pytest.mark.parametrize("target", ["cortex-m4", "cortex-m55"])
+def test_layers_that_slide_through_line_buffers_keep_their_dot_products(target):
+    net = Net()
+    x = layer(net, layer(net, image(net, 40, 8, 3), 16), 16, groups=16)
+    model = check(net, net.graph(net.inputs, [layer(net, x, 4)]), target, cxx=GCC, max_ram=2000)
+    assert "line buffers" in source_of(model) and "int part" not in source_of(model)
+
+
+def test_layers_that_differ_only_in_their_rounding_share_a_function():
+    net = Net()
+    x = net.input(1, 32, dtype=DType.I8)
+    for multiplier, shift in ((2**30, 14), (2**30 + 12345, 15)):
+        sums = net.add(Contract("mk", "kn", "mn", DType.I32), x, net.weights(32, 32, dtype=DType.I8))
+        x = net.map(lambda y, m=multiplier, s=shift: cast(apply("requantize", y, 8, m, 5, s), DType.I8), sums)
+    graph = net.graph(net.inputs, [x])
+    model = check(net, graph, "cortex-m4", lambda model, x: run_program(model.compilation.program, [*x.values()]))
+    assert len(model.compilation.layers) == 2 and len(model.compilation.program.functions) == 1

@@ -171,7 +171,10 @@ def _tensorized(roles: LoopRoles, tiling: RegisterTiling, tile: Sequence[str], l
     if tiling.window:
         return [Tensorize(tiling.window, (*reduction, tiling.rows, *lane), roles.label)]
     if tiling.instruction and INSTRUCTIONS[tiling.instruction].scalar_registers:
+        assert roles.update
         run = [x.name for x in roles.steps if x.name != GROUP and x.extent != 1][-1:]
+        # The rows of a line buffer do not follow each other.
+        run = [name for name in run if all(roles.stride(x, name) for x in roles.tensor_loads(roles.update.value))]
         return [Tensorize(tiling.instruction, (*run, *(lane or tile), GROUP), roles.label)]
     return [Tensorize(tiling.instruction, (LANE, GROUP), roles.label)] if tiling.instruction and lane else []
 

@@ -9,7 +9,8 @@ vector:
   bytes: 0
   # Most instructions reach only these.
   registers: 8
-  multiply_adds: 1
+  # A product and its sum take an instruction each, and a signed byte takes two to load.
+  multiply_adds: 0.2
   latency: 1
   loads: 1
   instructions: [pad_row]

@@ -26,7 +26,7 @@ struct ScalarLanes {
   using Vector = Vec<int32_t, Lanes>;
   int32_t lane[Lanes];
 
-  TW_INLINE int32_t operator[](int l) const { return lane[l]; }
+  TW_INLINE int32_t& operator[](int l) { return lane[l]; }
   TW_INLINE void operator=(Vector value) {
     TW_UNROLL for (int l = 0; l < Lanes; ++l) lane[l] = value[l];
   }
