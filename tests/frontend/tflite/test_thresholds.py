@@ -12,7 +12,9 @@ def test_a_line_has_every_step_of_the_staircase(seed):
     column = lambda low, high: rng.integers(low, high, (8, 1))  # noqa: E731
     bias, multiplier, shift = column(-9000, 9000), column(1 << 30, 1 << 31), column(seed, seed + 4)
     multiplier[0], shift[1], zero_point = 0, 28, int(rng.choice([-128, -5]))
-    stairs = Staircase(column(-reach, -1000), column(1000, reach), bias, multiplier, shift, zero_point, (zero_point, 127))
+    stairs = Staircase(
+        column(-reach, -1000), column(1000, reach), bias, multiplier, shift, zero_point, (zero_point, 127)
+    )
     line = fit_line(stairs)
     sums = np.clip(np.arange(-reach, reach), stairs.low, stairs.high)
     product = (sums + bias) * multiplier + (1 << 30) >> 31

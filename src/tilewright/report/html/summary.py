@@ -42,7 +42,11 @@ def _cards(report: Record) -> Iterator[Markup]:
     ratios = [ratio for output in outputs if (ratio := figure(output, "snr_db")) is not None]
     cards = {
         "RAM": [written("{}", size, "ram_bytes"), written("{} live at the peak", size, "ram_lower_bound_bytes")],
-        "Weights (flash)": [written("{}", size, "weights_bytes")],
+        "Weights (flash)": [
+            written("{}", size, "weights_bytes"),
+            written("{} with the code", size, "flash_bytes"),
+        ],
+        "Stack": [written("{}", size, "stack_bytes")],
         "Multiply-adds": [
             written("{}", count, "macs") or written("{}", count, "computes"),
             written("{} executed", count, "executed_macs") if repeats_work else "",
