@@ -76,6 +76,14 @@ def test_sums_have_their_own_width(types, key, sum_bytes, run):
     assert main_bytes(report) == 512 * 768 + 768 * 768 + sum_bytes * 512 * 768
 
 
+def test_a_wide_bias_bypasses_registers_that_are_too_narrow_for_it(run, cli):
+    types = {"type": "int32", "types": {"A": "int8", "B": "int8"}}
+    workload = {"dimensions": dict.fromkeys("mnk", 16), "statements": [PRODUCT, "D[m, n] = C[m, n] + E[n]"], **types}
+    report = run("map", "--effort=0.1", workload=workload, target=cli("targets", "systolic-npu")[1])
+    assert set(report["levels"]["weight_register"]["tensors"]) == {"B"}
+    assert main_bytes(report) == 2 * 16 * 16 + 4 * (16 * 16 + 16)
+
+
 def test_a_chain_of_products_stays_on_chip_and_its_energy_adds_up(run):
     names, letters = ["X", "T1", "T2", "T3", "T4", "T5", "Y"], "abcdefg"
     statements = [

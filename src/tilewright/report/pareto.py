@@ -51,12 +51,8 @@ def _panel(
         return
     best = front(dots)
     labelled = [*best, *sorted(dots)] if len(dots) <= _MOST_LABELS else best if 3 * len(best) <= _MOST_LABELS else []
-    yield _text(
-        LEFT,
-        43,
-        "Blue is the Pareto front." + (f" Labels: {legend[:70]}" if legend and labelled else ""),
-        fill=_CAPTION,
-    )
+    key = f" Labels: {legend[:70]}" if legend and labelled else ""
+    yield _text(LEFT, 43, f"Blue is the Pareto front.{key}", fill=_CAPTION)
     across, up = fitted(_clean(x_name), [dot.x for dot in dots]), fitted(_clean(y_name), [dot.y for dot in dots])
     plot = Plot(across, up, _HEIGHT, _WIDTH - _RIGHT, _TOP)
     yield plot.frame()

@@ -215,6 +215,7 @@ def _roles(scheduled: Scheduled, label: str, tile: Sequence[str], summed: Sequen
 
 def best_register_tile(single: Workload, along: str, machine: Machine) -> dict[str, int]:
     """The CPU chooser's tile for one reduction with vectors `along` a dimension, as a size for each dimension."""
+    machine = machine if LANES in machine.arrays[-1] else _scalar(machine)
     translator, label = Translator(single, machine.target, machine), single.statements[0].name
     own, summed = (translator.loops_of(label, reduced) for reduced in (False, True))
     scheduled = translator.scheduled.attempt(Accumulate(summed[0], label))

@@ -16,6 +16,7 @@ import numpy.typing as npt
 
 from tilewright.choose.mapper.constraints import dimensions_of, innermost_of, is_role, lists_tensor
 from tilewright.choose.mapper.fusion import declared_tensors, follows_readers, home_level
+from tilewright.cost.timing import word_bytes
 from tilewright.hardware.machine import Machine
 from tilewright.kernel.mapping import FREE, Constraint, LoopSpec, OpSpec, ScopeSpec, Spec, operations
 from tilewright.kernel.workload import Workload
@@ -167,8 +168,10 @@ class SearchSpace:
         if self.open_ended and level not in entered and not spec.spatial and may_bypass:
             roles = {tensor: touched[tensor].role(tensor) for tensor in deeper}
             for tensor, role in roles.items():
-                # A level that is built for one kind of tensor holds it, unless several of that kind compete.
+                # A level that is built for one kind of tensor holds it, unless several compete or it is too wide.
                 is_dedicated = memory.keeps is not None and list(roles.values()).count(role) == 1
+                element = word_bytes(memory, workload.tensors[tensor]) * (2 if memory.double_buffered else 1)
+                is_dedicated = is_dedicated and element <= (memory.size or element)
                 is_kept = any(lists_tensor(x.keep, tensor, touched[tensor]) for x in own)
                 is_settled = is_dedicated or is_kept or tensor in part.bypass
                 if not is_settled and self.machine.can_keep(level, tensor, role):
