@@ -13,7 +13,7 @@ import tilewright as tw
 from benchmarks.gpu.cases import polybench
 from benchmarks.models import attention, select
 from benchmarks.polybench.suite import kernels
-from tests.gpu.checks import TARGETS, machine_code
+from tests.gpu.checks import TARGETS, build
 from tests.harness import assert_close
 from tests.random_graphs.case import model_of
 from tests.random_graphs.check import mismatch
@@ -105,9 +105,9 @@ def main():
             x.name: partial(benchmark_model, x, options.no_run) for x in select(options.names or ["suite", "added"])
         }
     failures = 0
-    for name, build in programs.items():
+    for name, prepare in programs.items():
         try:
-            model, inputs, check = build(partial(tw.compile, target=options.target))
+            model, inputs, check = prepare(partial(tw.compile, target=options.target))
             facts = [f"{model.project.source.text.count('__global__')} kernels"]
             if not options.no_run:
                 check(model.run(inputs))
@@ -116,7 +116,7 @@ def main():
                     "agrees",
                     f"{counted:,} bytes, " + ("as predicted" if counted == predicted else f"not {predicted:,}"),
                 ]
-            if options.nvcc and machine_code(model):
+            if options.nvcc and build(model):
                 facts.append("builds")
             print(f"{name}: {', '.join(facts)}", flush=True)
         except (AssertionError, tw.TilewrightError) as error:

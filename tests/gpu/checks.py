@@ -36,17 +36,19 @@ def assert_agrees(model, inputs, tolerance=1e-4):
         assert_close(found[name], wanted, max(tolerance, 2e-3) if wanted.dtype == np.float16 else tolerance)
 
 
-def machine_code(model):
-    """The disassembly. It is an error if nvcc warns, or if a kernel spills registers."""
+def build(model):
+    """The object file. It is an error if nvcc warns, or if a kernel spills registers."""
     target, name = model.options.target, model.interface.name
     with tempfile.TemporaryDirectory() as folder:
         write_files(Path(folder), {x: y for x, y in model.project.files.items() if x.endswith((".h", ".cu"))})
         flags = ["-c", "-Xptxas=-warn-spills", "-Xcompiler=-Wall,-Wextra", f"{name}.cu", "-o", "model.o"]
         said = run_nvcc(model.project, target, flags, Path(folder))
         assert not said, said
-        dump = [Path(find_nvcc(target).command[0]).with_name("cuobjdump"), "-sass", "model.o"]
-        return subprocess.run(dump, cwd=folder, capture_output=True, text=True, check=True).stdout
+        return Path(folder, "model.o").read_bytes()
 
 
-def opcodes(listing):
+def opcodes(model, folder):
+    (folder / "model.o").write_bytes(build(model))
+    dump = [Path(find_nvcc(model.options.target).command[0]).with_name("cuobjdump"), "-sass", folder / "model.o"]
+    listing = subprocess.run(dump, capture_output=True, text=True, check=True).stdout
     return re.findall(r"\*/\s+(?:@\S+\s+)?([A-Z][\w.]*)", listing)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.gpu.checks import TARGETS, machine_code, normal, onnx_model, opcodes, product
+from tests.gpu.checks import TARGETS, build, normal, onnx_model, opcodes, product
 from tests.random_graphs.case import model_of
 from tests.random_graphs.generator import BATCH, generate
 from tilewright.toolchain.cuda import DeviceModel, build_for_device, device_capability, find_nvcc
@@ -21,8 +21,8 @@ pytestmark = pytest.mark.tools
         (np.float32, "fastest", "HMMA.1688.F32.TF32"),
     ],
 )
-def test_a_large_product_has_the_instructions_it_should_and_no_local_memory(target, dtype, float_mode, arithmetic):
-    found = opcodes(machine_code(tw.compile(product(4096, 4096, 4096, dtype), target, float_mode=float_mode)))
+def test_a_large_product_has_the_instructions_it_should_and_no_local_memory(target, dtype, float_mode, arithmetic, tmp_path):
+    found = opcodes(tw.compile(product(4096, 4096, 4096, dtype), target, float_mode=float_mode), tmp_path)
     assert found.count(arithmetic) >= 32
     assert any(x.startswith("LDGSTS") and "128" in x for x in found)
     assert not any(x.startswith(("LDL", "STL")) for x in found)
@@ -30,7 +30,7 @@ def test_a_large_product_has_the_instructions_it_should_and_no_local_memory(targ
 
 @pytest.mark.parametrize(("target", "first"), [(TARGETS[0], 0), (TARGETS[1], BATCH)])
 def test_random_graphs_build_without_warnings_or_spills(target, first):
-    assert opcodes(machine_code(tw.compile(model_of(*map(generate, range(first, first + BATCH))), target)))
+    assert build(tw.compile(model_of(*map(generate, range(first, first + BATCH))), target))
 
 
 def layer():
