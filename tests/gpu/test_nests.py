@@ -1,5 +1,3 @@
-import math
-
 import numpy as np
 import pytest
 
@@ -69,16 +67,19 @@ def test_dependent_iterations_cannot_be_threads():
         tw.compile(running_sum, "cuda-sm80", {"x": normal(64)}, schedule="bind('i', 'threads')")
 
 
-def root(y, x):
+def sparse_product(y, starts, columns, values, x):
     for i in range(y.shape[0]):
-        y[i] = math.sqrt(x[i])
+        for k in range(starts[i], starts[i + 1]):
+            y[i] += values[k] * x[columns[k]]
 
 
-def test_a_failed_check_on_the_device_is_reported():
-    arguments = {"y": np.zeros(300), "x": np.full(300, 7.0)}
-    model = tw.compile(root, "cuda-sm80", arguments)
-    with pytest.raises(tw.TilewrightError, match=r"test_nests\.py"):
-        model.run({**arguments, "x": 200.0 - np.arange(300)})
+def test_a_subscript_from_data_is_checked_before_it_is_used():
+    arguments = {"y": normal(200), "starts": 2 * np.arange(201), "columns": np.arange(400) % 7}
+    arguments |= {"values": normal(400), "x": normal(7)}
+    model = tw.compile(sparse_product, "cuda-sm80", arguments)
+    for name in ("starts", "columns"):
+        with pytest.raises(tw.TilewrightError, match="` is out of bounds on axis 0"):
+            model.run({**arguments, name: 2 * arguments[name]})
     assert_agrees(model, arguments)
 
 

@@ -21,11 +21,13 @@ pytestmark = pytest.mark.tools
         (np.float32, "fastest", "HMMA.1688.F32.TF32"),
     ],
 )
-def test_a_large_product_has_the_instructions_it_should_and_no_local_memory(target, dtype, float_mode, arithmetic, tmp_path):
+def test_a_large_product_has_the_instructions_it_should_and_no_local_memory(
+    target, dtype, float_mode, arithmetic, tmp_path
+):
     found = opcodes(tw.compile(product(4096, 4096, 4096, dtype), target, float_mode=float_mode), tmp_path)
     assert found.count(arithmetic) >= 32
     assert any(x.startswith("LDGSTS") and "128" in x for x in found)
-    assert not any(x.startswith(("LDL", "STL")) for x in found)
+    assert not any(x.startswith(("STG.E.U16", "LDL", "STL")) for x in found)
 
 
 @pytest.mark.parametrize(("target", "first"), [(TARGETS[0], 0), (TARGETS[1], BATCH)])

@@ -19,6 +19,7 @@ from tilewright.core.scalar import Load
 from tilewright.core.sizes import Dimension, dimensions_of
 from tilewright.tree.launches.forms import (
     DOCS,
+    VECTOR_BYTES,
     cooperates,
     is_launch,
     is_thread_loop,
@@ -26,6 +27,7 @@ from tilewright.tree.launches.forms import (
     shared_offsets,
     threads_of,
 )
+from tilewright.tree.nodes import Block
 from tilewright.tree.nodes import (
     PRIVATE,
     REGISTERS,
@@ -109,6 +111,9 @@ def print_layer(function: Function, around: Surroundings, is_gated: bool | None)
 
 
 def _check_routines(function: Function) -> None:
+    if any(x.is_on_heap for block in walk(function.body) if isinstance(block, Block) for x in local_buffers(block)):
+        what = "a local array whose shape depends on data has no form for a GPU"
+        raise TilewrightError(what, function.name, "Give the array a fixed shape, or compile for a processor.", DOCS)
     for node in (x for x in walk(function.body) if isinstance(x, Extern)):
         if node.routine.source or node.routine.takes_context:
             kind = "a custom operator in C++" if node.routine.source else "an operator that draws random numbers"
@@ -170,6 +175,9 @@ def _kernel(
             definitions |= named
         lines = list(printer.lines(body, inside, INDENT, True))
     opening = ["if (control.skips()) return;"] if may_skip else []
+    if any(x.level == PRIVATE and x.shape[1:] for x in local_buffers(launch)):  # Each thread has a tile of results.
+        results = (name(x.name) for x in arrays if x.name in written and x.bytes >= VECTOR_BYTES)
+        opening += [f"{x} = gpu::aligned({x});" for x in results]
     lines = [
         *(x for line in (*opening, *used_definitions(definitions, lines)) for x in wrap_line(INDENT + line)),
         *lines,

@@ -15,6 +15,7 @@ from tilewright.codegen.statements import StatementPrinter
 from tilewright.codegen.variables import name_indices, used_definitions
 from tilewright.core import scalar
 from tilewright.core.affine import Affine
+from tilewright.core.checks import has_checks
 from tilewright.core.scalar import Apply, Const, Expr, Load, Select
 from tilewright.tree.launches.copies import copied
 from tilewright.tree.launches.forms import (
@@ -93,6 +94,7 @@ class KernelPrinter(StatementPrinter):
 
     def _named(self, tile: Tile, context: Context, indent: str, own_block: bool) -> Iterator[str]:
         inner, definitions = indent if own_block else indent + INDENT, {}
+        outer_names = context.named_indices
         with self.namer.block():
             for loop in tile.loops:
                 name = context.name(loop.name)
@@ -102,7 +104,12 @@ class KernelPrinter(StatementPrinter):
                 definitions |= named
             body = list(self.lines(tile.body, context, inner, True))
         lines = [*(inner + line for line in used_definitions(definitions, body)), *body]
-        yield from lines if own_block else (f"{indent}{{", *lines, f"{indent}}}")
+        if own_block:
+            yield from lines
+        elif lines == body:
+            yield from self.lines(tile.body, replace(context, named_indices=outer_names), indent)
+        else:
+            yield from (f"{indent}{{", *lines, f"{indent}}}")
 
     def _instruction(self, tile: Tile, context: Context) -> list[str]:
         """The call that runs the whole tile, if there is one."""
@@ -145,7 +152,9 @@ class KernelPrinter(StatementPrinter):
         if node.combiner and (not is_plain or node.target.dtype.kind == "i"):
             node = replace(node, value=scalar.apply(node.combiner, node.target, node.value), combiner="")
         lines, named = [], dict(self._as_values([node.value], context).named)
-        uses = Counter(x for x in scalar.loads(node.value) if x.buffer in self.memory)
+        # No variable may load an element before its subscript is checked.
+        loads = (x for x in scalar.loads(node.value) if x.buffer in self.memory)
+        uses = Counter(x for x in loads if not (scalar.children(x) and has_checks(node.value)))
         for load in dict.fromkeys(x for x in _always_loaded(node.value) if uses[x] > 1):
             name = self.namer.local(f"{context.name(load.buffer)}_value")
             lines.append(f"const {cpp_type(load.dtype)} {name} = {element(load, replace(context, named=named))};")

@@ -4,6 +4,11 @@
 #include <cuda_runtime.h>
 
 #define TW_DEVICE __device__ __forceinline__
+#undef TW_IN_FOURS
+#define TW_IN_FOURS
+
+// From libdevice. Unlike inline assembly, it lets the compiler join the stores of neighbouring results.
+extern "C" __device__ unsigned short __nv_float2half_rn(float);
 
 namespace tw {
 namespace {
@@ -13,11 +18,7 @@ TW_DEVICE float from_half(uint16_t half) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
   return value;
 }
-TW_DEVICE uint16_t to_half(float value) {
-  uint16_t half;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(value));
-  return half;
-}
+TW_DEVICE uint16_t to_half(float value) { return __nv_float2half_rn(value); }
 TW_DEVICE uint16_t to_half(double value) {
   uint16_t half;
   asm("cvt.rn.f16.f64 %0, %1;" : "=h"(half) : "d"(value));
@@ -34,6 +35,12 @@ template <class T, size_t First, size_t... Rest>
 using Out = typename ArrayOf<T, Rest...>::Type*;
 template <class T, size_t First, size_t... Rest>
 using InOut = typename ArrayOf<T, Rest...>::Type*;
+
+// It starts at a multiple of 16 bytes. Knowing that, the compiler joins a thread's neighbouring accesses.
+template <class Pointer>
+TW_DEVICE Pointer aligned(Pointer array) {
+  return static_cast<Pointer>(__builtin_assume_aligned(array, 16));
+}
 
 // The array at `offset` in the block's shared memory.
 template <class T, size_t First, size_t... Rest>

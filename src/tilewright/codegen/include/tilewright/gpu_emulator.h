@@ -112,6 +112,11 @@ inline void check_aligned(const void* address, size_t bytes, int line) {
   if (reinterpret_cast<uintptr_t>(address) % bytes) fault(line, "the address is not a multiple of %zu", bytes);
 }
 
+template <class Pointer>
+Pointer aligned(Pointer array, int line = __builtin_LINE()) {
+  return check_aligned(array.data, 16, line), array;
+}
+
 // The data moves only at the wait, and until then nothing may touch its place.
 template <int Count, class T>
 void copy_async(const Element<T>& to, const T& from) {
