@@ -27,11 +27,11 @@ from tilewright.tree.launches.forms import (
     shared_offsets,
     threads_of,
 )
-from tilewright.tree.nodes import Block
 from tilewright.tree.nodes import (
     PRIVATE,
     REGISTERS,
     SHARED,
+    Block,
     Buffer,
     Extern,
     Function,
@@ -161,7 +161,7 @@ def _kernel(
     )
     measured = [x for x in dimensions_of(map(affine, size_symbols(launch))) if x.measured]
     definitions = {name(x): f"const int {name(x)} = control[{printer.words[x]}];" for x in measured}
-    definitions |= _block_numbers(launch, context) | {
+    definitions |= _block_numbers(launch, replace(context, named_indices={})) | {
         name(x.name): f"const int {name(x.name)} = threadIdx.x;" for x in every
     }
     for x in shared:
