@@ -64,21 +64,10 @@ class Translator(StatementTranslator):
                     self.assign([loop.target], item())
                 self.block(body, ast.Continue)
 
-        for name in self.keys(self._temporaries(loop)):
+        for name in self.keys(_temporaries(self.frame.source.definition, loop)):
             if not isinstance(self.state.get(name), Scalar | None):
                 self.state = variables.without(self.state, name)
-        self.split(self.keys(mentioned(body)), write)
-
-    def _temporaries(self, loop: ast.For | ast.While) -> set[str]:
-        """The variables that each iteration sets before it reads them, and that nothing else uses."""
-        everywhere = (node for node in ast.walk(self.frame.source.definition) if isinstance(node, ast.Name))
-        inside = {id(node) for statement in loop.body for node in ast.walk(statement)}
-        found, seen = set[str](), {node.id for node in everywhere if id(node) not in inside}
-        for statement in loop.body:
-            if isinstance(statement, ast.Assign):
-                found |= stored_names(statement.targets) - seen - mentioned([statement.value])
-            seen |= mentioned([statement])
-        return found
+        self.split(self.undecided(body), write)
 
     def _unrolled(self, statement: ast.For, items: tuple[Meaning, ...]) -> None:
         held = storage.settled(self, items)
@@ -205,7 +194,7 @@ class Translator(StatementTranslator):
             or any(_jumps(statement.body, (ast.Break, ast.Continue, ast.Return)))
         ):
             return 0
-        if not self.keys(self._temporaries(statement)).issuperset(moved - self.state.keys()):
+        if not self.keys(_temporaries(self.frame.source.definition, statement)).issuperset(moved - self.state.keys()):
             return 0
         names = first = {name: self.state[name] for name in moved if name in self.state}
         for period in range(1, MAX_PERIOD + 1):
@@ -248,6 +237,18 @@ class Translator(StatementTranslator):
             [x for name, array in first.items() if isinstance(array, Array) for x in storage.bind(self, name, array)]
         )
         self.branch(holds(maximum(count, 0) % period - 1), lambda: swapped(1), lambda: None)
+
+
+@functools.lru_cache(maxsize=256)
+def _temporaries(function: ast.FunctionDef, loop: ast.For | ast.While) -> frozenset[str]:
+    """The variables that each iteration sets before it reads them, and that nothing else uses."""
+    inside = {id(node) for statement in loop.body for node in ast.walk(statement)}
+    found, seen = set[str](), {x.id for x in ast.walk(function) if isinstance(x, ast.Name) and id(x) not in inside}
+    for statement in loop.body:
+        if isinstance(statement, ast.Assign):
+            found |= stored_names(statement.targets) - seen - mentioned([statement.value])
+        seen |= mentioned([statement])
+    return frozenset(found)
 
 
 def _jumps(statements: Sequence[ast.AST], kinds: tuple[type, ...]) -> Iterator[bool]:

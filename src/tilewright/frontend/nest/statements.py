@@ -113,15 +113,15 @@ class StatementTranslator(Assigner):
                     sides = (then, otherwise + left[1:]) if _ends(then, tail) else (then + left[1:], otherwise)
                     left = [ast.copy_location(ast.If(test, *sides), left[0])]
             count = 1
-            if undecided := self._undecided(left[:1]):
-                count = max(n + 1 for n, statement in enumerate(left) if self._undecided([statement]) & undecided)
+            if names := self.undecided(left[:1]):
+                count = max(n + 1 for n, statement in enumerate(left) if self.undecided([statement]) & names)
             now, left = left[:count], left[count:]
-            if undecided:
-                self.split(self._undecided(now), functools.partial(self.block, now, None if left else tail))
+            if names:
+                self.split(self.undecided(now), functools.partial(self.block, now, None if left else tail))
             else:
                 self._attempt(now[0], None if left else tail)
 
-    def _undecided(self, statements: Sequence[ast.stmt]) -> set[str]:
+    def undecided(self, statements: Sequence[ast.stmt]) -> set[str]:
         """The variables in the statements that may name one of several arrays."""
         roots = {variables.root(name) for name, bound in self.state.items() if isinstance(bound, variables.Choice)}
         match statements:

@@ -28,6 +28,7 @@ from tilewright.frontend.nest.variables import IMAG, Choice, Meaning, Pack, Scal
 from tilewright.tree.nodes import Buffer
 from tilewright.tree.regions import bounds, span
 
+_ZERO = values.number(0.0)
 Stores = list[tuple[Load, Expr]]
 
 
@@ -48,7 +49,7 @@ def _bind_parts(emitter: Emitter, name: str, meaning: Meaning) -> Stores:
     if isinstance(meaning, Value | Complex):
         parts = {name: meaning} if isinstance(meaning, Value) else _parts(name, meaning)
         state |= {key: variables.binding(part, emitter.arguments.scalars) for key, part in parts.items()}
-        parts.setdefault(name + IMAG, values.number(0.0))
+        parts.setdefault(name + IMAG, _ZERO)
         return [store for key, part in parts.items() for store in variables.stores(key, part, slots)]
     if isinstance(meaning, tuple):
         state[name] = Pack(type(meaning), len(meaning))
