@@ -225,7 +225,8 @@ def _pinned_shapes(request: Request) -> dict[str, tuple[Any, ...]]:
         is_pinned_by_example = request.kind in MODELS and name not in request.consts
         if name not in shapes and not is_pinned_by_example:
             continue
-        shape, axes = as_array(name, value).shape, declared.get(name) or ()
+        is_complex = request.kind is Kind.NEST and isinstance(value, np.ndarray) and value.dtype.kind == "c"
+        shape, axes = as_array(name, value.real if is_complex else value).shape, declared.get(name) or ()
         ranges = {axis: pin for axis, x in enumerate(axes) if is_range(pin := request.dims.get(str(x)))}
         pins = shapes.setdefault(name, tuple(ranges.get(axis, extent) for axis, extent in enumerate(shape)))
         limits = [pin if is_range(pin) else (pin, pin) for pin in pins]

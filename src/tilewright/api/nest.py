@@ -21,7 +21,6 @@ from tilewright.steps.polyhedral.model import statements_of
 from tilewright.steps.reschedule import Reschedule
 from tilewright.steps.schedule import Automatic, Schedule
 from tilewright.tree.polyhedra import limited_effort
-from tilewright.tree.printer import format_tree
 
 
 class LoopNest:
@@ -55,7 +54,7 @@ class LoopNest:
                 "label": statement.node.label,
                 "line": statement.node.origin[0].line,
                 "loops": list(statement.space.variables),
-                "text": format_tree(statement.node),
+                "text": statement.text,
             }
             for statement in statements_of(self._function)
         ]

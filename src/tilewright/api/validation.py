@@ -165,6 +165,9 @@ def _reference(
     steps, quantized = set[str](), set[str]()
     if request.kind is Kind.NEST:
         assert model.nest
+        if model.nest.complex_ports:
+            remedy = "Compare `run` with the function itself in Python."
+            raise TilewrightError("a nest with complex inputs or outputs cannot be validated", remedy=remedy)
         title, reference = "Python", nest_reference(model.nest.source)
     elif request.kind is Kind.C:
         from tilewright.api.c_nests import CArguments  # This imports islpy.

@@ -2,6 +2,9 @@
 
 import copy
 import inspect
+import re
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -95,3 +98,11 @@ def test_helpers_in_a_file_are_read_and_not_run(tmp_path):
     (path := tmp_path / "nest.py").write_text("\n".join([*lines, "raise SystemExit"]))
     model = tw.compile(f"{path}:f", inputs=(inputs := {"a": np.arange(3.0)}))
     assert model.evaluate(inputs)["return"].tolist() == [4, 2, 0] == model.nest.source.reference()(**inputs).tolist()
+
+
+@pytest.mark.tools
+def test_the_manuals_examples_run(tmp_path):
+    page = (Path(__file__).parents[3] / "docs" / "loop-nests.md").read_text()
+    (path := tmp_path / "example.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
+    names = runpy.run_path(str(path))
+    assert_same(names["x"], names["solve"](names["L"], names["b"]))

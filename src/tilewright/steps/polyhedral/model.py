@@ -55,6 +55,8 @@ class Statement:
     space: Space
     domain: IslSet
     references: tuple[AccessRelation, ...]
+    is_block: bool = False
+    """Whether it stands for a whole block. Only the label and the origin of `node` then mean anything."""
 
     @property
     def may_reorder(self) -> bool:
@@ -73,9 +75,13 @@ class Statement:
             times += [var(loop.name) * (1 if loop.step > 0 else -1), affine(number)]
         return self.space.mapping(times + [affine(0)] * (2 * depth + 1 - len(times)), self.name)
 
+    @property
+    def text(self) -> str:
+        return "a block whose control depends on data" if self.is_block else format_tree(self.node)
+
     def __str__(self) -> str:
         where = f" at {self.node.origin[0]}" if self.node.origin else ""
-        return f"{self.node.label} `{format_tree(self.node)}`{where}"
+        return f"{self.node.label} `{self.text}`{where}"
 
 
 def statements_of(function: Function, prefix: str = "S") -> list[Statement]:
@@ -117,7 +123,7 @@ def statements_of(function: Function, prefix: str = "S") -> list[Statement]:
                 touched += [(*read, False) for guard in guards for read in _loads(guard, space)]
                 references = tuple(_relations(touched, name, space, arrays))
                 whole, place = replace(first, value=first.target, combiner=""), (*path, next(numbers))
-                found.append(Statement(name, whole, loops, guards, place, unsure, space.points(name), references))
+                found.append(Statement(name, whole, loops, guards, place, unsure, space.points(name), references, True))
             case Call() | Extern() | Require() if loops or not isinstance(node, Require):
                 what = "loops around outside code, a call or a check of data cannot be rescheduled"
                 raise ScheduleError(what, node.origin[0] if node.origin else function.name)
