@@ -39,7 +39,7 @@ _OPENING = """\
 #ifdef __OPTIMIZE__
 #pragma GCC optimize("O3", "no-predictive-commoning", "no-loop-interchange", "no-loop-unroll-and-jam", "no-peel-loops")
 #endif
-#pragma GCC optimize("fp-contract={contraction}")
+#pragma GCC optimize("fp-contract={contraction}", "no-math-errno")
 #endif"""
 
 _CLOSING = """\

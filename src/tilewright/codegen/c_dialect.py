@@ -34,6 +34,7 @@ _LIBRARY = Path(__file__).with_name("c_library.h")
 
 class C(Dialect):
     library = "tw_"
+    index = "long"
     unused = "__attribute__((unused)) "
     zeroed = " = {0}"
     for_vectors = ""
@@ -99,7 +100,7 @@ class C(Dialect):
         return f"{name}({', '.join(arguments)})"
 
     def parallel_loop(self, name: str, count: int) -> tuple[str, str]:
-        return f"TW_THREADS({count}) for (int {name} = 0; {name} < {count}; ++{name}) {{", "}"
+        return f"TW_THREADS({count}) for (long {name} = 0; {name} < {count}; ++{name}) {{", "}"
 
 
 _SIMPLE = r"\w+(\[[^\[\]]*\])*"

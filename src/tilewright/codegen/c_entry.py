@@ -121,7 +121,10 @@ class _Printer:
         return " * ".join([f"{buffer.dtype.size}LL", *factors])
 
     def loops(self, title: str, exact: bool) -> list[str]:
-        parameters, used = [f"int {self.name(x)}" for x in self._sizes], read_buffers(self.function.body) | self.written
+        parameters, used = (
+            [f"long {self.name(x)}" for x in self._sizes],
+            read_buffers(self.function.body) | self.written,
+        )
         for buffer in self.function.parameters:
             kind, name = self._type(buffer), self.name(buffer.name)
             kind = kind if buffer.name in used else self.context.dialect.unused + kind
@@ -167,7 +170,7 @@ class _Printer:
             ]
             lines += [f"void* const {self.name(x.name)} = tw_take(&rest, {self._bytes(x, 0)});" for x in self.scratch]
         arguments = [
-            *(f"(int){self.name(x)}" for x in self._sizes),
+            *(f"(long){self.name(x)}" for x in self._sizes),
             *(self.name(x.name) for x in self.function.parameters),
         ]
         lines += [

@@ -26,14 +26,14 @@
 #define TW_THREADS(count)
 #endif
 
-static inline int tw_min(int tw_a, int tw_b) { return tw_b < tw_a ? tw_b : tw_a; }
+static inline long tw_min(long tw_a, long tw_b) { return tw_b < tw_a ? tw_b : tw_a; }
 
-static inline int tw_max(int tw_a, int tw_b) { return tw_b > tw_a ? tw_b : tw_a; }
+static inline long tw_max(long tw_a, long tw_b) { return tw_b > tw_a ? tw_b : tw_a; }
 
 /* Division of subscripts that may be negative rounds down, unlike that of C. */
-static inline int tw_div_down(int tw_a, int tw_b) { return (tw_a < 0 ? tw_a - (tw_b - 1) : tw_a) / tw_b; }
+static inline long tw_div_down(long tw_a, long tw_b) { return (tw_a < 0 ? tw_a - (tw_b - 1) : tw_a) / tw_b; }
 
-static inline int tw_wrap(int tw_a, int tw_b) { return tw_a - tw_div_down(tw_a, tw_b) * tw_b; }
+static inline long tw_wrap(long tw_a, long tw_b) { return tw_a - tw_div_down(tw_a, tw_b) * tw_b; }
 
 /* Evaluates each operand once. */
 #define TW_BINARY(a, b, result) __extension__({ const __auto_type tw_a = (a); const __auto_type tw_b = (b); result; })

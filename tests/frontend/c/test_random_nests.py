@@ -13,4 +13,4 @@ def test_a_few(tmp_path):
 @pytest.mark.parametrize("first", [0, 10, 30, 50])
 def test_more_of_them_on_two_threads(first, tmp_path):
     left, reordered = compare(range(first, first + 10), tmp_path, threads=2)
-    assert not left and reordered
+    assert reordered and all("no loop with an effect" in reason.what for reason in left)

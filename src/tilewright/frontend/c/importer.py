@@ -23,6 +23,7 @@ from tilewright.tree.polyhedra import is_affine
 
 MAX_STATEMENTS = 2000
 _MOST_PASSES = 12
+_LONGEST_TEMPORARY = 60
 
 
 @dataclass(frozen=True, slots=True)
@@ -148,6 +149,31 @@ def _protecting(touches: Mapping[Variable, Sequence[Touch]]) -> set[str]:
     }
 
 
+def _without_temporaries(node: Node) -> Node:
+    """`t = a * b; s += t` becomes one statement, which the scheduler can take for a product or run in vectors."""
+    if not isinstance(node, Scope) or not node.buffers or not all(x.level for x in node.buffers):
+        return node
+    local, known = {buffer.name for buffer in node.buffers}, dict[Expr, Expr]()
+
+    def written_out(expr: Expr) -> Expr:
+        return scalar.rewrite(expr, lambda part: known.get(part, part))
+
+    *temporaries, last = node.children or (node,)
+    for step in temporaries:
+        if not isinstance(step, Assign) or step.target.buffer not in local:
+            return node
+        value = written_out(scalar.apply(step.combiner, step.target, step.value) if step.combiner else step.value)
+        if sum(1 for _ in scalar.walk(value)) > _LONGEST_TEMPORARY:
+            return node
+        known[step.target] = value
+    if not isinstance(last, Assign) or last.target.buffer in local:
+        return node
+    store = traversal.map_own_expressions(last, written_out)
+    if traversal.read_buffers(store) & local:
+        return node
+    return store if node.guard is None else Scope((store,), guard=node.guard)
+
+
 def _with_scalars(
     translator: Translator, nodes: list[Node], touches: Mapping[Variable, Sequence[Touch]]
 ) -> Translation:
@@ -165,7 +191,7 @@ def _with_scalars(
     loads = (x for node in everything for expr in traversal.expressions(node) for x in scalar.loads(expr))
     slots = {x.buffer: Buffer(x.buffer, x.dtype, (), level=REGISTERS) for x in loads if ":" in x.buffer}
     result = slots.pop(RESULT, None)
-    body = declare_scalars([*before, *nodes, *after], list(slots.values()))
+    body = traversal.rewrite(declare_scalars([*before, *nodes, *after], list(slots.values())), _without_temporaries)
     loops = {loop.name for node in traversal.walk(body) if isinstance(node, Tile) for loop in node.loops}
     stores = (node.target.buffer for node in traversal.walk(body) if isinstance(node, Assign))
     used = {*traversal.read_buffers(body), *stores, *loops}

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 
-from tilewright.core.affine import Affine
+from tilewright.core.affine import Affine, Mod, atom_variables
+from tilewright.core.scalar import Expr
 from tilewright.frontend.c.clang import bare, parts
 from tilewright.frontend.c.importer import Translation
 from tilewright.frontend.c.regions import declared_extents, passed_values
@@ -67,6 +68,16 @@ def _limits(translation: Translation, name: str) -> Iterator[int]:
                         yield (length - 1 - last.offset) // (last.coefficient(name) or 1)
 
 
+def _moves(index: Affine | Expr) -> frozenset[str]:
+    """The variables that can take a subscript far, which `t % 2` cannot."""
+    atoms = (atom for atom, _ in index.terms if not isinstance(atom, Mod)) if isinstance(index, Affine) else ()
+    return frozenset().union(*map(atom_variables, atoms))
+
+
+def _rank(touch: Touch) -> int:
+    return sum(bool(_moves(index)) for index in touch.indices)
+
+
 def _guess(name: str, touches: list[Touch]) -> int:
     loops = {loop: lengthens(name, loop) for touch in touches for loop in touch.place.loops}
     if any(change < 0 for change in loops.values()):
@@ -75,8 +86,8 @@ def _guess(name: str, touches: list[Touch]) -> int:
     if not growing:
         return 1
     inside = [(touch, {x.name for x in growing & set(touch.place.loops)}) for touch in touches]
-    subscripts = [(t, x) for t, own in inside for x in t.indices if isinstance(x, Affine) and x.variables & own]
-    rank = max((len(touch.indices) for touch, _ in subscripts), default=0)
+    subscripts = [(t, x) for t, own in inside for x in t.indices if _moves(x) & own]
+    rank = max((_rank(touch) for touch, _ in subscripts), default=0)
     if not any(touch.is_write for touch, _ in subscripts):
         if (
             rank < 2
@@ -84,8 +95,8 @@ def _guess(name: str, touches: list[Touch]) -> int:
             and any(touch.is_write and touch.place.loops[1:] for touch, own in inside if own)
         ):
             return _STEPS
-        if any(len(x.variables & {loop.name for loop in touch.place.loops}) > 1 for touch, x in subscripts):
+        if any(len(_moves(x) & {loop.name for loop in touch.place.loops}) > 1 for touch, x in subscripts):
             return _TAPS if rank > 1 else _SHORT
-    if rank == 1 and all(len(own) < 2 for _, own in inside) and all(len(touch.indices) == 1 for touch in touches):
+    if rank == 1 and all(len(own) < 2 for _, own in inside) and all(_rank(touch) <= 1 for touch in touches):
         return _SIGNAL
     return _BY_RANK.get(rank, _SHORT if rank else _STEPS)
