@@ -57,8 +57,9 @@ def test_one_version_takes_every_size_and_stride():
 )
 def test_arguments_may_overlap(views):
     ours, theirs = (np.random.default_rng(0).random((6, 6)) for _ in range(2))
-    smear_compiled(*views(ours))
-    smear(*views(theirs))
+    for _ in range(2):
+        smear_compiled(*views(ours))
+        smear(*views(theirs))
     assert_same(ours, theirs)
 
 

@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
-from tilewright.api.jit.calls import OVERLAP, Call, Miss, Sharing, guarded
+from tilewright.api.jit.calls import OTHER, OVERLAP, Call, Miss, Sharing, guarded
 from tilewright.api.jit.settings import Settings
 from tilewright.api.jit.surroundings import Surroundings
 from tilewright.api.jit.versions import Version, find_version
@@ -87,21 +87,24 @@ class Jitted(Generic[P, R]):
                     self._guards = ()
                 self._surroundings = Surroundings(roots)
             call = Call(self.py_func, bound.arguments, self._surroundings)
-        for version in self._candidates(call, ()):
-            if (result := version.run(*call.values)) is OVERLAP:
-                return self._overlapping(call, version, lambda: self.py_func(*args, **kwargs))
-            if type(result) is not Miss:
-                if version.is_kept:
-                    self._guards = (guarded(call, version.run), *self._guards[: MOST_GUARDS - 1])
-                return result
-        raise AssertionError("there is always another version")
+        sharing: Sharing | None = ()
+        version, result = self._run(call, (), is_checked=False)
+        if result is OVERLAP:
+            if (sharing := call.sharing(version.written)) is None:
+                return self.py_func(*args, **kwargs)
+            version, result = self._run(call, sharing, is_checked=True)
+            if not sharing or not all(is_same and len({id(call.values[n]) for n in x}) == 1 for x, is_same in sharing):
+                return result  # Only one array that is passed twice can be recognized by a guard.
+        if version.is_kept:
+            self._guards = (guarded(call, version.run, sharing or ()), *self._guards[: MOST_GUARDS - 1])
+        return result
 
-    def _overlapping(self, call: Call, first: Version, in_python: Callable[[], Any]) -> Any:
-        """Runs a call whose arrays may share memory, which `first` has found."""
-        if (sharing := call.sharing(first.written)) is None:
-            return in_python()
-        results = (version.run(*call.values, is_checked=True) for version in self._candidates(call, sharing))
-        return next(result for result in results if type(result) is not Miss)
+    def _run(self, call: Call, sharing: Sharing, is_checked: bool) -> tuple[Version, Any]:
+        """The first version that accepts the call's sizes, and what it gives."""
+        candidates = self._candidates(call, sharing)
+        while (result := (version := next(candidates)).run(*call.values, is_checked=is_checked)) is OTHER:
+            pass
+        return version, result
 
     def _candidates(self, call: Call, sharing: Sharing) -> Iterator[Version]:
         """The versions for these types, each of which accepts some sizes. A new one accepts those of the call."""

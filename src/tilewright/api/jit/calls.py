@@ -144,9 +144,10 @@ def _is_in_step(array: np.ndarray[Any, Any], first: np.ndarray[Any, Any]) -> boo
     return bool(array.flags.aligned) and all(distance % array.itemsize == 0 for distance in distances)
 
 
-def guarded(call: Call, run: Callable[..., Any]) -> Callable[..., Any]:
+def guarded(call: Call, run: Callable[..., Any], sharing: Sharing) -> Callable[..., Any]:
     """A function with the original's parameters. It runs the version while types and surroundings are as now."""
     around, tests = call.surroundings, list(call.tests)
+    tests += [" is ".join(call.leaves[number].path for number in group) for group, _ in sharing]
     for holder, name, value in around.names:
         absent = f"{name!r} not in {call.named(holder)}"
         tests.append(absent if value is ABSENT else f"{call.named(holder)}.get({name!r}) is {call.named(value)}")

@@ -152,7 +152,12 @@ class Entry:
             message = f"{self.binding.call.leaves[number].name} is read-only"
             refusal = Require(NO_MEMORY.condition, message, self.function.origin)
             yield f"if (!is_checked && !x{number}->is_writable()) return {status(refusal)};"
-        pairs = ((a, b) for a, b in itertools.combinations(arrays, 2) if a in written or b in written)
+        groups = [set(members) for members in self.binding.arrays.values()]
+        pairs = (
+            (a, b)
+            for a, b in itertools.combinations(arrays, 2)
+            if (a in written or b in written) and not any({a, b} <= x for x in groups)
+        )
         overlaps = [f"x{number}->may_overlap_itself({arrays[number]})" for number in written]
         overlaps += [f"tw::may_overlap(x{a}->extent({arrays[a]}), x{b}->extent({arrays[b]}))" for a, b in pairs]
         yield from (f"if (!is_checked && {overlap}) return {MAY_OVERLAP};" for overlap in overlaps)

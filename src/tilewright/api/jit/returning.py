@@ -18,7 +18,7 @@ from tilewright.frontend.nest.complexes import Complex
 from tilewright.frontend.nest.emitter import Emitter
 from tilewright.frontend.nest.values import Case, Refusal, Value
 from tilewright.frontend.nest.variables import Meaning, Static
-from tilewright.tree.nodes import Buffer, Extern, Routine
+from tilewright.tree.nodes import Block, Buffer, Extern, Routine, Scope
 
 _KEEP = Routine("tw::keep", "heap.h")
 
@@ -100,11 +100,14 @@ class Returns:
         room = tuple(map(affine, buffer.shape[: len(array.shape)]))
         if buffer.is_on_heap:
             address, start = (Buffer(f"{place}_{x}:result", DType.I64, ()) for x in ("address", "start"))
-            shape = ", ".join(self._extents(emitter, f"{place}_room", room))
-            emitter.emit(Extern(_KEEP, (buffer.at(*[0] * len(buffer.shape)),), (address.at(), start.at())))
+            extents: list[str] = []
+            stores = emitter.collect(lambda: extents.extend(self._extents(emitter, f"{place}_room", room)))
+            keep = Extern(_KEEP, (buffer.at(*[0] * len(buffer.shape)),), (address.at(), start.at()))
+            # The scheduler takes outside code only as part of a block.
+            emitter.emit(Block(Scope((*stores, keep))))
             self._kept.add(buffer)
             given = ", ".join(f"results.r{self._output(emitter, x, 'result')}" for x in (address, start))
-            whole = f"adopt({given}, ({shape},), {array.dtype.name!r})"
+            whole = f"adopt({given}, ({', '.join(extents)},), {array.dtype.name!r})"
         else:
             self.dtypes[number := self._output(emitter, buffer, buffer.name.partition(":")[0] + "_out")] = (
                 array.dtype.name

@@ -14,14 +14,15 @@ from dataclasses import replace
 
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, var
+from tilewright.core.checks import has_checks
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Load
 from tilewright.frontend.mapping.versions import assemble
 from tilewright.kernel.workload import Workload, WorkloadStatement
 from tilewright.tree.formula import Axes
-from tilewright.tree.nodes import Assign, Buffer, Function, Node, Scope, Tile
-from tilewright.tree.traversal import map_loads, substitute, walk, written_buffers
+from tilewright.tree.nodes import Assign, Block, Buffer, Function, Node, Scope, Tile
+from tilewright.tree.traversal import map_loads, reads, substitute, walk, writes, written_buffers
 
 _Loops = tuple[tuple[str, int, int], ...]
 """Each with its extent, and a number that tells it from other loops of that name."""
@@ -38,6 +39,10 @@ def nest_workload(function: Function) -> Workload:
         return TilewrightError(
             f"this cannot be mapped: {what}", origins[0] if origins else function.name, remedy, "docs/mappings.md"
         )
+
+    for node in walk(function.body):
+        if isinstance(node, Block) or any(map(has_checks, (*reads(node), *writes(node)))):
+            raise refuse("its control or a subscript depends on data", node)
 
     def visit(node: Node, loops: _Loops) -> Iterator[tuple[WorkloadStatement, _Loops]]:
         match node:
