@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DIGITS := examples/digits
 
-.PHONY: demo test test-tools test-large conformance lowest lint bench clean
+.PHONY: demo test test-tools test-large conformance lowest wheels lint bench clean
 
 # Compile a small trained model to C++, run it on held-out digits, and compare it with ONNX's reference.
 demo: $(VENV)/installed
@@ -37,6 +37,12 @@ lowest: $(VENV)/installed-lowest
 	$(BIN)/uv pip install --quiet --python build/lowest --resolution lowest-direct --only-binary :all: -r pyproject.toml
 	$(BIN)/uv pip install --quiet --python build/lowest --no-deps --reinstall .
 	sh tests/every_command.sh build/lowest/bin/tilewright
+
+# The dependencies have wheels for Windows and macOS. uv is used since pip reads markers as for the system that it runs on.
+wheels: $(VENV)/installed-lowest
+	for system in x86_64-pc-windows-msvc aarch64-apple-darwin x86_64-apple-darwin; do for version in 3.11 3.13; do \
+		$(BIN)/uv pip compile --quiet --only-binary :all: --extra wasm --python-platform $$system \
+			--python-version $$version pyproject.toml >/dev/null || exit 1; done; done
 
 lint: $(VENV)/installed-lint
 	! grep -rnE '^(<<<<<<<|>>>>>>>) ' README.md CHANGELOG.md docs

@@ -5,8 +5,9 @@ import os
 import pytest
 from archspec.cpu import detect
 
+import tilewright as tw
 from benchmarks.application import WARNINGS, execute
-from tests.project.support import require
+from tests.project.support import adder, require
 from tilewright.codegen.project import library_headers
 from tilewright.hardware.host import detect_host
 from tilewright.toolchain.files import write_files
@@ -55,6 +56,13 @@ PRINTS_CORES = """
 #include "tilewright/system.h"
 int main(int, char** argv) { return chdir(argv[1]) || printf("%d", tw::os::within_quota(64)) < 0; }
 """
+
+
+def test_more_threads_than_the_quota_get_a_notice_for_this_machine_alone(monkeypatch, caplog):
+    monkeypatch.setattr("tilewright.api.targets.cpu_quota", lambda: 2)
+    for target, threads in (("host", 2), ("generic", 8), ("host", 8)):
+        tw.compile(adder(1, 2), target, threads=threads)
+    assert caplog.messages == ["The CPU quota here is 2, so that many threads will take the 8 shares of a loop."]
 
 
 def test_python_and_the_thread_pool_read_a_quota_alike(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ import tilewright as tw
 from benchmarks.application import C_COMPILERS, WARNINGS, build_library, execute
 from tests.decoder import DIMS, WORDS, advance, decoder, expected_logits
 from tests.devices import needs
-from tests.frontend.onnx.models import onnx_runtime, parse
+from tests.frontend.onnx.models import floats, onnx_runtime, parse
 from tests.harness import assert_close, run_guarded
 from tests.project.support import DIGITS, adder, contents, dense_model, mixed_model, require
 from tilewright.hardware.families import load_targets
@@ -56,6 +56,13 @@ def test_integer_weights_are_stored_once(family):
     assert 160 * 208 + 208 * 40 < tw.compile(source, family, **options).report["weights_bytes"] < 47_000
 
 
+def test_a_deep_sum_is_cut_alike_for_targets_with_different_caches():
+    text = "(float[1, 512, 7, 7] x) => (float[1, 64, 7, 7] y) { y = Conv<pads = [1, 1, 1, 1]>(x, w) }"
+    source = parse(text, w=(weights := floats(64, 512, 3, 3)))
+    model = tw.compile(source, "x86-64-any", float_mode="fused")
+    assert "split_sum" in model.schedule and model.report["weights_bytes"] < 1.01 * weights.nbytes
+
+
 def test_targets_that_cannot_share_a_form_keep_both_and_say_so(caplog):
     source, _, options = dense_model(8, quantized=True)
     assert tw.compile(source, ["x86-64", "generic"], **options).report["weights_bytes"] > 2 * 160 * 208
@@ -64,7 +71,7 @@ def test_targets_that_cannot_share_a_form_keep_both_and_say_so(caplog):
 
 def test_every_target_is_right_at_every_size_within_the_common_workspace():
     source, inputs, _ = dense_model("rows")
-    source.graph.node[-1].op_type, many = "Gemm", np.tile(inputs["x"], (40, 1))
+    many = np.tile(inputs["x"], (40, 1))
     model = tw.compile(source, FAMILY, dims={"rows": (1, 320)}, threads=2)
     assert model.report["ram_bytes"] == max(x["ram_bytes"] for x in model.report["targets"])
     assert model.interface.workspace_for([many[:3]]) < model.report["ram_bytes"] / 4
@@ -166,7 +173,10 @@ def test_a_program_on_emulated_processors(compiler, target, choices, tmp_path):
     require("cmake", "qemu-x86_64", compiler)
     source = dense_model("rows")[0]
     tw.compile(source, target, dims={"rows": (1, 320)}, threads=2, name="net").save(tmp_path)
-    library = build_library(tmp_path, "net", tmp_path / "build", compiler)
+    # Without the C library's headers, the code asks the processor itself, as it does on other systems.
+    library = build_library(
+        tmp_path, "net", tmp_path / "build", compiler, ["-ffreestanding"] if "clang" in compiler else []
+    )
     (tmp_path / "program.c").write_text(CALLS_EVERYTHING)
     execute(C_COMPILERS[compiler], *WARNINGS, tmp_path / "program.c", library, "-pthread", "-o", tmp_path / "program")
     expected = onnx_runtime(source).run(None, {"x": np.ones((1, 160), np.float32)})[0][0, -1]

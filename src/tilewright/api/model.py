@@ -7,10 +7,8 @@ import json
 import math
 import numbers
 import os
-import statistics
 import threading
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +17,7 @@ import numpy as np
 
 from tilewright.api.arrays import conform_all
 from tilewright.api.defaults import Defaults
+from tilewright.api.measurements import counts, latency, layer_latencies, seconds_of
 from tilewright.api.nest_arguments import NestArguments
 from tilewright.api.session import Session
 from tilewright.api.sizes import check_sizes, labelled, reported_sizes
@@ -153,30 +152,18 @@ class CompiledModel:
         return model._measure(model.arguments(inputs), seconds, layers)
 
     def _measure(self, arrays: list[Array], seconds: float, layers: bool) -> dict[str, Any]:
-        if (simulated := self.simulated) and not simulated.tick:
-            return self._count(simulated, arrays)
-        native = None if simulated else self.native()
-
-        def timed() -> float:
-            if simulated:
-                return simulated.simulate(arrays).total.packets * simulated.tick
-            assert native
-            start = time.perf_counter()
-            native.run(arrays)
-            return time.perf_counter() - start
-
-        times = _repeat(timed, seconds)
-        result: dict[str, Any] = {
-            "seconds": statistics.median(times),
-            "fastest_seconds": min(times),
-            "runs": len(times),
-        }
-        if native and self.interface.scratchpad_bytes:
-            result["dma_bytes"] = native.copied_bytes(arrays)
+        simulated, names = self.simulated, [record.name for record in self.compilation.layers]
+        if simulated and not simulated.tick:
+            return counts(names, simulated.simulate(arrays))
+        if simulated:
+            result = latency(lambda: simulated.simulate(arrays).total.packets * simulated.tick, seconds)
+        else:
+            native = self.native()
+            result = latency(lambda: seconds_of(lambda: native.run(arrays)), seconds)
+            if self.interface.scratchpad_bytes:
+                result["dma_bytes"] = native.copied_bytes(arrays)
         if layers:
-            medians = np.median(_repeat(lambda: self.layer_seconds(arrays), seconds), axis=0)
-            records = zip(self.compilation.layers, medians.tolist(), strict=True)
-            result["layers"] = [{"name": record.name, "seconds": median} for record, median in records]
+            result["layers"] = layer_latencies(names, lambda: self.layer_seconds(arrays), seconds)
         return result
 
     @functools.cached_property
@@ -305,18 +292,6 @@ class CompiledModel:
         program = build_program(project, self._toolchain, self._compiler)
         return simulated_model(project, program, self._toolchain)
 
-    def _count(self, simulated: SimulatedModel, arrays: list[Array]) -> dict[str, Any]:
-        run = simulated.simulate(arrays)
-
-        def counted(packets: int = 0, dma_bytes: int = 0) -> dict[str, int | None]:
-            return {"packets": packets if run.total.packets else None, "dma_bytes": dma_bytes}
-
-        layers = [
-            {"name": record.name, **counted(*run.layers.get(number, ()))}
-            for number, record in enumerate(self.compilation.layers)
-        ]
-        return {**counted(*run.total), "simulator_seconds": run.seconds, "layers": layers}
-
     def layer_seconds(self, arrays: list[Array]) -> Array:
         seconds = np.zeros(len(self.compilation.layers))
         if self.simulated:
@@ -393,12 +368,3 @@ def _checked_seed(seed: Any) -> int:
     if isinstance(seed, bool) or not isinstance(seed, int | np.integer) or not 0 <= int(seed) < 1 << 64:
         raise TilewrightError(f"the seed is {seed!r:.60}", remedy="Give a whole number from 0 to 2**64 - 1.")
     return int(seed)
-
-
-def _repeat(measure: Callable[[], Any], seconds: float) -> list[Any]:
-    """Three results or more, after one run to warm up."""
-    measure()
-    deadline, results = time.perf_counter() + seconds, [measure() for _ in range(3)]
-    while time.perf_counter() < deadline:
-        results.append(measure())
-    return results

@@ -13,7 +13,7 @@ import numpy as np
 
 from tilewright.api.schedules import read_schedule
 from tilewright.api.sources import Kind, describe_option, is_given, kind_of, refuse_inapplicable
-from tilewright.api.targets import refuse_for_several
+from tilewright.api.targets import mention_quota, refuse_for_several
 from tilewright.codegen.naming import model_name
 from tilewright.core.choices import choice
 from tilewright.core.diagnostics import TilewrightError
@@ -71,6 +71,7 @@ def checked_request(given: Mapping[str, Any]) -> Request:
     if options.target.gpu:
         _refuse_for_gpu(options, given)
     refuse_for_several(kind, options, given)
+    mention_quota(options)
     if (given["tune"] is not None or given["tuning"] is not None) and options.schedule != "auto":
         raise TilewrightError("only the automatic schedule can be tuned", remedy="Leave out --tune and --tuning.")
     return Request(

@@ -1,4 +1,4 @@
-"""What a compile for several targets refuses, and the interface that their one library has."""
+"""Checks a compile's targets against its other options, and gives several targets the interface of one library."""
 
 from __future__ import annotations
 
@@ -9,9 +9,11 @@ from typing import Any
 from tilewright.api.sizes import sizing_of
 from tilewright.api.sources import Kind
 from tilewright.codegen.interface import Interface
-from tilewright.core.diagnostics import TilewrightError
+from tilewright.core.diagnostics import TilewrightError, notice
 from tilewright.graph.nodes import Graph
+from tilewright.hardware.cores import cpu_quota
 from tilewright.hardware.families import DOCS
+from tilewright.hardware.load import load_target
 from tilewright.lower.allocate import workspace_of
 from tilewright.lower.size_classes import SizeClass
 from tilewright.pipeline import Options
@@ -32,6 +34,12 @@ def refuse_for_several(kind: Kind, options: Options, given: Mapping[str, Any]) -
         raise _refusal("--tune", "Tuning times the code on this machine. Leave it out, or give one target.")
     if kind is Kind.WORKLOAD:
         raise _refusal(kind.value, "Give one target.")
+
+
+def mention_quota(options: Options) -> None:
+    """The threads of code for another machine are not limited by this one's quota."""
+    if (cores := cpu_quota()) and cores < options.threads and options.target == load_target("host"):
+        notice(f"The CPU quota here is {cores}, so that many threads will take the {options.threads} shares of a loop.")
 
 
 def own_interface(interface: Interface, program: Program, graph: Graph | None) -> Interface:

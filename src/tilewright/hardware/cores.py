@@ -12,7 +12,11 @@ from pathlib import Path, PurePosixPath
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores that it may run on, or fewer under a container's CPU quota. `root` is where /proc and /sys are."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([allowed, *_quotas(root)])
+    return min(allowed, cpu_quota(root) or allowed)
+
+
+def cpu_quota(root: Path = Path("/")) -> int | None:
+    return min(_quotas(root), default=None)
 
 
 def _quotas(root: Path) -> Iterator[int]:

@@ -51,7 +51,7 @@ def with_operands(start: Scheduled, machine: Machine, axis: str = "") -> tuple[S
     for stage in kernel.stages:
         if not stage.formula.reduction:
             continue
-        # The axis of the vectors decides how weights are stored, so it is the same for all targets of a library.
+        # The vectors' axis and the parts of a sum decide how weights are stored, so a library's targets share them.
         has_weights = any(x.buffer in kernel.constants for x in scalar.loads(stage.formula.reduction.term))
         deciding = replace(machine, target=machine.lead) if machine.lead and has_weights else machine
         along, label = axis or vector_axis(stage, kernel.buffers, deciding, reassociate), stage.label
@@ -59,7 +59,7 @@ def with_operands(start: Scheduled, machine: Machine, axis: str = "") -> tuple[S
             scheduled, vectors[label] = grouped[0], Vectors(grouped[1].loop, grouped[1].instruction)
             continue
         scheduled = scheduled.then(*operand_copies(scheduled.kernel, stage, along, machine))
-        parts = may_split and deep_sum_parts(scheduled.kernel, scheduled.kernel.stages[-1], along, machine)
+        parts = may_split and deep_sum_parts(scheduled.kernel, scheduled.kernel.stages[-1], along, deciding)
         if parts and (split := scheduled.attempt(parts)):
             scheduled, label = split, split.kernel.stages[-2].label
         vectors[label] = Vectors(along)

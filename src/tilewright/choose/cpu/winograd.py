@@ -159,7 +159,7 @@ def schedule_winograd(
     best: dict[Variant, _Choice] = {}
     choices, fastest = list[_Choice](), direct.cycles
     for least, problem in sorted(((_least_cycles(x, machine), x) for x in problems), key=lambda pair: pair[0]):
-        if least < fastest or (tuned and tuned.winograd == problem.outputs):
+        if lead or least < fastest or (tuned and tuned.winograd == problem.outputs):
             choices += _choices(problem, machine)
             fastest = min([fastest, *(x.cycles for x in choices)])
     for choice in sorted(choices, key=lambda x: x.cycles):
