@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from benchmarks.nests import kernels
 from benchmarks.nests.cases import CASES
 from tests.gpu.checks import assert_agrees, normal
 from tests.harness import assert_close, source_of
@@ -20,6 +21,16 @@ def test_nests_agree_with_python_and_use_many_threads(case):
     for name, array in found.items():
         assert_close(array, arguments[name], 1e-6)
     assert "threadIdx" in source_of(model)
+
+
+def test_floyd_warshall_is_cut_at_its_pivot_and_needs_no_wavefront():
+    arguments = {"distance": np.ones((300, 300), np.int32)}
+    model = tw.compile(kernels.floyd_warshall, "cuda-sm80", arguments)
+    assert "cut_at('j', 'k')" in model.schedule
+    assert model.report["predicted"]["cycles"] < 10 * 300 * 2 * model.options.target.gpu.launch
+    assert source_of(tw.compile(kernels.floyd_warshall, "cuda-sm80", arguments, schedule=model.schedule)) == source_of(
+        model
+    )
 
 
 def blur(y, x):

@@ -15,10 +15,12 @@ from tilewright.choose.polyhedral.planner import Lines, around, defined, loops_o
 from tilewright.choose.polyhedral.solver import solve
 from tilewright.choose.polyhedral.tiling import rows_of
 from tilewright.core import scalar
+from tilewright.core.affine import var
 from tilewright.core.diagnostics import notice
 from tilewright.kernel.directive import Directive, ScheduleError
 from tilewright.steps.gpu_threads import Grid
 from tilewright.steps.gpu_tiles import SumInRegister
+from tilewright.steps.pivots import CutAt
 from tilewright.steps.polyhedral.directed import settled
 from tilewright.steps.polyhedral.subnest import Subnest, slope
 from tilewright.steps.polyhedral.units import Band, Row, open_nest, original_order
@@ -37,7 +39,7 @@ def choose_for_nest(start: Scheduled, how: Automatic) -> Scheduled:
     try:
         if sum(isinstance(op, Assign) for op, _ in leaves(start.function.body)) <= MAX_STATEMENTS:
             with limited_effort(f"scheduling {name}", OPERATIONS):
-                scheduled = _rescheduled(start, how)
+                scheduled = _rescheduled(_cut_at_pivots(start), how)
     except TooIntricate as error:
         notice(f"{error.problems[0].what}; keeping the loops' order")
     except ScheduleError as error:
@@ -51,6 +53,19 @@ def choose_for_nest(start: Scheduled, how: Automatic) -> Scheduled:
             product = held and find_product(held.function, op.label, start.target)
             scheduled = (best_product(held, product) if held and product else None) or scheduled
     return scheduled.then(Grid())
+
+
+def _cut_at_pivots(start: Scheduled) -> Scheduled:
+    """In `a[i, j] = f(a[i, k], a[k, j])`, only the row and the column `k` order the iterations of `i` and `j`."""
+    match list(leaves(start.function.body)):
+        case [(Assign(target, value), (pivot, *inner))] if pivot.name not in scalar.variables(target):
+            reads = [x.indices for x in scalar.loads(value) if x.buffer == target.buffer]
+            replaced = {
+                own for read in reads for own, x in zip(target.indices, read, strict=True) if x == var(pivot.name)
+            }
+            cuts = [CutAt(loop.name, pivot.name) for loop in inner if var(loop.name) in replaced]
+            return (start.attempt(*cuts) if len(cuts) == 2 else None) or start
+    return start
 
 
 def _rescheduled(start: Scheduled, how: Automatic) -> Scheduled:
