@@ -10,12 +10,16 @@ from tilewright.codegen.expressions import ATOM, Context, expression
 from tilewright.codegen.spelling import comment
 from tilewright.codegen.variables import Fresh, name_values
 from tilewright.core import scalar
+from tilewright.core.affine import Affine, affine
 from tilewright.core.checks import checks_of
+from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Apply, Checked, Const, Expr, Select
+from tilewright.core.sizes import is_fixed
 from tilewright.tree.blocks import has_data_subscripts
-from tilewright.tree.nodes import Assign, Node, Require, Scope
+from tilewright.tree.nodes import Assign, Buffer, Loop, Node, Require, Scope
 from tilewright.tree.traversal import expressions, walk
 
+NO_MEMORY = Require(Const(False, DType.BOOL), "there is not enough memory for a local array")
 SHARED_STATUS = "tw_checks"
 """The variable in which threads note a check that fails."""
 
@@ -96,7 +100,36 @@ def deferred_check(body: Node) -> Checked | None:
     return None if _applies(checks[0], ("add_fits", "sub_fits", "mul_fits")) else checks[0]
 
 
-def is_short_with_exit(body: Node) -> bool:
+def heap_lines(
+    buffer: Buffer, context: Context, fresh: Fresh, status: Callable[[Require], int], failure: Failure
+) -> list[str]:
+    """Declares an array whose shape depends on data."""
+    context.headers.update(("heap.h", "checks.h"))
+    memory, extents = fresh("memory"), [context.index(affine(x)) for x in buffer.shape]
+    array = f"tw::rows({', '.join([f'{memory}.data', *extents[1:]])})" if extents[1:] else f"{memory}.data"
+    return [
+        f"tw::Heap<{context.dialect.type(buffer.dtype)}> {memory}({', '.join(extents)});",
+        failure.when(f"!{memory}.data", status(NO_MEMORY)),
+        f"const auto {context.name(buffer.name)} = {array};",
+    ]
+
+
+def gains_from_fours(loop: Loop, body: Node, context: Context) -> bool:
+    """Whether an innermost loop is short, and of a kind that compilers do not unroll by themselves."""
+    return _is_short_with_exit(body) or _crosses_rows(loop, body, context)
+
+
+def _crosses_rows(loop: Loop, body: Node, context: Context) -> bool:
+    """Whether the loop is one store that steps by a run-time stride, which compilers leave as it is."""
+    if not isinstance(body, Assign) or body.combiner or scalar.instruction_count(body.value) > 2:
+        return False
+    elements = (
+        x for x in (body.target, *scalar.loads(body.value)) if not is_fixed(context.buffers[x.buffer].shape[1:])
+    )
+    return any(isinstance(index, Affine) and loop.name in index.variables for x in elements for index in x.indices[:-1])
+
+
+def _is_short_with_exit(body: Node) -> bool:
     """Whether an innermost loop does little but follow one subscript from data, as in a histogram or a sparse row."""
     nodes = list(walk(body))
     if len(nodes) > 4 or not all(isinstance(node, Scope | Assign) for node in nodes):

@@ -6,12 +6,13 @@ import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
+from tilewright.codegen.control import INDENT
 from tilewright.codegen.dialect import WIDE_CPP
 from tilewright.codegen.expressions import Context
 from tilewright.codegen.interface import WORKSPACE_ALIGN
 from tilewright.codegen.sizes import size_text
 from tilewright.codegen.spelling import RESERVED, comment, cpp_name, cpp_type, wrap_line
-from tilewright.codegen.statements import INDENT, StatementPrinter
+from tilewright.codegen.statements import StatementPrinter
 from tilewright.core.affine import Symbol, affine
 from tilewright.core.names import Namer
 from tilewright.core.sizes import Dimension, dimensions_of, is_fixed
@@ -49,7 +50,7 @@ def dimensions_of_function(function: Function) -> list[Dimension]:
     strides = (extent for buffer in function.parameters for extent in buffer.shape[1:])
     local = (extent for buffer in local_buffers(function.body) for extent in buffer.shape)
     given = [size for size in dimensions_of(map(affine, local)) if not size.measured]
-    return dimensions_of(map(affine, (*size_symbols(function.body), *strides, *given)))
+    return dimensions_of([*map(affine, (*size_symbols(function.body), *given)), *map(affine, strides)])
 
 
 def needs_context(function: Function) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from tilewright.codegen.alignment import aligned_parameters, overlaid_parameters
+from tilewright.codegen.control import INDENT
 from tilewright.codegen.copies import board_routines
 from tilewright.codegen.denormals import denormal_modes
 from tilewright.codegen.expressions import Context
@@ -22,7 +23,7 @@ from tilewright.codegen.functions import (
 from tilewright.codegen.interface import UNNAMED_CHECK, Interface, entry_points, run_signature
 from tilewright.codegen.sizes import OWN_NAMES, size_text
 from tilewright.codegen.spelling import comment, cpp_type, wrap_line
-from tilewright.codegen.statements import INDENT, StatementPrinter
+from tilewright.codegen.statements import StatementPrinter
 from tilewright.codegen.weights import weight_groups, weight_offsets
 from tilewright.core.affine import Symbol
 from tilewright.core.sizes import is_fixed

@@ -11,7 +11,8 @@ from tilewright.codegen.checks import (
     Failure,
     check_lines,
     deferred_check,
-    is_short_with_exit,
+    gains_from_fours,
+    heap_lines,
     requirement,
 )
 from tilewright.codegen.control import INDENT, Jumps, block_lines
@@ -29,12 +30,10 @@ from tilewright.codegen.templates import share_bodies
 from tilewright.codegen.variables import is_used, name_indices, used_definitions
 from tilewright.codegen.vectors import lanes_of, vector_arrays
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, Max, Min, affine
+from tilewright.core.affine import Affine, Max, Min
 from tilewright.core.checks import checks_of, without_checks
-from tilewright.core.dtypes import DType
 from tilewright.core.names import Namer
-from tilewright.core.scalar import Const, Expr, Holds, Load
-from tilewright.core.sizes import is_fixed
+from tilewright.core.scalar import Expr, Holds, Load
 from tilewright.tree.blocks import has_blocks
 from tilewright.tree.nodes import (
     CORES,
@@ -59,7 +58,6 @@ from tilewright.tree.regions import loop_interval
 from tilewright.tree.traversal import can_fail, leaves, read_buffers, walk, written_buffers
 
 SHORT_LOOP = 128
-NO_MEMORY = Require(Const(False, DType.BOOL), "there is not enough memory for a local array")
 LONG_BOUND = 32
 """A loop bound with a minimum or maximum, of more characters than this, gets a name."""
 
@@ -171,7 +169,7 @@ class StatementPrinter:
             bounds[1] = "tw::two()"
         test = f"{name} {'<>'[loop.step < 0]} {bounds[1]}{condition}"
         pragma = "TW_UNROLL " if loop.unroll else "TW_ROLLED " if _steps_a_tile(loop, rest, tile.body) else ""
-        if not pragma and not rest and (is_short_with_exit(tile.body) or _crosses_rows(loop, tile.body, context)):
+        if not pragma and not rest and gains_from_fours(loop, tile.body, context):
             context.headers.update(["checks.h"] if (pragma := context.dialect.in_fours) else [])
         head = f"{indent}{pragma}for ({context.dialect.index} {name} = {bounds[0]}; {test}; {advance})"
         printer, deferred = replace(self, jumps=self.jumps.in_loop(tile)), None if rest else deferred_check(tile.body)
@@ -216,16 +214,6 @@ class StatementPrinter:
         value = without_checks(exprs[0]) if checks else exprs[0]
         return check_lines(checks, value, context, self.namer.local, self.status, self.failure)
 
-    def _on_heap(self, buffer: Buffer, context: Context) -> list[str]:
-        context.headers.update(("heap.h", "checks.h"))
-        memory, extents = self.namer.local("memory"), [context.index(affine(x)) for x in buffer.shape]
-        array = f"tw::rows({', '.join([f'{memory}.data', *extents[1:]])})" if extents[1:] else f"{memory}.data"
-        return [
-            f"tw::Heap<{context.dialect.type(buffer.dtype)}> {memory}({', '.join(extents)});",
-            self.failure.when(f"!{memory}.data", self.status(NO_MEMORY)),
-            f"const auto {context.name(buffer.name)} = {array};",
-        ]
-
     def _body(self, tile: Tile, rest: Sequence[Loop], context: Context, indent: str) -> Iterator[str]:
         with self.namer.block():
             named, context = name_indices(tile.loops[-len(rest) - 1].name, rest, tile.body, context, self.namer.local)
@@ -259,7 +247,10 @@ class StatementPrinter:
             used = read_buffers(scope)
             for buffer in scope.buffers:
                 if buffer.is_on_heap:
-                    yield from (indent + line for line in self._on_heap(buffer, context))
+                    yield from (
+                        indent + line
+                        for line in heap_lines(buffer, context, self.namer.local, self.status, self.failure)
+                    )
                     continue
                 unused = "" if buffer.name in used else context.dialect.unused
                 yield f"{indent}{unused}{_declaration(buffer, scope, context)};"
@@ -302,16 +293,6 @@ def _may_jump(children: Sequence[Node]) -> bool:
     """Whether the versions of a tile may leave early, which they could not do from inside a lambda."""
     versions = [child for child in children if isinstance(child, Scope) and child.guard is not None]
     return len(versions) > 1 and any(can_fail(version) or has_blocks(version) for version in versions)
-
-
-def _crosses_rows(loop: Loop, body: Node, context: Context) -> bool:
-    """Whether the loop is one store that steps by a run-time stride, which compilers leave as it is."""
-    if not isinstance(body, Assign) or body.combiner or scalar.instruction_count(body.value) > 2:
-        return False
-    elements = (
-        x for x in (body.target, *scalar.loads(body.value)) if not is_fixed(context.buffers[x.buffer].shape[1:])
-    )
-    return any(isinstance(index, Affine) and loop.name in index.variables for x in elements for index in x.indices[:-1])
 
 
 def _while_flag(loop: Loop, body: Node) -> Load | None:

@@ -11,9 +11,9 @@ import numpy as np
 from tilewright.api.jit.binding import Binding
 from tilewright.api.jit.calls import MAY_OVERLAP, OTHER_SIZES
 from tilewright.api.jit.returning import Returns
+from tilewright.codegen.checks import NO_MEMORY
 from tilewright.codegen.functions import dimensions_of_function, needs_context
 from tilewright.codegen.spelling import cpp_type, index_text
-from tilewright.codegen.statements import NO_MEMORY
 from tilewright.core.affine import affine
 from tilewright.core.dtypes import DType
 from tilewright.core.intervals import Ranges

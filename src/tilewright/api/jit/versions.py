@@ -20,6 +20,7 @@ import numpy as np
 from tilewright.api.jit.calls import MAY_OVERLAP, OTHER, OVERLAP, Call, Miss, Sharing
 from tilewright.api.jit.settings import Settings
 from tilewright.core.diagnostics import TilewrightError
+from tilewright.core.packages import explaining_missing_packages
 from tilewright.toolchain.cache import cached
 from tilewright.toolchain.pool import share_thread_pool
 
@@ -44,9 +45,10 @@ def find_version(call: Call, sharing: Sharing, number: int, settings: Settings) 
     built = []
 
     def build(folder: Path) -> Path:
-        from tilewright.api.jit.building import build_version
+        with explaining_missing_packages():
+            from tilewright.api.jit.building import build_version
 
-        library, is_usual = build_version(call, sharing, settings)
+            library, is_usual = build_version(call, sharing, settings)
         built.append(library)
         if not is_usual:
             raise _Unusual(library)

@@ -80,7 +80,7 @@ def _interp(emitter: Emitter, x: Meaning, xp: Meaning, fp: Meaning) -> Meaning:
         converted(array, np.dtype(float))
         for array in (as_array(emitter, x), _vector(emitter, xp), _vector(emitter, fp))
     )
-    shape = (nonempty(emitter, same_extent(emitter, *(table.shape[0] for table in tables)), "filled"),)
+    shape = (nonempty(emitter, same_extent(emitter, tables[0].shape[0], tables[1].shape[0]), "filled"),)
     xs, ys = (replace(table, shape=shape) for table in tables)
     return _for_each(emitter, wanted, float, lambda point: emitter.inline(library.interpolated, [point, xs, ys], {}))
 

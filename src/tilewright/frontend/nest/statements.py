@@ -97,7 +97,9 @@ class StatementTranslator(Assigner):
 
     def jump(self, kind: Jump, tail: Jump | None = None) -> None:
         """`tail` is the kind of jump that would only go where the code goes anyway."""
-        target = next(x for x in reversed(self.exits) if x.kind is kind)
+        target = next((x for x in reversed(self.exits) if kind is x.kind or x.kind is ast.Return), None)
+        if target is None or target.kind is not kind:
+            raise Refusal(f"`{self.text}` is not in a loop")
         if kind is not tail:
             target.is_used = True
             self.emit(Leave(target.label))
