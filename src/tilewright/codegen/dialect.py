@@ -76,7 +76,7 @@ class Dialect:
         return f"tw::parallel_for<{count}>(context, [&](int {name}) {{", "});"
 
 
-_MIXING = ("min", "max", "clamp", "mul_high", "requantize")
+_MIXING = ("min", "max", "clamp", "mul_high", "requantize", "is_subscript", "within", "from_either_end")
 """The functions whose scalar operands may differ in their C++ types."""
 
 

@@ -35,7 +35,7 @@ def share_settings(graph: Graph) -> Graph:
         for call in [x for x in scalar.walk(node.op.expr) if isinstance(x, Apply) and x.function == "requantize"][:1]:
             blank = replace(call, args=tuple(Const(0, x.dtype) if isinstance(x, Const) else x for x in call.args))
             alike[layers, replaced(node.op.expr, call, blank), *(x.type for x in node.inputs)].append((node, call))
-    changed = {}
+    changed: dict[Node, Node] = {}
     for group in alike.values():
         columns = zip(*(call.args for _, call in group), strict=True)
         if differing := [position for position, values in enumerate(columns) if len(set(values)) > 1]:

@@ -1,7 +1,7 @@
 // Exact arithmetic on scalars and vectors, defined for every input: nothing here traps or is undefined.
 #pragma once
 
-#include "vector.h"
+#include "compared.h"
 
 namespace tw {
 namespace {
