@@ -15,7 +15,7 @@ from tilewright.core.dtypes import format_shape
 from tilewright.frontend.custom import CustomOp, import_custom
 from tilewright.frontend.limits import MAX_NESTING, over_limit
 from tilewright.frontend.problems import Symptom
-from tilewright.frontend.tflite.reader import AGAIN, DOCS, MAX_OPERATORS, OperatorRecord, Subgraph, TfliteFile
+from tilewright.frontend.tflite.reader import DOCS, MAX_OPERATORS, OperatorRecord, Subgraph, TfliteFile
 from tilewright.frontend.tflite.registry import Frame, Rounding, TfliteNode, built_in_operators
 from tilewright.frontend.tflite.tensors import Tensor, declared
 from tilewright.frontend.tflite.variables import read_variable, write_variable
@@ -29,6 +29,7 @@ _ACCELERATORS = {
 }
 """The custom operators that hold a whole compiled network."""
 _MOST_CUSTOM_OPTIONS = 1000
+_CHANGE = "Convert the model again, with this changed, or supply the operator with --custom-ops."
 _UNTELLING = re.compile(r"(Identity|(Stateful)?PartitionedCall)[\w:]*|tensor_\d+|")
 """The names of any model's outputs, and of tensors that have none. An operator has the name of its first result."""
 
@@ -90,7 +91,7 @@ class Translator:
                 tensors.write(place, tensor)
             return
         except OperandError as error:
-            remedy = "Check the shapes given to the inputs." if self.resized else AGAIN
+            remedy = "Check the shapes given to the inputs." if self.resized else _CHANGE
             found: Sequence[Problem] = [Problem(str(error), remedy=remedy)]
         except TilewrightError as error:
             found = error.problems

@@ -51,4 +51,5 @@ def dequantized(b: Builder, x: Tensor) -> Value:
     expect(axis == 0 or 0 < axis < x.rank, f"the scales of {x.value.name!r} are along an axis that it lacks")
     scales = x.scales(axis) if x.rank else np.array(x.scale)
     scale = b.constant(scales.reshape((-1, *[1] * (x.rank - axis - 1)) if scales.size > 1 else ()), DType.F32, "scale")
-    return b.add(Dequantize(), x.value, scale, b.constant(x.zero_point, x.dtype, "zero_point"))
+    operands = x.value, scale, b.constant(x.zero_point, x.dtype, "zero_point")
+    return b.add(Dequantize(), *operands) if x.value.constant is None else b.map(Dequantize().element, *operands)

@@ -154,6 +154,7 @@ def lstm(b: Builder, node: TfliteNode, x: Tensor, *operands: Tensor | None) -> V
     wanted = [(size, x.shape[2])] * 4 + [(size, size)] * 4 + [(size,)] * 4
     fits = [tensor.shape for tensor in (*weights, *recurrent, *biases)] == wanted and min(size, *x.shape) > 0
     expect(fits, f"its weights do not fit the input {x.value.type} and {size} units")
+    expect(not any(tensor.zero_point for tensor in (*weights, *recurrent)), "its weights must have zero points of 0")
     length, batch, layer = x.shape[time], x.shape[1 - time], _Cell(node, weights, recurrent, biases)
     hidden, cell = (state.holding(b.reshape(state.value, (batch, size))) for state in (given[18], given[19]))
 

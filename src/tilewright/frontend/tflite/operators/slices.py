@@ -51,19 +51,26 @@ def reverse(b: Builder, node: TfliteNode, x: Tensor, axes: Tensor) -> Value:
     return result
 
 
+def _box_at_data(b: Builder, x: Tensor, begin: Tensor, counts: list[int]) -> Value:
+    expect(begin.shape == (x.rank,) and begin.dtype.is_integer, "its start does not fit its input")
+    result = x.value
+    for axis in (axis for axis in range(x.rank) if counts[axis] != x.shape[axis]):
+        expect(0 <= counts[axis] < x.shape[axis], f"with a start that is data, axis {axis} needs a size that fits")
+        check_table(counts[axis])
+        first = b.cast(b.part(begin.value, 0, axis, 1), DType.I64)
+        valid = b.map(
+            lambda i, last: (i >= 0) & (i <= last), first, b.constant(x.shape[axis] - counts[axis], DType.I64)
+        )
+        first = b.add(Check("a slice starts outside its input"), first, valid)
+        result = b.take(result, b.apply("add", first, b.positions(counts[axis])), axis)
+    return result
+
+
 @operator("SLICE")
 def slice_box(b: Builder, node: TfliteNode, x: Tensor, begin: Tensor, size: Tensor) -> Value:
     result, counts = x.value, size.integers("the size", x.rank)
     if begin.value.constant is None:
-        expect(begin.shape == (x.rank,) and begin.dtype.is_integer, "its start does not fit its input")
-        for axis in (axis for axis in range(x.rank) if counts[axis] != x.shape[axis]):
-            expect(0 <= counts[axis] < x.shape[axis], f"with a start that is data, axis {axis} needs a size that fits")
-            check_table(counts[axis])
-            first, room = b.cast(b.part(begin.value, 0, axis, 1), DType.I64), x.shape[axis] - counts[axis]
-            valid = b.map(lambda i, room: (i >= 0) & (i <= room), first, b.constant(room, DType.I64))
-            first = b.add(Check("a slice starts outside its input"), first, valid)
-            result = b.take(result, b.apply("add", first, b.positions(counts[axis])), axis)
-        return result
+        return _box_at_data(b, x, begin, counts)
     for axis, (first, count) in enumerate(zip(begin.integers("the start", x.rank), counts, strict=True)):
         count = x.shape[axis] - first if count == -1 else count
         expect(0 <= first <= first + count <= x.shape[axis], f"the slice leaves axis {axis} of {x.value.type}")
