@@ -269,7 +269,10 @@ def _for_locality(work: Subnest, dimensions: list[BandRow], estimator: Estimator
             across, along = (abs(stride(element, buffer, {d.name: 1})) * buffer.dtype.size for d in (inner, dimension))
             if across >= CACHE_LINE > along > 0:
                 side = CACHE_LINE // along
-                # Short runs of stores are not fetched ahead, so rows are long unless their lines would share a set.
+                # Short runs of stores are not fetched ahead, so a strip of whole rows is written side by side.
+                if side == WAVE and len(work.units) == 1 and not estimator.crowds_a_set(work.main, {inner.name: 1}):
+                    others = (replace(other, size=1) for other in outer if other is not dimension)
+                    return BandTiling((*others, inner, replace(dimension, size=WAVE)))
                 is_crowded = estimator.crowds_a_set(work.main, {inner.name: 1})
                 height, length = (2 * side, caches.near // 512) if is_crowded else (8 * side, caches.far // 512)
                 return sized([*(height if n == position else 1 for n in range(len(outer))), max(side, length)], 1)
