@@ -56,11 +56,16 @@ def test_integer_weights_are_stored_once(family):
     assert 160 * 208 + 208 * 40 < tw.compile(source, family, **options).report["weights_bytes"] < 47_000
 
 
-def test_a_deep_sum_is_cut_alike_for_targets_with_different_caches():
-    text = "(float[1, 512, 7, 7] x) => (float[1, 64, 7, 7] y) { y = Conv<pads = [1, 1, 1, 1]>(x, w) }"
-    source = parse(text, w=(weights := floats(64, 512, 3, 3)))
-    model = tw.compile(source, "x86-64-any", float_mode="fused")
-    assert "split_sum" in model.schedule and model.report["weights_bytes"] < 1.01 * weights.nbytes
+@pytest.mark.parametrize("ending", ["Identity", "GlobalAveragePool"], ids=["rival axes", "parts of a deep sum"])
+def test_choices_that_change_the_weights_are_the_same_for_all_targets(ending):
+    text = (
+        f"(float[1, 512, 7, 7] x) => (float[1, 128, ?, ?] y) {{ a = Conv<pads = [1, 1, 1, 1]>(x, w)  y = {ending}(a) }}"
+    )
+    model = tw.compile(parse(text, w=(weights := floats(128, 512, 3, 3))), "x86-64-any", float_mode="fast")
+    assert len({"winograd" in x.schedule for x in model.for_each_target}) == 1
+    assert (
+        model.report["weights_bytes"] < 1.01 * tw.compile(parse(text, w=weights), "x86-64-v4").report["weights_bytes"]
+    )
 
 
 def test_targets_that_cannot_share_a_form_keep_both_and_say_so(caplog):
@@ -173,10 +178,10 @@ def test_a_program_on_emulated_processors(compiler, target, choices, tmp_path):
     require("cmake", "qemu-x86_64", compiler)
     source = dense_model("rows")[0]
     tw.compile(source, target, dims={"rows": (1, 320)}, threads=2, name="net").save(tmp_path)
-    # Without the C library's headers, the code asks the processor itself, as it does on other systems.
-    library = build_library(
-        tmp_path, "net", tmp_path / "build", compiler, ["-ffreestanding"] if "clang" in compiler else []
-    )
+    # Without the C library's <stdint.h>, the code asks the processor itself, as it does on other systems.
+    alone = ["-Wno-builtin-macro-redefined", "-U__STDC_HOSTED__", "-D__STDC_HOSTED__=0"] if "clang" in compiler else []
+    library = build_library(tmp_path, "net", tmp_path / "build", compiler, alone)
+    assert not alone or "cpuid_feature_leaf" not in execute("nm", library)
     (tmp_path / "program.c").write_text(CALLS_EVERYTHING)
     execute(C_COMPILERS[compiler], *WARNINGS, tmp_path / "program.c", library, "-pthread", "-o", tmp_path / "program")
     expected = onnx_runtime(source).run(None, {"x": np.ones((1, 160), np.float32)})[0][0, -1]

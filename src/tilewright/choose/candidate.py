@@ -26,3 +26,5 @@ class Candidate:
     """A quick estimate, which ranks candidates and is never reported."""
     variants: Mapping[Variant, float] = field(default_factory=dict)
     """The best few alternatives, with their estimates."""
+    axis: str = ""
+    """The loop that its vectors run along, if that is a rival of the usual choice."""

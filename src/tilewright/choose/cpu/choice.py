@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tilewright.choose.candidate import Candidate, Variant
 from tilewright.choose.cpu.direct import schedule_direct
 from tilewright.choose.cpu.finalists import LEAST_CYCLES, cheapest
@@ -14,18 +16,23 @@ from tilewright.kernel.kernel import Kernel
 from tilewright.rewrite.operands import StoreAlong
 from tilewright.steps.scheduled import Scheduled
 
+LEAST_SHARED = 8 << 10
+"""With fewer bytes of weights, a library's target may store them its own way, for the axis that is fastest on it."""
+
 
 def choose_for_cpu(
     kernel: Kernel, machine: Machine, variant: Variant | None = None, lead: Candidate | None = None
 ) -> Candidate:
     """The tuned `variant` is taken if it is among the candidates. `lead` is what the machine's lead has chosen."""
     start = Scheduled(kernel, machine.target)
-    direct = schedule_direct(start, machine, variant)
+    follows = lead and sum(x.bytes for x in kernel.parameters if x.constant) >= LEAST_SHARED
+    direct = schedule_direct(start, machine, variant, lead.axis if lead and follows else "")
     # Winograd multiplies the weights, which a core without a cache hierarchy has no room for.
     if not machine.target.caches or kernel.low_memory:
         return direct
-    if direct.cycles >= LEAST_CYCLES and (rivals := rival_axes(kernel, machine)):
-        direct = cheapest([direct, *(schedule_direct(start, machine, variant, axis) for axis in rivals)], machine)
+    if not follows and direct.cycles >= LEAST_CYCLES and (rivals := rival_axes(kernel, machine)):
+        others = (replace(schedule_direct(start, machine, variant, axis), axis=axis) for axis in rivals)
+        direct = cheapest([direct, *others], machine)
     if steps := _along_shared_rows(kernel, machine):
         return min(direct, schedule_direct(start.then(*steps), machine, variant), key=lambda found: found.cycles)
     return schedule_winograd(start, machine, direct, variant, lead)

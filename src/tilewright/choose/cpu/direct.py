@@ -103,7 +103,8 @@ def schedule_direct(start: Scheduled, machine: Machine, variant: Variant | None 
     """`axis` is one of `rival_axes`, in place of the usual choice."""
     last = start.kernel.stages[-1]
     if last.formula.reduction and axis in dict(last.formula.reduction.axes):
-        if split := start.attempt(SplitSum(axis, machine.lanes(last.formula.reduction.term.dtype), of=last.label)):
+        lanes = (machine.lead or machine.target).vector.lanes(last.formula.reduction.term.dtype)
+        if split := start.attempt(SplitSum(axis, lanes, of=last.label)):
             start, axis = split, split.kernel.stages[0].formula.axes[0][0]
         else:
             axis = ""
