@@ -16,7 +16,7 @@ from tilewright.tree.interpreter import Interpreter, run_function
 from tilewright.tree.layout import Layout, axis
 from tilewright.tree.liveness import Lifetime, lifetimes
 from tilewright.tree.nodes import Assign, Buffer, Call, Function, Loop, Scope, StartCopy, Stride, Tile, WaitForCopies
-from tilewright.tree.packing import Block, extent, first_gap, live_bytes, pack
+from tilewright.tree.packing import Reservation, extent, first_gap, live_bytes, pack
 from tilewright.tree.printer import format_tree
 from tilewright.tree.regions import accesses, footprint
 from tilewright.tree.simplify import simplify_tree
@@ -57,10 +57,12 @@ def test_what_a_loop_uses_lives_through_all_of_it():
 def test_packed_blocks_that_live_together_do_not_overlap(seed):
     draw = random.Random(seed)
     starts = (draw.randrange(30) for _ in range(25))
-    blocks = [Block(draw.randrange(1, 999), Lifetime(n, n + draw.randrange(5)), draw.choice([1, 64])) for n in starts]
+    blocks = [
+        Reservation(draw.randrange(1, 999), Lifetime(n, n + draw.randrange(5)), draw.choice([1, 64])) for n in starts
+    ]
     offsets = pack(blocks)
     assert max(live_bytes(blocks)) <= extent(blocks, offsets) <= 1.2 * max(live_bytes(blocks))
-    late = Block(100, Lifetime(10, 20), 8)
+    late = Reservation(100, Lifetime(10, 20), 8)
     placed = [*zip(blocks, offsets, strict=True), (late, first_gap(late, zip(blocks, offsets, strict=True)))]
     assert all(offset % block.alignment == 0 for block, offset in placed)
     for (a, first), (b, second) in itertools.combinations(placed, 2):

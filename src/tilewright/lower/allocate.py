@@ -15,7 +15,7 @@ from tilewright.lower.overlay import find_leads, pack_overlaid
 from tilewright.tree.copies import uses_copies
 from tilewright.tree.liveness import Lifetime, lifetimes
 from tilewright.tree.nodes import Buffer, Call, Function, Node, Program, Scope
-from tilewright.tree.packing import Block, extent, first_gap, live_bytes, pack
+from tilewright.tree.packing import Reservation, extent, first_gap, live_bytes, pack
 from tilewright.tree.traversal import local_buffers, rewrite, walk
 
 Placed = tuple[Buffer, Lifetime]
@@ -32,11 +32,11 @@ class Workspace:
     scratchpad_bytes: int = 0
 
 
-def block_of(buffer: Buffer, lifetime: Lifetime, alignment: int) -> Block:
+def block_of(buffer: Buffer, lifetime: Lifetime, alignment: int) -> Reservation:
     """Small buffers get less than `alignment`, so that tiny models waste nothing."""
     large = buffer.bytes >= (1 if buffer.level else 16) * alignment
     own = alignment if large else max(buffer.dtype.size, buffer.bytes & -buffer.bytes)
-    return Block(buffer.bytes, lifetime, min(own, alignment))
+    return Reservation(buffer.bytes, lifetime, min(own, alignment))
 
 
 def live_buffers(program: Program) -> list[Placed]:
@@ -110,5 +110,5 @@ def workspace_of(program: Program) -> Workspace:
         for inside in (False, True)
     )
     size = -(-main // MAX_ALIGNMENT) * MAX_ALIGNMENT + near if near else main
-    peak = max(live_bytes([Block(x.bytes, lifetime) for x, lifetime in live]))
+    peak = max(live_bytes([Reservation(x.bytes, lifetime) for x, lifetime in live]))
     return Workspace(size, min(peak, size), tuple(live), near)

@@ -18,7 +18,7 @@ from tilewright.core.intervals import Ranges
 from tilewright.core.scalar import Holds
 from tilewright.tree.liveness import Lifetime
 from tilewright.tree.nodes import CORES, Assign, Buffer, Call, Function, Loop, Node, Program, Scope, Tile, nest
-from tilewright.tree.packing import Block, extent, live_bytes, lowest_gap
+from tilewright.tree.packing import Reservation, extent, live_bytes, lowest_gap
 from tilewright.tree.regions import bounds, loop_interval
 from tilewright.tree.traversal import children, leaves, reads, size_symbols, walk, writes, written_buffers
 
@@ -100,7 +100,7 @@ def _touched(node: Node, buffer: Buffer, ranges: Ranges, loops: tuple[Loop, ...]
         yield from _touched(child, buffer, ranges, loops + node.loops if isinstance(node, Tile) else loops)
 
 
-def pack_overlaid(blocks: Sequence[Block], leads: Leads, apart: list[int]) -> list[int]:
+def pack_overlaid(blocks: Sequence[Reservation], leads: Leads, apart: list[int]) -> list[int]:
     """Offsets that take less memory than `apart`, or else those. Layers far below the peak keep their tensors apart."""
     live, best = live_bytes(blocks), apart
     for least in sorted({live[blocks[result].lifetime.first] for _, result in leads}, reverse=True):
@@ -110,7 +110,7 @@ def pack_overlaid(blocks: Sequence[Block], leads: Leads, apart: list[int]) -> li
     return best
 
 
-def _place_backwards(blocks: Sequence[Block], leads: Leads) -> list[int]:
+def _place_backwards(blocks: Sequence[Reservation], leads: Leads) -> list[int]:
     """Each tensor lies as low as the results made from it allow. The layers' working memory takes what is left."""
 
     def rank(number: int) -> tuple[bool, int, int]:

@@ -18,7 +18,7 @@ from tilewright.core.sizes import Derived, Dimension, symbols_of
 from tilewright.hardware.target import MAX_ALIGNMENT
 from tilewright.lower.allocate import block_of, workspace_of
 from tilewright.tree.nodes import Assign, Buffer, Call, Function, Prefetch, Program
-from tilewright.tree.packing import Block, extent, pack
+from tilewright.tree.packing import Reservation, extent, pack
 from tilewright.tree.regions import ranges_inside
 from tilewright.tree.traversal import expressions, leaves, size_symbols, walk
 
@@ -47,7 +47,9 @@ def size_classes(program: Program, dimensions: Sequence[Dimension]) -> tuple[Siz
         ranges: dict[str, Interval] = {x: (x.low, max(x.low, -(-x.high >> halvings))) for x in dimensions}
         used = _used_bytes(program, ranges)
         blocks = [
-            Block(min(used.get(x.name, x.bytes), x.bytes), lifetime, block_of(x, lifetime, MAX_ALIGNMENT).alignment)
+            Reservation(
+                min(used.get(x.name, x.bytes), x.bytes), lifetime, block_of(x, lifetime, MAX_ALIGNMENT).alignment
+            )
             for x, lifetime in workspace.buffers
         ]
         offsets = pack(blocks)

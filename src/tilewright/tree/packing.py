@@ -15,13 +15,13 @@ REPAIR_BUDGET = 60_000
 
 
 @dataclass(frozen=True, slots=True)
-class Block:
+class Reservation:
     size: int
     lifetime: Lifetime
     alignment: int = 1
 
 
-def live_bytes(blocks: Sequence[Block]) -> list[int]:
+def live_bytes(blocks: Sequence[Reservation]) -> list[int]:
     """At each step. No packing is smaller than the largest."""
     changes = [0] * (max((block.lifetime.last for block in blocks), default=0) + 2)
     for block in blocks:
@@ -30,16 +30,16 @@ def live_bytes(blocks: Sequence[Block]) -> list[int]:
     return list(itertools.accumulate(changes))
 
 
-def extent(blocks: Sequence[Block], offsets: Sequence[int]) -> int:
+def extent(blocks: Sequence[Reservation], offsets: Sequence[int]) -> int:
     return max((offset + block.size for block, offset in zip(blocks, offsets, strict=True)), default=0)
 
 
-def first_gap(block: Block, placed: Iterable[tuple[Block, int]]) -> int:
+def first_gap(block: Reservation, placed: Iterable[tuple[Reservation, int]]) -> int:
     """The lowest offset at which `block` is clear of those that have theirs."""
     return lowest_gap(block, sorted((at, at + x.size) for x, at in placed if x.lifetime.overlaps(block.lifetime)))
 
 
-def lowest_gap(block: Block, taken: Sequence[tuple[int, int]]) -> int:
+def lowest_gap(block: Reservation, taken: Sequence[tuple[int, int]]) -> int:
     """The lowest offset at which `block` is clear of the sorted ranges in `taken`."""
     offset = 0
     for start, end in taken:
@@ -49,7 +49,7 @@ def lowest_gap(block: Block, taken: Sequence[tuple[int, int]]) -> int:
     return offset
 
 
-def pack(blocks: Sequence[Block], limit: int | None = None) -> list[int]:
+def pack(blocks: Sequence[Reservation], limit: int | None = None) -> list[int]:
     """An offset for each block: the best of several greedy orders, improved by placing the worst block earlier.
 
     The search ends when it is close to the least possible, and within `limit`.
@@ -57,7 +57,7 @@ def pack(blocks: Sequence[Block], limit: int | None = None) -> list[int]:
     live = live_bytes(blocks)
     bound = max(live)
     neighbours = _neighbours(blocks)
-    keys: list[Callable[[Block], tuple[int, ...]]] = [
+    keys: list[Callable[[Reservation], tuple[int, ...]]] = [
         lambda block: (-block.size, block.lifetime.first),
         lambda block: (-max(live[block.lifetime.first : block.lifetime.last + 1]), -block.size),
         lambda block: (block.lifetime.first, -block.size),
@@ -78,7 +78,7 @@ def pack(blocks: Sequence[Block], limit: int | None = None) -> list[int]:
     return best
 
 
-def _neighbours(blocks: Sequence[Block]) -> dict[int, list[int]]:
+def _neighbours(blocks: Sequence[Reservation]) -> dict[int, list[int]]:
     found: dict[int, list[int]] = defaultdict(list)
     active: list[int] = []
     for number in sorted(range(len(blocks)), key=lambda number: blocks[number].lifetime.first):
@@ -91,7 +91,7 @@ def _neighbours(blocks: Sequence[Block]) -> dict[int, list[int]]:
 
 
 def _place(
-    blocks: Sequence[Block], order: list[int], neighbours: dict[int, list[int]], ceiling: int | None
+    blocks: Sequence[Reservation], order: list[int], neighbours: dict[int, list[int]], ceiling: int | None
 ) -> list[int]:
     """Lowest fit. With a ceiling, a block that cannot lie on the floor hangs from it, which keeps the middle free."""
     offsets = [-1] * len(blocks)

@@ -61,8 +61,8 @@ def _lines(node: Node, depth: int) -> Iterator[str]:
             yield from (f"{indent}  buffer {format_buffer(buffer)}" for buffer in buffers)
             for child in children:
                 yield from _lines(child, depth + 1)
-        case Block(body, label, repeats, indices):
-            words = ["repeat" if repeats else "block", label, ", ".join(f"{x.name} = {x.value}" for x in indices)]
+        case Block(body, label, is_loop, indices):
+            words = ["repeat" if is_loop else "block", label, ", ".join(f"{x.name} = {x.value}" for x in indices)]
             yield f"{indent}{' '.join(filter(None, words))}:"
             yield from _lines(body, depth + 1)
         case Leave(label):
