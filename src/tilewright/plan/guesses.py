@@ -17,8 +17,8 @@ from tilewright.plan.residence import Residence, Situation
 
 Figures = tuple[float, float, float]
 """Cycles, energy, and bytes of main memory."""
-Reach = Literal["alone", "fused", "any"]
-"""What a guess counts on: no fusion, statements in turn that are fused at the outermost level, or any arrangement."""
+Reach = Literal["alone", "outermost", "in turn", "any"]
+"""What a guess counts on: no fusion, fusion at the outermost level, fusion at any level, or concurrency as well."""
 
 
 class Prices(NamedTuple):
@@ -89,7 +89,8 @@ class Guesses:
         piece = situation.piece
         floors = self.floors(situation) if reach != "alone" or len(piece.kinds) == 1 else {}
         outermost = min((x.home for x in floors), default=0)
-        usable = [x for x in floors if reach == "any" or (x.timing, x.home) == ("sequence", outermost)]
+        usable = [x for x in floors if reach == "any" or x.timing == "sequence"]
+        usable = [x for x in usable if reach != "outermost" or x.home == outermost]
         if not usable:
             return math.inf
         least = min(self._prices.cost(floors[x]) for x in usable)

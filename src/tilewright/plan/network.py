@@ -31,7 +31,7 @@ from tilewright.plan.guesses import Figures, Guesses, Prices, Reach, has_halo
 from tilewright.plan.pieces import pieces_of
 from tilewright.plan.residence import Piece, Residence, Situation
 
-_ROUNDS: Sequence[tuple[float, Reach]] = ((0.5, "fused"), (0.6, "any"), (0.7, "any"), (0.8, "any"), (0.9, "any"))
+_ROUNDS: Sequence[tuple[float, Reach]] = ((0.5, "in turn"), (0.6, "any"), (0.7, "any"), (0.8, "any"), (0.9, "any"))
 """For each round: how much of what statements have so far cost above their floors a guess expects, and its reach."""
 _COMPILED_ROUNDS: Sequence[tuple[float, Reach]] = ((0.9, "alone"), (1, "any"), (1, "any"))
 """A processor's finalists are compiled, which takes long, and its estimates for fused statements are poor."""
@@ -85,7 +85,7 @@ class NetworkMapper:
         for attempt in itertools.count():
             # A search or the simulator may have disappointed, and left the plan with a gap that is simple to fill.
             if attempt < 2:
-                self._improve(guesses, 1, 5 * margin, "fused")
+                self._improve(guesses, 1, 5 * margin, "outermost")
             plan = self._best_plan()
             waiting = {trial: x for x, trial in sorted(plan, key=lambda pair: -pair[0].room) if not trial.found}
             if not sum(not self._confirm(situation, trial) for trial, situation in waiting.items()):
