@@ -193,6 +193,7 @@ def test_more_of_a_resource_never_gives_a_worse_point(in_process, cli):
     assert in_process(*varied) == rows
 
 
+@pytest.mark.tools
 def test_a_fifth_of_500_designs_finds_the_best_within_the_area(in_process, monkeypatch):
     def cycles(x, y, kibibytes):
         """A bumpy slope, whose lowest point within the area is on neither edge."""

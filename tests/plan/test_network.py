@@ -188,6 +188,7 @@ def test_a_tensor_that_cannot_be_kept_is_named(run):
     assert "local keeps C cannot be met: the target keeps only weights there" in errors
 
 
+@pytest.mark.tools
 def test_a_networks_mapping_runs_and_copies_what_was_predicted(run, tmp_path):
     model = onnx.parser.parse_model("""
         <ir_version: 9, opset_import: ["": 18]>
