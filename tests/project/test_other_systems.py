@@ -131,7 +131,7 @@ def test_windows_builds_pass_under_wine(compiler, wine, tmp_path):
 
 
 @pytest.mark.tools
-@pytest.mark.parametrize(("family", "processor"), [("aarch64-any", 0x100000C), ("x86-64-any", 0x1000007)])
+@pytest.mark.parametrize(("family", "processor"), [("aarch64-any", 0x100000C), ("x86-64-v3", 0x1000007)])
 def test_programs_link_for_macos(family, processor):
     targets = load_targets(family)
     triple = f"{targets[0].toolchain.architecture}-macos"

@@ -125,10 +125,12 @@ def test_a_generated_project_installs_a_package(shared, tmp_path):
 
 
 def test_an_included_project_has_no_example_and_can_be_left_unoptimized(tmp_path):
-    application(tmp_path, "enable_language(CXX)\nadd_subdirectory(net)\ntarget_link_libraries(app net::net)")
+    own = "add_library(own INTERFACE)\ntarget_link_libraries(net PUBLIC own)\n"
+    application(tmp_path, f"enable_language(CXX)\nadd_subdirectory(net)\n{own}target_link_libraries(app net::net)")
     tw.compile(adder(1, 2), name="net").save(tmp_path / "net")
     settings = ["-DCMAKE_BUILD_TYPE=Debug", "-DTILEWRIGHT_DEBUG_LAYERS=ON", "-GNinja"]
     execute("cmake", "-S", tmp_path, "-B", tmp_path / "build", *settings)
     assert built(tmp_path / "build") == {"app.c.o", "net.cpp.o", "net_weights.cpp.o"}
     assert "-O2" not in (tmp_path / "build/build.ninja").read_text()
+    assert "libnet.a" in execute("cmake", "--install", tmp_path / "build", "--prefix", tmp_path / "installed")
     assert execute(tmp_path / "build/app") == "11 22"

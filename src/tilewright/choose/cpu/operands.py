@@ -179,5 +179,7 @@ def deep_sum_parts(kernel: Kernel, stage: KernelStage, along: str, machine: Mach
     most = min(MAX_PARTS, machine.private_cache() // (math.prod(extents.values()) * dtype.size))
     counts = [count for count in range(2, most + 1) if machine.holds_two_panels(panel // count)]
     longest, depth = max(reduction.axes, key=lambda pair: pair[1])
-    cuts = [*(pair for pair in reduction.axes if pair[1] in counts), *((longest, n) for n in counts if depth % n == 0)]
+    # After a cut between whole axes, the order of the weights would follow each target's order of loops.
+    whole = [] if machine.panel else [pair for pair in reduction.axes if pair[1] in counts]
+    cuts = [*whole, *((longest, n) for n in counts if depth % n == 0)]
     return SplitSum(*cuts[0], along, stage.label) if cuts else None
