@@ -131,6 +131,18 @@ def test_a_vector_sees_scalar_stores_to_a_local_array_shorter_than_a_line():
     np.testing.assert_array_equal(results["b"], arrays["b"])
 
 
+def shifted_product(a, b):
+    for i in range(a.shape[0]):
+        b[i] = (a[i] * b[i]) >> 7
+
+
+@on("hexagon-v66")
+def test_a_product_wraps_before_it_is_shifted(target):
+    a, b = np.random.default_rng(0).integers(-(2**31), 2**31, (2, 64), np.int32)
+    found = tw.compile(shifted_product, target, inputs={"a": a, "b": b}).run({"a": a, "b": b})["b"]
+    np.testing.assert_array_equal(found, a * b >> 7)
+
+
 @on("cortex-m55")
 def test_a_scale_that_is_a_power_of_two_survives_heliums_fixed_point_conversion(target):
     net = Net()

@@ -30,6 +30,10 @@ toolchain:
     - -mllvm=-slot1-store-slot0-load=false
     # Vectors of 16 bytes or more go in HVX registers.
     - -mllvm=-hexagon-hvx-widen=16
+    # Clang takes a product that wraps, and is then shifted right, for one that does not wrap.
+    - -mllvm=-hexagon-vector-combine=false
+    # Vectors that Clang makes of unrolled scalar tiles have given wrong results under QEMU.
+    - -fno-slp-vectorize
     # Hardware loops cost nothing, so unrolling beyond the register tiles only makes the code larger.
     - -fno-unroll-loops
   simulator: qemu-hexagon -cpu v67
