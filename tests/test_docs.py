@@ -63,6 +63,11 @@ def test_every_command_option_and_argument_is_described():
     assert [x for x in [*inspect.signature(tw.compile).parameters, *tw.__all__] if f"`{x}`" not in reference] == []
 
 
+def test_the_readme_shows_code_that_is_generated():
+    shown = re.search(r"```cpp\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert " ".join(shown.split()) in " ".join((ROOT / "examples/digits/generated/digits.cpp").read_text().split())
+
+
 def test_the_python_example_runs(monkeypatch):
     monkeypatch.chdir(ROOT)
     scope = {}

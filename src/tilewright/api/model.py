@@ -9,6 +9,7 @@ import numbers
 import os
 import threading
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -275,9 +276,11 @@ class CompiledModel:
                 is_large = weights_file_bytes(self.compilation.program) >= LARGE_WEIGHTS
                 is_external = self.interface.external_weights or is_large or self._weights is not None
                 project = self._project_to_run(probes, is_external)
-                library = build_library(project, self.options.target, self._compiler)
-                if is_external and project.weights and self._weights is None:
-                    self._weights = packed_weights(project.weights)
+                with ThreadPoolExecutor(1) as beside_compiler:
+                    weights = project.weights if is_external and self._weights is None else None
+                    packing = beside_compiler.submit(packed_weights, weights) if weights else None
+                    library = build_library(project, self.options.target, self._compiler)
+                    self._weights = packing.result() if packing else self._weights
                 self._loaded[probes] = NativeModel(project, library, self._weights)
             return self._loaded[probes]
 

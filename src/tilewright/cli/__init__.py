@@ -34,7 +34,7 @@ _SINGLE_FILES = {
 
 
 class _Notices(logging.Handler):
-    """Prints each notice once, since a command may read a file several times."""
+    """Prints each notice once, since a command may read a file several times. Progress shows only on a terminal."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -43,7 +43,8 @@ class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         text = printable(record.getMessage())
         if record.levelno < logging.WARNING:
-            print(text, file=sys.stderr, flush=True)
+            if sys.stderr.isatty():
+                print(text, file=sys.stderr, flush=True)
         elif text not in self._said:
             self._said.add(text)
             print(f"notice: {text}", file=sys.stderr, flush=True)

@@ -17,7 +17,7 @@ from tilewright.api.sweep.optimizer import optimize
 from tilewright.api.sweep.points import DOCS, MEASURES, Point, Result
 from tilewright.api.sweep.runners import Results, run_locally, run_on_cluster
 from tilewright.api.sweep.settings import as_number
-from tilewright.core.diagnostics import TilewrightError, notice, progress
+from tilewright.core.diagnostics import TilewrightError, notice
 from tilewright.core.progress import tracked
 from tilewright.kernel.workload import spelled
 from tilewright.report.pareto import Dot, draw_fronts, front
@@ -87,7 +87,7 @@ class _Sweep:
         self.folder = folder = self.folder or Folder(self._path)
         waiting = {key: point for key, point in asked.items() if key not in folder.results}
         if len(waiting) < len(asked):
-            progress(f"{len(asked) - len(waiting)} of {len(asked)} points are already done")
+            notice(f"{len(asked) - len(waiting)} of {len(asked)} points are already done")
         with self._results(waiting) as results:
             for key, result in tracked(results, f"Mapping points, up to {len(self.points):,}", len(waiting)):
                 folder.record(key, waiting[key], result)

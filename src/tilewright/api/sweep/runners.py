@@ -11,7 +11,7 @@ from collections.abc import Generator, Mapping
 from typing import Any
 
 from tilewright.api.sweep.points import DOCS, Point, Result, evaluate_point
-from tilewright.core.diagnostics import TilewrightError, log, progress
+from tilewright.core.diagnostics import TilewrightError, log, notice
 
 CONNECT_SECONDS = 10
 
@@ -66,7 +66,7 @@ def run_on_cluster(points: Mapping[str, Point], address: str) -> Results:
         raise TilewrightError(f"cannot reach a scheduler at {address}: {error}", "--scheduler", remedy, DOCS) from None
     with client:
         if not client.nthreads():
-            progress("The cluster has no worker yet. Waiting for one")
+            notice("The cluster has no worker yet. Waiting for one")
         keys = {client.submit(evaluate_point, point, pure=False): key for key, point in points.items()}
         for future in as_completed(list(keys), loop=client.loop):
             if future.cancelled():
