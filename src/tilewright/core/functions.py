@@ -175,7 +175,7 @@ _ROWS = (
     # Whether Python takes a subscript for an axis of some extent, and the position that it then stands for.
     ScalarFunction("is_subscript", 2, "i", lambda i, n: (-n <= i) & (i < n), predicate=True, header="checks.h"),
     ScalarFunction("within", 2, "i", lambda i, n: np.clip(i, -n, n), header="checks.h"),
-    ScalarFunction("from_either_end", 2, "i", lambda i, n: np.where(i < 0, i + n, i), header="checks.h"),
+    ScalarFunction("from_either_end", 2, "i", lambda i, n: np.where((i < 0) | (i >= n), i + n, i), header="checks.h"),
     ScalarFunction("and", 2, "b", np.logical_and, "&&", vector="b"),
     ScalarFunction("or", 2, "b", np.logical_or, "||", vector="b"),
     ScalarFunction("not", 1, "b", np.logical_not, "!", vector="b"),

@@ -5,10 +5,6 @@
 
 #include "fixed_point.h"
 
-#if defined(__ARM_FEATURE_MVE)
-#include <arm_mve.h>
-#endif
-
 namespace tw {
 namespace {
 
@@ -27,7 +23,10 @@ TW_INLINE T rounded_product(T a, T b) {
   }
 #endif
 #if defined(__ARM_FEATURE_MVE)
-  if constexpr (sizeof(T) == 16) return (T)vqrdmulhq_s32((int32x4_t)a, (int32x4_t)b);
+  if constexpr (sizeof(T) == 16) {
+    __asm__("vqrdmulh.s32 %q0, %q1, %q2" : "=w"(a) : "w"(a), "w"(b));
+    return a;
+  }
 #endif
 #if defined(__thumb2__)
   if constexpr (lanes<T> == 1) {
@@ -50,7 +49,10 @@ TW_INLINE T rounded_product(T a, T b) {
 template <class T>
 TW_INLINE T rounded_shift(T x, T shift) {
 #if defined(__ARM_FEATURE_MVE)
-  if constexpr (sizeof(T) == 16) return (T)vrshlq_s32((int32x4_t)x, (int32x4_t)-shift);
+  if constexpr (sizeof(T) == 16) {
+    __asm__("vrshl.s32 %q0, %q1, %q2" : "=w"(x) : "w"(x), "w"(-shift));
+    return x;
+  }
 #endif
 #if defined(__thumb2__)
   if constexpr (lanes<T> == 1) {
