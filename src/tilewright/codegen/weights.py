@@ -20,7 +20,7 @@ VECTOR_ALIGNMENT = 128
 DIGEST_BYTES = 8
 LINK_LIMIT = 1920 << 20
 """Code on x86-64 reaches its static data within 2 GiB, of which the rest of a program needs some."""
-WEIGHTS_DOCS = "docs/large-models.md#weights-at-run-time"
+WEIGHTS_DOCS = "docs/weights.md#weights-at-run-time"
 
 
 def weight_groups(program: Program) -> dict[str, dict[str, str]]:

@@ -1,6 +1,9 @@
 """The integer routines of quantized code, on int32. `fixed_point.h` has the same steps in C++.
 
-"Qn" is a number with n fraction bits. docs/quantization.md gives the error bound of each routine.
+"Qn" is a number with n fraction bits. The routines use no division, table or 64-bit addition. `mul_high` and
+`requantize` are exact, and round down. The largest errors of the others, which `tests/quantize/test_routines.py`
+checks, are 5e-9 for `fixed_exp2`, 6e-8 for `fixed_log2`, 2e-8 for `fixed_sigmoid` and 2e-7 for `fixed_normal_cdf`.
+`fixed_divide`, `fixed_sqrt` and `fixed_rsqrt` are within 0.5 plus 2e-8 of the result.
 """
 
 from __future__ import annotations

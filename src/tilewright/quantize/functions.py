@@ -1,4 +1,7 @@
-"""Nonlinear functions of `Scaled` tensors: by the routines of `fixed_point.h`, or else from an interpolated table."""
+"""Nonlinear functions of `Scaled` tensors: by the routines of `fixed_point.h`, or else from an interpolated table.
+
+To give a function an integer form, add a case to `unary`, and its bound to `tests/quantize/test_post_training.py`.
+"""
 
 from __future__ import annotations
 

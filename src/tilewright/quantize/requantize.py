@@ -5,6 +5,9 @@
 
 The shifts come from the proven bounds of the integers, so that nothing overflows for any input. Biases and zero points
 are added at the scale of the result, where they are small even if the scale of the sum is tiny.
+
+Before the final rounding, each term is off by less than 2 units of `2^-shift` steps, or by half a unit times the
+integer's magnitude after a plain multiply. `shift` is typically 14 to 20 for an int8 convolution.
 """
 
 from __future__ import annotations

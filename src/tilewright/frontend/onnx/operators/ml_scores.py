@@ -57,7 +57,11 @@ def _probit(p: Expr) -> Expr:
 
 
 def transformed(b: Builder, scores: Value, transform: str) -> Value:
-    """Scores `[rows, outputs]` after one of `TRANSFORMS`."""
+    """Scores `[rows, outputs]` after one of `TRANSFORMS`.
+
+    This follows ONNX's specification where ONNX Runtime 1.32 does not: a transform also applies to a single target, and
+    in TreeEnsemble 1 is SOFTMAX and 2 is LOGISTIC. scikit-learn's exporter writes neither form.
+    """
     match transform:
         case "SOFTMAX":
             return b.add(Softmax(1), scores)
