@@ -1,4 +1,8 @@
-"""The machine instructions that the C++ compiler makes of one operation, by the resource that each of them uses."""
+"""The machine instructions that the C++ compiler makes of one operation, by the resource that each of them uses.
+
+Unrolled copies share their loads, and a value that a loop does not change is computed outside it. Strided vectors and
+calls of the C library go lane by lane.
+"""
 
 from __future__ import annotations
 

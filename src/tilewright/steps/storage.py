@@ -159,7 +159,7 @@ def _with_target(node: Node, old: str, new: str) -> Node:
 
 @dataclass(frozen=True)
 class ComputeAt(Step):
-    """Moves the nest that makes the local `buffer` into the loop `at` of its readers, for the part that they read.
+    """Moves the nest that makes the local `array` into the `loop` of its readers, for the part that they read.
 
         for h in 0..8: t[h] = ...                 for o in 0..2:
         for o in 0..2:                    =>          for h in 0..4: t[h] = ... (at 4 * o + h)

@@ -1,6 +1,24 @@
 """Measures the processor that we run on, with the small loops of `measure.cpp`.
 
-Each figure is the best of many short runs, so other work on the machine disturbs it little.
+Each figure is the best of many short runs, so other work on the machine disturbs it little. For a processor that
+cannot run Tilewright, measure the keys of the target file by hand in the same ways:
+
+    frequency               A chain of integer additions, one a cycle.
+    vector.multiply_adds    Multiply-adds on twelve sums of 16 bytes.
+    vector.latency          Multiply-adds on one sum.
+    vector.loads            The loads in a cycle, in a loop in which every fourth load streams from L2.
+    issue.turns             The time of a multiply-add on a whole vector, over that on 16 bytes.
+    issue.loads             The loads in a cycle, in a loop that reads the first cache.
+    issue.misses            A level's latency, over the time of a load in twelve independent chains.
+    issue.page_walk         The cycles that those loads gain when each is on its own page, of four times `issue.pages`.
+    issue.mispredict        Twice the cycles that a branch gains when it follows random bits.
+    a level's bandwidths    Passes over a block that fits the level and not the next one in.
+    a level's latency       A chain of loads through that block, in random order.
+    a level's usable        The share of a cache that still holds its lines after a pause of some milliseconds.
+    fork                    The cycles that a parallel loop takes beyond the work of one thread.
+    saturating_cores        The bandwidth of main memory for all cores together, over that for one.
+    crossing_slowdown       The time to exchange a block between cores, over the time to read it from the shared cache.
+    copy_start              A loop of asynchronous copies of one byte, less their latency. This module does not time it.
 """
 
 from __future__ import annotations
