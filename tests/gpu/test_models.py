@@ -89,7 +89,8 @@ def test_a_loop_without_a_bound_waits_for_its_condition():
         assert_agrees(model, {"x": normal(4), "n": np.array(n)})
 
 
-@pytest.mark.parametrize("first", [0, *(pytest.param(n * BATCH, marks=pytest.mark.tools) for n in range(1, 4))])
+@pytest.mark.tools
+@pytest.mark.parametrize("first", range(0, 3 * BATCH, BATCH))
 def test_random_graphs_agree(first):
     cases = [generate(seed) for seed in range(first, first + BATCH)]
     results = tw.compile(model_of(*cases), "cuda-sm80").run({x: y for case in cases for x, y in case.feeds().items()})

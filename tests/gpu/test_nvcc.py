@@ -43,8 +43,9 @@ def layer():
     )
 
 
-def test_the_cmake_project_builds_and_its_example_reports_what_cuda_says(tmp_path):
+def test_the_cmake_project_builds_beside_another_and_its_example_reports_what_cuda_says(tmp_path):
     (model := layer()).save(tmp_path / "the model")
+    tw.compile(product(4, 4, 4), "generic", name="beside").save(tmp_path / "the model")
     nvcc = find_nvcc(model.options.target).command[0]
     subprocess.run(
         ["cmake", "-S", "the model", "-B", "build", f"-DCMAKE_CUDA_COMPILER={nvcc}"], cwd=tmp_path, check=True

@@ -64,8 +64,7 @@ def plan_change(folder: Path, old: Manifest, files: Mapping[str, Contents]) -> C
             sharing.check_distinct(folder, model, files, other, paths)
             _keep_model(folder, old, other, files, change)
     if others := dict(change.manifest.models):
-        needed = {name: {f"{name}.cpp", sharing.own_path(name, sharing.CMAKE_LISTS)} for name in others}
-        files = sharing.shared_files(model, files, [name for name in others if needed[name] <= {*others[name]}])
+        files = sharing.shared_files(model, files, [x for x, paths in others.items() if sharing.can_be_built(x, paths)])
         change.origins |= {
             sharing.own_path(model, path): path for path in old.models.get(model, ()) if sharing.is_common(path)
         }

@@ -8,7 +8,7 @@ too, as `net.report.json` and `net.cmake`. The plain names are then those of the
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from tilewright.codegen.cmake import cmake_targets, shared_cmake_lists
@@ -49,7 +49,11 @@ def shared_files(model: str, files: Mapping[str, Contents], built: Iterable[str]
 
 def is_source(model: str, path: str) -> bool:
     """Whether this is the model's source, or that for one of its targets."""
-    return bool(re.fullmatch(rf"{model}(\.[\w-]+)?\.cpp", path)) and path != own_path(model, "main.cpp")
+    return bool(re.fullmatch(rf"{model}(\.[\w-]+)?\.(cpp|cu)", path)) and path != own_path(model, "main.cpp")
+
+
+def can_be_built(model: str, paths: Collection[str]) -> bool:
+    return own_path(model, CMAKE_LISTS) in paths and (f"{model}.cpp" in paths or f"{model}.cu" in paths)
 
 
 def with_own_library(model: str, source: bytes) -> bytes:

@@ -56,6 +56,7 @@ endif()
 enable_language(CUDA)
 
 add_library({library} STATIC {name}.cu)
+add_library({name}::{name} ALIAS {library})
 set_target_properties({library} PROPERTIES OUTPUT_NAME {name} POSITION_INDEPENDENT_CODE ON CUDA_STANDARD 17)
 target_include_directories({library} INTERFACE "${{CMAKE_CURRENT_SOURCE_DIR}}")
 target_compile_options({library} PRIVATE {options})
