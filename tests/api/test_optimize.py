@@ -199,3 +199,45 @@ def test_a_file_that_cannot_be_read(text, message, tmp_path):
     with pytest.raises(tw.TilewrightError) as raised:
         tw.optimize_c(tmp_path / "in.c")
     assert message in str(raised.value)
+
+
+SWAPPING = r"""#include <stdio.h>
+#include <string.h>
+#define ROWS _Pragma("omp parallel for")
+static int taken;
+static float u[40 * 50], v[40 * 50];
+static void heat(int n, int m, int steps, float *a, float *b) {
+  int t = 0, i, j;
+  while (t++ < steps) { /* ; */
+    #pragma omp parallel for \
+        private(j)
+    for (i = 1; i < n - 1; i++)
+      for (j = 1; j < m - 1; j++) b[i * m + j] = a[(i - 1) * m + j] / 2 + a[i * m + j + 1]; // first }
+    #pragma omp parallel for
+    for (int k = 0; k < m; k++) b[k] = 1;
+    float *swap = a; a = b; b = swap;
+    if (t % 2) { for (i = 0; i < n; i++) for (j = 0; j < m; j++) a[i * m + j] *= 0.75f; printf("%d /* ", i); }
+    else for (i = 0; i < n; i++) for (j = 0; j < m; j++) a[i * m + j] += 1;
+    ROWS for (int y = 0; y < n; y++) for (int x = 0; x < m; x++) a[y * m + x] -= 2;
+    for (i = 0; i < 2; i++) for (j = 0; j < 2; j++) a[2 * i + j] = 0;
+  }
+}
+int main(void) {
+  for (int i = 0; i < 2000; i++) u[i] = i % 13;
+  heat(40, 50, 3, u, v);
+  for (int i = 0; i < 2000; i++) printf("%a %a\n", u[i], v[i]);
+  fprintf(stderr, "%d", taken);
+}
+"""
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n"])
+def test_the_nests_in_a_time_loop_that_swaps_pointers_are_optimized(ending, tmp_path, caplog):
+    (path := tmp_path / "in.c").write_bytes(SWAPPING.replace("\n", ending).encode())
+    result = tw.optimize_c(f"{path}:heat")
+    assert [(x.where, x.reason) for x in result.regions] == [(f"{path}:11", None), (f"{path}:16", None)]
+    assert "while is not supported" in result.regions[0].changes[-1]
+    assert caplog.text.count("these loops used OpenMP") == 1
+    counted = result.text.replace(b"  return 1;", b"  return ++taken;")
+    expected, _ = output_of(path.read_bytes(), tmp_path, "gcc", "-ffp-contract=off")
+    assert output_of(counted, tmp_path, "gcc", "-fopenmp", "-ffp-contract=off") == (expected, "5")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tilewright
@@ -14,10 +14,11 @@ from tilewright.api.sources import split_function
 from tilewright.codegen.c_dialect import library_for
 from tilewright.codegen.c_entry import PrintedNest, print_nest
 from tilewright.codegen.spelling import comment
-from tilewright.core.diagnostics import Problem, TilewrightError, suggest
+from tilewright.core.diagnostics import Problem, TilewrightError, notice, suggest
 from tilewright.core.names import Namer
 from tilewright.core.progress import tracked
 from tilewright.frontend.c.clang import CFile, Unsupported, read_c
+from tilewright.frontend.c.inner_regions import inner_regions
 from tilewright.frontend.c.regions import Region, marked_regions, only_function, whole_body
 from tilewright.frontend.c.sized import sized_nest
 from tilewright.pipeline import Options, lower_nest
@@ -89,15 +90,37 @@ def optimize_c(
     fresh = Namer([*re.findall(r"\w+", file.text.decode(errors="replace")), *file.reserved, *file.functions])
     outcomes, printed = [], []
     for region in tracked(regions, "Optimizing"):
-        outcome, nest = _optimized(region, options, sizes, fresh)
-        outcomes.append(outcome)
-        printed += [(region, nest)] if nest else []
+        for part, outcome, nest in _whole_or_parts(region, options, sizes, fresh):
+            outcomes.append(outcome)
+            printed += [(part, nest)] if nest else []
     known = {name for outcome in outcomes for name in outcome.planned_for or ()}
-    for name in (name for name in sizes if name not in known and len(printed) == len(regions)):
+    for name in (name for name in sizes if name not in known and len(printed) == len(outcomes)):
         raise TilewrightError(f"no region has a size {name!r}", "--typical", suggest(name, sorted(known)))
+    for region, _ in printed if options.threads == 1 else ():
+        if re.search(rb"(?m)^\s*#\s*pragma\s+omp\s+parallel", region.text):
+            notice(f"{region.origin}: these loops used OpenMP, and the new ones use one thread. Pass --threads N.")
     return OptimizedFile(
         _rewritten(file, printed, options) if printed else file.text, tuple(outcomes), tuple(sorted(file.headers))
     )
+
+
+def _whole_or_parts(
+    region: Region, options: Options, typical: Mapping[str, int], fresh: Namer
+) -> list[tuple[Region, RegionOutcome, PrintedNest | None]]:
+    """Where a function without pragmas cannot be optimized whole, the nests inside it are tried."""
+    outcome, nest = _optimized(region, options, typical, fresh)
+    if outcome.reason is None or region.is_marked:
+        return [(region, outcome, nest)]
+    found = [x for part in inner_regions(region) for x in _whole_or_parts(part, options, typical, fresh)]
+    # A nest without sizes may be tiny, and then the call would cost more than it gains.
+    found = [(part, result, code) for part, result, code in found if result.reason or result.planned_for]
+    if not any(code for _, _, code in found):
+        return [(region, outcome, None)]
+    around = f"the code around these loops is left as it was ({outcome.reason.where}: {outcome.reason.what})"
+    return [
+        (part, replace(result, changes=tuple(dict.fromkeys((*result.changes, around)))) if code else result, code)
+        for part, result, code in found
+    ]
 
 
 def _optimized(
@@ -142,7 +165,8 @@ def _rewritten(file: CFile, printed: Sequence[tuple[Region, PrintedNest]], optio
     pieces = [file.text[:position], encoded(*head, *(nest.prototype for _, nest in printed), "")]
     for region, nest in printed:
         indent = re.findall(rb"(?m)^([ \t]*)[^\s#]", region.text + b"x")[0].decode()
-        call = encoded(*([] if region.is_marked else [""]), *(indent + line for line in nest.call))
+        starts_line = file.text.endswith(b"\n", 0, region.outer[0])
+        call = encoded(*([] if starts_line else [""]), *(indent + line for line in nest.call))
         original = region.text if region.is_marked else re.sub(rb"\A[ \t]*\r?\n", b"", region.text)
         pieces += [file.text[position : region.outer[0]], call, original, encoded(indent + "}")]
         position = region.outer[1]
