@@ -37,7 +37,6 @@ from tilewright.lower.prefetch_columns import prefetch_columns
 from tilewright.lower.prefetch_weights import prefetch_weights
 from tilewright.lower.share_weights import share_weights
 from tilewright.lower.start_copies import start_copies
-from tilewright.lower.whole_vectors import whole_vectors
 from tilewright.optimize.passes import PASSES
 from tilewright.optimize.versions import specialized, step_dimension
 from tilewright.plan.assembly import LayerRecord, assemble
@@ -180,6 +179,8 @@ def compile_function(
 
 def _with_inner_loops(nest: Function, options: Options) -> Function:
     """The passes that only nests need. They come after the schedule, whose checks they would slow down."""
+    from tilewright.lower.whole_vectors import whole_vectors  # This imports islpy, which models do without.
+
     return nest if options.target.gpu else prefetch_columns(whole_vectors(nest), options.target)
 
 
