@@ -53,7 +53,7 @@ def measure(kernel, programs, folder, seconds):
             found, sizes = timed(programs[side], FIRST_ARRAY=kernel.first_array(folder), RESULTS=path, LIMIT=limit)
             spent[side] += time.perf_counter() - start
             times[side] += [found] if found else []
-            results |= {side: fingerprint(path, sizes, kernel.dtype)} if path else {}
+            results |= {side: fingerprint(kernel, path, sizes)} if path else {}
     return {side: min(values, default=None) for side, values in times.items()}, results
 
 

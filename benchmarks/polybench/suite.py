@@ -79,13 +79,21 @@ def timed(program, **settings):
     return float(seconds), list(map(int, sizes))
 
 
-def fingerprint(path, sizes, dtype):
+def _well_conditioned(kernel, arrays):
+    """gramschmidt's matrix has a low rank, so its later columns are rounding errors scaled up. Q times R is not."""
+    if kernel.name != "gramschmidt":
+        return arrays
+    _, r, q = (x.reshape(-1, 1200) for x in arrays)
+    return q @ r, r[:100], q[:, :100]
+
+
+def fingerprint(kernel, path, sizes):
     """For each array, the sums of its magnitudes in 512 parts, with weights that tell neighbours apart."""
-    found = []
+    found, dtype = [], np.dtype(kernel.dtype)
     with open(path, "rb") as file:
-        for size in sizes:
-            values = np.frombuffer(file.read(size), dtype, size // np.dtype(dtype).itemsize)
-            weighted = np.abs(values) * np.resize(np.linspace(1, 2, 61), values.size)
+        arrays = (np.frombuffer(file.read(size), dtype, size // dtype.itemsize) for size in sizes)
+        for values in _well_conditioned(kernel, arrays):
+            weighted = np.abs(values).ravel() * np.resize(np.linspace(1, 2, 61), values.size)
             found.append([float(part.sum()) for part in np.array_split(weighted, 512)])
     path.unlink()
     return found
