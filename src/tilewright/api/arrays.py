@@ -48,7 +48,12 @@ def conform(port: Port, value: Any, may_round: bool = True) -> Array:
             kept = kept and np.array_equal(converted < 0, array < 0)
     if not kept:
         what = f"is {array.dtype}, with values that the model's {port.dtype.value} cannot hold"
-        raise TilewrightError(what, where, f"Convert it to {port.dtype.value} yourself.")
+        remedy = f"Convert it to {port.dtype.value} yourself."
+        if port.grid and array.dtype.kind == "f":
+            scale, zero, limits = port.grid.scale[0], port.grid.zero_point[0], np.iinfo(port.dtype.numpy)
+            shift = f"- {-zero}" if zero < 0 else f"+ {zero}"
+            remedy = f"It is quantized, so pass np.clip(np.round(x / {scale:.9g}) {shift}, {limits.min}, {limits.max})."
+        raise TilewrightError(what, where, remedy)
     return converted
 
 

@@ -116,7 +116,9 @@ def tflite_reference(
     if kind in _RUNTIMES:
         raise TilewrightError(faults[0], "", "Install tilewright[tflite], or try another --reference.", _DOCS)
     if faults:
-        notice(f"{'; '.join(faults)}. So the reference is {NUMPY}, which checks the compiler but not the reader.")
+        install = " Install tilewright[tflite] to check both." if faults[-1].endswith("not installed") else ""
+        why = "; ".join(faults)
+        notice(f"{why}. So the reference is {NUMPY}, which checks the compiler but not the reader.{install}")
     return NUMPY, lambda inputs: _evaluated(graph, inputs)
 
 

@@ -84,7 +84,7 @@ def _root(
         ),
     ] = False,
 ) -> None:
-    """Compiles ONNX models and loop nests to readable, dependency-free C++, and predicts their cost."""
+    """Compiles ONNX and TFLite models, and loop nests in C or Python, to readable C++, and predicts their cost."""
 
 
 def build_app() -> typer.Typer:

@@ -12,7 +12,10 @@ from tilewright.core.diagnostics import TilewrightError, printable
 
 
 def command(
-    name: Annotated[str | None, Argument(metavar="[NAME|FILE]", help="Print this target as a file to edit.")] = None,
+    names: Annotated[
+        list[str] | None,
+        Argument(metavar="[NAME|FILE...]", help="Print this target, or Timeloop's architecture, as a file to edit."),
+    ] = None,
     schema: Annotated[
         str | None, Option(metavar="target|mapping", help="Print that kind of file's JSON Schema.")
     ] = None,
@@ -25,6 +28,7 @@ def command(
     from tilewright.hardware.target_schema import TargetFile
     from tilewright.report.terminal import format_json
 
+    name = " ".join(names) if names else None
     if schema is not None and name is not None:
         raise TilewrightError(f"a schema is for every target, not for {name!r}", "--schema", "Give one of the two.")
     if measure and (name or "").lower() != "host":
@@ -40,8 +44,11 @@ def command(
 
         model = TargetFile if choice("--schema", schema, ("target", "mapping")) == "target" else MappingFile
         print(format_json({"$schema": "https://json-schema.org/draft/2020-12/schema", **model.model_json_schema()}))
-    elif name is not None:
-        print(format_json(describe_target(load_target(name))) if as_json else printable(target_text(name).rstrip()))
+    elif names:
+        from tilewright.frontend.study import target_from
+
+        given = target_from(names)
+        print(format_json(describe_target(load_target(given))) if as_json else printable(target_text(given).rstrip()))
     elif as_json:
         print(format_json([describe_target(load_target(builtin)) for builtin in builtin_names()]))
     else:

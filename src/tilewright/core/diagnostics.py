@@ -90,5 +90,4 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     by_lower = {choice.lower(): choice for choice in choices}
     if close := difflib.get_close_matches(word.lower(), by_lower, n=1):
         return f"Did you mean {by_lower[close[0]]!r}?"
-    shown = [repr(choice) for choice in by_lower.values()]
-    return f"Choose from {', '.join(shown[:16])}{', ...' if len(shown) > 16 else ''}." if shown else ""
+    return f"Choose from {sample(list(by_lower.values()), 24)}." if by_lower else ""

@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 LFS_POINTER = b"version https://git-lfs"
 LFS_REMEDY = "Run `git lfs pull`, or download the file itself."
+_C_ARRAY_REMEDY = "For an array from xxd, give the model that it was made from. A file of C loops must end in .c."
 
 _SIGNATURES = (
     (0, LFS_POINTER, "a Git LFS pointer", LFS_REMEDY),
@@ -24,6 +25,10 @@ _SIGNATURES = (
     (0, b"<html", "a web page", "Download the file itself, not the page that shows it."),
     (4, b"TFL3", "a TensorFlow Lite model", "Give the file a name that ends in .tflite."),
     (4, b"ORTM", "an ONNX Runtime (.ort) model", "Use the .onnx file that it was made from."),
+    *(
+        (0, start, "C or C++ text", _C_ARRAY_REMEDY)
+        for start in (b"unsigned char ", b"const unsigned char ", b"#include")
+    ),
     (8, b'{"', "a safetensors file", ""),
 )
 

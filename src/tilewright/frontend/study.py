@@ -50,6 +50,11 @@ _FOREIGN = {
     "globals",
     "sparse_optimizations",
 }
+_FOR_A_PROBLEM = (
+    "This constraint was written for a Timeloop problem. For another workload, make a target of the architecture with "
+    "`tilewright targets ARCHITECTURE.yaml ERT.yaml > target.yaml`."
+)
+_MODELS_DOCS = "docs/timeloop.md#a-model-on-your-architecture"
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +105,11 @@ class _Gathered:
 
     def single(self, key: str) -> tuple[Any, str]:
         return _only(self.foreign.get(key, []), repr(key)) or (None, "")
+
+    def directives(self, architecture: Architecture | None) -> list[Table]:
+        """Timeloop's constraints: those on the architecture's nodes, and those in sections of their own."""
+        listed = (x for key in _CONSTRAINTS for entry in self.foreign.get(key, []) for x in directives.listed(*entry))
+        return [*(architecture.directives if architecture else ()), *listed]
 
     def merged(self, key: str) -> dict[str, Any]:
         values: dict[str, Any] = {}
@@ -166,9 +176,13 @@ def read_study(
     check_keeps(chosen, workload.tensors, os.fspath(target_file))
 
     machine = Machine.of(chosen)
-    listed = [x for key in _CONSTRAINTS for entry in files.foreign.get(key, []) for x in directives.listed(*entry)]
-    listed = [*(described.directives if described else ()), *listed]
-    constraints = directives.read_constraints(listed, workload, machine)
+    listed = files.directives(described)
+    try:
+        constraints = directives.read_constraints(listed, workload, machine)
+    except TilewrightError as error:
+        if problem[0] or not error.problems[0].what.startswith(("there is no data space", "there is no dimension")):
+            raise
+        raise TilewrightError([replace(error.problems[0], remedy=_FOR_A_PROBLEM, docs=_MODELS_DOCS)]) from None
     flat = [entry for entry in files.foreign.get("mapping", []) if with_mapping and not isinstance(entry[0], Table)]
     mapped = [x for entry in flat for x in directives.listed(*entry)]
     mappers = [entry for key in _MAPPERS for entry in files.foreign.get(key, [])]
@@ -186,6 +200,22 @@ def read_study(
         directives.read_unlinked([*listed, *mapped], workload, machine),
     )
     return replace(study, mapping=_mapping(files, study, machine, variables)) if with_mapping else study
+
+
+def target_from(paths: Sequence[str]) -> FilePath | Target:
+    """The target that a Timeloop architecture and the files beside it describe, or else the one name or file given."""
+    if len(paths) == 1 and not _is_architecture(paths[0], None):
+        return paths[0]
+    files = _Gathered()
+    for path in paths:
+        files.add(path, {}, None)
+    described = _architecture(files, {**files.merged("variables"), **files.merged("macro")})
+    if not described or files.targets:
+        remedy = "Give one target, or a Timeloop architecture with its tables and constraints."
+        raise TilewrightError("these files are not one target", remedy=remedy)
+    kept = directives.kept_roles(files.directives(described), Machine.of(described.target))
+    memories = (x if x.keeps == () else replace(x, keeps=kept.get(x.name, x.keeps)) for x in described.target.memories)
+    return replace(described.target, memories=tuple(memories))
 
 
 def _architecture(files: _Gathered, variables: Mapping[str, Any]) -> Architecture | None:

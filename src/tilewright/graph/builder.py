@@ -232,12 +232,12 @@ class Builder:
         first, second = (batch[len(batch) - max(value.rank - 2, 0) :] for value in (left, right))
         return self.contract(f"{first}{rows}k,{second}k{columns}->{batch}{rows}{columns}", left, right, accumulator)
 
-    def checked_indices(self, indices: Value, extent: int) -> Value:
+    def checked_indices(self, indices: Value, extent: int, what: str = "an index") -> Value:
         """Counts negative indices from the end, and ends the run if one is out of range."""
         wide = self.cast(indices, DType.I64)
         valid = self.map(lambda i: (i >= -extent) & (i < extent), wide)
         wrapped = self.map(lambda i: scalar.select(i < 0, i + extent, i), wide)
-        return self.add(Check(f"an index is outside the range {-extent} to {extent - 1}"), wrapped, valid)
+        return self.add(Check(f"{what} is outside the range {-extent} to {extent - 1}"), wrapped, valid)
 
     def take(self, data: Value, indices: Value, axis: int) -> Value:
         """As `numpy.take`, for indices that are known to be in range."""

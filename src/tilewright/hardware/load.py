@@ -15,6 +15,8 @@ _FOLDER = Path(__file__).parent / "targets"
 FAMILIES = {"x86-64-any": ("x86-64-v4", "x86-64-v3", "x86-64"), "aarch64-any": ("aarch64", "aarch64-base")}
 """Names for several targets in one library."""
 
+_OWN_BOARD = "docs/devices.md#your-own-board"
+
 
 def builtin_names() -> list[str]:
     return ["host", *sorted(path.stem for path in _FOLDER.glob("*.yaml"))]
@@ -47,8 +49,10 @@ def load_target(target: str | os.PathLike[str] | Target = "host") -> Target:
         and not os.path.dirname(path)
         and not path.lower().endswith((".yaml", ".yml", ".json"))
     ):
-        remedy = suggest(path, [*builtin_names(), *FAMILIES])
-        raise TilewrightError(f"there is no target or file named {path!r}", remedy=remedy)
+        # The nearest name may well be another processor, as cortex-m33 is for cortex-m3.
+        remedy = f"{suggest(path, [*builtin_names(), *FAMILIES])} `tilewright targets` describes each, and for another"
+        remedy += " processor you can edit the nearest."
+        raise TilewrightError(f"there is no target or file named {path!r}", "", remedy, _OWN_BOARD)
     return _read(path)
 
 

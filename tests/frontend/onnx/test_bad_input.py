@@ -35,6 +35,7 @@ GOOD = parse(
         (b"PK\x03\x04" + bytes(50), "zip archive"),
         (b"\xef\xbb\xbf<!DOCTYPE html><html>", "web page"),
         (b"\x1c\0\0\0TFL3" + bytes(20), "TensorFlow Lite"),
+        (b"unsigned char model_tflite[] = {", "an array from xxd"),
         (b"just some text\n", "not an ONNX model"),
         (GOOD.replace(b"shape", b"sh\xffpe"), "not UTF-8"),
     ],

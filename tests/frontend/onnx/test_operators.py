@@ -262,6 +262,12 @@ def test_determinant_needs_pivoting():
     assert_agrees(*one_node("Det", [x]), compiled=True)
 
 
+def test_a_lookup_out_of_range_names_its_indices():
+    text = "(int64[2] ids) => (float[2] y) <float[3] table = {1, 2, 3}> { y = Gather (table, ids) }"
+    with pytest.raises(tw.TilewrightError, match="an index in 'ids' is outside the range -3 to 2"):
+        build(parse(text)).evaluate({"ids": [0, 3]})
+
+
 def test_an_index_out_of_range_ends_the_run():
     model = build(parse("(float[4,2] table, int64[2] i) => (float[2,2] y) { y = Gather (table, i) }"))
     table = floats(4, 2)

@@ -223,3 +223,9 @@ def test_subgraphs_that_call_each_other_without_end_are_refused(tmp_path, monkey
     assert "over the limit of 500 operators" in refusal(g.save(tmp_path / "net.tflite"))
     monkeypatch.setattr(reader, "MAX_TABLES", 20)
     assert "over the limit of 20 subgraphs" in refusal(tmp_path / "net.tflite")
+
+
+def test_floats_for_a_quantized_input_are_refused_with_the_formula(tmp_path):
+    model = tw.compile(classifier().save(tmp_path / "net.tflite"))
+    with pytest.raises(tw.TilewrightError, match=r"np.clip\(np.round\(x / 0.03125\) - 3, -128, 127\)"):
+        model.evaluate({model.report["inputs"][0]["name"]: np.full((1, 8, 8, 4), 0.5, np.float32)})

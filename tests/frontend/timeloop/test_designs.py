@@ -5,6 +5,9 @@ import json
 import pytest
 
 from benchmarks.fidelity import simulate_files
+from tilewright import TilewrightError
+from tilewright.api.sweep.settings import Variants
+from tilewright.frontend.study import target_from
 
 CONVOLUTION = {"Weights": ["C", "M", "R", "S"], "Inputs": ["N", "C", "R+P", "S+Q"], "Outputs": ["N", "M", "Q", "P"]}
 
@@ -111,3 +114,39 @@ def test_compressed_weights_over_an_array(simulate):
     keys = ("Backing", "W"), ("Buffer", "I"), ("Buffer", "O")
     assert cycles == 47 and [counts(costs)[x] for x in keys] == [(188, 0, 0), (47, 11, 0), (31, 0, 47)]
     assert costs["Backing", "W"].sparse["metadata_reads"] / 4 == 45 + 180 + 188
+
+
+ARRAY = """architecture:
+  version: 0.4
+  nodes:
+  - !Component {name: DRAM, class: DRAM, attributes: {width: 8, datawidth: 8}}
+  - !Container {name: PE, spatial: {meshX: 4}, constraints: {spatial: {factors: [P=1]}}}
+  - !Component
+    name: spad
+    class: SRAM
+    attributes: {depth: 64, width: 8, datawidth: 8}
+    constraints: {dataspace: {keep: [Weights], bypass: [Inputs]}}
+  - !Component {name: mac, class: intmac}
+"""
+
+
+def test_an_architecture_becomes_a_target_for_other_workloads(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "arch.yaml").write_text(ARRAY)
+    workload = {"dimensions": {"m": 8, "n": 8, "k": 8}, "statements": ["C[m, n] += A[m, k] * B[k, n]"]}
+    (tmp_path / "work.yaml").write_text(json.dumps({"version": 1, "workload": workload}))
+    status, _, errors = cli("map", "work.yaml", "arch.yaml")
+    assert status == 2 and "arch.yaml:5" in errors and "tilewright targets ARCHITECTURE.yaml" in errors
+    _, text, errors = cli("targets", "arch.yaml")
+    assert "arch.yaml:5" in errors and "left out" in errors
+    (tmp_path / "mine.yaml").write_text(text)
+    result = json.loads(cli("map", "work.yaml", "--target=mine.yaml", "--effort=0.1", "--json")[1])
+    assert result["cycles"] == 8 * 8 * 8 // 4 and "A" not in result["levels"]["spad"]["tensors"]
+
+
+def test_a_sweep_takes_the_mesh_of_an_array_by_its_own_name(tmp_path):
+    (path := tmp_path / "arch.yaml").write_text(ARRAY)
+    variants = Variants(target_from([str(path)]), None)
+    assert variants.target({"PE.meshY": "3"}).memories[1].fanout == (4, 3)
+    with pytest.raises(TilewrightError, match="Vary a level's size"):
+        variants.target({"spad.depth": "3"})

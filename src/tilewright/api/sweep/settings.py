@@ -14,6 +14,7 @@ from tilewright.api.sweep.points import DOCS
 from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.core.documents import parse_document, parse_scalar, read_text
 from tilewright.core.records import normal
+from tilewright.frontend.timeloop.architecture import spatial_level
 from tilewright.frontend.timeloop.templates import is_template
 from tilewright.hardware import units
 from tilewright.hardware.load import builtin_names, target_text
@@ -23,6 +24,9 @@ from tilewright.hardware.target_file import describe_target, read_target
 from tilewright.hardware.target_schema import TargetFile
 from tilewright.hardware.units import SIZES, number_and_unit
 from tilewright.kernel.workload import spelled
+
+_MESHES = {"meshx": "x", "meshy": "y"}
+"""The keys of an array in Timeloop's files, and the axis of a fanout that each sets."""
 
 
 def parse_settings(texts: Sequence[str]) -> dict[str, list[str]]:
@@ -117,6 +121,12 @@ def _assign(document: dict[str, Any], name: str, value: Any) -> tuple[dict[str, 
     levels = {level["name"]: level for level in document["memories"]}
     keys = [key for key in TargetFile.model_fields if key not in ("version", "name", "description", "memories")]
     table, (first, *rest) = document, name.split(".")
+    if spatial_level(first) in levels and (axis := _MESHES.get(".".join(rest).lower())):
+        first, rest = spatial_level(first), ["fanout", axis]
+    if rest and rest[-1].lower() in (*_MESHES, "depth", "entries", "sizekb"):
+        remedy = "Vary a level's size, as in buffer.size=64KiB, or the fanout.x or fanout.y of the level that feeds an"
+        remedy += " array. `tilewright targets ARCHITECTURE.yaml` shows every key."
+        raise TilewrightError(f"the target has no parameter {name!r}", "--vary", remedy, DOCS)
     if rest and (first in levels or normal(first) not in keys):
         table = levels.get(spelled(first, dict.fromkeys([*levels, *keys]), "level or section", "--vary"), document)
     elif normal(first) not in keys:

@@ -23,7 +23,7 @@ from tilewright.frontend.timeloop.keys import (
 )
 from tilewright.frontend.timeloop.mapper import SEARCH_TYPES
 from tilewright.frontend.timeloop.unmodelled import refuse, unmodelled
-from tilewright.hardware.machine import Machine
+from tilewright.hardware.machine import ROLES, Machine
 from tilewright.kernel.mapping import Constraint, LoopSpec, OpSpec, Spec, TileSpec
 from tilewright.kernel.workload import Workload, spelled
 
@@ -100,17 +100,36 @@ def read_unlinked(directives: Iterable[Table], workload: Workload, machine: Mach
     )
 
 
-def _kept(directive: Table, workload: Workload) -> dict[str, bool]:
+def _kept(directive: Table, tensors: Mapping[str, object]) -> dict[str, bool]:
     choices: dict[str, bool] = {}
     for key in ("keep_only", "bypass_only", "keep", "bypass"):
         keeps, written = key.startswith("keep"), names(directive.get(key))
         if key.endswith("only") and key in directive:
-            choices = dict.fromkeys(workload.tensors, not keeps)
-        for name in workload.tensors if "*" in written else written:
-            tensor = spelled(name, workload.tensors, "data space", directive.at(key))
+            choices = dict.fromkeys(tensors, not keeps)
+        for name in tensors if "*" in written else written:
+            tensor = spelled(name, tensors, "data space", directive.at(key))
             if "*" not in written or tensor not in choices:
                 choices[tensor] = keeps
     return choices
+
+
+def kept_roles(directives: Iterable[Table], machine: Machine) -> dict[str, tuple[str, ...]]:
+    """For each level that `Inputs`, `Weights` or `Outputs` bypass, the others. Any other constraint gets a notice."""
+    kept: dict[str, tuple[str, ...]] = {}
+    others = []
+    for level, kind, directive in _classified(directives, machine):
+        spaces = {
+            x.lower() for key in ("keep_only", "bypass_only", "keep", "bypass") for x in names(directive.get(key))
+        }
+        if kind != "bypass" or not spaces <= {*ROLES, "*"}:
+            others.append(directive.where)
+        elif bypassed := {role for role, keeps in _kept(directive, dict.fromkeys(ROLES)).items() if not keeps}:
+            name = machine.levels[level].name
+            kept[name] = tuple(role for role in kept.get(name, ROLES) if role not in bypassed)
+    if others:
+        what = "A target has no constraints on loops, or on data spaces other than Inputs, Weights and Outputs"
+        notice(f"{others[0]}: {what}, so these are left out. See `tilewright docs search#constraints`.")
+    return kept
 
 
 def ordered_splits(
@@ -141,7 +160,7 @@ def read_mapping(
     tiles: dict[tuple[int, bool], Table] = {}
     for level, kind, directive in _classified(directives, machine, workload):
         if kind == "bypass":
-            kept[level] |= _kept(directive, workload)
+            kept[level] |= _kept(directive, workload.tensors)
             if not level and not all(kept[0].values()):
                 raise TilewrightError("the outermost level must keep every data space", directive.where, docs=DOCS)
         elif tiles.setdefault((level, kind == "spatial"), directive) is not directive:
@@ -199,7 +218,7 @@ def read_constraints(directives: Iterable[Table], workload: Workload, machine: M
     for level, kind, directive in _classified(directives, machine):
         name, where = machine.levels[level].name, directive.where
         if kind == "bypass":
-            choices = _kept(directive, workload)
+            choices = _kept(directive, workload.tensors)
             keep, bypass = (tuple(x for x in choices if choices[x] is wanted) for wanted in (True, False))
             constraints.append(Constraint(name, keep=keep, bypass=bypass, where=where))
             continue

@@ -30,7 +30,9 @@ def take(b: Builder, data: Value, indices: Value, axis: int) -> Value:
             return b.reshape(
                 b.part(data, axis, place, 1), (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :])
             )
-    checked = b.checked_indices(indices, extent)
+    # Only a lookup in a table names its indices, since checks with different messages share no code.
+    is_lookup = data.constant is not None and indices.name
+    checked = b.checked_indices(indices, extent, f"an index in {indices.name!r}" if is_lookup else "an index")
     if checked.constant is not None and checked.type.size:
         flat = checked.constant.reshape(-1)
         step = int(flat[1] - flat[0]) if flat.size > 1 else 1
