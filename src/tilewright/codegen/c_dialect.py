@@ -39,6 +39,7 @@ class C(Dialect):
     zeroed = " = {0}"
     for_vectors = ""
     in_fours = ""
+    stencil_in_fours = '_Pragma("GCC unroll 4") '
 
     def type(self, dtype: DType) -> str:
         return _TYPES[dtype]

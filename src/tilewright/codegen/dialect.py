@@ -20,6 +20,8 @@ class Dialect:
     for_vectors = "TW_FOR_VECTORS "
     in_fours = "TW_IN_FOURS "
     """What stands before a loop that is to be unrolled four times."""
+    stencil_in_fours = ""
+    """The same for a short stencil in vectors, which Clang unrolls by itself and GCC does not."""
 
     def type(self, dtype: DType) -> str:
         return cpp_type(dtype)

@@ -171,6 +171,8 @@ class StatementPrinter:
         pragma = "TW_UNROLL " if loop.unroll else "TW_ROLLED " if _steps_a_tile(loop, rest, tile.body) else ""
         if not pragma and not rest and gains_from_fours(loop, tile.body, context):
             context.headers.update(["checks.h"] if (pragma := context.dialect.in_fours) else [])
+        elif not pragma and len(rest) == 1 and rest[0].binding and loop.extent is None and _is_short_stencil(tile.body):
+            pragma = context.dialect.stencil_in_fours
         head = f"{indent}{pragma}for ({context.dialect.index} {name} = {bounds[0]}; {test}; {advance})"
         printer, deferred = replace(self, jumps=self.jumps.in_loop(tile)), None if rest else deferred_check(tile.body)
         if deferred:
@@ -308,6 +310,13 @@ def _steps_a_tile(loop: Loop, rest: Sequence[Loop], body: Node) -> bool:
     statements = [(op, loops) for op, loops in leaves(body, tuple(rest)) if isinstance(op, Assign)]
     reduces = all(op.combiner and loops and all(x.unroll or x.binding for x in loops[:-1]) for op, loops in statements)
     return reduces and any(x.unroll for _, loops in statements for x in loops) and (loop.extent or 0) <= SHORT_LOOP
+
+
+def _is_short_stencil(body: Node) -> bool:
+    if not isinstance(body, Assign) or body.combiner or scalar.instruction_count(body.value) > 3:
+        return False
+    reads = set(scalar.loads(body.value))
+    return len({load.buffer for load in reads}) < len(reads)
 
 
 def _is_else(previous: Node | None, scope: Scope) -> bool:

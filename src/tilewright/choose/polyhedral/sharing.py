@@ -9,7 +9,7 @@ from dataclasses import replace
 from tilewright.choose.polyhedral.inner_loop import WAVE
 from tilewright.choose.polyhedral.tile_sizes import even
 from tilewright.choose.polyhedral.tiling import BandRow, wavefront_row
-from tilewright.core.affine import var
+from tilewright.core.affine import Affine, var
 from tilewright.kernel.directive import MAX_SIZE
 from tilewright.steps.polyhedral.subnest import Subnest
 from tilewright.steps.polyhedral.units import Row
@@ -20,6 +20,7 @@ TURNS = 4
 """Where the work is uneven, each thread takes at least this many tiles."""
 _LONGEST_TILE = MAX_SIZE // 2
 """Even once it is rounded up, a schedule can then hold the size."""
+_STENCIL_ROWS = 16
 _LINE_ELEMENTS = 16
 """Threads that share an innermost loop get multiples of this, so that they seldom write the same cache line."""
 
@@ -45,9 +46,7 @@ def share(work: Subnest, dimensions: list[BandRow], has_wavefront: bool) -> Shar
         if dimension.extent >= work.threads * dimension.multiple and work.is_parallel(dimension.row):
             cut, is_even = _parallel(work, dimension, position == len(dimensions) - 1)
             rows = [*dimensions[:position], cut, *dimensions[position + 1 :]]
-            # A count that is known only at run time is dealt out in turn, and neighbouring strips share cache lines.
-            is_strip = cut.size == WAVE and cut.name and work.main.is_open(cut.name)
-            group = -(-cut.extent // (WAVE * TURNS * work.threads)) if is_strip else 1
+            group = _neighbours(work, cut)
             if is_even and group == 1:
                 return rows, {cut.tile_name: cut.tiles}, cut.tile_name
             # A tile always goes to the same thread, and so stays in one core's cache, however the loop's bounds move.
@@ -55,6 +54,22 @@ def share(work: Subnest, dimensions: list[BandRow], has_wavefront: bool) -> Shar
             turn = f"{cut.tile_name} // {group}" if group > 1 else cut.tile_name
             return rows, {f"thread = {turn} % {work.threads}": turns, cut.tile_name: cut.tiles}, "thread"
     return _wavefront(work, dimensions, has_wavefront)
+
+
+def _neighbours(work: Subnest, cut: BandRow) -> int:
+    """How many tiles in a row go to one thread, where their count is known only at run time and is dealt out in turn.
+
+    Neighbouring strips share cache lines, and neighbouring rows of a stencil read the same rows.
+    """
+    if not cut.name or not work.main.is_open(cut.name):
+        return 1
+    turn = -(-cut.extent // (TURNS * work.threads))
+    if cut.size == WAVE:
+        return -(-turn // WAVE)
+    reads = {x.element for x in work.main.accesses}
+    leading = {(x.buffer, x.indices[0]) for x in reads if len(x.indices) > 1 and isinstance(x.indices[0], Affine)}
+    rows = [(name, index - index.offset) for name, index in leading if cut.name in index.variables]
+    return min(turn, _STENCIL_ROWS) if cut.size == 1 and len(set(rows)) < len(rows) else 1
 
 
 def _parallel(work: Subnest, dimension: BandRow, is_last: bool) -> tuple[BandRow, bool]:
