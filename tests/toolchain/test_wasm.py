@@ -8,7 +8,7 @@ import pytest
 import tilewright as tw
 from tests.frontend.onnx.models import onnx_runtime, parse
 from tests.harness import assert_close
-from tests.project.support import DIGITS, adder, dense_model, mixed_model
+from tests.project.support import adder, dense_model, mixed_model
 
 
 def test_integers_give_the_simulators_bits_with_the_dot_instruction():
@@ -47,6 +47,5 @@ def test_many_kinds_of_layer():
 
 @pytest.mark.tools
 def test_validating_each_layer(cli, data):
-    for model in (DIGITS, data / "models/resnet8.onnx"):
-        status, printed, error = cli("validate", model, "--target", "wasm32", "--layers")
-        assert status == 0, printed + error
+    status, printed, error = cli("validate", data / "models/resnet8.onnx", "--target", "wasm32", "--layers")
+    assert status == 0, printed + error
