@@ -147,3 +147,12 @@ def test_a_square_has_the_bits_of_the_c_librarys_power():
             a[i] = a[i] ** 2
 
     assert_agree(tw.jit(squares), squares, [np.random.default_rng(0).lognormal(0, 20, 200_000)])
+
+
+def test_arrays_that_are_joined_do_not_broadcast():
+    @tw.jit
+    def joined(a, b):
+        return np.concatenate((a, b))
+
+    with pytest.raises(ValueError, match="shapes do not match"):
+        joined(np.ones((2, 3)), np.ones((2, 1)))

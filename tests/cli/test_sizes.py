@@ -127,3 +127,13 @@ def test_validate_draws_a_mask_and_compares_the_layers_that_it_sizes(cli):
     layers = cli("validate", "--layers", "--json", ranges=())["layers"]
     assert all(layer["passed"] for layer in layers) and any(12 < layer["values"] < 3 * 32 for layer in layers)
     assert cli("check", "--quantize", "int8", "--json", ranges=())["passed"]
+
+
+def test_a_range_past_the_table_of_positions_gets_a_notice(tmp_path, capsys):
+    text = """<ir_version: 10, opset_import: ["" : 18]> net (float[tokens] x) => (float[tokens] y)
+        <float[3] table = {1, 2, 3}, int64[1] zero = {0}> { n = Shape (x) p = Slice (table, zero, n) y = Add (x, p) }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "net.onnx")
+    for most, count in ((3, 0), (9, 1)):
+        with pytest.raises(SystemExit):
+            main(["check", str(tmp_path / "net.onnx"), f"--dim=tokens=1..{most}", "--target=generic"])
+        assert capsys.readouterr().err.count("The most that it takes is 3") == count

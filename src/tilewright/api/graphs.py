@@ -6,10 +6,12 @@ from typing import Any
 
 from tilewright.api.request import Request
 from tilewright.api.sources import Kind
+from tilewright.core.diagnostics import notice
 from tilewright.frontend.custom import custom_importers
 from tilewright.frontend.onnx.importer import import_model
 from tilewright.frontend.tflite.importer import import_tflite
 from tilewright.graph.nodes import Graph
+from tilewright.graph.valid_sizes import conditions_on, nearest_valid
 
 
 def import_graph(request: Request) -> Graph:
@@ -17,4 +19,14 @@ def import_graph(request: Request) -> Graph:
     if request.kind is Kind.TFLITE:
         return import_tflite(request.source, **pins, custom_ops=request.custom_ops, rounding=request.rounding)
     custom = custom_importers(request.custom_ops)
-    return import_model(request.source, **pins, dims=request.dims, typical=request.typical, custom=custom)
+    graph = import_model(request.source, **pins, dims=request.dims, typical=request.typical, custom=custom)
+    _mention_refused_sizes(graph)
+    return graph
+
+
+def _mention_refused_sizes(graph: Graph) -> None:
+    """A range may go past what the model takes, as past the rows of its table of positions."""
+    for name in graph.dimensions:
+        nearest = nearest_valid(conditions_on(graph, [name]), {name: name.high})
+        if nearest and nearest[name] != name.high:
+            notice(f"The model does not take {name.label}={name.high}. The most that it takes is {nearest[name]}.")

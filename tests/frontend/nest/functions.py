@@ -559,6 +559,18 @@ def in_place(a, order):
     return np.diff(a), np.concatenate((a[-2:], np.sort(a))), np.outer(a, a[:2]).T
 
 
+@case(lambda rng, n: [rng.random((n + 3, n + 2), np.float32), rng.integers(0, 99, n + 2)])
+def borders(u, k):
+    gy, gx = np.gradient(u, 0.1, 0.3)
+    x, y = np.meshgrid(k, np.flip(u[:, 0]))
+    ring = np.pad(k, (2, 1), "wrap") + np.pad(k, (1, 2), mode="reflect") + np.pad(k, (0, 3), constant_values=7)
+    return (
+        np.stack([gx + x, gy * y], axis=-1),
+        np.hstack((ring, 1)),
+        np.vstack((np.pad(u, ((1, 0), (0, 0)), "edge"), k)),
+    )
+
+
 @case(lambda rng, n: [float(n)])
 def newton(a):
     if a < 0:

@@ -19,7 +19,7 @@ from tilewright.frontend.nest.arrays import Array, Index, as_expression, as_valu
 from tilewright.frontend.nest.broadcasting import same_extent
 from tilewright.frontend.nest.complexes import Complex, Number
 from tilewright.frontend.nest.emitter import Emitter
-from tilewright.frontend.nest.storage import allocate, as_extent, fill, materialized, simple
+from tilewright.frontend.nest.storage import as_extent, materialized, simple
 from tilewright.frontend.nest.subscripts import Slice, integer, subscript
 from tilewright.frontend.nest.values import Refusal, Value, typed
 from tilewright.frontend.nest.variables import Meaning, Static
@@ -101,20 +101,6 @@ def _diff(emitter: Emitter, a: Meaning, *, axis: Meaning = NONE) -> Meaning:
     ends = Slice(start=values.number(1)), Slice(stop=values.number(-1))
     later, earlier = (subscript(emitter, array, [*before, Static(end)]) for end in ends)
     return operation(emitter, "ne" if array.dtype == bool else "sub", later, earlier)
-
-
-def _concatenate(emitter: Emitter, parts: Meaning, /, axis: Meaning = NONE) -> Meaning:
-    if not isinstance(parts, tuple) or not parts or len({len(as_array(emitter, x).shape) for x in parts}) > 1:
-        raise Refusal(f"`{emitter.text}` needs a tuple of arrays with the same number of axes")
-    pieces = [as_array(emitter, part) for part in parts]
-    number, shape = as_axis(emitter, values.number(0) if axis == NONE else axis, pieces[0]), list(pieces[0].shape)
-    shape[number] = sum((piece.shape[number] for piece in pieces), affine(0))
-    whole, start = allocate(emitter, tuple(shape), np.result_type(*(x.dtype for x in pieces)), "joined"), affine(0)
-    for piece in pieces:
-        indices, shape[number] = axes(len(shape)), piece.shape[number]
-        indices[number], start = indices[number] + start, start + shape[number]
-        fill(emitter, whole.at(indices, shape), piece)
-    return whole
 
 
 def diagonal(emitter: Emitter, a: Meaning) -> Array:
@@ -231,7 +217,6 @@ FUNCTIONS: dict[Any, Handler] = {
     **{getattr(np, name): handler for name, handler in METHODS.items()},
     np.roll: _roll,
     np.diff: _diff,
-    np.concatenate: _concatenate,
     np.diag: diagonal,
     np.outer: _outer,
     np.where: _where,

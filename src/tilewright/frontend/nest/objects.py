@@ -21,6 +21,7 @@ from tilewright.frontend.nest import (
     arrays,
     complexes,
     iteration,
+    joining,
     library,
     reductions,
     searches,
@@ -128,6 +129,7 @@ def call(emitter: Emitter, function: Any, name: str, given: Sequence[Meaning], n
     for table in (
         array_makers.FUNCTIONS,
         array_calls.FUNCTIONS,
+        joining.FUNCTIONS,
         reductions.FUNCTIONS,
         searches.FUNCTIONS,
         iteration.FUNCTIONS,
