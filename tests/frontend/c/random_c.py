@@ -153,7 +153,8 @@ class Writer:
         after = self.pick("", "", "return r;", "return i;")
         return (
             f"double {self.name}(int n, int m, int w, {arrays}) {{\n{kinds['s']} s = 2;\n{kinds['r']} r = 1;\n"
-            f"{self.counter} i, j, k;\n#pragma scop\n{body}\n#pragma endscop\n{after or 'return 0;'}\n}}\n"
+            f"{self.counter} i = -5, j = -6, k = -7;\n"
+            f"#pragma scop\n{body}\n#pragma endscop\n{after or 'return 0;'}\n}}\n"
         )
 
 
