@@ -204,8 +204,8 @@ def test_a_file_that_cannot_be_read(text, message, tmp_path):
 SWAPPING = r"""#include <stdio.h>
 #include <string.h>
 #define ROWS _Pragma("omp parallel for")
-static int taken;
-static float u[40 * 50], v[40 * 50];
+#define AGAIN a[7] = 0; for (i = 0; i < n; i++)
+static int taken; static float u[40 * 50], v[40 * 50];
 static void heat(int n, int m, int steps, float *a, float *b) {
   int t = 0, i, j;
   while (t++ < steps) { /* ; */
@@ -220,6 +220,7 @@ static void heat(int n, int m, int steps, float *a, float *b) {
     else for (i = 0; i < n; i++) for (j = 0; j < m; j++) a[i * m + j] += 1;
     ROWS for (int y = 0; y < n; y++) for (int x = 0; x < m; x++) a[y * m + x] -= 2;
     for (i = 0; i < 2; i++) for (j = 0; j < 2; j++) a[2 * i + j] = 0;
+    AGAIN for (j = 0; j < m; j++) a[i * m + j] += 3;
   }
 }
 int main(void) {

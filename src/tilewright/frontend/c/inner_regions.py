@@ -37,13 +37,15 @@ def _nests(region: Region, node: Syntax) -> Iterator[Region]:
             yield from _nests(region, child)
     if node.get("kind") != "CompoundStmt" or not _is_written_out(region, node):
         return
-    cuts = [_cut(region, x) for x in (*map(place, parts(node)), place(node, "end"))]
+    starts = [*map(place, parts(node)), place(node, "end")]
+    ends = [place(node), *(place(x, "end") for x in parts(node))]
+    cuts = [_cut(region, end, start) for end, start in zip(ends, starts, strict=True)]
     for statement, (begin, end) in zip(parts(node), itertools.pairwise(cuts), strict=True):
-        first, last = place(statement), place(statement, "end")
         if not begin or sum(x.get("kind") == "ForStmt" for x in descendants(statement)) < 2:
             continue
-        if statement["kind"] == "ForStmt" and end and begin <= first["offset"] <= last["offset"] < end:
-            yield Region(region.source, region.function, (statement,), first["line"], (begin, end), (begin, end), False)
+        if statement["kind"] == "ForStmt" and end:
+            line = place(statement)["line"]
+            yield Region(region.source, region.function, (statement,), line, (begin, end), (begin, end), False)
         elif not _has_directive(region, begin, statement):
             yield from _nests(region, statement)
 
@@ -57,14 +59,17 @@ def _has_directive(region: Region, begin: int, statement: Syntax) -> bool:
     return b"#" in _blanked(region.source.text)[0][begin : place(statement)["offset"]]
 
 
-def _cut(region: Region, location: Syntax) -> int | None:
-    """The end of the statement or brace before a location. Pragmas and comments go with the statement after them."""
-    if location.get("file") != region.source.path:
+def _cut(region: Region, last: Syntax, following: Syntax) -> int | None:
+    """The place between one statement's last token and the next one's first, unless a macro spans it.
+
+    Pragmas and comments go with the statement after them.
+    """
+    if not last.get("file") == following.get("file") == region.source.path:
         return None
     code = _blanked(region.source.text)[1]
-    end = len(code[: location["offset"]].rstrip())
+    end = len(code[: following["offset"]].rstrip())
     rest = _REST_OF_LINE.match(code, end)
-    return rest.end() if rest and code[end - 1] in b";{}" else None
+    return rest.end() if rest and last["offset"] < end and code[end - 1] in b";{}" else None
 
 
 @functools.lru_cache(maxsize=1)
