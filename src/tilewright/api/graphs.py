@@ -17,7 +17,8 @@ from tilewright.graph.valid_sizes import conditions_on, nearest_valid
 def import_graph(request: Request) -> Graph:
     pins: dict[str, Any] = {"shapes": request.shapes, "consts": request.consts}
     if request.kind is Kind.TFLITE:
-        return import_tflite(request.source, **pins, custom_ops=request.custom_ops, rounding=request.rounding)
+        pins |= {"rounding": request.rounding, "is_requantized": bool(request.options.quantize)}
+        return import_tflite(request.source, **pins, custom_ops=request.custom_ops)
     custom = custom_importers(request.custom_ops)
     graph = import_model(request.source, **pins, dims=request.dims, typical=request.typical, custom=custom)
     _mention_refused_sizes(graph)

@@ -229,3 +229,16 @@ def test_floats_for_a_quantized_input_are_refused_with_the_formula(tmp_path):
     model = tw.compile(classifier().save(tmp_path / "net.tflite"))
     with pytest.raises(tw.TilewrightError, match=r"np.clip\(np.round\(x / 0.03125\) - 3, -128, 127\)"):
         model.evaluate({model.report["inputs"][0]["name"]: np.full((1, 8, 8, 4), 0.5, np.float32)})
+
+
+def test_a_hybrid_layer_that_is_quantized_measures_no_range_in_each_run(tmp_path):
+    g = Graph()
+    x, weights = g.input((1, 32), "float32", (None, 0)), g.values((5, 32), "int8", -127)
+    operands = [x, g.constant(weights, "int8", (0.002, 0)), None]
+    g.output(g.add("FULLY_CONNECTED", operands, g.tensor((1, 5), "float32", (None, 0)), "FullyConnected"))
+    path, rows = g.save(tmp_path / "net.tflite"), np.random.default_rng(0).random((8, 1, 32), np.float32)
+    name = import_tflite(path).inputs[0].name
+    model = tw.compile(path, quantize="int8", calibration=[{name: row} for row in rows])
+    (result,) = model.evaluate({name: rows[0]}).values()
+    np.testing.assert_allclose(result, rows[0] @ weights.T * 0.002, atol=0.02)
+    assert len(model.report["layers"]) <= 3  # the layer, and the conversions of its input and output

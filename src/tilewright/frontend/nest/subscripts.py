@@ -49,7 +49,8 @@ def subscript(emitter: Emitter, array: Array, parts: Sequence[Meaning]) -> Array
     given = [part.value if isinstance(part, Static) else part for part in parts]
     used = sum(part is not None and part is not Ellipsis for part in given)
     if used > len(array.shape):
-        raise Refusal(f"{emitter.text} has {used} subscripts for {len(array.shape)} axes")
+        remedy = "" if array.shape else "A parameter is a number unless it has an example in `inputs`, or a --shape."
+        raise Refusal(f"{emitter.text} has {used} subscripts for {len(array.shape)} axes", remedy)
     gap = next((n for n, part in enumerate(given) if part is Ellipsis), len(given))
     given[gap : gap + 1] = [Slice()] * (len(array.shape) - used)
     tables = [part for part in given if isinstance(part, Array) and part.shape]

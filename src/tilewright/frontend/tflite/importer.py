@@ -45,6 +45,7 @@ def import_tflite(
     consts: Mapping[str, Any] = _NONE,
     custom_ops: Sequence[CustomOp] = (),
     rounding: Rounding = "double",
+    is_requantized: bool = False,
 ) -> Graph:
     """Returns the graph, whose state is the model's variables. Raises one `TilewrightError` with every problem."""
     file, frame = read_tflite(path), Frame()
@@ -55,7 +56,7 @@ def import_tflite(
         raise TilewrightError("the model has no outputs", path, AGAIN, DOCS)
     inputs = {name: _input(name, record, shapes, consts) for name, record in given.items()}
     resized = any(inputs[name][1].shape != record.shape for name, record in given.items())
-    translator = Translator(file, by_name(custom_ops), rounding, resized)
+    translator = Translator(file, by_name(custom_ops), rounding, resized, is_requantized)
     try:
         results = translator.subgraph(0, frame, [x.from_stored(frame.builder, value) for x, value in inputs.values()])
     except OperandError as error:

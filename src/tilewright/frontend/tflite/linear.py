@@ -41,6 +41,12 @@ class Linear:
             result = b.add(self.op, self.x.value, self.weights.value)
         return b.apply("add", result, self.bias) if self.bias else result
 
+    def dequantized(self, b: Builder) -> Value:
+        """A hybrid layer as a float layer, whose input is not quantized in each run."""
+        sums = b.add(self.op, self.x.value, b.cast(self.weights.value, DType.F32))
+        result = b.apply("mul", sums, b.constant(compact(self.scales), DType.F32, "scale"))
+        return b.apply("add", result, self.bias) if self.bias else result
+
     def _hybrid(self, b: Builder, is_asymmetric: bool) -> Value:
         x = self.x.value
         rows = self.product.summed_axes(0)

@@ -65,6 +65,8 @@ class TfliteNode:
     frame: Frame
     call: Callable[[int, Frame, Sequence[Tensor]], list[Tensor]]
     """Builds the subgraph with this number into a frame, and gives its results."""
+    is_requantized: bool = False
+    """Whether the model's floats will be quantized by calibration, so that a hybrid layer need not do that itself."""
 
     @property
     def output(self) -> Tensor:

@@ -42,8 +42,11 @@ class TooLargeError(Exception):
 
 
 class Translator:
-    def __init__(self, file: TfliteFile, custom: Mapping[str, CustomOp], rounding: Rounding, resized: bool) -> None:
+    def __init__(
+        self, file: TfliteFile, custom: Mapping[str, CustomOp], rounding: Rounding, resized: bool, is_requantized: bool
+    ) -> None:
         self.file, self.custom, self.rounding, self.resized = file, custom, rounding, resized
+        self.is_requantized = is_requantized
         self.problems: list[Problem] = []
         self._callers: list[int] = []
         self._operators = 0
@@ -83,7 +86,9 @@ class Translator:
                 return
             operands = [None if place == -1 else tensors.read(place) for place in record.inputs]
             attributes = _custom_options(record.custom_options) if record.is_custom else record.options
-            node = TfliteNode(record.name, attributes, outputs, self.rounding, frame, self.subgraph)
+            node = TfliteNode(
+                record.name, attributes, outputs, self.rounding, frame, self.subgraph, self.is_requantized
+            )
             results = importer(node, operands)
             expect(len(results) == len(outputs), f"it has {len(outputs)} outputs, not {len(results)}")
             finished = [self._finished(frame, *pair) for pair in zip(results, outputs, strict=True)]

@@ -29,6 +29,8 @@ _INT32 = 2
 def _finished(b: Builder, node: TfliteNode, layer: Linear, is_asymmetric: bool = False) -> Value:
     """Returns the layer's result after its activation."""
     x, result = layer.x, node.output
+    if not x.is_quantized and layer.weights.is_quantized and node.is_requantized:
+        return activated(b, node, layer.dequantized(b))
     if not x.is_quantized:
         return activated(b, node, layer.in_float(b, is_asymmetric))
     has_narrow_bias = layer.bias.dtype is DType.I32 if layer.bias else node.option("quantized_bias_type") == _INT32
