@@ -119,6 +119,7 @@ def test_a_process_that_dies_loses_only_its_point(explore, monkeypatch):
     assert "its process ended" not in table and "5 of 6 points are already done" in errors
 
 
+@pytest.mark.tools
 def test_a_cluster_gives_the_local_result_when_a_worker_stops(explore, monkeypatch):
     from distributed import LocalCluster
 

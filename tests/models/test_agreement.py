@@ -12,6 +12,8 @@ from tests.harness import run_guarded
 from tests.project.support import DIGITS, require
 from tilewright.toolchain.files import write_files
 
+pytestmark = pytest.mark.tools
+
 
 def path_of(model):
     try:

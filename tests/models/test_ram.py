@@ -1,9 +1,12 @@
 import numpy as np
+import pytest
 
 import tilewright as tw
 from benchmarks.models import MODELS
 from tests.harness import run_guarded
 from tests.models.test_agreement import path_of
+
+pytestmark = pytest.mark.tools
 
 
 def test_int8_mobilenet_runs_in_256_kib_with_the_same_results_and_work():

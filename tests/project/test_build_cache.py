@@ -16,6 +16,8 @@ from benchmarks.peers import reference
 from tests.project.support import COMMAND, DIGITS, adder, digit, environment, require
 from tilewright.toolchain.cache import cache_folder, zig_cache_folder
 
+pytestmark = pytest.mark.tools
+
 # Stands in for the user's compiler. While TROUBLE is set, it writes half a file and then does that.
 COMPILER = """#!/bin/sh
 for word in "$@"; do

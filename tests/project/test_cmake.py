@@ -15,6 +15,8 @@ from benchmarks.application import C_COMPILERS, WARNINGS, build_library, call, e
 from benchmarks.peers import reference
 from tests.project.support import DIGITS, ROOT, digit, mixed_model, require
 
+pytestmark = pytest.mark.tools
+
 # Compilers call these of their own accord, even in freestanding code.
 COMPILER_SYMBOLS = {"memcpy", "memmove", "memset", "_GLOBAL_OFFSET_TABLE_", "__stack_chk_fail", "__stack_chk_guard"}
 # The C library says through these what the processor has.

@@ -105,7 +105,7 @@ def test_the_tiles_of_a_very_long_loop_can_be_read_back():
         (
             named_like_ours,
             "reschedule():\n  tile(lane=16777216)\n  loops('lane_tile'):\n    product(rows=2, lanes=4)",
-            "A_rows: f64[10x2x19]",
+            "A_rows: f64[2x19]\n  buffer B_columns: f64[5x19x4]",
         ),
     ],
 )
