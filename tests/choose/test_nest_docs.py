@@ -25,19 +25,16 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_the_manual(capsys):
+def test_the_manual():
     assert run_examples("loop-nests.md")["x"].shape == (300,)
-    assert run_examples("nest-schedules.md")["C"].shape == (70, 70)
-    printed = capsys.readouterr().out
-    assert all(block in printed for block in blocks("nest-schedules.md", "text"))
 
 
-def test_the_tutorial(capsys):
-    names = run_examples("stencil-tutorial.md")
+def test_the_page_on_schedules(capsys):
+    names = run_examples("nest-schedules.md")
     printed, source = capsys.readouterr().out, Path("smooth/smooth.cpp").read_text()
-    for language, actual in (("text", printed), ("cpp", source)):
-        for line in "".join(blocks("stencil-tutorial.md", language)).splitlines():
-            assert line.strip() in actual
+    assert all(block in printed for block in blocks("nest-schedules.md", "text"))
+    assert all(line.strip() in source for line in "".join(blocks("nest-schedules.md", "cpp")).splitlines())
+    assert names["C"].shape == (70, 70)
     assert names["picture"] == (DOCS / "images" / "skewed-tiles.svg").read_text(encoding="utf-8")
 
 
