@@ -44,7 +44,12 @@ FloatModeName = Annotated[
         "and is never the default.",
     ),
 ]
-Defines = Annotated[list[str] | None, Option("--define", "-D", metavar="NAME[=VALUE]", help="A macro for a C file.")]
+Defines = Annotated[
+    list[str] | None,
+    Option(
+        "--define", "-D", metavar="NAME[=VALUE]", help="A macro for a C file, or a variable of a Timeloop template."
+    ),
+]
 IncludeDirs = Annotated[list[str] | None, Option("--include", "-I", metavar="DIR", help="A folder of C headers.")]
 InputFiles = Annotated[
     list[str] | None,

@@ -22,40 +22,10 @@ from tilewright.tree.regions import ranges_inside
 from tilewright.tree.traversal import (
     children,
     declarations,
-    map_loads,
     reads,
     rewrite,
     written_buffers,
 )
-
-
-@dataclass(frozen=True)
-class SumInRegister(Step):
-    """Keeps the element that `loop` and the loops inside it update in a register.
-
-    for k: C[i, j] += x[k]      =>      sum = C[i, j];  for k: sum += x[k];  C[i, j] = sum
-    """
-
-    loop: Name
-    of: Name = ""
-
-    def rewrite(self, function: Function) -> Function:
-        name = fresh_name(function, "sum")
-
-        def held(site: Site) -> Node:
-            loops, update = (site.loop, *site.after), site.tile.body
-            if not isinstance(update, Assign) or not all(loop.extent for loop in loops):
-                raise ScheduleError(f"{self.loop} is not a loop of constant extent around one statement")
-            target, buffer = update.target, Buffer(name, update.target.dtype, (), level=REGISTERS)
-            is_fixed = scalar.variables(target).isdisjoint(loop.name for loop in loops) and not scalar.children(target)
-            if not is_fixed or any(x.buffer == target.buffer and x != target for x in reads(update)):
-                raise ScheduleError(f"the iterations of {self.loop} touch several elements of {target.buffer}")
-            start = replace(update, target=buffer.at(), value=target, combiner="")
-            summing = Tile(loops, map_loads(update, lambda x: buffer.at() if x == target else x))
-            store = replace(start, target=target, value=buffer.at())
-            return site.around(site.before, Scope((start, summing, store), (buffer,)))
-
-        return change_loops(function, self.loop, self.of, held)
 
 
 @dataclass(frozen=True)

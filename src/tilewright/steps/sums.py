@@ -15,7 +15,7 @@ from tilewright.steps.independence import carried_by
 from tilewright.steps.step import Site, Step, change_loops, fresh_name, labels
 from tilewright.tree.nodes import REGISTERS, Assign, Buffer, Function, Loop, Node, Scope, Tile, nest
 from tilewright.tree.regions import Access, accesses, ranges_inside
-from tilewright.tree.traversal import declarations, free_variables, rewrite, walk
+from tilewright.tree.traversal import declarations, free_variables, map_loads, rewrite, walk
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,12 @@ class Accumulate(Step):
 
         def in_register(site: Site) -> Node:
             update, loops = site.tile.body, (site.loop, *site.after)
-            is_sum = isinstance(update, Assign) and update.combiner and not site.tile.instruction
-            if not isinstance(update, Assign) or not is_sum or not _adds_into_one(update, loops):
+            if not isinstance(update, Assign) or site.tile.instruction or not _updates_one_element(update, loops):
                 raise ScheduleError(f"{self.loop} is not a loop of a reduction into one element")
-            register = Buffer(name, update.target.dtype, (), level=REGISTERS)
-            load = replace(update, target=register.at(), value=update.target, combiner="")
+            register, target = Buffer(name, update.target.dtype, (), level=REGISTERS), update.target
+            load = replace(update, target=register.at(), value=target, combiner="")
             store = replace(update, value=register.at(), combiner="")
-            steps = Tile(loops, replace(update, target=register.at()))
+            steps = Tile(loops, map_loads(update, lambda x: register.at() if x == target else x))
             return site.around(site.before, Scope((load, steps, store), (register,)))
 
         def started_there(node: Node) -> Node:
@@ -53,9 +52,10 @@ class Accumulate(Step):
         return replace(function, body=rewrite(function.body, started_there))
 
 
-def _adds_into_one(update: Assign, loops: Sequence[Loop]) -> bool:
-    is_still = scalar.variables(update.target).isdisjoint(loop.name for loop in loops)
-    return is_still and all(load.buffer != update.target.buffer for load in scalar.loads(update.value))
+def _updates_one_element(update: Assign, loops: Sequence[Loop]) -> bool:
+    target = update.target
+    is_still = scalar.variables(target).isdisjoint(loop.name for loop in loops) and not scalar.children(target)
+    return is_still and all(x.buffer != target.buffer or x == target for x in scalar.loads(update.value))
 
 
 @dataclass(frozen=True)

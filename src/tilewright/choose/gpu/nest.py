@@ -19,7 +19,6 @@ from tilewright.core.affine import var
 from tilewright.core.diagnostics import notice
 from tilewright.kernel.directive import Directive, ScheduleError
 from tilewright.steps.gpu_threads import Grid
-from tilewright.steps.gpu_tiles import SumInRegister
 from tilewright.steps.pivots import CutAt
 from tilewright.steps.polyhedral.directed import settled
 from tilewright.steps.polyhedral.subnest import Subnest, slope
@@ -27,6 +26,7 @@ from tilewright.steps.polyhedral.units import Band, Row, open_nest, original_ord
 from tilewright.steps.reschedule import Reschedule
 from tilewright.steps.schedule import Automatic
 from tilewright.steps.scheduled import Scheduled
+from tilewright.steps.sums import Accumulate
 from tilewright.tree.nodes import Assign
 from tilewright.tree.polyhedra import TooIntricate, limited_effort
 from tilewright.tree.traversal import leaves
@@ -48,8 +48,9 @@ def choose_for_nest(start: Scheduled, how: Automatic) -> Scheduled:
     for op, loops in statements:
         summed = [loop.name for loop in loops if loop.name not in scalar.variables(op.target)]
         is_last = bool(summed) and [loop.name for loop in loops[-len(summed) :]] == summed
+        is_last = is_last and all(loop.extent for loop in loops[-len(summed) :])
         if is_last and len(loops) - len(summed) >= 2 and sum(x.label == op.label for x, _ in statements) == 1:
-            held = scheduled.attempt(SumInRegister(summed[0], op.label))
+            held = scheduled.attempt(Accumulate(summed[0], op.label))
             product = held and find_product(held.function, op.label, start.target)
             scheduled = (best_product(held, product) if held and product else None) or scheduled
     return scheduled.then(Grid())
