@@ -54,6 +54,7 @@ def random_layer(random, kind, rank):
 
 
 @pytest.mark.parametrize(("seed", "target"), [(0, "host"), (1, AVX2), (2, with_scratchpad(24_000))])
+@pytest.mark.tools
 def test_a_planted_nan_or_huge_value_changes_no_output_that_does_not_read_it(seed, target):
     random, nodes, inputs, constants = np.random.default_rng(seed), [], {}, {}
     kinds = [

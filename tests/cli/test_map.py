@@ -98,6 +98,7 @@ def network(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("target", "threads"), [("eyeriss", 1), ("systolic-npu", 1), ("gpu", 1), ("host", 2)])
+@pytest.mark.tools
 def test_a_models_mapping_is_saved_simulated_and_compiled(target, threads, network, cli, tmp_path):
     saved, options = tmp_path / "mapping.yaml", ("--target", target, "--threads", threads)
     found = run(cli, "map", network, *options, "-o", saved, "--effort", 0.1)

@@ -13,6 +13,7 @@ CASES |= {"tflite-files": 200, "tflite-operators": 300, "tflite-compiled": 15, "
 
 
 @pytest.mark.parametrize("name", READERS)
+@pytest.mark.tools
 def test_damaged_input_is_read_or_refused(name, tmp_path):
     count, accepted = CASES.get(name, 70), 0
     for number in range(count):

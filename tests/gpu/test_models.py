@@ -28,6 +28,7 @@ def layers(kind, dtype):
     [("float", np.float32, "fast", 1e-5, ""), ("float16", np.float16, "fast", 0, "mma_f16"),
      ("float", np.float32, "fastest", 5e-3, "mma_tf32")],
 )  # fmt: skip
+@pytest.mark.tools
 def test_tiled_layers_agree_and_move_the_predicted_bytes(kind, dtype, float_mode, tolerance, instruction):
     source, inputs = layers(kind, dtype)
     model = tw.compile(source, "cuda-sm80", float_mode=float_mode)

@@ -79,6 +79,7 @@ def test_each_form_agrees_and_keeps_the_layers_of_the_plain_file(plain, name, fo
         assert all(node.op.accumulator for node in all_nodes(graph) if isinstance(node.op, Conv | Contract))
 
 
+@pytest.mark.tools
 def test_compiled_forms_agree(plain):
     chosen = [("transformer", "transformers_dynamic"), ("cnn", "qoperator"), ("lstm", "dynamic_extended")]
     files = [(saved.saved_as(form, *plain[name]), form, plain[name][1][0]) for name, form in chosen]

@@ -88,6 +88,7 @@ def random_nest(rng, statements, levels, outputs, lanes=True):
 
 
 @pytest.mark.parametrize("seed", range(25))
+@pytest.mark.tools
 def test_a_random_mapping_gives_numpys_result_and_its_schedule_the_same_program(seed, board, tmp_path):
     rng = random.Random(seed)
     statements, outputs, reference = list(WORKLOADS.values())[seed % len(WORKLOADS)]

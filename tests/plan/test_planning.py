@@ -72,6 +72,7 @@ def inverted_residuals(net, size=40):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.tools
 def test_a_chain_is_fused_only_when_its_tensors_leave_the_cache(threads):
     small, large = (
         net.check(inverted_residuals(net), target=host_with(size), threads=threads)

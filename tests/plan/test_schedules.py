@@ -27,6 +27,7 @@ def assert_replays(source, target, **options):
 
 @pytest.mark.parametrize("target", ["host", "hexagon-v66", "cortex-m55"])
 @pytest.mark.parametrize("name", ["resnet8_int8", "kws_dscnn"])
+@pytest.mark.tools
 def test_real_models_replay_to_the_same_bytes(data, name, target):
     assert_replays(data / "models" / f"{name}.onnx", target)
 
@@ -150,6 +151,7 @@ def test_a_refused_candidate_gives_way_to_the_next(monkeypatch):
     assert len(set(tried)) == 2 and all("in registers" in schedule for schedule in schedules(model))
 
 
+@pytest.mark.tools
 def test_random_edits_are_refused_or_keep_the_result():
     assert {edits.outcome(seed) for seed in (*range(18), 407)} == {"refused", "obeyed"}
 

@@ -32,6 +32,7 @@ def agrees(model):
 
 
 @pytest.mark.parametrize("first", range(0, 32, 4))
+@pytest.mark.tools
 def test_random_graphs_on_random_small_scratchpads(first):
     draw, cases = random.Random(first), [generate(seed) for seed in range(first, first + 4)]
     target = with_scratchpad(int(2 ** draw.uniform(7, 15)), draw.choice(["host", "generic"]))

@@ -150,6 +150,7 @@ def eager(monkeypatch, caplog):
 
 
 @pytest.mark.parametrize("kernel", [*(case.kernel for case in CASES), *OTHERS])
+@pytest.mark.tools
 def test_small_tiles_on_two_threads_give_pythons_bits(kernel, eager):
     arguments = small_arguments(kernel, 19)
     scheduled = schedule_nest(import_nest(kernel, arguments), TINY, 2, "auto", "exact").function

@@ -111,6 +111,7 @@ def test_a_schedule_is_refused_exactly_when_enumeration_finds_a_broken_dependenc
         (nests.random_product, 140),  # a product in skewed tiles
     ],
 )
+@pytest.mark.tools
 def test_automatic_schedules_and_their_accepted_edits_give_pythons_bits(seed, writer, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(automatic, "MIN_GAIN", 0)
     monkeypatch.setattr(automatic, "MIN_CYCLES", 0)

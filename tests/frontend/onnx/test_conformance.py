@@ -22,6 +22,7 @@ NOT_RETYPED = ("If", "Loop", "Scan", "BitCast", "GridSample")
 """Their attributes name types, or the reference truncates their weights to the integer type."""
 
 
+@pytest.mark.tools
 def test_the_imported_graphs_give_the_expected_results():
     assert len(passing_cases()) > 0.98 * len(numeric_cases()) > 1800
     for case in passing_cases():
