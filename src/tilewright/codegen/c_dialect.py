@@ -100,6 +100,9 @@ class C(Dialect):
             name = f"__builtin_{_BUILTINS.get(name, name.removeprefix('c_'))}{'f' if dtype is DType.F32 else ''}"
         return f"{name}({', '.join(arguments)})"
 
+    def mixes_scalars(self, function: str) -> bool:
+        return False
+
     def parallel_loop(self, name: str, count: int) -> tuple[str, str]:
         return f"TW_THREADS({count}) for (long {name} = 0; {name} < {count}; ++{name}) {{", "}"
 

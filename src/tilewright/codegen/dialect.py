@@ -73,6 +73,10 @@ class Dialect:
         name = f"{call.function}<int32_t>" if is_ambiguous and call.function not in _MIXING else call.function
         return f"tw::{name}({', '.join(arguments)})"
 
+    def mixes_scalars(self, function: str) -> bool:
+        """Whether the function takes scalars beside vectors."""
+        return function in ("min", "max", "clamp", "requantize")
+
     def parallel_loop(self, name: str, count: int) -> tuple[str, str]:
         """The lines before and after the body of a loop whose iterations each get a thread."""
         return f"tw::parallel_for<{count}>(context, [&](int {name}) {{", "});"

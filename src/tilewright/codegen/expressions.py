@@ -234,7 +234,7 @@ def _apply(expr: Apply, context: Context) -> Code:
             return Code(f"~{args[0].within(ATOM)}", True, UNARY)
         return Code(f"tw::{'both' if expr.function == 'and' else 'either'}({args[0].text}, {args[1].text})", True)
     if not (symbol := context.dialect.symbol(expr)):
-        if is_vector and expr.function not in ("min", "max", "clamp", "requantize"):
+        if is_vector and not context.dialect.mixes_scalars(expr.function):
             args = [as_vector(arg, dtype, context) for arg in args]
         elif is_vector and expr.function == "requantize":
             args[0] = as_vector(args[0], dtype, context)

@@ -14,3 +14,8 @@ def test_a_few(tmp_path):
 def test_more_of_them_on_two_threads(first, tmp_path):
     left, reordered = compare(range(first, first + 10), tmp_path, threads=2)
     assert reordered and all("no loop with an effect" in reason.what for reason in left)
+
+
+@pytest.mark.tools
+def test_a_vector_meets_a_scalar_in_a_minimum(tmp_path):
+    assert compare(range(740, 750), tmp_path)[1]
