@@ -56,17 +56,16 @@ void write(Vector* data, long count) {
   }
 }
 
+// Each call goes on where the last one stopped, so that it finds nothing in the caches by repeating it.
 template <int Chains>
 void chase(long steps, uint32_t* data, long count) {
-  static uint32_t places[Chains];
-  static const uint32_t* last;
+  volatile uint32_t* const places = data + count;
   uint32_t at[Chains];
-  for (int i = 0; i < Chains; ++i) at[i] = last == data ? places[i] : data[count + i];
+  for (int i = 0; i < Chains; ++i) at[i] = places[i];
   for (long step = 0; step < steps; step += Chains) {
     TW_UNROLL for (int i = 0; i < Chains; ++i) at[i] = data[at[i]];
   }
-  for (int i = 0; i < Chains; ++i) *static_cast<volatile uint32_t*>(places + i) = at[i];
-  last = data;
+  for (int i = 0; i < Chains; ++i) places[i] = at[i];
 }
 
 }  // namespace
@@ -101,7 +100,7 @@ PROBE(mixed_pass) {
   }
 }
 
-// A step is one load from a ring of `count` indices, each of which names the next. The starts come after the ring.
+// A step is one load from a ring of `count` indices, each of which names the next. Each chain's place follows the ring.
 PROBE(dependent_load) { chase<1>(steps, static_cast<uint32_t*>(data), count); }
 PROBE(independent_load) { chase<12>(steps, static_cast<uint32_t*>(data), count); }
 
