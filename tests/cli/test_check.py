@@ -83,6 +83,31 @@ def test_the_nodes_that_would_stay_in_floating_point_are_named(cli, saved):
     assert status == 0 and "node 'volume': the operation has no integer form" in out and err.count("--dim N=N") == 1
 
 
+QUANTIZED = """(float[2,3] x) => (float[] y) {
+    scale = Constant <value = float {0.1}> ()  q = QuantizeLinear (x, scale)  y = DequantizeLinear (q, scale)
+}"""
+RECURRENT = "(float[2,3] x, float[2,3] h) => (float[] y, float[] next) { next = Add (x, h)  y = Relu (next) }"
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "cause"),
+    [
+        (QUANTIZED, ["--quantize", "int8"], "already quantized"),
+        (RECURRENT, ["--state", "h=absent"], "'absent'"),
+        (RECURRENT, ["--last-row", "absent"], "'absent'"),
+    ],
+)
+def test_an_option_that_compile_refuses_is_a_problem(text, options, cause, cli, saved, tmp_path):
+    path = saved(text)
+    listed, refused = cli("check", path, *options), cli("compile", path, *options, "-o", tmp_path / "out")
+    assert (listed[0], refused[0]) == (1, 2) and cause in listed[1] and listed[1].splitlines()[0] in refused[2]
+
+
+def test_random_samples_leave_out_the_state_and_are_announced(cli, saved):
+    status, out, err = cli("check", saved(RECURRENT), "--state", "h=next", "--quantize", "int8")
+    assert status == 0 and "'h'" not in out and "--calibration" in err
+
+
 def test_a_workload_file(cli, tmp_path):
     path = tmp_path / "product.yaml"
     path.write_text("version: 1\nworkload:\n  dimensions: {m: 4, k: 3}\n  statements:\n    - Y[m] += A[m, k] * X[k]\n")

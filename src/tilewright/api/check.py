@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tilewright.api.compiler import compile_request, from_graph
-from tilewright.api.graphs import import_graph
+from tilewright.api.graphs import import_graph, with_requested_ports
 from tilewright.api.request import Request
 from tilewright.api.sources import MODELS, Kind
 from tilewright.api.trial_inputs import trial_inputs
 from tilewright.codegen.interface import Port
-from tilewright.core.diagnostics import Problem, TilewrightError
+from tilewright.core.diagnostics import Problem, TilewrightError, notice
 from tilewright.core.dtypes import format_shape
 from tilewright.frontend.onnx.reader import read_model
 from tilewright.frontend.problems import BadPin
@@ -21,6 +21,8 @@ from tilewright.graph.nodes import Value
 from tilewright.graph.ops.control import count_macs
 from tilewright.graph.ops.quantized import Conversion
 from tilewright.hardware.load import load_target
+from tilewright.quantize.passes import is_quantized
+from tilewright.quantize.precisions import Precision
 
 TRIAL_SAMPLES = 2
 
@@ -69,7 +71,7 @@ def _examine_loops(request: Request, facts: dict[str, Any]) -> None:
 
 def _examine_model(request: Request, facts: dict[str, Any]) -> None:
     """Goes as far through the compiler as problems can still appear."""
-    options, graph = request.options, import_graph(request)
+    options, graph = request.options, with_requested_ports(import_graph(request), request)
     inputs, outputs = (values[: len(values) - graph.state] for values in (graph.inputs, graph.outputs))
     facts["inputs"] = {value.name: _described(value) for value in inputs}
     facts["outputs"] = {name: _described(value) for name, value in zip(graph.output_names, outputs, strict=False)}
@@ -77,14 +79,16 @@ def _examine_model(request: Request, facts: dict[str, Any]) -> None:
         facts["sizes"] = {x.label: [x.low, x.high] for x in graph.dimensions}
     facts["macs"] = count_macs(graph.nodes)
 
-    if options.quantize and options.calibration is None:
+    needs_samples = options.quantize and options.quantize.precision is not Precision.BF16
+    if needs_samples and options.calibration is None and not is_quantized(graph):
         # Any samples will do to find the operations that have no integer form.
+        notice("The model is checked on random samples. `compile` needs real ones: pass it --calibration FILE.")
         plain = from_graph(graph, replace(options, quantize=None, max_ram=None, schedule="none", dump=None))
         options = replace(options, calibration=trial_inputs(plain, TRIAL_SAMPLES))
-    is_quantized = options.quantize or graph.grids or any(isinstance(node.op, Conversion) for node in graph.nodes)
+    has_integers = options.quantize or graph.grids or any(isinstance(node.op, Conversion) for node in graph.nodes)
     is_planned = options.max_ram or options.dump or request.tuning or options.schedule != "auto"
-    if is_quantized or is_planned or options.targets != (load_target("host"),):
+    if has_integers or options.weights or is_planned or options.targets != (load_target("host"),):
         report: Any = compile_request(replace(request, options=options)).report
-        if is_quantized:
+        if has_integers:
             facts["float_ops"] = report["float_ops"]
             facts["left_in_float"] = report.get("quantization", {}).get("left_in_float", [])

@@ -14,7 +14,7 @@ from tilewright.api import mapped
 from tilewright.api.arrays import as_array, conform
 from tilewright.api.defaults import Defaults
 from tilewright.api.gpu import GpuModel
-from tilewright.api.graphs import import_graph
+from tilewright.api.graphs import import_graph, with_requested_ports
 from tilewright.api.model import CompiledModel
 from tilewright.api.nest_arguments import NestArguments
 from tilewright.api.request import Request, checked_request
@@ -38,13 +38,11 @@ from tilewright.frontend.onnx.node import RunTimeShape
 from tilewright.frontend.onnx.reader import read_model
 from tilewright.frontend.tflite.registry import Rounding
 from tilewright.graph.nodes import Graph
-from tilewright.graph.state import automatic_pairs, with_state
 from tilewright.hardware.families import Named
 from tilewright.hardware.units import format_size
 from tilewright.kernel.workload import Workload
 from tilewright.lower.allocate import workspace_of
 from tilewright.lower.size_classes import size_classes
-from tilewright.optimize.narrowing import last_rows
 from tilewright.pipeline import Compilation, Options, compile_function, compile_graph, compile_workload
 from tilewright.plan.mapped import is_mapped
 from tilewright.quantize.samples import Calibration
@@ -99,10 +97,7 @@ def compile_request(request: Request) -> CompiledModel:
 
 def _compile_model(request: Request) -> CompiledModel:
     graph, frozen = _import(request)
-    if request.state:
-        pairs, inputs = request.state, (x.name for x in graph.inputs)
-        graph = with_state(graph, automatic_pairs(inputs, graph.output_names) if isinstance(pairs, str) else pairs)
-    graph = last_rows(graph, request.last_row)
+    graph = with_requested_ports(graph, request)
     options, record = request.options, record_path(request.source, request.tuning, request.tune)
     if record is not None and isinstance(options.calibration, Iterator):
         # Tuning compiles several times, and an iterator of samples can be read only once.

@@ -11,7 +11,9 @@ from tilewright.frontend.custom import custom_importers
 from tilewright.frontend.onnx.importer import import_model
 from tilewright.frontend.tflite.importer import import_tflite
 from tilewright.graph.nodes import Graph
+from tilewright.graph.state import automatic_pairs, with_state
 from tilewright.graph.valid_sizes import conditions_on, nearest_valid
+from tilewright.optimize.narrowing import last_rows
 
 
 def import_graph(request: Request) -> Graph:
@@ -23,6 +25,14 @@ def import_graph(request: Request) -> Graph:
     graph = import_model(request.source, **pins, dims=request.dims, typical=request.typical, custom=custom)
     _mention_refused_sizes(graph)
     return graph
+
+
+def with_requested_ports(graph: Graph, request: Request) -> Graph:
+    """Applies `state` and `last_row`."""
+    if pairs := request.state:
+        inputs = (x.name for x in graph.inputs)
+        graph = with_state(graph, automatic_pairs(inputs, graph.output_names) if isinstance(pairs, str) else pairs)
+    return last_rows(graph, request.last_row)
 
 
 def _mention_refused_sizes(graph: Graph) -> None:

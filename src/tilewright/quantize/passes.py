@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from tilewright.core.diagnostics import TilewrightError
 from tilewright.graph.nodes import Graph
 from tilewright.graph.ops.control import Control, all_nodes
 from tilewright.graph.ops.quantized import Conversion, Dequantize
@@ -17,7 +18,7 @@ from tilewright.quantize.ports import edge_nodes, to_integer_ports
 from tilewright.quantize.post_training import quantize_after_training
 from tilewright.quantize.precisions import Precision
 from tilewright.quantize.prepare import split_operations, touches_floats
-from tilewright.quantize.samples import Calibration
+from tilewright.quantize.samples import DOCS, Calibration
 from tilewright.quantize.signs import make_signed
 
 
@@ -40,10 +41,19 @@ def quantize(graph: Graph, options: QuantizeOptions, calibration: Calibration | 
     """Turns the whole graph into integer code or bfloat16, in place of `lower_quantized`, with the error report."""
     if options.precision is Precision.BF16:
         return to_bfloat16(lower_quantized(graph), options, calibration)
+    if calibration is None and is_quantized(graph):
+        remedy = "Leave out --quantize. To quantize it anew, with any parts in floating point, add --calibration FILE."
+        raise TilewrightError("the model is already quantized", "--quantize", remedy, DOCS)
     quantized, report = quantize_after_training(graph, options, calibration)
     if options.integer_io:
         quantized, report["integer_io"] = to_integer_ports(quantized)
     return expand_conversions(quantized), report
+
+
+def is_quantized(graph: Graph) -> bool:
+    """Whether the model has quantized tensors other than its weights."""
+    conversions = (node for node in all_nodes(graph) if isinstance(node.op, Conversion))
+    return bool(graph.grids) or any(node.inputs[0].constant is None for node in conversions)
 
 
 def float_ops(graph: Graph) -> int:
