@@ -159,6 +159,15 @@ def test_a_tuning_record_is_made_and_then_followed(tmp_path):
     np.testing.assert_allclose(*tuned.run(sample).values(), *untuned.run(sample).values(), atol=1e-5)
 
 
+def test_a_candidate_that_is_too_quick_for_the_clock_does_not_win(tmp_path, monkeypatch):
+    def seconds(model, arrays):
+        return np.full(len(model.compilation.layers), 0 if model.options.tuned else 1e-8)
+
+    monkeypatch.setattr(tw.CompiledModel, "layer_seconds", seconds)
+    tw.compile(DIGITS, tune=0.01, tuning=tmp_path / "record.json")
+    assert {x["measured_speedup"] for x in json.loads((tmp_path / "record.json").read_text())["layers"].values()} == {1}
+
+
 @pytest.mark.parametrize(
     ("text", "message"), [("{", "not a tuning record"), ('{"format_version": 9, "layers": {}}', "version 9")]
 )

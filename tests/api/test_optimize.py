@@ -1,5 +1,6 @@
 """A rewritten C file does what the original does, in every build, and says what it left alone."""
 
+import platform
 import subprocess
 
 import pytest
@@ -141,7 +142,9 @@ int main(void) { volatile double a = 1 + 0x1p-30; printf("%a", left(1, (double[]
 """
     (tmp_path / "in.c").write_bytes(source)
     text = tw.optimize_c(tmp_path / "in.c").text
-    assert output_of(text, tmp_path, *compiler.split(), "-O2", "-march=native")[0] == "0x0p+0"
+    # Every AArch64 processor can fuse, and Clang 14 refuses -march=native there.
+    fusing = ["-march=native"] if platform.machine() == "x86_64" else []
+    assert output_of(text, tmp_path, *compiler.split(), "-O2", *fusing)[0] == "0x0p+0"
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import onnx.parser
 import pytest
 
 import tilewright
+from tests.project.support import eventually
 from tilewright.api.sweep import runners
 from tilewright.api.sweep.folder import FIGURES, Folder
 from tilewright.api.sweep.points import evaluate_point
@@ -132,9 +133,9 @@ def test_a_cluster_gives_the_local_result_when_a_worker_stops(explore, monkeypat
     }
     with LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", **options) as cluster:
         nanny = cluster.workers[0]
-        after_recording(monkeypatch, 1, lambda: cluster.sync(nanny.close, timeout=5))
+        after_recording(monkeypatch, 1, lambda: cluster.sync(nanny.close, timeout=60))
         assert explore("cluster", "--scheduler", cluster.scheduler_address)[0] == expected
-        assert len(cluster.scheduler.workers) == 1
+        assert eventually(lambda: len(cluster.scheduler.workers) == 1)
         assert explore("cluster search", "--budget=5", "--scheduler", cluster.scheduler_address)[0] == searched
 
 

@@ -48,5 +48,6 @@ def spin():
 )
 def test_each_kind_of_failure_is_kept(fault, kind, tmp_path, monkeypatch):
     monkeypatch.setitem(readers.READERS, "faulty", Reader(lambda _: {"file": b"text"}, lambda _: fault()))
-    assert soak("faulty", 0, 0.2, tmp_path, patience=0.1).findings == {kind}
+    # One collection of garbage in the forked process can take longer than the patience for a hang.
+    assert soak("faulty", 0, 0.2, tmp_path, patience=0.1 if fault is spin else 60).findings == {kind}
     assert (tmp_path / f"faulty.{kind}/case/file").read_bytes() == b"text"

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -48,6 +49,14 @@ def require(*programs):
     for program in programs:
         if shutil.which(program) is None:
             pytest.skip(f"needs {program} on the PATH")
+
+
+def eventually(condition):
+    """Whether it holds within a minute. This is for what another thread or process finishes on its own."""
+    deadline = time.monotonic() + 60
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return condition()
 
 
 def environment(**settings):

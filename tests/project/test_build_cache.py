@@ -52,6 +52,8 @@ class User:
             stderr=subprocess.PIPE,
             text=True,
             start_new_session=True,
+            # A test run that a shell started in the background ignores SIGINT, and would pass that on.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
 
     def check_failed(self, process):

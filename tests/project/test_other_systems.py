@@ -74,14 +74,13 @@ def wine(tmp_path_factory):
     settings = os.environ | settings | {"WINEDLLOVERRIDES": "mscoree=;mshtml=;winemenubuilder.exe="}
 
     def run(program):
-        # Wine's own services would hold a pipe open.
-        with open(program.with_suffix(".log"), "w+") as log:
-            done = subprocess.run(
-                ["wine", program], cwd=program.parent, env=settings, stdout=log, stderr=log, timeout=280
-            )
-            log.seek(0)
-            assert done.returncode == 0, log.read()
-            return log.read().splitlines()[-1]
+        # Wine's own services would hold a pipe open, and they write to standard error at any time.
+        output, log = program.with_suffix(".output"), program.with_suffix(".log")
+        with output.open("w") as stdout, log.open("w") as stderr:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": stdout, "stderr": stderr}
+            done = subprocess.run(["wine", program], cwd=program.parent, env=settings, timeout=600, **streams)
+        assert done.returncode == 0, log.read_text()
+        return output.read_text().splitlines()[-1]
 
     yield run
     subprocess.run(["wineserver", "--kill"], env=settings, check=False)

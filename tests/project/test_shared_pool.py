@@ -1,5 +1,6 @@
 """The models of one program share a pool of threads, which keeps to a container's CPU quota."""
 
+import gc
 import os
 
 import onnx
@@ -78,6 +79,7 @@ def test_two_libraries_have_the_threads_of_the_larger_one_within_the_quota(tmp_p
 
 def test_models_in_python_share_it_too():
     models = [tw.compile(onnx.parser.parse_model(PRODUCT), threads=2, name=name) for name in ("one", "two")]
+    gc.collect()  # An earlier test's model stops the pool's threads when it is collected.
     counts = []
     for model in models:
         assert model.project.threaded and (model.run({"x": [[1.0] * 192] * 192})["y"] == 192).all()

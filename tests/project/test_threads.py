@@ -2,7 +2,6 @@
 
 import gc
 import os
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import pytest
 
 import tilewright as tw
 from benchmarks.application import C_COMPILERS, WARNINGS, execute
-from tests.project.support import mixed_model, require
+from tests.project.support import eventually, mixed_model, require
 
 PRODUCT = """<ir_version: 10, opset_import: ["": 21]>
     net (float[192, 192] x) => (float[192, 192] y) { y = MatMul(x, x) }"""
@@ -127,8 +126,7 @@ def test_a_collected_model_leaves_no_thread_and_no_library():
     assert (first.run(ONES)["y"] == 192).all()  # They shared the library.
     del first
     gc.collect()
-    time.sleep(0.05)
-    assert all(now <= then for now, then in zip(threads_and_libraries(), before, strict=True))
+    assert eventually(lambda: all(now <= then for now, then in zip(threads_and_libraries(), before, strict=True)))
 
 
 @pytest.mark.parametrize("threads", [1, 2])

@@ -4,6 +4,7 @@ import pytest
 from tilewright.hardware.host import detect_host
 from tilewright.hardware.load import load_target, target_text
 from tilewright.toolchain.measure import CHAINS, Probes, measure_host
+from tilewright.toolchain.native import aligned_bytes
 
 AVX512 = (
     "cx16 lahf_lm popcnt sse4_1 sse4_2 ssse3 avx avx2 bmi1 bmi2 f16c fma abm movbe xsave "
@@ -21,7 +22,7 @@ def test_the_measured_host_is_a_target_file_for_the_same_instructions(tmp_path):
 
 
 def test_a_ring_at_the_address_of_an_earlier_one_is_followed_from_its_own_start():
-    probes, memory = Probes(load_target("host"), seconds=0.001), np.zeros(1 << 14, np.uint32)
+    probes, memory = Probes(load_target("host"), seconds=0.001), aligned_bytes(1 << 16).view(np.uint32)
     for first, count in ((8192, 12288), (0, 1024)):
         memory[:] = 1 << 31
         memory[first:count] = np.roll(np.arange(first, count), -1)

@@ -154,6 +154,5 @@ def _ratios(trial: CompiledModel, base: CompiledModel, sample: Mapping[str, Any]
         for layer, median in zip(model.compilation.layers, np.median(measured, axis=0), strict=True):
             if layer.name in model.compilation.tunable:
                 total[model.compilation.tunable[layer.name].key] += float(median)
-    return {
-        key: totals[0][key] / time_before for key, time_before in totals[1].items() if time_before and key in totals[0]
-    }
+    # A tiny layer may take less than one tick of the clock.
+    return {key: totals[0][key] / before for key, before in totals[1].items() if before and totals[0][key]}
