@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.core.diagnostics import Problem
+from tilewright.core.diagnostics import Problem, suggest
 
 _SHOWN_PLACES = 5
 
@@ -20,6 +20,16 @@ class Symptom(Problem):
     """A problem whose words differ from place to place. Those with an equal `cause` are reported as one."""
 
     cause: Hashable = None
+
+
+def located(problems: Iterable[Problem], where: object, docs: str = "") -> list[Problem]:
+    """Gives each problem this place and this page of the manual, unless it has its own."""
+    return [replace(problem, where=problem.where or str(where), docs=problem.docs or docs) for problem in problems]
+
+
+def unknown_inputs(pinned: Iterable[str], inputs: Collection[str], docs: str) -> list[Problem]:
+    unknown = (name for name in dict.fromkeys(pinned) if name not in inputs)
+    return [BadPin(f"the model has no input {name!r}", "", suggest(str(name), inputs), docs) for name in unknown]
 
 
 def _cause(problem: Problem) -> Hashable:

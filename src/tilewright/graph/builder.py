@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -87,6 +88,9 @@ class Builder:
         if isinstance(extent, Size):
             return self.add(Positions(shape, 0, dtype))
         return self.constant(np.arange(extent).reshape(shape), dtype, "positions")
+
+    def full(self, shape: Iterable[int], fill: Number, dtype: DType) -> Value:
+        return self.broadcast(self.constant(fill, dtype), shape)
 
     def ones(self, shape: Shape, dtype: DType) -> Value:
         return self.broadcast(self.constant(np.ones(fixed_part(shape)), dtype, "ones"), shape)
@@ -190,6 +194,16 @@ class Builder:
         starts[axis], steps[axis], shape[axis] = first, step, count
         return self.add(Slice(tuple(starts), tuple(steps), tuple(shape)), value)
 
+    def split(self, value: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
+        for fits in (same(sum(sizes), value.shape[axis]), *(part >= 0 for part in sizes)):
+            expect(fits, f"the parts {list(sizes)} do not add up to {value.shape[axis]}")
+        starts = itertools.accumulate(sizes, initial=0)
+        return [self.part(value, axis, first, count) for first, count in zip(starts, sizes, strict=False)]
+
+    def stack(self, values: Iterable[Value], axis: int) -> Value:
+        """Joins the values along a new axis."""
+        return self.concat([self.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in values], axis)
+
     def pad(self, value: Value, pads: Iterable[tuple[int, int]], fill: Number = 0) -> Value:
         pairs = tuple((whole(before), whole(after)) for before, after in pads)
         return self.add(Pad(pairs, fill), value) if any(map(any, pairs)) else value
@@ -228,7 +242,7 @@ class Builder:
         mismatch = f"the shapes {shapes} cannot be multiplied: {left.shape[-1]} is not {depth}"
         expect(same(left.shape[-1], depth), mismatch)
         batch = "bdefghijlpqrstuvwxyz"[: max(left.rank, right.rank, 2) - 2]
-        rows, columns = "m" * (left.rank > 1), "n" * (right.rank > 1)
+        rows, columns = "m" if left.rank > 1 else "", "n" if right.rank > 1 else ""
         first, second = (batch[len(batch) - max(value.rank - 2, 0) :] for value in (left, right))
         return self.contract(f"{first}{rows}k,{second}k{columns}->{batch}{rows}{columns}", left, right, accumulator)
 

@@ -12,9 +12,8 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.frontend.onnx.operands import Widened
-from tilewright.frontend.onnx.structure import given_names, names_read, running_order, subgraphs
+from tilewright.frontend.onnx.structure import given_names, names_read, opsets_of, running_order, subgraphs
 from tilewright.frontend.onnx.tensors import read_tensor
-from tilewright.frontend.onnx.translator import opsets_of
 from tilewright.quantize.precisions import DOCS
 
 

@@ -13,15 +13,7 @@ from tilewright.core.sizes import Size
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value
 from tilewright.graph.ops.elementwise import broadcast_shapes
-from tilewright.quantize.requantize import (
-    centered,
-    fine,
-    integers,
-    requantize,
-    settled,
-    shifted,
-    together,
-)
+from tilewright.quantize.requantize import centered, fine, integers, requantize, settled, shifted, together
 from tilewright.quantize.scaled import (
     EVERYTHING,
     Grid,

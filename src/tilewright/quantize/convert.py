@@ -39,15 +39,7 @@ from tilewright.quantize.products import Product, multiply_accumulate, weight_gr
 from tilewright.quantize.ranges import activation_grid, fixed_point_grid
 from tilewright.quantize.recipe import Recipe
 from tilewright.quantize.requantize import integers, look_up, ordered, requantize, settled
-from tilewright.quantize.scaled import (
-    Grid,
-    Lookup,
-    NoIntegerForm,
-    Scaled,
-    binary_grid,
-    reach_of,
-    with_headroom,
-)
+from tilewright.quantize.scaled import Grid, Lookup, NoIntegerForm, Scaled, binary_grid, reach_of, with_headroom
 
 Held = Value | Scaled | Lookup
 """What stands for a tensor of the old graph in the new one."""

@@ -1,17 +1,20 @@
 """Operators over more attributes and sizes than ONNX's node tests have, against ONNX Runtime and other oracles."""
 
 import itertools
+import re
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
 import tilewright as tw
 from tests.frontend.onnx.models import assert_agrees, assert_all_agree, evaluated, floats, kinds, one_node, parse
 from tests.harness import assert_close, build
-from tilewright.frontend.onnx.catalog import operators_page
 from tilewright.frontend.onnx.importer import import_model
+from tilewright.frontend.onnx.registry import built_in_operators
+from tilewright.frontend.onnx.schemas import NEWEST_OPSET, OLDEST_OPSET, signature_of
 
 
 def draws(count):
@@ -27,7 +30,25 @@ def draws(count):
 
 
 def test_the_page_of_operators_is_current():
-    assert (Path(__file__).parents[3] / "docs" / "operators.md").read_text() == operators_page()
+    page = (Path(__file__).parents[3] / "docs" / "operators.md").read_text()
+    sections = dict(part.split("\n", 1) for part in page.split("\n## "))
+
+    def listed(title):
+        return set(re.findall(r"\w+", sections[title].strip().split("\n\n")[-1]))
+
+    schemas = onnx.defs.get_all_schemas_with_history()
+    standard = {x.name for x in schemas if not x.domain and x.since_version <= NEWEST_OPSET}
+    table = built_in_operators()
+    others = standard - table.keys()
+    expanded = {name for name in others if signature_of("", name, NEWEST_OPSET).has_body}
+    restricted = re.findall(r"^\| ([\w, ]+) \|", sections["Supported with a restriction"], re.MULTILINE)[1:]
+    assert f"opsets {OLDEST_OPSET} to {NEWEST_OPSET}" in page
+    assert listed("Supported") | set(", ".join(restricted).split(", ")) == standard & table.keys()
+    assert listed("Supported through their definition") == expanded
+    assert listed("Not supported") == others - expanded
+    for domain, _, name in (key.rpartition("::") for key in table.keys() - standard):
+        title = "The domain `ai.onnx.ml`" if domain == "ai.onnx.ml" else "ONNX Runtime's operators"
+        assert re.search(rf"\b{name}\b", sections[title]), name
 
 
 def test_conv_transpose():

@@ -30,9 +30,9 @@ def apply_importer(
                 raise unsupported_type(operand.element_type)
             given[position] = operand.value
     with checked_at_run_time(builder.require):
-        has_text = any(isinstance(operand, Text) for operand in given)
-        results = import_text(entry, builder, node, given) if has_text else None
-        if results is None:
+        if any(isinstance(operand, Text) for operand in given):
+            results = import_text(entry, builder, node, given)
+        else:
             results = entry.function(builder, node, *given)
     outputs = list(results) if isinstance(results, Sequence) else [results]
     for position, name in enumerate(node.outputs):
@@ -49,9 +49,8 @@ def settled(builder: Builder, operand: Operand) -> Operand:
     entries = known_entries(builder, operand)
     if entries is None:
         return operand
-    return builder.named(
-        builder.reshape(builder.constant(entries, operand.dtype, operand.name), operand.shape), operand.name
-    )
+    known = builder.constant(entries, operand.dtype, operand.name)
+    return builder.named(builder.reshape(known, operand.shape), operand.name)
 
 
 def name_results(outputs: Sequence[Operand | None], names: Sequence[str], added: Iterable[Node]) -> None:

@@ -8,11 +8,12 @@ from typing import Any
 
 import onnx
 
+from tilewright.frontend.decompositions import channels_first, channels_last
 from tilewright.frontend.onnx.node import OnnxNode, unsupported
 from tilewright.frontend.onnx.registry import built_in_operators
 from tilewright.frontend.onnx.schemas import signature_of
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Value, expect
+from tilewright.graph.nodes import OperandError, Value, expect
 
 
 def standard(
@@ -20,8 +21,8 @@ def standard(
 ) -> Value:
     """The first result of a standard operator. It has `attributes`, then those of `node`, then its own defaults."""
     signature = signature_of("", op_type, opset)
-    expect(signature is not None, f"{op_type} is not in opset {opset}")
-    assert signature
+    if signature is None:
+        raise OperandError(f"{op_type} is not in opset {opset}")
     defaults = {name: onnx.helper.get_attribute_value(value) for name, value in signature.defaults.items()}
     defaults = {name: value.decode() if isinstance(value, bytes) else value for name, value in defaults.items()}
     given = {**defaults, **node.attributes, **attributes}
@@ -37,8 +38,7 @@ def on_channels_first(b: Builder, is_last: bool, function: Callable[..., Value],
     if not is_last:
         return function(*images)
     expect(all(x.rank >= 3 for x in images), "an image has a batch, at least one spatial axis and channels")
-    result = function(*(b.transpose(x, (0, x.rank - 1, *range(1, x.rank - 1))) for x in images))
-    return b.transpose(result, (0, *range(2, result.rank), 1))
+    return channels_last(b, function(*(channels_first(b, x) for x in images)))
 
 
 def refuse_attributes(node: OnnxNode, *names: str) -> None:

@@ -14,7 +14,8 @@ from tilewright.core.diagnostics import Problem, TilewrightError, notice, sample
 from tilewright.core.dtypes import format_shape
 from tilewright.core.names import Namer
 from tilewright.core.sizes import bound, is_fixed
-from tilewright.frontend.limits import SizeNames
+from tilewright.frontend.builder import SizeNames
+from tilewright.frontend.limits import ExhaustedError
 from tilewright.frontend.onnx import structure
 from tilewright.frontend.onnx.inputs import (
     Pin,
@@ -30,9 +31,10 @@ from tilewright.frontend.onnx.operands import Operand, Text, Unknown, Widened
 from tilewright.frontend.onnx.reader import Source, read_model
 from tilewright.frontend.onnx.registry import Operator, OperatorImporter
 from tilewright.frontend.onnx.schemas import NEWEST_OPSET, unsupported_opset
+from tilewright.frontend.onnx.structure import opsets_of
 from tilewright.frontend.onnx.tensors import ELEMENT_TYPES, type_name, unsupported_type
-from tilewright.frontend.onnx.translator import ExhaustedError, Frame, Translator, opsets_of
-from tilewright.frontend.problems import by_cause
+from tilewright.frontend.onnx.translator import Frame, Translator
+from tilewright.frontend.problems import by_cause, located
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Count, Graph, Labels, Value, live_nodes
 
@@ -50,9 +52,8 @@ def import_model(
 ) -> Graph:
     """The graph, whose inputs are the model's own without its weights and `consts`.
 
-    `shapes` pins inputs and `dims` named dimensions, each extent to a number or a range.
-    `custom` has importers (see `registry`) by `op_type` or
-    `domain::op_type`, which go before the built-in ones. Raises one `TilewrightError` with every problem.
+    `shapes` pins inputs and `dims` named dimensions, each extent to a number or a range. `custom` has importers by
+    `op_type` or `domain::op_type`, which go before the built-in ones. Raises one `TilewrightError` with every problem.
     """
     model, path = read_model(source)
     names = SizeNames({name: pin for name, pin in dims.items() if is_range(pin)}, typical)
@@ -65,15 +66,13 @@ def import_model(
     frame = Frame(translator.builder, ChainMap(), opsets, blind=bool(problems))
     if not model.graph.output:
         problems.append(Problem("the model has no outputs", "", "Export the model again.", structure.DOCS))
-    stored = {tensor.name for tensor in model.graph.initializer}
-    stored |= {sparse.values.name for sparse in model.graph.sparse_initializer}
-    inputs, unpinned = bind_inputs(model.graph, stored, shapes, dims, consts, names)
+    inputs, unpinned = bind_inputs(model.graph, shapes, dims, consts, names)
     problems += unpinned
     translator.inputs = [value for value in inputs.values() if isinstance(value, Value) and value.constant is None]
     try:
         results = translator.graph(model.graph, frame, inputs)
-    except ExhaustedError as exhausted:
-        raise _refusal(model, [*problems, *exhausted.error.problems]) from None
+    except ExhaustedError as error:
+        raise _refusal(model, [*problems, *error.problems]) from None
     except TilewrightError as error:
         mistyped = unused_sizes(model.graph, names) if problems else []
         raise _refusal(model, [*mistyped, *problems, *error.problems]) from None
@@ -107,8 +106,7 @@ def _output_problems(info: onnx.ValueInfoProto, result: Operand) -> list[Problem
     if isinstance(value, Unknown):
         return []
     if isinstance(value, Widened):
-        problem = unsupported_type(value.element_type).problems[0]
-        return [Problem(problem.what, where, problem.remedy, problem.docs)]
+        return located(unsupported_type(value.element_type).problems, where)
     if not isinstance(value, Value):
         remedy = "Export the model with tensors as outputs."
         return [Problem("a sequence or an optional cannot be an output", where, remedy, "docs/models.md#sequences")]
@@ -118,12 +116,8 @@ def _output_problems(info: onnx.ValueInfoProto, result: Operand) -> list[Problem
         what = f"it is declared as {type_name(wanted)}, but computed as {type_name(given)}"
         return [Problem(what, where, "Correct the declaration, or add a Cast.", structure.DOCS)]
     # Edited models often keep a stale declaration, which runtimes accept.
-    if (
-        (declared := declared_shape(info))
-        and value is result
-        and is_fixed(value.shape)
-        and not fits(declared, value.shape)
-    ):
+    declared = declared_shape(info)
+    if declared and value is result and is_fixed(value.shape) and not fits(declared, value.shape):
         notice(f"The {where} is declared as {format_declared(declared)}, but is {format_shape(value.shape)}.")
     return []
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import shlex
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeGuard
 
@@ -15,11 +15,13 @@ from tilewright.core.diagnostics import Problem, TilewrightError, notice, sample
 from tilewright.core.dtypes import Shape
 from tilewright.core.intervals import Interval
 from tilewright.core.sizes import Size, size, whole
+from tilewright.frontend.builder import SizeNames
 from tilewright.frontend.frozen import frozen_input
-from tilewright.frontend.limits import MAX_ELEMENTS, SizeNames, check_shape
+from tilewright.frontend.limits import MAX_ELEMENTS, check_shape
 from tilewright.frontend.onnx.operands import Operand, Unknown
+from tilewright.frontend.onnx.structure import stored_tensors
 from tilewright.frontend.onnx.tensors import constant, dtype_of
-from tilewright.frontend.problems import BadPin, Symptom
+from tilewright.frontend.problems import BadPin, Symptom, located, unknown_inputs
 from tilewright.graph.nodes import TensorType, Value
 
 DOCS = "docs/models.md#pinning-shapes"
@@ -52,6 +54,10 @@ def declared_shape(info: ValueInfoProto) -> Declared | None:
     )
 
 
+def _dimension_names(infos: Iterable[ValueInfoProto]) -> list[str]:
+    return list(dict.fromkeys(x for info in infos for x in declared_shape(info) or () if isinstance(x, str) and x))
+
+
 def format_declared(shape: Declared) -> str:
     return "x".join(str(extent) or "?" for extent in shape) or "scalar"
 
@@ -66,32 +72,24 @@ def is_range(pin: object) -> TypeGuard[Interval]:
 
 def unused_sizes(graph: GraphProto, names: SizeNames) -> list[Problem]:
     """A range may be for a size that depends on data, so its name can be judged only once the model has been read."""
-    declared = [x for info in graph.input for x in declared_shape(info) or () if isinstance(x, str) and x]
+    declared = _dimension_names(graph.input)
     unknown = [name for name in names.ranges if name not in names.used and name not in declared]
     known = [*declared, *sorted(names.used)]
-    return [
-        *(
-            BadPin(f"the model has no dimension named {x!r}", "", suggest(x, known) or _USE_SHAPE, DOCS)
-            for x in unknown
-        ),
-        *(
-            BadPin(f"{x!r} has a typical size, but is not a dimension with a range", "", suggest(x, names.used), DOCS)
-            for x in names.typical
-            if x not in names.used
-        ),
-    ]
+    found = [(f"the model has no dimension named {x!r}", suggest(x, known) or _USE_SHAPE) for x in unknown]
+    for name in (x for x in names.typical if x not in names.used):
+        found.append((f"{name!r} has a typical size, but is not a dimension with a range", suggest(name, names.used)))
+    return [BadPin(what, "", remedy, DOCS) for what, remedy in found]
 
 
 def bind_inputs(
     graph: GraphProto,
-    stored: Collection[str],
     shapes: Mapping[str, Sequence[Pin]],
     dims: Mapping[str, Pin],
     consts: Mapping[str, Any],
     names: SizeNames,
 ) -> tuple[dict[str, Operand], list[Problem]]:
-    """What each input stands for, in the model's order. One that has a `stored` value is left out unless pinned."""
-    pinned = {*shapes, *consts}
+    """What each input stands for, in the model's order. One that has a stored value is left out unless pinned."""
+    pinned, stored = {*shapes, *consts}, stored_tensors(graph)
     infos = {info.name: info for info in graph.input if info.name not in stored or info.name in pinned}
     if frozen := [info.name for info in graph.input if info.name not in infos]:
         notice(
@@ -99,9 +97,9 @@ def bind_inputs(
             "give its --shape."
         )
     problems = _unknown_names(graph, infos, shapes, dims, consts)
-    symbols = {name: extent for name, extent in dims.items() if isinstance(extent, int) and _is_extent(extent)}
-    for name in dict.fromkeys(x for info in infos.values() for x in declared_shape(info) or () if x in names.ranges):
-        symbols[str(name)] = size(names.new(str(name), *names.ranges[str(name)]))
+    symbols = {name: int(extent) for name, extent in dims.items() if _is_extent(extent)}
+    for name in filter(names.ranges.__contains__, _dimension_names(infos.values())):
+        symbols[name] = size(names.new(name, *names.ranges[name]))
     bound: dict[str, Operand] = {}
 
     def bind(name: str) -> None:
@@ -109,7 +107,7 @@ def bind_inputs(
             bound[name] = _bind(infos[name], shapes, consts, symbols, names)
         except TilewrightError as error:
             bound[name] = Unknown()
-            problems.extend(replace(p, where=f"input {name!r}", docs=p.docs or DOCS) for p in error.problems)
+            problems.extend(located(error.problems, f"input {name!r}", DOCS))
 
     # Pinned inputs go first, since they settle names that the others share.
     for name in filter(pinned.__contains__, infos):
@@ -147,12 +145,8 @@ def _overridden_dimensions(
             for declared, extent in zip(declared_shape(infos[name]) or (), value.shape, strict=True)
             if declared == symbol
         ]
-        if (
-            taken
-            and len(values) == len(users)
-            and (_is_extent(pin) or is_range(pin))
-            and all(_as_pin(n) != _as_pin(pin) for _, n in taken)
-        ):
+        is_valid = len(values) == len(users) and (_is_extent(pin) or is_range(pin))
+        if taken and is_valid and all(_as_pin(n) != _as_pin(pin) for _, n in taken):
             other = f"input {taken[0][0]!r} has {_format_pin(taken[0][1])} there"
             what = f"the dimension {symbol!r} is given as {_format_pin(pin)}, but {other}"
             yield BadPin(what, "", "Make them agree, or leave one of them out.", DOCS)
@@ -172,7 +166,7 @@ def _format_pin(extent: Pin) -> str:
     return "..".join(map(str, pin)) if isinstance(pin := _as_pin(extent), tuple) else str(pin)
 
 
-def _is_extent(extent: object) -> bool:
+def _is_extent(extent: object) -> TypeGuard[int]:
     return isinstance(extent, numbers.Integral) and int(extent) >= 0
 
 
@@ -183,14 +177,7 @@ def _unknown_names(
     dims: Mapping[str, Pin],
     consts: Mapping[str, Any],
 ) -> list[Problem]:
-    symbols = dict.fromkeys(
-        x for info in infos.values() for x in declared_shape(info) or () if isinstance(x, str) and x
-    )
-    problems: list[Problem] = [
-        BadPin(f"the model has no input {name!r}", "", suggest(str(name), infos), DOCS)
-        for name in dict.fromkeys([*shapes, *consts])
-        if name not in infos
-    ]
+    symbols, problems = _dimension_names(infos.values()), unknown_inputs([*shapes, *consts], infos, DOCS)
     for name, extent in dims.items():
         if is_range(extent):
             continue
@@ -252,13 +239,10 @@ def _pinned(
     for axis, pin in enumerate(pins):
         symbol = str(declared[axis]) if declared and isinstance(declared[axis], str) else ""
         # Exporters reuse a name for extents that differ, so a whole shape overrides a name and does not clash with it.
+        has_same_range = symbol in symbols and _as_pin(symbols[symbol]) == pin
         if not isinstance(pin, tuple):
             shape.append(int(pin))
-        elif (
-            symbol in symbols
-            and _as_pin(symbols[symbol]) == pin
-            and (symbol in names.ranges or symbols[symbol] not in shape)
-        ):
+        elif has_same_range and (symbol in names.ranges or symbols[symbol] not in shape):
             shape.append(symbols[symbol])
         else:
             shape.append(size(names.new(symbol if symbol and symbol not in symbols else f"{name}_{axis}", *pin)))

@@ -9,7 +9,8 @@ import numpy as np
 from tilewright.core.dtypes import DType
 from tilewright.core.intervals import Interval
 from tilewright.core.sizes import Size, bound, dimensions_of, size, whole
-from tilewright.frontend.limits import MAX_ELEMENTS, BoundedBuilder
+from tilewright.frontend.builder import BoundedBuilder
+from tilewright.frontend.limits import MAX_ELEMENTS
 from tilewright.frontend.onnx.node import NotConstantError, OnnxNode
 from tilewright.frontend.onnx.symbolic import bounds, entries, is_short_list, known_entry
 from tilewright.graph.builder import Builder

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Mapping, Sequence
 
 import onnx
 from onnx import NodeProto
@@ -21,20 +20,16 @@ from tilewright.frontend.onnx.structure import domain_of
 from tilewright.frontend.problems import Symptom
 from tilewright.graph.nodes import Node, Value
 
-_INVALID_DOCS = "docs/models.md#invalid-nodes"
+INVALID_DOCS = "docs/models.md#invalid-nodes"
 _NOT_NUMERIC = frozenset(
     ["CastMap", "DictVectorizer", "RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit", "Tokenizer"]
 )
 """Custom operators take only tensors of numbers, so they cannot stand in for these."""
 
 
-def located(problems: Iterable[Problem], where: str) -> list[Problem]:
-    return [replace(problem, where=problem.where or where, docs=problem.docs or _INVALID_DOCS) for problem in problems]
-
-
 def invalid(what: str, cause: Hashable = None) -> Problem:
     """A node that breaks its schema, whatever the shapes are."""
-    return Symptom(what, "", "Export the model again, or repair the node.", _INVALID_DOCS, cause)
+    return Symptom(what, "", "Export the model again, or repair the node.", INVALID_DOCS, cause)
 
 
 def misfit(what: str, cause: Hashable, shapes: tuple[Shape, ...]) -> Problem:
@@ -42,7 +37,7 @@ def misfit(what: str, cause: Hashable, shapes: tuple[Shape, ...]) -> Problem:
     remedy = "Check the shapes that the inputs are pinned to, or export the model again."
     if names := [x.label for x in dimensions_of(size.affine for size in sizes_in(shapes)) if x.label in what]:
         remedy = f"If this node needs a fixed extent, as for its channels, give {' or '.join(names)} one size. {remedy}"
-    return Symptom(what, "", remedy, _INVALID_DOCS, cause)
+    return Symptom(what, "", remedy, INVALID_DOCS, cause)
 
 
 def needs_fixed_size(error: Undecided, operator: str) -> Problem:
@@ -96,16 +91,14 @@ def run_time_shape(error: NotConstantError, producers: Mapping[Value, Node], inp
     sources = [value for value in inputs if value in reached]
     names = tuple(value.name for value in sources)
     what = f"{error.role} ({error.value.name!r}) must be known at compile time, but is computed at run time"
-    remedy = "Export the model with a fixed value there."
     if sources:
         what += f" from the input{'s' if len(names) > 1 else ''} {', '.join(map(repr, names))}"
     # Anything longer than a list of pads is the model's data, and freezing that would leave nothing to run.
-    if sources and all(value.type.room <= 2 * MAX_RANK for value in sources):
-        flags = " ".join(f"--const {shlex.quote(f'{name}=VALUE')}" for name in names)
-        remedy = f"Pass {flags}, or export the model with a fixed value there."
+    can_freeze = all(value.type.room <= 2 * MAX_RANK for value in sources)
+    flags = " ".join(f"--const {shlex.quote(f'{name}=VALUE')}" for name in names) if can_freeze else ""
+    remedy = f"{f'Pass {flags}, or export' if flags else 'Export'} the model with a fixed value there."
     if error.dimension:
         flag = shlex.quote(f"{error.dimension}=0..N")
         what = f"{error.role} depends on data, and the model does not show how large it can be"
-        others = remedy.removeprefix("Pass").partition(", or")[0] if remedy.startswith("Pass") else ""
-        remedy = f"Pass --dim {flag}, with the most that it can be for N{others and f', or freeze it with{others}'}."
+        remedy = f"Pass --dim {flag}, with the most that it can be for N{flags and f', or freeze it with {flags}'}."
     return RunTimeShape(what, "", remedy, "docs/models.md#shapes-that-depend-on-values", names)

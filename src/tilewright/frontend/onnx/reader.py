@@ -14,6 +14,7 @@ from tilewright.core.diagnostics import TilewrightError
 from tilewright.frontend.files import read_file, refuse_other_formats
 from tilewright.frontend.limits import MAX_NESTING, check_node_count, over_limit
 from tilewright.frontend.onnx.outline import read_outline
+from tilewright.frontend.problems import located
 
 
 class ModelFile(NamedTuple):
@@ -42,8 +43,7 @@ def read_model(source: Source) -> ModelFile:
         check_node_count(len(model.graph.node))
         _check_message(model, 0)
     except TilewrightError as error:
-        problem = error.problems[0]
-        raise TilewrightError(problem.what, path or "", problem.remedy, problem.docs) from None
+        raise TilewrightError(located(error.problems, path or "")) from None
     return ModelFile(model, path)
 
 
@@ -78,7 +78,7 @@ def _check_message(message: Any, depth: int) -> None:
     if depth > 3 * MAX_NESTING + 8:  # A graph holds a node, which holds an attribute, which holds a graph.
         raise over_limit("the nesting of graphs", MAX_NESTING, "levels")
     for name, repeats, is_text in _fields(message.DESCRIPTOR):
-        for item in getattr(message, name) if repeats else [getattr(message, name)] * message.HasField(name):
+        for item in getattr(message, name) if repeats else [getattr(message, name)] if message.HasField(name) else ():
             if not is_text:
                 _check_message(item, depth + 1)
             elif isinstance(item, bytes):

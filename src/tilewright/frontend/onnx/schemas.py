@@ -89,7 +89,7 @@ def unsupported_opset(opset: int) -> Problem:
 
 def _counted(counts: range, noun: str) -> str:
     if len(counts) == 1:
-        return f"{counts[0]} {noun}{'s' * (counts[0] != 1)}"
+        return f"{counts[0]} {noun}{'' if counts[0] == 1 else 's'}"
     return f"{counts[0]} or more {noun}s" if counts[-1] > 1000 else f"{counts[0]} to {counts[-1]} {noun}s"
 
 

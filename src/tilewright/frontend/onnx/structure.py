@@ -34,10 +34,13 @@ def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
     return (attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH)
 
 
+def stored_tensors(graph: GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:
+    return {x.name: x for x in graph.initializer} | {x.values.name: x for x in graph.sparse_initializer}
+
+
 def given_names(graph: GraphProto) -> set[str]:
-    """The names that a graph has before any node runs."""
-    stored = (*graph.initializer, *(sparse.values for sparse in graph.sparse_initializer))
-    return {value.name for value in graph.input} | {tensor.name for tensor in stored}
+    """Returns the names that a graph has before any node runs."""
+    return {*(value.name for value in graph.input), *stored_tensors(graph)}
 
 
 def names_read(node: NodeProto) -> list[str]:
@@ -133,3 +136,20 @@ def without_inputs(nodes: Sequence[NodeProto], absent: set[str]) -> Sequence[Nod
         node.input[:] = ["" if name in absent else name for name in node.input]
         pending += [inner for body in subgraphs(node) for inner in body.node]
     return copies
+
+
+def attributes_of(node: NodeProto, arguments: Mapping[str, AttributeProto]) -> dict[str, AttributeProto]:
+    """An attribute that refers to one of the enclosing function takes its value, or is dropped if that is absent."""
+    found = {}
+    for attribute in node.attribute:
+        if not attribute.ref_attr_name:
+            found[attribute.name] = attribute
+        elif attribute.ref_attr_name in arguments:
+            found[attribute.name] = AttributeProto()
+            found[attribute.name].CopyFrom(arguments[attribute.ref_attr_name])
+            found[attribute.name].name = attribute.name
+    return found
+
+
+def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {domain_of(entry.domain): entry.version for entry in owner.opset_import}

@@ -6,9 +6,7 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import operator
-from collections.abc import Callable
+from dataclasses import astuple
 
 import numpy as np
 
@@ -16,7 +14,9 @@ from tilewright.core.affine import Affine, Symbol, affine, var
 from tilewright.core.dtypes import Array, DType
 from tilewright.core.scalar import Apply, Cast, Const, Expr, Operand, Select
 from tilewright.core.sizes import Size, is_fixed, size, sizes_in, surely
-from tilewright.frontend.limits import MAX_RANK, BoundedBuilder
+from tilewright.core.value_ranges import Range, of_function
+from tilewright.frontend.builder import BoundedBuilder
+from tilewright.frontend.limits import MAX_RANK
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value
 from tilewright.graph.ops.elementwise import Elementwise
@@ -30,14 +30,7 @@ _QUICK_DEPTH = 6
 """The same for the question that is asked after every node, whose cost must stay small."""
 
 _MOVES = (Reshape, Slice, Concat, Broadcast, Transpose)
-_EXACT: dict[str, Callable[[int, int], int]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "min": min,
-    "max": max,
-}
-_ANY = -(2**63), 2**63 - 1
+_ANY = Range.of(DType.I64)
 
 
 def is_short_list(value: Value) -> bool:
@@ -111,8 +104,8 @@ def bounds(b: Builder, value: Value) -> tuple[Array, Array]:
     """The least and the most that each element can be, as arrays of Python integers."""
     producers = b.producers if isinstance(b, BoundedBuilder) else {}
 
-    def everywhere(value: Value, low: int, high: int) -> tuple[Array, Array]:
-        return np.full(value.shape, low, object), np.full(value.shape, high, object)
+    def everywhere(value: Value, limits: Range = _ANY) -> tuple[Array, Array]:
+        return np.full(value.shape, limits.low, object), np.full(value.shape, limits.high, object)
 
     @functools.cache
     def of(value: Value, depth: int) -> tuple[Array, Array]:
@@ -122,11 +115,11 @@ def bounds(b: Builder, value: Value) -> tuple[Array, Array]:
             return low, high
         node = producers.get(value)
         if node is None or depth == 0:
-            return everywhere(value, *_ANY)
+            return everywhere(value)
         op, short = node.op, all(map(is_short_list, node.inputs)) and not any(sizes_in(node.op))
         match op:
             case Reduce("add") if is_mask(node.inputs[0]):
-                return everywhere(value, 0, node.inputs[0].type.room // value.type.size)
+                return everywhere(value, Range(0, node.inputs[0].type.room // value.type.size))
             case Check():
                 return of(node.inputs[0], depth - 1)
             case Reduce("min" | "max" as combiner, axes) if short:
@@ -134,17 +127,14 @@ def bounds(b: Builder, value: Value) -> tuple[Array, Array]:
                 return low, high
             case Elementwise(expr) if short:
                 sides = [[np.broadcast_to(side, value.shape) for side in of(x, depth - 1)] for x in node.inputs]
-                ranges = [
-                    _interval(expr, [(int(low[p]), int(high[p])) for low, high in sides])
-                    for p in np.ndindex(value.shape)
-                ]
-                low, high = (np.array(side, object).reshape(value.shape) for side in zip(*ranges, strict=True))
+                operands = ([Range(int(low[p]), int(high[p])) for low, high in sides] for p in np.ndindex(value.shape))
+                limits = np.array([astuple(_range(expr, x))[:2] for x in operands], object).reshape(*value.shape, 2)
+                return limits[..., 0], limits[..., 1]
+            case _ if short and isinstance(op, _MOVES):
+                sources = zip(*(of(x, depth - 1) for x in node.inputs), strict=True)
+                low, high = (np.asarray(op.evaluate(*side)[0], object) for side in sources)
                 return low, high
-        if not isinstance(op, _MOVES):
-            return everywhere(value, *_ANY)
-        sources = zip(*(of(x, depth - 1) for x in node.inputs), strict=True) if short else ()
-        moved = [np.asarray(op.evaluate(*side)[0], object) for side in sources]
-        return (moved[0], moved[1]) if moved else everywhere(value, *_ANY)
+        return everywhere(value)
 
     def is_mask(value: Value) -> bool:
         node = producers.get(value)
@@ -153,20 +143,18 @@ def bounds(b: Builder, value: Value) -> tuple[Array, Array]:
     return of(value, _DEPTH)
 
 
-def _interval(expr: Expr, operands: list[tuple[int, int]]) -> tuple[int, int]:
-    low, high = _ANY
+def _range(expr: Expr, operands: list[Range]) -> Range:
+    found: Range | None = None
     match expr:
         case Operand(position):
-            low, high = operands[position]
+            found = operands[position]
         case Const(number, dtype) if dtype.is_integer:
-            low = high = int(number)
+            found = Range(int(number), int(number))
         case Cast(inner) if inner.dtype.is_integer:
-            low, high = _interval(inner, operands)
+            found = _range(inner, operands)
         case Select(_, then, otherwise):
-            lows, highs = zip(_interval(then, operands), _interval(otherwise, operands), strict=True)
-            low, high = min(lows), max(highs)
+            found = _range(then, operands) | _range(otherwise, operands)
         case Apply("add" | "sub" | "mul" | "min" | "max" as function, args, dtype) if dtype.is_integer:
-            corners = [_EXACT[function](*pair) for pair in itertools.product(*(_interval(x, operands) for x in args))]
-            low, high = min(corners), max(corners)
+            found = of_function(function, dtype, *(_range(x, operands) for x in args))
     # A result that may have wrapped around can be anything.
-    return (low, high) if expr.dtype.lowest <= low and high <= expr.dtype.highest else _ANY
+    return found if found and found.fits(expr.dtype) else _ANY

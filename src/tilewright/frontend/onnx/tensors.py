@@ -12,9 +12,10 @@ from onnx import TensorProto, numpy_helper
 
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import PORT_TYPES, Array, DType
+from tilewright.core.sizes import is_fixed
 from tilewright.frontend.files import LFS_POINTER, LFS_REMEDY
 from tilewright.frontend.limits import check_shape, check_table
-from tilewright.frontend.onnx.operands import Operand, Text, Widened
+from tilewright.frontend.onnx.operands import Operand, TensorList, Text, Widened
 from tilewright.frontend.onnx.outline import OWN_FILE
 from tilewright.graph.nodes import TensorType, Value
 
@@ -161,3 +162,24 @@ def _external_bytes(tensor: TensorProto, model_path: Path | None) -> Array:
             return contents
     except (OSError, RuntimeError) as error:
         raise refusal(f"cannot be read: {error}", "Check the file's permissions and links.") from None
+
+
+def element_type_of(operand: Operand | None) -> int:
+    match operand:
+        case Value():
+            return ELEMENT_TYPES[operand.dtype]
+        case Widened(_, element_type):
+            return element_type
+        case Text():
+            return onnx.TensorProto.STRING
+    return 0
+
+
+def type_proto_of(operand: Operand | None) -> onnx.TypeProto:
+    if isinstance(operand, TensorList):
+        item = onnx.helper.make_tensor_type_proto(element_type_of(next(iter(operand.items), None)) or 1, None)
+        return onnx.helper.make_sequence_type_proto(item)
+    if element_type := element_type_of(operand):
+        shape = [n if is_fixed([n]) else str(n) for n in operand.shape] if isinstance(operand, Value) else None
+        return onnx.helper.make_tensor_type_proto(element_type, shape)
+    return onnx.TypeProto()

@@ -26,10 +26,10 @@ _INSPECTIONS = frozenset(["Equal", "Shape", "Size"])
 _TAKE_TEXT = frozenset(["CategoryMapper", "Identity", "LabelEncoder", "OneHotEncoder"])
 
 
-def recoded(b: Builder, text: Text, table: Value) -> Value:
-    """Each element of `text` replaced by the entry that `table` has for its name."""
+def recoded(b: Builder, indices: Value, table: Value) -> Value:
+    """Replaces each index by the entry that a constant table has for it."""
     is_identity = table.dtype is DType.I64 and np.array_equal(np.asarray(table.constant), np.arange(table.type.size))
-    return text.value if is_identity else b.take(table, text.value, 0)
+    return indices if is_identity else b.take(table, indices, 0)
 
 
 def import_text(entry: Operator, b: Builder, node: OnnxNode, operands: Sequence[Operand | None]) -> Results:
@@ -46,7 +46,7 @@ def import_text(entry: Operator, b: Builder, node: OnnxNode, operands: Sequence[
         )
     numbers = {name: number for number, name in enumerate(dict.fromkeys(name for x in texts for name in x.names))}
     indices = [
-        recoded(b, x, b.constant([numbers[name] for name in x.names], DType.I64)) if isinstance(x, Text) else x
+        recoded(b, x.value, b.constant([numbers[name] for name in x.names], DType.I64)) if isinstance(x, Text) else x
         for x in operands
     ]
     results = entry.function(b, node, *indices)

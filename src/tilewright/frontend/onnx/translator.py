@@ -16,16 +16,18 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from tilewright.core.diagnostics import Origin, Problem, TilewrightError, suggest
-from tilewright.core.sizes import Undecided, is_fixed
+from tilewright.core.sizes import Undecided
 from tilewright.frontend import limits
+from tilewright.frontend.builder import BoundedBuilder, SizeNames
+from tilewright.frontend.limits import ExhaustedError
 from tilewright.frontend.onnx import structure
 from tilewright.frontend.onnx.application import apply_importer, name_results, settled
 from tilewright.frontend.onnx.inputs import declared_shape
 from tilewright.frontend.onnx.node import NotConstantError, OnnxNode, Subgraph
-from tilewright.frontend.onnx.operands import Operand, TensorList, Text, Unknown, Widened
+from tilewright.frontend.onnx.operands import Operand, Unknown
 from tilewright.frontend.onnx.problems import (
+    INVALID_DOCS,
     invalid,
-    located,
     misfit,
     needs_fixed_size,
     run_time_shape,
@@ -41,18 +43,11 @@ from tilewright.frontend.onnx.schemas import (
     type_faults,
     unsupported_opset,
 )
-from tilewright.frontend.onnx.structure import FunctionKey, domain_of, function_key, origin_of
-from tilewright.frontend.onnx.tensors import ELEMENT_TYPES, dtype_of, read_operand
+from tilewright.frontend.onnx.structure import FunctionKey, domain_of, function_key, opsets_of, origin_of
+from tilewright.frontend.onnx.tensors import dtype_of, element_type_of, read_operand, type_proto_of
+from tilewright.frontend.problems import located
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import OperandError, TensorType, Value, expect
-
-
-class ExhaustedError(Exception):
-    """A limit on the whole model was passed, so that looking for more problems would only take long."""
-
-    def __init__(self, error: TilewrightError) -> None:
-        super().__init__(error)
-        self.error = error
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,13 +67,9 @@ class Frame:
     """Whether nodes are only checked, in the body of a node that cannot be imported."""
 
 
-def opsets_of(owner: onnx.ModelProto | FunctionProto) -> dict[str, int]:
-    return {domain_of(entry.domain): entry.version for entry in owner.opset_import}
-
-
 class Translator:
     def __init__(
-        self, model: onnx.ModelProto, path: Path | None, custom: Mapping[str, Operator], sizes: limits.SizeNames
+        self, model: onnx.ModelProto, path: Path | None, custom: Mapping[str, Operator], sizes: SizeNames
     ) -> None:
         self.path = path
         self.custom = custom
@@ -87,20 +78,19 @@ class Translator:
         }
         self.inputs: list[Value] = []
         self.defaults: list[Value] = []
-        self.builder = limits.BoundedBuilder(sizes)
+        self.builder = BoundedBuilder(sizes)
         self._visited = self._unrolled = 0
 
     def graph(self, graph: GraphProto, frame: Frame, inputs: Mapping[str, Operand]) -> list[Operand]:
         """The outputs. Raises one error with all the problems of the graph's nodes."""
         names: dict[str, Operand] = {}
         problems: list[Problem] = []
-        stored: list[tuple[str, Any]] = [(tensor.name, tensor) for tensor in graph.initializer]
-        for name, tensor in stored + [(sparse.values.name, sparse) for sparse in graph.sparse_initializer]:
+        for name, tensor in structure.stored_tensors(graph).items():
             try:
                 names[name] = read_operand(tensor, self.path, name)
             except TilewrightError as error:
                 names[name] = Unknown()
-                problems += located(error.problems, f"tensor {name!r}")
+                problems += located(error.problems, f"tensor {name!r}", INVALID_DOCS)
         if frame.depth == 0:
             self.defaults = [x for info in graph.input if isinstance(x := names.get(info.name), Value)]
         names.update({name: settled(frame.builder, operand) for name, operand in inputs.items()})
@@ -118,7 +108,7 @@ class Translator:
         ports: Sequence[onnx.ValueInfoProto] = (),
     ) -> list[Operand]:
         if frame.depth > limits.MAX_NESTING:
-            raise ExhaustedError(limits.over_limit("the nesting of graphs and functions", limits.MAX_NESTING, "levels"))
+            raise ExhaustedError("the nesting of graphs and functions", limits.MAX_NESTING, "levels")
         order, faults = structure.running_order(nodes, frame.names.maps[0], results)
         problems += faults
         frame.names.update({name: Unknown() for node in order for name in node.output if name})
@@ -128,7 +118,7 @@ class Translator:
             try:
                 outputs: Sequence[Operand | None] = self._node(node, origin, frame, infos)
             except TilewrightError as error:
-                problems += located(error.problems, str(origin))
+                problems += located(error.problems, origin, INVALID_DOCS)
                 outputs = [_stand_in(declared.get(name)) for name in node.output]
             frame.names.update({name: x for name, x in zip(node.output, outputs, strict=False) if name and x})
         for name in results:
@@ -144,7 +134,7 @@ class Translator:
     ) -> Sequence[Operand | None]:
         self._visited += 1
         if self._visited > limits.MAX_NODES:
-            raise ExhaustedError(limits.over_limit("the model, with its loops unrolled,", limits.MAX_NODES, "nodes"))
+            raise ExhaustedError("the model, with its loops unrolled,", limits.MAX_NODES, "nodes")
         domain = domain_of(node.domain)
         name, opset = qualified(domain, node.op_type), frame.opsets.get(domain, 1)
         custom = None if frame.blamed else self.custom.get(name) or self.custom.get(node.op_type)
@@ -153,7 +143,7 @@ class Translator:
         entry = custom or (None if function else built_in_operators().get(name))
         if not custom and not signature and onnx.defs.has(node.op_type, domain):
             entry = None  # The operator is newer than the model's opset.
-        attributes = _attributes(node, frame.arguments)
+        attributes = structure.attributes_of(node, frame.arguments)
 
         problems = [
             Problem(f"its input {x!r} is not defined anywhere", "", "Export the model again.", structure.DOCS)
@@ -173,7 +163,7 @@ class Translator:
                 raise TilewrightError(problems)
             return []
 
-        element_types = tuple(map(_element_type, operands))
+        element_types = tuple(map(element_type_of, operands))
         if signature and (faults := list(type_faults(signature, node.input, element_types))):
             raise TilewrightError([invalid(faults[0], (name, element_types))])
         builder, first = frame.builder, len(frame.builder.nodes)
@@ -260,7 +250,7 @@ class Translator:
         attributes: Mapping[str, AttributeProto],
         frame: Frame,
     ) -> list[Operand | None]:
-        types = [_type_proto(operand) for operand in operands]
+        types = [type_proto_of(operand) for operand in operands]
         resolved = NodeProto(op_type=node.op_type, input=node.input, output=node.output, attribute=attributes.values())
         try:
             body = function_body(signature, resolved, frame.opsets.get(domain_of(node.domain), 1), types)
@@ -290,14 +280,14 @@ class Translator:
         return decode(onnx.helper.get_attribute_value(attribute))
 
     def _subgraph(self, graph: GraphProto, frame: Frame, is_loop: bool) -> Subgraph:
-        stored = {tensor.name for tensor in graph.initializer}
+        stored = structure.stored_tensors(graph)
         names = tuple(info.name for info in graph.input if info.name not in stored)
         uses = itertools.count()
 
         def inline(builder: Builder, operands: Sequence[Operand]) -> list[Operand]:
             self._unrolled += is_loop and next(uses) > 0
             if self._unrolled > limits.MAX_ALL_UNROLLED:
-                raise ExhaustedError(limits.over_limit("the model", limits.MAX_ALL_UNROLLED, "unrolled iterations"))
+                raise ExhaustedError("the model", limits.MAX_ALL_UNROLLED, "unrolled iterations")
             expect(len(operands) == len(names), f"its body takes {len(names)} inputs, not {len(operands)}")
             origin, name = builder.origin, builder.name
             inner = replace(frame, builder=builder, depth=frame.depth + 1)
@@ -310,40 +300,6 @@ class Translator:
             return results
 
         return Subgraph(names, tuple(info.name for info in graph.output), inline)
-
-
-def _attributes(node: NodeProto, arguments: Mapping[str, AttributeProto]) -> dict[str, AttributeProto]:
-    """With those that refer to the enclosing function's replaced, or dropped if the function was not given them."""
-    found = {}
-    for attribute in node.attribute:
-        if not attribute.ref_attr_name:
-            found[attribute.name] = attribute
-        elif attribute.ref_attr_name in arguments:
-            found[attribute.name] = AttributeProto()
-            found[attribute.name].CopyFrom(arguments[attribute.ref_attr_name])
-            found[attribute.name].name = attribute.name
-    return found
-
-
-def _type_proto(operand: Operand | None) -> onnx.TypeProto:
-    if isinstance(operand, TensorList):
-        item = onnx.helper.make_tensor_type_proto(_element_type(next(iter(operand.items), None)) or 1, None)
-        return onnx.helper.make_sequence_type_proto(item)
-    if element_type := _element_type(operand):
-        shape = [n if is_fixed([n]) else str(n) for n in operand.shape] if isinstance(operand, Value) else None
-        return onnx.helper.make_tensor_type_proto(element_type, shape)
-    return onnx.TypeProto()
-
-
-def _element_type(operand: Operand | None) -> int:
-    match operand:
-        case Value():
-            return ELEMENT_TYPES[operand.dtype]
-        case Widened(_, element_type):
-            return element_type
-        case Text():
-            return onnx.TensorProto.STRING
-    return 0
 
 
 def _stand_in(info: onnx.ValueInfoProto | None) -> Operand:

@@ -9,17 +9,18 @@ from types import MappingProxyType
 from typing import Any
 
 from tilewright.core.axis_order import axis_order_remedy, matches
-from tilewright.core.diagnostics import Problem, TilewrightError, suggest
+from tilewright.core.diagnostics import Problem, TilewrightError
 from tilewright.core.dtypes import DType, format_shape
 from tilewright.core.names import Namer
 from tilewright.frontend.custom import CustomOp, by_name
 from tilewright.frontend.frozen import frozen_input
-from tilewright.frontend.limits import check_shape
-from tilewright.frontend.problems import BadPin, by_cause
+from tilewright.frontend.limits import ExhaustedError, check_shape
+from tilewright.frontend.problems import BadPin, by_cause, located, unknown_inputs
 from tilewright.frontend.tflite.reader import AGAIN, DOCS, TensorRecord, TfliteFile, read_tflite
-from tilewright.frontend.tflite.registry import Frame, Rounding
+from tilewright.frontend.tflite.registry import Rounding
 from tilewright.frontend.tflite.tensors import Tensor, declared
-from tilewright.frontend.tflite.translator import TooLargeError, Translator
+from tilewright.frontend.tflite.translator import Translator
+from tilewright.frontend.tflite.variables import Frame
 from tilewright.graph.nodes import Graph, OperandError, TensorType, Value, live_nodes
 from tilewright.quantize.passes import expand_conversions
 
@@ -50,8 +51,8 @@ def import_tflite(
     """Returns the graph, whose state is the model's variables. Raises one `TilewrightError` with every problem."""
     file, frame = read_tflite(path), Frame()
     given, wanted = port_records(file)
-    if unknown := [name for name in dict.fromkeys([*shapes, *consts]) if name not in given]:
-        raise TilewrightError([BadPin(f"the model has no input {x!r}", "", suggest(x, given), DOCS) for x in unknown])
+    if unknown := unknown_inputs([*shapes, *consts], given, DOCS):
+        raise TilewrightError(unknown)
     if not wanted:
         raise TilewrightError("the model has no outputs", path, AGAIN, DOCS)
     inputs = {name: _input(name, record, shapes, consts) for name, record in given.items()}
@@ -61,8 +62,8 @@ def import_tflite(
         results = translator.subgraph(0, frame, [x.from_stored(frame.builder, value) for x, value in inputs.values()])
     except OperandError as error:
         raise TilewrightError(by_cause(translator.problems or [Problem(str(error), str(path), AGAIN, DOCS)])) from None
-    except TooLargeError as stop:
-        raise stop.error from None
+    except ExhaustedError as error:
+        raise TilewrightError(error.problems) from None
     if translator.problems:
         raise TilewrightError(by_cause(translator.problems))
     values = (*(x.as_stored(frame.builder) for x in results), *frame.after.values())
@@ -102,7 +103,7 @@ def _input(
     except OperandError as error:
         raise TilewrightError(str(error), f"input {name!r}", AGAIN, DOCS) from None
     except TilewrightError as error:
-        raise TilewrightError([replace(x, where=f"input {name!r}") for x in error.problems]) from None
+        raise TilewrightError(located(error.problems, f"input {name!r}")) from None
     if not matches(shape, pattern):
         takes = "x".join(map(str, pattern)) or "scalar"
         what = f"it is given the shape {format_shape(shape)}, but the model declares {takes}"

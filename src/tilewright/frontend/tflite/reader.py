@@ -17,6 +17,7 @@ from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Array, Shape
 from tilewright.frontend.files import read_file, refuse_other_formats
 from tilewright.frontend.limits import MAX_RANK, over_limit
+from tilewright.frontend.problems import located
 from tilewright.graph.nodes import Quantization
 
 DOCS = "docs/tflite.md#errors"
@@ -80,8 +81,7 @@ def read_tflite(path: str | os.PathLike[str]) -> TfliteFile:
     try:
         return read_file(Path(path), ".tflite", _parse, DOCS)
     except TilewrightError as error:
-        problem = error.problems[0]
-        raise TilewrightError(problem.what, path, problem.remedy, DOCS) from None
+        raise TilewrightError(located(error.problems, path, DOCS)) from None
 
 
 def _parse(file: BinaryIO, size: int) -> TfliteFile:

@@ -10,49 +10,24 @@ node. Its results get the scales and zero points that the file declares for them
 
 from __future__ import annotations
 
-import functools
-import importlib
-import pkgutil
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, TypeVar
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from tilewright.core.diagnostics import notice
 from tilewright.core.dtypes import PORT_TYPES, DType
-from tilewright.frontend.limits import BoundedBuilder
+from tilewright.frontend.registry import OperatorTable
 from tilewright.frontend.tflite import operators
 from tilewright.frontend.tflite.tensors import Tensor
+from tilewright.frontend.tflite.variables import Frame
 from tilewright.graph.nodes import Value, expect
 
 Rounding = Literal["double", "single"]
-Importer = TypeVar("Importer", bound=Callable[..., Value | Tensor | Sequence[Value | Tensor]])
 
 FLOAT = (DType.F32,)
 QUANTIZED = (DType.I8, DType.I16)
 REAL = FLOAT + QUANTIZED
 NUMBERS = (*REAL, DType.I32, DType.I64)
-
-
-@dataclass(slots=True)
-class Frame:
-    """The graph that a subgraph is built into, and the variables that it has used so far."""
-
-    builder: BoundedBuilder = field(default_factory=BoundedBuilder)
-    before: dict[str, Value] = field(default_factory=dict)
-    """For each variable, the input of the graph that holds it."""
-    after: dict[str, Value] = field(default_factory=dict)
-    """For each variable, what it holds by now."""
-
-    def read(self, variable: str, like: Value) -> Value:
-        if variable not in self.after:
-            self.before[variable] = self.after[variable] = Value(variable, like.type)
-        held = self.after[variable]
-        expect(held.type == like.type, f"the variable {variable!r} is used as both {held.type} and {like.type}")
-        return held
-
-    def write(self, variable: str, value: Value) -> None:
-        self.read(variable, value)
-        self.after[variable] = value
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,24 +60,10 @@ class TfliteNode:
 @dataclass(frozen=True, slots=True)
 class Operator:
     function: Callable[..., Value | Tensor | Sequence[Value | Tensor]]
-    types: tuple[DType, ...]
+    types: tuple[DType, ...] = PORT_TYPES
     """The element types that operand number `data` may have."""
-    data: int
+    data: int = 0
 
 
-_TABLE: dict[str, Operator] = {}
-
-
-def operator(*names: str, types: tuple[DType, ...] = PORT_TYPES, data: int = 0) -> Callable[[Importer], Importer]:
-    def register(function: Importer) -> Importer:
-        _TABLE.update(dict.fromkeys(names, Operator(function, types, data)))
-        return function
-
-    return register
-
-
-@functools.cache
-def built_in_operators() -> Mapping[str, Operator]:
-    for module in pkgutil.iter_modules(operators.__path__):
-        importlib.import_module(f"{operators.__name__}.{module.name}")
-    return _TABLE
+_TABLE = OperatorTable(operators, Operator)
+operator, built_in_operators = _TABLE.register, _TABLE.load

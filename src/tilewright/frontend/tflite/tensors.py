@@ -97,6 +97,9 @@ class Tensor:
         expect(-rank <= number < rank, f"{self.value.type} has no axis {number}")
         return number % rank
 
+    def axis_from(self, operand: Tensor, extra: int = 0) -> int:
+        return self.axis(operand.integers("the axis", 1)[0], extra)
+
     def expect_rank(self, *ranks: int) -> None:
         expect(self.rank in ranks, f"{self.name!r} has {self.rank} axes, not {' or '.join(map(str, ranks))}")
 
@@ -119,8 +122,8 @@ def declared(record: TensorRecord, name: str) -> Tensor:
     check_shape(record.shape)
     quantization = record.quantization if dtype.is_integer else None
     contents = None if record.is_variable else _contents(record, dtype, name)
-    if is_flipped := dtype is DType.U8 and quantization is not None:
-        assert quantization
+    is_flipped = dtype is DType.U8 and quantization is not None
+    if quantization and is_flipped:
         quantization = replace(quantization, zero_point=tuple(zero - 128 for zero in quantization.zero_point))
         dtype, contents = DType.I8, None if contents is None else np.asarray(contents ^ 128).view(np.int8)
     return Tensor(

@@ -13,12 +13,12 @@ from typing import Any
 from tilewright.core.diagnostics import Origin, Problem, TilewrightError
 from tilewright.core.dtypes import format_shape
 from tilewright.frontend.custom import CustomOp, import_custom
-from tilewright.frontend.limits import MAX_NESTING, over_limit
-from tilewright.frontend.problems import Symptom
+from tilewright.frontend.limits import MAX_NESTING, ExhaustedError
+from tilewright.frontend.problems import Symptom, located
 from tilewright.frontend.tflite.reader import DOCS, MAX_OPERATORS, OperatorRecord, Subgraph, TfliteFile
-from tilewright.frontend.tflite.registry import Frame, Rounding, TfliteNode, built_in_operators
+from tilewright.frontend.tflite.registry import Rounding, TfliteNode, built_in_operators
 from tilewright.frontend.tflite.tensors import Tensor, declared
-from tilewright.frontend.tflite.variables import read_variable, write_variable
+from tilewright.frontend.tflite.variables import Frame
 from tilewright.graph.nodes import OperandError, Value, expect
 
 _ACCELERATORS = {
@@ -32,13 +32,6 @@ _MOST_CUSTOM_OPTIONS = 1000
 _CHANGE = "Convert the model again, with this changed, or supply the operator with --custom-ops."
 _UNTELLING = re.compile(r"(Identity|(Stateful)?PartitionedCall)[\w:]*|tensor_\d+|")
 """The names of any model's outputs, and of tensors that have none. An operator has the name of its first result."""
-
-
-class TooLargeError(Exception):
-    """Ends the translation, which would otherwise go on to list further problems."""
-
-    def __init__(self, error: TilewrightError) -> None:
-        self.error = error
 
 
 class Translator:
@@ -58,9 +51,9 @@ class Translator:
         expect(len(arguments) == len(graph.inputs), f"subgraph {number} does not take {len(arguments)} inputs")
         self._operators += len(graph.operators) + 1
         if self._operators > MAX_OPERATORS:
-            raise TooLargeError(over_limit("the model with its calls expanded", MAX_OPERATORS, "operators"))
+            raise ExhaustedError("the model with its calls expanded", MAX_OPERATORS, "operators")
         if len(self._callers) > MAX_NESTING:
-            raise TooLargeError(over_limit("the nesting of subgraphs", MAX_NESTING, "levels"))
+            raise ExhaustedError("the nesting of subgraphs", MAX_NESTING, "levels")
         tensors = _Tensors(graph, number, frame)
         for place, argument in zip(graph.inputs, arguments, strict=True):
             tensors.known[place] = replace(tensors.declared(place), value=argument.value, variable=argument.variable)
@@ -100,7 +93,7 @@ class Translator:
             found: Sequence[Problem] = [Problem(str(error), remedy=remedy)]
         except TilewrightError as error:
             found = error.problems
-        self.problems += [replace(x, where=x.where or str(origin), docs=x.docs or DOCS) for x in found]
+        self.problems += located(found, origin, DOCS)
         tensors.lost.update(record.outputs)
 
     def _importer(self, record: OperatorRecord) -> Callable[[TfliteNode, Sequence[Tensor | None]], Sequence[Any]]:
@@ -142,7 +135,7 @@ class _Tensors:
     def write(self, place: int, tensor: Tensor) -> None:
         """A variable tensor that was read before carries what an operator gives it into the next run."""
         if (variable := self._variable(place)) in self.frame.after:
-            write_variable(self.frame, variable, tensor)
+            self.frame.write_variable(variable, tensor)
         else:
             self.known[place] = tensor
 
@@ -151,7 +144,7 @@ class _Tensors:
             return self.known[place]
         tensor = self.declared(place)
         if variable := self._variable(place):
-            return replace(tensor, value=read_variable(self.frame, variable, tensor), variable=variable)
+            return replace(tensor, value=self.frame.read_variable(variable, tensor), variable=variable)
         is_there = tensor.value.constant is not None or place in self.lost
         expect(is_there, f"the tensor {tensor.value.name!r} is read, but has no data and nothing computes it first")
         return self.known.setdefault(place, tensor)

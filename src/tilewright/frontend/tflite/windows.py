@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 from tilewright.core.dtypes import Shape
+from tilewright.frontend.decompositions import channels_first
 from tilewright.frontend.limits import check_shape
 from tilewright.frontend.tflite.registry import TfliteNode
 from tilewright.frontend.tflite.tensors import Tensor
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Value, expect
+from tilewright.graph.nodes import expect
 from tilewright.graph.ops.windows import Window
 
 _SAME, _VALID = 0, 1
 
 
-def channels_first(b: Builder, x: Tensor) -> Tensor:
-    """The transposes between neighbouring layers cancel, and planning stores the channels last again."""
+def as_image(b: Builder, x: Tensor) -> Tensor:
     x.expect_rank(4)
-    return x.holding(b.transpose(x.value, (0, 3, 1, 2)))
-
-
-def channels_last(b: Builder, x: Value) -> Value:
-    return b.transpose(x, (0, 2, 3, 1))
+    return x.holding(channels_first(b, x.value))
 
 
 def window_of(node: TfliteNode, kernel: Shape, extents: Shape) -> Window:
@@ -30,9 +26,7 @@ def window_of(node: TfliteNode, kernel: Shape, extents: Shape) -> Window:
     expect(min(*kernel, *strides, *dilations) > 0, "the kernel, the strides and the dilations must be positive")
     expect(node.option("padding") in (_SAME, _VALID), f"the padding number {node.option('padding')} is unknown")
     window = Window(kernel, strides, dilations, ((0, 0), (0, 0)))
-    if node.option("padding") == _VALID:
-        return window
-    axes = zip(extents, strides, window.reach(), strict=True)
-    totals = [max((-(-extent // stride) - 1) * stride + reach - extent, 0) for extent, stride, reach in axes]
-    check_shape([extent + total for extent, total in zip(extents, totals, strict=True)])
-    return Window(kernel, strides, dilations, tuple((total // 2, total - total // 2) for total in totals))
+    if node.option("padding") == _SAME:
+        window = window.with_same_pads(extents)
+        check_shape([extent + sum(pad) for extent, pad in zip(extents, window.pads, strict=True)])
+    return window

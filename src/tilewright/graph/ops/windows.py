@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.core.affine import Affine, affine, var
 from tilewright.core.dtypes import Array, DType, Number, Shape, format_shape
 from tilewright.core.scalar import Expr, cast
-from tilewright.core.sizes import possibly
+from tilewright.core.sizes import larger, possibly
 from tilewright.graph.nodes import Formulaic, TensorType, expect
 from tilewright.graph.ops.index_maps import Pads, padded_load
 from tilewright.graph.ops.reductions import COMBINERS, product_type, sum_of_products
@@ -24,6 +24,10 @@ def _named(letters: str, extents: Shape) -> Axes:
     rank = len(extents)
     names = letters[-rank:] if rank <= len(letters) else [f"{letters[0]}{p}" for p in range(rank)]
     return tuple(zip(names, extents, strict=True))
+
+
+def halved(totals: list[int], odd_after: bool) -> Pads:
+    return tuple((n // 2, n - n // 2) if odd_after else (n - n // 2, n // 2) for n in totals)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +42,12 @@ class Window:
 
     def reach(self) -> Shape:
         return tuple((k - 1) * d + 1 for k, d in zip(self.kernel, self.dilations, strict=True))
+
+    def with_same_pads(self, extents: Shape, odd_after: bool = True) -> Window:
+        """Pads an image of these spatial extents so that there is a window for each whole or partial stride."""
+        axes = zip(extents, self.strides, self.reach(), strict=True)
+        totals = [larger((-(-extent // stride) - 1) * stride + reach - extent, 0) for extent, stride, reach in axes]
+        return replace(self, pads=halved(totals, odd_after))
 
     def output_shape(self, shape: Shape) -> Shape:
         """The spatial extents of the result, for an input of `shape`."""
@@ -70,11 +80,10 @@ class Window:
         return padded_load(buffer, index, edges, fill)
 
     def __str__(self) -> str:
-        traits = [format_shape(self.kernel)]
-        traits += [f"stride {format_shape(self.strides)}"] * (max(self.strides) > 1)
-        traits += [f"dilation {format_shape(self.dilations)}"] * (max(self.dilations) > 1)
-        traits += [f"pads {' '.join(f'{a},{b}' for a, b in self.pads)}"] * any(map(any, self.pads))
-        return " ".join(traits)
+        stride = f" stride {format_shape(self.strides)}" if max(self.strides) > 1 else ""
+        dilation = f" dilation {format_shape(self.dilations)}" if max(self.dilations) > 1 else ""
+        pads = f" pads {' '.join(f'{a},{b}' for a, b in self.pads)}" if any(map(any, self.pads)) else ""
+        return f"{format_shape(self.kernel)}{stride}{dilation}{pads}"
 
 
 @dataclass(frozen=True)

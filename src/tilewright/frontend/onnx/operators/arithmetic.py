@@ -118,7 +118,7 @@ def clip(b: Builder, node: OnnxNode, x: Value, low: Value | None = None, high: V
     return b.map(clipped, x, *given.values())
 
 
-@operator("Cast", widened=True, note="From bfloat16, float8 and 4-bit types only for weights, and never to them.")
+@operator("Cast", widened=True)
 def cast_to(b: Builder, node: OnnxNode, x: Value) -> Value:
     return b.cast(x, dtype_of(node.integer("to")))
 
@@ -129,6 +129,6 @@ def bit_cast(b: Builder, node: OnnxNode, x: Value) -> Value:
     return b.cast(b.add(Reinterpret(DType.U8 if dtype is DType.BOOL else dtype), x), dtype)
 
 
-@operator("CastLike", widened=True, note="As Cast.")
+@operator("CastLike", widened=True)
 def cast_like(b: Builder, node: OnnxNode, x: Value, like: Value) -> Value:
     return b.cast(x, dtype_of(node.element_types[1]))

@@ -7,7 +7,6 @@ import math
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Const, Expr, select
 from tilewright.frontend.onnx.node import OnnxNode, along
-from tilewright.frontend.onnx.operators.generators import positions
 from tilewright.frontend.onnx.operators.heads import (
     after_past,
     attend,
@@ -53,7 +52,7 @@ def _bias(
         seen = seen & (key <= place + ahead) if ahead >= 0 else seen
         return select(seen & (key >= place - behind) if behind >= 0 else seen, bias, -math.inf)
 
-    return b.map(limited, mask or b.constant(0, dtype), positions(b, rows, 0, 2), positions(b, columns), count)
+    return b.map(limited, mask or b.constant(0, dtype), b.positions(rows, 0, 2), b.positions(columns), count)
 
 
 @operator("Attention")

@@ -26,10 +26,7 @@ def _unpacked(values: Array, bits: int) -> Array:
     return parts.reshape(*values.shape[:-1], values.shape[-1] * (8 // bits))
 
 
-@operator(
-    "com.microsoft::MatMulNBits",
-    note="The weights must be constant. At accuracy_level 4, the input is rounded to 8 bits.",
-)
+@operator("com.microsoft::MatMulNBits")
 def matmul_n_bits(b: Builder, node: OnnxNode, x: Value, weights: Value, scales: Value, *others: Value | None) -> Value:
     zeros, groups, bias = (*others, None, None, None)[:3]
     refuse_operands(g_idx=groups)
@@ -53,7 +50,7 @@ def matmul_n_bits(b: Builder, node: OnnxNode, x: Value, weights: Value, scales: 
     return b.cast(add_bias(b, b.matmul(rows, matrix), bias and b.cast(bias, DType.F32)), x.dtype)
 
 
-@operator("com.microsoft::GatherBlockQuantized", widened=True, note="For a constant table of integers.")
+@operator("com.microsoft::GatherBlockQuantized", widened=True)
 def gather_block_quantized(
     b: Builder, node: OnnxNode, data: Value, indices: Value, scales: Value, zeros: Value | None = None
 ) -> Value:

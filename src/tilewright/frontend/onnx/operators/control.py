@@ -6,21 +6,9 @@ from collections.abc import Sequence
 
 from tilewright.core.diagnostics import Problem, TilewrightError
 from tilewright.core.sizes import bound
-from tilewright.frontend.onnx.bodies import (
-    OpenBody,
-    add_branch,
-    for_each,
-    nested,
-    row_at,
-)
+from tilewright.frontend.bodies import OpenBody, add_branch, for_each, nested, row_at
 from tilewright.frontend.onnx.measuring import with_counts, without_counts
-from tilewright.frontend.onnx.node import (
-    NotConstantError,
-    OnnxNode,
-    normal_axis,
-    single,
-    unsupported,
-)
+from tilewright.frontend.onnx.node import NotConstantError, OnnxNode, normal_axis, single, unsupported
 from tilewright.frontend.onnx.operands import Operand
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
@@ -34,7 +22,7 @@ def tensors(operands: Sequence[Operand | None], role: str) -> list[Value]:
     return values
 
 
-@operator("If", note="With a condition known only at run time, both branches must give tensors of the same ranks.")
+@operator("If")
 def if_(b: Builder, node: OnnxNode, condition: Value) -> Sequence[Operand]:
     flag, graphs = single(b, condition, "the condition"), [node.subgraph("then_branch"), node.subgraph("else_branch")]
     expect(all(len(graph.outputs) == len(node.outputs) for graph in graphs), "a branch has another number of outputs")
@@ -69,7 +57,7 @@ def if_(b: Builder, node: OnnxNode, condition: Value) -> Sequence[Operand]:
     return without_counts(b, add_branch(b, flag, *bodies), varying, node.outputs)
 
 
-@operator("Scan", note="In opset 8, without sequence_lens.")
+@operator("Scan")
 def scan(b: Builder, node: OnnxNode, *operands: Value | None) -> Sequence[Value]:
     if node.opset >= 9:
         return _scan(b, node, tensors(operands, "an input"))

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tilewright.core.dtypes import Shape, format_shape
-from tilewright.core.sizes import larger
 from tilewright.frontend.limits import check_size
 from tilewright.frontend.onnx.node import OnnxNode, along
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect, expect_same
-from tilewright.graph.ops.index_maps import Pads
 from tilewright.graph.ops.windows import Conv, Window
 
 
@@ -29,20 +29,14 @@ def auto_pad(node: OnnxNode) -> str:
     return node.choice("auto_pad", "NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", "") or "NOTSET"
 
 
-def halved(totals: list[int], odd_after: bool) -> Pads:
-    return tuple((n // 2, n - n // 2) if odd_after else (n - n // 2, n // 2) for n in totals)
-
-
 def window_of(node: OnnxNode, shape: Shape, kernel: Shape) -> Window:
     """How `kernel` slides over an input of `shape`, which is `[batch, channels, *spatial]`, with `auto_pad` settled."""
     expect(len(shape) == len(kernel) + 2, f"a kernel of {format_shape(kernel)} does not fit {format_shape(shape)}")
     window, mode = written_window(node, kernel), auto_pad(node)
-    if mode != "NOTSET":
-        axes = zip(shape[2:], window.strides, window.reach(), strict=True)
-        totals = [
-            0 if mode == "VALID" else larger((-(-n // step) - 1) * step + reach - n, 0) for n, step, reach in axes
-        ]
-        window = Window(kernel, window.strides, window.dilations, halved(totals, mode == "SAME_UPPER"))
+    if mode == "VALID":
+        window = replace(window, pads=((0, 0),) * len(kernel))
+    elif mode != "NOTSET":
+        window = window.with_same_pads(shape[2:], odd_after=mode == "SAME_UPPER")
     check_size([*shape[:2], *(n + sum(pad) for n, pad in zip(shape[2:], window.pads, strict=True))])
     return window
 

@@ -9,7 +9,6 @@ from tilewright.core.scalar import apply
 from tilewright.core.sizes import smaller
 from tilewright.frontend.onnx.measuring import trimmed
 from tilewright.frontend.onnx.node import OnnxNode, single
-from tilewright.frontend.onnx.operators.selection import COUNTED_NOTE
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
@@ -20,7 +19,7 @@ _WIDEST_REGION = 65536
 """In pixels. The time that a region takes grows with its size, also outside the image."""
 
 
-@operator("NonMaxSuppression", note=COUNTED_NOTE)
+@operator("NonMaxSuppression")
 def non_max_suppression(
     b: Builder,
     node: OnnxNode,
@@ -49,12 +48,12 @@ def non_max_suppression(
     ]
     bound = boxes.shape[1] if limits[0].constant is None else smaller(max(int(limits[0].constant), 0), boxes.shape[1])
     if bound == 0 or scores.type.size == 0:
-        return b.broadcast(b.constant(0, DType.I64), (0, 3))
+        return b.full((0, 3), 0, DType.I64)
     rows, count = b.add_many(SuppressBoxes(bound), b.concat(ends, 2), scores, *limits)
     return trimmed(b, rows, 0, count, node.outputs[0])
 
 
-@operator("RoiAlign", note=f"A region is at most {_WIDEST_REGION:,} pixels wide and high.")
+@operator("RoiAlign")
 def roi_align(b: Builder, node: OnnxNode, x: Value, rois: Value, batch_indices: Value) -> Value:
     expect(x.rank == 4 and rois.rank == 2 and rois.shape[1] == 4, "it takes images, and regions of 4 numbers each")
     centred = node.choice("coordinate_transformation_mode", "output_half_pixel", "half_pixel") == "half_pixel"

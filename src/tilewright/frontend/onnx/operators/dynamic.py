@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from tilewright.core.scalar import select
-from tilewright.frontend.onnx.bodies import row_at
+from tilewright.frontend.bodies import row_at
 from tilewright.frontend.onnx.node import OnnxNode
 from tilewright.frontend.onnx.operators.fused_layers import add_bias
-from tilewright.frontend.onnx.operators.generators import positions
 from tilewright.frontend.onnx.operators.quantized import quantize_dynamically, scaled_product
 from tilewright.frontend.onnx.operators.recurrent import Product, recurrent_layer
 from tilewright.frontend.onnx.registry import operator
@@ -54,7 +53,7 @@ def dynamic_quantize_lstm(
     if lengths:
         # Steps past the longest sequence are not read, so they must not widen the range.
         longest = b.reduce("max", lengths, range(lengths.rank), keep=False)
-        steps = positions(b, x.shape[0], 0, 3, lengths.dtype)
+        steps = b.positions(x.shape[0], 0, 3, lengths.dtype)
         x = b.map(lambda step, longest, x: select(step < longest, x, 0), steps, longest, x)
 
     def products(direction: Value) -> tuple[Product, Product]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -14,7 +13,6 @@ from tilewright.core.sizes import possibly, same
 from tilewright.frontend.onnx.delegation import refuse_attributes, refuse_operands
 from tilewright.frontend.onnx.node import OnnxNode, along, single, unsupported
 from tilewright.frontend.onnx.operators.fused_layers import add_bias
-from tilewright.frontend.onnx.operators.generators import positions
 from tilewright.frontend.onnx.operators.heads import after_past, attend, by_head, joined_heads
 from tilewright.frontend.onnx.operators.quantized import scaled_product
 from tilewright.frontend.onnx.registry import operator
@@ -30,7 +28,7 @@ _FILTER = -10000.0
 def _visible(b: Builder, mask: Value, batch: int, rows: int, columns: int) -> Value:
     """Whether each query sees each key, from flags for the keys or from where they end and start."""
     if mask.shape in ((batch,), (2 * batch,)):
-        keys, end = positions(b, columns, dtype=DType.I32), along(b, b.slice(mask, 0, 0, batch), 0, 4)
+        keys, end = b.positions(columns, dtype=DType.I32), along(b, b.slice(mask, 0, 0, batch), 0, 4)
         if mask.shape == (batch,):
             return b.apply("lt", keys, end)
         start = along(b, b.slice(mask, 0, batch, None), 0, 4)
@@ -67,7 +65,7 @@ def _attend(
             raise unsupported(what, _UNFUSED)
         expect(is_square, f"{what} is not supported")
         lowest = float(np.finfo(wide.numpy).min)
-        places = positions(b, rows, 0, 2), positions(b, columns)
+        places = b.positions(rows, 0, 2), b.positions(columns)
         added = b.map(
             lambda query, key, x: select(key > query + past, lowest, x), *places, added or b.constant(0, wide)
         )
@@ -84,8 +82,7 @@ def _parts(b: Builder, x: Value | None, widths: Sequence[int]) -> list[Value | N
     if x is None or x.type.size == 1:
         return [x] * 3
     expect(x.shape[-1] == sum(widths), f"{x.type} does not have {sum(widths)} columns for the queries, keys and values")
-    ends = itertools.pairwise(itertools.accumulate(widths, initial=0))
-    return [b.slice(x, x.rank - 1, start, stop) for start, stop in ends]
+    return [*b.split(x, x.rank - 1, widths)]
 
 
 def _self_attention(
@@ -112,20 +109,20 @@ def _self_attention(
     present = None
     if past or node.wants(1):
         # One tensor holds the keys and then the values.
-        present = b.concat([b.reshape(x, (1, *x.shape)) for x in (keys, values)], 0)
+        present = b.stack([keys, values], 0)
         present = b.concat([past, present], 3) if past else present
         keys, values = (b.reshape(b.slice(present, 0, p, p + 1), present.shape[1:]) for p in (0, 1))
     return [_attend(b, node, queries, keys, values, mask, attention_bias, past.shape[3] if past else 0), present]
 
 
-@operator("com.microsoft::Attention", note="No `past_present_share_buffer`, `do_rotary` or mask of four axes.")
+@operator("com.microsoft::Attention")
 def attention(b: Builder, node: OnnxNode, x: Value, weights: Value, *others: Value | None) -> list[Value | None]:
     bias, mask, past, attention_bias, past_length = (*others, *[None] * 5)[:5]
     refuse_operands(past_sequence_length=past_length)
     return _self_attention(b, node, lambda part: b.matmul(x, part), [weights], bias, mask, past, attention_bias)
 
 
-@operator("com.microsoft::QAttention", note="No `past_present_share_buffer`, `do_rotary` or mask of four axes.")
+@operator("com.microsoft::QAttention")
 def quantized_attention(
     b: Builder, node: OnnxNode, x: Value, weights: Value, bias: Value, x_scale: Value, *others: Value | None
 ) -> list[Value | None]:
@@ -144,7 +141,7 @@ def _unpacked(b: Builder, x: Value, count: int) -> list[Value]:
     return [b.reshape(b.slice(x, 3, p, p + 1), (*x.shape[:2], x.shape[2] * x.shape[4])) for p in range(count)]
 
 
-@operator("com.microsoft::MultiHeadAttention", note="No `past_sequence_length`, `cache_indirection` or `qk`.")
+@operator("com.microsoft::MultiHeadAttention")
 def multi_head_attention(b: Builder, node: OnnxNode, query: Value, *others: Value | None) -> list[Value]:
     key, value, bias, mask, attention_bias, past_key, past_value, past_length, beams = (*others, *[None] * 9)[:9]
     refuse_operands(past_sequence_length=past_length, cache_indirection=beams)

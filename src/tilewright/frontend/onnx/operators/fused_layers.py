@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from tilewright.core.scalar import Expr, apply, cast, clamp
+from tilewright.frontend.decompositions import channels_first
 from tilewright.frontend.onnx.delegation import on_channels_first, standard
 from tilewright.frontend.onnx.node import OnnxNode, unsupported
 from tilewright.frontend.onnx.operators.activations import ACTIVATIONS, softplus
@@ -64,9 +65,7 @@ def bias_split_gelu(b: Builder, node: OnnxNode, x: Value, bias: Value) -> Value:
     x = add_bias(b, x, bias)
     half, odd = divmod(x.shape[-1], 2)
     expect(not odd, f"the last axis of {x.type} cannot be halved")
-    return b.map(
-        lambda x, gate: x * apply("gelu", gate), b.slice(x, x.rank - 1, 0, half), b.slice(x, x.rank - 1, half, None)
-    )
+    return b.map(lambda x, gate: x * apply("gelu", gate), *b.split(x, x.rank - 1, [half, half]))
 
 
 @operator("com.microsoft::BiasAdd")
@@ -94,7 +93,7 @@ def fused_conv(
     b: Builder, node: OnnxNode, x: Value, kernel: Value, bias: Value | None = None, residual: Value | None = None
 ) -> Value:
     if node.op_type == "NhwcConv":  # Only this one also has the channels of its kernel last.
-        kernel = b.transpose(kernel, (0, kernel.rank - 1, *range(1, kernel.rank - 1)))
+        kernel = channels_first(b, kernel)
 
     def layer(x: Value, *residuals: Value) -> Value:
         y = standard(b, node, "Conv", x, kernel, bias)

@@ -7,9 +7,9 @@ import numpy as np
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Expr, apply, cast, select
 from tilewright.core.sizes import is_fixed, possibly, surely, whole
+from tilewright.frontend.decompositions import coordinates
 from tilewright.frontend.onnx.measuring import one_extent
 from tilewright.frontend.onnx.node import OnnxNode, along, normal_axis, single
-from tilewright.frontend.onnx.operators.generators import positions
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect, expect_same
@@ -59,26 +59,11 @@ def gather_elements(b: Builder, node: OnnxNode, data: Value, indices: Value) -> 
     return b.add(Gather(all_but(axis, data.rank), indices.shape), data, b.checked_indices(indices, data.shape[axis]))
 
 
-def _coordinates(
-    b: Builder, data: Value, indices: Value, batch: int
-) -> tuple[AxisSources, tuple[int, ...], list[Value]]:
-    """For indices whose last axis holds coordinates: the `axes`, the shape that they select, and each coordinate."""
-    fits = 0 <= batch < indices.rank and batch + indices.shape[-1] <= data.rank
-    expect(fits, "the indices have more coordinates than the data has axes")
-    depth, outer = indices.shape[-1], indices.shape[:-1]
-    inner = data.shape[batch + depth :]
-    columns = [
-        b.checked_indices(b.reshape(b.slice(indices, len(outer), p, p + 1), outer + (1,) * len(inner)), extent)
-        for p, extent in enumerate(data.shape[batch : batch + depth])
-    ]
-    return (*range(batch), *[None] * depth, *range(len(outer), len(outer + inner))), outer + inner, columns
-
-
 @operator("GatherND")
 def gather_nd(b: Builder, node: OnnxNode, data: Value, indices: Value) -> Value:
     batch = node.integer("batch_dims", 0)
     expect_same(data.shape[:batch], indices.shape[:batch], "the data and the indices differ in their batch axes")
-    axes, shape, columns = _coordinates(b, data, indices, batch)
+    axes, shape, columns = coordinates(b, data, indices, batch)
     return b.add(Gather(axes, shape), data, *columns)
 
 
@@ -92,9 +77,7 @@ def _scatter(b: Builder, node: OnnxNode, axes: AxisSources, data: Value, updates
         return b.add(Scatter(axes, combiner), data, updates, *indices)
     wide = DType.F64 if data.dtype.is_float else DType.I64 if data.dtype.is_signed else DType.U64
     totals = b.add(Scatter(axes, "add"), b.cast(data, wide), b.cast(updates, wide), *indices)
-    counts = b.add(
-        Scatter(axes, "add"), *(b.broadcast(b.constant(1, wide), x.shape) for x in (data, updates)), *indices
-    )
+    counts = b.add(Scatter(axes, "add"), *(b.full(x.shape, 1, wide) for x in (data, updates)), *indices)
     return b.cast(b.apply("div" if wide.is_float else "floor_div", totals, counts), data.dtype)
 
 
@@ -108,7 +91,7 @@ def scatter_elements(b: Builder, node: OnnxNode, data: Value, indices: Value, up
 
 @operator("ScatterND")
 def scatter_nd(b: Builder, node: OnnxNode, data: Value, indices: Value, updates: Value) -> Value:
-    axes, shape, columns = _coordinates(b, data, indices, 0)
+    axes, shape, columns = coordinates(b, data, indices, 0)
     expect_same(updates.shape, shape, f"the updates must have the shape {list(shape)}")
     return _scatter(b, node, axes, data, updates, *columns)
 
@@ -120,7 +103,7 @@ def tensor_scatter(b: Builder, node: OnnxNode, cache: Value, update: Value, star
     expect(axis > 0 and update.rank == cache.rank, "the update does not fit the cache")
     expect_same(others[0], others[1], "the update does not fit the cache")
     offsets = along(b, starts or b.constant(0, DType.I64), 0, cache.rank)
-    places = b.apply("add", offsets, positions(b, update.shape[axis], axis, cache.rank))
+    places = b.apply("add", offsets, b.positions(update.shape[axis], axis, cache.rank))
     if node.choice("mode", "linear", "circular") == "circular":
         places = b.map(lambda i: apply("mod", i, extent), places)
     return b.add(Scatter(all_but(axis, cache.rank)), cache, update, b.checked_indices(places, extent))
@@ -137,20 +120,20 @@ def one_hot(b: Builder, node: OnnxNode, indices: Value, depth: Value, values: Va
 
     spaced = b.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))
     off, on = b.slice(values, 0, 0, 1), b.slice(values, 0, 1, 2)
-    return b.map(chosen, spaced, positions(b, count, axis, spaced.rank), off, on)
+    return b.map(chosen, spaced, b.positions(count, axis, spaced.rank), off, on)
 
 
 @operator("Trilu")
 def trilu(b: Builder, node: OnnxNode, x: Value, k: Value | None = None) -> Value:
     expect(x.rank >= 2, "it takes matrices")
     comparison, diagonal = "ge" if node.flag("upper") else "le", single(b, k or b.constant(0, DType.I64), "k")
-    rows, columns = positions(b, x.shape[-2], 0, 2), positions(b, x.shape[-1])
+    rows, columns = b.positions(x.shape[-2], 0, 2), b.positions(x.shape[-1])
     return b.map(lambda x, i, j, k: select(apply(comparison, j - i, k), x, 0), x, rows, columns, diagonal)
 
 
 def reverse_prefixes(b: Builder, x: Value, lengths: Value, time_axis: int, batch_axis: int) -> Value:
     """Reverses the first `lengths` entries along the time axis, for each entry of the batch."""
-    steps = positions(b, x.shape[time_axis], time_axis, x.rank)
+    steps = b.positions(x.shape[time_axis], time_axis, x.rank)
     ends = along(b, b.cast(lengths, DType.I64), batch_axis, x.rank)
     sources = b.map(lambda t, end: select(t < end, end - 1 - t, t), steps, ends)
     return b.add(Gather(all_but(time_axis, x.rank), x.shape), x, sources)

@@ -20,12 +20,6 @@ from tilewright.graph.nodes import Value, expect
 from tilewright.graph.ops.indexing import Check
 
 
-def positions(b: Builder, extent: int, axis: int = 0, rank: int = 1, dtype: DType = DType.I64) -> Value:
-    """0, 1, 2, ... along `axis` of a tensor with `rank` axes."""
-    check_table(extent)
-    return b.positions(extent, axis, rank, dtype)
-
-
 @operator("Constant")
 def constant(b: Builder, node: OnnxNode) -> Operand:
     given = [(name, value) for name, value in node.attributes.items() if "value" in name]
@@ -61,7 +55,7 @@ def _run_time_range(b: Builder, node: OnnxNode, start: Value, limit: Value, delt
         delta = b.add(Check("the step of a range is 0"), delta, b.map(lambda step: apply("ne", step, 0), delta))
         steps = b.map(lambda a, z, step: -apply("floor_div", a - z, step), start, limit, delta)
         count = measure(b, steps, node.outputs[0], role="the length of the range")
-    index = positions(b, larger(count, 0), dtype=start.dtype)
+    index = b.positions(larger(count, 0), dtype=start.dtype)
     return b.map(lambda i, first, step: first + i * step, index, start, delta)
 
 
@@ -81,5 +75,5 @@ def arange(b: Builder, node: OnnxNode, start: Value, limit: Value, delta: Value)
 def eye_like(b: Builder, node: OnnxNode, x: Value) -> Value:
     expect(x.rank == 2, "it takes a matrix")
     dtype = dtype_of(node.integer("dtype", node.element_types[0]))
-    rows, columns = (positions(b, extent, axis, 2) for axis, extent in enumerate(x.shape))
+    rows, columns = (b.positions(extent, axis, 2) for axis, extent in enumerate(x.shape))
     return b.map(lambda i, j: cast(apply("eq", j - i, node.integer("k")), dtype), rows, columns)

@@ -15,7 +15,6 @@ from tilewright.core.sizes import Size, possibly, same, surely
 from tilewright.frontend.onnx.delegation import refuse_attributes, refuse_operands
 from tilewright.frontend.onnx.measuring import measure, one_extent
 from tilewright.frontend.onnx.node import OnnxNode, along, single, unsupported
-from tilewright.frontend.onnx.operators.generators import positions
 from tilewright.frontend.onnx.operators.heads import after_past, attend, attend_in_stages, by_head, joined_heads
 from tilewright.frontend.onnx.operators.normalization import normalized
 from tilewright.frontend.onnx.operators.rotary import angles_at, rotated
@@ -35,8 +34,7 @@ def _split(b: Builder, node: OnnxNode, query: Value, key: Value | None, value: V
         expect(
             query.rank == 3 and count > 0 and query.shape[2] % count == 0, f"{query.type} does not hold {count} heads"
         )
-        first, second = (n * (query.shape[2] // count) for n in (heads, heads + groups))
-        query, key, value = (b.slice(query, 2, *span) for span in ((0, first), (first, second), (second, None)))
+        query, key, value = b.split(query, 2, [n * (query.shape[2] // count) for n in (heads, groups, groups)])
     parts = [by_head(b, query, heads), by_head(b, key, groups), by_head(b, value, groups)]
     expect(same(parts[0].shape[2], parts[1].shape[2]), "there must be as many new keys as queries")
     return parts
@@ -79,7 +77,7 @@ def _starts(b: Builder, counts: Value, total: Value, past: int, new: int, longes
 
 def _written(b: Builder, joined: Value, starts: Value, past: int, new: int, room: int) -> Value:
     """Moves the new entries of `joined` up to each sequence's start, and leaves zeros after them."""
-    places = positions(b, room, 2, 4)
+    places = b.positions(room, 2, 4)
     used = b.map(lambda place, start: place < start + new, places, starts)
     sources = b.map(
         lambda place, start, used: select(used, select(place < start, place, place - start + past), 0),
@@ -100,7 +98,7 @@ def _mask(b: Builder, node: OnnxNode, bias: Value, starts: Value, counts: Value,
         seen = key <= place if is_causal else key < count
         return select(seen & (key > place - window) if window > 0 else seen, bias, -math.inf)
 
-    return b.map(masked, bias, positions(b, rows, 0, 2), positions(b, columns), starts, counts)
+    return b.map(masked, bias, b.positions(rows, 0, 2), b.positions(columns), starts, counts)
 
 
 def _normalized(b: Builder, node: OnnxNode, x: Value, weight: Value | None, name: str) -> Value:
@@ -108,10 +106,7 @@ def _normalized(b: Builder, node: OnnxNode, x: Value, weight: Value | None, name
     return normalized(b, x, 3, epsilon, weight, center=False) if weight else x
 
 
-@operator(
-    "com.microsoft::GroupQueryAttention",
-    note="No quantized cache, `sliding_window_cache`, `query_seqlens` or `qk_output`.",
-)
+@operator("com.microsoft::GroupQueryAttention")
 def group_query_attention(b: Builder, node: OnnxNode, query: Value, *others: Value | None) -> list[Value]:
     operands = [*others, *[None] * (16 - len(others))]
     key, value, past_key, past_value, lengths, total, cosines, sines, places, bias, sinks = operands[:11]
@@ -163,7 +158,7 @@ def group_query_attention(b: Builder, node: OnnxNode, query: Value, *others: Val
 
 def _places(b: Builder, given: Value | None, starts: Value, total: Value, new: int) -> Value:
     """The position of each new token. In a first prompt they count up from the first of those that are given."""
-    steps = b.reshape(positions(b, new), (1, new))
+    steps = b.reshape(b.positions(new), (1, new))
     if given is None:
         return b.apply("add", b.reshape(starts, (starts.shape[0], 1)), steps)
     expect(given.rank == 2, f"the position_ids {given.type} must be a batch of sequences")

@@ -11,8 +11,8 @@ from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Apply
 from tilewright.core.scalar import Operand as Element
 from tilewright.core.sizes import Undecided, bound, dimensions_of, larger, sizes_in, smaller
+from tilewright.frontend.bodies import OpenBody, add_repeat, adopt, loop_body, nested, static_trips
 from tilewright.frontend.limits import MAX_ELEMENTS, MAX_UNROLLED, over_limit
-from tilewright.frontend.onnx.bodies import OpenBody, add_repeat, adopt, loop_body, nested, static_trips
 from tilewright.frontend.onnx.measuring import Rooms, given_range, measure, with_counts, without_counts
 from tilewright.frontend.onnx.node import (
     NotConstantError,
@@ -61,7 +61,7 @@ def _scalar(b: Builder, operand: Operand, role: str, dtype: DType) -> Value:
     return value
 
 
-@operator("Loop", any_operand=True, note="A result that grows needs a bound on its size, from the graph or from --dim.")
+@operator("Loop", any_operand=True)
 def loop(
     b: Builder, node: OnnxNode, trips: Operand | None = None, condition: Operand | None = None, *state: Operand
 ) -> Sequence[Operand]:
@@ -145,7 +145,7 @@ def _rolled(b: Builder, parts: LoopParts, rooms: Rooms | None = None) -> Sequenc
     if most is None and rows:
         raise NotConstantError(parts.open_end, "the number of rows that the loop stacks", dimension=names[0])
     if most == 0:
-        return [*state, *(b.broadcast(b.constant(0, row.dtype), (0, *row.shape)) for row in rows)]
+        return [*state, *(b.full((0, *row.shape), 0, row.dtype) for row in rows)]
     count, *finals = add_repeat(b, flag, carried, OpenBody.of(inner, inputs, [again, *kept, *rows]), most)
     stacks = finals[len(carried) :]
     if stacks and most is not None and not complete:
@@ -196,7 +196,7 @@ def _unrolled(b: Builder, parts: LoopParts) -> Sequence[Operand]:
         more, *results = body.inline(b, [b.constant(len(rows), DType.I64), b.constant(True), *state])
         flag = _scalar(b, more, "the condition", DType.BOOL) if heeded else flag
         state = results[: len(state)]
-        rows.append([b.reshape(row, (1, *row.shape)) for row in tensors(results[len(state) :], "a stacked result")])
+        rows.append(tensors(results[len(state) :], "a stacked result"))
     if not rows and len(body.outputs) > 1 + len(state):
         raise unsupported("a loop that stacks results of an unknown shape and never runs")
-    return [*state, *(b.concat(column, 0) for column in zip(*rows, strict=True))]
+    return [*state, *(b.stack(column, 0) for column in zip(*rows, strict=True))]

@@ -14,7 +14,6 @@ from tilewright.frontend.limits import check_shape
 from tilewright.frontend.onnx.node import OnnxNode
 from tilewright.frontend.onnx.operands import Operand, Text
 from tilewright.frontend.onnx.operators.gathers import take
-from tilewright.frontend.onnx.operators.generators import positions
 from tilewright.frontend.onnx.operators.ml_scores import feature_rows, numbers
 from tilewright.frontend.onnx.registry import operator
 from tilewright.frontend.onnx.tensors import text_constant
@@ -96,7 +95,7 @@ def _position(b: Builder, x: Value | Text, keys: Sequence[Any]) -> Value:
     expect(isinstance(x, Text) == isinstance(keys[0], str), "its keys are not of the type of its input")
     if isinstance(x, Text):
         places = {key: place for place, key in enumerate(keys, 1)}
-        return recoded(b, x, b.constant([places.get(name, 0) for name in x.names], DType.I32))
+        return recoded(b, x.value, b.constant([places.get(name, 0) for name in x.names], DType.I32))
     has_nan = any(map(math.isnan, keys))
 
     def candidate(x: Expr, key: Expr, place: Expr) -> Expr:
@@ -104,7 +103,7 @@ def _position(b: Builder, x: Value | Text, keys: Sequence[Any]) -> Value:
         return select(equal | (apply("ne", x, x) & apply("ne", key, key)) if has_nan else equal, place + 1, 0)
 
     stored = b.constant(keys, x.dtype if x.dtype.is_float else DType.I64, "keys")
-    candidates = b.map(candidate, b.reshape(x, (*x.shape, 1)), stored, positions(b, len(keys), dtype=DType.I32))
+    candidates = b.map(candidate, b.reshape(x, (*x.shape, 1)), stored, b.positions(len(keys), dtype=DType.I32))
     return b.reduce("max", candidates, [x.rank], keep=False)
 
 
@@ -114,7 +113,7 @@ def one_hot_encoder(b: Builder, node: OnnxNode, x: Value | Text) -> Value:
     place = _position(b, x if isinstance(x, Text) else b.cast(x, DType.I64), categories)
     if not node.flag("zeros"):
         place = b.add(Check("a value is none of the encoder's categories"), place, b.map(lambda x: x > 0, place))
-    columns = positions(b, len(categories), dtype=DType.I32)
+    columns = b.positions(len(categories), dtype=DType.I32)
     return b.map(lambda x, i: cast(apply("eq", x, i + 1), DType.F32), b.reshape(place, (*place.shape, 1)), columns)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from tilewright.core.dtypes import DType
@@ -99,15 +101,12 @@ def svm_regressor(b: Builder, node: OnnxNode, x: Value) -> Value:
 
 def _pair_decisions(b: Builder, node: OnnxNode, x: Value, counts: tuple[int, ...]) -> Value:
     """The margin of class i over class j, for each i < j. Only the support vectors of those two take part."""
-    classes, ends = len(counts), np.cumsum(counts).tolist()
-    kernel, coefficients = _kernel(b, node, x, ends[-1]), table(b, node, "coefficients", classes - 1, ends[-1])
+    classes, total = len(counts), sum(counts)
+    kernel, coefficients = _kernel(b, node, x, total), table(b, node, "coefficients", classes - 1, total)
     if classes == 2:
         return b.apply("add", _products(b, kernel, coefficients), table(b, node, "rho", 1))
     # Each class has a column against each other class.
-    sums = [
-        _products(b, b.slice(kernel, 1, end - count, end), b.slice(coefficients, 1, end - count, end))
-        for count, end in zip(counts, ends, strict=True)
-    ]
+    sums = list(map(functools.partial(_products, b), b.split(kernel, 1, counts), b.split(coefficients, 1, counts)))
     joined, (i, j) = b.concat(sums, 1), np.triu_indices(classes, 1)
     sides = [b.take(joined, b.constant(at, DType.I32), 1) for at in (i * (classes - 1) + j - 1, j * (classes - 1) + i)]
     return b.map(lambda first, second, rho: first + second + rho, *sides, table(b, node, "rho", len(i)))

@@ -9,11 +9,12 @@ import numpy as np
 from tilewright.core.diagnostics import notice, sample
 from tilewright.core.dtypes import Array, DType
 from tilewright.core.scalar import Expr, apply, cast, select
+from tilewright.frontend.decompositions import place_of_extreme
 from tilewright.frontend.onnx.node import OnnxNode
 from tilewright.frontend.onnx.operands import Text
-from tilewright.frontend.onnx.operators.reductions import place_of_extreme
 from tilewright.frontend.onnx.registry import operator
 from tilewright.frontend.onnx.tensors import text_constant
+from tilewright.frontend.onnx.text import recoded
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
 from tilewright.graph.ops.composites import Softmax
@@ -102,16 +103,11 @@ def second_class_above(b: Builder, score: Value, threshold: float) -> Value:
 
 def label_of(b: Builder, labels: Value | Text, classes: Value) -> Value | Text:
     if isinstance(labels, Text):
-        return Text(_entries(b, labels.value, classes), labels.names)
-    return _entries(b, labels, classes)
+        return Text(recoded(b, classes, labels.value), labels.names)
+    return recoded(b, classes, labels)
 
 
-def _entries(b: Builder, labels: Value, classes: Value) -> Value:
-    are_indices = np.array_equal(np.asarray(labels.constant), np.arange(labels.type.size))
-    return classes if are_indices else b.take(labels, classes, 0)
-
-
-@operator("ai.onnx.ml::ZipMap", note="The result is the tensor `[rows, classes]`, not a list of maps.")
+@operator("ai.onnx.ml::ZipMap")
 def zip_map(b: Builder, node: OnnxNode, x: Value) -> Value:
     labels = node.attributes.get("classlabels_strings") or node.integers("classlabels_int64s")
     expect(x.rank in (1, 2) and x.shape[-1] == len(labels), f"{len(labels)} labels do not fit {x.type}")

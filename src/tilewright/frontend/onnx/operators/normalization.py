@@ -38,7 +38,7 @@ def _per_channel(b: Builder, x: Value, *vectors: Value) -> list[Value]:
     return [along(b, vector, 1, x.rank) for vector in vectors]
 
 
-@operator("BatchNormalization", note="Training mode only from opset 14.")
+@operator("BatchNormalization")
 def batch_normalization(b: Builder, node: OnnxNode, x: Value, *parameters: Value) -> list[Value]:
     if node.opset < 14 and any(node.outputs[1:]):
         raise unsupported("training mode before opset 14", "Export the model for inference.")
@@ -74,7 +74,7 @@ def statistics(b: Builder, x: Value, axis: int, epsilon: float, center: bool = T
         mean, variance = _moments(b, x, axes)
     else:
         variance = mean_over(b, b.apply("mul", x, x), axes)
-        mean = b.broadcast(b.constant(0, x.dtype), variance.shape)
+        mean = b.full(variance.shape, 0, x.dtype)
     return mean, b.map(lambda variance: 1 / apply("sqrt", variance + epsilon), variance)
 
 

@@ -8,14 +8,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from tilewright.core.dtypes import Array, DType, Shape
+from tilewright.core.dtypes import DType, Shape
 from tilewright.core.scalar import Expr, apply, cast, clamp, select
 from tilewright.core.sizes import larger, possibly, smaller, surely
+from tilewright.frontend.decompositions import pooled
 from tilewright.frontend.limits import check_table
 from tilewright.frontend.onnx.measuring import extents
 from tilewright.frontend.onnx.node import OnnxNode, along, unsupported
 from tilewright.frontend.onnx.operators.convolution import auto_pad, window_of, written_window
-from tilewright.frontend.onnx.operators.generators import positions
 from tilewright.frontend.onnx.operators.reductions import mean_over
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
@@ -39,24 +39,6 @@ def _windows(node: OnnxNode, x: Value) -> tuple[Window, Window]:
     return written, replace(written, pads=tuple(pads))
 
 
-def window_cells(window: Window, shape: Shape) -> list[Array]:
-    """For each spatial axis, the coordinate that each tap of each window reads: `[windows, taps]`."""
-    counts = window.output_shape(shape)
-    check_table(max(count * taps for count, taps in zip(counts, window.kernel, strict=True)))
-    return [
-        np.add.outer(np.arange(count) * step - before, np.arange(taps) * dilation)
-        for count, taps, step, dilation, (before, _) in zip(
-            counts, window.kernel, window.strides, window.dilations, window.pads, strict=True
-        )
-    ]
-
-
-def _pool(b: Builder, x: Value, window: Window, combiner: str) -> Value:
-    if window.kernel == window.reach() == x.shape[2:] and not any(map(any, window.pads)):
-        return b.reduce(combiner, x, range(2, x.rank))
-    return b.add(Pool(window, combiner), x)
-
-
 @operator("MaxPool")
 def max_pool(b: Builder, node: OnnxNode, x: Value) -> list[Value]:
     _, window = _windows(node, x)
@@ -66,7 +48,7 @@ def max_pool(b: Builder, node: OnnxNode, x: Value) -> list[Value]:
 
 def axis_cells(b: Builder, window: Window, shape: Shape, axis: int) -> Value:
     """The coordinate that each tap of each window reads along a spatial axis: `[windows, taps]`."""
-    starts, taps = positions(b, window.output_shape(shape)[axis], 0, 2), positions(b, window.kernel[axis])
+    starts, taps = b.positions(window.output_shape(shape)[axis], 0, 2), b.positions(window.kernel[axis])
     check_table(starts.shape[0] * window.kernel[axis])
     step, dilation, before = window.strides[axis], window.dilations[axis], window.pads[axis][0]
     return b.map(lambda start, tap: start * step + tap * dilation - before, starts, taps)
@@ -102,10 +84,10 @@ def _places(b: Builder, node: OnnxNode, x: Value, window: Window, largest: Value
             flat = functools.reduce(Expr.__add__, digits)
         return image * plane + flat
 
-    return b.map(in_storage_order, first, b.reshape(positions(b, math.prod(x.shape[:2])), x.shape[:2] + (1,) * rank))
+    return b.map(in_storage_order, first, b.reshape(b.positions(math.prod(x.shape[:2])), x.shape[:2] + (1,) * rank))
 
 
-@operator("AveragePool", note="Not with dilations, count_include_pad and an overhang from ceil_mode all at once.")
+@operator("AveragePool")
 def average_pool(b: Builder, node: OnnxNode, x: Value) -> Value:
     written, window = _windows(node, x)
     overhang = any(possibly(new[1] > old[1]) for old, new in zip(written.pads, window.pads, strict=True))
@@ -113,7 +95,7 @@ def average_pool(b: Builder, node: OnnxNode, x: Value) -> Value:
         what = "count_include_pad with dilated windows that pass the padding, where runtimes disagree on the divisor,"
         raise unsupported(what, "Write the padding out in `pads`, and drop ceil_mode.")
     wide = x.dtype.arithmetic
-    totals = _pool(b, b.cast(x, wide), window, "add")
+    totals = pooled(b, b.cast(x, wide), window, "add")
     counted = written.pads if node.flag("count_include_pad") else [(0, 0)] * len(written.pads)
 
     def count(axis: int, before: int, after: int) -> Value:
@@ -139,7 +121,7 @@ def lp_pool(b: Builder, node: OnnxNode, x: Value) -> Value:
     expect(p > 0, "p must be positive")
     powers = b.map(lambda x: x * x if p == 2 else apply("pow", apply("abs", x), p), b.cast(x, x.dtype.arithmetic))
     if node.op_type == "LpPool":
-        totals = _pool(b, powers, _windows(node, x)[1], "add")
+        totals = pooled(b, powers, _windows(node, x)[1], "add")
     else:
         totals = b.reduce("add", powers, range(2, x.rank))
     return b.map(lambda total: cast(apply("sqrt", total) if p == 2 else apply("pow", total, 1 / p), x.dtype), totals)
@@ -164,5 +146,5 @@ def max_unpool(b: Builder, node: OnnxNode, x: Value, indices: Value, output_shap
     natural = (*x.shape[:2], *((n - 1) * step + taps - sum(pad) for n, step, taps, pad in axes))
     shape = extents(b, output_shape, "the output shape") if output_shape else natural
     size = math.prod(shape)
-    zeros = b.broadcast(b.constant(0, x.dtype), [size])
+    zeros = b.full([size], 0, x.dtype)
     return b.reshape(b.add(Scatter((None,)), zeros, x, b.checked_indices(indices, size)), shape)

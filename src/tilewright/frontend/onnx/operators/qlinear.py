@@ -1,21 +1,72 @@
-"""The operators that ONNX Runtime's static quantizer writes where ONNX has no QLinear form.
+"""The QLinear operators of ONNX, and those that ONNX Runtime's static quantizer adds.
 
-Each is imported as its float operator between Dequantize and Quantize, as the standard ones are.
+With constant scales, each is imported as its float operator between Dequantize and Quantize. That is how a QDQ model
+says the same thing, so one pass turns both into integer code.
 """
 
 from __future__ import annotations
 
 import numpy as np
 
+from tilewright.core.dtypes import DType
 from tilewright.frontend.onnx.delegation import on_channels_first, standard
-from tilewright.frontend.onnx.node import OnnxNode, single
-from tilewright.frontend.onnx.operators.quantized import dequantize, for_each_column, quantized_result, real_values
+from tilewright.frontend.onnx.node import OnnxNode, along, single
+from tilewright.frontend.onnx.operators.convolution import add_channel_bias, conv_window
+from tilewright.frontend.onnx.operators.quantized import (
+    conv_integer,
+    dequantize,
+    for_each_column,
+    for_each_filter,
+    for_each_row,
+    integer_product,
+    quantize,
+    real_values,
+)
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect, expect_same
+from tilewright.graph.ops.windows import Conv
 
 _BINARY = ("Add", "Mul")
 _UNARY = ("Sigmoid", "LeakyRelu", "Softmax", "ReduceMean", "GlobalAveragePool", "AveragePool")
+
+
+def _all_constant(*values: Value) -> bool:
+    return all(value.constant is not None for value in values)
+
+
+def quantized_result(b: Builder, y: Value, scale: Value, zero_point: Value) -> Value:
+    return quantize(b, y, single(b, b.cast(scale, y.dtype), "the scale"), single(b, zero_point, "the zero point"))
+
+
+@operator("QLinearMatMul")
+def qlinear_matmul(b: Builder, node: OnnxNode, *operands: Value) -> Value:
+    left, left_scale, left_zero, right, right_scale, right_zero, y_scale, y_zero = operands
+    left_scale, right_scale = b.cast(left_scale, DType.F32), b.cast(right_scale, DType.F32)
+    if not _all_constant(left_scale, left_zero, right_scale, right_zero, y_scale, y_zero):
+        product = integer_product(b, left, right, left_zero, right_zero, (left_scale, right_scale))
+        return quantized_result(b, product, y_scale, y_zero)
+    left = dequantize(b, left, *(for_each_row(b, x, left) for x in (left_scale, left_zero)))
+    right = dequantize(b, right, *(for_each_column(b, x, right) for x in (right_scale, right_zero)))
+    return quantized_result(b, b.matmul(left, right), y_scale, y_zero)
+
+
+@operator("QLinearConv")
+def qlinear_conv(b: Builder, node: OnnxNode, *operands: Value) -> Value:
+    x, x_scale, x_zero, kernel, kernel_scale, kernel_zero, y_scale, y_zero, bias = (*operands, None)[:9]
+    assert x and x_scale and x_zero and kernel and kernel_scale and kernel_zero and y_scale and y_zero
+    x_scale = single(b, x_scale, "the input's scale")
+    scale = b.apply("mul", x_scale, for_each_filter(b, kernel_scale, kernel, 1))
+    if not _all_constant(x_scale, x_zero, kernel_scale, kernel_zero, y_scale, y_zero):
+        total = add_channel_bias(b, conv_integer(b, node, x, kernel, x_zero, kernel_zero), bias)
+        return quantized_result(b, dequantize(b, total, scale, None), y_scale, y_zero)
+    x = dequantize(b, x, x_scale, single(b, x_zero, "the input's zero point"))
+    kernel = dequantize(b, kernel, *(for_each_filter(b, p, kernel, 0) for p in (kernel_scale, kernel_zero)))
+    total = b.add(Conv(conv_window(node, x, kernel), node.integer("group")), x, kernel)
+    if bias:
+        expect_same(bias.shape, kernel.shape[:1], f"the bias {bias.type} does not fit {kernel.shape[0]} channels")
+        total = b.apply("add", total, dequantize(b, along(b, bias, 1, total.rank), scale, None))
+    return quantized_result(b, total, y_scale, y_zero)
 
 
 @operator(*(f"com.microsoft::QLinear{name}" for name in _BINARY + _UNARY))
@@ -36,7 +87,7 @@ def qlinear(b: Builder, node: OnnxNode, *operands: Value | None) -> Value:
 
 
 @operator("com.microsoft::QLinearConv")
-def qlinear_conv(b: Builder, node: OnnxNode, x: Value, *others: Value | None) -> Value:
+def runtime_qlinear_conv(b: Builder, node: OnnxNode, x: Value, *others: Value | None) -> Value:
     return on_channels_first(b, node.flag("channels_last"), lambda x: standard(b, node, "QLinearConv", x, *others), x)
 
 

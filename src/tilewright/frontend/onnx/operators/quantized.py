@@ -1,8 +1,4 @@
-"""Quantization and the operators on quantized tensors.
-
-With constant scales, a QLinear operator is imported as its float operator between Dequantize and Quantize. That is how
-a QDQ model says the same thing, so one pass turns both into integer code.
-"""
+"""Conversions to and from quantized tensors, and their products in integers."""
 
 from __future__ import annotations
 
@@ -15,7 +11,7 @@ import numpy as np
 from tilewright.core.dtypes import DType, format_shape
 from tilewright.core.scalar import apply, cast, select
 from tilewright.frontend.onnx.node import OnnxNode, along, single
-from tilewright.frontend.onnx.operators.convolution import add_channel_bias, conv_window
+from tilewright.frontend.onnx.operators.convolution import conv_window
 from tilewright.frontend.onnx.registry import operator
 from tilewright.frontend.onnx.tensors import dtype_of
 from tilewright.graph.builder import Builder
@@ -61,7 +57,7 @@ def _check_scale(scale: Value) -> Value:
     return scale
 
 
-def _quantize(b: Builder, x: Value, scale: Value, zero_point: Value) -> Value:
+def quantize(b: Builder, x: Value, scale: Value, zero_point: Value) -> Value:
     expect(scale.constant is None or bool(scale.constant.all()), "the scale is zero")
     return b.add(Quantize(), x, _check_scale(scale), zero_point)
 
@@ -70,7 +66,7 @@ def dequantize(b: Builder, x: Value, scale: Value, zero_point: Value | None) -> 
     return b.add(Dequantize(), x, _check_scale(scale), zero_point or b.constant(0, x.dtype))
 
 
-@operator("QuantizeLinear", "com.microsoft::QuantizeLinear", note="Gives 8- and 16-bit integers.")
+@operator("QuantizeLinear", "com.microsoft::QuantizeLinear")
 def quantize_linear(b: Builder, node: OnnxNode, x: Value, scale: Value, zero_point: Value | None = None) -> Value:
     wanted = dtype_of(code) if (code := node.integer("output_dtype", 0)) else None
     zero_point = zero_point or b.constant(0, wanted or DType.U8)
@@ -78,15 +74,10 @@ def quantize_linear(b: Builder, node: OnnxNode, x: Value, scale: Value, zero_poi
     if precision := node.integer("precision", 0):
         scale = b.cast(scale, dtype_of(precision))
     scale = scale if scale.dtype.is_float else b.cast(scale, DType.F64)
-    return _quantize(b, x, _spread(b, node, x, scale), _spread(b, node, x, zero_point))
+    return quantize(b, x, _spread(b, node, x, scale), _spread(b, node, x, zero_point))
 
 
-@operator(
-    "DequantizeLinear",
-    "com.microsoft::DequantizeLinear",
-    widened=True,
-    note="Types of under 8 bits and 8-bit floats only as weights.",
-)
+@operator("DequantizeLinear", "com.microsoft::DequantizeLinear", widened=True)
 def dequantize_linear(b: Builder, node: OnnxNode, x: Value, scale: Value, zero_point: Value | None = None) -> Value:
     result = dtype_of(node.integer("output_dtype", 0) or node.element_types[1])
     if node.integer("block_size", 0) > 0 and result.size <= 4 and (matrix := _in_blocks(b, node, x, scale, zero_point)):
@@ -124,7 +115,7 @@ def _less_product(b: Builder, total: Value, zero_point: Value, sums: Callable[[]
     return b.apply("sub", total, b.apply("mul", b.cast(zero_point, DType.I32), sums()))
 
 
-def _for_each_filter(b: Builder, parameter: Value, kernel: Value, axis: int) -> Value:
+def for_each_filter(b: Builder, parameter: Value, kernel: Value, axis: int) -> Value:
     if parameter.type.size == 1:
         return b.reshape(parameter, ())
     expect_same(parameter.shape, kernel.shape[:1], f"{parameter.type} does not fit {kernel.shape[0]} output channels")
@@ -136,7 +127,7 @@ def conv_integer(
     b: Builder, node: OnnxNode, x: Value, kernel: Value, x_zero: Value | None = None, kernel_zero: Value | None = None
 ) -> Value:
     (x, x_zero), (kernel, kernel_zero) = _signed_pair(b, x, x_zero), _signed_pair(b, kernel, kernel_zero)
-    x_zero, kernel_zero = single(b, x_zero, "the input's zero point"), _for_each_filter(b, kernel_zero, kernel, 1)
+    x_zero, kernel_zero = single(b, x_zero, "the input's zero point"), for_each_filter(b, kernel_zero, kernel, 1)
     op = Conv(conv_window(node, x, kernel), node.integer("group"), DType.I32)
     op.infer(x.type, kernel.type)
     if x_zero.constant is not None:
@@ -157,7 +148,7 @@ def conv_integer(
     return _less_product(b, total, kernel_zero, lambda: b.add(op, x, b.ones(window, DType.I8)))
 
 
-def _for_each_row(b: Builder, parameter: Value, matrix: Value) -> Value:
+def for_each_row(b: Builder, parameter: Value, matrix: Value) -> Value:
     """A scale or zero point of a left operand, where a vector runs down the rows."""
     if parameter.type.size == 1:
         return b.reshape(parameter, ())
@@ -175,7 +166,7 @@ def for_each_column(b: Builder, parameter: Value, matrix: Value) -> Value:
     return parameter
 
 
-def _integer_product(
+def integer_product(
     b: Builder,
     left: Value,
     right: Value,
@@ -188,7 +179,7 @@ def _integer_product(
     shape = Builder().matmul(Value("", left.type), Value("", right.type), DType.I32).shape
     left = b.reshape(left, (1, *left.shape)) if left.rank == 1 else left
     right = b.reshape(right, (*right.shape, 1)) if right.rank == 1 else right
-    left_zero, right_zero = _for_each_row(b, left_zero, left), for_each_column(b, right_zero, right)
+    left_zero, right_zero = for_each_row(b, left_zero, left), for_each_column(b, right_zero, right)
     depth = left.shape[-1]
 
     def column_sums() -> Value:
@@ -201,7 +192,7 @@ def _integer_product(
     total = _less_product(b, b.matmul(left, right, DType.I32), left_zero, column_sums)
     total = _less_product(b, total, right_zero, row_sums)
     if scales:
-        by_row, by_column = _for_each_row(b, scales[0], left), for_each_column(b, scales[1], right)
+        by_row, by_column = for_each_row(b, scales[0], left), for_each_column(b, scales[1], right)
         total = dequantize(b, total, b.apply("mul", by_row, by_column), None)
     return b.reshape(total, shape)
 
@@ -216,7 +207,7 @@ def scaled_product(
     right_zero: Value | None,
 ) -> Value:
     """The integer product times both scales, which broadcast to it."""
-    product = _integer_product(b, left, right, left_zero, right_zero)
+    product = integer_product(b, left, right, left_zero, right_zero)
     wide = left_scale.dtype.arithmetic
     scales = [b.reshape(x, ()) if x.type.size == 1 else x for x in (left_scale, right_scale)]
     scale = b.map(lambda x, y: cast(x, wide) * cast(y, wide), *scales)
@@ -234,45 +225,7 @@ def matmul_integer(
     left_zero: Value | None = None,
     right_zero: Value | None = None,
 ) -> Value:
-    return _integer_product(b, left, right, left_zero, right_zero)
-
-
-def _all_constant(*values: Value) -> bool:
-    return all(value.constant is not None for value in values)
-
-
-def quantized_result(b: Builder, y: Value, scale: Value, zero_point: Value) -> Value:
-    return _quantize(b, y, single(b, b.cast(scale, y.dtype), "the scale"), single(b, zero_point, "the zero point"))
-
-
-@operator("QLinearMatMul", note="Takes 8-bit integers.")
-def qlinear_matmul(b: Builder, node: OnnxNode, *operands: Value) -> Value:
-    left, left_scale, left_zero, right, right_scale, right_zero, y_scale, y_zero = operands
-    left_scale, right_scale = b.cast(left_scale, DType.F32), b.cast(right_scale, DType.F32)
-    if not _all_constant(left_scale, left_zero, right_scale, right_zero, y_scale, y_zero):
-        product = _integer_product(b, left, right, left_zero, right_zero, (left_scale, right_scale))
-        return quantized_result(b, product, y_scale, y_zero)
-    left = dequantize(b, left, *(_for_each_row(b, x, left) for x in (left_scale, left_zero)))
-    right = dequantize(b, right, *(for_each_column(b, x, right) for x in (right_scale, right_zero)))
-    return quantized_result(b, b.matmul(left, right), y_scale, y_zero)
-
-
-@operator("QLinearConv")
-def qlinear_conv(b: Builder, node: OnnxNode, *operands: Value) -> Value:
-    x, x_scale, x_zero, kernel, kernel_scale, kernel_zero, y_scale, y_zero, bias = (*operands, None)[:9]
-    assert x and x_scale and x_zero and kernel and kernel_scale and kernel_zero and y_scale and y_zero
-    x_scale = single(b, x_scale, "the input's scale")
-    scale = b.apply("mul", x_scale, _for_each_filter(b, kernel_scale, kernel, 1))
-    if not _all_constant(x_scale, x_zero, kernel_scale, kernel_zero, y_scale, y_zero):
-        total = add_channel_bias(b, conv_integer(b, node, x, kernel, x_zero, kernel_zero), bias)
-        return quantized_result(b, dequantize(b, total, scale, None), y_scale, y_zero)
-    x = dequantize(b, x, x_scale, single(b, x_zero, "the input's zero point"))
-    kernel = dequantize(b, kernel, *(_for_each_filter(b, p, kernel, 0) for p in (kernel_scale, kernel_zero)))
-    total = b.add(Conv(conv_window(node, x, kernel), node.integer("group")), x, kernel)
-    if bias:
-        expect_same(bias.shape, kernel.shape[:1], f"the bias {bias.type} does not fit {kernel.shape[0]} channels")
-        total = b.apply("add", total, dequantize(b, along(b, bias, 1, total.rank), scale, None))
-    return quantized_result(b, total, y_scale, y_zero)
+    return integer_product(b, left, right, left_zero, right_zero)
 
 
 def real_values(b: Builder, x: Value | None, scale: Value | None, zero_point: Value | None) -> Value:

@@ -7,7 +7,8 @@ import zlib
 
 from tilewright.core.dtypes import DType, Shape
 from tilewright.core.scalar import apply, cast
-from tilewright.frontend.limits import BoundedBuilder, check_shape
+from tilewright.frontend.builder import BoundedBuilder
+from tilewright.frontend.limits import check_shape
 from tilewright.frontend.onnx.node import OnnxNode
 from tilewright.frontend.onnx.registry import operator
 from tilewright.frontend.onnx.tensors import dtype_of
@@ -15,8 +16,6 @@ from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
 from tilewright.graph.ops.random import UNIFORM_BITS, Noise, Normal, Seed, Uniform
 from tilewright.graph.ops.reductions import Accumulate
-
-_NOTE = "The numbers follow from the run's seed, and are not those of other runtimes."
 
 
 def _key(b: Builder) -> Value:
@@ -46,24 +45,24 @@ def _draw(b: Builder, node: OnnxNode, shape: Shape, element_type: int) -> Value:
     return b.add((Normal if is_normal else Uniform)(shape, _stream(b, node), dtype, first, second), _key(b))
 
 
-@operator("RandomNormal", "RandomUniform", note=_NOTE)
+@operator("RandomNormal", "RandomUniform")
 def random(b: Builder, node: OnnxNode) -> Value:
     return _draw(b, node, node.integers("shape"), 0)
 
 
-@operator("RandomNormalLike", "RandomUniformLike", note=_NOTE)
+@operator("RandomNormalLike", "RandomUniformLike")
 def random_like(b: Builder, node: OnnxNode, x: Value) -> Value:
     return _draw(b, node, x.shape, node.element_types[0])
 
 
-@operator("Bernoulli", note=_NOTE)
+@operator("Bernoulli")
 def bernoulli(b: Builder, node: OnnxNode, probability: Value) -> Value:
     dtype, wide = dtype_of(node.integer("dtype", node.element_types[0])), probability.dtype.arithmetic
     drawn = b.add(Uniform(probability.shape, _stream(b, node), wide), _key(b))
     return b.map(lambda drawn, p: cast(drawn < cast(p, wide), dtype), drawn, probability)
 
 
-@operator("Multinomial", note=_NOTE)
+@operator("Multinomial")
 def multinomial(b: Builder, node: OnnxNode, logits: Value) -> Value:
     """The weights of the classes are integers, so that every target picks the same class."""
     count, dtype = node.integer("sample_size"), dtype_of(node.integer("dtype"))

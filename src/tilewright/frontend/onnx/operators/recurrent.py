@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Expr, apply, clamp, select
-from tilewright.frontend.onnx.bodies import for_each, row_at
+from tilewright.frontend.bodies import for_each, row_at
+from tilewright.frontend.decompositions import gates
 from tilewright.frontend.onnx.node import OnnxNode
 from tilewright.frontend.onnx.operators.activations import ACTIVATIONS
 from tilewright.frontend.onnx.operators.gathers import checked_lengths, reverse_prefixes
@@ -46,11 +47,6 @@ class Cell:
         return clamp(x, -self.node.number("clip"), self.node.number("clip")) if "clip" in self.node.attributes else x
 
 
-def _gates(b: Builder, x: Value, count: int) -> list[Value]:
-    size = x.shape[-1] // count
-    return [b.slice(x, x.rank - 1, p * size, (p + 1) * size) for p in range(count)]
-
-
 def _product(b: Builder, state: Value, weights: Value) -> Value:
     rows = "tm"[3 - state.rank :]
     return b.contract(f"{rows}k,nk->{rows}n", state, weights)
@@ -64,7 +60,7 @@ def _gru_step(b: Builder, cell: Cell, given: Value, hidden: Value) -> list[Value
     (f, g), size = cell.functions, hidden.shape[1]
     for_gates, for_candidate = b.slice(given, 1, 0, 2 * size), b.slice(given, 1, 2 * size, None)
     products = cell.product(b, hidden, b.slice(cell.weights, 0, 0, 2 * size))
-    update, reset = _gates(b, b.map(lambda x, y: f(cell.clipped(x + y)), products, for_gates), 2)
+    update, reset = gates(b, b.map(lambda x, y: f(cell.clipped(x + y)), products, for_gates), 2)
     weights = b.slice(cell.weights, 0, 2 * size, None)
     if cell.node.flag("linear_before_reset"):
         bias = b.slice(cell.bias, 0, 2 * size, None)
@@ -77,19 +73,19 @@ def _gru_step(b: Builder, cell: Cell, given: Value, hidden: Value) -> list[Value
 
 def _lstm_step(b: Builder, cell: Cell, given: Value, hidden: Value, memory: Value) -> list[Value]:
     f, g, h = cell.functions
-    gates = _gates(b, b.apply("add", cell.product(b, hidden, cell.weights), given), 4)
+    sums = gates(b, b.apply("add", cell.product(b, hidden, cell.weights), given), 4)
 
     def peeping(gate: int, memory: Value) -> Value:
         if cell.peepholes is None:
-            return gates[gate]
-        return b.map(lambda x, weight, c: x + weight * c, gates[gate], _gates(b, cell.peepholes, 3)[gate], memory)
+            return sums[gate]
+        return b.map(lambda x, weight, c: x + weight * c, sums[gate], gates(b, cell.peepholes, 3)[gate], memory)
 
     def remembered(write: Expr, keep: Expr, candidate: Expr, memory: Expr) -> Expr:
         write = f(cell.clipped(write))
         keep = 1 - write if cell.node.flag("input_forget") else f(cell.clipped(keep))
         return keep * memory + write * g(cell.clipped(candidate))
 
-    memory = b.map(remembered, peeping(0, memory), peeping(2, memory), gates[3], memory)
+    memory = b.map(remembered, peeping(0, memory), peeping(2, memory), sums[3], memory)
     return [b.map(lambda read, memory: f(cell.clipped(read)) * h(memory), peeping(1, memory), memory), memory]
 
 
@@ -131,7 +127,7 @@ def recurrent_layer(
     products: Callable[[Value], tuple[Product, Product]],
 ) -> list[Value]:
     """`products` gives, for the index of a direction, how it multiplies the input and the hidden state."""
-    (gates, defaults, _), dtype = _KINDS[kind], next(filter(None, operands)).dtype
+    (parts, defaults, _), dtype = _KINDS[kind], next(filter(None, operands)).dtype
     widened = [b.cast(x, x.dtype.arithmetic) if x and x.dtype.is_float else x for x in operands] + [None] * 8
     x, weights, recurrence, bias, lengths, hidden, memory, peepholes = widened[:8]
     assert x and weights and recurrence
@@ -141,9 +137,9 @@ def recurrent_layer(
     x, hidden, memory = b.transpose(x, swap), hidden and b.transpose(hidden, swap), memory and b.transpose(memory, swap)
     (steps, batch, width), size, count = x.shape, node.integer("hidden_size", recurrence.shape[2]), len(backward)
     for name, value, shape in (
-        ("W", weights, (count, gates * size, width)),
-        ("R", recurrence, (count, gates * size, size)),
-        ("B", bias, (count, 2 * gates * size)),
+        ("W", weights, (count, parts * size, width)),
+        ("R", recurrence, (count, parts * size, size)),
+        ("B", bias, (count, 2 * parts * size)),
         ("initial_h", hidden, (count, batch, size)),
         ("initial_c", memory, (count, batch, size)),
         ("P", peepholes, (count, 3 * size)),
@@ -155,24 +151,21 @@ def recurrent_layer(
     functions, zero, results = _activations(node, defaults * count), b.constant(0, x.dtype), []
     for p, back in enumerate(backward):
         side = b.constant(p, DType.I64)
-        biases = _gates(b, row_at(b, bias, side) if bias else b.broadcast(zero, [2 * gates * size]), 2)
+        biases = gates(b, row_at(b, bias, side) if bias else b.broadcast(zero, [2 * parts * size]), 2)
         own = functions[p * len(defaults) : (p + 1) * len(defaults)]
         of_input, of_state = products(side)
         peeps = peepholes and row_at(b, peepholes, side)
         cell = Cell(node, kind, of_state, row_at(b, recurrence, side), biases[1], peeps, own)
         given = of_input(b, x, row_at(b, weights, side))
         if bias:
-            early = 2 * size if node.flag("linear_before_reset") else gates * size
-            hoisted = b.pad(b.slice(biases[1], 0, 0, early), [(0, gates * size - early)])
+            early = 2 * size if node.flag("linear_before_reset") else parts * size
+            hoisted = b.pad(b.slice(biases[1], 0, 0, early), [(0, parts * size - early)])
             given = b.apply("add", given, b.apply("add", biases[0], hoisted))
         initial = (hidden, memory) if kind == "LSTM" else (hidden,)
         state = [row_at(b, part, side) if part else b.broadcast(zero, (batch, size)) for part in initial]
         results.append(_direction(b, cell, given, state, lengths, back))
     *finals, sequence = zip(*results, strict=True)
-    outputs = [b.concat([b.reshape(part, (steps, 1, batch, size)) for part in sequence], 1)]
-    outputs += [
-        b.transpose(b.concat([b.reshape(part, (1, batch, size)) for part in final], 0), swap) for final in finals
-    ]
+    outputs = [b.stack(sequence, 1), *(b.transpose(b.stack(final, 0), swap) for final in finals)]
     if node.flag("layout"):
         outputs[0] = b.transpose(outputs[0], (2, 0, 1, 3))
     return [b.cast(output, dtype) for output in outputs]

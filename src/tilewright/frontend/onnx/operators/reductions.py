@@ -8,13 +8,12 @@ from collections.abc import Callable, Sequence
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Expr, apply, cast, select
 from tilewright.core.sizes import bound, larger
+from tilewright.frontend.decompositions import cumulative, place_of_extreme
 from tilewright.frontend.onnx.node import OnnxNode, listed, normal_axis, single
-from tilewright.frontend.onnx.operators.generators import positions
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
 from tilewright.graph.ops.composites import Softmax
-from tilewright.graph.ops.reductions import Accumulate
 
 _LARGEST_HALF = 65504
 
@@ -93,19 +92,6 @@ def reduction(b: Builder, node: OnnxNode, x: Value, axes: Value | None = None) -
     return _kept(b, node, REDUCTIONS[node.op_type](b, x, which), which)
 
 
-def place_of_extreme(b: Builder, x: Value, axis: int, combiner: str, last: bool = False) -> Value:
-    """The first or last index of the `max` or `min` along `axis`, which stays. NaN is the extreme, as in NumPy."""
-    extent = x.shape[axis]
-    expect(extent > 0, f"axis {axis} is empty")
-
-    def candidate(x: Expr, extreme: Expr, index: Expr) -> Expr:
-        found = apply("eq", x, extreme)
-        return select(found | apply("ne", x, x) if x.dtype.is_float else found, index, 0 if last else extent - 1)
-
-    candidates = b.map(candidate, x, b.reduce(combiner, x, [axis]), positions(b, extent, axis, x.rank, DType.I32))
-    return b.cast(b.reduce("max" if last else "min", candidates, [axis]), DType.I64)
-
-
 @operator("ArgMax", "ArgMin")
 def arg_extreme(b: Builder, node: OnnxNode, x: Value) -> Value:
     axis = node.axis(x.rank)
@@ -120,7 +106,7 @@ def softmax(b: Builder, node: OnnxNode, x: Value) -> Value:
     if node.opset < 13 and math.prod(x.shape[axis + 1 :]) != 1:
         rows = b.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
     if node.op_type == "Hardmax" and x.type.size:
-        indices = positions(b, rows.shape[axis], axis, rows.rank)
+        indices = b.positions(rows.shape[axis], axis, rows.rank)
         result = b.map(lambda i, j: cast(apply("eq", i, j), x.dtype), place_of_extreme(b, rows, axis, "max"), indices)
     elif node.op_type == "Softmax" and x.dtype is DType.F16 and bound(rows.shape[axis]) <= _LARGEST_HALF:
         # ONNX defines it by steps that each round to float16, and its test data shows that in the last bit.
@@ -132,20 +118,14 @@ def softmax(b: Builder, node: OnnxNode, x: Value) -> Value:
 
 
 @operator("CumSum", "CumProd")
-def cumulative(b: Builder, node: OnnxNode, x: Value, axis: Value) -> Value:
-    combiner, start = ("add", 0) if node.op_type == "CumSum" else ("mul", 1)
-    step = -1 if node.flag("reverse") else 1
-
+def running_total(b: Builder, node: OnnxNode, x: Value, axis: Value) -> Value:
     def running(axis: int) -> Value:
-        terms = b.slice(x, axis, None, None, step)
-        if node.flag("exclusive") and x.shape[axis]:
-            terms = b.part(b.pad(terms, [(int(p == axis), 0) for p in range(x.rank)], start), axis, 0, x.shape[axis])
-        return b.slice(b.add(Accumulate(combiner, axis), terms), axis, None, None, step)
+        combiner = "add" if node.op_type == "CumSum" else "mul"
+        return cumulative(b, combiner, x, axis, node.flag("exclusive"), node.flag("reverse"))
 
     axis = single(b, axis, "the axis")
     if axis.constant is not None:
         return running(normal_axis(int(axis.constant), x.rank))
     # The axis does not change the result's shape, so it can be chosen at run time.
     expect(x.rank > 0, "a scalar has no axis")
-    choices = [b.reshape(running(p), (1, *x.shape)) for p in range(x.rank)]
-    return b.take(b.concat(choices, 0), b.checked_indices(axis, x.rank), 0)
+    return b.take(b.stack(map(running, range(x.rank)), 0), b.checked_indices(axis, x.rank), 0)

@@ -18,7 +18,6 @@ from tilewright.frontend.limits import check_shape, check_table
 from tilewright.frontend.onnx.measuring import extents, measure
 from tilewright.frontend.onnx.node import OnnxNode, along, known, normal_axes
 from tilewright.frontend.onnx.operators.gathers import take
-from tilewright.frontend.onnx.operators.generators import positions
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
@@ -118,7 +117,7 @@ def _coordinates(b: Builder, transform: str, stretch: Stretch, region: list[Valu
                 return (start + select(new > 1, (stop - start) * i / (new - 1), (stop - start) / 2)) * (old - 1)
         return centre - 0.5
 
-    index = positions(b, stretch.new, dtype=DType.F64)
+    index = b.positions(stretch.new, dtype=DType.F64)
     # The scales are float32, and so is the precision that their author had in mind: 3 / 0.6 is 5.
     return b.map(lambda *x: cast(cast(source(*x), DType.F32), DType.F64), index, *region)
 
@@ -199,7 +198,7 @@ def resize(b: Builder, node: OnnxNode, x: Value, *operands: Value | None) -> Val
     shape = tuple(({s.axis: s.new for s in stretches}).get(axis, extent) for axis, extent in enumerate(x.shape))
     check_shape(shape)
     if 0 in shape:
-        return b.broadcast(b.constant(0, dtype), shape)
+        return b.full(shape, 0, dtype)
     expect(x.type.size > 0, "an empty tensor cannot be resized")
     regions: dict[int, list[Value]] = {}
     if transform == "tf_crop_and_resize":

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from tilewright.frontend.onnx.delegation import refuse_attributes
 from tilewright.frontend.onnx.node import OnnxNode, single
-from tilewright.frontend.onnx.operators.generators import positions
 from tilewright.frontend.onnx.operators.heads import by_head, joined_heads
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
@@ -26,7 +25,7 @@ def rotated(b: Builder, x: Value, cosine: Value, sine: Value, interleaved: bool)
     operands = [b.cast(y, x.dtype.arithmetic) for y in (*(b.slice(x, 3, *span) for span in spans), *angles)]
     pair = [b.map(lambda u, v, c, s: u * c - v * s, *operands), b.map(lambda u, v, c, s: v * c + u * s, *operands)]
     if interleaved:
-        pair = [b.reshape(b.concat([b.reshape(y, (*y.shape, 1)) for y in pair], 4), (batch, heads, tokens, 2 * half))]
+        pair = [b.reshape(b.stack(pair, 4), (batch, heads, tokens, 2 * half))]
     return b.concat([*(b.cast(y, x.dtype) for y in pair), b.slice(x, 3, 2 * half, None)], 3)
 
 
@@ -56,14 +55,14 @@ def rotary_embedding(
     return _embedded(b, node, x, node.integer("num_heads", 0), cosine, sine)
 
 
-@operator("com.microsoft::RotaryEmbedding", note="No `is_packed_batching`, and no `scale` other than 1.")
+@operator("com.microsoft::RotaryEmbedding")
 def runtime_rotary_embedding(
     b: Builder, node: OnnxNode, x: Value, places: Value, cosines: Value, sines: Value
 ) -> Value:
     refuse_attributes(node, "is_packed_batching", *(["scale"] if node.number("scale", 1) != 1 else []))
     expect(x.rank in (3, 4), f"{x.type} must have 3 or 4 axes")
     if places.rank <= 1:
-        steps = b.reshape(positions(b, x.shape[-2]), (1, x.shape[-2]))
+        steps = b.reshape(b.positions(x.shape[-2]), (1, x.shape[-2]))
         places = b.apply("add", single(b, places, "the first position"), steps)
     cosine, sine = angles_at(b, places, cosines, sines, node.integer("rotary_embedding_dim", 0) // 2)
     return _embedded(b, node, x, node.integer("num_heads", 0) or x.shape[-1] // (2 * cosines.shape[1]), cosine, sine)

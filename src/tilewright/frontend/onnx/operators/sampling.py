@@ -141,7 +141,6 @@ def affine_grid(b: Builder, node: OnnxNode, theta: Value, size: Value) -> Value:
 
     operands = [column(rank)]
     for axis, extent in enumerate(shape[2:]):
-        check_table(extent)
         span = extent - 1 if node.flag("align_corners") else extent
         # A single cell is at both corners. ONNX Runtime takes the last one.
         steps, spans = b.positions(extent, dtype=DType.F64), b.constant(span, DType.F64)

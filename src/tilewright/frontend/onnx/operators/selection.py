@@ -12,15 +12,12 @@ from tilewright.core.sizes import smaller
 from tilewright.frontend.onnx.measuring import one_extent, trimmed
 from tilewright.frontend.onnx.node import OnnxNode
 from tilewright.frontend.onnx.operators.gathers import all_but
-from tilewright.frontend.onnx.operators.generators import positions
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
 from tilewright.graph.ops.indexing import Check, Gather, Scatter
 from tilewright.graph.ops.reductions import Accumulate
 from tilewright.graph.ops.selection import Compact, Rank
-
-COUNTED_NOTE = "The size of the result depends on data."
 
 
 def _keys(b: Builder, x: Value, shape: tuple[int, int, int]) -> Value:
@@ -47,7 +44,7 @@ def top_k(b: Builder, node: OnnxNode, x: Value, k: Value | None = None) -> list[
     return [b.add(Gather(all_but(axis, x.rank), indices.shape), x, indices), indices]
 
 
-@operator("NonZero", note=COUNTED_NOTE)
+@operator("NonZero")
 def non_zero(b: Builder, node: OnnxNode, x: Value) -> Value:
     places = _true_places(b, b.cast(x, DType.BOOL), node.outputs[0])
     if x.rank <= 1:
@@ -57,7 +54,7 @@ def non_zero(b: Builder, node: OnnxNode, x: Value) -> Value:
     return b.map(lambda i, stride, n: apply("fmod", i / stride, n), places, strides, extents)
 
 
-@operator("Compress", note=COUNTED_NOTE)
+@operator("Compress")
 def compress(b: Builder, node: OnnxNode, x: Value, condition: Value) -> Value:
     expect(condition.rank == 1, "the condition must be a vector")
     x = x if "axis" in node.attributes else b.reshape(x, [x.type.size])
@@ -69,11 +66,11 @@ def compress(b: Builder, node: OnnxNode, x: Value, condition: Value) -> Value:
     return b.take(x, _true_places(b, mask, node.outputs[0]), axis)
 
 
-@operator("Unique", note=COUNTED_NOTE)
+@operator("Unique")
 def unique(b: Builder, node: OnnxNode, x: Value) -> list[Value]:
     x = x if "axis" in node.attributes else b.reshape(x, [x.type.size])
     axis = node.axis(x.rank, 0)
-    extent, zeros = x.shape[axis], b.broadcast(b.constant(0, DType.I64), [x.shape[axis]])
+    extent, zeros = x.shape[axis], b.full([x.shape[axis]], 0, DType.I64)
     if extent == 0:
         return [x, zeros, zeros, zeros]
     expect(x.type.size != 0, "the entries along the axis are empty")
@@ -93,18 +90,18 @@ def unique(b: Builder, node: OnnxNode, x: Value) -> list[Value]:
     firsts = b.take(order, places, 0)
     groups = b.map(lambda seen: seen - 1, b.add(Accumulate("add", 0), b.cast(starts, DType.I64)))
     if not node.flag("sorted"):
-        index = positions(b, extent)
+        index = b.positions(extent)
         keys = b.map(lambda first, i, count: select(i < count, first, extent), firsts, index, count)
         by_arrival = b.reshape(b.add(Rank(extent), b.reshape(keys, (1, extent, 1))), [extent])
         firsts = b.take(firsts, by_arrival, 0)
         groups = b.take(b.add(Scatter((None,)), zeros, index, by_arrival), groups, 0)
     inverse = b.add(Scatter((None,)), zeros, groups, order)
-    sizes = b.add(Scatter((None,), "add"), zeros, b.broadcast(b.constant(1, DType.I64), [extent]), groups)
+    sizes = b.add(Scatter((None,), "add"), zeros, b.full([extent], 1, DType.I64), groups)
     firsts = trimmed(b, firsts, 0, count, node.outputs[0])
     return [b.take(x, firsts, axis), firsts, inverse, b.part(sizes, 0, 0, firsts.shape[0])]
 
 
-@operator("TfIdfVectorizer", note="For integer tokens.")
+@operator("TfIdfVectorizer")
 def tf_idf_vectorizer(b: Builder, node: OnnxNode, x: Value) -> Value:
     expect(x.rank in (1, 2), "it takes a list of tokens, or a batch of lists")
     pool, starts, slots = (node.integers(name) for name in ("pool_int64s", "ngram_counts", "ngram_indexes"))
@@ -113,7 +110,7 @@ def tf_idf_vectorizer(b: Builder, node: OnnxNode, x: Value) -> Value:
     totals = []
     for size, (start, stop) in enumerate(zip(starts, (*starts[1:], len(pool)), strict=True), 1):
         grams = np.array(pool[start:stop], np.int64).reshape(-1, size)
-        total = b.broadcast(b.constant(0, DType.F32), (tokens.shape[0], len(grams)))
+        total = b.full((tokens.shape[0], len(grams)), 0, DType.F32)
         wanted = node.integer("min_gram_length") <= size <= node.integer("max_gram_length") and len(grams) > 0
         widest = min(node.integer("max_skip_count") + 1, (x.shape[-1] - 1) // (size - 1)) if size > 1 else 1
         for stride in range(1, widest + 1) if wanted else ():
@@ -123,7 +120,7 @@ def tf_idf_vectorizer(b: Builder, node: OnnxNode, x: Value) -> Value:
             found = b.cast(b.reduce("min", same, [2], keep=False), DType.F32)
             total = b.apply("add", total, b.reduce("add", found, [1], keep=False))
         totals.append(total)
-    zeros = b.broadcast(b.constant(0, DType.F32), (tokens.shape[0], max(slots) + 1))
+    zeros = b.full((tokens.shape[0], max(slots) + 1), 0, DType.F32)
     counts = b.add(Scatter((0, None), "add"), zeros, b.concat(totals, 1), b.constant(slots, DType.I64))
     mode = node.choice("mode", "TF", "IDF", "TFIDF")
     weights = b.constant(1 if mode == "TF" else node.attributes.get("weights", 1), DType.F32)

@@ -8,12 +8,9 @@ from tilewright.frontend.onnx.node import OnnxNode, known_integer, known_integer
 from tilewright.frontend.onnx.operands import Nothing, Operand, TensorList
 from tilewright.frontend.onnx.operators.control import tensors
 from tilewright.frontend.onnx.operators.gathers import take
-from tilewright.frontend.onnx.operators.slices import split_by
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import OperandError, Value, expect
-
-_NOTE = "Not as an input or an output of the model."
 
 
 def _items(sequence: Operand) -> list[Value]:
@@ -28,11 +25,7 @@ def _position(operand: Operand, length: int, room: int) -> int:
     return position + length if position < 0 else position
 
 
-def _stacked(b: Builder, items: list[Value], axis: int) -> Value:
-    return b.concat([b.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in items], axis)
-
-
-@operator("SequenceEmpty", "SequenceConstruct", note=_NOTE)
+@operator("SequenceEmpty", "SequenceConstruct")
 def construct(b: Builder, node: OnnxNode, *items: Value) -> TensorList:
     return TensorList(items)
 
@@ -46,7 +39,7 @@ def length(b: Builder, node: OnnxNode, sequence: Operand) -> Value:
 def at(b: Builder, node: OnnxNode, sequence: Operand, position: Operand) -> Value:
     items = _items(sequence)
     if isinstance(position, Value) and position.constant is None and len({x.type for x in items}) == 1:
-        return take(b, _stacked(b, items, 0), b.reshape(position, ()), 0)
+        return take(b, b.stack(items, 0), b.reshape(position, ()), 0)
     return items[_position(position, len(items), len(items))]
 
 
@@ -64,7 +57,7 @@ def erase(b: Builder, node: OnnxNode, sequence: Operand, position: Operand | Non
     return TensorList(tuple(items))
 
 
-@operator("SplitToSequence", note=_NOTE)
+@operator("SplitToSequence")
 def split_to_sequence(b: Builder, node: OnnxNode, x: Value, split: Value | None = None) -> TensorList:
     axis = node.axis(x.rank)
     sizes, extent = known_integers(split, "the split") if split else (1,), x.shape[axis]
@@ -73,7 +66,7 @@ def split_to_sequence(b: Builder, node: OnnxNode, x: Value, split: Value | None 
         if extent // sizes[0] > MAX_SEQUENCE:
             raise over_limit("the sequence", MAX_SEQUENCE, "tensors")
         sizes = tuple(min(sizes[0], extent - start) for start in range(0, extent, sizes[0]))
-    parts = split_by(b, x, axis, sizes)
+    parts = b.split(x, axis, sizes)
     if split is None and not node.flag("keepdims"):
         parts = [b.reshape(part, x.shape[:axis] + x.shape[axis + 1 :]) for part in parts]
     return TensorList(tuple(parts))
@@ -84,11 +77,11 @@ def concat_from_sequence(b: Builder, node: OnnxNode, sequence: Operand) -> Value
     items = _items(sequence)
     expect(bool(items), "the sequence is empty")
     if node.flag("new_axis"):
-        return _stacked(b, items, node.axis(items[0].rank + 1))
+        return b.stack(items, node.axis(items[0].rank + 1))
     return b.concat(items, node.axis(items[0].rank))
 
 
-@operator("Optional", any_operand=True, note=_NOTE)
+@operator("Optional", any_operand=True)
 def optional(b: Builder, node: OnnxNode, element: Operand | None = None) -> Operand:
     return element or Nothing()
 

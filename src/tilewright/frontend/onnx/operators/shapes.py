@@ -23,7 +23,7 @@ def identity(b: Builder, node: OnnxNode, x: Operand) -> Operand:
     return x
 
 
-@operator("Dropout", note="Inference only: training with a ratio above 0 is an error.")
+@operator("Dropout")
 def dropout(
     b: Builder, node: OnnxNode, x: Value, ratio: Value | None = None, training: Value | None = None
 ) -> list[Value]:

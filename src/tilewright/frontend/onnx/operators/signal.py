@@ -11,7 +11,6 @@ from tilewright.core.scalar import Expr, apply, cast, select
 from tilewright.core.sizes import larger, smaller
 from tilewright.frontend.limits import check_size, check_table
 from tilewright.frontend.onnx.node import OnnxNode, along, known_integer, normal_axis, single
-from tilewright.frontend.onnx.operators.generators import positions
 from tilewright.frontend.onnx.registry import operator
 from tilewright.frontend.onnx.tensors import dtype_of
 from tilewright.graph.builder import Builder
@@ -108,7 +107,7 @@ def stft(
         _fitted(b, b.cast(x, _working(x.dtype, length)), (count + spans - 1) * step),
         (batch, count + spans - 1, step, parts),
     )
-    sources = b.apply("add", positions(b, count, 0, 2, DType.I32), positions(b, spans, dtype=DType.I32))
+    sources = b.apply("add", b.positions(count, 0, 2, DType.I32), b.positions(spans, dtype=DType.I32))
     frames = b.reshape(b.take(b.slice(steps, 2, 0, hop), sources, 1), (batch * count, spans * hop, parts))
     frames = b.slice(frames, 1, 0, length)
     if window:
@@ -133,6 +132,6 @@ def mel_weight_matrix(b: Builder, node: OnnxNode, bands: Value, dft_length: Valu
         return cast(weight, dtype_of(node.integer("output_datatype")))
 
     given = (b.cast(single(b, value, "a frequency"), DType.F64) for value in frequencies)
-    edges = b.map(edge, positions(b, count + 2, dtype=DType.F64), *given)
+    edges = b.map(edge, b.positions(count + 2, dtype=DType.F64), *given)
     corners = (b.slice(edges, 0, p, p + count) for p in range(3))
-    return b.map(triangle, positions(b, length // 2 + 1, 0, 2, DType.F64), *corners)
+    return b.map(triangle, b.positions(length // 2 + 1, 0, 2, DType.F64), *corners)

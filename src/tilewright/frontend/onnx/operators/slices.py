@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
-
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Expr, apply, clamp, select
-from tilewright.core.sizes import bound, larger, possibly, same, smaller, surely
+from tilewright.core.sizes import bound, larger, possibly, smaller, surely
+from tilewright.frontend.decompositions import padded
 from tilewright.frontend.limits import MAX_ELEMENTS
 from tilewright.frontend.onnx.measuring import listed_extents, measure
 from tilewright.frontend.onnx.node import NotConstantError, OnnxNode, known_integers, listed, normal_axes, single
-from tilewright.frontend.onnx.operators.generators import positions
 from tilewright.frontend.onnx.registry import operator
 from tilewright.frontend.onnx.symbolic import bounds, entries, is_short_list, known_entry
 from tilewright.graph.builder import Builder
@@ -40,7 +38,7 @@ def _sliced(b: Builder, x: Value, axis: int, start: Value, stop: Value, step: in
     return first, larger(-((first - last) // step), 0)
 
 
-@operator("Slice", note="Axes and steps must be known at compile time.")
+@operator("Slice")
 def slice_(
     b: Builder,
     node: OnnxNode,
@@ -92,7 +90,7 @@ def _sliding(b: Builder, x: Value, starts: Value, ends: Value, axes: Value | Non
         extent = x.shape[axis]
         whole = b.map(lambda i: select(i < 0, (i >= -extent) & (i < -size), i <= extent - size), start)
         first = b.add(Check(f"a slice of {size} entries reaches outside an axis of {extent}"), start, whole)
-        return b.take(x, b.map(lambda i, k: select(i < 0, i + extent, i) + k, first, positions(b, size)), axis)
+        return b.take(x, b.map(lambda i, k: select(i < 0, i + extent, i) + k, first, b.positions(size)), axis)
 
     for p, (axis, (first, last)) in enumerate(zip(which, pairs, strict=True)):
         if first.terms:
@@ -102,12 +100,6 @@ def _sliding(b: Builder, x: Value, starts: Value, ends: Value, axes: Value | Non
     return x
 
 
-def split_by(b: Builder, x: Value, axis: int, sizes: tuple[int, ...]) -> list[Value]:
-    for fits in (same(sum(sizes), x.shape[axis]), *(part >= 0 for part in sizes)):
-        expect(fits, f"the parts {list(sizes)} do not add up to {x.shape[axis]}")
-    return [b.part(x, axis, *part) for part in zip(itertools.accumulate(sizes, initial=0), sizes, strict=False)]
-
-
 @operator("Split")
 def split(b: Builder, node: OnnxNode, x: Value, sizes: Value | None = None) -> list[Value]:
     axis, count = node.axis(x.rank), len(node.outputs)
@@ -115,7 +107,7 @@ def split(b: Builder, node: OnnxNode, x: Value, sizes: Value | None = None) -> l
     even = (smaller(each, larger(x.shape[axis] - each * p, 0)) for p in range(count))
     parts = listed_extents(b, node, "split", sizes) or tuple(even)
     expect(len(parts) == count == node.integer("num_outputs", count), f"it has {count} outputs, not one for each part")
-    return split_by(b, x, axis, parts)
+    return b.split(x, axis, parts)
 
 
 @operator("Concat")
@@ -154,10 +146,7 @@ def pad(
             x = _extended(b, x, axis, width, mode) if any(width) else x
         return x
     fill = single(b, fill, "the value") if fill and fill.type.size else b.constant(node.number("value", 0), x.dtype)
-    if fill.constant is not None:
-        return b.pad(x, widths, fill.constant.item())
-    inside = b.pad(b.broadcast(b.constant(True), x.shape), widths, False)
-    return b.map(select, inside, b.pad(x, widths), fill)
+    return padded(b, x, widths, fill)
 
 
 def _extended(b: Builder, x: Value, axis: int, width: tuple[int, int], mode: str) -> Value:
@@ -179,4 +168,4 @@ def _extended(b: Builder, x: Value, axis: int, width: tuple[int, int], mode: str
         turn = apply("mod", place - before, larger(2 * extent - 2, 1))
         return apply("min", turn, 2 * extent - 2 - turn)
 
-    return b.take(x, b.map(source, positions(b, extent + before + after, dtype=DType.I32)), axis)
+    return b.take(x, b.map(source, b.positions(extent + before + after, dtype=DType.I32)), axis)

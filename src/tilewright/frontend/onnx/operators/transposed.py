@@ -8,20 +8,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilewright.core.dtypes import Array, DType, Shape
+from tilewright.core.dtypes import DType, Shape
 from tilewright.core.scalar import select
 from tilewright.core.sizes import larger
-from tilewright.frontend.limits import check_shape
+from tilewright.frontend.limits import check_shape, check_table
 from tilewright.frontend.onnx.node import OnnxNode, known_integers
-from tilewright.frontend.onnx.operators.convolution import add_channel_bias, auto_pad, halved, written_window
-from tilewright.frontend.onnx.operators.pooling import window_cells
+from tilewright.frontend.onnx.operators.convolution import add_channel_bias, auto_pad, written_window
 from tilewright.frontend.onnx.registry import operator
 from tilewright.frontend.transposed import Cells, by_phases, for_each_phase
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
 from tilewright.graph.ops.indexing import Scatter
 from tilewright.graph.ops.quantized import Dequantize
-from tilewright.graph.ops.windows import Conv, Window
+from tilewright.graph.ops.windows import Conv, Window, halved
 
 
 def _output_range(node: OnnxNode, window: Window, extents: Shape) -> list[Cells]:
@@ -48,10 +47,8 @@ def _by_scattering(b: Builder, x: Value, kernel: Value, window: Window, groups: 
         b.reshape(b.cast(kernel, wide), (groups, depth, math.prod(kernel.shape[1:]))),
         b.reshape(b.cast(x, wide), (batch, groups, depth, math.prod(x.shape[2:]))),
     )
-    axes = zip(x.shape[2:], window.strides, window.kernel, window.dilations, wanted, strict=True)
-    cells = [np.add.outer(np.arange(n) * s - kept.start, np.arange(k) * d) for n, s, k, d, kept in axes]
     updates = b.reshape(products, (batch, groups * kernel.shape[1], *window.kernel, *x.shape[2:]))
-    return b.cast(_scattered(b, updates, cells, tuple(cells.length for cells in wanted)), x.dtype)
+    return b.cast(_scattered(b, updates, window, wanted), x.dtype)
 
 
 def _is_finite(b: Builder, kernel: Value) -> bool:
@@ -81,17 +78,20 @@ def conv_transpose(b: Builder, node: OnnxNode, x: Value, kernel: Value, bias: Va
     return add_channel_bias(b, _by_scattering(b, x, kernel, window, groups, wanted), bias)
 
 
-def _scattered(b: Builder, updates: Value, cells: Sequence[Array], image: Shape) -> Value:
-    """Sums `[batch, channels, *taps, *windows]` into images. `cells` has `[windows, taps]` for each axis."""
-    rank, coordinates, inside = len(image), [], []
-    for axis, at in enumerate(cells):
+def _scattered(b: Builder, updates: Value, window: Window, wanted: Sequence[Cells]) -> Value:
+    """Sums `[batch, channels, *taps, *windows]` into the `wanted` cells of images. The first window starts at 0."""
+    rank, image, coordinates, inside = len(wanted), [cells.length for cells in wanted], [], []
+    for axis, (count, taps) in enumerate(zip(updates.shape[-rank:], window.kernel, strict=True)):
+        check_table(count * taps)
+        starts = np.arange(count) * window.strides[axis] - wanted[axis].start
+        at = np.add.outer(starts, np.arange(taps) * window.dilations[axis])
         spread = [1] * 2 * rank
         spread[rank + axis], spread[axis] = at.shape
         coordinates.append(b.constant(np.clip(at.T, 0, image[axis] - 1).reshape(spread), DType.I32, "cells"))
         if not (within := (at >= 0) & (at < image[axis])).all():
             inside.append(b.constant(within.T.reshape(spread), name="inside"))
     updates = b.map(lambda x, *inside: functools.reduce(lambda x, on: select(on, x, 0), inside, x), updates, *inside)
-    zeros = b.broadcast(b.constant(0, updates.dtype), (*updates.shape[:2], *image))
+    zeros = b.full((*updates.shape[:2], *image), 0, updates.dtype)
     combiner = "max" if updates.dtype is DType.BOOL else "add"
     return b.add(Scatter((0, 1, *[None] * rank), combiner), zeros, updates, *coordinates)
 
@@ -104,4 +104,5 @@ def col2im(b: Builder, node: OnnxNode, x: Value, image_shape: Value, block_shape
     shape = (x.shape[0], x.shape[1] // math.prod(block), *image)
     check_shape(shape)
     updates = b.reshape(x, (*shape[:2], *block, *window.output_shape(shape)))
-    return _scattered(b, updates, window_cells(window, shape), image)
+    wanted = [Cells(before, before + extent) for (before, _), extent in zip(window.pads, image, strict=True)]
+    return _scattered(b, updates, window, wanted)

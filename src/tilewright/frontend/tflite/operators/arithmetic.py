@@ -6,6 +6,7 @@ import functools
 
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import apply, select
+from tilewright.frontend.decompositions import cumulative
 from tilewright.frontend.tflite.fixed_point import normalized, product, rescaled
 from tilewright.frontend.tflite.registry import FLOAT, NUMBERS, REAL, TfliteNode, operator
 from tilewright.frontend.tflite.requantization import (
@@ -21,7 +22,6 @@ from tilewright.frontend.tflite.sums import aligned, quantized_sum
 from tilewright.frontend.tflite.tensors import Tensor
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
-from tilewright.graph.ops.reductions import Accumulate
 from tilewright.quantize.requantize import shifted
 
 _COMPARISONS = {
@@ -105,12 +105,8 @@ def add_many(b: Builder, node: TfliteNode, x: Tensor, *others: Tensor) -> Value:
 
 @operator("CUMSUM", types=(*FLOAT, DType.I8))
 def cumulative_sum(b: Builder, node: TfliteNode, x: Tensor, axis: Tensor) -> Value:
-    along, direction = x.axis(axis.integers("the axis", 1)[0]), -1 if node.option("reverse") else 1
     terms = b.map(lambda p: steps(p, x), x.value) if x.is_quantized else x.value
-    terms = b.slice(terms, along, None, None, direction)
-    if node.option("exclusive") and x.shape[along]:
-        terms = b.pad(b.slice(terms, along, None, -1), ((int(p == along), 0) for p in range(x.rank)))
-    total = b.slice(b.add(Accumulate("add", along), terms), along, None, None, direction)
+    total = cumulative(b, "add", terms, x.axis_from(axis), node.option("exclusive"), node.option("reverse"))
     return _total_of_bytes(b, node, x, total) if x.is_quantized else total
 
 

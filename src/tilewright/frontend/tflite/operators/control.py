@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import select
-from tilewright.frontend.tflite.registry import Frame, TfliteNode, operator
+from tilewright.frontend.tflite.registry import TfliteNode, operator
 from tilewright.frontend.tflite.tensors import Tensor
-from tilewright.frontend.tflite.variables import read_variable, write_variable
+from tilewright.frontend.tflite.variables import Frame
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Graph, Value, expect, live_nodes
 from tilewright.graph.ops.control import COUNTER, Branch, Repeat
@@ -23,12 +23,12 @@ def variable_handle(b: Builder, node: TfliteNode) -> Tensor:
 @operator("READ_VARIABLE")
 def read(b: Builder, node: TfliteNode, handle: Tensor) -> Value:
     held = node.frame.after.get(handle.variable)
-    return read_variable(node.frame, handle.variable, node.output.holding(held) if held else node.output)
+    return node.frame.read_variable(handle.variable, node.output.holding(held) if held else node.output)
 
 
 @operator("ASSIGN_VARIABLE", data=1)
 def assign(b: Builder, node: TfliteNode, handle: Tensor, x: Tensor) -> list[Value]:
-    write_variable(node.frame, handle.variable, x)
+    node.frame.write_variable(handle.variable, x)
     return []
 
 

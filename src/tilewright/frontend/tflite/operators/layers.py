@@ -8,13 +8,14 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright.core.dtypes import DType
+from tilewright.frontend.decompositions import channels_last
 from tilewright.frontend.limits import check_shape
 from tilewright.frontend.tflite.linear import Linear, by_channel, weight_scales
 from tilewright.frontend.tflite.operators.conversions import dequantized
 from tilewright.frontend.tflite.registry import REAL, TfliteNode, operator
 from tilewright.frontend.tflite.requantization import Destination, activated, requantized
 from tilewright.frontend.tflite.tensors import Tensor
-from tilewright.frontend.tflite.windows import channels_first, channels_last, window_of
+from tilewright.frontend.tflite.windows import as_image, window_of
 from tilewright.frontend.transposed import Cells, by_phases, for_each_phase
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
@@ -51,7 +52,7 @@ def _kernel(node: TfliteNode, weights: Tensor) -> Tensor:
 
 @operator("CONV_2D", "DEPTHWISE_CONV_2D", types=REAL)
 def convolution(b: Builder, node: TfliteNode, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Value:
-    x, is_depthwise = channels_first(b, x), node.operator != "CONV_2D"
+    x, is_depthwise = as_image(b, x), node.operator != "CONV_2D"
     weights = _kernel(node, weights)
     kernel = weights.holding(b.transpose(weights.value, (3, 0, 1, 2) if is_depthwise else (0, 3, 1, 2)))
     expect(kernel.value.type.size > 0, "its kernel is empty")
@@ -65,7 +66,7 @@ def convolution(b: Builder, node: TfliteNode, x: Tensor, weights: Tensor, bias: 
 def transposed_convolution(
     b: Builder, node: TfliteNode, shape: Tensor, weights: Tensor, x: Tensor, bias: Tensor | None = None
 ) -> Value:
-    x = channels_first(b, x)
+    x = as_image(b, x)
     weights = _kernel(node, weights)
     if weights.is_quantized and not x.is_quantized:
         weights = Tensor(dequantized(b, weights))

@@ -10,17 +10,16 @@ import numpy as np
 
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Expr, apply, cast, clamp
-from tilewright.frontend.limits import BoundedBuilder
+from tilewright.frontend.bodies import for_each, row_at
+from tilewright.frontend.decompositions import gates
 from tilewright.frontend.tflite.fixed_point import sigmoid_of_halves
 from tilewright.frontend.tflite.linear import Linear, by_channel, weight_scales
 from tilewright.frontend.tflite.operators.conversions import dequantized
 from tilewright.frontend.tflite.registry import FLOAT, REAL, TfliteNode, operator
 from tilewright.frontend.tflite.requantization import Destination, Sums, activated, multiplied, requantized
 from tilewright.frontend.tflite.tensors import Tensor
-from tilewright.frontend.tflite.variables import write_variable
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
-from tilewright.graph.ops.control import COUNTER, Repeat
 from tilewright.graph.ops.reductions import Contract
 
 _DENSE = Contract("mk", "nk", "mn")
@@ -60,7 +59,7 @@ def svdf(
         times = Tensor(dequantized(b, times)) if times.is_quantized else times
     older = b.slice(b.reshape(state.value, (batch, filters, memory)), 2, 1, None)
     history = b.concat([older, b.reshape(latest, (batch, filters, 1))], 2)
-    write_variable(node.frame, state.variable, state.holding(b.reshape(history, state.shape)))
+    node.frame.write_variable(state.variable, state.holding(b.reshape(history, state.shape)))
 
     units = (filters // rank, rank * memory)
     operands = state.holding(b.reshape(history, (batch, *units))), times.holding(b.reshape(times.value, units))
@@ -87,13 +86,13 @@ class _Cell:
         layers = self._layer(b, x, self.weights, bias), self._layer(b, hidden, self.recurrent, None)
         return self._in_integers(b, layers, hidden, cell) if x.is_quantized else self._in_float(b, layers, cell)
 
-    def _layer(self, b: Builder, x: Tensor, gates: Sequence[Tensor], bias: Value | None) -> Linear:
-        scales = np.repeat([gate.scale for gate in gates], gates[0].shape[0]) if gates[0].is_quantized else None
-        return Linear(_DENSE, x, Tensor(b.concat([gate.value for gate in gates], 0)), bias, scales)
+    def _layer(self, b: Builder, x: Tensor, parts: Sequence[Tensor], bias: Value | None) -> Linear:
+        scales = np.repeat([part.scale for part in parts], parts[0].shape[0]) if parts[0].is_quantized else None
+        return Linear(_DENSE, x, Tensor(b.concat([part.value for part in parts], 0)), bias, scales)
 
     def _in_float(self, b: Builder, layers: Sequence[Linear], cell: Tensor) -> tuple[Value, Value]:
         total = b.apply("add", *(x.in_float(b, self.node.option("asymmetric_quantize_inputs")) for x in layers))
-        taken, kept, shown, candidate = _split(b, total, 4)
+        taken, kept, shown, candidate = gates(b, total, 4)
         limit = self.node.option("cell_clip")
 
         def updated(old: Expr, taken: Expr, kept: Expr, candidate: Expr) -> Expr:
@@ -125,7 +124,7 @@ class _Cell:
 
         total = b.map(lambda x, y: _HALVES.finish(cast(x, DType.I32) + cast(y, DType.I32)), *map(in_q12, layers))
         size = cell.shape[1]
-        taken, kept, shown = _split(b, sigmoid_of_halves(b, b.slice(total, 1, 0, 3 * size), 3, 0, is_tanh=False), 3)
+        taken, kept, shown = gates(b, sigmoid_of_halves(b, b.slice(total, 1, 0, 3 * size), 3, 0, is_tanh=False), 3)
         candidate = sigmoid_of_halves(b, b.slice(total, 1, 3 * size, None), 3, 0, is_tanh=True)
         new = b.map(updated, cell.value, taken, kept, candidate)
         squashed = sigmoid_of_halves(b, new, 3 << max(power, 0), max(-power, 0), is_tanh=True)
@@ -133,11 +132,6 @@ class _Cell:
             b.map(lambda x, y: cast(x, DType.I32) * cast(y, DType.I32), squashed, shown), -(1 << 30), 1 << 30
         )
         return requantized(b, products, 2.0**-30 / hidden.scale, Destination.of(hidden), self.node.rounding), new
-
-
-def _split(b: Builder, gates: Value, count: int) -> list[Value]:
-    size = gates.shape[1] // count
-    return [b.part(gates, 1, number * size, size) for number in range(count)]
 
 
 @operator("UNIDIRECTIONAL_SEQUENCE_LSTM", types=REAL)
@@ -155,23 +149,14 @@ def lstm(b: Builder, node: TfliteNode, x: Tensor, *operands: Tensor | None) -> V
     fits = [tensor.shape for tensor in (*weights, *recurrent, *biases)] == wanted and min(size, *x.shape) > 0
     expect(fits, f"its weights do not fit the input {x.value.type} and {size} units")
     expect(not any(tensor.zero_point for tensor in (*weights, *recurrent)), "its weights must have zero points of 0")
-    length, batch, layer = x.shape[time], x.shape[1 - time], _Cell(node, weights, recurrent, biases)
-    hidden, cell = (state.holding(b.reshape(state.value, (batch, size))) for state in (given[18], given[19]))
+    layer, (hidden, cell) = _Cell(node, weights, recurrent, biases), (given[18], given[19])
 
-    if length == 1:
-        last = list(layer.step(b, x.holding(b.reshape(x.value, (batch, x.shape[2]))), hidden, cell))
-        outputs = b.reshape(last[0], (1, batch, size))
-    else:
-        is_fixed = all(tensor.value.constant is not None for tensor in (*weights, *recurrent, *biases))
-        expect(is_fixed, "its weights must be constants")
-        inner = BoundedBuilder()
-        inner.origin, inner.name = b.origin, b.name
-        counter = Value("step", COUNTER)
-        before, carried, sequence = (Value(tensor.value.name, tensor.value.type) for tensor in (hidden, cell, x))
-        row = x.holding(inner.take(sequence, counter, time))
-        after = layer.step(inner, row, hidden.holding(before), cell.holding(carried))
-        body = inner.graph((counter, before, carried, sequence), (inner.constant(True), *after, after[0]))
-        _, *last, outputs = b.add_many(Repeat(body, 2, length), b.constant(True), hidden.value, cell.value, x.value)
-    for state, value in zip((given[18], given[19]), last, strict=True):
-        write_variable(node.frame, state.variable, state.holding(b.reshape(value, state.shape)))
+    def step(b: Builder, t: Value, state: Sequence[Value]) -> list[Value]:
+        after = layer.step(b, x.holding(row_at(b, x.value, t, time)), hidden.holding(state[0]), cell.holding(state[1]))
+        return [*after, after[0]]
+
+    first = [b.reshape(state.value, (x.shape[1 - time], size)) for state in (hidden, cell)]
+    *last, outputs = for_each(b, x.shape[time], first, step)
+    for state, value in zip((hidden, cell), last, strict=True):
+        node.frame.write_variable(state.variable, state.holding(b.reshape(value, state.shape)))
     return b.transpose(outputs, (1, 0, 2)) if time else outputs

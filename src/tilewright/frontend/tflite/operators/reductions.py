@@ -8,32 +8,27 @@ import numpy as np
 
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Expr, apply, cast, clamp, select
+from tilewright.frontend.decompositions import channels_last, place_of_extreme, pooled
 from tilewright.frontend.limits import check_table
 from tilewright.frontend.tflite.operators.conversions import on_output_grid
 from tilewright.frontend.tflite.registry import FLOAT, NUMBERS, REAL, TfliteNode, operator
 from tilewright.frontend.tflite.requantization import Destination, Sums, activated, requantized, split_factor
 from tilewright.frontend.tflite.tensors import Tensor
-from tilewright.frontend.tflite.windows import channels_first, channels_last, window_of
+from tilewright.frontend.tflite.windows import as_image, window_of
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
-from tilewright.graph.ops.windows import Pool, Window
+from tilewright.graph.ops.windows import Window
 from tilewright.quantize.scaled import compact
-
-
-def _pooled(b: Builder, x: Value, window: Window, combiner: str, accumulator: DType | None = None) -> Value:
-    if window.kernel == x.shape[2:] and not any(map(any, window.pads)):
-        return b.reduce(combiner, x, (2, 3), accumulator=accumulator)
-    return b.add(Pool(window, combiner, accumulator), x)
 
 
 @operator("AVERAGE_POOL_2D", "MAX_POOL_2D", types=REAL)
 @operator("L2_POOL_2D", types=FLOAT)
 def pool(b: Builder, node: TfliteNode, x: Tensor) -> Value:
-    x = channels_first(b, x)
+    x = as_image(b, x)
     window = window_of(node, (node.option("filter_height"), node.option("filter_width")), x.shape[2:])
     check_table(math.prod(window.kernel) + math.prod(x.shape[2:]))
     if node.operator == "MAX_POOL_2D":
-        result = _pooled(b, x.value, window, "max")
+        result = pooled(b, x.value, window, "max")
     elif node.operator == "AVERAGE_POOL_2D":
         result = _average(b, x.value, window)
     else:
@@ -53,7 +48,7 @@ def _average(b: Builder, x: Value, window: Window) -> Value:
     ]
     cells = compact(np.maximum(np.outer(*counts), 1))
     if x.dtype.is_float:
-        return b.apply("mul", _pooled(b, x, window, "add"), b.constant(1 / cells, x.dtype, "scale"))
+        return b.apply("mul", pooled(b, x, window, "add"), b.constant(1 / cells, x.dtype, "scale"))
     # Division has no vector form. A product with the reciprocal is exact while its error stays below 1 / cells.
     is_small = (int(x.dtype.highest) + 2) * int(cells.max()) ** 2 < 1 << 30
 
@@ -63,7 +58,7 @@ def _average(b: Builder, x: Value, window: Window) -> Value:
         return cast(select(total < 0, -size, size), x.dtype)
 
     constants = b.constant(cells, DType.I32, "cells"), b.constant(-(-(1 << 30) // cells), DType.I32, "multiplier")
-    return b.map(element, _pooled(b, x, window, "add", DType.I32), *constants)
+    return b.map(element, pooled(b, x, window, "add", DType.I32), *constants)
 
 
 def _axes(x: Tensor, axes: Tensor) -> set[int]:
@@ -96,10 +91,8 @@ def mean(b: Builder, node: TfliteNode, x: Tensor, axes: Tensor) -> Value:
 
 
 @operator("ARG_MAX", "ARG_MIN", types=NUMBERS)
-def place_of_extreme(b: Builder, node: TfliteNode, x: Tensor, axis: Tensor) -> Value:
-    along = x.axis(axis.integers("the axis", 1)[0])
-    expect(x.shape[along] > 0 and node.output.dtype.is_integer, "it needs an axis with entries, and an integer result")
-    best = b.reduce("max" if node.operator == "ARG_MAX" else "min", x.value, [along])
-    places = b.positions(x.shape[along], along, x.rank, DType.I32)
-    found = b.map(lambda value, best, i: select(apply("eq", value, best), i, x.shape[along] - 1), x.value, best, places)
-    return b.cast(b.reduce("min", found, [along], keep=False), node.output.dtype)
+def arg_extreme(b: Builder, node: TfliteNode, x: Tensor, axis: Tensor) -> Value:
+    expect(node.output.dtype.is_integer, "its result must be an integer")
+    along = x.axis_from(axis)
+    places = place_of_extreme(b, x.value, along, "max" if node.operator == "ARG_MAX" else "min")
+    return b.cast(b.reshape(places, x.shape[:along] + x.shape[along + 1 :]), node.output.dtype)

@@ -8,6 +8,7 @@ import numpy as np
 
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import apply, select
+from tilewright.frontend.decompositions import padded
 from tilewright.frontend.limits import check_shape, check_table
 from tilewright.frontend.tflite.operators.conversions import on_output_grid
 from tilewright.frontend.tflite.registry import TfliteNode, operator
@@ -46,7 +47,7 @@ def _with_axis(b: Builder, x: Tensor, axis: int) -> Value:
 
 @operator("EXPAND_DIMS")
 def expand_dims(b: Builder, node: TfliteNode, x: Tensor, axis: Tensor) -> Value:
-    return _with_axis(b, x, x.axis(axis.integers("the axis", 1)[0], 1))
+    return _with_axis(b, x, x.axis_from(axis, 1))
 
 
 @operator("TRANSPOSE")
@@ -63,8 +64,8 @@ def shape_of(b: Builder, node: TfliteNode, x: Tensor) -> Value:
 def broadcast_arguments(b: Builder, node: TfliteNode, first: Tensor, second: Tensor) -> Value:
     first.expect_rank(1)
     second.expect_rank(1)
-    padded = (b.pad(x.value, [(max(first.shape + second.shape) - x.shape[0], 0)], 1) for x in (first, second))
-    return b.map(lambda x, y: select(apply("eq", x, 1), y, x), *padded)
+    extended = (b.pad(x.value, [(max(first.shape + second.shape) - x.shape[0], 0)], 1) for x in (first, second))
+    return b.map(lambda x, y: select(apply("eq", x, 1), y, x), *extended)
 
 
 @operator("BROADCAST_TO")
@@ -79,7 +80,7 @@ def fill(b: Builder, node: TfliteNode, shape: Tensor, x: Tensor) -> Value:
 
 @operator("ZEROS_LIKE")
 def zeros_like(b: Builder, node: TfliteNode, x: Tensor) -> Value:
-    return b.broadcast(b.constant(0, x.dtype), x.shape)
+    return b.full(x.shape, 0, x.dtype)
 
 
 @operator("CONCATENATION")
@@ -107,10 +108,7 @@ def pad(b: Builder, node: TfliteNode, x: Tensor, amounts: Tensor, filler: Tensor
         expect(node.output.dtype is x.dtype, "its input and its output differ in type")
         return b.pad(x.value, pads, node.output.zero_point if x.is_quantized else 0)
     expect(filler.dtype is x.dtype, "its input and its constant differ in type")
-    value = b.reshape(filler.value, ())
-    if value.constant is not None:
-        return b.pad(x.value, pads, value.constant.item())
-    return b.map(select, b.pad(b.broadcast(b.constant(True), x.shape), pads, False), b.pad(x.value, pads), value)
+    return padded(b, x.value, pads, b.reshape(filler.value, ()))
 
 
 @operator("MIRROR_PAD")
@@ -149,9 +147,11 @@ def _blocks(x: Tensor, blocks: Tensor) -> list[int]:
 @operator("SPACE_TO_BATCH_ND")
 def space_to_batch(b: Builder, node: TfliteNode, x: Tensor, blocks: Tensor, amounts: Tensor) -> Value:
     sizes, count = _blocks(x, blocks), x.rank - 2
-    padded = b.pad(x.value, [(0, 0), *_pads(amounts, count), (0, 0)], x.zero_point)
-    coarse = [extent // size for extent, size in zip(padded.shape[1:-1], sizes, strict=True)]
-    split = b.reshape(padded, (x.shape[0], *(n for pair in zip(coarse, sizes, strict=True) for n in pair), x.shape[-1]))
+    extended = b.pad(x.value, [(0, 0), *_pads(amounts, count), (0, 0)], x.zero_point)
+    coarse = [extent // size for extent, size in zip(extended.shape[1:-1], sizes, strict=True)]
+    split = b.reshape(
+        extended, (x.shape[0], *(n for pair in zip(coarse, sizes, strict=True) for n in pair), x.shape[-1])
+    )
     moved = b.transpose(split, (*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count + 2, 2)))
     return b.reshape(moved, (x.shape[0] * math.prod(sizes), *coarse, x.shape[-1]))
 

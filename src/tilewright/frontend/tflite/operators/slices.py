@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
-
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import cast, clamp
-from tilewright.frontend.limits import check_shape, check_table
+from tilewright.frontend.decompositions import coordinates
+from tilewright.frontend.limits import check_shape
 from tilewright.frontend.tflite.operators.conversions import dequantized
 from tilewright.frontend.tflite.registry import TfliteNode, operator
 from tilewright.frontend.tflite.tensors import Tensor
@@ -15,31 +14,24 @@ from tilewright.graph.nodes import Value, expect
 from tilewright.graph.ops.indexing import Check, Gather, Scatter
 
 
-def _parts(b: Builder, x: Tensor, axis: int, sizes: list[int]) -> list[Value]:
-    fits = min(sizes, default=0) >= 0 and sum(sizes) == x.shape[axis]
-    expect(fits, f"{x.shape[axis]} entries cannot be split into {len(sizes)} parts of these sizes")
-    return [
-        b.part(x.value, axis, end - size, size) for end, size in zip(itertools.accumulate(sizes), sizes, strict=True)
-    ]
-
-
 @operator("SPLIT", data=1)
 def split(b: Builder, node: TfliteNode, axis: Tensor, x: Tensor) -> list[Value]:
-    along = x.axis(axis.integers("the axis", 1)[0])
-    return _parts(b, x, along, [x.shape[along] // len(node.outputs) for _ in node.outputs])
+    along = x.axis_from(axis)
+    return b.split(x.value, along, [x.shape[along] // len(node.outputs) for _ in node.outputs])
 
 
 @operator("SPLIT_V")
 def split_unevenly(b: Builder, node: TfliteNode, x: Tensor, sizes: Tensor, axis: Tensor) -> list[Value]:
-    along, listed = x.axis(axis.integers("the axis", 1)[0]), sizes.integers("the sizes", len(node.outputs))
-    return _parts(b, x, along, [x.shape[along] - sum(listed) - 1 if size == -1 else size for size in listed])
+    along, listed = x.axis_from(axis), sizes.integers("the sizes", len(node.outputs))
+    return b.split(x.value, along, [x.shape[along] - sum(listed) - 1 if size == -1 else size for size in listed])
 
 
 @operator("UNPACK")
 def unpack(b: Builder, node: TfliteNode, x: Tensor) -> list[Value]:
     axis = x.axis(node.option("axis"))
     return [
-        b.reshape(part, x.shape[:axis] + x.shape[axis + 1 :]) for part in _parts(b, x, axis, [1] * len(node.outputs))
+        b.reshape(part, x.shape[:axis] + x.shape[axis + 1 :])
+        for part in b.split(x.value, axis, [1] * len(node.outputs))
     ]
 
 
@@ -56,7 +48,6 @@ def _box_at_data(b: Builder, x: Tensor, begin: Tensor, counts: list[int]) -> Val
     result = x.value
     for axis in (axis for axis in range(x.rank) if counts[axis] != x.shape[axis]):
         expect(0 <= counts[axis] < x.shape[axis], f"with a start that is data, axis {axis} needs a size that fits")
-        check_table(counts[axis])
         first = b.cast(b.part(begin.value, 0, axis, 1), DType.I64)
         valid = b.map(
             lambda i, last: (i >= 0) & (i <= last), first, b.constant(x.shape[axis] - counts[axis], DType.I64)
@@ -132,14 +123,10 @@ def gather(b: Builder, node: TfliteNode, x: Tensor, indices: Tensor) -> Value:
 
 @operator("GATHER_ND")
 def gather_points(b: Builder, node: TfliteNode, x: Tensor, indices: Tensor) -> Value:
-    expect(
-        indices.rank > 0 and 0 < indices.shape[-1] <= x.rank, f"{indices.value.type} are no indices of {x.value.type}"
-    )
-    *outer, depth = indices.shape
-    check_shape(shape := (*outer, *x.shape[depth:]))
-    columns = (_checked(b, b.part(indices.value, len(outer), p, 1), x.shape[p]) for p in range(depth))
-    places = (b.reshape(column, (*outer, *[1] * (x.rank - depth))) for column in columns)
-    return b.add(Gather((*[None] * depth, *range(len(outer), len(shape))), shape), x.value, *places)
+    expect(indices.dtype.is_integer and indices.shape[-1:] != (0,), f"{indices.value.type} cannot be indices")
+    axes, shape, columns = coordinates(b, x.value, indices.value, 0)
+    check_shape(shape)
+    return b.add(Gather(axes, shape), x.value, *columns)
 
 
 @operator("EMBEDDING_LOOKUP", data=1)
@@ -161,7 +148,6 @@ def update_slice(b: Builder, node: TfliteNode, x: Tensor, update: Tensor, starts
     expect(fits and starts.shape == (x.rank,) and starts.dtype.is_integer, "the update or its start does not fit")
 
     def places(axis: int) -> Value:
-        check_table(update.shape[axis])
         first, room = b.reshape(b.part(starts.value, 0, axis, 1), ()), x.shape[axis] - update.shape[axis]
         offsets = b.positions(update.shape[axis], axis, x.rank)
         return b.map(lambda first, offset: clamp(cast(first, DType.I64), 0, room) + offset, first, offsets)

@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tilewright.core.sizes import sizes_in
-from tilewright.frontend.limits import MAX_RANK, BoundedBuilder
+from tilewright.frontend.builder import BoundedBuilder
+from tilewright.frontend.limits import MAX_RANK
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Graph, Node, Value, expect_same, live_nodes
 from tilewright.graph.ops.control import COUNTER, Branch, Control, Repeat
@@ -108,7 +109,7 @@ def for_each(
         results[slot] = inner.reshape(results[slot], before.shape)
     body = OpenBody.of(inner, inputs, [always, *results])
     if count == 0:
-        return [*carried, *(b.broadcast(b.constant(0, x.dtype), (0, *x.shape)) for x in body.outputs[len(inputs) :])]
+        return [*carried, *(b.full((0, *x.shape), 0, x.dtype) for x in body.outputs[len(inputs) :])]
     return add_repeat(b, always, carried, body, count)[1:]
 
 
