@@ -28,10 +28,19 @@ VALUES = np.arange(60, dtype=np.int32).reshape(6, 10)
 i, j = var("i"), var("j")
 
 
-def test_a_layout_stores_each_element_at_its_address():
-    layout = Layout.of((6, 10), [axis(1) // 4, axis(0), axis(1) % 4])
+@pytest.mark.parametrize(
+    ("layout", "shape"),
+    [
+        (Layout.of((6, 10), [axis(1) // 4, axis(0), axis(1) % 4]), (3, 6, 4)),
+        (Layout.of((6, 10), [axis(0) % 4, axis(1) // 16, axis(0) // 4, axis(1) % 16]), (4, 1, 2, 10)),
+        (Layout.of((6, 10), [axis(1) // 5, axis(1) % 5, axis(0)]), (2, 5, 6)),
+        (Layout.of((6, 10), [axis(1) // 4, axis(0), axis(1) // 2 % 2, axis(1) % 2]), (3, 6, 2, 2)),
+        (Layout((axis(1), axis(0)), (11, 8)), (11, 8)),
+    ],
+)
+def test_a_layout_stores_each_element_at_its_address(layout, shape):
     stored = layout.pack(VALUES)
-    assert stored.shape == (3, 6, 4)
+    assert stored.shape == shape and stored.sum() == VALUES.sum()
     for row, column in np.ndindex(6, 10):
         assert stored.flat[layout.address((affine(row), affine(column))).offset] == VALUES[row, column]
     np.testing.assert_array_equal(layout.unpack(stored, (6, 10)), VALUES)

@@ -7,8 +7,8 @@ the remainder is never negative, as in Python.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -74,17 +74,26 @@ class Max:
 Atom = str | FloorDiv | Mod | Min | Max
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Affine:
-    """`sum(coefficient * atom) + offset`. Build one with `var`, `affine` and the operators."""
+    """`sum(coefficient * atom) + offset`. Build one with `var`, `affine` and the operators.
+
+    It never changes. It is not declared frozen, because a compile makes millions and that would double their cost.
+    """
 
     terms: tuple[tuple[Atom, int], ...] = ()
     offset: int = 0
+    _hash: int | None = field(default=None, init=False)
+    _variables: frozenset[str] | None = field(default=None, init=False)
+    _text: str | None = field(default=None, init=False)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Affine) and self.offset == other.offset and self.terms == other.terms
 
     def __hash__(self) -> int:
-        if (known := self.__dict__.get("_hash")) is None:
-            known = self.__dict__["_hash"] = hash((self.terms, self.offset))
-        return known
+        if self._hash is None:
+            self._hash = hash((self.terms, self.offset))
+        return self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Leaves out what is cached, since a hash differs from process to process."""
@@ -103,6 +112,8 @@ class Affine:
         return self * -1
 
     def __sub__(self, other: Affine | int) -> Affine:
+        if isinstance(other, Affine) and not other.terms:
+            return Affine(self.terms, self.offset - other.offset)
         return self + -other
 
     def __rsub__(self, other: int) -> Affine:
@@ -168,9 +179,12 @@ class Affine:
 
     @property
     def variables(self) -> frozenset[str]:
-        if (known := self.__dict__.get("_variables")) is None:
-            known = self.__dict__["_variables"] = frozenset().union(*(atom_variables(atom) for atom, _ in self.terms))
-        return known
+        if self._variables is None:
+            names: list[str] = []
+            for atom, _ in self.terms:
+                names += (atom,) if isinstance(atom, str) else atom_variables(atom)
+            self._variables = frozenset(names)
+        return self._variables
 
     def coefficient(self, name: str) -> int | None:
         """How much this changes when `name` grows by one, or None if that is not constant."""
@@ -182,10 +196,18 @@ class Affine:
                 return None
         return found
 
+    def map_atoms(self, change: Callable[[Atom, int], Affine]) -> Affine:
+        """Replaces each atom by what `change` gives for it and its coefficient. The coefficients stay."""
+        terms, offset = [], self.offset
+        for atom, c in self.terms:
+            value = change(atom, c)
+            offset += c * value.offset
+            for inner, factor in value.terms:
+                terms.append((inner, c * factor))
+        return linear(terms, offset)
+
     def substitute(self, values: Mapping[str, Affine]) -> Affine:
-        if self.variables.isdisjoint(values):
-            return self
-        return total(_substitute(atom, values) * c for atom, c in self.terms) + self.offset
+        return self if self.variables.isdisjoint(values) else self.map_atoms(lambda atom, _: _substitute(atom, values))
 
     def evaluate(self, values: Mapping[str, Any]) -> Any:
         """The value for integers, or for arrays of them."""
@@ -195,9 +217,9 @@ class Affine:
         return result
 
     def __str__(self) -> str:
-        if (known := self.__dict__.get("_text")) is None:
-            known = self.__dict__["_text"] = format_sum([(str(atom), c) for atom, c in self.terms], self.offset)
-        return known
+        if self._text is None:
+            self._text = format_sum([(str(atom), c) for atom, c in self.terms], self.offset)
+        return self._text
 
     def __repr__(self) -> str:
         return f"Affine({self})"
@@ -228,7 +250,13 @@ def linear(terms: Iterable[tuple[Atom, int]], offset: int = 0) -> Affine:
 
 def total(values: Iterable[Affine]) -> Affine:
     parts = list(values)
-    return linear((term for part in parts for term in part.terms), sum(part.offset for part in parts))
+    return linear([term for part in parts for term in part.terms], sum([part.offset for part in parts]))
+
+
+def range_length(start: Affine, stop: Affine, step: int) -> Affine:
+    """`len(range(start, stop, step))`, except that it may be negative for an empty range."""
+    distance = stop - start if step > 0 else start - stop
+    return distance if abs(step) == 1 else distance.ceil_div(abs(step))
 
 
 def minimum(*values: Affine | int) -> Affine:

@@ -43,6 +43,8 @@ class DType(Enum):
         self.is_integer: bool = self.kind in "iu"
         self.is_signed: bool = self.kind in "if"
 
+    __hash__ = object.__hash__  # An enumeration's own is a call into Python, and every expression's hash needs it.
+
     @staticmethod
     def of(dtype: npt.DTypeLike) -> DType:
         """The type for a NumPy type. Raises `ValueError` if there is none."""

@@ -21,7 +21,6 @@ from tilewright.core.affine import (
     affine,
     maximum,
     minimum,
-    total,
     var,
 )
 
@@ -37,7 +36,7 @@ def interval(value: Affine, ranges: Ranges) -> Interval:
     """Bounds on `value`. They hold always, and are exact when no variable appears twice."""
     low = high = value.offset
     for position, (atom, c) in enumerate(value.terms):
-        if isinstance(atom, Min | Max):
+        if isinstance(atom, (Min, Max)):
             # Taking the other terms inside lets them cancel, as in `8 * i + min(8, n - 8 * i)`.
             rest = Affine(value.terms[:position] + value.terms[position + 1 :], value.offset)
             lows, highs = zip(*(interval(rest + part * c, ranges) for part in atom.values), strict=True)
@@ -66,17 +65,18 @@ def _atom_interval(atom: str | FloorDiv | Mod, ranges: Ranges) -> Interval:
 
 def simplify(value: Affine, ranges: Ranges) -> Affine:
     """An expression that equals `value` wherever the variables are within `ranges`."""
-    if all(isinstance(atom, str) and not _is_fixed(atom, ranges) for atom, _ in value.terms):
-        return value
-    # Symbols of different models may have one name, so each is told apart by its identity.
-    known = tuple([(x, ranges.get(x), isinstance(x, Symbol) and id(x)) for x in value.variables])
-    return _simplified(value, known)
+    for atom, _ in value.terms:
+        if not isinstance(atom, str) or _is_fixed(atom, ranges):
+            # Symbols of different models may have one name, so each is told apart by its identity.
+            known = tuple([(x, ranges.get(x), isinstance(x, Symbol) and id(x)) for x in value.variables])
+            return _simplified(value, known)
+    return value
 
 
 @functools.lru_cache(maxsize=1 << 14)
 def _simplified(value: Affine, known: tuple[tuple[str, Interval | None, int], ...]) -> Affine:
     ranges = {name: ends for name, ends, _ in known if ends is not None}
-    result = _recombine(total(_simplify_atom(atom, ranges) * c for atom, c in value.terms) + value.offset)
+    result = _recombine(value.map_atoms(lambda atom, _: _simplify_atom(atom, ranges)))
     if divisions(result) < 2:
         return result
     # Digits that were simplified apart no longer look alike, but cancel once all are written as quotients.
@@ -85,17 +85,17 @@ def _simplified(value: Affine, known: tuple[tuple[str, Interval | None, int], ..
 
 def divisions(value: Affine) -> int:
     """How many divisions and remainders it takes."""
-    return sum(1 + divisions(atom.value) for atom, _ in value.terms if isinstance(atom, FloorDiv | Mod))
+    return sum([1 + divisions(atom.value) for atom, _ in value.terms if isinstance(atom, (FloorDiv, Mod))])
 
 
 def _without_remainders(value: Affine) -> Affine:
-    def rewritten(atom: Atom) -> Affine:
+    def rewritten(atom: Atom, _: int) -> Affine:
         if not isinstance(atom, FloorDiv | Mod) or isinstance(atom.divisor, Symbolic):
             return affine(atom)
         inner = _without_remainders(atom.value)
         return inner // atom.divisor if isinstance(atom, FloorDiv) else inner - inner // atom.divisor * atom.divisor
 
-    return total(rewritten(atom) * c for atom, c in value.terms) + value.offset
+    return value.map_atoms(rewritten)
 
 
 def _is_fixed(name: str, ranges: Ranges) -> bool:

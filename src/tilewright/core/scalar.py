@@ -6,6 +6,7 @@ give a Python number the type of the other operand.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -224,6 +225,10 @@ def holds(*constraints: Affine) -> Expr:
 
 def children(expr: Expr) -> tuple[Expr, ...]:
     match expr:
+        case Load():
+            for index in expr.indices:
+                if not isinstance(index, Affine):
+                    return tuple(index for index in expr.indices if isinstance(index, Expr))
         case Apply():
             return expr.args
         case Cast():
@@ -232,8 +237,6 @@ def children(expr: Expr) -> tuple[Expr, ...]:
             return expr.condition, expr.then, expr.otherwise
         case Checked():
             return expr.valid, expr.value
-        case Load():
-            return tuple(index for index in expr.indices if isinstance(index, Expr))
     return ()
 
 
@@ -242,7 +245,7 @@ def walk(expr: Expr) -> Iterator[Expr]:
     pending = [expr]
     while pending:
         yield (current := pending.pop())
-        pending += reversed(children(current))
+        pending += children(current)[::-1]
 
 
 def loads(expr: Expr) -> list[Load]:
@@ -255,18 +258,24 @@ def guards_in(expr: Expr) -> list[Expr]:
 
 
 def map_children(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    """If no child changes, the result is `expr` itself, which keeps its hash and compares quickly."""
+    if not (old := children(expr)):
+        return expr
+    new = tuple(map(change, old))
     match expr:
-        case Apply():
-            return Apply(expr.function, tuple(map(change, expr.args)), expr.dtype)
         case Cast():
-            return cast(change(expr.value), expr.dtype)
+            return cast(new[0], expr.dtype)
         case Select():
-            return select(change(expr.condition), change(expr.then), change(expr.otherwise))
+            return select(*new)
+        case _ if all(map(operator.is_, old, new)):
+            return expr
+        case Apply():
+            return Apply(expr.function, new, expr.dtype)
         case Checked():
-            return replace(expr, valid=change(expr.valid), value=change(expr.value))
-        case Load() if children(expr):
-            return Load(expr.buffer, tuple(change(i) if isinstance(i, Expr) else i for i in expr.indices), expr.dtype)
-    return expr
+            return replace(expr, valid=new[0], value=new[1])
+    assert isinstance(expr, Load)
+    changed = iter(new)
+    return Load(expr.buffer, tuple(next(changed) if isinstance(i, Expr) else i for i in expr.indices), expr.dtype)
 
 
 def rewrite(expr: Expr, rule: Callable[[Expr], Expr]) -> Expr:
@@ -281,33 +290,34 @@ def rewrite(expr: Expr, rule: Callable[[Expr], Expr]) -> Expr:
 def map_indices(expr: Expr, change: Callable[[Affine], Affine]) -> Expr:
     """Applies `change` to every affine expression in `expr`."""
 
-    def rule(part: Expr) -> Expr:
+    def visit(part: Expr) -> Expr:
         match part:
-            case Load(buffer, indices, dtype):
-                return Load(buffer, tuple(change(i) if isinstance(i, Affine) else i for i in indices), dtype)
-            case Position(index, dtype):
-                return Position(change(index), dtype)
-            case Holds(constraints):
-                return holds(*map(change, constraints))
-        return part
+            case Load():
+                indices = [change(i) if isinstance(i, Affine) else visit(i) for i in part.indices]
+                return Load(part.buffer, tuple(indices), part.dtype)
+            case Position():
+                return Position(change(part.index), part.dtype)
+            case Holds():
+                return holds(*map(change, part.constraints))
+        return map_children(part, visit)
 
-    return rewrite(expr, rule)
+    return visit(expr)
 
 
 def indices_of(expr: Expr) -> Iterator[Affine]:
     """Every affine expression in `expr`."""
     for part in walk(expr):
         match part:
-            case Load(indices=indices):
-                yield from (index for index in indices if isinstance(index, Affine))
-            case Position(index):
-                yield index
-            case Holds(constraints):
-                yield from constraints
+            case Load():
+                yield from [index for index in part.indices if isinstance(index, Affine)]
+            case Position():
+                yield part.index
+            case Holds():
+                yield from part.constraints
 
 
 def variables(expr: Expr) -> frozenset[str]:
-    return frozenset().union(*(index.variables for index in indices_of(expr)))
+    return frozenset().union(*[index.variables for index in indices_of(expr)])
 
 
 def substitute(expr: Expr, values: Mapping[str, Affine]) -> Expr:

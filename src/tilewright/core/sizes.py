@@ -20,28 +20,18 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import numpy as np
 
-from tilewright.core.affine import (
-    Affine,
-    Atom,
-    FloorDiv,
-    Min,
-    Mod,
-    Symbol,
-    Symbolic,
-    affine,
-    linear,
-    maximum,
-    minimum,
-    total,
-)
+from tilewright.core.affine import Affine, Atom, FloorDiv, Min, Mod, Symbol, Symbolic, affine, linear, maximum, minimum
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Shape
-from tilewright.core.intervals import Interval, interval, simplify
+from tilewright.core.intervals import simplify
+from tilewright.core.polynomials import exact_quotient, monomials, product
+from tilewright.core.symbols import Derived as Derived
+from tilewright.core.symbols import Dimension as Dimension
+from tilewright.core.symbols import dimensions_of as dimensions_of
+from tilewright.core.symbols import evaluate, extremes
+from tilewright.core.symbols import symbols_of as symbols_of
 
 T = TypeVar("T")
-
-_MOST_POINTS = 1 << 18
-"""Where intervals are not exact, up to this many combinations of sizes are tried one by one."""
 
 if TYPE_CHECKING:
     # Shapes are annotated as tuples of `int`. At run time a size is no `int`, so nothing reads it as its bound.
@@ -60,97 +50,10 @@ class Undecided(TilewrightError):
         super().__init__(what, remedy=f"Give {self.names} one size.", docs="docs/sizes.md#limits")
 
 
-class Dimension(Symbol):
-    """A size that the caller gives, or, if it is `measured`, one that the model finds from its data."""
-
-    measured: bool
-
-    def __new__(cls, name: str, low: int, high: int, typical: int | None = None, measured: bool = False) -> Dimension:
-        self = super().__new__(cls, name, name, low, high, high if typical is None else typical)
-        self.measured = measured
-        return self
-
-    def __getnewargs__(self) -> tuple[Any, ...]:
-        return self.label, self.low, self.high, self.typical, self.measured
-
-
-class Derived(Symbol):
-    """What no affine expression can hold: the product of `parts`, or the quotient of two."""
-
-    parts: tuple[Affine, ...]
-    is_quotient: bool
-
-    def __new__(cls, parts: tuple[Affine, ...], is_quotient: bool = False) -> Derived:
-        lows, highs = zip(*map(_range, parts), strict=True)
-        if is_quotient:
-            low, high = max(lows[0], 0) // max(highs[1], 1), max(highs[0], 0) // max(lows[1], 1)
-        else:
-            low, high = functools.reduce(_product_range, zip(lows, highs, strict=True))
-        text = (" // " if is_quotient else " * ").join(part.variable or f"({part})" for part in parts)
-        label = ("_per_" if is_quotient else "_x_").join(x.label for x in dimensions_of(parts))
-        self = super().__new__(cls, f"({text.replace(Symbol.MARK, '')})", label, low, high, high)
-        self.parts, self.is_quotient = parts, is_quotient
-        self.typical = int(self.evaluate({x: x.typical for x in dimensions_of(parts)}))
-        return self
-
-    def __getnewargs__(self) -> tuple[Any, ...]:
-        return self.parts, self.is_quotient
-
-    def evaluate(self, values: Mapping[str, Any]) -> Any:
-        numbers = [evaluate(part, values) for part in self.parts]
-        return numbers[0] // np.maximum(numbers[1], 1) if self.is_quotient else math.prod(numbers)
-
-
-def _product_range(first: Interval, second: Interval) -> Interval:
-    corners = [a * b for a in first for b in second]
-    return min(corners), max(corners)
-
-
-def symbols_of(values: Iterable[Affine]) -> list[Symbol]:
-    """Those that the expressions name, in a fixed order."""
-    return sorted({name for value in values for name in value.variables if isinstance(name, Symbol)})
-
-
-def dimensions_of(values: Iterable[Affine]) -> list[Dimension]:
-    """Those that the expressions depend on, also through products."""
-    found: set[Dimension] = set()
-    for symbol in symbols_of(values):
-        found.update([symbol] if isinstance(symbol, Dimension) else [])
-        found.update(dimensions_of(symbol.parts) if isinstance(symbol, Derived) else [])
-    return sorted(found)
-
-
-def evaluate(value: Affine, values: Mapping[str, Any]) -> Any:
-    """The value for those of the dimensions, which may be arrays."""
-    derived: dict[str, Any] = {x: x.evaluate(values) for x in value.variables if isinstance(x, Derived)}
-    return value.evaluate({**values, **derived} if derived else values)
-
-
-def _range(value: Affine) -> Interval:
-    """The least and the greatest value."""
-    low, high = interval(value, {})
-    if len({c > 0 for _, c in value.terms}) < 2:
-        return low, high
-    dimensions = dimensions_of([value])
-    if len(dimensions) == len(value.terms) == len(value.variables) and all(x in dimensions for x, _ in value.terms):
-        return low, high
-    if math.prod(x.high - x.low + 1 for x in dimensions) > _MOST_POINTS:
-        return low, high
-    low, high = _tried_range(value - value.offset, tuple((x, x.low, x.high) for x in dimensions))
-    return low + value.offset, high + value.offset
-
-
-@functools.lru_cache(maxsize=1024)
-def _tried_range(value: Affine, ranges: tuple[tuple[str, int, int], ...]) -> Interval:
-    grid = np.ix_(*(np.arange(low, high + 1) for _, low, high in ranges))
-    found = np.asarray(evaluate(value, {name: steps for (name, _, _), steps in zip(ranges, grid, strict=True)}))
-    return int(found.min()), int(found.max())
-
-
 def size(value: Affine | Symbol | int) -> int:
     """The extent for an expression over symbols."""
     expression = simplify(affine(value), {})
-    low, high = _range(expression)
+    low, high = extremes(expression)
     return low if low == high else Size(expression, low, high)
 
 
@@ -172,7 +75,7 @@ class Condition:
         return bool(self.holds_for(values))
 
     def holds_for(self, values: Mapping[str, Any]) -> Any:
-        """For arrays of sizes as well."""
+        """Like `holds`, but the values may be arrays."""
         found = evaluate(self.value, values)
         return found == 0 if self.is_equality else found >= 0
 
@@ -220,7 +123,7 @@ class Size(Symbolic, _Number):
         if isinstance(other, float | Affine):
             self._refuse()
         if isinstance(other, Size):
-            return size(_product(self.affine, other.affine))
+            return size(product(self.affine, other.affine))
         return size(self.affine * other) if _is_whole(other) else NotImplemented
 
     __rmul__ = __mul__
@@ -275,38 +178,14 @@ class Size(Symbolic, _Number):
 
     def __repr__(self) -> str:
         text = str(self.affine).replace(Symbol.MARK, "")
-        return (
-            text
-            if len(self.affine.terms) == 1 and self.affine.terms[0][1] == 1 > abs(self.affine.offset)
-            else f"({text})"
-        )
-
-
-Monomial = tuple[Affine, ...]
-"""Factors in a fixed order, of which the constant term has none."""
-
-
-def _monomials(value: Affine) -> dict[Monomial, int]:
-    def factors(atom: Atom) -> Monomial:
-        return atom.parts if isinstance(atom, Derived) and not atom.is_quotient else (affine(atom),)
-
-    return {factors(atom): c for atom, c in value.terms} | ({(): value.offset} if value.offset else {})
-
-
-def _term(factors: Iterable[Affine], coefficient: int) -> Affine:
-    ordered = tuple(sorted(factors, key=str))
-    return (affine(Derived(ordered)) if len(ordered) > 1 else ordered[0] if ordered else affine(1)) * coefficient
-
-
-def _product(left: Affine, right: Affine) -> Affine:
-    return total(_term(a + b, c * d) for a, c in _monomials(left).items() for b, d in _monomials(right).items())
+        return text if self.affine == affine(self.affine.terms[0][0]) else f"({text})"
 
 
 def factors_of(extent: int) -> list[int]:
     """A number and sizes whose product it is."""
     if not isinstance(extent, Size):
         return [extent]
-    terms = _monomials(extent.affine)
+    terms = monomials(extent.affine)
     if len(terms) == 1:
         ((factors, coefficient),) = terms.items()
         first, *others = map(size, factors)
@@ -319,8 +198,8 @@ def _quotient(value: int, divisor: int) -> int:
     """The floor, in one form for all ways to write it: `(n - 1) // 2 + 1` and `-(-n // 2)` are `(n + 1) // 2`."""
     if isinstance(divisor, Size):
         # A Reshape's -1 gives `rows * width // (4 * rows)`, which is `width // 4`.
-        number = math.gcd(*_monomials(divisor.affine).values())
-        exact = _exact_quotient(affine(value), affine(divisor // number))
+        number = math.gcd(*monomials(divisor.affine).values())
+        exact = exact_quotient(affine(value), affine(divisor // number))
         return size(Derived((affine(value), divisor.affine), True)) if exact is None else size(exact) // number
     dividend = affine(value)
     if divisor < 0:
@@ -329,27 +208,6 @@ def _quotient(value: int, divisor: int) -> int:
     if rest.terms and rest.terms[0][1] < 0:
         return size(whole) - _quotient(size(divisor - 1 - rest), divisor)
     return size(whole + rest.offset // divisor + (rest - rest.offset // divisor * divisor) // int(divisor))
-
-
-def _exact_quotient(value: Affine, divisor: Affine) -> Affine | None:
-    """Long division of polynomials, or None if it leaves a remainder."""
-
-    def leading(polynomial: Affine) -> tuple[Monomial, int]:
-        return max(_monomials(polynomial).items(), key=lambda term: (len(term[0]), sorted(map(str, term[0]))))
-
-    result, (factors, coefficient) = Affine(), leading(divisor)
-    while value != Affine():
-        own, c = leading(value)
-        left = list(own)
-        for factor in factors:
-            if factor not in left:
-                return None
-            left.remove(factor)
-        if c % coefficient:
-            return None
-        result += (part := _term(left, c // coefficient))
-        value -= _product(part, divisor)
-    return result
 
 
 def same(first: int, second: int) -> Any:
@@ -383,7 +241,7 @@ def whole(number: Any) -> int:
 
 
 def bound(extent: int) -> int:
-    """The most that it can be, for which memory is laid out."""
+    """The largest value of the extent, for which memory is laid out."""
     return max(extent.high, 0) if isinstance(extent, Size) else extent
 
 
@@ -414,14 +272,14 @@ def format_sizes(sizes: Mapping[str, int]) -> str:
 
 
 def typical(extent: int) -> int:
-    """What it is at the sizes for which schedules are chosen."""
+    """The extent at the sizes for which schedules are chosen."""
     if not isinstance(extent, Size):
         return extent
     return max(typical_value(extent.affine), 1)
 
 
 def usual(extent: int | Symbol) -> int:
-    """What it is at the typical sizes, or, for those whose typical size is the largest, well within their ranges."""
+    """Like `typical`, but a dimension whose typical size is its largest gets the geometric mean of its range."""
     value = affine(extent)
     sizes = {x: x.typical if x.typical < x.high else math.isqrt(max(x.low, 1) * x.high) for x in dimensions_of([value])}
     return max(int(evaluate(value, dict[str, int](sizes.items()))), 1)
@@ -432,17 +290,17 @@ def is_fixed(shape: Iterable[int]) -> bool:
 
 
 def fixed_part(shape: Shape) -> Shape:
-    """With an extent of one for each run-time size. No constant varies along such an axis."""
+    """The shape with an extent of one for each run-time size. No constant varies along such an axis."""
     return tuple(1 if isinstance(extent, Size) else extent for extent in shape)
 
 
 def open_shape(shape: Shape) -> tuple[int | None, ...]:
-    """With None for each run-time size."""
+    """The shape with None for each run-time size."""
     return tuple(None if isinstance(extent, Size) else extent for extent in shape)
 
 
 def sizes_in(item: object) -> Iterator[Size]:
-    """Those in a shape, or in the fields of an operation."""
+    """The run-time sizes in a shape, or in the fields of an operation."""
     if isinstance(item, Size):
         yield item
     elif isinstance(item, tuple):
@@ -452,7 +310,7 @@ def sizes_in(item: object) -> Iterator[Size]:
 
 
 def with_values(item: T, values: Mapping[str, int]) -> T:
-    """As `at_sizes`, for some of the dimensions. The others stay."""
+    """Like `at_sizes`, but the dimensions that have no value stay symbolic."""
 
     def atom_value(atom: Atom) -> int:
         match atom:

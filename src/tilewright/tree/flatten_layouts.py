@@ -18,7 +18,7 @@ from tilewright.core.scalar import Expr, Load
 from tilewright.core.sizes import is_fixed
 from tilewright.tree.nodes import Buffer, Function, Node, Scope
 from tilewright.tree.simplify import simplify_function
-from tilewright.tree.traversal import expressions, map_children, map_loads, map_own_expressions, rewrite, walk
+from tilewright.tree.traversal import expressions, map_loads, map_own_expressions, rewrite, walk
 
 Indices = tuple[Affine | Expr, ...]
 Change = Callable[[tuple[Buffer, ...], Node], tuple[tuple[Buffer, ...], Node]]
@@ -33,15 +33,14 @@ def flatten_layouts(function: Function) -> Function:
 
 
 def _for_all_buffers(function: Function, change: Change) -> Function:
-    def visit(node: Node) -> Node:
-        node = map_children(node, visit)
+    def rule(node: Node) -> Node:
         if not isinstance(node, Scope) or not node.buffers:
             return node
         buffers, changed = change(node.buffers, node)
         assert isinstance(changed, Scope)
         return replace(changed, buffers=buffers)
 
-    parameters, body = change(function.parameters, visit(function.body))
+    parameters, body = change(function.parameters, rewrite(function.body, rule))
     return replace(function, parameters=parameters, body=body)
 
 
@@ -52,7 +51,7 @@ def _store(buffers: tuple[Buffer, ...], body: Node) -> tuple[tuple[Buffer, ...],
         if (layout := layouts.get(load.buffer)) is None:
             return load
         located = zip(layout.locate(load.indices), layout.shape, strict=True)
-        return replace(load, indices=tuple(index for index, extent in located if extent != 1))
+        return Load(load.buffer, tuple([index for index, extent in located if extent != 1]), load.dtype)
 
     def flat(buffer: Buffer) -> Buffer:
         return replace(buffer, shape=tuple(n for n in buffer.stored.shape if n != 1), layout=None)
@@ -78,7 +77,8 @@ def _join_digits(buffers: tuple[Buffer, ...], body: Node) -> tuple[tuple[Buffer,
     result, moved = [], {}
     for buffer in buffers:
         shape, elements = buffer.shape, {load: load.indices for load in used[buffer.name]}
-        for p in reversed(range(1, len(shape))) if is_fixed(shape) else ():
+        has_digits = any(isinstance(x, Affine) and divisions(x) for indices in elements.values() for x in indices)
+        for p in reversed(range(1, len(shape))) if has_digits and is_fixed(shape) else ():
             if not all(isinstance(index, Affine) for indices in elements.values() for index in indices[p - 1 : p + 1]):
                 continue
             joined = {load: _joined(indices, p, shape[p]) for load, indices in elements.items()}

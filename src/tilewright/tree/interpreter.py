@@ -126,8 +126,8 @@ class _Frame:
                 self._run_block(node)
             case Leave(label):
                 raise _Leaving(label)
-            case Assign(target, value, combiner):
-                result = self._value(scalar.apply(combiner, target, value) if combiner else value, node)
+            case Assign(target):
+                result = self._value(node.result, node)
                 self.memory[target.buffer][self._access(target, node, True)] = result
             case Call(function, arguments):
                 self.interpreter.call(self.interpreter._functions[function], [self.memory[a] for a in arguments])

@@ -12,7 +12,7 @@ from tilewright.core.density import Density
 from tilewright.core.diagnostics import Origins
 from tilewright.core.dtypes import Array, DType, Shape
 from tilewright.core.intervals import Interval
-from tilewright.core.scalar import Expr, Load
+from tilewright.core.scalar import Expr, Load, apply
 from tilewright.core.sizes import Dimension, dimensions_of, largest_shape
 from tilewright.tree.layout import Layout
 
@@ -197,6 +197,11 @@ class Assign:
     origin: Origins = field(default=(), compare=False)
     injective: bool = False
     """Whether no two executions write one element, by construction. Reshaping the loops keeps that true."""
+
+    @property
+    def result(self) -> Expr:
+        """What is stored: the value, combined with the target if this is a step of a reduction."""
+        return apply(self.combiner, self.target, self.value) if self.combiner else self.value
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, Atom, FloorDiv, Min, Mod, affine, atom_variables, maximum, minimum, total
+from tilewright.core.affine import (
+    Affine,
+    Atom,
+    FloorDiv,
+    Min,
+    Mod,
+    affine,
+    atom_variables,
+    maximum,
+    minimum,
+    range_length,
+)
 from tilewright.core.intervals import Interval, Ranges, interval, simplify
 from tilewright.core.scalar import Load
 from tilewright.tree.nodes import Buffer, Extern, Loop, Node, StartCopy, Tile
@@ -37,9 +48,7 @@ class Access:
 
 
 def trip_count(loop: Loop) -> Affine:
-    if loop.step == 1 and not loop.start.terms:
-        return loop.stop + -loop.start.offset
-    return ((loop.stop - loop.start) * (1 if loop.step > 0 else -1)).ceil_div(abs(loop.step))
+    return range_length(loop.start, loop.stop, loop.step)
 
 
 def loop_span(loop: Loop) -> Span:
@@ -78,7 +87,7 @@ def span(index: Affine, loops: Sequence[Loop]) -> Span:
 def _extreme(index: Affine, name: str, values: Span, greatest: bool) -> Affine:
     if name not in index.variables:
         return index
-    return total(_extreme_atom(atom, name, values, greatest == (c > 0)) * c for atom, c in index.terms) + index.offset
+    return index.map_atoms(lambda atom, c: _extreme_atom(atom, name, values, greatest == (c > 0)))
 
 
 def _extreme_atom(atom: Atom, name: str, values: Span, greatest: bool) -> Affine:
@@ -107,10 +116,15 @@ def bounds(index: Affine, loops: Sequence[Loop], symbols: Ranges | None = None) 
 
 def accesses(node: Node, loops: tuple[Loop, ...] = ()) -> Iterator[Access]:
     """Every read and write in the subtree, in program order."""
-    yield from (Access(element, False, node, loops) for element in reads(node))
-    yield from (Access(element, True, node, loops) for element in writes(node))
-    for child in children(node):
-        yield from accesses(child, loops + node.loops if isinstance(node, Tile) else loops)
+    pending = [(node, loops)]
+    while pending:
+        node, loops = pending.pop()
+        if isinstance(node, Tile):
+            pending.append((node.body, loops + node.loops))
+            continue
+        yield from [Access(element, False, node, loops) for element in reads(node)]
+        yield from [Access(element, True, node, loops) for element in writes(node)]
+        pending += [(child, loops) for child in children(node)[::-1]]
 
 
 def footprint(touched: Iterable[Access], buffer: Buffer, ranges: Ranges) -> Region | None:

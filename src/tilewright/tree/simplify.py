@@ -13,9 +13,9 @@ from tilewright.core import scalar
 from tilewright.core.affine import Affine
 from tilewright.core.intervals import Ranges, interval, simplify
 from tilewright.core.scalar import Const, Expr, Holds, Load, Position
+from tilewright.tree import traversal
 from tilewright.tree.nodes import Assign, Block, Function, Loop, Node, Scope, Tile
 from tilewright.tree.regions import loop_interval
-from tilewright.tree.traversal import map_own_expressions, substitute
 
 NOTHING = Scope(())
 
@@ -29,17 +29,27 @@ def simplify_expression(expr: Expr, ranges: Ranges) -> Expr:
         low, high = interval(constraint, ranges)
         return Affine() if low >= 0 else Affine((), -1) if high < 0 else constraint
 
-    def rule(part: Expr) -> Expr:
-        if isinstance(part, Load) and scalar.children(part):
-            return replace(part, indices=tuple(x.index if isinstance(x, Position) else x for x in part.indices))
-        return scalar.holds(*map(decided, part.constraints)) if isinstance(part, Holds) else part
+    def subscript(index: Affine | Expr) -> Affine | Expr:
+        if isinstance(index, Affine):
+            return simplify(index, ranges)
+        return found.index if isinstance(found := visit(index), Position) else found
 
-    return scalar.rewrite(scalar.map_indices(expr, lambda index: simplify(index, ranges)), rule)
+    def visit(part: Expr) -> Expr:
+        match part:
+            case Load():
+                return Load(part.buffer, tuple(map(subscript, part.indices)), part.dtype)
+            case Position():
+                return Position(simplify(part.index, ranges), part.dtype)
+            case Holds():
+                return scalar.holds(*(decided(simplify(x, ranges)) for x in part.constraints))
+        return scalar.map_children(part, visit)
+
+    return visit(expr)
 
 
 def simplify_tree(node: Node, ranges: Ranges, keep_units: bool = False) -> Node:
     """`keep_units` keeps loops of one iteration, for schedule steps that still name them."""
-    node = map_own_expressions(node, lambda expr: simplify_expression(expr, ranges))
+    node = traversal.map_own_expressions(node, lambda expr: simplify_expression(expr, ranges))
     match node:
         case Tile():
             return _simplify_tile(node, ranges, keep_units)
@@ -83,7 +93,7 @@ def _simplify_tile(tile: Tile, ranges: Ranges, keep_units: bool) -> Node:
         else:
             loops.append(loop)
             inside[loop.name] = loop_interval(loop, inside)
-    body = simplify_tree(substitute(tile.body, fixed) if fixed else tile.body, inside, keep_units)
+    body = simplify_tree(traversal.substitute(tile.body, fixed) if fixed else tile.body, inside, keep_units)
     if body == NOTHING:
         return NOTHING
     if not loops:
@@ -96,14 +106,8 @@ def _simplify_tile(tile: Tile, ranges: Ranges, keep_units: bool) -> Node:
 def _tidy_scope(scope: Scope, children: list[Node]) -> Node:
     kept: list[Node] = []
     for child in children:
-        if (
-            isinstance(child, Scope)
-            and child == Scope(child.children)
-            and (scope.timing == "sequence" or child == NOTHING)
-        ):
-            kept += child.children
-        else:
-            kept.append(child)
+        is_bare = isinstance(child, Scope) and child == Scope(child.children)
+        kept += traversal.children(child) if is_bare and (scope.timing == "sequence" or child == NOTHING) else [child]
     guard = None if isinstance(scope.guard, Const) else scope.guard
     tidy = replace(scope, children=tuple(kept), guard=guard, timing=scope.timing if len(kept) > 1 else "sequence")
     if not kept:

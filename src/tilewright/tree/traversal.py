@@ -30,13 +30,13 @@ from tilewright.tree.nodes import (
 
 
 def children(node: Node) -> tuple[Node, ...]:
-    if isinstance(node, Tile | Block):
+    if isinstance(node, (Tile, Block)):
         return (node.body,)
     return node.children if isinstance(node, Scope) else ()
 
 
 def map_children(node: Node, change: Callable[[Node], Node]) -> Node:
-    if isinstance(node, Tile | Block):
+    if isinstance(node, (Tile, Block)):
         return replace(node, body=change(node.body))
     return replace(node, children=tuple(map(change, node.children))) if isinstance(node, Scope) else node
 
@@ -46,7 +46,7 @@ def walk(node: Node) -> Iterator[Node]:
     pending = [node]
     while pending:
         yield (current := pending.pop())
-        pending += reversed(children(current))
+        pending += children(current)[::-1]
 
 
 def rewrite(node: Node, rule: Callable[[Node], Node]) -> Node:
@@ -70,6 +70,10 @@ def expressions(node: Node) -> tuple[Expr, ...]:
     match node:
         case Assign():
             return node.target, node.value
+        case Tile():
+            return ()
+        case Scope():
+            return () if node.guard is None else (node.guard,)
         case Extern():
             return *node.reads, *node.writes, *node.scalars
         case Require():
@@ -80,8 +84,6 @@ def expressions(node: Node) -> tuple[Expr, ...]:
             return (node.element,)
         case StartCopy():
             return node.target, node.source, Position(node.run), *(Position(stride.count) for stride in node.strides)
-        case Scope(guard=Expr() as guard):
-            return (guard,)
         case Block():
             return tuple(index.value for index in node.indices)
     return ()
@@ -89,7 +91,7 @@ def expressions(node: Node) -> tuple[Expr, ...]:
 
 def writes(node: Node) -> tuple[Load, ...]:
     """What the node itself writes. What a `Call` writes is known from its function."""
-    if isinstance(node, Assign | StartCopy):
+    if isinstance(node, (Assign, StartCopy)):
         return (node.target,)
     return node.writes if isinstance(node, Extern) else ()
 
@@ -97,8 +99,8 @@ def writes(node: Node) -> tuple[Load, ...]:
 def reads(node: Node) -> list[Load]:
     """What the node itself reads, which includes the target of a reduction step."""
     match node:
-        case Assign(target, value, combiner):
-            sources = [value, *((target,) if combiner else scalar.children(target))]
+        case Assign():
+            sources = [node.value, *((node.target,) if node.combiner else scalar.children(node.target))]
         case Extern():
             sources = [*node.reads, *node.scalars, *(part for out in node.writes for part in scalar.children(out))]
         case Prefetch():
@@ -156,6 +158,8 @@ def declarations(function: Function) -> dict[str, Buffer]:
 
 def map_own_expressions(node: Node, change: Callable[[Expr], Expr]) -> Node:
     """Applies `change` to the expressions that the node itself holds. It must turn a target into a `Load`."""
+    if not expressions(node):
+        return node
 
     def element(load: Load) -> Load:
         changed = change(load)

@@ -78,7 +78,7 @@ def _expect(condition: bool, message: str) -> None:
         raise VerificationError(message)
 
 
-def _verify(node: Node, buffers: Mapping[str, Buffer], ranges: Ranges, functions: Mapping[str, Function]) -> None:
+def _verify(node: Node, buffers: dict[str, Buffer], ranges: Ranges, functions: Mapping[str, Function]) -> None:
     for expr in expressions(node):
         for index in scalar.indices_of(expr):
             _verify_index(index, ranges)
@@ -100,7 +100,6 @@ def _verify(node: Node, buffers: Mapping[str, Buffer], ranges: Ranges, functions
             _expect(timing == "sequence" or len(parts) > 1, f"a {timing} scope needs two children or more")
             buffers = dict(buffers) if declared else buffers
             for buffer in declared:
-                assert isinstance(buffers, dict)
                 _expect(buffer.name not in buffers and buffer.name not in ranges, f"{buffer.name} hides a name")
                 buffers[buffer.name] = buffer
         case Assign(target, value):
