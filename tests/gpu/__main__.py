@@ -1,6 +1,7 @@
 """Runs many programs on the emulator, and compares their results and their traffic with what they should be."""
 
 import argparse
+import itertools
 import os
 import sys
 from functools import partial
@@ -13,19 +14,27 @@ import tilewright as tw
 from benchmarks.gpu.cases import polybench
 from benchmarks.models import attention, select
 from benchmarks.polybench.suite import kernels
-from tests.gpu.checks import TARGETS, build
+from tests.gpu.checks import TARGETS, build, traffic
 from tests.harness import assert_close
 from tests.random_graphs.case import model_of
 from tests.random_graphs.check import mismatch
-from tests.random_graphs.generator import BATCH, generate
+from tests.random_graphs.generator import BATCH, generate, settings_for
 
 SMALLER = {"resnet18": 64, "resnet50": 32, "mobilenetv2": 64, "segmenter": 32, "minilm": 16, "vit": 32, "speech": 64}
 REBUILT = {"vit": attention.vision_transformer, "speech": attention.speech_encoder}
 
 
-def graphs(first, compile):
+def batches(seeds, size):
+    """Graphs of one opset share a model, since each run of a compiler takes a second before it does anything."""
+    ordered = sorted(seeds, key=lambda seed: settings_for(seed).opset)
+    for opset, group in itertools.groupby(ordered, lambda seed: settings_for(seed).opset):
+        while part := list(itertools.islice(group, size)):
+            yield f"{len(part)} graphs of opset {opset}, seeds {part[0]} to {part[-1]}", partial(graphs, part)
+
+
+def graphs(seeds, compile):
     """Each kind gives the compiled model, its inputs, and a function that asserts that its results are right."""
-    cases = [generate(seed) for seed in range(first, first + BATCH)]
+    cases = [generate(seed) for seed in seeds]
 
     def check(results):
         for case in cases:
@@ -34,8 +43,8 @@ def graphs(first, compile):
     return compile(model_of(*cases)), {name: x for case in cases for name, x in case.feeds().items()}, check
 
 
-def kernel_of_polybench(kernel, compile):
-    case = polybench(kernel, compile, small=True)
+def kernel_of_polybench(kernel, is_whole, compile):
+    case = polybench(kernel, compile, small=not is_whole)
     return (
         case.compiled,
         case.inputs,
@@ -84,38 +93,38 @@ def main():
     parser.add_argument("names", nargs="*", help="of kernels or models (default: all)")
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=100)
-    parser.add_argument("--target", choices=TARGETS, default=TARGETS[0])
+    parser.add_argument("--batch", type=int, default=BATCH, help="the graphs in one model")
+    parser.add_argument("--target", choices=TARGETS, action="append", help="default: each")
     parser.add_argument("--nvcc", action="store_true", help="also build each, without a warning or a spill")
     parser.add_argument(
-        "--no-run", action="store_true", help="emulate nothing, and keep the models at their full sizes"
+        "--no-run", action="store_true", help="emulate nothing, and keep models and kernels at their full sizes"
     )
     options = parser.parse_args()
     os.environ.update(TILEWRIGHT_VERIFY="1", TILEWRIGHT_EMULATE="1")
     if options.kind == "graphs":
-        programs = {
-            f"seeds from {n}": partial(graphs, n) for n in range(options.seed, options.seed + options.count, BATCH)
-        }
+        programs = dict(batches(range(options.seed, options.seed + options.count), options.batch))
     elif options.kind == "polybench":
         found = kernels(Path(os.environ["TILEWRIGHT_DATA"], "polybench"))
         programs = {
-            x.name: partial(kernel_of_polybench, x) for x in found if x.name in options.names or not options.names
+            x.name: partial(kernel_of_polybench, x, options.no_run)
+            for x in found
+            if x.name in options.names or not options.names
         }
     else:
         programs = {
             x.name: partial(benchmark_model, x, options.no_run) for x in select(options.names or ["suite", "added"])
         }
     failures = 0
-    for name, prepare in programs.items():
+    for (title, prepare), target in itertools.product(programs.items(), options.target or TARGETS):
+        name = f"{title}, {target}"
         try:
-            model, inputs, check = prepare(partial(tw.compile, target=options.target))
+            model, inputs, check = prepare(partial(tw.compile, target=target))
             facts = [f"{model.project.source.text.count('__global__')} kernels"]
             if not options.no_run:
                 check(model.run(inputs))
-                counted, predicted = model.device().global_bytes, model.report["predicted"].get("global_bytes", 0)
-                facts += [
-                    "agrees",
-                    f"{counted:,} bytes, " + ("as predicted" if counted == predicted else f"not {predicted:,}"),
-                ]
+                accuracy, counted = traffic(model), model.device().global_bytes
+                predicted = model.report["predicted"].get("global_bytes", 0)
+                facts += ["agrees", f"{counted:,} bytes of {predicted:,} ({accuracy})"]
             if options.nvcc and build(model):
                 facts.append("builds")
             print(f"{name}: {', '.join(facts)}", flush=True)

@@ -36,6 +36,15 @@ def assert_agrees(model, inputs, tolerance=1e-4):
         assert_close(found[name], wanted, max(tolerance, 2e-3) if wanted.dtype == np.float16 else tolerance)
 
 
+def traffic(model):
+    """Asserts that the emulator's count for the last run is what the report says of it, and gives that word."""
+    counted, predicted = model.device().global_bytes, model.report["predicted"]
+    accuracy, figure = predicted.get("global_bytes_accuracy", "exact"), predicted.get("global_bytes", 0)
+    holds = {"exact": counted == figure, "bound": counted <= figure, "estimate": True}[accuracy]
+    assert holds, f"the emulator counts {counted:,} bytes, and the report has {figure:,} ({accuracy})"
+    return accuracy
+
+
 def build(model):
     """The object file. It is an error if nvcc warns, or if a kernel spills registers."""
     target, name = model.options.target, model.interface.name

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.gpu.checks import assert_agrees, normal, onnx_model, product
+from tests.gpu.checks import assert_agrees, normal, onnx_model, product, traffic
 from tests.harness import source_of
 from tests.random_graphs.case import model_of
 from tests.random_graphs.check import mismatch
@@ -33,7 +33,7 @@ def test_tiled_layers_agree_and_move_the_predicted_bytes(kind, dtype, float_mode
     source, inputs = layers(kind, dtype)
     model = tw.compile(source, "cuda-sm80", float_mode=float_mode)
     assert_agrees(model, inputs, tolerance)
-    assert model.device().global_bytes == model.report["predicted"]["global_bytes"]
+    assert traffic(model) == "exact"
     assert all(part in source_of(model) for part in ("copy_async", "__syncthreads", "across_threads"))
     assert instruction in model.schedule if instruction else "mma" not in model.schedule
     assert source_of(tw.compile(source, "cuda-sm80", float_mode=float_mode, schedule=model.schedule)) == source_of(
@@ -76,6 +76,7 @@ def test_branches_loops_checks_and_measured_sizes_stay_on_the_device():
         model.run({"a": normal(5, 4), "i": np.array([0, 5, 1]), "c": np.array(True)})
     for taken in (True, False):
         assert_agrees(model, {"a": normal(5, 4), "i": np.array([0, -1, 3]), "c": np.array(taken)})
+        assert traffic(model) == "bound"
 
 
 def test_a_loop_without_a_bound_waits_for_its_condition():
@@ -88,11 +89,25 @@ def test_a_loop_without_a_bound_waits_for_its_condition():
     assert b"NET_RUN_WAITS 1" in model.project.files["net.h"]
     for n in (0, 300):
         assert_agrees(model, {"x": normal(4), "n": np.array(n)})
+    assert model.report["predicted"]["global_bytes_accuracy"] == "estimate"
+
+
+def test_traffic_is_exact_where_data_choose_only_values():
+    text = """g (float[9,4] a, float[9,4] b, bool[9,4] c, int64[3] i) => (float[9,4] w, float[9,4] p, float[3,4] y) {
+        d = Greater(a, b)  e = And(c, d)  w = Where(e, a, slope)  p = PRelu(b, slope)  y = Gather(a, i)
+    }"""
+    model = tw.compile(onnx_model(text, slope=normal(4)), "cuda-sm80")
+    for sign in (1, -1):
+        a = sign * normal(9, 4)
+        assert_agrees(model, {"a": a, "b": -a, "c": a < 1, "i": sign * np.array([0, 1, 3])})
+        assert traffic(model) == "exact"
 
 
 @pytest.mark.tools
 @pytest.mark.parametrize("first", range(0, 3 * BATCH, BATCH))
 def test_random_graphs_agree(first):
     cases = [generate(seed) for seed in range(first, first + BATCH)]
-    results = tw.compile(model_of(*cases), "cuda-sm80").run({x: y for case in cases for x, y in case.feeds().items()})
+    model = tw.compile(model_of(*cases), "cuda-sm80")
+    results = model.run({x: y for case in cases for x, y in case.feeds().items()})
     assert [mismatch(case, results) for case in cases] == [None] * BATCH
+    assert traffic(model) != "estimate"

@@ -4,7 +4,7 @@ import pytest
 import tilewright as tw
 from benchmarks.nests import kernels
 from benchmarks.nests.cases import CASES
-from tests.gpu.checks import assert_agrees, normal
+from tests.gpu.checks import assert_agrees, normal, traffic
 from tests.harness import assert_close, source_of
 
 
@@ -21,6 +21,7 @@ def test_nests_agree_with_python_and_use_many_threads(case):
     for name, array in found.items():
         assert_close(array, arguments[name], 1e-6)
     assert "threadIdx" in source_of(model)
+    assert traffic(model) == ("estimate" if any(type(x) is int for x in arguments.values()) else "exact")
 
 
 def test_floyd_warshall_is_cut_at_its_pivot_and_needs_no_wavefront():
@@ -48,7 +49,7 @@ def test_a_users_staging_gets_a_cooperative_copy_and_a_barrier():
     model = tw.compile(blur, "cuda-sm80", arguments, schedule=STAGED)
     assert_agrees(model, arguments, 0)
     assert source_of(model).count("__syncthreads") == 1
-    assert model.device().global_bytes == model.report["predicted"]["global_bytes"] < 3 * 202 * 4
+    assert traffic(model) == "exact" and model.device().global_bytes < 3 * 202 * 4
 
 
 @pytest.mark.parametrize(

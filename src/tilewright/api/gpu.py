@@ -18,7 +18,7 @@ from tilewright.api.nest_arguments import NestArguments
 from tilewright.codegen.cuda.interface import control_bytes
 from tilewright.codegen.cuda.kernels import OWN_NAMES
 from tilewright.codegen.cuda.project import generate_cuda_project
-from tilewright.codegen.cuda.source import control_words, host_inputs
+from tilewright.codegen.cuda.source import control_words
 from tilewright.codegen.interface import WORKSPACE_ALIGN, Interface
 from tilewright.codegen.project import Project
 from tilewright.core.diagnostics import TilewrightError, notice
@@ -32,7 +32,7 @@ from tilewright.toolchain.compilers import find_compiler
 from tilewright.toolchain.cuda import DeviceModel, build_for_device, build_for_emulator, run_nvcc, why_emulated
 from tilewright.toolchain.files import write_files
 from tilewright.toolchain.weights import mapped_weights, packed_weights
-from tilewright.tree.launches.forms import DOCS
+from tilewright.tree.launches.forms import DOCS, host_inputs
 
 LEAST_RUNS, MOST_RUNS = 3, 10_000
 
@@ -141,6 +141,7 @@ class GpuModel(CompiledModel):
                     "occupancy": resident_blocks(work, target) * work.threads / target.gpu.resident_threads,
                 }
                 for work in launches_of(function, target)
+                if work.times
             ]
             for function in self.compilation.program.functions
         }

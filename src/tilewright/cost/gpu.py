@@ -6,18 +6,18 @@ Nothing here has been fitted to a device. The figures follow from the rates in t
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from tilewright.core import scalar
-from tilewright.core.affine import affine
+from tilewright.core.checks import has_checks
 from tilewright.core.dtypes import DType
-from tilewright.core.scalar import Apply, Expr, Load, Select
-from tilewright.core.sizes import typical_value
-from tilewright.cost.iterations import count_iterations
-from tilewright.cost.processor import Cost
+from tilewright.core.scalar import Apply, Expr, Load
+from tilewright.cost.iterations import Iterations
+from tilewright.cost.processor import Accuracy, Cost
 from tilewright.hardware.target import Target
 from tilewright.tree.launches.forms import (
     ACROSS_THREADS,
@@ -30,9 +30,25 @@ from tilewright.tree.launches.forms import (
     shared_offsets,
     threads_of,
 )
+from tilewright.tree.launches.loads import Conditions, each_load, evaluated, loaded_ahead, repeated_parts, written_out
 from tilewright.tree.launches.lowering import lower_launches
-from tilewright.tree.nodes import PRIVATE, REGISTERS, SHARED, Assign, Barrier, Buffer, Function, Loop, Node, Scope, Tile
-from tilewright.tree.traversal import children, expressions, local_buffers, size_symbols, walk
+from tilewright.tree.nodes import (
+    PRIVATE,
+    REGISTERS,
+    SHARED,
+    Assign,
+    Barrier,
+    Block,
+    Buffer,
+    Extern,
+    Function,
+    Leave,
+    Loop,
+    Node,
+    Scope,
+    Tile,
+)
+from tilewright.tree.traversal import children, expressions, local_buffers, walk, written_buffers
 
 SECTOR = 32
 """The bytes that the cache moves at once."""
@@ -65,6 +81,7 @@ class LaunchWork:
     """Global traffic, with each warp's accesses rounded up to whole sectors."""
     global_bytes: float = 0
     """What the threads read and write in global memory."""
+    accuracy: Accuracy = Accuracy.EXACT
     distinct_bytes: float = 0
     round_trips: float = 1
     """How often, one after the other, a thread waits for global memory."""
@@ -103,7 +120,8 @@ def launch_cost(work: LaunchWork, target: Target) -> Cost:
     cycles = (limits[name] + gpu.launch) * work.times
     computing = round(max(limits["arithmetic"], limits["issue"]) * work.times)
     bottleneck = {name if limits[name] > gpu.launch else "launch": cycles}
-    return Cost(round(cycles), computing, limits=bottleneck, global_bytes=round(work.global_bytes * work.times))
+    moved = round(work.global_bytes * work.times)
+    return Cost(round(cycles), computing, limits=bottleneck, global_bytes=moved, accuracy=work.accuracy)
 
 
 def gpu_cost(function: Function, target: Target) -> Cost:
@@ -111,97 +129,101 @@ def gpu_cost(function: Function, target: Target) -> Cost:
 
 
 def launches_of(function: Function, target: Target) -> list[LaunchWork]:
-    """At the typical sizes. An integer parameter of a nest counts as 1, or as the nearest value that it can have."""
+    """The work of each kernel at the typical sizes. One that is not launched there has `times` 0."""
     assert target.gpu
     function = lower_launches(function, target.gpu)
-    symbols = {name: min(max(1, low), high) for name, (low, high) in function.symbols}
-    symbols |= {name: typical_value(affine(name)) for name in size_symbols(function.body)}
-    buffers = {buffer.name: buffer for buffer in function.parameters if buffer.name not in symbols}
-    return list(_on_host(function.body, (), (), buffers, symbols))
+    buffers = {buffer.name: buffer for buffer in function.parameters if buffer.name not in dict(function.symbols)}
+    return list(_on_host(function.body, (), (), buffers, Iterations.of(function)))
 
 
 def _on_host(
-    node: Node, loops: tuple[Loop, ...], guards: tuple[Expr, ...], buffers: dict[str, Buffer], symbols: dict[str, int]
+    node: Node, loops: tuple[Loop, ...], guards: Conditions, buffers: dict[str, Buffer], iterations: Iterations
 ) -> Iterator[LaunchWork]:
     if isinstance(node, Tile) and is_launch(node):
-        if times := count_iterations(loops, guards, symbols):
-            yield _Tally(node, times, symbols).finished(loops, guards, buffers)
+        yield _Tally(node, iterations).finished(loops, guards, buffers)
         return
     if isinstance(node, Scope):
         buffers = buffers | {buffer.name: buffer for buffer in node.buffers}
         guards = guards if node.guard is None else (*guards, node.guard)
     for child in children(node):
-        yield from _on_host(child, loops + node.loops if isinstance(node, Tile) else loops, guards, buffers, symbols)
+        yield from _on_host(child, loops + node.loops if isinstance(node, Tile) else loops, guards, buffers, iterations)
 
 
-def executed_loads(exprs: Sequence[Expr]) -> list[tuple[Load, tuple[Expr, ...]]]:
-    """The loads of one statement, each with the conditions that it is made under. What is repeated is read once."""
-    found: list[tuple[Load, tuple[Expr, ...]]] = []
-    always: set[Expr] = set()
-    sides: list[tuple[Expr, tuple[Expr, ...]]] = []
+def _accesses(node: Node, memory: Container[str], written: Container[str]) -> list[tuple[Load, Conditions]]:
+    """The reads and then the write of the node itself, each with the conditions under which it is made."""
+    match node:
+        case Assign():
+            update = written_out(node)
+            stores = [(node.target, ())] * (2 if update.combiner else 1)
+            return [*_reads(memory, update.value, node.target), *stores]
+        case Block():
+            return [x for index in node.indices for x in _reads(memory, index.value)]
+        case Extern():
+            # A routine works through pointers. What it touches is not counted, but for the start of each input.
+            passed = [x for x in node.reads if x.buffer not in written]
+            subscripts = (index for x in (*node.reads, *node.writes) if x not in passed for index in scalar.children(x))
+            return list(each_load([*passed, *subscripts, *node.scalars]))
+    return list(each_load(expressions(node)))
 
-    def visit(part: Expr, conditions: tuple[Expr, ...]) -> None:
-        if part in always:
-            return
-        if not conditions:
-            always.add(part)
-        if isinstance(part, Load):
-            found.append((part, conditions))
-        if isinstance(part, Select):
-            sides.extend([(part.then, (*conditions, part.condition)), (part.otherwise, (*conditions, ~part.condition))])
-        for child in (part.condition,) if isinstance(part, Select) else scalar.children(part):
-            visit(child, conditions)
 
-    for expr in exprs:
-        visit(expr, ())
-    for side in sides:
-        visit(*side)
-    return found
+def _reads(memory: Container[str], value: Expr, *targets: Expr) -> Iterator[tuple[Load, Conditions]]:
+    shared = [] if has_checks(value) else repeated_parts(value)
+    named = dict.fromkeys([*loaded_ahead(memory, value, *targets), *shared])
+    for part in named:
+        yield from each_load([part], named.keys() - {part})
+    yield from each_load(evaluated(value, *targets), named)
 
 
 class _Tally:
-    """Adds up what one launch does on average, if the host makes it `times` times."""
+    """Adds up what one launch does, on average over the times that the host makes it."""
 
-    def __init__(self, launch: Tile, times: float, symbols: Mapping[str, int]) -> None:
-        self.launch, self.symbols = launch, symbols
-        threads, arrays = threads_of(launch), local_buffers(launch)
+    def __init__(self, launch: Tile, iterations: Iterations) -> None:
+        self.launch, self.iterations, self.written = launch, iterations, written_buffers(launch)
+        threads, arrays, nodes = threads_of(launch), local_buffers(launch), list(walk(launch))
         own = sum(x.bytes // (threads if x.level == PRIVATE else 1) for x in arrays if x.level in (PRIVATE, REGISTERS))
         registers = min(OTHER_REGISTERS + own // 4, MAX_REGISTERS)
-        self.work = LaunchWork(1, threads, registers, shared_offsets(launch)[1], times=times)
-        self.is_staged = any(isinstance(x, Tile) and x.instruction == ASYNC_COPY for x in walk(launch))
+        self.work = LaunchWork(0, threads, registers, shared_offsets(launch)[1])
+        if any(isinstance(x, Block) and x.repeats for x in nodes):
+            self.work.accuracy = Accuracy.ESTIMATE  # Its body is counted once.
+        elif any(isinstance(x, Leave) for x in nodes):
+            self.work.accuracy = Accuracy.BOUND
+        self.is_staged = any(isinstance(x, Tile) and x.instruction == ASYNC_COPY for x in nodes)
         self.touched: dict[Buffer, float] = {}
 
-    def finished(self, loops: tuple[Loop, ...], guards: tuple[Expr, ...], buffers: dict[str, Buffer]) -> LaunchWork:
-        self.work.blocks = count_iterations(loops + self.launch.loops, guards, self.symbols) / self.work.times
-        if self.work.blocks:
+    def finished(self, loops: tuple[Loop, ...], guards: Conditions, buffers: dict[str, Buffer]) -> LaunchWork:
+        work, (blocks, accuracy) = self.work, self.iterations.count(loops + self.launch.loops, guards)
+        work.times, work.accuracy = self.iterations.count(loops, guards)[0], max(work.accuracy, accuracy)
+        if blocks and work.times:
+            work.blocks = blocks / work.times
             self._visit(self.launch.body, loops + self.launch.loops, guards, buffers, "")
-        self.work.distinct_bytes = sum(min(buffer.bytes, moved) for buffer, moved in self.touched.items())
-        return self.work
+        work.distinct_bytes = sum(min(buffer.bytes, moved) for buffer, moved in self.touched.items())
+        return work
 
-    def _count(self, loops: Sequence[Loop], guards: Sequence[Expr]) -> float:
+    def _count(self, loops: Sequence[Loop], guards: Sequence[Expr]) -> tuple[float, Accuracy]:
         """Every thread runs what lies outside the threads' loops."""
-        repeats = 1 if any(map(is_thread_loop, loops)) else self.work.threads
-        return count_iterations(loops, guards, self.symbols) * repeats / self.work.times
+        count, accuracy = self.iterations.count(loops, guards)
+        return count * (1 if any(map(is_thread_loop, loops)) else self.work.threads) / self.work.times, accuracy
 
     def _visit(
-        self, node: Node, loops: tuple[Loop, ...], guards: tuple[Expr, ...], buffers: dict[str, Buffer], how: str
+        self, node: Node, loops: tuple[Loop, ...], guards: Conditions, buffers: dict[str, Buffer], how: str
     ) -> None:
         if isinstance(node, Tile):
             self._visit(node.body, loops + node.loops, guards, buffers, node.instruction or how)
             return
         if isinstance(node, Barrier) and self.is_staged:
-            self.work.round_trips += self._count(loops, guards) / self.work.threads / self.work.blocks
+            self.work.round_trips += self._count(loops, guards)[0] / self.work.threads / self.work.blocks
         elif expressions(node):
             self._statement(node, loops, guards, buffers, how)
         if isinstance(node, Scope):
-            inside = buffers | {buffer.name: buffer for buffer in node.buffers}
-            for child in node.children:
-                self._visit(child, loops, guards if node.guard is None else (*guards, node.guard), inside, how)
+            buffers = buffers | {buffer.name: buffer for buffer in node.buffers}
+            guards = guards if node.guard is None else (*guards, node.guard)
+        for child in children(node):
+            self._visit(child, loops, guards, buffers, how)
 
     def _statement(
-        self, node: Node, loops: tuple[Loop, ...], guards: tuple[Expr, ...], buffers: dict[str, Buffer], how: str
+        self, node: Node, loops: tuple[Loop, ...], guards: Conditions, buffers: dict[str, Buffer], how: str
     ) -> None:
-        work, count = self.work, self._count(loops, guards)
+        work, (count, accuracy) = self.work, self._count(loops, guards)
         if isinstance(node, Assign) and how in TENSOR_CORES:
             size, (rows, _, columns, _, _) = 32 // TENSOR_CORES[how], (loop.extent or 1 for loop in loops[-5:])
             loaded = count * size * (1 / (16 * rows) + 1 / (8 * columns))
@@ -211,23 +233,22 @@ class _Tally:
                 VECTOR_BYTES if size == 2 else 4
             )
             return
-        exprs, stores = list(expressions(node)), []
         if isinstance(node, Assign):
-            exprs, stores = (
-                [node.value, *((node.target,) if node.combiner else scalar.children(node.target))],
-                [node.target],
-            )
             steps: float = scalar.instruction_count(node.value) + (bool(node.combiner) and not _is_product(node.value))
             steps += 4 * math.log2(work.threads) if how == ACROSS_THREADS else 0
             if how != ASYNC_COPY:
                 work.instructions += count * steps / WARP
                 work.operations += count * steps * {DType.F32: 1, DType.F64: 2}.get(node.target.dtype.arithmetic, 0)
         run = (loops[-1].extent or 1) if how == ASYNC_COPY else 1
-        for element, conditions in (*executed_loads(exprs), *((x, ()) for x in stores)):
-            buffer = buffers.get(element.buffer)
-            if buffer is None or buffer.level in (REGISTERS, PRIVATE):
-                continue
-            made, size = self._count(loops, (*guards, *conditions)) if conditions else count, element.dtype.size
+        memory = {name for name, buffer in buffers.items() if buffer.level not in (REGISTERS, PRIVATE)}
+        accesses = [x for x in _accesses(node, memory, self.written) if x[0].buffer in memory]
+        stored = node.target if isinstance(node, Assign) else None
+        reads = Counter[Load | None](element for element, _ in accesses) - Counter([stored])
+        if any(map(has_checks, expressions(node))) and max(reads.values(), default=0) > 1:
+            accuracy = max(accuracy, Accuracy.BOUND)  # The checks may share a variable with the value.
+        for element, conditions in accesses:
+            made, known = self._count(loops, (*guards, *conditions)) if conditions else (count, accuracy)
+            buffer, size = buffers[element.buffer], element.dtype.size
             if buffer.level == SHARED:
                 # The compiler joins the reads of an unrolled tile into vectors.
                 joined = VECTOR_BYTES / size if loops[-1].unroll else run
@@ -235,15 +256,16 @@ class _Tally:
                 work.instructions += made / WARP / joined
                 continue
             work.global_bytes += made * size
+            work.accuracy = max(work.accuracy, accuracy, known)
             work.sector_bytes += made / run / WARP * SECTOR * self._sectors(element, buffer, loops)
             work.instructions += made / WARP / run * (2 + len(element.indices))
             self.touched[buffer] = self.touched.get(buffer, 0) + made * size
-            if how != ASYNC_COPY and element not in stores:
+            if how != ASYNC_COPY and element != stored:
                 work.round_trips = max(work.round_trips, made / work.threads / work.blocks / LOADS_IN_FLIGHT)
 
     def _sectors(self, element: Load, buffer: Buffer, loops: Sequence[Loop]) -> int:
         """How many the first warp touches, at the start of every other loop."""
-        lanes, values = min(self.work.threads, WARP), dict[str, object](self.symbols)
+        lanes, values = min(self.work.threads, WARP), dict[str, object](self.iterations.values)
         for loop in loops:
             values[loop.name] = np.arange(lanes) if is_thread_loop(loop) else loop.start.evaluate(values)
         address = buffer.stored.address(element.indices).evaluate(values) * element.dtype.size

@@ -13,6 +13,7 @@ from tilewright.core.sizes import typical_value
 from tilewright.cost.blocks import UNBOUNDED_TRIPS
 from tilewright.cost.copies import copy_cycles
 from tilewright.cost.gpu import gpu_cost
+from tilewright.cost.gpu_entry import with_steering
 from tilewright.cost.processor import Cost, processor_cost
 from tilewright.cost.simulate import simulate
 from tilewright.hardware.machine import Machine
@@ -30,9 +31,9 @@ def cost(tree: Function | Program, machine: Machine, constants: Collection[str] 
     """
     if isinstance(tree, Program):
         return sum(call_costs(tree, machine), Cost())
-    tree = replace(tree, body=nominal(tree.body))
     if machine.target.gpu:
         return gpu_cost(tree, machine.target)
+    tree = replace(tree, body=nominal(tree.body))
     if machine.is_processor or machine.target.toolchain:
         return processor_cost(tree, machine, constants)[0]
     simulation = simulate(tree, machine)
@@ -68,7 +69,7 @@ def call_costs(program: Program, machine: Machine) -> list[Cost]:
                 costs.append(Cost())
                 continue
             costs.append(first + once(op.function, constants, loops) * (times - 1) if times > 1 else first)
-    return costs
+    return with_steering(costs, program, machine.target) if machine.target.gpu else costs
 
 
 def _for_other_sizes(node: Node) -> Iterator[Node]:

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from enum import IntEnum
 
 from tilewright.cost.blocks import CodeBlock, Executed, blocks_of
 from tilewright.cost.caches import Fetch, fetches, stalls
@@ -14,6 +15,15 @@ from tilewright.cost.issue import issue_cycles
 from tilewright.hardware.machine import Machine
 from tilewright.tree.copies import count_copies
 from tilewright.tree.nodes import Function, StartCopy, WaitForCopies
+
+
+class Accuracy(IntEnum):
+    """How a predicted count relates to that of a run. A sum has the largest of its terms'."""
+
+    EXACT = 0
+    BOUND = 1
+    """No run counts more, whatever its data."""
+    ESTIMATE = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +38,8 @@ class Cost:
     """The cycles by what limits them: `arithmetic`, `loads`, `issue`, `latency`, `threads`, or a level of memory."""
     global_bytes: int = 0
     """What a GPU's threads read and write in global memory."""
+    accuracy: Accuracy = Accuracy.EXACT
+    """It applies to `global_bytes`."""
 
     @property
     def bottleneck(self) -> str:
@@ -41,12 +53,15 @@ class Cost:
             self.dma_bytes + other.dma_bytes,
             dict(Counter(self.limits) + Counter(other.limits)),
             self.global_bytes + other.global_bytes,
+            max(self.accuracy, other.accuracy),
         )
 
     def __mul__(self, times: int) -> Cost:
         limits = {name: cycles * times for name, cycles in self.limits.items()}
         cycles, computing, copying = self.cycles * times, self.compute_cycles * times, self.copy_cycles * times
-        return Cost(cycles, computing, copying, self.dma_bytes * times, limits, self.global_bytes * times)
+        return Cost(
+            cycles, computing, copying, self.dma_bytes * times, limits, self.global_bytes * times, self.accuracy
+        )
 
 
 def processor_cost(function: Function, machine: Machine, constants: Collection[str] = ()) -> tuple[Cost, list[Fetch]]:

@@ -43,7 +43,8 @@ def _origin(origin: Origin) -> Report:
 
 def _predicted(cost: Cost) -> Report:
     keys = ("cycles", "compute_cycles", "copy_cycles", "dma_bytes", "bottleneck")
-    return {key: getattr(cost, key) for key in (*keys, *(["global_bytes"] if cost.global_bytes else []))}
+    traffic = {"global_bytes": cost.global_bytes, "global_bytes_accuracy": cost.accuracy.name.lower()}
+    return {key: getattr(cost, key) for key in keys} | (traffic if cost.global_bytes or cost.accuracy else {})
 
 
 def _layer(record: LayerRecord, cost: Cost) -> Report:

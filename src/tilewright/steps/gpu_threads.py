@@ -31,6 +31,7 @@ from tilewright.tree.launches.forms import (
     guarded,
     has_bindings,
     most_trips,
+    on_blocks,
     spacing,
 )
 from tilewright.tree.launches.threads import THREAD_BYTES
@@ -137,7 +138,7 @@ class Grid(GpuStep):
         self, loops: Sequence[Loop], body: Node, ranges: Ranges, buffers: Mapping[str, Buffer], names: tuple[str, str]
     ) -> Node:
         box = bounding_box(loops, ranges)
-        body = guarded(box.guard, substitute(body, box.values))
+        body = box.inside(body)
         *outer, last = coalescing_order(box.loops, body, ranges, buffers)
         joined, extents, tests = [last], list[int](), list[Affine]()
         while outer:
@@ -298,16 +299,14 @@ class Launch(GpuStep):
 
 def _common_blocks(nests: Sequence[Node], function: Function) -> tuple[list[Loop], list[Node]]:
     """The loops on blocks that all nests have, and what each nest does in one block."""
-    bands = [band_of(x) for x in nests]
-    own = [list(itertools.takewhile(lambda loop: loop.binding == BLOCKS, loops)) for loops, _ in bands]
-    bodies = [nest(loops[len(x) :], body) for (loops, body), x in zip(bands, own, strict=True)]
+    own, bodies = zip(*map(on_blocks, nests), strict=True)
     if len({tuple(replace(loop, name="") for loop in x) for x in own}) > 1:
         raise ScheduleError("the nests have different loops on blocks", remedy="Bind loops with the same bounds.")
-    inner = {loop.name for x in walk(Scope(tuple(bodies))) if isinstance(x, Tile) for loop in x.loops}
+    inner = {loop.name for x in walk(Scope(bodies)) if isinstance(x, Tile) for loop in x.loops}
     blocks = [replace(x, name=fresh_name(function, f"{x.name}_block")) if x.name in inner else x for x in own[0]]
     renamed = [{old.name: var(new.name) for old, new in zip(x, blocks, strict=True)} for x in own]
-    bodies = [substitute(body, values) for body, values in zip(bodies, renamed, strict=True)]
-    return blocks or [Loop.over(fresh_name(function, "block"), 1, BLOCKS)], bodies
+    inside = [substitute(body, values) for body, values in zip(bodies, renamed, strict=True)]
+    return blocks or [Loop.over(fresh_name(function, "block"), 1, BLOCKS)], inside
 
 
 def _axis_of(loop: Loop, elements: Sequence[Load]) -> int | None:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from tilewright.codegen.cmake import cmake_targets
 from tilewright.codegen.cuda.interface import print_cuda_header
-from tilewright.codegen.cuda.source import host_inputs, print_cuda, waits_for_device
+from tilewright.codegen.cuda.source import print_cuda, waits_for_device
 from tilewright.codegen.interface import Interface
 from tilewright.codegen.project import Project, library_headers
 from tilewright.codegen.source import FIRST_CHECK_STATUS
@@ -15,6 +15,7 @@ from tilewright.codegen.weights import WeightsFile
 from tilewright.core.contents import Contents
 from tilewright.core.sizes import is_fixed
 from tilewright.hardware.target import Target
+from tilewright.tree.launches.forms import host_inputs
 from tilewright.tree.nodes import Program
 
 

@@ -23,7 +23,7 @@ from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Expr, Load, cast, holds, select
 from tilewright.core.sizes import Dimension, is_fixed
 from tilewright.tree.flatten_layouts import flatten_layouts
-from tilewright.tree.launches.forms import LAUNCH, is_known_on_host, launches_in
+from tilewright.tree.launches.forms import LAUNCH, host_inputs, is_known_on_host, launches_in
 from tilewright.tree.nodes import BLOCKS, Call, Extern, Function, Loop, Node, Program, Require, Scope, SetSize, Tile
 from tilewright.tree.traversal import can_fail, children, declarations, read_buffers, walk
 
@@ -36,13 +36,6 @@ _EXACT = """\
 #error "Each float operation must be rounded on its own. Give nvcc --fmad=false -DTW_NO_FUSED_MULTIPLY_ADD."
 #endif
 """
-
-
-def host_inputs(program: Program) -> set[str]:
-    """The integers of a nest that bound its loops. The host needs them to launch kernels, so they are in its memory."""
-    functions = {function.name: function for function in program.functions}
-    calls = ((functions[x.function], x.arguments) for x in walk(program.entry.body) if isinstance(x, Call))
-    return {x for f, given in calls for own, x in zip(f.parameters, given, strict=True) if own.name in dict(f.symbols)}
 
 
 def control_words(program: Program) -> int:

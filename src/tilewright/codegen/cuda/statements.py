@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -15,8 +14,7 @@ from tilewright.codegen.statements import StatementPrinter
 from tilewright.codegen.variables import name_indices, used_definitions
 from tilewright.core import scalar
 from tilewright.core.affine import Affine
-from tilewright.core.checks import has_checks
-from tilewright.core.scalar import Apply, Const, Expr, Load, Select
+from tilewright.core.scalar import Apply, Const, Expr, Load
 from tilewright.tree.launches.copies import copied
 from tilewright.tree.launches.forms import (
     ACROSS_THREADS,
@@ -27,6 +25,7 @@ from tilewright.tree.launches.forms import (
     is_thread_nest,
 )
 from tilewright.tree.launches.fragments import factors_of
+from tilewright.tree.launches.loads import evaluated, loaded_ahead, written_out
 from tilewright.tree.nodes import Assign, Barrier, Loop, Node, Require, Scope, SetSize, Tile, WaitForCopies, nest
 from tilewright.tree.regions import loop_interval
 from tilewright.tree.simplify import simplify_expression
@@ -148,37 +147,31 @@ class KernelPrinter(StatementPrinter):
         return StatementPrinter._leaf(self, node, context)
 
     def _assign(self, node: Assign, context: Context) -> list[str]:
-        is_plain = node.combiner in ("add", "mul") and node.target.dtype is node.target.dtype.arithmetic
-        if node.combiner and (not is_plain or node.target.dtype.kind == "i"):
-            node = replace(node, value=scalar.apply(node.combiner, node.target, node.value), combiner="")
-        lines, named = [], dict(self._as_values([node.value], context).named)
-        # No variable may load an element before its subscript is checked.
-        loads = (x for x in scalar.loads(node.value) if x.buffer in self.memory)
-        uses = Counter(x for x in loads if not (scalar.children(x) and has_checks(node.value)))
-        for load in dict.fromkeys(x for x in _always_loaded(node.value) if uses[x] > 1):
-            name = self.namer.local(f"{context.name(load.buffer)}_value")
-            lines.append(f"const {cpp_type(load.dtype)} {name} = {element(load, replace(context, named=named))};")
+        return StatementPrinter._assign(self, written_out(node), context)
+
+    def _checks(self, exprs: Sequence[Expr], context: Context) -> tuple[list[str], Context]:
+        lines, named = [], {x: code for x, code in context.named.items() if isinstance(x, Load)}
+        context = replace(context, named=named)
+        for load in loaded_ahead(self.memory, *exprs):
+            name, text = (
+                self.namer.local(f"{context.name(load.buffer)}_value"),
+                element(load, self._as_values([load], context)),
+            )
+            lines.append(f"const {cpp_type(load.dtype)} {name} = {text};")
             named[load] = Code(name)
-        return [*lines, *StatementPrinter._assign(self, node, replace(context, named=named))]
+        checks, context = StatementPrinter._checks(self, exprs, self._as_values(evaluated(*exprs), context))
+        return [*lines, *checks], context
 
     def _as_values(self, exprs: Sequence[Expr], context: Context) -> Context:
         """Converts each element of a written array that a template would take, since the emulator's is an object."""
         named: dict[Expr, Code] = {x: code for x, code in context.named.items() if isinstance(x, Load)}
-        for parent in (part for expr in exprs for part in scalar.walk(expr)):
+        context = replace(context, named=named)
+        for parent in reversed([part for expr in exprs for part in scalar.walk(expr)]):
             is_operator = isinstance(parent, Apply) and bool(context.dialect.symbol(parent))
             for load in (x for x in scalar.children(parent) if isinstance(x, Load) and self.memory.get(x.buffer)):
-                if not is_operator and not isinstance(parent, Load):
+                if not is_operator and not isinstance(parent, Load) and load not in named:
                     named[load] = Code(f"{cpp_type(load.dtype)}({element(load, context)})")
-        return replace(context, named=named)
-
-
-def _always_loaded(expr: Expr) -> Iterator[Load]:
-    """The loads that no condition can skip, each after those in its subscripts."""
-    is_lazy = isinstance(expr, Select) or (isinstance(expr, Apply) and expr.function in ("and", "or"))
-    for child in scalar.children(expr)[: 1 if is_lazy else None]:
-        yield from _always_loaded(child)
-    if isinstance(expr, Load):
-        yield expr
+        return context
 
 
 def _at_start(expr: Expr, tile: Tile, context: Context, more: Sequence[str] = ()) -> Expr:

@@ -11,6 +11,7 @@ A lowered function is code for the host around launches. It still gives the righ
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -21,9 +22,24 @@ from tilewright.core.checks import has_checks
 from tilewright.core.intervals import Ranges, interval, simplify
 from tilewright.core.scalar import Const, Expr, Holds, holds
 from tilewright.core.sizes import dimensions_of
-from tilewright.tree.nodes import BLOCKS, SHARED, THREADS, WARPS, Assign, Barrier, Buffer, Loop, Node, Scope, Tile
+from tilewright.tree.nodes import (
+    BLOCKS,
+    SHARED,
+    THREADS,
+    WARPS,
+    Assign,
+    Barrier,
+    Buffer,
+    Call,
+    Loop,
+    Node,
+    Program,
+    Scope,
+    Tile,
+    nest,
+)
 from tilewright.tree.regions import ranges_inside, span, trip_count
-from tilewright.tree.traversal import local_buffers, walk
+from tilewright.tree.traversal import local_buffers, substitute, walk
 
 DOCS = "docs/gpu.md"
 WARP = 32
@@ -108,6 +124,13 @@ def is_measured(index: Affine) -> bool:
     return any(x.measured for x in dimensions_of([index]))
 
 
+def host_inputs(program: Program) -> set[str]:
+    """The integers of a nest that bound its loops. The host needs them to launch kernels, so they are in its memory."""
+    functions = {function.name: function for function in program.functions}
+    calls = ((functions[x.function], x.arguments) for x in walk(program.entry.body) if isinstance(x, Call))
+    return {x for f, given in calls for own, x in zip(f.parameters, given, strict=True) if own.name in dict(f.symbols)}
+
+
 def is_known_on_host(expr: Expr, symbols: Collection[str]) -> bool:
     """Whether it reads no device memory. The integer parameters `symbols` are passed by the host."""
     reads_memory = any(load.buffer not in symbols for load in scalar.loads(expr))
@@ -139,6 +162,13 @@ def band_of(node: Node) -> tuple[list[Loop], Node]:
             return loops, node
 
 
+def on_blocks(node: Node) -> tuple[list[Loop], Node]:
+    """The outermost loops of `node` that are bound to blocks, and what one block does."""
+    loops, body = band_of(node)
+    blocks = list(itertools.takewhile(lambda loop: loop.binding == BLOCKS, loops))
+    return blocks, nest(loops[len(blocks) :], body)
+
+
 @dataclass(frozen=True, slots=True)
 class BoundingBox:
     """Loops that count from 0, and whose bounds depend neither on each other nor on data."""
@@ -148,6 +178,10 @@ class BoundingBox:
     """The old variables in terms of the new ones, which have the same names."""
     guard: Expr
     """It holds at the iterations that the old loops had."""
+
+    def inside(self, body: Node) -> Node:
+        """What the new loops hold, if the old ones held `body`."""
+        return guarded(self.guard, substitute(body, self.values))
 
 
 def bounding_box(loops: Sequence[Loop], ranges: Ranges) -> BoundingBox:

@@ -35,6 +35,7 @@ from tilewright.tree.launches.forms import (
     is_measured,
     is_thread_loop,
     launches_in,
+    on_blocks,
     shared_offsets,
     threads_of,
 )
@@ -53,7 +54,7 @@ from tilewright.tree.nodes import (
     sequence,
 )
 from tilewright.tree.regions import ranges_inside
-from tilewright.tree.traversal import can_fail, declarations, rewrite, substitute, walk, written_buffers
+from tilewright.tree.traversal import can_fail, declarations, rewrite, walk, written_buffers
 
 
 def lower_launches(function: Function, gpu: Gpu) -> Function:
@@ -99,8 +100,7 @@ class _Launcher:
         if loops:
             first = loops[0]
             if first.binding == BLOCKS or is_thread_loop(first):
-                blocks = list(itertools.takewhile(lambda loop: loop.binding == BLOCKS, loops))
-                return self._launch(blocks, nest(loops[len(blocks) :], body), ranges, guards, buffers)
+                return self._launch(*on_blocks(node), ranges, guards, buffers)
             if is_measured(first.start) or is_measured(first.stop):
                 return self._serial(node, guards)
             inner = self.on_host(nest(loops[1:], body), ranges_inside([first], ranges), guards, buffers)
@@ -142,7 +142,7 @@ class _Launcher:
         self, blocks: list[Loop], body: Node, ranges: Ranges, guards: tuple[Expr, ...], buffers: dict[str, Buffer]
     ) -> Node:
         box = bounding_box(blocks or [Loop.over(self.block, 1, BLOCKS)], ranges)
-        body = _under(guards, guarded(box.guard, substitute(body, box.values) if blocks else body))
+        body = _under(guards, box.inside(body))
         try:
             names, inside = (self.thread, self.turn), ranges_inside(box.loops, ranges)
             body = assign_threads(double_buffer(body), names, inside, buffers, Namer(self.taken))
