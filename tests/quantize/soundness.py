@@ -7,8 +7,8 @@ from unittest import mock
 import numpy as np
 
 from tilewright.core.functions import FUNCTIONS
+from tilewright.graph.evaluator import evaluate
 from tilewright.graph.ops import reductions, windows
-from tilewright.quantize.probes import evaluate_watched
 from tilewright.quantize.scaled import Term
 
 
@@ -74,4 +74,4 @@ def evaluate_soundly(graph, inputs, terms):
         mock.patch.object(reductions, "sum_of_products", sum_of_products),
         mock.patch.object(windows, "sum_of_products", sum_of_products),
     ):
-        return evaluate_watched(graph, inputs, observe)
+        return evaluate(graph, inputs, observe)

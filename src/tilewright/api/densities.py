@@ -41,8 +41,6 @@ def measure_densities(graph: Graph, samples: str | None) -> dict[Value, Density]
         if value.constant is not None:
             observe(value, value.constant)
     for sample in () if samples is None else samples_for(graph, samples):
-        for value, array in zip(graph.inputs, sample, strict=True):
-            observe(value, array)
         evaluate(graph, sample, observe)
     return {value: Density(1 - int(found.max()) / sizes[value]) for value, found in counts.items() if found.any()}
 

@@ -150,7 +150,7 @@ class _Follower:
                 raise NotABatchError(node)
 
     def _constant(self, value: Value) -> Array | None:
-        """Also computes a value that is a broadcast or a conversion of a constant."""
+        """Returns the contents of a constant, or of a broadcast or a conversion of one."""
         if value.constant is not None or value in self._known or value in self._places:
             return self._known.get(value, value.constant)
         node = self._producers[value]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,14 +40,14 @@ FOLDING_ALLOWANCE = 1 << 16
 
 
 def worth_folding(node: Node) -> bool:
-    """For a node whose inputs are constants."""
+    """Whether a node whose inputs are all constants is evaluated at compile time."""
     if not node.op.folds or node.op.has_effect or any(sizes_in((node.op, *(x.shape for x in node.outputs)))):
         return False
     return sum(x.type.size for x in node.outputs) <= max(FOLDING_ALLOWANCE, sum(x.type.size for x in node.inputs))
 
 
 def is_empty(tensor: TensorType) -> bool:
-    """Whether it can be a constant without elements."""
+    """Whether the tensor has no elements and a fixed shape, so that a constant can stand for it."""
     return 0 in tensor.shape and is_fixed(tensor.shape)
 
 
@@ -124,6 +125,13 @@ class Builder:
         if condition not in self.required:
             self.required = self.required | {condition}
             self.add(Expect(condition, message))
+
+    @contextlib.contextmanager
+    def naming(self, name: str) -> Iterator[None]:
+        """Gives this name to the results of the nodes that are added meanwhile."""
+        before, self.name = self.name, name
+        yield
+        self.name = before
 
     def named(self, value: Value, name: str) -> Value:
         """Names the result of the node that was added last. Any other value is returned as it is."""

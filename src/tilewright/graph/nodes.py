@@ -9,9 +9,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import ClassVar
 
+import numpy as np
+
 from tilewright.core.diagnostics import Origins
 from tilewright.core.dtypes import Array, DType, Shape, format_shape
-from tilewright.core.sizes import Condition, Dimension, dimensions_of, largest_shape, same, sizes_in
+from tilewright.core.sizes import Condition, Dimension, Size, dimensions_of, largest_shape, same, sizes_in
 from tilewright.tree import nodes as tree
 from tilewright.tree.formula import Formula
 from tilewright.tree.nodes import Buffer
@@ -32,6 +34,11 @@ def checked_at_run_time(check: Callable[[Condition, str], None]) -> Iterator[Non
         yield
     finally:
         _run_time_check.reset(token)
+
+
+def dimensions_in(item: object) -> list[Dimension]:
+    """Returns the dimensions on which shapes or operations depend."""
+    return dimensions_of(size.affine for size in sizes_in(item))
 
 
 def expect(condition: bool | Condition, message: str) -> None:
@@ -122,6 +129,8 @@ class Operation:
     """Whether it must run, and in its place, even if nothing reads its results."""
     holds_sizes: ClassVar[bool] = True
     """Whether a field may be a run-time size, which `evaluate` is given as a number."""
+    input_names: ClassVar[tuple[str, ...]] = ("input",)
+    """What generated code calls the inputs. The last name also serves for any further ones."""
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         """The types of the results. Raises `OperandError`."""
@@ -135,13 +144,12 @@ class Operation:
         return 0
 
     def roles(self, count: int) -> tuple[str, ...]:
-        """What to call the inputs in generated code."""
-        return ("input",) * count
+        return (self.input_names + self.input_names[-1:] * count)[:count]
 
 
 @dataclass(frozen=True)
 class Formulaic(Operation):
-    """Has one result, each element of which is given by a formula. These can be fused and scheduled."""
+    """An operation with one result, whose elements a formula gives. It can be fused and scheduled."""
 
     def formula(self, inputs: Sequence[Buffer], output: TensorType) -> Formula:
         raise NotImplementedError
@@ -149,7 +157,7 @@ class Formulaic(Operation):
 
 @dataclass(frozen=True)
 class Procedural(Operation):
-    """Is a piece of tree that runs as written."""
+    """An operation that is a piece of tree that runs as written."""
 
     def statements(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> tree.Node:
         raise NotImplementedError
@@ -224,6 +232,12 @@ class Graph:
         """The run-time sizes of the inputs, in the order in which their shapes name them."""
         sizes = sizes_in(tuple(value.shape for value in self.inputs))
         return list(dict.fromkeys(x for size in sizes for x in dimensions_of([size.affine])))
+
+    def sizes_of(self, arrays: Sequence[Array]) -> dict[str, int]:
+        """Returns the value of each dimension that the first inputs have, given their arrays."""
+        shapes = (zip(x.shape, np.shape(array), strict=False) for x, array in zip(self.inputs, arrays, strict=False))
+        named = ((extent.affine.variable, n) for pairs in shapes for extent, n in pairs if isinstance(extent, Size))
+        return {name: n for name, n in named if isinstance(name, Dimension)}
 
     def producers(self) -> dict[Value, Node]:
         return {value: node for node in self.nodes for value in node.outputs}

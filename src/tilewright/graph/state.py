@@ -11,8 +11,8 @@ import numpy as np
 from tilewright.core.affine import affine, var
 from tilewright.core.diagnostics import Problem, TilewrightError, suggest
 from tilewright.core.dtypes import Array, Shape
-from tilewright.core.sizes import Dimension, Size, at_sizes, bound, dimensions_of, sizes_in
-from tilewright.graph.nodes import Graph, Value
+from tilewright.core.sizes import Dimension, Size, at_sizes, bound, sizes_in
+from tilewright.graph.nodes import Graph, Value, dimensions_in
 from tilewright.graph.ops.index_maps import Concat
 from tilewright.graph.ops.sizes import Expect
 
@@ -93,10 +93,8 @@ def _check_dimensions(graph: Graph) -> None:
         if len(new_ones) > 1:
             what, remedy = f"changes to both {' and '.join(sorted(map(str, new_ones)))}", "Name the dimensions apart."
         elif new_ones == {old} and old not in given:
-            what, remedy = (
-                "never changes, and no other input has it",
-                f"Give it one size, as in --dim {old}={old.high}.",
-            )
+            what = "never changes, and no other input has it"
+            remedy = f"Give it one size, as in --dim {old}={old.high}."
         elif new_ones != {old} and old.low:
             what, remedy = f"starts at 0, but its range starts at {old.low}", f"Pass --dim {old}=0..{old.high}."
         else:
@@ -110,11 +108,7 @@ def state_pairs(graph: Graph) -> list[tuple[Value, Value]]:
 
 def first_state(graph: Graph, arrays: Sequence[Array]) -> dict[str, Array]:
     """What the inputs that are state hold in the first run of a session, which has these other inputs."""
-    pairs = (
-        pair for x, array in zip(graph.inputs, arrays, strict=False) for pair in zip(x.shape, array.shape, strict=True)
-    )
-    sizes = {name: n for extent, n in pairs if isinstance(extent, Size) and (name := extent.affine.variable)}
-    sizes |= {growth.length: 0 for growth in growths(graph)}
+    sizes = graph.sizes_of(arrays) | {growth.length: 0 for growth in growths(graph)}
     return {x.name: np.zeros(at_sizes(x.shape, sizes), x.dtype.numpy) for x, _ in state_pairs(graph)}
 
 
@@ -133,9 +127,9 @@ def growths(graph: Graph) -> list[Growth]:
 
 
 def held_dimensions(graph: Graph) -> list[Dimension]:
-    """Those of the state that stay as they are in the first run, such as a batch."""
-    lengths, sizes = {x.length for x in growths(graph)}, sizes_in(tuple(x.shape for x, _ in state_pairs(graph)))
-    return [name for name in dimensions_of(x.affine for x in sizes) if name not in lengths]
+    """Returns the dimensions of the state that stay as they are in the first run, such as a batch."""
+    lengths = {x.length for x in growths(graph)}
+    return [name for name in dimensions_in(tuple(x.shape for x, _ in state_pairs(graph))) if name not in lengths]
 
 
 def room_of(before: Value, capacities: Mapping[str, int]) -> Shape:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ def all_names(graph: GraphProto) -> set[str]:
 
 
 def replace_all(field: Any, items: Iterable[Any]) -> None:
-    """Of a repeated field of a message."""
+    """Replaces the contents of a repeated field of a message."""
     kept = list(items)
     del field[:]
     field.extend(kept)
@@ -43,8 +44,7 @@ def _in_order(graph: GraphProto) -> list[NodeProto]:
 
 def self_contained(source: ModelProto, path: Path | None, opset: int) -> ModelProto:
     """A copy of a valid model with its nodes in order and named, its weights inside it, and at least `opset`."""
-    model = ModelProto()
-    model.CopyFrom(source)
+    model = deepcopy(source)
     for graph in _graphs(model.graph):
         tensors = [*graph.initializer, *(x.t for node in graph.node for x in node.attribute if x.HasField("t"))]
         for tensor in (x for x in tensors if x.data_location == TensorProto.EXTERNAL):
@@ -70,8 +70,7 @@ def self_contained(source: ModelProto, path: Path | None, opset: int) -> ModelPr
 
 def with_outputs(model: ModelProto, names: Iterable[str]) -> ModelProto:
     """A copy that also gives these tensors."""
-    copy = ModelProto()
-    copy.CopyFrom(model)
+    copy = deepcopy(model)
     own = {x.name for x in model.graph.output}
     copy.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(names) if name not in own)
     return copy

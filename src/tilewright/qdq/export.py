@@ -11,14 +11,13 @@ from onnx import GraphProto, ModelProto
 
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.frontend.onnx.reader import Source, read_model
-from tilewright.frontend.onnx.structure import names_read
 from tilewright.graph.evaluator import evaluate
 from tilewright.graph.nodes import Graph, Value
 from tilewright.graph.ops.quantized import Conversion
 from tilewright.optimize.composites import expand_composites
 from tilewright.optimize.constants import fold_constants
 from tilewright.qdq.editing import self_contained, with_outputs
-from tilewright.qdq.layers import Layer, find_layers, is_activation, moved_together, tensors_of_interest
+from tilewright.qdq.layers import Layer, find_layers, is_activation, moved_together, readers_of, tensors_of_interest
 from tilewright.qdq.writer import Quantized, write_qdq
 from tilewright.quantize import small_values
 from tilewright.quantize.budget import SENSITIVITY_SAMPLES, widen
@@ -126,10 +125,7 @@ def _rounded(
     """Each tensor that is quantized, with its name in the float model. `graph` has their integers as outputs."""
     outputs = dict(zip(graph.output_names, graph.outputs, strict=True))
     makers = {name: node.name for node in source.node for name in node.output} | {x.finished: x.name for x in layers}
-    readers: dict[str, list[str]] = {}
-    for node in source.node:
-        for name in dict.fromkeys(names_read(node)):
-            readers.setdefault(name, []).append(node.name)
+    readers = {name: [source.node[p].name for p in places if p >= 0] for name, places in readers_of(source).items()}
     return {
         Rounded(makers.get(name, name), values[name], outputs[integers], grid, tuple(readers.get(name, ()))): name
         for name, (integers, grid) in quantized.items()

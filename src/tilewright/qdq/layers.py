@@ -12,7 +12,7 @@ import onnx
 from onnx import GraphProto, NodeProto
 
 from tilewright.core.dtypes import Array, DType
-from tilewright.frontend.onnx.structure import names_read
+from tilewright.frontend.onnx.structure import domain_of, names_read
 from tilewright.graph.nodes import Value
 from tilewright.quantize.precisions import Precision
 
@@ -39,7 +39,7 @@ class Layer:
     """The result after any ReLU or clip."""
     weights: Array | None = None
     axis: int | None = None
-    """Of the weights' output channels."""
+    """The axis of the weights that has the output channels."""
     bias: Array | None = None
 
 
@@ -48,7 +48,7 @@ def attribute(node: NodeProto, name: str, default: Any) -> Any:
 
 
 def _kind(node: NodeProto) -> str:
-    return node.op_type if node.domain in ("", "ai.onnx") else ""
+    return node.op_type if not domain_of(node.domain) else ""
 
 
 def tensors_of_interest(graph: GraphProto) -> list[str]:
@@ -60,8 +60,8 @@ def is_activation(value: Value | None) -> bool:
     return value is not None and value.constant is None and value.dtype is DType.F32 and value.type.room > 0
 
 
-def _readers(graph: GraphProto) -> dict[str, list[int]]:
-    """By their places. The place of a graph's output is -1."""
+def readers_of(graph: GraphProto) -> dict[str, list[int]]:
+    """Returns the places of the nodes that read each tensor. An output of the graph has a reader at -1."""
     readers = defaultdict(list, {x.name: [-1] for x in graph.output})
     for place, node in enumerate(graph.node):
         for name in dict.fromkeys(names_read(node)):
@@ -93,11 +93,9 @@ def _absorb(layer: Layer, first: NodeProto, node: NodeProto, values: Mapping[str
     if _kind(node) == "Add":
         shape = (1,) * (rank - constants[0].ndim) + constants[0].shape
         fits = len(shape) == rank and all(n == 1 for axis, n in enumerate(shape) if axis != channel_axis)
-        return (
-            replace(layer, bias=layer.bias + constants[0].reshape(-1))
-            if fits and shape[channel_axis] <= layer.bias.size
-            else None
-        )
+        if not fits or shape[channel_axis] > layer.bias.size:
+            return None
+        return replace(layer, bias=layer.bias + constants[0].reshape(-1))
     if _kind(node) != "BatchNormalization" or channel_axis != 1 or attribute(node, "training_mode", 0):
         return None
     scale, shift, mean, variance = constants
@@ -107,7 +105,7 @@ def _absorb(layer: Layer, first: NodeProto, node: NodeProto, values: Mapping[str
 
 
 def find_layers(graph: GraphProto, values: Mapping[str, Value]) -> list[Layer]:
-    readers, layers = _readers(graph), []
+    readers, layers = readers_of(graph), []
 
     def only_reader(name: str) -> int | None:
         return readers[name][0] if len(readers[name]) == 1 and readers[name][0] >= 0 else None

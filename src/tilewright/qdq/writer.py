@@ -6,6 +6,7 @@ y = Relu(BatchNormalization(Conv(x, w)))    ->    y = DQ(Q(Relu(Conv(DQ(Q(x)), D
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
+from copy import deepcopy
 
 import numpy as np
 import onnx
@@ -36,12 +37,8 @@ class _Writer:
         return unique
 
     def node(self, op_type: str, inputs: list[str], output: str, axis: int | None = None) -> str:
-        extra = {} if axis is None else {"axis": axis}
-        self.nodes.append(
-            onnx.helper.make_node(
-                op_type, inputs, [output], self.namer(f"{output}_{op_type}"), None, None, None, **extra
-            )
-        )
+        name = self.namer(f"{output}_{op_type}")
+        self.nodes.append(onnx.helper.make_node(op_type, inputs, [output], name, axis=axis))
         return output
 
     def parameters(self, grid: Grid, name: str, channels: int | None = None) -> list[str]:
@@ -77,11 +74,8 @@ class _Writer:
         if bias is not None and bytewise:
             # The format holds the bias as int32 at the scale of the products, so tiny weights must give way.
             least = np.expand_dims(np.abs(bias) / (x.scale * 2.0**30), others)
-            scale = (
-                np.maximum(scale, least)
-                if precision is Precision.INT8
-                else power_of_two_above(np.maximum(scale, least))
-            )
+            scale = np.maximum(scale, least)
+            scale = scale if precision is Precision.INT8 else power_of_two_above(scale)
         grid = Grid.of(precision.dtype, np.maximum(scale, 1e-30 / min(float(x.scale), 1)).astype(np.float32))
         node.input[1] = self.stored(weights, grid, layer.axis, f"{layer.name}_weights")
         if bias is None:
@@ -109,9 +103,8 @@ def _mean_shift(node: NodeProto, error: Array, axis: int | None, mean: Array) ->
         return np.asarray(mean.reshape(-1, mean.shape[-1]).mean(0) @ (error.T if axis == 0 else error))
     groups = attribute(node, "group", 1)
     by_channel = np.moveaxis(mean, 1, 0).reshape(groups, 1, error.shape[1], -1).mean(3)
-    return np.asarray(
-        (error.reshape(groups, len(error) // groups, error.shape[1], -1).sum(3) * by_channel).sum(2).reshape(-1)
-    )
+    sums = error.reshape(groups, len(error) // groups, error.shape[1], -1).sum(3)
+    return np.asarray((sums * by_channel).sum(2).reshape(-1))
 
 
 def write_qdq(
@@ -123,8 +116,7 @@ def write_qdq(
     mean_of: Callable[[str], Array | None],
 ) -> tuple[ModelProto, Quantized]:
     """QDQ has no 32-bit activations, so a layer that is wider than 16 bits stays in float, like `spared`."""
-    model = ModelProto()
-    model.CopyFrom(source)
+    model = deepcopy(source)
     writer, shared = _Writer(model), shared_tensors(model.graph, values, precisions, spared)
     layers = {layer.nodes[0]: layer for layer, precision in precisions.items() if precision.dtype.bits <= 16}
     absorbed = {place for layer in layers.values() for place in layer.nodes[1:]}

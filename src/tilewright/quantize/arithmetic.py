@@ -104,10 +104,6 @@ def divide(builder: Builder, a: Scaled, b: Scaled, expected: Range = EVERYTHING)
     return Scaled.of(value, scale / 2.0**bits, 0 if dividend.low >= 0 <= divisor.low else 1 - 2**31, 2**31 - 1)
 
 
-def _limits(parts: list[Scaled]) -> tuple[list[int], list[int]]:
-    return [part.terms[0].low for part in parts], [part.terms[0].high for part in parts]
-
-
 def extreme(builder: Builder, function: str, a: Scaled, b: Scaled) -> Scaled:
     """`min` or `max`."""
     x, other = (b, a) if a.is_constant else (a, b)
@@ -117,7 +113,7 @@ def extreme(builder: Builder, function: str, a: Scaled, b: Scaled) -> Scaled:
         return replace(result, shape=broadcast_shapes([a.shape, b.shape]))
     parts, grid = together(builder, [a, b])
     pick = max if function == "max" else min
-    lows, highs = _limits(parts)
+    lows, highs = zip(*(part.limits for part in parts), strict=True)
     return Scaled.on(grid, builder.apply(function, *map(integers, parts)), (pick(lows), pick(highs)))
 
 
@@ -128,7 +124,7 @@ def absolute(builder: Builder, x: Scaled) -> Scaled:
 
 def choose(builder: Builder, condition: Value, a: Scaled, b: Scaled) -> Scaled:
     parts, grid = together(builder, [a, b])
-    lows, highs = _limits(parts)
+    lows, highs = zip(*(part.limits for part in parts), strict=True)
     return Scaled.on(grid, builder.map(select, condition, *map(integers, parts)), (min(lows), max(highs)))
 
 

@@ -8,8 +8,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,8 +22,7 @@ from tilewright.graph.ops.control import all_nodes
 from tilewright.graph.ops.reductions import Contract
 from tilewright.graph.ops.windows import Conv
 from tilewright.optimize.rewriter import Rewriter, everywhere, rewrite
-from tilewright.quantize.errors import announce_poor_outputs, layered_report, watched
-from tilewright.quantize.noise import Noise, noise_by_part
+from tilewright.quantize.errors import Rounded, announce_poor_outputs, error_report
 from tilewright.quantize.options import QuantizeOptions
 from tilewright.quantize.post_training import layer_name
 from tilewright.quantize.precisions import Precision
@@ -51,7 +48,7 @@ def _suits(node: Node) -> bool:
 
 
 def to_bfloat16(graph: Graph, options: QuantizeOptions, samples: Calibration | None) -> tuple[Graph, dict[str, Any]]:
-    """Also gives the error report, which is measured on `samples`, or without them on a random input."""
+    """Returns the graph and its error report, which is measured on `samples` or else on a random input."""
     options.check_names(origin.name for node in all_nodes(graph) for origin in node.origin)
 
     def is_chosen(node: Node) -> bool:
@@ -70,11 +67,10 @@ def to_bfloat16(graph: Graph, options: QuantizeOptions, samples: Calibration | N
         return rewriter.add(replace(node.op, accumulator=DType.F32), *operands)
 
     result = everywhere(lambda block: rewrite(block, narrowed))(graph)
-    after = (x for x in all_nodes(result) if isinstance(x.op, Conv | Contract) and x.inputs[0].dtype is DType.BF16)
-    pairs = zip(filter(is_chosen, all_nodes(graph)), after, strict=False)
-    layers = {old.output: (layer_name(old), new.output) for old, new in pairs}
+    # A rewritten node keeps its result, so both graphs know a layer by the same value.
+    layers = [Rounded(layer_name(x), x.output, x.output, None) for x in all_nodes(graph) if is_chosen(x)]
     given = [] if samples is None else list(itertools.islice(samples_for(graph, samples), MEASURED_SAMPLES))
-    errors = _errors(graph, result, layers, given or _random_samples(graph))
+    errors = error_report(graph, result, layers, given or _random_samples(graph))
     if given:
         announce_poor_outputs(errors, graph)
     about = {"precision": options.precision.value, "method": "nearest", "calibration_samples": len(given)}
@@ -96,34 +92,3 @@ def _random_samples(graph: Graph) -> list[list[Array]]:
             evaluate(graph, sample)
             return [sample]
     return []
-
-
-def _errors(
-    exact: Graph, rounded: Graph, layers: Mapping[Value, tuple[str, Value]], samples: Sequence[Sequence[Array]]
-) -> dict[str, Any]:
-    total: dict[Value, Noise] = defaultdict(Noise)
-    own: dict[Value, Noise] = defaultdict(Noise)
-    expected, found = [], []
-    for sample in samples:
-        wanted, reals = watched(exact, sample, layers)
-        results, sums = watched(rounded, sample, (value for _, value in layers.values()))
-        expected.append(wanted)
-        found.append(results)
-        for value, (_, counterpart) in layers.items():
-            for real, computed in zip(reals[value], sums[counterpart], strict=False):
-                total[value].add(real, computed)
-                own[value].add(real, convert(convert(real, DType.BF16), DType.F32))
-    entries = [
-        {
-            "name": layers[value][0],
-            "tensor": value.name,
-            "format": "bf16",
-            "snr_db": round(noise.snr_db, 2),
-            "rounding_snr_db": round(own[value].snr_db, 2),
-            "saturated": 0.0,
-            "read_by": [],
-        }
-        for value, noise in total.items()
-    ]
-    columns = zip(zip(*expected, strict=True), zip(*found, strict=True), strict=True)
-    return layered_report(exact, [noise_by_part(*column) for column in columns], entries, len(samples))

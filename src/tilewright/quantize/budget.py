@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Callable, Hashable, Mapping
 from typing import TypeVar
 
@@ -39,11 +40,5 @@ def widen(
     if (best := snr_with(dict(ordered))) < min_snr_db:
         what = f"the error budget of {min_snr_db:g} dB cannot be met: the widest formats give {best:.1f} dB"
         raise TilewrightError(what, remedy="Lower the budget, or keep some layers in float.", docs=DOCS)
-    too_few, enough = 0, len(ordered)
-    while enough - too_few > 1:
-        middle = (too_few + enough) // 2
-        if snr_with(dict(ordered[:middle])) >= min_snr_db:
-            enough = middle
-        else:
-            too_few = middle
-    return dict(ordered[:enough])
+    too_few = bisect.bisect_left(range(1, len(ordered)), True, key=lambda n: snr_with(dict(ordered[:n])) >= min_snr_db)
+    return dict(ordered[: too_few + 1])

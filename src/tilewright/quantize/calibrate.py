@@ -13,11 +13,11 @@ from tilewright.core.diagnostics import TilewrightError, notice
 from tilewright.core.dtypes import Array
 from tilewright.core.progress import tracked
 from tilewright.core.sizes import open_shape
+from tilewright.graph.evaluator import evaluate
 from tilewright.graph.nodes import Graph, Value
 from tilewright.graph.ops.composites import Attention
 from tilewright.graph.ops.control import Repeat, all_graphs, all_nodes, count_macs
 from tilewright.quantize.growth import at_either_end, growing_tensors
-from tilewright.quantize.probes import evaluate_watched
 from tilewright.quantize.samples import DOCS, Calibration, samples_for
 from tilewright.quantize.statistics import Statistics
 
@@ -59,7 +59,7 @@ def calibrate(graph: Graph, calibration: Calibration, detailed: Mapping[Value, i
     kept: list[list[Array]] = []
     count = 0
     for count, sample in enumerate(tracked(samples_for(graph, calibration), "Calibrating"), 1):
-        for position, result in enumerate(evaluate_watched(graph, sample, observe)):
+        for position, result in enumerate(evaluate(graph, sample, observe)):
             if np.isnan(result).any():
                 name = graph.output_names[position] if graph.output_names else graph.outputs[position].name
                 remedy = "Check that sample, and that the model's weights are finite."
@@ -72,7 +72,7 @@ def calibrate(graph: Graph, calibration: Calibration, detailed: Mapping[Value, i
         for sample, is_small in at_either_end(graph, kept):
             # The model need not accept a sample that the user did not give.
             with contextlib.suppress(TilewrightError):
-                evaluate_watched(graph, sample, functools.partial(observe, in_histogram=is_small, in_mean=False))
+                evaluate(graph, sample, functools.partial(observe, in_histogram=is_small, in_mean=False))
     for value in graph.inputs:
         if value in statistics and statistics[value].range == (0, 0):
             notice(

@@ -10,6 +10,7 @@ An operation without an integer form stays in floating point, between conversion
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tilewright.core.diagnostics import Origins, merge_origins
+from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Const, Operand, children
 from tilewright.core.sizes import fixed_part, is_fixed
 from tilewright.graph.builder import Builder
@@ -35,11 +37,20 @@ from tilewright.quantize.elements import convert_element, tabulate, whole_number
 from tilewright.quantize.moves import move, moved_inputs
 from tilewright.quantize.precisions import Precision
 from tilewright.quantize.prepare import touches_floats
-from tilewright.quantize.products import Product, multiply_accumulate, weight_grid, with_weights
+from tilewright.quantize.products import Product, by_side, multiply_accumulate, weight_grid, with_weights
 from tilewright.quantize.ranges import activation_grid, fixed_point_grid
 from tilewright.quantize.recipe import Recipe
 from tilewright.quantize.requantize import integers, look_up, ordered, requantize, settled
-from tilewright.quantize.scaled import Grid, Lookup, NoIntegerForm, Scaled, binary_grid, reach_of, with_headroom
+from tilewright.quantize.scaled import (
+    Grid,
+    Lookup,
+    NoIntegerForm,
+    Scaled,
+    binary_grid,
+    constant_grid,
+    reach_of,
+    with_headroom,
+)
 
 Held = Value | Scaled | Lookup
 """What stands for a tensor of the old graph in the new one."""
@@ -50,7 +61,7 @@ class Trace:
     """What conversion did, for the error report."""
 
     rounded: dict[Value, tuple[Value, Grid, Origins]] = field(default_factory=dict)
-    """For each old tensor that was rounded to a grid, its narrowest integers."""
+    """The narrowest integers of each tensor of the float graph that was rounded to a grid."""
     refused: list[tuple[Node, str]] = field(default_factory=list)
     """The nodes that had no integer form, and why."""
 
@@ -60,16 +71,6 @@ def convert(graph: Graph, recipe: Recipe) -> tuple[Graph, Trace]:
     converter.run(graph, graph.inputs)
     outputs = tuple(converter.as_declared(value) for value in graph.outputs)
     return replace(graph, nodes=live_nodes(converter.builder.nodes, outputs), outputs=outputs), converter.trace
-
-
-def constant_grid(node: Node) -> Grid | None:
-    """Of a Quantize or a Dequantize whose scale and zero point are known."""
-    if not isinstance(node.op, Quantize | Dequantize):
-        return None
-    _, scale, zero_point = node.inputs
-    if scale.constant is None or zero_point.constant is None:
-        return None
-    return Grid.of(zero_point.dtype, scale.constant, zero_point.constant)
 
 
 class _Converter:
@@ -97,6 +98,13 @@ class _Converter:
             for value in node.outputs:
                 self._finish(value)
 
+    def _holder(self, value: Value) -> Held:
+        return self.held.get(value, value)
+
+    def _convert_on(self, op: Quantize | Dequantize, x: Value, grid: Grid, real: DType) -> Value:
+        scale = self.builder.constant(grid.scale, real.arithmetic, "scale")
+        return self.builder.add(op, x, scale, self.builder.constant(grid.zero_point, grid.dtype, "zero_point"))
+
     def _enter(self, node: Node) -> None:
         fused = node.inputs if isinstance(node.op, Elementwise | Quantize) else ()
         self.builder.origin = merge_origins(*(self._unbuilt.get(value, ()) for value in fused), node.origin)
@@ -117,32 +125,27 @@ class _Converter:
             return
         if own and own.dtype.bits <= grid.dtype.bits and own.dtype.bits < 32:
             return
-        try:
-            if isinstance(held, Value):
-                self._floats[value] = held
+        if isinstance(held, Value):
+            self._floats[value] = held
+        with contextlib.suppress(NoIntegerForm):
             self.held[value] = self._round(value, grid)
-        except NoIntegerForm:
-            return
 
     def _round(self, value: Value, grid: Grid) -> Scaled:
-        held = self.held.get(value, value)
-        name, self.builder.name = self.builder.name, value.name
-        if isinstance(held, Value) and held.constant is None:
-            real = self.builder.constant(grid.scale, held.dtype.arithmetic, "scale")
-            zero_point = self.builder.constant(grid.zero_point, grid.dtype, "zero_point")
-            result = Scaled.on(grid, self.builder.add(Quantize(), held, real, zero_point))
-        elif isinstance(held, Lookup):
-            result = look_up(self.builder, held, grid)
-        else:
-            result = requantize(self.builder, self.scaled(value), grid)
-        self.builder.name = name
+        held = self._holder(value)
+        with self.builder.naming(value.name):
+            if isinstance(held, Value) and held.constant is None:
+                result = Scaled.on(grid, self._convert_on(Quantize(), held, grid, held.dtype))
+            elif isinstance(held, Lookup):
+                result = look_up(self.builder, held, grid)
+            else:
+                result = requantize(self.builder, self.scaled(value), grid)
         earlier = self.trace.rounded.get(value)
         if not result.is_constant and (earlier is None or earlier[1].dtype.bits > grid.dtype.bits):
             self.trace.rounded[value] = integers(result), grid, earlier[2] if earlier else self.builder.origin
         return replace(result, seen=self.recipe.seen(value))
 
     def scaled(self, value: Value) -> Scaled:
-        held = self.held.get(value, value)
+        held = self._holder(value)
         if isinstance(held, Lookup):
             return replace(look_up(self.builder, held), seen=self.recipe.seen(value))
         if isinstance(held, Scaled):
@@ -157,24 +160,20 @@ class _Converter:
 
     def as_declared(self, value: Value) -> Value:
         """The tensor in the type that the old graph gives it."""
-        held = self.held.get(value, value)
+        held = self._holder(value)
         if isinstance(held, Value):
             return held
         if value not in self._floats:
-            name, self.builder.name = self.builder.name, value.name
-            x = self.scaled(value)
-            if x.is_constant:
-                values = np.broadcast_to(x.values(), fixed_part(value.shape)).copy()
-                self._floats[value] = self.builder.broadcast(self.builder.constant(values, value.dtype), value.shape)
-            else:
-                grid = (x := settled(self.builder, x)).grid()
-                assert grid
-                scale = self.builder.constant(grid.scale, value.dtype.arithmetic, "scale")
-                zero_point = self.builder.constant(grid.zero_point, grid.dtype, "zero_point")
-                real = self.builder.add(Dequantize(), integers(x), scale, zero_point)
-                self._floats[value] = self.builder.cast(real, value.dtype)
-            self.builder.name = name
+            with self.builder.naming(value.name):
+                self._floats[value] = self._as_floats(self.scaled(value), value.type)
         return self._floats[value]
+
+    def _as_floats(self, x: Scaled, wanted: TensorType) -> Value:
+        if x.is_constant:
+            values = np.broadcast_to(x.values(), fixed_part(wanted.shape)).copy()
+            return self.builder.broadcast(self.builder.constant(values, wanted.dtype), wanted.shape)
+        x = settled(self.builder, x)
+        return self.builder.cast(self._convert_on(Dequantize(), integers(x), x.own_grid, wanted.dtype), wanted.dtype)
 
     def _copy(self, node: Node) -> Sequence[Held]:
         inputs = tuple(map(self.as_declared, node.inputs))
@@ -205,9 +204,8 @@ class _Converter:
                 return [reductions.summed(builder, op, self.scaled(first), first.shape[op.axis])]
             case Scatter(combiner="add"):
                 data, updates = map(self.scaled, node.inputs[:2])
-                return [
-                    reductions.scatter_add(builder, op, data, updates, list(map(self.as_declared, node.inputs[2:])))
-                ]
+                indices = list(map(self.as_declared, node.inputs[2:]))
+                return [reductions.scatter_add(builder, op, data, updates, indices)]
             case Softmax():
                 return [reductions.softmax(builder, op, self.scaled(first))]
             case Normalize():
@@ -224,13 +222,13 @@ class _Converter:
             raise NoIntegerForm("its scale is computed at run time")
         if isinstance(node.op, Dequantize):
             return [Scaled.on(grid, self.as_declared(source))]
-        if isinstance(self.held.get(source, source), Value):
+        if isinstance(self._holder(source), Value):
             return None
         return [integers(self._round(source, grid))]
 
     def _element(self, node: Node, op: Elementwise) -> Held:
         sources = [x for x in children(op.expr) or (op.expr,) if isinstance(x, Const | Operand)]
-        held = [self.held.get(value, value) for value in node.inputs]
+        held = [self._holder(value) for value in node.inputs]
         if table := tabulate(op, held):
             return table
         args = [
@@ -247,12 +245,7 @@ class _Converter:
             indexed = tuple(axis for axis, source in enumerate(node.op.axes) if source is None)
             grid = weight_grid(table, indexed, self.recipe.precisions.get(node, Precision.FX32), 2**30)
             parts = [Scaled.on(grid, self.builder.constant(grid.nearest(table), name=moved[0].name))]
-        elif (
-            len(parts) > 1
-            and wanted
-            and wanted.is_uniform
-            and any(not (g := x.grid()) or not g.same_as(wanted) for x in parts if x.terms)
-        ):
+        elif len(parts) > 1 and wanted and wanted.is_uniform and not all(x.is_on(wanted) for x in parts if x.terms):
             parts = [self._round(value, wanted) for value in moved]
         return move(self.builder, node.op, parts, [self.as_declared(x) for x in node.inputs[len(moved) :]], wanted)
 
@@ -261,13 +254,10 @@ class _Converter:
     ) -> Scaled:
         """An operand of at most `bits` bits. With `folds`, the weights take in a scale for each channel."""
         x = self.scaled(value)
-        grid = (x := settled(self.builder, x) if len(x.terms) == 1 and x.terms[0].value.dtype.bits <= 16 else x).grid()
-        if (
-            grid
-            and grid.dtype.is_signed
-            and grid.dtype.bits <= precision.dtype.bits
-            and x.terms[0].reach <= 2 ** (bits - 1)
-        ):
+        if len(x.terms) == 1 and x.terms[0].value.dtype.bits <= 16:
+            x = settled(self.builder, x)
+        grid, widest = x.grid(), precision.dtype.bits
+        if grid and grid.dtype.is_signed and grid.dtype.bits <= widest and x.terms[0].reach <= 2 ** (bits - 1):
             channels = folds and product.across(side, grid.scale) is not None and bool(grid.scale.all())
             if product.takes(side, replace(grid, scale=np.ones(())) if channels else grid):
                 return x
@@ -295,23 +285,15 @@ class _Converter:
         # The two operands and the count of products share the 63 bits of the widest sum.
         spare = 63 - product.depth.bit_length()
         for side in (1, 0):
-            held = self.held.get(node.inputs[side], node.inputs[side])
-            if not is_fixed(product.shapes[side]) or not (
-                held.is_constant if isinstance(held, Scaled) else isinstance(held, Value) and held.constant is not None
-            ):
+            held = self._holder(node.inputs[side])
+            is_known = isinstance(held, Value) and held.constant is not None
+            if not is_fixed(product.shapes[side]) or not (is_known or (isinstance(held, Scaled) and held.is_constant)):
                 continue
             other = node.inputs[1 - side]
             x = self._operand(other, product, 1 - side, precision, 32, folds=True)
-            grid, own = x.grid(), held.grid() if isinstance(held, Scaled) else None
-            assert grid
-            if (
-                isinstance(held, Scaled)
-                and own
-                and own.dtype.bits <= 16
-                and product.takes(side, own)
-                and product.takes(1 - side, grid)
-            ):
-                return multiply_accumulate(self.builder, product, (held, x)[:: 1 - 2 * side], needed)
+            own = held.grid() if isinstance(held, Scaled) and product.takes(1 - side, x.own_grid) else None
+            if isinstance(held, Scaled) and own and own.dtype.bits <= 16 and product.takes(side, own):
+                return multiply_accumulate(self.builder, product, by_side(side, held, x), needed)
             weights = held.constant if isinstance(held, Value) else self.scaled(node.inputs[side]).values()
             assert weights is not None
             statistics = self.recipe.statistics.get(other)
@@ -345,16 +327,12 @@ class _Converter:
         def convert_body(body: Graph) -> Graph:
             inner = _Converter(self.recipe, self.trace)
             lead = list(body.inputs[: len(body.inputs) - len(given) + 1])
-            fresh = [
-                Value(x.name, TensorType(a.dtype, a.shape))
-                for x, a in zip(body.inputs[len(lead) :], arguments[1:], strict=True)
-            ]
-            held = [
-                new
-                if isinstance(x, Value)
-                else replace(x, terms=(replace(x.terms[0], value=new),), seen=self.recipe.seen(old))
-                for x, new, old in zip(given[1:], fresh, body.inputs[len(lead) :], strict=True)
-            ]
+            fresh, held = [], list[Held]()
+            for old, x, argument in zip(body.inputs[len(lead) :], given[1:], arguments[1:], strict=True):
+                fresh.append(new := Value(old.name, argument.type))
+                if isinstance(x, Scaled):
+                    x = replace(x, terms=(replace(x.terms[0], value=new),), seen=self.recipe.seen(old))
+                held.append(x if isinstance(x, Scaled) else new)
             inner.run(body, [*lead, *held])
             outputs = tuple(
                 integers(inner._round(value, grid)) if grid else inner.as_declared(value)

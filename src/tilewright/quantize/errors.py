@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.diagnostics import notice
-from tilewright.core.dtypes import Array
+from tilewright.core.dtypes import Array, DType, convert
 from tilewright.graph.evaluator import evaluate
 from tilewright.graph.nodes import Graph, Value
 from tilewright.quantize.noise import Noise, noise_by_part
-from tilewright.quantize.probes import evaluate_watched
 from tilewright.quantize.scaled import Grid
 
 _WORST = 5
@@ -24,20 +23,29 @@ _POOR_DB = 15
 
 @dataclass(frozen=True, slots=True)
 class Rounded:
-    """A tensor of the float graph, and its integers in the quantized one."""
+    """A tensor of the float graph, and what holds it in the quantized one."""
 
     layer: str
     exact: Value
-    integers: Value
-    grid: Grid
-    read_by: tuple[str, ...]
+    held: Value
+    grid: Grid | None
+    """None stands for a float32 sum of bfloat16 products."""
+    read_by: tuple[str, ...] = ()
     """The layers whose precision decides its format."""
 
+    @property
+    def format(self) -> str:
+        if (grid := self.grid) is None:
+            return "bf16"
+        if grid.is_uniform and grid.zero_point == 0 and (power := math.log2(abs(grid.scale))).is_integer():
+            return f"fx{grid.dtype.bits} Q{-int(power)}"
+        return grid.dtype.value + ("" if grid.is_uniform else " per channel")
 
-def describe(grid: Grid) -> str:
-    if grid.is_uniform and grid.zero_point == 0 and (power := math.log2(abs(grid.scale))).is_integer():
-        return f"fx{grid.dtype.bits} Q{-int(power)}"
-    return grid.dtype.value + ("" if grid.is_uniform else " per channel")
+    def nearest(self, reals: Array) -> Array:
+        """Returns the nearest real values that the format has."""
+        if self.grid is None:
+            return convert(convert(reals, DType.BF16), DType.F32)
+        return self.grid.reals(self.grid.nearest(np.nan_to_num(reals)))
 
 
 def output_snr_db(expected: Sequence[Sequence[Array]], quantized: Graph, samples: Sequence[Sequence[Array]]) -> float:
@@ -52,41 +60,43 @@ def watched(
     graph: Graph, sample: Sequence[Array], values: Iterable[Value]
 ) -> tuple[list[Array], dict[Value, list[Array]]]:
     seen: dict[Value, list[Array]] = {value: [] for value in values}
-    return evaluate_watched(graph, sample, lambda value, array: seen.get(value, []).append(array)), seen
+    return evaluate(graph, sample, lambda value, array: seen.get(value, []).append(array)), seen
 
 
 def error_report(
     exact: Graph, quantized: Graph, tensors: Sequence[Rounded], samples: Sequence[Sequence[Array]]
 ) -> dict[str, Any]:
     """`snr_db` counts all the error up to a tensor, and `rounding_snr_db` only that of its own grid."""
-    outputs: list[tuple[list[Array], list[Array]]] = [([], []) for _ in exact.output_names or exact.outputs]
+    names = exact.output_names or [value.name for value in exact.outputs]
+    outputs: list[tuple[list[Array], list[Array]]] = [([], []) for _ in names]
     total: dict[Rounded, Noise] = defaultdict(Noise)
     own: dict[Rounded, Noise] = defaultdict(Noise)
     counts = {tensor: np.zeros(2) for tensor in tensors}
     for sample in samples:
         wanted, reals = watched(exact, sample, (tensor.exact for tensor in tensors))
-        results, steps = watched(quantized, sample, (tensor.integers for tensor in tensors))
+        results, steps = watched(quantized, sample, (tensor.held for tensor in tensors))
         for (references, approximations), reference, result in zip(outputs, wanted, results, strict=False):
             references.append(reference)
             approximations.append(result)
         for tensor in tensors:
-            for real, integers in zip(reals[tensor.exact], steps[tensor.integers], strict=False):
-                if real.shape != integers.shape:
+            grid = tensor.grid
+            for real, held in zip(reals[tensor.exact], steps[tensor.held], strict=False):
+                if real.shape != held.shape:
                     continue  # Its extent depends on data, and rounding has changed it.
-                nearest = tensor.grid.reals(tensor.grid.nearest(np.nan_to_num(real)))
-                total[tensor].add(real, tensor.grid.reals(integers))
-                own[tensor].add(real, nearest)
-                counts[tensor] += np.array([(np.abs(nearest - real) > np.abs(tensor.grid.scale)).sum(), real.size])
+                total[tensor].add(real, grid.reals(held) if grid else held)
+                own[tensor].add(real, nearest := tensor.nearest(real))
+                saturated = (np.abs(nearest - real) > np.abs(grid.scale)).sum() if grid else 0
+                counts[tensor] += np.array([saturated, real.size])
     parts = [noise_by_part(references, approximations) for references, approximations in outputs]
     for value, (references, _), noises in zip(exact.outputs, outputs, parts, strict=False):
         for tensor in (x for x in tensors if x.exact is value and len(noises) > 1):
-            nearest_values = [tensor.grid.reals(tensor.grid.nearest(np.nan_to_num(x))) for x in references]
+            nearest_values = list(map(tensor.nearest, references))
             total[tensor], own[tensor] = _worst(noises), _worst(noise_by_part(references, nearest_values))
     layers: list[dict[str, Any]] = [
         {
             "name": tensor.layer,
             "tensor": tensor.exact.name,
-            "format": describe(tensor.grid),
+            "format": tensor.format,
             "snr_db": round(total[tensor].snr_db, 2),
             "rounding_snr_db": round(own[tensor].snr_db, 2),
             "saturated": float(counts[tensor][0] / counts[tensor][1]),
@@ -95,17 +105,9 @@ def error_report(
         for tensor in tensors
         if counts[tensor][1]
     ]
-    return layered_report(exact, parts, layers, len(samples))
-
-
-def layered_report(
-    exact: Graph, parts: Sequence[Sequence[Noise]], layers: Sequence[Mapping[str, Any]], samples: int
-) -> dict[str, Any]:
-    """`parts` has the noise in each part of each output. Without samples it is empty."""
-    names = exact.output_names or [value.name for value in exact.outputs]
     return {
-        "measured_samples": samples,
-        "outputs": [_output_entry(name, noises) for name, noises in zip(names, parts, strict=False)],
+        "measured_samples": len(samples),
+        "outputs": list(map(_output_entry, names, parts)) if samples else [],
         "layers": layers,
         "worst": [layer["name"] for layer in sorted(layers, key=lambda layer: layer["rounding_snr_db"])[:_WORST]],
     }

@@ -7,7 +7,6 @@ largest, since a mean of one element ranges further than a mean of many.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -93,9 +92,7 @@ def at_either_end(graph: Graph, samples: Sequence[Sequence[Array]]) -> Iterator[
     dimensions = graph.dimensions
     ends: list[Mapping[str, int]] = [{x: max(x.low, 1) for x in dimensions}, {x: x.high for x in dimensions}]
     smallest, largest = (nearest_valid(conditions_on(graph, dimensions), end) for end in ends)
-    for sample, sizes in itertools.chain(
-        zip(samples, itertools.repeat(smallest)), zip(samples, [largest], strict=False)
-    ):
+    for sample, sizes in [*((x, smallest) for x in samples), *((x, largest) for x in samples[:1])]:
         if sizes and all(array.size for array in sample):
             shapes = (at_sizes(value.shape, sizes) for value in graph.inputs)
             places = (

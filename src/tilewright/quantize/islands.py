@@ -16,21 +16,21 @@ import numpy as np
 
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Array, DType, Shape
-from tilewright.core.sizes import at_sizes, dimensions_of, sizes_in, usual
+from tilewright.core.sizes import at_sizes, usual
 from tilewright.graph.evaluator import evaluate
-from tilewright.graph.nodes import Graph, Node, Value
+from tilewright.graph.nodes import Graph, Node, Value, dimensions_in, live_nodes
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.quantized import Dequantize, Quantize
 from tilewright.graph.ops.reductions import Accumulate, Contract, Reduce
 from tilewright.graph.ops.sizes import Sizes
 from tilewright.graph.ops.windows import Conv, Pool
 from tilewright.graph.valid_sizes import conditions_on, nearest_valid
-from tilewright.quantize.convert import constant_grid, convert
+from tilewright.quantize.convert import convert
 from tilewright.quantize.elements import is_linear
 from tilewright.quantize.moves import moved_inputs
 from tilewright.quantize.prepare import touches_floats
 from tilewright.quantize.recipe import Recipe
-from tilewright.quantize.scaled import Grid, NoIntegerForm
+from tilewright.quantize.scaled import Grid, NoIntegerForm, constant_grid
 
 _SPREADS = (1, 1 / 8, 1 / 64)
 """Trial inputs lie within these shares of their range around the zero point."""
@@ -81,18 +81,9 @@ def island_recipe(graph: Graph) -> Recipe:
     chosen = set(nodes)
     for island in _islands(nodes):
         if not all(map(is_exact, island)) and not _within_one_step(island, grids, graph):
-            kept = _feeding(island, [node for node in island if is_kernel(node)])
+            kept = set(live_nodes(island, (node.output for node in island if is_kernel(node))))
             chosen -= {node for node in island if node not in kept and not isinstance(node.op, Dequantize)}
     return Recipe(chosen, {value: grid for node in chosen for value in node.outputs if (grid := grids.get(value))})
-
-
-def _feeding(nodes: Sequence[Node], ends: Sequence[Node]) -> set[Node]:
-    found, wanted = set(ends), {value for node in ends for value in node.inputs}
-    for node in reversed(nodes):
-        if not wanted.isdisjoint(node.outputs):
-            found.add(node)
-            wanted.update(node.inputs)
-    return found
 
 
 def _final_grids(graph: Graph) -> dict[Value, Grid]:
@@ -170,11 +161,8 @@ def _within_one_step(island: Sequence[Node], grids: dict[Value, Grid], whole: Gr
 def _trial_sizes(island: Graph, whole: Graph) -> list[dict[str, int]]:
     """The smallest sizes, where a mean is least exact, and usual ones."""
     parts = tuple((x.op, *(value.shape for value in (*x.inputs, *x.outputs))) for x in island.nodes)
-    dimensions = dimensions_of(size.affine for size in sizes_in(parts))
-    if not dimensions:
+    if not (dimensions := dimensions_in(parts)):
         return [{}]
-    wanted: list[dict[str, int]] = [
-        {x: max(x.low, 1) for x in dimensions},
-        {x: max(usual(x), x.low) for x in dimensions},
-    ]
-    return [sizes for end in wanted if (sizes := nearest_valid(conditions_on(whole, dimensions), end))]
+    smallest: dict[str, int] = {x: max(x.low, 1) for x in dimensions}
+    middle: dict[str, int] = {x: max(usual(x), x.low) for x in dimensions}
+    return [sizes for end in (smallest, middle) if (sizes := nearest_valid(conditions_on(whole, dimensions), end))]

@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright.core.dtypes import Array
-from tilewright.core.sizes import at_sizes, bound, dimensions_of, fixed_part, is_fixed, sizes_in
+from tilewright.core.sizes import at_sizes, bound, fixed_part, is_fixed
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Node, Operation, Value
+from tilewright.graph.nodes import Node, Operation, Value, dimensions_in
 from tilewright.graph.ops.index_maps import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from tilewright.graph.ops.indexing import Check, Gather, Scatter
 from tilewright.graph.ops.reductions import Accumulate, Reduce
@@ -58,9 +58,7 @@ def _follow(op: Operation, array: Array, x: Scaled, others: Sequence[Value]) -> 
 def _applied(op: Operation, array: Array, x: Scaled, others: Sequence[Value]) -> Array | None:
     """It is tried at the largest sizes, and must then not vary along an axis whose extent is a run-time size."""
     shape = op.infer(*(value.type for value in (integers(x), *others)))[0].shape
-    largest: dict[str, int] = {
-        name: name.high for name in dimensions_of(size.affine for size in sizes_in((op, x.shape)))
-    }
+    largest: dict[str, int] = {name: name.high for name in dimensions_in((op, x.shape))}
     try:
         given = np.broadcast_to(array, at_sizes(x.shape, largest))
         result = compact(at_sizes(op, largest).evaluate(given, *(np.zeros((), np.int64) for _ in others))[0])
@@ -76,22 +74,20 @@ def move(
     """Applies `op` to `parts` and then `others`. Parts on different grids are first put on `wanted`."""
     if len(parts) == 1 and not isinstance(op, Pad):
         x = settled(builder, parts[0])
-        grid = x.grid()
-        assert grid
+        grid = x.own_grid
         scale, zero_point = _follow(op, grid.scale, x, others), _follow(op, grid.zero_point, x, others)
         if scale is None or zero_point is None or (picks(op) and (grid.scale <= 0).any()):
             return move(builder, op, [ordered(builder, x)], others, wanted)
-        limits = x.terms[0].low, x.terms[0].high
         # A window that holds only padding gives the lowest integer.
         bare = isinstance(op, Pool) and any(
             max(map(bound, p)) >= k for p, k in zip(op.window.pads, op.window.kernel, strict=True)
         )
         result = builder.add(op, integers(x), *others)
-        return Scaled.on(Grid.of(grid.dtype, scale, zero_point), result, None if bare else limits)
+        return Scaled.on(Grid.of(grid.dtype, scale, zero_point), result, None if bare else x.limits)
     fill = [Scaled.constant(op.value)] if isinstance(op, Pad) else []
     usable = wanted if wanted and wanted.is_uniform and wanted.scale > 0 else None
     placed, grid = together(builder, [*parts, *fill], usable)
     if isinstance(op, Pad):
         op = replace(op, value=placed[-1].terms[0].low)
-    limits = min(x.terms[0].low for x in placed), max(x.terms[0].high for x in placed)
-    return Scaled.on(grid, builder.add(op, *map(integers, placed[: len(parts)]), *others), limits)
+    lows, highs = zip(*(x.limits for x in placed), strict=True)
+    return Scaled.on(grid, builder.add(op, *map(integers, placed[: len(parts)]), *others), (min(lows), max(highs)))

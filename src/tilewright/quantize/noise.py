@@ -73,12 +73,8 @@ def _of_one_shape(samples: Sequence[Array]) -> Sequence[Array]:
     generator, slices = np.random.default_rng(0), []
     for sample in (x for x in samples if x.size):
         for _ in range(_SLICES):
-            picked = {axis: generator.integers(sample.shape[axis]) for axis in axes}
-            slices.append(
-                sample[
-                    tuple(slice(picked[p], picked[p] + 1) if p in picked else slice(None) for p in range(sample.ndim))
-                ]
-            )
+            picked = {axis: slice(at := generator.integers(sample.shape[axis]), at + 1) for axis in axes}
+            slices.append(sample[tuple(picked.get(axis, slice(None)) for axis in range(sample.ndim))])
     return slices
 
 

@@ -19,7 +19,7 @@ class QuantizeOptions:
     precision: Precision
     method: str = METHODS[0]
     overrides: Mapping[str, Precision] = field(default_factory=dict)
-    """By the name of a node of the user's model, or a pattern with `*`. The last that matches wins."""
+    """The precisions of layers, by the name of a node or a pattern with `*`. The last that matches wins."""
     min_snr_db: float | None = None
     """The error budget: layers are widened until every float output has this signal-to-noise ratio."""
     integer_io: bool = False
@@ -33,7 +33,7 @@ class QuantizeOptions:
         min_snr_db: object = None,
         integer_io: object = None,
     ) -> QuantizeOptions:
-        """From the user's own values, where None stands for the default."""
+        """Checks the user's values, in which None stands for the default."""
         base = Precision.named(precision, "quantize")
         if base is Precision.FLOAT:
             raise TilewrightError("'float' is not a quantized format", "quantize", "Leave the option out.", DOCS)
@@ -61,7 +61,7 @@ class QuantizeOptions:
         )
 
     def override(self, names: Iterable[str]) -> Precision | None:
-        """For a layer that is made of the nodes with these names."""
+        """Returns the user's precision, if any, for a layer that is made of the nodes with these names."""
         listed = list(names)
         found = (
             x for pattern, x in reversed(list(self.overrides.items())) if any(_matches(n, pattern) for n in listed)

@@ -33,7 +33,7 @@ class Storage:
     follows: Value | None = None
     """The tensor that this one is only moved into, whose grid it takes."""
     axis: int | None = None
-    """With `readers`, the axis along which it may have a scale for each channel."""
+    """The axis along which it may have a scale for each channel, which the weights of `readers` take in."""
     readers: tuple[Node, ...] = ()
 
 

@@ -10,8 +10,8 @@ from tilewright.core.scalar import Cast, Operand
 from tilewright.graph.nodes import Graph, Node, Quantization, Value, live_nodes
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.quantized import Conversion, Dequantize, Quantize
-from tilewright.quantize.convert import constant_grid
 from tilewright.quantize.moves import VIEWS
+from tilewright.quantize.scaled import constant_grid
 
 
 def _only_moves(node: Node) -> bool:

@@ -11,7 +11,7 @@ DOCS = "docs/quantization.md"
 
 
 class Precision(Enum):
-    """From the narrowest. `int8` has any scale and a zero point; the others have a power of two and none."""
+    """The narrowest comes first. `int8` has any scale and a zero point, and fixed point only a power of two."""
 
     FX8 = "fx8"
     INT8 = "int8"
@@ -47,5 +47,5 @@ class Precision(Enum):
 
     @property
     def between_layers(self) -> Precision:
-        """For stored tensors that no convolution or product reads."""
+        """The precision of stored tensors that no convolution or product reads."""
         return Precision.FX16 if self.dtype.bits <= 16 else Precision.FX32

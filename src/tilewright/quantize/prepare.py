@@ -14,7 +14,7 @@ from dataclasses import replace
 import numpy as np
 
 from tilewright.core import scalar
-from tilewright.core.scalar import Apply, Cast, Const, Expr, Operand, Select
+from tilewright.core.scalar import Apply, Const, Expr, Operand, Select
 from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.composites import Attention, Softmax
 from tilewright.graph.ops.elementwise import Elementwise, broadcast_shapes
@@ -37,22 +37,15 @@ def touches_floats(node: Node) -> bool:
 
 
 def split_operations(graph: Graph, everything: bool = True) -> Graph:
-    """Without `everything`, attention stays whole unless the model has quantized its queries and keys."""
+    """Gives each float operation a node. Without `everything`, attention is split only if it is quantized."""
     nodes = (
         replace(node, op=Elementwise(scalar.rewrite(node.op.expr, _narrower)))
         if isinstance(node.op, Elementwise)
         else node
         for node in graph.nodes
     )
-    attention = functools.partial(_split_attention, everything)
-    return rewrite(
-        replace(graph, nodes=tuple(nodes)),
-        attention,
-        _dequantize_packed,
-        _split_expression,
-        _join_magnitude,
-        _real_sizes,
-    )
+    rules = _dequantize_packed, _split_expression, _join_magnitude, _real_sizes
+    return rewrite(replace(graph, nodes=tuple(nodes)), functools.partial(_split_attention, everything), *rules)
 
 
 def _was_quantized(rewriter: Rewriter, value: Value) -> bool:
@@ -94,7 +87,7 @@ def _split_attention(everything: bool, rewriter: Rewriter, node: Node) -> Value 
 
 
 def _narrower(part: Expr) -> Expr:
-    """The same function, in a form whose intermediates fixed point can span."""
+    """Returns the same function in a form whose intermediates fixed point can span."""
     match part:
         case Apply("div", (Apply("mul", (Apply("exp", (y,)) as power, _)) as grown, _)):
             # Mish's factor, with the sigmoid in place of the exponential.
@@ -119,15 +112,6 @@ def _confined(expr: Expr, x: Expr, clamped: Expr) -> Expr:
     return exchange(expr, x, clamped) if grows else expr
 
 
-def _with_children(expr: Expr, children: list[Expr]) -> Expr:
-    match expr:
-        case Apply():
-            return replace(expr, args=tuple(children))
-        case Cast():
-            return replace(expr, value=children[0])
-    return Select(children[0], children[1], children[2], expr.dtype)
-
-
 def _split_expression(rewriter: Rewriter, node: Node) -> Value | None:
     if not isinstance(node.op, Elementwise) or not touches_floats(node):
         return None
@@ -136,16 +120,15 @@ def _split_expression(rewriter: Rewriter, node: Node) -> Value | None:
     operands = list(node.inputs)
     built: dict[Expr, Expr] = {}
 
-    def flatten(expr: Expr) -> Expr:
-        return _with_children(expr, [leaf(child) for child in scalar.children(expr)])
-
     def leaf(expr: Expr) -> Expr:
         if not isinstance(expr, Operand | Const) and expr not in built:
-            operands.append(rewriter.elementwise(flat := flatten(expr), operands, _shape_of(flat, operands)))
+            operands.append(
+                rewriter.elementwise(flat := scalar.map_children(expr, leaf), operands, _shape_of(flat, operands))
+            )
             built[expr] = Operand(len(operands) - 1, expr.dtype)
         return built.get(expr, expr)
 
-    return rewriter.elementwise(flatten(node.op.expr), operands, node.output.shape)
+    return rewriter.elementwise(scalar.map_children(node.op.expr, leaf), operands, node.output.shape)
 
 
 def _join_magnitude(rewriter: Rewriter, node: Node) -> Value | None:
@@ -209,12 +192,9 @@ def _cut(node: Node, function: str) -> Node:
     highest = MASK if function in ("mul", "sub") else np.inf
 
     def part(expr: Expr) -> Expr:
-        is_real = isinstance(expr, Const) and expr.dtype.is_float
-        return (
-            Const(float(np.clip(expr.value, -MASK, highest)), expr.dtype)
-            if isinstance(expr, Const) and is_real
-            else expr
-        )
+        if isinstance(expr, Const) and expr.dtype.is_float:
+            return Const(float(np.clip(expr.value, -MASK, highest)), expr.dtype)
+        return expr
 
     def operand(value: Value) -> Value:
         if value.constant is None or not value.dtype.is_float:

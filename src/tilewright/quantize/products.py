@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -23,6 +24,13 @@ from tilewright.quantize.arithmetic import from_size
 from tilewright.quantize.precisions import Precision
 from tilewright.quantize.requantize import integers, narrowed
 from tilewright.quantize.scaled import Grid, NoIntegerForm, Scaled, compact, power_of_two_above, ranked
+
+T = TypeVar("T")
+
+
+def by_side(side: int, own: T, other: T) -> tuple[T, T]:
+    """Returns both in the order of the operands, with `own` on `side`."""
+    return (other, own) if side else (own, other)
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +85,7 @@ class Product:
         """The axis of an operand that may have a scale for each entry, if the other operand is a constant."""
         if isinstance(self.op, Conv):
             return None if side else 1
-        own, other = (self.op.left, self.op.right)[:: 1 - 2 * side]
+        own, other = by_side(side, self.op.left, self.op.right)
         shared = [axis for axis in self.summed_axes(side) if other.count(own[axis]) == 1 == own.count(own[axis])]
         return max(
             (x for x in shared if is_fixed([self.shapes[side][x]])), key=self.shapes[side].__getitem__, default=None
@@ -121,7 +129,7 @@ def rounding_bias(product: Product, side: int, error: Array, mean: Array) -> Arr
         axes = list(zip(product.shapes[0][2:], op.window.reach(), op.window.pads, strict=True))
         mean = np.broadcast_to(mean, (*mean.shape[:2], *(n if is_fixed([n]) else reach for n, reach, _ in axes)))
         op = replace(op, window=replace(op.window, pads=tuple(pad if is_fixed([n]) else (0, 0) for n, _, pad in axes)))
-    (shift,) = op.evaluate(*(error.astype(np.float32), mean.astype(np.float32))[:: 1 - 2 * side])
+    (shift,) = op.evaluate(*by_side(side, error.astype(np.float32), mean.astype(np.float32)))
     others = tuple(axis for axis in range(shift.ndim) if axis not in product.places(side))
     return np.asarray(shift.mean(others, np.float64, keepdims=True))
 
@@ -137,18 +145,17 @@ def with_weights(
     needed: float,
 ) -> Scaled:
     """The product of `x` and real `weights` on `side`, which take in any scale for each channel that `x` has."""
-    grid = x.grid()
-    assert grid
+    grid = x.own_grid
     factor = np.ones(()) if product.factors_out(1 - side, grid.scale) else product.across(1 - side, grid.scale)
     assert factor is not None
     if factor.ndim:
-        x = Scaled.on(Grid.of(grid.dtype, 1.0, grid.zero_point), integers(x), (x.terms[0].low, x.terms[0].high))
+        x = Scaled.on(Grid.of(grid.dtype, 1.0, grid.zero_point), integers(x), x.limits)
     largest = 2**62 // (product.depth * (x.terms[0].reach + 1 + int(np.abs(grid.zero_point).max())))
     scaled = weights * factor
     steps = weight_grid(scaled, product.summed_axes(side), precision, largest)
     rounded = steps.nearest(scaled)
-    operands = [Scaled.on(steps, builder.constant(rounded, name=f"{builder.name}_weights")), x]
-    result = multiply_accumulate(builder, product, operands[:: 1 - 2 * side], needed)
+    stored = Scaled.on(steps, builder.constant(rounded, name=f"{builder.name}_weights"))
+    result = multiply_accumulate(builder, product, by_side(side, stored, x), needed)
     if mean is None or precision.dtype.bits > 8:
         return result
     return result.plus(-rounding_bias(product, side, steps.reals(rounded) / factor - weights, mean))
@@ -156,8 +163,7 @@ def with_weights(
 
 def _without_zero_point(builder: Builder, product: Product, x: Scaled) -> Scaled:
     """Subtracts the zero point of weights at compile time, unless they would outgrow a type that they can keep."""
-    grid, value = x.grid(), integers(x)
-    assert grid
+    grid, value = x.own_grid, integers(x)
     if value.constant is None or not grid.zero_point.any() or value.dtype.bits > 16:
         return x
     moved = value.constant - grid.zero_point
@@ -169,12 +175,10 @@ def _without_zero_point(builder: Builder, product: Product, x: Scaled) -> Scaled
 
 def _sum_bound(product: Product, side: int, value: Value, reach: int) -> int:
     """The largest sum of the magnitudes of one operand over the products of one result."""
-    if value.constant is None:
+    if value.constant is None or (isinstance(product.op, Conv) and side == 0):
         return reach * product.depth
     axes = product.summed_axes(side)
     repeats = -(-product.depth // math.prod(value.shape[axis] for axis in axes))
-    if isinstance(product.op, Conv) and side == 0:
-        return reach * product.depth
     return int(np.abs(value.constant.astype(np.int64)).sum(axes).max()) * repeats
 
 
@@ -186,7 +190,7 @@ def _operand_sums(builder: Builder, product: Product, op: Conv | Contract, side:
         labels[1 - side] = "".join(x for x in dict.fromkeys(labels[1 - side]) if x not in op.result)
         kept = "".join(x for x in op.result if x in labels[side])
         ones = builder.ones(tuple(extents[x] for x in labels[1 - side]), value.dtype)
-        sums = builder.add(Contract(labels[0], labels[1], kept, op.accumulator), *(value, ones)[:: 1 - 2 * side])
+        sums = builder.add(Contract(labels[0], labels[1], kept, op.accumulator), *by_side(side, value, ones))
         return builder.reshape(sums, (extents[x] if x in kept else 1 for x in op.result))
     if side == 1:
         assert op.accumulator
@@ -199,7 +203,7 @@ def _operand_sums(builder: Builder, product: Product, op: Conv | Contract, side:
 def multiply_accumulate(builder: Builder, product: Product, pair: Sequence[Scaled], needed: float = math.inf) -> Scaled:
     """The product of operands on grids that `product.takes`. A 64-bit sum saturates beyond `needed`."""
     operands = [_without_zero_point(builder, product, x) for x in pair]
-    grids = [grid for x in operands if (grid := x.grid())]
+    grids = [x.own_grid for x in operands]
     values = [integers(x) for x in operands]
     zeros = [compact(product.in_result(side, grid.zero_point)) for side, grid in enumerate(grids)]
     reaches = [max(x.terms[0].reach, int(np.abs(zero).max()), 1) for x, zero in zip(operands, zeros, strict=True)]

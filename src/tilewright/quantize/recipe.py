@@ -19,7 +19,7 @@ class Recipe:
     grids: Mapping[Value, Grid]
     """The tensors that are rounded and stored. The others are computed in 32 bits."""
     operand_grids: Mapping[Value, Grid] = field(default_factory=dict)
-    """For tensors that products read in fewer bits than they are stored in."""
+    """The grids of tensors that products read in fewer bits than they are stored in."""
     precisions: Mapping[Node, Precision] = field(default_factory=dict)
     """The format of each node's operands, where the model does not give one."""
     statistics: Mapping[Value, Statistics] = field(default_factory=dict)

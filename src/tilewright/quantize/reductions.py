@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -28,13 +27,6 @@ _LABELS = "ncdefghi"
 _MOST_ONES = 1 << 16
 _LEAST_SUMMAND_BITS = 20
 """Where 32 bits would leave each summand fewer than this, the sum takes 64."""
-
-
-@contextlib.contextmanager
-def _naming(builder: Builder, name: str) -> Iterator[None]:
-    before, builder.name = builder.name, name
-    yield
-    builder.name = before
 
 
 def _sum_as_product(builder: Builder, op: Operation, x: Scaled, grid: Grid) -> Scaled | None:
@@ -81,9 +73,8 @@ def summed(builder: Builder, op: Operation, x: Scaled, count: int) -> Scaled:
 
 def scatter_add(builder: Builder, op: Scatter, data: Scaled, updates: Scaled, indices: Sequence[Value]) -> Scaled:
     count = bound(math.prod(updates.shape)) + 1
-    if is_fixed(data.shape + updates.shape) and len(
-        known := [index.constant for index in indices if index.constant is not None]
-    ) == len(indices):
+    known = [index.constant for index in indices if index.constant is not None]
+    if is_fixed(data.shape + updates.shape) and len(known) == len(indices):
         count = int(op.evaluate(np.ones(data.shape, np.int64), np.ones(updates.shape, np.int64), *known)[0].max())
     grid = binary_grid(max(reach_of(working_range(x)) for x in (data, updates)), FINE_BITS)
     parts = [requantize(builder, x, grid) for x in (data, updates)]
@@ -97,7 +88,7 @@ def softmax(builder: Builder, op: Softmax, x: Scaled) -> Scaled:
     if x.terms[0].high - x.terms[0].low >= 2**31:
         x = fine(builder, x)
     (term,) = x.terms
-    with _naming(builder, "peak"):
+    with builder.naming("peak"):
         peak = builder.reduce("max", term.value, [op.axis])
     gaps = builder.map(lambda q, peak: cast(q, DType.I32) - cast(peak, DType.I32), term.value, peak)
     below_peak = Scaled.of(gaps, term.scale, term.low - term.high, 0)
@@ -124,12 +115,12 @@ def normalize(builder: Builder, op: Normalize, x: Scaled) -> Scaled:
     span = float(grid.scale) * 2**FINE_BITS
     deviations = integers(x := requantize(builder, x.clamped(-span, span), grid))
     if op.center:
-        with _naming(builder, "mean"):
+        with builder.naming("mean"):
             mean = integers(requantize(builder, _mean(builder, x, op.axes).clamped(-span, span), grid))
         deviations = builder.apply("sub", deviations, mean)
     least = round(floor / float(grid.scale))
     peak = builder.reduce("max", builder.apply("abs", deviations), op.axes)
-    with _naming(builder, "gain"):
+    with builder.naming("gain"):
         gain = builder.map(lambda peak: apply("fixed_divide", 1, apply("max", peak, max(least, 1)), 30), peak)
     # The gain is rounded to a whole number, of at least 2.
     limit = 5 * 2**28 + 64
@@ -141,7 +132,7 @@ def normalize(builder: Builder, op: Normalize, x: Scaled) -> Scaled:
     term = centered(builder, variance)
     # The peak alone brings the variance to (3/4)**2 / count, except in a row of zeros.
     bits = math.floor(math.log2(2.0**30 / math.sqrt(term.scale * count)))
-    with _naming(builder, "scale"):
+    with builder.naming("scale"):
         inverse = builder.map(lambda q: apply("fixed_rsqrt", q, bits), term.value)
     scale = Scaled.of(inverse, 2.0**-bits / math.sqrt(term.scale), 0, 2**31 - 1)
     return multiply(builder, raised, scale)

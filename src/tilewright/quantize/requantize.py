@@ -113,11 +113,11 @@ def requantize(builder: Builder, x: Scaled, grid: Grid) -> Scaled:
     """`x` rounded to the nearest point of `grid`, ties upward, and saturated."""
     if np.isnan(x.offset).any():
         raise NoIntegerForm("one of its constants is NaN")
-    if (own := x.grid()) and own.same_as(grid):
+    if x.is_on(grid):
         return x
     if x.is_constant:
         held = Scaled.on(grid, builder.constant(np.broadcast_to(grid.nearest(x.values()), fixed_part(x.shape)).copy()))
-        return Scaled.on(grid, builder.broadcast(integers(held), x.shape), (held.terms[0].low, held.terms[0].high))
+        return Scaled.on(grid, builder.broadcast(integers(held), x.shape), held.limits)
     ends = grid.nearest(x.clamp[0]).astype(np.int64), grid.nearest(x.clamp[1]).astype(np.int64)
     lowest, highest = np.minimum(*ends), np.maximum(*ends)
     gains = [compact(term.scale / grid.scale) for term in x.terms]
@@ -158,7 +158,7 @@ def requantize(builder: Builder, x: Scaled, grid: Grid) -> Scaled:
 
 
 def integers(x: Scaled) -> Value:
-    """Of a tensor that is on a grid."""
+    """Returns the integers of a tensor that is on a grid."""
     (term,) = x.terms
     return term.value
 
@@ -184,8 +184,7 @@ def settled(builder: Builder, x: Scaled) -> Scaled:
 def ordered(builder: Builder, x: Scaled) -> Scaled:
     """`x` on a grid with one positive scale, so that its integers compare as it does."""
     x = settled(builder, x)
-    grid = x.grid()
-    assert grid
+    grid = x.own_grid
     if grid.is_uniform and grid.scale > 0:
         return x
     if grid.is_uniform and grid.scale < 0 and grid.dtype.bits < 32:
@@ -204,14 +203,14 @@ def centered(builder: Builder, x: Scaled) -> Term:
 
 def together(builder: Builder, parts: Sequence[Scaled], wanted: Grid | None = None) -> tuple[list[Scaled], Grid]:
     """The parts on one grid with a positive scale: the one that they share, or `wanted`, or a fine one."""
-    grids = [part.grid() for part in parts if part.terms]
-    shared = grids[0] if grids and all(grid and grids[0] and grid.same_as(grids[0]) for grid in grids) else None
-    if shared and shared.is_uniform and shared.scale > 0:
+    varying = [part for part in parts if part.terms]
+    shared = varying[0].grid() if varying else None
+    if shared and shared.is_uniform and shared.scale > 0 and all(part.is_on(shared) for part in varying):
         constants = [part.offset for part in parts if not part.terms]
         if all(np.allclose(shared.reals(shared.nearest(values)), values, 1e-6, 0) for values in constants):
             return [part if part.terms else requantize(builder, part, shared) for part in parts], shared
     if wanted is None:
-        ends = [abs(end) for part in parts if part.terms for end in working_range(part)]
+        ends = [abs(end) for part in varying for end in working_range(part)]
         ends += [np.abs(part.offset[np.isfinite(part.offset)]).max(initial=0) for part in parts if not part.terms]
         wanted = binary_grid(max(ends), FINE_BITS)
     return [requantize(builder, part, wanted) for part in parts], wanted

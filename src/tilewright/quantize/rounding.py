@@ -14,7 +14,7 @@ _CHUNK = 1 << 16
 """Weights that are rounded at once, so that the trials stay in cache."""
 
 
-class Rounded(NamedTuple):
+class RoundedMatrix(NamedTuple):
     q: Array
     scale: Array
     zero: Array
@@ -22,8 +22,8 @@ class Rounded(NamedTuple):
     """The sum of the squared errors."""
 
 
-def round_in_blocks(matrix: Array, bits: int, block: int) -> Rounded:
-    """To unsigned numbers with a zero point. Scales are those of float16 wherever that holds them."""
+def round_in_blocks(matrix: Array, bits: int, block: int) -> RoundedMatrix:
+    """Rounds to unsigned numbers with a zero point. Each scale is a float16 number where one is close enough."""
     blocks, columns = len(matrix) // block, matrix.shape[1]
     q = np.empty((blocks, block, columns), np.uint8)
     scale, zero, noise = np.empty((blocks, 1, columns), np.float32), np.empty((blocks, 1, columns), np.uint8), 0.0
@@ -35,7 +35,7 @@ def round_in_blocks(matrix: Array, bits: int, block: int) -> Rounded:
         q[..., part], scale[..., part], zero[..., part] = steps + offset, best, offset
         errors = steps * best - values
         noise += float(np.vdot(errors, errors))
-    return Rounded(q.reshape(matrix.shape), scale[:, 0], zero[:, 0], noise)
+    return RoundedMatrix(q.reshape(matrix.shape), scale[:, 0], zero[:, 0], noise)
 
 
 def _best_grid(values: Array, bits: int) -> tuple[Array, Array]:
@@ -50,7 +50,7 @@ def _best_grid(values: Array, bits: int) -> tuple[Array, Array]:
 
 
 def _steps(values: Array, scale: Array, zero: Array, bits: int) -> Array:
-    """From the zero point."""
+    """Returns the nearest steps, counted from the zero point."""
     steps: Array = np.rint(values / scale)
     np.maximum(steps, -zero, out=steps)
     np.minimum(steps, (1 << bits) - 1 - zero, out=steps)

@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.dtypes import Array, DType, Shape
-from tilewright.graph.nodes import Value
+from tilewright.graph.nodes import Node, Value
 from tilewright.graph.ops.elementwise import broadcast_shapes
+from tilewright.graph.ops.quantized import Dequantize, Quantize
 
 Range = tuple[float, float]
 EVERYTHING: Range = (-math.inf, math.inf)
@@ -25,7 +26,7 @@ class NoIntegerForm(Exception):
 
 
 def compact(values: Any) -> Array:
-    """The same values under broadcasting, with an extent of one along each axis where they do not change."""
+    """Cuts to one entry each axis along which the values do not change. Broadcasting restores them."""
     array = np.asarray(values)
     for axis in range(array.ndim):
         first = array[(slice(None),) * axis + (slice(1),)]
@@ -75,6 +76,16 @@ class Grid:
         return np.asarray((integers - self.zero_point) * self.scale)
 
 
+def constant_grid(node: Node) -> Grid | None:
+    """Returns the grid of a Quantize or a Dequantize whose scale and zero point are known."""
+    if not isinstance(node.op, Quantize | Dequantize):
+        return None
+    _, scale, zero_point = node.inputs
+    if scale.constant is None or zero_point.constant is None:
+        return None
+    return Grid.of(zero_point.dtype, scale.constant, zero_point.constant)
+
+
 def power_of_two_above(x: Any) -> Array:
     return np.asarray(np.exp2(np.ceil(np.log2(x))))
 
@@ -102,7 +113,7 @@ class Term:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Scaled:
-    """Without terms, this is a constant."""
+    """The real tensor `clamp(sum(terms) + offset)`. One without terms is a constant."""
 
     shape: Shape
     terms: tuple[Term, ...] = ()
@@ -131,7 +142,7 @@ class Scaled:
         return all(term.value.constant is not None for term in self.terms)
 
     def values(self) -> Array:
-        """Of a constant. They broadcast to its shape."""
+        """Returns the values of a constant, which broadcast to its shape."""
         total = sum((term.value.constant * term.scale for term in self.terms), self.offset)
         return np.asarray(np.clip(total, *self.clamp))
 
@@ -157,14 +168,27 @@ class Scaled:
                 return None
         return Grid.of(term.value.dtype, term.scale, whole)
 
+    def is_on(self, grid: Grid) -> bool:
+        return (own := self.grid()) is not None and own.same_as(grid)
+
+    @property
+    def own_grid(self) -> Grid:
+        """The grid of a tensor that is known to be on one."""
+        grid = self.grid()
+        assert grid
+        return grid
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and the greatest integer of a tensor that is on a grid."""
+        return self.terms[0].low, self.terms[0].high
+
     def plus(self, constant: Any) -> Scaled:
         """A clamped tensor takes only a scalar."""
         shape = broadcast_shapes([self.shape, np.shape(constant)])
-        clamp = (
-            self.clamp
-            if self.clamp == EVERYTHING
-            else (self.clamp[0] + float(constant), self.clamp[1] + float(constant))
-        )
+        clamp = self.clamp
+        if clamp != EVERYTHING:
+            clamp = clamp[0] + float(constant), clamp[1] + float(constant)
         return Scaled(shape, self.terms, _reals(self.offset + constant), clamp)
 
     def times(self, constant: Any) -> Scaled:

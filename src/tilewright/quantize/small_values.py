@@ -34,7 +34,7 @@ def lossy_tensors(exact: Graph, tensors: Sequence[Rounded], samples: Sequence[Se
     ratios = {}
     for tensor in tensors:
         reals = [np.nan_to_num(x) for sample in seen for x in sample[tensor.exact][:SAMPLES]]
-        parts = noise_by_part(reals, [tensor.grid.reals(tensor.grid.nearest(x)) for x in reals])
+        parts = noise_by_part(reals, list(map(tensor.nearest, reals)))
         # A tensor that is small as a whole is lost on the grid of a larger one that it is joined to.
         if small := parts if parts[0].snr_db < _SWAMPED_DB else parts[1:]:
             ratios[tensor] = min(part.snr_db for part in small)

@@ -75,7 +75,7 @@ class Statistics:
 
     @property
     def range(self) -> Range | None:
-        """None for a tensor that no sample reached."""
+        """The least and the greatest value, or None for a tensor that no sample reached."""
         return (self.low, self.high) if self.low <= self.high else None
 
     @property

@@ -1,14 +1,11 @@
-"""Keeps the matrices that products and lookups read small: as the file has them, or compressed on request.
-
-A matrix that a product reads and that a lookup reads transposed, as a language model's embedding is, is stored once.
-"""
+"""Keeps matrices of weights small: as the file has them, or compressed on request."""
 
 from __future__ import annotations
 
+import functools
 import gc
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import ml_dtypes
@@ -29,6 +26,15 @@ from tilewright.graph.ops.rounded import BLOCK, RoundBlocks
 from tilewright.graph.packed_matrix import is_exact_in, packed_matrix
 from tilewright.optimize.contractions import fold_transposes
 from tilewright.optimize.rewriter import Rewriter, everywhere, rewrite
+from tilewright.quantize.matrices import (
+    SAMPLE,
+    Matrix,
+    Uses,
+    find_matrices,
+    matrix_inputs,
+    replace_matrices,
+    with_matrix,
+)
 from tilewright.quantize.noise import Noise
 from tilewright.quantize.rounding import round_in_blocks
 from tilewright.quantize.samples import Calibration, samples_for
@@ -38,24 +44,8 @@ WeightFormat = Literal["f16", "bf16", "int8", "int4"]
 LEAST_COMPRESSED = 1024
 """Elements. A smaller matrix saves little, and is often one that matters much."""
 LEAST_UNASKED = 1 << 16
-"""From here on, a matrix is looked at without being asked: for a copy of it, and for 16 bits that hold it exactly."""
+"""Elements. A matrix this large is searched for a copy of itself, and for 16 bits that hold it exactly."""
 _LEAST_STEP = 16 << 20
-_SAMPLE = (slice(None, None, 37), slice(None, None, 41))
-
-
-@dataclass(eq=False)
-class _Matrix:
-    """With the axis that a product sums over, or that a lookup takes whole, as its rows."""
-
-    values: Array
-    name: str
-    sources: set[Value] = field(default_factory=set)
-    is_table: bool = False
-    stored: tuple[Unpack | None, tuple[Value, ...]] | None = None
-
-
-_Uses = dict[tuple[Value, int], _Matrix]
-"""The matrix for each constant, and the axis of it that is read as the rows."""
 
 
 def packing_steps(graph: Graph, has_caches: bool) -> Iterator[Graph]:
@@ -63,11 +53,11 @@ def packing_steps(graph: Graph, has_caches: bool) -> Iterator[Graph]:
 
     Each step packs a part of the matrices, whose first forms are freed if the caller keeps no earlier graph.
     """
-    uses = _matrices(graph, LEAST_UNASKED)
+    uses = find_matrices(graph, LEAST_UNASKED)
     step = max(sum(matrix.values.nbytes for matrix in set(uses.values())) // 4, _LEAST_STEP)
     while uses:
         part = _take_matrices(uses, step)
-        graph = _pack(graph, part, None, has_caches)[0]
+        graph = replace_matrices(graph, part, functools.partial(_lossless, has_caches))
         part.clear()
         yield graph
         if uses:
@@ -75,9 +65,9 @@ def packing_steps(graph: Graph, has_caches: bool) -> Iterator[Graph]:
     yield _keep_quantized(graph)
 
 
-def _take_matrices(uses: _Uses, least_bytes: int) -> _Uses:
+def _take_matrices(uses: Uses, least_bytes: int) -> Uses:
     """Removes and returns all uses of the first matrices."""
-    taken = set[_Matrix]()
+    taken = set[Matrix]()
     for matrix in dict.fromkeys(uses.values()):
         if least_bytes > 0:
             taken.add(matrix)
@@ -85,51 +75,25 @@ def _take_matrices(uses: _Uses, least_bytes: int) -> _Uses:
     return {use: uses.pop(use) for use in list(uses) if uses[use] in taken}
 
 
-def _pack(
-    graph: Graph, uses: _Uses, wanted: WeightFormat | None, has_caches: bool
-) -> tuple[Graph, list[dict[str, Any]]]:
-    """Also gives the error of each matrix that was rounded."""
-    rounded = []
-    for matrix in dict.fromkeys(uses.values()):
-        builder, signal = Builder(), float(np.einsum("ij,ij->", matrix.values, matrix.values)) if wanted else 0
-        if wanted and math.isfinite(signal):
-            # A table is an input of every later layer, so it keeps more bits.
-            value, kind, noise = _compressed(
-                builder, matrix, "int8" if wanted == "int4" and matrix.is_table else wanted
-            )
-            rounded.append({"name": matrix.name, "format": kind, "snr_db": round(Noise(signal, noise).snr_db, 1)})
-        elif has_caches and (exact := _exact_in_16_bits(builder, matrix)):
-            value = exact
-        elif len(matrix.sources) > 1:
-            value = builder.constant(matrix.values, name=matrix.name)
-        else:
-            continue
-        unpack = builder.nodes[-1] if builder.nodes else None
-        matrix.stored = (unpack.op, unpack.inputs) if unpack and isinstance(unpack.op, Unpack) else (None, (value,))
-
-    def rule(rewriter: Rewriter, node: Node) -> Value | None:
-        for position, axis in _reads(node):
-            if (matrix := uses.get((node.inputs[position], axis))) and matrix.stored:
-                unpack, parts = matrix.stored
-                value = rewriter.add(unpack, *parts) if unpack else parts[0]
-                return _reading(rewriter, node, position, axis, value)
-        return None
-
-    if any(matrix.stored for matrix in uses.values()):
-        graph = everywhere(lambda part: rewrite(part, rule))(graph)
-    return graph, rounded
-
-
 def compress_weights(
     graph: Graph, wanted: WeightFormat, samples: Calibration | None, rounds_rows: bool = False
 ) -> tuple[Graph, dict[str, Any]]:
-    """Also gives the error report: of each matrix, and with `samples` of each output.
+    """Returns the graph and its error report, which covers each matrix, and with `samples` each output.
 
     With `rounds_rows`, what the matrices multiply is rounded to 8 bits as the model runs.
     """
+    layers: list[dict[str, Any]] = []
+
+    def form(builder: Builder, matrix: Matrix) -> Value | None:
+        if not math.isfinite(signal := float(np.einsum("ij,ij->", matrix.values, matrix.values))):
+            return _lossless(True, builder, matrix)
+        # A table is an input of every later layer, so it keeps more bits.
+        value, kind, noise = _compressed(builder, matrix, "int8" if wanted == "int4" and matrix.is_table else wanted)
+        layers.append({"name": matrix.name, "format": kind, "snr_db": round(Noise(signal, noise).snr_db, 1)})
+        return value
+
     wide = widen_weights(graph)
-    packed, layers = _pack(wide, _matrices(wide, LEAST_COMPRESSED), wanted, True)
-    packed = _keep_quantized(packed)
+    packed = _keep_quantized(replace_matrices(wide, find_matrices(wide, LEAST_COMPRESSED), form))
     packed = everywhere(lambda part: rewrite(part, _round_rows))(packed) if rounds_rows else packed
     if not layers:
         what = (
@@ -154,7 +118,7 @@ def compress_weights(
 def _round_rows(rewriter: Rewriter, node: Node) -> Value | None:
     if not isinstance(op := node.op, Contract):
         return None
-    for position, _ in _reads(node):
+    for position, _ in matrix_inputs(node):
         matrix, rows = (rewriter.producer(node.inputs[p]) for p in (position, 1 - position))
         own, other = (op.right, op.left) if position else (op.left, op.right)
         is_packed = matrix and isinstance(matrix.op, Unpack) and len(matrix.inputs) > 1
@@ -165,62 +129,21 @@ def _round_rows(rewriter: Rewriter, node: Node) -> Value | None:
     return None
 
 
-def _reads(node: Node) -> Iterator[tuple[int, int]]:
-    """The inputs that the node reads as matrices of weights, each with the axis that becomes its rows."""
-    match node.op:
-        case Gather((None, int())) if node.inputs[0].rank == 2:
-            yield 0, 1
-        case Contract(left, right, result):
-            for position, (own, other) in enumerate([(left, right), (right, left)]):
-                summed = [p for p, label in enumerate(own) if label in other and label not in result]
-                if len(own) == 2 and len(summed) == 1 and own[1 - summed[0]] not in other:
-                    yield position, summed[0]
-
-
-def _reading(rewriter: Rewriter, node: Node, position: int, axis: int, matrix: Value) -> Value:
-    """The node with `matrix` in place of that input, whose `axis` it has as its rows."""
-    op = node.op
-    if axis and isinstance(op, Gather):
-        op = replace(op, axes=op.axes[::-1])
-    elif axis and isinstance(op, Contract):
-        op = replace(op, right=op.right[::-1]) if position else replace(op, left=op.left[::-1])
-    return rewriter.add(op, *node.inputs[:position], matrix, *node.inputs[position + 1 :])
-
-
-def _matrices(graph: Graph, least: int) -> _Uses:
-    uses: _Uses = {}
-    alike: dict[object, list[_Matrix]] = {}
-    for node in all_nodes(graph):
-        for position, axis in _reads(node):
-            value = node.inputs[position]
-            if value.constant is None or value.dtype is not DType.F32 or value.type.size < least:
-                continue
-            if (value, axis) not in uses:
-                values = value.constant.T if axis else value.constant
-                others = alike.setdefault((values.shape, values[_SAMPLE].tobytes()), [])
-                if not (matrix := next((x for x in others if np.array_equal(x.values, values)), None)):
-                    others.append(matrix := _Matrix(values, value.name))
-                uses[value, axis] = matrix
-            uses[value, axis].sources.add(value)
-            if isinstance(node.op, Gather):
-                uses[value, axis].is_table = True
-    return uses
-
-
-def _exact_in_16_bits(builder: Builder, matrix: _Matrix) -> Value | None:
+def _lossless(has_caches: bool, builder: Builder, matrix: Matrix) -> Value | None:
+    """Returns the matrix in 16 bits if those hold it exactly, or as one constant if the model has it twice."""
     values = matrix.values
-    if len(values) % 2 == 0 and all(_is_bfloat16(x) for x in (values[_SAMPLE], values)):
+    if has_caches and len(values) % 2 == 0 and all(_is_bfloat16(x) for x in (values[SAMPLE], values)):
         return builder.add(Unpack(), builder.constant(pack_halves(values), name=matrix.name))
-    if all(is_exact_in(x, np.float16) for x in (values[_SAMPLE], values)):
+    if has_caches and all(is_exact_in(x, np.float16) for x in (values[SAMPLE], values)):
         return builder.add(Unpack(), builder.constant(values, DType.F16, matrix.name))
-    return None
+    return builder.constant(values, name=matrix.name) if len(matrix.sources) > 1 else None
 
 
 def _is_bfloat16(values: Array) -> bool:
     return not np.bitwise_or.reduce(values.view(np.uint32), None) & 0xFFFF and bool(np.isfinite(values).all())
 
 
-def _compressed(builder: Builder, matrix: _Matrix, kind: str) -> tuple[Value, str, float]:
+def _compressed(builder: Builder, matrix: Matrix, kind: str) -> tuple[Value, str, float]:
     """The matrix, the format that it got, and the sum of its squared errors."""
     values, rows = matrix.values, len(matrix.values)
     if kind.startswith("int"):
@@ -248,7 +171,7 @@ def _keep_quantized(graph: Graph) -> Graph:
 
 
 def _pack_dequantized(rewriter: Rewriter, node: Node) -> Value | None:
-    for position, axis in _reads(node):
+    for position, axis in matrix_inputs(node):
         source = rewriter.private_producer(node.inputs[position])
         if not source or not isinstance(source.op, Dequantize) or source.output.dtype is not DType.F32:
             continue
@@ -258,14 +181,14 @@ def _pack_dequantized(rewriter: Rewriter, node: Node) -> Value | None:
             scale, zero = (np.broadcast_to(x, (1, q.shape[1])) for x in (scale, zero))
             rewriter.absorb(source)
             matrix = packed_matrix(rewriter, q, scale, zero, len(q), source.inputs[0].name)
-            return _reading(rewriter, node, position, axis, matrix)
+            return with_matrix(rewriter, node, position, axis, matrix)
     return None
 
 
 def _lookup_by_columns(rewriter: Rewriter, node: Node) -> Value | None:
-    view = rewriter.producer(node.inputs[0]) if isinstance(node.op, Gather) and any(_reads(node)) else None
+    view = rewriter.producer(node.inputs[0]) if isinstance(node.op, Gather) and any(matrix_inputs(node)) else None
     unpack = view and isinstance(view.op, Transpose) and rewriter.producer(view.inputs[0])
-    return _reading(rewriter, node, 0, 1, unpack.output) if unpack and isinstance(unpack.op, Unpack) else None
+    return with_matrix(rewriter, node, 0, 1, unpack.output) if unpack and isinstance(unpack.op, Unpack) else None
 
 
 def widen_weights(graph: Graph) -> Graph:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from copy import deepcopy
+
 import onnx
 
 from tilewright.frontend.onnx.structure import function_key
@@ -13,8 +15,7 @@ def without_maps(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model with the outputs that the importer gives it, for a reference to run. The argument is unchanged."""
     if not any(function_key(node) == _ZIP_MAP for node in model.graph.node):
         return model
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
+    copy = deepcopy(model)
     maps: set[str] = set()
     for node in copy.graph.node:
         if function_key(node) == _ZIP_MAP:

@@ -36,7 +36,7 @@ class OnnxNode:
     opset: int
     """The version of its domain that the model imports."""
     attributes: Mapping[str, Any]
-    """With the schema's defaults. Text is `str`, lists are tuples, a tensor is a constant, a graph a `Subgraph`."""
+    """Defaults are filled in. Text is `str`, a list is a tuple, a tensor a constant and a graph a `Subgraph`."""
     outputs: tuple[str, ...]
     element_types: tuple[int, ...]
     """The `TensorProto.DataType` of each input as the model has it, or 0 for one that is absent or no tensor."""
@@ -99,13 +99,13 @@ class NotConstantError(Exception):
     """A value that decides a shape is known only at run time. The importer names the inputs that it comes from."""
 
     def __init__(self, value: Value, role: str, causes: Sequence[Problem] = (), dimension: str = "") -> None:
-        """With `dimension`, a range under that name would do as well."""
+        """`dimension` names a size whose range would also settle the shape."""
         super().__init__(role)
         self.value, self.role, self.causes, self.dimension = value, role, causes, dimension
 
 
 def unsupported(what: str, remedy: str = "") -> TilewrightError:
-    """For a valid use of an operator that cannot be compiled."""
+    """Returns the error for a valid use of an operator that cannot be compiled."""
     remedy = remedy or "Change the model, or supply the node as a custom operator."
     return TilewrightError(f"{what} is not supported", remedy=remedy, docs="docs/models.md#unsupported-operators")
 

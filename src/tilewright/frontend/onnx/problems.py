@@ -10,7 +10,7 @@ from onnx import NodeProto
 
 from tilewright.core.diagnostics import Origin, Problem
 from tilewright.core.dtypes import Shape
-from tilewright.core.sizes import Undecided, dimensions_of, sizes_in
+from tilewright.core.sizes import Undecided
 from tilewright.frontend.limits import MAX_RANK
 from tilewright.frontend.onnx.node import NotConstantError, RunTimeShape
 from tilewright.frontend.onnx.registry import built_in_operators, qualified
@@ -18,7 +18,7 @@ from tilewright.frontend.onnx.runtime_schemas import remedy_for
 from tilewright.frontend.onnx.schemas import NEWEST_OPSET, signature_of
 from tilewright.frontend.onnx.structure import domain_of
 from tilewright.frontend.problems import Symptom
-from tilewright.graph.nodes import Node, Value
+from tilewright.graph.nodes import Node, Value, dimensions_in
 
 INVALID_DOCS = "docs/models.md#invalid-nodes"
 _NOT_NUMERIC = frozenset(
@@ -35,7 +35,7 @@ def invalid(what: str, cause: Hashable = None) -> Problem:
 def misfit(what: str, cause: Hashable, shapes: tuple[Shape, ...]) -> Problem:
     """A node whose operands, of these shapes, do not fit together."""
     remedy = "Check the shapes that the inputs are pinned to, or export the model again."
-    if names := [x.label for x in dimensions_of(size.affine for size in sizes_in(shapes)) if x.label in what]:
+    if names := [x.label for x in dimensions_in(shapes) if x.label in what]:
         remedy = f"If this node needs a fixed extent, as for its channels, give {' or '.join(names)} one size. {remedy}"
     return Symptom(what, "", remedy, INVALID_DOCS, cause)
 

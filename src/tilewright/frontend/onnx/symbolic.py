@@ -27,7 +27,7 @@ from tilewright.graph.ops.reductions import Reduce
 _DEPTH = 32
 """How many nodes back to look."""
 _QUICK_DEPTH = 6
-"""The same for the question that is asked after every node, whose cost must stay small."""
+"""How many nodes `known_entries` looks back. It is called after every node, so it must be cheap."""
 
 _MOVES = (Reshape, Slice, Concat, Broadcast, Transpose)
 _ANY = Range.of(DType.I64)

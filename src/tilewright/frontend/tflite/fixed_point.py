@@ -34,7 +34,7 @@ def saturating_shift(x: Expr, shift: Expr | int) -> Expr:
 
 
 def rescaled(x: Expr, multiplier: Expr | int, shift: Expr) -> Expr:
-    """Is `rescale` for a shift to the right of any size, which may be negative."""
+    """Applies `rescale` with a shift to the right of any size, which may be negative."""
     result = apply("rescale", apply("shift_left", x, apply("max", -shift, 0)), multiplier, apply("max", shift, 0))
     return select(shift > 31, 0, result)
 

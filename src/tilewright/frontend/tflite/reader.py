@@ -23,7 +23,7 @@ from tilewright.graph.nodes import Quantization
 DOCS = "docs/tflite.md#errors"
 AGAIN = "Convert or download the model again."
 MAX_OPERATORS = 20_000
-"""In the file, and also with each subgraph counted wherever it is called."""
+"""This limit holds for the file, and also with each subgraph counted wherever it is called."""
 MAX_TABLES = 100_000
 """Tensors, buffers and subgraphs, each."""
 _MOST_SHARING = 4
@@ -55,7 +55,7 @@ class OperatorRecord:
     """The numbers of tensors. An operand that is left out is -1."""
     outputs: tuple[int, ...]
     options: Mapping[str, Any]
-    """Those of a built-in operator, by their names in the schema."""
+    """The options of a built-in operator, by their names in the schema."""
     custom_options: bytes
 
 

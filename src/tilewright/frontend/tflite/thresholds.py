@@ -57,7 +57,7 @@ class Staircase(NamedTuple):
 
 
 def fit_line(stairs: Staircase) -> Line | None:
-    """None if some channel has no such line."""
+    """Returns the line with the same steps, or None if some channel has none."""
     if max((stairs.high + stairs.bias).max(), -(stairs.low + stairs.bias).min()) >= LIMIT or not stairs.factor.any():
         return None
     sums = _beside_steps(stairs)

@@ -52,7 +52,7 @@ def _widened(values: Array) -> Array:
 def _same_float(tensor: TensorType, axes: tuple[int, ...]) -> tuple[TensorType, ...]:
     expect(tensor.dtype.is_float, f"the input must be a float, not {tensor.dtype}")
     expect(all(0 <= axis < len(tensor.shape) for axis in axes), f"{tensor} has no axis {max(axes, default=0)}")
-    return (TensorType(tensor.dtype, tensor.shape),)
+    return (tensor,)
 
 
 @dataclass(frozen=True)

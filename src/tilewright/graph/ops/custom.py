@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from functools import partial
+from typing import ClassVar
 
 from tilewright.core.affine import var
 from tilewright.core.diagnostics import TilewrightError
@@ -12,6 +13,7 @@ from tilewright.core.dtypes import Array
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Const, Load
 from tilewright.graph.nodes import Procedural, TensorType, expect
+from tilewright.graph.ops.routines import on_flat_arrays
 from tilewright.tree import traversal
 from tilewright.tree.formula import Formula, axes_for
 from tilewright.tree.nodes import Buffer, Extern, Function, Node, Routine, Scope, Tile
@@ -66,13 +68,8 @@ class CustomCall(Custom):
 
         reads = tuple(map(start, inputs))
         writes = (*map(start, outputs), *(start(Buffer("scratch", x.dtype, x.shape), True) for x in self.scratch))
-        routine = Routine(f"::{self.name}", source=self.source, reference=self._on_flat_arrays)
+        routine = Routine(f"::{self.name}", source=self.source, reference=partial(on_flat_arrays, self, self.inputs))
         return Scope((Extern(routine, reads, writes, self.arguments),), tuple(local))
-
-    def _on_flat_arrays(self, *arrays: Any) -> None:
-        inputs = (flat[: x.size].reshape(x.shape) for flat, x in zip(arrays, self.inputs, strict=False))
-        for flat, result in zip(arrays[len(self.inputs) :], self.evaluate(*inputs), strict=False):
-            flat[: result.size] = result.reshape(-1)
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ class SuppressBoxes(LibraryOperation):
 
     most: int
     """The bound on the boxes that are kept for a class."""
+    input_names = "corners", "scores", "wanted", "most_overlap", "least_score"
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         corners, scores = inputs[0].shape, inputs[1].shape
@@ -43,9 +44,6 @@ class SuppressBoxes(LibraryOperation):
                 rows[count], count = (image, category, left[0]), count + 1
                 left = left[1:][~(_overlap(corners[image, left[0]], corners[image, left[1:]]) > most_overlap)]
         return rows, np.array(count, np.int64)
-
-    def roles(self, count: int) -> tuple[str, ...]:
-        return "corners", "scores", "wanted", "most_overlap", "least_score"
 
     def call(self, *inputs: TensorType) -> RoutineCall:
         shape = inputs[1].shape
@@ -74,6 +72,7 @@ class PoolRegions(LibraryOperation):
     """Along each side of a bin, or 0 for one in every pixel."""
     largest: bool
     """Whether a bin is the largest of its samples' weighted corners, as ONNX has it, and not their mean."""
+    input_names = "images", "regions", "owners"
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         images, regions, owners = inputs
@@ -108,9 +107,6 @@ class PoolRegions(LibraryOperation):
                 taps = (2, 3, 5, 6)
                 pooled[:] = terms.max(taps) if self.largest else terms.sum(taps) / (rows.shape[1] * columns.shape[1])
         return (result,)
-
-    def roles(self, count: int) -> tuple[str, ...]:
-        return "images", "regions", "owners"
 
     def call(self, *inputs: TensorType) -> RoutineCall:
         symbol = f"tw::pool_regions<tw::Pooling::{'largest' if self.largest else 'mean'}>"

@@ -34,7 +34,7 @@ def broadcast_shapes(shapes: Iterable[Shape]) -> Shape:
 
 
 def expect_broadcast(shapes: Iterable[Shape], shape: Shape, message: str) -> None:
-    """That each of `shapes` broadcasts to `shape`."""
+    """Checks that each of `shapes` broadcasts to `shape`."""
     expect_same(broadcast_shapes([shape, *shapes]), shape, message)
 
 

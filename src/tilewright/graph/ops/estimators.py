@@ -44,6 +44,7 @@ class WalkForest(LibraryOperation):
 
     combiner: str
     outputs: int
+    input_names = "rows", "columns", "splits", "roots", "targets", "votes"
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         x, columns, splits, roots, targets, weights = inputs
@@ -66,9 +67,6 @@ class WalkForest(LibraryOperation):
         with np.errstate(all="ignore"):
             COMBINERS[self.combiner].at(scores, (np.arange(len(x))[:, None, None], targets[~links]), weights[~links])
         return (scores,)
-
-    def roles(self, count: int) -> tuple[str, ...]:
-        return "rows", "columns", "splits", "roots", "targets", "votes"
 
     def call(self, *inputs: TensorType) -> RoutineCall:
         x, columns, splits, roots, targets, _ = inputs

@@ -54,9 +54,8 @@ def _sized_groups(old: Shape, new: Shape, sources: list[int], targets: list[int]
         for count, product in enumerate(lefts, 1):
             if product in rights:
                 a, b = side * count, side * (rights.index(product) + 1)
-                return _sized_groups(old, new, sources[:a], targets[:b]) + _sized_groups(
-                    old, new, sources[a:], targets[b:]
-                )
+                first = _sized_groups(old, new, sources[:a], targets[:b])
+                return first + _sized_groups(old, new, sources[a:], targets[b:])
     return [(sources, targets)] if sources and targets else []
 
 
@@ -160,9 +159,8 @@ class Pad(Formulaic):
         expect(len(self.pads) == len(inputs[0].shape), f"{len(self.pads)} pairs of pads do not fit {inputs[0]}")
         for amount in itertools.chain(*self.pads):
             expect(amount >= 0, "a pad is negative")
-        return (
-            TensorType(inputs[0].dtype, tuple(n + sum(p) for n, p in zip(inputs[0].shape, self.pads, strict=True))),
-        )
+        shape = tuple(n + sum(pad) for n, pad in zip(inputs[0].shape, self.pads, strict=True))
+        return (TensorType(inputs[0].dtype, shape),)
 
     def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
         return (np.pad(inputs[0], self.pads, constant_values=self.value) if self.pads else inputs[0],)

@@ -53,6 +53,7 @@ class Gather(Formulaic):
 
     axes: AxisSources
     shape: Shape
+    input_names = ("table", "indices")
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         _check(self.axes, self.shape, inputs[0], inputs[1:])
@@ -60,9 +61,6 @@ class Gather(Formulaic):
 
     def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
         return (np.broadcast_to(inputs[0][_numpy_subscripts(self.axes, self.shape, inputs[1:])], self.shape),)
-
-    def roles(self, count: int) -> tuple[str, ...]:
-        return ("table", *["indices"] * (count - 1))
 
     def formula(self, inputs: Sequence[Buffer], output: TensorType) -> Formula:
         return Formula.of(axes_for(self.shape), _element(self.axes, self.shape, inputs[0], inputs[1:]))
@@ -74,11 +72,12 @@ class Scatter(Procedural):
 
     axes: AxisSources
     combiner: str = ""
+    input_names = ("input", "updates", "indices")
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         expect(inputs[0].dtype is inputs[1].dtype, f"{inputs[0]} cannot be updated with {inputs[1]}")
         _check(self.axes, inputs[1].shape, inputs[0], inputs[2:])
-        return (TensorType(inputs[0].dtype, inputs[0].shape),)
+        return (inputs[0],)
 
     def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
         result, updates = np.array(inputs[0]), inputs[1].reshape(-1)
@@ -89,9 +88,6 @@ class Scatter(Procedural):
         else:
             result[where] = updates
         return (result,)
-
-    def roles(self, count: int) -> tuple[str, ...]:
-        return ("input", "updates", *["indices"] * (count - 2))
 
     def statements(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> Node:
         updates, axes = inputs[1], axes_for(inputs[1].shape)
@@ -105,18 +101,16 @@ class Check(Procedural):
     """Passes on its first input if all of its second is true, and otherwise ends the run with `message`."""
 
     message: str
+    input_names = "input", "valid"
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         expect(inputs[1].dtype is DType.BOOL, "the condition must be bool")
-        return (TensorType(inputs[0].dtype, inputs[0].shape),)
+        return (inputs[0],)
 
     def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
         if not inputs[1].all():
             raise TilewrightError(self.message)
         return (inputs[0],)
-
-    def roles(self, count: int) -> tuple[str, ...]:
-        return "input", "valid"
 
     def statements(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> Node:
         axes = axes_for(inputs[1].shape)

@@ -21,14 +21,14 @@ from tilewright.tree.formula import Formula, Reduction, subscripts
 from tilewright.tree.nodes import Buffer
 
 NIBBLES = 8
-"""In one word."""
+"""How many nibbles a word holds."""
 _NIBBLES_IN_PLACE = 4
 T = TypeVar("T")
 _ROWS_IN_A_WORD = {DType.I32: NIBBLES, DType.F32: 2}
 
 
 def pack_nibbles(values: Array) -> Array:
-    """From `[rows, columns]` of 0 to 15 to `[rows / 8, columns]` of int32, with the first row in the lowest bits."""
+    """Packs `[rows, columns]` of 0 to 15 into `[rows / 8, columns]` of int32, with the first row in the lowest bits."""
     rows = values.astype(np.uint8, copy=False).reshape(-1, NIBBLES // 2, 2, values.shape[1])
     pairs = np.ascontiguousarray(np.moveaxis(rows[:, :, 0] | (rows[:, :, 1] << 4), 1, 2))
     return pairs.view("<i4")[..., 0].astype(np.int32, copy=False)
@@ -40,7 +40,7 @@ def unpack_nibbles(words: Array) -> Array:
 
 
 def pack_halves(values: Array) -> Array:
-    """From `[rows, columns]` of finite float32 that bfloat16 holds to half as many rows, the first in the low bits."""
+    """Packs finite float32 values that bfloat16 holds, two rows to a word, with the first row in the low bits."""
     bits = values.view(np.uint32)
     words: Array = np.right_shift(bits[0::2], 16, order="C")
     words |= bits[1::2]
@@ -58,6 +58,7 @@ class Unpack(Formulaic):
 
     folds: ClassVar[bool] = False
     block: int = 0
+    input_names = ("weight", "weight_scale", "weight_zero")
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         expect(all(len(x.shape) == 2 for x in inputs), "packed weights are matrices")
@@ -78,9 +79,6 @@ class Unpack(Formulaic):
         scale, *zero = (x.astype(np.float32)[:, None] for x in parameters)
         blocks = values.astype(np.float32).reshape(len(scale), self.block, scale.shape[-1])
         return (((blocks - zero[0] if zero else blocks) * scale).reshape(len(scale) * self.block, scale.shape[-1]),)
-
-    def roles(self, count: int) -> tuple[str, ...]:
-        return ("weight", "weight_scale", "weight_zero")[:count]
 
     def formula(self, inputs: Sequence[Buffer], output: TensorType) -> Formula:
         (stored, *parameters), k, n = inputs, var("k"), var("n")

@@ -18,6 +18,8 @@ from tilewright.graph.ops.elementwise import Elementwise, broadcast_shapes
 class Conversion(Composite):
     """Takes the data, and a scale and a zero point that broadcast to it."""
 
+    input_names = "input", "scale", "zero_point"
+
     def element(self, x: Expr, scale: Expr, zero_point: Expr) -> Expr:
         raise NotImplementedError
 
@@ -32,9 +34,6 @@ class Conversion(Composite):
     def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
         operands = (Operand(position, DType.of(x.dtype)) for position, x in enumerate(inputs))
         return Elementwise(self.element(*operands)).evaluate(*inputs)
-
-    def roles(self, count: int) -> tuple[str, ...]:
-        return "input", "scale", "zero_point"
 
     def expand(self, builder: Builder, *inputs: Value) -> tuple[Value, ...]:
         return (builder.map(self.element, *inputs),)
@@ -82,7 +81,7 @@ _OTHER_SIGN = {DType.U8: DType.I8, DType.I8: DType.U8, DType.U16: DType.I16, DTy
 
 
 def flipped(x: Expr) -> Expr:
-    """The same steps in the type of the other sign: uint8's 0 to 255 become int8's -128 to 127, and back."""
+    """Converts to the type of the other sign, keeping the order: 0 to 255 become -128 to 127, and back."""
     top = x.dtype.lowest or 1 << (x.dtype.bits - 1)
     return cast(apply("bit_xor", x, top), _OTHER_SIGN[x.dtype])
 

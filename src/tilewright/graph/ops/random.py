@@ -59,6 +59,7 @@ class Noise(Formulaic):
 
     shape: Shape
     stream: int
+    input_names = ("key",)
 
     def element(self, position: Expr, key: Sequence[Expr]) -> Expr:
         return apply("threefry", position, self.stream, *key)
@@ -72,9 +73,6 @@ class Noise(Formulaic):
         positions = np.arange(np.prod(self.shape, dtype=int), dtype=np.int32).reshape(self.shape)
         value = self.element(Operand(0, DType.I32), [Const(int(word), DType.I32) for word in inputs[0]])
         return (np.asarray(scalar.evaluate(value, lambda _: positions)),)
-
-    def roles(self, count: int) -> tuple[str, ...]:
-        return ("key",)
 
     def formula(self, inputs: Sequence[Buffer], output: TensorType) -> Formula:
         axes = axes_for(self.shape)

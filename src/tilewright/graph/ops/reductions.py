@@ -81,7 +81,7 @@ class Accumulate(Procedural):
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         expect(0 <= self.axis < len(inputs[0].shape), f"{inputs[0]} has no axis {self.axis}")
-        return (TensorType(inputs[0].dtype, inputs[0].shape),)
+        return (inputs[0],)
 
     def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
         working = DType.of(inputs[0].dtype).arithmetic.numpy
@@ -105,6 +105,7 @@ class Contract(Formulaic):
     right: str
     result: str
     accumulator: DType | None = None
+    input_names = "left", "right"
 
     def extents(self, *shapes: tuple[int, ...]) -> dict[str, int]:
         found: dict[str, int] = {}
@@ -128,9 +129,6 @@ class Contract(Formulaic):
 
     def macs(self, *inputs: TensorType) -> int:
         return math.prod(self.extents(inputs[0].shape, inputs[1].shape).values())
-
-    def roles(self, count: int) -> tuple[str, ...]:
-        return "left", "right"
 
     def formula(self, inputs: Sequence[Buffer], output: TensorType) -> Formula:
         extents = self.extents(inputs[0].shape, inputs[1].shape)

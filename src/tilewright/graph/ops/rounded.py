@@ -36,7 +36,7 @@ class RoundBlocks(Composite):
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         expect(inputs[0].dtype is DType.F32 and inputs[0].shape[-1] % BLOCK == 0, "it takes whole blocks of float32")
-        return (TensorType(DType.F32, inputs[0].shape),)
+        return (inputs[0],)
 
     def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
         blocks = inputs[0].reshape(-1, BLOCK)
@@ -74,7 +74,7 @@ def rounded_operands(builder: Builder, x: Value) -> tuple[Value, Value, Value]:
 
 
 def interleave(values: Array, bits: int) -> Array:
-    """From `[rows, columns]` of bytes or nibbles to the words of `UnpackWords`."""
+    """Packs `[rows, columns]` of bytes or nibbles into the words of `UnpackWords`."""
     fields = values.view(np.uint8).reshape(-1, BLOCK // bits, bits, values.shape[1])
     words = np.zeros((len(fields), *fields.shape[2:]), np.uint32)
     for place in range(BLOCK // bits):
@@ -90,6 +90,7 @@ class UnpackWords(Formulaic):
     block: int
     """The rows that share a scale."""
     bits: int
+    input_names = Unpack.input_names
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         return (TensorType(DType.F32, (inputs[0].shape[0] * BLOCK // self.bits, inputs[0].shape[1])),)
@@ -99,9 +100,6 @@ class UnpackWords(Formulaic):
         shifts = np.arange(0, 32, self.bits, dtype=np.int32)[:, None, None]
         fields = words.reshape(len(words) // self.bits, 1, self.bits, columns) >> shifts & (1 << self.bits) - 1
         return Unpack(self.block).evaluate(fields.astype(np.int8).reshape(-1 if columns else 0, columns), *inputs[1:])
-
-    def roles(self, count: int) -> tuple[str, ...]:
-        return Unpack().roles(count)
 
     def formula(self, inputs: Sequence[Buffer], output: TensorType) -> Formula:
         (words, *parameters), k, n = inputs, var("k"), var("n")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import numpy as np
 from tilewright.core.dtypes import Array, DType
 from tilewright.core.scalar import number
 from tilewright.core.sizes import whole
-from tilewright.graph.nodes import Procedural, TensorType, expect
+from tilewright.graph.nodes import Operation, Procedural, TensorType, expect
 from tilewright.tree.nodes import Buffer, Extern, Node, Routine, Scope
 
 
@@ -28,6 +29,13 @@ class RoutineCall:
     takes_context: bool = False
 
 
+def on_flat_arrays(op: Operation, inputs: Sequence[Buffer | TensorType], *flat: Array) -> None:
+    """Does for the tree's interpreter what a routine does with its pointers to the inputs and the outputs."""
+    given = [array[: math.prod(x.shape)].reshape(x.shape) for x, array in zip(inputs, flat, strict=False)]
+    for result, array in zip(op.evaluate(*given), flat[len(inputs) :], strict=False):
+        array[: result.size] = result.reshape(-1)
+
+
 @dataclass(frozen=True)
 class LibraryOperation(Procedural):
     def call(self, *inputs: TensorType) -> RoutineCall:
@@ -40,20 +48,16 @@ class LibraryOperation(Procedural):
         call = self.call(*(TensorType(buffer.dtype, buffer.shape) for buffer in inputs))
         scratch = tuple(Buffer(f"scratch{p}", tensor.dtype, tensor.shape) for p, tensor in enumerate(call.scratch))
 
-        def reference(*flat: Array) -> None:
-            given = [array[: math.prod(x.shape)].reshape(x.shape) for x, array in zip(inputs, flat, strict=False)]
-            for result, array in zip(self.evaluate(*given), flat[len(inputs) :], strict=False):
-                array[: result.size] = result.reshape(-1)
-
         reads, writes = (tuple(x.at(*[0] * len(x.shape)) for x in group) for group in (inputs, (*outputs, *scratch)))
         numbers = tuple(number(whole(extent), DType.I32) for extent in call.numbers)
+        reference = functools.partial(on_flat_arrays, self, inputs)
         routine = Routine(call.symbol, call.header, "", reference, round(call.instructions), call.takes_context)
         return Scope((Extern(routine, reads, writes, numbers),), scratch)
 
 
 @dataclass(frozen=True)
 class Reinterpret(LibraryOperation):
-    """The same bits as another type of the same size."""
+    """Reads the same bits as another type of the same size."""
 
     dtype: DType
 
@@ -71,7 +75,7 @@ class Reinterpret(LibraryOperation):
 
 @dataclass(frozen=True)
 class Determinant(LibraryOperation):
-    """Of each matrix in the last two axes."""
+    """The determinant of each matrix in the last two axes."""
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         dtype, shape = inputs[0].dtype, inputs[0].shape

@@ -26,6 +26,7 @@ class Rank(LibraryOperation):
 
     count: int
     descending: bool = False
+    input_names = ("keys",)
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         shape = inputs[0].shape
@@ -39,9 +40,6 @@ class Rank(LibraryOperation):
         ranks = np.unique(inputs[0], return_inverse=True)[1].reshape(inputs[0].shape)
         keys = np.moveaxis(-ranks if self.descending else ranks, 2, 0)[::-1]
         return (np.lexsort(keys)[:, : self.count].astype(np.int64),)
-
-    def roles(self, count: int) -> tuple[str, ...]:
-        return ("keys",)
 
     def call(self, *inputs: TensorType) -> RoutineCall:
         symbol = "tw::rank_descending" if self.descending else "tw::rank_ascending"
@@ -58,6 +56,8 @@ class Rank(LibraryOperation):
 class Compact(Procedural):
     """The indices at which a vector of bool is true, followed by zeros, and how many there are."""
 
+    input_names = ("mask",)
+
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         expect(inputs[0].dtype is DType.BOOL and len(inputs[0].shape) == 1, "a mask must be a vector of bool")
         return TensorType(DType.I64, inputs[0].shape), TensorType(DType.I64, ())
@@ -65,9 +65,6 @@ class Compact(Procedural):
     def evaluate(self, *inputs: Array) -> tuple[Array, ...]:
         found = np.flatnonzero(inputs[0]).astype(np.int64)
         return np.pad(found, (0, inputs[0].size - found.size)), np.array(found.size, np.int64)
-
-    def roles(self, count: int) -> tuple[str, ...]:
-        return ("mask",)
 
     def statements(self, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> Node:
         (mask,), (places, count), i, zero = inputs, outputs, var("i"), Const(0, DType.I64)

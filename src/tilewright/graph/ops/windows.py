@@ -95,6 +95,7 @@ class Conv(Formulaic):
     accumulator: DType | None = None
     pad_value: Number = 0
     """The zero point, for a quantized input."""
+    input_names = "input", "kernel"
 
     def infer(self, *inputs: TensorType) -> tuple[TensorType, ...]:
         data, kernel = inputs
@@ -118,9 +119,6 @@ class Conv(Formulaic):
 
     def macs(self, *inputs: TensorType) -> int:
         return self.infer(*inputs)[0].size * math.prod(inputs[1].shape[1:])
-
-    def roles(self, count: int) -> tuple[str, ...]:
-        return "input", "kernel"
 
     def formula(self, inputs: Sequence[Buffer], output: TensorType) -> Formula:
         data, kernel = inputs

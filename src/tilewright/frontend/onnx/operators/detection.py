@@ -16,7 +16,7 @@ from tilewright.graph.ops.detection import PoolRegions, SuppressBoxes
 from tilewright.graph.ops.indexing import Check
 
 _WIDEST_REGION = 65536
-"""In pixels. The time that a region takes grows with its size, also outside the image."""
+"""The limit in pixels. The time that a region takes grows with its size, also outside the image."""
 
 
 @operator("NonMaxSuppression")
@@ -59,7 +59,7 @@ def roi_align(b: Builder, node: OnnxNode, x: Value, rois: Value, batch_indices: 
     centred = node.choice("coordinate_transformation_mode", "output_half_pixel", "half_pixel") == "half_pixel"
     wide, samples = x.dtype.arithmetic, node.integer("sampling_ratio")
     expect(samples <= _WIDEST_REGION, f"the sampling ratio is over the limit of {_WIDEST_REGION:,}")
-    corners = b.map(lambda x: x * node.number("spatial_scale") - 0.5 * centred, b.cast(rois, wide))
+    corners = b.map(lambda x: x * node.number("spatial_scale") - (0.5 if centred else 0), b.cast(rois, wide))
     starts = b.slice(corners, 1, 0, 2)
     sizes = b.map(lambda a, z: z - a if centred else apply("max", z - a, 1), starts, b.slice(corners, 1, 2, 4))
     sane = b.map(lambda size: apply("abs", size) <= _WIDEST_REGION, sizes)

@@ -10,7 +10,7 @@ from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Apply
 from tilewright.core.scalar import Operand as Element
-from tilewright.core.sizes import Undecided, bound, dimensions_of, larger, sizes_in, smaller
+from tilewright.core.sizes import Undecided, bound, larger, smaller
 from tilewright.frontend.bodies import OpenBody, add_repeat, adopt, loop_body, nested, static_trips
 from tilewright.frontend.limits import MAX_ELEMENTS, MAX_UNROLLED, over_limit
 from tilewright.frontend.onnx.measuring import Rooms, given_range, measure, with_counts, without_counts
@@ -29,7 +29,7 @@ from tilewright.frontend.onnx.operators.control import tensors
 from tilewright.frontend.onnx.registry import operator
 from tilewright.frontend.onnx.symbolic import bounds, entries, known_entry
 from tilewright.graph.builder import Builder
-from tilewright.graph.nodes import Value, expect
+from tilewright.graph.nodes import Value, dimensions_in, expect
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.index_maps import Reshape
 from tilewright.graph.ops.sizes import Measure
@@ -124,7 +124,7 @@ def _rolled(b: Builder, parts: LoopParts, rooms: Rooms | None = None) -> Sequenc
         return None
     kept, rows = with_counts(inner, values[: len(state)], rooms), values[len(state) :]
     own = {node.op.dimension for node in inner.nodes if isinstance(node.op, Measure)}
-    used = dimensions_of(size.affine for size in sizes_in(tuple(row.shape for row in rows)))
+    used = dimensions_in(tuple(row.shape for row in rows))
     if [x.type for x in kept] != [x.type for x in carried] or own.intersection(used):
         return None
     flag, again = parts.flag, _scalar(inner, more, "the condition", DType.BOOL) if parts.heeded else always

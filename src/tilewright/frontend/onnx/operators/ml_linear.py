@@ -63,7 +63,7 @@ def linear_classifier(b: Builder, node: OnnxNode, x: Value) -> list[Operand]:
 
 
 def _squared_distances(b: Builder, x: Value, points: Value) -> Value:
-    """From differences, since `x² - 2xp + p²` cancels for features that are far from zero."""
+    """The differences are squared, since `x² - 2xp + p²` cancels for features that are far from zero."""
     terms = b.map(lambda x, p: (x - p) * (x - p), b.reshape(x, (*x.shape, 1)), b.transpose(points, (1, 0)))
     return b.reduce("add", terms, [1], keep=False)
 

@@ -20,7 +20,7 @@ from tilewright.graph.nodes import Value, expect
 from tilewright.graph.ops.composites import Softmax
 
 TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
-"""In the order in which TreeEnsemble numbers them."""
+"""The transforms of scores, in the order in which TreeEnsemble numbers them."""
 
 _ZERO_SCORE = 1e-7
 """SOFTMAX_ZERO takes a score of no more than this magnitude for zero."""
@@ -49,7 +49,7 @@ def table(b: Builder, node: OnnxNode, name: str, *shape: int) -> Value:
 
 
 def _probit(p: Expr) -> Expr:
-    """By Winitzki's approximation of the inverse error function, which ONNX's reference and ONNX Runtime both use."""
+    """Uses Winitzki's approximation of the inverse error function, which ONNX's reference and ONNX Runtime both use."""
     x, a = 2 * p - 1, 0.147
     log = apply("log", (1 - x) * (1 + x))
     middle = 2 / (math.pi * a) + log / 2

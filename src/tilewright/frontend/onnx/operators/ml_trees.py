@@ -27,7 +27,7 @@ from tilewright.graph.nodes import Value, expect
 from tilewright.tree.formula import identity
 
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
-"""In the order in which TreeEnsemble numbers them."""
+"""The ways to combine votes, in the order in which TreeEnsemble numbers them."""
 _LEAF = -1
 _MODES = {"LEAF": _LEAF, **{mode.name: mode.value for mode in Mode if mode is not Mode.BRANCH_MEMBER}}
 
