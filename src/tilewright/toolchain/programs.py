@@ -87,6 +87,8 @@ def _link(arguments: list[str], toolchain: Toolchain, compiler: Compiler, thread
         libraries = ["-lm", "-lpthread"] if threaded and not arguments[-1].endswith(".exe") else ["-lm"]
         (compiler.for_c() if compiler.is_zig else compiler).run([*arguments, *libraries], folder)
     elif not compiler.is_zig:
+        # In recent versions of newlib, errno brings in the code of stdio, which calls an operating system.
+        arguments.append("-Wl,--gc-sections")
         try:
             compiler.run([*arguments, "-static", "-nostartfiles"], folder)
         except BuildError as error:
