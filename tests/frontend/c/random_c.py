@@ -46,7 +46,7 @@ class Writer:
         return (
             plain
             if self.random.random() < 0.85
-            else self.pick(f"n + m - {i}", f"{i} + {j}", f"({i} - 3) / 2 + 2", f"{i} % 3", "1")
+            else self.pick(f"n + m + 2 - {i}", f"{i} + {j}", f"({i} - 3) / 2 + 2", f"{i} % 3", "1")
         )
 
     def element(self, loops, name=None):

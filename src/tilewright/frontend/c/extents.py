@@ -105,7 +105,7 @@ def find_rows(touches: Sequence[Touch]) -> Rows | None:
 
 def _pitches(indices: Mapping[tuple[Polynomial, Place], Polynomial]) -> Iterator[Affine]:
     """The lengths that the innermost rows may have, from the strides of the loops."""
-    numbers, sizes = set[int](), dict[Affine, int]()
+    numbers, sizes, beside_columns = set[int](), dict[Affine, int](), set[Affine]()
     for (_, place), index in indices.items():
         loops = {loop.name for loop in place.loops}
         strides: dict[Monomial, list[tuple[Monomial, int]]] = {}
@@ -117,12 +117,14 @@ def _pitches(indices: Mapping[tuple[Polynomial, Place], Polynomial]) -> Iterator
                 content = math.gcd(stride.offset, *(c for _, c in stride.terms))
                 plain = stride.separate(content)[0] * (1 if stride.terms[0][1] > 0 else -1)
                 sizes[plain] = math.gcd(sizes.get(plain, 0), content)
+                beside_columns |= {plain} if len(strides) > 1 else set()
             elif stride is not None:
                 numbers.add(abs(stride.offset))
     if long := [n for n in numbers if n >= LONG_SIZE and n > min(numbers)]:
         yield from (Affine((), n) for n in [math.gcd(*long)] if n >= LONG_SIZE)
-    for plain, content in sizes.items():
-        yield from dict.fromkeys((plain * content, plain))
+    # A subscript that only one loop moves may follow a diagonal, whose stride is one more or less than a row.
+    for plain in sorted(sizes, key=lambda x: (x not in beside_columns, abs(x.offset))):
+        yield from dict.fromkeys((plain * sizes[plain], plain))
 
 
 def _split(index: Polynomial, pitch: Affine, place: Place) -> tuple[Polynomial, Affine] | None:
