@@ -179,9 +179,13 @@ def compile_function(
 
 def _with_inner_loops(nest: Function, options: Options) -> Function:
     """The passes that only nests need. They come after the schedule, whose checks they would slow down."""
-    from tilewright.lower.whole_vectors import whole_vectors  # This imports islpy, which models do without.
+    # These import islpy, which models do without.
+    from tilewright.lower.share_ranges import share_ranges
+    from tilewright.lower.whole_vectors import whole_vectors
 
-    return nest if options.target.gpu else prefetch_columns(whole_vectors(nest), options.target)
+    if options.target.gpu:
+        return nest
+    return share_ranges(prefetch_columns(whole_vectors(nest), options.target), options.threads)
 
 
 def lower_nest(function: Function, options: Options) -> Function:

@@ -39,6 +39,7 @@ _OPENING = """\
 #pragma GCC push_options
 #ifdef __OPTIMIZE__
 #pragma GCC optimize("O3", "no-predictive-commoning", "no-loop-interchange", "no-loop-unroll-and-jam", "no-peel-loops")
+#pragma GCC optimize("no-tree-loop-distribute-patterns")
 #endif
 #pragma GCC optimize("fp-contract={contraction}", "no-math-errno")
 #endif"""

@@ -15,8 +15,8 @@ from tilewright.core.scalar import Load
 from tilewright.core.sizes import is_fixed
 from tilewright.lower.hoist_scratch import lives_in_registers
 from tilewright.tree.layout import Layout, axis
-from tilewright.tree.nodes import CORES, Buffer, Function, Loop, Node, Scope, Tile
-from tilewright.tree.traversal import declarations, local_buffers, map_children, map_loads, rewrite, walk
+from tilewright.tree.nodes import CORES, Buffer, Function, Loop, Node, Scope, Tile, nest
+from tilewright.tree.traversal import declarations, local_buffers, map_children, map_loads, rewrite, substitute, walk
 
 
 def assign_cores(function: Function, threads: int) -> Function:
@@ -31,7 +31,12 @@ def assign_cores(function: Function, threads: int) -> Function:
         workers = min(threads, threads if shared.extent is None else shared.extent)
         if workers <= 1:
             return visit(replace(node, loops=tuple(_serial(x) if x is shared else x for x in node.loops)))
-        body = rewrite(Tile((_share(shared, worker, workers), *node.loops[position + 1 :]), node.body), _serial_tile)
+        inner = node.loops[position + 1 :]
+        if shared.extent == workers:
+            body = substitute(nest(inner, node.body), {shared.name: shared.start + var(worker) * shared.step})
+        else:
+            body = Tile((_share(shared, worker, workers), *inner), node.body)
+        body = rewrite(body, _serial_tile)
         loops = (*node.loops[:position], Loop.over(worker, workers, CORES))
         return replace(node, loops=loops, body=_privatize(body, worker, workers))
 

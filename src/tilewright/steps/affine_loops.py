@@ -52,4 +52,6 @@ class Product(Directive):
     rows: Count = 1
     vectors: Count = 1
     lanes: Count = 1
+    prefetch: bool = False
+    """Whether a matrix product asks for its next rows while it works on these."""
     body: tuple[Directive, ...] = ()

@@ -4,6 +4,7 @@
 - A matrix product, or the part of an LU or Cholesky tile that is one, gets packed operands and a register tile.
 - Sums along rows, sums down columns and filters keep several sums in registers.
 - A loop without dependences moves inside loops that wait or stride, as their vector loop.
+- A short loop runs inside the sum that follows it, while each addition waits for the last.
 - Sweeps over the same large arrays are fused row by row.
 - Integer `min` and `max` updates of a table are reordered to run along rows, which does not change the result.
 - An inner loop in which each iteration waits for the last gives way to another loop, or to a wavefront of eight rows.

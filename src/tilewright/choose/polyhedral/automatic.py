@@ -9,11 +9,20 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.choose.polyhedral.inner_loop import Estimator, has_conditions, is_stencil
+from tilewright.choose.polyhedral.inner_loop import WAVE, Estimator, has_conditions, is_stencil
+from tilewright.choose.polyhedral.overlap import overlapped
 from tilewright.choose.polyhedral.planner import Lines, Planner, joined, loops_of
-from tilewright.choose.polyhedral.shapes import arrays_of, outer_row, streamed_rows, undecided
+from tilewright.choose.polyhedral.shapes import (
+    arrays_of,
+    outer_row,
+    stream_blocks,
+    streamed_matrix,
+    table_blocks,
+    undecided,
+)
 from tilewright.choose.polyhedral.solver import solve
 from tilewright.choose.polyhedral.tile_sizes import Caches, tile_bytes
+from tilewright.choose.polyhedral.tiling import BandRow
 from tilewright.core.diagnostics import notice
 from tilewright.core.sizes import typical
 from tilewright.hardware.target import Target
@@ -30,6 +39,8 @@ MIN_GAIN = 1.1
 _SINKING_GAIN = 1.1
 _SHARED_STREAM = 0.7
 """The share of their time that two sweeps take when they read their matrix once."""
+_FEW_THREADS = 2
+"""Up to so many threads take longer to read a matrix twice than one takes to read it once."""
 _UNALIGNED = 1.25
 """How much longer a stencil takes with the stores that a compiler gives it, which cross cache lines."""
 MIN_CYCLES = 2000
@@ -46,6 +57,8 @@ class _Ranked:
     cycles: float
     """A quick estimate, which only ranks."""
     is_as_written: bool = False
+    is_sure: bool = False
+    """Whether it only takes work away from the loops as written, so that its gain is no error of the estimate."""
 
 
 def choose_steps(function: Function, target: Target, threads: int, how: Automatic) -> list[Directive]:
@@ -69,17 +82,21 @@ def choose_steps(function: Function, target: Target, threads: int, how: Automati
     solved: dict[Units, Bands] = {}
     for work, bands in shapes:
         if bands is not None:
-            found, group = _planned(Planner(estimator, sinks=False), work, bands), tuple(work.units)
-            found = found if insists else _sunk_if_faster(found, work, bands, estimator)
+            group = tuple(work.units)
+            found = _planned(work, bands, estimator) if insists else _fastest(work, bands, estimator)
             if insists or group not in best or found.cycles * MIN_GAIN < best[group].cycles:
                 best[group], solved[group] = found, bands
+    for group, part in cycles.items():
+        if best[group].is_as_written and best[group].cycles >= MIN_CYCLES and (saving := overlapped(part, estimator)):
+            best[group] = _Ranked(saving[0], best[group].cycles - saving[1], is_sure=True)
     chosen: list[_Ranked] = []
-    for run in _with_shared_streams(runs, everything, best, solved, estimator) if threads == 1 else runs:
+    for run in _with_shared_streams(runs, everything, best, solved, estimator):
         apart, fused = [best[group] for group in run], best.get(sum(run, ()))
         chosen += [fused] if fused and fused.cycles * MIN_GAIN < sum(part.cycles for part in apart) else apart
+    needed = 1 if any(part.is_sure for part in chosen) else MIN_GAIN
     if not insists and (
         all(part.is_as_written for part in chosen)
-        or sum(part.cycles for part in chosen) * MIN_GAIN >= _cycles_as_written(everything, estimator)
+        or sum(part.cycles for part in chosen) * needed >= _cycles_as_written(everything, estimator)
     ):
         return [HoldSums()]
     return [Reschedule(tuple(joined([line for part in chosen for line in part.lines]))), HoldSums()]
@@ -119,12 +136,14 @@ def _with_shared_streams(
         position = 0
         while caches and position + 1 < len(run):
             pair = run[position] + run[position + 1]
-            row = streamed_rows(pair, caches) if len(pair) == 2 else None
-            if row and (work := everything.only(pair)).reversed_by(row).is_empty():
+            axes = streamed_matrix(pair, caches) if len(pair) == 2 else None
+            if axes and (work := everything.only(pair)).reversed_by(axes[0]).is_empty():
                 inner = tuple(band for unit in pair for band in solved.get((unit,)) or original_order([unit]))
-                planner, apart = Planner(estimator, sinks=False), best[pair[:1]].cycles + best[pair[1:]].cycles
-                best[pair] = _Ranked(planner.bands(work, [Band(pair, (row,), inner)]), _SHARED_STREAM * apart)
-                run = [*run[:position], pair, *run[position + 2 :]]
+                strips = [Band(pair, ({unit: row // WAVE for unit, row in axes[0].items()},), inner)]
+                if (cuts := stream_blocks(work, *axes)) or work.threads <= _FEW_THREADS:
+                    lines = _planned(work if cuts else replace(work, threads=1), strips, estimator, cuts=cuts).lines
+                    best[pair] = _Ranked(lines, _SHARED_STREAM * (best[pair[:1]].cycles + best[pair[1:]].cycles))
+                    run = [*run[:position], pair, *run[position + 2 :]]
             position += 1
         yield run
 
@@ -149,18 +168,24 @@ def _cycles_per_byte(units: Sequence[Unit], estimator: Estimator) -> float:
     return 1 / caches.bandwidth if caches and tile_bytes(units) > caches.far // 2 else 0
 
 
-def _sunk_if_faster(plain: _Ranked, work: Subnest, bands: Sequence[Band], estimator: Estimator) -> _Ranked:
-    if any(band.goes_deeper(work.main) for band in bands):
-        # isl may tie a loop that carries nothing, as it was written, to statements that it then has to wait for.
-        for shape in (bands, original_order(work.units)):
-            sunk = _planned(Planner(estimator, sinks=True), work, shape)
-            if sunk.cycles * _SINKING_GAIN < plain.cycles:
-                return sunk
-    return plain
+def _fastest(work: Subnest, bands: Bands, estimator: Estimator) -> _Ranked:
+    plain = _planned(work, bands, estimator)
+    if not any(band.goes_deeper(work.main) for band in bands):
+        return plain
+    if cuts := table_blocks(work, estimator.target):
+        plain = _planned(work, bands, estimator, cuts=cuts)
+    # isl may tie a loop that carries nothing, as it was written, to statements that it then has to wait for. It also
+    # parts loops that would have found each other's data in the cache.
+    sunk = (_planned(work, shape, estimator, sinks=True) for shape in (original_order(work.units), bands))
+    best = min(sunk, key=lambda plan: plan.cycles)
+    return best if best.cycles * _SINKING_GAIN < plain.cycles else plain
 
 
-def _planned(planner: Planner, work: Subnest, bands: Sequence[Band]) -> _Ranked:
-    lines, estimator = planner.bands(work, bands), planner.estimator
+def _planned(
+    work: Subnest, bands: Bands, estimator: Estimator, sinks: bool = False, cuts: Sequence[BandRow] = ()
+) -> _Ranked:
+    planner = Planner(estimator, sinks)
+    lines = planner.blocks(work, cuts, bands) if cuts else planner.bands(work, bands)
     memory, total = _cycles_per_byte(work.units, estimator), 0.0
     for unit in work.units:
         compute = planner.compute.get(unit) or estimator.cycles(unit, None, False, 1)

@@ -14,13 +14,14 @@ from tilewright.core.affine import Max, Min, atom_variables, var
 from tilewright.core.functions import FUNCTIONS
 from tilewright.core.scalar import Apply, Expr, Holds, Load
 from tilewright.hardware.target import Target
+from tilewright.steps.polyhedral.commuting import operands_of
 from tilewright.steps.polyhedral.fronts import as_stores
+from tilewright.steps.polyhedral.products import CACHE_LINE
 from tilewright.steps.polyhedral.subnest import Direction, slope
 from tilewright.steps.polyhedral.units import Unit
 from tilewright.tree import traversal
 from tilewright.tree.nodes import Assign, Buffer, Loop, Node
 
-CACHE_LINE = 64
 _CACHE_WAY = 4096
 """Addresses this far apart share a set of the nearest cache."""
 WAVE = 8
@@ -141,16 +142,9 @@ class Estimator:
             return inputs + max(self.target.vector.latency, 1.5 * FUNCTIONS[expr.function].cost - 1)
         if expr.function in ("min", "max"):
             # Each is a comparison and a move. Compilers reorder a run of them, and may put the late operand first.
-            run = _operands(expr, expr.function)
+            run = operands_of(expr, expr.function)
             return max(self._latency(operand, ready) for operand in run) + 2 * (len(run) - 1)
         return inputs + max(1, 1.5 * FUNCTIONS[expr.function].cost - 1)
-
-
-def _operands(expr: Expr, function: str) -> list[Expr]:
-    """The operands of nested applications of one function."""
-    if not isinstance(expr, Apply) or expr.function != function:
-        return [expr]
-    return [operand for argument in expr.args for operand in _operands(argument, function)]
 
 
 def _divisions(expr: Expr) -> int:

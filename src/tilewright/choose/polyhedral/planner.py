@@ -81,6 +81,19 @@ class Planner:
         parts = ((work.only(unit for unit in work.units if unit in band.units), band) for band in bands)
         return joined([line for part, band in parts if part.domains for line in self._band(part, band)])
 
+    def blocks(self, work: Subnest, cuts: Sequence[BandRow], bands: Sequence[Band]) -> Lines:
+        """Plans the bands within each of the blocks that the tiles of `cuts` make."""
+        rows, loops, shared = share(work, list(cuts), True) if work.threads > 1 else (list(cuts), {}, "")
+        loops |= {x.tile_name: x.tiles for x in rows}
+        work, lines = defined(self._sharing(work) if shared else work, rows)
+        body = self.bands(work.inside(*loops.values()), bands)
+        return [*lines, around(replace(loops_of(work, ", ".join(loops)), threads=shared), body)]
+
+    def _sharing(self, work: Subnest) -> Subnest:
+        """The work of one thread."""
+        self.threaded |= set(work.units)
+        return replace(work, threads=1)
+
     def _band(self, work: Subnest, band: Band) -> Lines:
         if not band.rows:
             return [loops_of(part) for part in work.components()]
@@ -95,9 +108,7 @@ class Planner:
             if may_pivot and (parts := around_pivot(work, rows[0].row)):
                 return [around(replace(loops_of(x), when=when), self._band(x, band)) for when, x in parts.items()]
             rows, loops, shared = share(work, rows, tiling.has_wavefront)
-        if shared:
-            self.threaded |= set(work.units)
-            work = replace(work, threads=1)
+        work = self._sharing(work) if shared else work
         loops |= {x.tile_name: x.tiles for x in rows if x.size and not x.is_cut}
         work, lines = defined(work, rows)
         points = [x for x in rows if x.size != 1 and not x.bounds_only]

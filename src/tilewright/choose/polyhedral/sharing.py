@@ -6,21 +6,22 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.choose.polyhedral.inner_loop import WAVE
 from tilewright.choose.polyhedral.tile_sizes import even
 from tilewright.choose.polyhedral.tiling import BandRow, wavefront_row
-from tilewright.core.affine import Affine, var
+from tilewright.core.affine import var
 from tilewright.kernel.directive import MAX_SIZE
 from tilewright.steps.polyhedral.subnest import Subnest
 from tilewright.steps.polyhedral.units import Row
+from tilewright.tree.blocks import has_blocks
 
 MIN_PARALLEL_CYCLES = 20_000
 """Less work than this does not pay for waking threads."""
 TURNS = 4
 """Where the work is uneven, each thread takes at least this many tiles."""
+_PLAIN_TURNS = 32
+"""The same for a loop whose tiles serve only to share it."""
 _LONGEST_TILE = MAX_SIZE // 2
 """Even once it is rounded up, a schedule can then hold the size."""
-_STENCIL_ROWS = 16
 _LINE_ELEMENTS = 16
 """Threads that share an innermost loop get multiples of this, so that they seldom write the same cache line."""
 
@@ -42,55 +43,50 @@ def _cycles(work: Subnest, tile: Sequence[BandRow] = ()) -> float:
 
 def share(work: Subnest, dimensions: list[BandRow], has_wavefront: bool) -> Sharing:
     """With `has_wavefront`, the innermost loops run along diagonals, which need their tiles as they are."""
-    for position, dimension in enumerate(dimensions):
-        if dimension.extent >= work.threads * dimension.multiple and work.is_parallel(dimension.row):
-            cut, is_even = _parallel(work, dimension, position == len(dimensions) - 1)
-            rows = [*dimensions[:position], cut, *dimensions[position + 1 :]]
-            group = _neighbours(work, cut)
-            if is_even and group == 1:
-                return rows, {cut.tile_name: cut.tiles}, cut.tile_name
-            # A tile always goes to the same thread, and so stays in one core's cache, however the loop's bounds move.
-            turns = {unit: value // group % work.threads for unit, value in cut.tiles.items()}
-            turn = f"{cut.tile_name} // {group}" if group > 1 else cut.tile_name
-            return rows, {f"thread = {turn} % {work.threads}": turns, cut.tile_name: cut.tiles}, "thread"
-    return _wavefront(work, dimensions, has_wavefront)
+    free = (x for x in dimensions if x.extent >= work.threads * x.multiple and work.is_parallel(x.row))
+    if (chosen := next(free, None)) is None:
+        return _wavefront(work, dimensions, has_wavefront)
+    cut = _parallel(work, chosen, chosen is dimensions[-1])
+    if chosen.multiple > 1 and not _is_even(work, chosen) and cut.trips * 2 <= chosen.trips:
+        # Each tile of a product's rows packs the columns anew, so its columns are shared if their tiles are enough.
+        for other in (x for x in free if x.multiple > 1 and x.extent >= TURNS * work.threads * x.trips):
+            chosen = cut = other
+    rows = [cut if x is chosen else x for x in dimensions]
+    if _is_even(work, chosen):
+        return rows, {cut.tile_name: cut.tiles}, cut.tile_name
+    # A tile always goes to the same thread, and so stays in one core's cache, however the loop's bounds move. Each
+    # round starts with another thread, which evens out work that grows along the loop.
+    name, count = cut.tile_name, work.threads
+    turns = {unit: (tile + tile // count) % count for unit, tile in cut.tiles.items()}
+    return rows, {f"thread = ({name} + {name} // {count}) % {count}": turns, name: cut.tiles}, "thread"
 
 
-def _neighbours(work: Subnest, cut: BandRow) -> int:
-    """How many tiles in a row go to one thread, where their count is known only at run time and is dealt out in turn.
-
-    Neighbouring strips share cache lines, and neighbouring rows of a stencil read the same rows.
-    """
-    if not cut.name or not work.main.is_open(cut.name):
-        return 1
-    turn = -(-cut.extent // (TURNS * work.threads))
-    if cut.size == WAVE:
-        return -(-turn // WAVE)
-    reads = {x.element for x in work.main.accesses}
-    leading = {(x.buffer, x.indices[0]) for x in reads if len(x.indices) > 1 and isinstance(x.indices[0], Affine)}
-    rows = [(name, index - index.offset) for name, index in leading if cut.name in index.variables]
-    return min(turn, _STENCIL_ROWS) if cut.size == 1 and len(set(rows)) < len(rows) else 1
+def _is_even(work: Subnest, dimension: BandRow) -> bool:
+    """Whether all the iterations of the row hold the same work."""
+    main = work.main
+    is_slanted = dimension.row[main].variables & main.slanted
+    return not is_slanted and not has_blocks(main.node) and work.domains[main].is_equal(main.domain)
 
 
-def _parallel(work: Subnest, dimension: BandRow, is_last: bool) -> tuple[BandRow, bool]:
-    """The row with a tile for each thread or turn, and whether all its tiles hold the same work.
+def _parallel(work: Subnest, dimension: BandRow, is_last: bool) -> BandRow:
+    """The row with a tile for each thread or turn.
 
     A row that is moved inside other loops keeps its long tiles if they are dealt out in turn: a processor reads ahead
     past the end of a short one, into lines that another thread is writing.
     """
-    main, threads = work.main, work.threads
-    is_box = main.count * 1.5 > math.prod(map(main.extent, main.space.variables))
-    is_even = is_box and work.domains[main].is_equal(main.domain)
-    if dimension.size == 1 or (is_even and dimension.size is None and dimension.multiple == 1 and not is_last):
-        dimension = replace(dimension, size=1)
-    elif not (dimension.bounds_only and dimension.size and not is_even):
-        # A register tile of columns is far narrower than the part of a row that a thread should stream.
-        longest = min(dimension.extent if is_last and dimension.multiple > 1 else dimension.trips, _LONGEST_TILE)
-        count = threads * max(1 if is_even else TURNS, -(-dimension.extent // (longest * threads)))
-        line = _LINE_ELEMENTS if is_last and dimension.extent >= _LINE_ELEMENTS * count else 1
-        multiple = max(line, dimension.multiple)
-        dimension = replace(dimension, size=even(dimension.extent, -(-dimension.extent // count), multiple) or 1)
-    return dimension, is_even
+    threads, is_even = work.threads, _is_even(work, dimension)
+    is_plain = dimension.size is None and dimension.multiple == 1 and not is_last
+    if dimension.size == 1 or (is_even and is_plain):
+        return replace(dimension, size=1)
+    if dimension.bounds_only and dimension.size and not is_even:
+        return dimension
+    # A register tile of columns is far narrower than the part of a row that a thread should stream.
+    longest = min(dimension.extent if is_last and dimension.multiple > 1 else dimension.trips, _LONGEST_TILE)
+    turns = 1 if is_even else _PLAIN_TURNS if is_plain else TURNS
+    count = threads * max(turns, -(-dimension.extent // (longest * threads)))
+    line = _LINE_ELEMENTS if is_last and dimension.extent >= _LINE_ELEMENTS * count else 1
+    multiple = max(line, dimension.multiple)
+    return replace(dimension, size=even(dimension.extent, -(-dimension.extent // count), multiple) or 1)
 
 
 def _speed(work: Subnest, time: BandRow, space: BandRow) -> int:

@@ -81,7 +81,7 @@ def register_tile(contraction: Contraction, target: Target) -> Product:
         rows > 1 and len(operands) > 1 and (rows + len(operands) + 1) * vectors + 2 * len(operands) > vector.registers
     ):
         rows -= 1
-    return Product(label, rows, vectors, lanes)
+    return Product(label, rows, vectors, lanes, prefetch=bool(target.caches))
 
 
 def _matrix_tile(target: Target, size: int, lanes: int, most_vectors: int) -> tuple[int, int]:

@@ -6,11 +6,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.choose.polyhedral.inner_loop import CACHE_LINE, WAVE, Estimator, stride
+from tilewright.choose.polyhedral.inner_loop import WAVE, Estimator, stride
 from tilewright.choose.polyhedral.pivots import around_pivot
 from tilewright.choose.polyhedral.tile_sizes import TIME_STEPS, Caches, even, for_product, register_tile, tile_bytes
 from tilewright.core.names import Namer
 from tilewright.steps.polyhedral.contraction import Contraction, find_contraction
+from tilewright.steps.polyhedral.products import CACHE_LINE
 from tilewright.steps.polyhedral.subnest import Subnest
 from tilewright.steps.polyhedral.units import Band, Row, Unit
 
@@ -196,7 +197,9 @@ def _interleaves(work: Subnest, dimensions: Sequence[BandRow], estimator: Estima
     if len(dimensions) < 2 or not work.is_parallel(dimensions[-1].row):
         return False
     elements = [(access.element, estimator.buffers[access.element.buffer]) for access in work.main.accesses]
-    along, across = ({abs(stride(x, buffer, {d.name: 1})) for x, buffer in elements} for d in dimensions[-2:])
+    steps = [[abs(stride(x, buffer, {d.name: 1})) for d in dimensions[-2:]] for x, buffer in elements]
+    # What each row keeps from step to step does not move along it.
+    along, across = ({pair[n] for pair in steps if pair[0]} for n in (0, 1))
     return 1 in along - across and not estimator.crowds_a_set(work.main, {dimensions[-1].name: 1})
 
 

@@ -25,15 +25,16 @@ def _combiner(statement: Statement) -> str:
         return ""
     name, terms = node.combiner, [target, node.value]
     if not name and isinstance(node.value, Apply):
-        name, terms = node.value.function, _operands(node.value, node.value.function)
+        name, terms = node.value.function, operands_of(node.value, node.value.function)
     is_update = target in terms and sum(scalar.loads(term).count(target) for term in terms) == 1
     return name if name in ("min", "max") and is_update else ""
 
 
-def _operands(expr: Expr, function: str) -> list[Expr]:
+def operands_of(expr: Expr, function: str) -> list[Expr]:
+    """The operands of nested applications of one function."""
     if not isinstance(expr, Apply) or expr.function != function:
         return [expr]
-    return [operand for argument in expr.args for operand in _operands(argument, function)]
+    return [operand for argument in expr.args for operand in operands_of(argument, function)]
 
 
 def tables_of(statements: Sequence[Statement]) -> list[str]:

@@ -176,6 +176,9 @@ def find_product(contraction: Contraction, work: Subnest) -> TileProduct | None:
         whole = extent(space, shadow(tile, kept), name, space.points())
         if taken is None:
             return None
+        if whole and (whole[1] - whole[0]).terms:
+            # Within a larger tile that it divides, only the smaller one bounds the loop.
+            whole = extent(space, shadow(tile, kept), name, shadow(tile, range(len(outer))))
         if name not in (*contraction.axes, depth):
             if taken[0] != taken[1]:
                 return None

@@ -52,6 +52,8 @@ class NewLoop:
     """The loop is unrolled wherever it has this many iterations."""
     fronts: bool = False
     """Whether each iteration is a wavefront that runs as one vector."""
+    separate: bool = False
+    """Whether the loop is cut into ranges in which each statement always runs or never does."""
 
 
 LoopPlan = NewLoop | Leaf | tuple["LoopPlan", ...]
@@ -123,6 +125,8 @@ class _Generator:
         # One copy of an outer loop keeps the code short. An inner loop is cut up instead, so that it holds no test.
         if _has_loops(level.inner):
             band = band.band_member_set_ast_loop_type(0, isl.ast_loop_type.atomic)
+        if level.separate:
+            band = band.band_member_set_ast_loop_type(0, isl.ast_loop_type.separate)
         self.levels.append(level)
         return band.insert_mark(isl.Id(str(len(self.levels) - 1))).get_schedule()
 

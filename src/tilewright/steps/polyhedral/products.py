@@ -14,7 +14,7 @@ Sums that have only rows, or only columns, use each operand once, so they pack n
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import islpy as isl
@@ -28,10 +28,14 @@ from tilewright.steps.polyhedral.scan import limits
 from tilewright.steps.polyhedral.steady_state import copy_for, negated
 from tilewright.steps.polyhedral.tighten import parts_of
 from tilewright.tree import traversal
-from tilewright.tree.nodes import LANES, REGISTERS, Assign, Buffer, Loop, Node, Scope, Tile, nest
+from tilewright.tree.nodes import LANES, REGISTERS, Assign, Buffer, Loop, Node, Prefetch, Scope, Tile, nest
 from tilewright.tree.regions import span
 
 Fresh = Callable[[str], str]
+
+CACHE_LINE = 64
+_MOST_HINTS = 32
+"""More prefetches than this at once wait for each other."""
 
 
 def product_loops(product: TileProduct, shape: Product, fresh: Fresh) -> Node:
@@ -43,7 +47,7 @@ def product_loops(product: TileProduct, shape: Product, fresh: Fresh) -> Node:
     buffer = Buffer(fresh("sum"), product.statement.target.dtype, tuple(x.stop.offset for x in loops), level=REGISTERS)
     sums = _HeldSums(product, buffer, tuple(loops), var(vector) * shape.lanes + var(lane))
     if contraction.is_matrix:
-        return _matrix(sums, shape.rows, shape.vectors * shape.lanes, fresh)
+        return _matrix(sums, shape, fresh)
     return _rows(sums, shape.rows) if contraction.rows else _columns(sums, shape.vectors * shape.lanes, fresh)
 
 
@@ -141,7 +145,8 @@ class _Panels:
         return self.side.origin + var(self.name) * self.width
 
 
-def _matrix(sums: _HeldSums, height: int, width: int, fresh: Fresh) -> Node:
+def _matrix(sums: _HeldSums, shape: Product, fresh: Fresh) -> Node:
+    height, width = shape.rows, shape.vectors * shape.lanes
     product, contraction, row, column = sums.product, sums.product.contraction, sums.loops[0].name, fresh("column")
     strips = _Panels(fresh("strip"), row, height, product.sides[contraction.rows], var(row))
     panels = _Panels(fresh("panel"), column, width, product.sides[contraction.columns], sums.column)
@@ -184,11 +189,41 @@ def _matrix(sums: _HeldSums, height: int, width: int, fresh: Fresh) -> Node:
         put = Scope((sums.store(spilled), sums.copy(loops, actual.target, kept)), (edge,), ~whole)
         load, store = Scope((Scope((load,), guard=whole), fetch)), Scope((Scope((store,), guard=whole), put))
     touched = holds(*doubtful([span(face, inside).last for face in faces]))
-    body = Scope((load, sums.update(statement, statement.target), store), (sums.buffer,), touched)
+    hints = _next_strip(product, strips, panels, fresh) if shape.prefetch else ()
+    body = Scope((load, *hints, sums.update(statement, statement.target), store), (sums.buffer,), touched)
     note = f"{height}x{width} elements of {statement.target.buffer} stay in registers"
     strip = Scope((*fills[contraction.rows], Tile((panels.loop,), body, note=note)))
     children = (*(Tile((panels.loop,), fill) for fill in fills[contraction.columns]), Tile((strips.loop,), strip))
     return Scope(children, tuple(buffer for buffer, _, _ in packed.values()))
+
+
+def _next_strip(product: TileProduct, strips: _Panels, panels: _Panels, fresh: Fresh) -> Iterator[Node]:
+    """Asks for the next strip's sums in this panel, and for this panel's share of the operands of its rows."""
+    rows, columns, depth = product.contraction.rows, product.contraction.columns, product.contraction.depth
+    row, line = replace(Loop.over(strips.within, strips.width), unroll=True), fresh("line")
+    below = minimum(strips.start + strips.width + var(row.name), strips.side.stop - 1)
+    right = minimum(panels.start + (panels.width - 1), panels.side.stop - 1)
+
+    def hint(loops: Sequence[Loop], element: Load, values: Mapping[str, Affine]) -> Node:
+        return traversal.substitute(nest(loops, Prefetch(element)), values)
+
+    yield hint([row], product.statement.target, {rows: below, columns: right})
+    side, count = product.sides[depth], -(-panels.side.size // panels.width)
+    for load in dict.fromkeys(scalar.loads(product.statement.value)):
+        if scalar.variables(load) & {rows, columns, depth} == {rows, depth} and not scalar.children(load):
+            is_along = _runs_along([load], depth)
+            step = CACHE_LINE // load.dtype.size if is_along else 1
+            lines = replace(Loop.over(line, -(-side.size // (step * count))), unroll=True)
+            term = maximum(side.origin + (var(panels.name) * lines.stop.offset + var(line)) * step, side.first)
+            last = below if is_along else below.substitute({row.name: affine(strips.width - 1)})
+            if lines.stop.offset * (strips.width if is_along else 1) <= _MOST_HINTS:
+                yield hint(
+                    [row, lines] if is_along else [lines], load, {rows: last, depth: minimum(term, side.stop - 1)}
+                )
+
+
+def _runs_along(loads: Sequence[Load], depth: str) -> bool:
+    return any(depth in scalar.variables(replace(x, indices=x.indices[-1:])) for x in loads)
 
 
 def _clipped(loop: Loop, constraints: Sequence[Affine]) -> Loop:
@@ -199,7 +234,7 @@ def _clipped(loop: Loop, constraints: Sequence[Affine]) -> Loop:
 def _pack(sums: _HeldSums, expr: Expr, name: str, panels: _Panels, fresh: Fresh) -> tuple[Buffer, Node, Load]:
     """The buffer for an operand that the loop `name` moves, the loops that fill one block, and its element."""
     contraction, sources, side = sums.product.contraction, scalar.loads(expr), panels.side
-    along_depth = any(contraction.depth in scalar.variables(replace(x, indices=x.indices[-1:])) for x in sources)
+    along_depth = _runs_along(sources, contraction.depth)
     order = -1 if along_depth and name == contraction.rows else 1
     depth = sums.product.sides[contraction.depth]
     title = next((x.buffer for x in sources if name in scalar.variables(x)), name)

@@ -138,13 +138,15 @@ class _Rebuilder:
         row = {unit: _value(text, {**_own_names(unit), **work.names(unit)}, unit) for unit in work.units}
         self._refuse(work.reversed_by(row), _BACKWARDS)
         inside, is_shared = work.inside(row), name == line.threads
-        is_innermost = not inner and (line.lanes > 1 or line.unroll or line.peel)
-        if is_shared or (not inner and (line.lanes > 1 or line.peel)):
+        separate = not inner and line.peel and len(work.units) > 1
+        is_unordered = not inner and (line.lanes > 1 or (line.peel and not separate))
+        is_innermost = is_unordered or (not inner and line.unroll)
+        if is_shared or is_unordered:
             how = "in any order" if line.peel else "at the same time, on lanes"
             how = "at the same time, on cores" if is_shared else how
             self._refuse(work.dependences.subtract(inside.dependences), f"loop {name} runs them {how}")
         is_new = text != name or (name.endswith("_tile") and name.removesuffix("_tile") in work.sizes)
-        loop = NewLoop(row, (), name if is_new else "", CORES if is_shared else "")
+        loop = NewLoop(row, (), name if is_new else "", CORES if is_shared else "", separate=separate)
         if is_innermost:
             return _innermost(work, replace(loop, unroll=work.sizes[name] if line.unroll else 0), line)
         if line.fronts and not inner:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, FloorDiv, Max, Min, affine, maximum, minimum, var
-from tilewright.core.scalar import Expr, Holds, Load, holds
+from tilewright.core.scalar import Const, Expr, Holds, Load, holds
 from tilewright.steps.polyhedral.scan import limits
 from tilewright.steps.polyhedral.tighten import flatten_extremes, parts_of
 from tilewright.tree import traversal
@@ -105,4 +105,6 @@ def copy_for(statement: Assign, target: Load, value: Expr) -> Assign:
 
 
 def negated(guard: Expr) -> Expr:
+    if isinstance(guard, Const):
+        return replace(guard, value=not guard.value)
     return holds(-guard.constraints[0] - 1) if isinstance(guard, Holds) and len(guard.constraints) == 1 else ~guard

@@ -42,6 +42,8 @@ class Unit:
     """The range of each loop, for typical values of the symbols."""
     count: float
     """An estimate of its iterations."""
+    slanted: frozenset[str]
+    """The loops that bound another, or that another bounds."""
 
     @functools.cached_property
     def labels(self) -> list[str]:
@@ -187,7 +189,7 @@ def _under(guard: Expr, node: Node) -> Node:
     return replace(node, value=scalar.select(guard, value, node.target), combiner="")
 
 
-def _measure(space: Space, domain: IslSet) -> tuple[dict[str, tuple[int, int]], float]:
+def _measure(space: Space, domain: IslSet) -> tuple[dict[str, tuple[int, int]], float, frozenset[str]]:
     typical = domain
     for position, value in enumerate(typical_symbols(space).values()):
         typical = typical.fix_val(isl.dim_type.param, position, value)
@@ -195,8 +197,9 @@ def _measure(space: Space, domain: IslSet) -> tuple[dict[str, tuple[int, int]], 
     box = {name: axis_range(points, axis) for axis, name in enumerate(space.variables)}
     # Each slanted face cuts off about half.
     faces = space.inequalities(points.remove_divs().simple_hull().remove_redundancies())
-    slanted = sum(len(face.variables & box.keys()) > 1 for face in faces)
-    return box, math.prod(high - low + 1 for low, high in box.values()) / (1 + slanted)
+    slanted = [loops for face in faces if len(loops := face.variables & box.keys()) > 1]
+    count = math.prod(high - low + 1 for low, high in box.values()) / (1 + len(slanted))
+    return box, count, frozenset().union(*slanted)
 
 
 def original_order(units: Sequence[Unit], level: int = 0) -> tuple[Band, ...]:
