@@ -2,15 +2,13 @@
 
 import re
 import subprocess
-import tempfile
 from pathlib import Path
 
 import numpy as np
 import onnx
 
 from tests.harness import assert_close
-from tilewright.toolchain.cuda import find_nvcc, run_nvcc
-from tilewright.toolchain.files import write_files
+from tilewright.toolchain.cuda import compile_source, find_nvcc
 
 TARGETS = ("cuda-sm80", "cuda-sm90")
 
@@ -47,13 +45,10 @@ def traffic(model):
 
 def build(model):
     """The object file. It is an error if nvcc warns, or if a kernel spills registers."""
-    target, name = model.options.target, model.interface.name
-    with tempfile.TemporaryDirectory() as folder:
-        write_files(Path(folder), {x: y for x, y in model.project.files.items() if x.endswith((".h", ".cu"))})
-        flags = ["-c", "-Xptxas=-warn-spills", "-Xcompiler=-Wall,-Wextra", f"{name}.cu", "-o", "model.o"]
-        said = run_nvcc(model.project, target, flags, Path(folder))
-        assert not said, said
-        return Path(folder, "model.o").read_bytes()
+    flags = ["-c", "-Xptxas=-warn-spills", "-Xcompiler=-Wall,-Wextra"]
+    contents, said = compile_source(model.project, model.options.target, flags)
+    assert not said, said
+    return contents
 
 
 def opcodes(model, folder):

@@ -2,7 +2,7 @@ import onnx
 import pytest
 
 import tilewright as tw
-from tests.gpu.checks import onnx_model, product
+from tests.gpu.checks import normal, onnx_model, product
 from tilewright.hardware.load import target_text
 
 
@@ -19,6 +19,16 @@ def test_compile_writes_a_project_and_validate_says_that_it_emulates(cli, path):
     }
     status, out, err = cli("validate", path, "--target", "cuda-sm80")
     assert status == 0 and "emulated on the processor" in out + err
+
+
+def test_loaded_weights_replace_those_on_the_device(tmp_path):
+    model = tw.compile(
+        onnx_model("g (float[40] x) => (float[40] y) { y = Mul(x, w) }", w=normal(40)), "cuda-sm80", name="net"
+    )
+    before = model.run({"x": normal(40)})["y"], model.device()
+    model.save(tmp_path)
+    model.load_weights(tmp_path / "net_weights.bin")
+    assert (model.run({"x": normal(40)})["y"] == before[0]).all() and model.device() is not before[1]
 
 
 def test_bench_never_times_the_emulator(cli, path):

@@ -69,6 +69,43 @@ def test_a_schedule_that_the_device_cannot_run_is_refused(target, schedule, mess
         tw.compile(blur, target, {"y": normal(40000), "x": normal(40002)}, schedule=schedule)
 
 
+def smooth(y, x):
+    for i in range(y.shape[0]):
+        for j in range(y.shape[1]):
+            for r in range(3):
+                for s in range(3):
+                    y[i, j] += x[i + r, j + s]
+
+
+def test_a_stencil_reads_its_tile_and_halo_from_shared_memory():
+    arguments = {"y": normal(150, 203), "x": normal(152, 205)}
+    model = tw.compile(smooth, "cuda-sm80", arguments)
+    found = model.run(arguments)["y"]
+    smooth(**arguments)
+    np.testing.assert_array_equal(found, arguments["y"])
+    assert "gpu::shared<" in source_of(model)
+    assert traffic(model) == "exact" and model.device().global_bytes < 4 * found.nbytes
+
+
+def norms(rows, whole, a):
+    for i in range(a.shape[0]):
+        for j in range(a.shape[1]):
+            rows[i] = a[i, j] * a[i, j] + rows[i]
+    for j in range(a.shape[1]):
+        whole[0] += a[0, j]
+
+
+def test_sums_use_shuffles_only_if_their_order_is_free():
+    arguments = {"rows": normal(5), "whole": normal(1), "a": normal(5, 700)}
+    assert "across_threads" not in source_of(tw.compile(norms, "cuda-sm80", arguments))
+    model = tw.compile(norms, "cuda-sm80", arguments, float_mode="fast")
+    found = model.run(arguments)
+    norms(**arguments)
+    for name, array in found.items():
+        assert_close(array, arguments[name], 1e-5)
+    assert source_of(model).count("across_threads") == 2 and traffic(model) == "exact"
+
+
 def running_sum(x):
     for i in range(1, x.shape[0]):
         x[i] += x[i - 1]

@@ -23,6 +23,7 @@ from tilewright.api.sizes import outside_range, sizing_of
 from tilewright.api.sources import MODELS, Kind
 from tilewright.api.tuning import record_path, tuned_model
 from tilewright.api.weights import has_external_weights
+from tilewright.codegen.cuda.project import cuda_interface
 from tilewright.codegen.interface import STATE_NAMES, Interface, Port
 from tilewright.codegen.sizes import OWN_NAMES, Sizing
 from tilewright.codegen.spelling import RESERVED, cpp_name
@@ -262,7 +263,7 @@ def from_graph(
         state=state_memory(compilation.graph, compilation.program),
         sizes=sizing_of(compilation.graph, compilation.program),
     )
-    return _model_class(options)(compilation, interface, options, cxx, frozen or {})
+    return _model(compilation, interface, options, cxx, frozen or {})
 
 
 def from_function(
@@ -284,13 +285,13 @@ def from_function(
         compilation = compile_function(function, constants, options, overwritten)
     program = compilation.program
     names = [*program.inputs, *(compilation.updates.get(output, output) for output in program.outputs)]
-    return _model_class(options)(
-        compilation, _interface(compilation, options, name, names), options, cxx, frozen or {}, nest
-    )
+    return _model(compilation, _interface(compilation, options, name, names), options, cxx, frozen or {}, nest)
 
 
-def _model_class(options: Options) -> type[CompiledModel]:
-    return GpuModel if options.target.gpu else CompiledModel
+def _model(compilation: Compilation, interface: Interface, options: Options, *rest: Any) -> CompiledModel:
+    if options.target.gpu:
+        return GpuModel(compilation, cuda_interface(interface, compilation.program), options, *rest)
+    return CompiledModel(compilation, interface, options, *rest)
 
 
 def _interface(compilation: Compilation, options: Options, name: str, port_names: Sequence[str]) -> Interface:

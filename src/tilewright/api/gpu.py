@@ -4,63 +4,28 @@ from __future__ import annotations
 
 import functools
 import math
-import os
-import tempfile
-from collections.abc import Mapping
-from dataclasses import replace
-from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 
 from tilewright.api.model import CompiledModel
-from tilewright.api.nest_arguments import NestArguments
-from tilewright.codegen.cuda.interface import control_bytes
-from tilewright.codegen.cuda.kernels import OWN_NAMES
 from tilewright.codegen.cuda.project import generate_cuda_project
-from tilewright.codegen.cuda.source import control_words
-from tilewright.codegen.interface import WORKSPACE_ALIGN, Interface
 from tilewright.codegen.project import Project
 from tilewright.core.diagnostics import TilewrightError, notice
 from tilewright.core.dtypes import Array
-from tilewright.core.names import Namer
 from tilewright.cost.gpu import launches_of, resident_blocks
-from tilewright.lower.allocate import workspace_of
-from tilewright.pipeline import Compilation, Options
 from tilewright.report.summary import Report
 from tilewright.toolchain.compilers import find_compiler
-from tilewright.toolchain.cuda import DeviceModel, build_for_device, build_for_emulator, run_nvcc, why_emulated
-from tilewright.toolchain.files import write_files
-from tilewright.toolchain.weights import mapped_weights, packed_weights
+from tilewright.toolchain.cuda import DeviceModel, build_for_device, build_for_emulator, compile_source, why_emulated
+from tilewright.toolchain.weights import packed_weights
 from tilewright.tree.launches.forms import DOCS, host_inputs
 
 LEAST_RUNS, MOST_RUNS = 3, 10_000
 
 
 class GpuModel(CompiledModel):
-    def __init__(
-        self,
-        compilation: Compilation,
-        interface: Interface,
-        options: Options,
-        cxx: str | None,
-        frozen: Mapping[str, Any],
-        nest: NestArguments | None = None,
-    ) -> None:
-        size = workspace_of(compilation.program).bytes
-        if control := control_bytes(control_words(compilation.program)):
-            size = -(-size // WORKSPACE_ALIGN) * WORKSPACE_ALIGN + control
-        namer = Namer([*OWN_NAMES, *(port.symbol for port in interface.ports)])
-        inputs, outputs = (
-            tuple(replace(x, symbol=namer(x.symbol)) if x.symbol in OWN_NAMES else x for x in ports)
-            for ports in (interface.inputs, interface.outputs)
-        )
-        sizes = replace(interface.sizes, classes=tuple(replace(x, bytes=size) for x in interface.sizes.classes[-1:]))
-        banner = interface.banner.replace(" and one thread", "")
-        interface = replace(interface, banner=banner, inputs=inputs, outputs=outputs, workspace_bytes=size, sizes=sizes)
-        super().__init__(compilation, interface, options, cxx, frozen, nest)
-        self._device: DeviceModel | None = None
-        self.project  # noqa: B018  # An operator without a form for the GPU is refused now, and not at the first run.
+    _device: tuple[Array | None, DeviceModel] | None = None
+    """With the loaded weights that it was made for."""
 
     @functools.cached_property
     def project(self) -> Project:
@@ -73,7 +38,7 @@ class GpuModel(CompiledModel):
 
     def device(self) -> DeviceModel:
         with self.lock:
-            if self._device is None:
+            if self._device is None or self._device[0] is not self._weights:
                 if self.emulated:
                     notice(f"The CUDA code is emulated on the processor, because {self.emulated}.")
                     library = build_for_emulator(self.project, find_compiler(self._cxx))
@@ -82,14 +47,12 @@ class GpuModel(CompiledModel):
                 weights = self._weights
                 if weights is None and self.project.weights:
                     weights = packed_weights(self.project.weights)
-                self._device = DeviceModel(self.project, library, host_inputs(self.compilation.program), weights)
-            return self._device
+                on_host = host_inputs(self.compilation.program)
+                self._device = self._weights, DeviceModel(self.project, library, on_host, weights)
+            return self._device[1]
 
-    def _run(self, inputs: Mapping[str, Any], seed: int, state: Array | None) -> dict[str, Array]:
-        model, inputs = self.defaults.resolve(self, inputs) if self.defaults else (self, inputs)
-        assert isinstance(model, GpuModel)
-        arrays = model.arguments(inputs)
-        return model.results(model.device().run(arrays))
+    def _execute(self, arrays: list[Array], seed: int, state: Array | None) -> list[Array]:
+        return self.device().run(arrays)
 
     def _measure(self, arrays: list[Array], seconds: float, layers: bool) -> dict[str, Any]:
         if self.emulated:
@@ -108,25 +71,11 @@ class GpuModel(CompiledModel):
         what = "the layers of a model for a GPU cannot be timed or compared one by one"
         raise TilewrightError(what, remedy="Leave out --layers and --html.", docs=DOCS)
 
-    @functools.cached_property
-    def simulated(self) -> None:
-        return None
-
-    def load_weights(self, path: str | os.PathLike[str]) -> None:
-        if self.project.weights is None or not isinstance(path, str | os.PathLike):
-            return super().load_weights(path)
-        with self.lock:
-            self._weights, self._device = mapped_weights(self.project.weights, Path(path)), None
-
     def built_files(self, emit: str) -> dict[str, bytes]:
         """`asm` gives the PTX, and `bin` also the machine code."""
         kinds = {"cpp": (), "asm": ("ptx",), "bin": ("ptx", "cubin")}[emit]
-        name, sources = self.interface.name, {x: y for x, y in self.project.files.items() if x.endswith((".h", ".cu"))}
-        with tempfile.TemporaryDirectory(prefix="tilewright-") as folder:
-            write_files(Path(folder), sources if kinds else {})
-            for kind in kinds:
-                run_nvcc(self.project, self.options.target, [f"--{kind}", f"{name}.cu"], Path(folder))
-            return {f"{name}.{kind}": Path(folder, f"{name}.{kind}").read_bytes() for kind in kinds}
+        built = {kind: compile_source(self.project, self.options.target, [f"--{kind}"])[0] for kind in kinds}
+        return {f"{self.interface.name}.{kind}": contents for kind, contents in built.items()}
 
     @functools.cached_property
     def report(self) -> Report:

@@ -98,8 +98,10 @@ class CompiledModel:
             raise TilewrightError(
                 "an input with a default would change how the session's state is stored", remedy=remedy
             )
-        arrays, runner = model.arguments(inputs, state), model._loaded.get(False) or model.simulated or model.native()
-        return model.results(runner.run(arrays, _checked_seed(seed), state))
+        return model.results(model._execute(model.arguments(inputs, state), _checked_seed(seed), state))
+
+    def _execute(self, arrays: list[Array], seed: int, state: Array | None) -> list[Array]:
+        return (self._loaded.get(False) or self.simulated or self.native()).run(arrays, seed, state)
 
     @property
     def for_each_target(self) -> list[CompiledModel]:

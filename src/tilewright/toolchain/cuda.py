@@ -10,6 +10,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 import weakref
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -32,15 +33,17 @@ from tilewright.tree.launches.forms import DOCS
 
 RUNNER = "tw_runner.cu"
 _CAPABILITY_ATTRIBUTES = (75, 76)
+_EXTRAS_VERSION = 13000
 _OLD_DRIVER, _LAUNCH_FAILURE = 35, 719
 
 
 def find_nvcc(target: Target) -> Compiler:
-    """The one in the target file, or else that of the `cuda` extra, or else the system's."""
+    """The one in the target file, or else that of the `cuda` extra, unless the driver is too old for that one."""
     named = target.toolchain.compiler if target.toolchain else ()
     package = importlib.util.find_spec("nvidia")
     wheels = [os.path.join(x, "cu13", "bin") for x in (package and package.submodule_search_locations) or ()]
-    folders = [*wheels, os.environ.get("PATH", ""), os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")]
+    system = [os.environ.get("PATH", ""), os.path.join(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")]
+    folders = [*system, *wheels] if 0 < driver_version() < _EXTRAS_VERSION else [*wheels, *system]
     program = shutil.which(named[0]) if named else shutil.which("nvcc", path=os.pathsep.join(folders))
     if program is None:
         remedy = "Correct 'compiler' in the target file." if named else 'Run `pip install "tilewright[cuda]"`.'
@@ -48,7 +51,7 @@ def find_nvcc(target: Target) -> Compiler:
     return Compiler((os.path.abspath(program), *named[1:]), is_zig=False)
 
 
-def run_nvcc(project: Project, target: Target, arguments: Sequence[str], folder: Path) -> str:
+def _run_nvcc(project: Project, target: Target, arguments: Sequence[str], folder: Path) -> str:
     """Runs it in a folder that has the project's files, and gives what it said."""
     assert target.gpu
     nvcc = find_nvcc(target).command
@@ -66,11 +69,22 @@ def run_nvcc(project: Project, target: Target, arguments: Sequence[str], folder:
 
 
 @functools.cache
+def _driver() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+
+
+def driver_version() -> int:
+    """The latest CUDA that the driver supports, such as 12040 for 12.4, or 0 if there is no driver."""
+    version = ctypes.c_int()
+    return version.value if (driver := _driver()) and not driver.cuDriverGetVersion(ctypes.byref(version)) else 0
+
+
 def device_capability() -> int | str:
     """The first GPU's compute capability, such as 80, or else why there is none."""
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
+    if not (driver := _driver()):
         return "NVIDIA's driver is not installed"
     device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
     error = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), 0)
@@ -94,12 +108,23 @@ def why_emulated(target: Target) -> str:
     )
 
 
+def _sources(project: Project) -> dict[str, Contents]:
+    return {path: contents for path, contents in project.files.items() if path.endswith((".h", ".cu"))}
+
+
+def compile_source(project: Project, target: Target, flags: Sequence[str]) -> tuple[bytes, str]:
+    """The one file that nvcc makes of `NAME.cu` with these flags, and what it said."""
+    with tempfile.TemporaryDirectory(prefix="tilewright-") as folder:
+        write_files(Path(folder), _sources(project))
+        said = _run_nvcc(project, target, [*flags, f"{project.interface.name}.cu", "-o", "result.o"], Path(folder))
+        return Path(folder, "result.o").read_bytes(), said
+
+
 def _runner_files(project: Project) -> dict[str, Contents]:
     name = project.interface.name
     head = f'#define TW_MODEL_SOURCE "{name}.cu"\n#define TW_MODEL_RUN {name}_run\n'
     head += f"#define TW_MODEL_WAITS {project.interface.macro}_RUN_WAITS\n"
-    files = {path: contents for path, contents in project.files.items() if path.endswith((".h", ".cu"))}
-    return {**files, RUNNER: head.encode() + runtime_file("gpu_runner.cu")}
+    return {**_sources(project), RUNNER: head.encode() + runtime_file("gpu_runner.cu")}
 
 
 def _key(files: Mapping[str, Contents], compiler: Compiler, flags: Sequence[str]) -> str:
@@ -113,7 +138,7 @@ def build_for_device(project: Project, target: Target) -> Path:
     def build(folder: Path) -> Path:
         project.announce_build()
         write_files(folder, files)
-        run_nvcc(project, target, flags, folder)
+        _run_nvcc(project, target, flags, folder)
         return folder / "model.so"
 
     return cached(_key(files, find_nvcc(target), [*flags, *project.flags, str(target.gpu.capability)]), ".so", build)
@@ -201,16 +226,15 @@ class DeviceModel:
         given, shapes = interface.call_shapes(inputs)
         results = [np.empty(shape, port.dtype.numpy) for shape, port in zip(shapes, interface.outputs, strict=True)]
         with _libraries, contextlib.ExitStack() as memories:
-            sources = [
-                _pointer(x) if n in self._on_host else self._allocated(memories, x.nbytes) for n, x in enumerate(given)
-            ]
-            for array, memory in (
-                pair for n, pair in enumerate(zip(given, sources, strict=True)) if n not in self._on_host
-            ):
-                self._call("tw_move", memory, _pointer(array), _size(array), 1)
+            sources = [_pointer(x) if n in self._on_host else self._uploaded(memories, x) for n, x in enumerate(given)]
             targets = [self._allocated(memories, x.nbytes) for x in results]
             lists = ((ctypes.c_void_p * len(x))(*x) for x in (sources, targets))
             yield (*lists, self._workspace, self._weights), results
+
+    def _uploaded(self, owner: contextlib.ExitStack, array: Array) -> ctypes.c_void_p:
+        memory = self._allocated(owner, array.nbytes)
+        self._call("tw_move", memory, _pointer(array), _size(array), 1)
+        return memory
 
     def _allocated(self, owner: contextlib.ExitStack, size: int) -> ctypes.c_void_p:
         memory = ctypes.c_void_p()
@@ -227,7 +251,8 @@ class DeviceModel:
         if error == _LAUNCH_FAILURE and self._is_emulated:
             remedy = "If the schedule is the automatic one, please report this."
             raise TilewrightError(f"the emulator stopped at {text}", f"{self._project.interface.name}.cu", remedy, DOCS)
-        remedy = "Install a driver for this nvcc: 580 or later for CUDA 13." if error == _OLD_DRIVER else ""
+        older = "Install a driver for this nvcc (580 or later for CUDA 13), or put an nvcc for this driver on PATH."
+        remedy = older if error == _OLD_DRIVER else ""
         raise TilewrightError(f"CUDA error {error}: {text}", remedy=remedy, docs=DOCS)
 
 

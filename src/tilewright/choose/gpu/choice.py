@@ -24,8 +24,8 @@ from tilewright.steps.gpu_threads import Grid
 from tilewright.steps.scheduled import Scheduled
 from tilewright.steps.step import labels
 from tilewright.tree.launches.forms import WARP
-from tilewright.tree.nodes import Assign, Scope
-from tilewright.tree.traversal import declarations, leaves
+from tilewright.tree.nodes import Assign, Node, Scope
+from tilewright.tree.traversal import declarations, leaves, map_children
 
 PARTS = (2, 3, 4, 6, 8, 12, 16)
 LEAST_PART = 32
@@ -57,15 +57,20 @@ def best_product(start: Scheduled, product: Matrices) -> Scheduled | None:
     ranked = tiles_for(product, start.target)
     close = [tile for cycles, tile in ranked[:2] if LARGE_CYCLES < cycles <= CLOSE * ranked[0][0]]
     built = [x for tile in close or [tile for _, tile in ranked[:1]] if (x := tile_product(start, product, tile))]
-    return _cheapest(built, [product.label]) if built else None
+    return cheapest(start, built, [product.label]) if built else None
 
 
-def _cheapest(candidates: Sequence[Scheduled], statements: Sequence[str]) -> Scheduled:
+def cheapest(start: Scheduled, candidates: Sequence[Scheduled], statements: Sequence[str]) -> Scheduled:
+    """By the cost of these statements of `start`, and of any that a candidate has added."""
+    others = labels(start.function.body) - set(statements)
+
+    def pruned(node: Node) -> Node:
+        if isinstance(node, Scope):
+            node = replace(node, children=tuple(x for x in node.children if labels(x) - others))
+        return map_children(node, pruned)
+
     def cycles(scheduled: Scheduled) -> int:
-        function, body = scheduled.function, scheduled.function.body
-        if isinstance(body, Scope):
-            body = replace(body, children=tuple(x for x in body.children if labels(x) & set(statements)))
-        return cost(replace(function, body=body), Machine(scheduled.target)).cycles
+        return cost(replace(scheduled.function, body=pruned(scheduled.function.body)), Machine(start.target)).cycles
 
     return min(candidates, key=cycles) if len(candidates) > 1 else candidates[0]
 
@@ -78,7 +83,7 @@ def _without_tiles(start: Scheduled, stages: Sequence[KernelStage]) -> tuple[Sch
     run, apart, present = stages[: len(rows) if together else 1], start, labels(start.function.body)
     for stage in (x for x in run if x.label in present):
         apart = apart.then(*_for_neighbours(apart, stage), Grid(of=stage.label))
-    return _cheapest([apart, *([together] if together else [])], [x.label for x in run]), len(run)
+    return cheapest(start, [apart, *([together] if together else [])], [x.label for x in run]), len(run)
 
 
 def _for_neighbours(scheduled: Scheduled, stage: KernelStage) -> Iterator[Directive]:

@@ -1,15 +1,15 @@
 """Chooses the steps for a loop nest on a GPU.
 
 isl finds loops that carry no dependence, as far out as it can, by wavefronts if need be. Those are moved outside the
-others of their band and become a launch. The loops around them run on the host. A plain product is tiled.
+others of their band and become a launch. The loops around them run on the host.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from tilewright.choose.gpu.choice import best_product
-from tilewright.choose.gpu.products import find_product
+from tilewright.choose.gpu.statements import choose_for_statement
 from tilewright.choose.polyhedral.automatic import MAX_STATEMENTS
 from tilewright.choose.polyhedral.planner import Lines, around, defined, loops_of
 from tilewright.choose.polyhedral.solver import solve
@@ -17,6 +17,7 @@ from tilewright.choose.polyhedral.tiling import rows_of
 from tilewright.core import scalar
 from tilewright.core.affine import var
 from tilewright.core.diagnostics import notice
+from tilewright.core.scalar import Apply
 from tilewright.kernel.directive import Directive, ScheduleError
 from tilewright.steps.gpu_threads import Grid
 from tilewright.steps.pivots import CutAt
@@ -26,10 +27,9 @@ from tilewright.steps.polyhedral.units import Band, Row, open_nest, original_ord
 from tilewright.steps.reschedule import Reschedule
 from tilewright.steps.schedule import Automatic
 from tilewright.steps.scheduled import Scheduled
-from tilewright.steps.sums import Accumulate
-from tilewright.tree.nodes import Assign
+from tilewright.tree.nodes import Assign, Node
 from tilewright.tree.polyhedra import TooIntricate, limited_effort
-from tilewright.tree.traversal import leaves
+from tilewright.tree.traversal import leaves, rewrite
 
 OPERATIONS = 12_000_000
 
@@ -44,15 +44,8 @@ def choose_for_nest(start: Scheduled, how: Automatic) -> Scheduled:
         notice(f"{error.problems[0].what}; keeping the loops' order")
     except ScheduleError as error:
         notice(f"the loops of {name} keep their order: {error}")
-    statements = [(op, loops) for op, loops in leaves(scheduled.function.body) if isinstance(op, Assign)]
-    for op, loops in statements:
-        summed = [loop.name for loop in loops if loop.name not in scalar.variables(op.target)]
-        is_last = bool(summed) and [loop.name for loop in loops[-len(summed) :]] == summed
-        is_last = is_last and all(loop.extent for loop in loops[-len(summed) :])
-        if is_last and len(loops) - len(summed) >= 2 and sum(x.label == op.label for x, _ in statements) == 1:
-            held = scheduled.attempt(Accumulate(summed[0], op.label))
-            product = held and find_product(held.function, op.label, start.target)
-            scheduled = (best_product(held, product) if held and product else None) or scheduled
+    for label in dict.fromkeys(op.label for op, _ in leaves(scheduled.function.body) if isinstance(op, Assign)):
+        scheduled = choose_for_statement(scheduled, label)
     return scheduled.then(Grid())
 
 
@@ -119,9 +112,17 @@ def _band(work: Subnest, rows: Sequence[Row], inner: Sequence[Band]) -> Lines:
     return lines
 
 
+def _as_reduction(node: Node) -> Node:
+    """`x = x + y` and `x = y + x` are the same as `x += y`."""
+    match node:
+        case Assign(target, Apply("add", (first, second)), "") if target in (first, second):
+            return replace(node, value=second if first == target else first, combiner="add")
+    return node
+
+
 def with_gpu_steps(start: Scheduled, steps: Sequence[Directive]) -> Scheduled:
     """From the first step that the quick test does not pass, isl decides."""
-    scheduled = start
+    scheduled = start = replace(start, tree=replace(start.function, body=rewrite(start.function.body, _as_reduction)))
     for position, step in enumerate(steps):
         if isinstance(step, Automatic) and not position:
             scheduled = choose_for_nest(start, step)

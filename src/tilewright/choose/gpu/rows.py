@@ -14,6 +14,7 @@ from tilewright.core.affine import Affine
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Load
 from tilewright.core.sizes import typical
+from tilewright.hardware.target import Target
 from tilewright.kernel.directive import Directive
 from tilewright.kernel.kernel import Kernel, KernelStage
 from tilewright.steps.binding import Bind
@@ -65,13 +66,17 @@ def row_length(stage: KernelStage) -> int:
     return math.prod(typical(extent) for _, extent in reduction.axes) if reduction else 1
 
 
+def threads_for_row(length: int, rows: int, target: Target) -> int:
+    """Blocks are larger where there are too few rows to give each multiprocessor one."""
+    assert target.gpu
+    most = USUAL_THREADS if rows >= target.gpu.multiprocessors else MAX_THREADS
+    return min(max(1 << math.ceil(math.log2(max(length / ELEMENTS_OF_A_THREAD, 1))), WARP), most)
+
+
 def in_rows(start: Scheduled, rows: Rows) -> Scheduled | None:
-    assert start.target.gpu
     stages = [stage for stage in start.kernel.stages if stage.label in rows]
     count = math.prod(typical(extent) for _, extent in stages[0].formula.axes)
-    most = USUAL_THREADS if count >= start.target.gpu.multiprocessors else MAX_THREADS
-    wanted = max(map(row_length, stages)) / ELEMENTS_OF_A_THREAD
-    threads = min(max(1 << math.ceil(math.log2(max(wanted, 1))), WARP), most)
+    threads = threads_for_row(max(map(row_length, stages)), count, start.target)
     steps = [step for stage in stages for step in _stage_steps(start, stage, rows[stage.label], threads)]
     return start.attempt(*steps, Launch(tuple(rows)))
 

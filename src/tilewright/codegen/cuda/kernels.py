@@ -75,7 +75,6 @@ def host_sizes(node: Node) -> list[Dimension]:
 
 def print_layer(function: Function, around: Surroundings, is_gated: bool | None) -> str:
     """`is_gated` says whether a branch may skip it. With None, not even a failed check does."""
-    _check_routines(function)
     launches = list(launches_in(function.body))
     suffixes = [f"_kernel_{n + 1}" for n in range(len(launches))] if len(launches) > 1 else ["_kernel"]
     titles = {id(x): around.global_name(f" {function.name}{y}") for x, y in zip(launches, suffixes, strict=False)}
@@ -110,7 +109,8 @@ def print_layer(function: Function, around: Surroundings, is_gated: bool | None)
     return "\n".join([*comment(function.note), *kernels, *wrap_line(head), *body, "}"])
 
 
-def _check_routines(function: Function) -> None:
+def check_routines(function: Function) -> None:
+    """Refuses what has no form for a GPU."""
     if any(x.is_on_heap for block in walk(function.body) if isinstance(block, Block) for x in local_buffers(block)):
         what = "a local array whose shape depends on data has no form for a GPU"
         raise TilewrightError(what, function.name, "Give the array a fixed shape, or compile for a processor.", DOCS)

@@ -3,20 +3,40 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from tilewright.codegen.cmake import cmake_targets
-from tilewright.codegen.cuda.interface import print_cuda_header
-from tilewright.codegen.cuda.source import print_cuda, waits_for_device
-from tilewright.codegen.interface import Interface
+from tilewright.codegen.cuda.interface import control_bytes, print_cuda_header
+from tilewright.codegen.cuda.kernels import OWN_NAMES, check_routines
+from tilewright.codegen.cuda.source import control_words, print_cuda, waits_for_device
+from tilewright.codegen.interface import WORKSPACE_ALIGN, Interface
 from tilewright.codegen.project import Project, library_headers
 from tilewright.codegen.source import FIRST_CHECK_STATUS
 from tilewright.codegen.spelling import comment, cpp_type
 from tilewright.codegen.weights import WeightsFile
 from tilewright.core.contents import Contents
+from tilewright.core.names import Namer
 from tilewright.core.sizes import is_fixed
 from tilewright.hardware.target import Target
 from tilewright.tree.launches.forms import host_inputs
 from tilewright.tree.nodes import Program
+
+
+def cuda_interface(interface: Interface, program: Program) -> Interface:
+    """With the control words at the end of the workspace, and with no port named like a variable of the entry."""
+    for function in program.functions:
+        check_routines(function)
+    size = interface.workspace_bytes
+    if control := control_bytes(control_words(program)):
+        size = -(-size // WORKSPACE_ALIGN) * WORKSPACE_ALIGN + control
+    namer = Namer([*OWN_NAMES, *(port.symbol for port in interface.ports)])
+    inputs, outputs = (
+        tuple(replace(x, symbol=namer(x.symbol)) if x.symbol in OWN_NAMES else x for x in ports)
+        for ports in (interface.inputs, interface.outputs)
+    )
+    sizes = replace(interface.sizes, classes=tuple(replace(x, bytes=size) for x in interface.sizes.classes[-1:]))
+    banner = interface.banner.replace(" and one thread", "")
+    return replace(interface, banner=banner, inputs=inputs, outputs=outputs, workspace_bytes=size, sizes=sizes)
 
 
 def generate_cuda_project(program: Program, interface: Interface, target: Target) -> Project:

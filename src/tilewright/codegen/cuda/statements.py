@@ -150,8 +150,8 @@ class KernelPrinter(StatementPrinter):
         return StatementPrinter._assign(self, written_out(node), context)
 
     def _checks(self, exprs: Sequence[Expr], context: Context) -> tuple[list[str], Context]:
-        lines, named = [], {x: code for x, code in context.named.items() if isinstance(x, Load)}
-        context = replace(context, named=named)
+        named: dict[Expr, Code] = {x: code for x, code in context.named.items() if isinstance(x, Load)}
+        lines, context = [], replace(context, named=named)
         for load in loaded_ahead(self.memory, *exprs):
             name, text = (
                 self.namer.local(f"{context.name(load.buffer)}_value"),

@@ -1,4 +1,8 @@
 // What Python calls to run a model for a GPU, on the device or on the emulator. Each function returns a status.
+#if defined(__CUDACC__)
+#include <vector>
+#endif
+
 #include TW_MODEL_SOURCE
 
 using tw::gpu::status_of;
@@ -18,34 +22,34 @@ int tw_move(void* to, const void* from, size_t bytes, int is_upload) {
 const char* tw_error_text(int status) { return cudaGetErrorString(cudaError_t(TW_CUDA_ERROR - status)); }
 
 #if defined(__CUDACC__)
-// Captures one run in a graph, replays that `count` times, and writes the milliseconds of each replay.
+// Captures one run in a graph, replays that once and then `count` more times, and writes the milliseconds of those.
+// All are enqueued before any is waited for, so the time that the host takes to start one is hidden.
 // A model that waits for the device cannot be captured, and is run directly.
 int tw_time(const void* const* inputs, void* const* outputs, void* workspace, const void* weights, int count,
             float* milliseconds) {
   cudaStream_t stream = nullptr;
   cudaGraph_t graph = nullptr;
   cudaGraphExec_t replay = nullptr;
-  cudaEvent_t before = nullptr, after = nullptr;
+  std::vector<cudaEvent_t> ends(count + 1);
   int status = TW_OK;
   const auto succeeds = [&](cudaError_t error) { return !(status = status ? status : status_of(error)); };
-  if (succeeds(cudaStreamCreate(&stream)) && succeeds(cudaEventCreate(&before)) && succeeds(cudaEventCreate(&after)) &&
-      !TW_MODEL_WAITS && succeeds(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal))) {
+  if (succeeds(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking)) && !TW_MODEL_WAITS &&
+      succeeds(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal))) {
     status = TW_MODEL_RUN(inputs, outputs, workspace, weights, stream);
-    if (succeeds(cudaStreamEndCapture(stream, &graph))) succeeds(cudaGraphInstantiate(&replay, graph, 0));
+    if (succeeds(cudaStreamEndCapture(stream, &graph))) succeeds(cudaGraphInstantiateWithFlags(&replay, graph, 0));
   }
-  for (int run = 0; run < count && !status; ++run) {
-    if (succeeds(cudaEventRecord(before, stream))) {
-      status = replay ? status_of(cudaGraphLaunch(replay, stream))
-                      : TW_MODEL_RUN(inputs, outputs, workspace, weights, stream);
-    }
-    if (succeeds(cudaEventRecord(after, stream)) && succeeds(cudaEventSynchronize(after))) {
-      succeeds(cudaEventElapsedTime(&milliseconds[run], before, after));
-    }
+  for (int run = 0; run <= count && !status; ++run) succeeds(cudaEventCreate(&ends[run]));
+  for (int run = 0; run <= count && !status; ++run) {
+    status = replay ? status_of(cudaGraphLaunch(replay, stream)) : TW_MODEL_RUN(inputs, outputs, workspace, weights, stream);
+    succeeds(cudaEventRecord(ends[run], stream));
+  }
+  if (stream) succeeds(cudaStreamSynchronize(stream));
+  for (int run = 0; run < count && !status; ++run) succeeds(cudaEventElapsedTime(&milliseconds[run], ends[run], ends[run + 1]));
+  for (cudaEvent_t end : ends) {
+    if (end) cudaEventDestroy(end);
   }
   if (replay) cudaGraphExecDestroy(replay);
   if (graph) cudaGraphDestroy(graph);
-  if (before) cudaEventDestroy(before);
-  if (after) cudaEventDestroy(after);
   if (stream) cudaStreamDestroy(stream);
   return status;
 }
