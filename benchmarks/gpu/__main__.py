@@ -1,6 +1,7 @@
 """Checks the CUDA code's results, and then times it against PyTorch on the first GPU. It downloads nothing.
 
-Both sides are timed as replays of a CUDA graph, with their inputs on the device. PolyBench is also timed on one core.
+Inputs stay on the device. Our side is timed as replays of a CUDA graph, and PyTorch both eagerly and as such replays.
+PyTorch uses TF32 only where we do. PolyBench is also timed on one core. A ratio is PyTorch's time over ours.
 """
 
 import argparse
@@ -12,14 +13,13 @@ from pathlib import Path
 import numpy as np
 
 import tilewright as tw
-from benchmarks.gpu import peers
 from benchmarks.gpu.cases import MODELS, polybench
 from benchmarks.polybench.suite import kernels
 from benchmarks.table import milliseconds, print_heading, print_row
 from tilewright.hardware.load import load_target
 from tilewright.toolchain.cuda import device_capability, why_emulated
 
-COLUMNS = ["Error", "Ours ms", "Predicted ms", "PyTorch ms", "vs PyTorch", "One core ms"]
+COLUMNS = ["Error", "Ours ms", "Predicted ms", "Eager ms", "vs eager", "Graph ms", "vs graph", "One core ms"]
 
 
 def error_of(found, wanted):
@@ -30,22 +30,27 @@ def error_of(found, wanted):
 
 def row(case, is_timed):
     """The cells, and whether the results are right."""
+    from benchmarks.gpu import timing
+
     found, errors = case.compiled.run(case.inputs), []
     if processor := case.on_processor and case.on_processor():
         errors.append(error_of(found, processor.run(case.inputs)))
     if case.peer:
-        peers.allow_tf32(False)
-        tensors = peers.tensors({**case.weights, **case.inputs}, "cuda" if is_timed else "cpu")
+        timing.configure(tf32=False)
+        tensors = timing.tensors({**case.weights, **case.inputs}, "cuda" if is_timed else "cpu")
         errors.append(error_of(found, {name: x.cpu().numpy() for name, x in case.peer(tensors).items()}))
     if not (error := np.max(errors)) <= case.tolerance:
         return [f"WRONG {error:.0e}", *["-"] * (len(COLUMNS) - 1)], False
-    ours = theirs = core = None
+    ours = eager = graph = core = None
     if is_timed:
-        ours = case.compiled.profile(case.inputs)["seconds"]
-        theirs = case.peer and peers.seconds(case.peer, tensors, case.compiled.options.float_mode == "fastest")
-        core = processor and processor.profile(case.inputs)["seconds"]
-    times = map(milliseconds, (ours, case.compiled.report["predicted"]["seconds"], theirs))
-    return [f"{error:.0e}", *times, f"{theirs / ours:.2f}" if theirs else "-", milliseconds(core)], True
+        ours = case.compiled.profile(case.inputs, timing.SECONDS)["seconds"]
+        core = processor and processor.profile(case.inputs, timing.SECONDS)["seconds"]
+    if is_timed and case.peer:
+        timing.configure(tf32=case.compiled.options.float_mode == "fastest")
+        eager, graph = (x(partial(case.peer, tensors)) for x in (timing.eager_seconds, timing.graph_seconds))
+    theirs = (cell for x in (eager, graph) for cell in (milliseconds(x), f"{x / ours:.2f}" if x else "-"))
+    predicted = case.compiled.report["predicted"]["seconds"]
+    return [f"{error:.0e}", milliseconds(ours), milliseconds(predicted), *theirs, milliseconds(core)], True
 
 
 def main():
@@ -55,7 +60,11 @@ def main():
     parser.add_argument(
         "--polybench", type=Path, default=data, help="PolyBench/C 4.2.1 (default: $TILEWRIGHT_DATA/polybench)"
     )
-    parser.add_argument("--target", help="default: cuda-sm90 if the GPU can run it, and else cuda-sm80")
+    parser.add_argument(
+        "--target",
+        choices=("cuda-sm80", "cuda-sm90"),
+        help="default: cuda-sm90 if the GPU can run it, and else cuda-sm80",
+    )
     parser.add_argument("--small", action="store_true", help="only check, at sizes that the emulator can run")
     options = parser.parse_args()
     capability = device_capability()
@@ -64,6 +73,8 @@ def main():
         parser.exit(2, f"There is no GPU to time, because {reason}. --small checks the results on the emulator.\n")
     if not importlib.util.find_spec("torch"):
         parser.exit(2, "This needs PyTorch: pip install torch\n")
+    if not options.small and not importlib.import_module("torch").cuda.is_available():
+        parser.exit(2, "PyTorch cannot use the GPU. Install a build of it for CUDA that suits the driver.\n")
     builders = MODELS | {x.name: partial(polybench, x) for x in kernels(options.polybench)}
     if builders == MODELS:
         print(f"{options.polybench} does not hold PolyBench, which is left out. --polybench names its folder.")
@@ -74,8 +85,8 @@ def main():
     for name in options.cases or builders:
         try:
             cells, is_right = row(builders[name](partial(tw.compile, target=target), options.small), not options.small)
-        except tw.TilewrightError as error:
-            cells, is_right = [f"FAILED: {error}"], False
+        except (tw.TilewrightError, RuntimeError) as error:  # PyTorch raises the second for CUDA's errors.
+            cells, is_right = [f"FAILED: {' '.join(str(error).split())}"], False
         print_row(name, cells)
         passed &= is_right
     raise SystemExit(0 if passed else 1)

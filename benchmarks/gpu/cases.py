@@ -59,7 +59,7 @@ def polybench(kernel, compile, small):
     macros = re.search(rf"(?s)ifdef {size}_DATASET(.*?)endif", kernel.path.with_suffix(".h").read_text())[1]
     sizes = {name.lower(): int(value) for name, value in re.findall(r"define (\w+) (\d+)", macros)}
     options = {"defines": {f"{size}_DATASET": None}, "include_dirs": [kernel.utilities], "consts": sizes}
-    options["float_mode"] = "fused"
+    options["float_mode"] = "fast"  # cuBLAS reorders sums too.
     model, random = compile(kernel.path, **options), np.random.default_rng(0)
     inputs = {x.name: _argument(kernel.name, x.shape, x.dtype.numpy, random) for x in model.interface.inputs}
     tolerance = 1e-4 if kernel.dtype is np.float32 else 1e-8

@@ -1,7 +1,5 @@
 """The same computations in PyTorch, which calls cuBLAS and cuDNN. `t` holds the inputs and weights by name."""
 
-import statistics
-
 
 def product(t):
     return {"c": t["a"] @ t["b"]}
@@ -48,6 +46,23 @@ def _mvt(t):
     return {"x1": t["x1"].addmv(t["A"], t["y_1"]), "x2": t["x2"].addmv(t["A"].T, t["y_2"])}
 
 
+def _gemver(t):
+    a = t["A"].addr(t["u1"], t["v1"]).addr_(t["u2"], t["v2"])
+    x = t["x"].addmv(a.T, t["y"], alpha=t["beta"]).add_(t["z"])
+    return {"A": a, "x": x, "w": t["w"].addmv(a, x, alpha=t["alpha"])}
+
+
+def _rank_update(t, left, right, both=False):
+    """PyTorch has no product that computes one triangle only."""
+    c = t["C"].addmm(left, right.T, beta=t["beta"], alpha=t["alpha"])
+    return {"C": (c.addmm_(right, left.T, alpha=t["alpha"]) if both else c).tril_() + t["C"].triu(1)}
+
+
+def _covariance(t):
+    data = t["data"] - (mean := t["data"].sum(0) / t["float_n"])
+    return {"mean": mean, "data": data, "cov": data.T @ data / (t["float_n"] - 1)}
+
+
 POLYBENCH = {
     "gemm": lambda t: {"C": t["C"].addmm(t["A"], t["B"], beta=t["beta"], alpha=t["alpha"])},
     "2mm": lambda t: {"D": t["D"].addmm(t["A"] @ t["B"], t["C"], beta=t["beta"], alpha=t["alpha"])},
@@ -57,38 +72,11 @@ POLYBENCH = {
     "doitgen": lambda t: {"A": t["A"] @ t["C4"]},
     "gesummv": lambda t: {"y": (t["A"] @ t["x"]).addmv(t["B"], t["x"], beta=t["alpha"], alpha=t["beta"])},
     "mvt": _mvt,
+    "gemver": _gemver,
+    "covariance": _covariance,
+    "syrk": lambda t: _rank_update(t, t["A"], t["A"]),
+    "syr2k": lambda t: _rank_update(t, t["A"], t["B"], both=True),
+    "symm": lambda t: {"C": t["C"].addmm(t["A"].tril() + t["A"].tril(-1).T, t["B"], beta=t["beta"], alpha=t["alpha"])},
+    "trmm": lambda t: {"B": t["B"].addmm(t["A"].tril(-1).T, t["B"], beta=t["alpha"], alpha=t["alpha"])},
 }
 """The kernels that PyTorch has functions for."""
-
-
-def tensors(arrays, device):
-    import torch
-
-    return {name: torch.tensor(x, device=device) if x.ndim else x.item() for name, x in arrays.items()}
-
-
-def seconds(peer, t, tf32, replays=50):
-    """The median time of a replay of its CUDA graph, which is how our side is timed."""
-    import torch
-
-    allow_tf32(tf32)
-    torch.backends.cudnn.benchmark = True
-    with torch.cuda.stream(torch.cuda.Stream()):
-        for _ in range(3):
-            peer(t)
-    torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        peer(t)
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(replays)]
-    for start, stop in events:
-        start.record()
-        graph.replay()
-        stop.record()
-    torch.cuda.synchronize()
-    return statistics.median(start.elapsed_time(stop) for start, stop in events) / 1000
-
-
-def allow_tf32(allowed):
-    import torch
-
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed

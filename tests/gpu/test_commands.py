@@ -3,7 +3,8 @@ import pytest
 
 import tilewright as tw
 from tests.gpu.checks import normal, onnx_model, product
-from tilewright.hardware.load import target_text
+from tilewright.hardware.load import load_target, target_text
+from tilewright.toolchain import cuda
 
 
 @pytest.fixture
@@ -48,6 +49,17 @@ def test_an_operator_without_a_form_is_named():
     source = onnx_model("g (float[4] x) => (float[4] y) { [noise] y = RandomNormalLike(x) }")
     with pytest.raises(tw.TilewrightError, match=r"noise.*draws random numbers has no form for a GPU"):
         tw.compile(source, "cuda-sm80")
+
+
+@pytest.mark.tools
+@pytest.mark.parametrize(("driver", "is_systems"), [(0, False), (13000, False), (12080, True)])
+def test_the_systems_compiler_is_taken_if_the_driver_is_too_old_for_the_extras(
+    monkeypatch, tmp_path, driver, is_systems
+):
+    (tmp_path / "nvcc").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(cuda, "driver_version", lambda: driver)
+    assert (cuda.find_nvcc(load_target("cuda-sm80")).command[0] == str(tmp_path / "nvcc")) == is_systems
 
 
 def test_a_missing_compiler_is_named(cli, path):

@@ -1,12 +1,16 @@
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tilewright as tw
 from tests.gpu.checks import TARGETS, build, normal, onnx_model, opcodes, product
+from tests.harness import source_of
 from tests.random_graphs.case import model_of
 from tests.random_graphs.generator import BATCH, generate
+from tilewright.hardware.load import target_text
+from tilewright.toolchain import cuda
 from tilewright.toolchain.cuda import DeviceModel, build_for_device, device_capability, find_nvcc
 
 pytestmark = pytest.mark.tools
@@ -54,6 +58,19 @@ def test_the_cmake_project_builds_beside_another_and_its_example_reports_what_cu
     done = subprocess.run([tmp_path / "build" / "net_example"], capture_output=True, text=True)
     has_gpu = isinstance(device_capability(), int)
     assert done.returncode == 0 if has_gpu else "the run failed with status -10" in done.stderr
+
+
+def test_a_run_is_captured_and_timed_by_the_rules_of_cudas_runtime(monkeypatch, tmp_path):
+    monkeypatch.delenv("TILEWRIGHT_EMULATE")
+    monkeypatch.setattr(cuda, "device_capability", lambda: 90)
+    flags = f"toolchain: {{extra_flags: [-include, '{Path(__file__).with_name('mock_runtime.h')}']}}"
+    (tmp_path / "mock.yaml").write_text(target_text("cuda-sm90").replace("toolchain: {}", flags))
+    text = "g (float[9,4] a, int64[3] i) => (float[3,4] y) { s = Mul(a, w)  p = Softmax(s)  y = Gather(p, i) }"
+    model = tw.compile(onnx_model(text, w=normal(4)), tmp_path / "mock.yaml")
+    launches = source_of(model).count("queue.launch(")
+    measured = model.profile({"a": normal(9, 4), "i": np.arange(3)}, seconds=0.1)
+    assert launches > 1 and measured["seconds"] == measured["fastest_seconds"] == pytest.approx(launches / 1000)
+    assert measured["runs"] == pytest.approx(100 / launches, abs=1)
 
 
 def test_the_library_for_the_device_runs_or_gives_cudas_error(monkeypatch):
