@@ -37,7 +37,21 @@ void count(int n, const int *values, int *counts) {
 
 void waits(int n, double *a) {
   for (int i = 0; i < n; i++)
-    while (a[i] > 1) a[i] /= 2;
+    switch (n) { case 1: a[i] /= 2; }
+}
+
+int halves(int n, double a[n]) {
+  int i = 0, steps = 0;
+  while (i < n) {
+    if (a[i] < 0) break;
+    while (a[steps % 3] > 1 && a[i] > 1) a[i] /= 2, steps++;
+    i++;
+  }
+  return 100 * i + steps;
+}
+
+void clears(int n, double **rows) {
+  for (int i = 0; i < n; i++) rows[i][0] = 0;
 }
 """
 
@@ -105,19 +119,28 @@ def test_a_subscript_from_data_is_checked():
         model.run({**inputs, "values": np.int32([0, 1 << 30, 2])})
 
 
+def test_loops_that_end_on_data():
+    model = tw.compile("loops.c:halves", inputs={"n": 4, "a": np.zeros(4)}, include_dirs=["include"])
+    result = model.run({"a": np.array([0.5, 8, -1, 9])})
+    assert result["result"] == 200 and result["a"].tolist() == [0.5, 8, -1, 9]
+    result = model.run({"a": np.array([4.0, 3, 3, 9])})
+    assert result["result"] == 403 and result["a"].tolist() == [1, 1.5, 3, 9]
+
+
 @pytest.mark.parametrize(
     ("words", "status", "expected"),
     [
         ("compile loops.c:product -o out --const n=8 --const m=9", 0, "Written to out"),
         ("compile loops.c:product -o out", 2, "loops.c:4: the shape of"),
-        ("check loops.c:waits", 1, "loops.c:29: while is not supported"),
+        ("check loops.c:waits", 1, "loops.c:29: switch is not supported"),
+        ("check loops.c:clears --const n=4", 1, "rows holds pointers to rows"),
         ("check loops.c:produce", 2, "Did you mean 'product'?"),
         ("dependences loops.c:product --const n=8 --const m=9", 0, "(0, 0, 1)"),
         ("picture loops.c:product --const n=8 --const m=9 -o order.svg", 0, ""),
         ("map loops.c:product --const n=8 --const m=8 --const alpha=1 --target eyeriss --effort 0.05", 0, "cycles"),
         ("optimize loops.c -o loops.c", 2, "this is one of the inputs"),
         ("optimize loops.c -o include/sizes.h", 2, "this is one of the inputs"),
-        ("optimize loops.c:waits -o new.c", 0, "waits is left as it was\n  loops.c:29: while is not supported"),
+        ("optimize loops.c:waits -o new.c", 0, "waits is left as it was\n  loops.c:29: switch is not supported"),
         ("optimize loops.c:product -o new.c --typical n=300", 0, "elements of C stay in registers"),
         ("optimize loops.c:product -o new.c --typical k=300", 2, "no region has a size 'k'"),
         ("check model.onnx", 2, "-I (include_dirs= in Python) does not apply"),

@@ -150,10 +150,12 @@ int main(void) { volatile double a = 1 + 0x1p-30; printf("%a", left(1, (double[]
 @pytest.mark.parametrize(
     ("body", "reason"),
     [
-        ("for (i = 0; i < n; i++) { if (a[i] < 0) break; a[i] = 1; }", "break is not supported"),
+        ("for (i = 0; i < n; i++) { if (a[i] < 0) return; a[i] = 1; }", "return is not supported"),
         ("for (i = 0; i < n; i++) a[i] = other(i);", "the call of other"),
         ("for (i = 0; i < n; i++) *a++ = 0;", "is not known which array"),
-        ("for (i = 0; i < n; i++) rows[i][0] = 0;", "the type `double **`"),
+        ("for (i = 0; i < n; i++) rows[at[i]][0] = 0;", "its rows may overlap"),
+        ("for (i = 0; i < n; i++) if (a[i] > 0) rows[i][0] = 0;", "not certain which rows"),
+        ("for (i = 0; i < n; i++) rows[i] = a;", "this moves a pointer"),
         ("for (i = 1; i < n; i *= 2) a[i] = 0;", "step of this loop"),
         ("for (i = 0; i < at[0]; i++) a[i] = 0;", "not an affine bound on i"),
         ("for (i = 0; i < n; i++) { a[i] = 0; i++; }", "i is changed inside its loop"),
@@ -240,7 +242,7 @@ def test_the_nests_in_a_time_loop_that_swaps_pointers_are_optimized(ending, tmp_
     (path := tmp_path / "in.c").write_bytes(SWAPPING.replace("\n", ending).encode())
     result = tw.optimize_c(f"{path}:heat")
     assert [(x.where, x.reason) for x in result.regions] == [(f"{path}:11", None), (f"{path}:16", None)]
-    assert "while is not supported" in result.regions[0].changes[-1]
+    assert "`++` is inside an expression" in result.regions[0].changes[-1]
     assert caplog.text.count("these loops used OpenMP") == 1
     counted = result.text.replace(b"  return 1;", b"  return ++taken;")
     expected, _ = output_of(path.read_bytes(), tmp_path, "gcc", "-ffp-contract=off")

@@ -113,7 +113,7 @@ _SIMPLE = r"\w+(\[[^\[\]]*\])*"
 def library_for(code: str, present: str) -> list[str]:
     """The vector types and the paragraphs of the library that `code` uses, but for those that are `present`."""
     paragraphs = _LIBRARY.read_text().strip().split("\n\n")[1:]
-    defined = {re.findall(r"(?:#define|static inline [\w*]+) (\w+)", text)[0]: text for text in paragraphs}
+    defined = {re.findall(r"(?:#define|static inline [\w*]+|}) (\w+)", text)[0]: text for text in paragraphs}
     wanted, pending = set[str](), [code]
     while pending:
         names = set(re.findall(r"\b(?:tw|TW)_\w+", pending.pop())) - wanted

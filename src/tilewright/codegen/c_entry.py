@@ -17,8 +17,8 @@ from tilewright.core.intervals import simplify
 from tilewright.core.names import Namer, identifier
 from tilewright.core.scalar import Expr, Holds, holds
 from tilewright.core.sizes import Dimension
-from tilewright.tree.nodes import LANES, Buffer, Function, Loop, Node, Tile
-from tilewright.tree.traversal import read_buffers, rewrite, written_buffers
+from tilewright.tree.nodes import LANES, Buffer, Function, Loop, Node, Prefetch, Scope, Tile
+from tilewright.tree.traversal import read_buffers, rewrite, walk, writes, written_buffers
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +29,8 @@ class Reach:
     first: Affine
     stop: Affine
     is_written: bool
+    columns: tuple[Affine, Affine] | None = None
+    """The first column and the end of the columns, if the array holds pointers to its rows."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +52,11 @@ class CallSite:
     result: str
     """The parameter that takes what it returns."""
 
+    @property
+    def tables(self) -> set[str]:
+        """The arrays that hold pointers to their rows."""
+        return {reach.name for reach in self.reaches if reach.columns}
+
 
 @dataclass(frozen=True, slots=True)
 class PrintedNest:
@@ -63,7 +70,8 @@ def print_nest(
     function: Function, site: CallSite, titles: tuple[str, str], macros: Collection[str], exact: bool
 ) -> PrintedNest:
     """`titles` names the function of the loops and the one that the region calls."""
-    printer = _Printer(replace(function, body=rewrite(function.body, _whole_vectors)), site, macros)
+    body = rewrite(function.body, functools.partial(_printable, tables=site.tables))
+    printer = _Printer(replace(function, body=body), site, macros)
     return PrintedNest(
         "\n".join(wrap_line(f"static int {titles[1]}({', '.join(printer.entry_parameters.values())});")),
         printer.call(titles[1]),
@@ -71,22 +79,32 @@ def print_nest(
     )
 
 
-def _whole_vectors(node: Node) -> Node:
-    """The library for C has no masks, so a vector that may be short is a plain loop."""
+def _printable(node: Node, tables: Collection[str]) -> Node:
+    """The library for C has no masks, so a vector that may be short is a plain loop.
 
-    def whole(loop: Loop) -> Loop:
+    The rows of a table have no stride, so they take no vector of stores and no prefetch that counts on one.
+    """
+
+    def printable(loop: Loop) -> Loop:
+        rows = (x.indices[0] for part in walk(node) for x in writes(part) if x.buffer in tables)
         is_whole = loop.extent is not None and loop.extent.bit_count() == 1
-        return replace(loop, binding="") if loop.binding == LANES and not is_whole else loop
+        crosses = any(loop.name in row.variables for row in rows if isinstance(row, Affine))
+        if loop.binding != LANES or (is_whole and not crosses):
+            return loop
+        return replace(loop, binding="", unroll=is_whole)
 
-    return replace(node, loops=tuple(map(whole, node.loops))) if isinstance(node, Tile) else node
+    if isinstance(node, Prefetch) and node.element.buffer in tables and node.ahead.terms:
+        return Scope(())
+    return replace(node, loops=tuple(map(printable, node.loops))) if isinstance(node, Tile) else node
 
 
 class _Printer:
     def __init__(self, function: Function, site: CallSite, macros: Collection[str]) -> None:
-        self.function, self.site, self._sizes = function, site, dimensions_of_function(function)
+        self.function, self.site = function, site
+        self._sizes = [x for x in dimensions_of_function(function) if x in site.sizes]
         self.written, self.namer = (
             written_buffers(function.body),
-            Namer([*RESERVED, *macros, "memory", "rest", "arrays"]),
+            Namer([*RESERVED, *macros, "memory", "rest", "arrays", "columns"]),
         )
         self.name = functools.cache(lambda x: self.namer(_plain(x.label if isinstance(x, Symbol) else x)))
         split = len(function.parameters) - function.scratch
@@ -102,7 +120,7 @@ class _Printer:
         )
         self.entry_parameters: dict[str, str] = dict.fromkeys(site.sizes, "long long")
         for buffer in self.given:
-            pointer = "void*" if buffer.name in self.written else "const void*"
+            pointer = "void*" if buffer.name in self.written - site.tables else "const void*"
             is_value = not buffer.shape and buffer.name not in self.written
             self.entry_parameters[buffer.name] = self._type(buffer) if is_value else pointer
         self.entry_parameters |= {x.name: "const void*" for x in site.reaches if x.name not in buffers}
@@ -128,8 +146,10 @@ class _Printer:
         for buffer in self.function.parameters:
             kind, name = self._type(buffer), self.name(buffer.name)
             kind = kind if buffer.name in used else self.context.dialect.unused + kind
-            rows = "".join(f"[{self._extent(extent)}]" for extent in buffer.shape[1:])
-            if buffer.shape or buffer.name in self.written:
+            if buffer.name in self.site.tables:
+                name = f"*__restrict const *__restrict {name}"
+            elif buffer.shape or buffer.name in self.written:
+                rows = "".join(f"[{self._extent(extent)}]" for extent in buffer.shape[1:])
                 kind = kind if buffer.name in self.written else f"const {kind}"
                 name = f"(*__restrict {name}){rows}" if rows else f"*__restrict {name}"
             parameters.append(f"{kind} {name}")
@@ -153,14 +173,7 @@ class _Printer:
             failure = holds(-condition.constraints[0] - 1) if isinstance(condition, Holds) and is_one else None
             text = expression(failure, context).text if failure else f"!{expression(condition, context).within(ATOM)}"
             lines.append(f"if ({text}) return 0;")
-        reaches = sorted(site.reaches, key=lambda reach: not reach.is_written)
-        if reaches[1:] and (written := sum(reach.is_written for reach in reaches)):
-            lines.append("const tw_rows arrays[] = {")
-            for reach in reaches:
-                size = self._bytes(context.buffers[reach.name], 1) if reach.name in context.buffers else "1"
-                fields = self.name(reach.name), context.index(reach.first), context.index(reach.stop), size
-                lines.append(f"{INDENT}{{{', '.join(fields)}}},")
-            lines += ["};", f"if (tw_overlap(arrays, {len(reaches)}, {written})) return 0;"]
+        lines += self._overlap_test()
         if self.scratch:
             total = " + ".join([*(self._bytes(buffer, 0) for buffer in self.scratch), str(64 * len(self.scratch))])
             lines += [
@@ -186,6 +199,22 @@ class _Printer:
             *(part for line in (*unused, *lines) for part in wrap_line(INDENT + line)),
             "}",
         ]
+
+    def _overlap_test(self) -> list[str]:
+        context, reaches = self.context, sorted(self.site.reaches, key=lambda reach: not reach.is_written)
+        if not (written := sum(reach.is_written for reach in reaches)) or not (reaches[1:] or self.site.tables):
+            return []
+        lines = ["const tw_rows arrays[] = {"]
+        for reach in reaches:
+            buffer = context.buffers.get(reach.name)
+            size = self._bytes(buffer, 2 if reach.columns else 1) if buffer else "1"
+            ends = map(context.index, (reach.first, reach.stop))
+            lines.append(f"{INDENT}{{{', '.join((self.name(reach.name), *ends, size))}}},")
+        if not self.site.tables:
+            return [*lines, "};", f"if (tw_overlap(arrays, {len(reaches)}, {written})) return 0;"]
+        columns = (", ".join(map(context.index, reach.columns)) if reach.columns else "0, 0" for reach in reaches)
+        lines += ["};", f"const long long columns[][2] = {{{', '.join(f'{{{x}}}' for x in columns)}}};"]
+        return [*lines, f"if (tw_rows_overlap(arrays, columns, {len(reaches)}, {written})) return 0;"]
 
     def call(self, title: str) -> list[str]:
         site, result = self.site, "tw_result"

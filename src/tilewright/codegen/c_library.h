@@ -95,6 +95,7 @@ static inline long tw_wrap(long tw_a, long tw_b) { return tw_a - tw_div_down(tw_
 
 /* The rows from `first` up to `stop` of an array, each of `bytes`. */
 typedef struct { const void* tw_array; long long tw_first, tw_stop, tw_bytes; } tw_rows;
+
 /* Whether any of the first `written` arrays shares a byte with another. */
 static inline int tw_overlap(const tw_rows* tw_all, int tw_count, int tw_written) {
   for (const tw_rows* tw_a = tw_all; tw_a < tw_all + tw_written; ++tw_a) {
@@ -105,6 +106,60 @@ static inline int tw_overlap(const tw_rows* tw_all, int tw_count, int tw_written
     }
   }
   return 0;
+}
+
+/* A run of bytes that a region touches. */
+typedef struct { __UINTPTR_TYPE__ tw_begin, tw_end; int tw_is_written; } tw_run;
+
+/* Sorts by merging, from one half of the memory to the other. Returns the half with the result. */
+static inline tw_run* tw_sorted(tw_run* tw_from, tw_run* tw_to, long tw_count) {
+  for (long tw_width = 1; tw_width < tw_count; tw_width *= 2) {
+    for (long tw_at = 0; tw_at < tw_count;) {
+      const long tw_middle = tw_min(tw_at + tw_width, tw_count), tw_end = tw_min(tw_middle + tw_width, tw_count);
+      for (long tw_a = tw_at, tw_b = tw_middle; tw_at < tw_end; ++tw_at) {
+        const int tw_is_left = tw_b == tw_end || (tw_a < tw_middle && tw_from[tw_a].tw_begin < tw_from[tw_b].tw_begin);
+        tw_to[tw_at] = tw_from[tw_is_left ? tw_a++ : tw_b++];
+      }
+    }
+    tw_run* const tw_done = tw_to;
+    tw_to = tw_from, tw_from = tw_done;
+  }
+  return tw_from;
+}
+
+/* Whether a row of the first `written` arrays shares a byte with any other row. An array that has `columns` holds
+   pointers to its rows, and its `bytes` are those of an element. */
+static inline int tw_rows_overlap(const tw_rows* tw_all, const long long (*tw_columns)[2], int tw_count, int tw_written) {
+  long tw_total = tw_count;
+  for (int tw_n = 0; tw_n < tw_count; ++tw_n) {
+    if (tw_columns[tw_n][0] < tw_columns[tw_n][1]) tw_total += (long)(tw_all[tw_n].tw_stop - tw_all[tw_n].tw_first);
+  }
+  tw_run* const tw_runs = __builtin_malloc(2 * sizeof(tw_run) * (__SIZE_TYPE__)tw_total);
+  if (!tw_runs) return 1;
+  tw_run* tw_next = tw_runs;
+  for (int tw_n = 0; tw_n < tw_count; ++tw_n) {
+    const tw_rows tw_a = tw_all[tw_n];
+    const int tw_is_table = tw_columns[tw_n][0] < tw_columns[tw_n][1];
+    const long long tw_step = tw_is_table ? (long long)sizeof(void*) : tw_a.tw_bytes;
+    __UINTPTR_TYPE__ tw_base = (__UINTPTR_TYPE__)tw_a.tw_array;
+    *tw_next++ = (tw_run){tw_base + (__UINTPTR_TYPE__)(tw_a.tw_first * tw_step),
+        tw_base + (__UINTPTR_TYPE__)(tw_a.tw_stop * tw_step), tw_n < tw_written && !tw_is_table};
+    for (long long tw_row = tw_a.tw_first; tw_is_table && tw_row < tw_a.tw_stop; ++tw_row) {
+      __builtin_memcpy(&tw_base, (const char*)tw_a.tw_array + tw_row * tw_step, sizeof tw_base);
+      *tw_next++ = (tw_run){tw_base + (__UINTPTR_TYPE__)(tw_columns[tw_n][0] * tw_a.tw_bytes),
+          tw_base + (__UINTPTR_TYPE__)(tw_columns[tw_n][1] * tw_a.tw_bytes), tw_n < tw_written};
+    }
+  }
+  /* The furthest ends so far, of all runs and of the written ones. */
+  __UINTPTR_TYPE__ tw_ends[2] = {0, 0};
+  const tw_run* tw_at = tw_sorted(tw_runs, tw_runs + tw_total, tw_total);
+  for (; tw_total && tw_at->tw_begin >= tw_ends[!tw_at->tw_is_written]; --tw_total, ++tw_at) {
+    for (int tw_n = 0; tw_n <= tw_at->tw_is_written; ++tw_n) {
+      if (tw_at->tw_end > tw_ends[tw_n]) tw_ends[tw_n] = tw_at->tw_end;
+    }
+  }
+  __builtin_free(tw_runs);
+  return tw_total > 0;
 }
 
 /* Takes whole cache lines from a block of memory. */

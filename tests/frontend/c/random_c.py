@@ -31,8 +31,10 @@ BATCH = 10
 
 
 class Writer:
-    def __init__(self, seed):
-        self.random, self.name = random.Random(seed), f"nest_{seed}"
+    """An `irregular` nest also has `while` and `break`, and `B` holds pointers to its rows."""
+
+    def __init__(self, seed, irregular=False):
+        self.random, self.name, self.irregular = random.Random(seed), f"nest_{seed}", irregular
         same = self.pick("double", "float", "int") if self.random.random() < 0.6 else None
         self.types = {name: same or self.pick(*TYPES) for name in (*ARRAYS, "s", "r")}
         self.counter = self.pick("int", "int", "int", "long")
@@ -122,6 +124,12 @@ class Writer:
                 body.append(f"if ({self.condition(loops)}) {{ {self.assignment(loops)} }}{rest}")
             else:
                 body.append(self.assignment(loops, "r" if self.random.random() < 0.1 else None))
+        if self.irregular and self.random.random() < 0.3:
+            halving = f"while (s > 1 && {self.condition(loops)}) {{ {self.assignment(loops)} s /= 2; }} s += 3;"
+            body.insert(self.random.randint(0, len(body)), self.pick(f"if ({self.condition(loops)}) break;", halving))
+        if self.irregular and self.random.random() < 0.3:
+            start, test, step = head.split("; ")
+            return f"{start}; while ({test}) {{\n" + "\n".join(body) + f"\n{step};\n}}"
         return f"for ({head}) {{\n" + "\n".join(body) + "\n}"
 
     def known_shape(self):
@@ -148,7 +156,8 @@ class Writer:
 
     def function(self):
         kinds = self.types
-        arrays = f"{kinds['A']} A[w][w], {kinds['B']} B[w][w], {kinds['F']} *F, {kinds['x']} x[], {kinds['y']} *y"
+        second = f"{kinds['B']} {'**B' if self.irregular else 'B[w][w]'}"
+        arrays = f"{kinds['A']} A[w][w], {second}, {kinds['F']} *F, {kinds['x']} x[], {kinds['y']} *y"
         body = self.known_shape() if self.random.random() < 0.2 else self.loop([], self.pick(1, 2, 2, 2, 3))
         after = self.pick("", "", "return r;", "return i;")
         return (
@@ -174,16 +183,18 @@ def _results(library, writer, n, m, aliased):
         arrays[second] = arrays[first] if writer.types[first] == writer.types[second] else arrays[second]
     function = getattr(library, writer.name)
     function.restype = ctypes.c_double
-    result = np.array([function(n, m, w, *(ctypes.c_void_p(x.ctypes.data) for x in arrays.values()))])
+    rows = arrays["B"].ctypes.data + generator.permutation(w) * w * arrays["B"].itemsize
+    passed = arrays | {"B": rows} if writer.irregular else arrays
+    result = np.array([function(n, m, w, *(ctypes.c_void_p(x.ctypes.data) for x in passed.values()))])
     return [
         np.where(np.isnan(x), 0, x).astype(x.dtype).tobytes() + np.isnan(x).tobytes()
         for x in (*arrays.values(), result)
     ]
 
 
-def compare(seeds, folder, threads=1, level="-O2"):
+def compare(seeds, folder, threads=1, level="-O2", irregular=False):
     """Raises for a nest whose bits differ. Gives why any was left as it was, and how many were reordered."""
-    writers = [Writer(seed) for seed in seeds]
+    writers = [Writer(seed, irregular) for seed in seeds]
     texts = [writer.function() for writer in writers]
     source = folder / f"original_{seeds[0]}.c"
     original = _built((HEADER + "\n".join(texts)).encode(), source, "-O0", "-ffp-contract=off")
@@ -212,12 +223,17 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--level", default="2", help="GCC's -O for the new code")
+    parser.add_argument("--irregular", action="store_true", help="with while, break and pointers to rows")
     options, failures = parser.parse_args(), 0
     with tempfile.TemporaryDirectory() as folder:
         for first in range(options.seed, options.seed + options.count, BATCH):
             try:
                 left, reordered = compare(
-                    range(first, first + BATCH), Path(folder), 1 + first // BATCH % 2, f"-O{options.level}"
+                    range(first, first + BATCH),
+                    Path(folder),
+                    1 + first // BATCH % 2,
+                    f"-O{options.level}",
+                    options.irregular,
                 )
                 print(
                     f"{first} to {first + BATCH - 1} agree; {reordered} reordered",

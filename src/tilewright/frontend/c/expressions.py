@@ -245,7 +245,7 @@ class Expressions(Names):
                 return self.pointer(children[0])
             case _, "ArrayToPointerDecay" | "LValueToRValue" if bare(node)["kind"] == "DeclRefExpr":
                 return self.pointer_named(bare(node))
-            case _, "ArrayToPointerDecay":
+            case _, "ArrayToPointerDecay" | "LValueToRValue":
                 row = self.address(children[0])
                 return replace(row, subscripts=(*row.subscripts, constant(0, DType.I32)))
             case "UnaryOperator", "&":

@@ -5,6 +5,7 @@ a[i * n + j - 1]   is read as   a[i][j - 1], with rows of n, provided that 0 <= 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -54,14 +55,17 @@ def within_rows(touch: Touch, shape: Sequence[Affine | None]) -> Iterator[Need]:
 
 
 def reach(touches: Sequence[Touch], axis: int, ranges: Ranges) -> tuple[Affine, Affine] | None:
-    """Bounds on a subscript in terms of the sizes, both included. None if it depends on data."""
-    ends = []
+    """Bounds on a subscript in terms of the sizes, both included. None if it depends on data.
+
+    Those of a table of rows are tight, since the pointers beyond them may not exist.
+    """
+    ends, is_table = [], touches[0].array.type.is_table
     for index, place in dict.fromkeys((touch.indices[axis], touch.place) for touch in touches):
         if not isinstance(index, Affine):
             return None
         plain = span(index, place.loops)
         found = None
-        if any(index.variables & scalar.variables(guard) for guard in place.guards):
+        if is_table or any(index.variables & scalar.variables(guard) for guard in place.guards):
             space = space_of(place, ranges, index)
             values = space.points().apply(space.mapping([index]))
             if values.is_empty():
@@ -77,6 +81,20 @@ def reach(touches: Sequence[Touch], axis: int, ranges: Ranges) -> tuple[Affine, 
         )
     firsts, lasts = zip(*ends or [(Affine(), Affine())], strict=True)
     return simplify(minimum(*firsts), ranges), simplify(maximum(*lasts), ranges)
+
+
+def sizes_reaching(touches: Sequence[Touch], ends: tuple[Affine, Affine], ranges: Ranges) -> tuple[Space, IslSet]:
+    """The sizes at which the first and the last of these rows are both sure to be accessed."""
+    symbols, sure = Space(tuple(ranges.items())), dict.fromkeys((x.indices[0], x.place) for x in touches)
+    sizes = symbols.context()
+    for end in ends:
+        reached = isl.Set.empty(sizes.get_space())
+        for row, place in sure:
+            space = functools.reduce(Space.where, place.guards, symbols.inside(*place.loops))
+            if space.exact and isinstance(row, Affine):
+                reached |= space.where(holds(row - end, end - row)).points().params()
+        sizes &= reached
+    return symbols, sizes.coalesce()
 
 
 def find_rows(touches: Sequence[Touch]) -> Rows | None:

@@ -89,7 +89,11 @@ def parameter_names(region: Region) -> list[str]:
 def _translated(region: Region, pins: Mapping[str, Number], flat: Sequence[str] = ()) -> Translation:
     try:
         with limited_effort("checking the subscripts"):
-            return translate(region, pins, flat)
+            translation = translate(region, pins, flat)
+        for array in (array for array in translation.touches if array.type.is_table):
+            remedy = "Declare it as an array of two axes, or use `tilewright optimize`."
+            raise Unsupported(array.declaration, f"{array.text} holds pointers to rows", remedy)
+        return translation
     except Unsupported as error:
         raise region.source.refusal(error) from None
 
@@ -226,7 +230,7 @@ def _valid_sizes(
 ) -> tuple[tuple[tuple[str, tuple[int, int]], ...], list[Require]]:
     """The range of each run-time integer in which the accesses are in bounds, and tests for what ranges cannot say."""
     narrowed, tests = dict(ranges), dict[Expr, Require]()
-    for need in {(x.value, x.place): x for x in needs}.values():
+    for need in dict.fromkeys(needs):
         if (found := failing_sizes(need, narrowed)) is None:
             continue
         space, fails = found

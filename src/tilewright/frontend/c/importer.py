@@ -12,8 +12,9 @@ from tilewright.core.dtypes import Number, Shape
 from tilewright.core.scalar import Expr, Load
 from tilewright.frontend.c.clang import Syntax, Unsupported, descendants, parts
 from tilewright.frontend.c.extents import find_rows
+from tilewright.frontend.c.loops import Translator
 from tilewright.frontend.c.regions import Region
-from tilewright.frontend.c.statements import RESULT, Translator
+from tilewright.frontend.c.statements import RESULT
 from tilewright.frontend.c.variables import LONG_SIZE, Findings, Place, Touch, Variable
 from tilewright.frontend.nest.scalars import declare_scalars
 from tilewright.tree import traversal
@@ -118,7 +119,7 @@ def _size_macros(translator: Translator) -> set[str]:
         for node in nodes
     ):
         return set()  # The tree has only the value of a local array's extent, and not the macro that gave it.
-    heads = (part for node in nodes if node.get("kind") == "ForStmt" for part in parts(node)[:3])
+    heads = (part for node in nodes if node.get("kind") in ("ForStmt", "WhileStmt") for part in parts(node)[:-1])
     numbers: list[Syntax] = [node for node in descendants(*heads) if node.get("kind") == "IntegerLiteral"]
     return {translator.macro_of(node) for node in numbers if int(node["value"]) >= LONG_SIZE} - {""}
 

@@ -14,12 +14,12 @@ import re
 from collections.abc import Iterator
 
 from tilewright.frontend.c.clang import Syntax, descendants, parts, place
-from tilewright.frontend.c.regions import Region
+from tilewright.frontend.c.regions import LOOPS, Region
 
 _TEXT_OR_COMMENT = re.compile(rb""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|(/\*.*?\*/|//(?:\\\r?\n|[^\n])*)""", re.S)
 _DIRECTIVE = re.compile(rb"(?m)^[ \t]*#(?:\\\r?\n|[^\n])*")
 _REST_OF_LINE = re.compile(rb"[ \t\r]*\n|")
-_CONTROL = ("ForStmt", "WhileStmt", "DoStmt", "IfStmt")
+_CONTROL = (*LOOPS, "IfStmt")
 
 
 def inner_regions(region: Region) -> list[Region]:

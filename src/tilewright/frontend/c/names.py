@@ -12,7 +12,7 @@ from tilewright.core.scalar import Expr, Load
 from tilewright.frontend.c.clang import Syntax, Unsupported, bare, descendants, parts
 from tilewright.frontend.c.regions import Region, assigned
 from tilewright.frontend.c.types import CType, type_of
-from tilewright.frontend.c.values import Polynomial, Value, constant
+from tilewright.frontend.c.values import Polynomial, Value, constant, converted
 from tilewright.frontend.c.variables import INT, LONG_SIZE, Findings, Need, Place, Pointer, Touch, Variable, namer
 
 
@@ -46,6 +46,13 @@ class Names:
             x["id"]: x["name"] for x in references if x["kind"].endswith("VarDecl") and x["id"] not in region.declared
         }
         self.labels = {key: self.fresh(name.replace("$", "_")) for key, name in outer.items()}
+        for key in (key for key in outer if key in self.changed):
+            if (
+                (first := region.first_value(key)) is not None
+                and (kind := self.variable(key).type).dtype.is_integer
+                and not kind.extents
+            ):
+                self.known[key] = converted(constant(first, DType.I32), kind.dtype)
 
     @property
     def loop_names(self) -> set[str]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from tilewright.core.diagnostics import Origin, TilewrightError, sample, suggest
 from tilewright.frontend.c.clang import DOCS, CFile, Syntax, Unsupported, bare, descendants, named, parts, place
 
-_LOOPS = ("ForStmt", "WhileStmt", "DoStmt")
+LOOPS = ("ForStmt", "WhileStmt", "DoStmt")
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,19 @@ class Region:
             x.get("opcode") == "&" and len(parts(x)) == 1 and named(parts(x)[0]) == variable for x in self._outside
         )
 
+    def first_value(self, variable: str) -> int | None:
+        """The number that a local integer is declared with, if it surely still has it when the region starts."""
+        declaration = self.source.declarations[variable]
+        value = bare(parts(declaration)[0]) if "init" in declaration else {}
+        is_number = value.get("kind") == "IntegerLiteral" and value["type"]["qualType"] == "int"
+        if not is_number or "spellingLoc" in value["range"]["begin"]:
+            return None
+        is_repeated = any(x["kind"] in LOOPS for x in _path(self.function, self.statements[-1])[:-1])
+        is_repeated |= any(x.get("kind") == "LabelStmt" for x in self._outside)
+        if is_repeated or self.is_exposed(variable) or self.is_changed_outside(variable):
+            return None
+        return int(value["value"])
+
     def is_live_after(self, variable: str) -> bool:
         """Whether the value that the region leaves in a scalar may be read."""
         if self.is_exposed(variable):
@@ -78,7 +91,7 @@ class Region:
                 following = children[[id(child) for child in children].index(id(inner)) + 1 :]
                 if _reads_first(following, variable):
                     return True
-            elif outer["kind"] in _LOOPS and any(_reads_first([child], variable) for child in children):
+            elif outer["kind"] in LOOPS and any(_reads_first([child], variable) for child in children):
                 return True
         return False
 
@@ -128,7 +141,7 @@ def _reads_first(statements: Sequence[Syntax], variable: str) -> bool | None:
         elif kind == "ForStmt" and (found := _reads_first(children[:1], variable)) is not None:
             return found
         else:
-            is_control = kind in ("IfStmt", *_LOOPS)
+            is_control = kind in ("IfStmt", *LOOPS)
             found = not is_control or any(_reads_first([child], variable) for child in children) or None
         if found is not None:
             return found
@@ -145,7 +158,7 @@ def function_named(source: CFile, name: str) -> Syntax:
 def only_function(source: CFile) -> str:
     """The one function of a file without marked regions that has loops. Beside others, `main` does not count."""
     own = (name for name, x in source.functions.items() if place(parts(x)[-1])["file"] == source.path)
-    names = [name for name in own if any(x.get("kind") == "ForStmt" for x in descendants(source.functions[name]))]
+    names = [name for name in own if any(x.get("kind") in LOOPS for x in descendants(source.functions[name]))]
     if len(kept := [name for name in names if name != "main"] or names) != 1:
         what = f"has no marked region, and {f'loops in {sample(kept)}' if kept else 'no function with a loop'}"
         remedy = f"Name a function as {source.path}:function, or put #pragma scop and #pragma endscop around the loops."

@@ -17,7 +17,7 @@ from tilewright.core.scalar import Const, Expr, Holds, Position
 from tilewright.core.sizes import Dimension, size
 from tilewright.frontend.c.assumptions import assumptions, check_directives
 from tilewright.frontend.c.clang import Unsupported
-from tilewright.frontend.c.extents import failing_sizes, reach, within_rows
+from tilewright.frontend.c.extents import failing_sizes, reach, sizes_reaching, within_rows
 from tilewright.frontend.c.importer import Translation, translate
 from tilewright.frontend.c.regions import Region
 from tilewright.frontend.c.typical import lengthens, typical_sizes
@@ -37,7 +37,8 @@ def sized_nest(region: Region, typical: Mapping[str, int]) -> tuple[Function, Ca
     check_directives(region)
     translation = translate(region, None)
     if not any(isinstance(node, Tile) for node in traversal.walk(translation.body)):
-        raise Unsupported({"range": {"begin": {"line": region.line}}}, "it has no loop with an effect")
+        where = {"range": {"begin": {"line": region.line}}}
+        raise translation.notes.uncounted or Unsupported(where, "it has no loop with an effect")
     return _Binder(translation, typical).bound()
 
 
@@ -107,6 +108,7 @@ class _Binder:
             factors = " * ".join(self.notes.scalars[x].text for x in variable.factors)
             self._add_size(name, low, high, self.typical[name], variable.text or f"(long long){factors}")
         self._rows: dict[str, str] = {}
+        self._conditions: list[Expr] = []
 
     def _add_size(self, name: str, low: int, high: int, typical: int, text: str) -> None:
         self.sizes[name] = Dimension(name, low, high, min(typical, high))
@@ -138,10 +140,31 @@ class _Binder:
             extents.append(var(self._rows[text]))
         return extents
 
+    def _table(self, array: Variable) -> tuple[Buffer, Reach]:
+        """An array of pointers to rows. The test at entry reads them, which it may only where the region does."""
+        touches = self.translation.touches[array]
+        rows, columns = (reach(touches, axis, self.ranges) for axis in (0, 1))
+        if not rows or not columns:
+            node = next(x.node for x in touches if not all(isinstance(index, Affine) for index in x.indices))
+            raise Unsupported(node, f"a subscript of {array.text} is not affine, so its rows may overlap")
+        space, sizes = sizes_reaching(touches, rows, self.ranges)
+        if sizes.is_empty():
+            raise Unsupported(touches[0].node, f"it is not certain which rows of {array.text} exist")
+        self._conditions += self._tests(space.guard(isl.Set.from_params(sizes.gist(space.context()))))
+        names = (self.notes.fresh(f"{array.name}_{axis}") for axis in ("rows", "columns"))
+        shape = tuple(size(Dimension(x, 0, _LONGEST, self._typical_length(array, n))) for n, x in enumerate(names))
+        first, stop, left, right = map(self._sized, (rows[0], rows[1] + 1, columns[0], columns[1] + 1))
+        is_written = any(touch.is_write for touch in touches)
+        return Buffer(array.name, array.type.dtype, shape), Reach(array.name, first, stop, is_written, (left, right))
+
     def bound(self) -> tuple[Function, CallSite]:
         translation, needs = self.translation, list(self.notes.needs)
         arrays, shapes, reaches = list[Buffer](), dict[str, Shape](), dict[Variable, Reach | None]()
         for array, touches in translation.touches.items():
+            if array.type.is_table:
+                table, reaches[array] = self._table(array)
+                arrays.append(table)
+                continue
             if translation.is_local(array):
                 extents = local_extents(translation, array, self.ranges)
                 shapes[array.name], inner = tuple(size(self._sized(x)) for x in extents), extents[1:]
@@ -163,11 +186,13 @@ class _Binder:
             variable, is_pointer = variables[buffer.name], not buffer.shape and buffer.name in written
             if is_pointer and variable.declaration.get("storageClass") == "register":
                 raise Unsupported(variable.declaration, f"{variable.text} is a register variable", "Remove `register`.")
-            self.texts[buffer.name] = f"&{variable.text}" if is_pointer else variable.text
+            prefix = "&" if is_pointer else "(const void*)" if variable.type.is_table else ""
+            self.texts[buffer.name] = prefix + variable.text
         types = {name: variable.type.spelled for name, variable in variables.items()}
         checked = [*filter(None, reaches.values()), *self._exposed_scalars()]
         self._check_unbounded(reaches)
-        conditions = tuple(dict.fromkeys(x for need in dict.fromkeys(map(_key, needs)) for x in self._met(needs, need)))
+        met = (test for need in dict.fromkeys(needs) for test in self._met(need))
+        conditions = tuple(x for x in dict.fromkeys((*met, *self._conditions)) if not isinstance(x, Const))
         result = translation.result.name if translation.result else ""
         returns = not self.region.is_marked and self.region.statements[-1]["kind"] == "ReturnStmt"
         sizes = tuple(self.sizes.values())
@@ -208,7 +233,7 @@ class _Binder:
             if (
                 a is not b
                 and {a, b} & written
-                and (a.type.is_pointer or b.type.is_pointer)
+                and (a.type.is_pointer or b.type.is_pointer or b.type.is_table)
                 and not (differ or restricted)
             ):
                 node = next(x.node for x in touches[a] if not isinstance(x.indices[0], Affine))
@@ -217,22 +242,20 @@ class _Binder:
                     node, what, f"Add `restrict` to the parameter {(a if a.type.is_pointer else b).text!r}."
                 )
 
-    def _met(self, needs: list[Need], key: tuple[object, ...]) -> Iterator[Expr]:
+    def _met(self, need: Need) -> list[Expr]:
         """The conditions on the sizes under which a need is met wherever its place runs."""
-        need = next(x for x in needs if _key(x) == key)
         if (found := failing_sizes(need, self.ranges)) is None:
-            return
+            return []
         space, fails = found
         runs = space.points().params().coalesce()
         condition = Space(space.symbols).guard(isl.Set.from_params((runs - fails).gist(runs)))
         if isinstance(condition, Const):
             raise Unsupported(need.node, f"{need.what}, whatever the sizes")
+        return self._tests(condition)
+
+    def _tests(self, condition: Expr) -> list[Expr]:
         condition = scalar.map_indices(condition, self._sized)
-        yield from map(scalar.holds, condition.constraints) if isinstance(condition, Holds) else [condition]
-
-
-def _key(need: Need) -> tuple[object, ...]:
-    return need.value, need.place
+        return list(map(scalar.holds, condition.constraints)) if isinstance(condition, Holds) else [condition]
 
 
 def local_extents(translation: Translation, array: Variable, ranges: Ranges) -> list[Affine]:

@@ -3,38 +3,40 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, maximum, minimum, var
+from tilewright.core.affine import var
 from tilewright.core.dtypes import DType
-from tilewright.core.scalar import Apply, Const, Expr, Holds, Load, Position, holds
+from tilewright.core.scalar import Apply, Const, Expr, Load, Position
 from tilewright.frontend.c.clang import Syntax, Unsupported, bare, descendants, named, parts
 from tilewright.frontend.c.expressions import Expressions
-from tilewright.frontend.c.regions import assigned
+from tilewright.frontend.c.regions import LOOPS
 from tilewright.frontend.c.values import Polynomial, Value, chosen, constant, converted
-from tilewright.frontend.c.variables import Need, Pointer, Variable
+from tilewright.frontend.c.variables import Pointer, Variable
 from tilewright.frontend.nest.values import negation
-from tilewright.steps.polyhedral.scan import limits
 from tilewright.tree.nodes import Assign, Buffer, Loop, Node, Scope, Tile
 from tilewright.tree.traversal import written_buffers
 
-MAX_DEPTH = 16
 MAX_LISTED = 256
 """The most elements of a local array that has a list of values."""
 RESULT = "return:"
 """The local scalar that takes what the function returns."""
 
-_COUNTED = "Write `for (i = first; i < last; i += step)`, with a constant step and bounds that are affine."
-_NAMES = {"WhileStmt": "while", "DoStmt": "do", "BreakStmt": "break", "GotoStmt": "goto", "SwitchStmt": "switch"}
-_NAMES |= {"ReturnStmt": "return", "ContinueStmt": "continue", "LabelStmt": "a label"}
+_NAMES = {"GotoStmt": "goto", "SwitchStmt": "switch", "ReturnStmt": "return", "ContinueStmt": "continue"}
+_NAMES |= {"LabelStmt": "a label"}
 
 
-class Translator(Expressions):
-    counters: frozenset[str] = frozenset()
-    """The ids of the variables that count loops."""
+class Statements(Expressions, ABC):
+    @abstractmethod
+    def loop(self, node: Syntax) -> list[Node]: ...
+
+    @abstractmethod
+    def leave(self, node: Syntax) -> list[Node]:
+        """Translates `break`."""
 
     def block(self, statements: Sequence[Syntax], is_loop_body: bool = False) -> list[Node]:
         nodes: list[Node] = []
@@ -62,8 +64,10 @@ class Translator(Expressions):
                 return []
             case ("CompoundStmt" | "ParenExpr" | "AttributedStmt", _) | (_, ","):
                 return self.block(children)
-            case "ForStmt", _:
-                return self._loop(node)
+            case kind, _ if kind in LOOPS:
+                return self.loop(node)
+            case "BreakStmt", _:
+                return self.leave(node)
             case "IfStmt", _:
                 return self._branch(children[0], children[1:2], children[2:])
             case "ReturnStmt", _ if not self.region.is_marked and node is self.region.statements[-1]:
@@ -74,8 +78,7 @@ class Translator(Expressions):
             case "CStyleCastExpr", _ if node["castKind"] == "ToVoid" and named(children[0]):
                 return []
             case kind, _ if kind.endswith("Stmt"):
-                what = f"{_NAMES.get(kind, kind)} is not supported here"
-                raise Unsupported(node, what, _COUNTED if kind in ("WhileStmt", "DoStmt", "BreakStmt") else "")
+                raise Unsupported(node, f"{_NAMES.get(kind, kind)} is not supported here")
         self.value(node)
         return []
 
@@ -92,11 +95,13 @@ class Translator(Expressions):
         kind = self.variable(node["id"]).type
         if node.get("storageClass") in ("static", "extern") and not (kind.is_const and "init" in node):
             raise Unsupported(node, f"{node['name']} is {node['storageClass']}", "Declare it before the region.")
+        if kind.is_table and not kind.is_pointer:
+            raise Unsupported(node, f"{node['name']} is an array of pointers", "Declare it before the region.")
         if "init" not in node or (kind.extents and not kind.is_pointer):
             return []
         if kind.is_pointer:
             return self._point(node["id"], parts(node)[0])
-        return self._set(node["id"], self.value(parts(node)[0]), node)
+        return self.set(node["id"], self.value(parts(node)[0]), node)
 
     def _first_values(self, array: Variable) -> Iterator[Node]:
         """The stores of a local array's list of values. What the list leaves out is zero."""
@@ -138,7 +143,7 @@ class Translator(Expressions):
         self.known[key] = replace(pointer, subscripts=tuple(offsets))
         return []
 
-    def _set(self, key: str, value: Value, node: Syntax) -> list[Node]:
+    def set(self, key: str, value: Value, node: Syntax) -> list[Node]:
         slot = self.slot(key)
         self.known.pop(key, None)
         if value.index is not None:
@@ -164,7 +169,7 @@ class Translator(Expressions):
             result = self.value(given[0])
         result = converted(result, dtype)
         if key:
-            return [*before, *self._set(key, result, node)], Value(self.slot(key))
+            return [*before, *self.set(key, result, node)], Value(self.slot(key))
         element = self.element(self.address(target), target, is_write=True)
         if any(load.buffer == element.buffer for index in scalar.children(element) for load in scalar.loads(index)):
             kept = Load(f"value:{node['id']}", (), dtype)
@@ -196,77 +201,6 @@ class Translator(Expressions):
         condition = self.protected(condition, test)
         guards = condition, negation(condition)
         return [*nodes, *(Scope(body, guard=guard) for body, guard in zip(bodies, guards, strict=True) if body)]
-
-    def _loop(self, node: Syntax) -> list[Node]:
-        first, _, test, advance, body = parts(node)
-        if len(self.place.loops) >= MAX_DEPTH:
-            raise Unsupported(node, f"the loops pass the limit of {MAX_DEPTH} inside each other")
-        nodes, key = self.block([first] if first else []), named(next(iter(parts(bare(advance))), {}))
-        if not test or assigned(advance) != {key} or self.type(self.source.declarations[key]).extents:
-            raise Unsupported(node, "this loop does not count one integer", _COUNTED)
-        counter, start = self.variable(key), self.known.get(key)
-        if key in assigned(body):
-            raise Unsupported(node, f"{counter.text} is changed inside its loop", _COUNTED)
-        if not isinstance(start, Value) or start.index is None or (begin := self.as_affine(start.index)) is None:
-            raise Unsupported(node, f"the first value of {counter.text} is not an affine integer", _COUNTED)
-        self.rely_on(start.needs, node)
-        self.counters |= {key}
-        name = counter.name if key in self.labels else self.loop_name(counter.text)
-        outer, inner = self.place, Value(Position(var(name), counter.type.dtype), Polynomial.of(var(name)))
-        self.known = {x: value for x, value in self.known.items() if x not in assigned(body)} | {key: inner}
-        before = dict(self.known)
-        loop, guard = self._bounded(Loop(name, begin, begin, self._step(advance, key, inner)), test, counter)
-        self.place, self.known = replace(outer, loops=(*outer.loops, loop), guards=(*outer.guards, guard)), dict(before)
-        statements = self.block(parts(body) if body["kind"] == "CompoundStmt" else [body], is_loop_body=True)
-        self.place, self.known = outer, before
-        sign, size = (1, loop.step) if loop.step > 0 else (-1, -loop.step)
-        last = begin + maximum(((loop.stop - begin) * sign).ceil_div(size), 0) * loop.step
-        if counter.type.dtype.kind == "u" or counter.type.dtype.size < 4:
-            ends = converted(Value(Position(last), Polynomial.of(last)), counter.type.dtype)
-            self.rely_on(ends.needs, node)
-        end = self._set(key, Value(Position(last, counter.type.dtype), Polynomial.of(last)), node)
-        tile = Tile((loop,), Scope(tuple(statements)))
-        if guard == Const(True, DType.BOOL):
-            return [*nodes, tile, *end]
-        self.known.pop(key)
-        return [*nodes, Scope((tile, *end), guard=guard)]
-
-    def _step(self, advance: Syntax, key: str, inner: Value) -> int:
-        self.block([advance])
-        after = self.known.get(key)
-        self.known[key] = inner
-        if isinstance(after, Value) and after.index is not None and inner.index is not None:
-            if step := (after.index - inner.index).constant:
-                return step
-            self.want_constant(after.index)
-        raise Unsupported(advance, "the step of this loop is not a constant", _COUNTED)
-
-    def _bounded(self, loop: Loop, test: Syntax, counter: Variable) -> tuple[Loop, Expr]:
-        """The loop with its end, and the part of its condition that does not change."""
-        outer, noted, sign = self.place, len(self.needs), 1 if loop.step > 0 else -1
-        self.place = replace(outer, loops=(*outer.loops, replace(loop, stop=loop.start + sign)))
-        condition = self.condition(test)
-        self.place = outer
-        match condition:
-            case Apply("not", (Holds((gap, _)),)) if abs(loop.step) == 1 and gap.coefficient(loop.name) in (1, -1):
-                left = gap * (-sign * (gap.coefficient(loop.name) or 0))
-                what = f"{counter.text} starts past its end"
-                self.needs.append(Need(left.substitute({loop.name: loop.start}), outer, test, what))
-                condition = holds(left - 1)
-        constraints = condition.constraints if isinstance(condition, Holds) else ()
-        moving = [x for x in constraints if loop.name in x.variables]
-        if not moving or any((x.coefficient(loop.name) or 0) * sign >= 0 for x in moving):
-            raise Unsupported(test, f"the condition is not an affine bound on {counter.text}", _COUNTED)
-        lows, highs = limits(moving, loop.name)
-        loop = replace(loop, stop=minimum(*highs) + 1 if sign > 0 else maximum(*lows) - 1)
-        self.bounds += [loop.start, loop.stop, *constraints]
-        # The condition is also tested where it ends the loop.
-        end: Affine = (maximum if sign > 0 else minimum)(loop.start + sign, loop.stop + loop.step)
-        for number, need in enumerate(self.needs[noted:], noted):
-            tested = replace(need.place, loops=(*outer.loops, replace(loop, stop=end)))
-            is_fixed = loop.name not in need.value.variables
-            self.needs[number] = replace(need, place=outer if is_fixed else tested)
-        return loop, holds(*(x for x in constraints if x not in moving))
 
 
 def _skips(node: Syntax) -> bool:

@@ -33,7 +33,7 @@ _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.m
 
 @dataclass(frozen=True, slots=True)
 class CType:
-    """A number, an array of numbers, or a pointer to either."""
+    """A number, an array of numbers or of pointers to them, or a pointer to any of these."""
 
     dtype: DType
     spelled: str
@@ -43,6 +43,8 @@ class CType:
     is_pointer: bool
     is_restrict: bool
     is_const: bool
+    is_table: bool = False
+    """Whether it is an array of pointers to rows of numbers, or points to one."""
 
 
 def type_of(node: Syntax, source: CFile, key: str = "type") -> CType:
@@ -51,22 +53,22 @@ def type_of(node: Syntax, source: CFile, key: str = "type") -> CType:
     while found := re.fullmatch(r"([\w ]*?) *([*(\[].*)?", text):
         base = _QUALIFIERS.sub("", found[1]).strip()
         is_const |= "const" in found[1].split()
-        declarators.append(found[2] or "")
+        # In one declarator, `*[8]` is an array of pointers.
+        declarators.append(re.sub(r"^\*\s*(\[.*\])$", r"\1*", _QUALIFIERS.sub("", found[2] or "").strip()))
         if base in NUMBERS or base == "char" or source.typedefs.get(base, base) == base:
             break
         text = source.typedefs[base]
-    shape = _QUALIFIERS.sub("", "".join(declarators)).strip()
-    axes = re.fullmatch(r"(\* *|\(\* *\))?((?:\[[^\[\]]*\])*)", shape)
+    shape = "".join(declarators)
+    table = re.fullmatch(r"(\*|\[[^\[\]]*\]) *\*", shape)
+    axes = re.fullmatch(r"(\* *|\(\* *\))?((?:\[[^\[\]]*\])*)", f"{table[1]}[]" if table else shape)
     if not found or not axes or (base not in NUMBERS and base != "char"):
-        remedy = "Use numbers, arrays of them, or one pointer to either."
+        remedy = "Use numbers, arrays of them, one pointer to either, or pointers to rows."
         raise Unsupported(node, f"the type `{node[key]['qualType']}` is not supported", remedy)
     is_pointer = bool(axes[1])
     extents = (*([""] if is_pointer else []), *(x.strip() for x in re.findall(r"\[([^\]]*)\]", axes[2])))
-    plain_char = DType.U8 if "__CHAR_UNSIGNED__" in source.reserved else DType.I8
-    is_restrict = is_pointer and "restrict" in written.partition("*")[2].partition(")")[0]
-    return CType(
-        NUMBERS.get(base, plain_char), base.replace("bool", "_Bool"), extents, is_pointer, is_restrict, is_const
-    )
+    dtype = NUMBERS.get(base, DType.U8 if "__CHAR_UNSIGNED__" in source.reserved else DType.I8)
+    is_restrict = is_pointer and not table and "restrict" in written.partition("*")[2].partition(")")[0]
+    return CType(dtype, base.replace("bool", "_Bool"), extents, is_pointer, is_restrict, is_const, bool(table))
 
 
 def extent_value(text: str, known: Mapping[str, int]) -> int | None:

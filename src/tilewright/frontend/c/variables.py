@@ -69,8 +69,8 @@ class Need:
 
     value: Affine
     place: Place
-    node: Syntax
-    what: str
+    node: Syntax = field(compare=False)
+    what: str = field(compare=False)
 
 
 @dataclass(frozen=True, slots=True)
