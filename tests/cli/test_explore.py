@@ -17,7 +17,7 @@ from tilewright.api.sweep import runners
 from tilewright.api.sweep.folder import FIGURES, Folder
 from tilewright.api.sweep.points import evaluate_point
 from tilewright.hardware.load import load_target
-from tilewright.report.terminal import format_count
+from tilewright.report import numbers
 
 WORKLOAD = """\
 version: 1
@@ -228,7 +228,7 @@ def test_the_page_says_where_each_points_cycles_and_energy_go(in_process, tmp_pa
         details = page.split(f'id="point-{row["point"]}"')[1].split("</details>")[0]
         assert page.count(f'href="#point-{row["point"]}"') == 2
         assert f"{row['cycles']:,} cycles" in details and "weight_spad" in details
-        assert f"<title>{row['bottleneck']}: {format_count(row['cycles'])}</title>" in page
+        assert f"<title>{row['bottleneck']}: {numbers.count(row['cycles'])}</title>" in page
 
 
 def test_bad_sweeps_are_refused(explore, cli, tmp_path, monkeypatch):

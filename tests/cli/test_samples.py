@@ -204,6 +204,7 @@ def test_no_output_overwrites_a_file_that_is_read(cli, tmp_path):
         ("quantize", "--calibration", "samples", "-o", "m.onnx.data"),
         ("quantize", "--calibration", "samples", "-o", "q.onnx", "--report", "samples/0.npy"),
         ("map", "-o", "m.onnx.data"),
+        ("map", "--samples", "samples", "-o", "samples/0.npy"),
         ("simulate", "--html", "m.onnx.data"),
     ):
         status, _, errors = cli(arguments[0], "m.onnx", *arguments[1:])

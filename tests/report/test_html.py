@@ -7,7 +7,8 @@ import pytest
 
 from tests.project.support import ROOT
 from tests.report.browser import evaluate
-from tilewright.report.html import figures, render_page
+from tilewright.report import numbers
+from tilewright.report.html import render_page
 
 
 def made_up(layers, name="layer{}".format):
@@ -124,7 +125,7 @@ def test_the_page_of_a_mapping_shows_its_levels_and_its_roofline(cli, tmp_path):
     page, report = (tmp_path / "page").read_text(encoding="utf-8"), json.loads(printed)
     assert status == 0
     assert sections(page) == ["summary", "levels", "layers", "accesses", "roofline", "timeline", "mapping"]
-    assert figures.energy(report["levels"]["DRAM"]["energy_pj"]) in page and "peak: 168 a cycle" in page
+    assert numbers.energy(report["levels"]["DRAM"]["energy_pj"]) in page and "peak: 168 a cycle" in page
     assert set(re.findall(r'href="#([^"]*)"', page)) <= set(re.findall(r' id="([^"]*)"', page))
 
 
@@ -142,14 +143,14 @@ def test_an_integer_model_is_held_against_the_integer_peak_and_shows_its_errors(
 @pytest.mark.parametrize(
     ("write", "value", "text"),
     [
-        (figures.count, 0, "0"),
-        (figures.count, 999_600, "1 M"),
-        (figures.count, 1_814_073_344, "1.81 G"),
-        (figures.size, 1000, "1,000 B"),
-        (figures.size, 262_144, "256 KiB"),
-        (figures.duration, 0.0123, "12.3 ms"),
-        (figures.duration, 4000, "4,000 s"),
-        (figures.percent, 0.0001, "<0.1%"),
+        (numbers.count, 0, "0"),
+        (numbers.count, 999_600, "1 M"),
+        (numbers.count, 1_814_073_344, "1.81 G"),
+        (numbers.size, 1000, "1,000 B"),
+        (numbers.size, 262_144, "256 KiB"),
+        (numbers.duration, 0.0123, "12.3 ms"),
+        (numbers.duration, 4000, "4,000 s"),
+        (numbers.percent, 0.0001, "<0.1%"),
     ],
 )
 def test_figures_have_three_digits_and_a_unit(write, value, text):

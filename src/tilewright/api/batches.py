@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from tilewright.api.model import CompiledModel
 from tilewright.api.samples import Runs
 from tilewright.api.sources import Kind, kind_of
-from tilewright.core.diagnostics import TilewrightError, log
+from tilewright.core.diagnostics import TilewrightError, without_notices
 from tilewright.core.dtypes import Array, Shape
 from tilewright.frontend.onnx.importer import import_model
 from tilewright.frontend.onnx.reader import read_model
@@ -79,21 +78,19 @@ def _refute_with_two(source: str, shapes: Mapping[str, Shape], consts: Mapping[s
     """
     if kind_of(source) is not Kind.ONNX:
         return
-    file, level = read_model(source), log.level
-    model = file.model
+    model = (file := read_model(source)).model
     for info in model.graph.input:
         if info.name in shapes:
             info.type.tensor_type.ClearField("shape")
     for info in (*model.graph.output, *model.graph.value_info):
         info.type.tensor_type.ClearField("shape")
-    log.setLevel(logging.ERROR)  # The notices about this model have been given.
+    doubled = {name: (2, *shape[1:]) for name, shape in shapes.items()}
     try:
-        graph = import_model(file, shapes={name: (2, *shape[1:]) for name, shape in shapes.items()}, consts=consts)
+        with without_notices():
+            graph = import_model(file, shapes=doubled, consts=consts)
         batch_places(expand_composites(graph), shapes, 2)
     except TilewrightError:
         return
     except NotABatchError as error:
         if error.is_certain:
             raise
-    finally:
-        log.setLevel(level)

@@ -13,6 +13,7 @@ import onnx
 
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Array
+from tilewright.report.terminal import csv_text
 
 
 def _npy(name: str, array: Array) -> bytes:
@@ -29,10 +30,7 @@ def _csv(name: str, array: Array) -> bytes:
     """Writes a row for each index of the first axis, with the shortest digits that read back as the same values."""
     rows = array.reshape(len(array), array[:1].size) if array.ndim else array.reshape(1, 1)
     if array.dtype.kind == "U":
-        # A spreadsheet would run a label that looks like a formula.
-        cells = [
-            [f"'{x}" if x.startswith(("=", "+", "-", "@", "\t", "\r")) else x for x in row] for row in rows.tolist()
-        ]
+        cells = [list(map(csv_text, row)) for row in rows.tolist()]
     else:
         cells = (rows.astype(np.uint8) if array.dtype == bool else rows).astype(str).tolist()
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows(cells)

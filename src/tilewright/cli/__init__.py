@@ -1,4 +1,4 @@
-"""The command line. Each module here with a `command` function is a command of that name.
+"""The command line. Each command is the function `command` in the module of its name.
 
 These modules import the compiler only inside their functions, so that `--help` answers at once.
 """
@@ -10,12 +10,11 @@ import importlib
 import io
 import logging
 import os
-import pkgutil
 import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Any, NoReturn
 
 import typer
 from typer.core import TyperCommand
@@ -24,12 +23,15 @@ import tilewright
 from tilewright.core.diagnostics import TilewrightError, log, printable
 from tilewright.core.packages import explaining_missing_packages
 
-_FIRST = ("check", "compile", "run", "validate", "bench", "quantize", "simulate", "map", "explore", "targets")
+_MAIN = ("check", "compile", "run", "validate", "bench", "quantize", "simulate", "map", "explore", "targets")
+_COMMANDS = (*_MAIN, "cmake", "dependences", "docs", "optimize", "picture")
+_CMAKE_FOLDER = Path(tilewright.__file__).with_name("cmake")
 _SINGLE_FILES = {
     "calibration": "Put the files in one folder, and give that.",
     "target": "Run the command once for each target.",
     "schedule": "Keep one. --mapping is the same option.",
     "tuning": "Keep one.",
+    "samples": "Put the files in one folder, and give that.",
 }
 
 
@@ -61,28 +63,20 @@ class _Command(TyperCommand):
         return super().parse_args(ctx, args)
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        print(f"tilewright {tilewright.__version__}")
-        raise typer.Exit
+def _answer(flag: str, text: str, explanation: str) -> Any:
+    """An option that prints `text` in place of running a command."""
 
+    def show(wanted: bool) -> None:
+        if wanted:
+            print(text)
+            raise typer.Exit
 
-def _show_cmake_folder(wanted: bool) -> None:
-    if wanted:
-        print(Path(tilewright.__file__).with_name("cmake").as_posix())
-        raise typer.Exit
+    return typer.Option(False, flag, callback=show, is_eager=True, help=explanation)
 
 
 def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
-    ] = False,
-    cmake_dir: Annotated[
-        bool,
-        typer.Option(
-            "--cmake-dir", callback=_show_cmake_folder, is_eager=True, help="Show where the CMake package is."
-        ),
-    ] = False,
+    version: bool = _answer("--version", f"tilewright {tilewright.__version__}", "Show the version."),
+    cmake_dir: bool = _answer("--cmake-dir", _CMAKE_FOLDER.as_posix(), "Show where the CMake package is."),
 ) -> None:
     """Compiles ONNX and TFLite models, and loop nests in C or Python, to readable C++, and predicts their cost."""
 
@@ -90,10 +84,9 @@ def _root(
 def build_app() -> typer.Typer:
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_root)
-    names = sorted(module.name for module in pkgutil.iter_modules(__path__))
-    for name in [*(name for name in _FIRST if name in names), *(name for name in names if name not in _FIRST)]:
-        if command := getattr(importlib.import_module(f"{__name__}.{name}"), "command", None):
-            app.command(name, short_help=command.__doc__, cls=_Command)(command)
+    for name in _COMMANDS:
+        command = importlib.import_module(f"{__name__}.{name}").command
+        app.command(name, short_help=command.__doc__, cls=_Command)(command)
     return app
 
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
-from tilewright.cli.options import InputFiles, Json, ModelOptions, assignments, check_destinations, with_options
+from tilewright.cli.files import check_destinations, write
+from tilewright.cli.options import InputFiles, Json, ModelOptions, with_options
+from tilewright.cli.values import assignments
 from tilewright.core.diagnostics import TilewrightError, notice, printable
+from tilewright.report.numbers import count, duration
+from tilewright.report.terminal import format_json, format_table
 
 
 @with_options
@@ -29,8 +32,6 @@ def command(
     from tilewright.api.sizes import labelled, named_sizes
     from tilewright.api.trial_inputs import trial_inputs
     from tilewright.core.sizes import format_sizes
-    from tilewright.report.terminal import format_json
-    from tilewright.toolchain.files import write_atomically
 
     check_destinations([html], [*options.sources, *(files or ())])
     wanted = assignments("--size", size, "tokens=32", int)
@@ -48,7 +49,7 @@ def command(
         sizes = model.interface.size_values(model.arguments(given))
         measured["sizes"], report = labelled(sizing, sizes), model.running.report_at(sizes)
     if html:
-        write_atomically(Path(html), model.running.page(measured, report).encode(errors="replace"))
+        write(html, model.running.page(measured, report))
     if as_json:
         for layer, described in zip(measured.get("layers", ()), report["layers"], strict=False):
             layer["predicted"] = described["predicted"]
@@ -59,9 +60,7 @@ def command(
 
 
 def _times(measured: dict[str, Any], report: dict[str, Any], layers: bool) -> str:
-    from tilewright.report.terminal import format_count, format_seconds, format_table
-
-    median, fastest = format_seconds(measured["seconds"]), format_seconds(measured["fastest_seconds"])
+    median, fastest = duration(measured["seconds"]), duration(measured["fastest_seconds"])
     summary = f"{median}: the median of {measured['runs']} runs. The fastest took {fastest}."
     if not layers:
         return summary
@@ -69,8 +68,8 @@ def _times(measured: dict[str, Any], report: dict[str, Any], layers: bool) -> st
         (
             layer["name"],
             layer["description"],
-            format_seconds(timed["seconds"]),
-            format_count(layer["predicted"]["cycles"]),
+            duration(timed["seconds"]),
+            count(layer["predicted"]["cycles"]),
             f"{layer['macs'] / max(timed['seconds'], 1e-9) / 1e9:.1f}",
         )
         for layer, timed in zip(report["layers"], measured["layers"], strict=True)
@@ -80,11 +79,9 @@ def _times(measured: dict[str, Any], report: dict[str, Any], layers: bool) -> st
 
 
 def _counts(measured: dict[str, Any], report: dict[str, Any], layers: bool) -> str:
-    from tilewright.report.terminal import format_seconds, format_table
-
     if measured["packets"] is None:
         return (
-            f"This simulator counts nothing, and its own time ({format_seconds(measured['simulator_seconds'])}) says "
+            f"This simulator counts nothing, and its own time ({duration(measured['simulator_seconds'])}) says "
             f"nothing about the device. The prediction is {report['predicted']['cycles']:,} cycles."
         )
 

@@ -10,17 +10,17 @@ from typer import Exit
 
 from tilewright.cli.options import Json, ModelOptions, with_options
 from tilewright.core.diagnostics import Problem, printable
+from tilewright.report.numbers import count
+from tilewright.report.terminal import format_json
 
 
 def _lines(problems: list[Problem], facts: dict[str, Any], model: str) -> Iterator[str]:
-    from tilewright.report.terminal import format_count
-
     yield from (f"{problem}\n" for problem in problems)
     for kind in ("input", "output"):
         yield from (f"{kind} {name!r}: {tensor}" for name, tensor in facts.get(f"{kind}s", {}).items())
     yield from (f"size {name!r}: {low} to {high}" for name, (low, high) in facts.get("sizes", {}).items())
     if "macs" in facts:
-        yield f"multiply-adds: {format_count(facts['macs'])}"
+        yield f"multiply-adds: {count(facts['macs'])}"
     if "float_ops" in facts:
         yield f"operations left in floating point: {facts['float_ops']}"
         yield from (f"  node {node['name']!r}: {node['reason']}" for node in facts["left_in_float"])
@@ -31,7 +31,6 @@ def _lines(problems: list[Problem], facts: dict[str, Any], model: str) -> Iterat
 def command(options: ModelOptions, as_json: Json = False) -> None:
     """List everything that keeps a model from compiling, each with its place and a remedy."""
     from tilewright.api.check import check
-    from tilewright.report.terminal import format_json
 
     findings = check(options.request())
     problems, facts = findings.problems, findings.facts

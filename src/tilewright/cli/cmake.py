@@ -5,7 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 import tilewright
-from tilewright.cli.options import ModelOptions, files_read, with_options
+from tilewright.cli.files import files_read
+from tilewright.cli.options import ModelOptions, with_options
 from tilewright.core.diagnostics import TilewrightError
 
 

@@ -8,6 +8,7 @@ from typer import Option
 
 from tilewright.cli.options import Json, ModelOptions, with_options
 from tilewright.core.diagnostics import TilewrightError
+from tilewright.report.terminal import format_json
 
 
 @with_options
@@ -18,7 +19,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Write a model as a C++ project, and on request as assembly and a program."""
-    from tilewright.report.terminal import format_json, format_summary
+    from tilewright.report.overview import format_overview
 
     model = options.compile()
     is_built = emit.lower() != "cpp" or options.tune is not None or options.tuning is not None
@@ -26,4 +27,4 @@ def command(
         remedy = "Add --emit asm or --emit bin, or set CXX for CMake."
         raise TilewrightError("nothing is built, so no compiler is used", "--cxx", remedy)
     model.save(output, emit.lower())
-    print(format_json(model.report) if as_json else f"{format_summary(model.report)}\nWritten to {output}")
+    print(format_json(model.report) if as_json else f"{format_overview(model.report)}\nWritten to {output}")

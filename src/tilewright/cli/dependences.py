@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from tilewright.api.sources import Kind
 from tilewright.cli.options import Json, SourceOptions, with_options
 from tilewright.core.diagnostics import TilewrightError
+from tilewright.report.terminal import format_json
 
 if TYPE_CHECKING:
     from tilewright.api.nest import LoopNest
@@ -27,8 +28,6 @@ def read_nest(options: SourceOptions) -> LoopNest:
 @with_options
 def command(options: SourceOptions, as_json: Json = False) -> None:
     """List a loop nest's statements and dependences."""
-    from tilewright.report.terminal import format_json
-
     nest = read_nest(options)
     if as_json:
         print(format_json({"format_version": 1, "statements": nest.statements(), "dependences": nest.dependences()}))

@@ -9,8 +9,10 @@ from typer import Option
 
 from tilewright.cli.options import Json, with_options
 from tilewright.cli.studies import Effort, FromScratch, Fusion, ObjectiveName, StudyOptions
+from tilewright.cli.values import quantity
 from tilewright.core.choices import choice
 from tilewright.core.diagnostics import TilewrightError, notice, printable
+from tilewright.report.terminal import format_json, format_table
 
 MAX_JOBS = 256
 MAX_BUDGET = 5000
@@ -45,8 +47,8 @@ def command(
     from tilewright.api.sweep.points import MEASURES, Point, load_studies
     from tilewright.api.sweep.run import run_sweep
     from tilewright.api.sweep.settings import parse_settings
-    from tilewright.hardware.load import load_target
-    from tilewright.report.terminal import format_json, format_table
+    from tilewright.hardware.cores import usable_cores
+    from tilewright.hardware.units import parse_area
 
     aim = None if objective is None else choice("--objective", objective, OBJECTIVES)
     settings = parse_settings(vary or ())
@@ -63,14 +65,14 @@ def command(
         lambda name, chosen, study: Point(
             name, chosen, study, goal_for(study, aim, options.rule, effort), options.threads, fusion
         ),
-        None if max_area is None else _area(max_area),
+        quantity("--max-area", max_area, parse_area),
     )
     points = designs.sample
     check_threads([point.study.target for point in points], options.threads)
     # The objective also chooses an axis of the front.
     check_search_options([point.study for point in points], None, fusion)
     folder, wanted = Path(output), None if axes is None else axes.split(",")
-    rows, front = run_sweep(designs, folder, wanted, jobs or load_target("host").cores, scheduler, budget)
+    rows, front = run_sweep(designs, folder, wanted, jobs or usable_cores(), scheduler, budget)
     failed = [row for row in rows if row["error"]]
     if len(failed) == len(rows):
         raise TilewrightError(f"every point failed, the first because {failed[0]['error']}", folder / TABLE)
@@ -91,15 +93,6 @@ def command(
         least = min((row for row in done if row["workload"] == name), key=lambda row: row[measure])
         lines.append(f"The least {measure} for {name}: {' '.join(f'{x}={least[x]}' for x in points[0].settings)}")
     print(printable("\n".join([*lines, f"Written to {folder / PAGE}, {folder / TABLE} and {folder / PLOT}"])))
-
-
-def _area(text: str) -> float:
-    from tilewright.hardware.units import parse_area
-
-    try:
-        return parse_area(text)
-    except TilewrightError as error:
-        raise TilewrightError(error.problems[0].what, "--max-area", error.problems[0].remedy) from None
 
 
 def _cell(value: str | float) -> str:

@@ -2,24 +2,16 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from tilewright.cli.options import Json, check_destinations, with_options
-from tilewright.cli.studies import (
-    Effort,
-    Explain,
-    FromScratch,
-    Fusion,
-    Html,
-    ObjectiveName,
-    StudyOptions,
-    report_of,
-)
+from tilewright.cli.files import write
+from tilewright.cli.options import Json, with_options
+from tilewright.cli.studies import Effort, Explain, FromScratch, Fusion, Html, ObjectiveName, StudyOptions, report_of
 from tilewright.core.choices import choice
 from tilewright.core.diagnostics import notice, printable
+from tilewright.report.terminal import format_json
 
 LONGEST_SHOWN = 80
 """Lines of a mapping that is also saved."""
@@ -38,26 +30,13 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Search for the best mapping of a workload onto a target."""
-    from tilewright.api.studies import (
-        OBJECTIVES,
-        check_search_options,
-        check_threads,
-        goal_for,
-        load_study,
-        machine_for,
-        needs_search,
-        solve,
-    )
+    from tilewright.api.studies import OBJECTIVES, check_search_options, goal_for, machine_for, needs_search, solve
     from tilewright.frontend.mapping.file import describe_mapping, format_mapping
     from tilewright.hardware.load import builtin_names, load_target
     from tilewright.report.simulation import format_simulation
-    from tilewright.report.terminal import format_json
-    from tilewright.toolchain.files import write_atomically
 
     aim = None if objective is None else choice("--objective", objective, OBJECTIVES)
-    check_destinations([output, html], [*options.files, options.target, options.calibration])
-    study = load_study(options.files, options.target, options.pins, not from_scratch)
-    check_threads([study.target], options.threads)
+    study = options.study([output, html], not from_scratch)
     check_search_options([study], aim, fusion)
     if not needs_search(study):
         notice("The files give a whole mapping, so it is only costed. Pass --from-scratch to search for a better one.")
@@ -69,7 +48,7 @@ def command(
     found = {"objective": goal.objective, "candidates": mapped.candidates, "mapping": describe_mapping(mapped.mapping)}
     report = report_of(study, mapped, explain, html, **found)
     if output is not None:
-        write_atomically(Path(output), text.encode(errors="replace"))
+        write(output, text)
     if as_json:
         print(format_json(report))
         return

@@ -9,8 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from tilewright.cli.options import Defines, IncludeDirs, Json, assignments, check_destinations, macro_values
+from tilewright.cli.files import check_destinations, write
+from tilewright.cli.options import Defines, IncludeDirs, Json
+from tilewright.cli.values import assignments, macro_values
 from tilewright.core.diagnostics import printable
+from tilewright.report.terminal import format_json
 
 if TYPE_CHECKING:
     from tilewright.api.optimize import RegionOutcome
@@ -29,14 +32,12 @@ def command(
 ) -> None:
     """Rewrite the loops of a C file as faster C, with the same signatures."""
     from tilewright.api.optimize import optimize_c
-    from tilewright.report.terminal import format_json
-    from tilewright.toolchain.files import write_atomically
 
     check_destinations([output], [source, target])
     given: dict[str, Any] = {"defines": macro_values(define), "include_dirs": include or (), "float_mode": float_mode}
     result = optimize_c(source, target, threads, typical=assignments("--typical", typical, "n=1000", int), **given)
     check_destinations([output], result.headers)
-    write_atomically(output, result.text)
+    write(output, result.text)
     if as_json:
         regions = [{**dataclasses.asdict(region), "optimized": region.reason is None} for region in result.regions]
         print(format_json({"format_version": 1, "regions": regions}))

@@ -8,7 +8,9 @@ from typing import Annotated
 from typer import Option
 
 from tilewright.cli.dependences import read_nest
-from tilewright.cli.options import SourceOptions, assignments, check_destinations, with_options
+from tilewright.cli.files import check_destinations, write
+from tilewright.cli.options import SourceOptions, with_options
+from tilewright.cli.values import assignments
 
 
 @with_options
@@ -24,8 +26,6 @@ def command(
     threads: Annotated[int, Option(metavar="N", min=1, max=1024, help="For the automatic schedule.")] = 1,
 ) -> None:
     """Draw a loop nest's iterations, dependences and tiles."""
-    from tilewright.toolchain.files import write_atomically
-
     check_destinations([output], [*options.sources, target])
     fixed, loops = assignments("--at", at, "k=3", int), axes.replace(",", " ").split()
-    write_atomically(output, read_nest(options).picture(schedule, loops, fixed, target, threads).encode())
+    write(output, read_nest(options).picture(schedule, loops, fixed, target, threads))

@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-import logging
+import contextlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from tilewright.cli.options import (
-    CalibrationMethod,
-    IntegerIo,
-    Json,
-    MinSnr,
-    Precisions,
-    SourceOptions,
-    assignments,
-    check_destinations,
-    with_options,
-)
-from tilewright.core.diagnostics import TilewrightError, log
+from tilewright.api.sources import Kind, refuse_inapplicable
+from tilewright.cli.files import check_destinations, write
+from tilewright.cli.options import CalibrationMethod, IntegerIo, Json, MinSnr, Precisions, SourceOptions, with_options
+from tilewright.cli.values import assignments
+from tilewright.core.diagnostics import TilewrightError, without_notices
+from tilewright.report.terminal import format_json, format_table
 
 if TYPE_CHECKING:
     from tilewright.frontend.onnx.reader import Source
@@ -42,7 +35,6 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Write a model as a standard int8 QDQ model, and report the error."""
-    from tilewright.api.sources import Kind, refuse_inapplicable
     from tilewright.frontend.custom import custom_importers
     from tilewright.frontend.limits import MAX_FILE_BYTES, over_limit
     from tilewright.frontend.onnx.importer import import_model
@@ -50,8 +42,6 @@ def command(
     from tilewright.qdq.export import export_qdq
     from tilewright.qdq.ports import to_integer_ports
     from tilewright.quantize.options import QuantizeOptions
-    from tilewright.report.terminal import format_json
-    from tilewright.toolchain.files import write_atomically
 
     refuse_inapplicable(options.kind, {"quantize": "int8"})
     if options.kind is Kind.TFLITE:
@@ -62,29 +52,23 @@ def command(
     check_destinations([output, report], [*options.sources, calibration])
 
     def load(source: Source) -> Graph:
-        level = log.level
         # The user's file is imported first, and its notices are not repeated for each variant of it.
-        log.setLevel(level if source is options.model else logging.ERROR)
-        try:
+        with contextlib.nullcontext() if source is options.model else without_notices():
             custom = custom_importers(options.operators)
             return import_model(source, shapes=options.shapes, dims=options.dims, consts=options.consts, custom=custom)
-        finally:
-            log.setLevel(level)
 
     model, errors = export_qdq(options.model, chosen, calibration, load, optimize)
     errors["integer_io"] = to_integer_ports(model) if integer_io else []
     if (size := model.ByteSize()) > MAX_FILE_BYTES:
         raise over_limit(f"a quantized model of {size:,} bytes", MAX_FILE_BYTES, "bytes")
     text = format_json({"format_version": FORMAT_VERSION, **errors})
-    write_atomically(Path(output), model.SerializeToString())
+    write(output, model.SerializeToString())
     if report is not None:
-        write_atomically(Path(report), f"{text}\n".encode())
+        write(report, f"{text}\n")
     print(text if as_json else _format_errors(errors))
 
 
 def _format_errors(errors: Mapping[str, Any]) -> str:
-    from tilewright.report.terminal import format_table
-
     rows = [
         (x["name"], x["format"], f"{x['snr_db']:.1f}", f"{x['rounding_snr_db']:.1f}", f"{x['saturated']:.3%}")
         for x in errors["layers"]

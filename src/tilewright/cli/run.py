@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from tilewright.cli.options import InputFiles, Json, ModelOptions, check_destinations, with_options
+from tilewright.cli.files import check_destinations, write
+from tilewright.cli.options import InputFiles, Json, ModelOptions, with_options
+from tilewright.report.terminal import format_json, format_table
 
 if TYPE_CHECKING:
     from tilewright.core.dtypes import Array
@@ -20,10 +21,7 @@ def command(
     options: ModelOptions,
     files: InputFiles = None,
     output: Annotated[
-        str | None,
-        Option(
-            "--output", "-o", metavar="FILE", help="Save the outputs as .npz, or the only one as .npy, .csv or .pb."
-        ),
+        str | None, Option("--output", "-o", metavar="FILE", help="Save as .npz, or one output as .npy, .csv or .pb.")
     ] = None,
     seed: Annotated[int, Option(min=0, max=2**64 - 1, metavar="N", help="Decides a model's random numbers.")] = 0,
     as_json: Json = False,
@@ -32,8 +30,6 @@ def command(
     from tilewright.api.batches import run_all
     from tilewright.api.outputs import check_format, encode_outputs
     from tilewright.core.dtypes import format_shape
-    from tilewright.report.terminal import format_json, format_table
-    from tilewright.toolchain.files import write_atomically
 
     check_destinations([output], [*options.sources, *(files or ())])
     if output:
@@ -42,7 +38,7 @@ def command(
     model = options.compile(runs.samples[0])
     results = run_all(model, options.model, runs, options.consts, seed)
     if output:
-        write_atomically(Path(output), encode_outputs(output, results))
+        write(output, encode_outputs(output, results))
     if as_json:
         described = {name: {"dtype": str(x.dtype), "shape": list(x.shape)} for name, x in results.items()}
         values = {name: {} if output else {"values": x.tolist()} for name, x in results.items()}

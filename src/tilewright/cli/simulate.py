@@ -6,9 +6,10 @@ from typing import Annotated
 
 from typer import Option
 
-from tilewright.cli.options import Json, check_destinations, with_options
+from tilewright.cli.options import Json, with_options
 from tilewright.cli.studies import Explain, Html, StudyOptions, report_of
 from tilewright.core.diagnostics import TilewrightError, notice, printable
+from tilewright.report.terminal import format_json
 
 
 @with_options
@@ -20,15 +21,12 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Predict the traffic, cycles and energy of a given mapping."""
-    from tilewright.api.studies import check_threads, goal_for, load_study, machine_for, solve
+    from tilewright.api.studies import goal_for, machine_for, solve
     from tilewright.kernel.mapping import has_unknowns
     from tilewright.report.simulation import format_simulation
-    from tilewright.report.terminal import format_json
     from tilewright.tree.printer import format_function
 
-    check_destinations([html], [*options.files, options.target, options.calibration])
-    study = load_study(options.files, options.target, options.pins)
-    check_threads([study.target], options.threads)
+    study = options.study([html])
     if study.mapping is None:
         raise TilewrightError("none of the files has a mapping", remedy="Add one, or find one with `tilewright map`.")
     if has_unknowns(study.mapping):

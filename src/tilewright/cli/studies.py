@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from tilewright.cli.options import Defines, IncludeDirs, PinOptions, assignments
+from tilewright.cli.files import check_destinations, write
+from tilewright.cli.options import Defines, IncludeDirs, PinOptions, Repeated
+from tilewright.cli.values import assignments
 from tilewright.core.choices import choice
 from tilewright.core.diagnostics import TilewrightError
 
@@ -41,25 +44,22 @@ class StudyOptions(PinOptions):
         ),
     ]
     targets: Annotated[
-        list[str] | None,
-        Option("--target", metavar="NAME|FILE", help="See `tilewright targets`. `explore` compares several."),
+        Repeated, Option("--target", metavar="NAME|FILE", help="See `tilewright targets`. `explore` compares several.")
     ] = None
     threads: Annotated[int, Option(metavar="N", help="The cores of a processor that may be used.")] = 1
     counting: Annotated[
         str | None, Option(metavar="exact|timeloop", help="By default, that of the files' own tool.")
     ] = None
-    shape: Annotated[list[str] | None, Option(metavar="NAME=1x3x224x224", help="Pin an input's shape.")] = None
-    dim: Annotated[list[str] | None, Option(metavar="NAME=N", help="Set a dimension or a macro.")] = None
-    const: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="Freeze an input to a value.")] = None
-    dtype: Annotated[list[str] | None, Option(metavar="NAME=TYPE", help="An argument's type in a loop nest.")] = None
+    shape: Annotated[Repeated, Option(metavar="NAME=1x3x224x224", help="Pin an input's shape.")] = None
+    dim: Annotated[Repeated, Option(metavar="NAME=N", help="Set a dimension or a macro.")] = None
+    const: Annotated[Repeated, Option(metavar="NAME=VALUE", help="Freeze an input to a value.")] = None
+    dtype: Annotated[Repeated, Option(metavar="NAME=TYPE", help="An argument's type in a loop nest.")] = None
     quantize: Annotated[str | None, Option(metavar="int8|fx8|fx16|fx32", help="Map a model in integers.")] = None
     calibration: Annotated[str | None, Option(metavar="FILE", help="Samples for --quantize.")] = None
     samples: Annotated[str | None, Option(metavar="FILE", help="Inputs on which to measure a model's densities.")] = (
         None
     )
-    density: Annotated[list[str] | None, Option(metavar="NAME=SHARE", help="The share of a tensor that is not 0.")] = (
-        None
-    )
+    density: Annotated[Repeated, Option(metavar="NAME=SHARE", help="The share of a tensor that is not 0.")] = None
     define: Defines = None
     include: IncludeDirs = None
 
@@ -81,10 +81,17 @@ class StudyOptions(PinOptions):
     def rule(self) -> Any:
         return None if self.counting is None else choice("--counting", self.counting, ("exact", "timeloop"))
 
+    def study(self, destinations: Sequence[str | None], with_mapping: bool = True) -> Study:
+        """Reads the files, once it is known that the command's `destinations` are none of them."""
+        from tilewright.api.studies import check_threads, load_study
+
+        check_destinations(destinations, [*self.files, self.target, self.calibration, self.samples])
+        study = load_study(self.files, self.target, self.pins, with_mapping)
+        check_threads([study.target], self.threads)
+        return study
+
 
 def report_of(study: Study, mapped: CostedMapping, explain: bool, html: str | None, **more: Any) -> dict[str, Any]:
-    from pathlib import Path
-
     from tilewright.choose.mapper.bounds import lower_bound
     from tilewright.report.simulation import describe_simulation
 
@@ -92,9 +99,7 @@ def report_of(study: Study, mapped: CostedMapping, explain: bool, html: str | No
     report = describe_simulation(study.workload.name, mapped.simulation, bound, explain) | more
     if html is not None:
         from tilewright.report.html import render_page
-        from tilewright.toolchain.files import write_atomically
         from tilewright.tree.printer import format_function
 
-        page = render_page(report, {}, {"mapping": format_function(mapped.function)})
-        write_atomically(Path(html), page.encode(errors="replace"))
+        write(html, render_page(report, {}, {"mapping": format_function(mapped.function)}))
     return report

@@ -9,6 +9,7 @@ from typer import Argument, Option
 from tilewright.cli.options import Json
 from tilewright.core.choices import choice
 from tilewright.core.diagnostics import TilewrightError, printable
+from tilewright.report.terminal import format_json
 
 
 def command(
@@ -26,7 +27,6 @@ def command(
     from tilewright.hardware.load import FAMILIES, builtin_names, load_target, target_text
     from tilewright.hardware.target_file import describe_target
     from tilewright.hardware.target_schema import TargetFile
-    from tilewright.report.terminal import format_json
 
     name = " ".join(names) if names else None
     if schema is not None and name is not None:
@@ -54,6 +54,6 @@ def command(
     else:
         width = max(map(len, builtin_names()))
         for target in sorted(map(load_target, builtin_names()), key=lambda target: target.toolchain is None):
-            print(f"{target.name:<{width}}  {target.description}{' Simulated only.' * (target.toolchain is None)}")
+            print(f"{target.name:<{width}}  {target.description}{'' if target.toolchain else ' Simulated only.'}")
         for family, members in FAMILIES.items():
             print(f"{family:<{width}}  One library for {', '.join(members)}, which chooses at run time.")

@@ -8,7 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
+from tilewright.api.sources import MODELS
 from tilewright.cli.options import InputFiles, Json, ModelOptions, with_options
+from tilewright.core.diagnostics import printable
+from tilewright.report.terminal import format_json, format_table
 
 if TYPE_CHECKING:
     from tilewright.api.comparison import Comparison
@@ -39,9 +42,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Compare the compiled code with a reference, on your inputs or on random ones."""
-    from tilewright.api.sources import MODELS
     from tilewright.api.validation import Settings, validate
-    from tilewright.report.terminal import format_json
 
     settings, calibration = Settings.checked(options.kind, reference, tolerance, layers), options.calibration
     if not files and not options.quantize and options.kind in MODELS:
@@ -65,7 +66,6 @@ def command(
 
 def _table(heading: str, comparisons: Sequence[Comparison], result: Validation) -> str:
     from tilewright.core.sizes import format_sizes
-    from tilewright.report.terminal import format_table
 
     def status(x: Comparison) -> str:
         if x.is_void or not x.values:
@@ -80,7 +80,6 @@ def _table(heading: str, comparisons: Sequence[Comparison], result: Validation) 
 
 
 def _sizes(result: Validation) -> str:
-    from tilewright.core.diagnostics import printable
     from tilewright.core.sizes import format_sizes
 
     tried = list(dict.fromkeys(map(format_sizes, result.sizes)))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 log = logging.getLogger("tilewright")
@@ -68,6 +69,17 @@ class VerificationError(Exception):
 def notice(message: str) -> None:
     """Tells the user about a choice that was made for them."""
     log.warning("%s", message)
+
+
+@contextlib.contextmanager
+def without_notices() -> Iterator[None]:
+    """For reading again what the user has already been told about."""
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
 
 
 def progress(message: str) -> None:

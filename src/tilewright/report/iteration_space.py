@@ -6,8 +6,10 @@ import itertools
 import math
 import textwrap
 from collections.abc import Iterator, Sequence
-from html import escape
 from typing import TYPE_CHECKING
+
+from tilewright.report.html.markup import Markup, element
+from tilewright.report.svg import INK, clean, document, text
 
 if TYPE_CHECKING:
     from tilewright.choose.polyhedral.slices import IterationSlice
@@ -17,9 +19,9 @@ CELL, MARGIN, LINE = 30, 48, 18
 MAX_CELLS = 48
 """A wider panel is squeezed."""
 
-_INK, _FAINT = "#1f2933", "#7b8794"
+_FAINT = "#7b8794"
 _ARROWS = {"flow": "#1d5fbf", "anti": "#d9822b", "output": "#8a4fbf"}
-_STATEMENTS = (_INK, "#c2255c", "#0b7a5b", "#8a6d00")
+_STATEMENTS = (INK, "#c2255c", "#0b7a5b", "#8a6d00")
 _TILES = ("#d6e6fa", "#fde6c8", "#d5f0dc", "#f3dcef", "#faf3c0", "#e2e2ea", "#d2f0f2")
 
 Position = tuple[float, float]
@@ -29,27 +31,24 @@ def draw_slice(view: IterationSlice, name: str, schedule: str) -> str:
     held = ", ".join(f"{variable} = {value}" for variable, value in view.fixed.items())
     parts, width, top = [], 560.0, 0.0
     panels = (
-        (f"{name} as written{f', at {held}' * bool(held)}", [point.before for point in view.points], False),
+        (f"{name} as written{f', at {held}' if held else ''}", [point.before for point in view.points], False),
         (f"Scheduled: {schedule}", [point.after for point in view.points], True),
     )
     for title, coordinates, tiled in panels:
         # A long schedule is broken between its steps.
         for line in textwrap.wrap(title.replace(", ", ",\N{NO-BREAK SPACE}").replace(").", ") ."), 68):
             top += LINE
-            parts.append(_text(12, top + 6, line.replace(") .", ")."), 'font-size="13" font-weight="bold"'))
+            parts.append(text(12, top + 6, line.replace(") .", ")."), font_size=13, font_weight="bold"))
         drawn, (right, top) = _panel(view, coordinates, tiled, top + 2.5 * LINE + CELL / 2)
         parts, width = parts + drawn, max(width, right)
     parts += _legend(view, top + LINE)
-    size = f'width="{width:g}" height="{top + 2 * LINE:g}"'
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} viewBox="0 0 {width:g} {top + 2 * LINE:g}"'
-    head += f' font-family="sans-serif" font-size="11" fill="{_INK}">'
-    title = f"<title>{escape(f'The iterations of {name}, before and after scheduling')}</title>"
-    return "\n".join([head, title, f'<rect {size} fill="white"/>', *parts, "</svg>\n"])
+    heading = element("title", clean(f"The iterations of {name}, before and after scheduling"))
+    return document(width, top + 2 * LINE, 11, heading, parts)
 
 
 def _panel(
     view: IterationSlice, coordinates: Sequence[tuple[int, int]], tiled: bool, top: float
-) -> tuple[list[str], Position]:
+) -> tuple[list[Markup], Position]:
     """The drawing, and its lower right corner."""
     labels = _labels(view)
     rows, columns = (range(min(values), max(values) + 1) for values in zip(*coordinates, strict=True))
@@ -66,20 +65,17 @@ def _panel(
     for number, tile in enumerate(tiles):
         inside = [at for at, point in zip(positions, view.points, strict=True) if point.tile == tile]
         cells = "".join(f"M{x - across / 2:g} {y - band / 2:g}h{across:g}v{band:g}h{-across:g}z" for x, y in inside)
-        parts.append(f'<path d="{cells}" fill="{_TILES[number % len(_TILES)]}"/>')
+        parts.append(element("path", d=cells, fill=_TILES[number % len(_TILES)]))
         x, y = min(inside, key=lambda at: at[::-1])
-        numbers.append(
-            _text(x - across / 2 + 1, y - band / 2 + 9, str(number + 1), 'font-size="10" font-weight="bold"')
-        )
+        numbers.append(text(x - across / 2 + 1, y - band / 2 + 9, str(number + 1), font_size=10, font_weight="bold"))
     parts += [_arrow(positions[source], positions[sink], kind) for kind, source, sink in _arrows(view)]
-    for (x, y), point in zip(positions, view.points, strict=True):
-        parts.append(f'<circle cx="{x:g}" cy="{y:g}" r="3" fill="{_colour(labels, point.label)}"/>')
-    faint = f'fill="{_FAINT}" text-anchor="middle"'
+    parts += [_dot(*at, labels.index(point.label)) for at, point in zip(positions, view.points, strict=True)]
+    faint = {"fill": _FAINT, "text_anchor": "middle"}
     for column in columns[:: math.ceil(24 / across)]:
-        parts.append(_text(place(rows[0], column, labels[0])[0], top - band / 2 - 4, str(column), faint))
+        parts.append(text(place(rows[0], column, labels[0])[0], top - band / 2 - 4, str(column), **faint))
     for row in rows[:: math.ceil(14 / down)]:
-        parts.append(_text(MARGIN - 28, place(row, columns[0], labels[0])[1] + 4, str(row), faint))
-    parts.append(_text(12, top - band / 2 - 18, f"{view.axes[0]} down, {view.axes[1]} across", f'fill="{_FAINT}"'))
+        parts.append(text(MARGIN - 28, place(row, columns[0], labels[0])[1] + 4, str(row), **faint))
+    parts.append(text(12, top - band / 2 - 18, f"{view.axes[0]} down, {view.axes[1]} across", fill=_FAINT))
     return parts + numbers, (MARGIN + len(columns) * across, top + len(rows) * down - band / 2)
 
 
@@ -87,8 +83,8 @@ def _labels(view: IterationSlice) -> list[str]:
     return list(dict.fromkeys(point.label for point in view.points))
 
 
-def _colour(labels: Sequence[str], label: str) -> str:
-    return _STATEMENTS[labels.index(label) % len(_STATEMENTS)]
+def _dot(x: float, y: float, statement: int) -> Markup:
+    return element("circle", cx=x, cy=y, r=3, fill=_STATEMENTS[statement % len(_STATEMENTS)])
 
 
 def _arrows(view: IterationSlice) -> list[tuple[str, int, int]]:
@@ -104,7 +100,7 @@ def _arrows(view: IterationSlice) -> list[tuple[str, int, int]]:
     ]
 
 
-def _arrow(start: Position, end: Position, kind: str) -> str:
+def _arrow(start: Position, end: Position, kind: str) -> Markup:
     length = math.dist(start, end) or 1
     dx, dy = ((b - a) / length for a, b in zip(start, end, strict=True))
 
@@ -112,22 +108,18 @@ def _arrow(start: Position, end: Position, kind: str) -> str:
         return f"{end[0] - dx * distance - dy * aside:.1f} {end[1] - dy * distance + dx * aside:.1f}"
 
     path = f"M{back(length - 4)}L{back(4)}M{back(9, 2)}L{back(4)}L{back(9, -2)}"
-    return f'<path d="{path}" fill="none" stroke="{_ARROWS[kind]}" stroke-width="0.9"/>'
+    return element("path", d=path, fill="none", stroke=_ARROWS[kind], stroke_width=0.9)
 
 
-def _legend(view: IterationSlice, y: float) -> Iterator[str]:
-    x, labels = 16.0, _labels(view)
-    for label in labels:
-        yield f'<circle cx="{x:g}" cy="{y - 4:g}" r="3" fill="{_colour(labels, label)}"/>'
-        yield _text(x + 8, y, label)
+def _legend(view: IterationSlice, y: float) -> Iterator[Markup]:
+    x = 16.0
+    for number, label in enumerate(_labels(view)):
+        yield _dot(x, y - 4, number)
+        yield text(x + 8, y, label)
         x += 24 + 7 * len(label)
     for kind in (kind for kind in _ARROWS if any(arrow[0] == kind for arrow in _arrows(view))):
         yield _arrow((x - 6, y - 4), (x + 24, y - 4), kind)
-        yield _text(x + 24, y, kind)
+        yield text(x + 24, y, kind)
         x += 42 + 6 * len(kind)
     if any(point.tile for point in view.points):
-        yield _text(x, y, "Tiles are numbered in the order that they run.")
-
-
-def _text(x: float, y: float, text: str, style: str = "") -> str:
-    return f'<text x="{x:g}" y="{y:g}" {style}>{escape(text)}</text>'
+        yield text(x, y, "Tiles are numbered in the order that they run.")

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from tilewright.report.html.markup import Content, Markup, element
 from tilewright.report.html.plot import LEFT, LETTER_WIDTH, LINE_HEIGHT, Plot, fitted
+from tilewright.report.svg import clean, document, text
 
 _WIDTH, _HEIGHT = 720, 400
 _RIGHT, _TOP = 130, 56
-_FRONT, _OTHER, _GRID, _INK, _CAPTION = "#0b62b8", "#9aa3ad", "#e4e7eb", "#1f2933", "#52606d"
+_FRONT, _OTHER, _GRID, _CAPTION = "#0b62b8", "#9aa3ad", "#e4e7eb", "#52606d"
 _MOST_LABELS = 24
 """A plot with more points than this labels only those on the front, and none if those are over a third as many."""
 
@@ -33,27 +34,18 @@ def front(dots: Sequence[Dot]) -> list[Dot]:
     return best
 
 
-def _clean(text: str) -> str:
-    """XML cannot hold most control characters, even escaped."""
-    return "".join(c if c.isprintable() else "?" for c in text)
-
-
-def _text(x: float, y: float, text: str, **style: str | float) -> Markup:
-    return element("text", _clean(text), x=x, y=y, **style)
-
-
 def _panel(
     title: str, dots: Sequence[Dot], x_name: str, y_name: str, legend: str, linked: Collection[str] = ()
 ) -> Iterator[Content]:
-    yield _text(LEFT, 24, title[-60:], font_size=15, font_weight="bold")
+    yield text(LEFT, 24, title[-60:], font_size=15, font_weight="bold")
     if not dots:
-        yield _text(_WIDTH / 2, _HEIGHT / 2, "No point has a result.", text_anchor="middle")
+        yield text(_WIDTH / 2, _HEIGHT / 2, "No point has a result.", text_anchor="middle")
         return
     best = front(dots)
     labelled = [*best, *sorted(dots)] if len(dots) <= _MOST_LABELS else best if 3 * len(best) <= _MOST_LABELS else []
     key = f" Labels: {legend[:70]}" if legend and labelled else ""
-    yield _text(LEFT, 43, f"Blue is the Pareto front.{key}", fill=_CAPTION)
-    across, up = fitted(_clean(x_name), [dot.x for dot in dots]), fitted(_clean(y_name), [dot.y for dot in dots])
+    yield text(LEFT, 43, f"Blue is the Pareto front.{key}", fill=_CAPTION)
+    across, up = fitted(clean(x_name), [dot.x for dot in dots]), fitted(clean(y_name), [dot.y for dot in dots])
     plot = Plot(across, up, _HEIGHT, _WIDTH - _RIGHT, _TOP)
     yield plot.frame()
     stairs = "".join(f"H{plot.x(dot.x):.1f}V{plot.y(dot.y):.1f}" for dot in best[1:])
@@ -61,7 +53,7 @@ def _panel(
     yield element("path", d=start + stairs, fill="none", stroke=_FRONT, stroke_width=1.5)
     for group, radius, colour in ((sorted(set(dots) - set(best)), 3.5, _OTHER), (best, 5, _FRONT)):
         for dot in group:
-            tip = element("title", _clean(f"{dot.description}: {x_name} {dot.x:g}, {y_name} {dot.y:g}"))
+            tip = element("title", clean(f"{dot.description}: {x_name} {dot.x:g}, {y_name} {dot.y:g}"))
             mark = element("circle", tip, cx=plot.x(dot.x), cy=plot.y(dot.y), r=radius, fill=colour)
             yield element("a", mark, href=f"#point-{dot.key}") if dot.key in linked else mark
     taken: list[tuple[float, float, float]] = []
@@ -69,7 +61,7 @@ def _panel(
         label, left, line = dot.label[-24:], plot.x(dot.x) + 8, plot.y(dot.y) - 8
         end = left + LETTER_WIDTH * len(label)
         if all(end < first or left > last or abs(line - other) >= LINE_HEIGHT for first, last, other in taken):
-            yield _text(left, line, label, fill=_FRONT if dot in best else _CAPTION)
+            yield text(left, line, label, fill=_FRONT if dot in best else _CAPTION)
             taken.append((left, end, line))
 
 
@@ -83,21 +75,8 @@ def draw_panel(
 
 def draw_fronts(panels: Mapping[str, Sequence[Dot]], x_name: str, y_name: str, legend: str) -> str:
     """A panel for each workload, one under another. `legend` says what the labels list."""
-    height = _HEIGHT * len(panels)
     drawn = (
         element("g", _panel(title, dots, x_name, y_name, legend), transform=f"translate(0 {_HEIGHT * position})")
         for position, (title, dots) in enumerate(panels.items())
     )
-    picture = element(
-        "svg",
-        element("style", f".grid {{ stroke: {_GRID}; }}"),
-        element("rect", width=_WIDTH, height=height, fill="white"),
-        drawn,
-        xmlns="http://www.w3.org/2000/svg",
-        width=_WIDTH,
-        height=height,
-        font_family="sans-serif",
-        font_size=12,
-        fill=_INK,
-    )
-    return f"{picture}\n"
+    return document(_WIDTH, _HEIGHT * len(panels), 12, element("style", f".grid {{ stroke: {_GRID}; }}"), drawn)

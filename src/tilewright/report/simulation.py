@@ -10,8 +10,10 @@ from typing import Any
 from tilewright.choose.mapper.bounds import Bound
 from tilewright.cost.simulate import Simulation
 from tilewright.hardware.sparsity import ACTIONS
-from tilewright.report.terminal import format_seconds, format_table
+from tilewright.report.numbers import Format, area, duration, energy, power
+from tilewright.report.terminal import format_table
 
+Record = Mapping[str, Any]
 FORMAT_VERSION = 1
 MOST_TENSORS = 12
 """With more, the text gives each level's totals."""
@@ -22,13 +24,11 @@ def describe_simulation(name: str, simulation: Simulation, bound: Bound, explain
     copied = [phase.dma_bytes for phase in simulation.phases if phase.dma_bytes is not None]
 
     def watts(picojoules: float | None, cycles: int) -> float | None:
-        return (
-            picojoules * 1e-12 * target.frequency / cycles
-            if picojoules is not None and target.frequency and cycles
-            else None
-        )
+        if picojoules is None or not target.frequency or not cycles:
+            return None
+        return picojoules * 1e-12 * target.frequency / cycles
 
-    for level, area in zip(simulation.levels, areas, strict=False):
+    for level, level_area in zip(simulation.levels, areas, strict=False):
         tensors = {
             tensor: {
                 "reads": cost.reads,
@@ -50,7 +50,7 @@ def describe_simulation(name: str, simulation: Simulation, bound: Bound, explain
             "moved_bytes": math.ceil(level.moved_bytes),
             "cycles": level.cycles,
             "energy_pj": level.energy,
-            "area_mm2": area,
+            "area_mm2": level_area,
             "tensors": tensors,
         }
     return {
@@ -89,90 +89,9 @@ def describe_simulation(name: str, simulation: Simulation, bound: Bound, explain
     }
 
 
-def format_energy(picojoules: float | None) -> str:
-    if picojoules is None:
-        return ""
-    units = (("J", 1e12), ("mJ", 1e9), ("uJ", 1e6), ("nJ", 1e3))
-    unit, scale = next((pair for pair in units if picojoules >= pair[1]), ("pJ", 1))
-    return f"{picojoules / scale:.4g} {unit}"
-
-
-def format_power(watts: float | None) -> str:
-    return "" if watts is None else f"{watts:.3g} W" if watts >= 1 else f"{watts * 1e3:.3g} mW"
-
-
-def format_area(square_millimetres: float | None) -> str:
-    return "" if square_millimetres is None else f"{square_millimetres:.4g} mm2"
-
-
-def _sparse_table(counts: Sequence[tuple[str, str, Mapping[str, Any]]]) -> str:
-    """The reads, fills and updates together, for the tensors that lose any to zeros or have metadata."""
-    keys, rows = ("dense_{}", "{}", "gated_{}", "skipped_{}", "metadata_{}_bits"), []
-    for level, name, cost in counts:
-        dense, moved, *rest = (sum(cost.get(key.format(action), 0) for action in ACTIONS) for key in keys)
-        if dense > moved or any(rest):
-            rows.append((level, name, *(f"{count:,}" for count in (dense, moved, *rest))))
-    header = ("level", "tensor", "dense words", "moved", "gated", "skipped", "metadata bits")
-    return format_table(header, rows, range(2, 7)) if rows else ""
-
-
-def format_simulation(report: Mapping[str, Any]) -> str:
-    arithmetic, levels = report["arithmetic"], report["levels"]
-    time = f" ({format_seconds(report['seconds'])})" if report["seconds"] else ""
-    distance = report["cycles"] / max(report["lower_bound_cycles"], 1)
-    bound, busy = report["lower_bound_cycles"], report["utilization"]
-    lines = [
-        f"{report['name']} on {report['target']}, predicted with {report['counting']} counting",
-        f"  cycles       {report['cycles']:,}{time}, {distance:.2f} times the lower bound of {bound:,}",
-        f"  computes     {report['computes']:,}, on {arithmetic['units']:,} units that are {busy:.1%} busy",
-        f"  bottleneck   {report['bottleneck']}",
-    ]
-    if (gated := report.get("gated_computes", 0)) + (skipped := report.get("skipped_computes", 0)):
-        lines.insert(3, f"  zeros        {gated:,} more computes are gated, and {skipped:,} skipped")
-    if report["energy_pj"] is not None:
-        energy, least = format_energy(report["energy_pj"]), format_energy(report["lower_bound_energy_pj"])
-        lines.append(f"  energy       {energy}, against a lower bound of {least}")
-    figures = {"power": format_power(report["power_w"]), "area": format_area(report["area_mm2"])}
-    figures["copies"] = f"{report['dma_bytes']:,} bytes" if report["dma_bytes"] else ""
-    lines += [f"  {label:13}{figure}" for label, figure in figures.items() if figure]
-    rows = [
-        (
-            name,
-            f"{x['instances']:,}",
-            f"{x['occupied_bytes']:,}",
-            f"{x['size_bytes']:,}" if x["size_bytes"] else "",
-            f"{x['moved_bytes']:,}",
-            f"{x['cycles']:,}" if x["cycles"] else "",
-            format_energy(x["energy_pj"]),
-            format_area(x["area_mm2"]),
-        )
-        for name, x in levels.items()
-        if x["tensors"]
-    ]
-    rows.append(
-        (
-            arithmetic["name"],
-            f"{arithmetic['units']:,}",
-            "",
-            "",
-            "",
-            f"{arithmetic['cycles']:,}",
-            format_energy(arithmetic["energy_pj"]),
-            format_area(arithmetic["area_mm2"]),
-        )
-    )
-    header = (
-        "level",
-        "instances",
-        "bytes held",
-        "size",
-        "bytes moved",
-        "busy cycles",
-        "" if report["energy_pj"] is None else "energy",
-        "" if report["area_mm2"] is None else "area",
-    )
-    parts = ["\n".join(lines), format_table(header, rows, range(1, 8))]
-    counts = [(level, name, cost) for level, x in levels.items() for name, cost in x["tensors"].items()]
+def format_simulation(report: Record) -> str:
+    counts = [(level, name, cost) for level, x in report["levels"].items() for name, cost in x["tensors"].items()]
+    parts = [_totals(report), _level_table(report)]
     if len({name for _, name, _ in counts}) <= MOST_TENSORS:
         keys = ("reads", "fills", "updates", "utilized_capacity", "utilized_instances")
         table = [(level, name, *(f"{cost[key]:,}" for key in keys)) for level, name, cost in counts]
@@ -181,28 +100,77 @@ def format_simulation(report: Mapping[str, Any]) -> str:
         if sparse := _sparse_table(counts):
             parts.append(f"What zeros change, for one instance:\n{sparse}")
     if len(report["groups"]) > 1:
-        groups = [
-            (
-                " + ".join(x["statements"]),
-                " + ".join(x["operators"]),
-                *(f"{x[key]:,}" for key in ("computes", "main_memory_bytes", "cycles")),
-                format_energy(x["energy_pj"]),
-                format_power(x["power_w"]),
-                x["bottleneck"],
-            )
-            for x in report["groups"]
-        ]
-        optional = {"operators": "operators", "energy_pj": "energy", "power_w": "power"}
-        operators, energy, power = (
-            label if any(x[key] for x in report["groups"]) else "" for key, label in optional.items()
-        )
-        columns = ("group", operators, "computes", f"{next(iter(levels))} bytes", "cycles", energy, power, "bottleneck")
-        parts.append(format_table(columns, groups, range(2, 7)))
+        parts.append(_group_table(report["groups"], next(iter(report["levels"]))))
     for level, name, cost in counts:
         if cost.get("explanation"):
-            parts.append(
-                "\n  ".join(
-                    [f"{name} in {level}, for all {cost['utilized_instances']:,} instance(s):", *cost["explanation"]]
-                )
-            )
+            title = f"{name} in {level}, for all {cost['utilized_instances']:,} instance(s):"
+            parts.append("\n  ".join([title, *cost["explanation"]]))
     return "\n\n".join(parts)
+
+
+def _shown(write: Format, value: float | None) -> str:
+    return "" if value is None else write(value)
+
+
+def _totals(report: Record) -> str:
+    cycles, bound, units = report["cycles"], report["lower_bound_cycles"], report["arithmetic"]["units"]
+    time = f" ({duration(report['seconds'])})" if report["seconds"] else ""
+    gated, skipped, spent = report["gated_computes"], report["skipped_computes"], _shown(energy, report["energy_pj"])
+    figures = {
+        "cycles": f"{cycles:,}{time}, {cycles / max(bound, 1):.2f} times the lower bound of {bound:,}",
+        "computes": f"{report['computes']:,}, on {units:,} units that are {report['utilization']:.1%} busy",
+        "zeros": f"{gated:,} more computes are gated, and {skipped:,} skipped" if gated or skipped else "",
+        "bottleneck": report["bottleneck"],
+        "energy": spent and f"{spent}, against a lower bound of {_shown(energy, report['lower_bound_energy_pj'])}",
+        "power": _shown(power, report["power_w"]),
+        "area": _shown(area, report["area_mm2"]),
+        "copies": f"{report['dma_bytes']:,} bytes" if report["dma_bytes"] else "",
+    }
+    title = f"{report['name']} on {report['target']}, predicted with {report['counting']} counting"
+    return "\n".join([title, *(f"  {label:13}{figure}" for label, figure in figures.items() if figure)])
+
+
+def _level_table(report: Record) -> str:
+    def row(name: str, part: Record, *counts: int | None) -> list[str]:
+        costs = _shown(energy, part["energy_pj"]), _shown(area, part["area_mm2"])
+        return [name, *(_shown("{:,}".format, count) for count in counts), *costs]
+
+    rows = [
+        row(name, x, x["instances"], x["occupied_bytes"], x["size_bytes"], x["moved_bytes"], x["cycles"] or None)
+        for name, x in report["levels"].items()
+        if x["tensors"]
+    ]
+    arithmetic = report["arithmetic"]
+    rows.append(row(arithmetic["name"], arithmetic, arithmetic["units"], None, None, None, arithmetic["cycles"]))
+    optional = ("" if report[key] is None else label for key, label in (("energy_pj", "energy"), ("area_mm2", "area")))
+    header = ("level", "instances", "bytes held", "size", "bytes moved", "busy cycles", *optional)
+    return format_table(header, rows, range(1, 8))
+
+
+def _group_table(groups: Sequence[Record], main_memory: str) -> str:
+    rows = [
+        (
+            " + ".join(x["statements"]),
+            " + ".join(x["operators"]),
+            *(f"{x[key]:,}" for key in ("computes", "main_memory_bytes", "cycles")),
+            _shown(energy, x["energy_pj"]),
+            _shown(power, x["power_w"]),
+            x["bottleneck"],
+        )
+        for x in groups
+    ]
+    optional = {"operators": "operators", "energy_pj": "energy", "power_w": "power"}
+    operators, *costs = (label if any(x[key] for x in groups) else "" for key, label in optional.items())
+    header = ("group", operators, "computes", f"{main_memory} bytes", "cycles", *costs, "bottleneck")
+    return format_table(header, rows, range(2, 7))
+
+
+def _sparse_table(counts: Sequence[tuple[str, str, Record]]) -> str:
+    """The reads, fills and updates together, for the tensors that lose any to zeros or have metadata."""
+    keys, rows = ("dense_{}", "{}", "gated_{}", "skipped_{}", "metadata_{}_bits"), []
+    for level, name, cost in counts:
+        dense, moved, *rest = (sum(cost.get(key.format(action), 0) for action in ACTIONS) for key in keys)
+        if dense > moved or any(rest):
+            rows.append((level, name, *(f"{count:,}" for count in (dense, moved, *rest))))
+    header = ("level", "tensor", "dense words", "moved", "gated", "skipped", "metadata bits")
+    return format_table(header, rows, range(2, 7)) if rows else ""

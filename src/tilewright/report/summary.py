@@ -34,11 +34,9 @@ def _port(port: Port) -> Report:
 
 
 def _origin(origin: Origin) -> Report:
-    return (
-        {"file": origin.file, "line": origin.line}
-        if origin.file
-        else {"name": origin.name, "operator": origin.operator}
-    )
+    if origin.file:
+        return {"file": origin.file, "line": origin.line}
+    return {"name": origin.name, "operator": origin.operator}
 
 
 def _predicted(cost: Cost) -> Report:

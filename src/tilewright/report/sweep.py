@@ -6,20 +6,10 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from tilewright.report.html.figures import (
-    Format,
-    Record,
-    area,
-    count,
-    energy,
-    number_cell,
-    percent,
-    power,
-    share_cell,
-    size,
-)
+from tilewright.report.html.figures import Record, number_cell, share_cell
 from tilewright.report.html.markup import Cell, Content, Markup, Section, element, table
 from tilewright.report.html.page import render_sections
+from tilewright.report.numbers import Format, area, count, energy, percent, power, size
 from tilewright.report.pareto import Dot, draw_panel
 
 MOST_POINTS = 1000

@@ -26,8 +26,9 @@ def write_files(folder: Path, files: Mapping[str, Contents]) -> None:
         write_contents(folder / name, contents)
 
 
-def write_atomically(path: Path, contents: bytes) -> None:
+def write_atomically(path: Path, contents: str | bytes) -> None:
     """A link is followed. A device or a pipe, such as /dev/null, is written to and never replaced."""
+    contents = contents.encode(errors="replace") if isinstance(contents, str) else contents
     real = Path(os.path.realpath(path))
     draft = real.parent / f".{uuid.uuid4().hex}.tmp"
     try:

@@ -21,6 +21,7 @@ from tilewright.core.documents import read_document
 from tilewright.frontend.mapping.file import read_contents
 from tilewright.hardware.load import target_text
 from tilewright.kernel.mapping import Spec
+from tilewright.report.terminal import csv_text
 from tilewright.toolchain.cache import digest
 from tilewright.toolchain.files import locked_folder, place_for_edited, report_edited, unwritable, write_atomically
 
@@ -127,7 +128,6 @@ class Folder:
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
     if isinstance(value, bool):
         return str(value).lower()
-    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+    return csv_text(value) if isinstance(value, str) else value

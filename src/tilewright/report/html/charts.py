@@ -6,9 +6,10 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from tilewright.report.html.figures import Record, count, figure, size
+from tilewright.report.html.figures import Record, figure
 from tilewright.report.html.markup import Content, Markup, Section, element
 from tilewright.report.html.plot import LETTER_WIDTH, LINE_HEIGHT, WIDTH, Axis, Plot, linear, logarithmic, to_layer
+from tilewright.report.numbers import count, size
 
 COLOURS = 6
 MOST_NAMED = 8

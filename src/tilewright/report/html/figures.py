@@ -1,19 +1,16 @@
-"""Numbers from the report, and how they are written for people: three digits and a unit."""
+"""Reads figures from the report, and makes the cells of tables from them."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from tilewright.report.html.markup import Cell, meter
-from tilewright.report.terminal import format_bytes, format_count, format_scaled
+from tilewright.report.numbers import Format, percent
 
 Record = Mapping[str, Any]
 """The report, or a part of it. Any key may be absent or None."""
-
-Format = Callable[[float], str]
-count, size = format_count, format_bytes
 
 
 def figure(record: Record, *path: str) -> float | None:
@@ -34,27 +31,3 @@ def share_cell(part: float | None, whole: float | None) -> Cell | None:
 
 def text_cell(text: str | None) -> Cell | None:
     return Cell(text) if text else None
-
-
-def exact(value: float) -> str:
-    return f"{value:,.0f}"
-
-
-def duration(seconds: float) -> str:
-    return format_scaled(seconds * 1e9, 1000, ("ns", "µs", "ms", "s"))
-
-
-def energy(picojoules: float) -> str:
-    return format_scaled(picojoules, 1000, ("pJ", "nJ", "µJ", "mJ", "J"))
-
-
-def power(watts: float) -> str:
-    return format_scaled(watts * 1e6, 1000, ("µW", "mW", "W"))
-
-
-def area(square_millimetres: float) -> str:
-    return f"{square_millimetres:.3g} mm²" if square_millimetres < 1000 else f"{square_millimetres:,.0f} mm²"
-
-
-def percent(share: float) -> str:
-    return f"{share:.0%}" if share >= 0.1 or share == 0 else f"{share:.1%}" if share >= 0.001 else "<0.1%"

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright.report.html.figures import Format, count
 from tilewright.report.html.markup import Content, Markup, element
+from tilewright.report.numbers import Format, count
 
 WIDTH = 1100
 LEFT, RIGHT, TOP, BOTTOM = 84, 24, 12, 44

@@ -4,23 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tilewright.report.html.figures import (
-    Format,
-    Record,
-    area,
-    count,
-    duration,
-    energy,
-    exact,
-    figure,
-    number_cell,
-    percent,
-    power,
-    share_cell,
-    size,
-)
+from tilewright.report.html.figures import Record, figure, number_cell, share_cell
 from tilewright.report.html.markup import Cell, Markup, Section, element, table
 from tilewright.report.html.plot import to_layer
+from tilewright.report.numbers import Format, area, count, duration, energy, exact, percent, power, size
+from tilewright.report.overview import port_shape
 
 
 def summary(report: Record) -> Section:
@@ -42,10 +30,7 @@ def _cards(report: Record) -> Iterator[Markup]:
     ratios = [ratio for output in outputs if (ratio := figure(output, "snr_db")) is not None]
     cards = {
         "RAM": [written("{}", size, "ram_bytes"), written("{} live at the peak", size, "ram_lower_bound_bytes")],
-        "Weights (flash)": [
-            written("{}", size, "weights_bytes"),
-            written("{} with the code", size, "flash_bytes"),
-        ],
+        "Weights (flash)": [written("{}", size, "weights_bytes"), written("{} with the code", size, "flash_bytes")],
         "Stack": [written("{}", size, "stack_bytes")],
         "Multiply-adds": [
             written("{}", count, "macs") or written("{}", count, "computes"),
@@ -105,13 +90,9 @@ def _memories(report: Record) -> Markup | None:
     return table(["Memory", "Bytes used", "Size", "Full"], rows) if rows else None
 
 
-def _shape(tensor: Record) -> str:
-    return " x ".join(tensor["extents"]) if "extents" in tensor else "x".join(map(str, tensor["shape"]))
-
-
 def _interface(report: Record) -> Markup | None:
     rows = [
-        [Cell(role), Cell(tensor["name"]), Cell(f"{tensor['dtype']}[{_shape(tensor)}]")]
+        [Cell(role), Cell(tensor["name"]), Cell(f"{tensor['dtype']}[{port_shape(tensor)}]")]
         for role in ("input", "output")
         for tensor in report.get(f"{role}s") or []
     ]

@@ -2,24 +2,10 @@
 
 from __future__ import annotations
 
-from tilewright.report.html.figures import (
-    Format,
-    Record,
-    area,
-    count,
-    duration,
-    energy,
-    exact,
-    figure,
-    number_cell,
-    percent,
-    power,
-    share_cell,
-    size,
-    text_cell,
-)
+from tilewright.report.html.figures import Record, figure, number_cell, share_cell, text_cell
 from tilewright.report.html.markup import Cell, Markup, Section, element, meter, table
 from tilewright.report.html.plot import to_layer
+from tilewright.report.numbers import Format, area, count, duration, energy, exact, percent, power, size
 
 _LAYER_COLUMNS = (
     ("Multiply-adds", count, ("macs",)),
@@ -140,11 +126,8 @@ def access_table(report: Record) -> Section | None:
         for tensor, accesses in contents["tensors"].items()
     ]
     headings = ["Level", "Tensor", "Reads", "Fills", "Updates", "Capacity used"]
-    return (
-        Section("Accesses", "Predicted, in words for each instance of a level.", table(headings, rows))
-        if rows
-        else None
-    )
+    explanation = "Predicted, in words for each instance of a level."
+    return Section("Accesses", explanation, table(headings, rows)) if rows else None
 
 
 def quantization_table(report: Record) -> Section | None:
@@ -170,4 +153,6 @@ def quantization_table(report: Record) -> Section | None:
     explanation = "Each layer's result against the float model's. A shorter bar is a noisier layer; 6 dB is one bit."
     headings = ["#", "Layer", "Format", "Signal to noise", "Its rounding alone", "Saturated"]
     left = [element("h3", "Left in floating point"), table(["Node", "Reason"], floats)] if floats else None
-    return Section("Quantization", explanation * bool(rows), [[_FILTER, table(headings, rows)] if rows else None, left])
+    if not rows:
+        return Section("Quantization", "", left)
+    return Section("Quantization", explanation, [_FILTER, table(headings, rows), left])
