@@ -11,9 +11,12 @@ from tests.devices import on
 from tests.frontend.onnx.models import floats, one_node, onnx_runtime, parse
 from tests.harness import assert_close, run_guarded
 
-RANDOM = np.random.default_rng(0)
 LEAST_SNR = {"f16": 70, "bf16": 52, "int8": 46, "int4": 21}
 BITS = {"f16": 16, "bf16": 16, "int8": 8.75, "int4": 4.75}
+
+
+def integers(low, high, *shape, dtype=np.uint8):
+    return np.random.default_rng(shape).integers(low, high, shape).astype(dtype)
 
 
 def product(weights, rows="rows"):
@@ -64,8 +67,8 @@ def test_float32_that_16_bits_hold_is_stored_in_them(dtype):
 )
 def test_matmul_n_bits(bits, depth, has_zeros, rows):
     width, blocks = 64, -(-depth // 32)
-    q = RANDOM.integers(0, 256, (width, blocks, 4 * bits), np.uint8)
-    zeros = [RANDOM.integers(0, 256, (width, -(-blocks * bits // 8)), np.uint8)] if has_zeros else []
+    q = integers(0, 256, width, blocks, 4 * bits)
+    zeros = [integers(0, 256, width, -(-blocks * bits // 8))] if has_zeros else []
     operands = [floats(rows, depth), q, floats(width, blocks), *zeros]
     attributes = {"K": depth, "N": width, "bits": bits, "block_size": 32}
     source, inputs = contributed("MatMulNBits", operands, range(1, len(operands)), **attributes)
@@ -73,7 +76,7 @@ def test_matmul_n_bits(bits, depth, has_zeros, rows):
 
 
 def test_gather_block_quantized():
-    q, indices = RANDOM.integers(0, 256, (50, 32), np.uint8), np.array([[3, 49, -2]])
+    q, indices = integers(0, 256, 50, 32), np.array([[3, 49, -2]])
     source, inputs = contributed("GatherBlockQuantized", [q, indices, floats(50, 2)], [0, 2], block_size=32)
     assert_agrees_and_is_small(source, inputs, 1.5 * q.size)
 
@@ -84,7 +87,7 @@ def test_gather_block_quantized():
 )
 def test_dequantized_weights_stay_small(dtype, attributes, scales, bits):
     text = f"(float[2, 64] x) => (float[2, 96] y) {{ w = DequantizeLinear<{attributes}>(q, s) y = MatMul(x, w) }}"
-    source = parse(text, q=RANDOM.integers(-8, 8, (64, 96)).astype(dtype), s=floats(*scales))
+    source = parse(text, q=integers(-8, 8, 64, 96, dtype=dtype), s=floats(*scales))
     assert_agrees_and_is_small(source, {"x": floats(2, 64)}, 1.5 * 64 * 96 * bits / 8)
 
 
@@ -113,7 +116,7 @@ def rounded_rows(x):
 @pytest.mark.parametrize(("bits", "block", "rows"), [(4, 32, 1), (4, 64, 11), (8, 32, 7)])
 def test_a_file_that_asks_for_8_bit_activations_gets_them(bits, block, rows, target):
     depth, width, x = 128, 40, floats(rows, 128)
-    q = RANDOM.integers(0, 256, (width, depth // block, block * bits // 8), np.uint8)
+    q = integers(0, 256, width, depth // block, block * bits // 8)
     # The largest sums that a block can have, and a block without a scale.
     q[0], q[1], x[0, :32], x[0, 32:64], x[0, 64:96] = 255, 0, 3, -3, 0
     operands, attributes = [x, q, floats(width, depth // block)], {"K": depth, "N": width, "bits": bits}

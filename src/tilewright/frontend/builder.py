@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tilewright.core.affine import Affine
 from tilewright.core.diagnostics import TilewrightError
-from tilewright.core.dtypes import DType
+from tilewright.core.dtypes import DType, Shape
 from tilewright.core.intervals import Interval
 from tilewright.core.names import Namer, identifier
-from tilewright.core.sizes import Dimension
+from tilewright.core.scalar import Expr
+from tilewright.core.sizes import Dimension, Size, possibly, same, smaller
 from tilewright.frontend.limits import check_size, check_table
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Node, Operation, Value, checked_at_run_time, expect
@@ -54,6 +55,19 @@ class BoundedBuilder(Builder):
         check_table(extent)
         return super().positions(extent, axis, rank, dtype)
 
+    def map(self, function: Callable[..., Expr], *inputs: Value) -> Value:
+        return super().map(function, *(stretched(self, x, [other.shape for other in inputs]) for x in inputs))
+
+    def contract(self, equation: str, left: Value, right: Value, accumulator: DType | None = None) -> Value:
+        first, second, result = equation.replace("->", ",").split(",")
+
+        def fitted(x: Value, labels: str, other: Value, other_labels: str) -> Value:
+            extents = dict(zip(other_labels, other.shape, strict=True))
+            return stretched(self, x, [tuple(extents.get(label, 1) if label in result else 1 for label in labels)])
+
+        operands = fitted(left, first, right, second), fitted(right, second, left, first)
+        return super().contract(equation, *operands, accumulator)
+
     def add_many(self, op: Operation, *inputs: Value) -> tuple[Value, ...]:
         with checked_at_run_time(self.require):
             types = op.infer(*(value.type for value in inputs))
@@ -70,3 +84,26 @@ class BoundedBuilder(Builder):
         if self.nodes and results == self.nodes[-1].outputs:
             self.producers.update(dict.fromkeys(results, self.nodes[-1]))
         return results
+
+
+def stretched(b: Builder, x: Value, shapes: Sequence[Shape]) -> Value:
+    """Broadcasts each run-time extent of `x` that may be 1 against an extent in `shapes` that cannot be.
+
+    Core operations broadcast only a fixed extent of 1. Here `x[n]` against `[4]` becomes `x[min(i, n - 1)]`.
+    """
+    for axis in range(-x.rank, 0):
+        own, others = x.shape[axis], (shape[axis] for shape in shapes if len(shape) >= -axis)
+        if (extent := next((other for other in others if _may_stretch(own, other)), None)) is not None:
+            with checked_at_run_time(b.require):
+                fits = same(smaller(abs(own - 1), abs(own - extent)), 0)
+                expect(fits, f"the extents {own} and {extent} do not broadcast")
+            x = b.take(x, b.apply("min", b.positions(extent), b.constant(own - 1, DType.I64)), axis % x.rank)
+    return x
+
+
+def _may_stretch(own: int, other: int) -> bool:
+    if not isinstance(own, Size) or not possibly(same(own, 1)) or possibly(same(other, 1)):
+        return False
+    # Computed sizes that meet are meant to be equal, as are a decoder's `past + new` and `total`. A gather would only
+    # slow such a model, and hide from later passes that one size limits the other.
+    return not isinstance(other, Size) or all(isinstance(x.affine.variable, Dimension) for x in (own, other))

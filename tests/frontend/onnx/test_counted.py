@@ -117,6 +117,7 @@ def test_any_operator_takes_a_size_that_depends_on_data():
 def test_sizes_that_must_agree_are_checked_in_the_run():
     model, x = tw.compile(selecting("y = Add (rows, x)")), floats(6, 4)
     assert_close(model.run({"x": x, "score": np.ones(6, np.float32)})["y"], x + x)
+    assert_close(model.run({"x": x, "score": np.float32([-1, -1, 1, -1, -1, -1])})["y"], x[2] + x)
     with pytest.raises(tw.TilewrightError, match="do not broadcast"):
         model.run({"x": x, "score": np.float32([1, 1, 1, -1, 1, 1])})
 

@@ -8,6 +8,7 @@ from onnx import numpy_helper
 
 import tilewright as tw
 from tests.harness import assert_close, build, run_guarded
+from tilewright.frontend.onnx.importer import import_model
 
 HEAD = '<ir_version: 10, opset_import: ["" : 23, "com.microsoft" : 1]> g '
 WEIGHTS = {"w_in": (2, 12, 5), "w_again": (2, 12, 3), "window": (8,), "gamma": (8,), "kernel": (2, 3, 3, 3)}
@@ -92,6 +93,36 @@ def test_a_loop_grows_a_result_until_its_condition_or_its_bound_stops_it():
     for run in (model.run, model.evaluate):
         with pytest.raises(tw.TilewrightError, match="outgrows its bound of 12"):
             run({**feed, "limit": np.array(25, "f")})
+
+
+def test_an_extent_that_is_1_in_a_run_is_broadcast():
+    source = parse("""(float[n, 2, k] x, float[m, 2, 3] z, float[m, 3, 2] w, float[n, 1, 3] v) => (
+        float[] sum, float[] product, float[] expanded, float[] kept
+    ) {
+        sum = Add (x, z)  product = MatMul (v, w)
+        large = Shape (z)  expanded = Expand (x, large)
+        small = Shape (x)  kept = Expand (z, small)
+    }""")
+    model, generator = build(source, "generic", dims={"n": (1, 5), "m": (2, 4), "k": (0, 3)}), np.random.default_rng(0)
+
+    def feed(n, m, k):
+        shapes = {"x": (n, 2, k), "z": (m, 2, 3), "w": (m, 3, 2), "v": (n, 1, 3)}
+        return {name: generator.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+
+    for given in (feed(1, 4, 1), feed(1, 2, 3), feed(3, 3, 1), feed(4, 4, 3)):
+        for results in (run_guarded(model, given), model.evaluate(given)):
+            for found, wanted in zip(results.values(), reference(source, given), strict=True):
+                assert_close(found, wanted)
+    for given in (feed(2, 3, 3), feed(5, 4, 3), feed(1, 2, 2), feed(1, 2, 0)):
+        with pytest.raises(tw.TilewrightError, match="do not broadcast"):
+            model.run(given)
+
+
+def test_a_dimension_may_be_a_numpy_integer():
+    graph = import_model(
+        parse("(float[b, n] x) => (float[] y) { y = Relu (x) }"), dims={"b": np.int64(2), "n": np.int32(3)}
+    )
+    assert graph.inputs[0].shape == (2, 3)
 
 
 def test_an_operator_that_needs_a_fixed_extent_is_refused_by_name():

@@ -129,9 +129,9 @@ def _assemble(builder: Builder, inputs: Sequence[Value], names: list[str], resul
         outputs[position] = value = result.value if isinstance(result, Text) else result
         if isinstance(value, Value) and any(map(is_measured, value.shape)):
             builder.name = names[position]
-            rooms = {(0, axis): bound(n) for axis, n in enumerate(value.shape) if is_measured(n)}
-            outputs[position], *extents = with_counts(builder, [value], rooms)
-            for (_, axis), count in zip(rooms, extents, strict=True):
+            capacities = {(0, axis): bound(n) for axis, n in enumerate(value.shape) if is_measured(n)}
+            outputs[position], *extents = with_counts(builder, [value], capacities)
+            for (_, axis), count in zip(capacities, extents, strict=True):
                 counts.append(Count(position, axis, len(outputs)))
                 names.append(namer(f"{names[position]}_count"))
                 outputs.append(builder.named(count, names[-1]))

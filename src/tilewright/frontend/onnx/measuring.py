@@ -82,27 +82,27 @@ def is_measured(extent: int) -> bool:
     return isinstance(extent, Size) and any(x.measured for x in dimensions_of([extent.affine]))
 
 
-Rooms = Mapping[tuple[int, int], int]
-"""For the place of a tensor in a list and one of its axes: the most that an extent can be."""
+Capacities = Mapping[tuple[int, int], int]
+"""The most that each varying extent can be, by the place of its tensor in a list and by its axis."""
 
 
-def with_counts(b: Builder, values: Sequence[Value], rooms: Rooms) -> list[Value]:
-    """The values with those axes padded to their room, and then the extent that each of the axes had.
+def with_counts(b: Builder, values: Sequence[Value], capacities: Capacities) -> list[Value]:
+    """The values with those axes padded to their capacity, and then the extent that each of the axes had.
 
     That is how a size passes into or out of a branch or a loop, and out of the model.
     """
     padded = list(values)
-    for (slot, axis), room in rooms.items():
-        used, message = values[slot].shape[axis], f"a result outgrows its bound of {room} entries"
+    for (slot, axis), capacity in capacities.items():
+        used, message = values[slot].shape[axis], f"a result outgrows its bound of {capacity} entries"
         with checked_at_run_time(b.require):
-            expect(used <= room, message)
-        padded[slot] = b.pad(padded[slot], [(0, room - used if p == axis else 0) for p in range(values[slot].rank)])
-    return [*padded, *(b.constant(values[slot].shape[axis], DType.I64) for slot, axis in rooms)]
+            expect(used <= capacity, message)
+        padded[slot] = b.pad(padded[slot], [(0, capacity - used if p == axis else 0) for p in range(values[slot].rank)])
+    return [*padded, *(b.constant(values[slot].shape[axis], DType.I64) for slot, axis in capacities)]
 
 
-def without_counts(b: Builder, values: Sequence[Value], rooms: Rooms, names: Sequence[str]) -> list[Value]:
+def without_counts(b: Builder, values: Sequence[Value], capacities: Capacities, names: Sequence[str]) -> list[Value]:
     """The inverse of `with_counts`. `names` has one for each tensor."""
-    cut = list(values[: len(values) - len(rooms)])
-    for (slot, axis), count in zip(rooms, values[len(cut) :], strict=True):
+    cut = list(values[: len(values) - len(capacities)])
+    for (slot, axis), count in zip(capacities, values[len(cut) :], strict=True):
         cut[slot] = trimmed(b, cut[slot], axis, count, names[slot])
     return cut

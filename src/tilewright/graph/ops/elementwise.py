@@ -25,10 +25,9 @@ def broadcast_shapes(shapes: Iterable[Shape]) -> Shape:
             if result[axis] == 1:
                 result[axis] = extent
             elif extent not in (1, result[axis]):
-                # A run-time size is not stretched when it happens to be 1, so it must equal the other extent.
-                expect(
-                    same(extent, result[axis]), f"the shapes {' and '.join(map(format_shape, listed))} do not broadcast"
-                )
+                # The importer has stretched any run-time size that is to be broadcast, so the two must be equal.
+                mismatch = f"the shapes {' and '.join(map(format_shape, listed))} do not broadcast"
+                expect(same(extent, result[axis]), mismatch)
                 result[axis] = result[axis] if isinstance(extent, Size) else extent
     return tuple(result)
 

@@ -18,7 +18,6 @@ from tilewright.frontend.onnx.operators.quantized import scaled_product
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
-from tilewright.graph.ops.elementwise import expect_broadcast
 
 _UNFUSED = "Use the model from before ONNX Runtime optimized it."
 _FILTER = -10000.0
@@ -53,7 +52,7 @@ def _attend(
     past: int,
 ) -> Value:
     """Attention over operands that are split by head, with the heads of the result joined. `past` keys are old."""
-    (batch, heads, rows, depth), columns, wide = queries.shape, keys.shape[2], queries.dtype.arithmetic
+    (batch, _, rows, depth), columns, wide = queries.shape, keys.shape[2], queries.dtype.arithmetic
     added: Value | None = None
     if mask:
         hidden = node.number("mask_filter_value", _FILTER)
@@ -70,8 +69,6 @@ def _attend(
             lambda query, key, x: select(key > query + past, lowest, x), *places, added or b.constant(0, wide)
         )
     if bias:
-        shape = batch, heads, rows, columns
-        expect_broadcast([bias.shape], shape, f"the attention_bias {bias.type} does not fit the scores")
         added = b.apply("add", added, b.cast(bias, wide)) if added else b.cast(bias, wide)
     scale = node.number("scale", 0) or 1 / math.sqrt(depth)
     return b.cast(joined_heads(b, attend(b, queries, keys, values, added, scale)), queries.dtype)

@@ -21,7 +21,6 @@ from tilewright.frontend.onnx.operators.rotary import angles_at, rotated
 from tilewright.frontend.onnx.registry import operator
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
-from tilewright.graph.ops.elementwise import expect_broadcast
 from tilewright.graph.ops.indexing import Check, Gather
 
 
@@ -75,9 +74,9 @@ def _starts(b: Builder, counts: Value, total: Value, past: int, new: int, longes
     return b.add(Check(message), starts, b.map(fits, starts, counts, total))
 
 
-def _written(b: Builder, joined: Value, starts: Value, past: int, new: int, room: int) -> Value:
+def _written(b: Builder, joined: Value, starts: Value, past: int, new: int, capacity: int) -> Value:
     """Moves the new entries of `joined` up to each sequence's start, and leaves zeros after them."""
-    places = b.positions(room, 2, 4)
+    places = b.positions(capacity, 2, 4)
     used = b.map(lambda place, start: place < start + new, places, starts)
     sources = b.map(
         lambda place, start, used: select(used, select(place < start, place, place - start + past), 0),
@@ -85,7 +84,7 @@ def _written(b: Builder, joined: Value, starts: Value, past: int, new: int, room
         starts,
         used,
     )
-    moved = b.add(Gather((0, 1, None, 3), (*joined.shape[:2], room, joined.shape[3])), joined, sources)
+    moved = b.add(Gather((0, 1, None, 3), (*joined.shape[:2], capacity, joined.shape[3])), joined, sources)
     return b.map(lambda used, x: select(used, x, 0), used, moved)
 
 
@@ -122,8 +121,8 @@ def group_query_attention(b: Builder, node: OnnxNode, query: Value, *others: Val
     (batch, heads, new, depth), wide = queries.shape, query.dtype.arithmetic
     expect(past_key is None or past_key.rank == 4, "past_key must have four axes")
     past = past_key.shape[2] if past_key else 0
-    longest, room = _extents(b, node, total, past, new)
-    appends = room == past + new and (batch == 1 or past == 0)
+    longest, capacity = _extents(b, node, total, past, new)
+    appends = capacity == past + new and (batch == 1 or past == 0)
 
     expect(same(lengths.type.size, batch), f"seqlens_k {lengths.type} must have one length for each sequence")
     counts = b.map(lambda last: last + 1, along(b, b.cast(lengths, DType.I64), 0, 4))
@@ -136,12 +135,13 @@ def group_query_attention(b: Builder, node: OnnxNode, query: Value, *others: Val
         queries, keys = (rotated(b, x, cosine, sine, node.flag("rotary_interleaved")) for x in (queries, keys))
     present = after_past(b, keys, values, past_key, past_value)
     if not appends:
-        present = _written(b, present[0], starts, past, new, room), _written(b, present[1], starts, past, new, room)
+        present = (
+            _written(b, present[0], starts, past, new, capacity),
+            _written(b, present[1], starts, past, new, capacity),
+        )
 
-    expect(longest <= room, "total_sequence_length is more than the cache holds")
+    expect(longest <= capacity, "total_sequence_length is more than the cache holds")
     keys, values = (b.part(x, 2, 0, longest) for x in present)
-    if bias:
-        expect_broadcast([bias.shape], (batch, heads, new, longest), "the attention_bias does not fit the scores")
     mask = _mask(b, node, b.cast(bias, wide) if bias else b.constant(0, wide), starts, counts, new, longest)
     scale, cap = node.number("scale", 0) or 1 / math.sqrt(depth), node.number("softcap", 0)
     if sinks:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from tilewright.core.scalar import apply, select
+from tilewright.frontend.builder import stretched
 from tilewright.graph.builder import Builder
 from tilewright.graph.nodes import Value, expect
 from tilewright.graph.ops.composites import Attention, Softmax
@@ -40,18 +41,21 @@ def _by_group(b: Builder, x: Value, groups: int) -> Value:
     return b.reshape(x, (*x.shape[:-3], *heads, *x.shape[-2:]))
 
 
-def _check_heads(queries: Value, keys: Value, values: Value, bias: Value | None) -> None:
+def _fitted_bias(b: Builder, queries: Value, keys: Value, values: Value, bias: Value | None) -> Value | None:
+    """Checks that the operands fit together, and returns the bias in a shape that broadcasts to the scores."""
     expect(queries.rank == keys.rank == values.rank == 4, "the keys and values must have four axes")
     heads, groups = queries.shape[1], keys.shape[1]
     expect(groups > 0 and heads % groups == 0, f"{heads} query heads cannot share {groups} key heads")
     expect(values.shape[1] == groups, f"the keys have {groups} heads, and the values {values.shape[1]}")
     if bias:
-        expect_broadcast([bias.shape], (*queries.shape[:3], keys.shape[2]), "the mask does not fit the scores")
+        bias = stretched(b, bias, [scores := (*queries.shape[:3], keys.shape[2])])
+        expect_broadcast([bias.shape], scores, "the mask does not fit the scores")
+    return bias
 
 
 def attend(b: Builder, queries: Value, keys: Value, values: Value, bias: Value | None, scale: float) -> Value:
     """Attention over `[batch, heads, tokens, depth]`, in the type that is computed with. Heads may share keys."""
-    _check_heads(queries, keys, values, bias)
+    bias = _fitted_bias(b, queries, keys, values, bias)
     operands = [b.cast(x, queries.dtype.arithmetic) for x in (queries, keys, values, bias) if x]
     if keys.shape[1] != queries.shape[1]:
         operands = [_by_group(b, x, keys.shape[1]) for x in operands]
@@ -72,7 +76,7 @@ def attend_in_stages(
 
     A sink is one more score for each head, which takes its share of the softmax and has no value.
     """
-    _check_heads(queries, keys, values, bias)
+    bias = _fitted_bias(b, queries, keys, values, bias)
     wide, groups = queries.dtype.arithmetic, keys.shape[1]
 
     def product(equation: str, left: Value, right: Value) -> Value:

@@ -13,7 +13,7 @@ from tilewright.core.scalar import Operand as Element
 from tilewright.core.sizes import Undecided, bound, larger, smaller
 from tilewright.frontend.bodies import OpenBody, add_repeat, adopt, loop_body, nested, static_trips
 from tilewright.frontend.limits import MAX_ELEMENTS, MAX_UNROLLED, over_limit
-from tilewright.frontend.onnx.measuring import Rooms, given_range, measure, with_counts, without_counts
+from tilewright.frontend.onnx.measuring import Capacities, given_range, measure, with_counts, without_counts
 from tilewright.frontend.onnx.node import (
     NotConstantError,
     OnnxNode,
@@ -98,31 +98,31 @@ def _growing(b: Builder, parts: LoopParts) -> Sequence[Operand] | None:
     inner, inputs = loop_body(b, carried)
     after = parts.body.inline(inner, [inputs[0], b.constant(True), *inputs[1:]])[1:]
     trips = int(bounds(b, parts.limit)[1]) if parts.limit else MAX_ELEMENTS
-    rooms = {}
+    capacities = {}
     for slot, (old, new) in enumerate(zip(carried, after, strict=False)):
         if not isinstance(new, Value) or new.rank != old.rank:
             return None
         for axis in (p for p in range(old.rank) if old.shape[p] != new.shape[p]):
             most = bound(old.shape[axis]) + max(trips, 0) * max(bound(new.shape[axis] - old.shape[axis]), 0)
-            rooms[slot, axis] = min(most, (given_range(b, parts.names[slot]) or (0, most))[1])
-            if rooms[slot, axis] >= MAX_ELEMENTS:
+            capacities[slot, axis] = min(most, (given_range(b, parts.names[slot]) or (0, most))[1])
+            if capacities[slot, axis] >= MAX_ELEMENTS:
                 raise NotConstantError(parts.open_end, "the size of a result that grows", dimension=parts.names[slot])
-    return _rolled(b, parts, rooms) if rooms else None
+    return _rolled(b, parts, capacities) if capacities else None
 
 
-def _rolled(b: Builder, parts: LoopParts, rooms: Rooms | None = None) -> Sequence[Operand] | None:
-    """The loop as one `Repeat`, or None if an extent that has no room is not the same in each iteration."""
-    state, rooms = [operand for operand in parts.state if isinstance(operand, Value)], rooms or {}
+def _rolled(b: Builder, parts: LoopParts, capacities: Capacities | None = None) -> Sequence[Operand] | None:
+    """The loop as one `Repeat`, or None if an extent that has no capacity is not the same in each iteration."""
+    state, capacities = [operand for operand in parts.state if isinstance(operand, Value)], capacities or {}
     if len(state) != len(parts.state):
         return None
-    carried = with_counts(b, state, rooms)
+    carried = with_counts(b, state, capacities)
     (inner, inputs), always = loop_body(b, carried), b.constant(True)
-    seen = without_counts(inner, inputs[1:], rooms, parts.names)
+    seen = without_counts(inner, inputs[1:], capacities, parts.names)
     more, *results = parts.body.inline(inner, [inputs[0], always, *seen])
     values = [result for result in results if isinstance(result, Value)]
     if len(values) != len(results) or [x.rank for x in values[: len(state)]] != [x.rank for x in state]:
         return None
-    kept, rows = with_counts(inner, values[: len(state)], rooms), values[len(state) :]
+    kept, rows = with_counts(inner, values[: len(state)], capacities), values[len(state) :]
     own = {node.op.dimension for node in inner.nodes if isinstance(node.op, Measure)}
     used = dimensions_in(tuple(row.shape for row in rows))
     if [x.type for x in kept] != [x.type for x in carried] or own.intersection(used):
@@ -152,7 +152,7 @@ def _rolled(b: Builder, parts: LoopParts, rooms: Rooms | None = None) -> Sequenc
         name = min(names, key=lambda name: (given_range(b, name) or (0, MAX_ELEMENTS))[1])
         ran = measure(b, count, name, (0, bound(most)))
         stacks = [b.part(stack, 0, 0, ran) for stack in stacks]
-    return [*without_counts(b, finals[: len(carried)], rooms, parts.names), *stacks]
+    return [*without_counts(b, finals[: len(carried)], capacities, parts.names), *stacks]
 
 
 def _known_trips(b: Builder, limit: Value | None) -> int | None:

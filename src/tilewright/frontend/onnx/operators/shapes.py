@@ -7,6 +7,7 @@ import math
 from tilewright.core.dtypes import DType, format_shape
 from tilewright.core.scalar import apply
 from tilewright.core.sizes import possibly, same
+from tilewright.frontend.builder import stretched
 from tilewright.frontend.limits import check_shape
 from tilewright.frontend.onnx.measuring import extents
 from tilewright.frontend.onnx.node import OnnxNode, listed, normal_axes, single
@@ -97,6 +98,8 @@ def transpose(b: Builder, node: OnnxNode, x: Value) -> Value:
 def expand(b: Builder, node: OnnxNode, x: Value, shape: Value) -> Value:
     wanted = extents(b, shape, "the new shape")
     check_shape(wanted)
+    # The new shape is broadcast against the input too.
+    x, wanted = stretched(b, x, [wanted]), stretched(b, b.full(wanted, True, DType.BOOL), [x.shape]).shape
     return b.broadcast(x, broadcast_shapes([x.shape, wanted]))
 
 
