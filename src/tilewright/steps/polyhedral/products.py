@@ -193,7 +193,7 @@ def _matrix(sums: _HeldSums, shape: Product, fresh: Fresh) -> Node:
     body = Scope((load, *hints, sums.update(statement, statement.target), store), (sums.buffer,), touched)
     note = f"{height}x{width} elements of {statement.target.buffer} stay in registers"
     strip = Scope((*fills[contraction.rows], Tile((panels.loop,), body, note=note)))
-    children = (*(Tile((panels.loop,), fill) for fill in fills[contraction.columns]), Tile((strips.loop,), strip))
+    children = (*fills[contraction.columns], Tile((strips.loop,), strip))
     return Scope(children, tuple(buffer for buffer, _, _ in packed.values()))
 
 
@@ -232,7 +232,7 @@ def _clipped(loop: Loop, constraints: Sequence[Affine]) -> Loop:
 
 
 def _pack(sums: _HeldSums, expr: Expr, name: str, panels: _Panels, fresh: Fresh) -> tuple[Buffer, Node, Load]:
-    """The buffer for an operand that the loop `name` moves, the loops that fill one block, and its element."""
+    """The buffer for an operand that the loop `name` moves, the loops that fill it, and its element."""
     contraction, sources, side = sums.product.contraction, scalar.loads(expr), panels.side
     along_depth = _runs_along(sources, contraction.depth)
     order = -1 if along_depth and name == contraction.rows else 1
@@ -251,15 +251,14 @@ def _pack(sums: _HeldSums, expr: Expr, name: str, panels: _Panels, fresh: Fresh)
     fill = sums.copy((places, steps) if along_depth else (steps, places), at(place), value)
     # What lies past the edge is computed on and thrown away, but junk there could be slow: subnormal, say.
     clear = sums.copy((Loop(panels.within, places.stop, affine(panels.width)), steps), at(place), Const(0, expr.dtype))
+    blocks_loop = (panels.loop,) if blocks else ()
     if along_depth:
-        return buffer, Scope((fill, clear)), at(panels.used)
+        return buffer, nest(blocks_loop, Scope((fill, clear))), at(panels.used)
     is_whole = holds(
         *(panels.start - x for x in parts_of(side.first, Max)),
         *(x - panels.start - panels.width for x in parts_of(side.stop, Min)),
     )
-    whole = sums.copy((steps, replace(Loop.over(panels.within, panels.width), unroll=True)), at(place), value)
-    return (
-        buffer,
-        Scope((Scope((whole,), guard=is_whole), Scope((fill, clear), guard=negated(is_whole)))),
-        at(panels.used),
-    )
+    whole = sums.copy((replace(Loop.over(panels.within, panels.width), unroll=True),), at(place), value)
+    # All the whole blocks take a row in turn, so that it is read in one go.
+    wholes = Tile((steps, *blocks_loop), Scope((whole,), guard=is_whole))
+    return buffer, Scope((wholes, nest(blocks_loop, Scope((fill, clear), guard=negated(is_whole))))), at(panels.used)
