@@ -29,21 +29,23 @@ def _split(node: Node) -> Node:
     if not isinstance(node, Tile) or len(node.loops) < 2 or not isinstance(node.body, Assign):
         return node
     *outer, loop, lane = node.loops
-    width, left = loop.step, flatten_extremes(loop.stop - var(loop.name))
-    if lane.binding != LANES or loop.binding or width < 2 or lane.extent is not None or lane.start != Affine():
+    if lane.binding != LANES or loop.binding or loop.step < 2 or lane.extent is not None or lane.start != Affine():
         return node
     along = (index for expr in (node.body.target, node.body.value) for index in scalar.indices_of(expr))
     if any(index.coefficient(loop.name) != index.coefficient(lane.name) for index in along):
         return node
-    if not _is_rest(lane.stop, minimum(width, left)):
+    if not _is_rest(lane.stop, loop):
         return node
     parts = _parts(loop, lane, node.body)
     return replace(node, loops=tuple(outer), body=parts) if outer else replace(parts, note=node.note)
 
 
-def _is_rest(count: Affine, left: Affine) -> bool:
-    """Whether `count` is the least of the same terms as `left`."""
-    return set(parts_of(count, Min)) == set(parts_of(simplify(left, {}), Min))
+def _is_rest(count: Affine, loop: Loop) -> bool:
+    """Whether `count` is what is left of the loop, up to a step. It may omit an end that whole steps reach."""
+    left = minimum(loop.step, flatten_extremes(loop.stop - var(loop.name)))
+    own, ends = set(parts_of(count, Min)), set(parts_of(simplify(left, {}), Min))
+    omitted = (end + var(loop.name) - loop.start for end in ends - own)
+    return own <= ends and all((length % loop.step).constant == 0 for length in omitted)
 
 
 def _parts(loop: Loop, lane: Loop, statement: Assign) -> Scope:
