@@ -97,9 +97,15 @@ def sample(items: Sequence[object], most: int = 8) -> str:
     return f"{shown} and {len(items) - most} more" if len(items) > most else shown
 
 
+def closest(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that `word` may be a mistyping of."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    return next((by_lower[close] for close in difflib.get_close_matches(word.lower(), by_lower, n=1)), None)
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A remedy for a mistyped name: the nearest valid spelling, or else the valid ones."""
-    by_lower = {choice.lower(): choice for choice in choices}
-    if close := difflib.get_close_matches(word.lower(), by_lower, n=1):
-        return f"Did you mean {by_lower[close[0]]!r}?"
-    return f"Choose from {sample(list(by_lower.values()), 24)}." if by_lower else ""
+    listed = list({choice.lower(): choice for choice in choices}.values())
+    if (near := closest(word, listed)) is not None:
+        return f"Did you mean {near!r}?"
+    return f"Choose from {sample(listed, 24)}." if listed else ""

@@ -16,7 +16,7 @@ import numpy as np
 from tilewright.core.dtypes import Array
 
 ONE = 1 << 30
-"""In Q30."""
+"""The number 1 in Q30."""
 HIGHEST = (1 << 31) - 1
 
 # Minimax polynomials, highest power first.
@@ -62,7 +62,7 @@ def _scale(x: Array, exponent: Array) -> Any:
 
 
 def _reciprocal(m: Array) -> Any:
-    """Of a Q30 number from 1 to 2, by Newton's iteration."""
+    """The reciprocal of a Q30 number from 1 to 2, by Newton's iteration."""
     estimate = 1515870810 - mul_high(m, 2021161080)
     for _ in range(3):
         estimate = estimate + mul_high(estimate, ((1 << 28) - mul_high(m, estimate)) * 16)
@@ -70,7 +70,7 @@ def _reciprocal(m: Array) -> Any:
 
 
 def _inverse_root(m: Array) -> Any:
-    """Of a Q30 number from 1/2 to 2, by Newton's iteration."""
+    """`1 / sqrt(m)` for a Q30 number from 1/2 to 2, by Newton's iteration."""
     estimate = 1619416950 - mul_high(m, 1850848416)
     for _ in range(4):
         error = (1 << 28) - mul_high(mul_high(m, estimate) * 4, estimate)

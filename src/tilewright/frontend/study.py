@@ -40,16 +40,8 @@ _MAPPERS = ("mapper", "tileflow_mapper")
 _WITHOUT_EFFECT = {"model", "output", "verbose", "dumped_by_timeloop_front_end", "ert_summary", "art_summary"}
 _WITHOUT_EFFECT |= {"compound_components", "components"}
 """These name the tools' output files, or tell Accelergy how to make its tables."""
-_FOREIGN = {
-    *_SINGLE,
-    *_CONSTRAINTS,
-    *_MERGED,
-    *_MAPPERS,
-    *_WITHOUT_EFFECT,
-    "mapping",
-    "globals",
-    "sparse_optimizations",
-}
+_FOREIGN = {*_SINGLE, *_CONSTRAINTS, *_MERGED, *_MAPPERS, *_WITHOUT_EFFECT}
+_FOREIGN |= {"mapping", "globals", "sparse_optimizations"}
 _FOR_A_PROBLEM = (
     "This constraint was written for a Timeloop problem. For another workload, make a target of the architecture with "
     "`tilewright targets ARCHITECTURE.yaml ERT.yaml > target.yaml`."
@@ -66,7 +58,7 @@ class Study:
     mapping: Spec | None = None
     constraints: tuple[Constraint, ...] = ()
     dialect: Dialect = "tilewright"
-    """That of the workload, which sets the default rules of counting."""
+    """The dialect of the workload, which sets the default rules of counting."""
     unchecked: frozenset[str] = frozenset()
     """The checks that a TileFlow file turns off: `mem` or `spatial`."""
     workload_section: Mapping[str, Any] | None = None
@@ -111,8 +103,8 @@ class _Gathered:
         listed = (x for key in _CONSTRAINTS for entry in self.foreign.get(key, []) for x in directives.listed(*entry))
         return [*(architecture.directives if architecture else ()), *listed]
 
-    def merged(self, key: str) -> dict[str, Any]:
-        values: dict[str, Any] = {}
+    def merged(self, key: str) -> Table:
+        values = Table()
         for table, where in self.foreign.get(key, []):
             keys.section(table, where, repr(key))
             for name, value in ((name, value) for name, value in table.items() if name != "version"):
@@ -186,7 +178,7 @@ def read_study(
     flat = [entry for entry in files.foreign.get("mapping", []) if with_mapping and not isinstance(entry[0], Table)]
     mapped = [x for entry in flat for x in directives.listed(*entry)]
     mappers = [entry for key in _MAPPERS for entry in files.foreign.get(key, [])]
-    checks = keys.section(_table(files.merged("check")), "", "'check'", ("mem", "loopcount", "spatial"))
+    checks = keys.section(files.merged("check"), "", "'check'", ("mem", "loopcount", "spatial"))
     study = Study(
         workload,
         chosen,
@@ -229,12 +221,6 @@ def _architecture(files: _Gathered, variables: Mapping[str, Any]) -> Architectur
         remedy = "Add the architecture that it is for, or say the same in the target file."
         raise TilewrightError(f"{what} needs an 'architecture'", where, remedy)
     return None
-
-
-def _table(values: Mapping[str, Any]) -> Table:
-    table = Table()
-    table.update(values)
-    return table
 
 
 def _is_architecture(target: FilePath | Target, defines: Mapping[str, object] | None) -> bool:

@@ -32,7 +32,7 @@ from tilewright.plan.pieces import pieces_of
 from tilewright.plan.residence import Piece, Residence, Situation
 
 _ROUNDS: Sequence[tuple[float, Reach]] = ((0.5, "in turn"), (0.6, "any"), (0.7, "any"), (0.8, "any"), (0.9, "any"))
-"""For each round: how much of what statements have so far cost above their floors a guess expects, and its reach."""
+"""Each round's doubt and reach. A guess is its floor plus that share of what searches have found above the floors."""
 _COMPILED_ROUNDS: Sequence[tuple[float, Reach]] = ((0.9, "alone"), (1, "any"), (1, "any"))
 """A processor's finalists are compiled, which takes long, and its estimates for fused statements are poor."""
 _WORTHWHILE = 0.002

@@ -199,7 +199,7 @@ def _obstacle(node: Node) -> str:
 
 
 def _tidied(statement: WorkloadStatement) -> WorkloadStatement:
-    """Without dimensions of one, and with its subscripts simplified."""
+    """The statement without its dimensions of extent one, and with its subscripts simplified."""
     ranges = {name: (0, extent - 1) for name, extent in statement.axes}
     target, value = (scalar.map_indices(x, lambda i: simplify(i, ranges)) for x in (statement.target, statement.value))
     assert isinstance(target, Load)

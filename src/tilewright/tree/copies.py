@@ -11,13 +11,13 @@ from tilewright.tree.nodes import COPY, COPY_CHANNELS, Loop, Node, Scope, StartC
 from tilewright.tree.traversal import walk
 
 WAITED_CHANNEL = 0
-"""For copies that are waited for at once."""
+"""The channel of copies that are waited for at once."""
 PREFETCH_CHANNEL = 1
-"""For the next layer's weights."""
+"""The channel of the next layer's weights."""
 
 
 def pipeline_channels(depth: int) -> tuple[int, int]:
-    """For the reads and the writes of a loop inside `depth` pipelined ones. Sharing a channel only waits longer."""
+    """The channels for the reads and writes of a loop inside `depth` pipelined ones. Sharing one only waits longer."""
     reads = min(2 + 2 * depth, COPY_CHANNELS - 2)
     return reads, reads + 1
 
@@ -36,7 +36,7 @@ class Traffic:
     bytes: int = 0
     copies: int = 0
     runs: int = 0
-    """Of contiguous bytes."""
+    """How many runs of contiguous bytes the copies move."""
 
     def __add__(self, other: Traffic) -> Traffic:
         return Traffic(self.bytes + other.bytes, self.copies + other.copies, self.runs + other.runs)
@@ -47,7 +47,7 @@ def uses_copies(node: Node) -> bool:
 
 
 def _starts_only(node: Node) -> Node | None:
-    """Without the subtrees that start no copy."""
+    """The tree without the subtrees that start no copy."""
     match node:
         case Tile(loops, body) if inner := _starts_only(body):
             return Tile(loops, inner)

@@ -60,7 +60,7 @@ def _store(buffers: tuple[Buffer, ...], body: Node) -> tuple[tuple[Buffer, ...],
 
 
 def _joined(indices: Indices, position: int, extent: int) -> tuple[Indices, bool]:
-    """With subscripts `position - 1` and `position` as one, and whether that cancels a quotient with its remainder."""
+    """Joins subscripts `position - 1` and `position`, and says whether that cancels a quotient with its remainder."""
     upper, lower = indices[position - 1 : position + 1]
     assert isinstance(upper, Affine) and isinstance(lower, Affine)
     joined = simplify(upper * extent + lower, {})

@@ -86,7 +86,7 @@ class Formula:
 
     @property
     def extents(self) -> dict[str, int]:
-        """Of the loops over the output, at the largest sizes."""
+        """The extents of the loops over the output, at the largest sizes."""
         return {name: bound(extent) for name, extent in self.axes}
 
     def reach(self, index: Affine) -> Interval:

@@ -68,7 +68,7 @@ def _chosen(index: Affine, subscripts: Mapping[str, Affine | Expr]) -> Expr:
 class Layout:
     indices: tuple[Affine, ...]
     shape: Shape
-    """Of the stored array. It may be larger than the elements need, for whole blocks or to skew cache sets.
+    """The shape of the stored array. It may be larger than the elements need, for whole blocks or to skew cache sets.
 
     It has room for the largest run-time sizes, so strides are constants.
     """

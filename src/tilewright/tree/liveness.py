@@ -18,7 +18,7 @@ class Lifetime:
 
 
 def lifetimes(body: Node) -> dict[str, Lifetime]:
-    """From first to last use. A buffer that a loop uses and does not declare lives through all of that loop."""
+    """A buffer lives from its first use to its last, and through all of any loop that uses it without declaring it."""
     spans: dict[str, Lifetime] = {}
     clock = 0
 

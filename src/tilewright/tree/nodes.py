@@ -53,7 +53,7 @@ class Buffer:
     copies: int = 1
     """2 for a double buffer."""
     offset: int | None = None
-    """In bytes, once it has been allocated."""
+    """Its place in the memory of its level, in bytes, once it has been allocated."""
     constant: bool = False
     """Whether it is a parameter that is known at compile time, which a schedule may store in any layout."""
     precision: Literal["operand", "sum", "wide"] = "operand"
@@ -337,7 +337,7 @@ class Program:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     constants: Mapping[str, Array]
-    """By parameter name, as they are stored."""
+    """The values of the constant parameters, in their stored layouts."""
     state: tuple[str, ...] = field(default=(), kw_only=True)
     """The parameters that it updates, and that keep their contents between runs."""
     alignment: int = field(default=128, kw_only=True)

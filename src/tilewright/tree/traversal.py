@@ -66,7 +66,7 @@ def leaves(node: Node, loops: tuple[Loop, ...] = ()) -> Iterator[tuple[Op, tuple
 
 
 def expressions(node: Node) -> tuple[Expr, ...]:
-    """Those that the node itself holds, not its children's."""
+    """The expressions that the node itself holds, not its children's."""
     match node:
         case Assign():
             return node.target, node.value
@@ -121,7 +121,7 @@ def read_buffers(node: Node) -> set[str]:
 
 
 def free_variables(node: Node) -> set[str]:
-    """Those that the subtree uses and does not bind."""
+    """The variables that the subtree uses and does not bind."""
     used = {name for expr in expressions(node) for name in scalar.variables(expr)}.union(
         *map(free_variables, children(node))
     )

@@ -68,7 +68,7 @@ def verify_function(function: Function, functions: Mapping[str, Function] | None
 
 
 def _unfinished_channels(body: Node) -> set[int]:
-    """Those that have a start and no wait. Whether a wait comes in time shows in the interpreter."""
+    """The channels that have a start and no wait. Whether a wait comes in time shows in the interpreter."""
     started = {node.channel for node in walk(body) if isinstance(node, StartCopy)}
     return started - {node.channel for node in walk(body) if isinstance(node, WaitForCopies)}
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.choose.mapper.fusion import follows_readers
+from tilewright.choose.mapper.fusion import leaders_of
 from tilewright.choose.mapper.places import TILE_POSITIONS, Around, Holding, accesses_of, stretches_at, whole_stretches
 from tilewright.choose.mapper.space import RANKS, Genes, SearchSpace, TemplateNode
 from tilewright.choose.mapper.tiles import AccessAxes, Steps, Stretch, Stretches, TileShape, Values, sharing, tile_of
@@ -61,7 +61,7 @@ class Costs:
 
 
 def evaluate(space: SearchSpace, genes: Genes, rules: Rules) -> Costs:
-    """Also rewrites the factors in `genes` to those that the candidates really have."""
+    """Costs the candidates, and rewrites the factors in `genes` to those that they really have."""
     return _Batch(space, genes, rules).costs()
 
 
@@ -83,9 +83,7 @@ class _Batch:
         space, machine, workload, genes = self._space, self._machine, self._workload, self._genes
         for first, *others in space.ties.values():
             genes[others] = genes[first]
-        leading: dict[str, Stretches] = {
-            x.name: whole_stretches(x) for x in workload.statements if not follows_readers(x, workload)
-        }
+        leading: dict[str, Stretches] = {x: whole_stretches(workload.by_name[x]) for x in leaders_of(workload)}
         stage, held, units = self._visit(space.root, Around(leading))
         for tensor, home in space.resident.items():
             held[home] = held[home] + whole_bytes(tensor, home, workload, machine)
@@ -99,12 +97,9 @@ class _Batch:
             product = genes[limit.loops].prod(0)
             self._fault(limit.rule, np.maximum(limit.low / product, product / limit.high))
         is_phased = isinstance(space.root.spec, ScopeSpec) and space.root.spec.timing == "sequence"
-        timed = time_phases(
-            stage.children if is_phased and isinstance(stage, Group) else [stage], machine, self._rules.roofline
-        )
-        cycles = sum(np.ceil(part.cycles * (1 - 1e-12)) for part in timed) + np.full(
-            genes.shape[1], machine.target.startup
-        )
+        phases = stage.children if is_phased and isinstance(stage, Group) else [stage]
+        timed, startup = time_phases(phases, machine, self._rules.roofline), machine.target.startup
+        cycles = sum(np.ceil(part.cycles * (1 - 1e-12)) for part in timed) + np.full(genes.shape[1], startup)
         energy = self._computes * (machine.target.arithmetic.energy or 0) + leakage(machine, cycles)
         traffic, spent = np.zeros((len(machine.levels), genes.shape[1])), dict[tuple[int, str], Values]()
         for (level, tensor, name), (reads, fills, updates, instances) in self._counts.items():
@@ -149,17 +144,13 @@ class _Batch:
             stage, held, units = self._work(part, inside), [0.0] * len(self._machine.levels), {}
         for level, holder in reversed(entered.items()):
             held[level] = held[level] + holder.bytes * (2 if self._machine.levels[level].double_buffered else 1)
-            stage = (
-                Holder(level, holder.streams, holder.steps.count, stage, holder.restarts) if holder.streams else stage
-            )
+            if holder.streams:
+                stage = Holder(level, holder.streams, holder.steps.count, stage, holder.restarts)
         return stage, held, units
 
     def _cut(self, part: TemplateNode, place: Around) -> Around:
         assert isinstance(part.spec, TileSpec)
-        genes, stretches = (
-            self._genes,
-            {name: dict(x) for name, x in place.stretches.items() if name in part.leaders},
-        )
+        genes, stretches = self._genes, {name: dict(x) for name, x in place.stretches.items() if name in part.leaders}
         for loop in part.slots:
             slot = self._space.slots[loop]
             name = slot.split.dimension
@@ -176,9 +167,8 @@ class _Batch:
             genes[loop] = trips = np.ceil(length / step)
             self._even &= trips * step == length
             if slot.fixed:
-                self._fault(
-                    f"the factor {name}={slot.fixed} at {part.spec.where or part.spec.level}", slot.fixed / trips
-                )
+                rule = f"the factor {name}={slot.fixed} at {part.spec.where or part.spec.level}"
+                self._fault(rule, slot.fixed / trips)
             moves = trips > 1
             for statement in slot.statements:
                 old = stretches[statement][name]
@@ -277,18 +267,19 @@ class _Batch:
         spatial = place.spatial[len(scope.spatial) :]
         arrays = {level: [x for x in spatial if slots[x].level == level] for level in range(len(machine.levels))}
         alike = {level: sharing(point, loops, self._genes) if loops else 1.0 for level, loops in arrays.items()}
+        shares = shares_of(statement, self._workload, machine)
         whole: TileShape | None = None
         if summed or tensor in place.declared:
             whole = tile_of(access, self._stretches(statement, scope), False)
         if whole and tensor in place.declared:
             split = self._product(spatial, home) / math.prod(alike[level] for level in range(home))
             copies = self._product(scope.spatial) / self._product(scope.spatial, home)
-            room = shares_of(statement, self._workload, machine).packing(tensor, home).room
-            size = np.ceil(whole.size / split * room) * copies * word_bytes(machine.levels[home], buffer)
+            occupied = np.ceil(whole.size / split * shares.packing(tensor, home).occupied)
+            size = occupied * copies * word_bytes(machine.levels[home], buffer)
             self._local[tensor] = np.maximum(self._local.get(tensor, 0), size)
         lives = self._product(scope.temporal) * self._product(scope.spatial)
         # Each entry is a stream that no level has served yet, with its words for the candidates where that is so.
-        first, shares = Stream({}), shares_of(statement, self._workload, machine)
+        first = Stream({})
         waiting: list[tuple[Loads, Values, Values]] = [(first.loads, computes * loads, 1.0)]
         for level in reversed(range(home, len(machine.levels))):
             memory, array = machine.levels[level], arrays[level]
@@ -320,17 +311,14 @@ class _Batch:
             reset = np.maximum(holder.place.reset, scope.innermost(self._space))
             reloads, transfers = holder.steps.reloads(tile, reset, self._boxes)
             arrivals = reloads * tile.mean * instances
-            fills = (
-                arrivals
-                if not written or (summed and self._rules.fills_zeros)
-                else np.maximum(0, arrivals - fresh) * summed
-            )
+            is_filled = not written or (summed and self._rules.fills_zeros)
+            fills = arrivals if is_filled else np.maximum(0, arrivals - fresh) * summed
             counts[1] = counts[1] + fills * keeps / instances
             latency = self._latency(statement, tensor, level, home, place) * keeps
             stream = Stream({(level, True): fills * keeps / instances * word}, transfers, latency)
             holder.streams.append(stream)
-            room = tile.size if packing.room == 1 else np.ceil(tile.size * packing.room)
-            holder.bytes = holder.bytes + room * keeps * word_bytes(memory, buffer)
+            occupied = tile.size if packing.occupied == 1 else np.ceil(tile.size * packing.occupied)
+            holder.bytes = holder.bytes + occupied * keeps * word_bytes(memory, buffer)
             if packing.crowding:
                 self._fault(f"the metadata in {memory.name}", (tile.size > 1) * tile.size * keeps * packing.crowding)
             if not written and scope.temporal:
@@ -340,7 +328,7 @@ class _Batch:
         return first
 
     def _latency(self, statement: WorkloadStatement, tensor: str, level: int, home: int, place: Around) -> Values:
-        """That of the next level out that holds the tensor."""
+        """The latency of the next level out that holds the tensor."""
         latency: Values = self._machine.levels[home].latency
         for outer in range(home + 1, level):
             if self._machine.can_keep(outer, tensor, statement.role(tensor)):

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from tilewright.choose.mapper.fusion import demands, follows_readers
-from tilewright.choose.mapper.tiles import accesses
+from tilewright.choose.mapper.tiles import accesses, subscript_of
 from tilewright.choose.mapper.zeros import shares_of
 from tilewright.core import scalar
 from tilewright.core.scalar import Apply
@@ -18,9 +18,10 @@ from tilewright.kernel.workload import Workload, WorkloadStatement
 
 @dataclass(frozen=True, slots=True)
 class Bound:
+    """The cycles of the arithmetic and those of main memory, and the energy."""
+
     arithmetic: float
     main_memory: float
-    """Both in cycles."""
     energy: float
 
     @property
@@ -36,7 +37,7 @@ def lower_bound(workload: Workload, machine: Machine) -> Bound:
         # A fused producer can skip what a strided reader never touches.
         sizes = needed[statement] = dict(statement.axes)
         for name, _, read in demands(statement, workload) if follows_readers(statement, workload) else ():
-            touched = (distinct(tuple((str(x), c) for x, c in at.terms), needed[reader]) for reader, at in read)
+            touched = (distinct(subscript_of(at), needed[reader]) for reader, at in read)
             sizes[name] = min(sizes[name], max(touched))
         functions = (part.function for part in scalar.walk(statement.value) if isinstance(part, Apply))
         shares = shares_of(statement, workload, machine)

@@ -1,4 +1,4 @@
-"""From a mapping to its tree and its cost. Each group of fused statements is a kernel with its own steps."""
+"""Builds a mapping's tree and costs it. Each group of fused statements is a kernel with its own steps."""
 
 from __future__ import annotations
 

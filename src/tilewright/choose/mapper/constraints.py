@@ -26,7 +26,7 @@ _DIMENSION_ROLES = {word: f"the role {word}" for word in ("summed", "window", "f
 def checked_constraints(
     constraints: Sequence[Constraint], workload: Workload, machine: Machine
 ) -> tuple[Constraint, ...]:
-    """With every name spelled as the workload and the machine spell it. A name in the workload hides a role."""
+    """Spells every name as the workload and the machine do. A name in the workload hides a role."""
     own = {name: name for statement in workload.statements for name in statement.extents}
     dimensions = own | {word: role for word, role in _DIMENSION_ROLES.items() if word not in map(str.lower, own)}
     tensors = dict.fromkeys((*workload.tensors, *(x for x in ROLES if x not in map(str.lower, workload.tensors))))

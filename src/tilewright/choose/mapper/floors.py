@@ -9,11 +9,14 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from tilewright.choose.mapper.batch import Costs
 from tilewright.choose.mapper.bounds import lower_bound
 from tilewright.choose.mapper.fusion import demands
 from tilewright.choose.mapper.places import accesses_of
 from tilewright.choose.mapper.templates import Arrangement
+from tilewright.choose.mapper.tiles import Values, subscript_of
 from tilewright.cost.subscripts import distinct, extent
 from tilewright.cost.timing import Loads, access_energy, level_cycles, word_bytes
 from tilewright.hardware.machine import Machine
@@ -27,7 +30,7 @@ class Touch:
 
     written: bool
     bytes: Sequence[float]
-    """Of one pass over the elements that it touches."""
+    """The bytes of one pass over the elements that it touches."""
     energy: Sequence[float]
     """How the statement's energy changes."""
 
@@ -48,8 +51,8 @@ class Demand:
 def demand_of(single: Workload, machine: Machine, costs: Costs) -> Demand:
     """`costs` has the statement's best mapping in its first column."""
 
-    def first(values: object) -> float:
-        return float(values[0]) if getattr(values, "ndim", 0) else float(values)  # type: ignore[index, arg-type]
+    def first(values: Values) -> float:
+        return float(np.ravel(values)[0])
 
     (statement,), touches, seen = single.statements, [], set()
     for position, (tensor, access, _) in enumerate(every := accesses_of(statement), 1):
@@ -114,7 +117,7 @@ def least_fused_bytes(group: Workload, memory: Memory) -> float:
     for position, statement in reversed(list(enumerate(producers))):
         own = lengths[statement] = dict(statement.extents)
         for name, _, read in demands(statement, group):
-            spans = (extent(tuple((str(x), c) for x, c in index.terms), lengths[reader]) for reader, index in read)
+            spans = (extent(subscript_of(index), lengths[reader]) for reader, index in read)
             own[name] = min(own[name], max(spans))
         tensor = group.tensors[statement.target.buffer]
         size = math.prod(n for name, n in own.items() if name not in statement.reduced) * word_bytes(memory, tensor)

@@ -77,6 +77,11 @@ def follows_readers(statement: WorkloadStatement, workload: Workload) -> bool:
     return workload.is_internal(tensor) and len(workload.writers[tensor]) == 1 and bool(workload.readers[tensor])
 
 
+def leaders_of(workload: Workload) -> frozenset[str]:
+    """The statements that loops outside every scope cut. The others follow their readers."""
+    return frozenset(x.name for x in workload.statements if not follows_readers(x, workload))
+
+
 def demands(
     statement: WorkloadStatement, workload: Workload
 ) -> Iterator[tuple[str, int, list[tuple[WorkloadStatement, Affine]]]]:

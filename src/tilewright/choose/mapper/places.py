@@ -11,7 +11,17 @@ import numpy as np
 
 from tilewright.choose.mapper.fusion import demands
 from tilewright.choose.mapper.space import RANKS, SearchSpace
-from tilewright.choose.mapper.tiles import AccessAxes, AccessAxis, Steps, Stretch, Stretches, Values, accesses, spanned
+from tilewright.choose.mapper.tiles import (
+    AccessAxes,
+    AccessAxis,
+    Steps,
+    Stretch,
+    Stretches,
+    Values,
+    accesses,
+    spanned,
+    subscript_of,
+)
 from tilewright.cost.timing import Stream, largest
 from tilewright.kernel.workload import Workload, WorkloadStatement
 
@@ -60,7 +70,7 @@ def _links(
     links = []
     for name, _, read in demands(statement, workload):
         offsets = [index.offset for _, index in read]
-        terms = dict.fromkeys((reader, tuple((str(x), c) for x, c in index.terms)) for reader, index in read)
+        terms = dict.fromkeys((reader, subscript_of(index)) for reader, index in read)
         links.append((name, [(reader, AccessAxis(own, max(offsets) - min(offsets))) for reader, own in terms]))
     return links
 

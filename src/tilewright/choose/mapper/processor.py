@@ -70,10 +70,8 @@ class ProcessorTranslator(Translator):
         for load in (load for load in statement.loads if load.buffer in self.workload.constants):
             is_along = [isinstance(x, Affine) and not vectors.isdisjoint(x.variables) for x in load.indices]
             if is_along != sorted(is_along):
-                buffer, order = (
-                    self.workload.tensors[load.buffer],
-                    sorted(range(len(is_along)), key=is_along.__getitem__),
-                )
+                buffer = self.workload.tensors[load.buffer]
+                order = sorted(range(len(is_along)), key=is_along.__getitem__)
                 self._attempt(Relayout.to(buffer, Layout.ordered(buffer.shape, order)))
 
     def note(self, spec: Spec) -> str:
@@ -114,7 +112,7 @@ class ProcessorTranslator(Translator):
         return spec
 
     def _attempt(self, *steps: Step) -> bool:
-        """These steps only make the code faster, so one that is refused is left out."""
+        """Applies steps that only make the code faster, and says whether they were accepted."""
         scheduled = self.scheduled.attempt(*steps)
         self.scheduled = scheduled or self.scheduled
         return scheduled is not None
@@ -204,7 +202,7 @@ def _scalar(machine: Machine) -> Machine:
 
 
 def _roles(scheduled: Scheduled, label: str, tile: Sequence[str], summed: Sequence[str]) -> LoopRoles:
-    """For a statement whose sum is in a register, as if the loops `tile` were all of its own."""
+    """The roles of a statement whose sum is in a register, as if the loops `tile` were all of its own."""
     own = [(op, loops) for op, loops in leaves(scheduled.function.body) if isinstance(op, Assign) and op.label == label]
     (update, loops), store = own[-2], own[-1][0]
     inner, steps = (tuple(loop for loop in loops if loop.name in names) for names in (tile, summed))

@@ -34,7 +34,7 @@ EXHAUSTIVE = 60_000
 _BATCH = 768
 _PARENTS = 6
 _SLOPES = (0, 0, 0.03, 0.1) * 3
-"""For each island, more weight for the tie-breaker. Many mappings take the same time, and it tilts that plain."""
+"""The extra weight of the tie-breaker on each island. Many mappings take the same time, and it steers among those."""
 _LONG_RUN = 100_000
 _NEAR_TIE = 0.02
 """In a long run of our own template, halving the tie-breaker is worth 1.4% of the objective."""
@@ -72,7 +72,7 @@ class Found:
     simulation: Simulation
     genes: Genes = field(default_factory=lambda: np.ones(0))
     steps: Genes = field(default_factory=lambda: np.ones(0))
-    """These two give the same mapping in any other space of the same shape."""
+    """The genes and the steps give the same mapping in any other space of the same shape."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,19 +86,20 @@ class Outcome:
     energy: float
     main_memory_bytes: float
     held: Sequence[float]
-    """These four are estimates for the first. The last has the bytes in each level."""
+    """The bytes in each level. Like the three figures above, they are estimates for the first finalist."""
 
 
-_MAIN, _MINOR, _EVEN, _CYCLES, _ENERGY, _MOVED, _HELD = range(7)
+_MAIN, _MINOR, _EVEN = range(3)
 _Scored = Genes
-"""A column for each candidate, with the rows above, then one for each further level, and then its genes.
+"""A column for each candidate. Its rows are the score, the tie-breaker, whether its tiles divide, its cycles, energy
+and bytes of main memory, the bytes that it holds in each level, and then its genes.
 
 `_MAIN` is the logarithm of the objective, or for an illegal candidate, a great value that says how far off it is.
 """
 
 
 def _best(scored: _Scored, count: int, guide: float) -> _Scored:
-    """Of candidates with the same score, only the first."""
+    """The best `count` candidates. One that has the score of an earlier one is left out."""
     return scored.take(np.unique(scored[_MAIN] + guide * scored[_MINOR], return_index=True)[1][:count], 1)
 
 
@@ -112,7 +113,7 @@ def _enforced_faults(costs: Costs, goal: Goal) -> Iterator[tuple[str, Values]]:
 
 
 def _tie_breaker(goal: Goal, machine: Machine, cycles: Values, energy: Values, traffic: Iterable[Values]) -> Values:
-    """As a logarithm. Without energy figures it is the traffic, of which main memory's counts most."""
+    """The logarithm of the second objective. Without energy figures that is traffic, above all main memory's."""
     if goal.objective != "latency" or machine.has_energy:
         return np.log1p(energy if goal.objective == "latency" else cycles)
     return sum(np.log1p(moved) / 4**level for level, moved in enumerate(traffic))

@@ -15,7 +15,7 @@ import numpy as np
 import numpy.typing as npt
 
 from tilewright.choose.mapper.constraints import dimensions_of, innermost_of, is_role, lists_tensor
-from tilewright.choose.mapper.fusion import declared_tensors, follows_readers, home_level
+from tilewright.choose.mapper.fusion import declared_tensors, home_level, leaders_of
 from tilewright.cost.timing import word_bytes
 from tilewright.hardware.machine import Machine
 from tilewright.kernel.mapping import FREE, Constraint, LoopSpec, OpSpec, ScopeSpec, Spec, operations
@@ -34,7 +34,7 @@ class Slot:
     tile: int
     extent: int
     statements: tuple[str, ...]
-    """Those that it cuts."""
+    """The statements that it cuts."""
     fixed: int | None = None
     most: int = 0
     later: tuple[int, ...] | None = None
@@ -45,6 +45,11 @@ class Slot:
     """What the size of its parts is rounded up to: the size that the template gives the next loop inside it."""
     arrays: tuple[int, ...] = ()
     """The spatial loops further in over the same dimension, for which it leaves enough."""
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the template gives it neither a factor nor a size."""
+        return self.fixed is None and self.split.size is None
 
 
 class Limit(NamedTuple):
@@ -103,8 +108,7 @@ class SearchSpace:
         self._tiles = 0
         self.ordered: list[int] = []
         """The loops whose rank is free."""
-        leading = {x.name for x in workload.statements if not follows_readers(x, workload)}
-        self.root = self._part(template, None, leading, self.resident, set())
+        self.root = self._part(template, None, leaders_of(workload), self.resident, set())
         self.limits: list[Limit] = []
         self._constrain()
         self.ties: dict[str, list[int]] = {}
@@ -112,16 +116,12 @@ class SearchSpace:
             if isinstance(slot.split.factor, str) and slot.split.factor != FREE:
                 self.ties.setdefault(slot.split.factor, []).append(position)
         self._choose_remainders()
-        self.free = [
-            p
-            for p, x in enumerate(self.slots)
-            if x.fixed is None and x.later is None and x.most > 1 and x.split.size is None
-        ]
+        self.free = [p for p, x in enumerate(self.slots) if x.is_open and x.later is None and x.most > 1]
         self.is_concurrent = any(isinstance(x.spec, ScopeSpec) and x.spec.timing != "sequence" for x in self.parts())
         self.rows = 2 * len(self.slots) + self.flags
 
     def _part(
-        self, spec: Spec, outer: int | None, leading: set[str], homes: Mapping[str, int], entered: set[int]
+        self, spec: Spec, outer: int | None, leading: frozenset[str], homes: Mapping[str, int], entered: set[int]
     ) -> TemplateNode:
         workload, inside = self.workload, tuple(operations(spec))
         if isinstance(spec, OpSpec):
@@ -139,7 +139,7 @@ class SearchSpace:
             return part
         level = self.machine.level(spec.level, spec.where)
         part, memory = TemplateNode(spec, level, inside), self.machine.levels[level]
-        part.leaders, last = frozenset(leading.intersection(inside)), workload.by_name[inside[-1]]
+        part.leaders, last = leading.intersection(inside), workload.by_name[inside[-1]]
         own = [constraint for constraint in self._constraints if constraint.level == memory.name]
         pinned = [name for constraint in own for name in innermost_of(constraint, last)] if not spec.spatial else []
         self._tiles += 1
@@ -212,12 +212,11 @@ class SearchSpace:
             slots = [self.slots[position] for position in chain]
             for index, slot in enumerate(slots):
                 later = [x.fixed or 0 for x in slots[index + 1 :]]
-                slot.step = (
-                    slot.split.size or slot.step or (math.prod(later) if later and slot.fixed is None else 0) or None
-                )
+                implied = math.prod(later) if later and slot.fixed is None else 0
+                slot.step = slot.split.size or slot.step or implied or None
                 inner = (p for p in chain[index + 1 :] if self.slots[p].split.binding)
                 slot.arrays = tuple(inner) if self.open_ended and below[chain[index]] == 1 else ()
-            free = [p for p, slot in zip(chain, slots, strict=True) if slot.fixed is None and slot.split.size is None]
+            free = [p for p, slot in zip(chain, slots, strict=True) if slot.is_open]
             sized = [slot.split.size for slot in slots[chain.index(free[-1]) + 1 :]] if free else []
             if sized and all(sized) and sized[-1] == 1:
                 # Loops with sizes take whatever the others leave.

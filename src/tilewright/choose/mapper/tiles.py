@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewright.core.affine import Affine
 from tilewright.core.scalar import Load
 from tilewright.cost.subscripts import Subscript, distinct, extent, linearized
 from tilewright.cost.timing import largest
@@ -59,6 +60,11 @@ def accesses(loads: Iterable[Load], extents: Mapping[str, int]) -> list[tuple[st
     return found
 
 
+def subscript_of(index: Affine) -> Subscript:
+    """The terms of a sum of dimensions."""
+    return tuple((str(name), c) for name, c in index.terms)
+
+
 def spanned(axis: AccessAxis, stretches: Stretches) -> Stretch:
     """The range of the axis, gaps included."""
     if len(axis.subscript) == 1 and axis.subscript[0][1] == 1 and not axis.spread:
@@ -76,7 +82,7 @@ class TileShape(NamedTuple):
     size: Values
     mean: Values
     axes: list[tuple[Stretch, Values]]
-    """With the distance between the points of each axis that has gaps, and 1 for the others."""
+    """Each axis with the distance between its points, which is 1 unless it has gaps."""
 
 
 def tile_of(access: AccessAxes, stretches: Stretches, boxes: bool) -> TileShape:

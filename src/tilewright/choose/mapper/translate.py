@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tilewright.choose.mapper.fusion import DOCS, declared_tensors, demands, follows_readers, held_tensors
+from tilewright.choose.mapper.fusion import DOCS, declared_tensors, demands, held_tensors, leaders_of
 from tilewright.core import scalar
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.hardware.machine import Machine
@@ -76,8 +76,7 @@ class Translator:
 
     def translate(self, mapping: Spec) -> Spec:
         """Returns the mapping in its plainest form: no loop of one iteration, and a factor wherever parts are equal."""
-        leaders = (x.name for x in self.workload.statements if not follows_readers(x, self.workload))
-        return self.visit(mapping, Surroundings(frozenset(leaders)))
+        return self.visit(mapping, Surroundings(leaders_of(self.workload)))
 
     def note(self, spec: Spec) -> str:
         """What the cost model cites if the node does not fit the machine. Code that is to be printed has none."""

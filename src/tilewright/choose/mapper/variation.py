@@ -6,7 +6,6 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -99,7 +98,7 @@ class Breeder:
         self._count, free = len(slots), set(space.free)
         chain_of = {loop: chain for chain in space.chains.values() for loop in chain}
         self._most = np.array([slot.most for slot in slots], float)
-        self._room = np.array([space.machine.arrays[x.level].get(x.split.binding, 0) for x in slots], float)
+        self._capacity = np.array([space.machine.arrays[x.level].get(x.split.binding, 0) for x in slots], float)
         by_axis: dict[tuple[int, str], list[int]] = {}
         for position, slot in enumerate(slots):
             by_axis.setdefault((slot.tile, slot.split.binding), []).append(position)
@@ -174,7 +173,7 @@ class Breeder:
         """The factor that fills the loop's axis of its array."""
         peers = self._axis.take(rows, 1)
         taken = np.where(peers < 0, 1, genes[peers, columns]).prod(0)
-        filling: Genes = np.floor(self._room[rows] * genes[rows, columns] / taken)
+        filling: Genes = np.floor(self._capacity[rows] * genes[rows, columns] / taken)
         return filling
 
     def offspring(self, parents: Genes, islands: int, count: int) -> Genes:
@@ -206,20 +205,10 @@ class Breeder:
         count, old = len(rows), genes[rows, columns]
         ratio, rest = self._ratios.draw(rows, self._uniform(count)), genes[self._rest[rows], columns]
         divisor = self._divisors.draw(rows, self._uniform(count))
-        filling = np.where(self._room[rows] > 0, self._filling(genes, rows, columns), old * rest)
+        filling = np.where(self._capacity[rows] > 0, self._filling(genes, rows, columns), old * rest)
         sparing = np.ceil(old * rest / np.maximum(1, rest + self._pick(2, count) * 2 - 1))
-        options: Any = (
-            old * ratio,
-            old * ratio,
-            np.ceil(old / ratio),
-            old + 1,
-            old - 1,
-            np.ones(count),
-            divisor,
-            divisor,
-            filling,
-            sparing,
-        )
+        stepped = old * ratio, old * ratio, np.ceil(old / ratio), old + 1, old - 1
+        options = *stepped, np.ones(count), divisor, divisor, filling, sparing
         new = np.array(options)[self._pick(len(options), count), np.arange(count)].clip(1, self._most[rows])
         # What one loop gains, another over the same dimension may lose, and so may another in the same tile.
         for table, rounded in ((self._along, np.ceil), (self._across, np.floor)):

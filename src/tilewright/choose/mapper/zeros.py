@@ -30,7 +30,7 @@ class Packing(NamedTuple):
     """The words that move."""
     energy: float = 1
     """The accesses, with the metadata of the innermost rank as accesses of equal energy."""
-    room: float = 1
+    occupied: float = 1
     """The most words that it takes, with any metadata that shares their memory."""
     crowding: float = 0
     """The most that it takes of its share of a separate store of metadata."""
@@ -71,10 +71,10 @@ def shares_of(statement: WorkloadStatement, workload: Workload, machine: Machine
 
 
 def whole_bytes(tensor: str, level: int, workload: Workload, machine: Machine) -> float:
-    """The most room that all of a tensor takes in a level, in the format of any statement that uses it."""
+    """The most bytes that all of a tensor takes in a level, in the format of any statement that uses it."""
     buffer, users = workload.tensors[tensor], (*workload.writers.get(tensor, ()), *workload.readers[tensor])
-    room = max((shares_of(x, workload, machine).packing(tensor, level).room for x in users), default=1)
-    return math.ceil(math.prod(buffer.shape) * room) * word_bytes(machine.levels[level], buffer)
+    occupied = max((shares_of(x, workload, machine).packing(tensor, level).occupied for x in users), default=1)
+    return math.ceil(math.prod(buffer.shape) * occupied) * word_bytes(machine.levels[level], buffer)
 
 
 @functools.lru_cache(maxsize=256)

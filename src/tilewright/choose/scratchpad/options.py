@@ -31,7 +31,7 @@ class Slicing:
 
 
 def parse_slicing(text: str) -> Slicing | None:
-    """From `blocks` or `blocks:h_split=2,k_split=1,fuse`. None if the text is about something else."""
+    """Reads `blocks` or `blocks:h_split=2,k_split=1,fuse`. None if the text is about something else."""
     kind, _, settings = text.partition(":")
     if kind != "blocks":
         return None

@@ -62,7 +62,7 @@ def schedule_pair(kernel: Kernel, machine: Machine, slicing: Slicing, budget: in
 
 
 def _steps(kernel: Kernel, rows: int, channels: int, memory: Memory, staged: Staged) -> Iterator[Step]:
-    """Also fills `staged`."""
+    """Yields the steps that slice the pair, and records each cache in `staged`."""
     last, namer = kernel.stages[-1], Namer(kernel.buffers)
     (batch, _, height, _), extents = image_axes(last) or (), dict(last.formula.axes)
     cuts = tuple((name, size) for name, size in ((batch, 1), (height, rows)) if size < extents[name])

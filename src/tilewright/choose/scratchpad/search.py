@@ -46,7 +46,7 @@ class SliceChoice:
     """How many of the loops, from the innermost, have double buffers."""
     blocked: bool
     bytes: int
-    """Of the scratchpad."""
+    """What it takes of the scratchpad."""
     compute: float
     """Rough cycles of the core."""
     hidden: float
@@ -180,11 +180,8 @@ class Search:
         order = buffers[self.main.output].order
         subscripts = [sorted(formula.indices[p].variables & {x for x, n in formula.axes if n > 1}) for p in order]
         subscripts = [names for names in subscripts if names]
-        along = (
-            vector_axis(self.main, buffers, self.machine, may_reorder(self.kernel.float_mode))
-            if formula.reduction
-            else ""
-        )
+        reorders = may_reorder(self.kernel.float_mode)
+        along = vector_axis(self.main, buffers, self.machine, reorders) if formula.reduction else ""
         channels = next((names for names in subscripts if along in names), subscripts[-1] if subscripts else [])
         return channels, list(dict.fromkeys(name for names in subscripts for name in names if name not in channels))
 
@@ -197,9 +194,8 @@ class Search:
     def _sizes(self, name: str, multiple: int = 1) -> list[int]:
         """Largest first, and short of the whole axis."""
         extent, unit = self.extents[name], self._units[name]
-        sizes = set(block_sizes(extent, math.lcm(unit, multiple))) | {
-            n for n in block_sizes(extent, unit) if n < multiple
-        }
+        sizes = {n for n in block_sizes(extent, unit) if n < multiple}
+        sizes.update(block_sizes(extent, math.lcm(unit, multiple)))
         if name not in dict(self.stage.formula.axes):
             small = [n for n in range(1, math.isqrt(extent) + 1) if extent % n == 0]
             divisors = [n for n in (*small, *(extent // n for n in small)) if n % unit == 0]
@@ -250,7 +246,7 @@ class Search:
         )
 
     def _candidates(self, all_cuts: Iterable[Cuts]) -> list[_Cutting]:
-        """Those with the least computation first."""
+        """The possible cuttings, with the least computation first."""
         found = filter(None, map(self._candidate, all_cuts)) if self._smallest else ()
         return sorted(found, key=lambda candidate: (candidate.compute, candidate.cuts))
 
@@ -286,7 +282,7 @@ class Search:
             if self.images and directions and blocks.is_activation(source, self.near):
                 layout = blocks.activation_layout(shape, self.near)
                 shape, always = layout.shape, always or source.stored.indices != layout.indices
-            size = self._aligned(math.prod(shape) * source.dtype.size)
+            size = aligned_size(math.prod(shape) * source.dtype.size, self.target)
             if directions:
                 held.append(_Held(source.name, size, runs, depth, always, directions))
             else:
@@ -294,7 +290,7 @@ class Search:
         formula = self.stage.formula
         if formula.reduction and counts.keys() & dict(formula.reduction.axes).keys():
             points = math.prod(sizes[name] for name, _ in formula.axes)
-            own += self._aligned(points * formula.reduction.term.dtype.size)
+            own += aligned_size(points * formula.reduction.term.dtype.size, self.target)
             compute += 4 * points / self._lanes * math.prod(trips)
         return _Cutting(cuts, trips, tuple(held), own, compute)
 
@@ -311,9 +307,6 @@ class Search:
             elif not stays_in_place(part, self.kernel):
                 found.append((part, part.loops, part.source.order, part.written + (name in read), 0))
         return found
-
-    def _aligned(self, size: int) -> int:
-        return aligned_size(size, self.target)
 
     @functools.cached_property
     def _rate(self) -> float:
@@ -346,6 +339,6 @@ def _result_cycles(stage: KernelStage, target: Target) -> float:
     if reduction := formula.reduction:
         widest = max((load.dtype.size for load in scalar.loads(reduction.term)), default=4)
         dots = isinstance(reduction.term, scalar.Apply) and any(name.startswith("dot") for name in unit.instructions)
-        kernel = 4 // widest if dots and widest < 4 else 1
-        cycles += math.prod(extent for _, extent in reduction.axes) / unit.lanes(reduction.term.dtype) / kernel
+        per_lane = 4 // widest if dots and widest < 4 else 1
+        cycles += math.prod(extent for _, extent in reduction.axes) / unit.lanes(reduction.term.dtype) / per_lane
     return cycles / unit.multiply_adds

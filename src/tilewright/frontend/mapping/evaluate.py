@@ -21,7 +21,7 @@ _AT_ONCE = 1 << 20
 
 
 def evaluate_workload(workload: Workload, inputs: Mapping[str, Any]) -> dict[str, Array]:
-    """For statements of loads and arithmetic, as files give them."""
+    """The statements may hold only loads and arithmetic, as those from files do."""
     names = {before: output for output, before in workload.updated.items()}
     arrays = {x: np.asarray(inputs[names.get(x, x)], workload.tensors[x].dtype.numpy) for x in workload.inputs}
     for statement in workload.statements:

@@ -46,7 +46,7 @@ def _cut(value: object) -> tuple[int | str | None, int | None]:
 
 
 def parse_bounds(value: object) -> tuple[int, int]:
-    """Of a constrained factor."""
+    """The least and the greatest factor that a constraint allows. Zero stands for the whole extent."""
     if str(value).lower() == "all":
         return 0, 0
     if not (match := re.fullmatch(r"\s*(<=|>=|)\s*([1-9]\d{0,17})\s*", str(value))):

@@ -157,7 +157,7 @@ def bind_arguments(source: NestSource, inputs: Mapping[str, object], consts: Map
     for name in source.parameters:
         try:
             given, default = consts.get(name, inputs.get(name)), source.written_defaults.get(name)
-            if name in consts and np.ndim(given) == 0:  # type: ignore[arg-type]
+            if name in consts and not isinstance(given, list | tuple) and not getattr(given, "ndim", 0):
                 meaning: Meaning = complexes.number(given[()] if isinstance(given, np.ndarray) else given)
             elif isinstance(given, np.ndarray) and (given.ndim or _is_array(source, name)):
                 check_shape(name, given.shape)
@@ -189,7 +189,7 @@ def class_of(number: Value | Complex) -> type:
 
 
 def _scalar(arguments: Arguments, source: NestSource, name: str, given: object, limit: int) -> Meaning:
-    """With a `limit`, an integer becomes a symbol."""
+    """The meaning of a scalar parameter. With a `limit`, an integer becomes a symbol."""
     given = given[()] if isinstance(given, np.ndarray) else given
     if _is_array(source, name):
         what = "its shape and type are not known" if given is None else f"a {type(given).__name__} is not a NumPy array"
@@ -217,7 +217,7 @@ def _is_array(source: NestSource, name: str) -> bool:
 
 
 def _declared_kind(source: NestSource, name: str, in_indices: bool) -> Kind:
-    """Without an example: as annotated, or as its default, or else int if it bounds or subscripts, or else float."""
+    """The type of a scalar with no example: its annotation or default, else int if it is in indices, else float."""
     annotation, default = source.parameters[name].annotation, source.written_defaults.get(name)
     named = {"int": values.INT, "float": values.FLOAT, "bool": values.BOOL}
     if isinstance(annotation, ast.Name) and annotation.id in named:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from tilewright.core.affine import affine
 from tilewright.core.dtypes import DType
 from tilewright.core.functions import FUNCTIONS
 from tilewright.core.scalar import Const, apply, cast, holds, select
@@ -21,28 +21,6 @@ from tilewright.frontend.nest.storage import simple
 from tilewright.frontend.nest.values import Refusal, Value, typed
 from tilewright.frontend.nest.variables import Meaning
 
-FUNCTION_OF: dict[type, str] = {
-    ast.Add: "add",
-    ast.Sub: "sub",
-    ast.Mult: "mul",
-    ast.Div: "div",
-    ast.FloorDiv: "floor_div",
-    ast.Mod: "mod",
-    ast.Pow: "pow",
-    ast.LShift: "shift_left",
-    ast.RShift: "shift_right",
-    ast.USub: "neg",
-    ast.Invert: "bit_not",
-    ast.BitAnd: "bit_and",
-    ast.BitOr: "bit_or",
-    ast.BitXor: "bit_xor",
-    ast.Eq: "eq",
-    ast.NotEq: "ne",
-    ast.Lt: "lt",
-    ast.LtE: "le",
-    ast.Gt: "gt",
-    ast.GtE: "ge",
-}
 _LONG_PART = 16
 """The formulas of complex numbers repeat their operands, so a part with more operations than this gets a scalar."""
 
@@ -51,15 +29,15 @@ def as_number(emitter: Emitter, meaning: Meaning) -> Number:
     if isinstance(meaning, Array) and not meaning.shape:
         return meaning.element
     if isinstance(meaning, Array):
-        raise Refusal(f"`{emitter.text}` has an array where one number is needed", "Give it subscripts.")
+        raise emitter.refusal("has an array where one number is needed", "Give it subscripts.")
     if not isinstance(meaning, Value | Complex):
-        raise Refusal(f"`{emitter.text}` has something that is not a number")
+        raise emitter.refusal("has something that is not a number")
     return meaning
 
 
 def as_real(emitter: Emitter, meaning: Meaning) -> Value:
     if isinstance(number := as_number(emitter, meaning), Complex):
-        raise Refusal(f"`{emitter.text}` needs a real number", "Take the .real or the abs() of a complex one.")
+        raise emitter.refusal("needs a real number", "Take the .real or the abs() of a complex one.")
     return number
 
 
@@ -158,19 +136,20 @@ def scalar_call(emitter: Emitter, function: object, name: str, operands: Sequenc
     if (operator := calls.operator_of(function)) and len(operands) == operator.ufunc.nin:
         return operation(emitter, operator, *operands)
     if isinstance(function, type) and issubclass(function, np.number | np.bool_) and has_arrays(operands):
-        return elementwise(emitter, lambda x: cast_element(x, np.dtype(function)), operands[:1])
-    if function not in (complex, np.complex64, np.complex128) and not complexes.name_in_cmath(function):
-        calls.rule_for(function, name)
+        if isinstance(first := operands[0], Array) and first.dtype == function:
+            return first
+        return elementwise(emitter, lambda x: cast_element(x, np.dtype(function)), [first])
+    makes_complex, own = function in (complex, np.complex64, np.complex128), complexes.name_in_cmath(function)
+    if not makes_complex and not own:
+        calls.rule_for(function, name)  # An unknown function is refused ahead of its operands.
     numbers = [as_number(emitter, operand) for operand in operands]
-    if function in (complex, np.complex64, np.complex128) and len(numbers) in (1, 2):
+    if makes_complex and len(numbers) in (1, 2):
         dtype = DType.F32 if function is np.complex64 else DType.F64
         z, *imag = complexes.in_one_type(numbers)
         return Complex(cast(z.real, dtype), cast(imag[0].real if imag else z.imag, dtype), function is complex)
-    if (own := complexes.name_in_cmath(function)) and len(numbers) == (2 if own == "rect" else 1):
-        doubles = complexes.in_one_type([_shortened(emitter, number) for number in numbers])
-        return complexes.operate(
-            own, [Complex(cast(z.real, DType.F64), cast(z.imag, DType.F64), True) for z in doubles]
-        )
+    if own and len(numbers) == (2 if own == "rect" else 1):
+        alike = complexes.in_one_type([_shortened(emitter, number) for number in numbers])
+        return complexes.operate(own, [Complex(cast(z.real, DType.F64), cast(z.imag, DType.F64), True) for z in alike])
     if function is bool and len(numbers) == 1:
         return typed(complexes.truth(numbers[0]), True)
     reals = [calls.as_taken(function, as_real(emitter, number)) for number in numbers]
@@ -193,7 +172,8 @@ def cast_element(number: Number, dtype: np.dtype[np.generic]) -> Number:
 def part_of(emitter: Emitter, meaning: Meaning, name: str) -> Meaning:
     """The `real` or `imag` of a number or an array."""
     if isinstance(meaning, Array) and meaning.is_complex:
-        return replace(meaning, parts=(meaning.parts[name == "imag"],))
+        base = meaning.base and (*meaning.base, (affine(0), affine(2)))
+        return replace(meaning, parts=(meaning.parts[name == "imag"],), base=base)
 
     def build(number: Number) -> Number:
         if isinstance(number, Complex):

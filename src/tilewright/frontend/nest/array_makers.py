@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.core.affine import affine, maximum
+from tilewright.core.affine import affine, maximum, range_length
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import apply, cast, holds
 from tilewright.frontend.nest import arrays, complexes, library, values
 from tilewright.frontend.nest.arithmetic import as_number, as_real, cast_element, operation
 from tilewright.frontend.nest.arrays import Array, as_expression, as_value, axis
 from tilewright.frontend.nest.calls import operator_of
+from tilewright.frontend.nest.contiguity import is_contiguous
 from tilewright.frontend.nest.emitter import Emitter
 from tilewright.frontend.nest.storage import allocate, as_extent, copied, element_stores, fill, simple
 from tilewright.frontend.nest.values import Refusal, Value, typed
@@ -24,6 +25,7 @@ from tilewright.frontend.nest.variables import Meaning, Static
 
 Handler = Callable[..., Meaning]
 NONE = Static(None)
+_POINTS, _YES = values.number(50), values.number(True)
 
 
 def as_dtype(meaning: Meaning) -> np.dtype[Any]:
@@ -39,11 +41,20 @@ def as_dtype(meaning: Meaning) -> np.dtype[Any]:
 def as_array(emitter: Emitter, meaning: Meaning) -> Array:
     if isinstance(meaning, Array):
         return meaning
-    return (
-        from_entries(emitter, meaning)
-        if isinstance(meaning, tuple)
-        else Array.computing(as_number(emitter, meaning), ())
-    )
+    if isinstance(meaning, tuple):
+        return from_entries(emitter, meaning)
+    return Array.computing(as_number(emitter, meaning), ())
+
+
+def as_vector(emitter: Emitter, meaning: Meaning) -> Array:
+    if len((array := as_array(emitter, meaning)).shape) != 1:
+        raise emitter.refusal("needs an array with one axis")
+    return array
+
+
+def as_floats(emitter: Emitter, meaning: Meaning) -> Array:
+    array = as_array(emitter, meaning)
+    return array if array.dtype.kind in "fc" else converted(array, np.dtype(float))
 
 
 def as_constant(emitter: Emitter, meaning: Meaning, role: str) -> int:
@@ -54,7 +65,7 @@ def as_constant(emitter: Emitter, meaning: Meaning, role: str) -> int:
 
 def as_axis(emitter: Emitter, meaning: Meaning, array: Array) -> int:
     if not -len(array.shape) <= (number := as_constant(emitter, meaning, "axis")) < len(array.shape):
-        raise Refusal(f"`{emitter.text}` names axis {number} of an array with {len(array.shape)}")
+        raise emitter.refusal(f"names axis {number} of an array with {len(array.shape)}")
     return number % len(array.shape)
 
 
@@ -87,21 +98,18 @@ def _full(emitter: Emitter, shape: Meaning, fill_value: Meaning, dtype: Meaning 
     return array
 
 
-def _maker_like(value: int | None) -> Handler:
-    def make(emitter: Emitter, a: Meaning, dtype: Meaning = NONE) -> Meaning:
-        array = as_array(emitter, a)
-        return _maker(value)(
-            emitter, tuple(map(as_value, array.shape)), Static(array.dtype) if dtype == NONE else dtype
-        )
+def _like(make: Handler) -> Handler:
+    """From a function such as `np.zeros`, the one that takes an array in place of a shape, as `np.zeros_like` does."""
 
-    return make
+    def make_like(emitter: Emitter, a: Meaning, dtype: Meaning = NONE) -> Meaning:
+        array = as_array(emitter, a)
+        return make(emitter, tuple(map(as_value, array.shape)), dtype=Static(array.dtype) if dtype == NONE else dtype)
+
+    return make_like
 
 
 def _full_like(emitter: Emitter, a: Meaning, fill_value: Meaning, dtype: Meaning = NONE) -> Meaning:
-    array = as_array(emitter, a)
-    return _full(
-        emitter, tuple(map(as_value, array.shape)), fill_value, Static(array.dtype) if dtype == NONE else dtype
-    )
+    return _like(functools.partial(_full, fill_value=fill_value))(emitter, a, dtype)
 
 
 def from_entries(emitter: Emitter, entries: Meaning, dtype: Meaning = NONE) -> Array:
@@ -115,10 +123,8 @@ def from_entries(emitter: Emitter, entries: Meaning, dtype: Meaning = NONE) -> A
     found = leaves(entries, ())
     outer = [1 + max(column) for column in zip(*(place for place, _ in found), strict=False)] or [0]
     items = [as_array(emitter, item) for _, item in found]
-    if (
-        len(found) != math.prod(outer)
-        or len({(len(x), len(y.shape)) for (x, _), y in zip(found, items, strict=True)}) > 1
-    ):
+    depths = {(len(place), len(item.shape)) for (place, _), item in zip(found, items, strict=True)}
+    if len(found) != math.prod(outer) or len(depths) > 1:
         raise Refusal(f"the entries in `{emitter.text}` do not have one shape")
     kind = np.result_type(*(x.dtype for x in items), *([] if items else [float])) if dtype == NONE else as_dtype(dtype)
     array = allocate(emitter, (*map(affine, outer), *(items[0].shape if items else ())), kind, emitter.target_name)
@@ -143,6 +149,11 @@ def _asarray(emitter: Emitter, a: Meaning, dtype: Meaning = NONE) -> Meaning:
     return array if dtype == NONE else converted(array, as_dtype(dtype))
 
 
+def _ascontiguousarray(emitter: Emitter, a: Meaning, dtype: Meaning = NONE) -> Meaning:
+    array = given if (given := as_array(emitter, a)).shape else given.at([], [affine(1)])
+    return _asarray(emitter, array if is_contiguous(array) else replace(array, is_stored=False), dtype)
+
+
 def _astype(emitter: Emitter, a: Meaning, dtype: Meaning) -> Meaning:
     result = replace(converted(as_array(emitter, a), as_dtype(dtype)), is_stored=False)
     return result if result.shape else result.element
@@ -161,7 +172,7 @@ def _arange(
     first, last, stride = (as_real(emitter, x) for x in (*given, values.number(1) if step == NONE else step))
     if first.index is not None and last.index is not None and stride.constant and stride.index is not None:
         size = stride.index.offset
-        count = maximum(((last.index - first.index) * (1 if size > 0 else -1)).ceil_div(abs(size)), 0)
+        count = maximum(range_length(first.index, last.index, size), 0)
         count = arrays.trips(count) if emitter.bounds(arrays.trips(count))[0] >= 0 else count
         return _asarray(emitter, Array((as_expression(first.index + axis(0) * size),), (count,)), dtype)
     is_whole = all(case.expr.dtype.is_integer for value in (first, last, stride) for case in value.cases)
@@ -173,16 +184,12 @@ def _arange(
 
 
 def _linspace(
-    emitter: Emitter, start: Meaning, stop: Meaning, num: Meaning = NONE, endpoint: Meaning = NONE
+    emitter: Emitter, start: Meaning, stop: Meaning, num: Meaning = _POINTS, endpoint: Meaning = _YES
 ) -> Meaning:
-    count = as_value(as_extent(emitter, values.number(50) if num == NONE else num))
-    given = [
-        as_real(emitter, start),
-        as_real(emitter, stop),
-        count,
-        values.number(True) if endpoint == NONE else endpoint,
-    ]
-    return emitter.inline(library.evenly_spaced, given, {})
+    count = as_value(as_extent(emitter, num))
+    first, last = (z.real for z in complexes.in_one_type([as_real(emitter, start), as_real(emitter, stop)]))
+    given = [typed(first), typed(last), count, endpoint, Static(first.dtype.numpy)]
+    return emitter.inline(library.evenly_spaced, given)
 
 
 def _eye(emitter: Emitter, N: Meaning, M: Meaning = NONE, *, dtype: Meaning = NONE) -> Meaning:
@@ -194,22 +201,20 @@ def _eye(emitter: Emitter, N: Meaning, M: Meaning = NONE, *, dtype: Meaning = NO
 def copy_to(emitter: Emitter, dst: Meaning, src: Meaning) -> Meaning:
     target, source = as_array(emitter, dst), as_array(emitter, src)
     if not target.is_stored or not np.can_cast(source.dtype, target.dtype, "same_kind"):
-        raise Refusal(f"`{emitter.text}` does not write an array that can take {source.dtype}")
+        raise emitter.refusal(f"does not write an array that can take {source.dtype}")
     fill(emitter, target, source)
     return target
 
 
-def _copy(emitter: Emitter, a: Meaning) -> Meaning:
-    return _array(emitter, a)
-
-
-METHODS: dict[str, Handler] = {"astype": _astype, "copy": _copy, "fill": _fill}
+_FILL_VALUES = {"empty": None, "zeros": 0, "ones": 1}
+METHODS: dict[str, Handler] = {"astype": _astype, "copy": lambda emitter, a: _array(emitter, a), "fill": _fill}
 FUNCTIONS: dict[Any, Handler] = {
-    np.copy: _copy,
+    np.copy: METHODS["copy"],
     np.copyto: copy_to,
-    **{getattr(np, name): _maker(value) for name, value in (("empty", None), ("zeros", 0), ("ones", 1))},
-    **{getattr(np, f"{name}_like"): _maker_like(x) for name, x in (("empty", None), ("zeros", 0), ("ones", 1))},
-    **dict.fromkeys((np.asarray, np.ascontiguousarray), _asarray),
+    **{getattr(np, name): _maker(value) for name, value in _FILL_VALUES.items()},
+    **{getattr(np, f"{name}_like"): _like(_maker(value)) for name, value in _FILL_VALUES.items()},
+    np.asarray: _asarray,
+    np.ascontiguousarray: _ascontiguousarray,
     **dict.fromkeys((np.eye, np.identity), _eye),
     np.full: _full,
     np.full_like: _full_like,

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -52,12 +52,15 @@ class Array:
     """No extent is negative."""
     is_stored: bool = False
     """Whether it is memory of which writes are seen, as a view is. Each part is then a load."""
+    is_read_only: bool = False
+    base: tuple[tuple[Index, Affine], ...] = field(default=(), compare=False)
+    """For each axis of the contiguous array that it is a view of: the subscript of an element, and the extent."""
 
     @staticmethod
     def of(buffer: Buffer, shape: Sequence[Affine | int], is_complex: bool = False) -> Array:
         """The start of a buffer. The parts of complex numbers are its last axis."""
-        ends = ((0,), (1,)) if is_complex else ((),)
-        return Array(tuple(buffer.at(*axes(len(shape)), *end) for end in ends), tuple(map(affine, shape)), True)
+        parts = (buffer.at(*axes(len(shape)), *end) for end in (((0,), (1,)) if is_complex else ((),)))
+        return Array(tuple(parts), tuple(map(affine, shape)), True).as_contiguous()
 
     @staticmethod
     def computing(element: Number, shape: Extents) -> Array:
@@ -91,7 +94,12 @@ class Array:
     def at(self, indices: Sequence[Index], shape: Sequence[Affine] = ()) -> Array:
         """The array of `shape` whose elements are those at `indices`, which are written in its own axes."""
         places = {f"#{number}": index for number, index in enumerate(indices)}
-        return replace(self, parts=tuple(_substituted(part, places) for part in self.parts), shape=tuple(shape))
+        base = tuple((_substituted_index(index, places), extent) for index, extent in self.base if shape)
+        return replace(self, parts=tuple(_substituted(x, places) for x in self.parts), shape=tuple(shape), base=base)
+
+    def as_contiguous(self) -> Array:
+        """The array as its own base."""
+        return replace(self, base=tuple(zip(axes(len(self.shape)), self.shape, strict=True)))
 
     def row(self, index: Index) -> Array:
         return self.at([index, *axes(len(self.shape) - 1)], self.shape[1:])
@@ -108,31 +116,30 @@ def trips(extent: Affine) -> Affine:
     return extent
 
 
-def _substituted(expr: Expr, places: Mapping[str, Index]) -> Expr:
-    affines = {name: index for name, index in places.items() if isinstance(index, Affine)}
-    others = {name: index for name, index in places.items() if isinstance(index, Expr)}
+def _substituted_index(index: Index, places: Mapping[str, Index]) -> Index:
+    if isinstance(index, Expr):
+        return _substituted(index, places)
+    affines = {name: x for name, x in places.items() if isinstance(x, Affine)}
+    others = {name: x for name, x in places.items() if isinstance(x, Expr)}
 
     def leaf(part: Expr) -> Expr:
         if not isinstance(part, Position):
             return part
         return others.get(part.index.variable or "") or as_expression(part.index.substitute(affines))
 
-    def index(value: Affine) -> Index:
-        is_affine = value.variables.isdisjoint(others)
-        return value.substitute(affines) if is_affine else scalar.rewrite(in_64_bits(value), leaf)
+    return index.substitute(affines) if index.variables.isdisjoint(others) else scalar.rewrite(in_64_bits(index), leaf)
 
-    def visit(part: Expr) -> Expr:
-        match part:
-            case Load(buffer, indices, dtype):
-                return Load(buffer, tuple(index(x) if isinstance(x, Affine) else visit(x) for x in indices), dtype)
-            case Position(value, dtype):
-                return scalar.cast(as_expression(index(value)), dtype)
-            case Holds(constraints):
-                tests = (scalar.holds(x) if isinstance(x, Affine) else x >= 0 for x in map(index, constraints))
-                return functools.reduce(values.both, tests)
-        return scalar.map_children(part, visit)
 
-    return visit(expr)
+def _substituted(expr: Expr, places: Mapping[str, Index]) -> Expr:
+    match expr:
+        case Load(buffer, indices, dtype):
+            return Load(buffer, tuple(_substituted_index(x, places) for x in indices), dtype)
+        case Position(index, dtype):
+            return scalar.cast(as_expression(_substituted_index(index, places)), dtype)
+        case Holds(constraints):
+            moved = (_substituted_index(x, places) for x in constraints)
+            return functools.reduce(values.both, (scalar.holds(x) if isinstance(x, Affine) else x >= 0 for x in moved))
+    return scalar.map_children(expr, lambda part: _substituted(part, places))
 
 
 def product(extents: Sequence[Index]) -> Index:

@@ -56,7 +56,7 @@ class Assigner(Evaluator):
         match sides:
             case [[Assign() as a], [Assign() as b]] if a.target == b.target and (is_data or not a.target.indices):
                 if not scalar.children(a.target):
-                    return self.emit(self.assignment(a.target, scalar.select(condition, _whole(a), _whole(b))))
+                    return self.emit(self.assignment(a.target, scalar.select(condition, a.result, b.result)))
             case [[Assign()] as only, []]:
                 return self.emit(Scope(tuple(only), guard=condition))
         # A schedule may test a guard again for each statement under it, so they must not change what it reads.
@@ -188,7 +188,7 @@ class Assigner(Evaluator):
         count = values.convert(as_real(self, reductions.count_nonzero(self, mask)), values.INT.dtype)
         chosen = replace(owner, shape=(self.data_index("count", count, affine(0), mask.shape[0]), *owner.shape[1:]))
         _, source = broadcast_onto(self, chosen, storage.copied(self, source))
-        self.inline(library.scatter_chosen, [owner, mask, source], {})
+        self.inline(library.scatter_chosen, [owner, mask, source])
 
     def update_statement(self, target: ast.expr, op: ast.operator, value: ast.expr) -> None:
         """`target op= value`, which changes an array in place."""
@@ -211,15 +211,11 @@ class Assigner(Evaluator):
         where, old, given = self.in_order([place, current, lambda: self.meaning(value)])
         new = self.binary(op, target, old, given)
         if isinstance(old, Array) and isinstance(new, Array) and not np.can_cast(new.dtype, old.dtype, "same_kind"):
-            raise Refusal(f"`{self.text}` would put {new.dtype} into an array of {old.dtype}, which NumPy refuses")
+            raise self.refusal(f"would put {new.dtype} into an array of {old.dtype}, which NumPy refuses")
         if isinstance(target, ast.Name) and not isinstance(where, Array):
             return self.assign([target], new)
         with self.at(target):
             return self.store(self._write(where, new))
-
-
-def _whole(statement: Assign) -> Expr:
-    return apply(statement.combiner, statement.target, statement.value) if statement.combiner else statement.value
 
 
 def _apart(nodes: list[Node]) -> list[Node]:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, affine, maximum, minimum
 from tilewright.core.scalar import Expr
-from tilewright.frontend.nest.arrays import Array, as_expression, axis, trips
+from tilewright.frontend.nest.arrays import Array, as_expression, axes, axis, trips
 from tilewright.frontend.nest.emitter import Emitter
-from tilewright.frontend.nest.values import Refusal, either
+from tilewright.frontend.nest.values import either
 
 _ONE = affine(1)
 _MISMATCH = "has arrays whose shapes do not match"
@@ -40,7 +40,7 @@ def broadcast_onto(emitter: Emitter, target: Array, source: Array) -> tuple[Arra
         indices.append(affine(0) if number < 0 else index)
         if number >= 0:
             shape[number] = common
-    return target.at([axis(number) for number in range(rank)], shape), source.at(indices, shape)
+    return target.at(axes(rank), shape), source.at(indices, shape)
 
 
 def same_extent(emitter: Emitter, a: Affine, b: Affine, hint: str = "") -> Affine:
@@ -72,7 +72,7 @@ def _meet(
     _refuse_if_known(emitter, a, b)
     if emitter.assume(f"alike {hint}", _equal(a, b)):
         return _either(emitter, a, b), index, index
-    if emitter.assume(f"second {hint}", _equal(b, _ONE), **({"is_error": True} if is_target else {})):
+    if emitter.assume(f"second {hint}", _equal(b, _ONE), is_error=is_target):
         return a, index, zero
     if not is_target and emitter.assume(f"first {hint}", _equal(a, _ONE), is_error=True):
         return b, zero, index
@@ -96,7 +96,7 @@ def _either(emitter: Emitter, a: Affine, b: Affine) -> Affine:
 
 def _refuse_if_known(emitter: Emitter, a: Affine, b: Affine) -> None:
     if not a.terms and not b.terms and a != b:
-        raise Refusal(f"`{emitter.text}` {_MISMATCH}: an axis of {a} meets one of {b}")
+        raise emitter.refusal(f"{_MISMATCH}: an axis of {a} meets one of {b}")
 
 
 def _checked_extent(emitter: Emitter, valid: Expr, value: Expr, most: Affine) -> Affine:

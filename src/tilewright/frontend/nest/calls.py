@@ -11,33 +11,26 @@ from typing import Any
 import numpy as np
 
 from tilewright.core.dtypes import PORT_TYPES, DType
-from tilewright.core.scalar import Apply, Cast, Const, Expr, apply, cast, select
+from tilewright.core.scalar import Apply, Cast, Const, Expr, apply, cast
 from tilewright.frontend.nest import values
 from tilewright.frontend.nest.operators import OPERATORS, Operator, extreme, operate
 from tilewright.frontend.nest.values import Case, Refusal, Value, convert, typed
 from tilewright.tree.nodes import FloatMode
 
-_IN_MATH = (
-    *(
-        "sqrt",
-        "exp",
-        "expm1",
-        "log",
-        "log2",
-        "log10",
-        "log1p",
-        "erf",
-        "erfc",
-        "lgamma",
-        "pow",
-        "fmod",
-        "hypot",
-        "copysign",
-    ),
-    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
-)
-_TYPES = {dtype.value: dtype for dtype in PORT_TYPES}
 _BINARY = ("pow", "fmod", "hypot", "copysign", "atan2")
+_IN_MATH = (
+    *("sqrt", "exp", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "lgamma", *_BINARY),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+)
+FORMULAS: dict[str, Callable[[Expr], Expr]] = {
+    "degrees": lambda x: x * (180 / math.pi),
+    "radians": lambda x: x * (math.pi / 180),
+    "isnan": lambda x: apply("ne", x, x),
+    "isinf": lambda x: apply("eq", apply("abs", x), math.inf),
+    "isfinite": lambda x: apply("abs", x) < math.inf,
+}
+"""Functions of a float that `math` and NumPy both have under these names."""
+_TYPES = {dtype.value: dtype for dtype in PORT_TYPES}
 
 _UFUNCS = {
     **{row.ufunc: row.function for row in OPERATORS.values()},
@@ -73,13 +66,6 @@ def _log(x: Expr, base: Expr | None = None) -> Expr:
     return apply("log", x) if base is None else apply("log", x) / apply("log", base)
 
 
-def _cbrt(x: Expr) -> Expr:
-    root = apply("copysign", apply("pow", apply("abs", x), 1 / 3), x)
-    # One Newton step removes the error of the rounded exponent.
-    is_plain = apply("ne", x, 0) & (apply("abs", x) < math.inf)
-    return select(is_plain, root - (root - x / (root * root)) / 3, x)
-
-
 _Rule = tuple[range, Callable[..., Value]]
 """How many arguments a function takes, and what it gives for them."""
 
@@ -94,12 +80,8 @@ _RULES: dict[Any, _Rule] = {
     math.gamma: (_ONE, _double(functools.partial(apply, "tgamma"))),
     math.fabs: (_ONE, _double(lambda x: apply("abs", x))),
     math.exp2: (_ONE, _double(lambda x: apply("pow", 2.0, x))),
-    math.cbrt: (_ONE, _double(_cbrt)),
-    math.degrees: (_ONE, _double(lambda x: x * (180 / math.pi))),
-    math.radians: (_ONE, _double(lambda x: x * (math.pi / 180))),
-    math.isnan: (_ONE, _double(lambda x: apply("ne", x, x))),
-    math.isinf: (_ONE, _double(lambda x: apply("eq", apply("abs", x), math.inf))),
-    math.isfinite: (_ONE, _double(lambda x: apply("abs", x) < math.inf)),
+    math.cbrt: (_ONE, _double(functools.partial(apply, "c_cbrt"))),
+    **{getattr(math, name): (_ONE, _double(formula)) for name, formula in FORMULAS.items()},
     math.floor: (_ONE, _to_integer("floor")),
     math.ceil: (_ONE, _to_integer("ceil")),
     math.trunc: (_ONE, _to_integer("")),
@@ -197,9 +179,8 @@ def cheaper(expr: Expr, mode: FloatMode) -> Expr:
         ):
             return replace(expr, args=(apply("hypot_against", *parts, Const(limit, length.dtype)), bound))
         case Apply("floor_div" | "mod" as name, (x, Const(int(divisor)))) if divisor > 1 and divisor.bit_count() == 1:
-            return (
-                apply("bit_and", x, divisor - 1) if name == "mod" else apply("shift_right", x, divisor.bit_length() - 1)
-            )
+            bits = divisor.bit_length() - 1
+            return apply("bit_and", x, divisor - 1) if name == "mod" else apply("shift_right", x, bits)
         # A double has enough digits that rounding a root twice does no harm.
         case Cast(Apply("sqrt", (Cast(value, DType.F64),)), DType.F32) if value.dtype is DType.F32:
             return apply("sqrt", value)

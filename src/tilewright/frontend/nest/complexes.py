@@ -50,12 +50,8 @@ def in_one_type(numbers: Sequence[Number]) -> list[Complex]:
     parts = [typed(x.real, x.weak) if isinstance(x, Complex) else x for x in numbers]
     strong = [case.expr.dtype.numpy for part in parts for case in part.cases if not case.weak]
     dtype = part_type(np.result_type(*strong, 1j))
-    return [
-        Complex(
-            values.convert(part, dtype), cast(x.imag, dtype) if isinstance(x, Complex) else Const(0, dtype), not strong
-        )
-        for x, part in zip(numbers, parts, strict=True)
-    ]
+    imags = (cast(x.imag, dtype) if isinstance(x, Complex) else Const(0, dtype) for x in numbers)
+    return [Complex(values.convert(x, dtype), imag, not strong) for x, imag in zip(parts, imags, strict=True)]
 
 
 def is_zero(z: Complex) -> Expr:

@@ -88,7 +88,7 @@ class Emitter:
         self._visits: Counter[Site] = Counter()
         self._numbers = itertools.count()
 
-    def inline(self, function: object, arguments: Sequence[Meaning], keywords: Mapping[str, Meaning]) -> Meaning:
+    def inline(self, function: object, arguments: Sequence[Meaning], keywords: Mapping[str, Meaning] = {}) -> Meaning:
         """Translates the body of a helper in place, and gives what it returns."""
         raise NotImplementedError
 
@@ -118,6 +118,10 @@ class Emitter:
         if self.frame.stands_for:
             return self.frame.stands_for[1]
         return textwrap.shorten(ast.unparse(self.node).splitlines()[0], _QUOTED, placeholder=" ...")
+
+    def refusal(self, what: str = "is not supported in a nest", remedy: str = "") -> Refusal:
+        """The error that says this of what is being translated."""
+        return Refusal(f"`{self.text}` {what}", remedy)
 
     def problem(self, refusal: Refusal) -> Problem:
         return Problem(refusal.what, str(refusal.origin or self.origin), refusal.remedy, DOCS)
@@ -149,15 +153,23 @@ class Emitter:
     def bounds(self, index: Affine) -> Interval:
         return bounds(index, self.place.loops, self.arguments.symbols)
 
-    def assume(self, hint: str, condition: Expr, **failure: object) -> bool:
-        """Whether this site may take its simple form, which needs `condition`. `failure` describes an `Assumption`."""
+    def assume(
+        self,
+        hint: str,
+        condition: Expr,
+        what: str = "",
+        remedy: str = "",
+        index: Affine | None = None,
+        is_error: bool = False,
+    ) -> bool:
+        """Whether this site may take its simple form, which needs `condition`. The rest describe an `Assumption`."""
         if isinstance(condition, Holds):
             condition = scalar.holds(*(x for x in condition.constraints if self.bounds(x)[0] < 0))
         if condition == values.TRUE:
             return True
-        if self.site(hint) in self.facts.general or (condition == values.FALSE and not failure):
+        if self.site(hint) in self.facts.general or (condition == values.FALSE and not (what or is_error)):
             return False
-        self.seen.assumptions.append(Assumption(self.site(hint), self.now(), condition, **failure))  # type: ignore[arg-type]
+        self.seen.assumptions.append(Assumption(self.site(hint), self.now(), condition, what, remedy, index, is_error))
         return True
 
     def demand(self, demands: Iterable[Demand]) -> None:

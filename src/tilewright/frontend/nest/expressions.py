@@ -6,7 +6,7 @@ import ast
 import builtins
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tilewright.core import scalar
 from tilewright.core.diagnostics import TilewrightError, suggest
@@ -22,12 +22,13 @@ from tilewright.frontend.nest import (
     values,
     variables,
 )
-from tilewright.frontend.nest.arithmetic import FUNCTION_OF, as_number, operation
+from tilewright.frontend.nest.arithmetic import as_number, operation
 from tilewright.frontend.nest.arrays import Array
 from tilewright.frontend.nest.complexes import Complex
 from tilewright.frontend.nest.emitter import Emitter, Frame
 from tilewright.frontend.nest.facts import Site
 from tilewright.frontend.nest.failures import Demand
+from tilewright.frontend.nest.operators import BY_SYNTAX
 from tilewright.frontend.nest.source import NestSource, as_definition
 from tilewright.frontend.nest.subscripts import Slice, integer, subscript
 from tilewright.frontend.nest.values import Refusal, Value
@@ -71,7 +72,7 @@ class Evaluator(Emitter):
         with self.at(node):
             found = self._meaning(node)
             if isinstance(found, Static) and isinstance(found.value, Undecided) and not may_be_undecided:
-                raise Refusal(f"`{self.text}` may be one of several arrays", "Assign it to a variable first.")
+                raise self.refusal("may be one of several arrays", "Assign it to a variable first.")
             return found
 
     def in_order(self, steps: Sequence[Callable[[], Meaning]]) -> list[Meaning]:
@@ -112,15 +113,19 @@ class Evaluator(Emitter):
                 found = self.subscripted(node)
                 if not isinstance(found, Array):
                     return found
-                return storage.with_held_subscripts(self, found) if found.shape and found.is_stored else _plain(found)
+                if found.shape and found.is_stored:
+                    return storage.with_held_subscripts(self, found)
+                return found if found.shape else found.element
             case ast.UnaryOp(ast.Not()) | ast.Compare(comparators=[_, _, *_]):
                 return values.typed(self.condition(node), True)
             case ast.UnaryOp(ast.UAdd(), operand):
                 value = self.meaning(operand)
+                if isinstance(value, Array):
+                    return replace(value, is_stored=False)
                 is_bool = isinstance(value, Value) and value.only and value.only.kind == values.BOOL
                 return operation(self, "add", value, values.number(0)) if is_bool else value
             case ast.UnaryOp(op, operand):
-                return operation(self, FUNCTION_OF[type(op)], self.meaning(operand))
+                return operation(self, BY_SYNTAX[type(op)], self.meaning(operand))
             case ast.BinOp(left, op, right):
                 return self.binary(op, left, *self.meanings([left, right]))
             case ast.Compare(left, [op], [right]):
@@ -128,30 +133,25 @@ class Evaluator(Emitter):
             case ast.BoolOp(op, operands):
                 return self._boolean(operands, isinstance(op, ast.And))
             case ast.IfExp(test, then, otherwise):
-                return self._choice(
-                    "", self.condition(test), lambda: self.meaning(then), lambda: self.meaning(otherwise)
-                )
+                sides = (functools.partial(self.meaning, side) for side in (then, otherwise))
+                return self._choice("", self.condition(test), *sides)
             case ast.Lambda():
                 return self.inner_function(as_definition(node))
             case ast.Call():
                 return self._call(node)
         is_list = isinstance(node, ast.ListComp | ast.GeneratorExp)
-        raise Refusal(
-            f"`{self.text}` is not supported in a nest", "Write a loop that fills an array." if is_list else ""
-        )
+        raise self.refusal(remedy="Write a loop that fills an array." if is_list else "")
 
     def inner_function(self, definition: ast.FunctionDef) -> Static:
-        source = self.frame.source
-        return Static(
-            InnerFunction(self.site("function"), NestSource(definition, source.file, source.outer), self.frame)
-        )
+        source = NestSource(definition, self.frame.source.file, self.frame.source.outer)
+        return Static(InnerFunction(self.site("function"), source, self.frame))
 
     def binary(self, op: ast.operator, left: ast.expr, first: Meaning, second: Meaning) -> Meaning:
         if isinstance(op, ast.MatMult):
             return reductions.product(self, first, second)
         if isinstance(first, tuple) and isinstance(second, tuple) and isinstance(op, ast.Add):
             return (*first, *second)
-        result = operation(self, FUNCTION_OF[type(op)], first, second)
+        result = operation(self, BY_SYNTAX[type(op)], first, second)
         is_integer = isinstance(result, Value) and any(case.kind == values.INT for case in result.cases)
         if is_integer and isinstance(second, Value) and isinstance(last := second.constant, int):
             is_mask = isinstance(op, ast.BitAnd) and last >= 0
@@ -172,7 +172,11 @@ class Evaluator(Emitter):
     def subscripted(self, node: ast.Subscript) -> Meaning:
         """What the subscripts select. An element of an array is an array without axes."""
         owner, parts = self.operands_of(node)
-        return self.selected(owner, parts)
+        if not isinstance(owner, Array):
+            return objects.entry(self, owner, parts)
+        if mask := array_calls.mask_among(parts):
+            return array_calls.compress(self, owner, mask)
+        return subscript(self, owner, parts)
 
     def operands_of(self, node: ast.Subscript) -> tuple[Meaning, tuple[Meaning, ...]]:
         def owner() -> Meaning:
@@ -185,13 +189,6 @@ class Evaluator(Emitter):
         if isinstance(node.slice, ast.List):
             given = array_makers.from_entries(self, given)
         return first, given if isinstance(given, tuple) else (given,)
-
-    def selected(self, owner: Meaning, parts: Sequence[Meaning]) -> Meaning:
-        if not isinstance(owner, Array):
-            return objects.entry(self, owner, parts)
-        if mask := array_calls.mask_among(parts):
-            return array_calls.compress(self, owner, mask)
-        return subscript(self, owner, parts)
 
     def condition(self, node: ast.expr) -> Expr:
         with self.at(node):
@@ -310,17 +307,13 @@ class Evaluator(Emitter):
     def _call(self, node: ast.Call) -> Meaning:
         callee, names = self.meaning(node.func), [keyword.arg for keyword in node.keywords if keyword.arg]
         if not isinstance(callee, Static) or len(names) < len(node.keywords):
-            raise Refusal(f"`{self.text}` is not supported in a nest")
+            raise self.refusal()
         arguments = self._spread([*node.args, *(keyword.value for keyword in node.keywords)])
         count = len(arguments) - len(names)
         keywords = dict(zip(names, arguments[count:], strict=True))
         if isinstance(callee.value, InnerFunction):
             return self.inline(callee.value, arguments[:count], keywords)
         return objects.call(self, callee.value, ast.unparse(node.func), arguments[:count], keywords)
-
-
-def _plain(array: Array) -> Meaning:
-    return array if array.shape else array.element
 
 
 @functools.lru_cache(maxsize=64)

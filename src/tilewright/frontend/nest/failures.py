@@ -17,12 +17,13 @@ import numpy as np
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Const, Expr, apply, cast
 from tilewright.frontend.nest import values
-from tilewright.frontend.nest.calls import integer_route, operator_of, scalar_type
+from tilewright.frontend.nest.calls import FORMULAS, integer_route, operator_of, scalar_type
 from tilewright.frontend.nest.operators import Operator, signature
 from tilewright.frontend.nest.values import Case, Value, both, either, negation
 
 OVERFLOW = "outgrows 64 bits"
 _EXACT_IN_DOUBLE = 1 << 53
+_is_finite = FORMULAS["isfinite"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +74,7 @@ def of_call(function: object, operands: Sequence[Value], result: Value) -> Itera
 
 
 def of_conversion(value: Value, dtype: DType, is_store: bool) -> Iterator[Demand]:
-    """For a store into an array of `dtype`, or else for a call such as `np.int8(value)`."""
+    """The demands of a store into an array of `dtype`, or else of a call such as `np.int8(value)`."""
     for case in value.cases:
         if route := integer_route(case, dtype, is_store):
             yield from _where([case], _fits(case.expr, route, f"does not fit in {dtype.value}"))
@@ -88,7 +89,7 @@ def _where(cases: Sequence[Case], demands: Iterable[Demand]) -> Iterator[Demand]
 
 
 def _fits(x: Expr, dtype: DType, otherwise: str) -> Iterator[Demand]:
-    """That `x`, without its fraction, is in the range of the integer type."""
+    """Demands that `x`, without its fraction, is in the range of the integer type."""
     low, high = int(dtype.lowest), int(dtype.highest)
     if isinstance(x, Const):
         yield Demand(Const(low - 1 < x.value < high + 1, DType.BOOL), otherwise)
@@ -149,10 +150,6 @@ def _of_integers(function: str, *operands: Expr) -> Iterator[Demand]:
         yield Demand(operands[0] > DType.I64.lowest, OVERFLOW)
     elif function == "floor_div":
         yield Demand(either(operands[0] > DType.I64.lowest, apply("ne", operands[1], -1)), OVERFLOW)
-
-
-def _is_finite(x: Expr) -> Expr:
-    return apply("abs", x) < math.inf
 
 
 def _is_infinite(x: Expr) -> Expr:

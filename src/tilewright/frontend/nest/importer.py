@@ -1,4 +1,4 @@
-"""From a Python function and examples of its arguments to a checked tree function."""
+"""Turns a Python function and examples of its arguments into a checked tree function."""
 
 from __future__ import annotations
 
@@ -84,15 +84,10 @@ def import_with_ports(
     if not written:
         remedy = "Return the results, or write them into an array that is a parameter."
         raise TilewrightError(f"{source.name} returns nothing, and writes none of its arrays", origin, remedy, DOCS)
-    complex_ports = {
-        name for name, x in done.translator.facts.results.items() if isinstance(x, Result) and x.dtype.kind == "c"
-    }
-    complex_ports |= {
-        name for name, x in arguments.meanings.items() if hasattr(x, "imag") or getattr(x, "is_complex", False)
-    }
-    return ImportedNest(
-        done.function, arguments.tables, tuple(done.translator.outputs.values()), frozenset(complex_ports)
-    )
+    results = done.translator.facts.results
+    ports = {name for name, x in results.items() if isinstance(x, Result) and x.dtype.kind == "c"}
+    ports |= {name for name, x in arguments.meanings.items() if hasattr(x, "imag") or getattr(x, "is_complex", False)}
+    return ImportedNest(done.function, arguments.tables, tuple(done.translator.outputs.values()), frozenset(ports))
 
 
 def translate(source: NestSource, arguments: Arguments, mode: FloatMode, deliver: Deliver) -> Translation:
@@ -105,18 +100,15 @@ def translate(source: NestSource, arguments: Arguments, mode: FloatMode, deliver
 
     def settle(facts: Facts) -> tuple[Translator, list[Node]]:
         for _ in range(MAX_PASSES):
-            before, translator = (
-                (facts.summary(), len(arguments.buffers)),
-                Translator(source, arguments, facts, mode, deliver),
-            )
+            before = facts.summary(), len(arguments.buffers)
+            translator = Translator(source, arguments, facts, mode, deliver)
             nodes = translator.translate()
             facts.slots |= traversal.read_buffers(Scope(tuple(nodes)))
             if (facts.summary(), len(arguments.buffers)) == before:
                 break
         else:
-            raise TilewrightError(
-                f"the variables of {source.name} do not settle within the limit of {MAX_PASSES} passes", origin
-            )
+            what = f"the variables of {source.name} do not settle within the limit of {MAX_PASSES} passes"
+            raise TilewrightError(what, origin)
         # A statement that is refused sets nothing, so unset reads count only when nothing else is wrong.
         if problems := translator.problems or translator.unset_reads:
             raise TilewrightError(list(dict.fromkeys(problems)))
@@ -142,10 +134,8 @@ def translate(source: NestSource, arguments: Arguments, mode: FloatMode, deliver
     tests = [widen_indices(test, ranges) for test in verdict.tests]
     nodes = [traversal.substitute(node, verdict.merged) for node in nodes] if verdict.merged else nodes
     whole = _declare([widen_indices(hoist_checks(node), ranges) for node in nodes], translator)
-    function = Function(
-        source.name, (*arguments.buffers.values(), *outputs), sequence(*tests, whole), tuple(ranges.items())
-    )
-    function = replace(function, body=traversal.rewrite(function.body, _without_folders), origin=(_in_file(origin),))
+    whole, parameters = traversal.rewrite(sequence(*tests, whole), _without_folders), arguments.buffers.values()
+    function = Function(source.name, (*parameters, *outputs), whole, tuple(ranges.items()), origin=(_in_file(origin),))
     digits = {scalar.substitute(x, verdict.merged): rows for x, rows in translator.seen.digits.items()}
     function = with_rows(function, digits, arguments.buffers) if digits else function
     return Translation(label_statements(function), translator, will_fail, usual is None)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.core.affine import Affine, affine, minimum
+from tilewright.core.affine import Affine, affine, minimum, range_length
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Expr, apply, select
 from tilewright.frontend.nest import complexes, values
@@ -20,7 +20,7 @@ from tilewright.frontend.nest.failures import Demand
 from tilewright.frontend.nest.storage import as_extent, materialized, settled, with_held_subscripts
 from tilewright.frontend.nest.subscripts import integer
 from tilewright.frontend.nest.values import Refusal, Value
-from tilewright.frontend.nest.variables import Meaning, Static
+from tilewright.frontend.nest.variables import Meaning, Static, spread
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +39,7 @@ class Range:
     def count(self) -> Index:
         """It may be negative for an empty range."""
         if (step := self.constant_step) and isinstance(self.start, Affine) and isinstance(self.stop, Affine):
-            return ((self.stop - self.start) * (1 if step > 0 else -1)).ceil_div(abs(step))
+            return range_length(self.start, self.stop, step)
         start, stop, stride = map(as_expression, (self.start, self.stop, self.step))
         return stop - start if step == 1 else -apply("floor_div", start - stop, stride)
 
@@ -57,7 +57,7 @@ class Iteration:
     def counted(self, emitter: Emitter) -> tuple[Index, Callable[[Index], Meaning]]:
         """The number of items, and the item at each position."""
         if len(self.ranges) != 1:
-            raise Refusal(f"`{emitter.text}` is not supported in a nest", "Write a loop for each axis.")
+            raise emitter.refusal(remedy="Write a loop for each axis.")
         return self.ranges[0].count, lambda number: self.item(self.ranges[0].at(number))
 
 
@@ -73,7 +73,7 @@ def as_iteration(emitter: Emitter, meaning: Meaning) -> Iteration:
         assert isinstance(held, tuple)
         return _up_to(affine(len(held)), lambda number: picked(emitter, held, as_expression(number)))
     if not isinstance(meaning, Array) or not meaning.shape:
-        raise Refusal(f"`{emitter.text}` runs over something that is not a range, an array or a tuple")
+        raise emitter.refusal("runs over something that is not a range, an array or a tuple")
     array = meaning if emitter.frame.stands_for else materialized(emitter, meaning)
     assert isinstance(array, Array)
     emitter.in_flight |= {load.buffer for load in array.loads}
@@ -152,17 +152,21 @@ def _reversed(emitter: Emitter, sequence: Meaning, /) -> Meaning:
     return Static(Iteration((Range(last, stop, back),), forward.item))
 
 
+def _grid(ranges: tuple[Range, ...], item: Callable[..., Meaning]) -> Meaning:
+    """With no axes there is one item, and no loop."""
+    return Static(Iteration(ranges, item)) if ranges else (item(),)
+
+
 def _ndindex(emitter: Emitter, *shape: Meaning) -> Meaning:
-    extents = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape
-    ranges = tuple(Range(affine(0), as_extent(emitter, extent), affine(1)) for extent in extents)
-    return Static(Iteration(ranges, lambda *indices: tuple(map(as_value, indices))))
+    ranges = tuple(Range(affine(0), as_extent(emitter, extent), affine(1)) for extent in spread(shape))
+    return _grid(ranges, lambda *indices: tuple(map(as_value, indices)))
 
 
 def _ndenumerate(emitter: Emitter, arr: Meaning) -> Meaning:
     if not isinstance(array := materialized(emitter, arr), Array):
-        raise Refusal(f"`{emitter.text}` needs an array")
+        raise emitter.refusal("needs an array")
     ranges = tuple(Range(affine(0), trips(extent), affine(1)) for extent in array.shape)
-    return Static(Iteration(ranges, lambda *indices: (tuple(map(as_value, indices)), array.at(indices).element)))
+    return _grid(ranges, lambda *indices: (tuple(map(as_value, indices)), array.at(indices).element))
 
 
 FUNCTIONS: dict[Any, Callable[..., Meaning]] = {

@@ -11,13 +11,12 @@ import numpy as np
 from tilewright.core.affine import affine
 from tilewright.frontend.nest import arrays, values
 from tilewright.frontend.nest.arithmetic import as_number, as_real, operation
-from tilewright.frontend.nest.array_makers import NONE, Handler, as_array, as_axis, as_constant, converted
+from tilewright.frontend.nest.array_makers import NONE, Handler, as_array, as_axis, as_constant, as_floats, converted
 from tilewright.frontend.nest.arrays import Array, axes
 from tilewright.frontend.nest.broadcasting import same_extent
 from tilewright.frontend.nest.emitter import Emitter
 from tilewright.frontend.nest.storage import allocate, fill, materialized
-from tilewright.frontend.nest.subscripts import Slice, subscript
-from tilewright.frontend.nest.values import Refusal
+from tilewright.frontend.nest.subscripts import Slice, subscript, subscript_axis
 from tilewright.frontend.nest.variables import Meaning, Static
 
 _ZERO, _ONE = values.number(0), values.number(1)
@@ -31,13 +30,9 @@ _BORDERS: dict[str, Callable[[int], tuple[int, int]]] = {
 """For each mode of `np.pad`, the entries that it puts at a distance before and after an axis."""
 
 
-def _along(emitter: Emitter, array: Array, number: int, *parts: Meaning) -> Array:
-    return subscript(emitter, array, [*[Static(Slice())] * number, *parts])
-
-
 def _entry(emitter: Emitter, array: Array, number: int, index: int) -> Array:
     """One entry of an axis, which is kept with an extent of 1."""
-    return _along(emitter, array, number, values.number(index), NONE)
+    return subscript_axis(emitter, array, number, values.number(index), NONE)
 
 
 def _flip(emitter: Emitter, m: Meaning, axis: Meaning = NONE) -> Meaning:
@@ -49,18 +44,18 @@ def _flip(emitter: Emitter, m: Meaning, axis: Meaning = NONE) -> Meaning:
 
 def _expand_dims(emitter: Emitter, a: Meaning, axis: Meaning) -> Array:
     array = as_array(emitter, a)
-    return _along(emitter, array, as_axis(emitter, axis, replace(array, shape=(*array.shape, affine(1)))), NONE)
+    return subscript_axis(emitter, array, as_axis(emitter, axis, replace(array, shape=(*array.shape, affine(1)))), NONE)
 
 
 def _pieces(emitter: Emitter, parts: Meaning) -> list[Array]:
     if not isinstance(parts, tuple) or not parts:
-        raise Refusal(f"`{emitter.text}` needs a tuple of arrays")
+        raise emitter.refusal("needs a tuple of arrays")
     return [as_array(emitter, part) for part in parts]
 
 
 def _joined(emitter: Emitter, pieces: Sequence[Array], axis: Meaning) -> Array:
     if len({len(piece.shape) for piece in pieces}) > 1:
-        raise Refusal(f"`{emitter.text}` needs a tuple of arrays with the same number of axes")
+        raise emitter.refusal("needs a tuple of arrays with the same number of axes")
     number, shape = as_axis(emitter, axis, pieces[0]), list(pieces[0].shape)
     for position, other in ((p, x) for p in range(1, len(pieces)) for x in range(len(shape)) if x != number):
         shape[other] = same_extent(emitter, shape[other], pieces[position].shape[other], f"part {position} {other}")
@@ -89,7 +84,7 @@ def _hstack(emitter: Emitter, tup: Meaning) -> Meaning:
 def _meshgrid(emitter: Emitter, *xi: Meaning, indexing: Meaning = NONE) -> Meaning:
     vectors = _pieces(emitter, xi)
     if any(len(x.shape) != 1 for x in vectors) or indexing not in (NONE, Static("xy"), Static("ij")):
-        raise Refusal(f"`{emitter.text}` needs vectors, and an indexing of 'xy' or 'ij'")
+        raise emitter.refusal("needs vectors, and an indexing of 'xy' or 'ij'")
     order = list(range(len(vectors)))
     if indexing != Static("ij"):
         order[:2] = reversed(order[:2])
@@ -105,7 +100,7 @@ def _widths(emitter: Emitter, given: Meaning, rank: int) -> list[list[int]]:
     try:
         widths: list[list[int]] = np.broadcast_to(np.array(numbers(given), np.uint32), (rank, 2)).tolist()
     except (OverflowError, ValueError):
-        raise Refusal(f"`{emitter.text}` needs a width, a pair, or a pair for each axis, none negative") from None
+        raise emitter.refusal("needs a width, a pair, or a pair for each axis, none negative") from None
     return widths
 
 
@@ -124,7 +119,7 @@ def _pad(
     border = next((x for name, x in _BORDERS.items() if mode == Static(name)), None)
     if border is None or max(map(max, widths), default=0) > _MOST_COPIED:
         modes = f"Use the mode 'constant', or up to {_MOST_COPIED} entries of {', '.join(map(repr, _BORDERS))}."
-        raise Refusal(f"`{emitter.text}` is not supported in a nest", modes)
+        raise emitter.refusal(remedy=modes)
     for number, (before, after) in enumerate(widths):
         first = [_entry(emitter, result, number, border(x)[0]) for x in range(before, 0, -1)]
         last = [_entry(emitter, result, number, border(x)[1]) for x in range(1, after + 1)]
@@ -133,11 +128,10 @@ def _pad(
 
 
 def _gradient(emitter: Emitter, f: Meaning, *spacings: Meaning, axis: Meaning = NONE) -> Meaning:
-    array = as_array(emitter, f)
-    array = array if array.dtype.kind in "fc" else converted(array, np.dtype(float))
+    array = as_floats(emitter, f)
     chosen = range(len(array.shape)) if axis == NONE else [as_axis(emitter, axis, array)]
     if len(spacings) not in (0, 1, len(chosen)) or any(isinstance(x, Array | tuple) for x in spacings):
-        raise Refusal(f"`{emitter.text}` needs one number as its spacing, or one for each axis")
+        raise emitter.refusal("needs one number as its spacing, or one for each axis")
 
     def slope(later: Array, earlier: Array, run: Meaning) -> Array:
         quotient = operation(emitter, "div", operation(emitter, "sub", later, earlier), run)
@@ -147,7 +141,7 @@ def _gradient(emitter: Emitter, f: Meaning, *spacings: Meaning, axis: Meaning = 
     for position, number in enumerate(chosen):
         step = as_real(emitter, spacings[position % len(spacings)]) if spacings else values.number(1.0)
         ends = Slice(start=values.number(2)), Slice(stop=values.number(-2))
-        later, earlier = (_along(emitter, array, number, Static(end)) for end in ends)
+        later, earlier = (subscript_axis(emitter, array, number, Static(end)) for end in ends)
         second, first, last, before = (_entry(emitter, array, number, index) for index in (1, 0, -1, -2))
         inner = slope(later, earlier, operation(emitter, "mul", values.number(2.0), step))
         pieces = [slope(second, first, step), inner, slope(last, before, step)]

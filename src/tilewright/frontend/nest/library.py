@@ -193,11 +193,17 @@ def interpolated(x: Any, xs: Any, ys: Any) -> Any:
     right = insertion_point(xs, x, True)
     if right == 0 or right == len(xs):
         return x if x != x else ys[max(right - 1, 0)]
-    return (ys[right] - ys[right - 1]) / (xs[right] - xs[right - 1]) * (x - xs[right - 1]) + ys[right - 1]
+    x0, x1, y0, y1 = xs[right - 1], xs[right], ys[right - 1], ys[right]
+    if x == x0 or y0 == y1:
+        return y0
+    slope = (y1 - y0) / (x1 - x0)
+    # From an infinite end the line gives NaN, so it is then followed from the other end.
+    y = slope * (x - x0) + y0
+    return y if y == y else slope * (x - x1) + y1
 
 
-def evenly_spaced(start: Any, stop: Any, count: Any, endpoint: Any) -> Any:
-    out = np.arange(count) * (np.float64(stop - start) / max(count - 1 if endpoint else count, 1)) + start
+def evenly_spaced(start: Any, stop: Any, count: Any, endpoint: Any, dtype: Any) -> Any:
+    out = np.arange(count, dtype=dtype) * ((stop - start) / max(count - 1 if endpoint else count, 1)) + start
     out = out.copy()
     if endpoint and count > 1:
         out[count - 1] = stop

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from tilewright.core import scalar
 from tilewright.core.affine import Affine, affine, maximum, var
@@ -39,12 +39,11 @@ class Translator(StatementTranslator):
                 with self.at(statement.iter):
                     items = Static(as_iteration(self, items))
         self.emit()
-        ends_early = isinstance(statement, ast.While) or any(_jumps(statement.body, (ast.Break, ast.Return)))
+        ends_early = isinstance(statement, ast.While) or _has_jump(statement.body, (ast.Break, ast.Return))
         with self.exit(ast.Break, "loop", is_expected=ends_early) as breaking:
             if isinstance(statement, ast.While):
-                test = ast.If(
-                    ast.UnaryOp(ast.Not(), statement.test), [Finish() if statement.orelse else ast.Break()], []
-                )
+                leave = Finish() if statement.orelse else ast.Break()
+                test = ast.If(ast.UnaryOp(ast.Not(), statement.test), [leave], [])
                 first = ast.fix_missing_locations(ast.copy_location(test, statement.test))
                 self._repeat(statement, lambda: self._iteration(statement, [first, *statement.body]))
             elif isinstance(items, tuple):
@@ -135,10 +134,10 @@ class Translator(StatementTranslator):
         return len(ends) == 2 or bool(self.frame.stands_for or self._in_subscripts() & {*targets}) or len(targets) > 1
 
     def _in_subscripts(self) -> set[str]:
-        key, known = self.frame.source.definition, self.facts.in_subscripts
-        return (
-            known[key] if key in known else known.setdefault(key, names_in_indices(self.frame.source, with_loops=False))
-        )
+        source, known = self.frame.source, self.facts.in_subscripts
+        if source.definition not in known:
+            known[source.definition] = names_in_indices(source, with_loops=False)
+        return known[source.definition]
 
     def _loop(self, name: str, own: Range) -> Loop:
         step = own.constant_step
@@ -188,11 +187,8 @@ class Translator(StatementTranslator):
         swaps = self._swaps(statement)
         moved = {name for _, sources in swaps for pair in sources.items() for name in pair}
         others = [node for node in statement.body if all(node is not swap for swap, _ in swaps)]
-        if (
-            not swaps
-            or self.keys(stored_names(others)) & moved
-            or any(_jumps(statement.body, (ast.Break, ast.Continue, ast.Return)))
-        ):
+        has_jumps = _has_jump(statement.body, (ast.Break, ast.Continue, ast.Return))
+        if not swaps or self.keys(stored_names(others)) & moved or has_jumps:
             return 0
         if not self.keys(_temporaries(self.frame.source.definition, statement)).issuperset(moved - self.state.keys()):
             return 0
@@ -233,9 +229,7 @@ class Translator(StatementTranslator):
                 self.branch(holds(maximum(count, 0) % period - times - 1), lambda: swapped(times + 1), lambda: None)
 
         self._tile(statement, [Loop.over(loop.name, count.ceil_div(period))], write)
-        self.store(
-            [x for name, array in first.items() if isinstance(array, Array) for x in storage.bind(self, name, array)]
-        )
+        self.store([x for name, own in first.items() if isinstance(own, Array) for x in storage.bind(self, name, own)])
         self.branch(holds(maximum(count, 0) % period - 1), lambda: swapped(1), lambda: None)
 
 
@@ -251,13 +245,12 @@ def _temporaries(function: ast.FunctionDef, loop: ast.For | ast.While) -> frozen
     return frozenset(found)
 
 
-def _jumps(statements: Sequence[ast.AST], kinds: tuple[type, ...]) -> Iterator[bool]:
-    """Yields for each jump of these kinds that leaves the statements."""
-    for node in statements:
-        if isinstance(node, kinds):
-            yield True
-        elif isinstance(node, ast.For | ast.While):
-            yield from _jumps(node.body, tuple(kind for kind in kinds if kind is ast.Return))
-            yield from _jumps(node.orelse, kinds)
-        elif isinstance(node, ast.If):
-            yield from _jumps([*node.body, *node.orelse], kinds)
+def _has_jump(statements: Sequence[ast.AST], kinds: tuple[type, ...]) -> bool:
+    """Whether a jump of one of these kinds leaves the statements."""
+
+    def leaves(node: ast.AST) -> bool:
+        if isinstance(node, ast.For | ast.While):
+            return _has_jump(node.body, (ast.Return,) if ast.Return in kinds else ()) or _has_jump(node.orelse, kinds)
+        return _has_jump([*node.body, *node.orelse], kinds) if isinstance(node, ast.If) else isinstance(node, kinds)
+
+    return any(map(leaves, statements))

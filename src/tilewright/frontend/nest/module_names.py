@@ -7,26 +7,15 @@ import builtins
 import cmath
 import contextlib
 import math
-import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tilewright.frontend.nest.operators import BY_SYNTAX
+
 _MODULES = {"math": math, "cmath": cmath, "numpy": np}
-_ARITHMETIC: dict[type, Callable[..., Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.Pow: operator.pow,
-    ast.LShift: operator.lshift,
-    ast.USub: operator.neg,
-    ast.UAdd: operator.pos,
-}
 _OFTEN_REPLACED = ("min", "max", "abs", "round", "pow")
 """The built-in functions that libraries export their own versions of."""
 _NAMESPACES = ("globals", "vars", "locals", "exec", "eval", "setattr")
@@ -122,12 +111,14 @@ def _constant(node: ast.expr, names: Mapping[str, object]) -> Any:
             return tuple(_constant(item, names) for item in items)
         case ast.Attribute(owner, name) if (module := _constant(owner, names)) in _MODULES.values():
             return vars(module)[name]
-        case ast.UnaryOp(op, operand):
-            return _ARITHMETIC[type(op)](_number(operand, names))
-        case ast.BinOp(left, op, right):
+        case ast.UnaryOp(ast.UAdd(), operand):
+            return +_number(operand, names)
+        case ast.UnaryOp(op, operand) if python := BY_SYNTAX[type(op)].python:
+            return python(_number(operand, names))
+        case ast.BinOp(left, op, right) if python := BY_SYNTAX[type(op)].python:
             a, b = _number(left, names), _number(right, names)
             if not isinstance(op, ast.Pow | ast.LShift) or abs(b) <= 1024:
-                return _ARITHMETIC[type(op)](a, b)
+                return python(a, b)
         case ast.Call(callee, [argument], []):
             function = _constant(callee, names)
             is_number_type = isinstance(function, type) and issubclass(function, np.number | float | int)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import cmath
 import functools
 import inspect
 import math
@@ -27,20 +26,21 @@ from tilewright.frontend.nest import (
     searches,
     values,
 )
-from tilewright.frontend.nest.arithmetic import FUNCTION_OF, as_number, operation, part_of, scalar_call
+from tilewright.frontend.nest.arithmetic import as_number, operation, part_of, scalar_call
 from tilewright.frontend.nest.arrays import Array, as_expression, as_value
 from tilewright.frontend.nest.complexes import Complex
 from tilewright.frontend.nest.emitter import Emitter
 from tilewright.frontend.nest.module_names import Unknown
+from tilewright.frontend.nest.operators import BY_SYNTAX
 from tilewright.frontend.nest.source import plain_function
 from tilewright.frontend.nest.subscripts import Slice, integer, position_in
 from tilewright.frontend.nest.values import Refusal, Value
 from tilewright.frontend.nest.variables import Meaning, Static
 
 MAX_ENTRIES = 1024
-LIBRARIES = (math, cmath, np, np.linalg)
-"""The modules whose functions and constants are known, and taken never to change."""
 _METHODS = array_makers.METHODS | array_calls.METHODS | reductions.METHODS | searches.METHODS
+_FUNCTIONS = array_makers.FUNCTIONS | array_calls.FUNCTIONS | joining.FUNCTIONS
+_FUNCTIONS |= reductions.FUNCTIONS | searches.FUNCTIONS | iteration.FUNCTIONS
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,13 +84,13 @@ def attribute(emitter: Emitter, owner: Meaning, name: str) -> Meaning:
         case Static(holder), _ if name in getattr(holder, "__dict__", ()) and not isinstance(holder, ast.AST):
             return from_python(emitter, vars(holder)[name], name)
     remedy = "Fill an array that is large enough, and take a slice of it." if name == "append" else ""
-    raise Refusal(f"`{emitter.text}` is not supported in a nest", remedy)
+    raise emitter.refusal(remedy=remedy)
 
 
 def entry(emitter: Emitter, owner: Meaning, parts: Sequence[Meaning]) -> Meaning:
     """A subscript of a tuple."""
     if not isinstance(owner, tuple) or len(parts) != 1:
-        raise Refusal(f"`{emitter.text}` subscripts something that is not an array or a tuple")
+        raise emitter.refusal("subscripts something that is not an array or a tuple")
     if isinstance(parts[0], Static) and isinstance(ends := parts[0].value, Slice):
         given = (ends.start, ends.stop, ends.step)
         if any(x is not None and x.constant is None for x in given) or (ends.step and not ends.step.constant):
@@ -99,7 +99,7 @@ def entry(emitter: Emitter, owner: Meaning, parts: Sequence[Meaning]) -> Meaning
     value = integer(emitter, parts[0], "subscript")
     if isinstance(number := value.constant, int) or not owner:
         if not isinstance(number, int) or not -len(owner) <= number < len(owner):
-            raise Refusal(f"`{emitter.text}` has no such entry: the tuple has {len(owner)}")
+            raise emitter.refusal(f"has no such entry: the tuple has {len(owner)}")
         return owner[number]
     return iteration.picked(emitter, owner, as_expression(position_in(emitter, value, affine(len(owner)))))
 
@@ -116,45 +116,34 @@ def compare(emitter: Emitter, op: ast.cmpop, left: Meaning, right: Meaning) -> M
         is_same = operator.is_ if isinstance(op, ast.Is | ast.IsNot) else operator.eq
         is_alike = isinstance(left, Static) and isinstance(right, Static) and is_same(left.value, right.value)
         found = values.TRUE if is_alike else values.FALSE
-    elif type(op) in FUNCTION_OF:
-        return operation(emitter, FUNCTION_OF[type(op)], left, right)
+    elif type(op) in BY_SYNTAX:
+        return operation(emitter, BY_SYNTAX[type(op)], left, right)
     else:
-        raise Refusal(f"`{emitter.text}` is not supported in a nest")
+        raise emitter.refusal()
     return values.typed(values.negation(found) if isinstance(op, ast.NotIn | ast.NotEq | ast.IsNot) else found, True)
 
 
 def call(emitter: Emitter, function: Any, name: str, given: Sequence[Meaning], named: Mapping[str, Meaning]) -> Meaning:
     if isinstance(function, _Method):
         return _checked_call(_METHODS[function.name], name, emitter, [function.owner, *given], named)
-    for table in (
-        array_makers.FUNCTIONS,
-        array_calls.FUNCTIONS,
-        joining.FUNCTIONS,
-        reductions.FUNCTIONS,
-        searches.FUNCTIONS,
-        iteration.FUNCTIONS,
-    ):
-        if handler := next((handler for known, handler in table.items() if known is function), None):
-            return _checked_call(handler, name, emitter, given, named)
-    if (
-        function is round
-        and len(given) == 2
-        and isinstance(given[0], Value)
-        and not any(x.weak for x in given[0].cases)
-    ):
+    if isinstance(function, np.ufunc) and [*named, *["out"] * (len(given) - function.nin)] == ["out"]:
+        result = call(emitter, function, name, given[: function.nin], {})
+        return array_makers.copy_to(emitter, named["out"] if named else given[-1], result)
+    if isinstance(function, np.ufunc) and len(given) != function.nin:
+        raise Refusal(f"{name} is given {len(given)} argument(s), and a nest may give it {function.nin}")
+    if handler := next((handler for known, handler in _FUNCTIONS.items() if known is function), None):
+        return _checked_call(handler, name, emitter, given, named)
+    is_numpy_scalar = len(given) == 2 and isinstance(given[0], Value) and not any(x.weak for x in given[0].cases)
+    if function is round and is_numpy_scalar:
         return call(emitter, np.round, name, given, named)
     package = str(getattr(function, "__module__", "")).partition(".")[0]
     if package == "numba" and getattr(function, "__name__", "") == "prange":
         return call(emitter, range, name, given, named)
     if isinstance(function, ast.FunctionDef) or (inspect.isfunction(plain_function(function)) and package != "numpy"):
         return emitter.inline(function, given, named)
-    if isinstance(function, np.ufunc) and [*named, *["out"] * (len(given) - function.nin)] == ["out"]:
-        return array_makers.copy_to(
-            emitter, named.get("out", given[-1]), call(emitter, function, name, given[: function.nin], {})
-        )
     match given:
         case _ if named:
-            raise Refusal(f"`{emitter.text}` is not supported in a nest")
+            raise emitter.refusal()
         case [Array(shape=(extent, *_))] if function is len:
             return as_value(extent)
         case [tuple(items)] if function is len:
@@ -166,11 +155,9 @@ def call(emitter: Emitter, function: Any, name: str, given: Sequence[Meaning], n
         case [tuple(items)] if function is min or function is max:
             return items[0] if len(items) == 1 else scalar_call(emitter, function, name, items)
         case [Array(shape=(_,)) as array] if function is min or function is max:
-            return reductions.python_extreme(emitter, function, array)
-        case [Value() as a, Value() as b] if function is math.gcd:
-            return emitter.inline(
-                library.common_divisor, [integer(emitter, a, "operand"), integer(emitter, b, "operand")], {}
-            )
+            return reductions.extreme(function)(emitter, array)
+        case [Value(), Value()] if function is math.gcd:
+            return emitter.inline(library.common_divisor, [integer(emitter, x, "operand") for x in given])
         case [first, second] if function is divmod:
             return operation(emitter, "floor_div", first, second), operation(emitter, "mod", first, second)
     return scalar_call(emitter, function, name, given)
@@ -191,5 +178,5 @@ def _checked_call(
         signature.bind(emitter, *given, **named)
     except TypeError:
         taken = ", ".join(list(signature.parameters)[1:])
-        raise Refusal(f"`{emitter.text}` is not supported in a nest", f"Here {name} takes {taken}.") from None
+        raise emitter.refusal(remedy=f"Here {name} takes {taken}.") from None
     return handler(emitter, *given, **named)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import itertools
 import operator
@@ -28,39 +29,40 @@ class Operator:
     ufunc: np.ufunc
     python: Callable[..., Any] | None = None
     """None for a function of NumPy's, whose result is never a Python number."""
+    syntax: type[ast.AST] | None = None
 
 
 OPERATORS = {
     row.function: row
     for row in (
-        Operator("add", np.add, operator.add),
-        Operator("sub", np.subtract, operator.sub),
-        Operator("mul", np.multiply, operator.mul),
-        Operator("div", np.true_divide, operator.truediv),
-        Operator("floor_div", np.floor_divide, operator.floordiv),
-        Operator("mod", np.remainder, operator.mod),
-        Operator("pow", np.power, operator.pow),
-        Operator("neg", np.negative, operator.neg),
+        Operator("add", np.add, operator.add, ast.Add),
+        Operator("sub", np.subtract, operator.sub, ast.Sub),
+        Operator("mul", np.multiply, operator.mul, ast.Mult),
+        Operator("div", np.true_divide, operator.truediv, ast.Div),
+        Operator("floor_div", np.floor_divide, operator.floordiv, ast.FloorDiv),
+        Operator("mod", np.remainder, operator.mod, ast.Mod),
+        Operator("pow", np.power, operator.pow, ast.Pow),
+        Operator("neg", np.negative, operator.neg, ast.USub),
         Operator("abs", np.absolute, abs),
-        Operator("bit_and", np.bitwise_and, operator.and_),
-        Operator("bit_or", np.bitwise_or, operator.or_),
-        Operator("bit_xor", np.bitwise_xor, operator.xor),
-        Operator("bit_not", np.invert, operator.invert),
-        Operator("shift_left", np.left_shift, operator.lshift),
-        Operator("shift_right", np.right_shift, operator.rshift),
-        Operator("eq", np.equal, operator.eq),
-        Operator("ne", np.not_equal, operator.ne),
-        Operator("lt", np.less, operator.lt),
-        Operator("le", np.less_equal, operator.le),
-        Operator("gt", np.greater, operator.gt),
-        Operator("ge", np.greater_equal, operator.ge),
+        Operator("bit_and", np.bitwise_and, operator.and_, ast.BitAnd),
+        Operator("bit_or", np.bitwise_or, operator.or_, ast.BitOr),
+        Operator("bit_xor", np.bitwise_xor, operator.xor, ast.BitXor),
+        Operator("bit_not", np.invert, operator.invert, ast.Invert),
+        Operator("shift_left", np.left_shift, operator.lshift, ast.LShift),
+        Operator("shift_right", np.right_shift, operator.rshift, ast.RShift),
+        Operator("eq", np.equal, operator.eq, ast.Eq),
+        Operator("ne", np.not_equal, operator.ne, ast.NotEq),
+        Operator("lt", np.less, operator.lt, ast.Lt),
+        Operator("le", np.less_equal, operator.le, ast.LtE),
+        Operator("gt", np.greater, operator.gt, ast.Gt),
+        Operator("ge", np.greater_equal, operator.ge, ast.GtE),
     )
 }
+BY_SYNTAX = {row.syntax: row for row in OPERATORS.values()}
 _ON_BOOLS = {"add": "or", "mul": "and", "bit_and": "and", "bit_or": "or", "bit_xor": "ne", "bit_not": "not"}
 
 
-def operate(op: Operator | str, *operands: Value) -> Value:
-    op = OPERATORS[op] if isinstance(op, str) else op
+def operate(op: Operator, *operands: Value) -> Value:
     combinations = list(itertools.product(*(operand.cases for operand in operands)))
     if len(combinations) == 1:
         return Value((_on_cases(op, combinations[0]),))
@@ -115,12 +117,8 @@ def signature(op: Operator, cases: Sequence[Case]) -> tuple[DType, Kind]:
             dtype = DType.F64 if dtype is DType.U64 else DType.I64
         elif outside := [expr for expr in unsure if isinstance(expr, Const)]:
             raise Refusal(f"{outside[0]} does not fit in {dtype.value}", "Convert the other operand to a wider type.")
-    if (
-        op.function == "pow"
-        and Kind(result, weak) == values.INT
-        and isinstance(n := cases[1].expr, Const)
-        and n.value < 0
-    ):
+    is_negative = isinstance(last := cases[-1].expr, Const) and last.value < 0
+    if op.function == "pow" and Kind(result, weak) == values.INT and is_negative:
         return DType.F64, values.FLOAT
     return dtype, Kind(result, weak)
 

@@ -122,8 +122,7 @@ class _Analysis:
         return point
 
     def _assign(self, node: Assign, point: _Point) -> _Point:
-        target = node.target
-        whole = scalar.apply(node.combiner, target, node.value) if node.combiner else node.value
+        target, whole = node.target, node.result
         found, after = self.range(whole, point), point.without({target.buffer})
         self.range(target, point)
         if target.indices or target.buffer in self.parameters:
@@ -158,7 +157,7 @@ class _Analysis:
         return FALSE if expr == target else None
 
     def range(self, expr: Expr, point: _Point) -> Range:
-        """Also notes each check in `expr` that it cannot prove."""
+        """Returns bounds on `expr`, and notes each check in it that cannot be proven."""
         found = self._computed(expr, point)
         return point.known.get(expr, found) if point.known else found
 

@@ -14,7 +14,7 @@ from tilewright.core.affine import Affine, affine
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import cast
 from tilewright.frontend.nest import arrays, complexes, library, values
-from tilewright.frontend.nest.arithmetic import as_number, as_real, cast_element, operation, part_of
+from tilewright.frontend.nest.arithmetic import as_number, as_real, cast_element, operation, part_of, scalar_call
 from tilewright.frontend.nest.array_calls import diagonal, raveled
 from tilewright.frontend.nest.array_makers import (
     NONE,
@@ -23,6 +23,7 @@ from tilewright.frontend.nest.array_makers import (
     as_axis,
     as_constant,
     as_dtype,
+    as_floats,
     converted,
     ufunc,
 )
@@ -30,7 +31,7 @@ from tilewright.frontend.nest.arrays import Array, as_expression, axes, trips
 from tilewright.frontend.nest.broadcasting import nonempty, same_extent
 from tilewright.frontend.nest.emitter import Emitter
 from tilewright.frontend.nest.storage import allocate, element_stores, materialized
-from tilewright.frontend.nest.values import Refusal, typed
+from tilewright.frontend.nest.values import typed
 from tilewright.frontend.nest.variables import Meaning, Static
 
 _Line = Callable[[Array, bool], Meaning]
@@ -57,6 +58,11 @@ def along(emitter: Emitter, array: Array, axis: Meaning, dtype: np.dtype[Any], l
     return along(emitter, result, axis, dtype, line) if axis == NONE else result
 
 
+def _by_library(emitter: Emitter, array: Array, axis: Meaning, dtype: Any, function: object, last: Meaning) -> Meaning:
+    """Reduces each line with `function(line, last)`."""
+    return along(emitter, array, axis, np.dtype(dtype), lambda row, _: emitter.inline(function, [row, last]))
+
+
 def _widened(emitter: Emitter, a: Meaning, dtype: Meaning = NONE) -> Array:
     """The array in the type of its sum."""
     array = as_array(emitter, a)
@@ -71,7 +77,7 @@ def _sum(emitter: Emitter, a: Meaning, axis: Meaning = NONE, dtype: Meaning = NO
         is_short = emitter.bounds(row.shape[0])[1] < _BLOCK
         is_ordered = is_last and wide.kind in "fc" and not is_short
         function = library.pairwise_sum if is_ordered else library.running_sum
-        total = emitter.inline(function, [converted(row, wide), complexes.number(wide.type(0))], {})
+        total = emitter.inline(function, [converted(row, wide), complexes.number(wide.type(0))])
         return cast_element(as_number(emitter, total), array.dtype)
 
     if axis == NONE and len(array.shape) > 1 and all(not extent.terms for extent in array.shape):
@@ -80,16 +86,8 @@ def _sum(emitter: Emitter, a: Meaning, axis: Meaning = NONE, dtype: Meaning = NO
 
 
 def _prod(emitter: Emitter, a: Meaning, axis: Meaning = NONE) -> Meaning:
-    array = _widened(emitter, a)
-    one = complexes.number(array.dtype.type(1))
-    return along(
-        emitter, array, axis, array.dtype, lambda row, _: emitter.inline(library.running_product, [row, one], {})
-    )
-
-
-def floats(emitter: Emitter, a: Meaning) -> Array:
-    array = as_array(emitter, a)
-    return array if array.dtype.kind in "fc" else converted(array, np.dtype(float))
+    dtype = (array := _widened(emitter, a)).dtype
+    return _by_library(emitter, array, axis, dtype, library.running_product, complexes.number(dtype.type(1)))
 
 
 def _count(emitter: Emitter, array: Array, axis: Meaning) -> Meaning:
@@ -98,8 +96,11 @@ def _count(emitter: Emitter, array: Array, axis: Meaning) -> Meaning:
 
 
 def _mean(emitter: Emitter, a: Meaning, axis: Meaning = NONE) -> Meaning:
-    array = floats(emitter, a)
-    return operation(emitter, "div", _sum(emitter, array, axis), _count(emitter, array, axis))
+    array = as_floats(emitter, a)
+    # As in NumPy, float16 is summed and divided in float32.
+    wide = converted(array, np.result_type(array.dtype, np.float32))
+    mean = operation(emitter, "div", _sum(emitter, wide, axis), _count(emitter, array, axis))
+    return mean if wide is array else scalar_call(emitter, np.float16, "float16", [mean])
 
 
 def _squares(emitter: Emitter, array: Meaning) -> Meaning:
@@ -109,15 +110,15 @@ def _squares(emitter: Emitter, array: Meaning) -> Meaning:
 
 
 def _var(emitter: Emitter, a: Meaning, axis: Meaning = NONE, *, ddof: Meaning = NONE) -> Meaning:
-    mean = _mean(emitter, array := floats(emitter, a), axis)
+    mean = _mean(emitter, array := as_floats(emitter, a), axis)
     if isinstance(mean, Array):
         number, rank = as_axis(emitter, axis, array), len(array.shape)
         mean = mean.at([x for n, x in enumerate(axes(rank)) if n != number], array.shape)
-    total, count = (
-        _sum(emitter, _squares(emitter, operation(emitter, "sub", array, mean)), axis),
-        _count(emitter, array, axis),
-    )
-    return operation(emitter, "div", total, count if ddof == NONE else operation(emitter, "sub", count, ddof))
+    total = _sum(emitter, _squares(emitter, operation(emitter, "sub", array, mean)), axis)
+    count = _count(emitter, array, axis)
+    if ddof != NONE:
+        count = scalar_call(emitter, max, "max", [operation(emitter, "sub", count, ddof), values.number(0.0)])
+    return operation(emitter, "div", total, count)
 
 
 def _std(emitter: Emitter, a: Meaning, axis: Meaning = NONE, *, ddof: Meaning = NONE) -> Meaning:
@@ -125,7 +126,7 @@ def _std(emitter: Emitter, a: Meaning, axis: Meaning = NONE, *, ddof: Meaning = 
 
 
 def _norm(emitter: Emitter, x: Meaning, *, axis: Meaning = NONE) -> Meaning:
-    squares = as_array(emitter, _squares(emitter, floats(emitter, x)))
+    squares = as_array(emitter, _squares(emitter, as_floats(emitter, x)))
     is_vector = len(squares.shape) == 1 and axis == NONE
     return ufunc(emitter, np.sqrt, _any_order(emitter, squares) if is_vector else _sum(emitter, squares, axis))
 
@@ -134,38 +135,24 @@ def filled(emitter: Emitter, a: Meaning, axis: Meaning) -> Array:
     """The array, once it is certain that the axes to reduce have elements."""
     array = as_array(emitter, a)
     reduced = range(len(array.shape)) if axis == NONE else [as_axis(emitter, axis, array)]
-    shape = (
-        nonempty(emitter, extent, f"filled {n}") if n in reduced else extent for n, extent in enumerate(array.shape)
-    )
+    shape = (nonempty(emitter, x, f"filled {n}") if n in reduced else x for n, x in enumerate(array.shape))
     return replace(array, shape=tuple(shape))
 
 
-def _extreme(pick: object) -> Handler:
+def extreme(pick: object) -> Handler:
+    """The reduction by a minimum or a maximum, which may be Python's own or NumPy's."""
+
     def reduce(emitter: Emitter, a: Meaning, axis: Meaning = NONE) -> Meaning:
         array = filled(emitter, a, axis)
-        return along(
-            emitter, array, axis, array.dtype, lambda row, _: emitter.inline(library.extreme, [row, Static(pick)], {})
-        )
+        return _by_library(emitter, array, axis, array.dtype, library.extreme, Static(pick))
 
     return reduce
-
-
-def python_extreme(emitter: Emitter, function: object, array: Array) -> Meaning:
-    """Python's own `min` or `max` of an array."""
-    return _extreme(function)(emitter, array)
 
 
 def _position(is_better: object) -> Handler:
     def reduce(emitter: Emitter, a: Meaning, axis: Meaning = NONE) -> Meaning:
         array = filled(emitter, raveled(emitter, a) if axis == NONE else a, axis)
-        search = library.position_of_extreme
-        return along(
-            emitter,
-            array,
-            axis,
-            np.dtype(np.int64),
-            lambda row, _: emitter.inline(search, [row, Static(is_better)], {}),
-        )
+        return _by_library(emitter, array, axis, np.int64, library.position_of_extreme, Static(is_better))
 
     return reduce
 
@@ -173,9 +160,7 @@ def _position(is_better: object) -> Handler:
 def _quantifier(is_all: bool) -> Handler:
     def reduce(emitter: Emitter, a: Meaning, axis: Meaning = NONE) -> Meaning:
         def line(row: Array, _: bool) -> Meaning:
-            found = values.truth(
-                as_real(emitter, emitter.inline(library.has_truth, [row, values.number(not is_all)], {}))
-            )
+            found = values.truth(as_real(emitter, emitter.inline(library.has_truth, [row, values.number(not is_all)])))
             return typed(values.negation(found) if is_all else found)
 
         return along(emitter, as_array(emitter, a), axis, np.dtype(bool), line)
@@ -189,12 +174,12 @@ def count_nonzero(emitter: Emitter, a: Meaning, axis: Meaning = NONE) -> Meaning
 
 
 def _python_sum(emitter: Emitter, iterable: Meaning, /, start: Meaning = NONE) -> Meaning:
-    return emitter.inline(library.running_sum, [iterable, values.number(0) if start == NONE else start], {})
+    return emitter.inline(library.running_sum, [iterable, values.number(0) if start == NONE else start])
 
 
 def _scan(combine: object) -> Handler:
     def scan(emitter: Emitter, a: Meaning) -> Meaning:
-        return emitter.inline(library.partial_results, [raveled(emitter, _widened(emitter, a)), Static(combine)], {})
+        return emitter.inline(library.partial_results, [raveled(emitter, _widened(emitter, a)), Static(combine)])
 
     return scan
 
@@ -203,20 +188,20 @@ def product(emitter: Emitter, a: Meaning, b: Meaning) -> Meaning:
     """`a @ b` of vectors and matrices."""
     left, right = as_array(emitter, a), as_array(emitter, b)
     if not {len(left.shape), len(right.shape)} <= {1, 2}:
-        raise Refusal(f"`{emitter.text}` needs vectors or matrices")
+        raise emitter.refusal("needs vectors or matrices")
     inner, dtype = same_extent(emitter, left.shape[-1], right.shape[0]), np.result_type(left.dtype, right.dtype)
     left, right = replace(left, shape=(*left.shape[:-1], inner)), replace(right, shape=(inner, *right.shape[1:]))
     if len(left.shape) == len(right.shape) == 1:
         return _any_order(emitter, as_array(emitter, operation(emitter, "mul", left, right)))
     function = library.matrix_product if len(left.shape) == len(right.shape) else library.matrix_times_vector
     operands = (right.transposed([1, 0]), left) if len(left.shape) == 1 else (left, right)
-    return emitter.inline(function, [*(materialized(emitter, x) for x in operands), Static(dtype)], {})
+    return emitter.inline(function, [*(materialized(emitter, x) for x in operands), Static(dtype)])
 
 
 def _any_order(emitter: Emitter, vector: Array) -> Meaning:
     """The sum, where NumPy does not fix its order."""
     function = library.interleaved_sum if vector.dtype.kind in "fc" else library.running_sum
-    return emitter.inline(function, [vector, complexes.number(vector.dtype.type(0))], {})
+    return emitter.inline(function, [vector, complexes.number(vector.dtype.type(0))])
 
 
 def _keeping_axes(reduce: Handler) -> Handler:
@@ -227,11 +212,8 @@ def _keeping_axes(reduce: Handler) -> Handler:
         result = reduce(emitter, a, *given, **named)
         if keepdims == NONE or not as_constant(emitter, keepdims, "keepdims"):
             return result
-        array, axis, found = (
-            as_array(emitter, a),
-            given[0] if given else named.get("axis", NONE),
-            as_array(emitter, result),
-        )
+        array, found = as_array(emitter, a), as_array(emitter, result)
+        axis = given[0] if given else named.get("axis", NONE)
         kept = [n for n in range(len(array.shape)) if axis != NONE and n != as_axis(emitter, axis, array)]
         shape = [found.shape[kept.index(n)] if n in kept else affine(1) for n in range(len(array.shape))]
         return found.at([arrays.axis(n) for n in kept], shape)
@@ -250,9 +232,9 @@ METHODS: dict[str, Handler] = {
     "cumprod": _scan(np.multiply),
     "cumsum": _scan(np.add),
     "dot": product,
-    "max": _extreme(np.maximum),
+    "max": extreme(np.maximum),
     "mean": _mean,
-    "min": _extreme(np.minimum),
+    "min": extreme(np.minimum),
     "prod": _prod,
     "std": _std,
     "sum": _sum,

@@ -45,9 +45,8 @@ def deliver_to_ports(emitter: Emitter, meaning: Meaning) -> None:
             raise Refusal("the shape of what is returned is not constant", _USE_JIT)
         shape, whole = tuple(extent.offset for extent in array.shape), storage.whole_buffer(emitter, array)
         is_taken = whole and (whole.shape[: len(shape)] != shape or emitter.outputs.get(whole, name) != name)
-        result = Result(
-            array.dtype, shape, None if is_taken or (whole and whole.name in emitter.arguments.tables) else whole
-        )
+        is_table = whole and whole.name in emitter.arguments.tables
+        result = Result(array.dtype, shape, None if is_taken or is_table else whole)
         if isinstance(earlier := known.get(name), Result) and earlier != result:
             if earlier.shape != shape:
                 raise Refusal("the function returns arrays of different shapes", _USE_JIT)

@@ -21,7 +21,7 @@ from tilewright.frontend.nest.facts import Assumption, Observations, Place, Site
 from tilewright.frontend.nest.source import DOCS
 from tilewright.frontend.nest.values import TRUE, negation
 from tilewright.tree.nodes import Require
-from tilewright.tree.polyhedra import IslMap, IslSet, Space, first_point, format_point
+from tilewright.tree.polyhedra import IslMap, IslSet, Space, axis_range, first_point, format_point
 
 Symbols = tuple[tuple[str, Interval], ...]
 OTHER_SIZES = "the code is for other sizes"
@@ -54,7 +54,7 @@ class _Hazard:
 
 
 def check_open(seen: Observations, symbols: Symbols, examples: Mapping[str, int]) -> Verdict:
-    """For code that can be replaced: it need only be right where its tests pass, which they do for the examples."""
+    """Checks a version under `tw.jit`. It need only be right where its tests pass, which they do for the examples."""
     outer, verdict = Space(symbols), Verdict(symbols)
     for a, b in seen.alike:
         match (a - b).substitute(verdict.merged):
@@ -78,7 +78,7 @@ def check_open(seen: Observations, symbols: Symbols, examples: Mapping[str, int]
 
 
 def check_fixed(seen: Observations, symbols: Symbols, examples: Mapping[str, int]) -> Verdict:
-    """For a compiled model. It raises if something in plain affine loops fails always, or for the examples."""
+    """Checks a compiled model. Raises if something in plain affine loops fails always, or for the examples."""
     outer = Space(symbols)
     hazards = list(_hazards(seen, outer))
     if general := {x.assumption.site for x in hazards if not x.assumption.what or x.assumption.place.is_irregular}:
@@ -93,10 +93,7 @@ def check_fixed(seen: Observations, symbols: Symbols, examples: Mapping[str, int
     if problems:
         raise TilewrightError(list({(p.where, p.what.partition(" at ")[0]): p for p in problems}.values()))
     box = isl.Set.from_params(valid).move_dims(isl.dim_type.set, 0, isl.dim_type.param, 0, len(symbols))
-    narrowed = tuple(
-        (name, (box.dim_min_val(position).to_python(), box.dim_max_val(position).to_python()))
-        for position, (name, _) in enumerate(symbols)
-    )
+    narrowed = tuple((name, axis_range(box, position)) for position, (name, _) in enumerate(symbols))
     tests, allowed = [], Space(narrowed).context()
     for hazard in hazards:
         if not (failing := hazard.fails.params() & allowed).is_empty():
@@ -124,10 +121,7 @@ def _problem(hazard: _Hazard, fails: IslSet, outer: Space) -> Problem:
 
 
 def _space(place: Place, outer: Space) -> Space:
-    space = outer.inside(*place.loops)
-    for guard in place.guards:
-        space = space.where(guard)
-    return space
+    return functools.reduce(Space.where, place.guards, outer.inside(*place.loops))
 
 
 def _hazards(seen: Observations, outer: Space) -> Iterator[_Hazard]:

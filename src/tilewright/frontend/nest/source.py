@@ -24,7 +24,7 @@ from tilewright.frontend.nest.module_names import bound_names, is_decorated, mod
 DOCS = "docs/loop-nests.md"
 MAX_FILE_BYTES = 4 << 20
 MAX_SYNTAX_DEPTH = 160
-"""Of statements and expressions inside each other. A sum of n terms is n deep."""
+"""How deep statements and expressions may nest. A sum of n terms is n deep."""
 
 
 @dataclass(frozen=True, slots=True)

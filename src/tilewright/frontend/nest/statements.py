@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tilewright.core.diagnostics import suggest
-from tilewright.core.scalar import Expr, Load
+from tilewright.core.scalar import Checked, Expr, Load
 from tilewright.frontend.nest import library, objects, storage, values, variables
 from tilewright.frontend.nest.arguments import Arguments, helper_source
 from tilewright.frontend.nest.arrays import Array
@@ -99,7 +99,7 @@ class StatementTranslator(Assigner):
         """`tail` is the kind of jump that would only go where the code goes anyway."""
         target = next((x for x in reversed(self.exits) if kind is x.kind or x.kind is ast.Return), None)
         if target is None or target.kind is not kind:
-            raise Refusal(f"`{self.text}` is not in a loop")
+            raise self.refusal("is not in a loop")
         if kind is not tail:
             target.is_used = True
             self.emit(Leave(target.label))
@@ -165,9 +165,8 @@ class StatementTranslator(Assigner):
             case ast.Break() | ast.Continue():
                 self.jump(type(statement), tail)
             case ast.Return(value):
-                self.decided(
-                    self.meaning(value, True) if value else Static(None), functools.partial(self._return, tail=tail)
-                )
+                returned = self.meaning(value, may_be_undecided=True) if value else Static(None)
+                self.decided(returned, functools.partial(self._return, tail=tail))
             case ast.Assert(test, text):
                 self._fail_unless(self.condition(test), AssertionError, text)
             case ast.Raise(ast.Call(kind, [text], [])):
@@ -177,7 +176,7 @@ class StatementTranslator(Assigner):
             case ast.FunctionDef(name, decorator_list=[]):
                 self.store(storage.bind(self, name + self.frame.suffix, self.inner_function(statement)))
             case _:
-                raise Refusal(f"`{self.text}` is not supported in a nest")
+                raise self.refusal()
 
     def _raise(self, kind: ast.expr, text: ast.expr | None) -> None:
         found = self.meaning(kind)
@@ -190,11 +189,11 @@ class StatementTranslator(Assigner):
         if valid == values.TRUE:
             return
         words = "" if text is None else str(text.value) if isinstance(text, ast.Constant) else ast.unparse(text)
-        check = self.checked(valid, values.TRUE, "")
         message = f"{kind.__name__}: {words or self.text}"
         self.raised[message] = kind, words
-        unread = Load(f"checked:{self.number('check')}", (), values.TRUE.dtype)
-        self.emit(replace(self.assignment(unread, replace(check, message=message)), label="check"))  # type: ignore[type-var]
+        unread = Load(f"checked:{self.number('check')}", (), valid.dtype)
+        check = Checked(valid, values.TRUE, valid.dtype, message, self.origin)
+        self.emit(replace(self.assignment(unread, check), label="check"))
 
     def _return(self, meaning: Meaning, tail: Jump | None) -> None:
         if name := next(x for x in reversed(self.exits) if x.kind is ast.Return).result:
@@ -207,29 +206,21 @@ class StatementTranslator(Assigner):
         definition = self.frame.source.definition
         flags = map(variables.set_flag, sorted(self.keys(stored_names(definition.body))))
         self.store([(flag, values.FALSE) for flag in flags if flag.buffer in self.facts.slots])
-        self.store(
-            [x for name, meaning in given.items() for x in storage.bind(self, name + self.frame.suffix, meaning)]
-        )
+        self.store([x for name, value in given.items() for x in storage.bind(self, name + self.frame.suffix, value)])
         self.emit()
         with self.exit(ast.Return, definition.name, result):
             end = [] if _ends(definition.body, ast.Return) else [ast.copy_location(ast.Return(None), definition)]
             self.block([*definition.body, *end], ast.Return)
 
-    def inline(self, function: object, arguments: Sequence[Meaning], keywords: Mapping[str, Meaning]) -> Meaning:
+    def inline(self, function: object, arguments: Sequence[Meaning], keywords: Mapping[str, Meaning] = {}) -> Meaning:
         inner = function if isinstance(function, InnerFunction) else None
         is_ours = getattr(function, "__module__", "") == library.__name__
         source = inner.source if inner else _library_source(function) if is_ours else self._source(function)
         if any(_is_same(source.definition, caller) for caller in self._callers):
             raise Refusal(f"{source.name} calls itself, which is not supported in a nest", "Write it as a loop.")
         stands_for = self.frame.stands_for or ((self.origin, self.text) if is_ours else None)
-        frame = Frame(
-            source,
-            f"@{self.number('call')}",
-            self.site(source.name),
-            stands_for,
-            {},
-            inner.enclosing if inner else None,
-        )
+        frame = Frame(source, f"@{self.number('call')}", self.site(source.name), stands_for)
+        frame.enclosing = inner.enclosing if inner else None
         given, result = self._parameters(frame, arguments, keywords), self.fresh("result")
         site, caller = self.site("variables"), self.frame
         body = [
@@ -256,8 +247,8 @@ class StatementTranslator(Assigner):
         if self.state is ENDED or result not in self.state:
             raise Refusal(f"{source.name} never returns")
         self.state = {key: bound for key, bound in self.state.items() if not variables.root(key).endswith(frame.suffix)}
-        if isinstance(self.state[result], variables.Unusable):
-            raise Refusal(f"what {source.name} returns {self.state[result].reason}")  # type: ignore[union-attr]
+        if isinstance(returned := self.state[result], variables.Unusable):
+            raise Refusal(f"what {source.name} returns {returned.reason}")
         found = self.taken(result)
         self.in_flight |= {array.buffer for array in _arrays(found) if array.is_stored}
         return found
@@ -281,9 +272,7 @@ class StatementTranslator(Assigner):
         declared, names = source.definition.args, list(source.parameters)
         count = len(names) - len(declared.kwonlyargs)
         if declared.kwarg or (len(arguments) > count and not declared.vararg):
-            raise Refusal(
-                f"{source.name} takes **kwargs" if declared.kwarg else f"{source.name} takes {count} argument(s)"
-            )
+            raise Refusal(f"{source.name} takes " + ("**kwargs" if declared.kwarg else f"{count} argument(s)"))
         given = dict(zip(names[:count], arguments, strict=False))
         for name, meaning in keywords.items():
             if name in given or name not in names:

@@ -38,10 +38,7 @@ def bind(emitter: Emitter, name: str, meaning: Meaning) -> Stores:
     emitter.state = variables.without(emitter.state, name)
     emitter.seen.assignments.append((emitter.now(), name))
     flag = variables.set_flag(name)
-    return [
-        *_bind_parts(emitter, name, meaning),
-        *([(flag, values.TRUE)] if flag.buffer in emitter.facts.slots else []),
-    ]
+    return _bind_parts(emitter, name, meaning) + ([(flag, values.TRUE)] if flag.buffer in emitter.facts.slots else [])
 
 
 def _bind_parts(emitter: Emitter, name: str, meaning: Meaning) -> Stores:
@@ -75,7 +72,7 @@ def read(emitter: Emitter, name: str) -> Meaning:
         case Unusable(reason):
             raise Refusal(f"{name.partition('@')[0]} {reason}")
         case Choice():
-            raise Refusal(f"`{emitter.text}` may be one of several arrays", "Assign it to a variable first.")
+            raise emitter.refusal("may be one of several arrays", "Assign it to a variable first.")
         case Array() | Static() as meaning:
             return meaning
 
@@ -197,12 +194,10 @@ def _capacity(emitter: Emitter, extent: Affine, name: str) -> int:
     if emitter.arguments.is_open:
         return size(maximum(0, span(extent, loops).last))
     most = bounds(extent, loops, dict.fromkeys([*emitter.arguments.symbols, *unbounded], (-UNBOUNDED, UNBOUNDED)))[1]
-    if most >= 1 << 40 and any(
-        isinstance(x, Symbol) or x in emitter.arguments.symbols for x in span(extent, loops).last.variables
-    ):
-        raise Refusal(
-            f"the shape of {name} is not made of constant sizes", "Put its parameters in consts, or use tw.jit."
-        )
+    names = span(extent, loops).last.variables
+    if most >= 1 << 40 and any(isinstance(x, Symbol) or x in emitter.arguments.symbols for x in names):
+        remedy = "Put its parameters in consts, or use tw.jit."
+        raise Refusal(f"the shape of {name} is not made of constant sizes", remedy)
     return max(most, 0)
 
 
@@ -211,6 +206,8 @@ def element_stores(emitter: Emitter, target: Array, number: Number, is_cast: boo
     places = [part for part in target.parts if isinstance(part, Load)]
     if target.buffer in emitter.arguments.tables:
         raise Refusal("an array from outside the function is written", "Pass it as a parameter.")
+    if target.is_read_only:
+        raise Refusal("a diagonal is written, which NumPy refuses", "Write its .copy(), or the matrix at [i, i].")
     if isinstance(number, Complex) and not target.is_complex:
         raise Refusal(f"a complex number is stored in an array of {target.dtype}", "Store its .real, or its abs().")
     dtype = places[0].dtype
@@ -233,9 +230,7 @@ def fill(emitter: Emitter, target: Array, source: Array | Number, label: str = "
     target, source = broadcast_onto(emitter, target, source)
     if _overlaps(target, source):
         source = copied(emitter, source)
-    if not target.is_stored and target.buffer in {
-        x.buffer for part in target.loads[:1] for x in scalar.loads(part)[1:]
-    }:
+    if not target.is_stored and any(x.buffer == target.buffer for x in scalar.loads(target.parts[0])[1:]):
         raise Refusal("an array is written at subscripts that it holds itself", "Copy the subscripts first.")
 
     def write(indices: Sequence[Affine]) -> None:
@@ -254,9 +249,8 @@ def _overlaps(target: Array, source: Array) -> bool:
         pairs = list(zip(written.indices, read.indices, strict=True))
         shared = [(a, b) for a, b in pairs if not moves(a) and not moves(b)]
         is_elsewhere = any(_differ(a, b) for a, b in shared[: -1 if target.is_complex else None])
-        return is_elsewhere or (
-            target.is_stored and all(a == b or (a, b) in shared for a, b in pairs) and not is_shared
-        )
+        is_same = target.is_stored and not is_shared and all(a == b or (a, b) in shared for a, b in pairs)
+        return is_elsewhere or is_same
 
     # In memory that arguments share, one subscript may stand for the same element twice.
     is_shared = written.buffer.startswith("shared_")
@@ -285,8 +279,6 @@ def as_extent(emitter: Emitter, value: Meaning) -> Affine:
     # The variable that held the number is that index from here on, so that loops up to it need no checks.
     for name, bound in emitter.state.items():
         if isinstance(bound, Scalar) and (known := variables.read(name, bound)) == value:
-            cases = {
-                x.kind: values.Case(scalar.cast(Position(extent), x.expr.dtype), x.weak, extent) for x in known.cases
-            }
-            emitter.state = emitter.state | {name: Scalar(cases)}
+            cases = (values.Case(scalar.cast(Position(extent), x.expr.dtype), x.weak, extent) for x in known.cases)
+            emitter.state = emitter.state | {name: Scalar({case.kind: case for case in cases})}
     return extent

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, affine, maximum, minimum
+from tilewright.core.affine import Affine, affine, maximum, minimum, range_length
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Const, Expr, Position, Select, apply, holds, select
 from tilewright.frontend.nest import values
@@ -18,7 +18,7 @@ from tilewright.frontend.nest.arrays import Array, Index, as_expression, as_inde
 from tilewright.frontend.nest.broadcasting import broadcast
 from tilewright.frontend.nest.emitter import Emitter
 from tilewright.frontend.nest.flat_arrays import flat_position
-from tilewright.frontend.nest.values import Refusal, Value
+from tilewright.frontend.nest.values import BOOL, Refusal, Value
 from tilewright.frontend.nest.variables import Meaning, Static
 from tilewright.frontend.nest.wide_indices import MAX_INDEX
 
@@ -33,9 +33,7 @@ class Slice:
 def integer(emitter: Emitter, meaning: Meaning, role: str) -> Value:
     if isinstance(meaning, Array) and not meaning.shape:
         meaning = meaning.element
-    if not isinstance(meaning, Value) or not all(
-        x.expr.dtype.is_integer or x.kind == values.BOOL for x in meaning.cases
-    ):
+    if not (isinstance(meaning, Value) and all(x.expr.dtype.is_integer or x.kind == BOOL for x in meaning.cases)):
         raise Refusal(f"a {role} in `{emitter.text}` is not an integer")
     index = meaning.index
     is_large = index is not None and any(abs(c) > MAX_INDEX for c in (index.offset, *(c for _, c in index.terms)))
@@ -79,6 +77,11 @@ def subscript(emitter: Emitter, array: Array, parts: Sequence[Meaning]) -> Array
             value = integer(emitter, part if isinstance(part, Value | Array) else Static(part), "subscript")
             indices.append(position_in(emitter, value, array.shape[len(indices)], len(indices)))
     return replace(array.at(indices, shape), is_stored=array.is_stored and not tables)
+
+
+def subscript_axis(emitter: Emitter, array: Array, number: int, *parts: Meaning) -> Array:
+    """`array[:, :, parts]`, where the parts start at axis `number`."""
+    return subscript(emitter, array, [*[Static(Slice())] * number, *parts])
 
 
 def position_in(emitter: Emitter, value: Value, extent: Affine, number: int = 0) -> Index:
@@ -145,7 +148,7 @@ def _slice(emitter: Emitter, part: Slice, extent: Affine, number: int, position:
     first, last = (affine(0), extent) if step > 0 else (extent - 1, affine(-1))
     start = _end(emitter, part.start, extent, f"start {number}", first, step > 0)
     stop = _end(emitter, part.stop, extent, f"stop {number}", last, step < 0)
-    count = ((stop - start) * (1 if step > 0 else -1)).ceil_div(abs(step))
+    count = range_length(start, stop, step)
     is_whole = count == extent or emitter.bounds(count)[0] >= 0
     return start + position * step, count if is_whole else maximum(count, 0)
 

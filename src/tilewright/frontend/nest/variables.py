@@ -70,6 +70,11 @@ ENDED: State = {"": Static(None)}
 _REAL = Scalar({values.FLOAT: Case(Const(0, DType.F64), True)})
 
 
+def spread(arguments: tuple[Meaning, ...]) -> tuple[Meaning, ...]:
+    """The numbers of a call that may give them one by one or as one tuple, as `reshape` may."""
+    return arguments[0] if len(arguments) == 1 and isinstance(arguments[0], tuple) else arguments
+
+
 def root(name: str) -> str:
     return name.partition(".")[0]
 
@@ -85,9 +90,8 @@ def binding(value: Value, parameters: Collection[str]) -> Scalar:
         expr = case.expr
         is_plain = case.index is not None or isinstance(expr, Const)
         if not is_plain and (isinstance(expr, Load) or (expr.dtype is DType.I64 and value.only)):
-            is_plain = values.is_smaller(expr, _SMALL_FORMULA) and all(
-                x.buffer in parameters for x in scalar.loads(expr)
-            )
+            is_small = values.is_smaller(expr, _SMALL_FORMULA)
+            is_plain = is_small and all(x.buffer in parameters for x in scalar.loads(expr))
         return replace(case, when=values.TRUE) if is_plain else None
 
     return Scalar({case.kind: known(case) for case in value.cases})
@@ -176,9 +180,8 @@ def forget(state: State, is_gone: Callable[[str], bool]) -> State:
     """The state without what it says in terms of indices that are out of scope, or of scalars that have changed."""
 
     def is_stale(case: Case | None) -> bool:
-        return case is not None and any(
-            map(is_gone, case.index.variables if case.index else scalar.variables(case.expr))
-        )
+        names = () if case is None else case.index.variables if case.index else scalar.variables(case.expr)
+        return any(map(is_gone, names))
 
     def changed(bound: Binding) -> Binding:
         if isinstance(bound, Scalar) and any(map(is_stale, bound.known.values())):

@@ -11,7 +11,7 @@ from typing import Any
 from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.core.documents import Table
 from tilewright.frontend.timeloop.components import ALIASES, Component, check_spelling, read_arithmetic, read_memory
-from tilewright.frontend.timeloop.keys import DOCS, count, entries, names, required, section
+from tilewright.frontend.timeloop.keys import DOCS, count, items_of, names, required, section, subsection
 from tilewright.frontend.timeloop.sparse import targets_of
 from tilewright.frontend.timeloop.tables import Tables
 from tilewright.frontend.timeloop.unmodelled import refuse, refuse_attributes, unmodelled
@@ -19,21 +19,12 @@ from tilewright.hardware.target import Memory, Target
 from tilewright.hardware.target_schema import MAX_LEVELS
 from tilewright.kernel.workload import spelled
 
-_NODE_KEYS = {
-    "name",
-    "class",
-    "subclass",
-    "attributes",
-    "local",
-    "subtree",
-    "nodes",
-    "spatial",
-    "constraints",
-    "version",
-}
-_NODE_KEYS |= {"enabled", "required_actions", "sparse_optimizations", "area_scale", "energy_scale", "power_gated_at"}
-_NODE_KEYS |= {"has_power_gating", "networks"}
 _POWER_GATING = ("has_power_gating", "power_gated_at")
+_NODE_KEYS = {
+    *("name", "class", "subclass", "attributes", "local", "subtree", "nodes", "spatial", "constraints", "version"),
+    *("enabled", "required_actions", "sparse_optimizations", "area_scale", "energy_scale", "networks"),
+    *_POWER_GATING,
+}
 _NETWORK = re.compile("noc|network|multicast|reduction_?tree")
 _MAX_INSTANCES = 1 << 30
 _ARITHMETIC = re.compile("mac|comput|multiplier|adder|alu")
@@ -130,7 +121,7 @@ def _refuse_unused(
 
 
 def _attributes(node: Table, inherited: Table, variables: Mapping[str, Any]) -> Table:
-    own, merged = section(node.get("attributes"), node.at("attributes"), "attributes"), Table(node.where)
+    own, merged = subsection(node, "attributes"), Table(node.where)
     check_spelling(own)
     for key in _POWER_GATING:
         if node.get(key):
@@ -164,7 +155,7 @@ def _named(node: Table, variables: Mapping[str, Any]) -> tuple[str, int]:
 
 def _subtree(node: Table, inherited: Table, copies: int, variables: Mapping[str, Any]) -> Iterator[Component]:
     attributes = _attributes(node, inherited, variables)
-    for item, where in entries(node.get("local"), node.at("local"), "'local'"):
+    for item, where in items_of(node, "local"):
         local = section(item, where, "a component", _NODE_KEYS)
         (name, instances), own = _named(local, variables), _attributes(local, attributes, variables)
         given = {
@@ -175,7 +166,7 @@ def _subtree(node: Table, inherited: Table, copies: int, variables: Mapping[str,
         if local.get("enabled", True):
             kind = str(local.get("class", "")).lower()
             yield Component(name, kind, own, instances, mesh_x, where, _optimizations(local, name))
-    for item, where in entries(node.get("subtree"), node.at("subtree"), "'subtree'"):
+    for item, where in items_of(node, "subtree"):
         child = section(item, where, "a subtree", _NODE_KEYS)
         yield from _subtree(child, attributes, copies * _named(child, variables)[1], variables)
 
@@ -183,7 +174,7 @@ def _subtree(node: Table, inherited: Table, copies: int, variables: Mapping[str,
 def _leaves(group: Table) -> Iterator[tuple[Table, list[str]]]:
     """Each node, with the data spaces that pass it by, since a branch beside it keeps them."""
     branches = []
-    for item, where in entries(group["nodes"], group.at("nodes"), "'nodes'"):
+    for item, where in items_of(group, "nodes"):
         node = section(item, where, "a node", _NODE_KEYS)
         tags = ("!Component", "!Element", "!Container", "!Hierarchical", "!Parallel", "!Pipelined", "!Nothing")
         if node.tag and node.tag.lower() not in map(str.lower, tags):
@@ -199,8 +190,7 @@ def _leaves(group: Table) -> Iterator[tuple[Table, list[str]]]:
 
 
 def _kept(node: Table) -> list[str]:
-    constraints = section(node.get("constraints"), node.at("constraints"), "'constraints'")
-    spaces = section(constraints.get("dataspace"), constraints.at("dataspace"), "a dataspace constraint")
+    spaces = subsection(subsection(node, "constraints"), "dataspace", what="a dataspace constraint")
     return [name for key in ("keep", "keep_only") for name in names(spaces.get(key)) if name != "*"]
 
 
@@ -208,7 +198,7 @@ def _nodes(root: Table, variables: Mapping[str, Any], directives: list[Table]) -
     inherited, instances, mesh_x = Table(), 1, 1
     for node, passing in (x for x in _leaves(root) if x[0].tag.lower() != "!nothing"):
         name, attributes = str(required(node, "name", "this node")), _attributes(node, inherited, variables)
-        mesh = section(node.get("spatial"), node.at("spatial"), "'spatial'", ("meshx", "meshy"))
+        mesh = subsection(node, "spatial", ("meshx", "meshy"))
         x, y = (count(mesh.get(key, 1), mesh.at(key), key, {**variables, **attributes}) for key in ("meshx", "meshy"))
         if x * y > 1:
             yield Component(spatial_level(name), "dummy_storage", Table(), instances, mesh_x, node.where)
@@ -224,9 +214,9 @@ def _nodes(root: Table, variables: Mapping[str, Any], directives: list[Table]) -
             if passing and _STORAGE.search(kind):
                 directives.append(Table(node.where))
                 directives[-1].update(type="dataspace", target=name, bypass=passing)
-        constraints = section(node.get("constraints"), node.at("constraints"), "'constraints'")
+        constraints = subsection(node, "constraints")
         for kind in constraints:
-            directive = section(constraints[kind], constraints.at(kind), f"a {kind} constraint")
+            directive = subsection(constraints, kind, what=f"a {kind} constraint")
             directive.put("type", kind, constraints.at(kind))
             directive.put("target", spatial_level(name) if kind == "spatial" else name, node.where)
             if x * y > 1 if kind == "spatial" else not is_container:

@@ -31,15 +31,9 @@ ALIASES = {
     "metadata_width": "metadata_storage_width",
     "metadata_depth": "metadata_storage_depth",
 }
-_READ = {"block_size", "cluster_size", "entries", "sizekb", "instances", "multiple_buffering", "vector_access_energy"}
-_READ |= {
-    "read_bandwidth",
-    "write_bandwidth",
-    "shared_bandwidth",
-    "bandwidth",
-    *ALIASES,
-    *ALIASES.values(),
-    *ATTRIBUTES,
+_READ = {
+    *("block_size", "cluster_size", "entries", "sizekb", "instances", "multiple_buffering", "vector_access_energy"),
+    *("read_bandwidth", "write_bandwidth", "shared_bandwidth", "bandwidth", *ALIASES, *ALIASES.values(), *ATTRIBUTES),
 }
 
 

@@ -16,6 +16,7 @@ from tilewright.frontend.timeloop.keys import (
     count,
     entries,
     factors,
+    listed_names,
     names,
     permutation,
     required,
@@ -37,7 +38,8 @@ _UNMODELLED = {
     "passthrough": "passes every access on to the next level",
     "rmw_first_update": "makes the first update a read too",
 }
-_KEYS = {"target", "type", "factors", "permutation", "split", "keep", "bypass", "keep_only", "bypass_only"}
+_KEEPING = ("keep_only", "bypass_only", "keep", "bypass")
+_KEYS = {"target", "type", "factors", "permutation", "split", *_KEEPING}
 _KEYS |= {"factors_only", "default_max_factor", "default_min_factor", "must_iterate", "no_iteration_over_dataspaces"}
 _KEYS |= {"no_link_transfer", "maximize_dims", *_UNMODELLED}
 
@@ -102,7 +104,7 @@ def read_unlinked(directives: Iterable[Table], workload: Workload, machine: Mach
 
 def _kept(directive: Table, tensors: Mapping[str, object]) -> dict[str, bool]:
     choices: dict[str, bool] = {}
-    for key in ("keep_only", "bypass_only", "keep", "bypass"):
+    for key in _KEEPING:
         keeps, written = key.startswith("keep"), names(directive.get(key))
         if key.endswith("only") and key in directive:
             choices = dict.fromkeys(tensors, not keeps)
@@ -114,13 +116,11 @@ def _kept(directive: Table, tensors: Mapping[str, object]) -> dict[str, bool]:
 
 
 def kept_roles(directives: Iterable[Table], machine: Machine) -> dict[str, tuple[str, ...]]:
-    """For each level that `Inputs`, `Weights` or `Outputs` bypass, the others. Any other constraint gets a notice."""
+    """The roles that each level keeps, if one of them bypasses it. Any other constraint gets a notice."""
     kept: dict[str, tuple[str, ...]] = {}
     others = []
     for level, kind, directive in _classified(directives, machine):
-        spaces = {
-            x.lower() for key in ("keep_only", "bypass_only", "keep", "bypass") for x in names(directive.get(key))
-        }
+        spaces = {x.lower() for key in _KEEPING for x in names(directive.get(key))}
         if kind != "bypass" or not spaces <= {*ROLES, "*"}:
             others.append(directive.where)
         elif bypassed := {role for role, keeps in _kept(directive, dict.fromkeys(ROLES)).items() if not keeps}:
@@ -130,6 +130,10 @@ def kept_roles(directives: Iterable[Table], machine: Machine) -> dict[str, tuple
         what = "A target has no constraints on loops, or on data spaces other than Inputs, Weights and Outputs"
         notice(f"{others[0]}: {what}, so these are left out. See `tilewright docs search#constraints`.")
     return kept
+
+
+def split_of(tile: Table, macros: Mapping[str, Any] = {}) -> int | None:
+    return count(tile["split"], tile.at("split"), "split", macros, 0) if "split" in tile else None
 
 
 def ordered_splits(
@@ -172,12 +176,10 @@ def read_mapping(
     spec: Spec = OpSpec(statement.name, where)
     for level, spatial in ((level, kind) for level in reversed(range(len(machine.levels))) for kind in (True, False)):
         directive = tiles.get((level, spatial), Table(where))
-        order = permutation(directive.get("permutation"), statement.extents, directive.at("permutation"))
+        order = permutation(directive, statement.extents)
         order += [name for name in statement.extents if name not in order]
-        split = count(directive["split"], directive.at("split"), "split", {}, 0) if "split" in directive else None
-        splits = ordered_splits(
-            counts.get((level, spatial), {}), order, machine.arrays[level] if spatial else None, split
-        )
+        array = machine.arrays[level] if spatial else None
+        splits = ordered_splits(counts.get((level, spatial), {}), order, array, split_of(directive))
         holds = machine.levels[level].keeps != () and not spatial
         bypass = tuple(name for name in workload.tensors if holds and not kept[level].get(name, True))
         if splits or holds:
@@ -190,7 +192,7 @@ def _counts(
     tiles: Mapping[tuple[int, bool], Table], extents: Mapping[str, int], where: str
 ) -> dict[tuple[int, bool], dict[str, int]]:
     """Each tile's factors. A factor of 0 takes what the others leave, and `4,3` is 4 with a last pass of 3."""
-    written = {key: factors(x.get("factors"), extents, x.at("factors")) for key, x in sorted(tiles.items())}
+    written = {key: factors(x, extents) for key, x in sorted(tiles.items())}
     counts: dict[tuple[int, bool], dict[str, int]] = {key: {} for key in written}
     for name, extent in extents.items():
         product, last, rest, ragged = 1, 0, None, False
@@ -223,13 +225,12 @@ def read_constraints(directives: Iterable[Table], workload: Workload, machine: M
             constraints.append(Constraint(name, keep=keep, bypass=bypass, where=where))
             continue
         bounds = _bounds(directive, dimensions, workload)
-        order = permutation(directive.get("permutation"), dimensions, directive.at("permutation"))
+        order = permutation(directive, dimensions)
         if kind == "temporal":
             constraints.append(Constraint(name, temporal=bounds, innermost=tuple(reversed(order)), where=where))
             continue
         axes = {}
-        if "split" in directive:
-            split = count(directive["split"], directive.at("split"), "split", {}, 0)
+        if (split := split_of(directive)) is not None:
             rest = tuple(x for x in dimensions if x not in order)
             axes["x"] = (*order[:split], *(rest if split > len(order) else ()))
             axes["y"] = (*order[split:], *(rest if split < len(dimensions) else ()))
@@ -269,14 +270,13 @@ def _bounds(directive: Table, dimensions: Mapping[str, int], workload: Workload)
     most = count(directive.get("default_max_factor") or LARGEST, directive.where, "default_max_factor", {})
     default = (1, 1) if "factors_only" in directive else (least, most)
     bounds = {} if default == (1, LARGEST) else dict.fromkeys(dimensions, default)
-    for name in names(directive.get("must_iterate")):
-        bounds[spelled(name, dimensions, "dimension", directive.at("must_iterate"))] = (2, LARGEST)
+    bounds |= dict.fromkeys(listed_names(directive, "must_iterate", dimensions, "dimension"), (2, LARGEST))
     stationary = _data_spaces(directive, "no_iteration_over_dataspaces", workload)
     for load in (x for statement in workload.statements for x in (statement.target, *statement.loads)):
         if load.buffer in stationary:
             bounds |= dict.fromkeys(sorted(scalar.variables(load)), (1, 1))
     key = "factors_only" if "factors_only" in directive else "factors"
-    for dimension, (relation, text, _) in factors(directive.get(key), dimensions, directive.at(key)).items():
+    for dimension, (relation, text, _) in factors(directive, dimensions, key).items():
         factor = max(0, count(text, directive.at(key), f"the factor of {dimension}", {}, -1))
         bounds[dimension] = {"=": (factor, factor), "<=": (1, factor), ">=": (factor, LARGEST)}[relation]
     return bounds

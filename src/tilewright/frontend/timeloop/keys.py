@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from tilewright.core.diagnostics import TilewrightError, suggest
+from tilewright.core.diagnostics import TilewrightError, closest, suggest
 from tilewright.core.documents import Items, Table
 from tilewright.core.records import normal
 from tilewright.frontend.mapping.einsum import parse_expression
@@ -18,6 +18,8 @@ from tilewright.kernel.workload import spelled
 
 DOCS = "docs/timeloop.md"
 LARGEST = 2**48
+Factor = tuple[str, str, int | None]
+"""The relation `=`, `<=` or `>=`, the factor as written, and the count of its last pass if that is given."""
 
 _ARITHMETIC: Mapping[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -63,6 +65,10 @@ def section(value: Any, where: str, what: str, known: Collection[str] | None = N
     return table
 
 
+def subsection(table: Table, key: str, known: Collection[str] | None = None, what: str = "") -> Table:
+    return section(table.get(key), table.at(key), what or repr(key), known)
+
+
 def required(table: Table, key: str, what: str) -> Any:
     if key not in table:
         raise TilewrightError(f"{what} has no {key!r}", table.where, "Add it.", DOCS)
@@ -78,11 +84,20 @@ def entries(value: Any, where: str, what: str) -> list[tuple[Any, str]]:
     return list(zip(value, value.places, strict=True))
 
 
+def items_of(table: Table, key: str) -> list[tuple[Any, str]]:
+    return entries(table.get(key), table.at(key), repr(key))
+
+
 def names(value: Any) -> list[str]:
-    """From a list, or from text with spaces or commas between them."""
+    """The names in a list, or in text with spaces or commas between them."""
     if isinstance(value, list):
         return [str(item) for item in value]
     return [] if value is None else re.findall(r"[^\s,]+", str(value))
+
+
+def listed_names(table: Table, key: str, known: Mapping[str, object], what: str = "data space") -> list[str]:
+    """The names under a key, as `known` spells them."""
+    return [spelled(name, known, what, table.at(key)) for name in names(table.get(key))]
 
 
 def number(value: Any, where: str, what: str, variables: Mapping[str, Any], pending: tuple[str, ...] = ()) -> float:
@@ -99,9 +114,9 @@ def number(value: Any, where: str, what: str, variables: Mapping[str, Any], pend
             case ast.Name(name) if name not in variables and name.lower() in variables:
                 return evaluate(ast.Name(name.lower()))
             case ast.Name(name):
-                near = suggest(name, set(variables) - set(pending))
-                near = near if near.startswith("Did") else f"Define it under 'macro', or pass --dim {name}=NUMBER."
-                raise TilewrightError(f"{what} is {name!r}, which has no value", where, near, DOCS)
+                near = closest(name, set(variables) - set(pending))
+                remedy = f"Did you mean {near!r}?" if near else f"Define it under 'macro', or pass --dim {name}=NUMBER."
+                raise TilewrightError(f"{what} is {name!r}, which has no value", where, remedy, DOCS)
             case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]) if type(sign) in _ARITHMETIC:
                 return _ARITHMETIC[type(sign)](evaluate(left), evaluate(right))
             case ast.IfExp(test, then, otherwise):
@@ -129,23 +144,22 @@ def count(value: Any, where: str, what: str, variables: Mapping[str, Any], least
     return int(result)
 
 
-def permutation(value: Any, dimensions: Mapping[str, object], where: str) -> list[str]:
-    """The dimensions that it lists, innermost first. Names may be run together, as in `PRKC`."""
+def permutation(tile: Table, dimensions: Mapping[str, object]) -> list[str]:
+    """The dimensions that a tile's `permutation` lists, innermost first. Names may be run together, as in `PRKC`."""
+    words, where = names(tile.get("permutation")), tile.at("permutation")
     pattern = "|".join([*map(re.escape, sorted(dimensions, key=len, reverse=True)), "."])
-    order = [
-        spelled(name, dimensions, "dimension", where) for word in names(value) for name in re.findall(pattern, word)
-    ]
+    order = [spelled(name, dimensions, "dimension", where) for word in words for name in re.findall(pattern, word)]
     if repeated := [name for name in order if order.count(name) > 1]:
         raise TilewrightError(f"the permutation lists {repeated[0]} twice", where, docs=DOCS)
     return order
 
 
-def factors(value: Any, dimensions: Mapping[str, object], where: str) -> dict[str, tuple[str, str, int | None]]:
-    """For each dimension: `=`, `<=` or `>=`, the factor as written, and the count of its last pass if that is given."""
+def factors(tile: Table, dimensions: Mapping[str, object], key: str = "factors") -> dict[str, Factor]:
+    value, where = tile.get(key), tile.at(key)
     if isinstance(value, Mapping):
         value = [f"{name}={factor}" for name, factor in value.items()]
     text = " ".join(map(str, value)) if isinstance(value, list) else str(value or "")
-    found: dict[str, tuple[str, str, int | None]] = {}
+    found: dict[str, Factor] = {}
     for item in re.split(r"\s*,\s*(?!\d)|\s+", re.sub(r"\s*(<=|>=|==?)\s*", r"\1", text.strip())):
         match = re.fullmatch(r"(\w+?)(<=|>=|==?)(-?\d{1,15}|[A-Za-z_]\w*|\?)(?:,(\d{1,15}))?", item, re.ASCII)
         match = match or re.fullmatch(r"([A-Za-z_]+)()(\d{1,15})(?:,(\d{1,15}))?", item, re.ASCII)

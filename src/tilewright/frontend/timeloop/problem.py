@@ -12,13 +12,23 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, affine, total, var
-from tilewright.core.diagnostics import Origin, TilewrightError, notice, suggest
+from tilewright.core.affine import Affine, total, var
+from tilewright.core.diagnostics import Origin, TilewrightError, closest, notice
 from tilewright.core.documents import Table
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Const, Expr, Load
 from tilewright.frontend.mapping.einsum import infer_tensors
-from tilewright.frontend.timeloop.keys import DOCS, count, entries, names, required, section
+from tilewright.frontend.timeloop.keys import (
+    DOCS,
+    count,
+    entries,
+    items_of,
+    listed_names,
+    names,
+    required,
+    section,
+    subsection,
+)
 from tilewright.kernel.workload import Workload, WorkloadStatement, spelled
 
 _PROBLEM_KEYS = ("version", "shape", "instance", "io", "dimensions", "ops", "name")
@@ -45,17 +55,16 @@ def read_problem(document: Any, where: str, variables: Mapping[str, Any], given:
     dimensions = names(required(shape, "dimensions", "the shape"))
     coefficients = _coefficients(shape, instance, variables, given)
     unknown = [key for key in instance if key not in (*dimensions, *coefficients)]
-    for name in dimensions:
-        if name not in instance and name not in given:
-            near = suggest(name, unknown)
-            if str(problem.get("version")) == "0.4" and not near.startswith("Did"):
-                notice(f"{instance.where}: the instance gives no extent for {name}, so it is 1.")
-                continue
-            remedy = f"Is {near[13:-1]} meant for it?" if near.startswith("Did") else f"Add it, or pass --dim {name}=1."
+    for name in (name for name in dimensions if name not in instance and name not in given):
+        near = closest(name, unknown)
+        if near or str(problem.get("version")) != "0.4":
+            remedy = f"Is {near!r} meant for it?" if near else f"Add it, or pass --dim {name}=1."
             raise TilewrightError(f"the instance gives no extent for {name}", instance.where, remedy, DOCS)
+        notice(f"{instance.where}: the instance gives no extent for {name}, so it is 1.")
     for key in unknown:
-        if (near := suggest(key, sorted(set(coefficients) - set(instance)))).startswith("Did") and key[0] == near[14]:
-            raise TilewrightError(f"the shape has no coefficient {key!r}", instance.at(key), near, DOCS)
+        if (near := closest(key, sorted(set(coefficients) - set(instance)))) and key[0] == near[0]:
+            what = f"the shape has no coefficient {key!r}"
+            raise TilewrightError(what, instance.at(key), f"Did you mean {near!r}?", DOCS)
         for name in (x for x in coefficients if x.lower() == key.lower() and instance[key] != coefficients[x]):
             notice(f"{instance.at(key)}: {key} is not used, as in Timeloop. The coefficient is spelled {name}.")
     known = (name for name in dimensions if name in instance or name in given)
@@ -79,7 +88,7 @@ def _coefficients(
     shape: Table, instance: Table, variables: Mapping[str, Any], given: Mapping[str, int]
 ) -> dict[str, int]:
     found = {}
-    for item, where in entries(shape.get("coefficients"), shape.at("coefficients"), "'coefficients'"):
+    for item, where in items_of(shape, "coefficients"):
         entry = section(item, where, "a coefficient", ("name", "default"))
         name = str(required(entry, "name", "this coefficient"))
         value = given.get(name, instance.get(name, entry.get("default", 1)))
@@ -92,17 +101,13 @@ def _subscript(terms: Any, where: str, extents: Mapping[str, int], coefficients:
     for term, line in entries(terms, where, "an axis of a projection"):
         words = names(term)
         if not 1 <= len(words) <= 2:
-            raise TilewrightError(
-                "a term is a dimension and perhaps a coefficient, as in [P, Wstride]", line, docs=DOCS
-            )
-        factor = 1
-        if len(words) == 2:
-            is_number = words[1].isascii() and words[1].isdigit()
-            factor = (
-                int(words[1][:16]) if is_number else coefficients[spelled(words[1], coefficients, "coefficient", line)]
-            )
-        parts.append(var(spelled(words[0], extents, "dimension", line)) * factor)
-    return total(parts) if parts else affine(0)
+            what = "a term is a dimension and perhaps a coefficient, as in [P, Wstride]"
+            raise TilewrightError(what, line, docs=DOCS)
+        dimension, written = (*words, "1")[:2]
+        is_number = written.isascii() and written.isdigit()
+        factor = int(written[:16]) if is_number else coefficients[spelled(written, coefficients, "coefficient", line)]
+        parts.append(var(spelled(dimension, extents, "dimension", line)) * factor)
+    return total(parts)
 
 
 def _statement(
@@ -118,30 +123,28 @@ def _statement(
         axes = entries(required(space, "projection", tensor), space.at("projection"), "a projection")
         loads[tensor] = Load(tensor, tuple(_subscript(*axis, extents, coefficients) for axis in axes), DType.F32)
         written += [tensor] if space.get("read_write") else []
-    outputs = [spelled(x, loads, "data space", shape.at("out")) for x in names(shape.get("out"))] or written
+    outputs = listed_names(shape, "out", loads) or written
     if len(outputs) != 1:
         what = f"{name} writes {len(outputs)} data spaces"
         raise TilewrightError(what, shape.where, "Mark exactly one with 'read-write: true'.", DOCS)
-    read = [spelled(x, loads, "data space", shape.at("ins")) for x in names(shape.get("ins"))] or loads
+    read = listed_names(shape, "ins", loads) or loads
     operands: list[Expr] = [loads[tensor] for tensor in read if tensor != outputs[0]]
     value = functools.reduce(operator.mul, operands) if operands else Const(1, DType.F32)
     if str(shape.get("type")).lower() == "exp":
         value = scalar.apply("exp", value)
-    statement = WorkloadStatement(
-        name, tuple(extents.items()), loads[outputs[0]], value, origin=(Origin(file=shape.where),)
-    )
+    origin = (Origin(file=shape.where),)
+    statement = WorkloadStatement(name, tuple(extents.items()), loads[outputs[0]], value, origin=origin)
     return replace(statement, combiner="add") if outputs[0] in written or statement.reduced else statement
 
 
 def _read_operations(problem: Table, variables: Mapping[str, Any], given: Mapping[str, int]) -> Workload:
     instance = _table(problem, "instance")
     statements: list[WorkloadStatement] = []
-    for item, where in entries(problem["ops"], problem.at("ops"), "'ops'"):
+    for item, where in items_of(problem, "ops"):
         op = section(item, where, "an op", _OP_KEYS)
         name = str(required(op, "name", "this op"))
-        dimensions = [
-            spelled(x, instance, "extent", op.at("dimensions")) for x in names(required(op, "dimensions", name))
-        ]
+        required(op, "dimensions", name)
+        dimensions = listed_names(op, "dimensions", instance, "extent")
         extents = {x: _extent(x, instance, variables, given) for x in dimensions}
         statement = _statement(op, name, extents, _coefficients(op, instance, variables, given))
         for earlier in statements:
@@ -153,16 +156,14 @@ def _read_operations(problem: Table, variables: Mapping[str, Any], given: Mappin
         statements.append(statement)
     if not statements:
         raise TilewrightError("the problem has no op", problem.at("ops"))
-    io = section(problem.get("io"), problem.at("io"), "'io'", ("ins", "outs"))
+    io = subsection(problem, "io", ("ins", "outs"))
     written = {statement.target.buffer: None for statement in statements}
     read = {load.buffer: None for statement in statements for load in statement.loads}
-    for tensor in names(io.get("ins")):
-        spelled(tensor, read, "data space", io.at("ins"))
-    outputs = [spelled(x, written, "written data space", io.at("outs")) for x in names(io.get("outs"))]
+    listed_names(io, "ins", read)
+    outputs = listed_names(io, "outs", written, "written data space")
     widened = [_with_halo(x) if x.target.buffer in read else x for x in statements]
-    return _workload(
-        str(problem.get("name", "problem")), widened, [x for x in written if x in outputs or x not in read]
-    )
+    outputs = [x for x in written if x in outputs or x not in read]
+    return _workload(str(problem.get("name", "problem")), widened, outputs)
 
 
 def _with_halo(statement: WorkloadStatement) -> WorkloadStatement:

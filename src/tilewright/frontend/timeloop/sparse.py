@@ -10,7 +10,7 @@ from tilewright.core.diagnostics import TilewrightError, notice
 from tilewright.core.documents import Table
 from tilewright.core.records import normal
 from tilewright.frontend.densities import density_of
-from tilewright.frontend.timeloop.keys import DOCS, count, entries, names, number, required, section
+from tilewright.frontend.timeloop.keys import DOCS, count, entries, items_of, names, number, required, section
 from tilewright.frontend.timeloop.unmodelled import refuse, unmodelled
 from tilewright.hardware.sparsity import Encoding, Format, FormatRank, Saving
 from tilewright.hardware.sparsity_file import MAX_RANKS
@@ -84,7 +84,7 @@ def read_arithmetic(given: Sequence[Table]) -> tuple[bool, bool]:
     _only(given, _STORAGE_KEYS, "a storage level")
     kinds = set()
     for entry in given:
-        for item, where in entries(entry.get("compute_optimization"), entry.where, "'compute_optimization'"):
+        for item, where in items_of(entry, "compute_optimization"):
             option = section(item, where, "a compute optimization", ("type", "zero_gating"))
             if option.get("zero_gating", True):
                 kinds.add(_SKIPS[spelled(normal(str(option.get("type", "gating"))), _SKIPS, "type", where)])
@@ -97,7 +97,7 @@ def read_formats(given: Sequence[Table], access_bits: int) -> tuple[Format, ...]
     formats: dict[str, Format] = {}
     for entry, key in ((entry, key) for entry in given for key in _STORAGE_KEYS[:2] if key in entry):
         listed = section(entry[key], entry.at(key), repr(key), ("data_spaces",))
-        for item, where in entries(listed.get("data_spaces"), listed.where, "'data_spaces'"):
+        for item, where in items_of(listed, "data_spaces"):
             space = section(item, where, "a format", ("name", "ranks", "rank_application_order", "compression_rate"))
             if space.get("compression_rate"):
                 refuse([unmodelled("compression_rate", space.at("compression_rate"), "changes the size of a tile")])
@@ -130,13 +130,13 @@ def _rank(item: Any, where: str, access_bits: int) -> FormatRank:
 def read_savings(given: Sequence[Table]) -> tuple[Saving, ...]:
     savings: dict[tuple[str, bool], Saving] = {}
     for entry in given:
-        for item, where in entries(entry.get("action_optimization"), entry.where, "'action_optimization'"):
+        for item, where in items_of(entry, "action_optimization"):
             action = section(item, where, "an action optimization", ("type", "options", "target", "condition_on"))
             kind = normal(str(required(action, "type", "this optimization")))
             if "spatial" in kind:
                 refuse([unmodelled(f"the type {action['type']}", action.at("type"), "packs nonzeros onto an array")])
             skips = spelled(kind, {"gating": 0, "skipping": 0}, "type", action.at("type")) == "skipping"
-            listed = entries(action.get("options"), action.at("options"), "'options'")
+            listed = items_of(action, "options")
             options = [section(*x, "an option", ("target", "condition_on")) for x in listed] or [action]
             found = [_saving(option, skips) for option in options]
             if any(x is not y and x.tensor in y.conditions for x in found for y in found):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.core.documents import Table
-from tilewright.frontend.timeloop.keys import entries, number, required, section
+from tilewright.frontend.timeloop.keys import items_of, number, required, section
 
 _VERBS = {"reads": ("read",), "fills": ("fill", "write"), "updates": ("update", "write")}
 _PRODUCT = ("mac_random", "mult_random", "mac", "mult", "compute", "random_compute")
@@ -43,11 +43,11 @@ class Tables:
 
 
 def read_tables(energies: tuple[Any, str], areas: tuple[Any, str]) -> Tables:
-    """Of an action's variants, Timeloop takes the dearest."""
+    """An action costs as much as the dearest of its variants, as in Timeloop."""
     found, places, active = dict[str, dict[str, float]](), {}, set()
     for name, component in _components(*energies, "the energy table", "actions"):
         actions: dict[str, float] = {}
-        for entry, line in entries(component.get("actions"), component.where, "'actions'"):
+        for entry, line in items_of(component, "actions"):
             action = section(entry, line, "an action", ("name", "arguments", "energy"))
             energy = number(required(action, "energy", "this action"), action.at("energy"), "an energy", {})
             key = str(required(action, "name", "this action"))
@@ -66,6 +66,6 @@ def read_tables(energies: tuple[Any, str], areas: tuple[Any, str]) -> Tables:
 def _components(document: Any, where: str, what: str, key: str) -> Iterator[tuple[str, Table]]:
     """A table calls a component by its whole path, as in `chip.PE[0..15].buffer`."""
     table = section(document, where, what, ("version", "tables"))
-    for item, place in entries(table.get("tables"), table.at("tables"), "'tables'"):
+    for item, place in items_of(table, "tables"):
         component = section(item, place, f"an entry of {what}", ("name", key))
         yield re.sub(r"\[[^\]]*\]", "", str(required(component, "name", "this entry"))).rpartition(".")[2], component

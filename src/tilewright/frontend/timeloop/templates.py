@@ -21,7 +21,7 @@ from tilewright.frontend.timeloop.keys import DOCS
 MAX_FILES = 1000
 MAX_DEPTH = 16
 MAX_CHARACTERS = 8 << 20
-"""For all the files that are included, and all the values that a template handles."""
+"""The limit for all the included files and all the values that a template handles, together."""
 _SUFFIXES = (".yaml", ".yml", ".jinja", ".jinja2", ".j2")
 _OURS = re.compile(r"^(memories|workload|target) *:|^version *: *1 *$", re.MULTILINE | re.IGNORECASE)
 _MARK = re.compile("\x01(\\d+):(\\d+)\x02")

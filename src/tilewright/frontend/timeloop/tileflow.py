@@ -7,8 +7,17 @@ from typing import Any, Literal
 
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.documents import Table
-from tilewright.frontend.timeloop.directives import ordered_splits
-from tilewright.frontend.timeloop.keys import DOCS, count, entries, factors, names, permutation, required, section
+from tilewright.frontend.timeloop.directives import ordered_splits, split_of
+from tilewright.frontend.timeloop.keys import (
+    DOCS,
+    count,
+    entries,
+    factors,
+    listed_names,
+    permutation,
+    required,
+    section,
+)
 from tilewright.hardware.machine import Machine
 from tilewright.kernel.mapping import FREE, MAX_NESTING, OpSpec, ScopeSpec, Spec, TileSpec, operations
 from tilewright.kernel.workload import Workload, spelled
@@ -55,19 +64,16 @@ def _tile(node: Table, body: Spec, workload: Workload, machine: Machine, macros:
     dimensions = {name: extent for statement in workload.statements for name, extent in statement.axes}
     used = {name for below in operations(body) for name in workload.by_name[below].extents}
     counts: dict[str, int | str] = {}
-    for name, (relation, text, _) in factors(node.get("factors"), dimensions, node.at("factors")).items():
+    for name, (relation, text, _) in factors(node, dimensions).items():
         if relation != "=":
             raise TilewrightError(f"cannot read the factor {name}{relation}{text}", node.at("factors"), docs=DOCS)
         if text in macros or text.lstrip("-").isdigit():
             counts[name] = count(text, node.at("factors"), f"the factor of {name}", macros)
         else:
             counts[name] = 1 if name not in used else FREE if text == "X" else text
-    order = permutation(node.get("permutation"), dimensions, node.at("permutation"))
+    order = permutation(node, dimensions)
     order += [name for name in reversed(counts) if name not in order]
-    split = count(node["split"], node.at("split"), "split", macros, 0) if "split" in node else None
-    splits = ordered_splits(counts, order, machine.arrays[level] if spatial else None, split)
-    bypass = tuple(
-        spelled(name, workload.tensors, "data space", node.at("bypass")) for name in names(node.get("bypass"))
-    )
+    splits = ordered_splits(counts, order, machine.arrays[level] if spatial else None, split_of(node, macros))
+    bypass = tuple(listed_names(node, "bypass", workload.tensors))
     multicast = node.get("multicast") is not False
     return TileSpec(machine.levels[level].name, splits, body, spatial, bypass, multicast, node.where)
