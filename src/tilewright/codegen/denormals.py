@@ -21,7 +21,7 @@ from tilewright.tree.constants import PackedOnDemand
 from tilewright.tree.nodes import Assign, Call, Extern, Function, Program, may_reorder
 from tilewright.tree.traversal import local_buffers, walk, written_buffers
 
-_UNDERFLOWING = ("exp", "sigmoid")
+_UNDERFLOWING = ("exp", "exp_to_one", "sigmoid")
 _MAGNIFYING = ("log", "log2", "log10", "sqrt", "pow", "python_pow", "div", "floor", "ceil", "mod", "fmod", "atan2")
 
 

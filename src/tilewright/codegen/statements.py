@@ -308,7 +308,8 @@ def _steps_a_tile(loop: Loop, rest: Sequence[Loop], body: Node) -> bool:
     if saves_flash(body):
         return True
     statements = [(op, loops) for op, loops in leaves(body, tuple(rest)) if isinstance(op, Assign)]
-    reduces = all(op.combiner and loops and all(x.unroll or x.binding for x in loops[:-1]) for op, loops in statements)
+    reduces = bool(statements and statements[-1][0].combiner)
+    reduces &= all(loops and all(x.unroll or x.binding for x in loops[:-1]) for _, loops in statements)
     return reduces and any(x.unroll for _, loops in statements for x in loops) and (loop.extent or 0) <= SHORT_LOOP
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,8 @@ class ScalarFunction:
     header: str = "arithmetic.h"
     settings: tuple[str, ...] = ()
     """By position, the names under which constant arguments are printed. The others have the empty name."""
+    case_of: str = ""
+    """The function that it computes for some arguments. A target file gives the cycles of that one."""
 
 
 def _divide(a: Any, b: Any) -> Any:
@@ -186,9 +188,10 @@ _ROWS = (
     ScalarFunction("sqrt", 1, "f", np.sqrt, vector="f", cost=10),
     ScalarFunction("opaque", 1, "f", np.asarray, cost=0),  # the value, which the C++ compiler cannot see
     _activation("exp", np.exp, 14),
+    replace(_activation("exp_to_one", np.exp, 9), case_of="exp"),  # for arguments that are not positive
     _activation("tanh", np.tanh, 26),
     _activation("erf", _erf, 42),
-    _activation("sigmoid", _sigmoid, 22),
+    _activation("sigmoid", _sigmoid, 18),
     _activation("silu", lambda x: x * _sigmoid(x), 23),
     _activation("gelu", lambda x: 0.5 * x * _erfc(-x / math.sqrt(2)), 25),
     _activation("gelu_tanh", _gelu_tanh, 26),

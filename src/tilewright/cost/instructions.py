@@ -275,6 +275,7 @@ class Translation:
 
     def _add_function(self, function: str, args: Sequence[Expr], count: float, vector: bool) -> None:
         row, dtype = FUNCTIONS[function], args[0].dtype
+        function = row.case_of or function
         size = self.slow.get(function, row.cost)
         if dtype.is_float and function in ("min", "max") and not any(isinstance(x, Const) for x in args):
             size = 3  # It must pass a NaN on.

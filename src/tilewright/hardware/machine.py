@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.core.diagnostics import TilewrightError, suggest
 from tilewright.core.dtypes import DType
+from tilewright.core.functions import FUNCTIONS
 from tilewright.hardware.target import OUT_OF_ORDER, Issue, Memory, Target
 
 BINDINGS = ("x", "y", "cores", "lanes")
@@ -180,7 +181,8 @@ class Machine:
     def cycles_of(self, functions: Iterable[str]) -> float:
         """The cycles of a statement that applies these scalar functions."""
         slow = dict(self.target.arithmetic.function_cycles)
-        return max([self.statement_cycles, *(slow[name] for name in functions if name in slow)])
+        names = (FUNCTIONS[name].case_of or name for name in functions)
+        return max([self.statement_cycles, *(slow[name] for name in names if name in slow)])
 
 
 def role_of(tensor: str, written: str, read: Iterable[str]) -> str:

@@ -19,6 +19,8 @@ from tilewright.tree.traversal import leaves, map_children
 
 LEAST_DISTANCE = 4096
 """Bytes. About what arrives from main memory within its latency, several times over."""
+LONGEST_BLOCK = 8192
+"""Bytes. Along a run-time size, a block up to this long counts as a panel."""
 FEWEST_PASSES = 2
 MOST_LINES = 8
 """A step that needs more cache lines than this is left to the processor's own prefetcher."""
@@ -76,11 +78,19 @@ class PrefetchPanel(Step):
         width = address.coefficient(steps[-1].name)
         if not width or width < 0:
             return []
+        if is_sized := bool(symbols_of([steps[-1].stop])):
+            # The tiles that share out the rows of a short block each make one pass over it.
+            far = (p + 1 for p, loop in enumerate(outer) if abs(address.coefficient(loop.name) or 0) >= width)
+            moving = max(far, default=0)
         passes = [loop for loop in outer[moving:] + steps if trips[loop.name] > 1]
         panel = width * math.prod(trips[loop.name] for loop in steps)
-        if symbols_of([steps[-1].stop]):
+        if is_sized and panel * load.dtype.size > LONGEST_BLOCK:
             passes, panel, trips = [steps[-1]], width, {steps[-1].name: 1}
-        elif moving and (symbols_of([outer[moving - 1].stop]) or span(address, tile).size(ranges) > panel):
+        elif (
+            not is_sized
+            and moving
+            and (symbols_of([outer[moving - 1].stop]) or span(address, tile).size(ranges) > panel)
+        ):
             # The tile of a few rows may take several panels, which lie one after the other.
             panel = max(panel, address.coefficient(outer[moving - 1].name) or 0)
         # A small size leaves few passes, so the first few must cover the panel. The later ones go over it again.
@@ -91,11 +101,11 @@ class PrefetchPanel(Step):
             _pass_number(loop, loop.name in sized) * math.prod(trips[later.name] for later in passes[p + 1 :])
             for p, loop in enumerate(passes)
         )
-        fixed = passes if symbols_of([steps[-1].stop]) else steps
+        fixed = passes if is_sized else steps
         start = scalar.substitute(load, {loop.name: loop.start for loop in (*fixed, *tile)})
         assert isinstance(start, Load)
         distance, line = max(panel, LEAST_DISTANCE // load.dtype.size), max(1, self.line // load.dtype.size)
-        streams = [0] if symbols_of([steps[-1].stop]) else _panels_of_tile(address, tile, panel, ranges)
+        streams = [0] if is_sized else _panels_of_tile(address, tile, panel, ranges)
         if len(streams) > 1 and moving:
             distance = max(distance, address.coefficient(outer[moving - 1].name) or 0)
         lines = range(0, share, line) if share <= MOST_LINES * line else ()

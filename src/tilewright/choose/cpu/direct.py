@@ -14,6 +14,7 @@ from tilewright.choose.cpu.operands import HORIZONTAL, deep_sum_parts, operand_c
 from tilewright.choose.cpu.pointwise import schedule_pointwise
 from tilewright.choose.cpu.register_tile import schedule_tiled
 from tilewright.choose.cpu.roles import LoopRoles, classify
+from tilewright.choose.cpu.tiling import follows_size, is_long_history
 from tilewright.choose.cpu.transposes import scatters_bytes
 from tilewright.core import scalar
 from tilewright.core.sizes import typical
@@ -25,12 +26,17 @@ from tilewright.rewrite.operands import TransposeOutput
 from tilewright.rewrite.partial_sums import SplitSum
 from tilewright.rewrite.pixels import JoinPixels
 from tilewright.steps.binding import Tensorize, Unroll
+from tilewright.steps.hoist_sum import HoistSum
+from tilewright.steps.loops import Split
+from tilewright.steps.prefetch import LONGEST_BLOCK
 from tilewright.steps.scheduled import Scheduled
-from tilewright.steps.step import Simplify, Step, labels
+from tilewright.steps.step import Simplify, Step, fresh_name, labels
 from tilewright.tree.nodes import CORES, LANES, Assign, Function, Tile, may_reorder
 from tilewright.tree.traversal import leaves, walk
 
 UNROLLED_TAPS = 49
+LEAST_BLOCK = 8
+"""Entries of a cache. With fewer, adding up the blocks' sums would take much of the time."""
 
 
 class Vectors(NamedTuple):
@@ -168,12 +174,40 @@ def _schedule_stage(
     along, instruction = vectors or Vectors()
     if roles.update is None:
         return schedule_pointwise(roles, machine)
+    if not instruction and (blocked := _in_blocks_of_history(roles, machine, along)):
+        return blocked
     found = None
     if any(loop.name == along for loop in roles.loops):
         found = schedule_tiled(roles, machine, along, copies, instruction, variant)
     found = found or schedule_horizontal(roles, machine, along == HORIZONTAL and bool(roles.steps))
     steps = _narrow_products(found.scheduled, roles.label) if vectors else _input_sums(roles)
     return found if instruction else replace(found, scheduled=found.scheduled.attempt(*steps) or found.scheduled)
+
+
+def _in_blocks_of_history(roles: LoopRoles, machine: Machine, along: str) -> Candidate | None:
+    """For a sum along a decoder's cache whose results need several tiles: all of them read one block, then the next.
+
+    Memory then streams all the time, and not only during the first tile.
+    """
+    assert roles.update
+    histories = [x for x in roles.tensor_loads(roles.update.value) if is_long_history(roles, x, machine)]
+    results, lanes = {loop.name: roles.extent(loop) for loop in roles.loops}, machine.lanes(roles.update.value.dtype)
+    if not histories or not follows_size(entries := roles.steps[0]) or along not in results:
+        return None
+    block = LONGEST_BLOCK // (abs(roles.stride(histories[0], entries.name) or 1) * histories[0].dtype.size)
+    if block < LEAST_BLOCK or math.prod(results.values()) <= lanes * machine.target.vector.registers * 3 // 4:
+        return None
+    name, blocks = fresh_name(roles.scheduled.function, "unfinished"), f"{entries.name}b"
+    split = Split(entries.name, block, blocks, entries.name, roles.label)
+    hoisted = roles.scheduled.attempt(split, HoistSum(blocks, tuple(results), name, roles.label), Simplify())
+    sums = hoisted and classify(hoisted, name, (*roles.fixed, blocks))
+    if not sums or not (found := schedule_tiled(sums, machine, along)):
+        return None
+    scheduled = found.scheduled
+    for label in (f"{name}_start", roles.label):
+        if rest := classify(scheduled, label, roles.fixed):
+            scheduled = schedule_pointwise(rest, replace(machine, threads=1)).scheduled
+    return Candidate(scheduled, found.cycles * sums.repeats / roles.repeats)
 
 
 def _narrow_products(scheduled: Scheduled, label: str) -> list[Step]:

@@ -32,7 +32,8 @@ def schedule_horizontal(roles: LoopRoles, machine: Machine, vectorized: bool) ->
     inner = roles.steps[-1].name if vectorized else ""
     lanes = machine.lanes(term.dtype) if vectorized else 1
     is_sized = vectorized and symbols_of([roles.steps[-1].stop])
-    chains = CHAINS if vectorized and not is_sized and extents[inner] % (CHAINS * lanes) == 0 else 1
+    counts = range(1, CHAINS + 1) if vectorized and not is_sized else ()
+    chains = max((count for count in counts if extents[inner] % (count * lanes) == 0), default=1)
     outer = [loop.name for loop in storage_order(roles, store.target, roles.loops)]
     operands = [roles.operand(load, machine) for load in roles.tensor_loads(roles.update.value)]
     operands.append(roles.operand(store.target, machine, written=True))

@@ -27,6 +27,7 @@ from tilewright.core.scalar import Load
 from tilewright.hardware.instructions import INSTRUCTIONS, MOVE_CYCLES, ROW_CYCLES
 from tilewright.hardware.machine import Machine
 from tilewright.rewrite.input_sums import GROUP
+from tilewright.steps.interleave import longest_chain
 from tilewright.steps.step import Simplify
 from tilewright.tree.nodes import may_reorder
 
@@ -37,6 +38,8 @@ STREAMING_WIDTHS = (1, 2, 4)
 """In vectors."""
 WIDEST, WIDEST_UNPACKING = 8, 4
 """In vectors."""
+WEIGHT_UNPACKING = 0.5
+"""In a term with packed weights, the work on the weights alone over the rest."""
 MAX_ROWS = 16
 RAGGED_PENALTY = 1.01
 """A remainder needs its own copy of the code, which is worth a little time."""
@@ -70,7 +73,7 @@ def schedule_tiled(
     tiles = register_tiles(roles, machine, along, nest)
     tiles = (x for x in tiles if not instruction or INSTRUCTIONS[instruction].allows(x[0].height, x[0].width))
     # Without caches, the order of the loops around a tile has no bearing on which tile is best.
-    best = sorted(tiles, key=lambda pair: pair[1] * _unpacking(pair[0], instruction))
+    best = sorted(tiles, key=lambda pair: pair[1] * _unpacking(roles, pair[0], instruction))
     if not instruction and (window := window_tile(roles, machine, along)):
         best = [(window, 0)]
     # Tiles that load a vector for each operation all reach about the same estimate. What tells them apart is whether
@@ -89,6 +92,7 @@ def schedule_tiled(
         # Layers that all share out rows leave each row with one core. Sharing out channels passes data to and fro.
         crossing = machine.crossing_cycles(activations / machine.threads / 2) if tiling.parallel == along else 0
         staging = sum(_staging_cycles(roles, tiling, name, machine) for name in copies)
+        estimate *= _unpacking(roles, tiling, "")
         return estimate + crossing + staging + _refetch_cycles(roles, tiling, machine)
 
     ordered = [min(_loop_orders(roles, tile, machine), key=cycles) for tile in ranked]
@@ -108,10 +112,11 @@ def schedule_tiled(
     return cheapest(finalists, machine) if finalists else None
 
 
-def _unpacking(tiling: RegisterTiling, instruction: str) -> float:
-    """How many times slower a tile is for unpacking its operands, which its rows and its columns share."""
-    unpacks = INSTRUCTIONS[instruction].unpacks if instruction else 0
-    return 1 + unpacks * (1 / tiling.height + 1 / tiling.width)
+def _unpacking(roles: LoopRoles, tiling: RegisterTiling, instruction: str) -> float:
+    """How many times slower a tile is for unpacking its operands. Rows share the weights, and columns the inputs."""
+    if instruction:
+        return 1 + INSTRUCTIONS[instruction].unpacks * (1 / tiling.height + 1 / tiling.width)
+    return 1 + WEIGHT_UNPACKING / tiling.height if unpacks(roles) else 1
 
 
 def _only_streams(roles: LoopRoles, machine: Machine) -> bool:
@@ -154,7 +159,10 @@ def prepare(roles: LoopRoles, along: str) -> LoopRoles:
 def cost_nest(roles: LoopRoles, machine: Machine, instruction: str = "") -> Nest:
     assert roles.update
     term, store = roles.update.value, roles.store
-    operands = [roles.operand(load, machine) for load in roles.tensor_loads(term)]
+    loads = roles.tensor_loads(term)
+    if longest_chain(term):  # Its links are interleaved, so each array has one element in registers at a time.
+        loads = list({load.buffer: load for load in loads}.values())
+    operands = [roles.operand(load, machine) for load in loads]
     operands.append(roles.operand(store.target, machine, written=True))
     fused = "fma" in machine.target.vector.instructions and term.dtype.is_float and roles.update.float_mode != "exact"
     instructions = 1 if fused or not isinstance(term, scalar.Apply) else 2

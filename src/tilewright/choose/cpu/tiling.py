@@ -18,6 +18,7 @@ from tilewright.hardware.machine import Machine
 from tilewright.rewrite.input_sums import GROUP
 from tilewright.steps.binding import Bind, Parallel, Tensorize, Unroll
 from tilewright.steps.guards import SkipPadding
+from tilewright.steps.interleave import Interleave, longest_chain
 from tilewright.steps.layouts import Relayout
 from tilewright.steps.loops import Distribute, Partition, Peel, Split
 from tilewright.steps.ordering import Reorder
@@ -156,8 +157,11 @@ def tiling_steps(roles: LoopRoles, tiling: RegisterTiling, machine: Machine, cop
     steps += _tensorized(roles, tiling, tile, lanes)
     # A stream that is read as fast as it comes is left to the processor. One that is unpacked would fall behind.
     fetched = [x for x in cold if x not in streamed or unpacks(roles)]
-    fetched += [x for x in loads if _is_long_history(roles, x, machine)]
-    return steps + [PrefetchPanel(name, label) for name in dict.fromkeys(load.buffer for load in fetched)]
+    fetched += [x for x in loads if is_long_history(roles, x, machine)]
+    steps += [PrefetchPanel(name, label) for name in dict.fromkeys(load.buffer for load in fetched)]
+    if tile and machine.issue.window and not tiling.instruction and longest_chain(roles.update.value):
+        steps.append(Interleave(tile[0], label))
+    return steps
 
 
 def unpacks(roles: LoopRoles) -> bool:
@@ -179,7 +183,7 @@ def _tensorized(roles: LoopRoles, tiling: RegisterTiling, tile: Sequence[str], l
     return [Tensorize(tiling.instruction, (LANE, GROUP), roles.label)] if tiling.instruction and lane else []
 
 
-def _is_long_history(roles: LoopRoles, load: Load, machine: Machine) -> bool:
+def is_long_history(roles: LoopRoles, load: Load, machine: Machine) -> bool:
     """Whether few rows read a long operand that grows with a size, as one token reads a decoder's cache."""
     buffer = roles.buffers[load.buffer]
     used = scalar.variables(load)

@@ -78,14 +78,16 @@ class Softmax(Composite):
         peak = builder.named(builder.reduce("max", x, [self.axis]), "peak")
         if self.log:
             # The peak's own term of 1 stays out of the sum, where it would round a log-probability near 0 to 0.
-            others = builder.map(lambda x, peak: select(apply("eq", x - peak, 0), 0, apply("exp", x - peak)), x, peak)
+            others = builder.map(
+                lambda x, peak: select(apply("eq", x - peak, 0), 0, apply("exp_to_one", x - peak)), x, peak
+            )
             rest = builder.named(builder.reduce("add", others, [self.axis]), "rest")
             at_peak = builder.map(lambda x, peak: cast(apply("eq", x, peak), x.dtype), x, peak)
             ties = builder.named(builder.reduce("add", at_peak, [self.axis]), "ties")
             shift = builder.named(builder.map(lambda rest, n: apply("log1p", rest + (n - 1)), rest, ties), "log_total")
             result = builder.map(lambda x, peak, shift: x - peak - shift, x, peak, shift)
         else:
-            powers = builder.named(builder.map(lambda x, peak: apply("exp", x - peak), x, peak), "powers")
+            powers = builder.named(builder.map(lambda x, peak: apply("exp_to_one", x - peak), x, peak), "powers")
             total = builder.reduce("add", powers, [self.axis])
             result = builder.apply("mul", powers, builder.named(builder.map(lambda t: 1 / t, total), "scale"))
         return (builder.cast(result, inputs[0].dtype),)
@@ -165,7 +167,7 @@ class Attention(Composite):
         scores = builder.named(builder.map(lambda x, *bias: sum(bias, x * self.scale), products, *bias), "scores")
         last = [scores.rank - 1]
         peak = builder.named(builder.reduce("max", scores, last), "peak")
-        powers = builder.named(builder.map(lambda x, peak: apply("exp", x - peak), scores, peak), "powers")
+        powers = builder.named(builder.map(lambda x, peak: apply("exp_to_one", x - peak), scores, peak), "powers")
         scale = builder.named(builder.map(lambda total: 1 / total, builder.reduce("add", powers, last)), "scale")
         weighted = builder.contract(f"{heads}mn,{heads}ne->{heads}me", powers, values)
         return (builder.cast(builder.apply("mul", weighted, scale), inputs[0].dtype),)

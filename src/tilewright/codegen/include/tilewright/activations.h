@@ -36,13 +36,18 @@ TW_INLINE V with_sign_of(V magnitude, V sign) {
   return bits<V>(bits<Bits>(magnitude) | (bits<Bits>(sign) & 0x80000000u));
 }
 
+// `e^x / 2^n * scale`, where the integer `n` leaves about 1, and `scale` is a power of two.
+template <class V>
+TW_INLINE V exp_of_rest(V x, V n, float scale) {
+  const V r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts, the first of which multiplies exactly
+  return polynomial(r, 0.0013814613f * scale, 0.00836871f * scale, 0.04166839f * scale, 0.16666521f * scale,
+                    0.49999994f * scale, scale, scale);
+}
+
 // `e^x * 2^lift` for floats, or zero where `x` is under `least`. From there on the result must be a normal number.
 template <class V>
 TW_INLINE V lifted_exp(V x, V lift, float least) {
-  const V shifted = x * 1.44269504f + rounding_shift;
-  const V n = shifted - rounding_shift;
-  const V r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts, the first of which multiplies exactly
-  const V power = polynomial(r, 0.0013814613f, 0.00836871f, 0.04166839f, 0.16666521f, 0.49999994f, 1.0f, 1.0f);
+  const V shifted = x * 1.44269504f + rounding_shift, power = exp_of_rest(x, shifted - rounding_shift, 1.0f);
   return compared(x) < least ? V{} : compared(x) <= 88.72283f ? scale_by_power_of_two(power, shifted + lift)
       : x * infinity;
 }
@@ -55,6 +60,19 @@ TW_INLINE V exp(V x) {
   } else {
     const auto tiny = compared(x) < -87.0f;
     return lifted_exp(x, tiny ? spread<V>(32.0f) : V{}, -104.0f) * (tiny ? spread<V>(0x1p-32f) : spread<V>(1.0f));
+  }
+}
+
+// exp for an `x` that is not positive, as in a softmax. It has the same error, and half the instructions.
+template <class V>
+TW_INLINE V exp_to_one(V x) {
+  if constexpr (sizeof(Lane<V>) == 8) {
+    return exp(x);
+  } else {
+    // The power of two is lifted by 24, so that the last product rounds a subnormal. At the lower limit its bits are 0.
+    constexpr float least = -104.7f, shift = rounding_shift + 127 + 24, down = 0x1p-24f;
+    const V limited = compared(x) < least ? spread<V>(least) : x, shifted = limited * 1.44269504f + shift;
+    return exp_of_rest(limited, shifted - shift, down) * bits<V>(bits<Like<uint32_t, V>>(shifted) << 23);
   }
 }
 
@@ -107,7 +125,7 @@ TW_INLINE V erf(V x) {
 // Relative error 3e-7, before a subnormal result is rounded.
 template <class V>
 TW_INLINE V sigmoid(V x) {
-  const V power = exp(-abs(x)), one = spread<V>(Lane<V>(1));
+  const V power = exp_to_one(-abs(x)), one = spread<V>(Lane<V>(1));
   return (compared(x) < Lane<V>(0) ? power : one) / (power + one);
 }
 
