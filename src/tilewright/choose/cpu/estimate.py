@@ -117,13 +117,16 @@ class Nest:
             for operand, size in zip(self.operands, self._whole, strict=True)
         ]
 
-    def cycles(self, cuts: Sequence[Cut], along: str, threads: int = 1) -> float:
-        """At the largest extents. The time for each iteration at the usual extents counts as much as it does there."""
+    def cycles(self, cuts: Sequence[Cut], along: str, threads: int = 1, share: float = 0) -> float:
+        """At the largest extents. The time for the same work at the usual extents counts as much as it does there.
+
+        `share` is the usual work over the largest, if the iterations do not measure it.
+        """
         cycles = self.estimate(cuts, along, threads).cycles
         if (usual := self._usual) is None:
             return cycles
         clipped = [cut._replace(size=min(cut.size, usual.extents[cut.dimension])) for cut in cuts]
-        share = math.prod(usual.extents.values()) / math.prod(self.extents.values())
+        share = share or math.prod(usual.extents.values()) / math.prod(self.extents.values())
         return (cycles + usual.estimate(clipped, along, threads).cycles / share) / 2
 
     def estimate(self, loops: Sequence[Cut], vector: str = "", threads: int = 1) -> Estimate:

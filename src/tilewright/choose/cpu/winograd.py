@@ -92,7 +92,10 @@ def _choices(problem: WinogradProblem, machine: Machine) -> Iterator[_Choice]:
     nest = Nest(
         target, extents, operands, lanes, instructions, integers=bool(dot), usual={"p": usual(problem.extents["p"])}
     )
-    forward, inverse = (_transform_cycles(problem, machine, backward) for backward in (False, True))
+    # A small image fills only a part of its patches.
+    work = math.prod(usual(n) / bound(n) for n in problem.output.shape)
+    waste = (1 + usual(problem.extents["p"]) / extents["p"] / work) / 2
+    transforms = waste * sum(_transform_cycles(problem, machine, inverse) for inverse in (False, True))
 
     def cuts(tiling: RegisterTiling, block: int, parallel: str = "") -> list[Cut]:
         shared = [Cut(x, size, CORES if x == parallel else "") for x, size in (("p", block), ("k", tiling.width))]
@@ -114,8 +117,8 @@ def _choices(problem: WinogradProblem, machine: Machine) -> Iterator[_Choice]:
             for parallel in ("", "p", "k") if machine.threads > 1 else ("",):
                 tasks = {"": 1, "p": blocks, "k": math.ceil(extents["k"] / tiling.width)}[parallel]
                 share = math.ceil(tasks / machine.threads) / tasks
-                cycles = nest.cycles(cuts(tiling, block, parallel), "k", machine.threads)
-                cycles += (forward + inverse) * share
+                cycles = nest.cycles(cuts(tiling, block, parallel), "k", machine.threads, work)
+                cycles += transforms * share
                 if parallel == "k":
                     # Each thread transforms some of the block's patches, and then reads them all.
                     spectrum = 4 * extents["p"] * extents["e"] * extents["c"]
