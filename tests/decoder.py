@@ -62,7 +62,7 @@ _START = """
     bias = Where(seen, nothing, lowest)"""
 
 
-def decoder():
+def decoder(positions=32):
     text, weights = _START, {"table": floats(WORDS, WIDTH)}
     for n in range(LAYERS):
         text += _NORM.format(x=f"x{n}", y=f"norm{n}")
@@ -75,7 +75,7 @@ def decoder():
         for name, shape in shapes.items():
             weights[f"{name}{n}_weight"] = floats(*shape, seed=len(weights)) / np.float32(shape[0] ** 0.5)
     text += _NORM.format(x=f"x{LAYERS}", y="final") + "\nlogits = MatMul(final, head)"
-    angles = np.tile(np.arange(32)[:, None] / 100 ** np.linspace(0, 1, DEPTH // 2), 2).astype(np.float32)
+    angles = np.tile(np.arange(positions)[:, None] / 100 ** np.linspace(0, 1, DEPTH // 2), 2).astype(np.float32)
     weights |= {"head": weights["table"].T.copy(), "cosines": np.cos(angles), "sines": np.sin(angles)}
     numbers = {"epsilon": 1e-5, "scale": DEPTH**-0.5, "nothing": 0, "lowest": np.finfo(np.float32).min}
     weights |= {name: np.float32(value) for name, value in numbers.items()}

@@ -27,6 +27,7 @@ ADDED = (
     "parallel({0}, of={2})", "vectorize({0}, of={2})", "unroll({0}, 2)", "reverse({0})", "reorder({0}, {1}, of={2})",
     "bind({0}, 'lanes')", "stage({3}, {0}, of={2})", "compute_at({3}, {0})", "distribute({0})", "split({0}, 3)",
     "collapse({0}, {1}, 'both')", "skew({1}, {0})", "fuse({0}, {2}, {3})", "split_accumulator({0})", "sink({0})",
+    "interleave({0})",
 )  # fmt: skip
 
 

@@ -1,5 +1,6 @@
 """State between runs, against ONNX Runtime and against feeding the same model by hand."""
 
+import itertools
 import shutil
 import subprocess
 
@@ -11,6 +12,7 @@ from tests.decoder import CACHES, DEPTH, DIMS, GROUPS, WORDS, advance, decoder, 
 from tests.devices import on
 from tests.frontend.onnx.models import floats, onnx_runtime, parse
 from tests.harness import assert_close
+from tests.layers import host_with
 
 TEXTS = np.random.default_rng(0).integers(0, WORDS, (2, 24)).tolist()
 
@@ -39,6 +41,17 @@ def test_two_interleaved_sessions_agree_however_the_tokens_are_split(model, part
             logits.append(advance(session, text[start:end]))
     for text, logits in zip(TEXTS, found, strict=True):
         assert_close(np.concatenate(logits), expected_logits(text))
+
+
+def test_a_long_cache_is_summed_in_blocks():
+    source, text = decoder(300), np.random.default_rng(1).integers(0, WORDS, 259).tolist()
+    dims = {"tokens": (1, 127), "past": (0, 299), "total": (1, 300)}
+    target = host_with(1 << 14, like="x86-64-v3", bytes=16, registers=8)
+    model = tw.compile(source, target, state="auto", dims=dims)
+    session, ends = model.session(), [0, 1, 127, 128, 129, 255, 256, 257, 259]
+    logits = [advance(session, text[start:end]) for start, end in itertools.pairwise(ends)]
+    assert "hoist_sum" in model.schedule
+    assert_close(np.concatenate(logits), expected_logits(text, source))
 
 
 def test_a_session_can_be_cut_back_and_reset(model):

@@ -69,6 +69,14 @@ def assert_within(actual, exact, relative, name):
 
 
 @ways
+def test_the_exponential_of_a_softmax_keeps_its_error_bound_down_to_zero(target, cxx):
+    x = -np.concatenate([np.linspace(0, 110, 100_001), np.geomspace(1e-30, 1, 5_000), SPECIAL]).astype(np.float32)
+    net = Net()
+    (actual,) = computed(net, [net.apply("exp_to_one", net.input(x.size))], [x], target, cxx)
+    assert_within(actual, np.exp(x.astype(np.float64)), 2e-7, "exp_to_one")
+
+
+@ways
 def test_elementary_functions_keep_their_stated_error_bounds(target, cxx):
     every_size = np.random.default_rng(0).integers(0, 0x7F800000, 40_000, np.uint32).view(np.float32)
     near_zeros = np.pi / 2 * np.random.default_rng(1).integers(1, 2_000_000, 10_000)

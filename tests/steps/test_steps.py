@@ -11,6 +11,7 @@ from tilewright.kernel.directive import ScheduleError
 from tilewright.kernel.kernel import Kernel
 from tilewright.steps.binding import Bind, Parallel, SplitAccumulator, Unroll
 from tilewright.steps.guards import SkipPadding, Unswitch
+from tilewright.steps.interleave import Interleave
 from tilewright.steps.layouts import Relayout
 from tilewright.steps.loops import Collapse, Distribute, Partition, Peel, Split
 from tilewright.steps.ordering import Reorder
@@ -84,6 +85,13 @@ def test_collapsing_and_partitioning_keep_every_iteration():
 def test_partial_sums_are_combined():
     steps = Split("k", 2, "ko", "lane"), SplitAccumulator("lane"), Bind("lane", "lanes")
     assert declarations(scheduled(product(), *steps))["partial_sum"].shape == (2,)
+
+
+def test_the_links_of_a_chain_are_interleaved():
+    a, c = ints("a", 7, 5), ints("c", 7)
+    plain = Function("sums", (a, c), Formula.of((("i", 7),), sum(a.at(i, n) for n in range(5)) * 3).nest(c))
+    result = scheduled(plain, Interleave("i"))
+    assert declarations(result)["partial"].shape == (7,) and format_function(result).count("i in 0..7") >= 5
 
 
 def test_a_staged_operand_is_read_from_memory_once():

@@ -33,7 +33,7 @@ struct Weights {
 static_assert(sizeof(Weights) == 54144);
 extern "C" const Weights digits_weights;
 static constexpr const Weights& weights = digits_weights;
-bool has_weights_for_7eb708bafe77898d();  // in digits_weights.cpp
+bool has_weights_for_92c866eb06cd5ad3();  // in digits_weights.cpp
 
 namespace {
 
@@ -255,7 +255,7 @@ TW_LAYER void softmax(In<float, 10> input, Out<float, 10> output, Scratch<float>
   }
   for (int j = 0; j < 2; ++j) {
     const int count = tw::min(8, 10 - 8 * j);
-    tw::store(powers[8 * j], tw::exp(tw::load<8>(input[8 * j], count) - peak), count);
+    tw::store(powers[8 * j], tw::exp_to_one(tw::load<8>(input[8 * j], count) - peak), count);
   }
   {
     float sum;
@@ -288,7 +288,7 @@ int run(const float* image, float* probabilities, const tw_context& context) {
       reinterpret_cast<uintptr_t>(context.workspace) % DIGITS_WORKSPACE_ALIGN) return TW_BAD_ARGUMENT;
   const tw::Extent extents[] = {{image, 256}, {probabilities, 40}};
   if (tw::outputs_overlap(extents, 1)) return TW_BAD_ARGUMENT;
-  if (!has_weights_for_7eb708bafe77898d()) return TW_WRONG_WEIGHTS;
+  if (!has_weights_for_92c866eb06cd5ad3()) return TW_WRONG_WEIGHTS;
   void* const workspace = context.workspace;
   tw::Denormals denormals;  // restores the caller's mode on return
   const auto conv1_out = tw::tensor<float>(workspace, 40960);

@@ -193,7 +193,10 @@ class Nest:
             count = distinct(axis, sizes)
             run, runs = (run * count, runs) if contiguous else (run, runs * count)
             contiguous = contiguous and (operand.packed or count == distinct(axis, self.extents))
-        self._known[key] = runs * (run if operand.packed else math.ceil(run / self._line) * self._line)
+        # Pieces of rows that do not start with a line each reach into one more.
+        row = distinct(operand.subscripts[-1], self.extents) * operand.element_bytes if operand.subscripts else 0
+        lines = math.ceil(run / self._line) + (1 if runs > 1 and run < row and row % self._line else 0)
+        self._known[key] = runs * (run if operand.packed else lines * self._line)
         return self._known[key]
 
     def _compute(

@@ -6,9 +6,10 @@ import math
 
 from tilewright.choose.candidate import Candidate
 from tilewright.choose.cpu.estimate import Cut, Nest
-from tilewright.choose.cpu.roles import LANE, LoopRoles, collapsing, on_lanes, storage_order
+from tilewright.choose.cpu.roles import LANE, LoopRoles, collapsing, on_lanes, ordering, storage_order
 from tilewright.choose.cpu.transposes import schedule_transpose
 from tilewright.core import scalar
+from tilewright.core.affine import Affine
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Holds, Load, Position, Select
 from tilewright.hardware.instructions import MOVE_CYCLES, ROW_CYCLES, offered
@@ -36,6 +37,7 @@ def schedule_pointwise(roles: LoopRoles, machine: Machine) -> Candidate:
         return padded
     if transposed := schedule_transpose(roles, machine):
         return transposed
+    roles = roles.then(*_along_gathered_source(roles, machine))
     store = roles.store
     if not roles.loops:
         return Candidate(roles.scheduled, 1 + scalar.instruction_count(store.value))
@@ -78,6 +80,24 @@ def schedule_pointwise(roles: LoopRoles, machine: Machine) -> Candidate:
     steps += vectors
     steps += [Parallel(shared, label)] if shared else []
     return Candidate(roles.scheduled.then(*steps), estimates[shared])
+
+
+def _along_gathered_source(roles: LoopRoles, machine: Machine) -> list[Step]:
+    """Orders the outer loops as a large operand is stored, if each vector takes only a little from each of its lines.
+
+    The rest of those lines is then read while they are still in cache, as a pixel shuffle into planes needs.
+    """
+    if len(roles.loops) < 3 or not machine.target.caches:
+        return []
+    *outer, inner = (loop.name for loop in roles.loops)
+    for load in roles.tensor_loads(roles.store.value):
+        buffer = roles.buffers[load.buffer]
+        if buffer.bytes > machine.private_cache() and not scalar.children(load):
+            used = [x.variables for x in buffer.stored.locate(load.indices) if isinstance(x, Affine)]
+            depth = {name: position for position, names in reversed(list(enumerate(used))) for name in names}
+            if inner in depth and any(depth.get(name, -1) > depth[inner] for name in outer):
+                return ordering(roles, [*sorted(outer, key=lambda name: depth.get(name, len(used))), inner])
+    return []
 
 
 def _by_padded_rows(roles: LoopRoles, machine: Machine) -> Candidate | None:

@@ -12,6 +12,8 @@ constexpr int widest_square = 8;
 constexpr int widest_square = 4;
 #endif
 
+constexpr ptrdiff_t far_stride = 512;  // elements
+
 // Transposes four rows of four lanes. Rows of eight lanes hold two such squares side by side.
 template <class V>
 TW_INLINE void transpose_fours(V& a, V& b, V& c, V& d) {
@@ -54,6 +56,11 @@ TW_INLINE void transpose(T& to, ptrdiff_t to_stride, const T& from, ptrdiff_t fr
       const int j = column + Side <= columns ? column : columns - Side;
       TW_ROLLED for (int row = 0; row < rows; row += Side) {
         const int i = row + Side <= rows ? row : rows - Side;
+        TW_UNROLL for (int n = 0; n < Side; n += 2) {
+          // Each square has its own rows, too many for the processor to follow. Two squares share a line.
+          if (from_stride > far_stride) prefetch(source[(i + n + column / Side % 2) * from_stride + j], columns);
+          if (to_stride > far_stride) prefetch(target[(j + n + row / Side % 2) * to_stride + i], rows);
+        }
         transpose_square<Side>(target + j * to_stride + i, to_stride, source + i * from_stride + j, from_stride);
       }
     }
