@@ -87,7 +87,7 @@ def _of_graph(graph: Graph, is_quantized: bool, sizes: Mapping[str, int]) -> dic
             low, high = 0, 1
         elif value in counting:
             low, high = 1, _MOST_TRIPS
-        elif value.type.room <= _MOST_EXTENTS and (measured := _measured_from(graph, value)):
+        elif value.type.capacity <= _MOST_EXTENTS and (measured := _measured_from(graph, value)):
             # Far beyond its bound, the end of a slice would always select everything or nothing.
             low, high = 0, min(max(max(x.high, -x.low) for x in measured), high)
         own = _only(tested, [node for node in _fed_by(tested, [value]) if _can_object(node)])

@@ -85,7 +85,7 @@ def static_trips(body: OpenBody, carried: Sequence[Value], most: int) -> int | N
             return None
         slots += [body.inputs.index(x) - 1 for x in missing]
     if any(
-        isinstance(x.op, Control | Seed) or any(sizes_in(x.op)) or x.outputs[0].type.room > MAX_RANK
+        isinstance(x.op, Control | Seed) or any(sizes_in(x.op)) or x.outputs[0].type.capacity > MAX_RANK
         for x in control.nodes
     ):
         return None

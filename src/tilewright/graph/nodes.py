@@ -80,13 +80,13 @@ class TensorType:
         return math.prod(self.shape)
 
     @property
-    def room(self) -> int:
-        """The elements at the largest sizes."""
+    def capacity(self) -> int:
+        """The number of elements at the largest sizes."""
         return math.prod(largest_shape(self.shape))
 
     @property
     def bytes(self) -> int:
-        return self.room * self.dtype.size
+        return self.capacity * self.dtype.size
 
     def __str__(self) -> str:
         return f"{self.dtype}[{format_shape(self.shape)}]"

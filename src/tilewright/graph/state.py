@@ -132,7 +132,7 @@ def held_dimensions(graph: Graph) -> list[Dimension]:
     return [name for name in dimensions_in(tuple(x.shape for x, _ in state_pairs(graph))) if name not in lengths]
 
 
-def room_of(before: Value, capacities: Mapping[str, int]) -> Shape:
+def stored_shape(before: Value, capacities: Mapping[str, int]) -> Shape:
     """The shape that a tensor of the state is stored with."""
     return tuple(capacities.get(n.affine.variable or "", n.high) if isinstance(n, Size) else n for n in before.shape)
 

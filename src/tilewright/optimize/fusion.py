@@ -92,7 +92,7 @@ def _may_join(node: Node, layer: Node | None, group: _Group) -> bool:
     assert isinstance(node.op, Elementwise)
     if group.size + group.uses[node.output] * (size(node.op.expr) - 1) > MAX_EXPRESSION_SIZE:
         return False
-    if node.output.type.room < group.members[0].output.type.room:
+    if node.output.type.capacity < group.members[0].output.type.capacity:
         return layer is None and instruction_count(node.op.expr) <= _CHEAP
     return layer is None or group.layer in (None, layer)
 

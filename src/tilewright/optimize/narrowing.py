@@ -96,7 +96,7 @@ def _plans(graph: Graph) -> dict[Node, tuple[Region, Sequence[Region]]]:
             # A slice cannot move ahead of the node that measures one of its sizes, or checks it.
             if not any(x.measured for x in dimensions_of(size.affine for size in sizes_in(node.op))):
                 regions = [tuple(map(Taken, node.op.starts, node.op.steps, node.op.shape))]
-        elif region and 0 < math.prod(largest_shape(_shape(region))) < node.outputs[0].type.room:
+        elif region and 0 < math.prod(largest_shape(_shape(region))) < node.outputs[0].type.capacity:
             regions = _operand_regions(node, region)
             plans.update({node: (region, regions)} if regions else {})
         for value, read in zip(node.inputs, regions or map(_whole, node.inputs), strict=True):

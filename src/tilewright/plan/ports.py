@@ -8,7 +8,7 @@ from dataclasses import replace
 from tilewright.core.sizes import Condition, is_fixed
 from tilewright.graph.nodes import Graph, Value
 from tilewright.graph.ops.sizes import Expect
-from tilewright.graph.state import appended, growths, room_of, state_pairs
+from tilewright.graph.state import appended, growths, state_pairs, stored_shape
 from tilewright.kernel.rows import is_dense
 from tilewright.plan.fusion import BlockPlanner
 from tilewright.plan.layers import Conditional, Item, Plan, View
@@ -31,7 +31,7 @@ def fuse_layers(
     state = []
     for before, _ in state_pairs(graph):
         view = model.like(before)
-        room = Layout.ordered(room_of(before, capacities))
+        room = Layout.ordered(stored_shape(before, capacities))
         state.append(replace(view, buffer=replace(view.buffer, layout=None if is_fixed(before.shape) else room)))
     plan = Plan(inputs, outputs, (), tuple(state))
     items = _run(model, graph, plan)

@@ -57,7 +57,7 @@ def tensors_of_interest(graph: GraphProto) -> list[str]:
 
 
 def is_activation(value: Value | None) -> bool:
-    return value is not None and value.constant is None and value.dtype is DType.F32 and value.type.room > 0
+    return value is not None and value.constant is None and value.dtype is DType.F32 and value.type.capacity > 0
 
 
 def readers_of(graph: GraphProto) -> dict[str, list[int]]:

@@ -144,7 +144,7 @@ def _within_one_step(island: Sequence[Node], grids: dict[Value, Grid], whole: Gr
         steps = random.integers(*grid.limits, shape, endpoint=True) - grid.zero_point
         return np.asarray(np.rint(steps * spread) + grid.zero_point).astype(value.dtype.numpy)
 
-    rounds = min(-(-_TRIAL_ELEMENTS // max([1, *(x.type.room for x in inputs)])), 16)
+    rounds = min(-(-_TRIAL_ELEMENTS // max([1, *(x.type.capacity for x in inputs)])), 16)
     sizings = _trial_sizes(graph, whole)
     try:
         converted, trace = convert(graph, Recipe(set(island), {x: grids[x] for x in made if x in grids}))

@@ -84,7 +84,7 @@ def place(graph: Graph, precisions: Mapping[Node, Precision], unfused: Set[Value
             sums = [user for user in others if isinstance(user.op, Pool | Reduce | Accumulate) and not picks(user.op)]
             # A transformer's residual stream has outliers that 8 bits cannot span, so only its products read 8 bits.
             if not asked or value in normalized:
-                full_size = [x for x in others if x in passing and x.output.type.room <= value.type.room]
+                full_size = [x for x in others if x in passing and x.output.type.capacity <= value.type.capacity]
                 kept = sums if not in_memory else [*sums, *(x for x in full_size if isinstance(x.op, Elementwise))]
                 asked += [precisions[user].between_layers for user in (others if asked else kept)]
             if not asked:

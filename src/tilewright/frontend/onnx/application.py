@@ -40,8 +40,8 @@ def apply_importer(
     return outputs
 
 
-def settled(builder: Builder, operand: Operand) -> Operand:
-    """As a constant, if the tensor is empty or holds only the known extents of a shape that is partly unknown."""
+def folded(builder: Builder, operand: Operand) -> Operand:
+    """Makes a constant of a tensor that is empty, or that holds only the known extents of a partly unknown shape."""
     if not isinstance(operand, Value) or operand.known is not None:
         return operand
     if is_empty(operand.type):

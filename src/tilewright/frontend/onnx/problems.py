@@ -94,7 +94,7 @@ def run_time_shape(error: NotConstantError, producers: Mapping[Value, Node], inp
     if sources:
         what += f" from the input{'s' if len(names) > 1 else ''} {', '.join(map(repr, names))}"
     # Anything longer than a list of pads is the model's data, and freezing that would leave nothing to run.
-    can_freeze = all(value.type.room <= 2 * MAX_RANK for value in sources)
+    can_freeze = all(value.type.capacity <= 2 * MAX_RANK for value in sources)
     flags = " ".join(f"--const {shlex.quote(f'{name}=VALUE')}" for name in names) if can_freeze else ""
     remedy = f"{f'Pass {flags}, or export' if flags else 'Export'} the model with a fixed value there."
     if error.dimension:

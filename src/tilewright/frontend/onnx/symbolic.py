@@ -119,7 +119,7 @@ def bounds(b: Builder, value: Value) -> tuple[Array, Array]:
         op, short = node.op, all(map(is_short_list, node.inputs)) and not any(sizes_in(node.op))
         match op:
             case Reduce("add") if is_mask(node.inputs[0]):
-                return everywhere(value, Range(0, node.inputs[0].type.room // value.type.size))
+                return everywhere(value, Range(0, node.inputs[0].type.capacity // value.type.size))
             case Check():
                 return of(node.inputs[0], depth - 1)
             case Reduce("min" | "max" as combiner, axes) if short:

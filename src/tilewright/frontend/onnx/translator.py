@@ -21,7 +21,7 @@ from tilewright.frontend import limits
 from tilewright.frontend.builder import BoundedBuilder, SizeNames
 from tilewright.frontend.limits import ExhaustedError
 from tilewright.frontend.onnx import structure
-from tilewright.frontend.onnx.application import apply_importer, name_results, settled
+from tilewright.frontend.onnx.application import apply_importer, folded, name_results
 from tilewright.frontend.onnx.inputs import declared_shape
 from tilewright.frontend.onnx.node import NotConstantError, OnnxNode, Subgraph
 from tilewright.frontend.onnx.operands import Operand, Unknown
@@ -93,7 +93,7 @@ class Translator:
                 problems += located(error.problems, f"tensor {name!r}", INVALID_DOCS)
         if frame.depth == 0:
             self.defaults = [x for info in graph.input if isinstance(x := names.get(info.name), Value)]
-        names.update({name: settled(frame.builder, operand) for name, operand in inputs.items()})
+        names.update({name: folded(frame.builder, operand) for name, operand in inputs.items()})
         declared = {info.name: info for info in graph.value_info}
         inner = replace(frame, names=frame.names.new_child(names))
         return self._nodes(graph.node, [info.name for info in graph.output], inner, declared, problems, graph.output)
@@ -195,7 +195,7 @@ class Translator:
             sizes = tuple(x.shape for x in operands if isinstance(x, Value))
             raise TilewrightError([misfit(what + detail, (name, what), sizes)]) from None
         name_results(outputs, node.output, builder.nodes[first:])
-        return [operand and settled(builder, operand) for operand in outputs]
+        return [operand and folded(builder, operand) for operand in outputs]
 
     def _survey(
         self,
