@@ -44,6 +44,7 @@ from tilewright.plan.chains import fuse_chains
 from tilewright.plan.choosing import choose_schedule, completed, leaves_choices
 from tilewright.plan.forms import choose_forms
 from tilewright.plan.groups import group_composites
+from tilewright.plan.half_attention import narrow_attention
 from tilewright.plan.layers import Plan, constant_bytes
 from tilewright.plan.mapped import is_mapped, mapped_program, schedule_groups, schedule_of
 from tilewright.plan.naming import name_layers
@@ -68,7 +69,7 @@ from tilewright.steps.scheduled import Scheduled
 from tilewright.tree.flatten_layouts import flatten_layouts
 from tilewright.tree.launches.forms import VECTOR_BYTES
 from tilewright.tree.launches.lowering import lower_launches
-from tilewright.tree.nodes import Buffer, FloatMode, Function, Program, Scope
+from tilewright.tree.nodes import Buffer, FloatMode, Function, Program, Scope, may_reorder
 from tilewright.tree.printer import format_program
 from tilewright.tree.simplify import simplify_function
 from tilewright.tree.verifier import verify_program
@@ -144,6 +145,7 @@ def compile_graph(graph: Graph, options: Options) -> Compilation:
     announce(f"Optimizing {len(graph.nodes):,} operations")
     macs = count_macs(graph.nodes)
     graph = options.after("import", graph)
+    graph = narrow_attention(graph) if options.target.gpu and may_reorder(options.float_mode) else graph
     # Integer code, mappings and GPUs work on plain matrices.
     is_plain = bool(options.quantize or options.target.gpu) or is_mapped(options.schedule)
     graph = optimize(widen_weights(graph) if is_plain else graph, options)

@@ -1,9 +1,10 @@
 import numpy as np
+import onnx
 import pytest
 
 import tilewright as tw
 from tests.gpu.checks import assert_agrees, normal, onnx_model, product, traffic
-from tests.harness import source_of
+from tests.harness import assert_close, source_of
 from tests.random_graphs.case import model_of
 from tests.random_graphs.check import mismatch
 from tests.random_graphs.generator import BATCH, generate
@@ -39,6 +40,20 @@ def test_tiled_layers_agree_and_move_the_predicted_bytes(kind, dtype, float_mode
     assert source_of(tw.compile(source, "cuda-sm80", float_mode=float_mode, schedule=model.schedule)) == source_of(
         model
     )
+
+
+def test_float16_attention_multiplies_on_tensor_cores_unless_it_must_be_exact():
+    text = """<ir_version: 10, opset_import: ["": 23]>
+    g (float16[1,24,128] q, float16[1,40,64] k, float16[1,40,64] v, bool[24,40] m) => (float16[1,24,128] y) {
+        y = Attention<q_num_heads=4, kv_num_heads=2>(q, k, v, m)
+    }"""
+    source, shapes = onnx.parser.parse_model(text), {"q": (1, 24, 128), "k": (1, 40, 64), "v": (1, 40, 64)}
+    inputs = {x: normal(*shape, dtype=np.float16) for x, shape in shapes.items()} | {"m": normal(24, 40) > 0}
+    inputs["v"], inputs["m"][3] = inputs["v"][:, ::-1].copy(), False
+    model, exact = (tw.compile(source, "cuda-sm80", float_mode=x) for x in ("fast", "exact"))
+    assert source_of(model).count("multiply_tiles<uint16_t") == 2 and "multiply_tiles" not in source_of(exact)
+    assert_close(model.run(inputs)["y"], exact.evaluate(inputs)["y"], 2e-3)
+    assert traffic(model) == "exact"
 
 
 def test_a_long_sum_with_few_results_is_shared_among_blocks():

@@ -17,7 +17,6 @@ from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Target
 from tilewright.kernel.directive import Directive
 from tilewright.kernel.kernel import Kernel, KernelStage
-from tilewright.rewrite.halves import StoreHalves
 from tilewright.rewrite.operands import Inline
 from tilewright.rewrite.partial_sums import SplitSum
 from tilewright.steps.gpu_threads import Grid
@@ -99,16 +98,11 @@ def _for_neighbours(scheduled: Scheduled, stage: KernelStage) -> Iterator[Direct
 
 
 def _with_halves(scheduled: Scheduled) -> Scheduled:
-    """Widens float16 where it is read, and narrows an operand whose partner is float16, for the tensor cores."""
+    """Widens float16 where it is read, and does not store it again in float32."""
     for stage in scheduled.kernel.stages[:-1]:
         match stage.formula.value:
             case Cast(Load(dtype=DType.F16), DType.F32) if not stage.formula.reduction:
                 scheduled = scheduled.attempt(Inline(stage.output)) or scheduled
-    for stage in scheduled.kernel.stages[1:] if scheduled.target.vector.instructions else ():
-        product = stage.formula.reduction and find_product(scheduled.function, stage.label, scheduled.target)
-        if product and {product.left.dtype, product.right.dtype} == {DType.F16, DType.F32}:
-            wide = product.left if product.left.dtype is DType.F32 else product.right
-            scheduled = scheduled.attempt(StoreHalves(wide.buffer)) or scheduled
     return scheduled
 
 

@@ -131,7 +131,8 @@ class Attention(Composite):
     """`softmax(scale * queries @ keys^T + bias) @ values`, with the heads among the leading axes.
 
     Takes queries `[..., m, d]`, keys `[..., n, d]`, values `[..., n, e]` and optionally a bias that broadcasts to
-    `[..., m, n]`. Along a leading axis on which the keys and values have one entry, all queries share it.
+    `[..., m, n]`. Along a leading axis on which the keys and values have one entry, all queries share it. The bias
+    of float16 attention may be float32.
     """
 
     scale: float
@@ -144,9 +145,8 @@ class Attention(Composite):
         heads = (1 if own == 1 else extent for extent, own in zip(queries[:-2], keys, strict=False))
         expect_same((*heads, values[-2], queries[-1]), keys, mismatch)
         expect_same(keys[:-1], values[:-1], mismatch)
-        expect(
-            len({tensor.dtype for tensor in inputs}) == 1 and inputs[0].dtype.is_float, "attention takes one float type"
-        )
+        types = {*(x.dtype for x in inputs[:3])}, {x.dtype.arithmetic for x in inputs}
+        expect(all(len(x) == 1 for x in types) and inputs[0].dtype.is_float, "attention takes one float type")
         scores = (*queries[:-1], keys[-2])
         expect_broadcast((x.shape for x in inputs[3:]), scores, "the bias does not fit the scores")
         return (TensorType(inputs[0].dtype, (*queries[:-1], values[-1])),)
@@ -161,13 +161,20 @@ class Attention(Composite):
         return (inputs[0].size + self.infer(*inputs)[0].size) * inputs[1].shape[-2]
 
     def expand(self, builder: Builder, *inputs: Value) -> tuple[Value, ...]:
-        queries, keys, values, *bias = (builder.cast(x, x.dtype.arithmetic) for x in inputs)
+        # Float16 stays narrow for tensor cores, and the weights are rounded to it.
+        wide = inputs[0].dtype.arithmetic
+        kind, sums = (DType.F16, wide) if inputs[0].dtype is DType.F16 else (wide, None)
+        queries, keys, values = (builder.cast(x, kind) for x in inputs[:3])
+        bias = [builder.cast(x, wide) for x in inputs[3:]]
         heads = "abcfghijl"[: queries.rank - 2]
-        products = builder.contract(f"{heads}md,{heads}nd->{heads}mn", queries, keys)
+        products = builder.contract(f"{heads}md,{heads}nd->{heads}mn", queries, keys, sums)
         scores = builder.named(builder.map(lambda x, *bias: sum(bias, x * self.scale), products, *bias), "scores")
         last = [scores.rank - 1]
         peak = builder.named(builder.reduce("max", scores, last), "peak")
-        powers = builder.named(builder.map(lambda x, peak: apply("exp_to_one", x - peak), scores, peak), "powers")
-        scale = builder.named(builder.map(lambda total: 1 / total, builder.reduce("add", powers, last)), "scale")
-        weighted = builder.contract(f"{heads}mn,{heads}ne->{heads}me", powers, values)
+        powers = builder.named(
+            builder.map(lambda x, peak: cast(apply("exp_to_one", x - peak), kind), scores, peak), "powers"
+        )
+        total = builder.reduce("add", builder.cast(powers, wide), last)
+        scale = builder.named(builder.map(lambda total: 1 / total, total), "scale")
+        weighted = builder.contract(f"{heads}mn,{heads}ne->{heads}me", powers, values, sums)
         return (builder.cast(builder.apply("mul", weighted, scale), inputs[0].dtype),)
