@@ -26,7 +26,7 @@ from tilewright.api.targets import common_interface, own_interface
 from tilewright.api.weights import LARGE_WEIGHTS, check_linkable
 from tilewright.codegen.interface import Interface
 from tilewright.codegen.project import Part, Project, generate_project
-from tilewright.codegen.weights import weights_file_bytes
+from tilewright.codegen.weights import DIGEST_BYTES, weights_file_bytes
 from tilewright.core.choices import choice
 from tilewright.core.contents import Contents
 from tilewright.core.diagnostics import TilewrightError
@@ -267,10 +267,12 @@ class CompiledModel:
         return compiler_for(self._toolchain, self._cxx)
 
     def _project_to_run(self, probes: bool, external_weights: bool) -> Project:
-        if not probes and external_weights == self.interface.external_weights:
-            return self.project
         interface = replace(self.interface, external_weights=external_weights)
-        return generate_project(interface, self._parts, probes)
+        if external_weights:
+            stamp = bytes(DIGEST_BYTES) if self._weights is None else self._weights[-DIGEST_BYTES:].tobytes()
+            return generate_project(interface, self._parts, probes, stamp)
+        is_same = not probes and not self.interface.external_weights
+        return self.project if is_same else generate_project(interface, self._parts, probes)
 
     def native(self, probes: bool = False) -> NativeModel:
         with self.lock:

@@ -129,8 +129,8 @@ class Part(NamedTuple):
     target: Target
 
 
-def generate_project(interface: Interface, parts: Sequence[Part], probes: bool = False) -> Project:
-    """`parts` have the best target first, and all have the same constants."""
+def generate_project(interface: Interface, parts: Sequence[Part], probes: bool = False, stamp: bytes = b"") -> Project:
+    """`parts` have the best target first, and all have the same constants. `stamp` is as for `WeightsFile`."""
     name, program, targets = interface.name, parts[0].program, [part.target for part in parts]
     dispatch, sources = dispatch_for(targets), list[Source]()
     for position, part in enumerate(parts):
@@ -156,7 +156,7 @@ def generate_project(interface: Interface, parts: Sequence[Part], probes: bool =
     needed = [*headers, "weights_file.h" if interface.external_weights else "context.h"]
     files = dict[str, Contents](library_headers(needed, architecture))
     if program.constants:
-        weights = files[f"{name}_weights.bin"] = WeightsFile(without_denormal_weights(program))
+        weights = files[f"{name}_weights.bin"] = WeightsFile(without_denormal_weights(program), stamp)
         unit = checking_unit if interface.external_weights else linking_unit
         units[f"{name}_weights.cpp"] = unit(name, interface.namespace, weights, check)
     library = Library(name, tuple(targets), interface.exact, threaded, interface.external_weights)

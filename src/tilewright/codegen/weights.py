@@ -69,14 +69,19 @@ def weights_file_bytes(program: Program) -> int:
 
 
 class WeightsFile(Streamed):
-    """The struct of the constants, and then the start of its digest, which is its `stamp`."""
+    """The struct of the constants, and then its `stamp`, which is the start of its digest unless one is given.
 
-    def __init__(self, program: Program) -> None:
-        size = weights_file_bytes(program)
-        digest = Fingerprint(size, _struct_pieces(program))
-        self.stamp = stamp = digest.state.digest()[:DIGEST_BYTES]
-        digest.state.update(stamp)
-        super().__init__(size, lambda: itertools.chain(_struct_pieces(program), [stamp]), digest.text)
+    Finding the digest takes a pass over all the weights. Those that never leave the process can do without it.
+    """
+
+    def __init__(self, program: Program, stamp: bytes = b"") -> None:
+        size, known = weights_file_bytes(program), ""
+        if not stamp:
+            digest = Fingerprint(size, _struct_pieces(program))
+            digest.state.update(stamp := digest.state.digest()[:DIGEST_BYTES])
+            known = digest.text
+        self.stamp = stamp
+        super().__init__(size, lambda: itertools.chain(_struct_pieces(program), [stamp]), known)
 
 
 def _struct_pieces(program: Program) -> Iterator[Piece]:

@@ -50,7 +50,7 @@ class LoopRoles:
         return roles
 
     def extent(self, loop: Loop) -> int:
-        return max(0, interval(trip_count(loop), self.ranges)[1])
+        return loop.extent if loop.extent is not None else max(0, interval(trip_count(loop), self.ranges)[1])
 
     @property
     def extents(self) -> dict[str, int]:

@@ -90,6 +90,7 @@ def packed_layout(roles: LoopRoles, load: Load, tiling: RegisterTiling, lanes: i
     grouped = extent < shape[position] and all(x == tiling.vector or c % extent == 0 for x, c in index.terms)
     if panel:
         tiling, lanes, grouped = replace(tiling, width=panel), panel, grouped and extent % panel != 0
+    grouped = grouped and extent != tiling.width
     groups, member = ([axis(position) // extent], axis(position) % extent) if grouped else ([], axis(position))
     width = min(tiling.width, math.ceil(extent / lanes) * lanes if extent > lanes else 1 << (extent - 1).bit_length())
     # Axes that are walked inside a panel's loop are stored inside the panel, so that prefetches run straight on.
