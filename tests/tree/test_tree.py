@@ -36,6 +36,11 @@ i, j = var("i"), var("j")
         (Layout.of((6, 10), [axis(1) // 5, axis(1) % 5, axis(0)]), (2, 5, 6)),
         (Layout.of((6, 10), [axis(1) // 4, axis(0), axis(1) // 2 % 2, axis(1) % 2]), (3, 6, 2, 2)),
         (Layout((axis(1), axis(0)), (11, 8)), (11, 8)),
+        (
+            Layout.of((6, 10), [axis(0) % 3, axis(1) // 2 % 5, axis(0) // 3, axis(1) // 10, axis(1) % 2]),
+            (3, 5, 2, 1, 2),
+        ),
+        (Layout.of((6, 10), [axis(0) % 2, 9 - axis(1), axis(0) % 3]), (2, 10, 3)),
     ],
 )
 def test_a_layout_stores_each_element_at_its_address(layout, shape):

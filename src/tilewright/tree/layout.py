@@ -7,9 +7,7 @@ A layout is an index map from a buffer's axes `d0, d1, ...` to those of a dense 
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -36,15 +34,6 @@ def _boxes(shape: Shape) -> list[tuple[slice, ...]]:
     step = max(_PACKED_AT_ONCE // math.prod(shape[1:]), 1)
     inner = _boxes(shape[1:])
     return [(slice(start, start + step), *box) for start in range(0, shape[0], step) for box in inner]
-
-
-def _runs(extent: int, block: int) -> list[tuple[slice, tuple[slice, ...]]]:
-    """The whole blocks of an axis, and then the short one, each with its range in the stored axes. 0 is no blocks."""
-    if not block:
-        return [(slice(extent), (slice(extent),))]
-    count, rest = divmod(extent, block)
-    whole = slice(count * block), (slice(count), slice(block))
-    return [whole, (slice(count * block, extent), (slice(count, count + 1), slice(rest)))]
 
 
 def _digit_of(index: Affine) -> str | None:
@@ -117,25 +106,28 @@ class Layout:
 
     def pack(self, values: Array) -> Array:
         """The stored array for `values`, with zeros where no element falls."""
-        names = [index.variable or "" for index in self.indices]
-        if sorted(names) == sorted(f"d{position}" for position in range(values.ndim)):
-            moved = values.transpose([int(name[1:]) for name in names])
-            if moved.shape == self.shape:
-                return np.ascontiguousarray(moved).reshape(self.shape)
-        stored = np.zeros(self.shape, values.dtype)
-        sizes = {_digit_of(x): atom.divisor for x in self.indices for atom, _ in x.terms if isinstance(atom, Mod)}
-        blocks = [sizes.get(f"d{position}", 0) for position in range(values.ndim)]
-        digits = [x for p, n in enumerate(blocks) for x in ((axis(p) // n, axis(p) % n) if n else (axis(p),))]
-        if digits and Counter(digits) == Counter(self.indices):
-            # Axes that are stored whole or in blocks need no addresses, which makes this several times faster.
-            in_order = stored.transpose([self.indices.index(x) for x in digits])
-            for runs in itertools.product(*map(_runs, values.shape, blocks)):
-                target = in_order[tuple(digit for _, own in runs for digit in own)]
-                target[...] = values[tuple(elements for elements, _ in runs)].reshape(target.shape)
-        else:
-            for box in _boxes(values.shape):
-                stored.reshape(-1)[self._addresses(values.shape, box)] = values[box]
-        return stored
+        if (order := self._digit_order(values.shape)) is not None:
+            digits = values.reshape([self.shape[position] for position in order])
+            return np.ascontiguousarray(digits.transpose([*np.argsort(order)])).reshape(self.shape)
+        stored = np.zeros(self.size, values.dtype)
+        for box in _boxes(values.shape):
+            stored[self._addresses(values.shape, box)] = values[box]
+        return stored.reshape(self.shape)
+
+    def _digit_order(self, shape: Shape) -> list[int] | None:
+        """If the layout only splits axes evenly and permutes the parts: the order of the stored axes that undoes it."""
+        if self.size != math.prod(shape) or not self.size or any(len(x.variables) != 1 for x in self.indices):
+            return None
+        grid = {f"d{position}": steps for position, steps in enumerate(np.indices(shape, sparse=True))}
+        digits = [index.evaluate(grid) for index in self.indices]
+        axes = [int(min(index.variables)[1:]) for index in self.indices]
+        # The later that a digit first changes, the more significant it is.
+        order = sorted(range(len(digits)), key=lambda p: (axes[p], -np.argmax(digits[p] != 0)))
+        for position, steps in enumerate(grid.values()):
+            own = [p for p in order if axes[p] == position]
+            if np.any(steps != functools.reduce(lambda joined, p: joined * self.shape[p] + digits[p], own, 0)):
+                return None
+        return order
 
     def unpack(self, stored: Array, shape: Shape) -> Array:
         return np.asarray(stored.reshape(-1)[self._addresses(shape)])

@@ -6,11 +6,11 @@ import math
 from dataclasses import dataclass
 
 from tilewright.choose.mapper.fusion import demands, follows_readers
-from tilewright.choose.mapper.tiles import accesses, subscript_of
+from tilewright.choose.mapper.tiles import accesses
 from tilewright.choose.mapper.zeros import shares_of
 from tilewright.core import scalar
 from tilewright.core.scalar import Apply
-from tilewright.cost.subscripts import distinct
+from tilewright.cost.subscripts import distinct, linear_subscripts
 from tilewright.cost.timing import access_energy, largest, leakage, level_cycles, word_bytes
 from tilewright.hardware.machine import Machine
 from tilewright.kernel.workload import Workload, WorkloadStatement
@@ -37,7 +37,7 @@ def lower_bound(workload: Workload, machine: Machine) -> Bound:
         # A fused producer can skip what a strided reader never touches.
         sizes = needed[statement] = dict(statement.axes)
         for name, _, read in demands(statement, workload) if follows_readers(statement, workload) else ():
-            touched = (distinct(subscript_of(at), needed[reader]) for reader, at in read)
+            touched = (distinct(linear_subscripts([at])[0], needed[reader]) for reader, at in read)
             sizes[name] = min(sizes[name], max(touched))
         functions = (part.function for part in scalar.walk(statement.value) if isinstance(part, Apply))
         shares = shares_of(statement, workload, machine)

@@ -16,8 +16,8 @@ from tilewright.choose.mapper.bounds import lower_bound
 from tilewright.choose.mapper.fusion import demands
 from tilewright.choose.mapper.places import accesses_of
 from tilewright.choose.mapper.templates import Arrangement
-from tilewright.choose.mapper.tiles import Values, subscript_of
-from tilewright.cost.subscripts import distinct, extent
+from tilewright.choose.mapper.tiles import Values
+from tilewright.cost.subscripts import distinct, extent, linear_subscripts
 from tilewright.cost.timing import Loads, access_energy, level_cycles, word_bytes
 from tilewright.hardware.machine import Machine
 from tilewright.hardware.target import Memory
@@ -117,7 +117,7 @@ def least_fused_bytes(group: Workload, memory: Memory) -> float:
     for position, statement in reversed(list(enumerate(producers))):
         own = lengths[statement] = dict(statement.extents)
         for name, _, read in demands(statement, group):
-            spans = (extent(subscript_of(index), lengths[reader]) for reader, index in read)
+            spans = (extent(linear_subscripts([index])[0], lengths[reader]) for reader, index in read)
             own[name] = min(own[name], max(spans))
         tensor = group.tensors[statement.target.buffer]
         size = math.prod(n for name, n in own.items() if name not in statement.reduced) * word_bytes(memory, tensor)

@@ -11,17 +11,8 @@ import numpy as np
 
 from tilewright.choose.mapper.fusion import demands
 from tilewright.choose.mapper.space import RANKS, SearchSpace
-from tilewright.choose.mapper.tiles import (
-    AccessAxes,
-    AccessAxis,
-    Steps,
-    Stretch,
-    Stretches,
-    Values,
-    accesses,
-    spanned,
-    subscript_of,
-)
+from tilewright.choose.mapper.tiles import AccessAxes, AccessAxis, Steps, Stretch, Stretches, Values, accesses, spanned
+from tilewright.cost.subscripts import linear_subscripts
 from tilewright.cost.timing import Stream, largest
 from tilewright.kernel.workload import Workload, WorkloadStatement
 
@@ -70,7 +61,7 @@ def _links(
     links = []
     for name, _, read in demands(statement, workload):
         offsets = [index.offset for _, index in read]
-        terms = dict.fromkeys((reader, subscript_of(index)) for reader, index in read)
+        terms = dict.fromkeys((reader, linear_subscripts([index])[0]) for reader, index in read)
         links.append((name, [(reader, AccessAxis(own, max(offsets) - min(offsets))) for reader, own in terms]))
     return links
 

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.core.affine import Affine
 from tilewright.core.scalar import Load
 from tilewright.cost.subscripts import Subscript, distinct, extent, linearized
 from tilewright.cost.timing import largest
@@ -58,11 +57,6 @@ def accesses(loads: Iterable[Load], extents: Mapping[str, int]) -> list[tuple[st
         axes = (AccessAxis(axis, max(own) - min(own)) for axis, *own in zip(terms, *offsets, strict=True))
         found.append((tensor, tuple(axis for axis in axes if axis.subscript or axis.spread), len(offsets)))
     return found
-
-
-def subscript_of(index: Affine) -> Subscript:
-    """The terms of a sum of dimensions."""
-    return tuple((str(name), c) for name, c in index.terms)
 
 
 def spanned(axis: AccessAxis, stretches: Stretches) -> Stretch:
