@@ -243,6 +243,30 @@ def test_recurrences_along_rows_are_interleaved():
     assert scheduled_loops(smooth, (32, 9000), (32, 9000)) == [["c_tile", "n", "c"]]
 
 
+def test_recurrences_in_scalars_are_interleaved_too():
+    def smooth(y, x):
+        for c in range(y.shape[0]):
+            last = np.float32(0)
+            for n in range(y.shape[1]):
+                y[c, n] = x[c, n] + last * last
+                last = y[c, n]
+
+    assert ["c_tile", "n", "c"] in scheduled_loops(smooth, (320, 900), (320, 900))
+
+
+def test_a_strip_of_rows_goes_through_both_sweeps_of_a_solver():
+    def implicit(x, p):
+        for _ in range(50):
+            for i in range(x.shape[0]):
+                for j in range(1, x.shape[1]):
+                    p[i, j] = x[j, i] / (p[i, j - 1] + 2)
+                for j in range(x.shape[1] - 2, -1, -1):
+                    x[j, i] = p[i, j] * x[j + 1, i]
+
+    function = import_nest(implicit, small_arguments(implicit, 900))
+    assert schedule_nest(function, TARGET, 1, "auto", "exact").function.note.count("i_tile") == 1
+
+
 def test_a_wavefront_over_rows_of_a_power_of_two_spreads_over_the_cache(eager):
     def relax(u):
         for i in range(1, 17):

@@ -54,11 +54,13 @@ def share(work: Subnest, dimensions: list[BandRow], has_wavefront: bool) -> Shar
     rows = [cut if x is chosen else x for x in dimensions]
     if _is_even(work, chosen):
         return rows, {cut.tile_name: cut.tiles}, cut.tile_name
-    # A tile always goes to the same thread, and so stays in one core's cache, however the loop's bounds move. Each
-    # round starts with another thread, which evens out work that grows along the loop.
-    name, count = cut.tile_name, work.threads
-    turns = {unit: (tile + tile // count) % count for unit, tile in cut.tiles.items()}
-    return rows, {f"thread = ({name} + {name} // {count}) % {count}": turns, name: cut.tiles}, "thread"
+    # A tile always goes to the same thread, and so stays in one core's cache, however the loop's bounds move.
+    turns, turn, count = cut.tiles, cut.tile_name, work.threads
+    if cut.extent > (TURNS - 1) * count * cut.trips:
+        # Each round starts with another thread, which evens out work that grows along the loop.
+        turns, turn = {unit: tile + tile // count for unit, tile in turns.items()}, f"({turn} + {turn} // {count})"
+    threads = {unit: value % count for unit, value in turns.items()}
+    return rows, {f"thread = {turn} % {count}": threads, cut.tile_name: cut.tiles}, "thread"
 
 
 def _is_even(work: Subnest, dimension: BandRow) -> bool:
