@@ -1,15 +1,18 @@
 """The compute library against NumPy, in vector code and in scalar code, with both families of compiler."""
 
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
 
 from tests.harness import build, run_guarded, source_of
 from tests.layers import Net
+from tilewright.codegen.project import library_headers
 from tilewright.core.dtypes import DType, convert
 from tilewright.core.functions import FUNCTIONS
 from tilewright.graph.ops.selection import Rank
+from tilewright.toolchain.files import write_files
 
 ways = pytest.mark.parametrize(("target", "cxx"), [("host", None), ("generic", None), ("host", "g++")])
 
@@ -176,3 +179,13 @@ def test_nan_wins_minimum_and_maximum(target, cxx):
     reduced = [net.reduce(how, value, [axis], keep=False) for how in ("min", "max") for axis in (0, 1)]
     for actual in computed(net, reduced, [x], target, cxx):
         np.testing.assert_array_equal(actual, [np.nan] * 36 + [1])
+
+
+@pytest.mark.parametrize("cxx", ["g++", "clang++"])
+def test_vectors_wider_than_the_targets_build_without_a_warning(cxx, tmp_path):
+    if not shutil.which(cxx):
+        pytest.skip(f"{cxx} is not installed")
+    write_files(tmp_path, library_headers(["elementary.h"]))
+    body = "void f(float* x) { tw::store(*x, tw::cos(tw::load<8>(*x))); }"
+    (tmp_path / "unit.cpp").write_text(f'#include "tilewright/elementary.h"\n{body}\n')
+    subprocess.run([cxx, "-std=c++17", "-Wall", "-Wextra", "-Werror", "-c", "unit.cpp"], cwd=tmp_path, check=True)

@@ -41,6 +41,11 @@
 #endif
 #endif
 
+// Vectors that are wider than the target's pass only between inlined functions, so no calling convention applies.
+#if !defined(__CUDACC__)
+#pragma GCC diagnostic ignored "-Wpsabi"
+#endif
+
 // For a local array that vectors read or write. HVX accesses whole lines, and compilers assume that an access which is
 // larger than an object, with its alignment, cannot touch it.
 #if defined(__HVX__)
