@@ -10,7 +10,7 @@ from tilewright.choose.candidate import Variant
 from tilewright.choose.nest import schedule_nest
 from tilewright.choose.scratchpad.options import Slicing
 from tilewright.core.affine import affine
-from tilewright.core.diagnostics import TilewrightError, notice, progress
+from tilewright.core.diagnostics import TilewrightError, VerificationError, notice, progress
 from tilewright.core.dtypes import Array
 from tilewright.core.sizes import Condition
 from tilewright.cost.copies import alignment_for, scratchpad_of
@@ -108,6 +108,11 @@ class Options:
     def targets(self) -> tuple[Target, ...]:
         return (self.target, *self.lesser_targets)
 
+    def describe(self) -> str:
+        """The targets and the threads, for the first line of a generated file."""
+        threads = f"{self.threads} threads" if self.threads > 1 else "one thread"
+        return f"{', '.join(target.name for target in self.targets)} and {threads}"
+
     def alone(self, target: Target) -> Options:
         return replace(self, target=target, lesser_targets=())
 
@@ -115,14 +120,18 @@ class Options:
         if self.dump:
             self.dump(name, format_graph(result) if isinstance(result, Graph) else format_program(result))
         if self.verify:
-            verify_graph(result) if isinstance(result, Graph) else verify_program(result)
+            try:
+                verify_graph(result) if isinstance(result, Graph) else verify_program(result)
+            except VerificationError as error:
+                error.add_note(f"This is the result of the pass {name}.")
+                raise
         return result
 
 
 @dataclass(frozen=True, slots=True)
 class Compilation:
     program: Program
-    """Lowered, and ready to print."""
+    """It is lowered, and ready to print."""
     layers: tuple[LayerRecord, ...]
     schedule: Schedule
     """The schedule that gives this program again."""
@@ -210,7 +219,7 @@ def compile_workload(
     options: Options,
     overwritten: Collection[str] = (),
 ) -> Compilation:
-    """For a model, a nest or a workload file whose schedule is a mapping, or the steps that one was written as."""
+    """Compiles a model, a nest or a workload file whose schedule is a mapping, or the steps that one was written as."""
     fixed = {name: values for name, values in constants.items() if name not in workload.writers}
     workload = replace(workload, constants=fixed)
     groups = schedule_groups(workload, options.schedule, Machine(options.target, options.threads), options.float_mode)
@@ -291,7 +300,7 @@ def plan_and_lower(graph: Graph, options: Options) -> Compilation:
 
 
 def in_one_library(built: Sequence[Compilation]) -> Compilation:
-    """From the compilation for each target, with the best first."""
+    """Joins the compilations for several targets, which come with the best first."""
     programs = share_weights([x.program for x in built])
     first, *lesser = (replace(x, program=program) for x, program in zip(built, programs, strict=True))
     alone, together = (

@@ -93,6 +93,19 @@ def test_a_frozen_input_may_be_passed_only_with_its_value():
         frozen.run({"x": X, "n": N + 1})
 
 
+def test_a_frozen_float_may_be_passed_in_the_models_type():
+    values = np.array([[0.1, np.nan, 3]] * 2)
+    frozen = tw.compile(onnx.parser.parse_model(SCALE), consts={"x": values})
+    assert frozen.evaluate({"x": np.float32(values), "n": N})["y"][0, 0] == np.float32(0.1)
+
+
+@pytest.mark.parametrize("path", [None, 3, "", "a\0b"])
+def test_what_is_no_path_is_refused(model, path):
+    for use in (model.save, model.load_weights):
+        with pytest.raises(tw.TilewrightError, match="Give a path"):
+            use(path)
+
+
 def test_every_pass_is_dumped(tmp_path):
     tw.compile(DIGITS, dump_ir=tmp_path)
     dumps = {file.stem.split("-")[1]: file.read_text() for file in sorted(tmp_path.iterdir())}

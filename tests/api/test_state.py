@@ -59,7 +59,7 @@ def test_a_session_can_be_cut_back_and_reset(model):
     advance(session, TEXTS[0][:10])
     session.truncate(4)
     assert_close(advance(session, TEXTS[1][:3]), expected_logits(TEXTS[0][:4] + TEXTS[1][:3])[4:])
-    with pytest.raises(tw.TilewrightError, match="from 0 to 7"):
+    with pytest.raises(tw.TilewrightError, match="is 8, over the limit of 7"):
         session.truncate(8)
     session.reset()
     assert_close(advance(session, TEXTS[1][:5]), expected_logits(TEXTS[1][:5]))

@@ -246,7 +246,7 @@ def test_bad_sweeps_are_refused(explore, cli, tmp_path, monkeypatch):
     assert "gpu has no figures for area" in errors("--target=gpu", "--max-area=9")
     assert "gpu has no figures for area" in errors("--target=gpu", "--axes=area_mm2,cycles")
     assert "--max-area: 'mm' is not a unit of an area" in errors("--max-area=9mm")
-    assert "not from 1" in errors("--budget=0")
+    assert "--budget is 0" in errors("--budget=0")
     assert "not an exponent" in errors("--vary=global_buffer.scaling.energy=-1")
     assert not (tmp_path / "sweep").exists()
     (tmp_path / "results.csv").write_text("mine")

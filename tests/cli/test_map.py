@@ -10,6 +10,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import tilewright as tw
+from tests.frontend.onnx.models import parse
 
 EXAMPLES = Path(__file__).parents[2] / "examples/mappings"
 
@@ -108,6 +109,15 @@ def test_a_models_mapping_is_saved_simulated_and_compiled(target, threads, netwo
     inputs = {"x": np.random.default_rng(1).normal(size=(1, 4, 21, 19)).astype("f"), "picks": np.array([4, 0, -2])}
     result = tw.compile(network, threads=threads, schedule=str(saved)).run(inputs)["y"]
     np.testing.assert_allclose(result, ReferenceEvaluator(str(network)).run(None, inputs)[0], atol=1e-5)
+
+
+def test_a_mapping_of_a_model_with_packed_weights_fits_its_build(cli, tmp_path):
+    text = """(float[4, 32] x) => (float[4, 8] y) {
+        y = com.microsoft.MatMulNBits <K = 32, N = 8, bits = 4, block_size = 32> (x, packed, scales) }"""
+    packed = np.random.default_rng(0).integers(0, 256, (8, 1, 16), np.uint8)
+    onnx.save(parse(text, packed=packed, scales=np.ones(8, np.float32)), path := tmp_path / "net.onnx")
+    run(cli, "map", path, "--target", "eyeriss", "-o", tmp_path / "saved.yaml", "--effort", 0.05)
+    assert tw.compile(path, schedule=tmp_path / "saved.yaml").report["macs"] == 4 * 32 * 8
 
 
 def test_a_loop_nest_is_mapped_and_compiled(cli, tmp_path):

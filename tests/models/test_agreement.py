@@ -48,6 +48,15 @@ def test_a_model_is_right_in_a_tight_workspace_and_has_no_warnings(name, batch, 
     execute("g++", "-std=c++17", "-march=native", "-fsyntax-only", *WARNINGS, tmp_path / f"{report['name']}.cpp")
 
 
+def test_int8_mobilenet_runs_in_256_kib_with_the_same_results_and_work():
+    model = MODELS["mobilenetv2_int8"]
+    inputs = model.inputs()
+    compiled = tw.compile(path_of(model), inputs=inputs, max_ram=256 * 1024)
+    assert compiled.report["ram_bytes"] <= 256 * 1024
+    assert compiled.report["executed_macs"] <= 1.01 * compiled.report["macs"]
+    np.testing.assert_array_equal(*run_guarded(compiled, inputs).values(), *compiled.evaluate(inputs).values())
+
+
 def test_silero_follows_a_recording_with_its_state_fed_back():
     import onnxruntime
 

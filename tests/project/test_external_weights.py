@@ -13,7 +13,7 @@ import pytest
 import tilewright as tw
 from benchmarks.application import C_COMPILERS, execute
 from tests.project.support import adder, environment, require, tilewright
-from tilewright.api import model as model_module
+from tilewright.api import build as build_module
 from tilewright.api import weights as weights_module
 
 ZEROS = {"x": np.zeros(4, np.float32)}
@@ -127,7 +127,7 @@ def products(layers, width, seed=0, dtype=np.float32):
 
 
 def test_large_weights_stay_out_of_the_build_cache(monkeypatch, tmp_path):
-    monkeypatch.setattr(model_module, "LARGE_WEIGHTS", 1 << 20)
+    monkeypatch.setattr(build_module, "LARGE_WEIGHTS", 1 << 20)
     monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path))
     (model, (weights,)), x = products(1, 700), np.ones((4, 700), np.float32)
     np.testing.assert_allclose(tw.compile(model).run({"x0": x})["x1"], x @ weights, atol=1e-4)

@@ -20,9 +20,8 @@ def as_array(name: str, value: Any) -> Array:
     except (TypeError, ValueError):
         array = np.asarray(None)
     if array.dtype.kind not in "biuf":
-        what = (
-            f"is {array.dtype if isinstance(value, np.ndarray) else type(value).__name__}, not an array of real numbers"
-        )
+        given = array.dtype if isinstance(value, np.ndarray) else type(value).__name__
+        what = f"is {given}, not an array of real numbers"
         raise TilewrightError(what, f"input {name!r}", "Pass a NumPy array.")
     return array
 
@@ -32,11 +31,8 @@ def conform(port: Port, value: Any, may_round: bool = True) -> Array:
     array, where = as_array(port.name, value), f"input {port.name!r}"
     if array.shape != port.shape and not matches(array.shape, open_shape(port.shape)):
         what = f"has the shape {format_shape(array.shape)}, and the model was compiled for {format_shape(port.shape)}"
-        raise TilewrightError(
-            what,
-            where,
-            axis_order_remedy(array.shape, open_shape(port.shape)) or "Reshape it, or compile for this shape.",
-        )
+        remedy = axis_order_remedy(array.shape, open_shape(port.shape)) or "Reshape it, or compile for this shape."
+        raise TilewrightError(what, where, remedy)
     if array.dtype == port.dtype.numpy:
         return np.require(array, requirements=["C", "A"])
     with np.errstate(all="ignore"):
@@ -55,6 +51,20 @@ def conform(port: Port, value: Any, may_round: bool = True) -> Array:
             remedy = f"It is quantized, so pass np.clip(np.round(x / {scale:.9g}) {shift}, {limits.min}, {limits.max})."
         raise TilewrightError(what, where, remedy)
     return converted
+
+
+def without_frozen(inputs: Any, frozen: Mapping[str, Any], may_round: bool) -> Any:
+    """An input that was frozen may still be passed, with the value that it was frozen to."""
+    if not isinstance(inputs, Mapping):
+        return inputs
+    for name in frozen.keys() & inputs.keys():
+        given, known = np.ravel(inputs[name]), np.ravel(frozen[name])
+        are_floats = given.dtype.kind == known.dtype.kind == "f"
+        if are_floats and may_round:  # A value that was typed as 0.1 is the float32 0.1 of a file.
+            known = known.astype(given.dtype)
+        if not np.array_equal(given, known, equal_nan=are_floats):
+            raise TilewrightError("was frozen to another value", f"input {name!r}", "Leave it out, or compile again.")
+    return {name: value for name, value in inputs.items() if name not in frozen}
 
 
 def conform_all(ports: Sequence[Port], given: Any, may_round: bool = True) -> list[Array]:

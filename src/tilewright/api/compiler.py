@@ -105,14 +105,9 @@ def _compile_model(request: Request) -> CompiledModel:
         options = replace(options, calibration=list(options.calibration))
 
     def build(tuned: Mapping[str, Any] | None) -> CompiledModel:
+        chosen = replace(options, tuned=tuned)
         # Only tuning needs the graph again.
-        return from_graph(
-            whole.pop() if record is None else whole[0],
-            replace(options, tuned=tuned),
-            request.name,
-            request.cxx,
-            request.consts,
-        )
+        return from_graph(whole[0] if record else whole.pop(), chosen, request.name, request.cxx, request.consts)
 
     def recompile(given: Mapping[str, Array]) -> CompiledModel:
         if options.quantize:
@@ -306,13 +301,10 @@ def _interface(compilation: Compilation, options: Options, name: str, port_names
     workspace = workspace_of(program)
     needed = workspace.bytes
     if options.max_ram is not None and needed > options.max_ram:
-        what = (
-            f"the model needs {format_size(needed)} of RAM ({needed} bytes), over the limit of {options.max_ram} bytes"
-        )
+        what = f"the model needs {format_size(needed)} of RAM ({needed} bytes)"
+        what += f", over the limit of {options.max_ram} bytes"
         raise TilewrightError(what, remedy="Raise --max-ram, quantize the model, or give it a smaller input.")
-    threads = f"{options.threads} threads" if options.threads > 1 else "one thread"
-    targets = ", ".join(target.name for target in options.targets)
-    banner = f"{name}, compiled by Tilewright {tilewright.__version__} for {targets} and {threads}."
+    banner = f"{name}, compiled by Tilewright {tilewright.__version__} for {options.describe()}."
     inputs, outputs = tuple(ports[: len(program.inputs)]), tuple(ports[len(program.inputs) :])
     exact, copies = options.float_mode == "exact", options.target.toolchain.copies if options.target.toolchain else None
     interface = Interface(name, banner, inputs, outputs, needed, exact, workspace.scratchpad_bytes, copies)

@@ -17,7 +17,7 @@ from tilewright.quantize.scaled import Grid
 @dataclass(frozen=True, slots=True)
 class IntegerPorts:
     grids: Mapping[str, Grid]
-    """By the name of each input and output that the model has as floats, and the code as integers."""
+    """The grid of each input and output that the model has as floats, and the code as integers."""
 
     @staticmethod
     def of(model: CompiledModel) -> IntegerPorts:

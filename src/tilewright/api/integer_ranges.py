@@ -50,7 +50,7 @@ def draw_integers(generator: np.random.Generator, dtype: DType, shape: Shape, lo
 
 
 def integer_ranges(model: CompiledModel, sizes: Mapping[str, int] | None = None) -> dict[str, Bounds]:
-    """By the name of each input that is not a float. They hold at the given run-time sizes."""
+    """The range of each input that is not a float, by name, at the given run-time sizes."""
     ports, graph = model.interface.inputs, model.compilation.graph
     ranges = {x.name: (int(x.dtype.lowest), int(x.dtype.highest)) for x in ports if not x.dtype.is_float}
     if graph:

@@ -81,6 +81,6 @@ def file_shapes(path: str, dims: Mapping[str, int]) -> dict[str, Shape]:
 
 
 def _given_inputs(workload: Workload) -> list[str]:
-    """By the names under which the caller passes them."""
+    """The inputs, under the names by which the caller passes them."""
     names = {before: output for output, before in workload.updated.items()}
     return [names.get(name, name) for name in workload.inputs]

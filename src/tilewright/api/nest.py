@@ -8,6 +8,7 @@ from typing import Any
 
 from tilewright.api.c_nests import c_function
 from tilewright.api.sources import Kind, kind_of, refuse_inapplicable
+from tilewright.api.values import by_name
 from tilewright.choose.nest import nest_steps, with_steps
 from tilewright.choose.polyhedral.slices import take_slice
 from tilewright.core.diagnostics import TilewrightError
@@ -38,8 +39,7 @@ class LoopNest:
         defines: Mapping[str, object] | None = None,
         include_dirs: Sequence[str] = (),
     ) -> None:
-        if not all(isinstance(given, Mapping | None) for given in (inputs, consts)):
-            raise TilewrightError("inputs and consts must be dicts", remedy='Pass {"name": value}.')
+        inputs, consts = by_name("inputs", inputs), by_name("consts", consts)
         refuse_inapplicable(kind_of(source, Kind.NEST), {"defines": defines, "include_dirs": include_dirs})
         if kind_of(source) is Kind.C:
             self._function = c_function(source, inputs, consts, defines, include_dirs)
@@ -89,17 +89,11 @@ class LoopNest:
         """
         if not isinstance(at, Mapping | None) or not all(type(x) is int for x in (threads, *(at or {}).values())):
             raise TilewrightError("threads, and the values in `at`, must be whole numbers")
-        steps = [
-            x
-            for x in nest_steps(schedule, self._function)
-            if keeps_statements(x) or isinstance(x, Automatic | Reschedule)
-        ]
+        given = nest_steps(schedule, self._function)
+        steps = [x for x in given if keeps_statements(x) or isinstance(x, Automatic | Reschedule)]
         scheduled = with_steps(self._function, load_target(target), max(threads, 1), steps).function
-        return draw_slice(
-            take_slice(self._function, scheduled, axes, at or {}),
-            self._function.name,
-            ".".join(map(str, steps)) or "none",
-        )
+        view = take_slice(self._function, scheduled, axes, at or {})
+        return draw_slice(view, self._function.name, ".".join(map(str, steps)) or "none")
 
     def __str__(self) -> str:
         def vector(entries: Sequence[object]) -> str:

@@ -59,15 +59,17 @@ class NestArguments:
 
         self._tree: Callable[[_Scalars, bool], Function | None] = tree
 
+    def typed(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Gives the scalars the types that the nest was compiled for, where they came as arrays."""
+        return {name: self.scalar_types[name](x) if name in self.scalar_types else x for name, x in inputs.items()}
+
     def as_ports(self, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
         """The inputs as the code takes them, with a last axis for the parts of complex numbers."""
         if not self.complex_ports or not isinstance(inputs, Mapping):
             return inputs
         parts = {x: np.asarray(inputs[x]) for x in self.complex_ports if x in inputs}
-        return {
-            **inputs,
-            **{name: as_parts(x.astype(np.result_type(x, 1j))) for name, x in parts.items() if x.dtype.kind in "biufc"},
-        }
+        numbers = {name: x for name, x in parts.items() if x.dtype.kind in "biufc"}
+        return {**inputs, **{name: as_parts(x.astype(np.result_type(x, 1j))) for name, x in numbers.items()}}
 
     def from_ports(self, outputs: Mapping[str, Array]) -> dict[str, Array]:
         return {

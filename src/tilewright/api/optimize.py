@@ -160,8 +160,7 @@ def _rewritten(file: CFile, printed: Sequence[tuple[Region, PrintedNest]], optio
 
     position = len(_BYTE_ORDER_MARK) if file.text.startswith(_BYTE_ORDER_MARK) else 0
     present, calls = file.text.decode(errors="replace"), "\n".join(x for _, nest in printed for x in nest.call)
-    threads = f"{options.threads} threads" if options.threads > 1 else "one thread"
-    banner = f"Optimized by Tilewright {tilewright.__version__} for {options.target.name} and {threads}."
+    banner = f"Optimized by Tilewright {tilewright.__version__} for {options.describe()}."
     head = [*comment(f"{banner} The new loops are at the end of the file."), *library_for(calls, present)]
     pieces = [file.text[:position], encoded(*head, *(nest.prototype for _, nest in printed), "")]
     for region, nest in printed:

@@ -14,6 +14,7 @@ import numpy as np
 from tilewright.api.schedules import read_schedule
 from tilewright.api.sources import Kind, describe_option, is_given, kind_of, refuse_inapplicable
 from tilewright.api.targets import mention_quota, refuse_for_several
+from tilewright.api.values import by_name, checked_path, whole_number
 from tilewright.codegen.naming import model_name
 from tilewright.core.choices import choice
 from tilewright.core.diagnostics import TilewrightError
@@ -59,8 +60,8 @@ def checked_request(given: Mapping[str, Any]) -> Request:
     source, kind = given["source"], kind_of(given["source"])
     refuse_inapplicable(kind, given)
     for argument in ("tuning", "cxx", "dump_ir"):
-        if given[argument] == "" or not isinstance(given[argument], str | os.PathLike | None):
-            raise TilewrightError(f"{argument} is {given[argument]!r:.80}", remedy="Give a path.")
+        if given[argument] is not None:
+            checked_path(argument, given[argument])
     if kind is Kind.NEST and isinstance(source, str | os.PathLike):
         source = load_nest(os.fspath(source))
     if kind is Kind.C:
@@ -74,23 +75,22 @@ def checked_request(given: Mapping[str, Any]) -> Request:
     mention_quota(options)
     if (given["tune"] is not None or given["tuning"] is not None) and options.schedule != "auto":
         raise TilewrightError("only the automatic schedule can be tuned", remedy="Leave out --tune and --tuning.")
+    rounding = "double" if given["rounding"] is None else given["rounding"]
     return Request(
         kind,
         source,
         options,
         name=model_name(given["name"], _stem(source)),
         cxx=given["cxx"],
-        inputs=_mapping("inputs", given["inputs"]),
-        consts=_mapping("consts", given["consts"]),
-        shapes={name: _shape(name, x, kind) for name, x in _mapping("shapes", given["shapes"]).items()},
-        dims={name: _pin(x, kind) for name, x in _mapping("dims", given["dims"]).items()},
+        inputs=by_name("inputs", given["inputs"]),
+        consts=by_name("consts", given["consts"]),
+        shapes={name: _shape(name, x, kind) for name, x in by_name("shapes", given["shapes"]).items()},
+        dims={name: _pin(x, kind) for name, x in by_name("dims", given["dims"]).items()},
         typical=_typical(given["typical"]),
         state=_state(given["state"]),
         last_row=_names("last_row", given["last_row"]),
         custom_ops=given["custom_ops"],
-        rounding=choice(
-            "the rounding", "double" if given["rounding"] is None else given["rounding"], get_args(Rounding)
-        ),
+        rounding=choice("the rounding", rounding, get_args(Rounding)),
         tune=given["tune"],
         tuning=given["tuning"],
     )
@@ -114,14 +114,14 @@ def _options(kind: Kind, given: Mapping[str, Any]) -> Options:
     return Options(
         target=target,
         lesser_targets=tuple(lesser),
-        threads=_count("threads", given["threads"], MAX_THREADS),
+        threads=whole_number("threads", given["threads"], 1, MAX_THREADS),
         float_mode=choice("the float mode", float_mode, get_args(FloatMode)),
         schedule=read_schedule(given["schedule"]),
         quantize=quantize_options(given),
         calibration=given["calibration"],
         weights=_weights(given),
         rounds_rows=given["weights"] is not None and given["quantize"] is not None,
-        max_ram=None if given["max_ram"] is None else _count("max_ram", given["max_ram"], 1 << 62),
+        max_ram=None if given["max_ram"] is None else whole_number("max_ram", given["max_ram"], 1, 1 << 62),
         external_weights=_flag("external_weights", given["external_weights"]),
         dump=None if given["dump_ir"] is None else _dumper(Path(given["dump_ir"])),
         verify=bool(os.environ.get("TILEWRIGHT_VERIFY")),
@@ -129,17 +129,18 @@ def _options(kind: Kind, given: Mapping[str, Any]) -> Options:
 
 
 def nest_options(target: Any, threads: Any, float_mode: Any, typical: Any) -> tuple[Options, dict[str, int]]:
-    """Checks the arguments of `tilewright.optimize_c`."""
+    """Checks the arguments of `tilewright.optimize_c` and of `tilewright.jit`."""
     mode = choice("the float mode", "exact" if float_mode is None else float_mode, get_args(FloatMode))
     verify = bool(os.environ.get("TILEWRIGHT_VERIFY"))
     only, *others = load_targets(target)
     if others:
         raise TilewrightError("several targets need a library, which only `compile` writes", remedy="Give one target.")
-    return Options(only, _count("threads", threads, MAX_THREADS), mode, verify=verify), _typical(typical)
+    return Options(only, whole_number("threads", threads, 1, MAX_THREADS), mode, verify=verify), _typical(typical)
 
 
 def _typical(given: Any) -> dict[str, int]:
-    return {name: _count(f"the typical size of {name!r}", x, 1 << 31) for name, x in _mapping("typical", given).items()}
+    sizes = by_name("typical", given)
+    return {name: whole_number(f"the typical size of {name!r}", x, 1, 1 << 31) for name, x in sizes.items()}
 
 
 def quantize_options(given: Mapping[str, Any]) -> QuantizeOptions | None:
@@ -180,12 +181,6 @@ def _names(argument: str, given: Any) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _mapping(argument: str, value: Any) -> Mapping[str, Any]:
-    if value is not None and not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
-        raise TilewrightError(f"{argument} is not a dict with names as its keys", remedy='Pass {"name": value}.')
-    return value or {}
-
-
 def _pin(extent: Any, kind: Kind) -> Any:
     """A range as a tuple, and numbers as Python's own. The reader of the source refuses anything else."""
     if not isinstance(extent, list | tuple):
@@ -210,14 +205,6 @@ def _flag(argument: str, value: Any) -> bool | None:
     return value
 
 
-def _count(argument: str, value: Any, limit: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 1:
-        raise TilewrightError(f"{argument} is {value!r}", remedy="Give a whole number, 1 or more.")
-    if value > limit:
-        raise TilewrightError(f"{argument} is {value}, over the limit of {limit}")
-    return int(value)
-
-
 def _stem(source: Any) -> str:
     if isinstance(source, str | os.PathLike):
         return Path(source).stem
@@ -232,6 +219,6 @@ def _dumper(folder: Path) -> Callable[[str, str], None]:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise TilewrightError(f"cannot be made: {error.strerror}", folder, "Give --dump-ir a folder.") from None
-        write_atomically(folder / f"{next(numbers):02}-{name}.txt", text.encode(errors="replace"))
+        write_atomically(folder / f"{next(numbers):02}-{name}.txt", text)
 
     return dump

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import numbers
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
+from tilewright.api.values import whole_number
 from tilewright.codegen.interface import Interface
 from tilewright.codegen.state import StateMemory
 from tilewright.core.diagnostics import TilewrightError
@@ -18,9 +18,8 @@ from tilewright.graph.state import DOCS, appended, growths, held_dimensions, sta
 from tilewright.hardware.target import MAX_ALIGNMENT
 from tilewright.tree.nodes import Program
 
-
-class Runner(Protocol):
-    def __call__(self, inputs: Mapping[str, Any], seed: int, state: Array | None) -> dict[str, Array]: ...
+Runner = Callable[[Mapping[str, Any], int, Array | None], dict[str, Array]]
+"""It takes the inputs, the seed and the state."""
 
 
 def state_memory(graph: Graph, program: Program) -> StateMemory:
@@ -41,18 +40,15 @@ def state_memory(graph: Graph, program: Program) -> StateMemory:
 
 
 def check_state(interface: Interface, arrays: Sequence[Array], memory: Array | None) -> None:
-    """That the state has room for a run with these inputs, and was started with the same sizes."""
+    """Checks that the state has room for a run with these inputs, and was started with the same sizes."""
     state, sizes = interface.state, interface.size_values(arrays, memory)
     for growth in state.growths:
         name, after = growth.length, at_sizes(growth.after, sizes)
         if sizes[name] > name.high or after > growth.capacity:
             what = f"the state is full: it holds {sizes[name]} entries, and this run would make that {after}"
-            remedy = (
-                f"Reset or truncate the session, or compile with a wider range than 0..{name.high} for {name.label!r}."
-            )
-            raise TilewrightError(
-                f"{what}, over the limit of {min(growth.capacity, after - 1)}", remedy=remedy, docs=DOCS
-            )
+            what += f", over the limit of {min(growth.capacity, after - 1)}"
+            wider = f"compile with a wider range than 0..{name.high} for {name.label!r}"
+            raise TilewrightError(what, remedy=f"Reset or truncate the session, or {wider}.", docs=DOCS)
     counters = [] if memory is None else state.counters(memory)[len(state.growths) :].tolist()
     for name, counter in zip(state.held, counters, strict=False):
         if counter and counter - 1 != sizes[name]:
@@ -89,12 +85,4 @@ class Session:
             what = "this model's state cannot be cut back, since its runs do more than add entries to it"
             raise TilewrightError(what, remedy="Reset the session, and run the inputs again.", docs=DOCS)
         with self._lock:
-            if (
-                isinstance(length, bool)
-                or not isinstance(length, numbers.Integral)
-                or not 0 <= int(length) <= self.length
-            ):
-                raise TilewrightError(
-                    f"the length is {length!r:.60}", remedy=f"Give a whole number from 0 to {self.length}."
-                )
-            self._state.counters(self.memory)[0] = length
+            self._state.counters(self.memory)[0] = whole_number("the length", length, 0, self.length)

@@ -42,7 +42,7 @@ def outside_range(port: str, dimension: str, given: int, low: int, high: int) ->
 
 
 def check_sizes(interface: Interface, arrays: Sequence[Array], state: Array | None = None) -> None:
-    """For inputs that have the right rank and fixed extents."""
+    """The inputs must have the right rank and fixed extents."""
     if interface.state:
         check_state(interface, arrays, state)
     found = {name: (length, "state") for name, length in interface.state.lengths(state).items()}
@@ -92,7 +92,7 @@ def named_sizes(interface: Interface, given: Mapping[str, int], option: str) -> 
 
 
 def labelled(sizing: Sizing, sizes: Mapping[str, int]) -> dict[str, int]:
-    """Under the names that the user knows them by."""
+    """Gives the sizes the names that the user knows them by."""
     return {x.label: sizes[x] for x in sizing.dimensions}
 
 

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from tilewright.api.densities import measure_densities, with_given_densities
 from tilewright.api.sources import Kind, kind_of, refuse_inapplicable
+from tilewright.api.values import whole_number
 from tilewright.choose.mapper.nearest import ImpossibleConstraints
 from tilewright.choose.mapper.search import Goal, Objective
 from tilewright.core.choices import choice
@@ -59,7 +60,7 @@ def study_kind(path: str) -> Kind:
 
 
 def model_workload(path: str, pins: Pins) -> Workload:
-    """After the same passes as when the model is compiled, so that a mapping's names fit both."""
+    """The model goes through the same passes as when it is compiled, so that a mapping's names fit both."""
     # Imported here so that a study of YAML files alone does not wait for ONNX.
     from tilewright import pipeline
     from tilewright.api.request import quantize_options
@@ -68,22 +69,22 @@ def model_workload(path: str, pins: Pins) -> Workload:
     from tilewright.frontend.onnx.importer import import_model
     from tilewright.frontend.tflite.importer import import_tflite
     from tilewright.plan.statements import graph_workload
+    from tilewright.quantize.weights import widen_weights
 
     if study_kind(path) is Kind.C:
         from tilewright.api.c_nests import c_function
 
         return nest_workload(c_function(path, {}, pins.consts, pins.defines, pins.include_dirs, pins.shapes))
     if study_kind(path) is Kind.NEST:
-        return nest_workload(
-            import_nest(load_nest(path), example_inputs(pins.shapes, pins.dtypes), pins.consts, "exact")
-        )
+        examples = example_inputs(pins.shapes, pins.dtypes)
+        return nest_workload(import_nest(load_nest(path), examples, pins.consts, "exact"))
     wanted = quantize_options(asdict(pins))
     options = pipeline.Options(load_target("host"), quantize=wanted, calibration=pins.calibration)
     if study_kind(path) is Kind.TFLITE:
-        graph = import_tflite(path, shapes=pins.shapes, consts=pins.consts)
+        graph = import_tflite(path, shapes=pins.shapes, consts=pins.consts, is_requantized=bool(wanted))
     else:
         graph = import_model(path, shapes=pins.shapes, dims=pins.dims, consts=pins.consts)
-    graph = pipeline.optimize(graph, options)
+    graph = pipeline.optimize(widen_weights(graph), options)
     graph = pipeline.to_integers(graph, options)[0]
     return graph_workload(graph, Path(path).stem, lambda expanded: measure_densities(expanded, pins.samples))
 
@@ -117,9 +118,7 @@ def load_study(
 
 
 def machine_for(target: Target, threads: int) -> Machine:
-    if not 1 <= threads <= MAX_THREADS:
-        raise TilewrightError(f"{threads} is not from 1 up to the limit of {MAX_THREADS}", "--threads")
-    return Machine.of(target, threads)
+    return Machine(target, whole_number("--threads", threads, 1, MAX_THREADS))
 
 
 def rules_for(study: Study, counting: Literal["exact", "timeloop"] | None = None) -> Rules:

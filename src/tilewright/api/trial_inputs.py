@@ -50,7 +50,6 @@ def trial_inputs(
     """
     ports, sizes = model.interface.inputs, sizes or [named_sizes(model.interface, {}, "")] * count
     ranges = {key: integer_ranges(model, dict(key)) for key in dict.fromkeys(tuple(at.items()) for at in sizes)}
-    types = model.nest.scalar_types if model.nest else {}
     run = run or (model.run if model.nest else None)
 
     def drawn(ways: Sequence[int]) -> list[Sample]:
@@ -62,7 +61,7 @@ def trial_inputs(
             }
             for at in sizes
         ]
-        return [{name: types[name](x) if name in types else x for name, x in sample.items()} for sample in samples]
+        return list(map(model.nest.typed, samples)) if model.nest else samples
 
     best, ways = -1.0, [0] * len(ports)
     for candidate in _candidates(ports, ways) if run else ():

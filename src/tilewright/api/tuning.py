@@ -71,12 +71,6 @@ def read_record(path: Path) -> dict[str, dict[str, Any]]:
     return dict(layers)
 
 
-def _write_record(path: Path, entries: Mapping[str, Any]) -> None:
-    write_atomically(
-        path, (json.dumps({"format_version": FORMAT_VERSION, "layers": entries}, indent=1) + "\n").encode()
-    )
-
-
 def _variants(entries: Mapping[str, Mapping[str, Any]]) -> dict[str, Variant]:
     return {key: Variant(x["rows"], x["width"], tuple(x["winograd"])) for key, x in entries.items()}
 
@@ -88,7 +82,7 @@ def tuned_model(build: Build, path: Path, seconds: float | None, inputs: Mapping
         if not os.access(path.absolute().parent, os.W_OK):
             raise TilewrightError("cannot be written", path, "Give --tuning a file in a folder that you can write.")
         entries |= _tune(build, _variants(entries), seconds, inputs)
-        _write_record(path, entries)
+        write_atomically(path, json.dumps({"format_version": FORMAT_VERSION, "layers": entries}, indent=1) + "\n")
     model = build(_variants(entries))
     count = sum(layer.key in entries for layer in model.compilation.tunable.values())
     notice(f"{count} of {len(model.compilation.layers)} layers are as tuned in {path}.")
@@ -146,7 +140,8 @@ def _ratios(trial: CompiledModel, base: CompiledModel, sample: Mapping[str, Any]
     while len(runs[0]) < 5 or time.monotonic() < deadline:
         for model, measured in zip(models, runs, strict=True):
             # The other model's threads fall asleep, and a first run brings this one's weights back.
-            time.sleep(0.005 * (model.options.threads > 1))
+            if model.options.threads > 1:
+                time.sleep(0.005)
             model.layer_seconds(arrays)
             measured.append(model.layer_seconds(arrays))
     totals: list[dict[str, float]] = [defaultdict(float), defaultdict(float)]

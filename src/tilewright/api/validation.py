@@ -40,6 +40,8 @@ SIZED_SAMPLES = 6
 _SURVEY_RUNS = 9
 _SURVEY_NOISE = 0.25
 """The share by which the survey changes each float input, at most."""
+_Oracle = tuple[str, Reference, Callable[[str, np.dtype[Any]], Rounding]]
+"""The reference's name, the reference, and a function that says how a tensor of some type was rounded."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,7 +102,8 @@ def validate(
     def expect(sample: Sample, carried: Sample | None = None) -> dict[str, Array]:
         if graph and graph.state and not carried:
             carried = first_state(graph, model.arguments(sample))
-        given = {**integers.to_floats(_as_run(model, sample)), **request.consts, **(carried or {})}
+        sample = model.nest.typed(sample) if model.nest else sample
+        given = {**integers.to_floats(sample), **request.consts, **(carried or {})}
         found = {name: np.asarray(x) for name, x in reference(given).items()}
         return found | {name: found[name][..., -1:, :] for name in request.last_row}
 
@@ -108,7 +111,7 @@ def validate(
     if not samples and calibration is not None and graph:
         # Random inputs would lie outside the calibrated ranges.
         first = itertools.islice(samples_for(integers.taking_floats(graph), calibration), DEFAULT_SAMPLES)
-        ports = [port.name for port in model.interface.inputs]
+        ports = [port.name for port in interface.inputs]
         samples, origin = [integers.to_integers(dict(zip(ports, x, strict=False))) for x in first], "calibration"
     elif not samples:
         sizes = trial_sizes(model.interface, SIZED_SAMPLES) if sizing else []
@@ -152,16 +155,7 @@ def validate(
     return result
 
 
-def _as_run(model: CompiledModel, sample: Sample) -> Sample:
-    """A nest's scalars get the types that it was compiled for, where a file gave them as arrays."""
-    types = model.nest.scalar_types if model.nest else {}
-    return {name: types[name](value) if name in types else value for name, value in sample.items()}
-
-
-def _reference(
-    request: Request, model: CompiledModel, settings: Settings
-) -> tuple[str, Reference, Callable[[str, np.dtype[Any]], Rounding]]:
-    """The reference's name, the reference, and a function that says how a tensor of some type was rounded."""
+def _reference(request: Request, model: CompiledModel, settings: Settings) -> _Oracle:
     steps, quantized = set[str](), set[str]()
     if request.kind is Kind.NEST:
         assert model.nest
@@ -196,9 +190,7 @@ def _reference(
     return title, reference, rounding_of
 
 
-def _tflite_reference(
-    request: Request, model: CompiledModel, settings: Settings
-) -> tuple[str, Reference, Callable[[str, np.dtype[Any]], Rounding]]:
+def _tflite_reference(request: Request, model: CompiledModel, settings: Settings) -> _Oracle:
     shapes = {port.name: port.shape for port in model.interface.inputs}
     file, graph = read_tflite(request.source), import_graph(replace(request, shapes=shapes, rounding="double"))
     tensors = layer_tensors(model) if settings.layers else []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilewright.codegen.interface import Interface
 from tilewright.codegen.weights import LINK_LIMIT, WEIGHTS_DOCS, weights_file_bytes
-from tilewright.core.diagnostics import TilewrightError, notice
+from tilewright.core.diagnostics import Problem, TilewrightError, notice
 from tilewright.hardware.units import format_size
 from tilewright.tree.nodes import Program
 
@@ -23,10 +23,8 @@ def has_external_weights(program: Program, interface: Interface, wanted: bool | 
     others = interface.workspace_bytes + sum(port.bytes for port in interface.ports)
     if size < LARGE_WEIGHTS or size + others <= LINK_LIMIT:
         return False
-    notice(
-        f"Weights of {size >> 20:,} MiB are too large to link in, so the program is given "
-        f"{interface.name}_weights.bin at run time. See {WEIGHTS_DOCS}."
-    )
+    what = f"Weights of {size >> 20:,} MiB are too large to link in, so the program is given"
+    notice(str(Problem(f"{what} {interface.name}_weights.bin at run time.", docs=WEIGHTS_DOCS)))
     return True
 
 

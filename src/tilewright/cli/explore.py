@@ -47,6 +47,7 @@ def command(
     from tilewright.api.sweep.points import MEASURES, Point, load_studies
     from tilewright.api.sweep.run import run_sweep
     from tilewright.api.sweep.settings import parse_settings
+    from tilewright.api.values import whole_number
     from tilewright.hardware.cores import usable_cores
     from tilewright.hardware.units import parse_area
 
@@ -54,10 +55,8 @@ def command(
     settings = parse_settings(vary or ())
     if jobs is not None and scheduler is not None:
         raise TilewrightError("a cluster has its own number of workers", "--jobs", "Give --jobs or --scheduler.")
-    if jobs is not None and not 1 <= jobs <= MAX_JOBS:
-        raise TilewrightError(f"{jobs} is not from 1 up to the limit of {MAX_JOBS}", "--jobs")
-    if budget is not None and not 1 <= budget <= MAX_BUDGET:
-        raise TilewrightError(f"{budget} is not from 1 up to the limit of {MAX_BUDGET:,}", "--budget")
+    jobs = usable_cores() if jobs is None else whole_number("--jobs", jobs, 1, MAX_JOBS)
+    budget = None if budget is None else whole_number("--budget", budget, 1, MAX_BUDGET)
     sources: list[str | None] = [*dict.fromkeys(options.targets or ())] or [None]
     designs = Designs(
         {source: load_studies(options.files, source, options.pins, not from_scratch) for source in sources},
@@ -72,7 +71,7 @@ def command(
     # The objective also chooses an axis of the front.
     check_search_options([point.study for point in points], None, fusion)
     folder, wanted = Path(output), None if axes is None else axes.split(",")
-    rows, front = run_sweep(designs, folder, wanted, jobs or usable_cores(), scheduler, budget)
+    rows, front = run_sweep(designs, folder, wanted, jobs, scheduler, budget)
     failed = [row for row in rows if row["error"]]
     if len(failed) == len(rows):
         raise TilewrightError(f"every point failed, the first because {failed[0]['error']}", folder / TABLE)

@@ -10,7 +10,7 @@ from typing import Literal
 
 Encoding = Literal["plain", "offsets", "coordinates", "run_length", "bitmask", "flags"]
 COMPRESSING = ("coordinates", "run_length", "bitmask")
-"""The others keep a place for every element."""
+"""The other encodings keep a place for every element."""
 
 ACTIONS = ("reads", "fills", "updates")
 STATES = ("", "gated_", "skipped_")
@@ -27,9 +27,9 @@ class FormatRank:
     dimensions: tuple[tuple[str, ...], ...] = ()
     """Neighbouring loops over the dimensions of one of these groups share the rank. Without any, it takes one loop."""
     bits: int | None = None
-    """Of a coordinate, a run's length or a flag."""
+    """The width of a coordinate, a run's length or a flag."""
     pointer_bits: int | None = None
-    """Of a pointer into the next rank."""
+    """The width of a pointer into the next rank."""
 
 
 @dataclass(frozen=True, slots=True)

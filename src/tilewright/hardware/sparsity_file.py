@@ -36,9 +36,9 @@ class RankSection(Record):
     dimensions: list[_Names] = Field(default=[])
     """Groups of dimensions whose neighbouring loops share the rank. Without any, it takes one loop."""
     bits: _Bits | None = None
-    """Of a coordinate, a run's length or a flag."""
+    """The width of a coordinate, a run's length or a flag."""
     pointer_bits: _Bits | None = None
-    """Of a pointer into the next rank."""
+    """The width of a pointer into the next rank."""
 
 
 _Ranks = Annotated[
@@ -58,13 +58,13 @@ class SparsitySection(Record):
     skip: dict[str, _Names] = Field(default={})
     """The same, where the time is saved too."""
     metadata_bits: _Bits | None = None
-    """Of an entry of metadata. By default, as many as its values need."""
+    """The width of an entry of metadata. By default, as many as its values need."""
     metadata_size: Annotated[Any, BeforeValidator(checked(units.read_size)), _QUANTITY] = None
-    """Of a store of its own for metadata. By default, it takes room from the data."""
+    """The size of a store of its own for metadata. By default, it takes room from the data."""
     metadata_access_bits: Annotated[int, Field(ge=1, le=1 << 20, strict=True)] | None = None
     """What one access to that store moves. By default, metadata costs what as many bits of data do."""
     energies: dict[str, Annotated[Any, BeforeValidator(checked(units.parse_energy)), _QUANTITY]] = Field(default={})
-    """Of one access that is gated, skipped or to metadata, and of compressing or decompressing one word."""
+    """The energy of an access that is gated, skipped or to metadata, and of compressing or decompressing a word."""
 
 
 def read_sparsity(section: SparsitySection | None, where: str) -> Sparsity | None:

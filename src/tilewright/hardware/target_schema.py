@@ -76,12 +76,12 @@ class MemorySection(Record):
     kind: Literal["main", "cache", "scratchpad", "registers"] | None = None
     """By default, the first level is main memory and the others are scratchpads."""
     size: Size = None
-    """Of one instance. Omit it for no limit."""
+    """The size of one instance. Omit it for no limit."""
     read_bandwidth: Bandwidth = None
-    """Of one instance, in bytes a cycle or with a unit such as GB/s."""
+    """The bandwidth of one instance, in bytes a cycle or with a unit such as GB/s."""
     write_bandwidth: Bandwidth = None
     bandwidth: Bandwidth = None
-    """Of a port that reads and writes share."""
+    """The bandwidth of a port that reads and writes share."""
     latency: Cycles = 0
     """Cycles from asking this level for a tile until its first word arrives."""
     per_core: bool = False
@@ -103,11 +103,11 @@ class MemorySection(Record):
     overlapped: bool = True
     """Whether it is filled and drained while the levels inside it work."""
     read_energy: Energy = None
-    """Of one access, in picojoules."""
+    """The energy of one access, in picojoules."""
     write_energy: Energy = None
     update_energy: Energy = None
     leakage: Leakage = None
-    """Of one instance in one cycle."""
+    """The energy that one instance leaks in one cycle."""
     power_gated: bool = False
     """Whether the instances that a mapping leaves idle do not leak."""
     cluster: Count = 1
@@ -115,7 +115,7 @@ class MemorySection(Record):
     sparsity: SparsitySection | None = None
     """The formats that leave zeros out, and the accesses that zeros save."""
     area: Area = None
-    """Of one instance, in square millimetres."""
+    """The area of one instance, in square millimetres."""
     scaling: ScalingSection | None = None
     block: tuple[BlockSide, BlockSide, BlockSide] = (8, 8, 32)
     """For a scratchpad: the rows, columns and channels of one block of an image, where a schedule asks for blocks."""
@@ -148,7 +148,7 @@ class ArithmeticSection(Record):
     function_cycles: dict[str, Rate] = Field(default={})
     """The same, for statements that apply a slower function, such as exp."""
     energy: Energy = None
-    """Of one statement."""
+    """The energy of one statement."""
     gates: bool = False
     """Whether it idles for a cycle when an operand of a product is zero."""
     skips: bool = False
@@ -156,7 +156,7 @@ class ArithmeticSection(Record):
     gated_energy: Energy = None
     skipped_energy: Energy = None
     area: Area = None
-    """Of one unit, in square millimetres."""
+    """The area of one unit, in square millimetres."""
 
 
 Overhead = Annotated[float, Field(ge=0, le=1 << 20, strict=True)]

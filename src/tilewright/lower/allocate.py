@@ -24,11 +24,11 @@ Placed = tuple[Buffer, Lifetime]
 @dataclass(frozen=True, slots=True)
 class Workspace:
     bytes: int
-    """With the scratchpad, which lies at its end unless the caller has another place for it."""
+    """It includes the scratchpad, which lies at its end unless the caller has another place for it."""
     lower_bound: int
     """The peak of live bytes."""
     buffers: tuple[Placed, ...]
-    """Those in the scratchpad have its name as their level."""
+    """A buffer in the scratchpad has its name as their level."""
     scratchpad_bytes: int = 0
 
 
@@ -91,13 +91,13 @@ def _in_scratchpad(program: Program, live: Sequence[Placed], memory: Memory, ali
     return placed
 
 
-def _is_near(function: Function) -> bool:
+def _uses_scratchpad(function: Function) -> bool:
     return uses_copies(function.body) or any(buffer.level for buffer in function.parameters)
 
 
 def _working_buffers(program: Program) -> set[str]:
     """The arguments that are only working memory of a layer that computes in the scratchpad."""
-    functions = {x.name: x for x in program.functions if x.scratch and _is_near(x)}
+    functions = {x.name: x for x in program.functions if x.scratch and _uses_scratchpad(x)}
     calls = (node for node in walk(program.entry.body) if isinstance(node, Call) and node.function in functions)
     return {name for call in calls for name in call.arguments[-functions[call.function].scratch :]}
 

@@ -14,7 +14,6 @@ from tilewright.core.names import Namer
 from tilewright.core.scalar import Load
 from tilewright.core.sizes import is_fixed
 from tilewright.lower.hoist_scratch import lives_in_registers
-from tilewright.tree.layout import Layout, axis
 from tilewright.tree.nodes import CORES, Buffer, Function, Loop, Node, Scope, Tile, nest
 from tilewright.tree.traversal import declarations, local_buffers, map_children, map_loads, rewrite, substitute, walk
 
@@ -67,10 +66,7 @@ def _privatize(body: Node, worker: str, workers: int) -> Node:
             return buffer
         if not is_fixed(buffer.shape):
             return replace(buffer, shape=(workers, *buffer.shape))
-        stored = buffer.stored
-        shifted = {f"d{position}": axis(position + 1) for position in range(len(buffer.shape))}
-        layout = Layout((axis(0), *(i.substitute(shifted) for i in stored.indices)), (workers, *stored.shape))
-        return replace(buffer, shape=(workers, *buffer.shape), layout=layout)
+        return buffer.stacked(workers)
 
     def declare(node: Node) -> Node:
         return replace(node, buffers=tuple(map(widened, node.buffers))) if isinstance(node, Scope) else node

@@ -34,7 +34,7 @@ from tilewright.tree.regions import ranges_inside
 from tilewright.tree.simplify import simplify_tree
 
 MAX_PIECES = 8
-"""Of one nest. Each is a statement of its own."""
+"""A nest is cut into at most this many pieces, since each is a statement of its own."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +48,7 @@ class _Piece:
         return [simplify(buffers[end.buffer].stored.address(end.indices), inside) for end in self.ends]
 
     def with_value(self, name: str, value: Affine, *loops: Loop) -> _Piece:
-        """With `loops` in place of the loop `name`."""
+        """Replaces the loop `name` by `loops`."""
         target, source = (scalar.substitute(end, {name: value}) for end in self.ends)
         assert isinstance(target, Load) and isinstance(source, Load)
         return _Piece((*(loop for loop in self.loops if loop.name != name), *loops), (target, source))
@@ -96,7 +96,7 @@ def _straightened(piece: _Piece, loop: Loop, buffers: Mapping[str, Buffer], rang
 
 
 def _ragged(piece: _Piece, loop: Loop, period: int, ranges: Ranges) -> Iterator[_Piece]:
-    """For a loop whose count varies, as in a ragged last slice: its whole periods, and what is left."""
+    """Cuts a loop whose count varies, as in a ragged last slice, into its whole periods and the rest."""
     count, block = maximum(loop.stop - loop.start, 0), f"{loop.name}o"
     whole, rest = simplify(count // period, ranges), simplify(count % period, ranges)
     value = var(block) * period + var(loop.name) + loop.start

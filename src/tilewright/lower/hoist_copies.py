@@ -43,7 +43,7 @@ def _hoist(node: Node) -> Node:
 
 
 def _merged(scope: Scope) -> Scope:
-    """With the buffers and children of the plain scopes inside it as its own, so that those can move on too."""
+    """Dissolves the plain scopes inside this one, so that their buffers and children can move on too."""
     for position, child in enumerate(scope.children):
         if (
             isinstance(child, Scope)

@@ -20,7 +20,7 @@ STACK_LIMIT = 4096
 
 
 def lives_in_registers(buffer: Buffer) -> bool:
-    """Or in a GPU's shared memory, which is no part of the workspace either."""
+    """A buffer in a GPU's shared memory counts too, since that is no part of the workspace either."""
     if buffer.level in (SHARED, PRIVATE):
         return True
     return buffer.level == REGISTERS and is_fixed(buffer.shape) and buffer.bytes <= STACK_LIMIT

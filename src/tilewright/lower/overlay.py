@@ -26,11 +26,11 @@ PHASES = 48
 """A layer's run is cut into about this many parts, within each of which any order of accesses is assumed."""
 
 Leads = Mapping[tuple[int, int], int]
-"""By the numbers of an input and of a result."""
+"""The lead for each pair of an input and a result, by their numbers."""
 
 
 def find_leads(program: Program, live: Sequence[tuple[Buffer, Lifetime]]) -> Leads:
-    """For each input that a layer is the last to read, and each result that it is the first to write."""
+    """Pairs each input that a layer is the last to read with each result that it is the first to write."""
     if any(size_symbols(function.body) for function in (*program.functions, program.entry)):
         return {}  # Each class of run-time sizes has its own offsets.
     numbers, functions = {x.name: n for n, (x, _) in enumerate(live)}, {x.name: x for x in program.functions}

@@ -22,7 +22,6 @@ from tilewright.core.scalar import holds
 from tilewright.lower.descriptors import started
 from tilewright.steps.independence import carried_by
 from tilewright.tree.copies import has_transfers, is_transfer, pipeline_channels
-from tilewright.tree.layout import Layout, axis
 from tilewright.tree.nodes import Assign, Buffer, Function, Loop, Node, Scope, Tile, WaitForCopies, nest
 from tilewright.tree.regions import ranges_inside
 from tilewright.tree.simplify import simplify_function
@@ -63,7 +62,7 @@ def _pipelined(loop: Loop, scope: Scope, buffers: Mapping[str, Buffer], ranges: 
     work = [child for child in scope.children if child not in early and child not in late]
     if not (early or late) or not _may_overlap(loop, scope, early, work, late, buffers, ranges):
         return None
-    pairs = {name: _pair(buffers[name]) for name in buffers if name in incoming | outgoing}
+    pairs = {name: replace(buffers[name].stacked(2), copies=1) for name in buffers if name in incoming | outgoing}
     buffers, inside, index = {**buffers, **pairs}, ranges_inside([loop], ranges), var(loop.name)
     reads, writes = pipeline_channels(depth)
 
@@ -125,13 +124,6 @@ def _may_overlap(
     # An array that is updated in place: each iteration must read its own part, and then write it.
     in_order = max(map(scope.children.index, early)) < min(map(scope.children.index, late))
     return in_order and not carried_by(loop.name, [loop], Scope((*early, *late), scope.buffers), ranges, buffers)
-
-
-def _pair(buffer: Buffer) -> Buffer:
-    stored = buffer.stored
-    shifted = {f"d{position}": axis(position + 1) for position in range(len(buffer.shape))}
-    layout = Layout((axis(0), *(index.substitute(shifted) for index in stored.indices)), (2, *stored.shape))
-    return replace(buffer, shape=(2, *buffer.shape), layout=layout, copies=1)
 
 
 def _in_half(node: Node, names: Collection[str], half: Affine) -> Node:

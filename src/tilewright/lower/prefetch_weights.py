@@ -25,7 +25,7 @@ from tilewright.tree.traversal import can_fail, declarations, read_buffers, walk
 
 
 def prefetch_weights(program: Program, scratchpad: Memory | None, alignment: int = 64) -> Program:
-    """For a program whose buffers have their offsets."""
+    """The program's buffers must have their offsets."""
     if scratchpad is None or not isinstance(program.entry.body, Scope):
         return program
     entry = _flattened(program.entry.body)
@@ -66,7 +66,7 @@ def prefetch_weights(program: Program, scratchpad: Memory | None, alignment: int
 
 
 def _flattened(scope: Scope) -> Scope:
-    """With the scopes that only declare a call's working memory dissolved."""
+    """Dissolves the scopes that only declare a call's working memory."""
     children, buffers = list[Node](), list(scope.buffers)
     for child in scope.children:
         if isinstance(child, Scope) and child == Scope(child.children, child.buffers):
@@ -79,7 +79,7 @@ def _flattened(scope: Scope) -> Scope:
 
 
 def _opening_copies(function: Function) -> list[StartCopy]:
-    """Those that always run, from the start of a parameter to the start of working memory that nothing has touched."""
+    """The copies that always run, from the start of a parameter to the start of untouched working memory."""
     body = function.body
     if not isinstance(body, Scope) or body.guard is not None:
         return []

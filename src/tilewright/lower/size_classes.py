@@ -34,7 +34,7 @@ class SizeClass:
     limits: Mapping[str, int]
     """The most that each dimension can be."""
     offsets: Mapping[str, int]
-    """By the name of each tensor in the workspace."""
+    """The offset of each tensor in the workspace, by its name."""
     bytes: int
 
 

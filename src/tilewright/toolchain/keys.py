@@ -41,14 +41,8 @@ def build_key(
     """`files` are all that is written for the build, and `flags` those with which the project's units are compiled."""
     settings = [f"{name}={os.environ[name]}" for name in _SETTINGS if name in os.environ]
     processors = [repr(target.toolchain) for target in project.target_units.values()]
-    parts: list[str | bytes] = [
-        *processors,
-        compiler.identity,
-        *flags,
-        *settings,
-        *files,
-        *map(fingerprint, files.values()),
-    ]
+    parts: list[str | bytes] = [*processors, compiler.identity, *flags, *settings]
+    parts += [*files, *map(fingerprint, files.values())]
     # The default compiler is pinned, so with our own code and flags it reads nothing that can change.
     if not compiler.is_zig or project.has_users_code or toolchain.copies or toolchain.extra_flags or settings:
         text = _preprocessed(project, files, flags, toolchain, compiler)

@@ -39,6 +39,7 @@ from tilewright.hardware.target import Memory, Target
 from tilewright.toolchain.cache import cached, digest
 from tilewright.toolchain.compilers import LIBRARY_SUFFIX, compiler_for
 from tilewright.toolchain.files import write_files
+from tilewright.toolchain.native import aligned_bytes
 
 LINE, PAGE = 64, 4096
 MOST_THREADS = 8
@@ -180,8 +181,9 @@ def _with_threads(host: Target, probes: Probes) -> Target:
 
 def _aligned(size: int) -> Any:
     """Bytes that start with a page, all of which have been written."""
-    data = np.ones(size + PAGE, np.uint8)
-    return data[-data.ctypes.data % PAGE :][:size]
+    data = aligned_bytes(size, PAGE)
+    data.fill(1)
+    return data
 
 
 def _ring(size: int, gap: int) -> tuple[Any, int]:
@@ -195,5 +197,5 @@ def _ring(size: int, gap: int) -> tuple[Any, int]:
 
 
 def _rounded(value: float) -> float:
-    """To two digits."""
+    """Keeps two significant digits."""
     return round(value, 1 - math.floor(math.log10(value)))

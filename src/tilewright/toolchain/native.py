@@ -24,7 +24,7 @@ from tilewright.toolchain.cache import cached
 from tilewright.toolchain.compilers import LIBRARY_SUFFIX, Compiler, unit_toolchain
 from tilewright.toolchain.files import write_files
 from tilewright.toolchain.keys import build_key
-from tilewright.toolchain.pool import share_thread_pool
+from tilewright.toolchain.loading import load_library, unloadable
 from tilewright.toolchain.runner import WASM
 
 Inspect = ctypes.CFUNCTYPE(None, ctypes.c_int)
@@ -35,7 +35,7 @@ class _Probe(ctypes.Structure):
 
 
 class _Context(ctypes.Structure):
-    """`tw_context`."""
+    """This is `tw_context` of the generated code."""
 
     _POINTERS = ("workspace", "scratchpad", "parallel_for", "copy_start", "copy_wait", "user", "copied_bytes")
     _fields_ = (
@@ -47,7 +47,7 @@ class _Context(ctypes.Structure):
 
 
 def runs_here(target: Target) -> bool:
-    """False for code that this processor would stop with an illegal instruction."""
+    """Whether this processor has every instruction that code for the target may use."""
     wanted, host = target.toolchain or Toolchain(), load_target("host")
     assert host.toolchain
     return not wanted.architecture or (
@@ -88,9 +88,9 @@ def build_library(project: Project, target: Target, compiler: Compiler) -> Path:
     return cached(build_key(project, project.build_files, common, toolchain, compiler), LIBRARY_SUFFIX, build)
 
 
-def aligned_bytes(size: int) -> Array:
-    memory = np.empty(size + WORKSPACE_ALIGN, np.uint8)
-    start = -memory.ctypes.data % WORKSPACE_ALIGN
+def aligned_bytes(size: int, alignment: int = WORKSPACE_ALIGN) -> Array:
+    memory = np.empty(size + alignment, np.uint8)
+    start = -memory.ctypes.data % alignment
     return memory[start : start + size]
 
 
@@ -116,17 +116,14 @@ class NativeModel:
     def __init__(self, project: Project, library: Path, weights: Array | None = None) -> None:
         """`weights` are the contents of the weights file, if the code takes them at run time."""
         interface, self._weights = project.interface, weights
+        self._library = load_library(library)
         try:
-            self._library = ctypes.CDLL(str(library))
             self._entry = self._library[f"{interface.name}_run"]
             self._entry_with = self._library[f"{interface.name}_run_with"]
             stop_threads = ctypes.c_char.in_dll(self._library, f"{interface.name}_stop_threads")
-        except (OSError, AttributeError, ValueError) as error:
-            raise TilewrightError(
-                f"the built model cannot be loaded: {error}", remedy="Check --cxx and the target."
-            ) from None
+        except (AttributeError, ValueError) as error:
+            raise unloadable(error) from None
         weakref.finalize(self._library, _unload, ctypes.addressof(stop_threads), self._library._handle).atexit = False
-        share_thread_pool(self._library)
         self._entry.argtypes = (ctypes.c_void_p,) * 3
         self._check_status = project.check_status
         self._results = [(port.shape, port.dtype.numpy) for port in interface.outputs]

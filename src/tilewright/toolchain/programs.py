@@ -17,7 +17,7 @@ from tilewright.toolchain.keys import build_key
 from tilewright.toolchain.runner import FOLDER, LINK_SCRIPT, NO_ROOM, WASM, runner_files, runtime_file
 
 _OVERFLOW = re.compile(r"region .(\w+).:? overflowed by (\d+) byte")
-"""As GNU's linker and LLVM's say it."""
+"""Both GNU's linker and LLVM's report a full memory in these words."""
 
 
 def program_name(name: str, toolchain: Toolchain) -> str:
@@ -35,9 +35,8 @@ def build_assembly(project: Project, unit: str, toolchain: Toolchain, compiler: 
         compiler.run([*flags, "-S", unit, "-o", "model.s"], folder)
         return folder / "model.s"
 
-    return cached(
-        digest([unit, build_key(project, project.build_files, flags, toolchain, compiler)]), ".s", build
-    ).read_bytes()
+    key = digest([unit, build_key(project, project.build_files, flags, toolchain, compiler)])
+    return cached(key, ".s", build).read_bytes()
 
 
 def build_program(project: Project, toolchain: Toolchain, compiler: Compiler) -> Path:
@@ -106,7 +105,7 @@ def _link(arguments: list[str], toolchain: Toolchain, compiler: Compiler, thread
 
 
 def _link_with_support(arguments: list[str], toolchain: Toolchain, compiler: Compiler, folder: Path) -> None:
-    """With division, soft float and libm, which Zig builds once for each target. Few integer models need them."""
+    """Links in division, soft float and libm, which Zig builds once for each target. Few integer models need them."""
     architecture, _, abi = (*toolchain.triple.split("-"), "none", "none")[:3]
     bare = ["-target", f"{architecture}-freestanding-{abi}", f"-mcpu={toolchain.cpu or 'baseline'}"]
     files = {"maths.zig": runtime_file("maths.zig")}

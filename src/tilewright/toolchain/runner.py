@@ -53,7 +53,8 @@ def runner_files(project: Project, toolchain: Toolchain, freestanding: bool) -> 
 
 def _describe_model(project: Project, toolchain: Toolchain) -> str:
     interface, macro = project.interface, project.interface.macro
-    inputs = [port.bytes for port in interface.inputs] + [4 * len(interface.sizes.dimensions)] * bool(interface.sizes)
+    inputs = [port.bytes for port in interface.inputs]
+    inputs += [4 * len(interface.sizes.dimensions)] if interface.sizes else []
     outputs = [port.bytes for port in interface.outputs] + ([interface.state.bytes] if interface.state else [])
     sizes = [*inputs, *outputs, interface.workspace_bytes]
     names = [*(f"tensor_{number}" for number in range(len(sizes) - 1)), "workspace"]

@@ -37,7 +37,7 @@ _MEASUREMENT = re.compile(r"^tilewright (layer|status) (\d+) count (\d+) copied 
 
 class Count(NamedTuple):
     packets: int
-    """Or instructions, on a core that issues one at a time. Zero if the simulator counts neither."""
+    """A core that issues one instruction at a time has one in each packet. It is zero if nothing counts them."""
     dma_bytes: int
 
 
@@ -55,7 +55,7 @@ class Simulation:
     outputs: list[Array]
     total: Count
     layers: dict[int, Count]
-    """By number, for those that ran."""
+    """The count of each layer that ran, by its number."""
     dumps: dict[Dump, bytes]
     """The contents of each dump whose layer ran."""
     seconds: float
@@ -69,12 +69,9 @@ def missing_simulator(toolchain: Toolchain) -> str:
         return ""
     if not (name := Path(program).name).startswith("qemu-"):
         return f"the simulator {program!r} was not found"
-    package = "qemu-user" if not name.startswith("qemu-system") else f"qemu-system-{_system_family(name)}"
+    system = "qemu-system-arm" if name.endswith(("arm", "aarch64")) else "qemu-system-misc"
+    package = system if name.startswith("qemu-system") else "qemu-user"
     return f"the simulator {program} was not found: install the Debian package {package}"
-
-
-def _system_family(program: str) -> str:
-    return "arm" if program.endswith(("arm", "aarch64")) else "misc"
 
 
 def check_simulator(toolchain: Toolchain) -> None:

@@ -10,16 +10,16 @@ import numpy as np
 from tilewright.codegen.weights import DIGEST_BYTES, WEIGHTS_DOCS, WeightsFile
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import Array
+from tilewright.toolchain.native import aligned_bytes
 
 _HUGE_PAGE = 2 << 20
 
 
 def packed_weights(weights: WeightsFile) -> Array:
-    memory = np.empty(len(weights) + _HUGE_PAGE, np.uint8)
-    first = end = -memory.ctypes.data % _HUGE_PAGE
+    memory, end = aligned_bytes(len(weights), _HUGE_PAGE), 0
     for piece in weights.pieces():
         memory[end : (end := end + len(piece))] = np.frombuffer(piece, np.uint8)
-    return memory[first:end]
+    return memory
 
 
 def mapped_weights(weights: WeightsFile, path: Path) -> Array:

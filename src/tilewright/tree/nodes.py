@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from tilewright.core.affine import Affine, Symbol, affine
@@ -14,7 +14,7 @@ from tilewright.core.dtypes import Array, DType, Shape
 from tilewright.core.intervals import Interval
 from tilewright.core.scalar import Expr, Load, apply
 from tilewright.core.sizes import Dimension, dimensions_of, largest_shape
-from tilewright.tree.layout import Layout
+from tilewright.tree.layout import Layout, axis
 
 REGISTERS = "registers"
 """The level of small local buffers, which are printed as C++ variables. The empty level is main memory."""
@@ -85,6 +85,12 @@ class Buffer:
     def is_on_heap(self) -> bool:
         """Whether its shape depends on data, so that its memory cannot be set aside before the run."""
         return any(size.measured for size in dimensions_of(map(affine, self.shape)))
+
+    def stacked(self, count: int) -> Buffer:
+        """Gives `count` of these along a new first axis, each in this layout."""
+        shifted = {f"d{position}": axis(position + 1) for position in range(len(self.shape))}
+        indices = (axis(0), *(index.substitute(shifted) for index in self.stored.indices))
+        return replace(self, shape=(count, *self.shape), layout=Layout(indices, (count, *self.stored.shape)))
 
     def at(self, *indices: Affine | Expr | int) -> Load:
         return Load(self.name, tuple(i if isinstance(i, Expr) else affine(i) for i in indices), self.dtype)

@@ -22,7 +22,7 @@ from tilewright.api.jit.settings import Settings
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.packages import explaining_missing_packages
 from tilewright.toolchain.cache import cached
-from tilewright.toolchain.pool import share_thread_pool
+from tilewright.toolchain.loading import load_library
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,13 +62,7 @@ def find_version(call: Call, sharing: Sharing, number: int, settings: Settings) 
 
 
 def _load(path: Path, call: Call, is_kept: bool) -> Version:
-    try:
-        library = ctypes.CDLL(str(path))
-    except OSError as error:
-        raise TilewrightError(
-            f"the built function cannot be loaded: {error}", remedy="Check cxx and the target."
-        ) from None
-    share_thread_pool(library)
+    library = load_library(path)
     described = json.loads(ctypes.c_char_p.in_dll(library, "tw_description").value or b"")
     library.tw_call.argtypes = [getattr(ctypes, name) for name in described["parameters"]]
     library.tw_free.argtypes, library.tw_free.restype = [ctypes.c_void_p], None

@@ -56,7 +56,7 @@ class Folder:
                     what = "this is not from a sweep of ours"
                     raise TilewrightError(what, path / taken[0], "Choose another folder.", DOCS)
                 else:
-                    write_atomically(path / JOURNAL, f"{json.dumps(_HEADER)}\n".encode())
+                    write_atomically(path / JOURNAL, f"{json.dumps(_HEADER)}\n")
                 (path / POINTS).mkdir(exist_ok=True)
         except OSError as error:
             raise TilewrightError(f"cannot be used: {error.strerror}", path, "Choose another folder.") from None

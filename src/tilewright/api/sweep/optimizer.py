@@ -19,7 +19,7 @@ _MOST_VISITS = 3000
 """The designs that are looked at in search of one that is new and fits."""
 
 
-def optimize(designs: Designs, budget: int, measure: Callable[[Sequence[Design]], Sequence[float]]) -> None:
+def search_designs(designs: Designs, budget: int, measure: Callable[[Sequence[Design]], Sequence[float]]) -> None:
     """Calls `measure` on `budget` different designs in all, in search of its least value."""
     import optuna
     from optuna.distributions import BaseDistribution, CategoricalDistribution, IntDistribution

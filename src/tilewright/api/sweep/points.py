@@ -38,7 +38,7 @@ class Point:
     workload: str
     settings: Mapping[str, str]
     study: Study
-    """With this point's target."""
+    """It has this point's target."""
     goal: Goal
     threads: int
     fuse: bool
@@ -58,10 +58,14 @@ class Point:
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
+def transient(cause: str | Exception) -> Result:
+    return {"error": cause if isinstance(cause, str) else f"{type(cause).__name__}: {cause}", "transient": True}
+
+
 def evaluate_point(point: Point) -> Result:
     """Runs on a worker, and never raises."""
     if point.version != tilewright.__version__:
-        return {"error": f"a worker has Tilewright {tilewright.__version__}, not {point.version}", "transient": True}
+        return transient(f"a worker has Tilewright {tilewright.__version__}, not {point.version}")
     try:
         study, machine = point.study, machine_for(point.study.target, point.threads)
         mapped = solve(study, machine, point.goal, point.fuse)
@@ -69,7 +73,7 @@ def evaluate_point(point: Point) -> Result:
     except TilewrightError as error:
         return {"error": ": ".join(problem.what for problem in error.problems)}
     except Exception as error:  # one point's fault must not lose the others
-        return {"error": f"{type(error).__name__}: {error}", "transient": True}
+        return transient(error)
     figures = ("cycles", "lower_bound_cycles", "seconds", "energy_pj", "power_w", "utilization", "bottleneck")
     return {
         **{key: report[key] for key in figures},
@@ -99,5 +103,5 @@ def load_studies(paths: Sequence[str], target: str | None, pins: Pins, with_mapp
 
 
 def _without_values(workload: Workload) -> Workload:
-    """With its weights as inputs. Their values change no cost, and would be sent to every worker."""
+    """Makes the weights inputs. Their values change no cost, and would be sent to every worker."""
     return replace(workload, inputs=(*workload.inputs, *workload.constants), constants={})

@@ -13,7 +13,7 @@ from tilewright.api.studies import machine_for
 from tilewright.api.sweep.designs import Design, Designs
 from tilewright.api.sweep.folder import FIGURES, Folder
 from tilewright.api.sweep.inheritance import donors
-from tilewright.api.sweep.optimizer import optimize
+from tilewright.api.sweep.optimizer import search_designs
 from tilewright.api.sweep.points import DOCS, MEASURES, Point, Result
 from tilewright.api.sweep.runners import Results, run_locally, run_on_cluster
 from tilewright.api.sweep.settings import as_number
@@ -112,7 +112,7 @@ class _Sweep:
                         folder.record(key, point, result | {"own": old.get("own", point.value(old))})
 
     def table(self) -> list[tuple[str, Point]]:
-        """By target, then by workload, and then by the settings."""
+        """The points and their keys, ordered by target, then by workload, and then by the settings."""
         places = sorted((x[0], p, x[1:]) for x, keys in self._keys.items() for p in range(len(keys)))
         return [(self._keys[x, *rest][p], self._designs.points((x, *rest))[p]) for x, p, rest in places]
 
@@ -124,7 +124,7 @@ def run_sweep(
     axes, sweep = choose_axes(designs.sample, wanted), _Sweep(designs, path, jobs, scheduler)
     try:
         if budget is not None and budget < designs.count:
-            optimize(designs, budget, sweep.measure)
+            search_designs(designs, budget, sweep.measure)
         elif fitting := list(filter(designs.fits, designs.every())):
             if len(fitting) < designs.count:
                 notice(f"{designs.count - len(fitting):,} of {designs.count:,} designs are over --max-area.")

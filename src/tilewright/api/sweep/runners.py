@@ -10,7 +10,7 @@ import sys
 from collections.abc import Generator, Mapping
 from typing import Any
 
-from tilewright.api.sweep.points import DOCS, Point, Result, evaluate_point
+from tilewright.api.sweep.points import DOCS, Point, Result, evaluate_point, transient
 from tilewright.core.diagnostics import TilewrightError, log, notice
 
 CONNECT_SECONDS = 10
@@ -44,9 +44,9 @@ def run_locally(points: Mapping[str, Point], jobs: int) -> Results:
             try:
                 result = future.result()
             except ProcessExpired as error:
-                result = {"error": f"its process ended with status {error.exitcode}", "transient": True}
+                result = transient(f"its process ended with status {error.exitcode}")
             except Exception as error:  # whatever a worker raised
-                result = {"error": f"{type(error).__name__}: {error}", "transient": True}
+                result = transient(error)
             yield keys[future], result
     finally:
         pool.stop()
@@ -75,6 +75,6 @@ def run_on_cluster(points: Mapping[str, Point], address: str) -> Results:
             try:
                 result = future.result()
             except Exception as error:  # whatever a worker raised
-                result = {"error": f"{type(error).__name__}: {error}", "transient": True}
+                result = transient(error)
             yield keys.pop(future), result
             future.release()

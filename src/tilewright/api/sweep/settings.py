@@ -30,7 +30,7 @@ _MESHES = {"meshx": "x", "meshy": "y"}
 
 
 def parse_settings(texts: Sequence[str]) -> dict[str, list[str]]:
-    """From `buffer.size=64KiB,128KiB`."""
+    """Reads settings such as `buffer.size=64KiB,128KiB`."""
     settings: dict[str, list[str]] = {}
     for text in texts:
         name, _, listed = text.rpartition("=")
@@ -103,7 +103,7 @@ class Variants:
 
 
 def _scaled(old: Memory, new: Memory, given: Collection[str]) -> Memory:
-    """With the figures that its law gives for the new size, except for the keys that the sweep sets itself."""
+    """Scales the level's figures to the new size by its laws, except for the keys that the sweep sets itself."""
     if not old.size or not new.size or old.size == new.size or new.kind == "main":
         return new
     laws = dict.fromkeys(("read_energy", "write_energy", "update_energy"), new.scaling.energy)

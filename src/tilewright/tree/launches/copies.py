@@ -21,7 +21,6 @@ from tilewright.tree.launches.forms import (
     guarded,
     is_thread_loop,
 )
-from tilewright.tree.layout import Layout, axis
 from tilewright.tree.nodes import SHARED, Assign, Buffer, Loop, Node, Scope, Tile, nest
 from tilewright.tree.regions import ranges_inside
 from tilewright.tree.traversal import map_children, map_loads, read_buffers, substitute, written_buffers
@@ -83,9 +82,7 @@ def _one_ahead(loop: Loop, scope: Scope) -> Node | None:
 
 
 def _twice(buffer: Buffer) -> Buffer:
-    shifted = {f"d{position}": axis(position + 1) for position in range(len(buffer.shape))}
-    layout = Layout((axis(0), *(x.substitute(shifted) for x in buffer.stored.indices)), (2, *buffer.stored.shape))
-    return replace(buffer, shape=(2, *buffer.shape), layout=layout, copies=1)
+    return replace(buffer.stacked(2), copies=1)
 
 
 def copied(value: Expr) -> tuple[Expr, Load] | None:
