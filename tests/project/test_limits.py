@@ -5,8 +5,7 @@ import resource
 import subprocess
 import sys
 
-from tests.frontend.onnx.models import parse
-from tests.frontend.onnx.test_bad_input import calls, nested_branches
+from tests.frontend.onnx.models import calls, nested_branches, parse
 from tests.project.support import ROOT, environment
 
 # One process runs all the commands, since starting it costs more than they do.

@@ -36,6 +36,28 @@ def one_node(op_type, inputs, constants=(), outputs=1, opset=21, **attributes):
     return helper.make_model(graph, ir_version=IR_VERSION, opset_imports=[helper.make_opsetid("", opset)]), arrays
 
 
+def calls(depth, width, last="Relu"):
+    """Functions that each call the next one `width` times."""
+    text = "(float[2] x) => (float[] y) { y = my.F0 (x) }"
+    for level in range(depth):
+        callee = f"my.F{level + 1}" if level + 1 < depth else last
+        body = " ".join(f"v{p + 1} = {callee} (v{p})" for p in range(width))
+        text += f'<domain: "my", opset_import: ["": 21, "my": 1]> F{level} (v0) => (v{width}) {{ {body} }}'
+    return parse(text)
+
+
+def nested_branches(depth):
+    model = parse("(float[2] x, bool flag) => (float[] y) {}")
+    graph = model.graph
+    for _ in range(depth):
+        node = graph.node.add(op_type="If", input=["flag"], output=["y"])
+        node.attribute.add(name="else_branch", type=onnx.AttributeProto.GRAPH).g.output.add(name="x")
+        graph = node.attribute.add(name="then_branch", type=onnx.AttributeProto.GRAPH).g
+        graph.output.add(name="y")
+    graph.node.add(op_type="Relu", input=["x"], output=["y"])
+    return model
+
+
 def floats(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
 

@@ -4,10 +4,9 @@ import re
 import sys
 from pathlib import Path
 
-import onnx
 import pytest
 
-from tests.frontend.onnx.models import floats, one_node, parse, problems_of
+from tests.frontend.onnx.models import calls, floats, nested_branches, one_node, parse, problems_of
 from tilewright.frontend import limits
 from tilewright.frontend.onnx import importer
 from tilewright.frontend.onnx.importer import import_model
@@ -110,28 +109,6 @@ def test_a_weight_whose_data_does_not_fit_its_shape():
     model = parse("(float[2] x) => (float[] y) { y = Add (x, w) }", w=floats(2))
     model.graph.initializer[0].dims[0] = 10**9
     assert problems_of(model)[0].startswith("tensor 'w': the stored data does not fit")
-
-
-def calls(depth, width, last="Relu"):
-    """Functions that each call the next one `width` times."""
-    text = "(float[2] x) => (float[] y) { y = my.F0 (x) }"
-    for level in range(depth):
-        callee = f"my.F{level + 1}" if level + 1 < depth else last
-        body = " ".join(f"v{p + 1} = {callee} (v{p})" for p in range(width))
-        text += f'<domain: "my", opset_import: ["": 21, "my": 1]> F{level} (v0) => (v{width}) {{ {body} }}'
-    return parse(text)
-
-
-def nested_branches(depth):
-    model = parse("(float[2] x, bool flag) => (float[] y) {}")
-    graph = model.graph
-    for _ in range(depth):
-        node = graph.node.add(op_type="If", input=["flag"], output=["y"])
-        node.attribute.add(name="else_branch", type=onnx.AttributeProto.GRAPH).g.output.add(name="x")
-        graph = node.attribute.add(name="then_branch", type=onnx.AttributeProto.GRAPH).g
-        graph.output.add(name="y")
-    graph.node.add(op_type="Relu", input=["x"], output=["y"])
-    return model
 
 
 def test_limits(tmp_path):
