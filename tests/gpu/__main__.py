@@ -100,7 +100,7 @@ def main():
         "--no-run", action="store_true", help="emulate nothing, and keep models and kernels at their full sizes"
     )
     options = parser.parse_args()
-    os.environ.update(TILEWRIGHT_VERIFY="1", TILEWRIGHT_EMULATE="1")
+    os.environ.update({} if options.no_run else {"TILEWRIGHT_VERIFY": "1", "TILEWRIGHT_EMULATE": "1"})
     if options.kind == "graphs":
         programs = dict(batches(range(options.seed, options.seed + options.count), options.batch))
     elif options.kind == "polybench":

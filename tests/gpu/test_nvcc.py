@@ -1,4 +1,5 @@
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,8 @@ from tests.gpu.checks import TARGETS, build, normal, onnx_model, opcodes, produc
 from tests.harness import source_of
 from tests.random_graphs.case import model_of
 from tests.random_graphs.generator import BATCH, generate
+from tilewright.codegen.project import library_headers
+from tilewright.core.functions import FUNCTIONS
 from tilewright.hardware.load import target_text
 from tilewright.toolchain import cuda
 from tilewright.toolchain.cuda import DeviceModel, build_for_device, device_capability, find_nvcc
@@ -37,6 +40,30 @@ def test_a_large_product_has_the_instructions_it_should_and_no_local_memory(
 @pytest.mark.parametrize(("target", "first"), [(TARGETS[0], 0), (TARGETS[1], BATCH)])
 def test_random_graphs_build_without_warnings_or_spills(target, first):
     assert build(tw.compile(model_of(*map(generate, range(first, first + BATCH))), target))
+
+
+ROUTINES = """
+__global__ void routines(float* x, int32_t* i, int64_t* n) {
+  tw::pool_regions<tw::Pooling::mean>(x, x, n, x, *i, *i, *i, *i, *i, *i, *i);
+  tw::suppress_boxes(x, x, n, x, x, n, n, i, *i, *i, *i, *i);
+  tw::walk_forest<tw::Vote::add, 1>(x, i, i, i, i, x, x, i, *i, *i, *i, *i, *i, *i);
+  tw::couple_classes(x, x, *i, *i);
+}
+"""
+
+
+def test_a_kernel_can_call_the_librarys_functions_on_floats_and_its_routines():
+    functions = [x for x in FUNCTIONS.values() if "f" in x.kinds and not x.symbol and not x.settings]
+    headers = sorted({"detection.h", "forest.h", "coupling.h", *(x.header for x in functions)})
+    text = "".join(f'#include "tilewright/{x}"\n' for x in ("gpu_library.h", *headers, "gpu.h")) + ROUTINES
+    for kind, own in (("float", functions), ("double", [x for x in functions if x.header == "libm.h"])):
+        calls = "".join(f"  *x = tw::{x.name}({', '.join(['*x'] * x.arity)});\n" for x in own)
+        text += f"__global__ void functions({kind}* x) {{\n{calls}}}\n"
+    model = layer()
+    model.project = replace(
+        model.project, files={**library_headers({"gpu_library.h", "gpu.h", *headers}), "net.cu": text.encode()}
+    )
+    assert build(model)
 
 
 def layer():

@@ -63,7 +63,7 @@ struct LinearTaps {
   T weight[2] = {0, 0};
   bool inside;
 
-  LinearTaps(T at, int extent) : inside(at >= -1 && at <= static_cast<T>(extent)) {
+  inline LinearTaps(T at, int extent) : inside(at >= -1 && at <= static_cast<T>(extent)) {
     if (!inside) return;
     const T last = static_cast<T>(extent - 1);
     at = at < 0 ? 0 : at > last ? last : at;
@@ -80,12 +80,12 @@ struct SampledSide {
   T start, step;
   int samples, extent;
 
-  SampledSide(T from, T size, int bins, int wanted, int pixels)
+  inline SampledSide(T from, T size, int bins, int wanted, int pixels)
       : start(from), step(size / static_cast<T>(bins)), samples(wanted), extent(pixels) {
     if (wanted == 0 && step > 0) samples = static_cast<int>(step) + (static_cast<T>(static_cast<int>(step)) < step);
   }
 
-  LinearTaps<T> taps(int bin, int sample) const {
+  inline LinearTaps<T> taps(int bin, int sample) const {
     const T offset = (static_cast<T>(sample) + T{0.5}) * step / static_cast<T>(samples);
     return {start + static_cast<T>(bin) * step + offset, extent};
   }

@@ -1,4 +1,5 @@
 // Comes before the headers of the compute library, so that kernels can call their functions. gpu.h comes after them.
+// It reaches only what is declared `inline`, so a member function that a kernel needs must say that too.
 #pragma once
 
 #include <math.h>
