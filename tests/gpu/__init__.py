@@ -3,4 +3,6 @@
 python -m tests.gpu graphs --count 500     random graphs
 python -m tests.gpu polybench              PolyBench at the MINI size
 python -m tests.gpu models                 the float benchmark models
+
+With `--nvcc` each is also built, and `--nvcc --no-run` only builds, at the full sizes.
 """
