@@ -156,3 +156,20 @@ def test_arrays_that_are_joined_do_not_broadcast():
 
     with pytest.raises(ValueError, match="shapes do not match"):
         joined(np.ones((2, 3)), np.ones((2, 1)))
+
+
+def through_views(a):
+    flat, joined, turned, dense = a.ravel(), a.reshape(-1), a.T.ravel(), np.ascontiguousarray(a)
+    flat[0] += 1
+    joined[1] += 10
+    turned[2] += 100
+    dense[1, 1] += 1000
+
+
+def test_an_arguments_strides_decide_between_a_view_and_a_copy():
+    compiled = tw.jit(through_views, schedule="none")
+    for part in (lambda x: x, lambda x: x.T, lambda x: x[:, ::2], lambda x: x[:, :3]):
+        wanted, found = np.zeros((4, 6)), np.zeros((4, 6))
+        through_views(part(wanted))
+        compiled(part(found))
+        np.testing.assert_array_equal(found, wanted)

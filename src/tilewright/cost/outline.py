@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, affine, var
+from tilewright.core.affine import Affine, affine, range_length, var
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.names import Namer
 from tilewright.core.scalar import Apply, Const
@@ -109,7 +109,7 @@ def outline(function: Function, machine: Machine) -> Outline:
                 continue
             if loop.step != 1 or all(isinstance(atom, str) for atom, _ in start.terms):
                 values[loop.name] = start + var(name) * loop.step
-                start, stop = affine(0), ((stop - start) * (1 if loop.step > 0 else -1)).ceil_div(abs(loop.step))
+                start, stop = affine(0), range_length(start, stop, loop.step)
             own.append(UnitLoop(name, start, stop, level, loop.binding))
         bypassed = context.bypassed | {(level, tensor) for tensor in tile.bypass}
         shares = tile.multicast and machine.levels[level].multicast

@@ -9,7 +9,7 @@ from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.composites import Composite
 
 
-def expand_composites(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
+def expand_in_groups(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
     """Without composite operations, and with the composite that each new node came from."""
     nodes: list[Node] = []
     groups: dict[Node, Node] = {}

@@ -22,7 +22,7 @@ from tilewright.graph.ops.windows import Conv, Pool
 from tilewright.kernel.kernel import KernelStage
 from tilewright.kernel.rows import append_row, is_dense
 from tilewright.plan import addressing, layouts
-from tilewright.plan.expansion import expand_composites
+from tilewright.plan.expansion import expand_in_groups
 from tilewright.plan.inlining import attach_epilogue, can_inline, inline, is_index_map
 from tilewright.plan.layers import Conditional, Item, Layer, Repetition, SizeStep, View
 from tilewright.plan.layouts import Order
@@ -55,7 +55,7 @@ class BlockPlanner:
 
     def __init__(self, model: Storage, graph: Graph, inputs: Sequence[View], results: Sequence[View]) -> None:
         self.model = model
-        self.graph, self.groups = expand_composites(graph)
+        self.graph, self.groups = expand_in_groups(graph)
         self.consumers, self.wanted = self.graph.consumers(), layouts.demands(self.graph)
         self.stored: dict[Value, View] = dict(zip(self.graph.inputs, inputs, strict=True))
         self.reordered: dict[tuple[Value, Order], View] = {}

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from tilewright.api.jit.calls import DOCS, Call, Leaf, Sharing
+from tilewright.api.jit.calls import DOCS, Call, Leaf, Sharing, Spacing
 from tilewright.codegen.spelling import cpp_type
-from tilewright.core.affine import affine, var
+from tilewright.core.affine import Affine, affine, var
 from tilewright.core.diagnostics import Problem, TilewrightError
 from tilewright.core.dtypes import DType
 from tilewright.core.names import Namer, identifier
@@ -70,6 +70,16 @@ def bind(source: NestSource, call: Call, sharing: Sharing) -> Binding:
     for leaf in call.outer:
         binder.binding.arguments.outer_arrays[id(leaf.value)] = binder.array(leaf)
     return binder.binding
+
+
+def _spaced_base(array: Array, spacing: Spacing) -> tuple[tuple[arrays.Index, Affine], ...]:
+    """A contiguous array of which one with this spacing could be a view: with a longer row before each gap."""
+    step, base = 2 if spacing[-1][1] else 1, []
+    for depth, (number, _) in reversed(list(enumerate(spacing))):
+        has_gap = depth > 0 and spacing[depth - 1][1]
+        base.append((arrays.axis(number) * step, array.shape[number] * step + int(has_gap)))
+        step = 1
+    return tuple(reversed(base))
 
 
 class _Binder:
@@ -135,6 +145,8 @@ class _Binder:
             if is_same
             else self._in_shared(leaf, shape, members)
         )
+        if spacing := self.binding.call.spacings.get(leaf.path):
+            array = replace(array, base=_spaced_base(array, spacing))
         self.bound[number], self.binding.wholes[array], self.binding.arrays[array.buffer] = array, number, list(members)
         return array
 

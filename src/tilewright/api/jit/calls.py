@@ -20,6 +20,22 @@ Sharing = tuple[tuple[tuple[int, ...], bool], ...]
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 _SHARING_WORK = 1 << 16
+_VIEWS_OR_COPIES = ("ravel", "reshape", "ascontiguousarray")
+"""An array's strides decide whether these copy it. A function that names one has a version for each spacing."""
+
+Spacing = tuple[tuple[int, bool], ...]
+"""An array's axes from the widest stride down, each with whether a gap lies between its entries."""
+
+
+def spacing(array: np.ndarray[Any, Any]) -> Spacing:
+    if array.flags.c_contiguous:
+        return ()
+    found, reach = [], array.itemsize
+    for number in sorted(range(array.ndim), key=lambda number: abs(array.strides[number])):
+        is_long = array.shape[number] > 1
+        found.append((number, is_long and array.strides[number] != reach))
+        reach = array.strides[number] * array.shape[number] if is_long else reach
+    return tuple(reversed(found))
 
 
 class Miss:
@@ -49,6 +65,8 @@ class Call:
         """The conditions that other arguments of the same types meet."""
         self.constants: dict[str, object] = {}
         """The objects that the tests name."""
+        self.spacings: dict[str, Spacing] = {}
+        """By its path, how each array lies in memory, if the function can tell."""
         self._types: list[str] = []
         self.arguments = {name: self._take(name, value, name) for name, value in arguments.items()}
         """Each is a leaf, a tuple of such, or what is known at compile time."""
@@ -86,6 +104,10 @@ class Call:
         if type(value) in (np.ndarray, np.memmap) and value.dtype.isnative:
             self.tests += [f"{path}.dtype == {self.named(value.dtype)}", f"{path}.ndim == {value.ndim}"]
             self._types.append(f"array {value.dtype.str} {value.ndim}")
+            if not self.surroundings.words.isdisjoint(_VIEWS_OR_COPIES):
+                self.spacings[path] = spacing(value)
+                self.tests.append(f"{self.named(spacing)}({path}) == {self.spacings[path]}")
+                self._types.append(str(self.spacings[path]))
         elif isinstance(value, _NUMBERS):
             plain = (
                 value.dtype.str if isinstance(value, np.generic) else next(x for x in _NUMBERS if isinstance(value, x))

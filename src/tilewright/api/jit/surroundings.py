@@ -33,7 +33,8 @@ class Surroundings:
         """These are passed in like arguments, so changes to their elements are seen."""
         self.classes: dict[str, type] = {}
         self._numbers: dict[int, int] = {}
-        self._words: set[str] = set()
+        self.words: set[str] = set()
+        """The names of globals and attributes in the function and its helpers."""
         self._holders: list[tuple[int, Mapping[str, object], set[str]]] = []
         self._lines: list[str] = []
         for root in roots:
@@ -87,7 +88,7 @@ class Surroundings:
 
     def _function(self, function: FunctionType) -> str:
         codes = list(_nested(function.__code__))
-        self._words.update(name for code in codes for name in code.co_names)
+        self.words.update(name for code in codes for name in code.co_names)
         self.attributes += [(function, x, getattr(function, x)) for x in ("__code__", "__defaults__", "__kwdefaults__")]
         parts = [function.__code__.co_filename, *map(_code_text, codes)]
         parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
@@ -111,7 +112,7 @@ class Surroundings:
         """Looks up every name that some code uses in every module and object so far. Says whether any was new."""
         count = len(self._lines)
         for number, holder, done in list(self._holders):
-            for name in sorted(self._words.intersection(holder) - done):
+            for name in sorted(self.words.intersection(holder) - done):
                 done.add(name)
                 self._lines.append(f"{number}.{self._name(holder, name)}")
         return len(self._lines) > count
