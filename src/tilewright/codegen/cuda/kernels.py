@@ -191,7 +191,8 @@ def _kernel(
     }
     scalars |= dict.fromkeys(host_sizes(launch), "int")
     parameters |= {name(x): f"{kind} {name(x)}" for x, kind in scalars.items() if is_used(name(x), lines)}
-    head = f"__global__ void __launch_bounds__({threads}) {title}({', '.join(parameters.values())}) {{"
+    # Without the 1, which says that one resident block is enough, ptxas spills a register or two to fit another.
+    head = f"__global__ void __launch_bounds__({threads}, 1) {title}({', '.join(parameters.values())}) {{"
     return [*wrap_line(head), *lines, "}"], list(parameters)
 
 

@@ -8,7 +8,7 @@
 #define TW_UNROLL
 #define TW_DEVICE inline
 #define __global__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(threads, blocks)
 #define __syncthreads() tw::gpu::suspend(tw::gpu::Fibre::at_barrier, __LINE__)
 #define threadIdx tw::gpu::emulator.thread
 #define blockIdx tw::gpu::emulator.block
