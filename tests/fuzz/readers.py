@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.fuzz import c_files, models, texts, tflite_models
+from tests.fuzz import c_files, kept_schedules, models, texts, tflite_models
 from tilewright.core.diagnostics import TilewrightError
 
 
@@ -30,6 +30,7 @@ READERS = {
     "nests-compiled": Reader(texts.damaged_nest, texts.compile_nest),
     "c-files": Reader(c_files.damaged_c, c_files.read_c_file),
     "schedules": Reader(texts.damaged_schedule, texts.read_schedule),
+    "kept-schedules": Reader(kept_schedules.damaged_schedule, kept_schedules.read_schedule),
     "targets": Reader(texts.damaged_target, texts.read_target),
     "targets-compiled": Reader(texts.odd_target, texts.compile_for_target),
     "mappings": Reader(texts.damaged_mapping, texts.read_study),

@@ -9,7 +9,7 @@ from tests.fuzz.soak import soak
 
 CASES = {"onnx-files": 400, "onnx-nodes": 600, "onnx-compiled": 30, "nests": 200, "schedules": 300}
 CASES |= {"arrays": 300, "calibration": 300, "options": 200, "nests-compiled": 20, "targets-compiled": 8}
-CASES |= {"tflite-files": 200, "tflite-operators": 300, "tflite-compiled": 15, "c-files": 12}
+CASES |= {"tflite-files": 200, "tflite-operators": 300, "tflite-compiled": 15, "c-files": 12, "kept-schedules": 20}
 
 
 @pytest.mark.parametrize("name", READERS)

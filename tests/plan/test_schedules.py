@@ -117,6 +117,7 @@ def test_layers_are_joined_as_the_schedule_says():
         ("layer contract:\n  tensorize('dot_i8_u8', ('k',))", "line 2, .* no instruction 'dot_i8_u8'"),
         ("layer contract:\n  unroll('k')\n  winograd((2, 2))", "line 3, .* only loops"),
         ("layer contract:\n  keep('output', 'VTCM')", "line 2, .* no scratchpad 'VTCM'"),
+        ("layer contract:\n  tensorize('dot_i8_u8', ('n', 'n', 'k'))", "line 2: something is named twice"),
         ("unroll('k')\n", "line 1: .* which layer"),
     ],
 )

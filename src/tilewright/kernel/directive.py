@@ -95,7 +95,10 @@ def checked(what: str, kind: str, value: Any) -> Any:
     if entries := re.fullmatch(r"tuple\[(\w+), \.\.\.\]", kind):
         if not isinstance(value, list | tuple):
             raise ScheduleError(f"{what} is {value!r:.80}", remedy="Give a tuple, as in (2, 3) or ('i',).")
-        return tuple(checked(what, entries[1], entry) for entry in value)
+        values = tuple(checked(what, entries[1], entry) for entry in value)
+        if entries[1] == "Name" and len(set(values)) < len(values):
+            raise ScheduleError(f"something is named twice in {values!r:.80}", remedy="Give each name once.")
+        return values
     if kind in _LIMITS:
         low, high = _LIMITS[kind]
         if isinstance(value, bool) or not hasattr(value, "__index__") or not low <= operator.index(value) <= high:
