@@ -112,6 +112,12 @@ def test_the_verifier_finds(body, fault):
         verify_function(Function("f", (X, Y), body))
 
 
+def test_a_statement_that_never_runs_may_lie_outside_its_array():
+    store = Assign(Y.at(i, 0), X.at(0, 0))
+    for body in (Tile((Loop("j", i, i),), store), Scope((store,), guard=holds(3 - i))):
+        verify_function(Function("f", (X, Y), Tile((Loop("i", affine(6), affine(9)),), body)))
+
+
 def test_a_copy_arrives_at_the_wait_on_its_channel():
     def result(*body):
         return run_function(Function("f", (X, Y), Scope(body)), {"x": VALUES, "y": np.zeros_like(VALUES)})["y"]

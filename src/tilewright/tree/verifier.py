@@ -28,6 +28,7 @@ from tilewright.tree.nodes import (
     WaitForCopies,
 )
 from tilewright.tree.regions import loop_interval
+from tilewright.tree.simplify import narrowed
 from tilewright.tree.traversal import children, expressions, walk, written_buffers
 
 
@@ -94,10 +95,12 @@ def _verify(node: Node, buffers: dict[str, Buffer], ranges: Ranges, functions: M
                 _expect(loop.step != 0, f"the loop {loop.name} has a step of zero")
                 _verify_index(loop.start, ranges)
                 _verify_index(loop.stop, ranges)
-                ranges[loop.name] = loop_interval(loop, ranges)
+                is_empty = loop.start.terms and interval((loop.stop - loop.start) * loop.step, ranges)[1] <= 0
+                ranges[loop.name] = (0, -1) if is_empty else loop_interval(loop, ranges)
         case Scope(parts, declared, guard, timing):
             _expect(guard is None or guard.dtype is DType.BOOL, f"the guard {guard} is not bool")
             _expect(timing == "sequence" or len(parts) > 1, f"a {timing} scope needs two children or more")
+            ranges = inside if _is_unreached(inside := narrowed(ranges, guard)) else ranges
             buffers = dict(buffers) if declared else buffers
             for buffer in declared:
                 _expect(buffer.name not in buffers and buffer.name not in ranges, f"{buffer.name} hides a name")
@@ -136,8 +139,12 @@ def _verify_element(element: Load, buffers: Mapping[str, Buffer]) -> None:
         raise VerificationError(f"{element} does not match its buffer, {buffer.dtype}{list(buffer.shape)}")
 
 
+def _is_unreached(ranges: Ranges) -> bool:
+    return any(low > high for low, high in ranges.values())
+
+
 def _verify_reach(element: Load, buffer: Buffer, ranges: Ranges) -> None:
-    if any(low > high for low, high in ranges.values()):
+    if _is_unreached(ranges):
         return
     for index, extent in zip(element.indices, buffer.shape, strict=True):
         if isinstance(index, Affine):
