@@ -207,6 +207,13 @@ def test_a_malformed_model_is_refused_with_the_cause(change, words, tmp_path):
     assert words in refusal(g.save(tmp_path / "net.tflite"))
 
 
+def test_a_layer_without_channels_is_refused(tmp_path):
+    g = Graph()
+    operands = [g.input((1, 6), "int8", (0.1, -128)), g.constant(np.zeros((0, 6)), "int8", (0.01, 0)), None]
+    g.output(g.add("FULLY_CONNECTED", operands, g.tensor((1, 0), "int8", (0.1, -128)), "FullyConnected"))
+    assert "no channels" in refusal(g.save(tmp_path / "net.tflite"))
+
+
 def test_subgraphs_that_call_each_other_without_end_are_refused(tmp_path, monkeypatch):
     def calling(g, number):
         flag = g.input([1], "bool")

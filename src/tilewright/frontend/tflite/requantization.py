@@ -126,6 +126,7 @@ def requantized(
     The factor is real, or a pair of a multiplier and an exponent.
     """
     multiplier, exponent = map(np.asarray, factor if isinstance(factor, tuple) else split_factor(factor))
+    expect(np.broadcast(sums.low, sums.bias, multiplier).size > 0, "its result has no channels")
     if is_wide:
         return _from_64_bits(b, sums, multiplier, exponent, to)
     if rounding == "single" and to.dtype.bits < 32:
