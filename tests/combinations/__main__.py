@@ -1,6 +1,7 @@
 """The long run: `python -m tests.combinations --seed 0 --count 1000`."""
 
 import argparse
+import gc
 import logging
 import os
 import re
@@ -27,10 +28,11 @@ def main():
     arguments = parser.parse_args()
     logging.getLogger("tilewright").setLevel(logging.ERROR)
     os.environ.setdefault("TILEWRIGHT_VERIFY", "1")
+    gc.set_threshold(100_000)
     seeds, failed = arguments.seeds or range(arguments.seed, arguments.seed + arguments.count), 0
     refusals = Counter()
-    with tempfile.TemporaryDirectory() as cache, ProcessPool(arguments.jobs, max_tasks=50) as pool:
-        os.environ["TILEWRIGHT_CACHE"] = cache
+    with tempfile.TemporaryDirectory() as cache, ProcessPool(arguments.jobs, max_tasks=100) as pool:
+        os.environ.setdefault("TILEWRIGHT_CACHE", cache)
         for seed, future in [(seed, pool.schedule(check, [seed], timeout=PATIENCE)) for seed in seeds]:
             try:
                 refusals[re.sub(r"\d+", "N", future.result().partition("\n")[0])] += 1

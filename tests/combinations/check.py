@@ -1,6 +1,7 @@
 """Builds one draw, and holds its results against the source's oracle and against NumPy."""
 
 import os
+import platform
 import re
 import tempfile
 from pathlib import Path
@@ -9,9 +10,16 @@ import numpy as np
 
 import tilewright as tw
 from tests.combinations.sources import SOURCES
+from tests.random_graphs.check import mismatch
+from tilewright.toolchain.compilers import BuildError
+from tilewright.toolchain.native import runs_here
 
+_IS_X86 = platform.machine() in ("x86_64", "AMD64")
+LEVEL, FAMILY = ("x86-64-v3", "x86-64-any") if _IS_X86 else ("aarch64-base", "aarch64-any")
+NATIVE = ("host", "generic", LEVEL, FAMILY)
+SIMULATED = ("aarch64", "cortex-m0plus", "cortex-m33", "cortex-m4", "cortex-m55", "hexagon-v66", "wasm32", "cuda-sm80")
 OPTIONS = {
-    "target": ["host"] * 6 + ["generic", "aarch64", "cortex-m4", "cortex-m55", "hexagon-v66"],
+    "target": ["host"] * 3 + [*NATIVE, *SIMULATED],
     "threads": [1, 1, 2, 3],
     "weights": [None] * 6 + ["f16", "bf16", "int8", "int4"],
     "quantize": [None] * 6 + ["int8", "int8", "fx16", "fx32", "bf16"],
@@ -31,8 +39,11 @@ def draw(seed, folder):
     # Most draws that could only be refused are spared, but not all.
     if random.random() < 0.85:
         options.update({} if source.is_model else {"weights": None, "quantize": None})
-        options.update({"weights": None} if options["quantize"] not in (None, "int8") else {})
-        options.update({"threads": 1} if options["target"] != "host" else {})
+        options.update({} if source.has_matrices else {"weights": None})
+        if options["quantize"] and (options["quantize"] != "int8" or options["weights"] not in ("int8", "int4")):
+            options["weights"] = None
+        options.update({"threads": 1} if options["target"] not in NATIVE else {})
+        options.update({"weights": None, "quantize": None, "max_ram": None} if "cuda" in options["target"] else {})
     return make.__name__, source, options
 
 
@@ -42,7 +53,8 @@ def _compiled(source, options):
     model = tw.compile(source.given, **given)
     if not options["max_ram"]:
         return model, given
-    given["max_ram"] = max(model.report["ram_bytes"] * 3 // 4, 1)
+    # The report has this figure too, but for a microcontroller it takes a run of the C++ compiler.
+    given["max_ram"] = max((model.interface.workspace_bytes + model.interface.scratchpad_bytes) * 3 // 4, 1)
     try:
         model = tw.compile(source.given, **given)
     except tw.TilewrightError as refusal:
@@ -59,6 +71,30 @@ def _snr(found, wanted):
     return 10 * np.log10((np.square(wanted).sum() + 1e-30) / (np.square(found - wanted).sum() + 1e-30))
 
 
+def _compare_with_oracle(source, results, formats):
+    for trial, (named, expected) in enumerate(zip(results, source.expected, strict=True)):
+        if source.case and not formats:
+            assert not (fault := mismatch(source.case, named, trial)), fault
+        for found, wanted in zip(named.values(), expected, strict=True):
+            assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+            if source.case:
+                continue
+            if formats:
+                assert _snr(found, wanted) >= min(map(LEAST_SNR.get, formats)), f"{_snr(found, wanted):.1f} dB"
+            else:
+                allowed = source.tolerance * np.abs(wanted.astype(float)).max()
+                np.testing.assert_allclose(found, wanted, rtol=0, atol=allowed)
+
+
+def _compare_with_numpy(model, feed, results, is_quantized):
+    for found, wanted in zip(results.values(), model.evaluate(feed).values(), strict=True):
+        if is_quantized and model.report["float_ops"] == 0:
+            np.testing.assert_array_equal(found, wanted)
+        else:
+            # Where floats are rounded to a few bits, a difference of one ulp can move a value by a whole step.
+            assert _snr(found, wanted) >= (30 if is_quantized else 70), f"{_snr(found, wanted):.1f} dB from NumPy"
+
+
 def check(seed):
     """Gives the refusal, or the empty string if the build works. Any other outcome raises."""
     with tempfile.TemporaryDirectory() as name:
@@ -68,29 +104,22 @@ def check(seed):
         try:
             model, given = _compiled(source, options)
             model.save(folder / "out")
+        except BuildError:
+            raise
         except tw.TilewrightError as refusal:
             assert os.listdir(folder) == before and _NAMES_A_CAUSE.search(str(refusal)), refusal
             return str(refusal)
-        if seed % 4 == 0:
+        if seed % 4 == 0 and options["target"] != FAMILY:
             again = tw.compile(source.given, **{**given, "schedule": model.schedule})
             assert again.project.files == model.project.files, "the schedule does not replay"
-    runner = model.session() if "state" in source.options else model
-    results = [list(runner.run(feed).values()) for feed in source.feeds]
+    # A library for several processors runs only the best code that it has, so a lesser target is also run alone.
+    builds = [model, *(x for x in model.for_each_target if x is not model.running and runs_here(x.options.target))]
+    built = builds[seed % len(builds)]
+    runner = built.session() if "state" in source.options else built
+    results = [runner.run(feed) for feed in source.feeds]
     formats = [options[name] for name in ("weights", "quantize") if options[name]]
-    for found, wanted in zip(sum(results, []), sum(map(list, source.expected), []), strict=True):  # noqa: RUF017
-        assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
-        if formats:
-            assert _snr(found, wanted) >= min(map(LEAST_SNR.get, formats)), f"{_snr(found, wanted):.1f} dB"
-        else:
-            np.testing.assert_allclose(
-                found, wanted, rtol=0, atol=source.tolerance * np.abs(wanted.astype(float)).max()
-            )
-    for found, wanted in zip(results[0], model.evaluate(source.feeds[0]).values(), strict=True):
-        if model.report["float_ops"] == 0 and options["quantize"]:
-            np.testing.assert_array_equal(found, wanted)
-        else:
-            # Where floats are rounded to a few bits, a difference of one ulp can move a value by a whole step.
-            assert _snr(found, wanted) >= (30 if options["quantize"] else 70), (
-                f"{_snr(found, wanted):.1f} dB from NumPy"
-            )
+    _compare_with_oracle(source, results, formats)
+    if formats or not source.case:
+        for trial in range(1 if "state" in source.options else len(results)):
+            _compare_with_numpy(model, source.feeds[trial], results[trial], bool(options["quantize"]))
     return ""

@@ -7,6 +7,11 @@ import numpy as np
 from tests import decoder as decoders
 from tests.frontend.onnx.models import onnx_runtime, parse
 from tests.frontend.tflite.models import Graph, run_litert
+from tests.random_graphs.case import Case, model_of
+from tests.random_graphs.generator import generate
+from tests.random_graphs.ranges import generate_with_ranges
+from tests.random_graphs.sanitized import refusal
+from tilewright.quantize.weights import LEAST_COMPRESSED
 
 RUNS = 3
 
@@ -20,6 +25,14 @@ class Source:
     options: dict = field(default_factory=dict)
     is_model: bool = True
     tolerance: float = 2e-4
+    case: Case | None = None
+    """A random graph has a tolerance for each output. It may compare and sort, so no format has a least accuracy."""
+
+    @property
+    def has_matrices(self):
+        """Whether `weights` may find something to compress."""
+        tensors = self.case.tensors.values() if self.case else ()
+        return not self.case or any(x.is_constant and x.rank == 2 and x.array.size >= LEAST_COMPRESSED for x in tensors)
 
 
 def _weights(random, **shapes):
@@ -151,4 +164,14 @@ def nest(random, folder):
     return Source(given, [feed], [[after["b"], after["c"]]], {"inputs": feed}, is_model=False)
 
 
-SOURCES = (image, image, text, text, stream, stream, decoder, tflite, nest)
+def graph(random, folder):
+    make = generate_with_ranges if random.random() < 0.35 else generate
+    case = make(int(random.integers(1 << 30)))
+    if case.trials > 1 and refusal(case):
+        return graph(random, folder)
+    feeds = [case.feeds(trial) for trial in range(case.trials)]
+    expected = [[x.at(trial) for x in case.outputs()] for trial in range(case.trials)]
+    return Source(model_of(case), feeds, expected, {"dims": case.ranges() if case.trials > 1 else {}}, case=case)
+
+
+SOURCES = (image, text, stream, decoder, tflite, nest, image, text, stream, *[graph] * 8)
