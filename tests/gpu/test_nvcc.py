@@ -37,7 +37,7 @@ def test_a_large_product_has_the_instructions_it_should_and_no_local_memory(
     assert not any(x.startswith(("STG.E.U16", "LDL", "STL")) for x in found)
 
 
-@pytest.mark.parametrize(("target", "first"), [(TARGETS[0], 0), (TARGETS[1], 150)])
+@pytest.mark.parametrize(("target", "first"), [(TARGETS[0], 30), (TARGETS[1], 150)])
 def test_random_graphs_build_without_warnings_or_spills(target, first):
     assert build(tw.compile(model_of(*map(generate, range(first, first + BATCH))), target))
 

@@ -39,6 +39,7 @@ from tilewright.tree.nodes import (
     CORES,
     LANES,
     Assign,
+    Barrier,
     Block,
     Buffer,
     Call,
@@ -307,7 +308,10 @@ def _steps_a_tile(loop: Loop, rest: Sequence[Loop], body: Node) -> bool:
     """Whether a short loop runs over a register tile. A compiler that unrolled it too would run out of registers."""
     if saves_flash(body):
         return True
-    statements = [(op, loops) for op, loops in leaves(body, tuple(rest)) if isinstance(op, Assign)]
+    operations = list(leaves(body, tuple(rest)))
+    if any(isinstance(op, Barrier) for op, _ in operations):  # It steps through the tiles in a GPU's shared memory.
+        return True
+    statements = [(op, loops) for op, loops in operations if isinstance(op, Assign)]
     reduces = bool(statements and statements[-1][0].combiner)
     reduces &= all(loops and all(x.unroll or x.binding for x in loops[:-1]) for _, loops in statements)
     return reduces and any(x.unroll for _, loops in statements for x in loops) and (loop.extent or 0) <= SHORT_LOOP
