@@ -97,6 +97,7 @@ ROWS = StartCopy(Y.at(1, 0), X.at(0, 2), affine(8), (Stride(affine(3), 10, 20),)
     [
         (Assign(Y.at(i, 0), X.at(0, 0)), "no loop binds"),
         (Assign(Y.at(6, 0), X.at(0, 0)), "never within"),
+        (Tile((Loop.over("i", 4),), Scope((Assign(Y.at(6, 0), X.at(0, 0)),), guard=holds(i - 3))), "never within"),
         (Assign(Y.at(0, 0), Const(1, DType.F32)), "is assigned"),
         (Assign(Y.at(0), X.at(0, 0)), "does not match"),
         (Scope((), (X,)), "hides a name"),
@@ -114,7 +115,8 @@ def test_the_verifier_finds(body, fault):
 
 def test_a_statement_that_never_runs_may_lie_outside_its_array():
     store = Assign(Y.at(i, 0), X.at(0, 0))
-    for body in (Tile((Loop("j", i, i),), store), Scope((store,), guard=holds(3 - i))):
+    guarded = (Scope((store,), guard=guard) for guard in (holds(3 - i), X.at(0, 0) > 0))
+    for body in (Tile((Loop("j", i, i),), store), *guarded):
         verify_function(Function("f", (X, Y), Tile((Loop("i", affine(6), affine(9)),), body)))
 
 

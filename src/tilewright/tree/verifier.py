@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tilewright.core import scalar
-from tilewright.core.affine import Affine, Symbol
+from tilewright.core.affine import Affine, Symbol, var
 from tilewright.core.diagnostics import VerificationError
 from tilewright.core.dtypes import DType
 from tilewright.core.intervals import Ranges, interval
-from tilewright.core.scalar import Load, Operand
+from tilewright.core.scalar import Expr, Load, Operand
 from tilewright.core.sizes import bound
 from tilewright.tree.blocks import exits
 from tilewright.tree.nodes import (
@@ -19,6 +19,7 @@ from tilewright.tree.nodes import (
     Buffer,
     Call,
     Function,
+    Loop,
     Node,
     Program,
     Require,
@@ -28,8 +29,10 @@ from tilewright.tree.nodes import (
     WaitForCopies,
 )
 from tilewright.tree.regions import loop_interval
-from tilewright.tree.simplify import narrowed
 from tilewright.tree.traversal import children, expressions, walk, written_buffers
+
+Around = tuple[Loop | Expr, ...]
+"""The loops and the guards around a node, outermost first."""
 
 
 def verify_program(program: Program) -> None:
@@ -61,7 +64,7 @@ def verify_function(function: Function, functions: Mapping[str, Function] | None
         for name, _ in function.symbols:
             is_given = isinstance(name, Symbol) or (name in buffers and buffers[name].dtype.is_integer)
             _expect(is_given, f"the symbol {name} is no size or integer parameter")
-        _verify(function.body, buffers, dict(function.symbols), functions or {})
+        _verify(function.body, buffers, dict(function.symbols), (), functions or {})
         _expect(not exits(function.body), "it leaves a block that it is not in")
         _expect(not _unfinished_channels(function.body), "a copy is started and never waited for")
     except VerificationError as error:
@@ -79,7 +82,9 @@ def _expect(condition: bool, message: str) -> None:
         raise VerificationError(message)
 
 
-def _verify(node: Node, buffers: dict[str, Buffer], ranges: Ranges, functions: Mapping[str, Function]) -> None:
+def _verify(
+    node: Node, buffers: dict[str, Buffer], ranges: Ranges, around: Around, functions: Mapping[str, Function]
+) -> None:
     for expr in expressions(node):
         for index in scalar.indices_of(expr):
             _verify_index(index, ranges)
@@ -95,19 +100,19 @@ def _verify(node: Node, buffers: dict[str, Buffer], ranges: Ranges, functions: M
                 _expect(loop.step != 0, f"the loop {loop.name} has a step of zero")
                 _verify_index(loop.start, ranges)
                 _verify_index(loop.stop, ranges)
-                is_empty = loop.start.terms and interval((loop.stop - loop.start) * loop.step, ranges)[1] <= 0
-                ranges[loop.name] = (0, -1) if is_empty else loop_interval(loop, ranges)
+                ranges[loop.name] = loop_interval(loop, ranges)
+            around = (*around, *loops)
         case Scope(parts, declared, guard, timing):
             _expect(guard is None or guard.dtype is DType.BOOL, f"the guard {guard} is not bool")
             _expect(timing == "sequence" or len(parts) > 1, f"a {timing} scope needs two children or more")
-            ranges = inside if _is_unreached(inside := narrowed(ranges, guard)) else ranges
+            around = around if guard is None else (*around, guard)
             buffers = dict(buffers) if declared else buffers
             for buffer in declared:
                 _expect(buffer.name not in buffers and buffer.name not in ranges, f"{buffer.name} hides a name")
                 buffers[buffer.name] = buffer
         case Assign(target, value):
             _expect(target.dtype is value.dtype, f"{target} is {target.dtype} and is assigned {value.dtype}")
-            _verify_reach(target, buffers[target.buffer], ranges)
+            _verify_reach(target, buffers[target.buffer], ranges, around)
         case Require(condition):
             _expect(condition.dtype is DType.BOOL, f"the condition {condition} is not bool")
         case Call(function, arguments):
@@ -120,10 +125,10 @@ def _verify(node: Node, buffers: dict[str, Buffer], ranges: Ranges, functions: M
             _expect(target.dtype is source.dtype, f"{target} is {target.dtype} and is copied from {source.dtype}")
             _expect(len(strides) <= COPY_STRIDES, f"the copy to {target} has more than rows and planes")
             _expect(0 <= channel < COPY_CHANNELS, f"there is no channel {channel}")
-            _verify_reach(target, buffers[target.buffer], ranges)
-            _verify_reach(source, buffers[source.buffer], ranges)
+            _verify_reach(target, buffers[target.buffer], ranges, around)
+            _verify_reach(source, buffers[source.buffer], ranges, around)
     for child in children(node):
-        _verify(child, buffers, ranges, functions)
+        _verify(child, buffers, ranges, around, functions)
 
 
 def _verify_index(index: Affine, ranges: Ranges) -> None:
@@ -139,15 +144,23 @@ def _verify_element(element: Load, buffers: Mapping[str, Buffer]) -> None:
         raise VerificationError(f"{element} does not match its buffer, {buffer.dtype}{list(buffer.shape)}")
 
 
-def _is_unreached(ranges: Ranges) -> bool:
-    return any(low > high for low, high in ranges.values())
-
-
-def _verify_reach(element: Load, buffer: Buffer, ranges: Ranges) -> None:
-    if _is_unreached(ranges):
+def _verify_reach(element: Load, buffer: Buffer, ranges: Ranges, around: Around) -> None:
+    if any(low > high for low, high in ranges.values()):
         return
     for index, extent in zip(element.indices, buffer.shape, strict=True):
         if isinstance(index, Affine):
             low, high = interval(index, ranges)
-            if high < 0 or low >= bound(extent):
+            if (high < 0 or low >= bound(extent)) and _is_reached(around, ranges):
                 raise VerificationError(f"{element} is never within {list(buffer.shape)}")
+
+
+def _is_reached(around: Around, ranges: Ranges) -> bool:
+    """A nest's array need not have room for a store that never runs, and a guard that reads data may never hold."""
+    from tilewright.tree.polyhedra import Space  # This imports islpy.
+
+    used = (x.start.variables | x.stop.variables if isinstance(x, Loop) else scalar.variables(x) for x in around)
+    symbols = frozenset[str]().union(*used) - {x.name for x in around if isinstance(x, Loop)}
+    space = Space(tuple((name, interval(var(name), ranges)) for name in sorted(symbols)))
+    for part in around:
+        space = space.inside(part) if isinstance(part, Loop) else space.where(part)
+    return space.exact and not space.points().is_empty()
