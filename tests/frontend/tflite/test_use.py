@@ -214,6 +214,13 @@ def test_a_layer_without_channels_is_refused(tmp_path):
     assert "no channels" in refusal(g.save(tmp_path / "net.tflite"))
 
 
+def test_a_pool_that_declares_a_wider_result_is_refused(tmp_path):
+    g, window = Graph(), {"strideH": 1, "strideW": 1, "filterHeight": 1, "filterWidth": 1}
+    x, y = g.input((1, 2, 2, 1), "int8", (0.1, 0)), g.tensor((1, 2, 2, 1), "int32", (0.1, 0))
+    g.output(g.add("MAX_POOL_2D", [x], y, "Pool2D", **window))
+    assert "not int32 as declared" in refusal(g.save(tmp_path / "net.tflite"))
+
+
 def test_subgraphs_that_call_each_other_without_end_are_refused(tmp_path, monkeypatch):
     def calling(g, number):
         flag = g.input([1], "bool")

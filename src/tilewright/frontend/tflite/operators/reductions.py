@@ -36,7 +36,9 @@ def pool(b: Builder, node: TfliteNode, x: Tensor) -> Value:
     if not x.is_quantized:
         return channels_last(b, activated(b, node, result))
     to = Destination.of(node.output, node.option("fused_activation_function"))
-    return channels_last(b, b.map(lambda x: clamp(x, to.low, to.high), on_output_grid(b, node, x.holding(result))))
+    result = on_output_grid(b, node, x.holding(result))
+    expect(result.dtype is to.dtype, f"its result is {result.dtype.value}, not {to.dtype.value} as declared")
+    return channels_last(b, b.map(lambda x: clamp(x, to.low, to.high), result))
 
 
 def _average(b: Builder, x: Value, window: Window) -> Value:
