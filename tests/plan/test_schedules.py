@@ -160,3 +160,18 @@ def test_random_edits_are_refused_or_keep_the_result():
 def test_the_manual_shows_every_step():
     manual = "".join(page.read_text() for page in DIGITS.parents[2].joinpath("docs").glob("*.md"))
     assert [word for word in directives() if not re.search(rf"\b{word}\(", manual)] == []
+
+
+@pytest.mark.parametrize(
+    ("steps", "limit"),
+    [
+        (["simplify()"] * 501, "500 steps"),
+        ([f"unroll({x!r})" for x in "mnk"], "100,000 statements"),
+        ([f"partition({x!r}, {tuple(range(1, 30))})" for x in "mnk"], "20,000 loops"),
+    ],
+)
+def test_a_schedule_past_a_limit_is_refused(steps, limit):
+    net = Net()
+    y = net.matmul(net.input(64, 64), net.weights(64, 64))
+    with pytest.raises(tw.TilewrightError, match=f"limit of {limit}"):
+        build(net.graph(net.inputs, [y]), AVX2, schedule=tw.Schedule("\n".join(steps)))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -20,10 +21,14 @@ from tilewright.plan.scheduler import Scheduler
 from tilewright.plan.scratchpad import can_be_blocked, own_tensors, with_blocks, with_changed_storage
 from tilewright.steps.schedule import DOCS, Automatic, Keep, Schedule, Section
 from tilewright.steps.scheduled import Scheduled
-from tilewright.tree.nodes import Program
+from tilewright.tree.nodes import Node, Program, Tile
+from tilewright.tree.traversal import children, walk
 
 Trees = dict[tuple[Kernel, tuple[Directive, ...]], Scheduled]
 """What these steps made of this kernel before."""
+MAX_STEPS = 500
+"""For each stage of a layer."""
+MAX_NODES, MAX_UNROLLED_STATEMENTS = 20_000, 100_000
 _OTHER_MODEL = "If the schedule is for another model or other options, compile without it to get a new one."
 
 
@@ -80,6 +85,8 @@ def replay(
 
 def _after(start: Scheduled, steps: Sequence[Directive]) -> Scheduled:
     """From the first step that the quick test does not pass, isl decides, as it does for a loop nest."""
+    if len(steps) > (most := MAX_STEPS * max(len(start.kernel.stages), 1)) and steps[most].where:
+        raise ScheduleError(f"the layer has more than the limit of {most:,} steps", steps[most].where)
     for position, step in enumerate(steps):
         if (longer := start.attempt(step)) is None:
             from tilewright.steps.polyhedral.directed import settled
@@ -88,7 +95,23 @@ def _after(start: Scheduled, steps: Sequence[Directive]) -> Scheduled:
             with limited_effort(f"{step.where}, {step}: checking the steps from here on"):
                 return settled(start, steps[position:])
         start = longer
+        if step.where and start.tree:
+            _check_size(start.tree.body, step)
     return start
+
+
+def _check_size(body: Node, step: Directive) -> None:
+    """A few steps that each copy the loops could make more code than any compiler can take."""
+    if sum(1 for _ in walk(body)) > MAX_NODES:
+        raise step.blamed(ScheduleError(f"makes more than the limit of {MAX_NODES:,} loops and statements"))
+    if _unrolled_statements(body) > MAX_UNROLLED_STATEMENTS:
+        what = f"makes more than the limit of {MAX_UNROLLED_STATEMENTS:,} statements, once they are unrolled"
+        raise step.blamed(ScheduleError(what, remedy="Unroll fewer loops, or give unroll a factor."))
+
+
+def _unrolled_statements(node: Node) -> int:
+    copies = math.prod(x.extent or 1 for x in node.loops if x.unroll) if isinstance(node, Tile) else 1
+    return copies * max(sum(map(_unrolled_statements, children(node))), 1)
 
 
 def _joined(layers: Plan, sections: Mapping[str, Section]) -> tuple[Plan, dict[str, str]]:
