@@ -18,23 +18,28 @@ from tests.gpu.checks import TARGETS, build, traffic
 from tests.harness import assert_close
 from tests.random_graphs.case import model_of
 from tests.random_graphs.check import mismatch
-from tests.random_graphs.generator import BATCH, generate, settings_for
+from tests.random_graphs.generator import BATCH, generate
 
 SMALLER = {"resnet18": 64, "resnet50": 32, "mobilenetv2": 64, "segmenter": 32, "minilm": 16, "vit": 32, "speech": 64}
 REBUILT = {"vit": attention.vision_transformer, "speech": attention.speech_encoder}
 
 
 def batches(seeds, size):
-    """Graphs of one opset share a model, since each run of a compiler takes a second before it does anything."""
-    ordered = sorted(seeds, key=lambda seed: settings_for(seed).opset)
-    for opset, group in itertools.groupby(ordered, lambda seed: settings_for(seed).opset):
+    """Graphs share a model, which saves runs of the compilers, unless one's traffic would hide errors in another's."""
+
+    def kind(case):
+        steering = [node for node in case.nodes if node.op_type in ("If", "Loop", "Compress", "NonZero")]
+        counts = (case.tensors.get(node.input[0]) for node in steering if node.op_type == "Loop")
+        is_unbounded = any(not (x and x.is_constant) for x in counts)
+        return case.opset, "unbounded" if is_unbounded else "steered" if steering else "plain"
+
+    for (opset, control), group in itertools.groupby(sorted(map(generate, seeds), key=kind), kind):
         while part := list(itertools.islice(group, size)):
-            yield f"{len(part)} graphs of opset {opset}, seeds {part[0]} to {part[-1]}", partial(graphs, part)
+            yield f"{len(part)} {control} graphs of opset {opset} from seed {part[0].seed}", partial(graphs, part)
 
 
-def graphs(seeds, compile):
+def graphs(cases, compile):
     """Each kind gives the compiled model, its inputs, and a function that asserts that its results are right."""
-    cases = [generate(seed) for seed in seeds]
 
     def check(results):
         for case in cases:
