@@ -46,8 +46,8 @@ def test_a_compressed_product_computes_with_the_weights_that_it_reports(weights,
     snr = 10 * np.log10(np.square(x @ matrix).sum() / np.square(y - x @ matrix).sum())
     (layer,) = model.report["quantization"]["layers"]
     assert layer["snr_db"] >= LEAST_SNR[weights] and abs(snr - layer["snr_db"]) < 2
-    # The last panel is padded, to 32 columns at most.
-    assert model.report["weights_bytes"] <= 96 * 96 * BITS[weights] / 8 + 256
+    # The last panel is padded, to 32 columns at most. A product of one row also has a factor for each of its inputs.
+    assert model.report["weights_bytes"] <= 96 * 96 * BITS[weights] / 8 + 256 + (96 * 4 if rows == 1 else 0)
 
 
 @on("aarch64", "cortex-m4")
