@@ -117,7 +117,7 @@ def test_a_residual_is_stored_as_bytes():
 def test_float_vectors_are_right_in_every_lane_with_gcc_for_helium():
     net = Net()
     x, y = net.input(64), net.input(64)
-    rows = [row for row in FUNCTIONS.values() if "f" in row.vector and "half" not in row.name]
+    rows = [row for row in FUNCTIONS.values() if "f" in row.vector and "half" not in row.name and not row.case_of]
     outputs = [net.map(lambda *a, row=row: cast(apply(row.name, *a[: row.arity]), DType.F32), x, y) for row in rows]
     outputs += [
         net.map(lambda a, b: select(apply("and", apply("lt", a, b), apply("gt", a, 0.0)), a, b), x, y),
