@@ -229,7 +229,8 @@ def test_winograd_weights_are_stored_in_the_order_of_their_loops():
 def test_threads_are_used_only_where_they_pay():
     def source(size):
         net = Net()
-        return source_of(net.check(net.conv(net.input(1, 32, size, size), 64, stride=2), threads=2))
+        return source_of(net.check(net.conv(net.input(1, 32, size, size), 64, stride=2), target=target, threads=2))
 
+    target = host_with(like="x86-64-v3")
     assert "parallel_for" in source(64)
     assert "parallel_for" not in source(4)
