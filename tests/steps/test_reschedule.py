@@ -156,3 +156,18 @@ def test_an_illegal_edit_is_refused_with_its_line_and_two_iterations():
 def test_refusals(text, old, new, message):
     with pytest.raises(tw.TilewrightError, match=message):
         scheduled(kernels.lu if text is FACTORS else kernels.jacobi_1d, text.replace(old, new))
+
+
+def best_products(A, B):
+    for i in range(A.shape[0] - 1):
+        for j in range(i):
+            for k in range(i):
+                A[i, j] = max(A[i, j], A[i + 1, k] * B[k, j])
+
+
+@pytest.mark.parametrize("option", ["threads='k'", "lanes=4"])
+def test_updates_that_commute_may_be_reordered_but_not_run_at_once(option):
+    function = import_nest(best_products, {name: np.zeros((40, 40), np.int32) for name in "AB"})
+    assert schedule_nest(function, TARGET, 2, "reschedule():\n  loops('i, back = -k, j', threads='j')", "exact")
+    with pytest.raises(tw.TilewrightError, match="at the same time"):
+        schedule_nest(function, TARGET, 2, f"reschedule():\n  loops('i, j, k', {option})", "exact")

@@ -19,3 +19,8 @@ def test_more_of_them_on_two_threads(first, tmp_path):
 @pytest.mark.tools
 def test_a_vector_meets_a_scalar_in_a_minimum(tmp_path):
     assert compare(range(740, 750), tmp_path)[1]
+
+
+@pytest.mark.tools
+def test_threads_take_turns_at_a_triangle_and_never_share_a_maximum(tmp_path):
+    assert compare([5936, 5898], tmp_path, threads=2)[0] == []

@@ -56,9 +56,10 @@ def share(work: Subnest, dimensions: list[BandRow], has_wavefront: bool) -> Shar
         return rows, {cut.tile_name: cut.tiles}, cut.tile_name
     # A tile always goes to the same thread, and so stays in one core's cache, however the loop's bounds move.
     turns, turn, count = cut.tiles, cut.tile_name, work.threads
-    if cut.extent > (TURNS - 1) * count * cut.trips:
-        # Each round starts with another thread, which evens out work that grows along the loop.
-        turns, turn = {unit: tile + tile // count for unit, tile in turns.items()}, f"({turn} + {turn} // {count})"
+    if count == 2 and cut.extent > (TURNS - 1) * count * cut.trips:
+        # The order 0, 1, 1, 0 evens out work that grows along the loop. For more threads it would take a sum of
+        # quotients, on which isl can spend minutes.
+        turns, turn = {unit: (tile + 1) // 2 for unit, tile in turns.items()}, f"({turn} + 1) // 2"
     threads = {unit: value % count for unit, value in turns.items()}
     return rows, {f"thread = {turn} % {count}": threads, cut.tile_name: cut.tiles}, "thread"
 

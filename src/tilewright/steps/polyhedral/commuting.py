@@ -1,6 +1,7 @@
 """Frees the order of a dynamic program's updates, such as `best[i, j] = max(best[i, j], ...)` on integers.
 
-Their order does not change the result, so only the other reads of the table have to wait for them.
+Their order does not change the result, so only the other reads of the table have to wait for them. Two updates of one
+element still cannot run at the same time.
 """
 
 from __future__ import annotations
@@ -52,23 +53,31 @@ def _touching(statements: Sequence[Statement], array: str) -> list[Statement]:
     return [x for x in statements if any(reference.element.buffer == array for reference in x.references)]
 
 
-def needed_dependences(statements: Sequence[Statement]) -> list[Dependence]:
-    """The direct dependences, but for the tables, whose updates may come in any order."""
+def needed_dependences(statements: Sequence[Statement]) -> tuple[list[Dependence], list[Dependence]]:
+    """The dependences whose order counts, and those between a table's updates, which only cannot run at once."""
     if not (tables := tables_of(statements)):
-        return direct_dependences(statements)
+        return direct_dependences(statements), []
     written = dict.fromkeys(x.element.buffer for s in statements for x in s.references if x.is_write)
     others = [name for name in written if name not in tables]
     found = direct_dependences(statements, others) if others else []
-    return [*found, *(x for table in tables for x in _around_updates(_touching(statements, table), table))]
+    conflicts = [x for table in tables for x in _conflicts(_touching(statements, table), table)]
+    return [*found, *(x for x, commutes in conflicts if not commutes)], [x for x, commutes in conflicts if commutes]
 
 
-def _around_updates(statements: Sequence[Statement], table: str) -> Iterator[Dependence]:
+def _conflicts(statements: Sequence[Statement], table: str) -> Iterator[tuple[Dependence, bool]]:
+    """Each dependence through the table, and whether both of its ends are updates that commute."""
     for a, b in itertools.product(statements, repeat=2):
         commute = _combiner(a) and _combiner(a) == _combiner(b)
         for first, second in itertools.product(a.references, b.references):
             is_update = commute and first.element == a.node.target and second.element == b.node.target
-            conflicts = first.array == second.array and (first.is_write or second.is_write) and not is_update
+            conflicts = (
+                first.array == second.array
+                and (first.is_write or second.is_write)
+                and (first.is_write or not is_update)
+            )
             if conflicts and first.element.buffer == table:
                 pairs = first.relation.apply_range(second.relation.reverse()) & earlier(a, b)
                 kind: Kind = "anti" if not first.is_write else "output" if second.is_write else "flow"
-                yield from () if pairs.is_empty() else [Dependence(kind, a, b, table, pairs.coalesce())]
+                yield from (
+                    () if pairs.is_empty() else [(Dependence(kind, a, b, table, pairs.coalesce()), bool(is_update))]
+                )

@@ -141,16 +141,18 @@ class _Rebuilder:
         separate = not inner and line.peel and len(work.units) > 1
         is_unordered = not inner and (line.lanes > 1 or (line.peel and not separate))
         is_innermost = is_unordered or (not inner and line.unroll)
-        if is_shared or is_unordered:
-            how = "in any order" if line.peel else "at the same time, on lanes"
-            how = "at the same time, on cores" if is_shared else how
-            self._refuse(work.dependences.subtract(inside.dependences), f"loop {name} runs them {how}")
+        if is_shared or (is_unordered and line.lanes > 1):
+            self._refuse(
+                work.races(row), f"loop {name} runs them at the same time, on {'cores' if is_shared else 'lanes'}"
+            )
+        elif is_unordered:
+            self._refuse(work.dependences.subtract(inside.dependences), f"loop {name} runs them in any order")
         is_new = text != name or (name.endswith("_tile") and name.removesuffix("_tile") in work.sizes)
         loop = NewLoop(row, (), name if is_new else "", CORES if is_shared else "", separate=separate)
         if is_innermost:
             return _innermost(work, replace(loop, unroll=work.sizes[name] if line.unroll else 0), line)
         if line.fronts and not inner:
-            self._refuse(inside.dependences, f"a front of {name} runs them at the same time, on lanes")
+            self._refuse(inside.conflicts, f"a front of {name} runs them at the same time, on lanes")
         return replace(
             loop,
             inner=self._loops(inside, replace(line, threads="") if is_shared else line, inner),

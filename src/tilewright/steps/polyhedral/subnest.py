@@ -24,6 +24,8 @@ class Subnest:
     domains: Mapping[Unit, IslSet]
     dependences: IslMap
     """The dependences among these iterations that the outer loops do not carry."""
+    updates: IslMap
+    """The pairs of the whole nest that may run in either order, but not at the same time."""
     outer: tuple[Row, ...] = ()
     axes: Mapping[tuple[Unit, str], Affine] = field(default_factory=dict)
     """The values that `transform` has given to names."""
@@ -34,7 +36,7 @@ class Subnest:
 
     @staticmethod
     def of(nest: OpenNest) -> Subnest:
-        return Subnest({unit: unit.domain for unit in nest.units}, nest.dependences)
+        return Subnest({unit: unit.domain for unit in nest.units}, nest.dependences, nest.updates)
 
     @property
     def units(self) -> list[Unit]:
@@ -87,8 +89,20 @@ class Subnest:
         values = self._values(row)
         return self.dependences.intersect(values.lex_gt_union_map(values))
 
+    @functools.cached_property
+    def conflicts(self) -> IslMap:
+        """The pairs in one iteration of the outer loops that cannot run at the same time."""
+        if self.updates.is_empty():
+            return self.dependences
+        own = self.updates.intersect_domain(self.points).intersect_range(self.points)
+        return self.dependences.union(functools.reduce(self._tied, self.outer, own))
+
+    def races(self, row: Row) -> IslMap:
+        """The conflicts between different iterations of a loop over `row`."""
+        return self.conflicts.subtract(self._tied(self.conflicts, row))
+
     def is_parallel(self, row: Row) -> bool:
-        return bool(self.dependences.is_subset(self._tied(self.dependences, row)))
+        return bool(self.conflicts.is_subset(self._tied(self.conflicts, row)))
 
     def components(self) -> list[Subnest]:
         """The parts that dependences tie into cycles, in an order in which they can run, and else in program order."""

@@ -99,8 +99,10 @@ class OpenNest:
     units: list[Unit]
     """The units in program order."""
     dependences: IslMap
+    updates: IslMap
+    """The pairs of iterations that may run in either order, but not at the same time."""
     direct: list[Dependence]
-    """The dependences between statements that `dependences` comes from."""
+    """The dependences between statements that those two come from."""
     onto: IslMap
     """It maps the iterations of statements to those of their units."""
     hoisted: tuple[Buffer, ...]
@@ -121,13 +123,13 @@ def open_nest(function: Function) -> OpenNest:
     isl reorders a set's constraints in place when it works on it. Each caller gets new sets, so that the code does not
     depend on what was asked before, and a replay gives the same bytes.
     """
-    nest, dependences = _analysed(function, id(function))  # equal functions may still come from different lines
+    nest, dependences, updates = _analysed(function, id(function))  # equal functions may come from different lines
     units = [replace(unit, domain=unit.space.points(unit.name)) for unit in nest.units]
-    return replace(nest, units=units, dependences=isl.UnionMap(dependences))
+    return replace(nest, units=units, dependences=isl.UnionMap(dependences), updates=isl.UnionMap(updates))
 
 
 @functools.lru_cache(maxsize=1)
-def _analysed(function: Function, identity: int) -> tuple[OpenNest, str]:
+def _analysed(function: Function, identity: int) -> tuple[OpenNest, str, str]:
     requirements = tuple(node for node in traversal.walk(function.body) if isinstance(node, Require))
     body, hoisted = hoist_buffers(privatize_arrays(function))
     opened = replace(function, parameters=(*function.parameters, *hoisted), body=body)
@@ -142,12 +144,17 @@ def _analysed(function: Function, identity: int) -> tuple[OpenNest, str]:
             )
             outer = [var(loop.name) for loop in loops]
             projections += [member.space.mapping(outer, member.name, name) for member in members]
-    onto, direct = union(projections), needed_dependences(statements)
-    pairs = union(dependence.pairs for dependence in direct).apply_domain(onto).apply_range(onto)
-    pairs = pairs.subtract(union(unit.domain.identity() for unit in units)).coalesce()
+    onto, (ordered, commuting) = union(projections), needed_dependences(statements)
+
+    def between_units(direct: Sequence[Dependence]) -> IslMap:
+        pairs = union(dependence.pairs for dependence in direct).apply_domain(onto).apply_range(onto)
+        return pairs.subtract(union(unit.domain.identity() for unit in units)).coalesce()
+
+    pairs, updates = between_units(ordered), between_units(commuting)
     buffers = traversal.declarations(opened)
     freed = (*tables_of(statements), *(x.name for x in hoisted if len(x.shape) > 1))
-    return OpenNest(units, pairs, direct, onto, tuple(hoisted), buffers, requirements, freed), str(pairs)
+    found = OpenNest(units, pairs, updates, [*ordered, *commuting], onto, tuple(hoisted), buffers, requirements, freed)
+    return found, str(pairs), str(updates)
 
 
 def _split(
