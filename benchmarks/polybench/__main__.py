@@ -66,6 +66,16 @@ def agrees(kernel, actual, expected):
     )
 
 
+def is_identical_unfused(kernel, folder, options):
+    """For a kernel that magnifies the rounding of a fused multiply-add, as durbin does between GCC's own builds."""
+    command, found = [options.compiler, *FLAGS, "-ffp-contract=off", "-fopenmp"], []
+    for text in (kernel.path.read_bytes(), *(kernel.optimized(n, "exact") for n in {1, options.threads})):
+        program = kernel.build(CUBIC_SETUP.sub(b"", text), command, folder / "unfused")
+        _, sizes = timed(program, FIRST_ARRAY=kernel.first_array(folder), RESULTS=folder / "results")
+        found.append(fingerprint(kernel, folder / "results", sizes))
+    return all(x == found[0] for x in found)
+
+
 def compare(chosen, folder, options):
     heads = [*(f"{name} ms" for name in (*PEERS, "Ours")), "vs best", "Compile s"]
     heads += [f"{options.threads} threads ms", "vs one"] if options.threads > 1 else []
@@ -89,8 +99,9 @@ def compare(chosen, folder, options):
             f"{seconds:.1f}",
         ]
         cells += [milliseconds(times[options.threads]), f"{scalings[-1]:.2f}"] if options.threads > 1 else []
-        print_row(kernel.name, [*cells, "agree" if is_right else "DIFFER"])
-        passed &= is_right
+        verdict = "agree" if is_right else "same unfused" if is_identical_unfused(kernel, folder, options) else "DIFFER"
+        print_row(kernel.name, [*cells, verdict])
+        passed &= verdict != "DIFFER"
     means = [*[""] * 4, f"{statistics.geometric_mean(gains):.2f}", ""]
     print_row(
         "geometric mean",
