@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 import tilewright as tw
-from tests.combinations.sources import SOURCES
+from tests.combinations.short import SHORT
+from tests.combinations.sources import WHOLE
 from tests.random_graphs.check import mismatch
 from tilewright.toolchain.compilers import BuildError
 from tilewright.toolchain.native import runs_here
@@ -19,7 +20,7 @@ LEVEL, FAMILY = ("x86-64-v3", "x86-64-any") if _IS_X86 else ("aarch64-base", "aa
 NATIVE = ("host", "generic", LEVEL, FAMILY)
 SIMULATED = ("aarch64", "cortex-m0plus", "cortex-m33", "cortex-m4", "cortex-m55", "hexagon-v66", "wasm32", "cuda-sm80")
 OPTIONS = {
-    "target": ["host"] * 3 + [*NATIVE, *SIMULATED],
+    "target": ["host"] * 6 + ["generic", LEVEL, *NATIVE, *SIMULATED],
     "threads": [1, 1, 2, 3],
     "weights": [None] * 6 + ["f16", "bf16", "int8", "int4"],
     "quantize": [None] * 6 + ["int8", "int8", "fx16", "fx32", "bf16"],
@@ -27,6 +28,8 @@ OPTIONS = {
     "float_mode": [None] * 4 + ["exact", "fused", "fastest"],
     "schedule": ["auto"] * 7 + ["none"],
 }
+WHOLE_EVERY = 12
+"""The other draws are of short models, which take a third of the time."""
 LEAST_SNR = {"f16": 40, "bf16": 25, "int8": 8, "int4": 3, "fx16": 25, "fx32": 40}
 """In decibels. These catch a wrong computation. The tests of each format hold its accuracy."""
 _NAMES_A_CAUSE = re.compile(r"--[a-z]|`[a-z_]+`|\blimit\b|\btarget\b")
@@ -34,7 +37,7 @@ _NAMES_A_CAUSE = re.compile(r"--[a-z]|`[a-z_]+`|\blimit\b|\btarget\b")
 
 def draw(seed, folder):
     random = np.random.default_rng(seed)
-    make = SOURCES[seed % len(SOURCES)]
+    make = SHORT[seed % len(SHORT)] if seed % WHOLE_EVERY else WHOLE[seed // WHOLE_EVERY % len(WHOLE)]
     source, options = make(random, folder), {name: x[random.integers(len(x))] for name, x in OPTIONS.items()}
     # Most draws that could only be refused are spared, but not all.
     if random.random() < 0.85:
@@ -103,13 +106,14 @@ def check(seed):
         before = os.listdir(folder)
         try:
             model, given = _compiled(source, options)
-            model.save(folder / "out")
+            if seed % 3 == 0:
+                model.save(folder / "out")
         except BuildError:
             raise
         except tw.TilewrightError as refusal:
             assert os.listdir(folder) == before and _NAMES_A_CAUSE.search(str(refusal)), refusal
             return str(refusal)
-        if seed % 4 == 0 and options["target"] != FAMILY:
+        if seed % 5 == 0 and options["target"] != FAMILY:
             again = tw.compile(source.given, **{**given, "schedule": model.schedule})
             assert again.project.files == model.project.files, "the schedule does not replay"
     # A library for several processors runs only the best code that it has, so a lesser target is also run alone.

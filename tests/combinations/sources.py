@@ -27,15 +27,11 @@ class Source:
     tolerance: float = 2e-4
     case: Case | None = None
     """A random graph has a tolerance for each output. It may compare and sort, so no format has a least accuracy."""
-
-    @property
-    def has_matrices(self):
-        """Whether `weights` may find something to compress."""
-        tensors = self.case.tensors.values() if self.case else ()
-        return not self.case or any(x.is_constant and x.rank == 2 and x.array.size >= LEAST_COMPRESSED for x in tensors)
+    has_matrices: bool = True
+    """Whether `weights` may find something to compress."""
 
 
-def _weights(random, **shapes):
+def weights_of(random, **shapes):
     def draw(shape):
         depth = shape[0] if len(shape) == 2 else np.prod(shape[1:])
         return (random.standard_normal(shape) / np.sqrt(depth)).astype(np.float32)
@@ -43,7 +39,7 @@ def _weights(random, **shapes):
     return {name: draw(shape) for name, shape in shapes.items()}
 
 
-def _sizes(random, **limits):
+def sizes(random, **limits):
     """Each dimension as a range or as one size, and the sizes of each run."""
     dims = {name: ends if random.random() < 0.4 else int(random.integers(*ends)) for name, ends in limits.items()}
     runs = [
@@ -53,13 +49,13 @@ def _sizes(random, **limits):
     return dims, runs
 
 
-def _floats(random, *shape):
+def floats(random, *shape):
     return random.standard_normal(shape).astype(np.float32)
 
 
-def _stateless(model, feeds, dims):
+def stateless(model, feeds, dims, **fields):
     session = onnx_runtime(model)
-    return Source(model, feeds, [session.run(None, feed) for feed in feeds], {"dims": dims})
+    return Source(model, feeds, [session.run(None, feed) for feed in feeds], {"dims": dims}, **fields)
 
 
 def image(random, folder):
@@ -73,10 +69,10 @@ def image(random, folder):
         pooled = GlobalAveragePool(maps)  row = Flatten(pooled)  y = MatMul(row, head)
     }}"""
     shapes = {"first": (wide, few, 3, 3), "bias": (wide,), "depthwise": (wide, 1, 3, 3), "head": (2 * wide, 35)}
-    weights = _weights(random, **shapes, pointwise=(wide, wide, 1, 1), dense=(wide, wide, 3, 3))
-    dims, runs = _sizes(random, batch=(1, 3), height=(4, 19), width=(5, 23))
-    feeds = [{"x": _floats(random, n["batch"], few, n["height"], n["width"])} for n in runs]
-    return _stateless(parse(text, **weights), feeds, dims)
+    weights = weights_of(random, **shapes, pointwise=(wide, wide, 1, 1), dense=(wide, wide, 3, 3))
+    dims, runs = sizes(random, batch=(1, 3), height=(4, 19), width=(5, 23))
+    feeds = [{"x": floats(random, n["batch"], few, n["height"], n["width"])} for n in runs]
+    return stateless(parse(text, **weights), feeds, dims)
 
 
 def text(random, folder):
@@ -87,10 +83,10 @@ def text(random, folder):
         shares = Softmax(scores)  mixed = MatMul(shares, n)  sum = Add(mixed, n)  active = Gelu(sum)
         y = MatMul(active, head)
     }"""
-    weights = _weights(random, table=(50, width), queries=(width, width), keys=(width, width), head=(width, 40))
+    weights = weights_of(random, table=(50, width), queries=(width, width), keys=(width, width), head=(width, 40))
     model = parse(graph, **weights, gain=np.ones(width, np.float32), scale=np.float32(width**-0.5))
-    dims, runs = _sizes(random, batch=(1, 3), tokens=(1, 21))
-    return _stateless(model, [{"ids": random.integers(0, 50, (n["batch"], n["tokens"]))} for n in runs], dims)
+    dims, runs = sizes(random, batch=(1, 3), tokens=(1, 21))
+    return stateless(model, [{"ids": random.integers(0, 50, (n["batch"], n["tokens"]))} for n in runs], dims)
 
 
 def stream(random, folder):
@@ -99,9 +95,9 @@ def stream(random, folder):
         a = Conv<pads = [1, 1]>(x, kernel)  b = ReduceMax<keepdims = 0>(a, last)  c = MatMul(h, recurrent)
         d = Add(b, c)  h_next = Tanh(d)  y = MatMul(h_next, head)
     }}"""
-    weights = _weights(random, kernel=(width, 6, 3), recurrent=(width, width), head=(width, 33))
-    model, (dims, runs) = parse(graph, **weights, last=[2]), _sizes(random, frames=(1, 30))
-    feeds, expected, state = [{"x": _floats(random, 1, 6, n["frames"])} for n in runs], [], np.zeros((1, width), "f")
+    weights = weights_of(random, kernel=(width, 6, 3), recurrent=(width, width), head=(width, 33))
+    model, (dims, runs) = parse(graph, **weights, last=[2]), sizes(random, frames=(1, 30))
+    feeds, expected, state = [{"x": floats(random, 1, 6, n["frames"])} for n in runs], [], np.zeros((1, width), "f")
     for feed in feeds:
         y, state = onnx_runtime(model).run(None, {**feed, "h": state})
         expected.append([y])
@@ -157,7 +153,7 @@ _SMOOTH_IN_C = """void smooth(const float a[{n}][{m}], float b[{n}][{m}], float 
 
 def nest(random, folder):
     n, m = map(int, random.integers(3, 26, 2))
-    feed = {"a": _floats(random, n, m), "b": _floats(random, n, m), "c": _floats(random, n, n)}
+    feed = {"a": floats(random, n, m), "b": floats(random, n, m), "c": floats(random, n, n)}
     _smooth(**(after := {name: x.copy() for name, x in feed.items()}))
     (path := folder / "smooth.c").write_text(_SMOOTH_IN_C.format(n=n, m=m))
     given = _smooth if random.random() < 0.5 else f"{path}:smooth"
@@ -171,7 +167,9 @@ def graph(random, folder):
         return graph(random, folder)
     feeds = [case.feeds(trial) for trial in range(case.trials)]
     expected = [[x.at(trial) for x in case.outputs()] for trial in range(case.trials)]
-    return Source(model_of(case), feeds, expected, {"dims": case.ranges() if case.trials > 1 else {}}, case=case)
+    matrices = any(x.is_constant and x.rank == 2 and x.array.size >= LEAST_COMPRESSED for x in case.tensors.values())
+    options = {"dims": case.ranges() if case.trials > 1 else {}}
+    return Source(model_of(case), feeds, expected, options, case=case, has_matrices=matrices)
 
 
-SOURCES = (image, text, stream, decoder, tflite, nest, image, text, stream, *[graph] * 8)
+WHOLE = (image, text, stream, decoder, tflite, nest, image, text, stream, *[graph] * 8)

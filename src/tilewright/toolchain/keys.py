@@ -51,6 +51,11 @@ def build_key(
     return digest(parts)
 
 
+def reads_only_its_sources(flags: Sequence[str], compiler: Compiler) -> bool:
+    """Whether no file or setting of the user's can change what the compiler makes of our own code."""
+    return compiler.is_zig and not any(_named_files(flags)) and not any(name in os.environ for name in _SETTINGS)
+
+
 def _preprocessed(
     project: Project, files: Mapping[str, Contents], flags: Sequence[str], toolchain: Toolchain, compiler: Compiler
 ) -> bytes:

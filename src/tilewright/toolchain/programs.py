@@ -13,8 +13,8 @@ from tilewright.hardware.target import Toolchain
 from tilewright.toolchain.cache import cached, digest
 from tilewright.toolchain.compilers import DOCS, BuildError, Compiler, unit_toolchain
 from tilewright.toolchain.files import write_files
-from tilewright.toolchain.keys import build_key
-from tilewright.toolchain.runner import FOLDER, LINK_SCRIPT, NO_ROOM, WASM, runner_files, runtime_file
+from tilewright.toolchain.keys import build_key, reads_only_its_sources
+from tilewright.toolchain.runner import FOLDER, LINK_SCRIPT, NO_ROOM, WASM, platform_units, runner_files, runtime_file
 
 _OVERFLOW = re.compile(r"region .(\w+).:? overflowed by (\d+) byte")
 """Both GNU's linker and LLVM's report a full memory in these words."""
@@ -45,6 +45,7 @@ def build_program(project: Project, toolchain: Toolchain, compiler: Compiler) ->
     runner = runner_files(project, toolchain, freestanding)
     files = {**project.build_files, **runner}
     units = [*project.units, *(name for name in runner if name.endswith(".cpp"))]
+    platform = [f"{FOLDER}/{name}" for name in platform_units(toolchain, freestanding)]
     flags, result = unit_flags(project, toolchain, compiler), program_name("program", toolchain)
 
     def build(folder: Path) -> Path:
@@ -54,7 +55,11 @@ def build_program(project: Project, toolchain: Toolchain, compiler: Compiler) ->
         for unit in units:
             # Or the compiler would turn the loops of memcpy into calls of memcpy.
             own = ["-fno-builtin"] if freestanding and unit.startswith(FOLDER) else []
-            objects.append(compiler.compile([*unit_flags(project, toolchain, compiler, unit), *own], unit, folder))
+            own = [*unit_flags(project, toolchain, compiler, unit), *own]
+            if unit in platform and reads_only_its_sources(own, compiler):
+                objects.append(str(_platform_object(unit, own, compiler)))
+            else:
+                objects.append(compiler.compile(own, unit, folder))
         link = [*objects, *(["-T", LINK_SCRIPT] if LINK_SCRIPT in files else []), "-o", result]
         try:
             _link(link, for_any_processor(toolchain), compiler, project.threaded, folder)
@@ -66,6 +71,18 @@ def build_program(project: Project, toolchain: Toolchain, compiler: Compiler) ->
         return folder / result
 
     return cached(build_key(project, files, flags, toolchain, compiler), Path(result).suffix or ".program", build)
+
+
+def _platform_object(unit: str, flags: list[str], compiler: Compiler) -> Path:
+    """The start-up code and `memcpy` are the same for every model."""
+    name = Path(unit).name
+    files = {x: runtime_file(x) for x in (name, "platform.h")}
+
+    def build(folder: Path) -> Path:
+        write_files(folder, files)
+        return folder / compiler.compile(flags, name, folder)
+
+    return cached(digest([compiler.identity, *flags, *files.values()]), ".o", build)
 
 
 def unit_flags(project: Project, toolchain: Toolchain, compiler: Compiler, unit: str = "") -> list[str]:
