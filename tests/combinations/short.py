@@ -44,6 +44,24 @@ def window(random, folder):
     return stateless(_parse(graph, weights), feeds, dims, has_matrices=False)
 
 
+def attention(random, folder):
+    depth, keys = _pick(random, 4, 16), _pick(random, 20, 110, 200)
+    dims, runs = sizes(random, queries=(1, 24), keys=(keys // 2, keys))
+    mask_rows = _pick(random, "queries", "1")
+    graph = f"""(float[queries, {depth}] q, float[keys, {depth}] k, float[{mask_rows}, keys] mask) => (float[] y) {{
+        turned = Transpose(k)  products = MatMul(q, turned)  scores = Add(products, mask)
+        shares = Softmax(scores)  y = MatMul(shares, k)
+    }}"""
+
+    def feed(n):
+        seen = np.arange(n["keys"]) <= random.integers(n["keys"]) + np.arange(n.get(mask_rows, 1))[:, None]
+        mask = np.where(seen[:, :: _pick(random, 1, -1)], 0, hidden).astype(np.float32)
+        return {"q": floats(random, n["queries"], depth) / depth, "k": floats(random, n["keys"], depth), "mask": mask}
+
+    hidden = _pick(random, -1e4, -np.inf, np.finfo(np.float32).min)
+    return stateless(parse(graph), [feed(n) for n in runs], dims, has_matrices=False)
+
+
 def recurrence(random, folder):
     width = _pick(random, 32, 35, 48)
     update = _pick(random, "Tanh(b)", "Identity(b)", "Max(b, h)")
@@ -80,4 +98,4 @@ def _with_state(model, feeds, dims, state):
     return Source(model, feeds, expected, {"dims": dims, "state": {"h": "h_next"}})
 
 
-SHORT = (product, lookup, window, recurrence, product, window, cache)
+SHORT = (product, lookup, window, recurrence, product, window, cache, product, attention, lookup, window)

@@ -9,7 +9,7 @@ from tilewright.api.layer_results import layer_results
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import apply, cast
 from tilewright.graph.evaluator import evaluate
-from tilewright.graph.ops.composites import Attention, Normalize
+from tilewright.graph.ops.composites import Normalize
 from tilewright.graph.ops.windows import Pool, Window
 from tilewright.tree.interpreter import run_program
 
@@ -119,31 +119,6 @@ def test_group_normalization_keeps_the_layout_and_large_pools_are_separated():
     model = net.check(net.conv(y, 8), target=AVX2)
     assert not {"normalize", "copy", "reshape"} & set(kinds(model))
     assert kinds(model).count("maximum") == 2
-
-
-def masked_attention(mask, **options):
-    net = Net()
-    operands = [net.input(2, len(mask), 4) for _ in range(3)]
-    y = net.add(Attention(0.5), *operands, net.constant(mask.astype(np.float32)))
-    return net, y, build(net.graph(net.inputs, [y]), AVX2, **options)
-
-
-CAUSAL = np.tri(150, dtype=bool)
-
-
-@pytest.mark.parametrize("seen", [CAUSAL, CAUSAL & ~np.tri(150, k=-20, dtype=bool)], ids=["causal", "window"])
-def test_attention_skips_the_blocks_that_a_constant_mask_hides(seen):
-    net, y, _ = masked_attention(np.where(seen, 0, -np.inf))
-    model = net.check(y, target=AVX2)
-    assert sum(layer.macs for layer in model.compilation.layers) < 0.75 * 2 * 150 * 150 * 8
-
-
-def test_attention_stays_whole_where_a_hidden_key_could_count():
-    lowest, causal = np.finfo(np.float32).min, np.where(CAUSAL, 0, -np.inf)
-    assert kinds(masked_attention(np.where(CAUSAL, 0, lowest))[2]).count("attention") == 3
-    assert kinds(masked_attention(np.where(CAUSAL, 0, -1e4))[2]) == ["attention"]
-    assert kinds(masked_attention(np.where(np.tri(150, k=-1), 0, lowest))[2]) == ["attention"]
-    assert kinds(masked_attention(causal, float_mode="fused")[2]) == ["attention"]
 
 
 def random_joins(seed):

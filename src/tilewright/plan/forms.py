@@ -18,7 +18,6 @@ from tilewright.graph.ops.indexing import Check
 from tilewright.graph.ops.reductions import Contract
 from tilewright.graph.ops.windows import Conv, Pool, Window
 from tilewright.optimize.rewriter import Rewriter, Rule, everywhere, rewrite
-from tilewright.plan.masks import skip_masked_blocks
 from tilewright.plan.neighbours import gate_weights, merge_siblings
 from tilewright.tree.nodes import FloatMode, may_reorder
 
@@ -29,7 +28,7 @@ SEPARATE_GAIN = 2
 
 def choose_forms(graph: Graph, float_mode: FloatMode) -> Graph:
     rules: list[Rule] = [_widen_halves, _separate_pool, _check_once]
-    rules += [_group_normalization, skip_masked_blocks, gate_weights] if may_reorder(float_mode) else []
+    rules += [_group_normalization, gate_weights] if may_reorder(float_mode) else []
     return everywhere(lambda block: rewrite(block, *rules))(merge_siblings(graph))
 
 

@@ -207,6 +207,37 @@ def _reduced(constraint: Affine) -> Affine:
 
 
 @dataclass(frozen=True)
+class PeelLast(Step):
+    """Ends the outer `loop` of a split before its ragged tile, so that no other tile counts its iterations.
+
+    for o in 0..ceil(n / 8):                    for o in 0..n // 8: for i in 0..8
+        for i in 0..min(8, n - 8 * o)     =>    for o in n // 8..ceil(n / 8): for i in 0..min(8, n - 8 * o)
+    """
+
+    loop: Name
+    of: Name = ""
+
+    def rewrite(self, function: Function) -> Function:
+        return change_loops(function, self.loop, self.of, self._peel)
+
+    def _peel(self, site: Site) -> Node:
+        loop, ranges = site.loop, ranges_inside(site.before, site.ranges)
+        match site.after and site.after[0].stop:
+            case Affine(((Min((Affine((), full), left)), 1),), 0) if left.coefficient(loop.name) == -full < 0:
+                inner, *rest = site.after
+            case _:
+                raise ScheduleError(f"{loop.name} is not the outer loop of a split whose last tile is ragged")
+        if (
+            loop != Loop(loop.name, Affine(), loop.stop)
+            or loop.name in (left := left + var(loop.name) * full).variables
+        ):
+            raise ScheduleError(f"{loop.name} must be a plain loop that counts from 0")
+        whole = simplify(maximum(minimum(loop.stop, left // full), 0), ranges)
+        first = Tile((replace(loop, stop=whole), replace(inner, stop=affine(full)), *rest), site.tile.body)
+        return site.around(site.before, Scope((first, Tile((replace(loop, start=whole), *site.after), site.tile.body))))
+
+
+@dataclass(frozen=True)
 class Partition(Step):
     """Runs `loop` as one loop for each stretch between `points`, so that guards on it are decided in each."""
 

@@ -103,6 +103,9 @@ def test_opsets():
     assert "opset 99 is not supported" in problems_of(parse(relu, 99))[0]
     assert "opset 6 is not supported" in problems_of(parse(relu.replace("Relu (x)", "Add (x, x)"), 6))[0]
     assert len(import_model(parse(relu, 6)).nodes) == 1  # Relu is the same in opset 7.
+    called = calls(1, 1)
+    called.functions[0].opset_import[0].version = -(1 << 62)
+    assert "'Relu' is not in opset" in problems_of(called)[0]
 
 
 def test_a_weight_whose_data_does_not_fit_its_shape():

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.choose.candidate import Candidate, Variant
+from tilewright.choose.cpu.attention import in_one_pass
 from tilewright.choose.cpu.fusion import choose_sharing, intermediate_bytes, sharing_steps
 from tilewright.choose.cpu.horizontal import schedule_horizontal
 from tilewright.choose.cpu.operands import HORIZONTAL, deep_sum_parts, operand_copies, vector_axis, with_dot_product
@@ -121,9 +122,12 @@ def schedule_direct(start: Scheduled, machine: Machine, variant: Variant | None 
     cycles = 0.0
     if fused := _is_fused(scheduled.kernel):
         scheduled, cycles = _with_shared_loops(scheduled, machine)
+        scheduled = in_one_pass(scheduled, machine)
     elif machine.target.caches:
         scheduled = scheduled.attempt(JoinPixels()) or scheduled
+    added = sorted(labels(scheduled.function.body) - {stage.label for stage in scheduled.kernel.stages})
     found = schedule_stages(Candidate(scheduled, cycles), machine, vectors, fused, variant)
+    found = _with_added_nests(found, machine, added)
     return replace(found, cycles=math.hypot(found.cycles, _streaming_cycles(start.kernel, machine))) if fused else found
 
 
@@ -155,6 +159,18 @@ def schedule_stages(
         cycles += found.cycles * roles.repeats / (machine.threads if threaded else 1)
         tiles.update({} if fused else found.variants)
     return Candidate(scheduled, cycles, {tile: ratio * cycles for tile, ratio in tiles.items()})
+
+
+def _with_added_nests(found: Candidate, machine: Machine, added: Sequence[str]) -> Candidate:
+    """Puts the small nests that a step has added between the stages on lanes."""
+    for roles in (roles for label in added if (roles := classify(found.scheduled, label))):
+        alone = replace(machine, threads=1)
+        own = schedule_horizontal(roles, alone, bool(roles.steps)) if roles.update else schedule_pointwise(roles, alone)
+        cycles = (
+            own.cycles * roles.repeats / (machine.threads if _is_threaded(own.scheduled.function, roles.label) else 1)
+        )
+        found = replace(found, scheduled=own.scheduled, cycles=found.cycles + cycles)
+    return found
 
 
 def _with_shared_loops(scheduled: Scheduled, machine: Machine) -> tuple[Scheduled, float]:

@@ -6,7 +6,7 @@ import math
 
 from tilewright.choose.candidate import Candidate
 from tilewright.choose.cpu.estimate import Cut, Nest
-from tilewright.choose.cpu.roles import LANE, LoopRoles, collapsing, ordering, storage_order
+from tilewright.choose.cpu.roles import LANE, LoopRoles, collapsing, masking_last, ordering, storage_order
 from tilewright.core import scalar
 from tilewright.core.sizes import symbols_of
 from tilewright.hardware.machine import Machine
@@ -64,4 +64,7 @@ def schedule_horizontal(roles: LoopRoles, machine: Machine, vectorized: bool) ->
         steps += [SplitAccumulator(inner, label)] if len(roles.steps) > 1 else []
         steps.append(Bind(inner, LANES, label))
     steps += [Parallel(shared, label)] if shared else []
-    return Candidate(roles.scheduled.then(*steps), estimates[shared])
+    scheduled = roles.scheduled.then(*steps)
+    if vectorized and chains == 1:
+        scheduled = masking_last(scheduled, inner, label, extents[inner] / lanes)
+    return Candidate(scheduled, estimates[shared])

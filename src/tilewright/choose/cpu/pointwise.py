@@ -6,7 +6,16 @@ import math
 
 from tilewright.choose.candidate import Candidate
 from tilewright.choose.cpu.estimate import Cut, Nest
-from tilewright.choose.cpu.roles import LANE, LoopRoles, collapsing, on_lanes, ordering, storage_order
+from tilewright.choose.cpu.roles import (
+    FEW_VECTORS,
+    LANE,
+    LoopRoles,
+    collapsing,
+    masking_last,
+    on_lanes,
+    ordering,
+    storage_order,
+)
 from tilewright.choose.cpu.transposes import schedule_transpose
 from tilewright.core import scalar
 from tilewright.core.affine import Affine
@@ -22,9 +31,6 @@ from tilewright.steps.loops import Partition, Peel
 from tilewright.steps.step import Step
 from tilewright.tree.layout import Layout
 from tilewright.tree.nodes import CORES, Loop
-
-FEW_VECTORS = 4
-"""In a ragged block no longer than this, counting the lanes of every vector would cost as much as the work."""
 
 
 def schedule_pointwise(roles: LoopRoles, machine: Machine) -> Candidate:
@@ -72,14 +78,19 @@ def schedule_pointwise(roles: LoopRoles, machine: Machine) -> Candidate:
     steps: list[Step] = []
     if lanes > 1 and (edges := _guard_edges(roles, inner)):
         steps.append(Partition(inner.name, edges, label))
-    elif lanes > 1 and inner.extent is None and extents[inner.name] <= FEW_VECTORS * lanes:
+    elif lanes > 1 and len(roles.loops) > 1 and inner.extent is None and extents[inner.name] <= FEW_VECTORS * lanes:
         steps.append(Peel(inner.name, label))
     vectors = on_lanes(inner.name, lanes, label)
     if vectors and _has_moving_edge(roles, inner):
         vectors.insert(1, Unswitch(LANE, label))
     steps += vectors
     steps += [Parallel(shared, label)] if shared else []
-    return Candidate(roles.scheduled.then(*steps), estimates[shared])
+    scheduled = roles.scheduled.then(*steps)
+    # The rows of a fused group come from the first cache, so a mask on each vector would show.
+    group = [stage.label for stage in scheduled.kernel.stages if not stage.feeds]
+    if vectors and len(group) > 1 and label in group:
+        scheduled = masking_last(scheduled, inner.name, label, extents[inner.name] / lanes)
+    return Candidate(scheduled, estimates[shared])
 
 
 def _along_gathered_source(roles: LoopRoles, machine: Machine) -> list[Step]:

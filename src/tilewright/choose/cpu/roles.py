@@ -16,7 +16,7 @@ from tilewright.core.sizes import symbols_of, usual
 from tilewright.hardware.machine import Machine
 from tilewright.kernel.reads import position_variables
 from tilewright.steps.binding import Bind
-from tilewright.steps.loops import Collapse, Split, trip_count
+from tilewright.steps.loops import Collapse, PeelLast, Split, trip_count
 from tilewright.steps.ordering import Reorder
 from tilewright.steps.scheduled import Scheduled
 from tilewright.steps.step import Step, labels
@@ -25,6 +25,8 @@ from tilewright.tree.regions import ranges_inside, stride
 from tilewright.tree.traversal import children, declarations, leaves
 
 LANE = "lane"
+FEW_VECTORS = 4
+"""In a ragged block no longer than this, counting the lanes of every vector would cost as much as the work."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,6 +140,12 @@ def ordering(roles: LoopRoles, names: Sequence[str]) -> list[Step]:
 
 def on_lanes(loop: str, lanes: int, label: str) -> list[Step]:
     return [Split(loop, lanes, loop, LANE, label), Bind(LANE, LANES, label)] if lanes > 1 else []
+
+
+def masking_last(scheduled: Scheduled, loop: str, label: str, vectors: float) -> Scheduled:
+    """Where a loop runs over many vectors and has a ragged end, only the last vector keeps its mask."""
+    is_worth_code = vectors > FEW_VECTORS and scheduled.target.caches
+    return (is_worth_code and scheduled.attempt(PeelLast(loop, label))) or scheduled
 
 
 def collapsing(

@@ -76,7 +76,7 @@ def _first_opset(domain: str, op_type: str, opset: int) -> int | None:
     """The first later opset in which the operator can be imported, if the model's own does not have it."""
     if signature_of(domain, op_type, opset) or not onnx.defs.has(op_type, domain):
         return None
-    for later in range(opset + 1, NEWEST_OPSET + 1):
+    for later in range(max(opset, 0) + 1, NEWEST_OPSET + 1):
         if signature := signature_of(domain, op_type, later):
             return later if signature.has_body or qualified(domain, op_type) in built_in_operators() else None
     return None
