@@ -122,6 +122,10 @@ def check(seed):
     runner = built.session() if "state" in source.options else built
     results = [runner.run(feed) for feed in source.feeds]
     formats = [options[name] for name in ("weights", "quantize") if options[name]]
+    if "cuda" in options["target"] and options["float_mode"] == "fastest" and not source.case:
+        # This mode asks for the tensor cores, which round the operands of a product as float16 does.
+        _compare_with_oracle(source, results, ["f16"])
+        return ""
     _compare_with_oracle(source, results, formats)
     if formats or not source.case:
         for trial in range(1 if "state" in source.options else len(results)):

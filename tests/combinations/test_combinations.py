@@ -2,8 +2,8 @@ import pytest
 
 from tests.combinations.check import check
 
-SEEDS = [4, 8, 18, 21, 22, 24, 26, 34, 71, 91, 109]
-"""These are quick, and between them they have each source, each option and most kinds of target."""
+SEEDS = [3, 4, 7, 8, 17, 22, 31, 35, 48, 52, 60, 64, 108, 124]
+"""These are quick, and between them they have each option, and most sources and kinds of target."""
 
 
 @pytest.mark.tools

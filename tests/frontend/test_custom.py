@@ -1,11 +1,11 @@
 """Custom operators: their rules, their place in the graph and the tree, and what is refused."""
 
 import numpy as np
-import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from tests.graph.test_operations import interpreted
+from tests.frontend.custom_models import X, model, running_sum
+from tests.graph.single import interpreted
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import DType
 from tilewright.frontend.custom import CustomOp, custom_importers, load_custom_ops, reference_operators
@@ -13,13 +13,6 @@ from tilewright.frontend.custom_source import read_source
 from tilewright.frontend.onnx.importer import import_model
 from tilewright.graph.evaluator import evaluate
 from tilewright.pipeline import optimize
-
-X = np.arange(6, dtype=np.float32).reshape(2, 3)
-
-
-def model(nodes, outputs="float[2, 3] y"):
-    header = '<ir_version: 10, opset_import: ["": 21, "my": 1]>'
-    return onnx.parser.parse_model(f"{header} g (float[2, 3] x) => ({outputs}) {{ {nodes} }}")
 
 
 def scale(**changes):
@@ -35,14 +28,6 @@ def scale(**changes):
 
 def imported(source, *ops):
     return optimize(import_model(source, custom=custom_importers(ops)))
-
-
-def running_sum(x, y, factor):
-    for output in range(x.shape[0]):
-        input0 = np.float32(0)
-        for j in range(x.shape[1]):
-            input0 += factor * x[output, j]
-            y[output, j] += input0
 
 
 def overwrite(x, y):

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.frontend.test_custom import X, model, running_sum
+from tests.frontend.custom_models import X, model, running_sum
 from tests.harness import build, run_guarded, source_of
 
 ROOT = Path(__file__).parents[2]

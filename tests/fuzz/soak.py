@@ -52,10 +52,14 @@ def soak(name, seed, seconds, folder, patience=20):
     return tally
 
 
-def _run_until_failure(name, seed, seconds, patience, work, trace, progress):
+def cap_memory():
     with open("/proc/self/statm") as usage:
         cap = int(usage.read().split()[0]) * mmap.PAGESIZE + MEMORY_BYTES
     resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+
+
+def _run_until_failure(name, seed, seconds, patience, work, trace, progress):
+    cap_memory()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     cases, accepted = struct.unpack("qq", progress)
     with trace.open("w", buffering=1) as file:

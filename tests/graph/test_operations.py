@@ -5,19 +5,17 @@ import random
 import numpy as np
 import pytest
 
+from tests.graph.single import interpreted
 from tests.optimize.graphs import sample
 from tilewright.core.diagnostics import TilewrightError
 from tilewright.core.dtypes import DType
 from tilewright.core.scalar import Operand, apply, cast, select
-from tilewright.graph.nodes import Formulaic, OperandError, TensorType
+from tilewright.graph.nodes import OperandError, TensorType
 from tilewright.graph.ops.elementwise import Elementwise
 from tilewright.graph.ops.index_maps import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from tilewright.graph.ops.indexing import Check, Gather, Scatter
 from tilewright.graph.ops.reductions import Accumulate, Contract, Reduce
 from tilewright.graph.ops.windows import Conv, Pool, Window
-from tilewright.tree.interpreter import run_function
-from tilewright.tree.nodes import Buffer, Function
-from tilewright.tree.verifier import verify_function
 
 
 class Draw(random.Random):
@@ -140,16 +138,6 @@ def conv(draw):
 def pool(draw):
     window, spatial = draw.window()
     return Pool(window, draw.choice(["max", "add"])), draw.array((draw.randint(1, 2), 2, *spatial))
-
-
-def interpreted(op, arrays):
-    (result,) = op.infer(*map(TensorType.of, arrays))
-    inputs = [Buffer(f"input{p}", DType.of(array.dtype), array.shape) for p, array in enumerate(arrays)]
-    output = Buffer("output", result.dtype, result.shape)
-    body = op.formula(inputs, result).nest(output) if isinstance(op, Formulaic) else op.statements(inputs, [output])
-    function = Function("operation", (*inputs, output), body)
-    verify_function(function)
-    return run_function(function, {buffer.name: array for buffer, array in zip(inputs, arrays, strict=True)})["output"]
 
 
 MAKERS = [elementwise, reshape, transpose, slicing, broadcast, pad, concat, gather, scatter, check]

@@ -22,6 +22,7 @@ from tilewright.core.dtypes import Array, Shape
 
 DOCS = "docs/command-line.md#samples"
 SUFFIXES = (".npy", ".npz", ".pb")
+MAX_WHOLE_BYTES = 2**31 - 1
 _READ_ERRORS = (
     *(OSError, ValueError, TypeError, EOFError, RuntimeError, OverflowError, LookupError, MemoryError),
     *(SyntaxError, TokenError, zipfile.BadZipFile, zlib.error, DecodeError),
@@ -44,6 +45,13 @@ def _reading(where: object, what: str) -> Iterator[None]:
         raise TilewrightError(f"{what} ({error})", where, "Save it again with numpy.savez.", DOCS) from None
 
 
+def _within_limit(size: int, where: str) -> int:
+    if size > MAX_WHOLE_BYTES:
+        what = f"this array has {size:,} bytes, over the limit of {MAX_WHOLE_BYTES:,} for one that is read whole"
+        raise TilewrightError(what, where, "Save it with numpy.save in row-major order, which is read in pieces.", DOCS)
+    return size
+
+
 class Stack:
     """An array that is handed out in consecutive pieces. It is in memory, or in the `.npy` stream of `opener`."""
 
@@ -55,7 +63,8 @@ class Stack:
                 with opener() as file:
                     self.shape, by_column, self.dtype = _header(file)
                     if by_column and self.dtype.kind in "biuf":
-                        array, self._opener = np.frombuffer(file.read(), self.dtype), None
+                        size = _within_limit(math.prod(self.shape) * self.dtype.itemsize, where)
+                        array, self._opener = np.frombuffer(file.read(size), self.dtype), None
                         array = array.reshape(self.shape, order="F")
             else:
                 array = np.asarray(array)
@@ -112,6 +121,7 @@ def _open_file(path: Path, names: Collection[str]) -> Arrays:
             return {name: functools.partial(Stack, where, None, opener) for name, opener in openers.items()}
         if start == b"\x93NUMPY" or not start:
             return {path.stem: functools.partial(Stack, where, None, lambda: path.open("rb"))}
+        _within_limit(path.stat().st_size, where)
         tensor = onnx.TensorProto.FromString(path.read_bytes())
         if not tensor.data_type or tensor.data_location == onnx.TensorProto.EXTERNAL:
             raise ValueError("it holds no tensor")

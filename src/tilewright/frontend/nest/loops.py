@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from tilewright.core import scalar
@@ -234,10 +235,15 @@ class Translator(StatementTranslator):
 
 
 @functools.lru_cache(maxsize=256)
+def _mentions(node: ast.AST) -> Counter[str]:
+    return Counter(x.id for x in ast.walk(node) if isinstance(x, ast.Name))
+
+
+@functools.lru_cache(maxsize=256)
 def _temporaries(function: ast.FunctionDef, loop: ast.For | ast.While) -> frozenset[str]:
     """The variables that each iteration sets before it reads them, and that nothing else uses."""
-    inside = {id(node) for statement in loop.body for node in ast.walk(statement)}
-    found, seen = set[str](), {x.id for x in ast.walk(function) if isinstance(x, ast.Name) and id(x) not in inside}
+    everywhere, inside = _mentions(function), sum(map(_mentions, loop.body), Counter[str]())
+    found, seen = set[str](), {name for name, count in inside.items() if everywhere[name] > count}
     for statement in loop.body:
         if isinstance(statement, ast.Assign):
             found |= stored_names(statement.targets) - seen - mentioned([statement.value])
