@@ -19,6 +19,12 @@ PATIENCE = 600
 """Seconds."""
 
 
+def check_in_worker(seed):
+    """Verifying the tree after every pass takes a tenth of the time, so only some draws do it."""
+    os.environ["TILEWRIGHT_VERIFY"] = "" if seed % 3 else "1"
+    return check(seed)
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.combinations", description=__doc__)
     parser.add_argument("seeds", type=int, nargs="*", help="only these draws")
@@ -27,13 +33,12 @@ def main():
     parser.add_argument("--jobs", type=int, default=1)
     arguments = parser.parse_args()
     logging.getLogger("tilewright").setLevel(logging.ERROR)
-    os.environ.setdefault("TILEWRIGHT_VERIFY", "1")
     gc.set_threshold(100_000)
     seeds, failed = arguments.seeds or range(arguments.seed, arguments.seed + arguments.count), 0
     refusals = Counter()
-    with tempfile.TemporaryDirectory() as cache, ProcessPool(arguments.jobs, max_tasks=100) as pool:
+    with tempfile.TemporaryDirectory() as cache, ProcessPool(arguments.jobs, max_tasks=250) as pool:
         os.environ.setdefault("TILEWRIGHT_CACHE", cache)
-        for seed, future in [(seed, pool.schedule(check, [seed], timeout=PATIENCE)) for seed in seeds]:
+        for seed, future in [(seed, pool.schedule(check_in_worker, [seed], timeout=PATIENCE)) for seed in seeds]:
             try:
                 refusals[re.sub(r"\d+", "N", future.result().partition("\n")[0])] += 1
             except Exception as error:

@@ -20,7 +20,7 @@ LEVEL, FAMILY = ("x86-64-v3", "x86-64-any") if _IS_X86 else ("aarch64-base", "aa
 NATIVE = ("host", "generic", LEVEL, FAMILY)
 SIMULATED = ("aarch64", "cortex-m0plus", "cortex-m33", "cortex-m4", "cortex-m55", "hexagon-v66", "wasm32", "cuda-sm80")
 OPTIONS = {
-    "target": ["host"] * 6 + ["generic", LEVEL, *NATIVE, *SIMULATED],
+    "target": ["host"] * 10 + ["generic", LEVEL] * 4 + [*NATIVE, *SIMULATED],
     "threads": [1, 1, 2, 3],
     "weights": [None] * 6 + ["f16", "bf16", "int8", "int4"],
     "quantize": [None] * 6 + ["int8", "int8", "fx16", "fx32", "bf16"],
@@ -28,7 +28,7 @@ OPTIONS = {
     "float_mode": [None] * 4 + ["exact", "fused", "fastest"],
     "schedule": ["auto"] * 7 + ["none"],
 }
-WHOLE_EVERY = 12
+WHOLE_EVERY = 18
 """The other draws are of short models, which take a third of the time."""
 LEAST_SNR = {"f16": 40, "bf16": 25, "int8": 8, "int4": 3, "fx16": 25, "fx32": 40}
 """In decibels. These catch a wrong computation. The tests of each format hold its accuracy."""

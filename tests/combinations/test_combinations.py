@@ -2,7 +2,7 @@ import pytest
 
 from tests.combinations.check import check
 
-SEEDS = [3, 4, 7, 8, 17, 22, 31, 35, 48, 52, 60, 64, 108, 124]
+SEEDS = [3, 4, 7, 8, 17, 22, 31, 37, 56, 72, 90, 162, 180]
 """These are quick, and between them they have each option, and most sources and kinds of target."""
 
 

@@ -130,6 +130,19 @@ def test_a_masked_transformer_needs_no_float(precision, least):
     assert snr_db(reference(transformer(), inputs)[0], results["y"]) >= least
 
 
+@pytest.mark.parametrize("hidden", [-1e9, -3.4e38, -np.inf])
+def test_a_mask_that_is_an_input_does_not_drown_the_scores(hidden):
+    model = parse("""(float[6,16] x, float[6] mask) => (float[6,16] y) {
+        t = Transpose(x)  products = MatMul(x, t)  scores = Add(products, mask)  p = Softmax(scores)  y = MatMul(p, x)
+    }""")
+    samples = [
+        {"x": normal(n, 6, 16, scale=0.4), "mask": np.where(np.arange(6) > n, hidden, 0).astype(np.float32)}
+        for n in range(6)
+    ]
+    found = tw.compile(model, quantize="int8", calibration=samples).evaluate(samples[3])["y"]
+    assert snr_db(reference(model, samples[3])[0], found) >= 30
+
+
 @pytest.mark.parametrize(
     ("cell", "gates", "precision", "least"), [("LSTM", 4, "int8", 25), ("GRU", 3, "fx16", 65), ("RNN", 1, "fx32", 100)]
 )

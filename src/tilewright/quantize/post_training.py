@@ -20,12 +20,13 @@ from tilewright.quantize.calibrate import calibrate
 from tilewright.quantize.convert import Trace, convert
 from tilewright.quantize.errors import Rounded, announce_poor_outputs, error_report, output_snr_db, worst_output_db
 from tilewright.quantize.growth import growing_tensors
+from tilewright.quantize.masks import shrink_masks
 from tilewright.quantize.moves import moved_inputs
 from tilewright.quantize.options import QuantizeOptions
 from tilewright.quantize.placement import Placement, Storage, choose_grids, place, product_of
 from tilewright.quantize.ports import float_ports
 from tilewright.quantize.precisions import Precision
-from tilewright.quantize.prepare import shrink_masks, split_operations
+from tilewright.quantize.prepare import split_operations
 from tilewright.quantize.recipe import Recipe
 from tilewright.quantize.samples import DOCS, Calibration
 from tilewright.quantize.signs import make_signed

@@ -1,4 +1,4 @@
-"""Brings a graph to the form that is converted to integers: one float operation a node, and no huge masks.
+"""Brings a graph to the form that is converted to integers: one float operation a node.
 
     %y = Elementwise<max(x0 + x1, 0)>(%a, @b)    ->    %t = Elementwise<x0 + x1>(%a, @b)
                                                        %y = Elementwise<max(x0, 0)>(%t)
@@ -23,11 +23,9 @@ from tilewright.graph.ops.quantized import Dequantize
 from tilewright.graph.ops.reductions import Contract
 from tilewright.graph.ops.sizes import Positions, Sizes
 from tilewright.optimize.expressions import exchange
-from tilewright.optimize.rewriter import Rewriter, everywhere, rewrite
+from tilewright.optimize.rewriter import Rewriter, rewrite
+from tilewright.quantize.masks import function_of
 from tilewright.quantize.moves import moved_inputs
-
-MASK = 1e4
-"""A mask of this size hides a score from a softmax as well as an infinite one does."""
 
 
 def touches_floats(node: Node) -> bool:
@@ -133,8 +131,8 @@ def _split_expression(rewriter: Rewriter, node: Node) -> Value | None:
 
 def _join_magnitude(rewriter: Rewriter, node: Node) -> Value | None:
     """`sqrt(a * a + b * b)`, as in a spectrum, becomes `hypot(a, b)`, whose integer form keeps all the bits."""
-    total = rewriter.producer(node.inputs[0]) if _function(node) == "sqrt" else None
-    if total is None or _function(total) != "add" or len(total.inputs) != 2:
+    total = rewriter.producer(node.inputs[0]) if function_of(node) == "sqrt" else None
+    if total is None or function_of(total) != "add" or len(total.inputs) != 2:
         return None
     squares = [rewriter.producer(value) for value in total.inputs]
     x = Operand(0, node.output.dtype)
@@ -144,7 +142,7 @@ def _join_magnitude(rewriter: Rewriter, node: Node) -> Value | None:
 
 def _real_sizes(rewriter: Rewriter, node: Node) -> Value | None:
     """A size that is converted to a float is made as one, so that its bounds are known."""
-    source = rewriter.producer(node.inputs[0]) if node.inputs and _function(node) == "cast" else None
+    source = rewriter.producer(node.inputs[0]) if node.inputs and function_of(node) == "cast" else None
     if source and isinstance(source.op, Sizes | Positions) and node.output.dtype.is_float:
         return rewriter.add(replace(source.op, dtype=node.output.dtype))
     return None
@@ -152,54 +150,3 @@ def _real_sizes(rewriter: Rewriter, node: Node) -> Value | None:
 
 def _shape_of(expr: Expr, operands: list[Value]) -> tuple[int, ...]:
     return broadcast_shapes(operands[x.position].shape for x in scalar.walk(expr) if isinstance(x, Operand))
-
-
-def _function(node: Node) -> str:
-    """What a split node computes."""
-    if not isinstance(node.op, Elementwise):
-        return "move" if moved_inputs(node) else ""
-    return node.op.expr.function if isinstance(node.op.expr, Apply) else type(node.op.expr).__name__.lower()
-
-
-@everywhere
-def shrink_masks(graph: Graph) -> Graph:
-    """Cuts the constants that hide scores from a softmax, such as -3e38, to `MASK`, which fixed point can span."""
-    consumers = graph.consumers()
-    # A constant factor is a mask only if the other one is made of whole numbers or of inputs, by moves and sums alone.
-    computed: set[Value] = set()
-    for node in graph.nodes:
-        if _function(node) not in ("move", "cast", "add", "sub", "neg") or not computed.isdisjoint(node.inputs):
-            computed.update(value for value in node.outputs if value.dtype.is_float)
-    masking: set[Node] = set()
-
-    def only_masks(value: Value) -> bool:
-        users = consumers[value]
-        return value not in graph.outputs and all(
-            isinstance(user.op, Softmax) or (user in masking and _function(user) != "mul") for user in users
-        )
-
-    for node in reversed(graph.nodes):
-        function = _function(node)
-        passes = function in ("move", "cast", "add", "sub", "select") or (
-            function == "mul" and computed.isdisjoint(node.inputs)
-        )
-        if passes and node.output.dtype.is_float and only_masks(node.output):
-            masking.add(node)
-    return replace(graph, nodes=tuple(_cut(node, _function(node)) if node in masking else node for node in graph.nodes))
-
-
-def _cut(node: Node, function: str) -> Node:
-    highest = MASK if function in ("mul", "sub") else np.inf
-
-    def part(expr: Expr) -> Expr:
-        if isinstance(expr, Const) and expr.dtype.is_float:
-            return Const(float(np.clip(expr.value, -MASK, highest)), expr.dtype)
-        return expr
-
-    def operand(value: Value) -> Value:
-        if value.constant is None or not value.dtype.is_float:
-            return value
-        return replace(value, constant=np.asarray(np.clip(value.constant, -MASK, highest), value.dtype.numpy))
-
-    op = Elementwise(scalar.rewrite(node.op.expr, part)) if isinstance(node.op, Elementwise) else node.op
-    return replace(node, op=op, inputs=tuple(map(operand, node.inputs)))

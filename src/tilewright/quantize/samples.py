@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from tilewright.core.sizes import Size, bound, open_shape
 from tilewright.graph.evaluator import evaluate
 from tilewright.graph.nodes import Graph, Value
 from tilewright.graph.state import first_state
+from tilewright.quantize.masks import cut_sample, mask_inputs
 from tilewright.samples.columns import (
     Column,
     Declared,
@@ -38,7 +39,7 @@ def samples_for(graph: Graph, calibration: Calibration) -> Iterator[list[Array]]
     """With state, the samples are one session. One whose sizes do not follow from the state starts a new one."""
     inputs = graph.inputs[: len(graph.inputs) - graph.state]
     state: list[Array] | None = None
-    for sample in read_samples(calibration, inputs):
+    for sample in read_samples(calibration, inputs, mask_inputs(graph)):
         if not graph.state:
             yield sample
             continue
@@ -61,7 +62,9 @@ def _fit_together(arrays: Sequence[Array], inputs: Sequence[Value]) -> bool:
     return True
 
 
-def read_samples(calibration: Calibration, inputs: Sequence[Value]) -> Iterator[list[Array]]:
+def read_samples(
+    calibration: Calibration, inputs: Sequence[Value], masks: Collection[Value] = ()
+) -> Iterator[list[Array]]:
     """Yields each sample as an array for each of `inputs`. Raises `TilewrightError` if there is none."""
     declared, total = Declared({value.name: open_shape(value.shape) for value in inputs}), 0
     lone = inputs[0].name if len(inputs) == 1 else None
@@ -72,7 +75,8 @@ def read_samples(calibration: Calibration, inputs: Sequence[Value]) -> Iterator[
         total += common_count({name: column.count for name, column in columns.items()}, where)
         for sample in zip(*columns.values(), strict=True) if inputs else [()]:
             _check_sizes(sample, inputs, where)
-            yield [_checked(array, value, where) for array, value in zip(sample, inputs, strict=True)]
+            pairs = zip(sample, inputs, strict=True)
+            yield [_checked(cut_sample(convert(x, y.dtype)) if y in masks else x, y, where) for x, y in pairs]
     if not total:
         raise _refusal("there are no calibration samples", "", "Give at least one; an iterator can be read only once.")
 
