@@ -15,11 +15,14 @@ _CONVOLUTIONS = """(float[1, 2, 5, 4] x) => (float[1, 3, ?, ?] y) {
 }"""
 _PRODUCTS = "(float[5, 6] x) => (float[5, 9] y) { a = MatMul(x, w)  y = Softmax(a) }"
 _INTEGERS = "(uint8[5, 12] x) => (int32[5, 9] y) { y = MatMulInteger(x, w) }"
+_ATTENTION = """(float[9, 101] x) => (float[9, 3] y) <int64[2] starts = {0, 0}, int64[2] ends = {9, 3}> {
+    q = Slice(x, starts, ends)  a = MatMul(q, w)  b = Add(a, x)  p = Softmax(b)  v = Transpose(w)  y = MatMul(p, v)
+}"""
 BUILDS = [
     (text, target)
     for text in (_CONVOLUTIONS, _PRODUCTS, _INTEGERS)
     for target in ("x86-64-v3", "aarch64", "cortex-m4", "hexagon-v66")
-]
+] + [(_ATTENTION, "x86-64-v3")]
 
 
 @functools.cache
@@ -30,6 +33,7 @@ def _build(number):
     x, w = {
         _CONVOLUTIONS: (floats(1, 2, 5, 4), floats(3, 2, 3, 3)),
         _PRODUCTS: (floats(5, 6), floats(6, 9)),
+        _ATTENTION: (floats(9, 101), floats(3, 101)),
         _INTEGERS: (random.integers(0, 256, (5, 12), np.uint8), random.integers(-128, 128, (12, 9), np.int8)),
     }[text]
     compiled = tw.compile(model := parse(text, w=w), target)

@@ -39,7 +39,7 @@ def damaged_operator(rng):
                 _change_list(
                     operator.inputs if rng.random() < 0.7 else operator.outputs, range(-1, len(graph.tensors)), rng
                 )
-            case 6 if tensor.buffer and tensor.type == 2:
+            case 6 if tensor.buffer and tensor.type == 2 and _holds_words(g.file.buffers[tensor.buffer].data):
                 (values := g.file.buffers[tensor.buffer].data.view("<i4").copy())[rng.randrange(values.size)] = (
                     rng.choice(_INTEGERS)
                 )
@@ -49,6 +49,11 @@ def damaged_operator(rng):
             case _:
                 _change_list(tensor.shape, (0, 1, 1, 2, 3, 7, 2**31 - 1), rng)
     return {"net.tflite": g.contents()}
+
+
+def _holds_words(data):
+    """An earlier change may have given the tensor its type."""
+    return data is not None and len(data) > 0 and len(data) % 4 == 0
 
 
 def _change_option(options, rng):

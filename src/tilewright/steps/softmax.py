@@ -11,14 +11,13 @@ from tilewright.core import scalar
 from tilewright.core.affine import Affine, minimum, var
 from tilewright.core.intervals import Ranges, interval, simplify
 from tilewright.core.scalar import Apply, Const, Expr, Load, apply
-from tilewright.core.sizes import size
 from tilewright.kernel.directive import Name, ScheduleError, Size
 from tilewright.kernel.reads import replaced
 from tilewright.steps.stage_nests import StageNest, find_scope, stage_nest
 from tilewright.steps.step import Step, fresh_name, labels
-from tilewright.tree.formula import Formula, Reduction, identity
+from tilewright.tree.formula import Reduction, identity
 from tilewright.tree.layout import Layout
-from tilewright.tree.nodes import REGISTERS, Buffer, Function, Loop, Node, Scope, Tile, may_reorder
+from tilewright.tree.nodes import REGISTERS, Assign, Buffer, Function, Loop, Node, Scope, Tile, may_reorder
 from tilewright.tree.regions import ranges_inside, stride
 from tilewright.tree.traversal import declarations, map_loads, read_buffers, rewrite, substitute, written_buffers
 
@@ -165,13 +164,14 @@ class _Stream:
 
     def __init__(self, step: StreamSoftmax, softmax: SoftmaxNests, function: Function, ranges: Ranges) -> None:
         self.step, self.softmax, self.function = step, softmax, function
-        self.buffers = declarations(function)
+        self.buffers, self.taken = declarations(function), labels(function.body)
         self.blocks = Loop.over(self._new(step.loop), softmax.keys.stop.ceil_div(step.size))
         self.ranges = ranges_inside([self.blocks], ranges)
 
     def _new(self, name: str) -> str:
-        if fresh_name(self.function, name) != name or name in labels(self.function.body):
+        if fresh_name(self.function, name) != name or name in self.taken:
             raise ScheduleError(f"the name {name!r} is already in use", remedy="Choose another.")
+        self.taken.add(name)
         return name
 
     def scope(self, old: Scope) -> Scope:
@@ -206,7 +206,7 @@ class _Stream:
         return replace(old, children=children, buffers=(*(x for x in old.buffers if x.name not in cut), *partials))
 
     def _block_of(self, buffer: Buffer) -> Buffer:
-        shape = tuple(self.step.size if p == self.softmax.axis else n for p, n in enumerate(buffer.shape))
+        shape = tuple(min(self.step.size, n) if p == self.softmax.axis else n for p, n in enumerate(buffer.shape))
         return replace(buffer, shape=shape, layout=buffer.layout and Layout.ordered(shape, buffer.order))
 
     def _partial_sums(self, stage: StageNest) -> Buffer:
@@ -250,7 +250,8 @@ class _Stream:
         return Scope((*tests, replace(block, guard=apply("not", is_hidden))), (highest, least))
 
     def _extreme(self, result: Buffer, combiner: str, loops: Sequence[Loop], term: Expr) -> Node:
-        mode = self.softmax.powers.store.float_mode
-        axes = tuple((loop.name, size(loop.stop)) for loop in loops)
-        reduction = Reduction(combiner, axes, term)
-        return Formula.of((), reduction.result, reduction).nest(result, mode=mode)
+        total = Reduction(combiner, (), term).result
+        store = Assign(result.at(), total, label=result.name, float_mode=self.softmax.powers.store.float_mode)
+        update = replace(store, target=total, value=term, combiner=combiner)
+        register = Buffer(total.buffer, total.dtype, (), level=REGISTERS)
+        return StageNest(store, (), store, tuple(loops), update, register).built()

@@ -23,7 +23,7 @@ LEAST_BLOCKS = 2
 
 
 def in_one_pass(scheduled: Scheduled, machine: Machine) -> Scheduled:
-    """Leaves any other kernel as it is. So it does a few queries, which take as long as the keys take to arrive."""
+    """Leaves other kernels as they are, and also attention for a few queries, whose time goes to fetching the keys."""
     function, kernel = scheduled.function, scheduled.kernel
     powers = [x for x in kernel.stages if isinstance(y := x.formula.value, Apply) and y.function == "exp_to_one"]
     if len(powers) != 1 or not machine.target.caches or kernel.low_memory:
