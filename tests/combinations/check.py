@@ -32,6 +32,8 @@ WHOLE_EVERY = 18
 """The other draws are of short models, which take a third of the time."""
 LEAST_SNR = {"f16": 40, "bf16": 25, "int8": 8, "int4": 3, "fx16": 25, "fx32": 40}
 """In decibels. These catch a wrong computation. The tests of each format hold its accuracy."""
+FEW = 16
+"""Fewer values may all be near zero by chance, so their signal is measured together with that of the other runs."""
 _NAMES_A_CAUSE = re.compile(r"--[a-z]|`[a-z_]+`|\blimit\b|\btarget\b")
 
 
@@ -74,16 +76,22 @@ def _snr(found, wanted):
     return 10 * np.log10((np.square(wanted).sum() + 1e-30) / (np.square(found - wanted).sum() + 1e-30))
 
 
+def _in_all_runs(results, expected, position):
+    found = [list(named.values()) for named in results]
+    return [np.concatenate([outputs[position].ravel() for outputs in side]) for side in (found, expected)]
+
+
 def _compare_with_oracle(source, results, formats):
     for trial, (named, expected) in enumerate(zip(results, source.expected, strict=True)):
         if source.case and not formats:
             assert not (fault := mismatch(source.case, named, trial)), fault
-        for found, wanted in zip(named.values(), expected, strict=True):
+        for position, (found, wanted) in enumerate(zip(named.values(), expected, strict=True)):
             assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
             if source.case:
                 continue
             if formats:
-                assert _snr(found, wanted) >= min(map(LEAST_SNR.get, formats)), f"{_snr(found, wanted):.1f} dB"
+                pair = (found, wanted) if wanted.size >= FEW else _in_all_runs(results, source.expected, position)
+                assert _snr(*pair) >= min(map(LEAST_SNR.get, formats)), f"{_snr(*pair):.1f} dB"
             else:
                 allowed = source.tolerance * np.abs(wanted.astype(float)).max()
                 np.testing.assert_allclose(found, wanted, rtol=0, atol=allowed)
