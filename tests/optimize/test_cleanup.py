@@ -205,6 +205,13 @@ def test_equal_work_is_shared_and_remembers_both_origins():
     assert [[origin.name for origin in node.origin] for node in graph.nodes] == [["n0", "n2"], ["n1", "n3"]]
 
 
+def test_work_that_is_shared_many_times_keeps_only_its_first_origins():
+    s = Sketch()
+    x = s.input(4)
+    (node,) = run(s.finish(*(s.apply("exp", x) for _ in range(300))), share_common_subexpressions).nodes
+    assert [origin.name for origin in node.origin] == [f"n{number}" for number in range(100)]
+
+
 def test_work_that_differs_in_a_zero_is_not_shared():
     s = Sketch()
     x = s.input(4)

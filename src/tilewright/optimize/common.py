@@ -13,7 +13,7 @@ from dataclasses import replace
 from tilewright.core.diagnostics import Origin, merge_origins
 from tilewright.graph.nodes import Graph, Node, Value
 from tilewright.graph.ops.control import Control
-from tilewright.optimize.rewriter import everywhere
+from tilewright.optimize.rewriter import MAX_ORIGINS, everywhere
 
 _COMPARED_BYTES = 1 << 16
 """Constants up to this size are equal if their bytes are. Larger ones are weights, which seldom repeat."""
@@ -29,7 +29,7 @@ def share_common_subexpressions(graph: Graph) -> Graph:
         earlier = first.setdefault(_key(node), node)
         origins.setdefault(earlier, []).extend(node.origin)
         same.update(zip(node.outputs, earlier.outputs, strict=True))
-    nodes = tuple(replace(node, origin=merge_origins(sources)) for node, sources in origins.items())
+    nodes = tuple(replace(node, origin=merge_origins(sources)[:MAX_ORIGINS]) for node, sources in origins.items())
     return replace(graph, nodes=nodes, outputs=tuple(same.get(value, value) for value in graph.outputs))
 
 

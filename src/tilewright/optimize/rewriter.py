@@ -25,8 +25,8 @@ from tilewright.optimize.expressions import Operands
 Pass = Callable[[Graph], Graph]
 Rule = Callable[["Rewriter", Node], Value | Sequence[Value] | None]
 
-_MAX_ORIGINS = 100
-"""Or a long chain that collapses step by step would copy its origins at each step."""
+MAX_ORIGINS = 100
+"""For one node. They are copied at each step of a chain that collapses, and into each layer that inlines the node."""
 
 
 def everywhere(change: Pass) -> Pass:
@@ -77,7 +77,7 @@ class Rewriter(Builder):
 
     def absorb(self, *nodes: Node) -> None:
         """Credits the nodes that are built from here on with the origins of `nodes` too."""
-        self.origin = merge_origins(*(node.origin for node in nodes), self.origin)[-_MAX_ORIGINS:]
+        self.origin = merge_origins(*(node.origin for node in nodes), self.origin)[-MAX_ORIGINS:]
 
     def elementwise(self, expr: Expr, operands: Sequence[Value], shape: Shape) -> Value:
         """`expr` at `shape`, taking each operand that it uses once and no others."""
