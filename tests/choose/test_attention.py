@@ -95,3 +95,12 @@ def test_only_the_last_vector_of_a_ragged_row_has_a_mask():
     text = build(source, AVX2, dims={"n": (1, 300)}).project.source.text
     calls = [line for line in text.splitlines() if "exp_to_one" in line]
     assert ["count" in line for line in calls] == [False, True]
+
+
+@pytest.mark.parametrize(("keys", "is_streamed"), [(200, False), (40_000, True)])
+def test_without_a_mask_only_rows_that_pass_the_cache_are_streamed(keys, is_streamed):
+    source = parse(f"(float[1, 1, 16, 8] q, float[1, 1, {keys}, 8] k) => (float[] y) {{ y = Attention(q, k, k) }}", 23)
+    model, random = tw.compile(source), np.random.default_rng(0)
+    feed = {name: random.standard_normal((1, 1, n, 8), np.float32) for name, n in (("q", 16), ("k", keys))}
+    assert ("stream_softmax(" in model.schedule) == is_streamed
+    assert_close(model.run(feed)["y"], model.evaluate(feed)["y"])
