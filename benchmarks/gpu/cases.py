@@ -58,7 +58,10 @@ def polybench(kernel, compile, small):
     size = "MINI" if small else "LARGE"
     macros = re.search(rf"(?s)ifdef {size}_DATASET(.*?)endif", kernel.path.with_suffix(".h").read_text())[1]
     sizes = {name.lower(): int(value) for name, value in re.findall(r"define (\w+) (\d+)", macros)}
-    options = {"defines": {f"{size}_DATASET": None}, "include_dirs": [kernel.utilities], "consts": sizes}
+    # Columns beyond the number of rows would be normalized rounding errors.
+    swapped = {"M": str(sizes["n"]), "N": str(sizes["m"])} if kernel.name == "gramschmidt" else {}
+    sizes |= {name.lower(): int(value) for name, value in swapped.items()}
+    options = {"defines": {f"{size}_DATASET": None, **swapped}, "include_dirs": [kernel.utilities], "consts": sizes}
     options["float_mode"] = "fast"  # cuBLAS reorders sums too.
     model, random = compile(kernel.path, **options), np.random.default_rng(0)
     inputs = {x.name: _argument(kernel.name, x.shape, x.dtype.numpy, random) for x in model.interface.inputs}
