@@ -35,6 +35,7 @@ def imported(tmp_path, body, **inputs):
         ("if A[i, 0] > 0:\n  s = 1\nA[i, 1] = s", 5, "before it is set"),
         ("s += 1\nA[i, 0] = s", 3, "before it is set"),
         ("A[i, 0, 0] = 0", 3, "3 subscripts for 2 axes"),
+        ("A[i, 0] = A[i, 1][A[i] > 0].sum()", 3, "a mask to a single number"),
         ("A[i, 0] = (1 +\n  hash(i))", 4, "hash cannot be called"),
         ("A[i, 0] = nn", 3, "not defined\n  Did you mean 'n'"),
         ("A[i, 0] = 1 << 70", 3, "limit"),

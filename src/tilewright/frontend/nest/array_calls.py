@@ -147,6 +147,8 @@ def mask_among(parts: Sequence[Meaning]) -> Array | None:
 
 def masked(emitter: Emitter, array: Array, mask: Array) -> tuple[Array, Array]:
     """An array and a mask for its first axes, both with those axes as one."""
+    if not array.shape:
+        raise Refusal(f"`{emitter.text}` applies a mask to a single number")
     if len(mask.shape) not in (1, len(array.shape)):
         raise Refusal(f"the mask in `{emitter.text}` has neither one axis nor all of the array's")
     if len(mask.shape) > 1:
