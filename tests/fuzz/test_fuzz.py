@@ -6,6 +6,10 @@ import pytest
 from tests.fuzz import readers, texts
 from tests.fuzz.readers import READERS, Reader, is_accepted, write_case
 from tests.fuzz.soak import soak
+from tilewright.frontend.c.clang import read_c
+from tilewright.frontend.c.regions import marked_regions
+from tilewright.frontend.c.sized import sized_nest
+from tilewright.tree.verifier import verify_function
 
 CASES = {"onnx-files": 400, "onnx-nodes": 600, "onnx-compiled": 30, "nests": 200, "schedules": 300}
 CASES |= {"arrays": 300, "calibration": 300, "options": 200, "nests-compiled": 20, "targets-compiled": 8}
@@ -34,6 +38,13 @@ def test_billions_of_empty_samples_are_refused_at_once(tmp_path):
     with (tmp_path / "input").open("wb") as file:
         np.save(file, np.zeros((2**33, 0, 3), np.float32))
     assert not is_accepted("arrays", tmp_path)
+
+
+def test_a_pointer_may_lead_into_the_middle_of_an_array(tmp_path):
+    region = "#pragma scop\nfor (int i = 1; i < n; i++) x[-i] += 1;\n#pragma endscop"
+    (tmp_path / "nest.c").write_text(f"void f(int n, int *x) {{\n{region}\n}}\n")
+    (marked,) = marked_regions(read_c(str(tmp_path / "nest.c")))
+    verify_function(sized_nest(marked, {})[0])
 
 
 def spin():

@@ -10,7 +10,7 @@ from tilewright.core.diagnostics import VerificationError
 from tilewright.core.dtypes import DType
 from tilewright.core.intervals import Ranges, interval
 from tilewright.core.scalar import Expr, Load, Operand
-from tilewright.core.sizes import bound
+from tilewright.core.sizes import bound, is_fixed
 from tilewright.tree.blocks import exits
 from tilewright.tree.nodes import (
     COPY_CHANNELS,
@@ -147,10 +147,12 @@ def _verify_element(element: Load, buffers: Mapping[str, Buffer]) -> None:
 def _verify_reach(element: Load, buffer: Buffer, ranges: Ranges, around: Around) -> None:
     if any(low > high for low, high in ranges.values()):
         return
-    for index, extent in zip(element.indices, buffer.shape, strict=True):
+    for axis, (index, extent) in enumerate(zip(element.indices, buffer.shape, strict=True)):
         if isinstance(index, Affine):
             low, high = interval(index, ranges)
-            if (high < 0 or low >= bound(extent)) and _is_reached(around, ranges):
+            # A pointer from C, whose rows are not counted, may lead into the middle of an array.
+            is_below = high < 0 and (axis > 0 or is_fixed([extent]))
+            if (is_below or low >= bound(extent)) and _is_reached(around, ranges):
                 raise VerificationError(f"{element} is never within {list(buffer.shape)}")
 
 
